@@ -1,0 +1,123 @@
+"""Reading and writing, as the public API and the command line both do it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from dotgrad import limits, writers
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph
+from dotgrad.progress import log
+from dotgrad.readers import read_graphs
+from dotgrad.readers.source import Source, read_bounded
+from dotgrad.writers.files import write_whole
+from dotgrad.writers.style import Style
+
+_NUMBERED = re.compile(r"(.+)#([0-9]{1,9})", re.DOTALL)
+
+
+def read(source: Any, *, format: str | None = None) -> Graph:
+    """Read one graph.
+
+    Args:
+        source: A path, `-` for standard input, a file object, a `pydot.Dot`, a networkx graph
+            or the `Digraph` that torchviz returns. `"log.txt#2"` is a file's second graph.
+        format: The name of an input format, to skip detection.
+    """
+    graphs = read_all(source, format=format)
+    if len(graphs) > 1:
+        name = _name_of(source)
+        log.warning(f"{name} holds {len(graphs)} graphs; taking the first ({name}#2 is the next)")
+    return graphs[0]
+
+
+def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
+    """Read every graph of a source, or the one that `#N` picks. Arguments are as for `read`."""
+    if isinstance(source, Graph):
+        return [source]
+    if hasattr(source, "is_multigraph"):
+        from dotgrad.readers.from_networkx import from_networkx
+
+        return [from_networkx(source)]
+    source, number = split_number(source)
+    name = _name_of(source)
+    try:
+        graphs = read_graphs(Source(_content(source), name), format)
+        if number is not None and not 1 <= number <= len(graphs):
+            raise DotgradError(f"there is no graph #{number}; the last is #{len(graphs)}")
+    except DotgradError as error:
+        error.file = error.file or name
+        raise
+    return graphs if number is None else [graphs[number - 1]]
+
+
+def render(result: writers.Result, format: str, **style: Any) -> bytes:
+    """The bytes that `write` would put in a file."""
+    return writers.render(result, format, Style(**style))
+
+
+def write(
+    result: writers.Result, path: str | os.PathLike[str], *, format: str | None = None, **style: Any
+) -> None:
+    """Write a graph, or the result of a transform. The file is written whole or not at all.
+
+    Args:
+        format: `dot`, `svg`, `png`, `pdf`, `json`, `text`, `html` or `markdown`. By default
+            the extension of `path` decides.
+        style: `theme` (`light`, `dark`), `rankdir` (`TB`, `BT`, `LR`, `RL`), `color_by` (`op`,
+            `grad`, `params`, `saved`); for HTML also `fragment` and `templates`.
+    """
+    write_whole(path, render(result, format or writers.format_of(path), **style))
+
+
+def split_number(source: Any) -> tuple[Any, int | None]:
+    """`log.txt#2` as the path and the number, unless a file really has that name."""
+    if isinstance(source, str | os.PathLike):
+        match = _NUMBERED.fullmatch(os.fspath(source))
+        if match and not os.path.exists(source):  # noqa: PTH110 (Path.exists can raise)
+            return match[1], int(match[2])
+    return source, None
+
+
+def _name_of(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return "<stdin>" if source == "-" else os.fsdecode(source)
+    name = getattr(source, "name", None)
+    return name if isinstance(name, str) and hasattr(source, "read") else "<input>"
+
+
+def _content(source: Any) -> bytes:
+    if isinstance(source, str | os.PathLike):
+        return _file_content(source)
+    if hasattr(source, "read"):
+        if isinstance(source.read(0), bytes):
+            return read_bounded(source)
+        text = source.read(limits.FILE_BYTES.value + 1)
+    elif hasattr(source, "to_string"):
+        text = source.to_string()
+    elif isinstance(getattr(source, "source", None), str):
+        text = source.source
+    else:
+        raise DotgradError(
+            f"cannot read a {type(source).__name__}; pass a path, a file object, "
+            "or a graph of pydot, networkx or graphviz"
+        )
+    limits.FILE_BYTES.enforce(len(text))
+    return str(text).encode("utf-8", "replace")
+
+
+def _file_content(path: str | os.PathLike[str]) -> bytes:
+    if path == "-":
+        return read_bounded(sys.stdin.buffer)
+    if "\n" in os.fspath(path):
+        raise DotgradError("this is text, not a path; wrap it in io.StringIO", file="<input>")
+    try:
+        with Path(path).open("rb") as stream:
+            limits.FILE_BYTES.enforce(os.fstat(stream.fileno()).st_size)
+            return read_bounded(stream)
+    except OSError as error:
+        raise DotgradError(f"cannot be read: {error.strerror}") from None

@@ -1,0 +1,60 @@
+"""The command line. Each command is a module here that wires options to the public API."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from dotgrad import __version__
+from dotgrad.cli.console import guarded
+
+_COMMANDS = ("collapse", "group", "convert", "info")
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with guarded(ctx):
+            return super().invoke(ctx)
+
+
+def _note_debug(ctx: click.Context, _option: click.Parameter, value: bool) -> None:
+    ctx.meta["debug"] = value or ctx.meta.get("debug", False)
+
+
+debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_note_debug,
+    help="Show the traceback of an error.",
+)
+
+
+@click.group("dotgrad", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="dotgrad", message="%(prog)s %(version)s")
+@debug_option
+def main() -> None:
+    """Fold, diff and debug PyTorch autograd graphs.
+
+    \b
+    Examples:
+      dotgrad export model.py out.dot
+      dotgrad collapse resnet.dot -o resnet.svg
+      dotgrad diff before.dot after.dot
+
+    Exit codes are those of diff(1): 0 fine, 1 differences or findings, 2 trouble.
+    """

@@ -1,0 +1,126 @@
+"""Standard error: notes, the progress line, and the one message that trouble gets."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+import click
+
+from dotgrad.errors import DotgradError
+from dotgrad.progress import current_activity, log
+from dotgrad.wording import printable
+
+_TROUBLE = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+_QUIET_SECONDS = 2.0
+_ERASE_LINE = "\r\x1b[K"
+
+
+def is_fancy(stream: TextIO | None) -> bool:
+    """Whether colour and progress are welcome on `stream`."""
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return stream is not None and stream.isatty() and not plain
+
+
+class _Console(logging.Handler):
+    """Prints log records, and keeps a progress line beneath them once work gets long."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fancy = is_fancy(sys.stderr)
+        self._turn = threading.Lock()
+        self._progress_shown = False
+        self._done = threading.Event()
+        if self._fancy:
+            threading.Thread(target=self._show_progress, daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        heading = "warning: " if record.levelno >= logging.WARNING else ""
+        self.say(record.getMessage(), heading, "yellow")
+
+    def say(self, message: str, heading: str, colour: str) -> None:
+        text = "\n".join(map(printable, message.split("\n")))
+        if heading and self._fancy:
+            heading = click.style(heading, fg=colour, bold=True)
+        with self._turn, suppress(OSError):
+            self._erase_progress()
+            click.echo(heading + text, err=True)
+
+    def stop_progress(self) -> None:
+        with self._turn:
+            self._done.set()
+            self._erase_progress()
+
+    def _show_progress(self) -> None:
+        start = time.monotonic()
+        self._done.wait(_QUIET_SECONDS)
+        while not self._done.is_set():
+            with self._turn:
+                if current_activity() and not self._done.is_set():
+                    line = f"{printable(current_activity())[:60]}… {time.monotonic() - start:.0f} s"
+                    click.echo(_ERASE_LINE + line, err=True, nl=False)
+                    self._progress_shown = True
+                else:
+                    self._erase_progress()
+            self._done.wait(0.25)
+
+    def _erase_progress(self) -> None:
+        if self._progress_shown:
+            click.echo(_ERASE_LINE, err=True, nl=False)
+            self._progress_shown = False
+
+
+def stop_progress() -> None:
+    """Clear the progress line for good, before a result goes to the same terminal."""
+    for handler in log.handlers:
+        if isinstance(handler, _Console):
+            handler.stop_progress()
+
+
+@contextmanager
+def guarded(ctx: click.Context) -> Iterator[None]:
+    """Run a command so that whatever goes wrong ends in a message and an exit code."""
+    console = _Console()
+    level, propagate = log.level, log.propagate
+    log.addHandler(console)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    except (click.ClickException, click.Abort, click.exceptions.Exit):
+        raise
+    except KeyboardInterrupt:
+        console.say("interrupted", "", "red")
+        ctx.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # Otherwise the interpreter complains when it flushes the stream on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        ctx.exit(_PIPE_CLOSED)
+    except Exception as error:
+        if ctx.meta.get("debug"):
+            import traceback
+
+            traceback.print_exc()
+        console.say(_explained(error), "error: ", "red")
+        ctx.exit(_TROUBLE)
+    finally:
+        console.stop_progress()
+        log.removeHandler(console)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, DotgradError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"out of memory while {current_activity()}"
+    return f"dotgrad has a bug ({type(error).__name__}: {error}); --debug shows where"

@@ -1,0 +1,98 @@
+"""Options that several commands share, so that they are spelled alike."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from dotgrad import api
+from dotgrad.cli import debug_option
+from dotgrad.cli.console import is_fancy, stop_progress
+from dotgrad.errors import DotgradError
+from dotgrad.readers import FORMATS
+from dotgrad.writers import OUTPUT_FORMATS, Result, format_of
+from dotgrad.writers.files import same_file, write_standard_output
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+INPUT = click.Path(allow_dash=True, readable=False)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+from_option = click.option(
+    "--from",
+    "input_format",
+    type=click.Choice([candidate.name for candidate in FORMATS]),
+    metavar="NAME",
+    help="Input format, instead of detecting it: "
+    + ", ".join(candidate.name for candidate in FORMATS)
+    + ".",
+)
+
+
+def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[Command], Command]:
+    """`-o`, `-f` and `--debug`. Pass their values on to `deliver`."""
+    return _together(
+        click.option(
+            "-o",
+            "--output",
+            type=click.Path(allow_dash=True, readable=False),
+            metavar="OUT",
+            help="Write to this file; its extension picks the format.",
+        ),
+        click.option("-f", "--format", type=click.Choice(formats), help="Output format."),
+        debug_option,
+    )
+
+
+def style_options() -> Callable[[Command], Command]:
+    """How a picture looks. Pass their values on to `deliver`."""
+    return _together(
+        click.option("--theme", type=click.Choice(["light", "dark"]), default="light"),
+        click.option(
+            "--rankdir",
+            type=click.Choice(["TB", "BT", "LR", "RL"], case_sensitive=False),
+            default="TB",
+            help="Direction of data flow (default: top to bottom).",
+        ),
+        click.option(
+            "--color-by",
+            type=click.Choice(["op", "grad", "params", "saved"]),
+            default="op",
+            help="Colour by op family, gradient size, parameter count or saved memory.",
+        ),
+    )
+
+
+def deliver(
+    result: Result,
+    *,
+    default: str,
+    inputs: Sequence[str] = (),
+    output: str | None = None,
+    format: str | None = None,
+    **style: Any,
+) -> None:
+    """Write a command's result to `-o` or to standard output. `inputs` are never overwritten."""
+    if output is not None and output != "-":
+        if any(same_file(api.split_number(source)[0], output) for source in inputs):
+            raise DotgradError("is also an input; choose another name for the output", file=output)
+        api.write(result, output, format=format or format_of(output, default), **style)
+        return
+    format = format or default
+    if format in ("png", "pdf") and sys.stdout.isatty():
+        raise DotgradError(f"{format} is binary; write it to a file with -o OUT.{format}")
+    data = api.render(result, format, color=is_fancy(sys.stdout), **style)
+    stop_progress()
+    write_standard_output(data)

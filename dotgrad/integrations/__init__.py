@@ -1,0 +1,1 @@
+"""Directives and plugins for documentation tools."""

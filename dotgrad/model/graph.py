@@ -1,0 +1,171 @@
+"""The graph that every reader makes and every transform takes.
+
+A node is an index into `nodes` and `inputs`. Edges run forward, from a value to its consumer.
+What most edges lack is stored sparsely, so that a million nodes stay cheap.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.drawable import Drawable
+from dotgrad.model.node import Node
+
+LinkKind = Literal["saved", "view"]
+
+
+class EdgeDetail(NamedTuple):
+    """What is known about a data edge beyond its two ends.
+
+    Attributes:
+        slot: The true argument position, where inputs without a gradient were skipped.
+        inferred: The input did not state this edge.
+        result: Which result of a multi-output op the edge carries.
+    """
+
+    slot: int | None = None
+    inferred: bool = False
+    label: str | None = None
+    result: int = 0
+
+
+PLAIN_EDGE = EdgeDetail()
+
+
+class Link(NamedTuple):
+    """An edge that is not data flow: saved tensor to its op, or a view's base to the view."""
+
+    source: int
+    target: int
+    kind: LinkKind
+    inferred: bool = False
+
+
+class Edge(NamedTuple):
+    """Any edge, spelled out."""
+
+    source: int
+    target: int
+    slot: int
+    kind: Literal["data", "saved", "view"] = "data"
+    inferred: bool = False
+    label: str | None = None
+    result: int = 0
+
+
+class Scope(NamedTuple):
+    """The nested block that holds a node, such as branch 1 of an `If`."""
+
+    owner: int
+    branch: int
+
+
+@dataclass(repr=False)
+class Graph(Drawable):
+    """A computation graph. Treat it as read-only: transforms share it.
+
+    Attributes:
+        inputs: For each node, the sources of its data edges, in argument order.
+        details: By (target, position in its inputs), for the edges that are not plain.
+        outputs: The results, in order. An op is one where the source has no output tensors.
+        scopes: For nested nodes. The nodes inside an owner directly precede it.
+        classes: The class of each module, by path.
+        facts: Statements about the whole graph, such as the `error` that ended a log.
+        caveats: What is guessed or missing. Every output repeats these.
+        reader: The format that the graph came from. It is no part of the graph's identity.
+    """
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[tuple[int, ...]] = field(default_factory=list)
+    details: dict[tuple[int, int], EdgeDetail] = field(default_factory=dict)
+    links: list[Link] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    scopes: dict[int, Scope] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
+    title: str | None = None
+    directed: bool = True
+    reader: str | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"
+
+    def edges(self) -> Iterator[Edge]:
+        """Every edge, by target and then by slot. Links follow their target's data edges."""
+        links: dict[int, list[Link]] = {}
+        for link in self.links:
+            links.setdefault(link.target, []).append(link)
+        for target, sources in enumerate(self.inputs):
+            slot = -1
+            for position, source in enumerate(sources):
+                detail = self.details.get((target, position), PLAIN_EDGE)
+                slot = position if detail.slot is None else detail.slot
+                yield Edge(
+                    source, target, slot, "data", detail.inferred, detail.label, detail.result
+                )
+            for extra, link in enumerate(links.get(target, ()), slot + 1):
+                yield Edge(link.source, target, extra, link.kind, link.inferred)
+
+    def edge_count(self) -> int:
+        return sum(map(len, self.inputs)) + len(self.links)
+
+    def kind_counts(self) -> Counter[str]:
+        return Counter([node.kind for node in self.nodes])
+
+    def consumers(self) -> list[list[int]]:
+        """For each node, the targets of its data edges, once for each edge."""
+        consumers: list[list[int]] = [[] for _ in self.nodes]
+        for target, sources in enumerate(self.inputs):
+            for source in sources:
+                consumers[source].append(target)
+        return consumers
+
+    def parameter_count(self, among: Iterable[int] | None = None) -> int:
+        """Elements in all parameters, or in those `among` the given nodes. Each counts once."""
+        nodes = self.nodes if among is None else [self.nodes[index] for index in set(among)]
+        return sum(node.elements for node in nodes if node.kind != "op" and node.is_parameter)
+
+    def validate(self) -> None:
+        """Raise `DotgradError` unless the parts of the graph agree with each other."""
+        for fault in self._faults():
+            raise DotgradError(f"the graph is not valid: {fault}")
+
+    def _faults(self) -> Iterator[str]:
+        ids = range(len(self.nodes))
+        if len(self.inputs) != len(ids):
+            yield "nodes and inputs differ in number"
+        for target, position in self.details:
+            if target not in ids or position not in range(len(self.inputs[target])):
+                yield f"node {target} has no input {position}"
+        last = (-1, -1)
+        for edge in self.edges():
+            if edge.source not in ids or (edge.target, edge.slot) <= last:
+                yield f"input {edge.slot} of node {edge.target} is missing or out of order"
+            last = (edge.target, edge.slot)
+        if any(link.target not in ids for link in self.links):
+            yield "a link ends at no node"
+        if any(output not in ids for output in self.outputs):
+            yield "an output is no node"
+        for index, node in enumerate(self.nodes):
+            if node.kind == "op" and node.op is None:
+                yield f"op {index} has no name"
+        yield from self._scope_faults()
+
+    def _scope_faults(self) -> Iterator[str]:
+        if not self.scopes:
+            return
+        if any(not 0 <= node < owner < len(self.nodes) for node, (owner, _) in self.scopes.items()):
+            yield "a nested node does not precede its owner"
+        open_owners: list[int] = []
+        for index in reversed(range(len(self.nodes))):
+            scope = self.scopes.get(index)
+            while open_owners and (scope is None or open_owners[-1] != scope.owner):
+                open_owners.pop()
+            if scope is not None and not open_owners:
+                yield f"node {index} stands apart from the block that holds it"
+            open_owners.append(index)

@@ -1,0 +1,76 @@
+"""What is known about one node. Its wiring lives in the graph, so equal nodes can be shared."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+Kind = Literal["op", "leaf", "output", "saved", "value"]
+Role = Literal["parameter", "input"]
+Status = Literal["frozen", "unused", "detached", "hidden"]
+Shape = tuple[int | None, ...]
+
+_USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
+
+
+class Gradient(NamedTuple):
+    """The gradient of the loss by a node's result. A statistic that is not finite is None."""
+
+    norm: float | None = None
+    shape: Shape | None = None
+    finite: bool = True
+    rms: float | None = None
+    max_abs: float | None = None
+    zero_share: float | None = None
+
+
+class Node(NamedTuple):
+    """An op or a tensor. None means that the source did not say.
+
+    Attributes:
+        kind: `leaf` is a tensor that needs a gradient, together with its AccumulateGrad.
+        op: The op as the source spelled it, such as `ThnnConv2DBackward`.
+        module: Dotted path of the module that made the node; "" is the model itself.
+        call: Which call of that module made it, from 0, if the module ran more than once.
+        source: `file:line`, with a relative path.
+        attrs: Scalar attributes, as text.
+        role: Whether a tensor is a parameter or an input.
+        status: Why a parameter has no edges. `hidden` ones do get a gradient, inside an op that
+            does not show them, such as a reentrant checkpoint.
+        aliases: The other names of a tied parameter.
+    """
+
+    kind: Kind
+    op: str | None = None
+    name: str | None = None
+    shape: Shape | None = None
+    dtype: str | None = None
+    device: str | None = None
+    module: str | None = None
+    call: int | None = None
+    source: str | None = None
+    saved_bytes: int | None = None
+    attrs: tuple[tuple[str, str], ...] = ()
+    grad: Gradient | None = None
+    role: Role | None = None
+    status: Status | None = None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def is_parameter(self) -> bool:
+        """torchviz does not tell parameters from inputs, so there the name decides."""
+        if self.role is not None:
+            return self.role == "parameter"
+        return self.kind == "leaf" and self.name not in _USUAL_INPUT_NAMES
+
+    @property
+    def elements(self) -> int:
+        """The number of elements, or 0 where the shape is not fully known."""
+        return 0 if self.shape is None else math.prod(size or 0 for size in self.shape)
+
+    @property
+    def owner(self) -> str | None:
+        """The module of this node: as recorded, or as a parameter's name implies."""
+        if self.module is None and self.name is not None and self.is_parameter:
+            return self.name.rpartition(".")[0]
+        return self.module

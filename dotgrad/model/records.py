@@ -1,0 +1,218 @@
+"""The stored form of a graph: networkx node-link data, shared by JSON and by whole-graph DOT.
+
+Stored files must open in every later release. Add fields freely; to change the meaning of one,
+raise `VERSION` and migrate older data in `graph_from_data`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
+
+from dotgrad import limits
+from dotgrad.errors import DotgradError
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
+from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status
+
+FORMAT = "dotgrad"
+VERSION = 1
+
+Record = dict[str, Any]
+
+
+def node_record(graph: Graph, index: int) -> Record:
+    """The known facts of one node."""
+    node = graph.nodes[index]
+    record: Record = {"id": index}
+    for key, value in zip(Node._fields, node, strict=True):
+        if value is not None and (value != () or key == "shape"):
+            record[key] = list(value) if type(value) is tuple else value
+    if node.attrs:
+        record["attrs"] = dict(node.attrs)
+    if node.grad is not None:
+        shape = None if node.grad.shape is None else list(node.grad.shape)
+        record["grad"] = node.grad._asdict() | {"shape": shape}
+    if index in graph.scopes:
+        record["scope"] = list(graph.scopes[index])
+    return record
+
+
+def edge_record(edge: Edge) -> Record:
+    record = edge._asdict()
+    if edge.label is None:
+        del record["label"]
+    if not edge.result:
+        del record["result"]
+    return record
+
+
+def graph_record(graph: Graph) -> Record:
+    """What belongs to the graph as a whole."""
+    record = {
+        "title": graph.title,
+        "outputs": graph.outputs,
+        "classes": graph.classes,
+        "facts": graph.facts,
+        "caveats": graph.caveats,
+        "undirected": not graph.directed,
+    }
+    return {key: value for key, value in record.items() if value}
+
+
+def graph_to_data(graph: Graph) -> Record:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "directed": True,
+        "multigraph": True,
+        "graph": graph_record(graph),
+        "nodes": [node_record(graph, index) for index in range(len(graph.nodes))],
+        "edges": [edge_record(edge) for edge in graph.edges()],
+    }
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise DotgradError(f"the format version is {version!r}, which no dotgrad has written")
+    if version > VERSION:
+        raise DotgradError(
+            f"written by a newer dotgrad in format version {version}, and this one reads up to "
+            f"version {VERSION}; upgrade dotgrad"
+        )
+
+
+def graph_from_data(data: Mapping[str, Any]) -> Graph:
+    """Rebuild a graph from untrusted data. Fields that this version does not know are skipped."""
+    check_version(data.get("version"))
+    builder = GraphBuilder()
+    place = "the file"
+    try:
+        nodes, edges = _typed(data["nodes"], list), _typed(data["edges"], list)
+        limits.EDGES.enforce(len(edges))
+        ids: dict[object, int] = {}
+        for index, record in enumerate(nodes):
+            place = f"node {index}"
+            if ids.setdefault(record["id"], builder.add(_node(record))) != index:
+                raise ValueError(f"the id {record['id']!r} is used twice")
+        place = "a node's scope"
+        for index, record in enumerate(nodes):
+            if "scope" in record:
+                owner, branch = record["scope"]
+                builder.graph.scopes[index] = Scope(ids[owner], _count(branch))
+        place = "an edge"
+        for record in sorted(edges, key=lambda record: _count(record.get("slot", 0))):
+            _add_edge(builder, ids[record["source"]], ids[record["target"]], record)
+        place = "the graph's description"
+        _describe(builder.graph, data.get("graph", {}), ids)
+    except KeyError as error:
+        raise DotgradError(f"{place} is damaged: {error} is missing") from None
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise DotgradError(f"{place} is damaged: {error}") from None
+    graph = builder.build(keep_order=True)
+    graph.validate()
+    return graph
+
+
+def _node(record: Record) -> Node:
+    known = {key: value for key, value in record.items() if value is not None}
+    fields = {key: _NODE_FIELDS[key](known[key]) for key in known if key in _NODE_FIELDS}
+    return Node(_choice(Kind)(record["kind"]), **fields)
+
+
+def _add_edge(builder: GraphBuilder, source: int, target: int, record: Record) -> None:
+    kind = record.get("kind", "data")
+    inferred = _typed(record.get("inferred", False), bool)
+    if kind in ("saved", "view"):
+        builder.graph.links.append(Link(source, target, kind, inferred))
+    elif kind == "data":
+        label = _text(record["label"]) if "label" in record else None
+        detail = EdgeDetail(record.get("slot"), inferred, label, _count(record.get("result", 0)))
+        builder.connect(source, target, detail)
+    else:
+        raise ValueError(f"{kind!r} is no kind of edge")
+
+
+def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
+    graph.title = _text(record["title"]) if "title" in record else None
+    if "outputs" in record:
+        graph.outputs = [ids[output] for output in record["outputs"]]
+    graph.classes = dict(_pairs(record.get("classes", {})))
+    graph.facts = dict(_pairs(record.get("facts", {})))
+    graph.caveats = list(_texts(record.get("caveats", [])))
+    graph.directed = not record.get("undirected")
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _text(value: Any) -> str:
+    text: str = _typed(value, str)
+    if len(text) > 100:
+        limits.LABEL_LENGTH.enforce(len(text))
+    return text
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, _typed(value, list)))
+
+
+def _pairs(value: Any) -> tuple[tuple[str, str], ...]:
+    return tuple((_text(key), _text(text)) for key, text in _typed(value, dict).items())
+
+
+def _count(value: Any) -> int:
+    if not 0 <= _typed(value, int) < 2**63:
+        raise ValueError("a count is out of range")
+    return int(value)
+
+
+def _shape(value: Any) -> Shape:
+    return tuple(None if size is None else _count(size) for size in _typed(value, list))
+
+
+def _statistic(value: Any) -> float | None:
+    return None if value is None or not math.isfinite(value) else float(value)
+
+
+def _gradient(record: Any) -> Gradient:
+    shape = record.get("shape")
+    return Gradient(
+        norm=_statistic(record.get("norm")),
+        shape=None if shape is None else _shape(shape),
+        finite=_typed(record.get("finite", True), bool),
+        rms=_statistic(record.get("rms")),
+        max_abs=_statistic(record.get("max_abs")),
+        zero_share=_statistic(record.get("zero_share")),
+    )
+
+
+def _choice(literal: Any) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if value not in literal.__args__:
+            raise ValueError(f"{value!r} is none of {', '.join(get_args(literal))}")
+        return value
+
+    return check
+
+
+_NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "op": _text,
+    "name": _text,
+    "shape": _shape,
+    "dtype": _text,
+    "device": _text,
+    "module": _text,
+    "call": _count,
+    "source": _text,
+    "saved_bytes": _count,
+    "attrs": _pairs,
+    "grad": _gradient,
+    "role": _choice(Role),
+    "status": _choice(Status),
+    "aliases": _texts,
+}

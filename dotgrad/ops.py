@@ -1,0 +1,135 @@
+"""What op names mean, across torch versions, devices and dump formats.
+
+`ThnnConv2DBackward`, `CudnnConvolutionBackward0` and `aten::conv2d` are all a convolution:
+
+>>> label("ThnnConv2DBackward"), label("CudnnConvolutionBackward0"), label("aten::conv2d")
+('Conv', 'Conv', 'Conv')
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+Category = Literal[
+    "linear", "attention", "norm", "activation", "pool", "arithmetic", "shape", "loss", "other"
+]
+
+_BACKWARD = re.compile(r"(?<=.)Backward(\d*)$")
+_NAMESPACE = re.compile(r"^(?:\w+::)+")
+_DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?=$|[A-Z])")
+
+
+def _inverted(table: dict[str, str]) -> dict[str, str]:
+    return {word.lower(): key for key, words in table.items() for word in words.split()}
+
+
+# Kernels and old spellings, by the name that a person uses. `2d` and its like are left out.
+_LABELS = _inverted(
+    {
+        "Conv": "Conv Convolution ConvNd ThnnConv ThnnConvDilated ThnnConvDepthwise SlowConv "
+        "SlowConvDilated ConvDepthwise MkldnnConvolution CudnnConvolution MiopenConvolution "
+        "MiopenDepthwiseConvolution MpsConvolution ConvolutionOverrideable "
+        "NnpackSpatialConvolution",
+        "ConvTranspose": "ConvTranspose ThnnConvTranspose SlowConvTranspose "
+        "CudnnConvolutionTranspose MiopenConvolutionTranspose MpsConvolutionTranspose",
+        "Linear": "Linear Addmm ThAddmm MkldnnLinear MpsLinear Gemm Dense",
+        "MatMul": "Mm Bmm Matmul Mv",
+        "BatchNorm": "BatchNorm NativeBatchNorm ThnnBatchNorm CudnnBatchNorm MiopenBatchNorm "
+        "NativeBatchNormLegit NativeBatchNormLegitNoTraining NativeBatchNormLegitNoStats "
+        "BatchNormWithUpdate BatchNormNoUpdate BatchNormalization",
+        "LayerNorm": "LayerNorm NativeLayerNorm",
+        "GroupNorm": "GroupNorm NativeGroupNorm",
+        "RMSNorm": "RmsNorm FusedRmsNorm",
+        "Attention": "ScaledDotProductAttention ScaledDotProductFlashAttention "
+        "ScaledDotProductFlashAttentionForCpu ScaledDotProductEfficientAttention "
+        "ScaledDotProductCudnnAttention ScaledDotProductFusedAttentionOverrideable "
+        "ScaledDotProductAttentionMathForMps FlashAttention EfficientAttention",
+        "RNN": "CudnnRnn MkldnnRnnLayer MiopenRnn LstmMps",
+        "LSTMCell": "ThnnFusedLstmCell",
+        "GRUCell": "ThnnFusedGruCell",
+        "ReLU": "Relu Threshold",
+        "LeakyReLU": "LeakyRelu",
+        "PReLU": "Prelu PreluKernel",
+        "GELU": "Gelu",
+        "SiLU": "Silu",
+        "ELU": "Elu",
+        "Softmax": "Softmax SafeSoftmax",
+        "MaxPool": "MaxPool MaxPoolWithIndices MkldnnMaxPool",
+        "AvgPool": "AvgPool MkldnnAvgPool AveragePool",
+        "AdaptiveAvgPool": "AdaptiveAvgPool",
+        "AdaptiveMaxPool": "AdaptiveMaxPool",
+        "Upsample": "Upsample UpsampleBilinear UpsampleNearest UpsampleBicubic UpsampleLinear "
+        "UpsampleTrilinear",
+        "Dropout": "Dropout NativeDropout FusedDropout",
+        "Add": "Add ThAdd",
+        "Sub": "Sub ThSub",
+        "Mul": "Mul ThMul",
+        "Div": "Div ThDiv",
+        "View": "View UnsafeView",
+        "Reshape": "Reshape ReshapeAlias",
+        "Split": "Split UnsafeSplit SplitWithSizes UnsafeSplitWithSizes",
+        "Transpose": "T Transpose",
+        "Cat": "Cat Concat Concatenate",
+        "Cast": "ToCopy",
+        "NLLLoss": "NllLoss",
+        "MSELoss": "MseLoss",
+    }
+)
+
+_CATEGORIES = _inverted(
+    {
+        "linear": "Conv ConvTranspose Linear LazyLinear MatMul Baddbmm Addmv Dot Embedding "
+        "EmbeddingBag Einsum Bilinear RNN LSTM GRU LSTMCell GRUCell",
+        "attention": "Attention MultiheadAttention",
+        "norm": "BatchNorm LayerNorm GroupNorm InstanceNorm RMSNorm",
+        "activation": "ReLU ReLU6 LeakyReLU PReLU GELU SiLU ELU SELU CELU Mish GLU Sigmoid Tanh "
+        "Hardtanh Hardswish Hardsigmoid Softplus Softmax LogSoftmax LogSigmoid",
+        "pool": "MaxPool AvgPool AdaptiveAvgPool AdaptiveMaxPool Upsample Mean Sum Max Min Amax "
+        "Std Var Logsumexp",
+        "arithmetic": "Add Sub Rsub Mul Div Neg Pow Sqrt Rsqrt Exp Log Abs Sin Cos Erf Clamp "
+        "Where MaskedFill Addcmul Reciprocal Dropout AutogradAdd",
+        "shape": "View Reshape Transpose Permute Expand Squeeze Unsqueeze Flatten Clone Alias "
+        "Contiguous Cast AsStrided Select Slice Split Chunk Unbind Cat Stack Index IndexSelect "
+        "Gather CopySlices Repeat Roll ConstantPadNd",
+        "loss": "NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss KlDiv CtcLoss "
+        "BinaryCrossEntropy BinaryCrossEntropyWithLogits",
+    }
+)
+
+
+@lru_cache(maxsize=4096)
+def stem(op: str) -> str:
+    """The name without its namespace and its last `Backward`.
+
+    >>> stem("MaxBackward1"), stem("aten::log_softmax"), stem("ReluBackwardBackward0")
+    ('Max', 'LogSoftmax', 'ReluBackward')
+    """
+    bare = _NAMESPACE.sub("", op)
+    if bare != op and bare.islower():
+        return bare.title().replace("_", "") or op
+    return _BACKWARD.sub("", bare) or op
+
+
+@lru_cache(maxsize=4096)
+def label(op: str) -> str:
+    """The short name that pictures and messages use."""
+    name = stem(op)
+    return _LABELS.get(_DIMENSIONS.sub("", name).replace("_", "").lower(), name)
+
+
+@lru_cache(maxsize=4096)
+def category(op: str) -> Category:
+    """The broad class of an op, which sets its colour."""
+    key = _DIMENSIONS.sub("", label(op)).replace("_", "").lower()
+    return _CATEGORIES.get(key, "other")  # type: ignore[return-value]
+
+
+def is_concat(op: str) -> bool:
+    """Whether the op gathers any number of like inputs."""
+    return label(op) in ("Cat", "Stack")
+
+
+def is_constant(op: str) -> bool:
+    return op in ("prim::Constant", "onnx::Constant", "Constant")

@@ -1,0 +1,1 @@
+"""Graphs from live models. This is the only code that imports torch."""

@@ -1,0 +1,1 @@
+"""Algorithms on the shape of a graph: order, dominators, runs, alignment."""

@@ -1,0 +1,78 @@
+"""How numbers, shapes and users' text are spelled in every output."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+# Control characters, direction overrides, lone surrogates and what XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """
+    >>> counted(1, "op"), counted(1200, "op"), counted(2, "leaf", "leaves")
+    ('1 op', '1,200 ops', '2 leaves')
+    """
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def rounded(count: float) -> str:
+    """
+    >>> rounded(950), rounded(9408), rounded(11_689_512), rounded(999_999)
+    ('950', '9.41K', '11.7M', '1M')
+    """
+    value = float(f"{count:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if value >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
+def byte_size(count: float) -> str:
+    """
+    >>> byte_size(12), byte_size(3_500_000)
+    ('12 B', '3.5 MB')
+    """
+    for size, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def shape_text(shape: Sequence[int | None]) -> str:
+    """
+    >>> shape_text((64, None, 7)), shape_text(())
+    ('64×?×7', 'scalar')
+    """
+    return "×".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """
+    >>> listed(["a", "b"]), listed(["a", "b", "c", "d", "e"])
+    ('a and b', 'a, b, c and 2 more')
+    """
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def printable(text: str) -> str:
+    r"""One line of text that can steer no terminal and break no XML.
+
+    >>> print(printable("a\x1b[31m\nb"))
+    a\x1b[31m\nb
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clipped(text: str, width: int) -> str:
+    """
+    >>> clipped("encoder.layers.11.attention", 16)
+    'encoder…ttention'
+    """
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - width :]}"

@@ -1,0 +1,50 @@
+"""JSON that holds every node and reads back whole."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dotgrad.model.graph import Graph
+from dotgrad.model.hierarchy import Figure, blocks_in, ops_in
+from dotgrad.model.records import Record, graph_to_data
+from dotgrad.writers.style import Style
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def write(result: Graph | Figure, style: Style) -> str:
+    if isinstance(result, Graph):
+        return json_text(graph_to_data(result))
+    data = graph_to_data(result.graph)
+    data["blocks"] = _block_records(result)
+    if result.groups is not None:
+        data["groups"] = [group._asdict() for group in result.groups]
+        for index, module in result.inferred_modules.items():
+            data["nodes"][index]["inferred_module"] = module
+    return json_text(data)
+
+
+def json_text(data: dict[str, Any]) -> str:
+    """Strict JSON with one list element to a line, which keeps line-based diffs useful."""
+    fields = []
+    for key, value in data.items():
+        if isinstance(value, list) and value:
+            lines = ",\n    ".join(map(_encode, value))
+            fields.append(f"  {_encode(key)}: [\n    {lines}\n  ]")
+        else:
+            fields.append(f"  {_encode(key)}: {_encode(value)}")
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _block_records(figure: Figure) -> list[Record]:
+    return [
+        {
+            "template": block.template,
+            "name": block.name or block.title,
+            "kind": block.kind,
+            "instances": [ops_in(instance.items) for instance in block.instances],
+        }
+        for block in blocks_in(figure.items)
+        if block.template is not None
+    ]

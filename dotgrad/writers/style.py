@@ -1,0 +1,24 @@
+"""The choices that change how a result looks, but not what it says."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal, NamedTuple
+
+ColorBy = Literal["op", "grad", "params", "saved"]
+
+
+class Style(NamedTuple):
+    """
+    Attributes:
+        color: Text may use terminal colours.
+        fragment: HTML is a piece for another page, not a page.
+        templates: A folder whose files override the report's templates.
+    """
+
+    theme: Literal["light", "dark"] = "light"
+    rankdir: Literal["TB", "BT", "LR", "RL"] = "TB"
+    color_by: ColorBy = "op"
+    color: bool = False
+    fragment: bool = False
+    templates: str | os.PathLike[str] | None = None

@@ -1,0 +1,61 @@
+"""What many tests need: outside programs, sample files and the command line."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from dotgrad.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+CORPUS = ROOT / "corpus"
+SHARED = ROOT.parent / "shared"
+
+
+def _lacking(what):
+    """Skip for want of something, except in CI, which must have everything."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must provide {what}", pytrace=False)
+    pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return _lacking(name)
+
+
+def need_program(name):
+    return shutil.which(name) or _lacking(name)
+
+
+def shared(relative):
+    """A third-party sample. These are not part of the repository."""
+    path = SHARED / relative
+    if not path.exists():
+        pytest.skip(f"the third-party sample {relative} is not beside the checkout")
+    return path
+
+
+def cli(*arguments, stdin=None):
+    """Run a command in this process; the result has `exit_code`, `stdout` and `stderr`."""
+    return CliRunner().invoke(main, list(map(str, arguments)), input=stdin)
+
+
+def cli_process(*arguments, **options):
+    """Run a command in a process of its own."""
+    command = [sys.executable, "-m", "dotgrad", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, **options)
+
+
+def graphviz(text, *arguments, program="dot"):
+    """The output of one of the system's Graphviz programs for DOT `text`."""
+    data = text if isinstance(text, bytes) else text.encode()
+    command = [need_program(program), *arguments]
+    return subprocess.run(command, input=data, capture_output=True, check=True).stdout.decode()
