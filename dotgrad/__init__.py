@@ -16,25 +16,59 @@ from dotgrad.model.drawable import Drawable
 if TYPE_CHECKING:
     from dotgrad.api import read, read_all, render, write
     from dotgrad.errors import DotgradError
+    from dotgrad.model.diff import Diff
+    from dotgrad.model.findings import Checkup
     from dotgrad.model.graph import Graph
+    from dotgrad.model.hierarchy import Figure
+    from dotgrad.producer import capture, from_tensor
+    from dotgrad.transforms.check import check
+    from dotgrad.transforms.collapse import collapse
+    from dotgrad.transforms.diff import diff
+    from dotgrad.transforms.group import group
+    from dotgrad.transforms.info import info
+    from dotgrad.writers.exchange import to_networkx, to_pydot
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkup",
+    "Diff",
     "DotgradError",
+    "Figure",
     "Graph",
+    "capture",
+    "check",
+    "collapse",
+    "diff",
+    "from_tensor",
+    "group",
+    "info",
     "read",
     "read_all",
     "render",
+    "to_networkx",
+    "to_pydot",
     "write",
 ]
 
 _HOMES = {
+    "Checkup": "model.findings",
+    "Diff": "model.diff",
     "DotgradError": "errors",
+    "Figure": "model.hierarchy",
     "Graph": "model.graph",
+    "capture": "producer",
+    "check": "transforms.check",
+    "collapse": "transforms.collapse",
+    "diff": "transforms.diff",
+    "from_tensor": "producer",
+    "group": "transforms.group",
+    "info": "transforms.info",
     "read": "api",
     "read_all": "api",
     "render": "api",
+    "to_networkx": "writers.exchange",
+    "to_pydot": "writers.exchange",
     "write": "api",
 }
 

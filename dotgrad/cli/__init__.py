@@ -10,7 +10,7 @@ import click
 from dotgrad import __version__
 from dotgrad.cli.console import guarded
 
-_COMMANDS = ("collapse", "group", "convert", "info")
+_COMMANDS = ("collapse", "group", "convert", "info", "diff", "check", "report", "export", "record")
 
 
 class _Commands(click.Group):

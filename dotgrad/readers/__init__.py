@@ -34,7 +34,14 @@ class Format(NamedTuple):
 # The first that recognises a file reads it, so the least mistakable come first.
 FORMATS = (
     Format("json", "stored_json", "dotgrad's JSON"),
+    Format("pdf", "pdf", "a PDF that torchviz drew"),
+    Format("svg", "svg", "an SVG that Graphviz drew"),
     Format("dot", "dot", "DOT from torchviz, dotgrad or any other tool"),
+    Format("torchscript", "torchscript", "TorchScript IR"),
+    Format("hook-log", "hook_log", "what backward hooks printed"),
+    Format("grad-fn", "grad_fn", "printed grad_fn and next_functions"),
+    Format("modules", "modules", "print(model), or a list of layers"),
+    Format("listing", "listing", "the text copied out of a torchviz picture"),
 )
 
 

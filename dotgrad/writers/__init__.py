@@ -45,6 +45,11 @@ _GRAPHS = _PICTURES | {
 _WRITERS = {
     "Graph": _GRAPHS,
     "Figure": _GRAPHS,
+    "Diff": _PICTURES
+    | {"json": "diff:write_json", "text": "diff:write_text", "markdown": "diff:write_markdown"},
+    "Checkup": _PICTURES
+    | {"json": "check:write_json", "text": "check:write_text", "markdown": "check:write_markdown"},
+    "Inventory": {"json": "info:write_json", "text": "info:write_text"},
 }
 
 

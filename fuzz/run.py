@@ -1,0 +1,37 @@
+"""Fuzz one reader with atheris. Only `DotgradError` may come out, and soon.
+
+python fuzz/run.py FORMAT SEED_FOLDER -max_total_time=600
+
+Inputs that reach new code are added to the folder, so give it a copy of your samples.
+"""
+
+import io
+import logging
+import sys
+
+import atheris
+
+with atheris.instrument_imports(include=["dotgrad"]):
+    import dotgrad
+    from dotgrad.readers import FORMATS
+
+    FORMAT = sys.argv.pop(1)
+    READER = next(candidate for candidate in FORMATS if candidate.name == FORMAT).reader()
+    from dotgrad.readers.source import Source
+
+
+def read_and_store(data):
+    try:
+        READER.recognises(Source(data))
+        graphs = dotgrad.read_all(io.BytesIO(data), format=FORMAT)
+    except dotgrad.DotgradError:
+        return
+    for graph in graphs:
+        graph.validate()
+        assert dotgrad.read(io.BytesIO(dotgrad.render(graph, "json"))) == graph
+
+
+if __name__ == "__main__":
+    logging.disable()
+    atheris.Setup([*sys.argv, "-timeout=20", "-max_len=8192"], read_and_store)
+    atheris.Fuzz()
