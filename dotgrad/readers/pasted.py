@@ -1,0 +1,117 @@
+"""Printed text as it was before a logger, a terminal or a web page wrapped it.
+
+>>> for line in cleaned("> # 12:00:01 INFO Net(<br>\\n\\n> # 12:00:01 INFO   (0): ReLU()<br>"):
+...     print(line)
+Line(number=1, indent=0, text='Net(')
+Line(number=3, indent=2, text='(0): ReLU()')
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from dotgrad.progress import log
+from dotgrad.readers.source import Source
+from dotgrad.wording import counted
+
+
+class Line(NamedTuple):
+    """A line that is not blank. `indent` counts from the end of what was taken off its start."""
+
+    number: int
+    indent: int
+    text: str
+
+
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
+    | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\u00ad", "")
+    | dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u201c\u201d", '"')
+    | {"\u2212": "-", "\u2026": "..."}
+)
+_ENTITIES = {"lt": "<", "gt": ">", "quot": '"', "#39": "'", "nbsp": " ", "#160": " ", "amp": "&"}
+_ENTITY = re.compile(f"&({'|'.join(_ENTITIES)});")
+_STYLING = re.compile(
+    r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\f\x1a]|</?(?:pre|code|p)(?: [^<>\n]{0,200})?>"
+)
+_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+_FENCE = re.compile(r"(?:```+|~~~+)[\w+-]*")
+_GUTTER = re.compile(r" *([0-9]{1,9})(?:\t|[:|] ?| |$)")
+
+_LEVEL = r"(?:TRACE|DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|DUMP|UPDATE)\b"
+_DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
+_TIME = rf"(?:{_DATE}[T _])?\d\d?:\d\d:\d\d(?:[.,]\d{{1,9}})?(?: ?[AP]M|Z| UTC| ?[+-]\d\d:?\d\d)?"
+_LOGGER = r"[\w.<>:/]{1,80}"
+_TAG = r"\[[\w .:/=,-]{1,80}\]"
+# Each mark takes one space with it, so that the indentation behind it survives.
+_MARKS = re.compile(
+    rf"""(?:[ \t]*(?:
+        >>> | \.\.\.(?=[ ]) | (?:In[ ]?|Out)\[[\d *]{{0,9}}\]: | \(Pdb\) | i?pdb>
+      | \#+ | // | >
+      | [VDIWE]\d{{4}}[ ]{_TIME.replace(" ", "[ ]")}[ ]+\d+[ ][^\]\s]{{1,200}}\]
+        (?:[ ]\[[\d/_]{{1,20}}\])?
+      | (?-x:(?:{_TIME}|\[{_TIME}\]|\[ *\d+\.\d+\])
+          (?:(?: [-|])? (?:{_LOGGER}(?: [-|])? )?{_LEVEL}(?: +\| {_LOGGER} -| {_LOGGER}:(?= ))?)?
+          (?: ?{_TAG}(?= |\[)){{0,4}}(?: {{1,5}}[-|](?= )|:)?)
+      | \[{_LEVEL}[^\[\]]{{0,200}}\]:? | {_LEVEL}(?::[\w.]{{1,80}}:|:|[ ]-(?=[ ]))
+      | \[(?:rank[ ]?|default)?\d{{1,6}}\]: | \(\w{{1,80}}[ ]pid=\d+[^()]{{0,40}}\)
+      | [\w.-]{{1,80}}[-_]\d{{1,4}}[ ]{{1,40}}\|
+    )[ ]?){{1,8}}""",
+    re.VERBOSE,
+)
+
+_cache: WeakKeyDictionary[Source, list[Line]] = WeakKeyDictionary()
+
+
+def lines_of(source: Source) -> list[Line]:
+    """The cleaned lines of `source`, made once however many readers look at them."""
+    if source not in _cache:
+        _cache[source] = cleaned(source.text)
+    return _cache[source]
+
+
+def note_skipped(source: Source, used: int) -> None:
+    """Tell the user how many lines were not data, given how many of `lines_of` were."""
+    skipped = len(lines_of(source)) - used
+    if skipped > 0:
+        log.info(f"{source.name}: skipped {counted(skipped, 'line')} of other text")
+
+
+def cleaned(text: str) -> list[Line]:
+    if not text.isascii():
+        text = text.translate(_LOOKALIKES)
+    lines = []
+    for number, row in enumerate(_without_gutter(_STYLING.sub("", text).split("\n")), 1):
+        for piece in _BREAK.split(row) if "<" in row else (row,):
+            line = _unwrapped(number, piece)
+            if line.text:
+                lines.append(line)
+    return lines
+
+
+def _unwrapped(number: int, row: str) -> Line:
+    if "&" in row:
+        row = _ENTITY.sub(lambda entity: _ENTITIES[entity[1]], row)
+    if marks := _MARKS.match(row):
+        row = row[marks.end() :]
+    text = row.lstrip()
+    indent = len(row[: len(row) - len(text)].expandtabs())
+    text = text.rstrip()
+    return Line(number, indent, "" if _FENCE.fullmatch(text) else text.strip("`").strip())
+
+
+def _without_gutter(rows: list[str]) -> list[str]:
+    """Take off the line numbers of a viewer, which every row has and which count up by one."""
+    bare = []
+    offsets = set()
+    for index, row in enumerate(rows):
+        gutter = _GUTTER.match(row)
+        if gutter:
+            offsets.add(int(gutter[1]) - index)
+        if len(offsets) > 1 or (not gutter and row.strip()):
+            return rows
+        bare.append(row[gutter.end() :] if gutter else "")
+    return bare
