@@ -53,7 +53,7 @@ class GraphBuilder:
 
 def canonical(graph: Graph) -> Graph:
     """The same graph, numbered in post-order from its outputs. Inputs precede their consumers."""
-    return renumbered(graph, _post_order(graph))
+    return renumbered(graph, walk_order(graph))
 
 
 def renumbered(graph: Graph, order: list[int]) -> Graph:
@@ -77,7 +77,8 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
     )
 
 
-def _post_order(graph: Graph) -> list[int]:
+def walk_order(graph: Graph) -> list[int]:
+    """All nodes in post-order: from the outputs first, then from the other sinks."""
     sources = list(graph.inputs)
     linked: dict[int, list[int]] = {}
     for link in graph.links:

@@ -23,7 +23,7 @@ class Diagram:
 
     Attributes:
         nodes: Each node's attributes, defaults included. Labels keep DOT's backslash escapes.
-        restyled: For a node that was declared again with another fill, its first attributes.
+        restyled: For a node that was declared again with another fill, its earlier attributes.
         edge_attributes: By position in `tails` and `heads`, for the edges that have any.
         clusters: For a node inside clusters, their (id, label) pairs, outermost first.
     """
@@ -33,7 +33,7 @@ class Diagram:
     attributes: dict[str, str] = field(default_factory=dict)
     ids: list[str] = field(default_factory=list)
     nodes: list[Attributes] = field(default_factory=list)
-    restyled: dict[int, Attributes] = field(default_factory=dict)
+    restyled: dict[int, list[Attributes]] = field(default_factory=dict)
     tails: list[int] = field(default_factory=list)
     heads: list[int] = field(default_factory=list)
     edge_attributes: dict[int, Attributes] = field(default_factory=dict)

@@ -1,0 +1,133 @@
+"""Every generation of torchviz.
+
+Colour alone does not settle what a tensor is: a parameter that an op saved is declared twice,
+and the later colour wins. So a tensor that feeds an AccumulateGrad is a leaf whatever its fill,
+the two become one node, and its other edges mean "saved".
+"""
+
+from __future__ import annotations
+
+import re
+
+from dotgrad.model.builder import renumbered, walk_order
+from dotgrad.model.graph import Graph, Link
+from dotgrad.model.node import Kind, Node
+from dotgrad.readers.diagram import Attributes, Diagram
+from dotgrad.readers.dialects.labels import node_lines
+
+_SIZE = re.compile(r"(?:torch\.Size)?\(\[?((?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?)\]?\)")
+_AUTOGRAD_OP = re.compile(r"\w+Backward\d*|AccumulateGrad")
+# SVG spells some of the colours in hex.
+_KINDS: dict[str, Kind] = {
+    "lightblue": "leaf",
+    "#add8e6": "leaf",
+    "orange": "saved",
+    "#ffa500": "saved",
+    "darkolivegreen1": "output",
+    "#caff70": "output",
+    "darkolivegreen3": "value",
+    "#a2cd5a": "value",
+}
+_ACCUMULATOR = Node("leaf")
+
+
+def interpret(diagram: Diagram) -> Graph | None:
+    """The autograd graph, or None if torchviz did not write the diagram."""
+    styles = dict(zip(map(id, diagram.nodes), diagram.nodes, strict=True))
+    meanings = {key: _meaning(attributes) for key, attributes in styles.items()}
+    if not diagram.directed or not any(_is_telling(styles[key], meanings[key]) for key in styles):
+        return None
+    nodes = list(map(meanings.__getitem__, map(id, diagram.nodes)))
+    green = {key for key, attributes in styles.items() if _colour_kind(attributes) == "output"}
+    outputs = {index for index, style in enumerate(diagram.nodes) if id(style) in green}
+    for index, earlier in diagram.restyled.items():
+        for attributes in earlier:
+            if nodes[index].kind == "saved":
+                nodes[index] = _meaning(attributes)
+            if _colour_kind(attributes) == "output":
+                outputs.add(index)
+    for index, node in enumerate(nodes):
+        if node.op == "":
+            unlabelled = " ".join(node_lines(diagram.nodes[index], diagram.ids[index]))
+            nodes[index] = node._replace(op="?" if unlabelled.isdigit() else unlabelled)
+    graph = Graph(nodes, outputs=sorted(outputs), reader="torchviz")
+    merged = _wire(graph, diagram)
+    graph.outputs = [merged.get(output, output) for output in graph.outputs]
+    return renumbered(graph, [node for node in walk_order(graph) if node not in merged])
+
+
+def _colour_kind(attributes: Attributes) -> Kind | None:
+    return _KINDS.get(attributes.get("fillcolor", "").lower())
+
+
+def _meaning(attributes: Attributes) -> Node:
+    first, *rest = lines = node_lines(attributes) or [""]
+    kind = _colour_kind(attributes)
+    size = _SIZE.fullmatch(lines[-1])
+    if size and len(lines) <= 2:
+        shape = tuple(map(int, re.findall(r"\d+", size[1])))
+        name = first if rest and first not in ("Variable", "None") else None
+        return Node(kind or "leaf", name=name, shape=shape)
+    if first == "AccumulateGrad":
+        return _ACCUMULATOR
+    if first == "NoneType":
+        return Node("output")
+    pairs = (line.partition(":") for line in rest)
+    attrs = tuple((key.strip(), value.strip()) for key, colon, value in pairs if colon)
+    return Node("op", first, attrs=attrs)
+
+
+def _is_telling(attributes: Attributes, node: Node) -> bool:
+    """Whether only torchviz would write such a node."""
+    if node.op is not None:
+        return _AUTOGRAD_OP.fullmatch(node.op) is not None
+    return node is _ACCUMULATOR or _colour_kind(attributes) is not None
+
+
+def _wire(graph: Graph, diagram: Diagram) -> dict[int, int]:
+    """Fill in the edges. Returns, for each tensor that is merged away, its AccumulateGrad."""
+    nodes, styled = graph.nodes, diagram.edge_attributes
+    inputs: list[list[int]] = [[] for _ in nodes]
+    for tail, head in zip(diagram.tails, diagram.heads, strict=True):
+        inputs[head].append(tail)
+
+    # Only edges at a tensor can be anything but data flow.
+    tensors = {index for index, node in enumerate(nodes) if node.op is None}
+    merged = {}
+    for index in [index for index in tensors if nodes[index] is _ACCUMULATOR]:
+        tensors.remove(index)
+        if len(inputs[index]) == 1 and nodes[inputs[index][0]].shape is not None:
+            merged[inputs[index][0]] = index
+    for tensor, leaf in merged.items():
+        nodes[leaf] = nodes[tensor]._replace(kind="leaf")
+    bare = {
+        index for index in tensors if index not in merged and nodes[index].kind in ("leaf", "value")
+    }
+
+    rewired: dict[int, list[int]] = {}
+    touched = tensors.union(merged.values(), _consumers_of(tensors - bare, diagram))
+    touched.update(diagram.heads[edge] for edge in styled)
+    for edge, head in enumerate(diagram.heads):
+        if head in touched:
+            tail, style = diagram.tails[edge], styled.get(edge, {})
+            sources = rewired.setdefault(head, [])
+            source, target = merged.get(tail, tail), merged.get(head, head)
+            if tail in tensors and head in tensors and style.get("style") == "dotted":
+                graph.links.append(Link(source, target, "view"))
+            elif head in tensors and (style.get("dir") == "none" or nodes[head].kind == "saved"):
+                graph.links.append(Link(target, source, "saved"))
+            elif tail not in tensors or tail in bare:
+                sources.append(tail)
+            elif source != head:
+                graph.links.append(Link(source, target, "saved"))
+    for head, sources in rewired.items():
+        inputs[head] = sources
+        if sources and nodes[head].kind == "leaf":
+            nodes[head] = nodes[head]._replace(kind="value")
+    graph.inputs = list(map(tuple, inputs))
+    return merged
+
+
+def _consumers_of(sources: set[int], diagram: Diagram) -> list[int]:
+    edges = zip(diagram.tails, diagram.heads, strict=True)
+    return [head for tail, head in edges if tail in sources]

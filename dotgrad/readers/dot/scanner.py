@@ -1,0 +1,140 @@
+"""The tokens of DOT, and errors that point at them."""
+
+from __future__ import annotations
+
+import re
+
+from dotgrad import limits
+from dotgrad.errors import DotgradError
+from dotgrad.readers.diagram import Html
+from dotgrad.wording import clipped, printable
+
+KEYWORDS = frozenset({"node", "edge", "graph", "digraph", "subgraph", "strict"})
+
+# Any character beyond ASCII is a letter, except the spaces that pastes bring.
+WORD = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
+STRING_BODY = r'[^"\\]*(?:\\.[^"\\]*)*'
+
+_BLANK = re.compile(r"[\s\ufeff]+|(?://|#)[^\n]*")
+_TOKEN = re.compile(
+    rf'(?P<word>{WORD})|(?P<number>-?(?:[0-9]+\.?[0-9]*|\.[0-9]+))|"(?P<string>{STRING_BODY})"'
+    r"|(?P<mark>->|--|[{}\[\]=;,:+<])",
+    re.DOTALL,
+)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_ANGLE = re.compile("[<>]")
+
+ID = "an id"
+END = "the end of the file"
+
+
+def unquoted(body: str) -> str:
+    """DOT itself resolves only these two escapes. The others belong to labels."""
+    if "\\" not in body:
+        return body
+    return _ESCAPE.sub(lambda match: {'"': '"', "\n": ""}.get(match[1], match[0]), body)
+
+
+class Scanner:
+    """A cursor in DOT text. A token's kind is `ID`, `END`, a keyword, or the mark itself."""
+
+    def __init__(self, text: str, position: int = 0) -> None:
+        self.text = text
+        self.position = position
+
+    def skip_blanks(self) -> None:
+        text = self.text
+        while True:
+            if blank := _BLANK.match(text, self.position):
+                self.position = blank.end()
+            elif text.startswith("/*", self.position):
+                end = text.find("*/", self.position + 2)
+                if end < 0:
+                    return
+                self.position = end + 2
+            else:
+                return
+
+    def peek(self) -> str:
+        """The kind of the next token."""
+        return self._token()[0]
+
+    def accept(self, kind: str) -> bool:
+        found, _, end = self._token()
+        if found == kind:
+            self.position = end
+        return found == kind
+
+    def expect(self, kind: str) -> None:
+        if not self.accept(kind):
+            raise self.unexpected(f"`{kind}`")
+
+    def take_id(self, wanted: str) -> str:
+        """An id, with any `+` continuations. `wanted` names it in the error."""
+        parts = [self._single_id(wanted)]
+        while self.text[self.position - 1] in '">' and self.accept("+"):
+            parts.append(self._single_id("a string after `+`"))
+        value = parts[0] if len(parts) == 1 else "".join(parts)
+        self.check_length(value)
+        return value
+
+    def check_length(self, value: str) -> None:
+        if len(value) > 100 and len(value) > limits.LABEL_LENGTH.value:
+            raise limits.LABEL_LENGTH.refusal(self.line())
+
+    def line(self) -> int:
+        last = len(self.text.rstrip()) - 1
+        return self.text.count("\n", 0, min(self.position, last)) + 1
+
+    def error(self, cause: str) -> DotgradError:
+        return DotgradError(cause, line=self.line())
+
+    def unexpected(self, wanted: str) -> DotgradError:
+        kind, _, end = self._token()
+        if kind == END:
+            return self.error(f"the file ends where {wanted} should follow; is it cut short?")
+        found = clipped(printable(self.text[self.position : end]), 40)
+        return self.error(f"expected {wanted}, found `{found}`")
+
+    def _single_id(self, wanted: str) -> str:
+        kind, value, end = self._token()
+        if kind != ID:
+            raise self.unexpected(wanted)
+        self.position = end
+        return value
+
+    def _token(self) -> tuple[str, str, int]:
+        self.skip_blanks()
+        match = _TOKEN.match(self.text, self.position)
+        if match is None:
+            if self.position >= len(self.text):
+                return END, "", self.position
+            raise self.error(self._stray_character())
+        group, value, end = match.lastgroup, match[match.lastgroup or 0], match.end()
+        if group == "string":
+            return ID, unquoted(value), end
+        if value == "<":
+            return self._html()
+        if group == "mark" or value.lower() in KEYWORDS:
+            return value.lower(), value, end
+        return ID, value, end
+
+    def _html(self) -> tuple[str, str, int]:
+        depth = 0
+        for angle in _ANGLE.finditer(self.text, self.position):
+            depth += 1 if angle[0] == "<" else -1
+            if not depth:
+                return ID, Html(self.text[self.position + 1 : angle.start()]), angle.end()
+        raise self.error("this `<` label is never closed; is the file cut short?")
+
+    def _stray_character(self) -> str:
+        rest = self.text[self.position : self.position + 5]
+        if rest.startswith('"'):
+            return "this string is never closed; is the file cut short?"
+        if rest.startswith("/*"):
+            return "this comment is never closed; is the file cut short?"
+        if rest == "-&gt;":
+            return "`->` is escaped as `-&gt;`; copy the raw file, not the page's source"
+        if rest.startswith(("```", "...")) or rest.strip() == "-":
+            return "the graph stops before its closing `}`; is it cut short?"
+        return f"`{printable(rest[0])}` cannot stand here; a name that holds it needs quotes"
