@@ -46,22 +46,21 @@ _DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
 _TIME = rf"(?:{_DATE}[T _])?\d\d?:\d\d:\d\d(?:[.,]\d{{1,9}})?(?: ?[AP]M|Z| UTC| ?[+-]\d\d:?\d\d)?"
 _LOGGER = r"[\w.<>:/]{1,80}"
 _TAG = r"\[[\w .:/=,-]{1,80}\]"
-# Each mark takes one space with it, so that the indentation behind it survives.
-_MARKS = re.compile(
-    rf"""(?:[ \t]*(?:
-        >>> | \.\.\.(?=[ ]) | (?:In[ ]?|Out)\[[\d *]{{0,9}}\]: | \(Pdb\) | i?pdb>
-      | \#+ | // | >
-      | [VDIWE]\d{{4}}[ ]{_TIME.replace(" ", "[ ]")}[ ]+\d+[ ][^\]\s]{{1,200}}\]
-        (?:[ ]\[[\d/_]{{1,20}}\])?
-      | (?-x:(?:{_TIME}|\[{_TIME}\]|\[ *\d+\.\d+\])
-          (?:(?: [-|])? (?:{_LOGGER}(?: [-|])? )?{_LEVEL}(?: +\| {_LOGGER} -| {_LOGGER}:(?= ))?)?
-          (?: ?{_TAG}(?= |\[)){{0,4}}(?: {{1,5}}[-|](?= )|:)?)
-      | \[{_LEVEL}[^\[\]]{{0,200}}\]:? | {_LEVEL}(?::[\w.]{{1,80}}:|:|[ ]-(?=[ ]))
-      | \[(?:rank[ ]?|default)?\d{{1,6}}\]: | \(\w{{1,80}}[ ]pid=\d+[^()]{{0,40}}\)
-      | [\w.-]{{1,80}}[-_]\d{{1,4}}[ ]{{1,40}}\|
-    )[ ]?){{1,8}}""",
-    re.VERBOSE,
+_AFTER_TIME = (
+    rf"(?:(?: [-|])? (?:{_LOGGER}(?: [-|])? )?{_LEVEL}(?: +\| {_LOGGER} -| {_LOGGER}:(?= ))?)?"
+    rf"(?: ?{_TAG}(?=[ \[])){{0,4}}(?: {{1,5}}[-|](?= )|:)?"
 )
+_PREFIXES = (
+    r">>>|\.\.\.(?= )|(?:In ?|Out)\[[\d *]{0,9}\]:|\(Pdb\)|i?pdb>",  # prompts
+    r"#+|//|>",  # comments and quotations
+    rf"(?:{_TIME}|\[{_TIME}\]){_AFTER_TIME}",
+    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::[\w.]{{1,80}}:|:| -(?= ))",
+    rf"[VDIWE]\d{{4}} {_TIME} +\d+ [^\]\s]{{1,200}}\](?: \[[\d/_]{{1,20}}\])?",  # glog
+    r"\[(?:rank ?|default)?\d{1,6}\]:|\(\w{1,80} pid=\d+[^()]{0,40}\)",  # workers
+    r"[\w.-]{1,80}[-_]\d{1,4} {1,40}\|",  # containers
+)
+# Each prefix takes one space with it, so that the indentation behind it survives.
+_MARKS = re.compile(rf"(?:[ \t]*(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
 
 _cache: WeakKeyDictionary[Source, list[Line]] = WeakKeyDictionary()
 
