@@ -78,6 +78,30 @@ _LABELS = _inverted(
     }
 )
 
+# Labels that cover ops which compute different things, such as nearest and bilinear upsampling.
+_LOOSE_LABELS = frozenset({"MatMul", "Upsample", "Transpose", "Split", "Linear"})
+_SIZED_LABELS = frozenset({"MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool"})
+
+# Where the family is not the label. Today's `Convolution` is also the transposed one, and a CPU
+# records dropout as the product with a mask.
+_FAMILIES = _inverted(
+    {
+        "Conv": "ConvTranspose",
+        "Mul": "Dropout",
+        "Reshape": "View",
+        "Addmm": "Addmm ThAddmm",
+        "Linear": "Linear MkldnnLinear MpsLinear",
+        "Split": "Split UnsafeSplit",
+        "SplitWithSizes": "SplitWithSizes UnsafeSplitWithSizes",
+    }
+)
+
+# Their overload 1 only tells in-place from out-of-place, or a scalar operand from a tensor.
+_SECOND_OVERLOAD_IS_ALIKE = re.compile(
+    "Add|Sub|Rsub|Mul|Div|Conv|BatchNorm|ReLU|LeakyReLU|ELU|Celu|Hardtanh|Clamp(Min|Max)?"
+    "|MaskedFill|Upsample|Transpose|Unsqueeze"
+)
+
 _CATEGORIES = _inverted(
     {
         "linear": "Conv ConvTranspose Linear LazyLinear MatMul Baddbmm Addmv Dot Embedding "
@@ -124,6 +148,34 @@ def category(op: str) -> Category:
     """The broad class of an op, which sets its colour."""
     key = _DIMENSIONS.sub("", label(op)).replace("_", "").lower()
     return _CATEGORIES.get(key, "other")  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=4096)
+def family(op: str) -> str:
+    """A key that is the same for all spellings of one computation.
+
+    >>> family("ThnnConv2DBackward") == family("CudnnConvolutionBackward0")
+    True
+    >>> family("MaxBackward0"), family("MaxBackward1"), family("MkldnnMaxPool2DBackward0")
+    ('Max', 'Max/1', 'MaxPool2D')
+    """
+    name = label(op)
+    key = stem(op) if name in _LOOSE_LABELS else name
+    key = _FAMILIES.get(key.lower(), key)
+    dimensions = _DIMENSIONS.search(stem(op))
+    if dimensions and key == name and (name in _SIZED_LABELS or name == "NLLLoss"):
+        key += dimensions[0].upper()
+    key = _DIMENSIONS.sub(lambda match: match[0].upper(), key)
+    suffix = _BACKWARD.search(op)
+    overload = suffix[1] if suffix else ""
+    if overload in ("", "0") or (overload == "1" and _SECOND_OVERLOAD_IS_ALIKE.fullmatch(name)):
+        return key
+    return f"{key}/{overload}"
+
+
+def is_commutative(op: str) -> bool:
+    """Whether the order of the op's inputs is of no consequence."""
+    return label(op) in ("Add", "Mul", "Maximum", "Minimum", "Dot", "AutogradAdd")
 
 
 def is_concat(op: str) -> bool:

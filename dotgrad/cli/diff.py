@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import dotgrad
+from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.errors import DotgradError
+
+
+@click.command("diff")
+@click.argument("before", type=INPUT)
+@click.argument("after", type=INPUT)
+@click.option(
+    "--ignore",
+    type=click.Choice(["shapes", "names"]),
+    multiple=True,
+    help="Do not count these as changes. May be repeated.",
+)
+@click.option("--strict", is_flag=True, help="Count other spellings of the same computation too.")
+@click.option("--grads", is_flag=True, help="Also report gradients that changed tenfold or more.")
+@from_option
+@style_options()
+@output_options()
+@click.pass_context
+def command(
+    ctx: click.Context,
+    /,
+    before: str,
+    after: str,
+    ignore: tuple[str, ...],
+    strict: bool,
+    grads: bool,
+    input_format: str | None,
+    **output: Any,
+) -> None:
+    """Say what changed between two graphs. Exits with 1 if anything did.
+
+    Nodes are matched by structure, so ids, devices and torch versions make no difference.
+
+    \b
+    Examples:
+      dotgrad diff before.dot after.dot
+      dotgrad diff before.dot after.dot -o changes.svg
+    """
+    if before == after == "-":
+        raise DotgradError("only one of the two graphs can come from standard input")
+    graphs = [dotgrad.read(source, format=input_format) for source in (before, after)]
+    result = dotgrad.diff(graphs[0], graphs[1], ignore=ignore, strict=strict, grads=grads)
+    deliver(result, default="text", inputs=[before, after], **output)
+    ctx.exit(0 if result.equal else 1)

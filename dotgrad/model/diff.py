@@ -1,0 +1,107 @@
+"""What `diff` says about two graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from dotgrad.model.drawable import Drawable
+from dotgrad.model.graph import Graph
+from dotgrad.model.hierarchy import Figure
+
+Kind = Literal[
+    "added",
+    "removed",
+    "replaced",
+    "moved",
+    "rewired",
+    "swapped",
+    "cut",
+    "reconnected",
+    "frozen",
+    "unfrozen",
+    "shape",
+    "attribute",
+    "renamed",
+    "gradient",
+    "respelled",
+    "unrelated",
+]
+Sign = Literal["+", "-", " "]
+Pair = tuple[int, int]
+
+
+class Difference(NamedTuple):
+    """One thing that a person would call a change, however many nodes it touches.
+
+    Attributes:
+        where: The module or op, as a person would name it.
+        text: The whole sentence, the place included.
+        before: The nodes that it touches in the first graph.
+        after: The same in the second.
+        lines: An excerpt in the manner of a code diff.
+    """
+
+    kind: Kind
+    where: str
+    text: str
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    lines: tuple[tuple[Sign, str], ...] = ()
+
+
+class Merged(NamedTuple):
+    """Both graphs in one picture, and the nodes that each change touches in it."""
+
+    figure: Figure
+    places: list[tuple[int, ...]]
+
+
+@dataclass(repr=False, eq=False)
+class Diff(Drawable):
+    """The differences between two graphs. Pairs hold a node of `before`, then one of `after`.
+
+    Attributes:
+        partners: For each node of `before`, its match in `after`, or -1.
+        changed: Matched nodes whose op, name, shape or attributes differ.
+        rewired: Matched nodes whose inputs differ.
+        summary: One line that counts changes, ops and parameters.
+        notes: What was not counted as a change, and what is in doubt.
+        minimal: False if the search was cut short, so that a shorter account may exist.
+    """
+
+    before: Graph
+    after: Graph
+    partners: list[int]
+    added: list[int]
+    removed: list[int]
+    changed: list[Pair]
+    rewired: list[Pair]
+    changes: list[Difference]
+    summary: str
+    notes: list[str]
+    minimal: bool
+    _merge: Callable[[Diff], Merged]
+
+    def __repr__(self) -> str:
+        return f"<Diff: {self.summary}>"
+
+    @property
+    def equal(self) -> bool:
+        return not self.changes
+
+    @property
+    def figure(self) -> Figure:
+        """The second graph with what was removed put back, folded where nothing changed."""
+        return self._merged.figure
+
+    @property
+    def places(self) -> list[tuple[int, ...]]:
+        """For each change, the nodes that it touches in `figure`."""
+        return self._merged.places
+
+    @cached_property
+    def _merged(self) -> Merged:
+        return self._merge(self)

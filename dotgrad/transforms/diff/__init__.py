@@ -1,0 +1,137 @@
+"""Compares two graphs by their structure, and says what changed.
+
+The steps are: remove mere spelling (`spellings`), match the nodes (`matching`, `repair`), derive
+the edits (`edits`), and put them into words (`sites`, `parameters`, `details`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import partial
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.diff import Diff, Difference
+from dotgrad.model.graph import Graph
+from dotgrad.progress import working_on
+from dotgrad.structure.alignment import UNPAIRED
+from dotgrad.transforms.diff.details import Details
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.matching import Matching, proposals, twins
+from dotgrad.transforms.diff.parameters import Dormant
+from dotgrad.transforms.diff.picture import merge
+from dotgrad.transforms.diff.places import Places
+from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.sites import structural_changes
+from dotgrad.transforms.diff.spellings import plain_sides
+from dotgrad.transforms.diff.summary import notes, summary, unrelated
+
+IGNORABLE = ("shapes", "names")
+
+
+def diff(
+    before: Graph,
+    after: Graph,
+    *,
+    ignore: Collection[str] = (),
+    strict: bool = False,
+    grads: bool = False,
+) -> Diff:
+    """Compare two graphs. Ids, devices and facts that only one of them records play no part.
+
+    Args:
+        ignore: Any of `shapes` and `names`.
+        strict: Count other spellings of the same computation as changes.
+        grads: Report gradients that changed tenfold or more. Both graphs must be measured.
+    """
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    for word in ignore:
+        if word not in IGNORABLE:
+            raise DotgradError(f"cannot ignore {word!r}; choose from {', '.join(IGNORABLE)}")
+    for graph in (before, after):
+        if not isinstance(graph, Graph):
+            raise DotgradError(f"cannot compare a {type(graph).__name__}; pass what `read` returns")
+    working_on("comparing the graphs")
+    first, second = plain_sides(before, after)
+    edits = _fewest_edits(first, second, ignore)
+    old, new = Places(first), Places(second)
+    details, dormant = Details(edits, old, new), Dormant(edits)
+    changes = unrelated(edits) or [
+        *structural_changes(edits, old, new),
+        *dormant.describe(old, new),
+        *details.shapes(),
+        *details.attributes(),
+        *details.names(),
+    ]
+    changes = unrelated(edits, len(changes)) or changes
+    changes += details.spellings() if strict else []
+    changes += details.gradients() if grads else []
+    return _result(edits, dormant, changes, strict)
+
+
+def _fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
+    # The search always runs the same way round, so that diff(b, a) mirrors diff(a, b).
+    flipped = _rank(second) < _rank(first)
+    best: Edits | None = None
+    for matching in _matchings(*((second, first) if flipped else (first, second)), ignore):
+        edits = Edits(first, second, matching.mirrored() if flipped else matching, ignore)
+        if best is None or edits.size <= best.size:
+            best = edits
+        if best.is_plainly_least:
+            break
+    assert best is not None
+    return best
+
+
+def _rank(side: Side) -> tuple[object, ...]:
+    facts = [
+        (node.name or "", str(node.shape)) for node in map(side.nodes.__getitem__, side.tensors)
+    ]
+    return len(side.nodes), side.tokens, side.inputs, facts
+
+
+def _matchings(first: Side, second: Side, ignore: Collection[str]) -> Iterator[Matching]:
+    candidates = proposals(first, second)
+    yield next(candidates)
+    if len(first.ops) == len(second.ops):
+        facts = ["name"] * ("names" not in ignore) + ["shape"] * ("shapes" not in ignore)
+        for known in range(len(facts) + 1):
+            if found := twins(first, second, facts[known:]):
+                yield found
+                break
+    yield from candidates
+
+
+def _result(edits: Edits, dormant: Dormant, changes: list[Difference], strict: bool) -> Diff:
+    first, second = edits.first, edits.second
+    partners = list(edits.forward)
+    removed = {*first.with_parts(edits.removed), *dormant.removed}
+    added = {*second.with_parts(edits.added), *dormant.added}
+    changed = {*edits.replaced, *edits.reshaped, *edits.altered, *edits.renamed}
+    for a, b in (*dormant.woken, *dormant.changed):
+        partners[a] = b
+        removed.discard(a)
+        added.discard(b)
+        changed.add((a, b))
+    if strict:
+        changed.update(
+            (a, b) for a, b in edits.respelled if first.spelling(a) != second.spelling(b)
+        )
+    for a in first.absorbed:
+        b = edits.forward[a]
+        if b != UNPAIRED and first.spelling(a) == second.spelling(b):
+            for part, twin in zip(first.absorbed[a], second.absorbed.get(b, ()), strict=False):
+                partners[part] = twin
+    return Diff(
+        before=first.graph,
+        after=second.graph,
+        partners=partners,
+        added=sorted(added),
+        removed=sorted(removed),
+        changed=sorted(changed),
+        rewired=edits.rewired,
+        changes=changes,
+        summary=summary(edits, len(changes)),
+        notes=notes(edits, strict, len(changes)),
+        minimal=edits.matching.minimal or not changes,
+        _merge=partial(merge, edits),
+    )

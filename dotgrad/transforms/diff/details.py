@@ -1,0 +1,213 @@
+"""Describes changes that leave the wiring alone: shapes, attributes, names, spellings, gradients."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from statistics import median
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.model.node import Gradient, Shape
+from dotgrad.structure.groups import Groups
+from dotgrad.transforms.diff.drafts import Draft, Lines, merged
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.facts import attribute_changes
+from dotgrad.transforms.diff.names import summarised
+from dotgrad.transforms.diff.places import Places
+from dotgrad.wording import clipped, counted, listed, rounded, shape_text
+
+_LARGE_FACTOR = 10
+# Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
+_NOISE = 1e-5
+
+
+class Details:
+    def __init__(self, edits: Edits, old: Places, new: Places) -> None:
+        self.edits, self.old, self.new = edits, old, new
+        self.before, self.after = edits.first.nodes, edits.second.nodes
+
+    def _difference(
+        self, kind: Kind, where: str, text: str, pairs: list[Pair], line: Callable[[Pair], Lines]
+    ) -> Difference:
+        lines = [each for pair in pairs[:3] for each in line(pair)]
+        if len(pairs) > 3:
+            lines.append((" ", f"… {len(pairs) - 3:,} more"))
+        before, after = zip(*pairs, strict=True)
+        return Difference(kind, where, text, before, after, tuple(lines))
+
+    def _both_lines(self, pair: Pair) -> Lines:
+        return [("-", self.old.line(pair[0])), ("+", self.new.line(pair[1]))]
+
+    def shapes(self) -> Iterator[Difference]:
+        """One sentence for all the nodes that share a change of size, such as 1000 → 100."""
+        groups = Groups()
+        sizes = {
+            (a, b): _resized(self.before[a].shape or (), self.after[b].shape or ())
+            for a, b in self.edits.reshaped
+        }
+        for pair, changes in sizes.items():
+            groups.join(changes[0], changes[1:])
+            # The result of an op changes with its weights, and with its inputs.
+            sources = [(self.edits.backward[b], b) for b in self.edits.second.inputs[pair[1]]]
+            groups.join(changes[0], [sizes[source][0] for source in sources if source in sizes])
+        found: dict[Hashable, list[Pair]] = {}
+        for pair, changes in sizes.items():
+            found.setdefault(groups.find(changes[0]), []).append(pair)
+        for pairs in found.values():
+            pairs.sort(key=lambda pair: self.after[pair[1]].kind == "op")
+            changes = list(dict.fromkeys(change for pair in pairs for change in sizes[pair]))
+            where, subject = self._reshaped([b for _, b in pairs])
+            text = f"{subject} changed shape: {listed(changes)}"
+            yield self._difference("shape", where, text, pairs, self._both_lines)
+
+    def _reshaped(self, nodes: list[int]) -> tuple[str, str]:
+        """The place of nodes that changed shape, and all of them as the subject of a sentence."""
+        new, kinds = self.new, Counter(self.after[node].kind for node in nodes)
+        tensors = [node for node in nodes if self.after[node].kind not in ("op", "output")]
+        owners = {self.after[node].owner for node in tensors}
+        whole = [leaf for owner in owners if owner for leaf in new.parameters.get(owner, ())]
+        steps = [node for node in nodes if self.after[node].kind == "op"]
+        where, parts = "the output", []
+        if tensors:
+            names = new.covering([*tensors, *[x for x in whole if self.after[x].owner in owners]])[
+                0
+            ]
+            where = summarised(names)
+            parts.append(
+                where if len(names) < 4 else f"{counted(len(tensors), 'tensor')} ({where})"
+            )
+        elif steps:
+            place = new.of(steps[:1])
+            where = place.name
+            parts.append(f"{counted(len(steps), 'result')}, the first {place},")
+        if kinds["output"]:
+            parts.append("the output" if kinds["output"] == 1 else f"{kinds['output']} outputs")
+        return where, " and ".join(parts)
+
+    def attributes(self) -> list[Difference]:
+        drafts = []
+        retyped: dict[str, list[Pair]] = {}
+        for a, b in self.edits.altered:
+            changes = attribute_changes(self.before[a], self.after[b])
+            texts = [f"{key} {clipped(was, 40)} → {clipped(now, 40)}" for key, was, now in changes]
+            if changes[0][0] == "dtype":
+                retyped.setdefault(texts.pop(0), []).append((a, b))
+            if texts:
+                what = f"{self.new.label(b)} {', '.join(texts)}"
+                drafts.append(Draft("attribute", what, self.new.of([b]), [a], [b], []))
+        found = merged(drafts)
+        for what, pairs in retyped.items():
+            place = self.new.of([pairs[0][1]])
+            text = f"{what} for {counted(len(pairs), 'tensor')}, the first {place}"
+            found.append(self._difference("attribute", place.name, text, pairs, lambda _: []))
+        return found
+
+    def names(self) -> Iterator[Difference]:
+        """One sentence for all the names in which the same part changed."""
+        groups: dict[tuple[str, str], list[Pair]] = {}
+        for a, b in self.edits.renamed:
+            part = _changed_part(self.before[a].name or "", self.after[b].name or "")
+            groups.setdefault(part, []).append((a, b))
+        if len(groups) > 4:
+            groups = {("", ""): self.edits.renamed}
+        while groups:
+            (was, now), pairs = next(iter(groups.items()))
+            del groups[was, now]
+            back = groups.pop((now, was), [])
+            where = summarised(self.new.covering(b for _, b in pairs + back)[0])
+            tensors = counted(len(pairs + back), "tensor")
+            if back:
+                text = f"{was} and {now} trade places in {where} ({tensors})"
+            elif was and now:
+                text = f"{was} renamed to {now} ({tensors})"
+            elif was or now:
+                text = f"names {'lose' if was else 'gain'} the part {was or now} ({tensors})"
+            else:
+                text = f"{tensors} renamed in {where}"
+            yield self._difference("renamed", where, text, pairs + back, self._both_lines)
+
+    def spellings(self) -> list[Difference]:
+        drafts = []
+        for a, b in self.edits.respelled:
+            was, now = self.edits.first.spelling(a), self.edits.second.spelling(b)
+            what = f"{listed(was)} is now spelled {listed(now)}"
+            if was == now:
+                what = f"operands of {self.new.label(b)} swapped, to no effect,"
+            before, after = self.edits.first.with_parts([a]), self.edits.second.with_parts([b])
+            drafts.append(Draft("respelled", what, self.new.of([b]), before, after, []))
+        return merged(drafts)
+
+    def gradients(self) -> Iterator[Difference]:
+        """Large changes, told by the parameters where those were measured."""
+        for nodes, which in ((self.before, "first"), (self.after, "second")):
+            if not any(node.grad for node in nodes):
+                raise DotgradError(f"the {which} graph has no gradients; export it with --grads")
+        sizes = {
+            (a, b): (_size(self.before[a].grad), _size(self.after[b].grad))
+            for a, b in enumerate(self.edits.forward)
+            if b >= 0 and self.before[a].grad and self.after[b].grad
+        }
+        sizes = {p: size for p, size in sizes.items() if self.after[p[1]].kind == "leaf"} or sizes
+        floors = [
+            _NOISE * median([size[at] for size in sizes.values() if size[at] < math.inf] or [0])
+            for at in (0, 1)
+        ]
+        groups: dict[str, list[Pair]] = {}
+        for pair, (was, now) in sizes.items():
+            if (was > floors[0] or now > floors[1]) and (trend := _trend(was, now)):
+                groups.setdefault(trend, []).append(pair)
+        for trend, pairs in groups.items():
+            names = self.new.covering(b for _, b in pairs)[0]
+            if trend in ("smaller", "larger"):
+                pairs.sort(key=lambda pair: min(sizes[pair]) / max(sizes[pair]))
+                trend = f"up to {rounded(max(sizes[pairs[0]]) / min(sizes[pairs[0]]))}× {trend}"
+            where = summarised(names)
+            text = f"gradients are {trend} in {where} ({counted(len(pairs), 'tensor')})"
+            yield self._difference("gradient", where, text, pairs, self._gradient_lines)
+
+    def _gradient_lines(self, pair: Pair) -> Lines:
+        a, b = pair
+        return [
+            ("-", f"{self.old.label(a)}  {_size(self.before[a].grad):.3g}"),
+            ("+", f"{self.new.label(b)}  {_size(self.after[b].grad):.3g}"),
+        ]
+
+
+def _resized(old: Shape, new: Shape) -> list[str]:
+    if len(old) != len(new):
+        return [f"{shape_text(old)} → {shape_text(new)}"]
+    pairs = zip(old, new, strict=True)
+    return [f"{was} → {now}" for was, now in pairs if was != now and None not in (was, now)]
+
+
+def _changed_part(old: str, new: str) -> tuple[str, str]:
+    """
+    >>> _changed_part("net.attn.q.weight", "net.attention.q.weight")
+    ('attn', 'attention')
+    """
+    was, now = old.split("."), new.split(".")
+    for end in (0, -1):
+        while was and now and was[end] == now[end]:
+            del was[end], now[end]
+    return ".".join(was), ".".join(now)
+
+
+def _size(gradient: Gradient | None) -> float:
+    """The RMS, or the norm where only that is known. Infinite for NaN too."""
+    if gradient is None or not gradient.finite:
+        return math.inf
+    return (gradient.norm if gradient.rms is None else gradient.rms) or 0.0
+
+
+def _trend(was: float, now: float) -> str | None:
+    if was == now:
+        return None
+    if math.inf in (was, now):
+        return "finite again" if was == math.inf else "no longer finite"
+    if 0 in (was, now):
+        return "no longer zero" if was == 0 else "now zero"
+    if max(was, now) < _LARGE_FACTOR * min(was, now):
+        return None
+    return "larger" if now > was else "smaller"

@@ -1,0 +1,240 @@
+"""What a matching implies: every node and edge that differs, and which of them belong together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+
+from dotgrad import ops
+from dotgrad.model.diff import Pair
+from dotgrad.model.graph import PLAIN_EDGE
+from dotgrad.structure.groups import Groups
+from dotgrad.transforms.diff.facts import attribute_changes, renamed_among, shapes_differ
+from dotgrad.transforms.diff.matching import Matching
+from dotgrad.transforms.diff.repair import disagreements
+from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.spellings import same_computation
+
+# What one more place of change costs, in edited nodes, when matchings compete.
+_SITE_COST = 8
+
+
+@dataclass
+class Site:
+    """Edits that touch each other."""
+
+    removed: list[int] = field(default_factory=list)
+    added: list[int] = field(default_factory=list)
+    replaced: list[Pair] = field(default_factory=list)
+    rewired: list[Pair] = field(default_factory=list)
+
+    def mirrored(self) -> Site:
+        replaced, rewired = ([(b, a) for a, b in pairs] for pairs in (self.replaced, self.rewired))
+        return Site(self.added, self.removed, replaced, rewired)
+
+
+class Edits:
+    """
+    Attributes:
+        rewired: Pairs that take other inputs, or the same in an order that matters.
+        altered: Pairs of one op that differ in an attribute or in dtype.
+        respelled: Pairs that compute the same in different words.
+    """
+
+    def __init__(
+        self, first: Side, second: Side, matching: Matching, ignore: Collection[str]
+    ) -> None:
+        self.first, self.second, self.matching, self.ignore = first, second, matching, ignore
+        self.forward, self.backward = matching.forward, matching.backward
+        self.removed = _unmatched(first, self.forward)
+        self.added = _unmatched(second, self.backward)
+        self.replaced: list[Pair] = []
+        self.rewired: list[Pair] = []
+        self.reshaped: list[Pair] = []
+        self.altered: list[Pair] = []
+        self.respelled: list[Pair] = []
+        self._compare_nodes()
+        self._compare_wiring()
+        self._compare_spellings()
+        tensors = [(a, self.forward[a]) for a in first.tensors if self.forward[a] >= 0]
+        resized = any(first.nodes[a].kind == "leaf" for a in self.removed) or any(
+            second.nodes[b].kind == "leaf" for b in self.added
+        )
+        self.renamed, self.renumbered = renamed_among(first, second, tensors, resized)
+        if "names" in ignore:
+            self.renamed, self.renumbered = [], []
+
+    def _compare_nodes(self) -> None:
+        first, second, others = self.first, self.second, self.second.nodes
+        for a, (b, ours) in enumerate(zip(self.forward, first.nodes, strict=True)):
+            if b < 0 or (theirs := others[b]) == ours:
+                continue
+            if "shapes" not in self.ignore and shapes_differ(ours.shape, theirs.shape):
+                self.reshaped.append((a, b))
+            if ours.op != theirs.op and ours.kind == "op":
+                if first.tokens[a] != second.tokens[b] or not same_computation(first, a, second, b):
+                    self.replaced.append((a, b))
+                    continue
+                self.respelled.append((a, b))
+            if attribute_changes(ours, theirs):
+                self.altered.append((a, b))
+
+    def _compare_wiring(self) -> None:
+        first, second, forward = self.first, self.second, self.forward
+        for a, b in disagreements(first, second, forward):
+            free = first.is_unordered(a) and second.is_unordered(b)
+            if not free or any(self.exchanged(a, b)):
+                self.rewired.append((a, b))
+            elif first.is_computation:
+                self.respelled.append((a, b))
+        detailed = {a for a, _ in first.graph.details} | first.graph.scopes.keys()
+        detailed |= {self.backward[b] for b, _ in second.graph.details}
+        detailed |= {self.backward[b] for b in second.graph.scopes}
+        detailed -= {-1, *[a for a, _ in self.rewired]}
+        pairs = [(a, forward[a]) for a in detailed if forward[a] >= 0]
+        self.rewired += [
+            pair for pair in pairs if self.port_change(*pair) or self.left_scope(*pair)
+        ]
+        self.rewired.sort()
+
+    def _compare_spellings(self) -> None:
+        first, second = self.first, self.second
+        hosts = {*first.absorbed, *[self.backward[b] for b in second.absorbed]} - {-1}
+        pairs = [(a, self.forward[a]) for a in hosts if self.forward[a] >= 0]
+        found = [(a, b) for a, b in pairs if first.spelling(a) != second.spelling(b)]
+        self.respelled = sorted({*self.respelled, *found}.difference(self.replaced))
+
+    def exchanged(self, a: int, b: int) -> tuple[list[int], list[int]]:
+        """The inputs that `a` has and `b` lacks, and those that only `b` has."""
+        wanted = Counter(self.second.inputs[b])
+        lost = []
+        for source in self.first.inputs[a]:
+            if wanted[self.forward[source]] > 0:
+                wanted[self.forward[source]] -= 1
+            else:
+                lost.append(source)
+        return lost, list(wanted.elements())
+
+    def port_change(self, a: int, b: int) -> tuple[str, object, object] | None:
+        """How the same inputs are taken differently: what differs, and its two values."""
+        first, second = self.first, self.second
+        if a in first.absorbed or b in second.absorbed or not first.graph.directed:
+            return None
+        ours = _ports(first, a, [self.forward[source] for source in first.inputs[a]])
+        theirs = _ports(second, b, second.inputs[b])
+        free = first.is_unordered(a)
+        if free:
+            ours, theirs = sorted(ours), sorted(theirs)
+        exported = first.is_export and second.is_export
+        for (_, result, label, slot), (_, new_result, new_label, new_slot) in zip(
+            ours, theirs, strict=False
+        ):
+            if result != new_result and self._both_record_results:
+                return "result", result, new_result
+            if label and new_label and label != new_label:
+                return "label", label, new_label
+            if slot != new_slot and exported and not free and _same_stem(first, a, second, b):
+                return "slot", slot, new_slot
+        return None
+
+    @cached_property
+    def _both_record_results(self) -> bool:
+        return all(
+            side.is_export or any(detail.result for detail in side.graph.details.values())
+            for side in (self.first, self.second)
+        )
+
+    def left_scope(self, a: int, b: int) -> bool:
+        """Whether the node now lies in another nested block."""
+        ours, theirs = self.first.graph.scopes.get(a), self.second.graph.scopes.get(b)
+        if ours is None or theirs is None:
+            return ours != theirs and bool(self.first.graph.scopes and self.second.graph.scopes)
+        return (self.forward[ours.owner], ours.branch) != theirs
+
+    @property
+    def size(self) -> float:
+        """How much there is to explain."""
+        old, new = self.first.nodes, self.second.nodes
+        resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
+        sentences = len(self.sites) + min(len(resizes), 3) + bool(self.renamed) + bool(self.altered)
+        nodes = len(self.removed) + len(self.added) + len(self.replaced)
+        lesser = (self.rewired, self.reshaped, self.renamed, self.altered)
+        return _SITE_COST * sentences + nodes + sum(map(len, lesser)) / 3 + bool(self.renumbered)
+
+    @property
+    def is_plainly_least(self) -> bool:
+        """Whether no other matching is worth a look: nothing differs, or just one op does."""
+        ops_edited = len(self.removed) + len(self.added) + len(self.replaced)
+        lesser = self.reshaped or self.renamed or self.altered
+        return not (self.sites or lesser) or (
+            ops_edited == 1 and not lesser and self.size < 2 * _SITE_COST
+        )
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """The structural edits in connected groups, from the input to the output."""
+        groups = Groups()
+        # A node is known by its number in the second graph, or else by ~ that in the first.
+        key = lambda a: ~a if self.forward[a] < 0 else self.forward[a]  # noqa: E731
+        edited = {*self.added, *map(key, self.removed), *[b for _, b in self.replaced]}
+        for a in self.removed:
+            groups.join(~a, edited.intersection(map(key, self.first.inputs[a])))
+        for b in (*self.added, *[b for _, b in self.replaced]):
+            groups.join(b, edited.intersection(self.second.inputs[b]))
+        rewired = {b for _, b in self.rewired}
+        for a, b in self.rewired:
+            lost, gained = self.exchanged(a, b)
+            sources = [*map(key, lost), *gained]
+            if not sources:
+                groups.join(b, [("ports", x) for x in self._multiple_results(a, b)])
+            groups.join(b, edited.intersection(sources))
+            # Ops that lose or gain the same value have seen the same edit.
+            groups.join(b, [("value", source) for source in sources])
+            groups.join(b, [x for x in rewired.intersection(sources) if self._has_moved(x)])
+
+        sites: dict[object, Site] = {}
+        for b in sorted({*self.added, *rewired, *edited}, key=self._depth):
+            sites.setdefault(groups.find(b), Site())
+        for a in self.removed:
+            sites[groups.find(~a)].removed.append(a)
+        for b in self.added:
+            sites[groups.find(b)].added.append(b)
+        for pair in self.replaced:
+            sites[groups.find(pair[1])].replaced.append(pair)
+        for pair in self.rewired:
+            sites[groups.find(pair[1])].rewired.append(pair)
+        return list(sites.values())
+
+    def _depth(self, key: int) -> float:
+        return key / len(self.backward) if key >= 0 else 1 + ~key / len(self.forward)
+
+    def _multiple_results(self, a: int, b: int) -> list[int]:
+        change = self.port_change(a, b)
+        return list(self.second.inputs[b]) if change and change[0] == "result" else []
+
+    def _has_moved(self, b: int) -> bool:
+        """Whether a rewired node gave up one matched input for another."""
+        lost, gained = self.exchanged(self.backward[b], b)
+        return any(self.forward[a] >= 0 for a in lost) and any(
+            self.backward[b] >= 0 for b in gained
+        )
+
+
+def _unmatched(side: Side, partners: list[int]) -> list[int]:
+    return [node for node in compress(range(len(partners)), side.present) if partners[node] < 0]
+
+
+def _same_stem(first: Side, a: int, second: Side, b: int) -> bool:
+    return ops.stem(first.nodes[a].op or "") == ops.stem(second.nodes[b].op or "")
+
+
+def _ports(side: Side, node: int, sources: Iterable[int]) -> list[tuple[int, int, str, int]]:
+    ports = []
+    for position, source in enumerate(sources):
+        detail = side.graph.details.get((node, position), PLAIN_EDGE)
+        slot = position if detail.slot is None else detail.slot
+        ports.append((source, detail.result, detail.label or "", slot))
+    return ports

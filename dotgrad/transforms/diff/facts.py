@@ -1,0 +1,102 @@
+"""Compares what two matched nodes say of themselves. A fact that one of them lacks is no change."""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import lru_cache
+
+from dotgrad import ops
+from dotgrad.model.diff import Pair
+from dotgrad.model.node import Node, Shape
+from dotgrad.transforms.diff.names import numbers_in, without_digits, without_indices
+from dotgrad.transforms.diff.side import Side
+
+_SYNONYMS = {"epsilon": "eps", "train": "training"}
+
+# These repeat the shapes, or describe a memory layout or a kernel's settings.
+_INCIDENTAL = re.compile(
+    r".*(sizes|sizes_opt|strides|numel|argsize_\d+|storage_offset|layout|device|options)"
+    r"|normalized_shape|input_size|output_size|max_[qk]|N|C|HxW|weight_stride0"
+    r"|benchmark|deterministic|allow_tf32"
+)
+
+
+def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
+    if ours is None or theirs is None or ours == theirs:
+        return False
+    return len(ours) != len(theirs) or any(
+        size != other and None not in (size, other)
+        for size, other in zip(ours, theirs, strict=True)
+    )
+
+
+def attribute_changes(ours: Node, theirs: Node) -> list[tuple[str, str, str]]:
+    """Each attribute that differs, with its old and its new value."""
+    changes = []
+    if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
+        changes.append(("dtype", ours.dtype, theirs.dtype))
+    if ours.attrs != theirs.attrs:
+        old, new = _attributes(ours.attrs), _attributes(theirs.attrs)
+        if ops.is_constant(ours.op or ""):
+            old, new = {"value": "None"} | old, {"value": "None"} | new
+        keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
+        if "dropout_p" in keys:
+            keys = [key for key in keys if key != "dropout"]
+        changes += [(key, old[key], new[key]) for key in keys]
+    return changes
+
+
+@lru_cache(maxsize=4096)
+def _attributes(attrs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    found = {
+        _SYNONYMS.get(key, key): _signed(value)
+        for key, value in attrs
+        if not _INCIDENTAL.fullmatch(key) and not value.startswith("[saved tensor")
+    }
+    if "dropout_p" in found:
+        # Of attention that is spelled out, one can only tell whether it has dropout.
+        found["dropout"] = str(not _same_value(found["dropout_p"], "0"))
+    return found
+
+
+def _signed(value: str) -> str:
+    """Some torch versions print dimension -1 as 2⁶⁴ - 1."""
+    return re.sub(r"\b1844674407370955\d{4}\b", lambda match: str(int(match[0]) - 2**64), value)
+
+
+def _same_value(ours: str, theirs: str) -> bool:
+    try:
+        return ours == theirs or math.isclose(float(ours), float(theirs), rel_tol=1e-7)
+    except ValueError:
+        return False
+
+
+def renamed_among(
+    first: Side, second: Side, tensors: list[Pair], resized: bool
+) -> tuple[list[Pair], list[Pair]]:
+    """The tensors that have another name, and those that merely have another number.
+
+    A new number is no change while the order holds: `layers.3` and `layers.4` may become 4 and
+    5, but not 4 and 3. `fc2` may become `fc3` only if the model was `resized`.
+    """
+    named = [(first.nodes[a].name, second.nodes[b].name, (a, b)) for a, b in tensors]
+    if all(old == new or not old or not new for old, new, _ in named):
+        return [], []
+    skeleton = without_digits if resized else without_indices
+    renamed, renumbered = [], []
+    kin: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
+    for old, new, pair in named:
+        if not old or not new:
+            continue
+        if skeleton(old) != skeleton(new):
+            renamed.append(pair)
+        elif first.nodes[pair[0]].kind == "leaf":
+            kin.setdefault(skeleton(old), []).append((numbers_in(old), numbers_in(new), pair))
+    for members in kin.values():
+        members.sort()
+        in_order = sorted(numbers for _, numbers, _ in members)
+        for (old_numbers, numbers, pair), expected in zip(members, in_order, strict=True):
+            if numbers != old_numbers:
+                (renumbered if numbers == expected else renamed).append(pair)
+    return sorted(renamed), sorted(renumbered)

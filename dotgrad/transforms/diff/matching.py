@@ -1,0 +1,174 @@
+"""Proposes which node of one graph is which node of the other.
+
+No single clue is safe. Names mislead once an insertion renumbers the layers behind it, shapes
+once a model is widened, and bare ops cannot tell two stages of a network apart. So each clue
+gives its own proposal, and the caller keeps the one that explains the most with the least.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import accumulate, compress
+from typing import NamedTuple
+
+from dotgrad import ops
+from dotgrad.model.node import Node
+from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
+from dotgrad.structure.isomorphism import Labelled, isomorphism
+from dotgrad.transforms.diff.names import without_indices
+from dotgrad.transforms.diff.repair import Repair
+from dotgrad.transforms.diff.side import Side
+
+# Past this many nodes, only the two cheapest proposals are made.
+_LARGE = 50_000
+
+Clue = Callable[[Node], Hashable]
+
+
+class Matching(NamedTuple):
+    """
+    Attributes:
+        forward: For each node of the first side, its match, or `UNPAIRED`.
+        minimal: False if a search ran out of its budget.
+    """
+
+    forward: list[int]
+    backward: list[int]
+    minimal: bool = True
+
+    def mirrored(self) -> Matching:
+        return Matching(self.backward, self.forward, self.minimal)
+
+
+def proposals(first: Side, second: Side) -> Iterator[Matching]:
+    """Matchings, the cheap ones first and those from the better clues last."""
+    yield _aligned(first, first.ops, second, second.ops, None)
+    clues: list[Clue | None] = [None]
+    if len(first.nodes) + len(second.nodes) < _LARGE:
+        clues += [lambda leaf: leaf.shape]
+        if _has_names(first) and _has_names(second):
+            clues += [lambda leaf: (without_indices(leaf.name), leaf.shape), lambda leaf: leaf.name]
+    for clue in clues:
+        yield _aligned(first, first.line, second, second.line, clue)
+
+
+def _has_names(side: Side) -> bool:
+    return any(side.nodes[leaf].name for leaves in side.weights.values() for leaf in leaves)
+
+
+def _aligned(
+    first: Side, line: list[int], second: Side, other_line: list[int], clue: Clue | None
+) -> Matching:
+    tokens = list(map(first.tokens.__getitem__, line))
+    other_tokens = list(map(second.tokens.__getitem__, other_line))
+    keys: Sequence[Hashable] = tokens
+    other_keys: Sequence[Hashable] = other_tokens
+    if clue is None:
+        partners, exact = common_subsequence(tokens, other_tokens)
+    else:
+        keys, other_keys = _keys(first, line, clue), _keys(second, other_line, clue)
+        partners, exact = _anchored(keys, tokens, other_keys, other_tokens), True
+    slide(keys, partners, _Boundaries(first, line).cost)
+    other_partners = inverted(partners, len(other_line))
+    slide(other_keys, other_partners, _Boundaries(second, other_line).cost)
+
+    backward = [UNPAIRED] * len(second.nodes)
+    line = [*line, UNPAIRED]
+    for op, partner in zip(other_line, other_partners, strict=True):
+        backward[op] = line[partner]
+    repair = Repair(first, second, inverted(backward, len(first.nodes)), backward)
+    return Matching(repair.forward, repair.backward, repair.run() and exact)
+
+
+def _keys(side: Side, line: list[int], clue: Clue) -> list[Hashable]:
+    """An op's token; for one with weights, a tuple of that and what the clue says of them."""
+    nodes, tokens, weights = side.nodes, side.tokens, side.weights
+    return [
+        (tokens[op], *[clue(nodes[leaf]) for leaf in weights[op]]) if op in weights else tokens[op]
+        for op in line
+    ]
+
+
+def _anchored(
+    keys: Sequence[Hashable],
+    tokens: list[str],
+    other_keys: Sequence[Hashable],
+    other_tokens: list[str],
+) -> list[int]:
+    """Align the ops that have weights by their keys, and the ops between those by their tokens."""
+    anchors = [at for at, key in enumerate(keys) if type(key) is tuple]
+    others = [at for at, key in enumerate(other_keys) if type(key) is tuple]
+    found = common_subsequence([keys[at] for at in anchors], [other_keys[at] for at in others])
+    pairs = [(at, others[to]) for at, to in zip(anchors, found.partners, strict=True) if to >= 0]
+    partners: list[int] = []
+    start = 0
+    for at, to in [*pairs, (len(keys), len(other_keys))]:
+        between = common_subsequence(tokens[len(partners) : at], other_tokens[start:to]).partners
+        partners += [UNPAIRED if partner < 0 else start + partner for partner in between]
+        partners.append(to)
+        start = to + 1
+    return partners[:-1]
+
+
+class _Boundaries:
+    """Rates a stretch of the line as a block: few values cross its ends, and it ends naturally."""
+
+    def __init__(self, side: Side, line: list[int]) -> None:
+        self.side, self.line = side, line
+        self.crossing: list[int] = []
+
+    def cost(self, start: int, end: int) -> float:
+        self.crossing = self.crossing or self._crossing()
+        return self._cut(start) + self._cut(end)
+
+    def _cut(self, at: int) -> float:
+        if not 0 < at < len(self.line):
+            return 1
+        last, following = (self.side.nodes[op] for op in self.line[at - 1 : at + 1])
+        category = ops.category(following.op or "")
+        belongs_to_last = category == "activation" or (category == "norm" and at > 1)
+        apart = _parted_levels(last.module, following.module)
+        return self.crossing[at] + 0.1 * belongs_to_last + 0.05 * (category == "activation") - apart
+
+    def _crossing(self) -> list[int]:
+        position = {op: at for at, op in enumerate(self.line)}
+        steps = [0] * (len(self.line) + 1)
+        for at, op in enumerate(self.line):
+            last_use = max([position.get(user, at) for user in self.side.consumers[op]], default=at)
+            if last_use > at:
+                steps[at + 1] += 1
+                steps[last_use + 1] -= 1
+        return list(accumulate(steps))
+
+
+def _parted_levels(module: str | None, other: str | None) -> float:
+    """Up to one half, and the more the nearer to the top two module paths part."""
+    if module is None or other is None or module == other:
+        return 0
+    pairs = zip(module.split("."), other.split("."), strict=False)
+    depth = next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
+    return 0 if depth is None else 0.5 / (1 + depth)
+
+
+def twins(first: Side, second: Side, facts: Sequence[str]) -> Matching | None:
+    """The matching under which nothing differs, the given fields of tensors included."""
+    members = [list(compress(range(len(side.nodes)), side.present)) for side in (first, second)]
+    found = isomorphism(_labelled(first, members[0], facts), _labelled(second, members[1], facts))
+    if found is None:
+        return None
+    forward = [UNPAIRED] * len(first.nodes)
+    for node, twin in zip(members[0], found, strict=True):
+        forward[node] = members[1][twin]
+    return Matching(forward, inverted(forward, len(second.nodes)))
+
+
+def _labelled(side: Side, members: list[int], facts: Sequence[str]) -> Labelled:
+    labels: list[Hashable] = list(side.tokens)
+    for tensor in side.tensors:
+        labels[tensor] = (labels[tensor], *[getattr(side.nodes[tensor], fact) for fact in facts])
+    number = inverted(members, len(side.nodes)).__getitem__
+    return Labelled(
+        [labels[node] for node in members],
+        [tuple(map(number, side.inputs[node])) for node in members],
+        list(map(side.is_unordered, members)),
+    )

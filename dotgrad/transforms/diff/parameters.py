@@ -1,0 +1,143 @@
+"""Describes parameters that start or stop getting a gradient while the ops stay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.transforms.diff.drafts import excerpt
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.facts import shapes_differ
+from dotgrad.transforms.diff.names import summarised, without_digits
+from dotgrad.transforms.diff.places import Places
+from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.surplus import Surplus
+from dotgrad.wording import counted, shape_text
+
+
+def without_gradient(sites: list[Surplus]) -> list[Difference]:
+    """One sentence for all the weights that share a fate."""
+    groups: dict[tuple[bool, str], list[Surplus]] = {}
+    for site in sites:
+        groups.setdefault((site.added, _fate(site)), []).append(site)
+    return [_sentence(group, fate) for (_, fate), group in groups.items()]
+
+
+def _fate(site: Surplus) -> str:
+    """Why the other graph lacks the weights, if it is an export and so can tell."""
+    other, leaf = site.other.side, site.side.nodes[site.leaves[0]]
+    if not leaf.is_parameter:
+        return "input"
+    if not other.is_export or not leaf.name:
+        return ""
+    found = other.dormant.get(leaf.name)
+    return "absent" if found is None else other.nodes[found].status or ""
+
+
+def _sentence(sites: list[Surplus], fate: str) -> Difference:
+    first = sites[0]
+    places, added = first.own, first.added
+    leaves = [leaf for site in sites for leaf in site.leaves]
+    names, are_modules = places.covering(leaves)
+    where = summarised(names)
+    subject = counted(len(leaves), "input" if fate == "input" else "parameter tensor")
+    if len(leaves) == 1 and places.side.nodes[leaves[0]].name:
+        subject = "the input " * (fate == "input") + places.label(leaves[0])
+    elif are_modules:
+        subject = f"the {subject} of {where}"
+    else:
+        subject = f"{subject} ({where})"
+    ending = "s" * (len(leaves) == 1)
+    kind: Kind = "unfrozen" if added else "frozen"
+    text = (
+        f"{subject} now get{ending} a gradient" if added else f"{subject} get{ending} no gradient"
+    )
+    if fate == "absent":
+        kind, text = first.verb, f"{subject} {first.verb}"
+    elif fate not in ("", "input"):
+        text += f", no longer {fate}" if added else f", being {fate}"
+    elif not fate and not are_modules and places.parameters:
+        text += ": new or unfrozen" if added else ": frozen or removed"
+    op_count = sum(site.op_count for site in sites)
+    text += f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
+
+    rewired = [pair for site in sites for pair in site.site.rewired]
+    ours = (*[node for site in sites for node in site.nodes], *[node for node, _ in rewired])
+    theirs = tuple(partner for _, partner in rewired)
+    before, after = (theirs, ours) if added else (ours, theirs)
+    lines = tuple(excerpt(first.sign, leaves, places.line))
+    return Difference(kind, where, text, before, after, lines)
+
+
+class Dormant:
+    """Compares the parameters that two exports list without edges: frozen, unused and so on.
+
+    Attributes:
+        woken: Pairs of which one has edges. The structural changes tell of these.
+        changed: Pairs without edges that differ in status or shape.
+    """
+
+    def __init__(self, edits: Edits) -> None:
+        first, second = edits.first, edits.second
+        self.woken: list[Pair] = []
+        self.changed: list[Pair] = []
+        self.removed: list[int] = []
+        self.added: list[int] = []
+        if not (first.is_export and second.is_export):
+            return
+        old, new = dict(first.dormant), dict(second.dormant)
+        self.woken += [(a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new]
+        self.woken += [(old.pop(n), b) for b, n in _names(second, edits.added) if n in old]
+        pairs = [(old.pop(name), new.pop(name)) for name in list(old) if name in new]
+        for a, b in pairs:
+            ours, theirs = first.nodes[a], second.nodes[b]
+            reshaped = "shapes" not in edits.ignore and shapes_differ(ours.shape, theirs.shape)
+            if reshaped or ours.status != theirs.status:
+                self.changed.append((a, b))
+        # What is left may have been renumbered, or renamed.
+        spare: dict[object, list[int]] = {}
+        for b in reversed(new.values()):
+            spare.setdefault(self._key(edits, second, b), []).append(b)
+        for a in old.values():
+            if twins := spare.get(self._key(edits, first, a)):
+                twins.pop()
+            else:
+                self.removed.append(a)
+        self.added = sorted(b for twins in spare.values() for b in twins)
+
+    @staticmethod
+    def _key(edits: Edits, side: Side, leaf: int) -> object:
+        node = side.nodes[leaf]
+        name = None if "names" in edits.ignore else without_digits(node.name or "")
+        return name, node.status, None if "shapes" in edits.ignore else node.shape
+
+    def describe(self, old: Places, new: Places) -> Iterator[Difference]:
+        for places, leaves, kind in ((old, self.removed, "removed"), (new, self.added, "added")):
+            if leaves:
+                nodes = [places.side.nodes[leaf] for leaf in leaves]
+                status = " or ".join(sorted({node.status or "" for node in nodes}))
+                where = summarised(node.name or "" for node in nodes)
+                text = f"{counted(len(leaves), f'{status} parameter tensor')} {kind}: {where}"
+                touched = tuple(leaves)
+                if kind == "added":
+                    lines = excerpt("+", leaves, places.line)
+                    yield Difference("added", where, text, (), touched, tuple(lines))
+                else:
+                    lines = excerpt("-", leaves, places.line)
+                    yield Difference("removed", where, text, touched, (), tuple(lines))
+        groups: dict[str, list[Pair]] = {}
+        for a, b in self.changed:
+            ours, theirs = old.side.nodes[a], new.side.nodes[b]
+            what = f"{ours.status} → {theirs.status}"
+            if ours.status == theirs.status:
+                what = f"{ours.status}, {shape_text(ours.shape or ())} → "
+                what += shape_text(theirs.shape or ())
+            groups.setdefault(what, []).append((a, b))
+        for what, pairs in groups.items():
+            before, after = zip(*pairs, strict=True)
+            where = summarised(map(new.label, after))
+            yield Difference("attribute", where, f"{where}: {what}", before, after)
+
+
+def _names(side: Side, nodes: list[int]) -> list[tuple[int, str]]:
+    return [(node, side.nodes[node].name or "") for node in nodes if not side.is_op(node)]

@@ -1,0 +1,143 @@
+"""Lays the first graph over the second, for one picture of both."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dotgrad.model.builder import renumbered, walk_order
+from dotgrad.model.diff import Diff, Merged
+from dotgrad.model.graph import PLAIN_EDGE, Graph
+from dotgrad.model.hierarchy import Change, Figure
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.facts import attribute_changes
+from dotgrad.transforms.diff.places import Places
+from dotgrad.wording import clipped, counted, shape_text
+
+_CAPTIONED_CHANGES = 8
+
+
+def merge(edits: Edits, result: Diff) -> Merged:
+    from dotgrad.transforms.collapse import fold
+
+    overlay = _Overlay(edits, result)
+    graph = overlay.graph
+    order = list(range(len(graph.nodes))) if graph.scopes else walk_order(graph)
+    new = {old: index for index, old in enumerate(order)}
+    graph = renumbered(graph, order)
+    changes = {new[node]: change for node, change in overlay.changes.items()}
+    figure = Figure(
+        graph,
+        fold(graph, changes),
+        changes=changes,
+        edge_changes={(new[node], at): kind for (node, at), kind in overlay.edge_changes.items()},
+        remarks={new[node]: remark for node, remark in overlay.remarks.items()},
+        caption=_caption(result),
+    )
+    places = []
+    for change in result.changes:
+        nodes = {*change.after, *[overlay.position[a] for a in change.before]} - {-1}
+        places.append(tuple(sorted(new[node] for node in nodes)))
+    return Merged(figure, places)
+
+
+def _caption(result: Diff) -> list[str]:
+    lines = [result.summary, *[change.text for change in result.changes[:_CAPTIONED_CHANGES]]]
+    if len(result.changes) > _CAPTIONED_CHANGES:
+        lines.append(f"and {counted(len(result.changes) - _CAPTIONED_CHANGES, 'more change')}")
+    return lines + [note for note in result.notes if not note.startswith("after: ")]
+
+
+class _Overlay:
+    """The second graph, followed by the nodes that only the first has.
+
+    Attributes:
+        position: For each node of the first graph, where it is in `graph`, or -1.
+    """
+
+    def __init__(self, edits: Edits, result: Diff) -> None:
+        self.edits, self.before = edits, result.before
+        after = result.after
+        self.graph = replace(
+            after,
+            nodes=list(after.nodes),
+            inputs=list(after.inputs),
+            details=dict(after.details),
+            outputs=list(after.outputs),
+            classes=result.before.classes | after.classes,
+            scopes={} if result.removed else after.scopes,
+        )
+        self.changes: dict[int, Change] = dict.fromkeys(result.added, "added")
+        self.edge_changes: dict[tuple[int, int], Change] = {
+            (b, at): "added" for b in result.added for at in range(len(after.inputs[b]))
+        }
+        self.remarks: dict[int, str] = {}
+        self.position = list(result.partners)
+        for host, parts in edits.first.absorbed.items():
+            for part in parts:
+                if self.position[part] < 0:
+                    self.position[part] = self.position[host]
+        self._put_back(result.removed)
+        for a, b in edits.rewired:
+            self._rewire(a, b)
+        old = Places(edits.first)
+        for a, b in result.changed:
+            self.changes[b] = "changed"
+            self.remarks[b] = clipped(f"was {_old_facts(old, a, self.graph, b)}", 60)
+        for change in result.changes:
+            if change.kind in ("gradient", "respelled"):
+                self.changes = dict.fromkeys(change.after, "changed") | self.changes
+
+    def _put_back(self, removed: list[int]) -> None:
+        graph = self.graph
+        for a in removed:
+            self.position[a] = len(graph.nodes)
+            self.changes[len(graph.nodes)] = "removed"
+            graph.nodes.append(self.before.nodes[a])
+            graph.inputs.append(())
+        for a in removed:
+            for at, source in enumerate(self.before.inputs[a]):
+                detail = self.before.details.get((a, at), PLAIN_EDGE)
+                self._add_removed_edge(source, self.position[a], detail.inferred)
+        gone = set(removed)
+        graph.outputs += [self.position[a] for a in self.before.outputs if a in gone]
+
+    def _add_removed_edge(self, source: int, target: int, inferred: bool = False) -> None:
+        graph = self.graph
+        if self.position[source] < 0:
+            return
+        at = len(graph.inputs[target])
+        last_slot = graph.details.get((target, at - 1), PLAIN_EDGE).slot
+        detail = PLAIN_EDGE._replace(slot=last_slot and last_slot + 1, inferred=inferred)
+        if detail != PLAIN_EDGE:
+            graph.details[target, at] = detail
+        self.edge_changes[target, at] = "removed"
+        graph.inputs[target] += (self.position[source],)
+
+    def _rewire(self, a: int, b: int) -> None:
+        lost, gained = self.edits.exchanged(a, b)
+        second = self.edits.second
+        for target in second.with_parts([b]):
+            for at, source in enumerate(second.graph.inputs[target]):
+                if source in gained or not (lost or gained):
+                    self.edge_changes[target, at] = "added" if gained else "changed"
+        for source in lost:
+            self._add_removed_edge(source, b)
+        # An op beside an added or removed one is itself as it was.
+        if all(self.edits.forward[x] >= 0 for x in lost) and all(
+            self.edits.backward[x] >= 0 for x in gained
+        ):
+            self.changes[b] = "changed"
+            self.remarks[b] = "rewired" if lost or gained else "operands changed"
+
+
+def _old_facts(old: Places, a: int, merged: Graph, b: int) -> str:
+    ours, theirs = old.side.graph.nodes[a], merged.nodes[b]
+    facts = []
+    if ours.op != theirs.op or (ours.name != theirs.name and ours.name and theirs.name):
+        facts.append(old.label(a))
+    if ours.shape != theirs.shape and ours.shape is not None and theirs.shape is not None:
+        facts.append(shape_text(ours.shape))
+    if ours.status != theirs.status:
+        facts.append(ours.status or "trained")
+    facts += [f"{key} {was}" for key, was, _ in attribute_changes(ours, theirs)]
+    return ", ".join(facts) or old.label(a)

@@ -1,0 +1,280 @@
+"""Improves a matching along the edges, which an alignment of two sequences does not see.
+
+Insert a ReLU on one of two branches that both end in a ReLU, and the alignment may call the
+wrong one new, at the price of two rewired edges. Repair tries the pairs that the wiring suggests,
+follows each a little way, and keeps the part that raised the score (after Kernighan and Lin).
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from dotgrad import ops
+from dotgrad.structure.alignment import UNPAIRED
+from dotgrad.transforms.diff.names import without_digits, without_indices
+from dotgrad.transforms.diff.side import Side
+
+# Edges that one repair may look at.
+BUDGET = 400_000
+
+# A trial ends after this many pairs without a gain, or this far below its best score.
+_PATIENCE = 24
+_DEEPEST_LOSS = 5
+# Of a node with more neighbours than this, only some suggest pairs.
+_NEIGHBOURS = 12
+_EPSILON = 1e-9
+
+Pair = tuple[int, int]
+
+
+def disagreements(first: Side, second: Side, forward: list[int]) -> list[Pair]:
+    """The matched nodes whose inputs are not each other's matches, one for one."""
+    match, theirs = forward.__getitem__, second.inputs
+    return [
+        (a, b)
+        for a, (b, sources) in enumerate(zip(forward, first.inputs, strict=True))
+        if b >= 0 and tuple(map(match, sources)) != theirs[b]
+    ]
+
+
+class Repair:
+    """Takes a matching of ops, and changes it in place."""
+
+    def __init__(self, first: Side, second: Side, forward: list[int], backward: list[int]) -> None:
+        self.first, self.second = first, second
+        self.forward, self.backward = forward, backward
+        self._work_left = BUDGET
+        self._slots: tuple[dict[int, dict[int, list[int]]], ...] = ({}, {})
+
+    def run(self) -> bool:
+        """Match the tensors, then improve the whole. False if the budget ran out."""
+        self._match_tensors()
+        suspects = disagreements(self.first, self.second, self.forward)
+        unsettled = deque(a for a, _ in suspects)
+        for a, b in suspects:
+            unsettled += self._sources_of(a, b)
+        for pair in self._namesakes():
+            unsettled += self._try(pair)
+        waiting = set(unsettled)
+        while unsettled and self._work_left > 0:
+            a = unsettled.popleft()
+            if a not in waiting:
+                continue
+            waiting.remove(a)
+            if self.forward[a] == UNPAIRED:
+                continue
+            for pair in list(self._suggested(a, self.forward[a], bold=True)):
+                touched = self._try(pair)
+                unsettled += touched
+                waiting.update(touched)
+        self._match_strays()
+        return self._work_left > 0
+
+    def _sources_of(self, a: int, b: int) -> list[int]:
+        """The inputs of both nodes, as nodes of the first side."""
+        theirs = [self.backward[source] for source in self.second.inputs[b]]
+        return [*self.first.inputs[a], *[source for source in theirs if source >= 0]]
+
+    def _match_tensors(self) -> None:
+        first, second, forward, backward = self.first, self.second, self.forward, self.backward
+        for a in first.tensors:
+            options: dict[int, float] = {}
+            for user in first.consumers[a][:3]:
+                if forward[user] >= 0:
+                    ours, theirs = first.inputs[user], second.inputs[forward[user]]
+                    slots = self._slots_of(0, user)[a]
+                    if len(ours) == len(theirs):
+                        options[theirs[slots[0]]] = 0.1
+                    options = dict.fromkeys(theirs[:_NEIGHBOURS], 0.0) | options
+            for source in first.inputs[a][:3]:
+                if forward[source] >= 0:
+                    options |= dict.fromkeys(second.consumers[forward[source]][-_NEIGHBOURS:], 0.0)
+            free = [b for b in options if backward[b] < 0 and second.tokens[b] == first.tokens[a]]
+            if len(free) > 1:
+                free.sort(key=lambda b, a=a, bonus=options: -self._likeness(a, b) - bonus[b])
+            if free:
+                forward[a], backward[free[0]] = free[0], a
+
+    def _namesakes(self) -> list[Pair]:
+        """Tensors of one name, of which at least one has no match."""
+        first, second = self.first, self.second
+        named = {second.nodes[b].name: b for b in second.tensors if second.present[b]}
+        named.pop(None, None)
+        pairs = [(a, named.get(first.nodes[a].name, -1)) for a in first.tensors if first.present[a]]
+        return [
+            (a, b)
+            for a, b in pairs
+            if b >= 0
+            and first.tokens[a] == second.tokens[b]
+            and self.forward[a] != b
+            and first.nodes[a].shape == second.nodes[b].shape
+            and UNPAIRED in (self.forward[a], self.backward[b])
+        ]
+
+    def _match_strays(self) -> None:
+        """Pair the outputs that are left, and the tensors that have no edges, in order."""
+
+        def strays(side: Side, partners: list[int]) -> list[int]:
+            left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
+            return [node for node in left if not side.consumers[node]]
+
+        waiting: dict[str, deque[int]] = {}
+        for b in strays(self.second, self.backward):
+            waiting.setdefault(self.second.tokens[b], deque()).append(b)
+        for a in strays(self.first, self.forward):
+            if others := waiting.get(self.first.tokens[a]):
+                self._set(a, others.popleft())
+
+    def _try(self, start: Pair) -> list[int]:
+        """Pair `start` and what that suggests. Returns the nodes around what was kept."""
+        queue = deque([start])
+        undo: list[tuple[int, int, int, int]] = []
+        fixed: tuple[set[int], set[int]] = (set(), set())
+        gain = best = 0.0
+        kept = 0
+        while queue and len(undo) - kept < _PATIENCE and gain > best - _DEEPEST_LOSS:
+            a, b = queue.popleft()
+            if self.forward[a] == b or a in fixed[0] or b in fixed[1] or self._work_left <= 0:
+                continue
+            fixed[0].add(a)
+            fixed[1].add(b)
+            undo.append((a, b, self.forward[a], self.backward[b]))
+            gain -= self._release(a) + self._release(self.backward[b])
+            self._set(a, b)
+            gain += self._score(a, b)
+            if gain > best + _EPSILON:
+                best, kept = gain, len(undo)
+            queue += self._suggested(a, b, bold=False)
+        for a, b, old_b, old_a in reversed(undo[kept:]):
+            self.forward[a] = self.backward[b] = UNPAIRED
+            self._set(a, old_b)
+            self._set(old_a, b)
+        return [node for step in undo[:kept] for node in self._around(*step)]
+
+    def _around(self, a: int, b: int, old_b: int, old_a: int) -> list[int]:
+        near = [a]
+        for node in (a, old_a):
+            if node >= 0:
+                near += self._neighbours(self.first, node)
+        for node in (b, old_b):
+            if node >= 0:
+                near += [self.backward[other] for other in self._neighbours(self.second, node)]
+        return [node for node in near if node >= 0]
+
+    @staticmethod
+    def _neighbours(side: Side, node: int) -> list[int]:
+        return [*side.inputs[node][:_NEIGHBOURS], *side.consumers[node][:_NEIGHBOURS]]
+
+    def _set(self, a: int, b: int) -> None:
+        if a >= 0 and b >= 0:
+            self.forward[a], self.backward[b] = b, a
+
+    def _release(self, a: int) -> float:
+        """Unpair `a`, and return the score that this loses."""
+        if a < 0 or self.forward[a] < 0:
+            return 0
+        b = self.forward[a]
+        lost = self._score(a, b)
+        self.forward[a] = self.backward[b] = UNPAIRED
+        return lost
+
+    def _suggested(self, a: int, b: int, *, bold: bool) -> Iterator[Pair]:
+        """Pairs of neighbours that would mend an edge. `bold` ones may differ in their op."""
+        first, second = self.first, self.second
+        ours, theirs = first.inputs[a], second.inputs[b]
+        self._work_left -= 1 + (len(ours) + len(first.consumers[a])) // 8
+        if len(ours) == len(theirs) and not first.is_unordered(a):
+            by_slot = (pair for pair in zip(ours, theirs, strict=True) if self._is_new(*pair))
+            yield from islice(by_slot, _NEIGHBOURS if bold else None)
+        for near, far in ((ours, theirs), (first.consumers[a], second.consumers[b])):
+            loose, other_loose = self._loose(near, far)
+            for x in loose:
+                for y in other_loose:
+                    if first.tokens[x] == second.tokens[y] or (bold and self._may_replace(x, y)):
+                        yield x, y
+
+    def _is_new(self, a: int, b: int) -> bool:
+        return self.forward[a] != b and self.first.tokens[a] == self.second.tokens[b]
+
+    def _loose(self, ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Those of each list whose match is not in the other."""
+        matches = set(map(self.forward.__getitem__, ours))
+        other_loose = [b for b in dict.fromkeys(theirs) if b not in matches]
+        if not other_loose:
+            return [], []
+        others = set(theirs)
+        loose = [a for a in dict.fromkeys(ours) if self.forward[a] not in others]
+        return loose[:_NEIGHBOURS], other_loose[:_NEIGHBOURS]
+
+    def _may_replace(self, a: int, b: int) -> bool:
+        """Two different ops are a pair if they are of a kind, or sit in the same place."""
+        first, second = self.first, self.second
+        if not (first.is_op(a) and second.is_op(b)):
+            return False
+        category = ops.category(first.nodes[a].op or "")
+        if category not in ("other", "shape", "arithmetic") and category == ops.category(
+            second.nodes[b].op or ""
+        ):
+            return True
+        return all(
+            not (ours or theirs) or not set(map(self.forward.__getitem__, ours)).isdisjoint(theirs)
+            for ours, theirs in (
+                (self._computed(first, a), self._computed(second, b)),
+                (first.consumers[a], second.consumers[b]),
+            )
+        )
+
+    @staticmethod
+    def _computed(side: Side, node: int) -> list[int]:
+        return [source for source in side.inputs[node] if side.nodes[source].kind != "leaf"]
+
+    def _score(self, a: int, b: int) -> float:
+        """What the pair is worth, with the edges that it preserves."""
+        forward = self.forward
+        sources, users = self._slots_of(0, a), set(self.first.consumers[a])
+        self._work_left -= 1 + len(sources) + len(users)
+        score = self._likeness(a, b)
+        for source in sources:
+            if forward[source] >= 0:
+                score += self._edge(source, a)
+        for user in users:
+            if user != a and forward[user] >= 0:
+                score += self._edge(a, user)
+        return score
+
+    def _edge(self, source: int, target: int) -> float:
+        """A value's edges share one point, so that a fork is no dearer to cut at than a chain."""
+        other_source, other_target = self.forward[source], self.forward[target]
+        theirs = self._slots_of(1, other_target).get(other_source)
+        if theirs is None:
+            return 0
+        ours = self._slots_of(0, target)[source]
+        in_place = ours == theirs or self.first.is_unordered(target)
+        fans = len(self.first.consumers[source]), len(self.second.consumers[other_source])
+        share = 0.5 / fans[0] + 0.5 / fans[1]
+        return min(len(ours), len(theirs)) * share - (0 if in_place else share / 4)
+
+    def _slots_of(self, side: int, node: int) -> dict[int, list[int]]:
+        """For each input of a node, the positions at which it is taken."""
+        slots = self._slots[side].get(node)
+        if slots is None:
+            slots = self._slots[side][node] = {}
+            for slot, source in enumerate((self.second if side else self.first).inputs[node]):
+                slots.setdefault(source, []).append(slot)
+        return slots
+
+    def _likeness(self, a: int, b: int) -> float:
+        if self.first.tokens[a] != self.second.tokens[b]:
+            return -0.01
+        ours, theirs = self.first.nodes[a], self.second.nodes[b]
+        score = 1 + 0.5 * (ours.shape == theirs.shape is not None)
+        score += 0.1 * (ours.attrs == theirs.attrs != ())
+        name, other = (
+            (ours.module, theirs.module) if ours.kind == "op" else (ours.name, theirs.name)
+        )
+        if name and other and without_digits(name) == without_digits(other):
+            score += 0.5 + 0.25 * (without_indices(name) == without_indices(other))
+            score += 0.05 * (name == other)
+        return score

@@ -1,0 +1,137 @@
+"""One graph as the comparison sees it: the same node numbers, less what is mere spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import compress
+
+from dotgrad import ops
+from dotgrad.model.graph import Graph
+from dotgrad.model.node import Node
+from dotgrad.structure.order import linear_order
+
+
+class Side:
+    """Edit it through `absorb`, `leave_out` and the two lists, and only then read its properties.
+
+    Attributes:
+        nodes: As in the graph, but an op that stands for several is named for what they do.
+        present: Whether each node takes part.
+        absorbed: For an op, the ops that are counted as part of it.
+        vocabulary: The op names of the graph.
+        is_export: The source tells parameters from inputs, and lists those without a gradient.
+        is_computation: Not so for a plain diagram, in which the order of edges means nothing.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes = list(graph.nodes)
+        self.inputs = list(graph.inputs)
+        self.present = bytearray(b"\x01") * len(self.nodes)
+        self.absorbed: dict[int, list[int]] = {}
+        self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
+        self.vocabulary = {node.op for node in self.nodes if node.op is not None}
+        self.is_export = any(self.nodes[index].role for index in self.tensors)
+        self.is_computation = graph.directed and (
+            bool(self.tensors)
+            or any("Backward" in op or ops.category(op) != "other" for op in self.vocabulary)
+        )
+
+    def leave_out(self, node: int) -> None:
+        self.present[node] = 0
+        self.inputs[node] = ()
+
+    def absorb(self, host: int, parts: Iterable[int]) -> None:
+        for part in parts:
+            self.leave_out(part)
+            self.absorbed.setdefault(host, []).extend([*self.absorbed.pop(part, ()), part])
+
+    def with_parts(self, nodes: Iterable[int]) -> list[int]:
+        """`nodes` and the ops that they absorbed, in the graph's order."""
+        return sorted(part for node in nodes for part in (node, *self.absorbed.get(node, ())))
+
+    def spelling(self, node: int) -> list[str]:
+        """The ops that the source wrote for this one."""
+        return [self.graph.nodes[part].op or "" for part in self.with_parts([node])]
+
+    def is_op(self, node: int) -> bool:
+        return self.nodes[node].kind == "op"
+
+    def is_unordered(self, node: int) -> bool:
+        """Whether the order of the node's inputs is of no consequence."""
+        if not self.is_computation:
+            return True
+        record = self.nodes[node]
+        if record.op not in self._commutative:
+            return False
+        return dict(record.attrs).get("alpha", "1") in ("1", "1.0")
+
+    @cached_property
+    def _commutative(self) -> set[str]:
+        return set(filter(ops.is_commutative, self.vocabulary))
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """What a node must share with its match to count as the same op, or kind of tensor."""
+        families = {op: ops.family(op) for op in {node.op for node in self.nodes} if op is not None}
+        return [families[n.op or ""] if n.kind == "op" else f"<{n.kind}>" for n in self.nodes]
+
+    @cached_property
+    def consumers(self) -> list[list[int]]:
+        """For each node, the targets of its edges, once for each edge."""
+        consumers: list[list[int]] = [[] for _ in self.nodes]
+        for target, sources in enumerate(self.inputs):
+            for source in sources:
+                consumers[source].append(target)
+        return consumers
+
+    @cached_property
+    def ops(self) -> list[int]:
+        """The ops in the graph's own order, which follows the order of arguments."""
+        is_op = self.present.copy()
+        for tensor in self.tensors:
+            is_op[tensor] = 0
+        return list(compress(range(len(is_op)), is_op))
+
+    @cached_property
+    def line(self) -> list[int]:
+        """The ops in an order that keeps blocks whole and does not depend on that of arguments."""
+        return [op for op in linear_order(self.graph) if self.present[op]]
+
+    @cached_property
+    def weights(self) -> dict[int, list[int]]:
+        """For each op that has any, the leaves that it takes, also through a transpose or cast."""
+        weights: dict[int, list[int]] = {}
+        for leaf in self.tensors:
+            if self.nodes[leaf].kind == "leaf":
+                for user in self.consumers[leaf]:
+                    for op in self._past_wrappers(user):
+                        weights.setdefault(op, []).append(leaf)
+        return weights
+
+    def _past_wrappers(self, node: int) -> list[int]:
+        users = [node]
+        for _ in range(2):
+            users = [
+                onward
+                for user in users
+                for onward in (self.consumers[user] if self._wraps(user) else [user])
+            ]
+        return [user for user in users if self.is_op(user)]
+
+    def _wraps(self, node: int) -> bool:
+        return self.tokens[node] in ("T", "Cast") and bool(self.consumers[node])
+
+    def is_prepared_weight(self, node: int) -> bool:
+        """Whether the node is a leaf, or only the transpose or cast of one."""
+        for _ in range(2):
+            if self._wraps(node) and len(self.inputs[node]) == 1:
+                node = self.inputs[node][0]
+        return self.nodes[node].kind == "leaf"
+
+    @cached_property
+    def dormant(self) -> dict[str, int]:
+        """The parameters that have no edges, by name."""
+        found: Iterable[tuple[int, Node]] = ((index, self.nodes[index]) for index in self.tensors)
+        return {node.name or f"#{index}": index for index, node in found if node.status}

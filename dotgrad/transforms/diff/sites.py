@@ -1,0 +1,172 @@
+"""Turns each site of structural edits into the sentence that its author would use."""
+
+from __future__ import annotations
+
+from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt, merged
+from dotgrad.transforms.diff.edits import Edits, Site
+from dotgrad.transforms.diff.parameters import without_gradient
+from dotgrad.transforms.diff.places import Place, Places
+from dotgrad.transforms.diff.surplus import Surplus, op_list
+from dotgrad.wording import counted, listed
+
+
+def structural_changes(edits: Edits, old: Places, new: Places) -> list[Difference]:
+    drafts: list[Draft] = []
+    weights: list[Surplus] = []
+    for site in edits.sites:
+        found = _Site(edits, site, old, new).describe()
+        if isinstance(found, Surplus):
+            weights.append(found)
+        else:
+            drafts.append(found)
+    return merged(drafts) + without_gradient(weights)
+
+
+class _Site:
+    def __init__(self, edits: Edits, site: Site, old: Places, new: Places) -> None:
+        self.edits, self.site, self.old, self.new = edits, site, old, new
+        self.lost = Surplus(old, new, site, edits.forward, added=False)
+        self.gained = Surplus(new, old, site.mirrored(), edits.backward, added=True)
+
+    def describe(self) -> Draft | Surplus:
+        """A sentence; or the surplus, if that is only weights, which are told of together."""
+        site, lost, gained = self.site, self.lost, self.gained
+        if site.replaced or (lost.steps and gained.steps):
+            return self._noting_strays(self._bias() or self._replacement())
+        for surplus, opposite in ((lost, gained), (gained, lost)):
+            if surplus.is_only_weights and not opposite.nodes:
+                return surplus
+        if lost.steps or gained.steps or not site.rewired:
+            surplus = lost if lost.steps or not gained.nodes else gained
+            draft = surplus.describe()
+            if site.removed and site.added:
+                draft = self._replacement()
+            return self._noting_strays(draft)
+        return self._rewiring()
+
+    def _draft(self, kind: Kind, what: str, place: Place, lines: Lines, tail: str = "") -> Draft:
+        site, edits = self.site, self.edits
+        pairs = [*site.replaced, *site.rewired]
+        before = [*edits.first.with_parts(site.removed), *[a for a, _ in pairs]]
+        after = [*edits.second.with_parts(site.added), *[b for _, b in pairs]]
+        return Draft(kind, what, place, before, after, lines, tail)
+
+    def _noting_strays(self, draft: Draft) -> Draft:
+        """Mention the rewiring that the added and removed nodes do not account for."""
+        edits = self.edits
+        passed_on = {edits.backward[b] for b in self.gained.entries}
+        passed_back = {edits.forward[a] for a in self.lost.entries}
+        strays = []
+        for a, b in self.site.rewired:
+            lost, gained = edits.exchanged(a, b)
+            if (
+                any(edits.forward[x] >= 0 and x not in passed_on for x in lost)
+                or any(edits.backward[x] >= 0 and x not in passed_back for x in gained)
+                or not (lost or gained)
+            ):
+                strays.append((a, b))
+        if not strays:
+            return draft
+        tail = f"{draft.tail}, and {counted(len(strays), 'op')} rewired"
+        return draft._replace(tail=tail, lines=draft.lines + self._wiring_lines(strays))
+
+    def _bias(self) -> Draft | None:
+        """A linear layer without a bias is another op."""
+        site, first, second = self.site, self.edits.first, self.edits.second
+        swaps = {(first.tokens[a], second.tokens[b]) for a, b in site.replaced}
+        for surplus, swap in ((self.lost, ("Addmm", "Mm")), (self.gained, ("Mm", "Addmm"))):
+            if swaps == {swap} and surplus.leaves == site.removed + site.added != []:
+                place = surplus.own.of([pair[surplus.added] for pair in site.replaced])
+                lines = excerpt(surplus.sign, surplus.leaves, surplus.own.line)
+                return self._draft(surplus.verb, f"bias {surplus.verb}", place, lines)
+        return None
+
+    def _replacement(self) -> Draft:
+        site, old, new = self.site, self.old, self.new
+        before = sorted([*(self.lost.steps or site.removed), *[a for a, _ in site.replaced]])
+        after = sorted([*(self.gained.steps or site.added), *[b for _, b in site.replaced]])
+        names = op_list(old, before), op_list(new, after)
+        lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
+        if names[0] == names[1] and site.replaced:
+            a, b = site.replaced[0]
+            names = old.side.nodes[a].op or "", new.side.nodes[b].op or ""
+            lines = [("-", names[0]), ("+", names[1])]
+        tail = ""
+        if self.lost.op_count or self.gained.op_count:
+            sizes = [side.op_count + len(site.replaced) for side in (self.lost, self.gained)]
+            tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
+        return self._draft("replaced", " → ".join(names), new.of(after), lines, tail)
+
+    def _rewiring(self) -> Draft:
+        edits, old, new, rewired = self.edits, self.old, self.new, self.site.rewired
+        lines = self._wiring_lines(rewired)
+        if moved := self._moved():
+            return self._move(moved, lines)
+        a, b = rewired[0]
+        lost, gained = edits.exchanged(a, b)
+        place, label = new.of([b for _, b in rewired]), new.label(b)
+        if not lost and not gained:
+            return self._same_inputs(a, b, place, lines)
+        others = f" and {counted(len(rewired) - 1, 'more op')}" if len(rewired) > 1 else ""
+        was, now = listed([*map(old.title, lost[:9])]), listed([*map(new.title, gained[:9])])
+        if lost and gained:
+            tail = f": from {now}, not from {was}"
+            return self._draft("rewired", f"input of {label}{others} rewired", place, lines, tail)
+        what = f"input of {label}{others} {'removed or detached' if lost else 'added'}"
+        return self._draft("rewired", what, place, lines, f": from {was or now}")
+
+    def _same_inputs(self, a: int, b: int, place: Place, lines: Lines) -> Draft:
+        edits, label = self.edits, self.new.label(b)
+        if edits.left_scope(a, b):
+            return self._draft("moved", f"{label} moved to another nested block", place, [])
+        in_order = [edits.forward[x] for x in edits.first.inputs[a]] == [*edits.second.inputs[b]]
+        change = edits.port_change(a, b) if in_order or edits.first.is_unordered(a) else None
+        if change is None or change[0] == "slot":
+            return self._draft("swapped", f"operands of {label} swapped", place, lines)
+        what, was, now = change
+        tail = f": {what} {was} → {now}"
+        return self._draft("rewired", f"input of {label} changed", place, [], tail)
+
+    def _moved(self) -> list[Pair]:
+        """The rewired ops that have none of their old neighbours, but for their weights."""
+        edits, first, second = self.edits, self.edits.first, self.edits.second
+        moved = []
+        for a, b in self.site.rewired:
+            ours = {edits.forward[x] for x in first.inputs[a] if not first.is_prepared_weight(x)}
+            users = {edits.forward[x] for x in first.consumers[a]}
+            if len(ours) == 1 and ours.isdisjoint(second.inputs[b]) and users:
+                if users.isdisjoint(second.consumers[b]):
+                    moved.append((a, b))
+        return moved
+
+    def _move(self, moved: list[Pair], lines: Lines) -> Draft:
+        edits, old, new = self.edits, self.old, self.new
+        nodes = sorted(b for _, b in moved)
+        if len(nodes) == 2 and nodes[0] in edits.second.inputs[nodes[1]]:
+            what = f"{new.label(nodes[0])} now comes before {new.label(nodes[1])}"
+            return self._draft("moved", what, new.of(nodes), lines)
+        a, b = moved[0]
+        was, now = (_trunk_label(places, node) for places, node in ((old, a), (new, b)))
+        tail = f": now after {now}, was after {was}"
+        return self._draft("moved", f"{op_list(new, nodes)} moved", new.of(nodes), lines, tail)
+
+    def _wiring_lines(self, pairs: list[Pair]) -> Lines:
+        lines: Lines = []
+        for a, b in pairs[:3]:
+            lines += [("-", _call(self.old, a)), ("+", _call(self.new, b))]
+        if len(pairs) > 3:
+            lines.append((" ", f"… {counted(len(pairs) - 3, 'more op')}"))
+        return lines
+
+
+def _trunk_label(places: Places, node: int) -> str:
+    side = places.side
+    sources = [source for source in side.inputs[node] if not side.is_prepared_weight(source)]
+    return places.label(sources[0]) if sources else "the input"
+
+
+def _call(places: Places, node: int) -> str:
+    sources = places.side.inputs[node]
+    arguments = [*map(places.title, sources[:5]), *["…"] * (len(sources) > 5)]
+    return f"{places.label(node)}({'; '.join(arguments)})"

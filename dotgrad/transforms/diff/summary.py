@@ -1,0 +1,76 @@
+"""What is said about a comparison as a whole."""
+
+from __future__ import annotations
+
+from dotgrad.model.diff import Difference
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.side import Side
+from dotgrad.wording import counted, rounded
+
+# Graphs have little in common if a share of their ops below this is untouched, and it would
+# take more sentences than this to list the rest.
+_COMMON_SHARE = 0.45
+_MANY_CHANGES = 6
+_TOO_MANY_SITES = 2000
+
+
+def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
+    """One sentence in place of all `changes`, if the graphs have little in common."""
+    first, second = edits.first, edits.second
+    total = len(first.ops) + len(second.ops)
+    touched = {*edits.removed, *[a for a, _ in (*edits.replaced, *edits.rewired)]}
+    common = len(first.ops) - sum(map(first.is_op, touched))
+    smaller = min(len(first.ops), len(second.ops))
+    matched = len(first.ops) - sum(map(first.is_op, edits.removed))
+    scattered = changes > _MANY_CHANGES or len(edits.sites) > _TOO_MANY_SITES
+    few = 2 * common < _COMMON_SHARE * total
+    if not (few and scattered) and not (smaller > 8 and few and matched < smaller / 2):
+        return []
+    text = (
+        f"the graphs have little in common: {counted(common, 'op')} of "
+        f"{len(first.ops):,} and {len(second.ops):,} match"
+    )
+    before = (*edits.removed, *[a for a, _ in edits.replaced])
+    after = (*edits.added, *[b for _, b in edits.replaced])
+    return [Difference("unrelated", "the whole graph", text, before, after)]
+
+
+def summary(edits: Edits, changes: int) -> str:
+    first, second = edits.first, edits.second
+    sides = ((first, edits.removed), (second, edits.added))
+    removed, added = (sum(map(side.is_op, side.with_parts(nodes))) for side, nodes in sides)
+    old_ops, new_ops = (len(side.nodes) - len(side.tensors) for side in (first, second))
+    parts = [counted(new_ops, "op")]
+    if old_ops != new_ops:
+        parts[0] = f"{old_ops:,} → {parts[0]}"
+    if added or removed:
+        parts[0] += f" ({added:,} added, {removed:,} removed)"
+    old, new = _trained(first), _trained(second)
+    if old != new:
+        change = f"{'+' if new > old else '−'}{rounded(abs(new - old))}"
+        parts.append(f"{rounded(old)} → {rounded(new)} trained parameters ({change})")
+    elif new:
+        parts.append(f"{rounded(new)} trained parameters")
+    return f"{counted(changes, 'change') if changes else 'no differences'}: {', '.join(parts)}"
+
+
+def _trained(side: Side) -> int:
+    trained = (node for node in side.tensors if side.nodes[node].status in (None, "hidden"))
+    return side.graph.parameter_count(trained)
+
+
+def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
+    found = []
+    if edits.respelled and not strict:
+        amount = counted(len(edits.respelled), "op is", "ops are")
+        found.append(f"{amount} spelled differently, to the same effect; --strict lists them")
+    if edits.renumbered:
+        a, b = edits.renumbered[0]
+        example = f"{edits.first.nodes[a].name} → {edits.second.nodes[b].name}"
+        amount = counted(len(edits.renumbered), "parameter tensor is", "parameter tensors are")
+        found.append(f"{amount} renumbered, which is no change ({example})")
+    if changes and not edits.matching.minimal:
+        found.append("the search ran out of its budget: this diff is valid, but may not be minimal")
+    for name, side in (("before", edits.first), ("after", edits.second)):
+        found += [f"{name}: {caveat}" for caveat in side.graph.caveats]
+    return found

@@ -1,0 +1,236 @@
+"""Describes nodes that only one graph has: blocks, skip connections, a part that was cut off.
+
+An addition is a removal seen from the other side, so one class serves both.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+from dotgrad import ops
+from dotgrad.model.diff import Kind, Sign
+from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt
+from dotgrad.transforms.diff.edits import Site
+from dotgrad.transforms.diff.names import common_module, summarised, without_digits
+from dotgrad.transforms.diff.places import Place, Places
+from dotgrad.wording import counted, listed
+
+
+def op_list(places: Places, nodes: Sequence[int]) -> str:
+    """Such as "Conv ×2, BatchNorm and ReLU". Reshapes are named only if there is nothing else."""
+    side = places.side
+    steps = [node for node in nodes if side.is_op(node)]
+    telling = [node for node in steps if ops.category(side.nodes[node].op or "") != "shape"]
+    counts = Counter(map(places.label, telling or steps or nodes))
+    names = [label if count == 1 else f"{label} ×{count:,}" for label, count in counts.items()]
+    return listed(names) if len(names) != 4 else listed(names, 4)
+
+
+class Surplus:
+    """The nodes that `own` has and `other` lacks at one site, and the pairs that they rewire.
+
+    Args:
+        site: As if `own` were the first graph.
+        partners: For each node of `own`, its match in `other`.
+    """
+
+    def __init__(
+        self, own: Places, other: Places, site: Site, partners: list[int], *, added: bool
+    ) -> None:
+        self.own, self.other, self.site, self.partners, self.added = (
+            own,
+            other,
+            site,
+            partners,
+            added,
+        )
+        self.side = side = own.side
+        self.nodes = site.removed
+        self.members = set(self.nodes)
+        self.verb: Kind = "added" if added else "removed"
+        self.sign: Sign = "+" if added else "-"
+        self.steps = [n for n in self.nodes if side.is_op(n) and not side.is_prepared_weight(n)]
+        self.leaves = [node for node in self.nodes if side.nodes[node].kind == "leaf"]
+        self.op_count = sum(map(side.is_op, side.with_parts(self.nodes)))
+
+    @cached_property
+    def entries(self) -> list[int]:
+        """The values from outside that the nodes take."""
+        sources = (source for node in self.nodes for source in self.side.inputs[node])
+        return [source for source in dict.fromkeys(sources) if source not in self.members]
+
+    @property
+    def is_only_weights(self) -> bool:
+        return bool(self.leaves and self.site.rewired) and not self.steps and self._is_cut
+
+    @cached_property
+    def _is_cut(self) -> bool:
+        """Whether the consumers simply lack an input in the other graph."""
+        for node, partner in self.site.rewired:
+            kept = [self.partners[x] for x in self.side.inputs[node] if x not in self.members]
+            theirs = self.other.side.inputs[partner]
+            if not set(kept).issuperset(theirs) or len(theirs) >= len(self.side.inputs[node]):
+                return False
+        return bool(self.site.rewired)
+
+    def describe(self) -> Draft:
+        return (
+            self._named_blocks()
+            or self._cut()
+            or self._repeats()
+            or self._branch()
+            or self._draft(f"{op_list(self.own, self.nodes)} {self.verb}", self._place())
+        )
+
+    def lines(self) -> Lines:
+        side, line = self.side, self.own.line
+        entries = [node for node in self.entries if not side.is_prepared_weight(node)]
+        users = [node for node, _ in self.site.rewired]
+        return [
+            *excerpt(" ", entries[-1:], line),
+            *excerpt(self.sign, self.steps or self.nodes, line),
+            *excerpt(" ", users[:1], line),
+        ]
+
+    def _draft(self, what: str, place: Place, tail: str = "", *, alone: bool = False) -> Draft:
+        ours = [*self.side.with_parts(self.nodes), *[node for node, _ in self.site.rewired]]
+        theirs = [partner for _, partner in self.site.rewired]
+        before, after = (theirs, ours) if self.added else (ours, theirs)
+        return Draft(
+            self.verb, what, place, before, after, self.lines(), tail, self.op_count, alone
+        )
+
+    def _place(self) -> Place:
+        place = self.own.of(self.steps or self.nodes)
+        is_own_name = any(self.own.module(node) == place.name for node in self.nodes[:50])
+        is_layer = not any(name.startswith(f"{place.name}.") for name in self.own.parameters)
+        if place.preposition == "in" and is_layer and (is_own_name or self.leaves):
+            return place._replace(preposition="at")
+        return place
+
+    def _sizes(self, ours: int, theirs: int) -> str:
+        return f"{theirs:,} → {ours:,}" if self.added else f"{ours:,} → {theirs:,}"
+
+    def _named_blocks(self) -> Draft | None:
+        """Whole numbered modules, such as `layer3.2` to `layer3.5`."""
+        names, are_modules = self.own.covering(self.leaves)
+        if not names or not are_modules or len(set(map(without_digits, names))) > 1:
+            return None
+        container = names[0].rpartition(".")[0]
+        owners = {self.side.nodes[leaf].owner for leaf in self.leaves}
+        if not names[0][-1].isdigit() or not owners.isdisjoint(names):
+            return None
+        if any(name.rpartition(".")[0] != container for name in names):
+            return None
+        ours, theirs = (_siblings(places, names[0]) for places in (self.own, self.other))
+        if not theirs:
+            return None
+        what = "a block" if len(names) == 1 else f"{len(names):,} blocks"
+        place = Place("in", container or "the model")
+        tail = f": {self._sizes(ours, theirs)} blocks" if ours - theirs == len(names) else ""
+        if not tail:
+            place = Place("at", summarised(names))
+        return self._draft(f"{what} {self.verb}", place, tail, alone=True)
+
+    def _repeats(self) -> Draft | None:
+        """More of what comes just before or after: further steps, or blocks without names."""
+        side = self.side
+        if len(self.steps) < 3 or (self.leaves and self.own.parameters):
+            return None
+        line = [op for op in side.line if not side.is_prepared_weight(op)]
+        positions = [at for at, op in enumerate(line) if op in self.members]
+        start, end = positions[0], positions[-1] + 1
+        if end - start != len(positions):
+            return None
+        tokens = [side.tokens[op] for op in line]
+        for period in [size for size in range(2, end - start + 1) if (end - start) % size == 0]:
+            unit = tokens[start : start + period]
+            extra = (end - start) // period
+            if unit * extra != tokens[start:end]:
+                continue
+            low, high = start, end
+            while low >= period and tokens[low - period : low] == unit:
+                low -= period
+            while tokens[high : high + period] == unit:
+                high += period
+            total = (high - low) // period
+            is_layer = self.leaves and sum(op in side.weights for op in line[start:][:period]) < 3
+            if total == extra or is_layer:
+                return None
+            noun = "block" if self.leaves else "step"
+            what = f"a {noun}" if extra == 1 else f"{extra:,} {noun}s"
+            tail = f": ×{self._sizes(total, total - extra).replace('→ ', '→ ×')}"
+            place = self._place()._replace(call=None)
+            return self._draft(f"{what} {self.verb}", place, tail, alone=True)
+        return None
+
+    def _cut(self) -> Draft | None:
+        side = self.side
+        if not self._is_cut or not side.is_computation or self._left_the_model():
+            return None
+        users = [node for node, _ in self.site.rewired]
+        if not self.leaves and all(ops.is_concat(side.nodes[node].op or "") for node in users):
+            return None
+        modules = [self.own.module(node) or "" for node in users]
+        name = common_module(modules) if len(users) > 1 else ""
+        place = Place("before", name or self.own.title(users[0]))
+        parameters = [leaf for leaf in self.leaves if side.nodes[leaf].is_parameter]
+        tensors, ending = counted(len(parameters), "parameter tensor"), "s" * (len(parameters) == 1)
+        if self.added:
+            what, tail = "the graph is no longer cut", f"; {tensors} now get{ending} a gradient"
+        else:
+            what, tail = "the graph is cut", f"; {tensors} get{ending} no gradient"
+        if not parameters:
+            tail = ""
+        elif self._are_frozen(parameters):
+            tail += ", no longer frozen" if self.added else ", being frozen"
+        ops_text = counted(self.op_count, "op") if self.op_count else "no op"
+        tail += f" ({ops_text} {'back' if self.added else 'gone'})"
+        kind: Kind = "reconnected" if self.added else "cut"
+        return self._draft(what, place, tail)._replace(kind=kind, op_count=0)
+
+    def _are_frozen(self, leaves: list[int]) -> bool:
+        other = self.other.side
+        found = [other.dormant.get(self.side.nodes[leaf].name or "") for leaf in leaves]
+        return all(node is not None and other.nodes[node].status == "frozen" for node in found)
+
+    def _left_the_model(self) -> bool:
+        """An export lists every parameter, so one that it does not list is gone."""
+        other = self.other.side
+        names = [self.side.nodes[x].name for x in self.leaves if self.side.nodes[x].is_parameter]
+        return (
+            other.is_export
+            and bool(names)
+            and all(names)
+            and other.dormant.keys().isdisjoint(names)
+        )
+
+    def _branch(self) -> Draft | None:
+        """A second path to a join, where the other graph has only the first."""
+        side = self.side
+        join = self.steps[-1] if self.steps else -1
+        if join < 0 or self.own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
+            return None
+        theirs = {x for _, partner in self.site.rewired for x in self.other.side.inputs[partner]}
+        trunk = [source for source in side.inputs[join] if self.partners[source] in theirs]
+        fork, between = self.own.branches(join)
+        if len(trunk) != 1 or fork < 0:
+            return None
+        if trunk == [fork]:
+            return self._draft(f"residual branch {self.verb}", self._place())
+        bypassed = [node for node in between if node not in self.members]
+        is_skip = sum(node in side.weights for node in self.steps) <= 2 and not any(
+            self.own.label(node) == "Linear" for node in self.steps[1:]
+        )
+        if is_skip and bypassed:
+            return self._draft(f"skip connection {self.verb}", self.own.of([join]))
+        tail = f": {op_list(self.own, self.steps[:-1])}"
+        return self._draft(f"side branch {self.verb}", self.own.of([join]), tail)
+
+
+def _siblings(places: Places, name: str) -> int:
+    """How many modules are named as this one but for their last number."""
+    stem = name.rstrip("0123456789")
+    return sum(module.removeprefix(stem).isdigit() for module in places.parameters)

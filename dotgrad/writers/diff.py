@@ -1,0 +1,107 @@
+"""A diff as text for a terminal, as JSON, and as Markdown for a pull request."""
+
+from __future__ import annotations
+
+import re
+
+import click
+
+from dotgrad.model.diff import Diff, Difference, Pair
+from dotgrad.model.graph import Graph
+from dotgrad.model.records import Record, node_record
+from dotgrad.wording import printable
+from dotgrad.writers.stored_json import json_text
+from dotgrad.writers.style import Style
+
+_SIGNS = {
+    "added": "+",
+    "reconnected": "+",
+    "unfrozen": "+",
+    "removed": "-",
+    "cut": "-",
+    "frozen": "-",
+}
+_COLOURS = {"+": "green", "-": "red", "~": "yellow"}
+
+
+def write_text(result: Diff, style: Style) -> str:
+    def paint(text: str, sign: str = "", *, bold: bool = False) -> str:
+        text = printable(text)
+        colour = _COLOURS.get(sign)
+        dim = colour is None and not bold
+        return (
+            click.style(text, colour, bold=bold or None, dim=dim or None) if style.color else text
+        )
+
+    lines = []
+    for change in result.changes:
+        lines.append(paint(f"{_sign(change)} {change.text}", _sign(change), bold=True))
+        lines += [paint(f"    {sign} {text}", sign) for sign, text in change.lines]
+        lines += [""] * bool(change.lines or change is result.changes[-1])
+    lines.append(paint(result.summary, bold=True))
+    lines += [paint(f"note: {note}") for note in result.notes]
+    return "\n".join(lines) + "\n"
+
+
+def _sign(change: Difference) -> str:
+    return _SIGNS.get(change.kind, "~")
+
+
+def write_json(result: Diff, style: Style) -> str:
+    before, after = result.before, result.after
+
+    def both(pair: Pair) -> Record:
+        return {"before": _record(before, pair[0]), "after": _record(after, pair[1])}
+
+    return json_text(
+        {
+            "equal": result.equal,
+            "summary": result.summary,
+            "minimal": result.minimal,
+            "notes": result.notes,
+            "changes": [
+                {key: getattr(change, key) for key in ("kind", "where", "text", "before", "after")}
+                for change in result.changes
+            ],
+            "added": [_record(after, node) for node in result.added],
+            "removed": [_record(before, node) for node in result.removed],
+            "changed": list(map(both, result.changed)),
+            "rewired": list(map(both, result.rewired)),
+        }
+    )
+
+
+def _record(graph: Graph, node: int) -> Record:
+    return node_record(graph, node) | {"inputs": graph.inputs[node]}
+
+
+def write_markdown(result: Diff, style: Style) -> str:
+    from dotgrad.writers import mermaid
+
+    parts = [f"**{_escaped(result.summary)}**"]
+    if result.changes:
+        parts.append("\n".join(f"- {_escaped(change.text)}" for change in result.changes))
+    parts += [f"> {_escaped(note)}" for note in result.notes]
+    excerpts = [
+        line
+        for change in result.changes
+        if change.lines
+        for line in (f"@@ {change.where} @@", *map(" ".join, change.lines))
+    ]
+    if excerpts:
+        # No line starts with a backtick, so none can close the fence.
+        code = "\n".join(["```diff", *map(printable, excerpts), "```"])
+        parts.append(f"<details><summary>Ops</summary>\n\n{code}\n\n</details>")
+    if result.changes:
+        picture = mermaid.write(result.figure, style).rstrip()
+        parts.append(f"<details><summary>Picture</summary>\n\n{picture}\n\n</details>")
+    return "\n\n".join(parts) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """Text that Markdown shows as it is, and in which GitHub finds no link or mention."""
+    text = re.sub(
+        r"[\\`*\[\]<>&|~$!]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]", r"\\\g<0>", printable(text)
+    )
+    text = re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", text)
+    return re.sub(r"[@#](?=\w)|:(?=//)|(?<=www)(?=\.)", "\\g<0>\u2060", text)
