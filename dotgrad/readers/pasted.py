@@ -47,20 +47,24 @@ _TIME = rf"(?:{_DATE}[T _])?\d\d?:\d\d:\d\d(?:[.,]\d{{1,9}})?(?: ?[AP]M|Z| UTC| 
 _LOGGER = r"[\w.<>:/]{1,80}"
 _TAG = r"\[[\w .:/=,-]{1,80}\]"
 _AFTER_TIME = (
-    rf"(?:(?: [-|])? (?:{_LOGGER}(?: [-|])? )?{_LEVEL}(?: +\| {_LOGGER} -| {_LOGGER}:(?= ))?)?"
-    rf"(?: ?{_TAG}(?=[ \[])){{0,4}}(?: {{1,5}}[-|](?= )|:)?"
+    rf"(?: \| {_LEVEL} +\|(?: {_LOGGER} [-|](?= ))?"
+    rf"|(?: -)? (?:{_LOGGER}(?: -)? )?{_LEVEL}(?: {_LOGGER}\.[\w.]{{1,80}}:(?= ))?)?"
+    rf"(?: ?{_TAG}(?=[ \[])){{0,4}}(?: -(?= )|:)?"
 )
 _PREFIXES = (
     r">>>|\.\.\.(?= )|(?:In ?|Out)\[[\d *]{0,9}\]:|\(Pdb\)|i?pdb>",  # prompts
     r"#+|//|>",  # comments and quotations
     rf"(?:{_TIME}|\[{_TIME}\]){_AFTER_TIME}",
-    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::[\w.]{{1,80}}:|:| -(?= ))",
+    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::| -(?= ))",
     rf"[VDIWE]\d{{4}} {_TIME} +\d+ [^\]\s]{{1,200}}\](?: \[[\d/_]{{1,20}}\])?",  # glog
     r"\[(?:rank ?|default)?\d{1,6}\]:|\(\w{1,80} pid=\d+[^()]{0,40}\)",  # workers
     r"[\w.-]{1,80}[-_]\d{1,4} {1,40}\|",  # containers
 )
 # Each prefix takes one space with it, so that the indentation behind it survives.
-_MARKS = re.compile(rf"(?:[ \t]*(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
+_MARKS = re.compile(rf"(?:{_LEVEL}:[\w.]{{1,80}}:|[ \t]*(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
+_ERROR = re.compile(r"(?:\w{1,40}\.){0,8}\w{0,80}(?:Error|Exception): \S.*")
+_FOLDERS = re.compile(r"""(?<![^\s"'(\[=])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\"']{1,255}[/\\]){1,50}""")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 _cache: WeakKeyDictionary[Source, list[Line]] = WeakKeyDictionary()
 
@@ -77,6 +81,21 @@ def note_skipped(source: Source, used: int) -> None:
     skipped = len(lines_of(source)) - used
     if skipped > 0:
         log.info(f"{source.name}: skipped {counted(skipped, 'line')} of other text")
+
+
+def closing_error(lines: list[Line]) -> str | None:
+    """The last exception in the lines that follow the data of a log."""
+    errors = (line.text for line in reversed(lines) if _ERROR.fullmatch(line.text))
+    return next(map(portable, errors), None)
+
+
+def portable(text: str) -> str:
+    """Printed text without what differs from run to run.
+
+    >>> portable('<function f at 0x7f3a> in "/home/me/net.py"')
+    '<function f> in "net.py"'
+    """
+    return _FOLDERS.sub("", _ADDRESS.sub("", text))
 
 
 def cleaned(text: str) -> list[Line]:

@@ -1,0 +1,61 @@
+"""Finding the outer structure of printed calls, whatever their brackets and strings hold."""
+
+from __future__ import annotations
+
+import re
+
+# An unclosed string runs to the end, so that no match is ever tried twice.
+_STRING = re.compile(r'"(?:[^"\\]+|\\.?)*"?')
+_BRACKET = re.compile(r"[()\[\]]")
+
+
+def without_strings(text: str) -> str:
+    """The text with its double-quoted strings blanked out. Every position stays the same."""
+    return _STRING.sub(lambda string: "_" * len(string[0]), text) if '"' in text else text
+
+
+def depth_change(text: str) -> int:
+    return text.count("(") + text.count("[") - text.count(")") - text.count("]")
+
+
+def outermost(text: str) -> str:
+    """The text with the inside of its brackets blanked out too.
+
+    >>> outermost('f[a="]"](g(1), 2), b')
+    'f[_____](_______), b'
+    """
+    text = without_strings(text)
+    pieces = []
+    depth = done = 0
+    for bracket in _BRACKET.finditer(text):
+        if bracket[0] in "([":
+            depth += 1
+            if depth == 1:
+                pieces.append(text[done : bracket.end()])
+                done = bracket.end()
+        elif depth:
+            depth -= 1
+            if depth == 0:
+                pieces.append("_" * (bracket.start() - done))
+                done = bracket.start()
+    return "".join(pieces) + ("_" * (len(text) - done) if depth else text[done:])
+
+
+def arguments(text: str, unnamed: str) -> dict[str, str]:
+    """The arguments of a call, by keyword. Those without one go together under `unnamed`.
+
+    >>> arguments("3, 8, kernel_size=(3, 3)", "args")
+    {'args': '3, 8', 'kernel_size': '(3, 3)'}
+    """
+    positional = []
+    named = {}
+    start = 0
+    for blanked in outermost(text).split(","):
+        argument = " ".join(text[start : start + len(blanked)].split())
+        start += len(blanked) + 1
+        key, equals, value = argument.partition("=")
+        if equals and key.strip().isidentifier():
+            named[key.strip()] = value.strip()
+        elif argument:
+            positional.append(argument)
+    return ({unnamed: ", ".join(positional)} if positional else {}) | named

@@ -1,0 +1,49 @@
+"""A graph printed as nested calls: `MulBackward0(AccumulateGrad(), None)`."""
+
+from __future__ import annotations
+
+import re
+
+from dotgrad.errors import DotgradError
+from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, Printed
+from dotgrad.readers.grad_fn.trees import NOT_SHARED
+from dotgrad.readers.pasted import Line
+
+OPENING = re.compile(rf"""(?:^|(?<=['"])|(?<=[:=] )){OP_NAME}\((?=(?:None, ?)*{OP_NAME}\(|$)""")
+_TOKEN = re.compile(r"[\s,]*(?:(?P<none>None\b(?!\()|NoneType\(\))|(?P<op>\w+)\(|\)|(?P<end>$))")
+
+
+def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
+    """The graphs, and how many lines they took."""
+    dumps: list[Dump] = []
+    unclosed: list[Printed] = []
+    used = 0
+    for line in lines:
+        opening = None if unclosed else OPENING.search(line.text)
+        if opening:
+            unclosed.append(Printed(opening[0][:-1]))
+            dumps.append(Dump([unclosed[0]], [NOT_SHARED]))
+        if unclosed:
+            used += 1
+            _read_calls(line, opening.end() if opening else 0, unclosed)
+    if unclosed:
+        raise DotgradError(f"the text ends inside {unclosed[-1].op}(…)", line=lines[-1].number)
+    return dumps, used
+
+
+def _read_calls(line: Line, position: int, unclosed: list[Printed]) -> None:
+    while unclosed:
+        token = _TOKEN.match(line.text, position)
+        if token is None:
+            found = line.text[position : position + 20]
+            raise DotgradError(f"expected a call or `)`, found {found!r}", line=line.number)
+        position = token.end()
+        if token.lastgroup == "end":
+            return
+        if token.lastgroup is None:
+            unclosed.pop()
+            continue
+        node = Printed(token["op"]) if token["op"] else None
+        unclosed[-1].inputs.append(Input(node))
+        if node:
+            unclosed.append(node)

@@ -1,0 +1,84 @@
+"""Printed autograd nodes, and the graph that they make once their nesting is known."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dotgrad import ops
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail, Graph
+from dotgrad.model.node import Node, Shape
+from dotgrad.wording import counted, listed
+
+LEAF = "AccumulateGrad"
+OP_NAME = r"(?:[A-Z_]\w{0,200}?Backward\w{0,100}|AccumulateGrad|CopySlices)\b"
+REPR = r"<(?:class ')?(?:\w{1,80}(?:\.|::)){0,9}(\w{1,300})'?(?: object)?(?: at 0x(\w{1,16}))?>"
+IS_OP = re.compile(OP_NAME).fullmatch
+
+# The length of `next_functions`, where it is the same in every torch version.
+_ONE_INPUT = "Transpose View Reshape Expand Sum Mean Exp Log Sqrt Sin Cos Neg Clone Permute ReLU "
+_ONE_INPUT += "Tanh Sigmoid GELU Softmax LogSoftmax MaxPool AvgPool Select Slice Squeeze Unsqueeze"
+_MOST_INPUTS = (
+    dict.fromkeys(_ONE_INPUT.split(), 1)
+    | dict.fromkeys(["Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Dot", "MSELoss"], 2)
+    | dict.fromkeys(["Linear", "Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "GroupNorm"], 3)
+)
+
+
+class Input(NamedTuple):
+    """One entry of `next_functions`. Its node is None where the argument needs no gradient."""
+
+    node: Printed | None
+    result: int = 0
+    inferred: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Printed:
+    op: str
+    id: str | None = None
+    name: str | None = None
+    shape: Shape | None = None
+    inputs: list[Input] = field(default_factory=list)
+
+
+class Dump(NamedTuple):
+    """One printout of a graph."""
+
+    roots: list[Printed]
+    caveats: list[str]
+
+
+def most_inputs(op: str) -> int | None:
+    return _MOST_INPUTS.get(ops.label(op))
+
+
+def graph_of(dump: Dump) -> Graph:
+    builder = GraphBuilder()
+    numbers: dict[Printed, int] = {}
+    pending: list[Printed] = []
+
+    def number(printed: Printed) -> int:
+        if printed not in numbers:
+            kind, op = ("leaf", None) if printed.op == LEAF else ("op", printed.op)
+            node = Node(kind, op, printed.name, printed.shape)  # type: ignore[arg-type]
+            numbers[printed] = builder.add(node)
+            pending.append(printed)
+        return numbers[printed]
+
+    builder.graph.outputs = [number(root) for root in dump.roots]
+    while pending:
+        printed = pending.pop()
+        for slot, (source, result, inferred) in enumerate(printed.inputs):
+            if source is not None:
+                detail = EdgeDetail(slot, inferred, result=result)
+                builder.connect(number(source), numbers[printed], detail)
+    builder.graph.caveats = list(dump.caveats)
+    if ends := [printed.op for printed in numbers if printed.op != LEAF and not printed.inputs]:
+        builder.graph.caveats.append(
+            f"the printout does not show the inputs of {counted(len(ends), 'op')}: "
+            + listed(sorted(set(ends)))
+        )
+    return builder.build()

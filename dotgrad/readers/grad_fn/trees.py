@@ -1,0 +1,149 @@
+"""Printouts with one node to a line, root first: indented, drawn with box characters, or flat."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from dotgrad.readers.grad_fn.printed import (
+    IS_OP,
+    LEAF,
+    OP_NAME,
+    REPR,
+    Dump,
+    Input,
+    Printed,
+    most_inputs,
+)
+from dotgrad.readers.pasted import Line
+
+NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
+_SHARED = "nodes that are printed with the same id are taken to be one"
+_FLAT = "the printout is a flat list, so every edge is a guess from its order"
+
+_BRANCH = re.compile(r"[\s\u2500-\u257f|+`\\*>\u2192\u21b3-]*")
+_REPR = re.compile(REPR)
+_BARE = re.compile(
+    rf"(?:\w+::){{0,4}}({OP_NAME}|[A-Z]\w*$)(?:(?::| @| id=| \(| \[) ?(\w{{3,18}})\b)?"
+)
+_NOTHING = re.compile(r"None(?:Type)?|\(None, 0\)|<class 'NoneType'>")
+_RESULT = re.compile(r", (\d{1,9})\)")
+_NAME = re.compile(r"""# ?['"]?([\w.]+)['"]?$""")
+_SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
+
+
+class Row(NamedTuple):
+    """`telling` rows are those that neither prose nor the text of a picture would hold."""
+
+    column: int
+    input: Input
+    telling: bool
+
+
+def rows_in(lines: list[Line]) -> list[Row]:
+    return [row for line in lines if (row := _row(line))]
+
+
+def _row(line: Line) -> Row | None:
+    text = _BRANCH.sub("", line.text, count=1)
+    branch = len(line.text) - len(text)
+    column = line.indent + branch
+    if _NOTHING.fullmatch(text):
+        return Row(column, Input(None), telling=False)
+    found = _REPR.search(text)
+    if found and not text.endswith("grad_fn=", 0, found.start()):
+        if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
+            return None
+        node, telling = Printed(found[1]), True
+    else:
+        found = _BARE.match(text)
+        if not found or not (branch > 1 or IS_OP(found[1])):
+            return None
+        if text[found.end() :].lstrip(":)] ")[:1].islower() and "Size(" not in text:
+            return None
+        node, telling = Printed(found[1], _stable(found[2])), branch > 1 and bool(IS_OP(found[1]))
+    if size := _SIZE.search(text, found.end()):
+        node.shape = tuple(map(int, re.findall(r"\d{1,18}", size[1])))
+    if node.op == LEAF and (name := _NAME.search(text, found.end())):
+        node.name = name[1]
+    result = _RESULT.match(text, found.end())
+    return Row(column, Input(node, int(result[1]) if result else 0), telling)
+
+
+def _stable(printed_id: str | None) -> str | None:
+    """Whole addresses are reused as soon as a wrapper is freed, so only short ids count."""
+    short = printed_id and len(printed_id) <= 8 and re.fullmatch("[0-9a-fA-F]+", printed_id)
+    return printed_id if short else None
+
+
+def dumps_of(rows: list[Row]) -> list[Dump]:
+    roots = _nested(rows)
+    if not any(root.inputs for root in roots):
+        return [Dump(_guessed(roots), [_FLAT] * (len(roots) > 1))] if roots else []
+    # Beside a tree, a node on its own is a mention in the text around it.
+    trees = [root for root in roots if root.inputs]
+    return [Dump([root], [_SHARED if _share(root) else NOT_SHARED]) for root in trees]
+
+
+def _nested(rows: list[Row]) -> list[Printed]:
+    roots = []
+    above: list[tuple[int, Printed]] = []
+    for column, entry, _ in rows:
+        while above and above[-1][0] >= column:
+            above.pop()
+        if above:
+            above[-1][1].inputs.append(entry)
+        elif entry.node:
+            roots.append(entry.node)
+        if entry.node and entry.node.op != LEAF:
+            above.append((column, entry.node))
+    return roots
+
+
+def _guessed(nodes: list[Printed]) -> list[Printed]:
+    """Take a flat list as a depth-first walk: a node feeds the latest op that has room for it."""
+    roots = []
+    hungry: list[Printed] = []
+    for node in nodes:
+        if hungry:
+            consumer = hungry[-1]
+            consumer.inputs.append(Input(node, inferred=True))
+            if len(consumer.inputs) >= (most_inputs(consumer.op) or 1):
+                hungry.pop()
+        else:
+            roots.append(node)
+        if node.op != LEAF:
+            hungry.append(node)
+    return roots
+
+
+def _share(root: Printed) -> bool:
+    """Merge nodes by id, unless any id is seen to mean two things. Returns whether it did."""
+    first: dict[str, Printed] = {}
+    unfinished: set[str] = set()
+    stack = [(root, False)]
+    while stack:
+        node, leaving = stack.pop()
+        if node.id is None or (not leaving and node.id in unfinished):
+            return False
+        if leaving:
+            unfinished.remove(node.id)
+            continue
+        known = first.setdefault(node.id, node)
+        if known.op != node.op or node.name not in (None, known.name):
+            return False
+        if node.inputs and _input_ids(node) != _input_ids(known):
+            return False
+        unfinished.add(node.id)
+        stack.append((node, True))
+        stack += [(entry.node, False) for entry in reversed(node.inputs) if entry.node]
+    for node in first.values():
+        node.inputs = [
+            entry._replace(node=first[entry.node.id or ""]) if entry.node else entry
+            for entry in node.inputs
+        ]
+    return True
+
+
+def _input_ids(node: Printed) -> list[str | None]:
+    return [entry.node.id if entry.node else None for entry in node.inputs]

@@ -1,0 +1,142 @@
+"""Printed `next_functions` tuples.
+
+    <AddBackward0 object at 0x10>
+    ((<LogBackward0 object at 0x20>, 0), (<ExpBackward0 object at 0x30>, 0))
+    ((<AccumulateGrad object at 0x10>, 0),)
+
+Nothing says whether the last line belongs to the Log or the Exp, unless the expression that printed
+it is there too. People mostly go depth first, so that is the guess.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from dotgrad.errors import DotgradError
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, Printed, most_inputs
+from dotgrad.readers.grad_fn.trees import NOT_SHARED
+from dotgrad.readers.pasted import Line
+from dotgrad.wording import listed
+
+_ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
+OPENING = re.compile(rf"\((?={_ENTRY.pattern})")
+_REPR = re.compile(REPR)
+_PATH = re.compile(r"grad_fn((?:\.next_functions\[\d{1,9}\]\[0\])*)(\.next_functions(?!\[))?")
+_GUESSED = "the printout does not say which op each tuple belongs to; dashed edges are guesses"
+# How far back to look for an op that a tuple can belong to.
+_REACH = 50
+
+Path = tuple[int, ...]
+
+
+def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
+    """The graphs, and how many lines they took."""
+    walk = _Walk()
+    path = None
+    used = 0
+    remaining = iter(lines)
+    for line in remaining:
+        if expression := _PATH.search(line.text):
+            path = tuple(map(int, re.findall(r"s\[(\d+)", expression[1])))
+            # A caption such as `y.grad_fn` over a tuple is a loose one, and no path.
+            path = path if expression[2] or path else None
+        if opening := OPENING.search(line.text):
+            entries, length = _tuple(line, opening.end(), remaining)
+            walk.expand(entries, path)
+            used, path = used + length, None
+        elif (found := _REPR.search(line.text)) and IS_OP(found[1]):
+            walk.mention(Printed(found[1], found[2]), path)
+            used, path = used + 1, None
+        elif line.text == "()":
+            used, path = used + 1, None
+    return walk.finish(), used
+
+
+def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[list[Input], int]:
+    """A notebook prints one entry to a line."""
+    entries = []
+    text, length = line.text, 1
+    while not text.startswith(")", position):
+        if entry := _ENTRY.match(text, position):
+            entries.append(Input(Printed(entry[1], entry[2]) if entry[1] else None, int(entry[3])))
+            position = entry.end()
+        elif following := next(remaining, None) if length <= 2 * len(entries) + 1 else None:
+            text, position, length = f"{text[position:]} {following.text}".lstrip(), 0, length + 1
+        else:
+            raise DotgradError("this next_functions tuple is cut short", line=line.number)
+    return entries, length
+
+
+class _Walk:
+    """Follows someone's walk down a graph."""
+
+    def __init__(self) -> None:
+        self._dumps: list[Dump] = []
+        self._unexpanded: list[Printed] = []
+        self._mentioned: Printed | None = None
+        self._seen: set[str] = set()
+        self._strays: set[str] = set()
+
+    def mention(self, node: Printed, path: Path | None) -> None:
+        """A node on its own: it introduces the next tuple, if one follows."""
+        self._drop_mention()
+        self._mentioned = self._at(path) or node
+
+    def expand(self, entries: list[Input], path: Path | None) -> None:
+        owner, inferred = self._owner(len(entries), path)
+        self._mentioned = None
+        nodes = [entry.node for entry in entries if entry.node]
+        if owner is None:
+            self._start(nodes)
+        elif owner.inputs:
+            return
+        else:
+            owner.inputs = [entry._replace(inferred=inferred) for entry in entries]
+            if inferred and _GUESSED not in self._dumps[-1].caveats:
+                self._dumps[-1].caveats.append(_GUESSED)
+        self._seen.update(node.op for node in nodes)
+        self._unexpanded += [node for node in reversed(nodes) if node.op != LEAF]
+
+    def finish(self) -> list[Dump]:
+        self._drop_mention()
+        dumps = [dump for dump in self._dumps if dump.roots]
+        if dumps and self._strays:
+            names = listed(sorted(self._strays))
+            dumps[-1].caveats.append(f"printed with no tie to the graph, and left out: {names}")
+        return dumps
+
+    def _owner(self, length: int, path: Path | None) -> tuple[Printed | None, bool]:
+        """The op that a tuple belongs to, and whether that is a guess."""
+        mentioned = self._mentioned
+        if (path or mentioned is None) and (owner := self._at(path)) and (path or not owner.inputs):
+            return owner, False
+        while self._unexpanded and self._unexpanded[-1].inputs:
+            self._unexpanded.pop()
+        waiting = [node for node in self._unexpanded[: -_REACH - 1 : -1] if not node.inputs]
+        if mentioned is None or mentioned.op == LEAF:
+            fitting = (node for node in waiting if length <= (most_inputs(node.op) or length))
+            return next(fitting, None), True
+        if mentioned in waiting:
+            return mentioned, False
+        if alike := [node for node in waiting if node.op == mentioned.op]:
+            return next((node for node in alike if node.id == mentioned.id), alike[0]), True
+        self._start([mentioned])
+        return mentioned, False
+
+    def _at(self, path: Path | None) -> Printed | None:
+        if path is None or not self._dumps or len(self._dumps[-1].roots) != 1:
+            return None
+        node: Printed | None = self._dumps[-1].roots[0]
+        for slot in path:
+            node = node.inputs[slot].node if node and slot < len(node.inputs) else None
+        return node if node and node.op != LEAF else None
+
+    def _start(self, roots: list[Printed]) -> None:
+        self._dumps.append(Dump(roots, [NOT_SHARED]))
+        self._unexpanded = []
+        self._seen.update(root.op for root in roots)
+
+    def _drop_mention(self) -> None:
+        if self._mentioned and self._mentioned.op not in self._seen:
+            self._strays.add(self._mentioned.op)

@@ -1,0 +1,170 @@
+"""What module backward hooks printed, as a chain of the hooked modules. Each step is one graph.
+
+A record's layers are ops, or the module is one op if it was not printed. All have the record's
+name as their module or as its prefix, and `facts["records"]` lists those names in forward order,
+with spaces between. `Node.grad` is the gradient by a node's result, which settles the rest:
+
+- `grad_output` is the `grad` of the record's last op.
+- `grad_input` is the `grad` of the record's one node that has `GRAD_INPUT` among its attrs. For a
+  full hook that is a `value` in the chain, just before the first layer.
+- A legacy hook reports the first input of the module's last autograd op instead. If the last layer
+  is a single op, that input is the result of the layer before, which then carries it. Otherwise,
+  as with the bias of a Linear, it is a `value` that feeds the last layer from the side.
+
+A log never says which kind of hook wrote it. `facts["legacy_hook"]` is set, to the evidence, when
+some `grad_input` does not fit the input of its module.
+"""
+
+from __future__ import annotations
+
+import re
+
+from dotgrad import ops
+from dotgrad.errors import DotgradError
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail, Graph
+from dotgrad.model.node import Gradient, Node, Shape
+from dotgrad.readers import pasted
+from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
+from dotgrad.readers.hook_log.values import value_at
+from dotgrad.readers.modules.printout import layers
+from dotgrad.readers.source import Source
+from dotgrad.wording import shape_text
+
+GRAD_INPUT = ("hook", "grad_input")
+
+_CHAIN = (
+    "a hook log has no edges: the modules are chained in reverse order of their records, "
+    "and whatever had no hook is missing"
+)
+_NUMBERED = "the log does not name every module; those are numbered in forward order"
+_KIND_UNKNOWN = (
+    "grad_input is shown at each module's input; if the hooks came from register_backward_hook, "
+    "it belongs to the module's last op"
+)
+_MAYBE_STEPS = "the records repeat, so this may be several steps of a shorter chain"
+_GUESS = EdgeDetail(inferred=True)
+_CONVOLUTION = re.compile(r"Conv(?:Transpose)?([123])d")
+
+
+def recognises(source: Source) -> bool:
+    if "grad" not in source.text.lower():
+        return False
+    text = "\n".join(line.text for line in pasted.lines_of(source))
+    values = (
+        value_at(text, found.end(), found["aspect"] and found["aspect"].lower())
+        for found in FIELD.finditer(text)
+        if found["grad"]
+    )
+    return any(value and value[0] != Gradient() for value in values)
+
+
+def read(source: Source) -> list[Graph]:
+    lines = pasted.lines_of(source)
+    log = Log(lines)
+    graphs = []
+    for records in log.passes:
+        backward = [record for record in records if record.is_backward]
+        seen_inputs: dict[tuple[str | None, Shape | None], set[Shape]] = {}
+        for record in records:
+            if shape := record.shape("input"):
+                seen_inputs.setdefault((record.class_name, record.shape("output")), set()).add(
+                    shape
+                )
+        for step, doubtful in split_steps(backward) if backward else ():
+            graphs.append(_chain(step[::-1], seen_inputs))
+            graphs[-1].caveats += [_MAYBE_STEPS] * doubtful
+    if not graphs:
+        raise DotgradError("no backward hook's record is here, such as `grad_input norm: 0.25`")
+    if len(graphs) > 1:
+        for number, graph in enumerate(graphs, 1):
+            graph.title = f"backward pass {number}"
+    if error := pasted.closing_error(lines[log.end :]):
+        graphs[-1].facts["error"] = error
+    pasted.note_skipped(source, log.used)
+    return graphs
+
+
+def _chain(
+    records: list[Record], seen_inputs: dict[tuple[str | None, Shape | None], set[Shape]]
+) -> Graph:
+    builder = GraphBuilder()
+    graph = builder.graph
+    names = [
+        record.name or f"{record.class_name or 'module'}_{number}"
+        for number, record in enumerate(records, 1)
+    ]
+    bodies = [_ops(record, name, graph) for record, name in zip(records, names, strict=True)]
+    misfits = [
+        _misfit(record, body[0], seen_inputs.get((record.class_name, record.shape("grad_output"))))
+        for record, body in zip(records, bodies, strict=True)
+    ]
+    previous = None
+    for record, name, body, misfit in zip(records, names, bodies, misfits, strict=True):
+        if misfit:
+            graph.facts["legacy_hook"] = f"{name} {misfit}"
+        legacy = bool(misfit) or (len(body) > 1 and any(misfits))
+        chain, aside = _with_gradients(record, name, body, legacy)
+        for node in chain:
+            index = builder.add(node)
+            if previous is not None:
+                builder.connect(previous, index, _GUESS)
+            previous = index
+        if aside:
+            builder.connect(builder.add(aside), index, _GUESS)
+    graph.outputs = [index]
+    graph.facts["records"] = " ".join(names)
+    graph.caveats.append(_CHAIN)
+    if not all(record.name for record in records):
+        graph.caveats.append(_NUMBERED)
+    if not any(misfits) and any("grad_input" in record.tensors for record in records):
+        graph.caveats.append(_KIND_UNKNOWN)
+    return builder.build()
+
+
+def _ops(record: Record, name: str, graph: Graph) -> list[Node]:
+    if record.class_name:
+        graph.classes[name] = record.class_name
+    printed = list(layers(record.module, name, graph.classes)) if record.module else []
+    return printed or [Node("op", record.class_name or "Module", module=name)]
+
+
+def _with_gradients(
+    record: Record, name: str, body: list[Node], legacy: bool
+) -> tuple[list[Node], Node | None]:
+    """The record's stretch of the chain, and a value that feeds its last op from the side."""
+    chain = list(body)
+    by_output, by_input = (record.tensors.get(key) for key in ("grad_output", "grad_input"))
+    if by_output and by_output != Gradient():
+        chain[-1] = chain[-1]._replace(shape=by_output.shape, grad=by_output)
+    if by_input is None or by_input == Gradient():
+        return chain, None
+    value = Node("value", shape=by_input.shape, module=name, attrs=(GRAD_INPUT,), grad=by_input)
+    if not legacy:
+        return [value, *chain], None
+    if len(chain) > 1 and ops.category(chain[-1].op or "") in ("activation", "pool"):
+        attrs = tuple(dict([*chain[-2].attrs, GRAD_INPUT]).items())
+        chain[-2] = chain[-2]._replace(shape=by_input.shape, grad=by_input, attrs=attrs)
+        return chain, None
+    return chain, value
+
+
+def _misfit(record: Record, first: Node, seen: set[Shape] | None) -> str | None:
+    """Why the record's `grad_input` cannot be the gradient by its module's input, if so."""
+    shape = record.shape("grad_input")
+    if not shape or None in shape:
+        return None
+    attrs = dict(first.attrs)
+    convolution = _CONVOLUTION.fullmatch(first.op or "")
+    if seen:
+        fits, takes = shape in seen, shape_text(min(seen, key=str))
+    elif first.op == "Linear" and "in_features" in attrs:
+        batched = len(record.shape("grad_output") or ()) > 1
+        fits = str(shape[-1]) == attrs["in_features"] and (len(shape) > 1 or not batched)
+        takes = f"{attrs['in_features']} features"
+    elif convolution and "args" in attrs:
+        channels, axis = attrs["args"].partition(",")[0], int(convolution[1]) + 1
+        fits, takes = len(shape) >= axis and str(shape[-axis]) == channels, f"{channels} channels"
+    else:
+        return None
+    return None if fits else f"takes {takes}, but its grad_input is {shape_text(shape)}"

@@ -1,0 +1,94 @@
+"""`print(model)`, or a printed list of layers, as a chain.
+
+A printout gives the order in which modules were assigned, and nothing of `forward`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail, Graph
+from dotgrad.readers import pasted
+from dotgrad.readers.modules.printout import Found, Printed, is_torch_layer, layers, modules_in
+from dotgrad.readers.source import Source
+
+_CHAIN = (
+    "the layers are chained in printed order, which is a guess: a printout shows no "
+    "skip connections, functional calls, reuse or parameters"
+)
+_CUT_SHORT = "the printout stops before its last `)`, so layers may be missing"
+_COMMA = re.compile(r",\s*")
+
+
+def recognises(source: Source) -> bool:
+    return "(" in source.text and next(_printouts(_text(source)), None) is not None
+
+
+def read(source: Source) -> list[Graph]:
+    text = _text(source)
+    printouts = list(_printouts(text))
+    graphs = [graph for graph in map(_chain, printouts) if graph.nodes]
+    if not graphs:
+        raise DotgradError("no printed layers are here, such as `(0): Linear(in_features=…)`")
+    used = sum(text.count("\n", found.start, found.end) + 1 for found in printouts)
+    pasted.note_skipped(source, used)
+    return graphs
+
+
+def _text(source: Source) -> str:
+    return "\n".join(line.text for line in pasted.lines_of(source))
+
+
+def _printouts(text: str) -> Iterator[Found]:
+    """Whole models, and lists of layers as a model with no class."""
+    for run in _runs(text):
+        modules = [found.module for found in run]
+        if len(run) == 1 and modules[0].children:
+            yield run[0]
+        elif (len(run) > 1 or _is_whole_text(run[0], text)) and any(map(_is_telling, modules)):
+            for index, module in enumerate(modules):
+                module.key = str(index)
+            whole = Printed("", children=modules, size=sum(module.size for module in modules))
+            cut = text.startswith(",", run[-1].end)
+            yield Found(whole, run[0].start, run[-1].end, run[-1].complete and not cut)
+
+
+def _is_telling(module: Printed) -> bool:
+    return bool(module.children) or is_torch_layer(module)
+
+
+def _is_whole_text(found: Found, text: str) -> bool:
+    return found.start <= 1 and found.end >= len(text) - 1
+
+
+def _runs(text: str) -> Iterator[list[Found]]:
+    """Modules with only a comma between them, or plain layers on lines of their own."""
+    run: list[Found] = []
+    for found in modules_in(text):
+        if run:
+            gap = text[run[-1].end : found.start]
+            plain = not (found.module.children or run[-1].module.children)
+            if not (_COMMA.fullmatch(gap) or (plain and gap == "\n")):
+                yield run
+                run = []
+        run.append(found)
+    if run:
+        yield run
+
+
+def _chain(found: Found) -> Graph:
+    builder = GraphBuilder()
+    graph = builder.graph
+    for node in layers(found.module, "", graph.classes):
+        index = builder.add(node)
+        if index:
+            builder.connect(index - 1, index, EdgeDetail(inferred=True))
+        graph.outputs = [index]
+    graph.title = found.module.class_name or None
+    if graph.title is None:
+        del graph.classes[""]
+    graph.caveats = [_CHAIN] if found.complete else [_CHAIN, _CUT_SHORT]
+    return builder.build(keep_order=True)

@@ -1,0 +1,118 @@
+"""Finds printed modules in text, on one line or many, and lists their layers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dotgrad import limits, ops
+from dotgrad.model.node import Node
+from dotgrad.readers.brackets import arguments
+from dotgrad.readers.pasted import portable
+
+_CLASS = r"(?P<class>[A-Z_]\w{0,200}) ?\("
+_KEY = r"\((?P<key>[^\s()]{1,200})\): "
+# `nn.Linear(…)` and `x = Linear(…)` are source code.
+_ROOT = re.compile(rf"(?<![\w.])(?<!= ){_CLASS}")
+_CHILD = re.compile(rf"\s*{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?(?P<class>\w{{1,200}}) ?\(")
+_OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\): )(?:[^()]|\([^()]*\))*\)){0,5000}")
+_OTHER_CHILD = re.compile(rf"{_KEY}")
+
+
+@dataclass(repr=False, eq=False)
+class Printed:
+    """A module. `(0-11): 12 x Block(…)` has the key `0-11` and 12 repeats."""
+
+    class_name: str
+    key: str = ""
+    repeats: int = 1
+    arguments: str = ""
+    children: list[Printed] = field(default_factory=list)
+    size: int = 1
+
+
+@dataclass
+class Found:
+    """An outermost module, where it stands in the text, and whether its last `)` is there."""
+
+    module: Printed
+    start: int
+    end: int
+    complete: bool
+
+
+def modules_in(text: str) -> Iterator[Found]:
+    position = 0
+    while root := _ROOT.search(text, position):
+        module = Printed(root["class"])
+        end, complete = _read_inside(module, text, root.end())
+        if complete or module.children:
+            yield Found(module, root.start(), end, complete)
+        position = end if complete or module.children else root.end()
+
+
+def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
+    unclosed = [root]
+    while unclosed:
+        module = unclosed[-1]
+        own = _OWN_TEXT.match(text, position)
+        assert own is not None
+        if text.startswith(")", own.end()):
+            position = own.end() + 1
+            unclosed.pop()
+            if unclosed:
+                unclosed[-1].size += module.size * module.repeats
+        elif child := _CHILD.match(text, own.end()):
+            position = child.end()
+            unclosed.append(Printed(child["class"], child["key"], int(child["repeats"] or 1)))
+            module.children.append(unclosed[-1])
+            limits.NESTING.enforce(len(unclosed))
+        elif other := _OTHER_CHILD.match(text, own.end()):
+            # An entry of a ParameterList. Its text is no argument either.
+            position = other.end()
+            module.arguments = module.arguments or " "
+            continue
+        else:
+            root.size = sum(module.size for module in unclosed)
+            return position, False
+        module.arguments = module.arguments or own[0] or " "
+    return position, True
+
+
+def is_torch_layer(module: Printed) -> bool:
+    name = module.class_name
+    return ops.category(name) != "other" or name in ("Sequential", "Identity")
+
+
+def layers(root: Printed, path: str, classes: dict[str, str]) -> Iterator[Node]:
+    """An op for each layer, in printed order. `classes` gains the class of each module."""
+    limits.NODES.enforce(root.size)
+    stack = [(root, path)]
+    while stack:
+        module, path = stack.pop()
+        classes[path] = module.class_name
+        if _computes(module):
+            attrs = arguments(portable(module.arguments), "args")
+            yield Node("op", module.class_name, module=path, attrs=tuple(attrs.items()))
+        for child in reversed(module.children):
+            stack += [(child, f"{path}.{key}" if path else key) for key in reversed(_keys(child))]
+            limits.NODES.enforce(len(stack) + len(classes))
+
+
+def _computes(module: Printed) -> bool:
+    """Whether the module does work of its own, beyond calling its children."""
+    name = module.class_name
+    if module.children:
+        return name == "MultiheadAttention" or (
+            bool(module.arguments.strip()) and is_torch_layer(module) and name != "Sequential"
+        )
+    return name not in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
+
+
+def _keys(module: Printed) -> list[str]:
+    limits.NODES.enforce(module.repeats)
+    first = module.key.partition("-")[0]
+    if module.repeats == 1 or not (first.isdecimal() and len(first) < 10):
+        return [module.key]
+    return [str(int(first) + offset) for offset in range(module.repeats)]

@@ -1,0 +1,203 @@
+"""TorchScript IR as torch has printed it since 2017, alone or inside a log.
+
+    %y : Tensor = prim::If(%flag)
+      block0():
+        %a : Tensor = aten::relu(%x)
+        -> (%a)
+      block1():
+        -> (%x)
+
+The `If` is printed first but can only be computed last. So an op waits until its blocks are read,
+follows their nodes in the graph, and takes what they yield as further inputs.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dotgrad import limits
+from dotgrad.errors import DotgradError
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail, Graph, Scope
+from dotgrad.model.node import Node
+from dotgrad.readers import pasted
+from dotgrad.readers.source import Source
+from dotgrad.readers.torchscript import syntax
+from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
+from dotgrad.wording import listed
+
+_COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
+_SUBGRAPH_CALL = re.compile(r"\w+::[A-Z]\w*_\d+|prim::fork_\d+|fusion_group_\d+")
+
+
+def recognises(source: Source) -> bool:
+    return "%" in source.text and any(
+        SURE_NODE.match(line.text) or ("graph(%" in line.text and HEADER.search(line.text))
+        for line in pasted.lines_of(source)
+    )
+
+
+def read(source: Source) -> list[Graph]:
+    lines = pasted.lines_of(source)
+    graphs: list[Graph] = []
+    assembly = None
+    used = end = 0
+    for statement in statements(lines):
+        used += statement.stop - statement.start
+        end = statement.stop
+        if statement.kind == "brace":
+            continue
+        if assembly is not None and statement.kind == "graph":
+            graphs.append(assembly.finish(complete=False))
+            assembly = None
+        assembly = assembly or _Assembly()
+        assembly.take(statement)
+        if statement.kind == "return":
+            graphs.append(assembly.finish(complete=True))
+            assembly = None
+    if assembly is not None:
+        graphs.append(assembly.finish(complete=False))
+    if not graphs:
+        raise DotgradError("no TorchScript graph is here, or it is cut short in its first lines")
+    if error := pasted.closing_error(lines[end:]):
+        graphs[-1].facts["error"] = error
+    pasted.note_skipped(source, used)
+    return graphs
+
+
+class _Value(NamedTuple):
+    node: int
+    result: int
+    type_text: str
+
+
+@dataclass
+class _Waiting:
+    """An op that may still get blocks."""
+
+    call: syntax.Call
+    inputs: list[tuple[_Value, str | None]]
+    nested: list[tuple[int, int]] = field(default_factory=list)
+    blocks: int = 0
+
+
+class _Assembly:
+    """One graph, statement by statement."""
+
+    def __init__(self) -> None:
+        self._builder = GraphBuilder()
+        self._values: dict[str, _Value] = {}
+        self._undefined: list[str] = []
+        self._owners: list[_Waiting] = []
+        self._waiting: _Waiting | None = None
+        self._stage: tuple[tuple[str, str], ...] = ()
+        self._edges_left = limits.EDGES.value
+
+    def take(self, statement: Statement) -> None:
+        if statement.kind == "block":
+            self._open_block(statement)
+        else:
+            self._place_waiting()
+        match statement.kind:
+            case "graph" | "block":
+                if statement.kind == "graph":
+                    self._builder.graph.title = statement.remark or None
+                for name, type_text in syntax.declared_values(syntax.parenthesised(statement.text)):
+                    self._declare(name, type_text)
+            case "node":
+                call = syntax.call(statement)
+                self._waiting = _Waiting(call, [(self._value(name), None) for name in call.inputs])
+            case "yield":
+                self._close_block(statement)
+            case "return":
+                self._return(statement)
+            case "stage":
+                self._stage = (("stage", statement.text.split()[2]),)
+
+    def finish(self, *, complete: bool) -> Graph:
+        self._place_waiting()
+        while self._owners:
+            self._waiting = self._owners.pop()
+            self._place_waiting()
+        graph = self._builder.build(keep_order=True)
+        if not complete:
+            graph.caveats.append("the text stops before the graph's `return`, so ops are missing")
+        if self._undefined:
+            graph.caveats.append(
+                f"lines are missing: nothing defines {listed(self._undefined)}, shown as inputs"
+            )
+        ops = dict.fromkeys(node.op for node in graph.nodes)
+        if calls := [op for op in ops if op and _SUBGRAPH_CALL.fullmatch(op)]:
+            graph.caveats.append(f"what runs inside {listed(calls)} is a separate graph")
+        return graph
+
+    def _open_block(self, statement: Statement) -> None:
+        if self._waiting is None:
+            raise DotgradError("this block follows no op; lines are missing", line=statement.line)
+        self._waiting.blocks += 1
+        self._owners.append(self._waiting)
+        self._waiting = None
+        limits.NESTING.enforce(len(self._owners), statement.line)
+
+    def _close_block(self, statement: Statement) -> None:
+        if not self._owners:
+            raise DotgradError("this `->` ends no block; lines are missing", line=statement.line)
+        owner = self._owners[-1]
+        label = f"block{owner.blocks - 1}"
+        owner.inputs += [(self._value(name), label) for name in syntax.used_values(statement.text)]
+        self._waiting = self._owners.pop()
+
+    def _return(self, statement: Statement) -> None:
+        if self._owners:
+            raise DotgradError(
+                "the graph returns inside a block; a `->` line is missing", line=statement.line
+            )
+        for name in syntax.used_values(syntax.parenthesised(statement.text)):
+            value = self._value(name)
+            output = syntax.typed(value.type_text)._replace(kind="output", name=_shown(name))
+            self._connect(value, self._add(output), None)
+
+    def _place_waiting(self) -> None:
+        if self._waiting is None:
+            return
+        waiting, self._waiting = self._waiting, None
+        node = waiting.call.node
+        index = self._add(node._replace(attrs=tuple(dict(node.attrs + self._stage).items())))
+        for value, label in waiting.inputs:
+            self._connect(value, index, label)
+        graph = self._builder.graph
+        graph.scopes.update((inner, Scope(index, branch)) for inner, branch in waiting.nested)
+        graph.classes.update(waiting.call.classes)
+        for result, (name, type_text) in enumerate(waiting.call.results):
+            self._values[name] = _Value(index, result, type_text)
+
+    def _value(self, name: str) -> _Value:
+        if name not in self._values:
+            self._undefined.append(f"%{name}")
+            self._declare(name, "")
+        return self._values[name]
+
+    def _declare(self, name: str, type_text: str) -> None:
+        node = syntax.typed(type_text)._replace(name=_shown(name))
+        if name.endswith((".weight", ".bias")):
+            node = node._replace(role="parameter")
+        self._values[name] = _Value(self._add(node), 0, type_text)
+
+    def _add(self, node: Node) -> int:
+        index = self._builder.add(node)
+        if self._owners:
+            self._owners[-1].nested.append((index, self._owners[-1].blocks - 1))
+        return index
+
+    def _connect(self, value: _Value, target: int, label: str | None) -> None:
+        self._edges_left -= 1
+        if self._edges_left < 0:
+            raise limits.EDGES.refusal()
+        self._builder.connect(value.node, target, EdgeDetail(label=label, result=value.result))
+
+
+def _shown(name: str) -> str | None:
+    """`%x.1` is `x` and `%7` has no name: the numbers shift with every edit of the model."""
+    return _COUNTER.sub("", name) or None
