@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import Graph
+from dotgrad.model.names import letters
 
 BlockKind = Literal["run", "parallel", "module", "scope", "section"]
 Params = Literal["inline", "module", "nodes"]
@@ -42,6 +43,11 @@ class Block:
     title: str | None = None
     template: int | None = None
     note: str | None = None
+
+    @property
+    def letter(self) -> str | None:
+        """What pictures call the template."""
+        return None if self.template is None else letters(self.template)
 
     def ops(self) -> list[int]:
         return [op for instance in self.instances for op in ops_in(instance.items)]
@@ -90,7 +96,8 @@ class Figure(Drawable):
         items: The top level. Every op is in it once, perhaps inside blocks; tensors are not.
         depth: How many levels of blocks are drawn; None for all.
         open: Globs for the names of instances that are drawn in place.
-        inferred_modules: Modules of ops that `group` took from the structure.
+        modules: The module that `group` gave each op that had none recorded.
+        inferred: The ops among those that have no parameter to name it.
         changes: From `diff`. Blocks that are only partly changed are drawn open.
         edge_changes: The same for edges, by (target, position in its inputs).
         remarks: A line of text for a node, such as what a changed op used to be.
@@ -103,7 +110,8 @@ class Figure(Drawable):
     open: tuple[str, ...] = ()
     params: Params = "inline"
     groups: list[Group] | None = None
-    inferred_modules: dict[int, str] = field(default_factory=dict)
+    modules: dict[int, str] = field(default_factory=dict)
+    inferred: set[int] = field(default_factory=set)
     changes: dict[int, Change] = field(default_factory=dict)
     edge_changes: dict[tuple[int, int], Change] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)

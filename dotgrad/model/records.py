@@ -117,6 +117,8 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
 
 def _node(record: Record) -> Node:
     known = {key: value for key, value in record.items() if value is not None}
+    if "inferred" in known:  # `group` added this module; the graph itself has none.
+        known.pop("module", None)
     fields = {key: _NODE_FIELDS[key](known[key]) for key in known if key in _NODE_FIELDS}
     return Node(_choice(Kind)(record["kind"]), **fields)
 

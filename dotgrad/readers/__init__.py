@@ -23,9 +23,12 @@ class Reader(Protocol):
 
 
 class Format(NamedTuple):
+    """`marker` is text that every such file holds. It spares other files the reader's import."""
+
     name: str
     module: str
     description: str
+    marker: str = ""
 
     def reader(self) -> Reader:
         return cast(Reader, import_module(f"{__name__}.{self.module}"))
@@ -34,8 +37,8 @@ class Format(NamedTuple):
 # The first that recognises a file reads it, so the least mistakable come first.
 FORMATS = (
     Format("json", "stored_json", "dotgrad's JSON"),
-    Format("pdf", "pdf", "a PDF that torchviz drew"),
-    Format("svg", "svg", "an SVG that Graphviz drew"),
+    Format("pdf", "pdf", "a PDF that torchviz drew", marker="%PDF"),
+    Format("svg", "svg", "an SVG that Graphviz drew", marker="<svg"),
     Format("dot", "dot", "DOT from torchviz, dotgrad or any other tool"),
     Format("torchscript", "torchscript", "TorchScript IR"),
     Format("hook-log", "hook_log", "what backward hooks printed"),
@@ -65,7 +68,7 @@ def _named(name: str) -> Format:
 
 def _detect(source: Source) -> Format:
     for candidate in FORMATS:
-        if candidate.reader().recognises(source):
+        if candidate.marker in source.text and candidate.reader().recognises(source):
             return candidate
     cause = "no graph was recognised" if source.text.strip() else "the input is empty"
     known = "".join(f"\n  {candidate.name:12} {candidate.description}" for candidate in FORMATS)

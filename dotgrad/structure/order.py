@@ -7,11 +7,16 @@ input, which is the trunk, and then the lighter branches.
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import NamedTuple
 
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
+from dotgrad.model.node import Node
 from dotgrad.structure.dominators import post_dominators
+
+# An op with more branches than this gathers a series of results; it closes no block.
+_MANY = 4
 
 
 class Line(NamedTuple):
@@ -19,10 +24,12 @@ class Line(NamedTuple):
     Attributes:
         ops: The nodes on the line, in order.
         joins: Pairs of nodes: a fork, and the op at which its branches meet again.
+        forks: The nodes that several ops consume.
     """
 
     ops: list[int]
     joins: list[tuple[int, int]]
+    forks: set[int]
 
 
 def linear_order(graph: Graph) -> list[int]:
@@ -32,18 +39,18 @@ def linear_order(graph: Graph) -> list[int]:
 
 def linearise(graph: Graph) -> Line:
     nodes = graph.nodes
-    on_line = [node.kind == "op" for node in nodes]
     if graph.scopes:
         # Nested programs state their own order, in which each block is unbroken.
-        return Line([node for node, is_op in enumerate(on_line) if is_op], [])
-    order = list(range(len(nodes)))
-    inputs = graph.inputs
-    if any(sources and max(sources) >= node for node, sources in enumerate(inputs)):
-        order = walk_order(graph)
-        inputs = _forward_inputs(graph, order)
-        on_line = [on_line[node] for node in order]
-    line, joins = _post_order(inputs, on_line, [nodes[node].op or "" for node in order])
-    return Line([order[at] for at in line], [(order[fork], order[join]) for fork, join in joins])
+        return Line([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
+    if not any(sources and max(sources) >= node for node, sources in enumerate(graph.inputs)):
+        return _post_order(graph.inputs, nodes)
+    order = walk_order(graph)
+    line = _post_order(_forward_inputs(graph, order), [nodes[node] for node in order])
+    return Line(
+        [order[at] for at in line.ops],
+        [(order[fork], order[join]) for fork, join in line.joins],
+        {order[fork] for fork in line.forks},
+    )
 
 
 def _forward_inputs(graph: Graph, order: list[int]) -> list[tuple[int, ...]]:
@@ -55,9 +62,8 @@ def _forward_inputs(graph: Graph, order: list[int]) -> list[tuple[int, ...]]:
     ]
 
 
-def _post_order(
-    inputs: list[tuple[int, ...]], on_line: list[bool], names: list[str]
-) -> tuple[list[int], list[tuple[int, int]]]:
+def _post_order(inputs: list[tuple[int, ...]], nodes: list[Node]) -> Line:
+    on_line = [node.kind == "op" for node in nodes]
     parent, forks = post_dominators(inputs)
     sink = len(inputs)
     weight = [*map(int, on_line), 0]
@@ -90,15 +96,17 @@ def _post_order(
         below = children[node]
         if node < sink:
             shared = [child for child in below if forks[child]]
-            if shared:
+            if 0 < len(shared) <= _MANY:
                 joins.append((max(shared, key=weight.__getitem__), node))
             if len(below) - len(shared) > 1:
                 own = [child for child in dict.fromkeys(inputs[node]) if not forks[child]]
-                own.sort(key=lambda child: (-weight[child], names[child]))
+                if len(own) > _MANY:  # Put like branches together, so that they fold.
+                    own.sort(key=lambda child: nodes[child].op or "")
+                own.sort(key=weight.__getitem__, reverse=True)
             else:
                 own = [child for child in below if not forks[child]]
             below = shared + own
         for child in reversed(below):
             end[child] = stop
             stop -= weight[child]
-    return line, joins
+    return Line(line, joins, set(compress(range(sink), forks)))

@@ -20,8 +20,8 @@ def write(result: Graph | Figure, style: Style) -> str:
     data["blocks"] = _block_records(result)
     if result.groups is not None:
         data["groups"] = [group._asdict() for group in result.groups]
-        for index, module in result.inferred_modules.items():
-            data["nodes"][index]["inferred_module"] = module
+        for index, module in result.modules.items():
+            data["nodes"][index] |= {"module": module, "inferred": index in result.inferred}
     return json_text(data)
 
 
@@ -41,7 +41,7 @@ def _block_records(figure: Figure) -> list[Record]:
     return [
         {
             "template": block.template,
-            "name": block.name or block.title,
+            "name": block.name or block.title or f"block {block.letter}",
             "kind": block.kind,
             "instances": [ops_in(instance.items) for instance in block.instances],
         }

@@ -18,7 +18,8 @@ _NAME = r'(?:[\w.]{1,200}|"[^"\n]{0,200}")'
 _REST_OF_HEADER = rf"\b\s{{0,200}}(?:{_NAME}\s{{0,200}})?\{{"
 # In the middle of a line, "graph {" is as likely to be prose or CSS.
 _HEADER = re.compile(
-    rf"(?:^[ \t]*(?P<bare>(?:strict\s)?graph)|\b(?P<directed>(?:strict\s)?digraph)){_REST_OF_HEADER}",
+    r"(?:^[ \t]*(?P<bare>(?:strict\s)?graph)|\b(?P<directed>(?:strict\s)?digraph))"
+    + _REST_OF_HEADER,
     re.IGNORECASE | re.MULTILINE,
 )
 _OPENING = re.compile(r"(?:strict\s+)?(?:digraph\b|graph\b(?=\s*(?:\S+\s*)?(?:\{|//|/\*)))", re.I)

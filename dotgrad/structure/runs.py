@@ -1,0 +1,231 @@
+"""Finds runs: blocks that repeat back to back, verified instance by instance.
+
+The longest repetition is not always the natural one. A network of stages `A A A B A A A B A A A
+A A` holds `(A A A B)` twice, but only by accident, so a run of few repeats gives way when the
+block inside it also runs elsewhere to another length.
+"""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from dotgrad.structure.modules import ModuleMap
+from dotgrad.structure.phase import best_start
+from dotgrad.structure.repetitions import Repetition, repetitions
+from dotgrad.structure.strip import Pattern, Sockets, Strip
+
+_FEW_REPEATS = 3
+_CLEAR_SAVING = 4
+# A small body reads better spelled out than with a box inside it.
+LEAST_INNER_SAVING = 3
+_FREE = re.compile(b"\0{2,}")
+
+
+class Run(NamedTuple):
+    """`repeats` instances of one pattern, side by side on the strip."""
+
+    start: int
+    period: int
+    repeats: int
+    pattern: Pattern
+    parallel: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.period * self.repeats
+
+    @property
+    def saving(self) -> int:
+        return _saving(self.period, self.repeats)
+
+
+def find_runs(strip: Strip, modules: ModuleMap) -> tuple[list[Run], dict[Pattern, int]]:
+    """The runs, and where each pattern's model instance starts. Only those hold inner runs."""
+    runs: list[Run] = []
+    models: dict[Pattern, int] = {}
+    bodies: set[str] = set()
+    regions = [(0, len(strip))]
+    for start, stop in regions:
+        for run in _Search(strip, modules, start, stop, bodies).runs():
+            runs.append(run)
+            if run.pattern not in models:
+                models[run.pattern] = run.start
+                regions.append((run.start, run.start + run.period))
+    return runs, models
+
+
+class _Search:
+    """The runs of one level: the whole strip, or one instance of a block."""
+
+    def __init__(
+        self, strip: Strip, modules: ModuleMap, start: int, stop: int, bodies: set[str]
+    ) -> None:
+        self.strip, self.modules, self.start, self.stop = strip, modules, start, stop
+        self.bodies = bodies
+        self.taken = bytearray(stop - start)
+        self.queue: list[tuple[int, int, int, Run, Repetition]] = []
+        self.proposed: dict[str, list[Run]] = {}
+        self.least_saving = 1 if stop - start == len(strip) else LEAST_INNER_SAVING
+
+    def runs(self) -> list[Run]:
+        chosen: list[Run] = []
+        searches = [(self.start, self.stop, self.stop - self.start)]
+        while searches:
+            found = [each for search in searches for each in repetitions(self.strip.text, *search)]
+            for repetition in sorted(found, key=lambda each: (each.start - each.stop, each)):
+                self.propose(repetition)
+            chosen += self.choose()
+            searches = [
+                (*gap, each.period - 1)
+                for each in found
+                if each.is_long and each.period > 1
+                for gap in self.gaps(each.start, each.stop)
+            ]
+        return chosen
+
+    def propose(self, repetition: Repetition) -> None:
+        first, stop, period = repetition
+        if _saving(period, (stop - first) // period) < self.least_saving:
+            return
+        start = best_start(self.strip, self.modules, repetition, self.bodies)
+        for run in () if start is None else self.verified(start, stop, period):
+            if self.is_worthwhile(run):
+                self.bodies.add(run.pattern.tokens)
+                self.proposed.setdefault(run.pattern.tokens, []).append(run)
+                heapq.heappush(self.queue, (-run.saving, period, run.start, run, repetition))
+
+    def is_worthwhile(self, run: Run) -> bool:
+        if run.saving >= _CLEAR_SAVING:
+            return True
+        strip = self.strip
+        is_detail = strip.uncut.holding(run.start, run.stop) != strip.uncut.whole
+        is_misaligned = strip.splits_a_layer(run.start) or strip.splits_a_layer(run.stop)
+        doubtful = run.parallel or (run.repeats == 2 and (is_detail or is_misaligned))
+        return run.saving >= self.least_saving and not doubtful
+
+    def verified(self, start: int, stop: int, period: int) -> Iterator[Run]:
+        """Split a repetition wherever an instance differs, inside or in how it is fed."""
+        strip = self.strip
+        run, link, sockets = None, None, Sockets([], [])
+        for at in range(start, stop - period + 1, period):
+            before = sockets
+            pattern, sockets = strip.pattern(at, at + period)
+            whole = self.modules.is_whole(at, at + period)
+            if run is not None and whole and pattern == run.pattern:
+                new_link = _link(before, sockets, at, period)
+                if run.repeats == 1 or new_link == link:
+                    link = new_link
+                    run = Run(run.start, period, run.repeats + 1, run.pattern, not any(link[0]))
+                    continue
+            if run is not None and strip.uncut.admits(run.start, run.stop):
+                yield run
+            run = Run(at, period, 1, pattern) if whole else None
+        if run is not None and strip.uncut.admits(run.start, run.stop):
+            yield run
+
+    def choose(self) -> Iterator[Run]:
+        lengths = sorted({len(body) for body in self.proposed} - {1})
+        while self.queue:
+            *_, run, repetition = heapq.heappop(self.queue)
+            if not self.is_free(run.start, run.stop):
+                first = max(repetition.start, run.start - run.period + 1)
+                for gap in self.gaps(first, min(repetition.stop, run.stop + run.period - 1)):
+                    self.propose(Repetition(*gap, run.period))
+            elif not self.is_accident(run, lengths):
+                self.take(run.start, run.stop)
+                yield self.extended(run)
+
+    def is_accident(self, run: Run, lengths: list[int]) -> bool:
+        if run.repeats > _FEW_REPEATS:
+            return False
+        strip, stop = self.strip, run.start + run.period
+        for length in lengths:
+            if length >= run.period:
+                break
+            at = run.start
+            while at + length <= stop:
+                body, first = strip.text[at : at + length], at
+                while body in self.proposed and strip.text.startswith(body, at, stop):
+                    at += length
+                if at == first:
+                    at += 1
+                elif 3 * (at - first) >= run.period and self.is_exposed(run, first, at):
+                    repeats = (at - first) // length
+                    if any(_is_rival(other, run, repeats) for other in self.proposed[body]):
+                        return True
+        return False
+
+    def is_exposed(self, run: Run, start: int, stop: int) -> bool:
+        """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""
+        units = self.strip.uncut.around(start), self.strip.uncut.around(stop)
+        return all(last - first > run.period for first, last in units)
+
+    def extended(self, run: Run) -> Run:
+        """Take in a last instance whose ops stand in another order, as no successor uses them."""
+        strip, start, stop = self.strip, run.stop, run.stop + run.period
+        if (
+            stop > self.stop
+            or strip.graph.scopes
+            or sorted(strip.text[start:stop]) != sorted(run.pattern.tokens)
+            or not (self.is_free(start, stop) and self.modules.is_whole(start, stop))
+            or not strip.uncut.admits(run.start, stop)
+        ):
+            return run
+        before = strip.ops[start:stop]
+        pairs = zip(_walk(strip, start - run.period, start), _walk(strip, start, stop), strict=True)
+        strip.rearrange(start, [at for _, at in sorted(pairs)])
+        tail = next(self.verified(start - 2 * run.period, stop, run.period), run)
+        if tail.stop == stop:
+            self.take(start, stop)
+            return run._replace(repeats=run.repeats + 1)
+        strip.rearrange(start, [strip.position[op] for op in before])
+        return run
+
+    def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        found = _FREE.finditer(self.taken, start - self.start, stop - self.start)
+        return [(gap.start() + self.start, gap.end() + self.start) for gap in found]
+
+    def is_free(self, start: int, stop: int) -> bool:
+        return self.taken.find(1, start - self.start, stop - self.start) < 0
+
+    def take(self, start: int, stop: int) -> None:
+        self.taken[start - self.start : stop - self.start] = b"\1" * (stop - start)
+
+
+def _saving(period: int, repeats: int) -> int:
+    """How many fewer boxes a picture has with the run folded."""
+    return period * (repeats - 1) - 1
+
+
+def _link(
+    before: Sockets, sockets: Sockets, start: int, period: int
+) -> tuple[list[Hashable], list[int]]:
+    """What an instance takes from the one before it, and by how much its bundles grew."""
+    previous = range(start - period, start)
+    taken: list[Hashable] = [at in previous and start - at for at in sockets.ports]
+    taken += [tuple(start - at for at in bundle if at in previous) for bundle in sockets.bundles]
+    pairs = zip(before.bundles, sockets.bundles, strict=True)
+    return taken, [len(new) - len(old) for old, new in pairs]
+
+
+def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
+    if run.start <= other.start and other.stop <= run.stop:
+        return (other.start - run.start) // run.period != (other.stop - 1 - run.start) // run.period
+    return other.repeats != repeats_inside
+
+
+def _walk(strip: Strip, start: int, stop: int) -> list[int]:
+    """A stretch's positions in an order that only its own wiring decides."""
+    inside = range(start, stop)
+    used = {source for at in inside for source in strip.sources(at)}
+    order: dict[int, None] = {}
+    stack = sorted(inside, key=lambda at: (at not in used, strip.text[at]))
+    while stack:
+        at = stack.pop()
+        if at in inside and at not in order:
+            order[at] = None
+            stack += strip.sources(at)
+    return list(order)

@@ -1,0 +1,88 @@
+"""Names for instances and runs, from the modules and parameters inside them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from dotgrad import ops
+from dotgrad.model.graph import Graph
+from dotgrad.model.names import common_modules, lineage, span_name
+from dotgrad.structure.modules import ModuleMap
+
+
+class Place(NamedTuple):
+    """Where some ops are in the model. `whole` means that they are all of that module."""
+
+    name: str | None = None
+    whole: bool = False
+
+
+class _Evidence:
+    """One source of module paths for ops."""
+
+    def __init__(self, paths: Mapping[int, str], widen: bool) -> None:
+        self.paths = paths
+        self._widen = widen
+        self._members = Counter(module for path in set(paths.values()) for module in lineage(path))
+        self._places: dict[tuple[str | None, ...], Place] = {}
+
+    def place(self, nodes: Iterable[int]) -> Place:
+        found = tuple(dict.fromkeys(map(self.paths.get, nodes)))
+        if found not in self._places:
+            self._places[found] = self._place([path for path in found if path is not None])
+        return self._places[found]
+
+    def _place(self, paths: list[str]) -> Place:
+        common = common_modules(paths)
+        filled = [module for module in common if self._members[module] == len(paths)]
+        if filled:
+            # A module with no other parameters cannot be told from the one around it.
+            return Place(filled[0] if self._widen and len(paths) > 1 else filled[-1], whole=True)
+        parts: dict[str, list[str]] = {}
+        for path in paths:
+            for child in lineage(path)[len(common) :][:1]:
+                parts.setdefault(child, []).append(path)
+        names = [
+            child if self._members[child] == len(inside) else common_modules(inside)[-1]
+            for child, inside in parts.items()
+        ]
+        return Place(span_name(names) if names else next(reversed(common), None))
+
+
+class Namer:
+    def __init__(self, graph: Graph, modules: ModuleMap) -> None:
+        self._graph = graph
+        recorded = {
+            index: node.module
+            for index, node in enumerate(graph.nodes)
+            if node.module is not None and node.kind == "op"
+        }
+        sources = (
+            _Evidence(recorded, widen=False),
+            _Evidence(modules.private, widen=True),
+            _Evidence(modules.shared, widen=True),
+        )
+        self._sources = [source for source in sources if source.paths]
+
+    def place(self, nodes: Sequence[int]) -> Place:
+        partial = Place()
+        for source in self._sources:
+            place = source.place(nodes)
+            if place.whole:
+                return place
+            if partial.name is None:
+                partial = place
+        return partial
+
+    def title(self, nodes: Sequence[int], places: list[Place]) -> str | None:
+        """The class that all instances have, or else the ops of a body that is short enough."""
+        classes = {place.whole and self._graph.classes.get(place.name or "") for place in places}
+        if len(classes) == 1 and (only := classes.pop()) and only != "Sequential":
+            return only
+        names = [self._graph.nodes[node].op or "" for node in nodes]
+        if "labels" in self._graph.facts:
+            return None
+        working = [name for name in names if ops.category(name) != "shape"] or names
+        return " → ".join(map(ops.label, working)) if len(working) <= 3 else None
