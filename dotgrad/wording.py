@@ -9,6 +9,9 @@ from collections.abc import Sequence
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
+_MARKDOWN = re.compile(r"[\\`*_\[\]|#~$@]|^[-+=]|:(?=//)")
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """
     >>> counted(1, "op"), counted(1200, "op"), counted(2, "leaf", "leaves")
@@ -76,3 +79,13 @@ def clipped(text: str, width: int) -> str:
         return text
     head = (width - 1) // 2
     return f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def markdown_text(text: str) -> str:
+    r"""One line that Markdown shows as it is.
+
+    >>> print(markdown_text("a *b* <c>"))
+    a \*b\* &lt;c&gt;
+    """
+    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,1 +1,1 @@
-"""What is visible of a figure. Writers draw views and know nothing else."""
+"""What is visible of a result. Writers draw views and know nothing else."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-ColorBy = Literal["op", "grad", "params", "saved"]
+if TYPE_CHECKING:
+    from dotgrad.view.parts import ColorBy
 
 
 class Style(NamedTuple):

@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import dotgrad
+from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.model.hierarchy import Params
+
+
+@click.command("collapse")
+@click.argument("source", metavar="IN", type=INPUT)
+@click.option(
+    "--depth",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Levels of block bodies to draw; 0 is the spine alone (default: all).",
+)
+@click.option(
+    "--open",
+    "globs",
+    multiple=True,
+    metavar="GLOB",
+    help="Draw these instances in place: by name ('layer3.*'), or by letter and index (B.2).",
+)
+@click.option(
+    "--params",
+    type=click.Choice(["inline", "module", "nodes"]),
+    default="inline",
+    help="Draw parameters inside their op (default), as a box for each module, or as nodes.",
+)
+@from_option
+@style_options()
+@output_options()
+def command(
+    source: str,
+    depth: int | None,
+    globs: tuple[str, ...],
+    params: Params,
+    input_format: str | None,
+    **output: Any,
+) -> None:
+    """Fold repeated blocks, and draw each distinct body once.
+
+    \b
+    Examples:
+      dotgrad collapse resnet.dot -o resnet.svg
+      dotgrad collapse resnet.dot --open 'layer3.*' -o layer3.png
+      dotgrad collapse resnet.dot -f text
+    """
+    graph = dotgrad.read(source, format=input_format)
+    figure = dotgrad.collapse(graph, depth=depth, open=globs, params=params)
+    deliver(figure, default="dot", inputs=[source], **output)

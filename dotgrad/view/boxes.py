@@ -1,0 +1,197 @@
+"""What each box says."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import get_args
+
+from dotgrad import ops
+from dotgrad.model.findings import Finding, Severity
+from dotgrad.model.hierarchy import Block, Change, Figure
+from dotgrad.model.node import Node
+from dotgrad.view.measures import measure, measure_text
+from dotgrad.view.parts import Box, ColorBy
+from dotgrad.wording import clipped, counted, listed, rounded, shape_text
+
+_OPERAND_PREPARATIONS = ("Transpose", "Expand", "Cast")
+_OPERANDS_LISTED = 3
+_TENSOR_TITLES = {"leaf": "leaf", "output": "output", "saved": "saved", "value": "tensor"}
+
+
+class BoxMaker:
+    """Names are shown relative to `within`, the module that the surrounding frame is."""
+
+    def __init__(self, figure: Figure, color_by: ColorBy) -> None:
+        self.figure, self.graph, self.color_by = figure, figure.graph, color_by
+        self.verbatim = "labels" in self.graph.facts
+        self._groups = {group.module: group for group in figure.groups or ()}
+        self._findings: dict[int, list[Finding]] = {}
+        for finding in figure.findings:
+            for node in finding.nodes:
+                self._findings.setdefault(node, []).append(finding)
+
+    def label(self, node: Node) -> str:
+        if node.op is None:
+            return node.name or _TENSOR_TITLES[node.kind]
+        return node.op if self.verbatim else ops.label(node.op)
+
+    def is_inline(self, index: int, used: bool = True) -> bool:
+        """Whether a node is written inside the box of its user: a parameter, or a constant."""
+        node = self.graph.nodes[index]
+        if self.figure.params == "nodes" or not used or self.verbatim:
+            return False
+        if node.op is None:
+            return node.kind == "leaf" and node.is_parameter
+        sources = self.graph.inputs[index]
+        if not sources:
+            return ops.is_constant(node.op)
+        return (
+            len(sources) == 1
+            and ops.label(node.op) in _OPERAND_PREPARATIONS
+            and self.graph.nodes[sources[0]].kind == "leaf"
+            and self.graph.nodes[sources[0]].is_parameter
+        )
+
+    def operands(self, op: int) -> list[int]:
+        """The nodes that are written inside an op's box."""
+        direct = [source for source in self.graph.inputs[op] if self.is_inline(source)]
+        return list(dict.fromkeys(chain(direct, *map(self.graph.inputs.__getitem__, direct))))
+
+    def op(self, box_id: str, index: int, within: str | None) -> Box:
+        node, operands = self.graph.nodes[index], self.operands(index)
+        inline = [self.graph.nodes[operand] for operand in operands]
+        leaves = [each for each in inline if each.op is None]
+        title, *details = self.label(node).split("\n")
+        facts = [_relative(node.module, within), node.name if not self.verbatim else None]
+        if self.verbatim:
+            facts = []
+        elif leaves:
+            weight = max(leaves, key=lambda leaf: len(leaf.shape or ()))
+            title = "Linear" if title == "MatMul" and len(weight.shape or ()) == 2 else title
+            if self.figure.params == "inline":
+                facts = [*self._parameter_facts(leaves, node.module, within)]
+        values = [dict(each.attrs).get("value", "None") for each in inline if _is_constant(each)]
+        facts.append(", ".join(clipped(value, 16) for value in values[:_OPERANDS_LISTED]))
+        details += filter(None, [" · ".join(filter(None, facts))])
+        if node.shape is not None:
+            details.append(f"→ {shape_text(node.shape)}")
+        tooltip = [node.op, node.name, node.module, node.source, *map(_tensor_line, leaves)]
+        tooltip += [f"{key} = {value}" for key, value in node.attrs]
+        box = Box(box_id, "op", title, details, "\n".join(filter(None, tooltip)))
+        box.category = "other" if self.verbatim else ops.category(node.op or "")
+        box.inferred = index in self.figure.inferred and bool(self.figure.modules[index])
+        return self._annotated(box, [index, *operands])
+
+    def tensor(self, box_id: str, index: int, within: str | None) -> Box:
+        node = self.graph.nodes[index]
+        title = _relative(node.name, within) or self.label(node)
+        facts = [None if node.shape is None else shape_text(node.shape), node.status]
+        details = list(filter(None, [" · ".join(filter(None, facts))]))
+        box = Box(box_id, "idle" if node.status else node.kind, title, details, _tensor_line(node))
+        return self._annotated(box, [index])
+
+    def parameters(self, box_id: str, leaves: list[int], within: str | None) -> Box:
+        """One box for the parameters of a module."""
+        nodes = [self.graph.nodes[leaf] for leaf in leaves]
+        title = _relative(nodes[0].owner, within) or "parameters"
+        tooltip = "\n".join(map(_tensor_line, nodes))
+        return self._annotated(Box(box_id, "leaf", title, [self.tally(leaves)], tooltip), leaves)
+
+    def idle(self, box_id: str, status: str, leaves: list[int]) -> Box:
+        """One box for parameters that take no part in the graph, for one reason."""
+        nodes = [self.graph.nodes[leaf] for leaf in leaves]
+        names = list(dict.fromkeys(node.owner or node.name or "?" for node in nodes))
+        details = [self.tally(leaves), listed(names, most=2)]
+        tooltip = "\n".join(map(_tensor_line, nodes))
+        return self._annotated(Box(box_id, "idle", status, details, tooltip), leaves)
+
+    def block(self, box_id: str, block: Block, nodes: list[int], within: str | None) -> Box:
+        """`nodes` are the block's ops and the parameters that they use."""
+        name = _relative(block.name, within)
+        repeats = f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
+        if block.template is None:
+            title, details = name or block.title or "", [self.contents(block, nodes)]
+            details = [block.title, *details] if name and block.title else details
+        else:
+            kind = f"block {block.letter}"
+            title = (block.title or name or f"Block {block.letter}") + repeats
+            count = self.graph.parameter_count(node for node in nodes if not self.is_op(node))
+            facts = [kind if block.title or name else None, count and f"{rounded(count)} params"]
+            facts.append("in parallel" if block.kind == "parallel" else None)
+            details = [name if block.title else None, " · ".join(filter(None, facts)), block.note]
+        box = Box(box_id, "block", title, list(filter(None, details)), block.name or title)
+        box.block = block
+        return self._annotated(box, nodes)
+
+    def contents(self, block: Block, nodes: Sequence[int]) -> str:
+        """How much a module or a section holds."""
+        inside = [node for node in nodes if self.is_op(node)]
+        guessed = len(self.figure.inferred.intersection(inside))
+        text = counted(len(inside), "op") + (f" ({guessed:,} inferred)" if guessed else "")
+        group = self._groups.get(block.name or "") if block.kind == "module" else None
+        return f"{text} · {self.tally(group.leaves)}" if group else text
+
+    def tally(self, leaves: Sequence[int]) -> str:
+        count = self.graph.parameter_count(leaves)
+        return counted(len(leaves), "tensor") + (f" · {counted(count, 'param')}" if count else "")
+
+    def is_op(self, index: int) -> bool:
+        return self.graph.nodes[index].kind == "op"
+
+    def change(self, nodes: Sequence[int]) -> Change | None:
+        """`added` or `removed` if all the ops are, and `changed` for any other difference."""
+        changes = self.figure.changes
+        if not changes or changes.keys().isdisjoint(nodes):
+            return None
+        states = {changes.get(node) for node in [n for n in nodes if self.is_op(n)] or nodes}
+        return states.pop() or "changed" if len(states) == 1 else "changed"
+
+    def _parameter_facts(
+        self, leaves: list[Node], module: str | None, within: str | None
+    ) -> list[str | None]:
+        """Such as `conv1` and `64×3×7×7 + bias`."""
+        owners = {leaf.owner for leaf in leaves}
+        roles = [(leaf.name or "").rpartition(".")[2] for leaf in leaves]
+        if len(owners) == 1 and set(roles) <= {"weight", "bias", ""}:
+            name = _relative(module or owners.pop(), within)
+        else:
+            name = listed([_relative(leaf.name, within) or "?" for leaf in leaves], most=1)
+        has_bias = "bias" in roles and len(leaves) == 2
+        shown = [
+            leaf for leaf, role in zip(leaves, roles, strict=True) if not has_bias or role != "bias"
+        ]
+        shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
+        text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
+        return [name, text + " + bias" * has_bias]
+
+    def _annotated(self, box: Box, nodes: list[int]) -> Box:
+        box.nodes = nodes
+        box.change = self.change(nodes)
+        box.measure = measure(self.graph, nodes, self.color_by)
+        shows_count = self.color_by == "params" and box.role in ("block", "idle")
+        if box.measure is not None and not shows_count:
+            box.details.append(measure_text(box.measure, self.color_by))
+        if self.figure.remarks and box.role != "block":
+            box.details += dict.fromkeys(filter(None, map(self.figure.remarks.get, nodes)))
+        if self._findings:
+            found = [finding for node in nodes for finding in self._findings.get(node, ())]
+            if found:
+                box.severity = max((each.severity for each in found), key=get_args(Severity).index)
+                box.details.append("! " + ", ".join(dict.fromkeys(each.rule for each in found)))
+        return box
+
+
+def _relative(name: str | None, within: str | None) -> str | None:
+    if name is None or not within:
+        return name
+    return None if name == within else name.removeprefix(f"{within}.")
+
+
+def _is_constant(node: Node) -> bool:
+    return node.op is not None and ops.is_constant(node.op)
+
+
+def _tensor_line(node: Node) -> str:
+    shape = None if node.shape is None else shape_text(node.shape)
+    return " ".join(filter(None, [node.name or node.kind, shape, node.dtype]))

@@ -1,0 +1,49 @@
+"""The words under a picture: what it holds, and what is left out or guessed."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from dotgrad import ops
+from dotgrad.model.graph import Graph
+from dotgrad.view.parts import View
+from dotgrad.wording import counted, listed
+
+
+def summary(graph: Graph) -> str:
+    kinds = graph.kind_counts()
+    if "labels" in graph.facts:
+        return f"{counted(len(graph.nodes), 'node')} · {counted(graph.edge_count(), 'edge')}"
+    parameters = [node for node in graph.nodes if node.kind != "op" and node.is_parameter]
+    parts = [counted(kinds["op"], "op")]
+    if elements := sum(node.elements for node in parameters):
+        parts.append(f"{counted(elements, 'parameter')} in {counted(len(parameters), 'tensor')}")
+    elif kinds["leaf"]:
+        parts.append(counted(kinds["leaf"], "leaf", "leaves"))
+    return " · ".join(parts)
+
+
+def omissions(graph: Graph, view: View) -> list[str]:
+    """What a folded picture does not show as a box of its own."""
+    notes = []
+    inlined = Counter(
+        ops.label(graph.nodes[op].op or "") for panel in view.panels for op in panel.inlined
+    )
+    if inlined:
+        kinds = listed([f"{count:,} {name}" for name, count in sorted(inlined.items())])
+        notes.append(f"Drawn inside the ops that use them: {kinds}.")
+    if saved := sum(link.kind == "saved" for link in graph.links):
+        notes.append(f"Not drawn: {counted(saved, 'saved tensor')}.")
+    return notes
+
+
+def guesses(view: View) -> list[str]:
+    notes = []
+    arrows = view.arrows()
+    if any(arrow.inferred for arrow in arrows):
+        notes.append("A dashed edge is inferred: the input did not state it.")
+    if any(arrow.kind != "data" for arrow in arrows):
+        notes.append("A dotted edge is not data flow: it marks a saved tensor or a view's base.")
+    if any(box.inferred for box in view.boxes()):
+        notes.append("A dashed op has no parameters; its module is inferred from the structure.")
+    return notes

@@ -1,0 +1,69 @@
+"""Decides which instances are drawn in place, and cuts runs around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
+from dotgrad.model.names import lineage, span_name
+
+
+class Globs:
+    """`--open` patterns. They match an instance's name, a module around it or inside it, or its
+    template's letter and its index in the run, as in `B.2`."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = patterns
+        self.unmatched = set(patterns)
+
+    def opens(self, block: Block, index: int) -> bool:
+        if not self.patterns:
+            return False
+        inner = blocks_in(block.instances[index].items)
+        candidates = [(each, at) for each in inner for at in range(len(each.instances))]
+        return sum(self._matches(*candidate) for candidate in [(block, index), *candidates]) > 0
+
+    def _matches(self, block: Block, index: int) -> bool:
+        name = block.instances[index].name or ""
+        names = [*lineage(name), block.name or "", block.letter or "", f"{block.letter}.{index}"]
+        matching = {
+            pattern
+            for pattern in self.patterns
+            if pattern.startswith(f"{name}.") or any(fnmatchcase(each, pattern) for each in names)
+        }
+        self.unmatched -= matching
+        return bool(matching)
+
+
+def split(block: Block, opens: Callable[[int], bool]) -> Iterator[Block | tuple[int, Instance]]:
+    """The block's open instances, by index, and shorter blocks for the closed ones between."""
+    for is_open, indexes in groupby(range(len(block.instances)), opens):
+        chosen = [(index, block.instances[index]) for index in indexes]
+        if is_open:
+            yield from chosen
+        elif len(chosen) == len(block.instances):
+            yield block
+        else:
+            names = [instance.name for _, instance in chosen if instance.name]
+            instances = [instance for _, instance in chosen]
+            yield replace(block, name=span_name(names) if names else None, instances=instances)
+
+
+def sectioned(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """`items`, gathered into nested sections until no level holds more than `most`."""
+    while len(items) > most:
+        pieces = -(-len(items) // most)
+        size = -(-len(items) // pieces)
+        sections: list[Item] = []
+        first = 1
+        for start in range(0, len(items), size):
+            piece = items[start : start + size]
+            last = first + len(ops_in(piece)) - 1
+            name = f"ops {first:,}–{last:,}"
+            sections.append(Block("section", name, [Instance(name, piece)]))
+            first = last + 1
+        items = sections
+    return items

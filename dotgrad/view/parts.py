@@ -1,0 +1,126 @@
+"""The parts of a view. They say what is shown; a writer decides how it looks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dotgrad.model.findings import Severity
+from dotgrad.model.hierarchy import Block, Change
+from dotgrad.model.records import Record
+from dotgrad.ops import Category
+
+Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"]
+ColorBy = Literal["op", "grad", "params", "saved"]
+
+
+class Range(NamedTuple):
+    """The least and greatest of a measure. Infinity stands for a gradient that is not finite."""
+
+    low: float
+    high: float
+
+
+@dataclass(eq=False, slots=True)
+class Box:
+    """
+    Attributes:
+        role: A `port` is where a body meets the outside; `idle` lists parameters with no edges.
+        nodes: All that the box stands for: its op first, then what is drawn inline.
+        inferred: The box's place in a module is a guess.
+        record: In a view of a whole graph, the facts that make the node read back.
+    """
+
+    id: str
+    role: Role
+    title: str
+    details: list[str] = field(default_factory=list)
+    tooltip: str = ""
+    nodes: Sequence[int] = ()
+    category: Category | None = None
+    block: Block | None = None
+    change: Change | None = None
+    severity: Severity | None = None
+    measure: Range | None = None
+    inferred: bool = False
+    record: Record | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Arrow:
+    """`count` edges between two boxes. `trunk` ones lie on the panel's longest path."""
+
+    source: Box
+    target: Box
+    kind: Literal["data", "saved", "view"] = "data"
+    count: int = 1
+    label: str | None = None
+    inferred: bool = False
+    change: Change | None = None
+    trunk: bool = False
+    record: Record | None = None
+
+    @property
+    def text(self) -> str:
+        return " ".join(filter(None, [self.label, f"×{self.count:,}" if self.count > 1 else None]))
+
+
+@dataclass(eq=False)
+class Frame:
+    """Boxes and inner frames, in forward order: a block that is drawn open."""
+
+    title: str = ""
+    subtitle: str = ""
+    contents: list[Box | Frame] = field(default_factory=list)
+
+    def boxes(self) -> Iterator[Box]:
+        stack: list[Box | Frame] = [self]
+        while stack:
+            part = stack.pop()
+            if isinstance(part, Box):
+                yield part
+            else:
+                stack += reversed(part.contents)
+
+
+@dataclass(eq=False)
+class Panel(Frame):
+    """A drawing of its own: the spine, or one body. No arrow leaves it.
+
+    Attributes:
+        path: The boxes along its longest path.
+        template: For a body, the template that it shows.
+        inlined: Ops that have no box, because they only prepare an operand.
+    """
+
+    arrows: list[Arrow] = field(default_factory=list)
+    path: list[Box] = field(default_factory=list)
+    template: int | None = None
+    inlined: set[int] = field(default_factory=set)
+
+
+@dataclass
+class View:
+    """
+    Attributes:
+        panels: The spine comes first.
+        notes: For the legend: what is left out or guessed.
+        scale: The range of the measure that colours the boxes, zero and infinity apart.
+        record: In a view of a whole graph, its graph-level facts; None in a mere picture.
+    """
+
+    panels: list[Panel]
+    title: str | None = None
+    summary: str = ""
+    notes: list[str] = field(default_factory=list)
+    color_by: ColorBy = "op"
+    scale: Range | None = None
+    directed: bool = True
+    record: Record | None = None
+
+    def boxes(self) -> list[Box]:
+        return [box for panel in self.panels for box in panel.boxes()]
+
+    def arrows(self) -> list[Arrow]:
+        return [arrow for panel in self.panels for arrow in panel.arrows]

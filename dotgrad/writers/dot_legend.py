@@ -1,0 +1,63 @@
+"""The legend of a picture, as the graph's label, so that it adds no nodes."""
+
+from __future__ import annotations
+
+from textwrap import wrap
+from typing import get_args
+
+from dotgrad.ops import Category
+from dotgrad.view.measures import value_text
+from dotgrad.view.parts import View
+from dotgrad.writers.dot_text import font, markup
+from dotgrad.writers.theme import Theme
+
+CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
+
+_FAMILIES = {"linear": "weights", "pool": "pool, reduce", "shape": "reshape"}
+_MEASURES = {"grad": "gradient RMS", "params": "parameters", "saved": "saved for backward"}
+_WIDTH = 84
+_MOST_NOTES = 12
+_SHADES = 5
+
+
+def legend(view: View, theme: Theme) -> str:
+    rows = []
+    if swatches := _swatches(view, theme):
+        cells = "".join(
+            f'<td bgcolor="{fill}" color="{line}" border="1" style="rounded">'
+            f"{font(f' {markup(text)} ', 9, theme.text)}</td>"
+            for text, fill, line in swatches
+        )
+        rows.append(f'<table border="0" cellspacing="3" cellpadding="2"><tr>{cells}</tr></table>')
+    notes = view.notes[:_MOST_NOTES]
+    if len(view.notes) > len(notes):
+        notes.append(f"{len(view.notes) - len(notes):,} more notes are in the text output.")
+    if view.scale is not None:
+        notes.insert(0, f"Colour is {_MEASURES[view.color_by]}, on a log scale.")
+    if view.title:
+        rows.append(font(f"<b>{markup(view.title, _WIDTH)}</b>", 11, theme.text))
+    rows.append(font(markup(view.summary, _WIDTH), 10, theme.text))
+    lines = [line for note in notes for line in wrap(note, _WIDTH, max_lines=4, placeholder=" …")]
+    rows += [font(markup(line, 2 * _WIDTH), 9, theme.faint) for line in lines]
+    body = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
+    gap = '<tr><td height="10"></td></tr>'
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{gap}{body}</table>>'
+
+
+def _swatches(view: View, theme: Theme) -> list[tuple[str, str, str]]:
+    boxes = view.boxes()
+    changes = {box.change for box in boxes} | {arrow.change for arrow in view.arrows()}
+    if any(changes):
+        used = [(change, sign) for change, sign in CHANGE_SIGNS.items() if change in changes]
+        return [(f"{sign} {change}", *theme.paints[change]) for change, sign in used]
+    if view.scale is not None:
+        low, high = view.scale
+        steps = (step / (_SHADES - 1) for step in range(_SHADES))
+        values = (low ** (1 - share) * high**share for share in steps)
+        shades = {value_text(each, view.color_by): theme.shade(each, view.scale) for each in values}
+        return [(text, fill, fill) for text, fill in shades.items()]
+    families = {box.category for box in boxes}
+    if families <= {None, "other"}:
+        return []
+    used_families = [family for family in get_args(Category) if family in families]
+    return [(_FAMILIES.get(family, family), *theme.paints[family]) for family in used_families]

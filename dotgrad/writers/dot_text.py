@@ -1,0 +1,34 @@
+"""Puts any text into DOT so that Graphviz shows it as it is."""
+
+from __future__ import annotations
+
+from dotgrad.wording import clipped, printable
+
+_LINE_WIDTH = 64
+_TOOLTIP_LENGTH = 1500
+# Graphviz cannot read a quoted string of more than about 16,000 characters.
+_PIECE = 8000
+_MARKUP = str.maketrans(
+    {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "\\": "\\\\", "]": "&#93;"}
+)
+_TOOLTIP = str.maketrans({"&": "&amp;", '"': "&quot;", "\\": "\u2216"})
+
+
+def markup(text: str, width: int = _LINE_WIDTH) -> str:
+    """One line of an HTML-like label. Graphviz rejects an empty one."""
+    return clipped(printable(text), width).translate(_MARKUP) or " "
+
+
+def font(inner: str, size: float, colour: str) -> str:
+    return f'<font point-size="{size:g}" color="{colour}">{inner}</font>'
+
+
+def tooltip(text: str) -> str:
+    """Graphviz versions differ in how often they unescape a tooltip, so it holds no backslash."""
+    lines = clipped(text, _TOOLTIP_LENGTH).split("\n")
+    return '"' + "&#10;".join(printable(line).translate(_TOOLTIP) for line in lines) + '"'
+
+
+def quoted(plain: str) -> str:
+    """A string that holds no quote or backslash, of any length."""
+    return " + ".join(f'"{plain[at : at + _PIECE]}"' for at in range(0, len(plain), _PIECE)) or '""'

@@ -1,0 +1,66 @@
+"""Runs Graphviz, always in a child process: layout holds the GIL, ignores Ctrl-C, and can crash."""
+
+from __future__ import annotations
+
+import marshal
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from dotgrad import limits
+from dotgrad.errors import DotgradError
+from dotgrad.wording import clipped
+
+_CANNOT_LOAD = 3
+# The child takes this process's module path, but never looks in the working folder.
+_CHILD = f"""
+import marshal, sys
+sys.path[:], format, texts = marshal.load(sys.stdin.buffer)
+try:
+    import pygraphviz
+except (ImportError, OSError) as error:
+    print(error, file=sys.stderr)
+    sys.exit({_CANNOT_LOAD})
+drawn = [pygraphviz.AGraph(string=text).draw(format=format, prog="dot") for text in texts]
+marshal.dump(drawn, sys.stdout.buffer)
+"""
+
+
+def lay_out(texts: Sequence[str], format: str) -> list[bytes]:
+    """Draw each DOT text, with the Graphviz inside pygraphviz or else with `dot` from PATH."""
+    request = marshal.dumps((list(filter(None, sys.path)), format, list(texts)))
+    child = _run([sys.executable, "-c", _CHILD], request)
+    if child.returncode != _CANNOT_LOAD:
+        drawn: list[bytes] = marshal.loads(_output(child))
+        return drawn
+    program = shutil.which("dot")
+    if program is None:
+        raise DotgradError(
+            f"pictures need Graphviz, and pygraphviz did not load ({_last_words(child)}). Install "
+            "Graphviz (`apt install graphviz`, `brew install graphviz`), or write DOT, JSON or text"
+        )
+    return [_output(_run([program, f"-T{format}"], text.encode())) for text in texts]
+
+
+def _run(command: list[str], request: bytes) -> subprocess.CompletedProcess[bytes]:
+    limit = limits.LAYOUT_SECONDS
+    try:
+        return subprocess.run(command, input=request, capture_output=True, timeout=limit.value)
+    except subprocess.TimeoutExpired:
+        raise DotgradError(
+            f"{limit.refusal()}, or draw less with `dotgrad collapse --depth 0`"
+        ) from None
+
+
+def _output(child: subprocess.CompletedProcess[bytes]) -> bytes:
+    if child.returncode != 0 or not child.stdout:
+        cause = _last_words(child) or f"exit code {child.returncode}"
+        raise DotgradError(
+            f"Graphviz failed ({cause}); draw less with `dotgrad collapse --depth 0`, or write DOT"
+        )
+    return child.stdout
+
+
+def _last_words(child: subprocess.CompletedProcess[bytes]) -> str:
+    return clipped(child.stderr.decode(errors="replace").strip().rpartition("\n")[2], 200)

@@ -1,0 +1,85 @@
+"""Markdown with a Mermaid flowchart, which GitHub draws."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import count
+
+from dotgrad.model.drawable import Drawable
+from dotgrad.progress import log
+from dotgrad.view.build import view_of
+from dotgrad.view.parts import Arrow, Box, Frame, View
+from dotgrad.wording import clipped, markdown_text, printable
+from dotgrad.writers.dot_legend import CHANGE_SIGNS
+from dotgrad.writers.style import Style
+from dotgrad.writers.theme import THEMES, paint_key
+
+_MERMAID_MOST_EDGES = 500
+_SPECIAL = re.compile(r"[^\w .,()×→·–…+/?-]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=\d)\.(?= )")
+_BRACKETS = {"op": ("(", ")"), "block": ("[[", "]]"), "port": ("([", "])")}
+
+
+def write(result: Drawable, style: Style) -> str:
+    view = view_of(result, style.color_by)
+    if len(view.arrows()) > _MERMAID_MOST_EDGES:
+        log.warning(f"Mermaid draws at most {_MERMAID_MOST_EDGES} edges; try `collapse --depth 0`")
+    words = [*filter(None, [view.title]), view.summary, *view.notes]
+    lines = ["```mermaid", *_flowchart(view, style), "```", ""]
+    return "\n".join(lines) + "\n" + "\n\n".join(map(markdown_text, words)) + "\n"
+
+
+def _flowchart(view: View, style: Style) -> Iterator[str]:
+    theme, numbers = THEMES[style.theme], count()
+    yield f"flowchart {style.rankdir}"
+    for panel in view.panels:
+        yield from _frame(panel, "  ", numbers, style)
+        yield from (_arrow(arrow, view.directed) for arrow in panel.arrows)
+    boxes = view.boxes()
+    by_change = any(box.change for box in boxes)
+    painted: dict[tuple[str, str], list[str]] = {}
+    for box in boxes:
+        fill, line = theme.paints[paint_key(box, by_change, view)]
+        if box.measure is not None and view.scale is not None:
+            fill = theme.shade(box.measure.high, view.scale)
+        painted.setdefault((fill, line), []).append(_id(box))
+    for number, ((fill, line), ids) in enumerate(painted.items()):
+        yield f"  classDef paint{number} fill:{fill},stroke:{line},color:{theme.text}"
+        yield f"  class {','.join(ids)} paint{number}"
+
+
+def _frame(frame: Frame, indent: str, numbers: Iterator[int], style: Style) -> Iterator[str]:
+    inner = indent + "  " * bool(frame.title)
+    if frame.title:
+        name, theme = f"frame{next(numbers)}", THEMES[style.theme]
+        heading = " · ".join(filter(None, [frame.title, frame.subtitle]))
+        yield f'{indent}subgraph {name} ["{_text(heading)}"]'
+        yield f"{inner}direction {style.rankdir}"
+        yield f"{inner}style {name} fill:{theme.panel},stroke:{theme.rule},color:{theme.text}"
+    for part in frame.contents:
+        if isinstance(part, Frame):
+            yield from _frame(part, inner, numbers, style)
+        else:
+            title = f"{CHANGE_SIGNS[part.change]} {part.title}" if part.change else part.title
+            opening, closing = _BRACKETS.get(part.role, ("[", "]"))
+            label = "<br>".join(map(_text, [title, *part.details]))
+            yield f'{inner}{_id(part)}{opening}"{label}"{closing}'
+    if frame.title:
+        yield f"{indent}end"
+
+
+def _arrow(arrow: Arrow, directed: bool) -> str:
+    solid = arrow.kind == "data" and not arrow.inferred
+    line = ("-->" if solid else "-.->") if directed else ("---" if solid else "-.-")
+    text = " ".join(filter(None, [arrow.change and CHANGE_SIGNS[arrow.change], arrow.text]))
+    label = f'|"{_text(text)}"|' if text else ""
+    return f"  {_id(arrow.source)} {line}{label} {_id(arrow.target)}"
+
+
+def _id(box: Box) -> str:
+    return f"n{box.id.removeprefix('n')}"
+
+
+def _text(text: str) -> str:
+    """Mermaid reads labels as Markdown and HTML, so all punctuation but the dullest is a code."""
+    return _SPECIAL.sub(lambda mark: f"#{ord(mark[0])};", clipped(printable(text), 80)) or " "
