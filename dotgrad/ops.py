@@ -45,7 +45,7 @@ _LABELS = _inverted(
         "Attention": "ScaledDotProductAttention ScaledDotProductFlashAttention "
         "ScaledDotProductFlashAttentionForCpu ScaledDotProductEfficientAttention "
         "ScaledDotProductCudnnAttention ScaledDotProductFusedAttentionOverrideable "
-        "ScaledDotProductAttentionMathForMps FlashAttention EfficientAttention",
+        "ScaledDotProductAttentionMathForMps FlashAttention EfficientAttention CudnnAttention",
         "RNN": "CudnnRnn MkldnnRnnLayer MiopenRnn LstmMps",
         "LSTMCell": "ThnnFusedLstmCell",
         "GRUCell": "ThnnFusedGruCell",
@@ -58,7 +58,7 @@ _LABELS = _inverted(
         "Softmax": "Softmax SafeSoftmax",
         "MaxPool": "MaxPool MaxPoolWithIndices MkldnnMaxPool",
         "AvgPool": "AvgPool MkldnnAvgPool AveragePool",
-        "AdaptiveAvgPool": "AdaptiveAvgPool",
+        "AdaptiveAvgPool": "AdaptiveAvgPool MkldnnAdaptiveAvgPool",
         "AdaptiveMaxPool": "AdaptiveMaxPool",
         "Upsample": "Upsample UpsampleBilinear UpsampleNearest UpsampleBicubic UpsampleLinear "
         "UpsampleTrilinear",
@@ -68,11 +68,14 @@ _LABELS = _inverted(
         "Mul": "Mul ThMul",
         "Div": "Div ThDiv",
         "View": "View UnsafeView",
-        "Reshape": "Reshape ReshapeAlias",
+        "Reshape": "Reshape ReshapeAlias MkldnnReshape",
         "Split": "Split UnsafeSplit SplitWithSizes UnsafeSplitWithSizes",
         "Transpose": "T Transpose",
         "Cat": "Cat Concat Concatenate",
         "Cast": "ToCopy",
+        "GridSampler": "GridSampler CudnnGridSampler",
+        "AffineGrid": "AffineGridGenerator CudnnAffineGridGenerator",
+        "CTCLoss": "CtcLoss CudnnCtcLoss MiopenCtcLoss",
         "NLLLoss": "NllLoss",
         "MSELoss": "MseLoss",
     }
@@ -99,7 +102,7 @@ _FAMILIES = _inverted(
 # Their overload 1 only tells in-place from out-of-place, or a scalar operand from a tensor.
 _SECOND_OVERLOAD_IS_ALIKE = re.compile(
     "Add|Sub|Rsub|Mul|Div|Conv|BatchNorm|ReLU|LeakyReLU|ELU|Celu|Hardtanh|Clamp(Min|Max)?"
-    "|MaskedFill|Upsample|Transpose|Unsqueeze"
+    "|MaskedFill|Upsample|Transpose|Unsqueeze|CTCLoss"
 )
 
 _CATEGORIES = _inverted(

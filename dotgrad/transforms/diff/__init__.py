@@ -56,9 +56,8 @@ def diff(
     old, new = Places(first), Places(second)
     details, dormant = Details(edits, old, new), Dormant(edits)
     changes = unrelated(edits) or [
-        *structural_changes(edits, old, new),
+        *details.with_shapes(structural_changes(edits, old, new)),
         *dormant.describe(old, new),
-        *details.shapes(),
         *details.attributes(),
         *details.names(),
     ]

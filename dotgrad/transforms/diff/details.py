@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from statistics import median
 
+from dotgrad import ops
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.node import Gradient, Shape
@@ -14,10 +15,12 @@ from dotgrad.structure.groups import Groups
 from dotgrad.transforms.diff.drafts import Draft, Lines, merged
 from dotgrad.transforms.diff.edits import Edits
 from dotgrad.transforms.diff.facts import attribute_changes
-from dotgrad.transforms.diff.names import summarised
+from dotgrad.transforms.diff.names import changed_part, summarised
 from dotgrad.transforms.diff.places import Places
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
+# More separate changes of size than this have one cause, such as a wider model.
+_MOST_SHAPE_CHANGES = 3
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
 _NOISE = 1e-5
@@ -40,7 +43,7 @@ class Details:
     def _both_lines(self, pair: Pair) -> Lines:
         return [("-", self.old.line(pair[0])), ("+", self.new.line(pair[1]))]
 
-    def shapes(self) -> Iterator[Difference]:
+    def _shapes(self) -> Iterator[Difference]:
         """One sentence for all the nodes that share a change of size, such as 1000 → 100."""
         groups = Groups()
         sizes = {
@@ -55,12 +58,54 @@ class Details:
         found: dict[Hashable, list[Pair]] = {}
         for pair, changes in sizes.items():
             found.setdefault(groups.find(changes[0]), []).append(pair)
+        if len(found) > _MOST_SHAPE_CHANGES:
+            found = {None: list(sizes)}
         for pairs in found.values():
             pairs.sort(key=lambda pair: self.after[pair[1]].kind == "op")
             changes = list(dict.fromkeys(change for pair in pairs for change in sizes[pair]))
             where, subject = self._reshaped([b for _, b in pairs])
             text = f"{subject} changed shape: {listed(changes)}"
             yield self._difference("shape", where, text, pairs, self._both_lines)
+
+    def with_shapes(self, structural: list[Difference]) -> list[Difference]:
+        """Adds the changes of shape. Behind a changed concatenation they are its consequence."""
+        changes = list(structural)
+        causes = {
+            op: index
+            for index, change in enumerate(structural)
+            if self._touches_concat(change)
+            for op in change.after
+        }
+        for shape in self._shapes():
+            cause = next((causes[op] for op in self._upstream(shape.after) if op in causes), None)
+            if cause is None:
+                changes.append(shape)
+                continue
+            change = changes[cause]
+            changes[cause] = change._replace(
+                text=f"{change.text}; so {shape.text}",
+                before=change.before + shape.before,
+                after=change.after + shape.after,
+            )
+        return changes
+
+    def _touches_concat(self, change: Difference) -> bool:
+        nodes = [*[self.before[a] for a in change.before], *[self.after[b] for b in change.after]]
+        return change.kind in ("added", "removed") and any(ops.is_concat(n.op or "") for n in nodes)
+
+    def _upstream(self, nodes: Sequence[int]) -> Iterator[int]:
+        """The first op that has the new shapes, and the few steps before it."""
+        side = self.edits.second
+        node = min(
+            side.consumers[x][0] if side.nodes[x].kind == "leaf" and side.consumers[x] else x
+            for x in nodes
+        )
+        for _ in range(4):
+            yield node
+            if side.is_prepared_weight(node) and side.consumers[node]:
+                node = side.consumers[node][0]
+            else:
+                node = next((x for x in side.inputs[node] if not side.is_prepared_weight(x)), node)
 
     def _reshaped(self, nodes: list[int]) -> tuple[str, str]:
         """The place of nodes that changed shape, and all of them as the subject of a sentence."""
@@ -96,7 +141,7 @@ class Details:
                 retyped.setdefault(texts.pop(0), []).append((a, b))
             if texts:
                 what = f"{self.new.label(b)} {', '.join(texts)}"
-                drafts.append(Draft("attribute", what, self.new.of([b]), [a], [b], []))
+                drafts.append(Draft("attribute", what, self.new.at(b), [a], [b], []))
         found = merged(drafts)
         for what, pairs in retyped.items():
             place = self.new.of([pairs[0][1]])
@@ -108,7 +153,7 @@ class Details:
         """One sentence for all the names in which the same part changed."""
         groups: dict[tuple[str, str], list[Pair]] = {}
         for a, b in self.edits.renamed:
-            part = _changed_part(self.before[a].name or "", self.after[b].name or "")
+            part = changed_part(self.before[a].name or "", self.after[b].name or "")
             groups.setdefault(part, []).append((a, b))
         if len(groups) > 4:
             groups = {("", ""): self.edits.renamed}
@@ -119,11 +164,13 @@ class Details:
             where = summarised(self.new.covering(b for _, b in pairs + back)[0])
             tensors = counted(len(pairs + back), "tensor")
             if back:
-                text = f"{was} and {now} trade places in {where} ({tensors})"
+                text = f"{was} and {now} trade places: {where} ({tensors})"
             elif was and now:
                 text = f"{was} renamed to {now} ({tensors})"
             elif was or now:
-                text = f"names {'lose' if was else 'gain'} the part {was or now} ({tensors})"
+                a, b = pairs[0]
+                example = f"{self.old.label(a)} → {self.new.label(b)}"
+                text = f"names {'lose' if was else 'gain'} a part in {where}: {example} ({tensors})"
             else:
                 text = f"{tensors} renamed in {where}"
             yield self._difference("renamed", where, text, pairs + back, self._both_lines)
@@ -180,18 +227,6 @@ def _resized(old: Shape, new: Shape) -> list[str]:
         return [f"{shape_text(old)} → {shape_text(new)}"]
     pairs = zip(old, new, strict=True)
     return [f"{was} → {now}" for was, now in pairs if was != now and None not in (was, now)]
-
-
-def _changed_part(old: str, new: str) -> tuple[str, str]:
-    """
-    >>> _changed_part("net.attn.q.weight", "net.attention.q.weight")
-    ('attn', 'attention')
-    """
-    was, now = old.split("."), new.split(".")
-    for end in (0, -1):
-        while was and now and was[end] == now[end]:
-            del was[end], now[end]
-    return ".".join(was), ".".join(now)
 
 
 def _size(gradient: Gradient | None) -> float:

@@ -14,12 +14,13 @@ from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.structure.groups import Groups
 from dotgrad.transforms.diff.facts import attribute_changes, renamed_among, shapes_differ
 from dotgrad.transforms.diff.matching import Matching
+from dotgrad.transforms.diff.names import changed_part, without_indices
 from dotgrad.transforms.diff.repair import disagreements
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.spellings import same_computation
 
-# What one more place of change costs, in edited nodes, when matchings compete.
-_SITE_COST = 8
+# What one more sentence costs, in edited nodes, when matchings compete.
+_SENTENCE_COST = 8
 
 
 @dataclass
@@ -60,10 +61,7 @@ class Edits:
         self._compare_wiring()
         self._compare_spellings()
         tensors = [(a, self.forward[a]) for a in first.tensors if self.forward[a] >= 0]
-        resized = any(first.nodes[a].kind == "leaf" for a in self.removed) or any(
-            second.nodes[b].kind == "leaf" for b in self.added
-        )
-        self.renamed, self.renumbered = renamed_among(first, second, tensors, resized)
+        self.renamed, self.renumbered = renamed_among(first, second, tensors)
         if "names" in ignore:
             self.renamed, self.renumbered = [], []
 
@@ -154,24 +152,43 @@ class Edits:
             return ours != theirs and bool(self.first.graph.scopes and self.second.graph.scopes)
         return (self.forward[ours.owner], ours.branch) != theirs
 
-    @property
+    @cached_property
     def size(self) -> float:
         """How much there is to explain."""
         old, new = self.first.nodes, self.second.nodes
         resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
-        sentences = len(self.sites) + min(len(resizes), 3) + bool(self.renamed) + bool(self.altered)
+        relabelled = self.renamed + [
+            (a, b)
+            for a, b in self.renumbered
+            if without_indices(old[a].name) != without_indices(new[b].name)
+        ]
+        kinds = {(bool(site.removed and site.added), *self._signature(site)) for site in self.sites}
+        sentences = sum(1 + mixed for mixed, *_ in kinds)
+        renames = {changed_part(old[a].name or "", new[b].name or "") for a, b in relabelled}
+        sentences += min(len(resizes), 3) + min(len(renames), 3) + bool(self.altered)
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
-        lesser = (self.rewired, self.reshaped, self.renamed, self.altered)
-        return _SITE_COST * sentences + nodes + sum(map(len, lesser)) / 3 + bool(self.renumbered)
+        exchanges = [self.exchanged(a, b) for a, b in self.rewired]
+        values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
+        lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
+        rest = len(self.sites) + lesser / 3 + bool(self.renumbered) / 10
+        return _SENTENCE_COST * sentences + nodes + rest
+
+    def _signature(self, site: Site) -> list[frozenset[str]]:
+        """Equal for sites that one sentence can tell of."""
+        old = [*site.removed, *[a for a, _ in site.replaced]]
+        new = [*site.added, *[b for _, b in site.replaced]]
+        if not old and not new:
+            new = [b for _, b in site.rewired]
+        sides = (self.first, old), (self.second, new)
+        return [frozenset(map(side.tokens.__getitem__, nodes)) for side, nodes in sides]
 
     @property
     def is_plainly_least(self) -> bool:
         """Whether no other matching is worth a look: nothing differs, or just one op does."""
-        ops_edited = len(self.removed) + len(self.added) + len(self.replaced)
-        lesser = self.reshaped or self.renamed or self.altered
-        return not (self.sites or lesser) or (
-            ops_edited == 1 and not lesser and self.size < 2 * _SITE_COST
-        )
+        if self.reshaped or self.renamed or self.altered:
+            return False
+        nodes = len(self.removed) + len(self.added) + len(self.replaced)
+        return not self.sites or (nodes == 1 and self.size < _SENTENCE_COST + 3)
 
     @cached_property
     def sites(self) -> list[Site]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from functools import lru_cache
 
 from dotgrad import ops
@@ -72,18 +73,24 @@ def _same_value(ours: str, theirs: str) -> bool:
         return False
 
 
-def renamed_among(
-    first: Side, second: Side, tensors: list[Pair], resized: bool
-) -> tuple[list[Pair], list[Pair]]:
+def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[Pair], list[Pair]]:
     """The tensors that have another name, and those that merely have another number.
 
     A new number is no change while the order holds: `layers.3` and `layers.4` may become 4 and
-    5, but not 4 and 3. `fc2` may become `fc3` only if the model was `resized`.
+    5, but not 4 and 3. `fc2` may become `fc3` only if an `fc` came or went.
     """
     named = [(first.nodes[a].name, second.nodes[b].name, (a, b)) for a, b in tensors]
     if all(old == new or not old or not new for old, new, _ in named):
         return [], []
-    skeleton = without_digits if resized else without_indices
+    counts = [
+        Counter(without_digits(side.nodes[x].name or "") for x in side.tensors if side.present[x])
+        for side in (first, second)
+    ]
+
+    def skeleton(name: str) -> str:
+        bare = without_digits(name)
+        return without_indices(name) if counts[0][bare] == counts[1][bare] else bare
+
     renamed, renumbered = [], []
     kin: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
     for old, new, pair in named:

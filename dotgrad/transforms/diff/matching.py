@@ -45,11 +45,23 @@ def proposals(first: Side, second: Side) -> Iterator[Matching]:
     yield _aligned(first, first.ops, second, second.ops, None)
     clues: list[Clue | None] = [None]
     if len(first.nodes) + len(second.nodes) < _LARGE:
-        clues += [lambda leaf: leaf.shape]
+        clues += [_shape]
         if _has_names(first) and _has_names(second):
-            clues += [lambda leaf: (without_indices(leaf.name), leaf.shape), lambda leaf: leaf.name]
+            clues += [_role, _name]
     for clue in clues:
         yield _aligned(first, first.line, second, second.line, clue)
+
+
+def _shape(leaf: Node) -> Hashable:
+    return leaf.shape
+
+
+def _role(leaf: Node) -> Hashable:
+    return without_indices(leaf.name), leaf.shape
+
+
+def _name(leaf: Node) -> Hashable:
+    return leaf.name
 
 
 def _has_names(side: Side) -> bool:
@@ -76,7 +88,7 @@ def _aligned(
     line = [*line, UNPAIRED]
     for op, partner in zip(other_line, other_partners, strict=True):
         backward[op] = line[partner]
-    repair = Repair(first, second, inverted(backward, len(first.nodes)), backward)
+    repair = Repair(first, second, backward, trusts_names=clue is _name)
     return Matching(repair.forward, repair.backward, repair.run() and exact)
 
 

@@ -57,6 +57,18 @@ def lineage(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
 
 
+def changed_part(old: str, new: str) -> tuple[str, str]:
+    """
+    >>> changed_part("net.attn.q.weight", "net.attention.q.weight")
+    ('attn', 'attention')
+    """
+    was, now = old.split("."), new.split(".")
+    for end in (0, -1):
+        while was and now and was[end] == now[end]:
+            del was[end], now[end]
+    return ".".join(was), ".".join(now)
+
+
 def summarised(names: Iterable[str]) -> str:
     """A short list that stands for all the names.
 
@@ -68,7 +80,21 @@ def summarised(names: Iterable[str]) -> str:
     families: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         families.setdefault(without_digits(name), []).append(name)
-    return listed([text for members in families.values() for text in _patterns(members)])
+    siblings: dict[str, list[str]] = {}
+    for members in families.values():
+        for pattern in _patterns(members):
+            parent, _, last = pattern.rpartition(".")
+            if parent and "{" not in last:
+                siblings.setdefault(f"{parent}.", []).append(last)
+            else:
+                siblings[pattern] = [""]
+    return listed([parent + _choice(lasts) for parent, lasts in siblings.items()])
+
+
+def _choice(texts: list[str]) -> str:
+    if len(texts) > 6:
+        texts = [*texts[:4], "…", texts[-1]]
+    return texts[0] if len(texts) == 1 else "{" + ",".join(texts) + "}"
 
 
 def _patterns(names: Sequence[str]) -> list[str]:
@@ -100,7 +126,4 @@ def _ranges(numbers: list[int]) -> str:
             spans[-1][1] = number
         else:
             spans.append([number, number])
-    texts = [str(low) if low == high else f"{low}–{high}" for low, high in spans]
-    if len(texts) > 5:
-        texts[3:-1] = ["…"]
-    return texts[0] if len(texts) == 1 else "{" + ",".join(texts) + "}"
+    return _choice([str(low) if low == high else f"{low}–{high}" for low, high in spans])

@@ -68,12 +68,15 @@ class Places:
         """The node in a sentence: its module if it has weights, or else what and where it is."""
         if not self.side.is_op(node):
             return self.label(node)
-        module = self.module(node)
-        if module and node in self.side.weights:
+        side, maker = self.side, node
+        for _ in range(4):
+            if side.tokens[maker] in ("Reshape", "T", "Cast") and len(side.inputs[maker]) == 1:
+                (maker,) = side.inputs[maker]
+        if not side.is_op(maker):
+            return self.label(maker)
+        if maker in side.weights and (module := self.module(maker)):
             return module
-        if self.side.is_prepared_weight(node):
-            return self.title(self.side.inputs[node][0])
-        return f"the {self.label(node)} {self.of([node])}" if self._named else self._counted(node)
+        return f"the {self.label(node)} {self.of([node])}" if self._named else self.counted(node)
 
     def module(self, node: int) -> str | None:
         """The module that the source names for the node, or for its weights."""
@@ -83,6 +86,14 @@ class Places:
         owners = [nodes[leaf].owner for leaf in self.side.weights.get(node, ())]
         return common_module(filter(None, owners)) or None
 
+    def at(self, node: int) -> Place:
+        """The place of a node that both graphs have. Without a module, a layer is its own place."""
+        if self.module(node) is None and self.side.nodes[node].kind == "leaf":
+            return Place("in", self._user_of(node))
+        if self.module(node) is None and node in self.side.weights:
+            return Place("in", self.counted(node))
+        return self.of([node])
+
     def of(self, nodes: Sequence[int]) -> Place:
         """The place of some nodes that lie together."""
         side = self.side
@@ -90,11 +101,11 @@ class Places:
         steps = [node for node in nodes if not side.is_prepared_weight(node)] or nodes
         if modules:
             name = common_module(modules)
-            if not name or all(each.removeprefix(f"{name}.").isdigit() for each in modules):
+            if not name or all(each[len(name) + 1 :][:1].isdigit() for each in modules):
                 name = summarised(modules)
             return Place("in", name, self._call(steps[0]) if len(modules) == 1 else None)
         if not side.is_computation:
-            return Place("at", self._counted(steps[0]))
+            return Place("at", self.counted(steps[0]))
         return self._between(steps[0], steps[-1])
 
     def _between(self, first: int, last: int) -> Place:
@@ -104,7 +115,7 @@ class Places:
         above, distance = self._nearest(side.inputs[first], side.inputs)
         below, onward = self._nearest(side.consumers[last], side.consumers)
         if above < 0 and below < 0:
-            return Place("at", self._counted(first))
+            return Place("at", self.counted(first))
         before, after = (self._anchor_name(node) for node in (above, below))
         shared = common_module([before, after]) if self._named else ""
         rest = before.removeprefix(shared).strip(".")
@@ -119,7 +130,7 @@ class Places:
         if node < 0:
             return ""
         leaves = [self.side.nodes[leaf].name for leaf in self.side.weights.get(node, ())]
-        return self.module(node) or next(filter(None, leaves), None) or self._counted(node)
+        return self.module(node) or next(filter(None, leaves), None) or self.counted(node)
 
     def _nearest(self, starts: Iterable[int], onward: Sequence[Sequence[int]]) -> tuple[int, int]:
         """The first op with weights or a module that the edges lead to, and its distance."""
@@ -181,7 +192,7 @@ class Places:
             return None
         return sum(user <= node for user in users)
 
-    def _counted(self, node: int) -> str:
+    def counted(self, node: int) -> str:
         label = self.label(node)
         number, total = self._ordinals.get(node, 0), self._totals[label]
         return f"{label} #{number}" if total > 1 else label
@@ -238,4 +249,4 @@ class Places:
             node = self.side.consumers[node][0]
             if node == leaf:
                 break
-        return self._counted(node)
+        return self.counted(node)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from dotgrad import ops
-from dotgrad.structure.alignment import UNPAIRED
+from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.transforms.diff.names import without_digits, without_indices
 from dotgrad.transforms.diff.side import Side
 
@@ -21,7 +21,7 @@ BUDGET = 400_000
 
 # A trial ends after this many pairs without a gain, or this far below its best score.
 _PATIENCE = 24
-_DEEPEST_LOSS = 5
+_DEEPEST_LOSS = 10
 # Of a node with more neighbours than this, only some suggest pairs.
 _NEIGHBOURS = 12
 _EPSILON = 1e-9
@@ -40,11 +40,15 @@ def disagreements(first: Side, second: Side, forward: list[int]) -> list[Pair]:
 
 
 class Repair:
-    """Takes a matching of ops, and changes it in place."""
+    """Takes a matching of ops, and changes it in place.
 
-    def __init__(self, first: Side, second: Side, forward: list[int], backward: list[int]) -> None:
-        self.first, self.second = first, second
-        self.forward, self.backward = forward, backward
+    Attributes:
+        trusts_names: An equal name counts for much. Otherwise its numbers count for nothing.
+    """
+
+    def __init__(self, first: Side, second: Side, backward: list[int], trusts_names: bool) -> None:
+        self.first, self.second, self.trusts_names = first, second, trusts_names
+        self.forward, self.backward = inverted(backward, len(first.nodes)), backward
         self._work_left = BUDGET
         self._slots: tuple[dict[int, dict[int, list[int]]], ...] = ({}, {})
 
@@ -55,7 +59,7 @@ class Repair:
         unsettled = deque(a for a, _ in suspects)
         for a, b in suspects:
             unsettled += self._sources_of(a, b)
-        for pair in self._namesakes():
+        for pair in self._namesakes() if self.trusts_names else ():
             unsettled += self._try(pair)
         waiting = set(unsettled)
         while unsettled and self._work_left > 0:
@@ -93,12 +97,15 @@ class Repair:
                     options |= dict.fromkeys(second.consumers[forward[source]][-_NEIGHBOURS:], 0.0)
             free = [b for b in options if backward[b] < 0 and second.tokens[b] == first.tokens[a]]
             if len(free) > 1:
-                free.sort(key=lambda b, a=a, bonus=options: -self._likeness(a, b) - bonus[b])
+                name = first.nodes[a].name
+                for b in free:
+                    options[b] += self._likeness(a, b) + 0.05 * (second.nodes[b].name == name)
+                free.sort(key=options.__getitem__, reverse=True)
             if free:
                 forward[a], backward[free[0]] = free[0], a
 
     def _namesakes(self) -> list[Pair]:
-        """Tensors of one name, of which at least one has no match."""
+        """Tensors of one name and shape that are not matched to each other."""
         first, second = self.first, self.second
         named = {second.nodes[b].name: b for b in second.tensors if second.present[b]}
         named.pop(None, None)
@@ -110,7 +117,6 @@ class Repair:
             and first.tokens[a] == second.tokens[b]
             and self.forward[a] != b
             and first.nodes[a].shape == second.nodes[b].shape
-            and UNPAIRED in (self.forward[a], self.backward[b])
         ]
 
     def _match_strays(self) -> None:
@@ -140,8 +146,11 @@ class Repair:
                 continue
             fixed[0].add(a)
             fixed[1].add(b)
-            undo.append((a, b, self.forward[a], self.backward[b]))
-            gain -= self._release(a) + self._release(self.backward[b])
+            old_b, old_a = self.forward[a], self.backward[b]
+            undo.append((a, b, old_b, old_a))
+            if min(old_a, old_b) >= 0 and self._is_new(old_a, old_b):
+                queue.appendleft((old_a, old_b))
+            gain -= self._release(a) + self._release(old_a)
             self._set(a, b)
             gain += self._score(a, b)
             if gain > best + _EPSILON:
@@ -276,5 +285,5 @@ class Repair:
         )
         if name and other and without_digits(name) == without_digits(other):
             score += 0.5 + 0.25 * (without_indices(name) == without_indices(other))
-            score += 0.05 * (name == other)
+            score += 2 * (self.trusts_names and name == other)
         return score

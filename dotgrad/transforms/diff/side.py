@@ -19,6 +19,7 @@ class Side:
         nodes: As in the graph, but an op that stands for several is named for what they do.
         present: Whether each node takes part.
         absorbed: For an op, the ops that are counted as part of it.
+        fused_calls: Ops that stand for a whole call of a module.
         vocabulary: The op names of the graph.
         is_export: The source tells parameters from inputs, and lists those without a gradient.
         is_computation: Not so for a plain diagram, in which the order of edges means nothing.
@@ -30,9 +31,11 @@ class Side:
         self.inputs = list(graph.inputs)
         self.present = bytearray(b"\x01") * len(self.nodes)
         self.absorbed: dict[int, list[int]] = {}
+        self.fused_calls: set[int] = set()
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
         self.vocabulary = {node.op for node in self.nodes if node.op is not None}
         self.is_export = any(self.nodes[index].role for index in self.tensors)
+        self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (
             bool(self.tensors)
             or any("Backward" in op or ops.category(op) != "other" for op in self.vocabulary)
@@ -60,7 +63,7 @@ class Side:
 
     def is_unordered(self, node: int) -> bool:
         """Whether the order of the node's inputs is of no consequence."""
-        if not self.is_computation:
+        if not self.is_computation or node in self.fused_calls:
             return True
         record = self.nodes[node]
         if record.op not in self._commutative:

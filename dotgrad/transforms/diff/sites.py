@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dotgrad import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt, merged
 from dotgrad.transforms.diff.edits import Edits, Site
@@ -77,7 +78,7 @@ class _Site:
         swaps = {(first.tokens[a], second.tokens[b]) for a, b in site.replaced}
         for surplus, swap in ((self.lost, ("Addmm", "Mm")), (self.gained, ("Mm", "Addmm"))):
             if swaps == {swap} and surplus.leaves == site.removed + site.added != []:
-                place = surplus.own.of([pair[surplus.added] for pair in site.replaced])
+                place = surplus.own.at(site.replaced[0][surplus.added])
                 lines = excerpt(surplus.sign, surplus.leaves, surplus.own.line)
                 return self._draft(surplus.verb, f"bias {surplus.verb}", place, lines)
         return None
@@ -92,6 +93,8 @@ class _Site:
             a, b = site.replaced[0]
             names = old.side.nodes[a].op or "", new.side.nodes[b].op or ""
             lines = [("-", names[0]), ("+", names[1])]
+            if ops.stem(names[0]) != ops.stem(names[1]):
+                names = ops.stem(names[0]), ops.stem(names[1])
         tail = ""
         if self.lost.op_count or self.gained.op_count:
             sizes = [side.op_count + len(site.replaced) for side in (self.lost, self.gained)]
@@ -110,6 +113,18 @@ class _Site:
             return self._same_inputs(a, b, place, lines)
         others = f" and {counted(len(rewired) - 1, 'more op')}" if len(rewired) > 1 else ""
         was, now = listed([*map(old.title, lost[:9])]), listed([*map(new.title, gained[:9])])
+        if lost and gained and not any(map(edits.first.is_op, lost)):
+            site = self.site
+            what = "another weight used"
+            if bool(site.removed) != bool(site.added):
+                what = "weights tied" if site.removed else "weights untied"
+            place = new.at(gained[0]) if site.added else old.at(lost[0])
+            tail = "" if now == was else f": {now} in place of {was}"
+            return self._draft("rewired", what, place, lines, tail)
+        if len(rewired) == 2 and len(lost) == len(gained) == 1:
+            back = edits.exchanged(*rewired[1])
+            if back == ([edits.backward[gained[0]]], [edits.forward[lost[0]]]):
+                return self._draft("swapped", f"{was} and {now} trade places", place, lines)
         if lost and gained:
             tail = f": from {now}, not from {was}"
             return self._draft("rewired", f"input of {label}{others} rewired", place, lines, tail)
@@ -146,9 +161,12 @@ class _Site:
         if len(nodes) == 2 and nodes[0] in edits.second.inputs[nodes[1]]:
             what = f"{new.label(nodes[0])} now comes before {new.label(nodes[1])}"
             return self._draft("moved", what, new.of(nodes), lines)
-        a, b = moved[0]
+        a, b = moved[-1]
         was, now = (_trunk_label(places, node) for places, node in ((old, a), (new, b)))
         tail = f": now after {now}, was after {was}"
+        if _is_bypassed(old, a) != _is_bypassed(new, b):
+            way = "into" if _is_bypassed(new, b) else "out of"
+            tail = f": {way} the residual branch"
         return self._draft("moved", f"{op_list(new, nodes)} moved", new.of(nodes), lines, tail)
 
     def _wiring_lines(self, pairs: list[Pair]) -> Lines:
@@ -164,6 +182,14 @@ def _trunk_label(places: Places, node: int) -> str:
     side = places.side
     sources = [source for source in side.inputs[node] if not side.is_prepared_weight(source)]
     return places.label(sources[0]) if sources else "the input"
+
+
+def _is_bypassed(places: Places, node: int) -> bool:
+    """Whether the op's input also goes straight to a sum."""
+    side = places.side
+    sources = [source for source in side.inputs[node] if not side.is_prepared_weight(source)]
+    users = [user for source in sources for user in side.consumers[source] if user != node]
+    return any(side.tokens[user] == "Add" for user in users)
 
 
 def _call(places: Places, node: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dotgrad.model.diff import Difference
 from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.names import summarised
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import counted, rounded
 
@@ -64,6 +65,11 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
     if edits.respelled and not strict:
         amount = counted(len(edits.respelled), "op is", "ops are")
         found.append(f"{amount} spelled differently, to the same effect; --strict lists them")
+    if calls := sorted(edits.second.fused_calls):
+        modules = summarised(edits.second.nodes[call].module or "the model" for call in calls)
+        found.append(
+            f"the devices run {modules} differently: compared by weights and neighbours only"
+        )
     if edits.renumbered:
         a, b = edits.renumbered[0]
         example = f"{edits.first.nodes[a].name} → {edits.second.nodes[b].name}"

@@ -15,6 +15,7 @@ from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt
 from dotgrad.transforms.diff.edits import Site
 from dotgrad.transforms.diff.names import common_module, summarised, without_digits
 from dotgrad.transforms.diff.places import Place, Places
+from dotgrad.transforms.diff.spellings import may_be_dropout
 from dotgrad.wording import counted, listed
 
 
@@ -78,11 +79,18 @@ class Surplus:
     def describe(self) -> Draft:
         return (
             self._named_blocks()
+            or self._steps()
             or self._cut()
             or self._repeats()
             or self._branch()
-            or self._draft(f"{op_list(self.own, self.nodes)} {self.verb}", self._place())
+            or self._ops()
         )
+
+    def _ops(self) -> Draft:
+        what, tail = op_list(self.own, self.nodes), ""
+        if all(self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes):
+            tail = ": dropout, or a constant factor"
+        return self._draft(f"{what} {self.verb}", self._place(), tail)
 
     def lines(self) -> Lines:
         side, line = self.side, self.own.line
@@ -120,7 +128,7 @@ class Surplus:
             return None
         container = names[0].rpartition(".")[0]
         owners = {self.side.nodes[leaf].owner for leaf in self.leaves}
-        if not names[0][-1].isdigit() or not owners.isdisjoint(names):
+        if not names[0][-1].isdigit() or owners.issubset(names):
             return None
         if any(name.rpartition(".")[0] != container for name in names):
             return None
@@ -134,8 +142,23 @@ class Surplus:
             place = Place("at", summarised(names))
         return self._draft(f"{what} {self.verb}", place, tail, alone=True)
 
+    def _steps(self) -> Draft | None:
+        """More calls of a cell, whose weights both graphs have."""
+        side = self.side
+        shared = [node for node in self.entries if side.nodes[node].kind == "leaf"]
+        if self.leaves or not shared or not all(side.nodes[x].is_parameter for x in shared):
+            return None
+        users = min((side.consumers[leaf] for leaf in shared), key=len)
+        extra = len(self.members.intersection(users))
+        if extra == len(users) or len(users) < 3 or len(self.steps) < 2:
+            return None
+        what = "a step" if extra == 1 else f"{extra:,} steps"
+        tail = f": {self._sizes(len(users), len(users) - extra)} steps"
+        place = self.own.of(shared if self.own.module(shared[0]) else self.steps[:1])
+        return self._draft(f"{what} {self.verb}", place._replace(call=None), tail, alone=True)
+
     def _repeats(self) -> Draft | None:
-        """More of what comes just before or after: further steps, or blocks without names."""
+        """More of what comes just before or after, where no names say what a block is."""
         side = self.side
         if len(self.steps) < 3 or (self.leaves and self.own.parameters):
             return None
@@ -159,9 +182,8 @@ class Surplus:
             is_layer = self.leaves and sum(op in side.weights for op in line[start:][:period]) < 3
             if total == extra or is_layer:
                 return None
-            noun = "block" if self.leaves else "step"
-            what = f"a {noun}" if extra == 1 else f"{extra:,} {noun}s"
-            tail = f": ×{self._sizes(total, total - extra).replace('→ ', '→ ×')}"
+            what = "a block" if extra == 1 else f"{extra:,} blocks"
+            tail = f": {self._sizes(total, total - extra)} like it in a row"
             place = self._place()._replace(call=None)
             return self._draft(f"{what} {self.verb}", place, tail, alone=True)
         return None

@@ -1,0 +1,49 @@
+"""An assertion for test suites: the model's graph is still the one that was committed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+import dotgrad
+from dotgrad.writers import format_of
+
+__all__ = ["assert_same_graph"]
+
+_UPDATE = "DOTGRAD_UPDATE"
+
+
+def assert_same_graph(
+    actual: Any, baseline: Any, *, ignore: Collection[str] = (), strict: bool = False
+) -> None:
+    """Fail with the diff unless the two graphs are equal.
+
+    With `DOTGRAD_UPDATE=1` in the environment, a baseline that is a path is written instead, if
+    it is missing or differs.
+
+    Args:
+        actual: A graph, or anything that `dotgrad.read` takes.
+        baseline: The same; usually the path of a committed `.dot` or `.json` file.
+        ignore, strict: As for `dotgrad.diff`.
+    """
+    __tracebackhide__ = True
+    graph = dotgrad.read(actual)
+    is_file = isinstance(baseline, str | os.PathLike)
+    try:
+        result = dotgrad.diff(dotgrad.read(baseline), graph, ignore=ignore, strict=strict)
+    except dotgrad.DotgradError:
+        if not is_file or os.path.lexists(baseline):
+            raise
+        trouble = f"the baseline {baseline} does not exist\n"
+    else:
+        if result.equal:
+            return
+        trouble = f"the graph differs from its baseline\n{dotgrad.render(result, 'text').decode()}"
+    if not is_file:
+        raise AssertionError(trouble)
+    if os.environ.get(_UPDATE, "0") in ("", "0"):
+        raise AssertionError(f"{trouble}To accept this graph, run again with {_UPDATE}=1")
+    if format_of(baseline) not in ("dot", "json"):
+        raise dotgrad.DotgradError("a baseline must be a .dot or .json file", file=str(baseline))
+    dotgrad.write(graph, baseline)
