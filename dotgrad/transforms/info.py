@@ -1,0 +1,115 @@
+"""Sums up what a file holds."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from dotgrad import ops
+from dotgrad.errors import DotgradError
+from dotgrad.model.builder import walk_order
+from dotgrad.model.graph import Graph
+from dotgrad.model.inventory import Entry, Inventory
+
+_FACTS = {
+    "name": "names",
+    "shape": "shapes",
+    "dtype": "dtypes",
+    "device": "devices",
+    "module": "modules",
+    "source": "source lines",
+    "attrs": "attributes",
+    "saved_bytes": "saved memory",
+    "grad": "gradients",
+}
+_DIRECTION = re.compile(r"\b(?:forward|backward)\b", re.IGNORECASE)
+# A graph is compared with this many different ones that have the same ops, to stay linear.
+_MOST_RIVALS = 8
+
+
+def info(graphs: Graph | Sequence[Graph]) -> Inventory:
+    """Sum up a graph, or all those that `read_all` gave, and say which pair up or repeat."""
+    if isinstance(graphs, str) or not isinstance(graphs, Sequence):
+        graphs = [graphs]
+    for graph in graphs:
+        if not isinstance(graph, Graph):
+            raise DotgradError(f"cannot sum up a {type(graph).__name__}; pass what `read` returns")
+    entries = list(map(_entry, graphs))
+    return Inventory(
+        [
+            entry._replace(backward_of=forward, repeats=original)
+            for entry, forward, original in zip(
+                entries, _forward_graphs(graphs), _originals(entries), strict=True
+            )
+        ]
+    )
+
+
+def _entry(graph: Graph) -> Entry:
+    kinds = graph.kind_counts()
+    verbatim = graph.facts.get("labels") == "verbatim"
+    labels: Counter[str] = Counter()
+    for op, count in Counter(node.op or "" for node in graph.nodes if node.kind == "op").items():
+        labels[op if verbatim else ops.label(op)] += count
+    distinct = set(graph.nodes)
+    recorded = [
+        words
+        for field, words in _FACTS.items()
+        if any(_is_stated(field, getattr(node, field)) for node in distinct)
+    ]
+    return Entry(
+        graph,
+        ops=kinds["op"],
+        leaves=kinds["leaf"],
+        parameters=graph.parameter_count(),
+        depth=_depth(graph),
+        common_ops=sorted(labels.items(), key=lambda item: (-item[1], item[0])),
+        recorded=recorded,
+    )
+
+
+def _is_stated(field: str, value: object) -> bool:
+    return value is not None and (value != () or field == "shape")
+
+
+def _depth(graph: Graph) -> int | None:
+    if not graph.directed:
+        return None
+    depths = [-1] * len(graph.nodes)
+    # Without the links, since an op that saves its own result closes no cycle of data flow.
+    for index in walk_order(Graph(graph.nodes, graph.inputs)):
+        before = [depths[source] for source in graph.inputs[index]]
+        if -1 in before:
+            return None
+        depths[index] = max(before, default=0) + (graph.nodes[index].kind == "op")
+    return max(depths, default=0)
+
+
+def _forward_graphs(graphs: Sequence[Graph]) -> Iterator[int | None]:
+    """For a "Backward code", the number of the latest "Forward code" that has no partner."""
+    unpaired: dict[str, int] = {}
+    for number, graph in enumerate(graphs, 1):
+        title = (graph.title or "").lower()
+        direction = _DIRECTION.search(title)
+        rest = _DIRECTION.sub("", title)
+        if direction and direction[0] == "forward":
+            unpaired[rest] = number
+        yield unpaired.pop(rest, None) if direction and direction[0] == "backward" else None
+
+
+def _originals(entries: list[Entry]) -> Iterator[int | None]:
+    distinct: dict[Hashable, list[int]] = {}
+    for index, entry in enumerate(entries):
+        rivals = distinct.setdefault((entry.leaves, *entry.common_ops), [])
+        equal = (rival for rival in rivals if _are_equal(entries[rival].graph, entry.graph))
+        original = next(equal, None)
+        if original is None and len(rivals) < _MOST_RIVALS:
+            rivals.append(index)
+        yield None if original is None else original + 1
+
+
+def _are_equal(first: Graph, second: Graph) -> bool:
+    from dotgrad.transforms.diff import diff
+
+    return diff(first, second).equal
