@@ -40,7 +40,7 @@ def shuffled(graph, seed):
 
 
 def edited(graph, kind, rng):
-    """`graph` after one edit of the kind: insert, delete, replace or rewire."""
+    """`graph` after one edit of the kind: insert, delete, replace or rewire. None if none fits."""
     nodes, inputs = list(graph.nodes), list(graph.inputs)
     steps = [n for n, node in enumerate(nodes) if node.kind == "op" and node.op != "TBackward0"]
     unary = [node for node in steps if nodes[node].op in UNARY]
@@ -51,6 +51,8 @@ def edited(graph, kind, rng):
         inputs[target] = (*inputs[target][:at], source, *inputs[target][at + 1 :])
 
     keep = list(range(len(nodes)))
+    if not unary:
+        return None
     if kind == "insert":
         target, at = rng.choice(edges)
         source = inputs[target][at]
@@ -74,5 +76,8 @@ def edited(graph, kind, rng):
         if not spare:
             return None
         target, at = rng.choice(spare)
-        point(target, at, rng.choice([s for s in steps if s < target and s not in inputs[target]]))
+        others = [step for step in steps if step < target and step not in inputs[target]]
+        if not others:
+            return None
+        point(target, at, rng.choice(others))
     return canonical(renumbered(replace(graph, nodes=nodes, inputs=inputs), keep))

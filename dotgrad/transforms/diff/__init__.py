@@ -1,12 +1,12 @@
 """Compares two graphs by their structure, and says what changed.
 
-The steps are: remove mere spelling (`spellings`), match the nodes (`matching`, `repair`), derive
-the edits (`edits`), and put them into words (`sites`, `parameters`, `details`).
+The steps are: remove mere spelling (`spellings`), match the nodes (`search`), derive the edits
+(`edits`), and put them into words (`sites`, `parameters`, `details`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 
 from dotgrad.errors import DotgradError
@@ -16,11 +16,10 @@ from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.details import Details
 from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.matching import Matching, proposals, twins
 from dotgrad.transforms.diff.parameters import Dormant
 from dotgrad.transforms.diff.picture import merge
 from dotgrad.transforms.diff.places import Places
-from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.search import fewest_edits
 from dotgrad.transforms.diff.sites import structural_changes
 from dotgrad.transforms.diff.spellings import plain_sides
 from dotgrad.transforms.diff.summary import notes, summary, unrelated
@@ -52,7 +51,7 @@ def diff(
             raise DotgradError(f"cannot compare a {type(graph).__name__}; pass what `read` returns")
     working_on("comparing the graphs")
     first, second = plain_sides(before, after)
-    edits = _fewest_edits(first, second, ignore)
+    edits = fewest_edits(first, second, ignore)
     old, new = Places(first), Places(second)
     details, dormant = Details(edits, old, new), Dormant(edits)
     changes = unrelated(edits) or [
@@ -60,44 +59,12 @@ def diff(
         *dormant.describe(old, new),
         *details.attributes(),
         *details.names(),
+        *details.outputs(),
     ]
     changes = unrelated(edits, len(changes)) or changes
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
     return _result(edits, dormant, changes, strict)
-
-
-def _fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
-    # The search always runs the same way round, so that diff(b, a) mirrors diff(a, b).
-    flipped = _rank(second) < _rank(first)
-    best: Edits | None = None
-    for matching in _matchings(*((second, first) if flipped else (first, second)), ignore):
-        edits = Edits(first, second, matching.mirrored() if flipped else matching, ignore)
-        if best is None or edits.size <= best.size:
-            best = edits
-        if best.is_plainly_least:
-            break
-    assert best is not None
-    return best
-
-
-def _rank(side: Side) -> tuple[object, ...]:
-    facts = [
-        (node.name or "", str(node.shape)) for node in map(side.nodes.__getitem__, side.tensors)
-    ]
-    return len(side.nodes), side.tokens, side.inputs, facts
-
-
-def _matchings(first: Side, second: Side, ignore: Collection[str]) -> Iterator[Matching]:
-    candidates = proposals(first, second)
-    yield next(candidates)
-    if len(first.ops) == len(second.ops):
-        facts = ["name"] * ("names" not in ignore) + ["shape"] * ("shapes" not in ignore)
-        for known in range(len(facts) + 1):
-            if found := twins(first, second, facts[known:]):
-                yield found
-                break
-    yield from candidates
 
 
 def _result(edits: Edits, dormant: Dormant, changes: list[Difference], strict: bool) -> Diff:

@@ -1,4 +1,4 @@
-"""Describes changes that leave the wiring alone: shapes, attributes, names, spellings, gradients."""
+"""Describes what leaves the wiring alone: shapes, attributes, names, spellings and gradients."""
 
 from __future__ import annotations
 
@@ -174,6 +174,14 @@ class Details:
             else:
                 text = f"{tensors} renamed in {where}"
             yield self._difference("renamed", where, text, pairs + back, self._both_lines)
+
+    def outputs(self) -> Iterator[Difference]:
+        """Only an export states their order. In other files it is that of the lines."""
+        first, second = self.edits.first, self.edits.second
+        if first.is_export and second.is_export and self.edits.outputs_reordered:
+            before, after = tuple(first.graph.outputs), tuple(second.graph.outputs)
+            text = "the outputs come in another order"
+            yield Difference("swapped", "the outputs", text, before, after)
 
     def spellings(self) -> list[Difference]:
         drafts = []

@@ -152,6 +152,13 @@ class Edits:
             return ours != theirs and bool(self.first.graph.scopes and self.second.graph.scopes)
         return (self.forward[ours.owner], ours.branch) != theirs
 
+    @property
+    def outputs_reordered(self) -> bool:
+        matches = [self.forward[a] for a in self.first.graph.outputs if self.forward[a] >= 0]
+        shared = set(matches).intersection(self.second.graph.outputs)
+        ours = [b for b in matches if b in shared]
+        return ours != [b for b in self.second.graph.outputs if b in shared]
+
     @cached_property
     def size(self) -> float:
         """How much there is to explain."""
@@ -163,7 +170,7 @@ class Edits:
             if without_indices(old[a].name) != without_indices(new[b].name)
         ]
         kinds = {(bool(site.removed and site.added), *self._signature(site)) for site in self.sites}
-        sentences = sum(1 + mixed for mixed, *_ in kinds)
+        sentences = sum(2 if kind[0] else 1 for kind in kinds)
         renames = {changed_part(old[a].name or "", new[b].name or "") for a, b in relabelled}
         sentences += min(len(resizes), 3) + min(len(renames), 3) + bool(self.altered)
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
@@ -183,12 +190,15 @@ class Edits:
         return [frozenset(map(side.tokens.__getitem__, nodes)) for side, nodes in sides]
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.sites or self.reshaped or self.renamed or self.altered)
+
+    @property
     def is_plainly_least(self) -> bool:
         """Whether no other matching is worth a look: nothing differs, or just one op does."""
-        if self.reshaped or self.renamed or self.altered:
-            return False
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
-        return not self.sites or (nodes == 1 and self.size < _SENTENCE_COST + 3)
+        is_one_op = nodes <= 1 and len(self.sites) == 1 and self.size < _SENTENCE_COST + 3
+        return self.is_empty or is_one_op
 
     @cached_property
     def sites(self) -> list[Site]:

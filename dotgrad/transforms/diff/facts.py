@@ -39,13 +39,19 @@ def attribute_changes(ours: Node, theirs: Node) -> list[tuple[str, str, str]]:
         changes.append(("dtype", ours.dtype, theirs.dtype))
     if ours.attrs != theirs.attrs:
         old, new = _attributes(ours.attrs), _attributes(theirs.attrs)
-        if ops.is_constant(ours.op or ""):
-            old, new = {"value": "None"} | old, {"value": "None"} | new
+        if ours.op == theirs.op and all(map(_lists_every_attribute, (ours, theirs))):
+            unset = dict.fromkeys(old | new, "None")
+            old, new = unset | old, unset | new
         keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
         if "dropout_p" in keys:
             keys = [key for key in keys if key != "dropout"]
         changes += [(key, old[key], new[key]) for key in keys]
     return changes
+
+
+def _lists_every_attribute(node: Node) -> bool:
+    """Whether an attribute that is missing was None, as the upper bound of `clamp(min=0)` is."""
+    return node.device is not None or ops.is_constant(node.op or "")
 
 
 @lru_cache(maxsize=4096)
@@ -91,7 +97,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
         bare = without_digits(name)
         return without_indices(name) if counts[0][bare] == counts[1][bare] else bare
 
-    renamed, renumbered = [], []
+    renamed: list[Pair] = []
+    renumbered: list[Pair] = []
     kin: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
     for old, new, pair in named:
         if not old or not new:

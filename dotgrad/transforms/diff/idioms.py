@@ -106,7 +106,7 @@ class Idioms:
             if self._uses[product] != 1 or not self.is_private(mm, "Mm"):
                 return
             side.inputs[mm] = (bias, *side.inputs[mm])
-            side.nodes[mm] = side.nodes[mm]._replace(op="AddmmBackward0", attrs=())
+            side.nodes[mm] = side.nodes[mm]._replace(op="AddmmBackward0", attrs=(), device=None)
             side.inputs[add], side.nodes[add] = side.inputs[product], side.nodes[product]
             side.absorb(add, [product])
 

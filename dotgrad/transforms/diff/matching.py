@@ -8,19 +8,15 @@ gives its own proposal, and the caller keeps the one that explains the most with
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import NamedTuple
 
 from dotgrad import ops
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
-from dotgrad.structure.isomorphism import Labelled, isomorphism
 from dotgrad.transforms.diff.names import without_indices
 from dotgrad.transforms.diff.repair import Repair
 from dotgrad.transforms.diff.side import Side
-
-# Past this many nodes, only the two cheapest proposals are made.
-_LARGE = 50_000
 
 Clue = Callable[[Node], Hashable]
 
@@ -40,11 +36,11 @@ class Matching(NamedTuple):
         return Matching(self.backward, self.forward, self.minimal)
 
 
-def proposals(first: Side, second: Side) -> Iterator[Matching]:
+def proposals(first: Side, second: Side, *, thorough: bool) -> Iterator[Matching]:
     """Matchings, the cheap ones first and those from the better clues last."""
     yield _aligned(first, first.ops, second, second.ops, None)
     clues: list[Clue | None] = [None]
-    if len(first.nodes) + len(second.nodes) < _LARGE:
+    if thorough:
         clues += [_shape]
         if _has_names(first) and _has_names(second):
             clues += [_role, _name]
@@ -160,27 +156,3 @@ def _parted_levels(module: str | None, other: str | None) -> float:
     pairs = zip(module.split("."), other.split("."), strict=False)
     depth = next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
     return 0 if depth is None else 0.5 / (1 + depth)
-
-
-def twins(first: Side, second: Side, facts: Sequence[str]) -> Matching | None:
-    """The matching under which nothing differs, the given fields of tensors included."""
-    members = [list(compress(range(len(side.nodes)), side.present)) for side in (first, second)]
-    found = isomorphism(_labelled(first, members[0], facts), _labelled(second, members[1], facts))
-    if found is None:
-        return None
-    forward = [UNPAIRED] * len(first.nodes)
-    for node, twin in zip(members[0], found, strict=True):
-        forward[node] = members[1][twin]
-    return Matching(forward, inverted(forward, len(second.nodes)))
-
-
-def _labelled(side: Side, members: list[int], facts: Sequence[str]) -> Labelled:
-    labels: list[Hashable] = list(side.tokens)
-    for tensor in side.tensors:
-        labels[tensor] = (labels[tensor], *[getattr(side.nodes[tensor], fact) for fact in facts])
-    number = inverted(members, len(side.nodes)).__getitem__
-    return Labelled(
-        [labels[node] for node in members],
-        [tuple(map(number, side.inputs[node])) for node in members],
-        list(map(side.is_unordered, members)),
-    )

@@ -17,17 +17,20 @@ _CAPTIONED_CHANGES = 8
 
 
 def merge(edits: Edits, result: Diff) -> Merged:
-    from dotgrad.transforms.collapse import fold
+    from dotgrad.transforms.collapse import fold  # Text and JSON do without it.
 
     overlay = _Overlay(edits, result)
     graph = overlay.graph
     order = list(range(len(graph.nodes))) if graph.scopes else walk_order(graph)
     new = {old: index for index, old in enumerate(order)}
+    unbranched = replace(
+        graph, inputs=[overlay.spliced.get(*row) for row in enumerate(graph.inputs)]
+    )
     graph = renumbered(graph, order)
     changes = {new[node]: change for node, change in overlay.changes.items()}
     figure = Figure(
         graph,
-        fold(graph, changes),
+        fold(renumbered(unbranched, order), changes),
         changes=changes,
         edge_changes={(new[node], at): kind for (node, at), kind in overlay.edge_changes.items()},
         remarks={new[node]: remark for node, remark in overlay.remarks.items()},
@@ -52,6 +55,8 @@ class _Overlay:
 
     Attributes:
         position: For each node of the first graph, where it is in `graph`, or -1.
+        spliced: The old inputs of ops behind removed ones. With both the old and the new, the
+            block that holds such an op would no longer fold like its fellows.
     """
 
     def __init__(self, edits: Edits, result: Diff) -> None:
@@ -71,11 +76,13 @@ class _Overlay:
             (b, at): "added" for b in result.added for at in range(len(after.inputs[b]))
         }
         self.remarks: dict[int, str] = {}
+        self.spliced: dict[int, tuple[int, ...]] = {}
         self.position = list(result.partners)
         for host, parts in edits.first.absorbed.items():
             for part in parts:
                 if self.position[part] < 0:
                     self.position[part] = self.position[host]
+        self._feeding_new_ops = {source for b in result.added for source in after.inputs[b]}
         self._put_back(result.removed)
         for a, b in edits.rewired:
             self._rewire(a, b)
@@ -85,7 +92,8 @@ class _Overlay:
             self.remarks[b] = clipped(f"was {_old_facts(old, a, self.graph, b)}", 60)
         for change in result.changes:
             if change.kind in ("gradient", "respelled"):
-                self.changes = dict.fromkeys(change.after, "changed") | self.changes
+                for b in change.after:
+                    self.changes.setdefault(b, "changed")
 
     def _put_back(self, removed: list[int]) -> None:
         graph = self.graph
@@ -120,8 +128,16 @@ class _Overlay:
             for at, source in enumerate(second.graph.inputs[target]):
                 if source in gained or not (lost or gained):
                     self.edge_changes[target, at] = "added" if gained else "changed"
+        first, gone = self.edits.first, [x for x in lost if self.edits.forward[x] < 0]
+        if gone and gone == lost and len(gained) <= len(lost) and b not in second.absorbed:
+            self.spliced[b] = tuple(self.position[source] for source in first.inputs[a])
+        if gone and not gained and all(map(first.is_prepared_weight, lost)):
+            self.remarks[b] = "no gradient for its weight" + "s" * (len(lost) > 1)
+        # Where new ops were spliced into an edge, they say it better than that edge would.
+        is_insertion = any(self.edits.backward[x] < 0 for x in gained)
         for source in lost:
-            self._add_removed_edge(source, b)
+            if not (is_insertion and self.position[source] in self._feeding_new_ops):
+                self._add_removed_edge(source, b)
         # An op beside an added or removed one is itself as it was.
         if all(self.edits.forward[x] >= 0 for x in lost) and all(
             self.edits.backward[x] >= 0 for x in gained

@@ -8,6 +8,7 @@ are no names at all, ops are counted: "after Conv #7".
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -190,7 +191,7 @@ class Places:
         users = side.consumers[side.weights[node][0]] if node in side.weights else []
         if len(users) < 3:
             return None
-        return sum(user <= node for user in users)
+        return bisect_right(users, node) or None
 
     def counted(self, node: int) -> str:
         label = self.label(node)
@@ -210,6 +211,11 @@ class Places:
     @cached_property
     def _totals(self) -> dict[str, int]:
         return Counter(map(self.label, self.side.ops))
+
+    @cached_property
+    def line_of_steps(self) -> tuple[list[int], list[str]]:
+        """The ops of `Side.steps`, and their tokens."""
+        return list(self.side.steps), [self.side.tokens[op] for op in self.side.steps]
 
     @cached_property
     def _named(self) -> bool:

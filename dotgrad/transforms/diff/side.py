@@ -103,6 +103,12 @@ class Side:
         return [op for op in linear_order(self.graph) if self.present[op]]
 
     @cached_property
+    def steps(self) -> dict[int, int]:
+        """The line less the ops that only prepare a weight, with the position of each op."""
+        steps = (op for op in self.line if not self.is_prepared_weight(op))
+        return {op: at for at, op in enumerate(steps)}
+
+    @cached_property
     def weights(self) -> dict[int, list[int]]:
         """For each op that has any, the leaves that it takes, also through a transpose or cast."""
         weights: dict[int, list[int]] = {}

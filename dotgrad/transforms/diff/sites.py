@@ -150,9 +150,9 @@ class _Site:
         for a, b in self.site.rewired:
             ours = {edits.forward[x] for x in first.inputs[a] if not first.is_prepared_weight(x)}
             users = {edits.forward[x] for x in first.consumers[a]}
-            if len(ours) == 1 and ours.isdisjoint(second.inputs[b]) and users:
-                if users.isdisjoint(second.consumers[b]):
-                    moved.append((a, b))
+            has_left = users and users.isdisjoint(second.consumers[b])
+            if has_left and len(ours) == 1 and ours.isdisjoint(second.inputs[b]):
+                moved.append((a, b))
         return moved
 
     def _move(self, moved: list[Pair], lines: Lines) -> Draft:

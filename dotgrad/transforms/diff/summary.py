@@ -70,6 +70,10 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
         found.append(
             f"the devices run {modules} differently: compared by weights and neighbours only"
         )
+    first, second = edits.first, edits.second
+    is_stated = first.is_export and second.is_export
+    if first.is_computation and not is_stated and not changes and edits.outputs_reordered:
+        found.append("the files list their outputs in another order, which may mean nothing")
     if edits.renumbered:
         a, b = edits.renumbered[0]
         example = f"{edits.first.nodes[a].name} → {edits.second.nodes[b].name}"

@@ -162,12 +162,11 @@ class Surplus:
         side = self.side
         if len(self.steps) < 3 or (self.leaves and self.own.parameters):
             return None
-        line = [op for op in side.line if not side.is_prepared_weight(op)]
-        positions = [at for at, op in enumerate(line) if op in self.members]
+        positions = sorted(side.steps[op] for op in self.steps)
         start, end = positions[0], positions[-1] + 1
         if end - start != len(positions):
             return None
-        tokens = [side.tokens[op] for op in line]
+        line, tokens = self.own.line_of_steps
         for period in [size for size in range(2, end - start + 1) if (end - start) % size == 0]:
             unit = tokens[start : start + period]
             extra = (end - start) // period
@@ -179,7 +178,9 @@ class Surplus:
             while tokens[high : high + period] == unit:
                 high += period
             total = (high - low) // period
-            is_layer = self.leaves and sum(op in side.weights for op in line[start:][:period]) < 3
+            is_layer = (
+                self.leaves and sum(op in side.weights for op in line[start : start + period]) < 3
+            )
             if total == extra or is_layer:
                 return None
             what = "a block" if extra == 1 else f"{extra:,} blocks"

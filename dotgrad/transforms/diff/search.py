@@ -1,0 +1,79 @@
+"""Chooses, among the matchings on offer, the one that leaves the least to explain."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from itertools import compress
+
+from dotgrad.structure.alignment import UNPAIRED, inverted
+from dotgrad.structure.isomorphism import Labelled, isomorphism
+from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.matching import Matching, proposals
+from dotgrad.transforms.diff.side import Side
+
+# With more nodes than this on both sides together, a short account is taken as it comes.
+_LARGE = 50_000
+_FEW_SITES = 8
+
+
+def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
+    # The search always runs the same way round, so that diff(b, a) mirrors diff(a, b).
+    flipped = _precedes(second, first)
+    sides = (second, first) if flipped else (first, second)
+    is_large = len(first.nodes) + len(second.nodes) > _LARGE
+
+    def edits_of(matching: Matching) -> Edits:
+        return Edits(first, second, matching.mirrored() if flipped else matching, ignore)
+
+    offers = proposals(*sides, thorough=not is_large)
+    best = edits_of(next(offers))
+    if not best.is_empty and (twins := _twins(*sides, ignore)):
+        best = min(edits_of(twins), best, key=lambda edits: edits.size)
+    while not best.is_plainly_least and not (is_large and len(best.sites) <= _FEW_SITES):
+        matching = next(offers, None)
+        if matching is None:
+            break
+        best = min(edits_of(matching), best, key=lambda edits: edits.size)
+    return best
+
+
+def _precedes(side: Side, other: Side) -> bool:
+    """An order of graphs. Any would do."""
+    keys = [(len(each.nodes), each.tokens, each.inputs) for each in (side, other)]
+    if keys[0] != keys[1]:
+        return keys[0] < keys[1]
+    facts = [[repr(each.nodes[tensor]) for tensor in each.tensors] for each in (side, other)]
+    return facts[0] < facts[1]
+
+
+def _twins(first: Side, second: Side, ignore: Collection[str]) -> Matching | None:
+    """A matching under which the wiring is the same, and as much else as can be."""
+    if len(first.ops) != len(second.ops) or _degrees(first) != _degrees(second):
+        return None
+    members = [list(compress(range(len(side.nodes)), side.present)) for side in (first, second)]
+    facts = [fact for fact in ("name", "shape") if f"{fact}s" not in ignore]
+    best = None
+    for chosen in dict.fromkeys([(), tuple(facts[-1:]), tuple(facts), (*facts, "attrs")]):
+        found = isomorphism(*map(_labelled, (first, second), members, (chosen, chosen)))
+        if found is None and best is None:
+            return None
+        best = found or best
+    forward = [UNPAIRED] * len(first.nodes)
+    for node, twin in zip(members[0], best or (), strict=True):
+        forward[node] = members[1][twin]
+    return Matching(forward, inverted(forward, len(second.nodes)))
+
+
+def _degrees(side: Side) -> Counter[tuple[str, int]]:
+    return Counter(compress(zip(side.tokens, map(len, side.consumers), strict=True), side.present))
+
+
+def _labelled(side: Side, members: list[int], facts: Sequence[str]) -> Labelled:
+    labels: list[Hashable] = [
+        (side.tokens[node], *[getattr(side.nodes[node], fact) for fact in facts])
+        for node in members
+    ]
+    number = inverted(members, len(side.nodes)).__getitem__
+    inputs = [tuple(map(number, side.inputs[node])) for node in members]
+    return Labelled(labels, inputs, list(map(side.is_unordered, members)))
