@@ -129,23 +129,25 @@ class Folding:
 
     def _odd_blocks(self) -> Iterator[tuple[Interval, Pattern]]:
         """Stretches that stand where one more instance of a run would."""
-        strip = self.strip
         latest: dict[Pattern, Run] = {}
         for run in self._top_level():
             if run.repeats == 1 or run.parallel or run.period <= _SMALLEST:
                 continue
+            beside = [
+                (start, start + run.period)
+                for start in (run.start - run.period, run.stop)
+                if self._resembles(start, run)
+            ]
             before, latest[run.pattern] = latest.get(run.pattern), run
-            if before and run.period / 2 < run.start - before.stop <= run.period * 4 / 3:
-                yield (before.stop, run.start), run.pattern
-            usual = list(map(strip.category, range(run.start, run.start + run.period)))
-            for start in (run.start - run.period, run.stop):
-                stop = start + run.period
-                if (
-                    start >= 0
-                    and stop <= len(strip)
-                    and list(map(strip.category, range(start, stop))) == usual
-                ):
-                    yield (start, stop), run.pattern
+            if before and not beside and 1 / 2 < (run.start - before.stop) / run.period <= 4 / 3:
+                beside.append((before.stop, run.start))
+            yield from ((interval, run.pattern) for interval in beside)
+
+    def _resembles(self, start: int, run: Run) -> bool:
+        category = self.strip.category
+        return 0 <= start <= len(self.strip) - run.period and all(
+            category(start + at) == category(run.start + at) for at in range(run.period)
+        )
 
     def _known_bodies(self) -> Iterator[Interval]:
         bodies = {pattern.tokens for pattern in self.models}
@@ -170,19 +172,26 @@ class Folding:
     def _branches(self) -> Iterator[Interval]:
         """Short units whose fork has other users too, such as a norm beside a skip connection."""
         strip = self.strip
-        for at in self._in_view():
-            sources = strip.sources(at)
-            fork = min(sources, default=at)
-            if len(sources) > 1 and _SMALLEST <= at - fork <= _LONGEST_BRANCH:
-                used = {source for op in range(fork + 1, at + 1) for source in strip.sources(op)}
-                if used == set(range(fork, at)):
-                    yield fork + 1, at + 1
+        for join in self._in_view():
+            needed = set(strip.sources(join))
+            start = join
+            while len(needed) > 1 and start - 1 in needed and join - start < _LONGEST_BRANCH:
+                start -= 1
+                needed.remove(start)
+                needed.update(strip.sources(start))
+            if len(needed) == 1 and start < join:
+                yield start, join + 1
 
     def _modules(self) -> Iterator[Interval]:
+        strip = self.strip
         yield from self.modules.calls(self._in_view())
         for start, stop in self.modules.extents:
-            if "shape" not in (self.strip.category(start), self.strip.category(stop - 1)):
-                while self.strip.follows(start) and self.strip.category(start - 1) == "shape":
+            ends = strip.category(start), strip.category(stop - 1)
+            if "shape" in ends or not self._is_available(start, stop):
+                continue
+            used = {source for at in range(start, stop) for source in strip.sources(at)}
+            if used.issuperset(range(start, stop - 1)):
+                while strip.follows(start) and strip.category(start - 1) == "shape":
                     start -= 1
                 yield start, stop + self._finishes(stop)
 

@@ -9,6 +9,7 @@ from typing import get_args
 from dotgrad import ops
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure
+from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
 from dotgrad.view.measures import measure, measure_text
 from dotgrad.view.parts import Box, ColorBy
@@ -63,7 +64,7 @@ class BoxMaker:
         inline = [self.graph.nodes[operand] for operand in operands]
         leaves = [each for each in inline if each.op is None]
         title, *details = self.label(node).split("\n")
-        facts = [_relative(node.module, within), node.name if not self.verbatim else None]
+        facts = [relative(node.module, within), node.name if not self.verbatim else None]
         if self.verbatim:
             facts = []
         elif leaves:
@@ -85,7 +86,7 @@ class BoxMaker:
 
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
-        title = _relative(node.name, within) or self.label(node)
+        title = relative(node.name, within) or self.label(node)
         facts = [None if node.shape is None else shape_text(node.shape), node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
         box = Box(box_id, "idle" if node.status else node.kind, title, details, _tensor_line(node))
@@ -94,7 +95,7 @@ class BoxMaker:
     def parameters(self, box_id: str, leaves: list[int], within: str | None) -> Box:
         """One box for the parameters of a module."""
         nodes = [self.graph.nodes[leaf] for leaf in leaves]
-        title = _relative(nodes[0].owner, within) or "parameters"
+        title = relative(nodes[0].owner, within) or "parameters"
         tooltip = "\n".join(map(_tensor_line, nodes))
         return self._annotated(Box(box_id, "leaf", title, [self.tally(leaves)], tooltip), leaves)
 
@@ -108,29 +109,34 @@ class BoxMaker:
 
     def block(self, box_id: str, block: Block, nodes: list[int], within: str | None) -> Box:
         """`nodes` are the block's ops and the parameters that they use."""
-        name = _relative(block.name, within)
+        name = relative(block.name, within)
         repeats = f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
+        details: list[str | None]
         if block.template is None:
-            title, details = name or block.title or "", [self.contents(block, nodes)]
-            details = [block.title, *details] if name and block.title else details
+            title = name or block.title or ""
+            details = [block.title if name else None, *self.contents(block, nodes)]
         else:
-            kind = f"block {block.letter}"
             title = (block.title or name or f"Block {block.letter}") + repeats
             count = self.graph.parameter_count(node for node in nodes if not self.is_op(node))
-            facts = [kind if block.title or name else None, count and f"{rounded(count)} params"]
-            facts.append("in parallel" if block.kind == "parallel" else None)
+            facts = [
+                f"block {block.letter}" if block.title or name else None,
+                "in parallel" if block.kind == "parallel" else None,
+                f"{rounded(count)} params" if count else None,
+            ]
             details = [name if block.title else None, " · ".join(filter(None, facts)), block.note]
         box = Box(box_id, "block", title, list(filter(None, details)), block.name or title)
         box.block = block
         return self._annotated(box, nodes)
 
-    def contents(self, block: Block, nodes: Sequence[int]) -> str:
-        """How much a module or a section holds."""
+    def contents(self, block: Block, nodes: Sequence[int]) -> list[str]:
+        """How much a module or a section holds: its parameters, then its ops."""
         inside = [node for node in nodes if self.is_op(node)]
         guessed = len(self.figure.inferred.intersection(inside))
-        text = counted(len(inside), "op") + (f" ({guessed:,} inferred)" if guessed else "")
+        text = counted(len(inside), "op") + (f", {guessed:,} inferred" if guessed else "")
+        if len(inside) <= 2:
+            text = self.label(self.graph.nodes[inside[-1]]).partition("\n")[0] if inside else text
         group = self._groups.get(block.name or "") if block.kind == "module" else None
-        return f"{text} · {self.tally(group.leaves)}" if group else text
+        return [self.tally(group.leaves), text] if group else [text]
 
     def tally(self, leaves: Sequence[int]) -> str:
         count = self.graph.parameter_count(leaves)
@@ -151,16 +157,14 @@ class BoxMaker:
         self, leaves: list[Node], module: str | None, within: str | None
     ) -> list[str | None]:
         """Such as `conv1` and `64×3×7×7 + bias`."""
-        owners = {leaf.owner for leaf in leaves}
-        roles = [(leaf.name or "").rpartition(".")[2] for leaf in leaves]
-        if len(owners) == 1 and set(roles) <= {"weight", "bias", ""}:
-            name = _relative(module or owners.pop(), within)
+        weights = [leaf for leaf in leaves if "bias" not in (leaf.name or "").rpartition(".")[2]]
+        has_bias = len(leaves) == 2 and len(weights) == 1
+        shown = weights if has_bias else leaves
+        role = (shown[0].name or "").rpartition(".")[2]
+        if len({leaf.owner for leaf in leaves}) == 1 and role in ("weight", ""):
+            name = relative(module or shown[0].owner, within) or role
         else:
-            name = listed([_relative(leaf.name, within) or "?" for leaf in leaves], most=1)
-        has_bias = "bias" in roles and len(leaves) == 2
-        shown = [
-            leaf for leaf, role in zip(leaves, roles, strict=True) if not has_bias or role != "bias"
-        ]
+            name = listed([relative(leaf.name, within) or "?" for leaf in shown], most=1)
         shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
         text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
         return [name, text + " + bias" * has_bias]
@@ -182,10 +186,19 @@ class BoxMaker:
         return box
 
 
-def _relative(name: str | None, within: str | None) -> str | None:
-    if name is None or not within:
-        return name
-    return None if name == within else name.removeprefix(f"{within}.")
+def relative(name: str | None, within: str | None) -> str | None:
+    """`name` without the modules that the surrounding frame has named already.
+
+    >>> relative("layer1.0.conv", "layer1.0"), relative("net.layer1.0", "net.layer1")
+    ('conv', 'layer1.0')
+    """
+    if name is None or not within or name == within:
+        return None if name == within else name
+    for outer in reversed(lineage(within)):
+        rest = name.removeprefix(f"{outer}.")
+        if rest != name and not rest[:1].isdigit():
+            return rest[1:-1] if rest.startswith("{") and rest.endswith("}") else rest
+    return name
 
 
 def _is_constant(node: Node) -> bool:

@@ -32,7 +32,7 @@ def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
     """A view of `panels`, with its legend."""
     view = View(panels, graph.title, legend.summary(graph), [], color_by, None, graph.directed)
     view.scale = scale_of(view.boxes(), color_by)
-    view.notes = legend.guesses(view) + [
+    view.notes = legend.conventions(view) + [
         caveat[:1].upper() + caveat[1:] for caveat in graph.caveats
     ]
     return view

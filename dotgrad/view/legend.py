@@ -31,15 +31,18 @@ def omissions(graph: Graph, view: View) -> list[str]:
     )
     if inlined:
         kinds = listed([f"{count:,} {name}" for name, count in sorted(inlined.items())])
-        notes.append(f"Drawn inside the ops that use them: {kinds}.")
+        notes.append(f"Written inside the boxes that use them: {kinds}.")
     if saved := sum(link.kind == "saved" for link in graph.links):
         notes.append(f"Not drawn: {counted(saved, 'saved tensor')}.")
     return notes
 
 
-def guesses(view: View) -> list[str]:
+def conventions(view: View) -> list[str]:
+    """What the marks in use mean."""
     notes = []
     arrows = view.arrows()
+    if any(arrow.count > 1 for arrow in arrows):
+        notes.append("×n on an edge: it carries n values.")
     if any(arrow.inferred for arrow in arrows):
         notes.append("A dashed edge is inferred: the input did not state it.")
     if any(arrow.kind != "data" for arrow in arrows):

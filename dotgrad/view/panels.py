@@ -9,7 +9,7 @@ from itertools import chain, count
 
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
-from dotgrad.view.boxes import BoxMaker
+from dotgrad.view.boxes import BoxMaker, relative
 from dotgrad.view.opening import Globs, split
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
 from dotgrad.view.trunk import longest_path
@@ -102,9 +102,12 @@ class _Drawing:
         return not self.is_body and self.maker.globs.opens(block, index)
 
     def frame(self, block: Block, index: int, instance: Instance, within: str | None) -> Frame:
-        name = instance.name and instance.name.removeprefix(f"{within}.")
+        name = relative(instance.name, within)
         if block.kind == "module":
-            return Frame(name or "", self.boxes.contents(block, ops_in(instance.items)))
+            return Frame(
+                " · ".join(filter(None, [name, block.title])),
+                self.boxes.contents(block, ops_in(instance.items))[0],
+            )
         if block.kind == "scope":
             return Frame(block.title or "")
         kind = block.title or f"block {block.letter}"
@@ -199,7 +202,8 @@ class _Drawing:
         ports = [Box(self.maker.new_id(), "port", title) for _ in nodes]
         if title == "in" and len(nodes) > 1:
             for port, node in zip(ports, nodes, strict=True):
-                port.details.append(self.boxes.label(self.graph.nodes[node]).partition("\n")[0])
+                source = self.boxes.label(self.graph.nodes[node]).partition("\n")[0]
+                port.details.append(f"from {source}")
         return ports
 
     def outside_count(self, instance: Instance) -> int:

@@ -122,5 +122,10 @@ class View:
     def boxes(self) -> list[Box]:
         return [box for panel in self.panels for box in panel.boxes()]
 
+    def changes(self) -> set[Change]:
+        """The kinds of change in view. If there is any, colour means change."""
+        found = {box.change for box in self.boxes()} | {arrow.change for arrow in self.arrows()}
+        return {change for change in found if change is not None}
+
     def arrows(self) -> list[Arrow]:
         return [arrow for panel in self.panels for arrow in panel.arrows]

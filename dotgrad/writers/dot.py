@@ -35,7 +35,7 @@ def dot_of(view: View, style: Style, *, with_legend: bool = True) -> str:
 class _Drawing:
     def __init__(self, view: View, style: Style) -> None:
         self.view, self.style, self.theme = view, style, THEMES[style.theme]
-        self.by_change = any(part.change for part in [*view.boxes(), *view.arrows()])
+        self.by_change = bool(view.changes())
         self.clusters = count()
         self.trunks = {box: at for at, panel in enumerate(view.panels) for box in panel.path}
 
@@ -102,9 +102,9 @@ class _Drawing:
         else:
             yield f'fillcolor="{fill}", color="{line}"'
         if box.role == "block" or box.severity is not None or box.change is not None:
-            yield f"penwidth={2.4 if box.severity else 1.6}"
+            yield f"penwidth={2.4 if box.severity else 1.3}"
         if box.role == "block" and box.block is not None and len(box.block.instances) > 1:
-            yield "shape=box3d, style=filled"
+            yield 'shape=box3d, style=filled, margin="0.15,0.1"'
         elif box.role in ("leaf", "output", "saved", "value", "idle"):
             yield "style=filled"
         elif box.inferred:
@@ -146,7 +146,9 @@ class _Drawing:
             text = f"{CHANGE_SIGNS[arrow.change]} {text}".strip()
         if text:
             lines = "<br/>".join(f" {markup(line)} " for line in text.split("\n")[:_MOST_DETAILS])
-            parts.append(f"label=<{lines}>")
+            # A real label takes a rank of its own, which is too much for a count or a sign.
+            parts.append(f"{'label' if arrow.label else 'headlabel'}=<{lines}>")
+            parts += [] if arrow.label else [f"labelangle=-62, labeldistance={1 + len(text) / 4}"]
         if arrow.record is not None:
             parts.append(f"{ATTRIBUTE}={quoted(packed(arrow.record))}")
         attributes = f" [{', '.join(parts)}]" if parts else ""

@@ -46,8 +46,7 @@ def legend(view: View, theme: Theme) -> str:
 
 def _swatches(view: View, theme: Theme) -> list[tuple[str, str, str]]:
     boxes = view.boxes()
-    changes = {box.change for box in boxes} | {arrow.change for arrow in view.arrows()}
-    if any(changes):
+    if changes := view.changes():
         used = [(change, sign) for change, sign in CHANGE_SIGNS.items() if change in changes]
         return [(f"{sign} {change}", *theme.paints[change]) for change, sign in used]
     if view.scale is not None:

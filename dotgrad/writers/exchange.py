@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
@@ -21,8 +21,7 @@ def to_networkx(graph: Graph | Figure) -> networkx.MultiDiGraph[int]:
     import networkx
 
     data = graph_to_data(graph.graph if isinstance(graph, Figure) else graph)
-    result: networkx.MultiDiGraph[int] = networkx.node_link_graph(data, edges="edges")
-    return result
+    return cast("networkx.MultiDiGraph[int]", networkx.node_link_graph(data, edges="edges"))
 
 
 def to_pydot(result: Drawable, **style: Any) -> pydot.Dot:

@@ -36,7 +36,7 @@ def _flowchart(view: View, style: Style) -> Iterator[str]:
         yield from _frame(panel, "  ", numbers, style)
         yield from (_arrow(arrow, view.directed) for arrow in panel.arrows)
     boxes = view.boxes()
-    by_change = any(box.change for box in boxes)
+    by_change = bool(view.changes())
     painted: dict[tuple[str, str], list[str]] = {}
     for box in boxes:
         fill, line = theme.paints[paint_key(box, by_change, view)]

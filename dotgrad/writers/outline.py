@@ -38,7 +38,8 @@ class _Outline:
     def tag(self, panel: Panel) -> None:
         for arrow in panel.arrows:
             self.incoming.setdefault(arrow.target, []).append(arrow)
-        previous, named = None, set()
+        previous = None
+        named: set[Box] = set()
         for box in panel.boxes():
             arrows = self.incoming.get(box, [])
             is_chain = [(each.source, each.count) for each in arrows] == [(previous, 1)]
@@ -46,7 +47,7 @@ class _Outline:
                 self.irregular.add(box)
                 named.update(arrow.source for arrow in arrows)
             previous = box
-        for box in filter(named.__contains__, panel.boxes()):
+        for box in [box for box in panel.boxes() if box in named]:
             self.tags[box] = f"#{len(self.tags) + 1}"
 
     def lines(self) -> Iterator[str]:

@@ -44,7 +44,7 @@ def parse(text: str) -> list[Diagram]:
     bare = _without_margin(text, start)
     if bare is not None:
         text, start = bare, _next_graph(bare, 0)
-    diagrams = []
+    diagrams: list[Diagram] = []
     scanner = Scanner(text)
     skipped = 0
     while True:

@@ -15,7 +15,7 @@ from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.runs import LEAST_INNER_SAVING, Run, find_runs
 from dotgrad.structure.sharing import Folding
 from dotgrad.structure.strip import OFF_STRIP, Pattern, Strip
-from dotgrad.transforms.collapse.naming import Namer
+from dotgrad.transforms.collapse.naming import Namer, difference
 from dotgrad.wording import listed
 
 
@@ -147,29 +147,9 @@ class _Assembler:
         return f"{ops.label(nodes[0].op or '')} {listed(list(subjects))}".strip()
 
     def note(self, pattern: Pattern) -> str | None:
-        """How an odd block differs from the run beside it."""
         usual = self.folding.odd.get(pattern)
         if usual is None or self.uses[pattern] > 1:
             return None
-        ours, theirs = self.census(pattern), self.census(usual)
-        extra, missing = list(ours - theirs), list(theirs - ours)
-        if "parameters" in missing and set(missing) <= {"parameters", "Transpose", "Expand"}:
-            return None if extra else "fewer parameters get a gradient"
-        extra, missing = (
-            [name for name in side if name != "parameters"] for side in (extra, missing)
-        )
-        if len(extra) + len(missing) > 2:
-            return None
-        if extra and missing:
-            return f"{listed(extra)} for {listed(missing)}"
-        if missing:
-            return f"lacks {listed(missing)}"
-        return f"extra {listed(extra)}" if extra else None
-
-    def census(self, pattern: Pattern) -> Counter[str]:
-        graph, start = self.strip.graph, self.folding.models[pattern]
-        body = self.strip.ops[start : start + len(pattern.tokens)]
-        census = Counter(ops.label(graph.nodes[op].op or "") for op in body)
-        operands = [graph.nodes[source] for op in body for source in graph.inputs[op]]
-        census["parameters"] = sum(node.kind == "leaf" for node in operands)
-        return census
+        models, line = self.folding.models, self.strip.ops
+        bodies = (line[models[each] : models[each] + len(each.tokens)] for each in (pattern, usual))
+        return difference(self.strip.graph, *bodies)

@@ -10,6 +10,7 @@ from dotgrad import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules, lineage, span_name
 from dotgrad.structure.modules import ModuleMap
+from dotgrad.wording import listed
 
 
 class Place(NamedTuple):
@@ -81,8 +82,35 @@ class Namer:
         classes = {place.whole and self._graph.classes.get(place.name or "") for place in places}
         if len(classes) == 1 and (only := classes.pop()) and only != "Sequential":
             return only
-        names = [self._graph.nodes[node].op or "" for node in nodes]
         if "labels" in self._graph.facts:
             return None
+        names = [self._graph.nodes[node].op or "" for node in nodes]
         working = [name for name in names if ops.category(name) != "shape"] or names
-        return " → ".join(map(ops.label, working)) if len(working) <= 3 else None
+        if len(working) > 3:
+            return None
+        title = " → ".join(map(ops.label, working))
+        operands = [self._graph.nodes[each] for op in nodes for each in self._graph.inputs[op]]
+        has_matrix = any(each.is_parameter and len(each.shape or ()) == 2 for each in operands)
+        return title.replace("MatMul", "Linear") if has_matrix else title
+
+
+def difference(graph: Graph, odd: Sequence[int], usual: Sequence[int]) -> str | None:
+    """How an odd block's ops differ from those of the run beside it, if a few words can say."""
+
+    def labels(body: Sequence[int]) -> Counter[str]:
+        return Counter(ops.label(graph.nodes[op].op or "") for op in body)
+
+    def operands(body: Sequence[int], kind: str) -> int:
+        return sum(graph.nodes[each].kind == kind for op in body for each in graph.inputs[op])
+
+    extra, missing = list(labels(odd) - labels(usual)), list(labels(usual) - labels(odd))
+    if not extra and all(ops.category(name) == "shape" for name in missing):
+        if operands(odd, "leaf") < operands(usual, "leaf"):
+            return "fewer parameters get a gradient"
+        if not missing and operands(odd, "op") < operands(usual, "op"):
+            return "fewer inputs get a gradient"
+    if not 0 < len(extra) + len(missing) <= 2:
+        return None
+    if extra and missing:
+        return f"{extra[0]} instead of {missing[0]}"
+    return f"extra {listed(extra)}" if extra else f"lacks {listed(missing)}"
