@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torchviz
 
+from dotgrad.cli import main
+
 HERE = Path(__file__).resolve().parent
 MODELS = {
     "residual_cnn": "ResidualCNN",
@@ -15,6 +17,11 @@ MODELS = {
     "unrolled_rnn": "UnrolledRNN",
     "unet": "UNet",
 }
+CNN_VARIANTS = {"no_skip": "no_skip='layer3.2'", "deeper": "depths=(3, 4, 8)"}
+
+
+def export(name, output, *options):
+    main(["export", f"{HERE / name}.py", f"{HERE / output}.dot", *options], standalone_mode=False)
 
 
 def torchviz_source(name):
@@ -28,5 +35,8 @@ def torchviz_source(name):
 
 
 if __name__ == "__main__":
+    for variant, argument in CNN_VARIANTS.items():
+        export("residual_cnn", f"residual_cnn_{variant}", "--arg", argument)
     for name in MODELS:
+        export(name, name)
         (HERE / "torchviz" / f"{name}.dot").write_text(torchviz_source(name), encoding="utf-8")

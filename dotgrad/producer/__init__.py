@@ -1,1 +1,59 @@
-"""Graphs from live models. This is the only code that imports torch."""
+"""Graphs from live models. This is the only code that imports torch.
+
+A `Trace` watches the forward pass, a `Walk` reads the autograd graph that the pass left behind,
+and `Names` says what the modules and tensors are called. `live` puts the three together.
+`export` and `record` get a forward pass out of a user's file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph
+
+
+def capture(
+    model: Callable[..., Any],
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    order: int = 1,
+) -> Graph:
+    """Run `model(*inputs, **kwargs)` once and return its autograd graph.
+
+    Parameters, buffers, gradients, hooks and training mode are left as they were.
+
+    Args:
+        model: A module, or a function that calls modules.
+        order: With 2, the graph also holds the backward pass, as a double backward sees it.
+    """
+    require_torch()
+    from dotgrad.producer import live
+
+    return live.capture(model, inputs, kwargs or {}, order)
+
+
+def from_tensor(output: Any, model: Any = None) -> Graph:
+    """The autograd graph behind a tensor that already exists.
+
+    The forward pass is over by then, so ops have no module and no source line.
+
+    Args:
+        output: A tensor, or tuples, lists, dicts and dataclasses of tensors.
+        model: The module, or a dict of tensors by name, that names the parameters.
+    """
+    require_torch()
+    from dotgrad.producer import live
+
+    return live.from_tensor(output, model)
+
+
+def require_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        trouble = "is not installed" if error.name == "torch" else f"fails to load ({error})"
+        raise DotgradError(
+            f"this needs PyTorch, which {trouble}; run `pip install torch`"
+        ) from None

@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dotgrad.cli.options import deliver, output_options, style_options
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph
+from dotgrad.producer import require_torch
+from dotgrad.progress import log
+from dotgrad.writers import format_of
+
+
+@click.command("record", context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(readable=False))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--step",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Record the Nth backward call (default: the first).",
+)
+@click.option("--continue", "go_on", is_flag=True, help="Let the script run on to its end.")
+@style_options()
+@output_options()
+def command(
+    script: str, args: tuple[str, ...], step: int, go_on: bool, output: str | None, **style: Any
+) -> None:
+    """Write the graph behind a training script's loss. This runs your code.
+
+    The script is stopped at its first backward call. Options go before SCRIPT; whatever follows
+    it is the script's. {rank} in OUT stands for the rank of the process.
+
+    \b
+    Examples:
+      dotgrad record -o step.dot train.py --epochs 3
+      torchrun --nproc-per-node 2 -m dotgrad record -o 'rank{rank}.dot' train.py
+    """
+    if output is None or output == "-":
+        raise click.UsageError("name a file with -o OUT, before SCRIPT")
+    if os.environ.get("WORLD_SIZE", "1") != "1" and "{rank}" not in output:
+        raise DotgradError("every rank would write this file; put {rank} in its name", file=output)
+    style["format"] = style["format"] or format_of(output, "dot")
+    require_torch()
+    from dotgrad.producer.record import rank, record
+
+    def save(graph: Graph) -> None:
+        path = output.replace("{rank}", str(rank()))
+        # The script may have changed the working directory.
+        deliver(
+            graph, default="dot", inputs=[str(start / script)], output=str(start / path), **style
+        )
+        log.info(f"recorded backward call {step} in {path}")
+
+    start = Path.cwd()
+    record(script, args, step=step, go_on=go_on, save=save)

@@ -1,0 +1,197 @@
+"""Turning a walked autograd graph into dotgrad's graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail, Graph
+from dotgrad.model.node import Node, Status
+from dotgrad.producer import nodes
+from dotgrad.producer.names import Names, unwrapped
+from dotgrad.producer.nodes import LiveNode
+from dotgrad.producer.tensors import Layout, layout_of, storage_key
+from dotgrad.producer.trace import Call, Pass, Site, Trace
+from dotgrad.producer.walk import Walk, is_accumulator
+from dotgrad.wording import counted, listed
+
+_NOWHERE = Site(None, None)
+
+
+class Draft:
+    """A graph whose nodes are still tied to the live ones. Add to it, then `finish` it.
+
+    Attributes:
+        ops: The index in `builder` of each live op.
+        leaves: The same for each tensor that needs a gradient, by its id.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[tuple[str, torch.Tensor]],
+        walk: Walk,
+        names: Names,
+        trace: Trace | None = None,
+    ) -> None:
+        self.builder = GraphBuilder()
+        self.ops: dict[LiveNode, int] = {}
+        self._names = names
+        self._sites = trace.sites if trace and not trace.threaded else {}
+        self._passes = trace.passes_since(walk.first_number()) if trace else []
+        self._places = _places(self._passes, names)
+        self._counted = _resident_storages(names)
+
+        self.leaves = {key: self.builder.add(self._tensor(one)) for key, one in walk.leaves.items()}
+        self._add_ops(walk)
+        for name, tensor in outputs:
+            self._add_output(name, tensor)
+        self._add_unreached(traced=trace is not None and not trace.threaded)
+        self._describe(walk, threaded=trace is not None and trace.threaded)
+
+    def finish(self) -> Graph:
+        return self.builder.build()
+
+    def _tensor(self, tensor: torch.Tensor) -> Node:
+        names = self._names
+        name, *aliases = names.tensors.get(id(tensor)) or [""]
+        role = "parameter" if isinstance(tensor, nn.Parameter) else None
+        return Node(
+            "leaf",
+            None,
+            name or None,
+            *layout_of(tensor),
+            module=name.rpartition(".")[0] if id(tensor) in names.parameters else None,
+            role=names.roles.get(id(tensor), role),
+            aliases=tuple(aliases),
+        )
+
+    def _add_ops(self, walk: Walk) -> None:
+        sized = nodes.shows_saved_tensors()
+        for live, inputs in walk.ops.items():
+            site = self._sites.get(live._sequence_nr(), _NOWHERE)
+            module, call = (None, None) if site is _NOWHERE else self._place_of(site.call)
+            layout = site.layout or nodes.result_layout(live) or Layout()
+            index = self.ops[live] = self.builder.add(
+                Node(
+                    "op",
+                    type(live).__name__,
+                    None,
+                    *layout,
+                    module=module,
+                    call=call,
+                    source=site.source,
+                    saved_bytes=self._newly_saved(live) if sized else None,
+                    attrs=nodes.scalar_attributes(live),
+                )
+            )
+            for slot, (source, result) in enumerate(inputs):
+                if source is not None:
+                    detail = EdgeDetail(slot, result=result)
+                    self.builder.connect(self._index_of(source), index, detail)
+
+    def _place_of(self, call: Call | None) -> tuple[str | None, int | None]:
+        return ("", None) if call is None else self._places.get(call, (None, None))
+
+    def _index_of(self, live: LiveNode) -> int:
+        return self.leaves[id(live.variable)] if is_accumulator(live) else self.ops[live]
+
+    def _newly_saved(self, live: LiveNode) -> int:
+        """The bytes that this op is the first to keep alive."""
+        size = 0
+        for tensor in nodes.saved_tensors(live):
+            key = storage_key(tensor)
+            if key is not None and key not in self._counted:
+                self._counted.add(key)
+                size += int(tensor.untyped_storage().nbytes())
+        return size
+
+    def _add_output(self, name: str, tensor: torch.Tensor) -> None:
+        index = self.builder.add(Node("output", None, name or None, *layout_of(tensor)))
+        if tensor.grad_fn is not None:
+            detail = EdgeDetail(result=tensor.output_nr)
+            self.builder.connect(self.ops[tensor.grad_fn], index, detail)
+        elif tensor.requires_grad:
+            self.builder.connect(self.leaves[id(tensor)], index)
+
+    def _add_unreached(self, *, traced: bool) -> None:
+        in_graph = {live._sequence_nr() for live in self.ops}
+        uses: dict[int, Status] = {}
+        for one in self._passes:
+            uses |= dict.fromkeys(one.used.union(*one.used_inside.values()), "detached")
+        for one in self._passes:
+            for number in one.used_inside.keys() & in_graph:
+                uses |= dict.fromkeys(one.used_inside[number], "hidden")
+        for key, (parameter, holder) in self._names.parameters.items():
+            if key in self.leaves:
+                continue
+            node = self._tensor(parameter)
+            if not parameter.requires_grad:
+                node = node._replace(kind="value", status="frozen")
+            elif traced and not isinstance(holder, torch.jit.ScriptModule):
+                node = node._replace(status=uses.get(key, "unused"))
+            self.builder.add(node)
+
+    def _describe(self, walk: Walk, *, threaded: bool) -> None:
+        graph, names = self.builder.graph, self._names
+        graph.title = names.title
+        graph.classes = names.classes
+        if names.parameters and names.classes:
+            graph.facts["parameters"] = "all"
+            strays = sum(
+                isinstance(leaf, nn.Parameter) and key not in names.tensors
+                for key, leaf in walk.leaves.items()
+            )
+            if strays:
+                graph.caveats.append(
+                    f"The graph uses {counted(strays, 'parameter')} that the model does not "
+                    "register, as happens with layers in a plain list."
+                )
+        if threaded:
+            graph.caveats.append(
+                "The model ran on several threads, so the modules and lines of ops are unknown."
+            )
+        if hidden := sum(node.status == "hidden" for node in graph.nodes):
+            graph.caveats.append(
+                f"The ops that use {counted(hidden, 'parameter')} are hidden inside a reentrant "
+                "checkpoint or another custom Function."
+            )
+        scripted = {
+            place[0] or "the model": None
+            for call, place in self._places.items()
+            if isinstance(call.module, torch.jit.ScriptModule)
+        }
+        if scripted:
+            graph.caveats.append(
+                f"TorchScript does not tell which inner module of {listed([*scripted])} made an op."
+            )
+
+
+def _places(passes: list[Pass], names: Names) -> dict[Call, tuple[str, int | None]]:
+    """The path and number of each call. An unregistered module counts as part of its caller."""
+    calls = [call for one in passes for call in one.calls]
+    named = {
+        call: names.modules[id(call.module)]
+        for call in calls
+        if id(call.module) in names.modules and unwrapped(call.module) is call.module
+    }
+    totals = Counter(named.values())
+    so_far: Counter[str] = Counter()
+    places: dict[Call, tuple[str, int | None]] = {}
+    for call in calls:
+        if call in named:
+            path = named[call]
+            places[call] = (path, so_far[path] if totals[path] > 1 else None)
+            so_far[path] += 1
+        else:
+            places[call] = ("", None) if call.parent is None else places[call.parent]
+    return places
+
+
+def _resident_storages(names: Names) -> set[int | None]:
+    """Memory that is taken whether or not an op saves it."""
+    held = [parameter for parameter, _ in names.parameters.values()]
+    return {storage_key(tensor) for tensor in (*held, *names.buffers)}

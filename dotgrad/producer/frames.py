@@ -1,0 +1,58 @@
+"""Telling the user's code from torch's and dotgrad's, in stacks and tracebacks."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
+_PLUMBING = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_PLUMBING)
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, as far as the place where dotgrad handed over."""
+    while frame is not None and not frame.f_code.co_filename.startswith(_DOTGRAD):
+        yield frame
+        frame = frame.f_back
+
+
+def open_functions(frame: FrameType | None) -> list[FrameType]:
+    """The calls of `torch.autograd.Function.apply` on the stack, innermost first."""
+    return [caller for caller in callers(frame) if caller.f_code is _APPLY]
+
+
+class SourceLines:
+    """Spells places as `file:line`, with paths that are the same on every machine."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, str] = {}
+
+    def nearest(self, frame: FrameType | None) -> str | None:
+        """The innermost line of the user's that led to `frame`."""
+        for caller in callers(frame):
+            filename = caller.f_code.co_filename
+            if is_users(filename):
+                if filename not in self._paths:
+                    self._paths[filename] = _import_path(filename)
+                return sys.intern(f"{self._paths[filename]}:{caller.f_lineno}")
+        return None
+
+
+def _import_path(filename: str) -> str:
+    """The path from the nearest folder on `sys.path`, or else just the file's name."""
+    path = Path(filename).resolve()
+    roots = {Path(entry).resolve() for entry in sys.path}
+    # Seen from the root of the file system, a path would be absolute in all but name.
+    root = next((folder for folder in path.parents[:-1] if folder in roots), path.parent)
+    return path.relative_to(root).as_posix()

@@ -1,0 +1,88 @@
+"""What a live autograd node tells about itself.
+
+Tensors are read from `_raw_saved_*` only. Reading `_saved_*` unpacks them, which runs a
+checkpointed segment again and raises after a backward pass.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from dotgrad.producer.tensors import Layout, layout_of
+
+LiveNode = Any
+
+# These repeat the shapes and types of the inputs, so they would differ wherever a shape does.
+_OF_THE_INPUTS = re.compile(r"sym_|argsize|_(sizes|numel|strides|scalar_type|layout)(_|$)")
+_LONGEST_TUPLE = 8
+
+
+def result_layout(node: LiveNode) -> Layout | None:
+    """The layout of the op's first result, where torch is new enough to tell."""
+    try:
+        results = node._input_metadata
+    except (AttributeError, RuntimeError):
+        return None
+    return layout_of(results[0]) if results else None
+
+
+def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
+    if type(node).__name__ == "CppFunction":
+        return (("name", node.name()),)
+    attributes = []
+    for name in _fields(type(node))[0]:
+        try:
+            text = _scalar_text(getattr(node, f"_saved_{name}"))
+        except RuntimeError:
+            continue
+        if text is not None:
+            attributes.append((name, text))
+    return tuple(attributes)
+
+
+def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
+    """What the op keeps for its backward. Checkpointed and freed tensors are not among them."""
+    for name in _fields(type(node))[1]:
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A custom Function, after its backward.
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            data = getattr(one, "data", None)
+            if isinstance(data, torch.Tensor):
+                yield data
+
+
+def shows_saved_tensors() -> bool:
+    return hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+@lru_cache(maxsize=1024)
+def _fields(kind: type) -> tuple[list[str], list[str]]:
+    """The names of a node type's scalars, and the attributes that hold its tensors."""
+    names = dir(kind)
+    tensors = [name for name in names if name.startswith("_raw_saved_")]
+    scalars = [
+        name.removeprefix("_saved_")
+        for name in names
+        if name.startswith("_saved_")
+        and f"_raw{name}" not in tensors
+        and not _OF_THE_INPUTS.search(name)
+    ]
+    return scalars, tensors
+
+
+def _scalar_text(value: Any) -> str | None:
+    if isinstance(value, tuple):
+        if len(value) > _LONGEST_TUPLE:
+            return None
+        parts = [text for part in value if (text := _scalar_text(part)) is not None]
+        return f"({', '.join(parts)})" if len(parts) == len(value) else None
+    if type(value) is int and value >= 2**63:
+        return str(value - 2**64)  # torch hands out `dim=-1` as an unsigned number.
+    return str(value) if isinstance(value, int | float | complex | str) else None

@@ -1,0 +1,233 @@
+"""Watching a forward pass, to learn where each autograd node is made.
+
+A node does not know its module or its line, but it has a sequence number, and torch tells the
+number that the next node will get. Reading that counter around every call places each node:
+
+    enter block        7
+      conv(x)          7 to 8     node 7: block.conv, model.py:12
+      y + x            8 to 9     node 8: block, model.py:13
+
+Nothing is added to the graph, and no node is kept alive.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, overrides
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from dotgrad.producer.frames import SourceLines, open_functions
+from dotgrad.producer.tensors import Layout, layout_of, named_tensors
+
+next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+Watcher = Callable[[str, Sequence[Any], dict[str, Any]], None]
+
+_NODES_KNOW_LAYOUT = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call of a module."""
+
+    module: nn.Module
+    parent: Call | None
+
+
+@dataclass(eq=False)
+class Pass:
+    """An outermost module call, with all that happened inside it.
+
+    Attributes:
+        end: The number of the first node after it.
+        used: The ids of the arguments of its torch calls.
+        used_inside: The same for the forward of each custom Function, by its node's number.
+    """
+
+    with_grad: bool
+    end: int = sys.maxsize
+    calls: list[Call] = field(default_factory=list)
+    used: set[int] = field(default_factory=set)
+    used_inside: dict[int, set[int]] = field(default_factory=dict)
+
+
+class Site(NamedTuple):
+    """Where a node was made. `layout` is noted only where the node itself cannot tell it."""
+
+    call: Call | None
+    source: str | None
+    layout: Layout | None = None
+
+
+class Trace(overrides.TorchFunctionMode):
+    """What a forward pass did, as seen from module hooks and from every torch call.
+
+    Attributes:
+        sites: By sequence number.
+        threaded: Another thread made nodes. It counts on its own, so numbers mean nothing.
+        watcher: Is told the name and the arguments of each torch call, before it runs.
+    """
+
+    def __init__(self, watcher: Watcher | None = None) -> None:
+        self.sites: dict[int, Site] = {}
+        self.passes: list[Pass] = []
+        self.threaded = False
+        self.watcher = watcher
+        self._lines = SourceLines()
+        self._thread = threading.get_ident()
+        self._placed = next_number()
+        self._call: Call | None = None
+        self._function = -1
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(_op_by_op())
+            overrides._push_mode(self)  # type: ignore[no-untyped-call]
+            stack.callback(self._leave_mode_stack)
+            yield
+            self._place(None)
+
+    def passes_since(self, number: int) -> list[Pass]:
+        """The passes that may have fed node `number` or a later one."""
+        recent = [one for one in self.passes if one.end >= number]
+        # A pass without gradients of a model that also ran with them is a validation.
+        trained = {id(one.calls[0].module) for one in recent if one.with_grad}
+        return [one for one in recent if one.with_grad or id(one.calls[0].module) not in trained]
+
+    def forget_before(self, number: int) -> None:
+        self.sites = {known: site for known, site in self.sites.items() if known >= number}
+        self.passes = [one for one in self.passes if one.end >= number]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _is_compiling():
+            return func(*args, **kwargs)
+        frame = sys._getframe(1)
+        self._place_unseen(frame)
+        if self.watcher is not None:
+            self.watcher(getattr(func, "__name__", ""), args, kwargs)
+        result = func(*args, **kwargs)
+        self._place(frame)
+        if self._call is not None and _holds_tensor(result):
+            self._note_use([*args, *kwargs.values()], frame)
+        if not _NODES_KNOW_LAYOUT:
+            self._note_layouts(result)
+        return result
+
+    def _enter(self, module: nn.Module, _inputs: Any) -> None:
+        if _is_compiling() or threading.get_ident() != self._thread:
+            return
+        self._place_unseen(sys._getframe(1))
+        if self._call is None:
+            self.passes.append(Pass(torch.is_grad_enabled()))
+        self._call = Call(module, self._call)
+        self.passes[-1].calls.append(self._call)
+
+    def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
+        if _is_compiling():
+            return
+        if threading.get_ident() != self._thread:
+            self.threaded |= any(tensor.requires_grad for _, tensor in named_tensors(output))
+        elif self._call is not None and self._call.module is module:
+            self._place_unseen(sys._getframe(1))
+            self._call = self._call.parent
+            if self._call is None:
+                self.passes[-1].end = next_number()
+                if not _took_part(module, output):
+                    self.passes.pop()
+
+    def _place(self, frame: FrameType | None, end: int | None = None) -> None:
+        """Give the nodes made since the last look to the current call and to `frame`."""
+        end = next_number() if end is None else end
+        if end > self._placed:
+            site = Site(self._call, self._lines.nearest(frame))
+            for number in range(self._placed, end):
+                self.sites[number] = site
+            self._placed = end
+
+    def _place_unseen(self, frame: FrameType) -> None:
+        """Place the nodes that no torch call made: those of custom Functions and TorchScript."""
+        end = next_number()
+        if end == self._placed:
+            return
+        # A Function's node is made just before its forward runs, so the newest nodes are those
+        # of the Functions that are open now.
+        functions = open_functions(frame)
+        fresh = functions[: end - self._placed]
+        if fresh and fresh == functions:
+            self._function = end - len(fresh)
+        scripted = self._call is not None and isinstance(self._call.module, torch.jit.ScriptModule)
+        self._place(frame if scripted else None, end - len(fresh))
+        for function in reversed(fresh):
+            self._place(function, self._placed + 1)
+
+    def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
+        used = self.passes[-1].used
+        if not torch.is_grad_enabled() and open_functions(frame):
+            used = self.passes[-1].used_inside.setdefault(self._function, set())
+        for argument in arguments:
+            if isinstance(argument, list | tuple):
+                used.update(map(id, argument))
+            else:
+                used.add(id(argument))
+
+    def _note_layouts(self, result: Any) -> None:
+        for _, tensor in named_tensors(result):
+            number = tensor.grad_fn and tensor.grad_fn._sequence_nr()
+            if number in self.sites and self.sites[number].layout is None:
+                self.sites[number] = self.sites[number]._replace(layout=layout_of(tensor))
+
+    def _leave_mode_stack(self) -> None:
+        """A script may be inside modes of its own when the watch ends; those stay."""
+        above = []
+        while (mode := overrides._pop_mode()) is not self:  # type: ignore[no-untyped-call]
+            above.append(mode)
+        for mode in reversed(above):
+            overrides._push_mode(mode)  # type: ignore[no-untyped-call]
+
+
+def _holds_tensor(result: Any) -> bool:
+    """False for calls that only ask about a tensor, such as `weight.dtype`."""
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return isinstance(first, torch.Tensor)
+
+
+def _took_part(module: nn.Module, output: Any) -> bool:
+    """False for the like of an image transform, which a script may call millions of times."""
+    return any(True for _ in module.parameters()) or any(
+        tensor.requires_grad for _, tensor in named_tensors(output)
+    )
+
+
+_is_compiling: Callable[[], bool] = (
+    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+)
+
+
+@contextmanager
+def _op_by_op() -> Iterator[None]:
+    """Keep compilers from fusing ops, and backward passes on the thread that is counted."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        # Without this module nothing has been compiled, and importing it takes a second.
+        if dynamo := sys.modules.get("torch._dynamo"):
+            if hasattr(torch.compiler, "set_stance"):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            else:
+                stack.enter_context(dynamo.config.patch(disable=True))
+        yield

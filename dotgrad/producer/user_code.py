@@ -1,0 +1,59 @@
+"""Running the user's code: its imports, its prints and its errors."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+
+from dotgrad.errors import DotgradError
+from dotgrad.producer.frames import is_users
+
+
+class UserCodeError(DotgradError):
+    """The user's code raised. The message is a traceback of the user's own frames."""
+
+
+@contextmanager
+def reported(doing: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (DotgradError, BrokenPipeError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if is_users(frame.filename)]
+        lines = [*traceback.format_list(own), *traceback.format_exception_only(error), advice]
+        raise UserCodeError(f"{doing} failed:\n{''.join(lines).rstrip()}") from error
+
+
+@contextmanager
+def as_program(argv: Sequence[str], folders: Sequence[str]) -> Iterator[None]:
+    """Give the code its own command line, and let it import from `folders`."""
+    before = sys.argv, sys.path[:]
+    sys.argv = list(argv)
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:] = before
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, also from C code and child processes."""
+    sys.stdout.flush()
+    stdout, original = sys.stdout, os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        with suppress(OSError, TypeError):  # Windows has no such handle to its C library.
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,57 @@
+"""Reading the autograd graph behind some tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from dotgrad.producer.nodes import LiveNode
+
+_SAFE_DEPTH = 2_000
+
+
+class Walk:
+    """Holds every node behind `outputs`, so that none is freed or mistaken for another.
+
+    Attributes:
+        ops: Each op after its inputs, with its `next_functions`.
+        leaves: The tensors that need a gradient, by id, in the order of their first use.
+    """
+
+    def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
+        self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
+        self.leaves: dict[int, torch.Tensor] = {}
+        seen = set()
+        stack = [(output.grad_fn, False) for output in reversed(outputs)]
+        while stack:
+            node, inputs_done = stack.pop()
+            if inputs_done:
+                self.ops[node] = node.next_functions
+            elif node is not None and node not in seen:
+                seen.add(node)
+                if is_accumulator(node):
+                    self.leaves[id(node.variable)] = node.variable
+                else:
+                    stack.append((node, True))
+                    stack += [(source, False) for source, _ in reversed(node.next_functions)]
+        self.leaves |= {id(one): one for one in outputs if one.is_leaf and one.requires_grad}
+        if len(self.ops) > _SAFE_DEPTH:
+            self._make_safe_to_free()
+
+    def first_number(self) -> int:
+        """The sequence number of the oldest op."""
+        return min((node._sequence_nr() for node in self.ops), default=0)
+
+    def _make_safe_to_free(self) -> None:
+        """Have Python free the graph, whenever and from whichever tensor that starts.
+
+        torch frees nodes that Python has seen recursively, which overflows the C stack. Python
+        frees nested containers at a bounded depth, so each node gets its inputs in one.
+        """
+        for node, inputs in self.ops.items():
+            node.metadata["dotgrad.inputs"] = inputs
+
+
+def is_accumulator(node: LiveNode) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
