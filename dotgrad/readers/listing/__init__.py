@@ -1,0 +1,117 @@
+"""The text of a torchviz picture, copied without its arrows.
+
+boxes       text -> labels
+tokens      labels -> ops, leaves and outputs
+search      tokens -> the walk that painted them, judged by `signatures` and `costs`
+skips       the edges that leave no trace in that walk
+picture     replays the paint order, as the check of the result
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dotgrad import ops
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import PLAIN_EDGE, Graph
+from dotgrad.readers import pasted
+from dotgrad.readers.dialects import torchviz
+from dotgrad.readers.listing.boxes import Box, find_boxes
+from dotgrad.readers.listing.recovery import BUDGET, Recovery, recover
+from dotgrad.readers.source import Source
+from dotgrad.wording import counted, listed
+
+_GLANCE = 2000
+_PLACES_NAMED = 3
+
+
+def recognises(source: Source) -> bool:
+    """Labels must stand close together. Prose that names a few ops does not."""
+    lines = pasted.lines_of(source)
+    for start in range(0, len(lines), _GLANCE):
+        boxes, _ = find_boxes(lines[start : start + _GLANCE])
+        if any(_is_telling(run) for run in _unbroken_runs(boxes, lines[start : start + _GLANCE])):
+            return True
+    return False
+
+
+def read(source: Source) -> list[Graph]:
+    boxes, used = find_boxes(pasted.lines_of(source))
+    if not any(box.op for box in boxes):
+        raise DotgradError("the text has no labels of a torchviz picture, such as AddmmBackward0")
+    pasted.note_skipped(source, used)
+    return [_graph(boxes, recover(boxes))]
+
+
+def _unbroken_runs(boxes: list[Box], lines: list[pasted.Line]) -> Iterator[list[Box]]:
+    rows = {line.number: row for row, line in enumerate(lines)}
+    run: list[Box] = []
+    for box in boxes:
+        # A name takes one line, and attributes take one more than their number.
+        if run and rows[box.line] - rows[run[-1].line] > 2 + len(run[-1].attrs) + bool(
+            run[-1].attrs
+        ):
+            yield run
+            run = []
+        run.append(box)
+    yield run
+
+
+def _is_telling(run: list[Box]) -> bool:
+    names = [box.op for box in run if box.op]
+    tensors = len(run) - len(names)
+    if any("Backward" in name for name in names):
+        return len(names) >= 5 or (tensors >= 1 and len(run) >= 3)
+    # A list of layers and their shapes alternates; a picture starts with a run of ops.
+    return tensors >= 2 and all(box.op for box in run[:3])
+
+
+def _graph(boxes: list[Box], recovery: Recovery) -> Graph:
+    graph = torchviz.interpret(recovery.picture.diagram(boxes))
+    if graph is None:
+        raise DotgradError("the text has no labels of a torchviz picture, such as AddmmBackward0")
+    inferred = PLAIN_EDGE._replace(inferred=True)
+    graph.details = {
+        (target, position): inferred
+        for target, sources in enumerate(graph.inputs)
+        for position in range(len(sources))
+    }
+    graph.links = [link._replace(inferred=True) for link in graph.links]
+    graph.caveats = list(_caveats(boxes, recovery))
+    graph.reader = None
+    return graph
+
+
+def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
+    def places(indices: list[int]) -> str:
+        shown = [_place(boxes, recovery, index) for index in indices[:_PLACES_NAMED]]
+        return listed(shown + [""] * (len(indices) - len(shown)), _PLACES_NAMED)
+
+    painted = recovery.picture.paint_order()
+    astray = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
+    yield "the text has no edges; all are inferred from the order of its labels"
+    if recovery.untraced:
+        edges = counted(recovery.untraced, "skip connection")
+        yield f"names, shapes and repetition placed {edges}, of which that order has no trace"
+    if recovery.ambiguous:
+        yield f"several graphs fit; they differ at {places(recovery.ambiguous)}"
+    if recovery.misfits:
+        yield f"the inputs found do not suit {places(recovery.misfits)}"
+    if astray is not None:
+        unreached = len(boxes) - len(painted)
+        rest = f", and no output reaches {counted(unreached, 'label')}" if unreached else ""
+        yield f"no graph was found that fits; this one departs at {places([astray])}{rest}"
+    if recovery.cut_short:
+        yield f"the search stopped at its budget of {BUDGET:,} moves"
+
+
+def _place(boxes: list[Box], recovery: Recovery, index: int) -> str:
+    """Such as `label 8 (Add near layer4.1.bn2.weight)`."""
+    box = boxes[index]
+    what = ops.label(box.op) if box.op else box.name or "a tensor"
+    nearby = [index]
+    for _ in range(6):
+        nearby = [source for at in nearby for source in recovery.picture.inputs[at][:4]][:16]
+        if name := next((boxes[at].name for at in nearby if boxes[at].name), None):
+            return f"label {index + 1} ({what} near {name})"
+    return f"label {index + 1} ({what})"

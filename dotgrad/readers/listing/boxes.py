@@ -1,0 +1,149 @@
+"""Cuts a listing's text into the labels of its boxes.
+
+A label takes several lines, and in a PDF's text neighbouring labels share one:
+
+>>> from dotgrad.readers.pasted import cleaned
+>>> boxes, used = find_boxes(cleaned("Comments\\nTBackward0TBackward0\\nfc.weight\\n(8, 4) (8)"))
+>>> [(box.op, box.name, box.shape) for box in boxes[1:]], used
+([('TBackward0', None, None), (None, 'fc.weight', (8, 4)), (None, None, (8,))], 3)
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from dotgrad import limits, ops
+from dotgrad.readers.pasted import Line
+
+ACCUMULATOR = "AccumulateGrad"
+
+_SIZE = r"[0-9]{1,18}L?"
+_SHAPE = rf"\( ?(?:{_SIZE}(?: ?, ?{_SIZE}){{0,31}},? ?)?\)"
+# An op ends at its `Backward`, unless it is the derivative of a derivative.
+_OP = (
+    rf"{ACCUMULATOR}|CopySlices|CopyBackwards"
+    r"|[A-Za-z_][A-Za-z0-9_]{0,80}?Backward(?:(?:Data|Input|Overrideable)?Backward){0,8}[0-9]?"
+)
+_PIECE = re.compile(rf"\s*(?:(?P<shape>{_SHAPE})|(?P<op>{_OP})|(?P<word>\w[\w.:/\[\]-]*))")
+_RULE = re.compile(r"-{5,}")
+_ATTRIBUTE = re.compile(r"([a-z_]\w{0,80}) *: *(.*)")
+_LAST_OP = re.compile(rf"(?<=\S) ({ACCUMULATOR}|\w{{1,80}}Backward[0-9]?)$")
+_CAPITALISED = re.compile(r"[A-Z][A-Za-z0-9]+")
+
+
+class Box(NamedTuple):
+    """An op with its attributes, or a tensor."""
+
+    line: int
+    op: str | None = None
+    name: str | None = None
+    shape: tuple[int, ...] | None = None
+    attrs: tuple[tuple[str, str], ...] = ()
+
+
+class _Piece(NamedTuple):
+    kind: Literal["op", "shape", "word", "rule", "attribute", "prose"]
+    text: str
+    row: int
+
+
+def find_boxes(lines: list[Line]) -> tuple[list[Box], int]:
+    """The boxes in the order of the text, and how many of the lines they took."""
+    pieces = list(_pieces(lines))
+    modern = any(piece.text == ACCUMULATOR for piece in pieces)
+    boxes: list[Box] = []
+    attributes: dict[int, list[tuple[str, str]]] = {}
+    used = set()
+    for index, (kind, text, row) in enumerate(pieces):
+        line = lines[row].number
+        if kind == "op" or (kind == "word" and not modern and _is_plain_op(pieces, index)):
+            boxes.append(Box(line, text))
+        elif kind == "shape":
+            name = None
+            before = pieces[index - 1] if index else None
+            if before and before.kind == "word" and _is_name(before.text, boxes, modern):
+                name = before.text
+                used.add(before.row)
+            shape = tuple(map(int, re.findall("[0-9]+", text)))
+            boxes.append(Box(line, None, name, shape))
+        elif kind == "attribute":
+            key, _, value = text.partition(":")
+            attributes.setdefault(len(boxes) - 1, []).append((key.strip(), value.strip()))
+        elif kind != "rule":
+            continue
+        used.add(row)
+    limits.NODES.enforce(len(boxes))
+    for index, attrs in attributes.items():
+        boxes[index] = boxes[index]._replace(attrs=tuple(attrs))
+    return boxes, len(used)
+
+
+def _pieces(lines: list[Line]) -> Iterator[_Piece]:
+    last = _Piece("prose", "", 0)
+    key = ""
+    for row, line in enumerate(lines):
+        # PDF fonts join the letters of "classifier" into a ligature.
+        text = line.text if line.text.isascii() else unicodedata.normalize("NFKC", line.text)
+        attribute = last.kind in ("rule", "attribute") and _ATTRIBUTE.fullmatch(text)
+        if last.kind == "op" and _RULE.fullmatch(text):
+            found, key = [_Piece("rule", text, row)], ""
+        elif attribute and attribute[1] > key:  # torchviz prints them in alphabetical order
+            value, *neighbour = _LAST_OP.split(text)[:2]
+            found = [_Piece("attribute", value, row), *(_Piece("op", op, row) for op in neighbour)]
+            key = attribute[1]
+        else:
+            found = _labels(text, row) or [_Piece("prose", "", row)]
+        yield from found
+        last = found[-1]
+
+
+def _labels(text: str, row: int) -> list[_Piece]:
+    """The pieces of a line that holds nothing but labels."""
+    found = []
+    position = 0
+    while position < len(text):
+        match = _PIECE.match(text, position)
+        if match is None:
+            return []
+        position = match.end()
+        if match["word"]:
+            if found and found[-1].kind == "word" and not _is_known_op(found[-1].text):
+                return []
+            if text[position : position + 1] == "(":  # a call, such as `relu()`
+                return []
+            found.append(_Piece("word", match["word"], row))
+        else:
+            if found and found[-1].kind == "word" and match["op"]:
+                if not _is_known_op(found[-1].text):
+                    return []
+            found.append(_Piece("op" if match["op"] else "shape", match[0].strip(), row))
+    return found
+
+
+def _is_known_op(word: str) -> bool:
+    return _CAPITALISED.fullmatch(word) is not None and ops.category(word) != "other"
+
+
+def _is_plain_op(pieces: list[_Piece], index: int) -> bool:
+    """Until 2018 an op could lack its `Backward`. An unknown one must stand between others."""
+
+    def is_op(at: int) -> bool:
+        if not 0 <= at < len(pieces):
+            return False
+        return pieces[at].kind == "op" or _is_known_op(pieces[at].text)
+
+    if is_op(index):
+        return True
+    return (
+        bool(_CAPITALISED.fullmatch(pieces[index].text)) and is_op(index - 1) and is_op(index + 1)
+    )
+
+
+def _is_name(word: str, earlier: list[Box], modern: bool) -> bool:
+    """Whether the word above a shape is the tensor's name, and not a heading or an op."""
+    if not modern and _is_known_op(word):
+        return False
+    return bool(earlier) or not (_CAPITALISED.fullmatch(word) or word.endswith((":", ".txt")))

@@ -1,0 +1,83 @@
+"""Which inputs each op takes, in the order in which torchviz visits them.
+
+Costs say how surprising a departure is: about 1 for the unusual, 3 for the rare, 6 for the absurd.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from dotgrad import ops
+
+Family = Literal["conv", "matrix", "norm", "concat", "elementwise", "unary", "other"]
+
+
+class Slot(NamedTuple):
+    """One argument.
+
+    Attributes:
+        omitted: The cost of leaving it empty. An input that needs no gradient is not drawn.
+        misused: The cost of a parameter where data belongs, or the reverse.
+    """
+
+    takes: Literal["data", "weight", "bias", "any"]
+    omitted: float
+    misused: float = 0.0
+
+
+class Signature(NamedTuple):
+    """`further` is the cost of each input beyond the slots, or None where there can be none."""
+
+    family: Family
+    slots: tuple[Slot, ...]
+    further: float | None = None
+
+
+_DATA = Slot("data", 3, 2.5)
+_WEIGHT = Slot("weight", 3, 6)
+_BIAS = Slot("bias", 0, 6)
+_OPERAND = Slot("any", 6)
+_OPTIONAL = Slot("any", 0)
+_SCALE, _SHIFT = Slot("weight", 1.5, 6), Slot("bias", 1.5, 6)
+
+RESULT = Signature("unary", (Slot("any", 3),))
+LEAF = Signature("other", ())
+OUTPUTS = Signature("other", (_OPERAND,), further=2)
+_UNKNOWN = Signature("other", (_OPERAND,), further=1)
+
+_SIGNATURES = {
+    label: signature
+    for labels, signature in {
+        "Conv ConvTranspose": Signature("conv", (_DATA, _WEIGHT, _BIAS)),
+        "Linear": Signature("matrix", (Slot("bias", 1.5, 2), _DATA, Slot("weight", 3, 3))),
+        "Mm": Signature("matrix", (_DATA, Slot("weight", 3, 1))),
+        "Embedding EmbeddingBag": Signature("other", (Slot("weight", 6, 3),)),
+        "BatchNorm LayerNorm GroupNorm InstanceNorm": Signature("norm", (_DATA, _SCALE, _SHIFT)),
+        "RMSNorm PReLU": Signature("norm", (_DATA, _SCALE)),
+        "Add": Signature("elementwise", (_OPERAND, Slot("any", 0.3))),
+        "Mul Sub Div Where": Signature("elementwise", (_OPERAND, Slot("any", 0.2))),
+        "MatMul Dot CopySlices": Signature("other", (_OPERAND, Slot("any", 1.5))),
+        "Addcmul Addcdiv Baddbmm": Signature("other", (_OPERAND, Slot("any", 1), Slot("any", 1))),
+        "Cat Stack": Signature("concat", (_OPERAND, Slot("any", 1)), further=0),
+        "Attention": Signature("other", (_DATA, _DATA, _DATA, Slot("any", 0))),
+        "RNN LSTMCell GRUCell": Signature("other", (_OPERAND, Slot("any", 1)), further=0),
+    }.items()
+    for label in labels.split()
+}
+
+
+@lru_cache(maxsize=4096)
+def signature_of(op: str) -> Signature:
+    label, stem, category = ops.label(op), ops.stem(op), ops.category(op)
+    if stem == "Linear":
+        return Signature("matrix", (_DATA, _WEIGHT, _BIAS))
+    if known := _SIGNATURES.get(stem) or _SIGNATURES.get(label):
+        return known
+    if category == "loss":
+        return Signature("other", (_OPERAND, _OPTIONAL))
+    if category == "shape":
+        return Signature("unary", (_OPERAND,))
+    if category in ("activation", "pool", "arithmetic"):
+        return Signature("unary", (Slot("data", 6, 2),))
+    return _UNKNOWN
