@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,7 @@ from dotgrad import __version__
 from dotgrad.cli.console import guarded
 
 _COMMANDS = ("collapse", "group", "convert", "info", "diff", "check", "report", "export", "record")
+_RUN_USER_CODE = ("export", "record")
 
 
 class _Commands(click.Group):
@@ -28,6 +30,15 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with guarded(ctx):
             return super().invoke(ctx)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        # Graphs hold no cycles of references, so the collector would only slow their making.
+        if args[0] not in _RUN_USER_CODE and gc.isenabled():
+            gc.disable()
+            ctx.call_on_close(gc.enable)
+        return super().resolve_command(ctx, args)
 
 
 def _note_debug(ctx: click.Context, _option: click.Parameter, value: bool) -> None:

@@ -127,7 +127,7 @@ class Graph(Drawable):
 
     def parameter_count(self, among: Iterable[int] | None = None) -> int:
         """Elements in all parameters, or in those `among` the given nodes. Each counts once."""
-        nodes = self.nodes if among is None else [self.nodes[index] for index in set(among)]
+        nodes = self.nodes if among is None else map(self.nodes.__getitem__, set(among))
         return sum(node.elements for node in nodes if node.kind != "op" and node.is_parameter)
 
     def validate(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.findings import Finding
@@ -50,7 +50,7 @@ class Block:
         return None if self.template is None else letters(self.template)
 
     def ops(self) -> list[int]:
-        return [op for instance in self.instances for op in ops_in(instance.items)]
+        return ops_in([item for instance in self.instances for item in instance.items])
 
 
 Item = int | Block
@@ -58,6 +58,8 @@ Item = int | Block
 
 def ops_in(items: Sequence[Item]) -> list[int]:
     """The nodes of `items` and of every block in them, in forward order."""
+    if Block not in set(map(type, items)):
+        return cast("list[int]", list(items))
     ops: list[int] = []
     stack = list(reversed(items))
     while stack:

@@ -42,7 +42,7 @@ def linearise(graph: Graph) -> Line:
     if graph.scopes:
         # Nested programs state their own order, in which each block is unbroken.
         return Line([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
-    if not any(sources and max(sources) >= node for node, sources in enumerate(graph.inputs)):
+    if all(source < node for node, sources in enumerate(graph.inputs) for source in sources):
         return _post_order(graph.inputs, nodes)
     order = walk_order(graph)
     line = _post_order(_forward_inputs(graph, order), [nodes[node] for node in order])

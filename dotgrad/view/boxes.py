@@ -117,7 +117,7 @@ class BoxMaker:
             details = [block.title if name else None, *self.contents(block, nodes)]
         else:
             title = (block.title or name or f"Block {block.letter}") + repeats
-            count = self.graph.parameter_count(node for node in nodes if not self.is_op(node))
+            count = self.graph.parameter_count(nodes)
             facts = [
                 f"block {block.letter}" if block.title or name else None,
                 "in parallel" if block.kind == "parallel" else None,

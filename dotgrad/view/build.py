@@ -6,7 +6,7 @@ from typing import Any
 
 from dotgrad import limits
 from dotgrad.model.graph import Edge, Graph
-from dotgrad.model.hierarchy import Block, Figure
+from dotgrad.model.hierarchy import Block, Figure, ops_in
 from dotgrad.model.records import graph_record, node_record
 from dotgrad.progress import log
 from dotgrad.view import legend
@@ -121,10 +121,10 @@ def _bodies(maker: PanelMaker, spine: Panel, room: int) -> tuple[list[Panel], in
 
 def _speaks_for_itself(block: Block) -> bool:
     """A run of one op has that op as its title."""
-    return block.title is not None and len(block.ops()) == len(block.instances)
+    return block.title is not None and len(ops_in(block.instances[0].items)) == 1
 
 
 def _provenance(block: Block) -> str:
     """A body shows the names and shapes of one instance, so it says which."""
-    size = counted(len(block.ops()) // len(block.instances), "op")
+    size = counted(len(ops_in(block.instances[0].items)), "op")
     return f"{size}, as in {block.instances[0].name or 'its first use'}"

@@ -91,7 +91,8 @@ class _Parser:
 
     def plain_statements(self, scope: _Subgraph) -> None:
         """The hot loop. It does what `statement` does, for the two commonest forms."""
-        scanner, find, nodes = self.scanner, self.index.get, self.diagram.nodes
+        scanner, index, nodes = self.scanner, self.index, self.diagram.nodes
+        find, most_nodes = index.get, self.most_nodes
         add_tail, add_head = self.diagram.tails.append, self.diagram.heads.append
         defaults, known_lists = scope.node_defaults, scope.node_lists
         nested = scope.parent is not None
@@ -101,7 +102,10 @@ class _Parser:
             if name is None:
                 break
             node = find(name)
-            if node is None or nested:
+            if node is None and not nested and name[0] != '"' and len(nodes) < most_nodes:
+                node = index[name] = len(nodes)
+                nodes.append(defaults)
+            elif node is None or nested:
                 node = self.node(name.strip('"'), scope)
             if head_name is not None:
                 head = find(head_name)
