@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from dotgrad.model.findings import Checkup
     from dotgrad.model.graph import Graph
     from dotgrad.model.hierarchy import Figure
+    from dotgrad.model.report import Report
     from dotgrad.producer import capture, from_tensor
+    from dotgrad.reporting import report
     from dotgrad.transforms.check import check
     from dotgrad.transforms.collapse import collapse
     from dotgrad.transforms.diff import diff
@@ -36,6 +38,7 @@ __all__ = [
     "DotgradError",
     "Figure",
     "Graph",
+    "Report",
     "capture",
     "check",
     "collapse",
@@ -46,6 +49,7 @@ __all__ = [
     "read",
     "read_all",
     "render",
+    "report",
     "to_networkx",
     "to_pydot",
     "write",
@@ -57,6 +61,7 @@ _HOMES = {
     "DotgradError": "errors",
     "Figure": "model.hierarchy",
     "Graph": "model.graph",
+    "Report": "model.report",
     "capture": "producer",
     "check": "transforms.check",
     "collapse": "transforms.collapse",
@@ -67,6 +72,7 @@ _HOMES = {
     "read": "api",
     "read_all": "api",
     "render": "api",
+    "report": "reporting",
     "to_networkx": "writers.exchange",
     "to_pydot": "writers.exchange",
     "write": "api",

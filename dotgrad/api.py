@@ -57,7 +57,19 @@ def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
 
 def render(result: writers.Result, format: str, **style: Any) -> bytes:
     """The bytes that `write` would put in a file."""
+    if format == "html":
+        from dotgrad.transforms.report import as_report
+
+        result = as_report(result)
     return writers.render(result, format, Style(**style))
+
+
+def notebook_bundle(result: writers.Result) -> dict[str, str]:
+    """What a notebook shows for a result, by MIME type."""
+    from dotgrad.transforms.report import as_report
+    from dotgrad.writers.notebook import bundle
+
+    return bundle(result, as_report(result))
 
 
 def write(

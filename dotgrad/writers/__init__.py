@@ -49,6 +49,7 @@ _WRITERS = {
     | {"json": "diff:write_json", "text": "diff:write_text", "markdown": "diff:write_markdown"},
     "Checkup": _PICTURES
     | {"json": "check:write_json", "text": "check:write_text", "markdown": "check:write_markdown"},
+    "Report": _PICTURES,
     "Inventory": {"json": "info:write_json", "text": "info:write_text"},
 }
 
