@@ -127,10 +127,11 @@ class Edits:
         if free:
             ours, theirs = sorted(ours), sorted(theirs)
         exported = first.is_export and second.is_export
-        for (_, result, label, slot), (_, new_result, new_label, new_slot) in zip(
+        for (_, result, label, slot), (source, new_result, new_label, new_slot) in zip(
             ours, theirs, strict=False
         ):
-            if result != new_result and self._both_record_results:
+            is_stated = self._both_record_results and source not in second.fused_calls
+            if result != new_result and is_stated:
                 return "result", result, new_result
             if label and new_label and label != new_label:
                 return "label", label, new_label
@@ -164,10 +165,11 @@ class Edits:
         """How much there is to explain."""
         old, new = self.first.nodes, self.second.nodes
         resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
+        same_names = self.renumbered and self.first.names == self.second.names
         relabelled = self.renamed + [
             (a, b)
             for a, b in self.renumbered
-            if without_indices(old[a].name) != without_indices(new[b].name)
+            if same_names or without_indices(old[a].name) != without_indices(new[b].name)
         ]
         kinds = {(bool(site.removed and site.added), *self._signature(site)) for site in self.sites}
         sentences = sum(2 if kind[0] else 1 for kind in kinds)
@@ -220,7 +222,8 @@ class Edits:
             groups.join(b, edited.intersection(sources))
             # Ops that lose or gain the same value have seen the same edit.
             groups.join(b, [("value", source) for source in sources])
-            groups.join(b, [x for x in rewired.intersection(sources) if self._has_moved(x)])
+            both_ends = not self.first.graph.directed
+            groups.join(b, [x for x in rewired & {*sources} if both_ends or self._has_moved(x)])
 
         sites: dict[object, Site] = {}
         for b in sorted({*self.added, *rewired, *edited}, key=self._depth):

@@ -45,8 +45,15 @@ def attribute_changes(ours: Node, theirs: Node) -> list[tuple[str, str, str]]:
         keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
         if "dropout_p" in keys:
             keys = [key for key in keys if key != "dropout"]
+        if "groups" in keys and _is_depthwise(ours, old) and _is_depthwise(theirs, new):
+            keys.remove("groups")
         changes += [(key, old[key], new[key]) for key in keys]
     return changes
+
+
+def _is_depthwise(conv: Node, attributes: dict[str, str]) -> bool:
+    """Then the number of groups follows from the shapes."""
+    return [attributes["groups"]] == [str(size) for size in (conv.shape or ())[1:2]]
 
 
 def _lists_every_attribute(node: Node) -> bool:

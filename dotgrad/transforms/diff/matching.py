@@ -42,7 +42,7 @@ def proposals(first: Side, second: Side, *, thorough: bool) -> Iterator[Matching
     clues: list[Clue | None] = [None]
     if thorough:
         clues += [_shape]
-        if _has_names(first) and _has_names(second):
+        if first.names and second.names:
             clues += [_role, _name]
     for clue in clues:
         yield _aligned(first, first.line, second, second.line, clue)
@@ -58,10 +58,6 @@ def _role(leaf: Node) -> Hashable:
 
 def _name(leaf: Node) -> Hashable:
     return leaf.name
-
-
-def _has_names(side: Side) -> bool:
-    return any(side.nodes[leaf].name for leaves in side.weights.values() for leaf in leaves)
 
 
 def _aligned(
@@ -89,12 +85,14 @@ def _aligned(
 
 
 def _keys(side: Side, line: list[int], clue: Clue) -> list[Hashable]:
-    """An op's token; for one with weights, a tuple of that and what the clue says of them."""
-    nodes, tokens, weights = side.nodes, side.tokens, side.weights
-    return [
-        (tokens[op], *[clue(nodes[leaf]) for leaf in weights[op]]) if op in weights else tokens[op]
-        for op in line
-    ]
+    """An op's token; or a tuple of that and what more is known: its weights, the result it takes."""
+    known: dict[int, list[Hashable]] = {
+        op: [clue(side.nodes[leaf]) for leaf in leaves] for op, leaves in side.weights.items()
+    }
+    for (op, _), detail in side.graph.details.items():
+        if detail.result:
+            known.setdefault(op, []).append(detail.result)
+    return [(side.tokens[op], *known[op]) if op in known else side.tokens[op] for op in line]
 
 
 def _anchored(
@@ -103,7 +101,7 @@ def _anchored(
     other_keys: Sequence[Hashable],
     other_tokens: list[str],
 ) -> list[int]:
-    """Align the ops that have weights by their keys, and the ops between those by their tokens."""
+    """Align the ops that have a tuple for a key by that, and the ops between by their tokens."""
     anchors = [at for at, key in enumerate(keys) if type(key) is tuple]
     others = [at for at, key in enumerate(other_keys) if type(key) is tuple]
     found = common_subsequence([keys[at] for at in anchors], [other_keys[at] for at in others])

@@ -59,7 +59,10 @@ def _sentence(sites: list[Surplus], fate: str) -> Difference:
     elif not fate and not are_modules and places.parameters:
         text += ": new or unfrozen" if added else ": frozen or removed"
     op_count = sum(site.op_count for site in sites)
-    text += f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
+    if op_count or fate != "absent":
+        text += (
+            f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
+        )
 
     rewired = [pair for site in sites for pair in site.site.rewired]
     ours = (*[node for site in sites for node in site.nodes], *[node for node, _ in rewired])

@@ -77,7 +77,8 @@ class Places:
             return self.label(maker)
         if maker in side.weights and (module := self.module(maker)):
             return module
-        return f"the {self.label(node)} {self.of([node])}" if self._named else self.counted(node)
+        is_placed = self._named and side.is_computation
+        return f"the {self.label(node)} {self.of([node])}" if is_placed else self.counted(node)
 
     def module(self, node: int) -> str | None:
         """The module that the source names for the node, or for its weights."""
@@ -102,7 +103,8 @@ class Places:
         steps = [node for node in nodes if not side.is_prepared_weight(node)] or nodes
         if modules:
             name = common_module(modules)
-            if not name or all(each[len(name) + 1 :][:1].isdigit() for each in modules):
+            is_list = all(each[len(name) + 1 :][:1].isdigit() for each in modules)
+            if not name or (is_list and " and " not in summarised(modules)):
                 name = summarised(modules)
             return Place("in", name, self._call(steps[0]) if len(modules) == 1 else None)
         if not side.is_computation:

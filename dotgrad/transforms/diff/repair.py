@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from dotgrad import ops
+from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.transforms.diff.names import without_digits, without_indices
 from dotgrad.transforms.diff.side import Side
@@ -261,6 +262,10 @@ class Repair:
             return 0
         ours = self._slots_of(0, target)[source]
         in_place = ours == theirs or self.first.is_unordered(target)
+        if self.first.graph.details and self.second.graph.details:
+            result = self.first.graph.details.get((target, ours[0]), PLAIN_EDGE).result
+            other = self.second.graph.details.get((other_target, theirs[0]), PLAIN_EDGE).result
+            in_place &= result == other
         fans = len(self.first.consumers[source]), len(self.second.consumers[other_source])
         share = 0.5 / fans[0] + 0.5 / fans[1]
         return min(len(ours), len(theirs)) * share - (0 if in_place else share / 4)
@@ -285,5 +290,5 @@ class Repair:
         )
         if name and other and without_digits(name) == without_digits(other):
             score += 0.5 + 0.25 * (without_indices(name) == without_indices(other))
-            score += 2 * (self.trusts_names and name == other)
+            score += 4 * (self.trusts_names and name == other)
         return score

@@ -140,6 +140,10 @@ class Side:
         return self.nodes[node].kind == "leaf"
 
     @cached_property
+    def names(self) -> set[str]:
+        return set(filter(None, [self.nodes[tensor].name for tensor in self.tensors]))
+
+    @cached_property
     def dormant(self) -> dict[str, int]:
         """The parameters that have no edges, by name."""
         found: Iterable[tuple[int, Node]] = ((index, self.nodes[index]) for index in self.tensors)

@@ -104,10 +104,15 @@ class _Site:
     def _rewiring(self) -> Draft:
         edits, old, new, rewired = self.edits, self.old, self.new, self.site.rewired
         lines = self._wiring_lines(rewired)
-        if moved := self._moved():
-            return self._move(moved, lines)
         a, b = rewired[0]
         lost, gained = edits.exchanged(a, b)
+        if (lost or gained) and not edits.first.is_computation:
+            verb = "rewired" if lost and gained else "removed" if lost else "added"
+            source = new.counted(gained[0]) if gained else old.counted(lost[0])
+            place = Place("to", new.counted(b))
+            return self._draft("rewired", f"edge {verb} from {source}", place, lines)
+        if moved := self._moved():
+            return self._move(moved, lines)
         place, label = new.of([b for _, b in rewired]), new.label(b)
         if not lost and not gained:
             return self._same_inputs(a, b, place, lines)
@@ -124,6 +129,7 @@ class _Site:
         if len(rewired) == 2 and len(lost) == len(gained) == 1:
             back = edits.exchanged(*rewired[1])
             if back == ([edits.backward[gained[0]]], [edits.forward[lost[0]]]):
+                was, now = (name.removeprefix(f"{place.name}.") for name in (was, now))
                 return self._draft("swapped", f"{was} and {now} trade places", place, lines)
         if lost and gained:
             tail = f": from {now}, not from {was}"
@@ -151,7 +157,11 @@ class _Site:
             ours = {edits.forward[x] for x in first.inputs[a] if not first.is_prepared_weight(x)}
             users = {edits.forward[x] for x in first.consumers[a]}
             has_left = users and users.isdisjoint(second.consumers[b])
-            if has_left and len(ours) == 1 and ours.isdisjoint(second.inputs[b]):
+            if (
+                has_left
+                and len(ours) == 1 <= len(second.inputs[b])
+                and ours.isdisjoint(second.inputs[b])
+            ):
                 moved.append((a, b))
         return moved
 

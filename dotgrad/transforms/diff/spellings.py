@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import chain
 
 from dotgrad import ops
@@ -12,7 +13,7 @@ from dotgrad.transforms.diff.side import Side
 _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused")
 
 # Modules of torch that run as one kernel on some devices, and as many ops on others.
-_FUSED_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RMSNorm")
+_DEVICE_BOUND_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RMSNorm")
 
 
 def plain_sides(before: Graph, after: Graph) -> tuple[Side, Side]:
@@ -22,7 +23,7 @@ def plain_sides(before: Graph, after: Graph) -> tuple[Side, Side]:
     is_computation = any(side.is_computation for side in sides)
     across_devices = all(side.devices for side in sides) and sides[0].devices != sides[1].devices
     both = [Idioms(side) for side in sides]
-    modules = _fused_differently(*both) if across_devices else set()
+    modules = _run_differently(*sides) if across_devices else set()
     attention = [len(idioms.spelled(lambda op: ops.label(op) == "Attention")) for idioms in both]
     for idioms, kernels in zip(both, attention, strict=True):
         idioms.side.is_computation = is_computation
@@ -38,21 +39,22 @@ def plain_sides(before: Graph, after: Graph) -> tuple[Side, Side]:
     return sides
 
 
-def _fused_differently(first: Idioms, second: Idioms) -> set[str]:
-    """The modules for which one graph has a fused kernel that the other lacks."""
-    kernels = [
-        {
-            (idioms.side.nodes[node].module, ops.stem(idioms.side.nodes[node].op or ""))
-            for node in idioms.spelled(lambda op: ops.label(op) in _FUSED_CLASSES)
-        }
-        for idioms in (first, second)
-    ]
-    classes = first.side.graph.classes, second.side.graph.classes
-    return {
-        module
-        for module, _ in kernels[0] ^ kernels[1]
-        if module is not None and all(each.get(module) in _FUSED_CLASSES for each in classes)
-    }
+def _run_differently(first: Side, second: Side) -> set[str]:
+    """The recurrent layers and RMS norms of torch's own whose ops differ between the graphs."""
+    found: list[dict[str, Counter[str]]] = [{}, {}]
+    builtin = set()
+    for side, inside in zip((first, second), found, strict=True):
+        for node in side.nodes:
+            module = node.owner
+            if module is None or side.graph.classes.get(module) not in _DEVICE_BOUND_CLASSES:
+                continue
+            if node.kind == "op":
+                inside.setdefault(module, Counter())[node.op or ""] += 1
+            # A user's class of the same name has neither.
+            if "weight_ih" in (node.name or "") or ops.stem(node.op or "") == "FusedRmsNorm":
+                builtin.add(module)
+    shared = builtin.intersection(*found)
+    return {module for module in shared if found[0][module] != found[1][module]}
 
 
 def _leave_out_extras(side: Side, keep_outputs: bool) -> None:
@@ -98,7 +100,7 @@ def may_be_dropout(side: Side, mul: int) -> bool:
         return False
     if side.graph.classes.get(node.module or "", "").startswith("Dropout"):
         return True
-    if node.saved_bytes is not None and node.saved_bytes < node.elements:
+    if 0 < (node.saved_bytes or 0) < 2 * node.elements:
         return False
     if node.device is not None:
         return not node.device.startswith("cuda")
