@@ -15,7 +15,7 @@ from dotgrad.progress import log
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
 from dotgrad.writers.files import write_whole
-from dotgrad.writers.style import Style
+from dotgrad.writers.style import checked_style
 
 _NUMBERED = re.compile(r"(.+)#([0-9]{1,9})", re.DOTALL)
 
@@ -61,7 +61,7 @@ def render(result: writers.Result, format: str, **style: Any) -> bytes:
         from dotgrad.transforms.report import as_report
 
         result = as_report(result)
-    return writers.render(result, format, Style(**style))
+    return writers.render(result, format, checked_style(style))
 
 
 def notebook_bundle(result: writers.Result) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Net:
         return self.op("Relu", self.op("Add", y, x) if skip else y)
 
     def encoder_layer(self, x, name, activation="Gelu", bias=None):
-        """A pre-norm transformer layer of 19 ops. `bias` is a value that all layers share."""
+        """A pre-norm transformer layer of 18 ops. `bias` is a value that all layers share."""
         y = self.norm(x, f"{name}.attn.norm", op="NativeLayerNorm")
         q, k, v = (self.linear(y, f"{name}.attn.{part}") for part in "qkv")
         y = self.op("ScaledDotProductFlashAttentionForCpu", q, k, v, bias)

@@ -15,6 +15,7 @@ from dotgrad.errors import DotgradError
 from dotgrad.readers import FORMATS
 from dotgrad.writers import OUTPUT_FORMATS, Result, format_of
 from dotgrad.writers.files import same_file, write_standard_output
+from dotgrad.writers.style import CHOICES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -59,16 +60,21 @@ def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[
 def style_options() -> Callable[[Command], Command]:
     """How a picture looks. Pass their values on to `deliver`."""
     return _together(
-        click.option("--theme", type=click.Choice(["light", "dark"]), default="light"),
+        click.option(
+            "--theme",
+            type=click.Choice(CHOICES["theme"]),
+            default="light",
+            help="Colours for a light or a dark page.",
+        ),
         click.option(
             "--rankdir",
-            type=click.Choice(["TB", "BT", "LR", "RL"], case_sensitive=False),
+            type=click.Choice(CHOICES["rankdir"], case_sensitive=False),
             default="TB",
             help="Direction of data flow (default: top to bottom).",
         ),
         click.option(
             "--color-by",
-            type=click.Choice(["op", "grad", "params", "saved"]),
+            type=click.Choice(CHOICES["color_by"]),
             default="op",
             help="Colour by op family, gradient size, parameter count or saved memory.",
         ),

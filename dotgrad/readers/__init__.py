@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, cast
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.progress import working_on
+from dotgrad.progress import log, working_on
 from dotgrad.readers.source import Source
 
 
@@ -55,6 +55,8 @@ def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     graphs = chosen.reader().read(source)
     for graph in graphs:
         graph.reader = graph.reader or chosen.name
+        for caveat in graph.caveats:
+            log.warning(f"{source.name}: {caveat}")
     return graphs
 
 

@@ -48,12 +48,8 @@ class ModuleMap:
         # For the gap before each op with parameters, and after the last.
         self._depths = list(accumulate(steps))
 
-    def depth(self, cut: int) -> int:
-        """How many modules a cut before position `cut` would split, going by parameter names."""
-        return self._depths[bisect_left(self._places, cut)]
-
     def recorded_depth(self, cut: int) -> int:
-        """The same, going by the module calls that an exporter recorded."""
+        """How many of the module calls that an exporter recorded a cut would split."""
         before, after = (self._strip.graph.nodes[op] for op in self._strip.ops[cut - 1 : cut + 1])
         if not before.module or not after.module:
             return 0

@@ -18,13 +18,13 @@ from dotgrad.structure.strip import Strip
 def best_start(
     strip: Strip, modules: ModuleMap, repetition: Repetition, known_bodies: Container[str]
 ) -> int | None:
-    """The start of the first repeat, or None if every rotation would cut a unit in two."""
+    """The start of the first repeat, or None if every rotation would cut a unit or a module."""
     first, stop, period = repetition
     starts = [
         start
         for start in range(first, min(first + period, stop - 2 * period + 1))
-        if strip.uncut.admits(start, start + period)
-        or strip.uncut.admits(start + period, start + 2 * period)
+        if modules.is_whole(start, start + period)
+        or modules.is_whole(start + period, start + 2 * period)
     ]
     if len(starts) < 2:
         return starts[0] if starts else None
@@ -32,7 +32,6 @@ def best_start(
     widths = _cut_widths(strip, first, starts[-1] + 2 * period, period)
     # Each test looks at the cut between the first two repeats. Lower is better.
     preferences = (
-        modules.depth,
         lambda cut: widths[cut - first],
         modules.recorded_depth,
         lambda cut: strip.category(cut) == "activation" or strip.splits_a_layer(cut),

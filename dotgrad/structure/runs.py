@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import heapq
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from dotgrad.structure.modules import ModuleMap
@@ -141,22 +143,27 @@ class _Search:
     def is_accident(self, run: Run, lengths: list[int]) -> bool:
         if run.repeats > _FEW_REPEATS:
             return False
-        strip, stop = self.strip, run.start + run.period
-        for length in lengths:
-            if length >= run.period:
-                break
-            at = run.start
-            while at + length <= stop:
-                body, first = strip.text[at : at + length], at
-                while body in self.proposed and strip.text.startswith(body, at, stop):
-                    at += length
-                if at == first:
-                    at += 1
-                elif 3 * (at - first) >= run.period and self.is_exposed(run, first, at):
-                    repeats = (at - first) // length
-                    if any(_is_rival(other, run, repeats) for other in self.proposed[body]):
-                        return True
+        for length in takewhile(lambda length: length < run.period, lengths):
+            for body, counts in self.inner_runs(run, length).items():
+                if 3 * length * sum(counts) >= run.period and any(
+                    _is_rival(other, run, max(counts)) for other in self.proposed[body]
+                ):
+                    return True
         return False
+
+    def inner_runs(self, run: Run, length: int) -> dict[str, list[int]]:
+        """The proposed bodies of one length inside a run's body, and how often each repeats."""
+        text, found = self.strip.text, defaultdict(list)
+        at, stop = run.start, run.start + run.period
+        while at + length <= stop:
+            body, first = text[at : at + length], at
+            while body in self.proposed and text.startswith(body, at, stop):
+                at += length
+            if at == first:
+                at += 1
+            elif self.is_exposed(run, first, at):
+                found[body].append((at - first) // length)
+        return found
 
     def is_exposed(self, run: Run, start: int, stop: int) -> bool:
         """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""

@@ -9,7 +9,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.model.records import graph_to_data
 from dotgrad.writers import dot
-from dotgrad.writers.style import Style
+from dotgrad.writers.style import checked_style
 
 if TYPE_CHECKING:
     import networkx
@@ -28,6 +28,6 @@ def to_pydot(result: Drawable, **style: Any) -> pydot.Dot:
     """The DOT that `write` would give, parsed by pydot. That takes about 10 ms a node."""
     import pydot
 
-    graphs = pydot.graph_from_dot_data(dot.write(result, Style(**style)))
+    graphs = pydot.graph_from_dot_data(dot.write(result, checked_style(style)))
     assert graphs, "pydot rejected dotgrad's own DOT"
     return graphs[0]

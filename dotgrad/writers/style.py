@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from dotgrad.errors import DotgradError
 
 if TYPE_CHECKING:
     from dotgrad.view.parts import ColorBy
+
+CHOICES = {
+    "theme": ("light", "dark"),
+    "rankdir": ("TB", "BT", "LR", "RL"),
+    "color_by": ("op", "grad", "params", "saved"),
+}
 
 
 class Style(NamedTuple):
@@ -23,3 +31,15 @@ class Style(NamedTuple):
     color: bool = False
     fragment: bool = False
     templates: str | os.PathLike[str] | None = None
+
+
+def checked_style(options: dict[str, Any]) -> Style:
+    """A style from a caller's keyword arguments."""
+    for key, value in options.items():
+        if key not in Style._fields:
+            raise DotgradError(
+                f"there is no option {key!r}; choose from {', '.join(Style._fields)}"
+            )
+        if key in CHOICES and value not in CHOICES[key]:
+            raise DotgradError(f"{key} cannot be {value!r}; choose from {', '.join(CHOICES[key])}")
+    return Style(**options)

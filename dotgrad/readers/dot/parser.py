@@ -7,6 +7,7 @@ takes runs of those, and each distinct attribute list is parsed once. The rest g
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -175,11 +176,12 @@ class _Parser:
         else:
             scope.edge_defaults, scope.edge_lists = {**scope.edge_defaults, **attributes}, {}
 
-    def end(self, scope: _Subgraph, depth: int, wanted: str) -> list[int]:
+    def end(self, scope: _Subgraph, depth: int, wanted: str) -> Collection[int]:
         """One end of an edge: a subgraph, or nodes separated by commas."""
         scanner = self.scanner
         if scanner.peek() in ("subgraph", "{"):
-            return sorted(self.subgraph(scope, depth + 1).members)
+            # Not a copy: the same statement may reopen the subgraph and add to it.
+            return self.subgraph(scope, depth + 1).members
         nodes: list[int] = []
         while not nodes or scanner.accept(","):
             nodes.append(self.node(scanner.take_id(wanted), scope))
@@ -244,7 +246,7 @@ class _Parser:
         if "fillcolor" in before and before["fillcolor"] != after["fillcolor"]:
             self.diagram.restyled.setdefault(node, []).append(before)
 
-    def edge_chain(self, ends: list[list[int]], attributes: Attributes) -> None:
+    def edge_chain(self, ends: list[Collection[int]], attributes: Attributes) -> None:
         for tails, heads in pairwise(ends):
             if len(self.diagram.tails) + len(tails) * len(heads) > self.most_edges:
                 raise limits.EDGES.refusal(self.scanner.line())
