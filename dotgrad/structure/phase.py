@@ -39,6 +39,7 @@ def best_start(
         lambda cut: (not modules.is_whole(cut - period, cut)) - (stop - cut) // period,
         lambda cut: strip.ops[cut - 1] not in strip.forks,
         lambda cut: ops.is_concat(strip.name(cut - 1)),
+        lambda cut: _splits_a_reshape(strip, cut),
         lambda cut: _last_unit_length(strip, cut, period),
     )
     cuts = [start + period for start in starts]
@@ -64,6 +65,12 @@ def _cut_widths(strip: Strip, start: int, stop: int, period: int) -> list[int]:
         steps[source + 1 - start] += 1
         steps[at + 1 - start] -= 1
     return list(accumulate(steps))
+
+
+def _splits_a_reshape(strip: Strip, cut: int) -> bool:
+    """Reshapes in a row belong together, but one that splits a value starts something new."""
+    both = strip.category(cut - 1) == strip.category(cut) == "shape"
+    return both and strip.follows(cut) and strip.ops[cut] not in strip.forks
 
 
 def _last_unit_length(strip: Strip, cut: int, period: int) -> int:

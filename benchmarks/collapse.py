@@ -1,0 +1,33 @@
+"""Reading and folding, beside pydot and Graphviz's C tools."""
+
+import sys
+
+import pydot
+
+import dotgrad
+from benchmarks import inputs
+from benchmarks.measure import DOTGRAD, Row, of_call, of_process
+
+
+def rows(folder):
+    decoder = inputs.saved(inputs.decoder(32), folder / "decoder.dot")
+    ours = of_call(lambda: dotgrad.read(decoder), runs=5)
+    theirs = of_call(lambda: pydot.graph_from_dot_file(decoder), runs=1)
+    yield Row("`read`, 32-layer decoder", ours, "pydot", theirs, 1 / 300)
+
+    ours = of_process([*DOTGRAD, "collapse", decoder, "-o", folder / "decoder.svg"], runs=5)
+    theirs = of_process(["dot", "-Tsvg", decoder])
+    yield Row("`collapse -o x.svg`, 32-layer decoder", ours, "`dot -Tsvg`", theirs, 1 / 10)
+
+    cnn = inputs.saved(inputs.bottleneck_cnn(), folder / "cnn.dot")
+    ours = of_process([*DOTGRAD, "collapse", cnn], runs=15)
+    theirs = of_process([sys.executable, "-c", "import click"], runs=15)
+    yield Row("`collapse`, 50-layer CNN", ours, "`import click`", theirs, 3)
+
+    small = inputs.saved(inputs.gru(112_000), folder / "small.dot")
+    ours = of_process([*DOTGRAD, "collapse", small], runs=5)
+    yield Row("`collapse`, GRU of 112,000 nodes", ours, "`nop`", of_process(["nop", small], 5), 2)
+
+    large = inputs.saved(inputs.gru(1_000_000), folder / "large.dot")
+    cost = of_process([*DOTGRAD, "collapse", large])
+    yield Row("`collapse`, GRU of 1,000,000 nodes", cost, "itself at 112,000", ours, 12)
