@@ -37,7 +37,7 @@ def test_the_spine_holds_every_node_and_every_edge_between_boxes(graph, opened, 
 
 def test_each_body_is_drawn_once_with_its_skip():
     _, plain, projecting = view().panels
-    assert titles(plain) == ["in", "Conv", "BatchNorm", "ReLU", "Conv", "BatchNorm", "Add", "ReLU", "out"]
+    assert " ".join(titles(plain)) == "in Conv BatchNorm ReLU Conv BatchNorm Add ReLU out"
     assert ("in", "Add") in {(arrow.source.title, arrow.target.title) for arrow in plain.arrows}
     assert projecting.subtitle == "9 ops, as in layer2.0"
 

@@ -165,7 +165,8 @@ def test_files_and_links_in_the_input_reach_no_output(tmp_path):
     graph = parse(
         f'digraph {{ stylesheet="{secret}" URL="javascript:go()"\n'
         f'a [image="{secret}" shapefile="{secret}" href="javascript:go()"]\n'
-        f'b [label=<<table><tr><td href="javascript:go()"><img src="{secret}"/></td></tr></table>>]\n'
+        f'b [label=<<table><tr><td href="javascript:go()">'
+        f'<img src="{secret}"/></td></tr></table>>]\n'
         'a -> b [URL="javascript:go()"] }'
     )
     for format in ("dot", "svg", "json", "markdown", "html"):

@@ -107,7 +107,7 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
         place = "the graph's description"
         _describe(builder.graph, data.get("graph", {}), ids)
     except KeyError as error:
-        raise DotgradError(f"{place} is damaged: {error} is missing") from None
+        raise DotgradError(f"{place} is damaged: it needs {error}, which is not there") from None
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise DotgradError(f"{place} is damaged: {error}") from None
     graph = builder.build(keep_order=True)

@@ -126,6 +126,8 @@ SAVED_AS = {
     "commented": "".join(f"# {line}\n" for line in CLEAN.splitlines()),
     "numbered": "".join(f"{n:4}\t{line}\n" for n, line in enumerate(CLEAN.splitlines(), 1)),
     "no-break spaces": CLEAN.replace("\t", "\xa0\xa0").replace(" -> ", "\xa0->\xa0"),
+    "curled quotes": CLEAN.replace('="', "=“").replace('"', "”"),
+    "highlighted": CLEAN.replace("->", "\x1b[1;32m->\x1b[0m"),
     "one line": CLEAN.replace("\n (", "\\n (").replace("\n", " "),
 }
 

@@ -38,6 +38,8 @@ def read(source: Source) -> list[Graph]:
 
 def parse(text: str) -> list[Diagram]:
     """Every graph in `text`. What stands around them is skipped and counted."""
+    if '"' not in text:  # A word processor may have curled them all.
+        text = re.sub("[“”″]", '"', text)
     start = _next_graph(text, 0)
     if start is None:
         raise DotgradError("no DOT graph was found; one begins with `digraph {`")
