@@ -24,7 +24,6 @@ _ROOT = re.compile(r"<(?:\w{1,20}:)?svg[\s>]")
 _ROOT_END = re.compile(r"</(?:\w{1,20}:)?svg\s*>")
 _XML_START = re.compile(r"\s*<(?:\?xml|!DOCTYPE svg|svg[\s>])")
 _GRAPH_GROUP = re.compile(r"""<(?:\w{1,20}:)?g\s[^<>]{0,500}class\s*=\s*["']graph["' ]""")
-_OWN = re.compile(r"""class=["']graph dotgrad|id=["']dotgrad""")
 _POINT = re.compile(r"(-?\d{1,9}(?:\.\d{1,20})?),(-?\d{1,9}(?:\.\d{1,20})?)")
 _SERIAL = re.compile(r"(?:node|edge)(\d{1,9})$")
 _ARROW = re.compile(r"(?=(->|--))")
@@ -70,11 +69,6 @@ def read(source: Source) -> list[Graph]:
         line += text.count("\n", position, root.start())
         position = end.end() if end else len(text)
         element = text[root.start() : position]
-        if _OWN.search(element):
-            raise DotgradError(
-                "dotgrad drew this picture, which leaves detail out; "
-                "read the original file, or the JSON of the same command"
-            )
         if _GRAPH_GROUP.search(element):
             graphs.append(interpret(_diagram(_Collector(line).groups_of(element))))
         line += element.count("\n")
@@ -151,6 +145,11 @@ def _diagram(groups: list[_Group]) -> Diagram:
         sorted((group for group in groups if group.kind == kind), key=lambda group: group.serial)
         for kind in ("node", "edge", "cluster", "graph")
     )
+    if wholes and wholes[0].title == "dotgrad":
+        raise DotgradError(
+            "dotgrad drew this picture, which leaves detail out; "
+            "read the original file, or the JSON of the same command"
+        )
     limits.NODES.enforce(len(nodes))
     limits.EDGES.enforce(len(edges))
     diagram = Diagram(ids=[node.title for node in nodes])

@@ -17,6 +17,7 @@ from dotgrad.writers.style import Style
 
 _WIDTH = 100
 _MARGIN = 12
+_GLUE = "\N{NO-BREAK SPACE}"
 _MOST_OPS = 8
 _LONGEST_NAME = 40
 
@@ -52,7 +53,7 @@ def write_text(inventory: Inventory, style: Style) -> str:
 
 def _rows(facts: Iterable[tuple[str, str]]) -> Iterator[str]:
     for heading, text in facts:
-        yield from textwrap.wrap(
+        lines = textwrap.wrap(
             printable(text),
             _WIDTH,
             initial_indent=heading.ljust(_MARGIN),
@@ -60,6 +61,7 @@ def _rows(facts: Iterable[tuple[str, str]]) -> Iterator[str]:
             break_on_hyphens=False,
             break_long_words=False,
         )
+        yield from (line.replace(_GLUE, " ") for line in lines)
 
 
 def _facts(entry: Entry) -> Iterator[tuple[str, str]]:
@@ -75,9 +77,9 @@ def _facts(entry: Entry) -> Iterator[tuple[str, str]]:
     elif graph.directed:
         yield "depth", "none, since the graph has a cycle"
     yield "inputs", listed(list(map(_described, inputs)), 5)
-    yield "outputs", listed([_described(graph.nodes[output]) for output in graph.outputs], 5)
+    yield "outputs", listed([_described(graph.nodes[output]) for output in _ends(graph)], 5)
     yield "parameters", _parameters(entry)
-    common = [f"{_short(label)} ×{count:,}" for label, count in entry.common_ops]
+    common = [f"{_short(label)}{_GLUE}×{count:,}" for label, count in entry.common_ops]
     yield "ops", listed(common, _MOST_OPS)
     yield "saved", _saved(graph)
     yield "recorded", ", ".join(entry.recorded) or "only the ops and their edges"
@@ -85,12 +87,21 @@ def _facts(entry: Entry) -> Iterator[tuple[str, str]]:
     yield "ends in", graph.facts.get("error", "")
 
 
+def _ends(graph: Graph) -> list[int]:
+    """The outputs or, where the source marks none, the ops that nothing uses."""
+    if graph.outputs or not graph.directed:
+        return graph.outputs
+    used = {source for sources in graph.inputs for source in sources}
+    return [at for at, node in enumerate(graph.nodes) if node.kind == "op" and at not in used]
+
+
 def _size(entry: Entry) -> str:
     graph = entry.graph
     parts = [counted(entry.ops, "op"), counted(entry.leaves, "leaf", "leaves")]
     if others := len(graph.nodes) - entry.ops - entry.leaves:
         parts.append(counted(others, "other node"))
-    inferred = sum(edge.inferred for edge in (*graph.details.values(), *graph.links))
+    inferred = sum(edge.inferred for edge in graph.details.values())
+    inferred += sum(link.inferred for link in graph.links)
     edges = counted(graph.edge_count(), "edge")
     return ", ".join([*parts, f"{edges} ({inferred:,} inferred)" if inferred else edges])
 

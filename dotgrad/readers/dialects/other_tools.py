@@ -25,7 +25,7 @@ _TORCHVIEW_TENSORS: dict[str, Kind] = {
     "auxiliary-tensor": "value",
     "output-tensor": "output",
 }
-_FX_TENSOR = re.compile(r"torch\.(\w+)(\[[\d, ]*\])")
+_FX_TENSOR = re.compile(r"(?:buffer|.*\n(op_code=get_parameter))\n?torch\.(\w+)(\[[\d, ]*\])")
 _FX_ATEN = re.compile(r"(?:torch\.ops\.)?(aten|prims?)\.(\w+)(?:\.\w+)?")
 _KERAS_HEAD = re.compile(r"(?:([^\s:(]+)(?::? | ?\())?([A-Z]\w*(?:\(\w+\))?)\)?(?: ([a-z]\w*))?")
 _KERAS_DETAILS = re.compile(r" (?=input:|(?:Input|Output) (?:shape|dtype):|Activation:)")
@@ -137,10 +137,9 @@ def _fx(diagram: Diagram) -> Graph | None:
 def _fx_node(lines: list[str], node_id: str, fill: str) -> Node | None:
     rows = {key: value for key, _, value in (line.partition("=") for line in lines)}
     code = rows.get("op_code")
-    stored = _FX_TENSOR.fullmatch(lines[-1])
-    if stored and (code == "get_parameter" or "buffer" in rows):
-        kind: Kind = "leaf" if code else "value"
-        return Node(kind, name=node_id, shape=_shape(stored[2]), dtype=stored[1])
+    if stored := _FX_TENSOR.fullmatch("\n".join(lines)):
+        kind: Kind = "leaf" if stored[1] else "value"
+        return Node(kind, name=node_id, shape=_shape(stored[3]), dtype=stored[2])
     if code is None or "name" not in rows:
         return None
     dtype = rows.get("dtype", "").removeprefix("torch.") or None

@@ -39,5 +39,10 @@ def read(source: Source) -> list[Graph]:
         dumps, used = trees.dumps_of(rows), len(rows)
     if not dumps:
         raise DotgradError("no printed grad_fn is here, such as <AddBackward0 object at 0x…>")
+    if any(map(trees.is_elided, lines)):
+        for dump in dumps:
+            dump.caveats.append(
+                "the text has `...` in place of some lines, so nodes may be missing"
+            )
     pasted.note_skipped(source, used)
     return [graph_of(dump) for dump in dumps]

@@ -44,6 +44,10 @@ def rows_in(lines: list[Line]) -> list[Row]:
     return [row for line in lines if (row := _row(line))]
 
 
+def is_elided(line: Line) -> bool:
+    return _BRANCH.sub("", line.text, count=1) == "..."
+
+
 def _row(line: Line) -> Row | None:
     text = _BRANCH.sub("", line.text, count=1)
     branch = len(line.text) - len(text)
@@ -61,7 +65,8 @@ def _row(line: Line) -> Row | None:
             return None
         if text[found.end() :].lstrip(":)] ")[:1].islower() and "Size(" not in text:
             return None
-        node, telling = Printed(found[1], _stable(found[2])), branch > 1 and bool(IS_OP(found[1]))
+        drawn = line.text[:branch].strip() not in ("", "-", "*")
+        node, telling = Printed(found[1], _stable(found[2])), drawn and bool(IS_OP(found[1]))
     if size := _SIZE.search(text, found.end()):
         node.shape = tuple(map(int, re.findall(r"\d{1,18}", size[1])))
     if node.op == LEAF and (name := _NAME.search(text, found.end())):

@@ -19,7 +19,7 @@ _CHAIN = (
     "the layers are chained in printed order, which is a guess: a printout shows no "
     "skip connections, functional calls, reuse or parameters"
 )
-_CUT_SHORT = "the printout stops before its last `)`, so layers may be missing"
+_CUT_SHORT = "the printout is only an excerpt, so layers may be missing"
 _COMMA = re.compile(r",\s*")
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from dotgrad import limits, ops
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments
 from dotgrad.readers.pasted import portable
 
-_CLASS = r"(?P<class>[A-Z_]\w{0,200}) ?\("
 _KEY = r"\((?P<key>[^\s()]{1,200})\): "
-# `nn.Linear(…)` and `x = Linear(…)` are source code.
-_ROOT = re.compile(rf"(?<![\w.])(?<!= ){_CLASS}")
-_CHILD = re.compile(rf"\s*{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?(?P<class>\w{{1,200}}) ?\(")
+_CHILD = re.compile(rf"{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?(?P<class>\w{{1,200}}) ?\(")
+# An excerpt may start at a child. `nn.Linear(…)` is source code.
+_ROOT = re.compile(rf"(?P<child>{_CHILD.pattern})|(?<![\w.])(?P<root>\w{{1,200}}) ?\(")
 _OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\): )(?:[^()]|\([^()]*\))*\)){0,5000}")
-_OTHER_CHILD = re.compile(rf"{_KEY}")
+_OTHER_CHILD = re.compile(_KEY)
 
 
 @dataclass(repr=False, eq=False)
@@ -34,7 +34,7 @@ class Printed:
 
 @dataclass
 class Found:
-    """An outermost module, where it stands in the text, and whether its last `)` is there."""
+    """An outermost module, where it stands in the text, and whether all of it is there."""
 
     module: Printed
     start: int
@@ -45,11 +45,15 @@ class Found:
 def modules_in(text: str) -> Iterator[Found]:
     position = 0
     while root := _ROOT.search(text, position):
-        module = Printed(root["class"])
-        end, complete = _read_inside(module, text, root.end())
-        if complete or module.children:
-            yield Found(module, root.start(), end, complete)
-        position = end if complete or module.children else root.end()
+        module = Printed(root["root"] or "")
+        end, complete = _read_inside(module, text, root.start() if root["child"] else root.end())
+        is_code = not module.class_name[:1].isupper() or text.endswith("= ", 0, root.start())
+        if module.children or (complete and not is_code):
+            whole = complete and not root["child"] and text.find("\n...\n", root.end(), end) < 0
+            yield Found(module, root.start(), end, whole)
+            position = end
+        else:
+            position = root.end()
 
 
 def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
@@ -65,7 +69,9 @@ def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
                 unclosed[-1].size += module.size * module.repeats
         elif child := _CHILD.match(text, own.end()):
             position = child.end()
-            unclosed.append(Printed(child["class"], child["key"], int(child["repeats"] or 1)))
+            unclosed.append(
+                Printed(child["class"], child["key"], max(1, int(child["repeats"] or 1)))
+            )
             module.children.append(unclosed[-1])
             limits.NESTING.enforce(len(unclosed))
         elif other := _OTHER_CHILD.match(text, own.end()):
@@ -74,7 +80,8 @@ def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
             module.arguments = module.arguments or " "
             continue
         else:
-            root.size = sum(module.size for module in unclosed)
+            for inner, outer in pairwise(reversed(unclosed)):
+                outer.size += inner.size * inner.repeats
             return position, False
         module.arguments = module.arguments or own[0] or " "
     return position, True
@@ -97,7 +104,6 @@ def layers(root: Printed, path: str, classes: dict[str, str]) -> Iterator[Node]:
             yield Node("op", module.class_name, module=path, attrs=tuple(attrs.items()))
         for child in reversed(module.children):
             stack += [(child, f"{path}.{key}" if path else key) for key in reversed(_keys(child))]
-            limits.NODES.enforce(len(stack) + len(classes))
 
 
 def _computes(module: Printed) -> bool:
@@ -111,7 +117,6 @@ def _computes(module: Printed) -> bool:
 
 
 def _keys(module: Printed) -> list[str]:
-    limits.NODES.enforce(module.repeats)
     first = module.key.partition("-")[0]
     if module.repeats == 1 or not (first.isdecimal() and len(first) < 10):
         return [module.key]
