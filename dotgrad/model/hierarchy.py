@@ -103,7 +103,7 @@ class Figure(Drawable):
         changes: From `diff`. Blocks that are only partly changed are drawn open.
         edge_changes: The same for edges, by (target, position in its inputs).
         remarks: A line of text for a node, such as what a changed op used to be.
-        caption: Lines for the legend.
+        caption: Lines for the legend. The first takes the place of the graph's own summary.
     """
 
     graph: Graph

@@ -17,7 +17,7 @@ from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
 _OPERAND_PREPARATIONS = ("Transpose", "Expand", "Cast")
 _OPERANDS_LISTED = 3
-_TENSOR_TITLES = {"leaf": "leaf", "output": "output", "saved": "saved", "value": "tensor"}
+_TENSOR_TITLES = {"leaf": "leaf", "output": "output", "saved": "saved", "value": "value"}
 
 
 class BoxMaker:
@@ -76,9 +76,13 @@ class BoxMaker:
         facts.append(", ".join(clipped(value, 16) for value in values[:_OPERANDS_LISTED]))
         details += filter(None, [" · ".join(filter(None, facts))])
         if node.shape is not None:
-            details.append(f"→ {shape_text(node.shape)}")
+            # Beside a module's name there is room for the result's shape; beside a weight's, none.
+            before = details.pop() if details and not inline else ""
+            details.append(f"{before} → {shape_text(node.shape)}".lstrip())
         tooltip = [node.op, node.name, node.module, node.source, *map(_tensor_line, leaves)]
         tooltip += [f"{key} = {value}" for key, value in node.attrs]
+        if index in self.graph.scopes:
+            tooltip.append(f"in block{self.graph.scopes[index].branch}")
         box = Box(box_id, "op", title, details, "\n".join(filter(None, tooltip)))
         box.category = "other" if self.verbatim else ops.category(node.op or "")
         box.inferred = index in self.figure.inferred and bool(self.figure.modules[index])
@@ -87,7 +91,7 @@ class BoxMaker:
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
         title = relative(node.name, within) or self.label(node)
-        facts = [None if node.shape is None else shape_text(node.shape), node.status]
+        facts = [node.dtype if node.shape is None else shape_text(node.shape), node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
         box = Box(box_id, "idle" if node.status else node.kind, title, details, _tensor_line(node))
         return self._annotated(box, [index])
@@ -118,8 +122,10 @@ class BoxMaker:
         else:
             title = (block.title or name or f"Block {block.letter}") + repeats
             count = self.graph.parameter_count(nodes)
+            # A diff draws only the bodies that changed, so other letters would point nowhere.
+            has_body = not self.figure.changes or self.change(nodes) == "changed"
             facts = [
-                f"block {block.letter}" if block.title or name else None,
+                f"block {block.letter}" if has_body and (block.title or name) else None,
                 "in parallel" if block.kind == "parallel" else None,
                 f"{rounded(count)} params" if count else None,
             ]

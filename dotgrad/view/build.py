@@ -89,7 +89,9 @@ def _folded(figure: Figure, color_by: ColorBy) -> View:
         log.warning(f"{note} `dotgrad report` opens them all.")
     apart = maker.apart()
     view = finished(figure.graph, [spine, *bodies, *filter(None, [apart])], color_by)
-    view.notes = [*figure.caption, *notes, *legend.omissions(figure.graph, view), *view.notes]
+    caption = iter(figure.caption)
+    view.summary = next(caption, view.summary)
+    view.notes = [*caption, *notes, *legend.omissions(figure.graph, view), *view.notes]
     return view
 
 

@@ -16,6 +16,7 @@ from dotgrad.view.trunk import longest_path
 from dotgrad.wording import counted
 
 _MOST_PORTS = 4
+_SMALL_SCOPE = 8
 
 
 class PanelMaker:
@@ -94,7 +95,7 @@ class _Drawing:
             is_layer = len(items) <= 2 and all(isinstance(item, int) for item in items)
             return figure.depth is None or (level < figure.depth and not is_layer)
         if block.kind == "scope" and self.is_body:
-            return True
+            return len(ops_in(items)) <= _SMALL_SCOPE
         if figure.changes and len(block.instances) == 1 and block.kind != "section":
             inside = ops_in(items)
             if self.boxes.change(inside + self.parameters_of(inside)) == "changed":
@@ -110,8 +111,7 @@ class _Drawing:
             )
         if block.kind == "scope":
             return Frame(block.title or "")
-        kind = block.title or f"block {block.letter}"
-        return Frame(name or f"{block.letter}.{index}", kind)
+        return Frame(name or f"{block.letter}.{index}", block.title or "")
 
     def place_op(self, op: int, frame: Frame, within: str | None) -> None:
         if self.boxes.is_inline(op, used=op in self.maker.uses) and op not in self.graph.outputs:
@@ -200,8 +200,8 @@ class _Drawing:
         if len(nodes) > _MOST_PORTS:
             return [Box(self.maker.new_id(), "port", title, [counted(len(nodes), "value")])]
         ports = [Box(self.maker.new_id(), "port", title) for _ in nodes]
-        if title == "in" and len(nodes) > 1:
-            for port, node in zip(ports, nodes, strict=True):
+        for port, node in zip(ports, nodes, strict=True):
+            if title == "in" and len(nodes) > 1:
                 source = self.boxes.label(self.graph.nodes[node]).partition("\n")[0]
                 port.details.append(f"from {source}")
         return ports

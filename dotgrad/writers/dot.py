@@ -66,7 +66,7 @@ class _Drawing:
             for upper, lower in pairwise(column):
                 yield f"  {upper.path[-1].id} -> {lower.path[0].id} [style=invis, minlen=2];"
         if with_legend:  # Last, so that clusters do not inherit it.
-            yield f"  graph [labelloc=b, label={legend(view, theme)}];"
+            yield f"  graph [labelloc=b, labeljust=l, label={legend(view, theme)}];"
         yield "}\n"
 
     def frame(self, frame: Frame, indent: str) -> Iterator[str]:
@@ -142,7 +142,7 @@ class _Drawing:
         text = arrow.text
         if arrow.change is not None:
             parts.append(f'color="{self.theme.paints[arrow.change][1]}", penwidth=1.8')
-            parts += ["arrowhead=teenormal"] if arrow.change == "removed" else []
+            parts += ["arrowhead=onormal"] if arrow.change == "removed" else []
             text = f"{CHANGE_SIGNS[arrow.change]} {text}".strip()
         if text:
             lines = "<br/>".join(f" {markup(line)} " for line in text.split("\n")[:_MOST_DETAILS])

@@ -14,7 +14,7 @@ from dotgrad.writers.theme import Theme
 CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 
 _FAMILIES = {"linear": "weights", "pool": "pool, reduce", "shape": "reshape"}
-_MEASURES = {"grad": "gradient RMS", "params": "parameters", "saved": "saved for backward"}
+_MEASURES = {"grad": "gradient RMS", "params": "parameters", "saved": "memory saved for backward"}
 _WIDTH = 84
 _MOST_NOTES = 12
 _SHADES = 5
@@ -28,7 +28,13 @@ def legend(view: View, theme: Theme) -> str:
             f"{font(f' {markup(text)} ', 9, theme.text)}</td>"
             for text, fill, line in swatches
         )
-        rows.append(f'<table border="0" cellspacing="3" cellpadding="2"><tr>{cells}</tr></table>')
+        # Without a fixed size, the swatches would stretch to the width of the notes.
+        width = sum(6 * len(text) + 26 for text, *_ in swatches)
+        size = f'fixedsize="true" width="{width}" height="28"'
+        rows.append(
+            f'<table border="0" cellspacing="3" cellpadding="2" align="left" {size}>'
+            f"<tr>{cells}</tr></table>"
+        )
     notes = view.notes[:_MOST_NOTES]
     if len(view.notes) > len(notes):
         notes.append(f"{len(view.notes) - len(notes):,} more notes are in the text output.")
@@ -36,10 +42,10 @@ def legend(view: View, theme: Theme) -> str:
         notes.insert(0, f"Colour is {_MEASURES[view.color_by]}, on a log scale.")
     if view.title:
         rows.append(font(f"<b>{markup(view.title, _WIDTH)}</b>", 11, theme.text))
-    rows.append(font(markup(view.summary, _WIDTH), 10, theme.text))
+    rows += [font(markup(line, 2 * _WIDTH), 10, theme.text) for line in wrap(view.summary, _WIDTH)]
     lines = [line for note in notes for line in wrap(note, _WIDTH, max_lines=4, placeholder=" …")]
     rows += [font(markup(line, 2 * _WIDTH), 9, theme.faint) for line in lines]
-    body = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
+    body = "".join(f'<tr><td align="left">{row}</td></tr>' for row in rows)
     gap = '<tr><td height="10"></td></tr>'
     return f'<<table border="0" cellspacing="0" cellpadding="1">{gap}{body}</table>>'
 
