@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import dotgrad
+from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+
+
+@click.command("report")
+@click.argument("source", metavar="IN", type=INPUT)
+@click.argument("after", type=INPUT, required=False)
+@click.option("--title", metavar="TEXT", help="The heading (default: the name of the file).")
+@click.option("--fragment", is_flag=True, help="Write a piece to paste into another page.")
+@click.option(
+    "--templates",
+    type=click.Path(exists=True, file_okay=False),
+    metavar="DIR",
+    help="Prefer the templates in this folder to the built-in ones.",
+)
+@from_option
+@style_options()
+@output_options(["html", "svg", "png", "pdf"])
+def command(
+    source: str, after: str | None, title: str | None, input_format: str | None, **output: Any
+) -> None:
+    """Write one self-contained, interactive HTML page. Two inputs give the page of their diff.
+
+    \b
+    Examples:
+      dotgrad report model.dot -o report.html
+      dotgrad report before.dot after.dot -o changes.html
+      dotgrad report model.dot --fragment -o piece.html
+    """
+    result = dotgrad.report(source, after, format=input_format, title=title)
+    deliver(result, default="html", inputs=list(filter(None, [source, after])), **output)

@@ -1,0 +1,44 @@
+"""From input files to a report, as the command line, Sphinx and MkDocs all do it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import PurePath
+from typing import Any
+
+from dotgrad.api import read, read_all
+from dotgrad.errors import DotgradError
+from dotgrad.model.report import Report
+from dotgrad.transforms.report import report_of_diff, report_of_graphs
+
+
+def report(
+    source: Any, after: Any = None, *, format: str | None = None, title: str | None = None
+) -> Report:
+    """Prepare the interactive page of every graph in `source`, or of its diff with `after`.
+
+    Write the result to an `.html` file, or show it in a notebook.
+
+    Args:
+        source: Anything that `read` takes, a graph, or a list of these.
+        format: The name of an input format, to skip detection.
+        title: The page's heading. By default it is made from the files' names.
+    """
+    if after is not None:
+        from dotgrad.transforms.diff import diff
+
+        if source == after == "-":
+            raise DotgradError("only one of the two graphs can come from standard input")
+        names = [_file_name(source), _file_name(after)]
+        result = diff(read(source, format=format), read(after, format=format))
+        return report_of_diff(result, title or (" → ".join(names) if all(names) else None))
+    sources = source if isinstance(source, list | tuple) else [source]
+    graphs = [graph for each in sources for graph in read_all(each, format=format)]
+    if not graphs:
+        raise DotgradError("a report needs at least one graph")
+    return report_of_graphs(graphs, title or _file_name(source) or None)
+
+
+def _file_name(source: Any) -> str:
+    is_path = isinstance(source, str | os.PathLike) and source != "-"
+    return PurePath(source).name if is_path else ""

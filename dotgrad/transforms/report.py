@@ -1,0 +1,69 @@
+"""Gathers what a report shows: folded graphs with their findings, or the sides of a diff."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dotgrad.model.diff import Diff
+from dotgrad.model.drawable import Drawable
+from dotgrad.model.graph import Graph
+from dotgrad.model.hierarchy import Change, Figure
+from dotgrad.model.report import Page, Report
+from dotgrad.transforms.collapse import collapse, fold
+from dotgrad.transforms.info import info
+
+
+def as_report(result: Drawable) -> Drawable:
+    """The report of any result that has a picture. Others come back as they are."""
+    if isinstance(result, Graph):
+        return report_of_graphs([result])
+    if isinstance(result, Diff):
+        return report_of_diff(result)
+    if isinstance(result, Figure):
+        return Report([_page("", result, _depth(result.graph))])
+    return result
+
+
+def report_of_graphs(graphs: Sequence[Graph], title: str | None = None) -> Report:
+    pages = []
+    for number, entry in enumerate(info(graphs).graphs, 1):
+        name = f"#{number} {entry.graph.title or ''}".strip()
+        name += f", same as #{entry.repeats}" if entry.repeats else ""
+        pages.append(_page(name, collapse(entry.graph), entry.depth))
+    return Report(pages, title)
+
+
+def report_of_diff(diff: Diff, title: str | None = None) -> Report:
+    forward = {a: b for a, b in enumerate(diff.partners) if b >= 0}
+    backward = {b: a for a, b in forward.items()}
+    pairs = [*diff.changed, *diff.rewired]
+    old: dict[int, Change] = {a: "changed" for a, _ in pairs}
+    new: dict[int, Change] = {b: "changed" for _, b in pairs}
+    old |= dict.fromkeys(diff.removed, "removed")
+    new |= dict.fromkeys(diff.added, "added")
+    before = [each.before or _bordering(diff.after, each.after, backward) for each in diff.changes]
+    after = [each.after or _bordering(diff.before, each.before, forward) for each in diff.changes]
+    pages = [
+        Page("Both", diff.figure, places=diff.places),
+        _side("Before", diff.before, old, before),
+        _side("After", diff.after, new, after),
+    ]
+    return Report(pages, title, diff)
+
+
+def _page(name: str, figure: Figure, depth: int | None) -> Page:
+    return Page(name, figure, depth)
+
+
+def _side(name: str, graph: Graph, marks: dict[int, Change], places: list[tuple[int, ...]]) -> Page:
+    return Page(name, Figure(graph, fold(graph, marks), changes=marks), _depth(graph), places)
+
+
+def _bordering(other: Graph, nodes: Sequence[int], partners: dict[int, int]) -> tuple[int, ...]:
+    """Where nodes that only the other graph has would be: behind the ops that feed them."""
+    sources = {source for node in nodes for source in other.inputs[node]}
+    return tuple(sorted(partners[each] for each in sources if each in partners))[-1:]
+
+
+def _depth(graph: Graph) -> int | None:
+    return info(graph).graphs[0].depth

@@ -1,0 +1,80 @@
+"""The interactive report: one file that needs no network and no layout engine.
+
+`sheets` finds what the reader can open, `layout` places it, `picture` draws it and `page` adds the
+words, tables and plots. The templates make HTML of all that. What only the script needs goes
+along as compressed JSON.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import traceback
+import zlib
+
+import jinja2
+
+from dotgrad import __version__
+from dotgrad.errors import DotgradError
+from dotgrad.model.report import Report
+from dotgrad.view.measures import scale_of
+from dotgrad.writers.dot_legend import CHANGE_SIGNS
+from dotgrad.writers.html.layout import layouts_of
+from dotgrad.writers.html.nodes import NodeTable
+from dotgrad.writers.html.page import PageContent
+from dotgrad.writers.html.picture import Picture
+from dotgrad.writers.html.shades import ramp
+from dotgrad.writers.html.sheets import Binder
+from dotgrad.writers.html.templates import environment
+from dotgrad.writers.style import Style
+from dotgrad.writers.theme import THEMES
+
+
+def write(result: Report, style: Style) -> str:
+    jinja = environment(style.templates)
+    try:
+        html = _rendered(result, style, jinja)
+    except jinja2.TemplateError as error:
+        raise _template_fault(error) from None
+    if not style.fragment:
+        return html
+    # Markdown ends a block of HTML at a blank line, and takes an indented one for code.
+    return "".join(f"{text}\n" for line in html.split("\n") if (text := line.strip()))
+
+
+def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
+    binders = [Binder(NodeTable(page.figure)) for page in report.pages]
+    panels = [sheet.panel for binder in binders for sheet in binder.sheets]
+    layouts = layouts_of(panels, style.rankdir)
+    macros = jinja.get_template("parts/picture.svg").module
+    pages = [
+        PageContent(number, page, Picture(binders[number], layouts, macros), style.color_by)
+        for number, page in enumerate(report.pages)
+    ]
+    if all(page.color_by != style.color_by for page in pages):
+        scale_of([], style.color_by)  # Raises the error that says what the graph lacks.
+    data = json.dumps([page.data() for page in pages], separators=(",", ":")).encode()
+    graph_title = report.figure.graph.title if len(pages) == 1 else None
+    return jinja.get_template("fragment.html" if style.fragment else "page.html").render(
+        title=report.title or graph_title or ("Diff" if report.diff else "Autograd graph"),
+        subtitle=graph_title if report.title else None,
+        pages=pages,
+        diff=report.diff,
+        style=style,
+        themes={name: (theme, ramp(theme)) for name, theme in THEMES.items()},
+        signs=CHANGE_SIGNS,
+        data=base64.b64encode(zlib.compress(data)).decode(),
+        id=hashlib.sha256(data).hexdigest()[:8],
+        version=__version__,
+    )
+
+
+def _template_fault(error: jinja2.TemplateError) -> DotgradError:
+    """Jinja rewrites the traceback so that it holds the lines of the templates."""
+    frames = traceback.extract_tb(error.__traceback__)
+    inside = [frame for frame in frames if not frame.filename.endswith(".py")]
+    file, line = (inside[-1].filename, inside[-1].lineno) if inside else (None, None)
+    is_missing = isinstance(error, jinja2.TemplateNotFound)
+    cause = f"there is no template {error}" if is_missing else f"bad template: {error.message}"
+    return DotgradError(cause, file=file, line=line)

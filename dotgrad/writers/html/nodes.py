@@ -1,0 +1,146 @@
+"""Every node's facts and wiring, for search and for the details of a selection.
+
+The page numbers the ops in forward order, so that any block is a range of numbers, and the
+tensors after them. Equal facts are stored once and edges as distances, so the steps of an
+unrolled loop read alike and compress to almost nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from dotgrad.model.hierarchy import Figure, ops_in
+from dotgrad.model.node import Gradient, Node
+from dotgrad.view.boxes import BoxMaker
+from dotgrad.view.measures import gradient_size
+from dotgrad.wording import byte_size, clipped, printable, shape_text
+
+_LONGEST_FACT = 2000
+# Search passes over these rows, whose numbers would be taken for shapes.
+_NOT_SOUGHT = ("Elements", "Saves")
+_CALL, _GRAD = Node._fields.index("call"), Node._fields.index("grad")
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Numbering(dict[Key, int], Generic[Key]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Key) -> int:
+        self[key] = number = len(self)
+        return number
+
+
+class NodeTable:
+    """
+    Attributes:
+        order: The graph's nodes, by the page's numbers.
+        number: The page's number for each node of the graph.
+        fact_of: For each node of the graph, the number of its facts, `call` and `grad` apart.
+    """
+
+    def __init__(self, figure: Figure) -> None:
+        self.figure, self.graph = figure, figure.graph
+        self.ops = ops_in(figure.items)
+        sources = chain.from_iterable(map(self.graph.inputs.__getitem__, self.ops))
+        self.order = list(dict.fromkeys(chain(self.ops, sources, range(len(self.graph.nodes)))))
+        self.number = [0] * len(self.order)
+        for number, node in enumerate(self.order):
+            self.number[node] = number
+        facts: Numbering[Hashable] = Numbering()
+        self.fact_of = [
+            facts[
+                node[:_CALL],
+                node[_CALL + 1 : _GRAD],
+                node[_GRAD + 1 :],
+                node.grad and node.grad.shape,
+            ]
+            for node in self.graph.nodes
+        ]
+
+    def numbers(self, nodes: Iterable[int]) -> list[int]:
+        return [self.number[node] for node in nodes]
+
+    def data(self) -> dict[str, Any]:
+        graph, number = self.graph, self.number
+        nodes = [graph.nodes[node] for node in self.order]
+        examples = dict(zip(self.fact_of, graph.nodes, strict=True))
+        boxes = BoxMaker(self.figure, "op")
+        inline_ops = {self.fact_of[op] for op in self.ops if boxes.is_inline(op)}
+        return {
+            "opCount": len(self.ops),
+            "facts": [
+                self._fact(node, boxes.label(node), fact in inline_ops)
+                for fact, node in examples.items()
+            ],
+            "classes": [list(map(shown, pair)) for pair in graph.classes.items()],
+            "factOf": [self.fact_of[node] for node in self.order],
+            "inputs": [self._inputs(node) for node in self.order],
+            "calls": [node.call for node in nodes],
+            "grads": [node.grad and _statistics(node.grad) for node in nodes],
+            "inferred": [
+                f"{number[graph.inputs[target][at]]}>{number[target]}"
+                for (target, at), detail in sorted(graph.details.items())
+                if detail.inferred
+            ],
+            "saves": [self.numbers(link[:2]) for link in graph.links if link.kind == "saved"],
+            "changes": {number[node]: kind for node, kind in sorted(self.figure.changes.items())},
+            "remarks": {number[node]: text for node, text in sorted(self.figure.remarks.items())},
+        }
+
+    def _inputs(self, node: int) -> list[int]:
+        """An op by twice its distance, and a tensor by an odd number."""
+        here, op_count = self.number[node], len(self.ops)
+        return [
+            2 * (here - source) if source < op_count else 2 * source + 1
+            for source in map(self.number.__getitem__, self.graph.inputs[node])
+        ]
+
+    def _fact(self, node: Node, label: str, prepares: bool) -> dict[str, Any]:
+        is_parameter = node.kind != "op" and node.is_parameter
+        fact = {
+            "kind": "parameter" if is_parameter else node.role or node.kind,
+            "title": shown(label.partition("\n")[0]),
+            "module": node.owner and shown(node.owner),
+            "shape": None if node.shape is None else shape_text(node.shape),
+            "params": is_parameter and node.elements,
+            "saved": node.saved_bytes,
+            "name": node.op and node.name and shown(node.name),
+            "prepares": prepares,
+            "rows": [
+                [shown(key), shown(text), key not in _NOT_SOUGHT]
+                for key, text in self._rows(node)
+                if text
+            ],
+        }
+        return {key: value for key, value in fact.items() if value}
+
+    def _rows(self, node: Node) -> Iterator[tuple[str, str | None]]:
+        yield "Op", node.op and " · ".join(node.op.split("\n"))
+        yield "Name", node.name if node.op else None
+        yield "Also named", ", ".join(node.aliases)
+        yield "Module", node.owner
+        yield "Class", None if node.owner is None else self.graph.classes.get(node.owner)
+        yield "Shape", None if node.shape is None else shape_text(node.shape)
+        yield "Elements", f"{node.elements:,}" if node.elements and node.kind != "op" else None
+        yield "Type", node.dtype
+        yield "Device", node.device
+        yield "Status", node.status
+        yield "Source", node.source
+        yield "Saves", byte_size(node.saved_bytes) if node.saved_bytes else None
+        if node.grad and node.grad.shape not in (None, node.shape):
+            yield "Gradient shape", shape_text(node.grad.shape or ())
+        yield from node.attrs
+
+
+def shown(text: str) -> str:
+    return printable(clipped(text, _LONGEST_FACT))
+
+
+def _statistics(gradient: Gradient) -> list[float | None]:
+    """RMS, norm, largest magnitude and share of zeros. JSON has no infinity, so that is -1."""
+    values = (gradient_size(gradient), gradient.norm, gradient.max_abs, gradient.zero_share)
+    return [value and (float(f"{value:.3g}") if math.isfinite(value) else -1) for value in values]

@@ -1,0 +1,142 @@
+"""All that the templates and the script know about one graph of a report."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, get_args
+
+from dotgrad.model.report import Page
+from dotgrad.ops import Category
+from dotgrad.view.build import finished
+from dotgrad.view.parts import ColorBy, View
+from dotgrad.wording import byte_size, rounded
+from dotgrad.writers.html import plots
+from dotgrad.writers.html.nodes import shown
+from dotgrad.writers.html.picture import Picture, Still
+from dotgrad.writers.html.shades import SHADES, scales_of
+from dotgrad.writers.html.sheets import Sheet
+from dotgrad.writers.html.tables import Tables
+
+
+class Statistic(NamedTuple):
+    name: str
+    text: str
+    exact: int
+
+
+class Template(NamedTuple):
+    """A distinct body. `path` leads to its first instance, as `box.instance` at each level."""
+
+    letter: str
+    title: str
+    uses: int
+    ops: int
+    path: str
+
+
+class PageContent:
+    def __init__(self, number: int, page: Page, picture: Picture, color_by: ColorBy) -> None:
+        self.number = number
+        self.page, self.picture, self.table = page, picture, picture.binder.table
+        self.name, self.findings, self.skipped = page.name, page.figure.findings, page.skipped
+        self.graph = graph = page.figure.graph
+        self.scales = scales_of(graph, picture.spine.panel)
+        self.color_by = color_by if color_by in self.scales else "op"
+        view = finished(graph, [sheet.panel for sheet in picture.binder.sheets], "op")
+        self.changes = view.changes()
+        found = {box.category for box in view.boxes()}
+        self.families = [each for each in get_args(Category) if each in found]
+        self.notes = [*self._omissions(view), *view.notes]
+        self.error = graph.facts.get("error")
+
+    @cached_property
+    def tables(self) -> Tables:
+        return Tables(self.table)
+
+    @cached_property
+    def gradient_plot(self) -> plots.GradientPlot | None:
+        return plots.gradient_plot(self.table)
+
+    @cached_property
+    def memory_bars(self) -> list[plots.Bar]:
+        return plots.memory_bars(self.graph)
+
+    @cached_property
+    def saliency_maps(self) -> list[plots.Saliency]:
+        return list(plots.saliency_maps(self.graph))
+
+    @property
+    def still(self) -> Still:
+        return self.picture.still(self.scales.get(self.color_by))
+
+    @cached_property
+    def statistics(self) -> list[Statistic]:
+        return list(self._statistics())
+
+    def compared_with(self, after: PageContent) -> list[tuple[Statistic, Statistic]]:
+        ours = {each.name: each for each in self.statistics}
+        return [(ours[each.name], each) for each in after.statistics if each.name in ours]
+
+    @cached_property
+    def templates(self) -> list[Template]:
+        """Level by level, so that the path to each is a shortest one."""
+        found: dict[int, Template] = {}
+        uses: Counter[int] = Counter()
+        level = Counter([self.picture.spine])
+        paths: dict[Sheet, list[str]] = {self.picture.spine: []}
+        while level:
+            below: Counter[Sheet] = Counter()
+            for sheet, copies in level.items():
+                for at, box in enumerate(sheet.panel.boxes()):
+                    inside = sheet.inside.get(box, [])
+                    for index, inner in enumerate(inside):
+                        below[inner] += copies
+                        if inner not in paths:
+                            paths[inner] = [*paths[sheet], f"{at}.{index}"]
+                    if box.block and box.block.letter and box.block.template is not None:
+                        uses[box.block.template] += copies * len(inside)
+                        title = box.block.title or box.block.name or f"Block {box.block.letter}"
+                        path = "-".join(paths[inside[0]])
+                        entry = Template(box.block.letter, title, 0, inside[0].size, path)
+                        found.setdefault(box.block.template, entry)
+            level = below
+        return [found[number]._replace(uses=uses[number]) for number in sorted(found)]
+
+    def data(self) -> dict[str, Any]:
+        numbers = self.table.numbers
+        return {
+            **self.table.data(),
+            **self.picture.data(),
+            "scales": {name: [scale.low, scale.high] for name, scale in self.scales.items()},
+            "name": shown(self.name),
+            "shades": SHADES,
+            "findings": [
+                {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings
+            ],
+            "changed": [numbers(place) for place in self.page.places],
+        }
+
+    def _statistics(self) -> Iterator[Statistic]:
+        graph = self.graph
+        ops, elements = len(self.table.ops), graph.parameter_count()
+        if "labels" in graph.facts:
+            yield Statistic("Nodes", f"{len(graph.nodes):,}", len(graph.nodes))
+            yield Statistic("Edges", f"{graph.edge_count():,}", graph.edge_count())
+        else:
+            yield Statistic("Ops", f"{ops:,}", ops)
+        if elements:
+            yield Statistic("Parameters", rounded(elements), elements)
+        if self.page.depth is not None:
+            yield Statistic("Depth", f"{self.page.depth:,}", self.page.depth)
+        if not self.page.figure.changes:
+            yield Statistic("Distinct blocks", f"{len(self.templates):,}", len(self.templates))
+        if saved := sum(bar.size for bar in self.memory_bars):
+            yield Statistic("Saved for backward", byte_size(saved), saved)
+
+    def _omissions(self, view: View) -> Iterator[str]:
+        if any(panel.inlined for panel in view.panels):
+            yield "A constant, or an op that only prepares a parameter, is inside the box that uses it."
+        if any(link.kind == "saved" for link in self.graph.links):
+            yield "Saved tensors are not drawn; an op's details list them."

@@ -1,0 +1,78 @@
+"""Finds the templates, and sets Jinja up for them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup, escape
+
+from dotgrad import wording
+from dotgrad.errors import DotgradError
+from dotgrad.view.measures import value_text
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export ", re.MULTILINE)
+_COMMENT = re.compile(r"^\s*(?://.*|/\*(?s:.*?)\*/)$", re.MULTILINE)
+
+
+def built_in_folder() -> Path:
+    """A checkout has the templates beside the package, and a wheel has them inside it."""
+    inside = _PACKAGE / "templates"
+    return inside if inside.is_dir() else _PACKAGE.parent / "templates"
+
+
+def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
+    """A name is looked up in `overrides` first. `dotgrad/NAME` is always the built-in one."""
+    built_in = jinja2.FileSystemLoader(built_in_folder())
+    loaders = [jinja2.PrefixLoader({"dotgrad": built_in}), built_in]
+    if overrides is not None:
+        if not Path(overrides).is_dir():
+            raise DotgradError("this is not a folder of templates", file=os.fspath(overrides))
+        loaders.insert(0, jinja2.FileSystemLoader(overrides))
+    jinja = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    jinja.filters.update(
+        counted=wording.counted,
+        rounded=wording.rounded,
+        byte_size=wording.byte_size,
+        shape=wording.shape_text,
+        clipped=wording.clipped,
+        thousands="{:,}".format,
+        gradient=lambda size: value_text(size, "grad"),
+    )
+    jinja.globals.update(
+        stylesheet=lambda name: Markup(_COMMENT.sub("", _source(jinja, f"css/{name}"))),
+        script=lambda name: Markup(_joined_modules(jinja, name, set())),
+    )
+    return jinja
+
+
+def _as_text(value: object) -> object:
+    """Control characters would pass through escaping, and break the SVG."""
+    return escape(wording.printable(value)) if type(value) is str else value
+
+
+def _source(jinja: jinja2.Environment, name: str) -> str:
+    assert jinja.loader is not None
+    return jinja.loader.get_source(jinja, name)[0]
+
+
+def _joined_modules(jinja: jinja2.Environment, name: str, seen: set[str]) -> str:
+    """A JavaScript module after those that it imports. All then share one scope."""
+    seen.add(name)
+    source = _source(jinja, f"js/{name}")
+    imports = _IMPORT.findall(source)
+    needed = [_joined_modules(jinja, each, seen) for each in imports if each not in seen]
+    return "\n".join([*needed, _COMMENT.sub("", _EXPORT.sub("", _IMPORT.sub("", source)))])

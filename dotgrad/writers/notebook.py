@@ -1,0 +1,24 @@
+"""What a notebook shows for a result: the live report, with a still picture as the fallback."""
+
+from __future__ import annotations
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.drawable import Drawable
+from dotgrad.model.report import Report
+from dotgrad.writers import render
+from dotgrad.writers.style import Style
+
+
+def bundle(result: Drawable, report: Drawable) -> dict[str, str]:
+    """`report` is the result's report, or the result itself if it has no picture."""
+    if not isinstance(report, Report):
+        return {"text/plain": render(result, "text", Style()).decode()}
+    try:
+        return {
+            "text/html": render(report, "html", Style(fragment=True)).decode(),
+            "image/svg+xml": render(report, "svg", Style()).decode(),
+            "text/plain": repr(result),
+        }
+    except DotgradError as error:
+        text = repr(result) if result is report else render(result, "text", Style()).decode()
+        return {"text/plain": f"{text.rstrip()}\n\nNot drawn: {error}"}

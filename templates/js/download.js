@@ -1,0 +1,49 @@
+import { element, svgElement } from "./dom.js";
+
+const BORDER = 16;
+const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin"];
+const TYPE = ["font-size", "font-weight", "font-style", "text-anchor", "paint-order"];
+const KEY_LINE = 18;
+
+/** Save what the picture shows, with its legend, as an SVG file that needs no stylesheet. */
+export function downloadPicture(page, name) {
+  const { svg, bounds } = page.picture;
+  const copy = svg.cloneNode(true);
+  const copies = copy.querySelectorAll("*");
+  for (const [index, original] of svg.querySelectorAll("*").entries()) {
+    const style = getComputedStyle(original);
+    const properties = { g: [], title: [], text: [...PAINT, ...TYPE] }[original.tagName] ?? PAINT;
+    for (const each of properties) copies[index].setAttribute(each, style.getPropertyValue(each));
+    copies[index].removeAttribute("style");
+  }
+  for (const ring of copy.querySelectorAll(".ring")) ring.remove();
+  const key = legendOf(page, bounds.height + BORDER);
+  const width = Math.max(bounds.width, 300) + 2 * BORDER;
+  const height = bounds.height + key.length * KEY_LINE + 3 * BORDER;
+  const { backgroundColor, color } = getComputedStyle(svg.closest(".report"));
+  const file = svgElement(
+    "svg",
+    { width, height, viewBox: `0 0 ${width} ${height}`, fill: color },
+    svgElement("rect", { width, height, fill: backgroundColor }),
+    svgElement("g", { transform: `translate(${BORDER} ${BORDER})` }, ...copy.children, ...key),
+  );
+  file.setAttribute("font-family", getComputedStyle(svg).fontFamily);
+  const text = new XMLSerializer().serializeToString(file);
+  const href = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
+  element("a", { href, download: `${name.replace(/[^\p{L}\p{N}._-]+/gu, "-")}.svg` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function legendOf({ section }, top) {
+  return [...section.querySelectorAll("[data-key]:not([hidden]) li")].map((item, index) => {
+    const swatch = item.querySelector(".swatch");
+    const { backgroundColor: fill, borderTopColor: stroke } = getComputedStyle(swatch ?? item);
+    const words = [...item.childNodes].map((part) => part.textContent.trim()).filter(Boolean);
+    return svgElement(
+      "g",
+      { transform: `translate(0 ${top + index * KEY_LINE})`, "font-size": 11 },
+      swatch && svgElement("rect", { width: 12, height: 12, rx: 4, fill, stroke }),
+      svgElement("text", { x: swatch ? 18 : 0, y: 10 }, words.join(" to ")),
+    );
+  });
+}

@@ -1,0 +1,88 @@
+import { joined } from "./wording.js";
+
+/** The nodes of one graph, as dotgrad/writers/html/nodes.py stores them. Ops come first. */
+export class Graph {
+  #consumers;
+
+  constructor(data) {
+    this.data = data;
+    this.size = data.factOf.length;
+    this.inferred = new Set(data.inferred);
+  }
+
+  isOp(node) {
+    return node < this.data.opCount;
+  }
+
+  fact(node) {
+    return this.data.facts[this.data.factOf[node]];
+  }
+
+  inputs(node) {
+    return this.data.inputs[node].map((code) => (code % 2 ? (code - 1) / 2 : node - code / 2));
+  }
+
+  consumers(node) {
+    if (!this.#consumers) {
+      this.#consumers = this.data.factOf.map(() => []);
+      for (let target = 0; target < this.size; target++) {
+        for (const source of this.inputs(target)) this.#consumers[source].push(target);
+      }
+    }
+    return this.#consumers[node];
+  }
+
+  savedBy(op) {
+    return this.data.saves.filter((link) => link[1] === op).map((link) => link[0]);
+  }
+
+  saversOf(tensor) {
+    return this.data.saves.filter((link) => link[0] === tensor).map((link) => link[1]);
+  }
+
+  gradient(node) {
+    const values = this.data.grads[node]?.map((value) => (value === -1 ? Infinity : value));
+    if (!values) return null;
+    const [rms, norm, largest, zeros] = values;
+    return { rms, norm, largest, zeros };
+  }
+
+  /** The parameters that some ops use, directly or through an op that only prepares one. */
+  parametersOf(ops) {
+    const found = new Set();
+    for (const op of ops) {
+      for (const source of this.inputs(op)) {
+        const origin = this.prepared(source) ?? source;
+        if (this.fact(origin).kind === "parameter") found.add(origin);
+      }
+    }
+    return [...found];
+  }
+
+  /** The parameter behind an op such as the Transpose of a weight. */
+  prepared(node) {
+    if (!this.fact(node).prepares || this.data.inputs[node].length !== 1) return null;
+    const [source] = this.inputs(node);
+    return this.fact(source).kind === "parameter" ? source : null;
+  }
+
+  isIn(node, module) {
+    const own = this.fact(node).module;
+    return own !== undefined && (own === module || own.startsWith(`${module}.`));
+  }
+
+  nodesOf(module) {
+    return [...this.data.factOf.keys()].filter((node) => this.isIn(node, module));
+  }
+
+  /** A second line that tells a node from others of its title. */
+  context(node) {
+    const fact = this.fact(node);
+    if (!this.isOp(node)) return joined(fact.kind === fact.title ? "" : fact.kind, fact.shape);
+    const weight = this.prepared(node);
+    if (weight !== null) return `of ${this.fact(weight).title}`;
+    const [parameter] = this.parametersOf([node]);
+    const module = fact.module ?? (parameter === undefined ? "" : this.fact(parameter).module);
+    return joined(module, fact.name, fact.shape);
+  }
+}

@@ -1,0 +1,59 @@
+const PAN_STEP = 80;
+// A box straight ahead beats a nearer one off to the side.
+const SIDEWAYS_COST = 2.5;
+
+const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const SHORTCUTS = {
+  Escape: "escape",
+  Backspace: "back",
+  "[": "previous-instance",
+  "]": "next-instance",
+  p: "previous-item",
+  n: "next-item",
+  "+": "zoom-in",
+  "=": "zoom-in",
+  "-": "zoom-out",
+  0: "fit",
+  "/": "search",
+};
+
+export function handleKey(page, event) {
+  const [target] = event.composedPath();
+  const isTyping = target.matches("input, select");
+  // Ctrl and Alt together are AltGr, which some keyboards need for brackets.
+  const isChord = event.metaKey || event.ctrlKey !== event.altKey;
+  if (isTyping) event.stopPropagation();
+  const action = isTyping || isChord ? null : actionOf(page, event, target === page.canvas);
+  if (!action) return;
+  event.preventDefault();
+  event.stopPropagation();
+  action();
+}
+
+function actionOf(page, { key, shiftKey }, isOnCanvas) {
+  const direction = DIRECTIONS[key];
+  if (isOnCanvas && direction && shiftKey) {
+    return () => page.viewport.pan(...direction.map((step) => -step * PAN_STEP), true);
+  }
+  if (isOnCanvas && direction) return () => page.select(neighbour(page, direction));
+  if (isOnCanvas && (key === "Enter" || key === " ")) return () => page.enter();
+  return page.actions[SHORTCUTS[key]];
+}
+
+function neighbour({ picture, selected, place }, [dx, dy]) {
+  if (!selected) return place.boxes.length ? { place, box: 0 } : null;
+  const centre = (spot) => {
+    const { x, y, width, height } = picture.rectangle(spot);
+    return [x + width / 2, y + height / 2];
+  };
+  const [x, y] = centre(selected);
+  let [best, leastCost] = [selected, Infinity];
+  for (const spot of picture.spots()) {
+    if (dy && spot.place.key !== selected.place.key) continue;
+    const [toX, toY] = centre(spot);
+    const ahead = (toX - x) * dx + (toY - y) * dy;
+    const cost = ahead + SIDEWAYS_COST * Math.abs((toX - x) * dy + (toY - y) * dx);
+    if (ahead > 8 && cost < leastCost) [best, leastCost] = [spot, cost];
+  }
+  return best;
+}

@@ -1,0 +1,33 @@
+// Where the script starts. Writing a report joins these modules into one, so their top-level names
+// must all differ, and imports keep to the one form that is used here.
+
+import { Report } from "./report.js";
+import { followHostTheme } from "./theme.js";
+
+/** HTML that a script inserts, as a notebook does, gets no shadow root by itself. */
+function rootOf(host) {
+  const template = host.querySelector(":scope > template");
+  if (template && !host.shadowRoot) host.attachShadow({ mode: "open" }).append(template.content);
+  return (host.shadowRoot ?? host).querySelector(".report");
+}
+
+function unpacked(base64) {
+  const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  return new Response(stream).json();
+}
+
+async function startReport(host) {
+  const root = rootOf(host);
+  if (!root) return;
+  // The same graph may be in a document twice.
+  const twins = document.querySelectorAll(`[data-started^="${root.dataset.id}"]`).length;
+  host.dataset.started = root.dataset.id + (twins ? `.${twins + 1}` : "");
+  if (host.shadowRoot && !root.dataset.theme) followHostTheme(root, host);
+  new Report(root, await unpacked(root.querySelector(".data").textContent), host.dataset.started);
+}
+
+// Each fragment brings this script along, and starts the reports of its own version.
+for (const host of document.querySelectorAll("[data-dotgrad]:not([data-started])")) {
+  if (host.dataset.dotgrad === DOTGRAD_VERSION) startReport(host);
+}

@@ -1,0 +1,98 @@
+/**
+ * The top level of a graph, or one instance of a block. Equal instances share a sheet, so a place
+ * adds what is its own: the way to it, and the number of its first op.
+ *
+ * A spot is `{place, box}`, perhaps with the `node` that is meant among those of the box.
+ */
+export class Place {
+  constructor(sheets, number, parent = null, box = 0, index = 0, start = 0) {
+    Object.assign(this, { sheets, number, parent, box, index, start });
+    this.sheet = sheets[number];
+    this.boxes = this.sheet.boxes;
+    this.path = parent ? [parent.path, `${box}.${index}`].filter(Boolean).join("-") : "";
+    this.key = `${number}/${this.path}`;
+  }
+
+  /** How many instances its run has. */
+  get repeats() {
+    return this.parent ? this.parent.boxes[this.box].sheets.length : 1;
+  }
+
+  get trail() {
+    return this.parent ? [...this.parent.trail, this] : [this];
+  }
+
+  get ops() {
+    return range(this.start, this.sheet.size);
+  }
+
+  child(box, index = 0) {
+    const numbers = this.boxes[box]?.sheets;
+    if (numbers?.[index] === undefined) return null;
+    let start = this.start + this.boxes[box].offset;
+    for (let at = 0; at < index; at++) start += this.sheets[numbers[at]].size;
+    return new Place(this.sheets, numbers[index], this, box, index, start);
+  }
+
+  /** As far along a path as exists, since a link may be older than the report. */
+  along(path) {
+    let place = this;
+    for (const step of path ? path.split("-") : []) {
+      const child = place.child(...step.split(".").slice(0, 2).map(Number));
+      if (!child) break;
+      place = child;
+    }
+    return place;
+  }
+
+  /** The nodes that a box stands for: a block's ops, or an op and what is written inside it. */
+  nodes(box) {
+    const { nodes, offset, size } = this.boxes[box];
+    if (!nodes) return range(this.start + offset, size);
+    return nodes.map((code) => (code < 0 ? ~code : this.start + code));
+  }
+
+  /** The innermost place that holds all the ops from `first` to `last`. */
+  around(first, last = first) {
+    for (const [box, { sheets: numbers, offset, size }] of this.boxes.entries()) {
+      let start = this.start + offset;
+      if (!numbers || first < start || last >= start + size) continue;
+      for (const [index, number] of numbers.entries()) {
+        const stop = start + this.sheets[number].size;
+        if (first >= start && last < stop) return this.child(box, index).around(first, last);
+        start = stop;
+      }
+    }
+    return this;
+  }
+
+  /** The box that shows a node, or hides it; its own box before one that only mentions it. */
+  boxOf(node) {
+    const own = this.boxes.findIndex(({ nodes }, box) => nodes && this.nodes(box)[0] === node);
+    if (own >= 0) return own;
+    return this.boxes.findIndex(({ nodes, offset, size }, box) => {
+      const at = node - this.start - offset;
+      return nodes ? this.nodes(box).includes(node) : at >= 0 && at < size;
+    });
+  }
+}
+
+function range(start, size) {
+  return Array.from({ length: size }, (_, index) => start + index);
+}
+
+// From a parameter to the op that prepares it, to the op that uses that.
+const LONGEST_DETOUR = 4;
+
+/** The spot where a node is seen, or else where its first user is. `tops` have no parent. */
+export function locate(graph, tops, node) {
+  let host = node;
+  for (let step = 0; step < LONGEST_DETOUR && host !== undefined; step++) {
+    for (const place of graph.isOp(host) ? [tops[0].around(host)] : tops) {
+      const box = [node, host].map((each) => place.boxOf(each)).find((each) => each >= 0);
+      if (box !== undefined) return { place, box, node };
+    }
+    host = graph.consumers(host)[0] ?? graph.saversOf(host)[0];
+  }
+  return null;
+}
