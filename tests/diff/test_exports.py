@@ -116,6 +116,17 @@ def test_the_dropout_kernel_equals_a_mask_but_not_a_factor():
     assert told(applied(lambda x: x * 2), kernel)
 
 
+def test_another_branch_is_no_renumbering():
+    def routed(index):
+        model = Applied(lambda x: model.experts[index](x))
+        model.experts = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        return dotgrad.capture(model, torch.ones(2, 4))
+
+    assert told(routed(0), routed(1)) == [
+        "experts.1 is used in place of experts.0, which is now unused"
+    ]
+
+
 def test_a_longer_sequence():
     graphs = [dotgrad.capture(nn.Sequential(nn.GRU(4, 8)), torch.ones(n, 2, 4)) for n in (10, 14)]
     assert [change.kind for change in dotgrad.diff(*graphs).changes] == ["added", "shape"]

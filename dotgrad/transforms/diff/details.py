@@ -96,16 +96,10 @@ class Details:
     def _upstream(self, nodes: Sequence[int]) -> Iterator[int]:
         """The first op that has the new shapes, and the few steps before it."""
         side = self.edits.second
-        node = min(
-            side.consumers[x][0] if side.nodes[x].kind == "leaf" and side.consumers[x] else x
-            for x in nodes
-        )
+        node = min(self.new.user_of(node) for node in nodes)
         for _ in range(4):
             yield node
-            if side.is_prepared_weight(node) and side.consumers[node]:
-                node = side.consumers[node][0]
-            else:
-                node = next((x for x in side.inputs[node] if not side.is_prepared_weight(x)), node)
+            node = next((x for x in side.inputs[node] if not side.is_prepared_weight(x)), node)
 
     def _reshaped(self, nodes: list[int]) -> tuple[str, str]:
         """The place of nodes that changed shape, and all of them as the subject of a sentence."""
@@ -163,8 +157,14 @@ class Details:
             back = groups.pop((now, was), [])
             where = summarised(self.new.covering(b for _, b in pairs + back)[0])
             tensors = counted(len(pairs + back), "tensor")
+            idle = self.edits.second.dormant.get(self.before[pairs[0][0]].name or "")
             if back:
                 text = f"{was} and {now} trade places: {where} ({tensors})"
+            elif idle is not None:
+                others = summarised(self.old.covering(a for a, _ in pairs)[0])
+                text = (
+                    f"{where} is used in place of {others}, which is now {self.after[idle].status}"
+                )
             elif was and now:
                 text = f"{was} renamed to {now} ({tensors})"
             elif was or now:

@@ -165,11 +165,10 @@ class Edits:
         """How much there is to explain."""
         old, new = self.first.nodes, self.second.nodes
         resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
-        same_names = self.renumbered and self.first.names == self.second.names
         relabelled = self.renamed + [
             (a, b)
             for a, b in self.renumbered
-            if same_names or without_indices(old[a].name) != without_indices(new[b].name)
+            if without_indices(old[a].name) != without_indices(new[b].name)
         ]
         kinds = {(bool(site.removed and site.added), *self._signature(site)) for site in self.sites}
         sentences = sum(2 if kind[0] else 1 for kind in kinds)
@@ -202,12 +201,18 @@ class Edits:
         is_one_op = nodes <= 1 and len(self.sites) == 1 and self.size < _SENTENCE_COST + 3
         return self.is_empty or is_one_op
 
+    @property
+    def is_pure_growth(self) -> bool:
+        """Whether one graph holds every node of the other, with its name and its shape."""
+        is_named = bool(self.first.names and self.second.names)
+        differing = self.replaced or self.reshaped or self.renamed or self.renumbered
+        return bool(self.added) != bool(self.removed) and not differing and is_named
+
     @cached_property
     def sites(self) -> list[Site]:
         """The structural edits in connected groups, from the input to the output."""
         groups = Groups()
-        # A node is known by its number in the second graph, or else by ~ that in the first.
-        key = lambda a: ~a if self.forward[a] < 0 else self.forward[a]  # noqa: E731
+        key = self._key
         edited = {*self.added, *map(key, self.removed), *[b for _, b in self.replaced]}
         for a in self.removed:
             groups.join(~a, edited.intersection(map(key, self.first.inputs[a])))
@@ -237,6 +242,10 @@ class Edits:
         for pair in self.rewired:
             sites[groups.find(pair[1])].rewired.append(pair)
         return list(sites.values())
+
+    def _key(self, a: int) -> int:
+        """A node is known by its number in the second graph, or else by ~ that in the first."""
+        return ~a if self.forward[a] < 0 else self.forward[a]
 
     def _depth(self, key: int) -> float:
         return key / len(self.backward) if key >= 0 else 1 + ~key / len(self.forward)

@@ -90,7 +90,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
     """The tensors that have another name, and those that merely have another number.
 
     A new number is no change while the order holds: `layers.3` and `layers.4` may become 4 and
-    5, but not 4 and 3. `fc2` may become `fc3` only if an `fc` came or went.
+    5, but not 4 and 3. `fc2` may become `fc3` only if an `fc` came or went. And where both
+    graphs list the same names, another number means that another layer ran.
     """
     named = [(first.nodes[a].name, second.nodes[b].name, (a, b)) for a, b in tensors]
     if all(old == new or not old or not new for old, new, _ in named):
@@ -99,6 +100,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
         Counter(without_digits(side.nodes[x].name or "") for x in side.tensors if side.present[x])
         for side in (first, second)
     ]
+
+    is_same_model = first.names == second.names
 
     def skeleton(name: str) -> str:
         bare = without_digits(name)
@@ -110,9 +113,10 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
     for old, new, pair in named:
         if not old or not new:
             continue
-        if skeleton(old) != skeleton(new):
+        is_leaf = first.nodes[pair[0]].kind == "leaf"
+        if skeleton(old) != skeleton(new) or (is_leaf and is_same_model and old != new):
             renamed.append(pair)
-        elif first.nodes[pair[0]].kind == "leaf":
+        elif is_leaf:
             kin.setdefault(skeleton(old), []).append((numbers_in(old), numbers_in(new), pair))
     for members in kin.values():
         members.sort()

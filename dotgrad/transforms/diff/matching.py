@@ -36,15 +36,15 @@ class Matching(NamedTuple):
         return Matching(self.backward, self.forward, self.minimal)
 
 
-def proposals(first: Side, second: Side, *, thorough: bool) -> Iterator[Matching]:
-    """Matchings, the cheap ones first and those from the better clues last."""
-    yield _aligned(first, first.ops, second, second.ops, None)
-    clues: list[Clue | None] = [None]
-    if thorough:
-        clues += [_shape]
-        if first.names and second.names:
-            clues += [_role, _name]
-    for clue in clues:
+def quick_proposal(first: Side, second: Side) -> Matching:
+    """From the ops alone, in the order in which the graphs hold them."""
+    return _aligned(first, first.ops, second, second.ops, None)
+
+
+def proposals(first: Side, second: Side, *, with_clues: bool) -> Iterator[Matching]:
+    """Matchings that keep blocks whole, those from the better clues first."""
+    clues: list[Clue] = [_name, _role, _shape] if first.names and second.names else [_shape]
+    for clue in [*clues * with_clues, None]:
         yield _aligned(first, first.line, second, second.line, clue)
 
 
@@ -85,7 +85,7 @@ def _aligned(
 
 
 def _keys(side: Side, line: list[int], clue: Clue) -> list[Hashable]:
-    """An op's token; or a tuple of that and what more is known: its weights, the result it takes."""
+    """An op's token, in a tuple with its weights and the result that it takes, if it has any."""
     known: dict[int, list[Hashable]] = {
         op: [clue(side.nodes[leaf]) for leaf in leaves] for op, leaves in side.weights.items()
     }

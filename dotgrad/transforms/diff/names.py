@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from dotgrad.model.names import common_modules
 from dotgrad.wording import listed
 
 _DIGITS = re.compile(r"([0-9]{1,9})")
@@ -40,21 +41,7 @@ def common_module(modules: Iterable[str]) -> str:
     >>> common_module(["layer3.1.bn2", "layer3.10.bn2"])
     'layer3'
     """
-    shared = []
-    for parts in zip(*[module.split(".") for module in set(modules)], strict=False):
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
-    return ".".join(shared)
-
-
-def lineage(name: str) -> list[str]:
-    """
-    >>> lineage("a.b.c")
-    ['a', 'a.b', 'a.b.c']
-    """
-    parts = name.split(".")
-    return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+    return "".join(common_modules(set(modules))[-1:])
 
 
 def changed_part(old: str, new: str) -> tuple[str, str]:

@@ -91,6 +91,10 @@ class Dormant:
         old, new = dict(first.dormant), dict(second.dormant)
         self.woken += [(a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new]
         self.woken += [(old.pop(n), b) for b, n in _names(second, edits.added) if n in old]
+        for a, b in edits.renamed:
+            was, now = first.nodes[a].name or "", second.nodes[b].name or ""
+            if was in new and now in old:  # One ran in place of the other, as the names tell.
+                del new[was], old[now]
         pairs = [(old.pop(name), new.pop(name)) for name in list(old) if name in new]
         for a, b in pairs:
             ours, theirs = first.nodes[a], second.nodes[b]

@@ -89,6 +89,10 @@ class _Overlay:
         old = Places(edits.first)
         for a, b in result.changed:
             self.changes[b] = "changed"
+            if after.nodes[b].status and not self.before.nodes[a].status:
+                # It keeps its old edges here, so it is drawn in its op, whose remark tells all.
+                self.graph.nodes[b] = self.before.nodes[a]
+                continue
             self.remarks[b] = clipped(f"was {_old_facts(old, a, self.graph, b)}", 60)
         for change in result.changes:
             if change.kind in ("gradient", "respelled"):

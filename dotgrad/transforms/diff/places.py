@@ -15,7 +15,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dotgrad import ops
-from dotgrad.transforms.diff.names import common_module, lineage, summarised
+from dotgrad.model.names import lineage
+from dotgrad.transforms.diff.names import common_module, summarised
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, shape_text
 
@@ -91,7 +92,7 @@ class Places:
     def at(self, node: int) -> Place:
         """The place of a node that both graphs have. Without a module, a layer is its own place."""
         if self.module(node) is None and self.side.nodes[node].kind == "leaf":
-            return Place("in", self._user_of(node))
+            return Place("in", self.counted(self.user_of(node)))
         if self.module(node) is None and node in self.side.weights:
             return Place("in", self.counted(node))
         return self.of([node])
@@ -196,6 +197,7 @@ class Places:
         return bisect_right(users, node) or None
 
     def counted(self, node: int) -> str:
+        """The node by its number among its like, such as "Conv #7"."""
         label = self.label(node)
         number, total = self._ordinals.get(node, 0), self._totals[label]
         return f"{label} #{number}" if total > 1 else label
@@ -225,11 +227,11 @@ class Places:
 
     @cached_property
     def parameters(self) -> dict[str, list[int]]:
-        """For each module, the parameters in it that get a gradient."""
+        """For each module, the parameters in it."""
         found: dict[str, list[int]] = {}
         for tensor in self.side.tensors:
             node = self.side.nodes[tensor]
-            if self.side.present[tensor] and node.is_parameter and node.owner:
+            if node.is_parameter and node.owner:
                 for module in lineage(node.owner):
                     found.setdefault(module, []).append(tensor)
         return found
@@ -248,13 +250,13 @@ class Places:
                     names.append(module)
                     break
             else:
-                names.append(node.name or self._user_of(leaf))
+                names.append(node.name or self.counted(self.user_of(leaf)))
         return list(dict.fromkeys(names)), all(whole.get(name) for name in names)
 
-    def _user_of(self, leaf: int) -> str:
-        node = leaf
-        while self.side.is_prepared_weight(node) and self.side.consumers[node]:
-            node = self.side.consumers[node][0]
-            if node == leaf:
-                break
-        return self.counted(node)
+    def user_of(self, node: int) -> int:
+        """For a leaf, the first op that computes with it. Any other node stands for itself."""
+        side = self.side
+        for _ in range(3):
+            if side.is_prepared_weight(node) and side.consumers[node]:
+                node = side.consumers[node][0]
+        return node

@@ -9,7 +9,7 @@ from itertools import compress
 from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.structure.isomorphism import Labelled, isomorphism
 from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.matching import Matching, proposals
+from dotgrad.transforms.diff.matching import Matching, proposals, quick_proposal
 from dotgrad.transforms.diff.side import Side
 
 # With more nodes than this on both sides together, a short account is taken as it comes.
@@ -26,16 +26,21 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
     def edits_of(matching: Matching) -> Edits:
         return Edits(first, second, matching.mirrored() if flipped else matching, ignore)
 
-    offers = proposals(*sides, thorough=not is_large)
-    best = edits_of(next(offers))
-    if not best.is_empty and (twins := _twins(*sides, ignore)):
-        best = min(edits_of(twins), best, key=lambda edits: edits.size)
-    while not best.is_plainly_least and not (is_large and len(best.sites) <= _FEW_SITES):
-        matching = next(offers, None)
-        if matching is None:
+    quick = edits_of(quick_proposal(*sides))
+    if not quick.is_empty and (twins := _twins(*sides, ignore)):
+        quick = min(edits_of(twins), quick, key=_size)
+    if quick.is_plainly_least or (is_large and len(quick.sites) <= _FEW_SITES):
+        return quick
+    accounts = []
+    for matching in proposals(*sides, with_clues=not is_large):
+        accounts.append(edits_of(matching))
+        if accounts[-1].is_pure_growth and accounts[-1].size <= quick.size:
             break
-        best = min(edits_of(matching), best, key=lambda edits: edits.size)
-    return best
+    return min([*accounts, quick], key=_size)
+
+
+def _size(edits: Edits) -> float:
+    return edits.size
 
 
 def _precedes(side: Side, other: Side) -> bool:

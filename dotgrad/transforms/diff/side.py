@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 
@@ -83,11 +84,7 @@ class Side:
     @cached_property
     def consumers(self) -> list[list[int]]:
         """For each node, the targets of its edges, once for each edge."""
-        consumers: list[list[int]] = [[] for _ in self.nodes]
-        for target, sources in enumerate(self.inputs):
-            for source in sources:
-                consumers[source].append(target)
-        return consumers
+        return replace(self.graph, inputs=self.inputs).consumers()
 
     @cached_property
     def ops(self) -> list[int]:
