@@ -55,7 +55,7 @@ _PREFIXES = (
     r">>>|\.\.\.(?= )|(?:In ?|Out)\[[\d *]{0,9}\]:|\(Pdb\)|i?pdb>",  # prompts
     r"#+|//|>",  # comments and quotations
     rf"(?:{_TIME}|\[{_TIME}\]){_AFTER_TIME}",
-    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::| -(?= ))",
+    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::| -(?= )|(?= ))",
     rf"[VDIWE]\d{{4}} {_TIME} +\d+ [^\]\s]{{1,200}}\](?: \[[\d/_]{{1,20}}\])?",  # glog
     r"\[(?:rank ?|default)?\d{1,6}\]:|\(\w{1,80} pid=\d+[^()]{0,40}\)",  # workers
     r"[\w.-]{1,80}[-_]\d{1,4} {1,40}\|",  # containers

@@ -139,6 +139,18 @@ def test_a_flat_list_is_a_guess():
     assert all(edge.inferred for edge in graph.edges())
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<SinBackward0 object at 0x1> <AccumulateGrad object at 0x2>",
+        "<SinBackward0 object at 0x1> ((<AccumulateGrad object at 0x2>, 0),)",
+        "tensor(2., grad_fn=<SinBackward0>)\n((<AccumulateGrad object at 0x2>, 0),)",
+    ],
+)
+def test_an_op_may_share_its_line(text):
+    assert expression(parse(text)) == "SinBackward0(AccumulateGrad())"
+
+
 def test_two_printouts_are_two_graphs():
     for text in (TREE, TUPLES):
         assert dotgrad.read_all(io.StringIO(f"{text}\nand again\n{text}")) == [parse(text)] * 2

@@ -118,6 +118,17 @@ def test_legacy_hooks_give_the_gradient_by_the_result_of_the_layer_before_the_la
     assert "legacy_hook" in graph.facts
 
 
+@pytest.mark.parametrize("start", ["Inside Conv2d backward\n", "conv1 | "])
+def test_the_printed_model_before_a_log_is_no_record(start):
+    record = f"{start}grad_output norm: 2"
+    assert parse(f"Net(\n(a): ReLU()\n(b): Tanh()\n)\ntraining\n{record}") == parse(record)
+
+
+@pytest.mark.parametrize("norm", ["tensor(1.00000e-10 *", "1,5e-3"])
+def test_part_of_a_number_is_no_norm(norm):
+    assert parse(f"grad_output size: (2,)\ngrad_output norm: {norm}").nodes[0].grad.norm is None
+
+
 def test_a_bias_gradient_stays_out_of_the_chain():
     graph = parse(
         "Linear(in_features=5, out_features=5)\ngrad_output size: (8, 5)\ngrad_input size: (5,)"

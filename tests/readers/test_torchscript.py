@@ -67,7 +67,7 @@ def test_the_brace_dialect_with_a_subgraph_and_stages():
         )
     )
     assert main.inputs == [(), (), (0,), (2, 1), (3,)]
-    assert (main.nodes[0].shape, main.nodes[2].op) == ((2, 2), "Scale")
+    assert (main.nodes[0].name, main.nodes[0].shape, main.nodes[2].op) == ("%1", (2, 2), "Scale")
     assert [node.attrs for node in main.nodes[2:4]] == [(("args", "4"),), (("stage", "1"),)]
     assert "fusion_group_0" in main.caveats[0]
     assert (fused.title, fused.inputs) == ("fusion_group_0", [(), (0, 0), (1,)])

@@ -19,6 +19,7 @@ WRAPPINGS = {
     "colour": _each_line("\x1b[1;32m{line}\x1b[0m"),
     "logging": _each_line("2024-03-01 12:00:01,123 - train.loop - INFO - {line}"),
     "default logging": _each_line("INFO:root:{line}"),
+    "level": _each_line("INFO {line}"),
     "loguru": _each_line("2024-03-01 12:00:01.123 | INFO     | __main__:<module>:12 - {line}"),
     "hydra": _each_line("[2024-03-01 12:00:01,123][__main__][INFO] - {line}"),
     "ci": _each_line("2024-03-01T12:00:01.1234567Z {line}"),

@@ -36,7 +36,7 @@ def read(source: Source) -> list[Graph]:
         dumps, used = calls.dumps_of(lines)
     else:
         rows = trees.rows_in(lines)
-        dumps, used = trees.dumps_of(rows), len(rows)
+        dumps, used = trees.dumps_of(rows), len({row.line for row in rows})
     if not dumps:
         raise DotgradError("no printed grad_fn is here, such as <AddBackward0 object at 0x…>")
     if any(map(trees.is_elided, lines)):

@@ -35,13 +35,20 @@ _SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
 class Row(NamedTuple):
     """`telling` rows are those that neither prose nor the text of a picture would hold."""
 
+    line: Line
     column: int
     input: Input
     telling: bool
 
 
 def rows_in(lines: list[Line]) -> list[Row]:
-    return [row for line in lines if (row := _row(line))]
+    rows = []
+    for line in lines:
+        if row := _row(line):
+            # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
+            others = [Input(Printed(op)) for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
+            rows += [row, *(row._replace(input=other) for other in others)]
+    return rows
 
 
 def is_elided(line: Line) -> bool:
@@ -53,7 +60,7 @@ def _row(line: Line) -> Row | None:
     branch = len(line.text) - len(text)
     column = line.indent + branch
     if _NOTHING.fullmatch(text):
-        return Row(column, Input(None), telling=False)
+        return Row(line, column, Input(None), telling=False)
     found = _REPR.search(text)
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
@@ -72,7 +79,7 @@ def _row(line: Line) -> Row | None:
     if node.op == LEAF and (name := _NAME.search(text, found.end())):
         node.name = name[1]
     result = _RESULT.match(text, found.end())
-    return Row(column, Input(node, int(result[1]) if result else 0), telling)
+    return Row(line, column, Input(node, int(result[1]) if result else 0), telling)
 
 
 def _stable(printed_id: str | None) -> str | None:
@@ -93,7 +100,7 @@ def dumps_of(rows: list[Row]) -> list[Dump]:
 def _nested(rows: list[Row]) -> list[Printed]:
     roots = []
     above: list[tuple[int, Printed]] = []
-    for column, entry, _ in rows:
+    for _, column, entry, _ in rows:
         while above and above[-1][0] >= column:
             above.pop()
         if above:

@@ -42,6 +42,8 @@ def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
             # A caption such as `y.grad_fn` over a tuple is a loose one, and no path.
             path = path if expression[2] or path else None
         if opening := OPENING.search(line.text):
+            if (found := _REPR.search(line.text, 0, opening.start())) and IS_OP(found[1]):
+                walk.mention(Printed(found[1], found[2]), path)
             entries, length = _tuple(line, opening.end(), remaining)
             walk.expand(entries, path)
             used, path = used + length, None

@@ -82,7 +82,10 @@ class Log:
             self._take_name(self._text[start : found.start])
             start = end = found.end
         elif header := _HEADER.fullmatch(line):
-            self._begin(self._record.headed)
+            printed = self._record.module
+            # A printout of another class is the whole model, from the start of the script.
+            is_model = printed is not None and header["class"] not in (None, printed.class_name)
+            self._begin(self._record.headed or is_model)
             self._record.headed = True
             self._identify(header["class"] or header["name"])
             return stop
@@ -103,7 +106,7 @@ class Log:
                 continue
             key = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put"
             if not end:
-                self._take_name(self._text[start : found.start()])
+                self._take_name(self._text[start : found.start()], opens_record=True)
             if not (found["index"] or "").strip("0"):
                 self._store(key, value[0])
             end = value[1]
@@ -131,13 +134,15 @@ class Log:
         alone = found.start == start and found.end == stop
         return found if alone or found.module.children or is_torch_layer(found.module) else None
 
-    def _take_name(self, before: str) -> None:
+    def _take_name(self, before: str, *, opens_record: bool = False) -> None:
         """`fc1 | grad_input norm: …` names its module on every line."""
         before = _STEP.sub("", before)
         named = _NAMING.match(before.strip()) or _LEADING_NAME.fullmatch(before)
         if named is None or named[1].lower() in ("module", "layer"):
             return
-        self._begin(False, unless=named[1])
+        module = self._record.module
+        is_model = opens_record and module is not None and bool(module.children)
+        self._begin(is_model and self._record.name is None, unless=named[1])
         self._identify(named[1])
         if named.lastindex == 2:
             self._record.class_name = named[2]

@@ -15,7 +15,8 @@ _SIZES = r"(?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?"
 _TUPLE = r"[(\[]?\s?"
 
 _NORM = re.compile(
-    rf"{_TUPLE}(?:tensor\(\[? ?|Variable containing:\s)?{_FACTOR}(?P<number>{_NUMBER})(?![\w.])"
+    rf"{_TUPLE}(?:tensor\(\[? ?|Variable containing:\s)?{_FACTOR}(?P<number>{_NUMBER})"
+    r"(?![\w.]|,\d| \*)"
 )
 _TORCH_SIZE = re.compile(rf"{_TUPLE}torch\.Size\(\[({_SIZES})\]\)")
 _PLAIN_SIZE = re.compile(rf"{_TUPLE}[(\[]({_SIZES})[)\]]")

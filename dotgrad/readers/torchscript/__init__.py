@@ -105,7 +105,7 @@ class _Assembly:
                 if statement.kind == "graph":
                     self._builder.graph.title = statement.remark or None
                 for name, type_text in syntax.declared_values(syntax.parenthesised(statement.text)):
-                    self._declare(name, type_text)
+                    self._declare(name, type_text, numbered=statement.kind == "graph")
             case "node":
                 call = syntax.call(statement)
                 self._waiting = _Waiting(call, [(self._value(name), None) for name in call.inputs])
@@ -179,8 +179,10 @@ class _Assembly:
             self._declare(name, "")
         return self._values[name]
 
-    def _declare(self, name: str, type_text: str) -> None:
-        node = syntax.typed(type_text)._replace(name=_shown(name))
+    def _declare(self, name: str, type_text: str, *, numbered: bool = False) -> None:
+        """The number of a graph's input is its position, so it can serve as a name."""
+        shown = f"%{name}" if numbered and name.isdecimal() else _shown(name)
+        node = syntax.typed(type_text)._replace(name=shown)
         if name.endswith((".weight", ".bias")):
             node = node._replace(role="parameter")
         self._values[name] = _Value(self._add(node), 0, type_text)
