@@ -42,7 +42,7 @@ export function connectControls(report, page) {
 }
 
 function actionsOf(report, page, search) {
-  const stepInstance = (step) => page.showInstance(steppable(page.place)?.index + step);
+  const stepInstance = (step) => page.showInstance(steppable(page)?.index + step);
   const deselect = () => {
     page.select(null);
     page.mark([]);

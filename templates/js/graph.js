@@ -80,7 +80,7 @@ export class Graph {
     const fact = this.fact(node);
     if (!this.isOp(node)) return joined(fact.kind === fact.title ? "" : fact.kind, fact.shape);
     const weight = this.prepared(node);
-    if (weight !== null) return `of ${this.fact(weight).title}`;
+    if (weight !== null) return joined(`of ${this.fact(weight).title}`, this.fact(weight).shape);
     const [parameter] = this.parametersOf([node]);
     const module = fact.module ?? (parameter === undefined ? "" : this.fact(parameter).module);
     return joined(module, fact.name, fact.shape);

@@ -52,9 +52,7 @@ function nodeParts(page, node) {
 /** An open block tells of the instance in view, and a closed one of them all. */
 function blockParts(page, box, all) {
   const { graph, selected } = page;
-  const open = page.place.trail.find(
-    (place) => place.parent?.key === selected.place.key && place.box === selected.box,
-  );
+  const open = page.openIn(selected);
   const ops = open?.ops ?? all;
   const isOutside = (node) => node < ops[0] || node > ops.at(-1);
   const beyond = (next) => [...new Set(ops.flatMap(next))].filter(isOutside);

@@ -77,23 +77,24 @@ export class Page {
     if (spot) this.viewport.reveal(this.picture.rectangle(spot));
   }
 
+  /** The instance that is open of the block at a spot. */
+  openIn(spot) {
+    return (
+      spot &&
+      this.place.trail.find(({ parent, box }) => parent?.key === spot.place.key && box === spot.box)
+    );
+  }
+
   /** What a click on a box does. */
   press(spot) {
     const inside = spot?.place.child(spot.box);
-    const isOpen = this.place.trail.some(
-      ({ parent, box }) => parent && parent.key === spot?.place.key && box === spot.box,
-    );
-    if (inside && !isOpen) this.open(inside);
+    if (inside && !this.openIn(spot)) this.open(inside);
     else this.select(spot);
   }
 
   enter() {
     if (!this.selected) return;
-    const { place, box } = this.selected;
-    const open = this.place.trail.find(
-      (each) => each.parent?.key === place.key && each.box === box,
-    );
-    const inside = open ?? place.child(box);
+    const inside = this.openIn(this.selected) ?? this.selected.place.child(this.selected.box);
     if (inside) this.open(inside, inside.boxes.length ? { place: inside, box: 0 } : null);
   }
 
@@ -104,7 +105,7 @@ export class Page {
 
   /** Go to another instance of the open run, and to the same place and box within it. */
   showInstance(index) {
-    const run = steppable(this.place);
+    const run = steppable(this);
     const sibling = run?.parent.child(run.box, Math.min(Math.max(index, 0), run.repeats - 1));
     if (!sibling) return;
     const moved = (place) =>
@@ -189,13 +190,13 @@ export class Page {
     const overview = [this.root, ...previews, ...this.tops.slice(1)];
     this.picture.draw(place.parent ? place.trail : overview, Boolean(place.parent));
     this.picture.colorBy(this.colorBy);
-    showTrail(this, this.section.querySelector(".toolbar"));
     this.#refresh();
   }
 
   #refresh() {
     const { section, selected } = this;
     this.picture.highlight(selected, this.place, this.marked);
+    showTrail(this, section.querySelector(".toolbar"));
     const inspector = section.querySelector(".inspector");
     inspect(this, inspector);
     for (const [index, item] of this.items.entries()) setCurrent(item, index === this.item);

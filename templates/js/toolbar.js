@@ -1,9 +1,11 @@
 import { button, element, setCurrent } from "./dom.js";
 import { thousands } from "./wording.js";
 
-/** The innermost open place that is one of several instances. */
-export function steppable(place) {
-  return place.trail.findLast(({ repeats }) => repeats > 1);
+/** The open instance of the selected run, or else of the innermost one. */
+export function steppable(page) {
+  const runs = page.place.trail.filter(({ repeats }) => repeats > 1);
+  const chosen = page.openIn(page.selected);
+  return runs.includes(chosen) ? chosen : runs.at(-1);
 }
 
 /** Bring the way back and the instance stepper up to date with the page's open place. */
@@ -25,7 +27,7 @@ export function showTrail(page, toolbar) {
   const allow = (action, isAllowed) =>
     toolbar.querySelector(`[data-action="${action}"]`).setAttribute("aria-disabled", !isAllowed);
   allow("back", place.parent);
-  const run = steppable(place);
+  const run = steppable(page);
   const stepper = toolbar.querySelector(".stepper");
   stepper.hidden = !run;
   if (run) {

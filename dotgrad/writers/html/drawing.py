@@ -122,8 +122,8 @@ def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) ->
 
 
 def _middle(points: list[Point]) -> Point:
-    """Halfway along the middle piece of the curve."""
-    first = 3 * ((len(points) - 1) // 6)
+    """Halfway along the longest piece of the curve."""
+    first = max(range(0, len(points) - 3, 3), key=lambda at: math.dist(points[at], points[at + 3]))
     piece = zip(*points[first : first + 4], strict=True)
     return Point(*[(a + 3 * b + 3 * c + d) / 8 for a, b, c, d in piece])
 

@@ -32,7 +32,7 @@ class Template(NamedTuple):
     letter: str
     title: str
     uses: int
-    ops: int
+    first: Sheet
     path: str
 
 
@@ -97,9 +97,9 @@ class PageContent:
                             paths[inner] = [*paths[sheet], f"{at}.{index}"]
                     if box.block and box.block.letter and box.block.template is not None:
                         uses[box.block.template] += copies * len(inside)
-                        title = box.block.title or box.block.name or f"Block {box.block.letter}"
+                        title = box.block.title or f"Block {box.block.letter}"
                         path = "-".join(paths[inside[0]])
-                        entry = Template(box.block.letter, title, 0, inside[0].size, path)
+                        entry = Template(box.block.letter, title, 0, inside[0], path)
                         found.setdefault(box.block.template, entry)
             level = below
         return [found[number]._replace(uses=uses[number]) for number in sorted(found)]
@@ -137,6 +137,6 @@ class PageContent:
 
     def _omissions(self, view: View) -> Iterator[str]:
         if any(panel.inlined for panel in view.panels):
-            yield "A constant, or an op that only prepares a parameter, is inside the box that uses it."
+            yield "A constant, or a weight’s transpose or cast, is inside the box that uses it."
         if any(link.kind == "saved" for link in self.graph.links):
             yield "Saved tensors are not drawn; an op's details list them."

@@ -142,7 +142,7 @@ class Binder:
                 marks[node].append((index, node == finding.nodes[0]))
         tokens: Numbering[Hashable] = Numbering()
         return [
-            tokens[fact, len(graph.inputs[node]), uses[node], *marks.get(node, ())]
+            tokens[fact, len(graph.inputs[node]), uses[node], tuple(marks.get(node, ()))]
             for node, fact in enumerate(self.table.fact_of)
         ]
 

@@ -1,0 +1,107 @@
+"""The MkDocs plugin. Add `dotgrad` to `plugins`, and a fenced block becomes a report.
+
+```dotgrad
+graph: before.dot
+after: after.dot
+```
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.exceptions import PluginError
+from mkdocs.livereload import LiveReloadServer
+from mkdocs.plugins import BasePlugin, LegacyConfig
+from mkdocs.structure.files import Files
+from mkdocs.structure.pages import Page
+
+from dotgrad.errors import DotgradError
+from dotgrad.integrations.embedding import Embedding
+
+# Any fenced block, so that an example inside another block stays an example.
+_FENCE = re.compile(
+    r"^(?P<indent>[ \t]*)(?P<fence>(?P<mark>[`~])(?P=mark){2,})(?!(?P=mark))(?P<info>[^`\n]*)\n"
+    r"(?P<body>.*?)^[ \t]*(?P=fence)(?P=mark)*[ \t]*$",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
+    """A report goes in last, so that neither Markdown nor the search index sees its script."""
+
+    def __init__(self) -> None:
+        self._reports: dict[str, list[str]] = {}
+        self._files: set[Path] = set()
+        self._server: LiveReloadServer | None = None
+
+    def on_startup(self, *, command: str, dirty: bool) -> None:
+        """Having this hook keeps the plugin, and so its server, from one rebuild to the next."""
+
+    def on_serve(
+        self, server: LiveReloadServer, /, *, config: MkDocsConfig, builder: Callable[[], None]
+    ) -> LiveReloadServer:
+        self._server = server
+        self._watch(sorted(self._files))
+        return server
+
+    def on_page_markdown(
+        self, markdown: str, /, *, page: Page, config: MkDocsConfig, files: Files
+    ) -> str:
+        reports = self._reports[page.file.src_uri] = []
+        docs = Path(config.docs_dir)
+
+        def resolve(name: str) -> Path:
+            folder = docs if name.startswith("/") else (docs / page.file.src_uri).parent
+            return (folder / name.lstrip("/")).resolve()
+
+        def replace(block: re.Match[str]) -> str:
+            if block["info"].strip() != "dotgrad":
+                return block[0]
+            try:
+                embedding = _embedding(block["body"], resolve)
+                self._watch([file for file in embedding.files() if file not in self._files])
+                reports.append(embedding.html())
+            except DotgradError as error:
+                # Counted from the end, since `markdown` lacks the page's front matter.
+                below = markdown[block.start() :].count("\n")
+                line = page.file.content_string.count("\n") - below + 1
+                raise PluginError(f"{page.file.src_uri}:{line}: {error}") from None
+            return f"\n{block['indent']}{_slot(len(reports) - 1)}\n"
+
+        return _FENCE.sub(replace, markdown)
+
+    def on_post_page(self, output: str, /, *, page: Page, config: MkDocsConfig) -> str:
+        for number, html in enumerate(self._reports.pop(page.file.src_uri, ())):
+            output = output.replace(f"<p>{_slot(number)}</p>", _slot(number))
+            output = output.replace(_slot(number), html)
+        return output
+
+    def _watch(self, files: list[Path]) -> None:
+        for file in filter(Path.exists, files):
+            self._files.add(file)
+            if self._server is not None:
+                self._server.watch(str(file))
+
+
+def _slot(number: int) -> str:
+    return f'<div data-dotgrad-slot="{number}"></div>'
+
+
+def _embedding(body: str, resolve: Callable[[str], Path]) -> Embedding:
+    try:
+        options = yaml.load(textwrap.dedent(body), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise DotgradError(f"the block is not YAML: {' '.join(str(error).split())}") from None
+    if isinstance(options, str):
+        options = {"graph": options}
+    is_flat = isinstance(options, dict) and all(isinstance(v, str) for v in options.values())
+    if not is_flat or "graph" not in options:
+        raise DotgradError("the block needs a line `graph: FILE`, and one value for each option")
+    names = [options.pop(key) for key in ("graph", "after") if key in options]
+    return Embedding.of(names, options, resolve)

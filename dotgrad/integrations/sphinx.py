@@ -1,0 +1,93 @@
+"""The `dotgrad` directive. Add `dotgrad.integrations.sphinx` to `extensions` in conf.py.
+
+.. dotgrad:: before.dot after.dot
+   :title: One more block
+"""
+
+from __future__ import annotations
+
+import hashlib
+import shlex
+from pathlib import Path
+
+from docutils import nodes
+from docutils.parsers.rst import directives
+from sphinx.application import Sphinx
+from sphinx.util import logging
+from sphinx.util.docutils import SphinxDirective
+from sphinx.util.typing import ExtensionMetadata
+
+from dotgrad import __version__
+from dotgrad.errors import DotgradError
+from dotgrad.integrations.embedding import OPTIONS, Embedding
+
+logger = logging.getLogger(__name__)
+
+
+class ReportNode(nodes.General, nodes.Element):
+    """Holds `embedding` and `html`, or else `fault`, until it is known which builder runs."""
+
+
+class DotgradDirective(SphinxDirective):
+    required_arguments = 1
+    final_argument_whitespace = True
+    option_spec = dict.fromkeys(OPTIONS, directives.unchanged_required)
+
+    def run(self) -> list[nodes.Node]:
+        node = ReportNode()
+        self.set_source_info(node)
+        try:
+            embedding = Embedding.of(self._names(), self.options, self._resolve)
+            for file in embedding.files():
+                self.env.note_dependency(str(file))
+            node["html"], node["embedding"] = embedding.html(), embedding
+        except DotgradError as error:
+            # This may be a worker process, which cannot fail the build.
+            node["fault"] = str(error)
+            self.env.note_reread()
+        return [node]
+
+    def _names(self) -> list[str]:
+        try:
+            names = [name.strip("\"'") for name in shlex.split(self.arguments[0], posix=False)]
+        except ValueError:
+            raise DotgradError("a quote around a file's name is never closed") from None
+        if len(names) > 2:
+            raise DotgradError("give one graph file or two; put quotes around a name with spaces")
+        return names
+
+    def _resolve(self, name: str) -> Path:
+        return Path(self.env.relfn2path(name)[1])
+
+
+def _replace_reports(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    is_live = app.builder.format == "html" and app.builder.name != "epub"
+    for node in list(doctree.findall(ReportNode)):
+        try:
+            if "fault" in node:
+                raise DotgradError(node["fault"])
+            live = nodes.raw("", node["html"], format="html")
+            node.replace_self(live if is_live else _still(app, node["embedding"], docname))
+        except DotgradError as error:
+            logger.error("dotgrad: %s", error, location=node)
+            app.statuscode = 1
+            node.replace_self([])
+
+
+def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
+    format = "pdf" if "application/pdf" in app.builder.supported_image_types else "png"
+    digest = hashlib.sha256(repr(embedding).encode()).hexdigest()[:12]
+    path = Path(app.doctreedir, "dotgrad", f"dotgrad-{digest}.{format}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(embedding.render(format))
+    app.env.images.add_file(docname, str(path))
+    alt = embedding.options.get("title") or " → ".join(
+        Path(each).name for each in embedding.sources
+    )
+    return nodes.image(uri=str(path), candidates={"*": str(path)}, alt=alt, align="center")
+
+
+def setup(app: Sphinx) -> ExtensionMetadata:
+    app.add_directive("dotgrad", DotgradDirective)
+    app.connect("doctree-resolved", _replace_reports)
+    return {"version": __version__, "parallel_read_safe": True, "parallel_write_safe": True}
