@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import dotgrad
 from dotgrad.model.hierarchy import blocks_in, ops_in
 from tests.nets import Net, parse, residual_cnn
@@ -63,3 +65,11 @@ def test_published_counts():
     groups = totals(dotgrad.group(dotgrad.read(shared("graphs/resnet18.dot")), depth=1))
     assert sum(count for _, count in groups.values()) == 11_689_512
     assert groups["layer4"] == (15, 8_393_728)
+
+
+def test_absurd_names_and_shapes_are_no_crash():
+    net = Net()
+    graph = net.finish(net.op("Add", net.leaf("a." * 3000 + "w", *[10**9] * 2000)))
+    assert graph.parameter_count() == 0
+    with pytest.raises(dotgrad.DotgradError, match="DOTGRAD_MAX_NESTING"):
+        dotgrad.group(graph)

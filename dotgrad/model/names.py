@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from dotgrad import limits
+
+_ORDINARY_DEPTH = 16
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -14,7 +17,10 @@ def lineage(path: str) -> list[str]:
     >>> lineage("layer1.0.conv")
     ['layer1', 'layer1.0', 'layer1.0.conv']
     """
-    return list(accumulate(path.split("."), "{}.{}".format)) if path else []
+    parts = path.split(".") if path else []
+    if len(parts) > _ORDINARY_DEPTH:
+        limits.NESTING.enforce(len(parts))
+    return list(accumulate(parts, "{}.{}".format))
 
 
 def common_modules(paths: Iterable[str]) -> list[str]:

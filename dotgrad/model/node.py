@@ -10,6 +10,7 @@ Role = Literal["parameter", "input"]
 Status = Literal["frozen", "unused", "detached", "hidden"]
 Shape = tuple[int | None, ...]
 
+_MOST_DIMENSIONS = 64
 _USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
 
 
@@ -65,8 +66,11 @@ class Node(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """The number of elements, or 0 where the shape is not fully known."""
-        return 0 if self.shape is None else math.prod(size or 0 for size in self.shape)
+        """The number of elements, or 0 where the shape is not fully known or no tensor's."""
+        if self.shape is None or len(self.shape) > _MOST_DIMENSIONS:
+            return 0
+        count = math.prod(size or 0 for size in self.shape)
+        return count if count < 2**63 else 0
 
     @property
     def owner(self) -> str | None:
