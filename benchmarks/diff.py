@@ -11,7 +11,7 @@ from tests.nets import residual_cnn
 
 
 def rows(folder: Path):
-    yield _beside_networkx()
+    yield _beside_networkx(folder)
     for nodes, runs in ((112_000, 3), (1_000_000, 1)):
         before = inputs.saved(inputs.gru(nodes), folder / "diff-before.dot")
         after = inputs.saved(inputs.gru(nodes, edited=True), folder / "diff-after.dot", seed=1)
@@ -24,12 +24,17 @@ def rows(folder: Path):
         )
 
 
-def _beside_networkx():
-    graphs = residual_cnn((2, 2, 2, 2)), residual_cnn((3, 4, 6, 3))
-    peers = [networkx.DiGraph(dotgrad.to_networkx(graph)) for graph in graphs]
+def _beside_networkx(folder):
+    """Each side gets the two torchviz files as its own reader loads them. Reading is not timed."""
+    files = [
+        inputs.saved(residual_cnn(depths), folder / f"diff-{seed}.dot", seed)
+        for seed, depths in enumerate([(2, 2, 2, 2), (3, 4, 6, 3)])
+    ]
+    graphs = [dotgrad.read(path) for path in files]
+    peers = [networkx.DiGraph(networkx.nx_agraph.read_dot(path)) for path in files]
 
     def first_answer():
-        next(networkx.optimize_graph_edit_distance(*peers, node_match=_same_op))
+        next(networkx.optimize_graph_edit_distance(*peers, node_match=_same_label))
 
     return Row(
         "`diff` of residual networks of 18 and 34 layers",
@@ -40,5 +45,5 @@ def _beside_networkx():
     )
 
 
-def _same_op(ours, theirs):
-    return ours.get("op") == theirs.get("op")
+def _same_label(ours, theirs):
+    return ours.get("label") == theirs.get("label")
