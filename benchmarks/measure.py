@@ -1,12 +1,19 @@
 """Measuring CPU time and memory, and the row that each comparison reports."""
 
-import os
 import subprocess
 import sys
 import time
 from typing import NamedTuple
 
 DOTGRAD = [sys.executable, "-m", "dotgrad"]
+# A process inherits its parent's peak memory, so a small one starts each command.
+_LAUNCHER = """
+import os, sys
+quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, usage = os.wait4(child, 0)
+print(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 class Cost(NamedTuple):
@@ -32,14 +39,11 @@ def of_process(command, runs=3, ok=(0,)):
     """The cheapest of several runs of a whole process, its children included."""
     costs = []
     for _ in range(runs):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        process = subprocess.Popen(list(map(str, command)), **quiet)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode not in ok:
-            raise subprocess.CalledProcessError(process.returncode, command)
-        unit = 1 if sys.platform == "darwin" else 1024
-        costs.append(Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e6))
+        launcher = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+        code, seconds, peak = map(float, subprocess.check_output(launcher).split())
+        if code not in ok:
+            raise subprocess.CalledProcessError(int(code), command)
+        costs.append(Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6))
     return min(costs)
 
 
