@@ -166,7 +166,8 @@ class Draft:
         }
         if scripted:
             graph.caveats.append(
-                f"TorchScript does not tell which inner module of {listed([*scripted])} made an op."
+                f"TorchScript does not tell which inner module of {listed([*scripted])} made an op, "
+                "and fuses the ops of a module that has run before."
             )
 
 

@@ -1,0 +1,34 @@
+"""Capturing a 32-layer transformer, beside torchviz and, where it is installed, torchlens."""
+
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import dotgrad
+from benchmarks.measure import Row, of_call
+
+MODEL = Path(__file__).resolve().parent.parent / "corpus" / "transformer.py"
+WORK = "`capture` of a 32-layer transformer"
+
+
+def rows(folder):
+    if not find_spec("torchviz"):
+        print("left out capture: torchviz is not installed", file=sys.stderr)
+        return
+    import torch
+    import torchviz
+
+    torch.set_num_threads(1)  # Idle threads spin, and would count as CPU time.
+    namespace = runpy.run_path(str(MODEL))
+    model, (tokens,) = namespace["Transformer"](layers=32), namespace["example_inputs"]
+    ours = of_call(lambda: dotgrad.capture(model, tokens))
+    theirs = of_call(lambda: torchviz.make_dot(model(tokens), dict(model.named_parameters())))
+    yield Row(WORK, ours, "forward pass and torchviz", theirs, 2)
+
+    if not find_spec("torchlens"):
+        print("left out torchlens: it is not installed", file=sys.stderr)
+        return
+    import torchlens  # Last, because it wraps torch's functions for good.
+
+    yield Row(WORK, ours, "torchlens", of_call(lambda: torchlens.trace(model, tokens), 2), 1 / 20)

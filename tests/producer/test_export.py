@@ -1,0 +1,200 @@
+import json
+import sys
+import textwrap
+
+import pytest
+
+import dotgrad
+from tests.support import CORPUS, cli, cli_process, graphviz, need_module, shared
+
+torch = need_module("torch")
+
+NET = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4).to(device)
+    def forward(self, x):
+        return F.relu(self.fc(x))
+
+def stack(depth):
+    return nn.Sequential(*[Block() for _ in range(depth)])
+
+class Net(nn.Module):
+    def __init__(self, depth=1):
+        super().__init__()
+        self.blocks = stack(depth)
+    def forward(self, x):
+        return self.blocks(x)
+"""
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, *options, target="model.py"):
+        (tmp_path / "model.py").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return cli("export", target, "-f", "json", *options)
+
+    return run
+
+
+def nodes(result):
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)["nodes"]
+
+
+def depth(result):
+    return sum(node.get("op") == "ReluBackward0" for node in nodes(result))
+
+
+@pytest.mark.parametrize(
+    ("rest", "options", "expected"),
+    [
+        ("", [], 1),
+        ("", ["--arg", "2"], 2),
+        ("", ["--arg", "depth=3"], 3),
+        ("net = Net(2)\nfirst = net.blocks[0]\nloss = nn.MSELoss()", [], 2),
+        ("net = Net(2)", ["--arg", "4"], 4),
+        ("def deep():\n    net = Net(5).to(device)\n    return net", [], 5),
+        ("def train():\n    return Net(5)", [], 1),
+        ("if __name__ == '__main__':\n    raise SystemExit(3)", [], 1),
+        ("import argparse\nargparse.ArgumentParser().parse_args()", [], 1),
+    ],
+)
+def test_finds_the_model(export, rest, options, expected):
+    assert depth(export(NET + rest, *options)) == expected
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        NET.encode("utf-16"),
+        NET.replace("\n", "\r\n").encode("utf-8-sig"),
+        NET.replace("    ", "\xa0" * 4),
+        textwrap.indent(NET, "  "),
+        f"```python{NET}```",
+    ],
+)
+def test_a_pasted_file_gives_the_clean_result(export, saved):
+    assert nodes(export(saved)) == nodes(export(NET))
+
+
+@pytest.mark.parametrize(
+    ("sample", "options", "shape"),
+    [
+        ("hook-log-cnn3d.txt", ["--input", "2,4,20,20,20"], [2, 20]),
+        ("input-gradient-question.txt", ["--input", "1,3,180,360", "--arg", "1"], [1, 1]),
+    ],
+)
+def test_the_models_in_the_samples(sample, options, shape):
+    result = cli("export", shared(f"samples/{sample}"), "-f", "json", *options)
+    assert nodes(result)[-1]["shape"] == shape
+
+
+def test_named_targets(export):
+    assert depth(export(NET + "a, b = Net(2), Net(3)", target="model.py:b")) == 3
+    result = export("", "--arg", "3", "--arg", "5", target="torch.nn:Linear")
+    assert nodes(result)[-1]["shape"] == [2, 5]
+    assert "guessing --input 2,3" in result.stderr
+
+
+@pytest.mark.parametrize("statement", ["from sibling_a import", "from .sibling_b import"])
+def test_sibling_imports(export, tmp_path, statement):
+    sibling = statement.split()[1].lstrip(".")
+    header = "from torch import nn\nimport torch.nn.functional as F\ndevice = 'cpu'\n"
+    (tmp_path / f"{sibling}.py").write_text(header + NET)
+    found = nodes(export(f"{statement} Net\nmodel = Net(2)"))
+    assert {node["source"] for node in found if "op" in node} == {f"{sibling}.py:10"}
+
+
+TWO_INPUTS = """
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 4)
+    def forward(self, ids, *, scale):
+        return F.dropout(self.table(ids) * scale, training=self.training)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        ("", ["--input", "3,5:int64", "--input", "scale=4"]),
+        ("example_inputs = dict(ids=torch.ones(3, 5).long(), scale=2.0)", []),
+    ],
+)
+def test_inputs(export, example, options, device):
+    found = nodes(export(TWO_INPUTS + example, *options, "--eval", "--device", device))
+    assert [node["op"] for node in found if "op" in node] == ["EmbeddingBackward0", "MulBackward0"]
+    assert (found[-1]["shape"], found[-1]["device"]) == ([3, 5, 4], device)
+
+
+def test_meta_allocates_nothing(export):
+    found = nodes(export("model = nn.Linear(10**6, 10**6)", "--device", "meta"))
+    assert [10**6, 10**6] in [node["shape"] for node in found]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (NET + "a, b = Net(), Net()", [], "any of a and b; choose one, as in model.py:b"),
+        (NET + TWO_INPUTS, [], "any of Net and Two"),
+        ("x = 1", [], "found no nn.Module"),
+        ("x = (", [], "model.py:1: not valid Python"),
+        ("raise SystemExit(0)", [], "__main__"),
+        (NET.replace("depth=1", "depth"), [], "'depth'; pass its arguments with --arg"),
+        (NET, ["--arg", "depth=two"], "no Python literal"),
+        (NET, ["--input", "2;4"], "write it like"),
+        (NET, ["--input", "2,4:real"], "no dtype"),
+        (TWO_INPUTS, [], "was a guess; pass --input"),
+        (NET, ["--device", "cuda:99"], "CUDA"),
+        (NET, ["--device", "tpu"], "choose cpu"),
+        (NET, ["-o", "model.py"], "is also an input"),
+    ],
+)
+def test_trouble_names_its_cause(export, text, options, message):
+    result = export(text, *options)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_an_error_shows_only_the_users_frames(export):
+    message = export(NET, "--input", "2,7").stderr
+    frames = [line.split(", ", 1)[1] for line in message.splitlines() if 'File "' in line]
+    assert frames == ["line 17, in forward", "line 7, in forward"]
+    assert "RuntimeError" in message
+
+
+def test_without_torch_it_says_what_to_install(export, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "pip install torch" in export(NET).stderr
+    with pytest.raises(dotgrad.DotgradError, match="pip install torch"):
+        dotgrad.capture(print)
+
+
+def test_dot_is_clean_repeatable_and_whole(tmp_path):
+    model = tmp_path / "noisy.py"
+    model.write_text(NET + "import os\nprint('noise')\nos.write(1, b'more noise')")
+    done = cli_process("export", model)
+    assert "more noise" in done.stderr
+    assert cli("export", model, tmp_path / "net.dot").exit_code == 0
+    assert done.stdout == (tmp_path / "net.dot").read_text(encoding="utf-8")
+    assert str(tmp_path) not in done.stdout
+    assert "<svg" in graphviz(done.stdout, "-Tsvg")
+    assert need_module("pydot").graph_from_dot_data(done.stdout)
+    stored = dotgrad.render(dotgrad.read(tmp_path / "net.dot"), "json").decode()
+    assert stored == cli("export", model, "-f", "json").stdout
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", ["residual_cnn", "unet"])
+def test_cpu_and_cuda_exports_are_equal(tmp_path, name):
+    for device in ("cpu", "cuda"):
+        cli("export", CORPUS / f"{name}.py", tmp_path / f"{device}.dot", "--device", device)
+    assert {node.device for node in dotgrad.read(tmp_path / "cuda.dot").nodes} == {"cuda:0"}
+    assert cli("diff", tmp_path / "cpu.dot", tmp_path / "cuda.dot").exit_code == 0

@@ -1,0 +1,150 @@
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import dotgrad
+from tests.support import cli, need_module
+
+torch = need_module("torch")
+
+MODEL = """
+import os, sys, torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.left, self.right = (nn.Linear(4, 4) for _ in range(3))
+    def forward(self, x, right=False):
+        return self.right(self.body(x)).tanh() if right else self.left(self.body(x))
+
+x = torch.randn(2, 4)
+"""
+TRAIN = """
+if __name__ == "__main__":
+    net, criterion = Net(), nn.MSELoss()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for step in range(int(sys.argv[2])):
+        with torch.no_grad():
+            net(x, right=True)
+        try:
+            criterion(net(x, right=step == 19), x).backward()
+        except Exception:
+            pass
+        optimizer.step()
+        print("step", step)
+"""
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, *options, steps=3):
+        (tmp_path / "train.py").write_text(MODEL + text)
+        return cli("record", "-o", "out.json", *options, "train.py", "--steps", steps)
+
+    return run
+
+
+def modules(graph):
+    return [node.module for node in graph.nodes if node.op not in (None, "TBackward0")]
+
+
+def unused(graph):
+    return {node.module for node in graph.nodes if node.status == "unused"}
+
+
+def test_records_the_first_loss_and_stops(record):
+    backward = torch.Tensor.backward
+    result = record(TRAIN)
+    assert (result.exit_code, result.stdout) == (0, ""), result.stderr
+    graph = dotgrad.read("out.json")
+    assert modules(graph) == ["body", "left", "criterion"]
+    assert unused(graph) == {"right"}
+    assert {node.call for node in graph.nodes} == {None}
+    assert torch.Tensor.backward is backward
+
+
+def test_a_later_step_and_going_on(record):
+    result = record(TRAIN, "--step", 20, "--continue", steps=22)
+    assert result.stdout.endswith("step 21\n")
+    graph = dotgrad.read("out.json")
+    assert modules(graph) == ["body", "right", "", "criterion"]
+    assert unused(graph) == {"left"}
+
+
+def test_several_models_and_loose_tensors_take_their_variables_names(record, tmp_path):
+    script = """
+maker, judge, scale = Net(), torch.compile(Net()), torch.ones(1, requires_grad=True)
+fake = maker(x)
+judge(fake.detach()).sum().backward()
+os.chdir("..")
+torch.autograd.backward([(judge(fake) * scale).sum()])
+"""
+    assert record(script, "--step", 2).exit_code == 0
+    graph = dotgrad.read(tmp_path / "out.json")
+    assert modules(graph)[:4] == ["maker.body", "maker.left", "judge.body", "judge.left"]
+    assert "scale" in {node.name for node in graph.nodes}
+
+
+def test_a_model_that_is_called_only_in_parts(record):
+    record("net = Net()\nnet.left(net.body(x)).sum().backward()")
+    graph = dotgrad.read("out.json")
+    assert (graph.title, modules(graph), unused(graph)) == ("Net", ["body", "left", ""], {"right"})
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        ("", [], "ended after 0 backward calls"),
+        (TRAIN, ["--step", 9], "ended after 3 backward calls; lower --step"),
+        ("sys.exit(4)", [], "status 4"),
+        ("1 / 0", [], "line 13, in <module>"),
+        ("Net()(x).detach().sum().backward()", [], "no grad_fn"),
+        (TRAIN, ["-o", "missing/out.json"], "does not exist"),
+    ],
+)
+def test_trouble_names_its_cause(record, script, options, message):
+    result = record(script, *options)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_ranks_may_not_share_a_file(record, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "put {rank} in its name" in record(TRAIN).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_ranks_that_take_different_branches(tmp_path):
+    script = """
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(Net())
+model(x, right=torch.distributed.get_rank() == 1).sum().backward()
+"""
+    (tmp_path / "train.py").write_text(MODEL + script)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    command = f"{torchrun} -m dotgrad record -o rank{{rank}}.json train.py".split()
+    done = subprocess.run(
+        [sys.executable, *command],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+    assert done.returncode == 0, done.stderr
+    paths = [tmp_path / f"rank{rank}.json" for rank in (0, 1)]
+    assert [unused(dotgrad.read(path)) for path in paths] == [{"right"}, {"left"}]
+    difference = cli("diff", *paths)
+    assert difference.exit_code == 1, difference.stderr
+    assert "Tanh" in difference.stdout
