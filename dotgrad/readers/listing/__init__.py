@@ -2,7 +2,8 @@
 
 boxes       text -> labels
 tokens      labels -> ops, leaves and outputs
-search      tokens -> the walk that painted them, judged by `signatures` and `costs`
+walk        the moves that explain tokens, priced by `signatures`, `values` and `costs`
+search      the cheapest series of moves
 skips       the edges that leave no trace in that walk
 picture     replays the paint order, as the check of the result
 """
@@ -16,11 +17,12 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.readers import pasted
 from dotgrad.readers.dialects import torchviz
-from dotgrad.readers.listing.boxes import Box, find_boxes
-from dotgrad.readers.listing.recovery import BUDGET, Recovery, recover
+from dotgrad.readers.listing.boxes import ACCUMULATOR, Box, find_boxes
+from dotgrad.readers.listing.recovery import Recovery, budget_for, recover
 from dotgrad.readers.source import Source
 from dotgrad.wording import counted, listed
 
+_NO_LABELS = "the text has no labels of a torchviz picture, such as AddmmBackward0"
 _GLANCE = 2000
 _PLACES_NAMED = 3
 
@@ -38,7 +40,7 @@ def recognises(source: Source) -> bool:
 def read(source: Source) -> list[Graph]:
     boxes, used = find_boxes(pasted.lines_of(source))
     if not any(box.op for box in boxes):
-        raise DotgradError("the text has no labels of a torchviz picture, such as AddmmBackward0")
+        raise DotgradError(_NO_LABELS)
     pasted.note_skipped(source, used)
     return [_graph(boxes, recover(boxes))]
 
@@ -69,7 +71,7 @@ def _is_telling(run: list[Box]) -> bool:
 def _graph(boxes: list[Box], recovery: Recovery) -> Graph:
     graph = torchviz.interpret(recovery.picture.diagram(boxes))
     if graph is None:
-        raise DotgradError("the text has no labels of a torchviz picture, such as AddmmBackward0")
+        raise DotgradError(_NO_LABELS)
     inferred = PLAIN_EDGE._replace(inferred=True)
     graph.details = {
         (target, position): inferred
@@ -97,19 +99,23 @@ def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
         yield f"several graphs fit; they differ at {places(recovery.ambiguous)}"
     if recovery.misfits:
         yield f"the inputs found do not suit {places(recovery.misfits)}"
+    if recovery.shared:
+        yield f"expect wrong edges among the many ops that share {places(recovery.shared)}"
     if astray is not None:
         unreached = len(boxes) - len(painted)
         rest = f", and no output reaches {counted(unreached, 'label')}" if unreached else ""
         yield f"no graph was found that fits; this one departs at {places([astray])}{rest}"
     if recovery.cut_short:
-        yield f"the search stopped at its budget of {BUDGET:,} moves"
+        yield f"the search stopped at its budget of {budget_for(len(boxes)):,} moves"
 
 
 def _place(boxes: list[Box], recovery: Recovery, index: int) -> str:
     """Such as `label 8 (Add near layer4.1.bn2.weight)`."""
     box = boxes[index]
+    if box.op == ACCUMULATOR and recovery.picture.inputs[index]:
+        box = boxes[recovery.picture.inputs[index][0]]
     what = ops.label(box.op) if box.op else box.name or "a tensor"
-    nearby = [index]
+    nearby = [index] if box.op else []
     for _ in range(6):
         nearby = [source for at in nearby for source in recovery.picture.inputs[at][:4]][:16]
         if name := next((boxes[at].name for at in nearby if boxes[at].name), None):

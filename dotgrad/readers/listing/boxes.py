@@ -24,7 +24,7 @@ _SIZE = r"[0-9]{1,18}L?"
 _SHAPE = rf"\( ?(?:{_SIZE}(?: ?, ?{_SIZE}){{0,31}},? ?)?\)"
 # An op ends at its `Backward`, unless it is the derivative of a derivative.
 _OP = (
-    rf"{ACCUMULATOR}|CopySlices|CopyBackwards"
+    rf"{ACCUMULATOR}|CopySlices|CopyBackwards|NoneType"
     r"|[A-Za-z_][A-Za-z0-9_]{0,80}?Backward(?:(?:Data|Input|Overrideable)?Backward){0,8}[0-9]?"
 )
 _PIECE = re.compile(rf"\s*(?:(?P<shape>{_SHAPE})|(?P<op>{_OP})|(?P<word>\w[\w.:/\[\]-]*))")
@@ -32,6 +32,8 @@ _RULE = re.compile(r"-{5,}")
 _ATTRIBUTE = re.compile(r"([a-z_]\w{0,80}) *: *(.*)")
 _LAST_OP = re.compile(rf"(?<=\S) ({ACCUMULATOR}|\w{{1,80}}Backward[0-9]?)$")
 _CAPITALISED = re.compile(r"[A-Z][A-Za-z0-9]+")
+
+_Kind = Literal["op", "shape", "word", "rule", "attribute", "prose"]
 
 
 class Box(NamedTuple):
@@ -45,7 +47,7 @@ class Box(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    kind: Literal["op", "shape", "word", "rule", "attribute", "prose"]
+    kind: _Kind
     text: str
     row: int
 
@@ -102,24 +104,20 @@ def _pieces(lines: list[Line]) -> Iterator[_Piece]:
 
 def _labels(text: str, row: int) -> list[_Piece]:
     """The pieces of a line that holds nothing but labels."""
-    found = []
+    found: list[_Piece] = []
     position = 0
     while position < len(text):
         match = _PIECE.match(text, position)
         if match is None:
             return []
         position = match.end()
-        if match["word"]:
-            if found and found[-1].kind == "word" and not _is_known_op(found[-1].text):
-                return []
-            if text[position : position + 1] == "(":  # a call, such as `relu()`
-                return []
-            found.append(_Piece("word", match["word"], row))
-        else:
-            if found and found[-1].kind == "word" and match["op"]:
-                if not _is_known_op(found[-1].text):
-                    return []
-            found.append(_Piece("op" if match["op"] else "shape", match[0].strip(), row))
+        # Any word but an op must be a tensor's name, so its shape is next.
+        after_name = found and found[-1].kind == "word" and not _is_known_op(found[-1].text)
+        is_call = match["word"] and text[position : position + 1] == "("
+        if is_call or (after_name and not match["shape"]):
+            return []
+        kind: _Kind = "word" if match["word"] else "op" if match["op"] else "shape"
+        found.append(_Piece(kind, match[0].strip(), row))
     return found
 
 

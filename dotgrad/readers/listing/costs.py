@@ -1,34 +1,43 @@
 """How plausible it is that a value is some op's input.
 
-A convolution that is handed `layer1.bn1.weight (64)` as its weight, or 128 channels where its
-weight wants 64, replays as well as the right one. These costs are what tells them apart.
+Many graphs replay to one listing. Most give a convolution two weights or none, or put a ReLU
+between it and its norm. These costs, with the shapes and names in `values`, tell them apart.
 """
 
 from __future__ import annotations
 
-import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import takewhile
 
 from dotgrad import ops
 from dotgrad.model.node import Node
 from dotgrad.readers.listing import signatures
 from dotgrad.readers.listing.boxes import ACCUMULATOR, Box
 from dotgrad.readers.listing.signatures import Signature, Slot
+from dotgrad.readers.listing.values import (
+    MISMATCH,
+    Inputs,
+    Value,
+    as_bias,
+    as_weight,
+    common_depth,
+    layer_fit,
+    merged,
+)
 
-MISMATCH = 3.0
-"""The cost of shapes or names that contradict each other. From here on, a step is reported."""
-
+_LAYERS = ("conv", "matrix", "norm")
 GATES = {"Sigmoid", "Hardsigmoid"}
 _KEEPS_WIDTH = {"Transpose", "Permute", "Clone", "Alias", "Cast", "Expand"}
-_ON_PARAMETERS = {"Transpose": 0, "Expand": 0, "Cast": 0, "View": 0.4, "Unsqueeze": 0.4, "": 0}
-"""The cost of an op that takes parameters alone. Any other is rarer."""
+_ON_PARAMETERS = {"T": 0, "Expand": 0, "ToCopy": 0, "View": 0.5, "Unsqueeze": 0.4, "": 0}
 # By (producer, consumer). Each occurs in real models, but more often it is a pulled op misread.
 _ODD_EDGES = {
     ("activation", "activation"): 2.0,
     ("activation", "norm"): 0.9,
+    ("pool", "pool"): 0.5,
+    ("shape", "norm"): 0.3,
     ("pool", "norm"): 0.5,
     ("pool", "activation"): 0.3,
     ("norm", "norm"): 2.0,
@@ -36,42 +45,12 @@ _ODD_EDGES = {
     ("linear", "pool"): 0.3,
 }
 # A layer, its norm and its activation are seldom tapped in between.
-_ODD_FORKS = {("linear", "norm"): 2.0, ("linear", "activation"): 1.5, ("norm", "activation"): 1.5}
-
-
-class Value(NamedTuple):
-    """What later ops need to know of a finished node.
-
-    Attributes:
-        parameter: The tensor box that it was computed from, or None if data went into it.
-        shape: A parameter's shape, where it is still known.
-        width: The number of channels or features, or 0 if it is not known.
-        forks: Whether it pulled consumers.
-        is_gate: Whether it is a sigmoid, perhaps reshaped. Those multiply, and are not added.
-    """
-
-    box: int
-    parameter: int | None = None
-    shape: tuple[int, ...] | None = None
-    width: int = 0
-    forks: bool = False
-    is_gate: bool = False
-
-
-class Inputs(NamedTuple):
-    """A summary of what an op has been given. Two parses with equal summaries go on alike.
-
-    Attributes:
-        slot: The first slot that can still be filled.
-        reserved: Bits of the slots that were filled ahead of their turn.
-        flow: The inputs that are no weight or bias, merged.
-    """
-
-    slot: int = 0
-    reserved: int = 0
-    flow: Value | None = None
-    weight: Value | None = None
-    bias: Value | None = None
+_ODD_FORKS = {
+    ("linear", "shape"): 0.5,
+    ("linear", "norm"): 2.0,
+    ("linear", "activation"): 1.5,
+    ("norm", "activation"): 1.5,
+}
 
 
 class Costs:
@@ -86,13 +65,17 @@ class Costs:
         self.signatures.append(signatures.OUTPUTS)
         tensors = {i: len(box.shape) for i, box in enumerate(boxes) if box.shape is not None}
         ranks = {index: rank for index, rank in tensors.items() if index not in results}
+        self._is_modern = bool(results)
+        self._named = [index for index, box in enumerate(boxes) if box.name]
+        self._activations = _activations(boxes)
+        ranks = {index: rank for index, rank in ranks.items() if index not in self._activations}
         self._first_matrix = next((index for index, rank in ranks.items() if rank > 1), None)
         self._forgive_missing_parameters(Counter(min(rank, 2) for rank in ranks.values()))
         # Rival parses mostly ask the same questions.
         remembered = lru_cache(maxsize=4096)
         self.placements = remembered(self._placements)
         self.reserve = remembered(self._reserve)
-        self.least_for = remembered(self._least_for)
+        self.advance_for = remembered(self._advance_for)
         self.finish = remembered(self._finish)
 
     def _forgive_missing_parameters(self, ranks: Counter[int]) -> None:
@@ -111,13 +94,52 @@ class Costs:
                 )
                 self.signatures[index] = signature._replace(slots=slots)
 
+    def pulling(self, op: int, neighbour: int | None) -> float:
+        """The cost of calling `op` pulled, beside a `neighbour` that the same node pulled."""
+        if not self.labels[op]:
+            return 0
+        if neighbour is not None and self.labels[neighbour] == self.labels[op]:
+            return 0.05
+        cost = 0.6 if neighbour is not None and self.labels[neighbour] else 1.2
+        # Pulling an Add must not be a cheap way to be rid of its missing operand.
+        return cost + 0.6 * (self.labels[op] == "Add")
+
+    def stepping_to(self, op: int) -> float:
+        """The cost of calling `op` a step of the walk. A long run of one op is mostly pulled."""
+        if self.signatures[op].family not in ("concat", "unary"):
+            return 0
+        alike = takewhile(self.labels[op].__eq__, reversed(self.labels[max(0, op - 8) : op]))
+        return 0.5 * max(0, len(list(alike)) - 2)
+
+    def freezing(self, op: int, given: Inputs, before: int) -> float:
+        """The cost of a layer without its weight, just before the box `before`.
+
+        Whole modules are frozen, so such a layer seldom stands between two of one module.
+        """
+        if given.weight or self.signatures[op].family not in ("conv", "norm"):
+            return 0
+        at = bisect_left(self._named, before)
+        paths = [
+            (self.boxes[box].name or "").split(".") for box in self._named[max(0, at - 1) : at + 1]
+        ]
+        return 0.05 * common_depth(*paths) if len(paths) == 2 else 0
+
+    def keeping(self, op: int, tensor: int) -> float | None:
+        """The cost of a tensor that a Python function saved, or None if it cannot be one."""
+        is_custom = self.categories[op] == "other"
+        if self.boxes[tensor].name or (self._is_modern and not is_custom):
+            return None
+        if tensor in self._activations:
+            return 0.1 if self.categories[op] in ("activation", "pool") else 0.4
+        return 1 if is_custom or self._named else 2.5
+
     def leaf(self, box: int, tensor: int | None) -> Value:
         if tensor is None:
             return Value(box, box)
         name, shape = self.boxes[tensor].name, self.boxes[tensor].shape
         if not Node("leaf", name=name).is_parameter:
             return Value(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
-        return Value(box, tensor, shape)
+        return Value(box, tensor, name or "", shape)
 
     def _placements(
         self, op: int, given: Inputs, value: Value, pulled: bool
@@ -139,18 +161,32 @@ class Costs:
             options.append((cost, index, after._replace(reserved=given.reserved | 1 << index)))
         return min(options, default=None)
 
-    def _least_for(self, op: int, given: Inputs, pulled: bool, child: int) -> float | None:
-        """A floor for the cost of `child` as the next input, or None if there is no room."""
-        as_parameter = math.inf
-        if all(slot.takes == "any" for slot in self.signatures[child].slots):
-            as_parameter = 0
-        return min(
-            (
-                skipped + (min(as_parameter, slot.misused) if slot.takes != "data" else 0)
-                for skipped, _, slot in self._open_slots(op, given, pulled, None)
-            ),
-            default=None,
+    def _advance_for(
+        self, op: int, given: Inputs, pulled: bool, child: int
+    ) -> tuple[float, bool] | None:
+        """A floor for the cost of `child` as the next input, and whether it must be a parameter.
+
+        None means that there is no room for it.
+        """
+        slots = list(self._open_slots(op, given, pulled, None))
+        if not slots:
+            return None
+        passes_on = self.passes_parameters(child)
+        least = min(
+            skipped + (0 if passes_on or slot.takes in ("data", "any") else slot.misused)
+            for skipped, _, slot in slots
         )
+        for_parameter = passes_on and all(slot.misused >= MISMATCH for _, _, slot in slots)
+        return least + self._oddness(Value(child), op), for_parameter
+
+    def passes_parameters(self, op: int) -> bool:
+        """Whether the op's result can still be a weight or a bias."""
+        return all(slot.takes == "any" for slot in self.signatures[op].slots)
+
+    def on_parameters(self, op: int) -> float:
+        """The cost of an op whose inputs are all parameters."""
+        stem = ops.stem(self.boxes[op].op or "") if self.labels[op] else ""
+        return _ON_PARAMETERS.get(stem, 1.2) if self.passes_parameters(op) else 6
 
     def _finish(self, op: int, given: Inputs, pulled: bool, forks: bool) -> tuple[float, Value]:
         """The cost of the slots that stay empty, and the op's result."""
@@ -158,40 +194,43 @@ class Costs:
         cost = 0.0
         for index in range(given.slot, len(signature.slots)):
             if not given.reserved >> index & 1:
-                cost += self._omission(signature.slots[index], pulled, None)
+                cost += self._omission(signature.slots[index], pulled, given.weight)
         label, category = self.labels[op], self.categories[op]
-        if pulled and not given.slot and signature.family == "elementwise":
-            cost += 0.8
+        is_frozen = bool(flow and flow.is_frozen)
+        if signature.family in _LAYERS:
+            cost *= 0.2 if is_frozen and not given.weight else 1
+            is_frozen = not given.weight and not given.bias and cost < MISMATCH / 2
+        if pulled and not given.slot:
+            cost = {"elementwise": cost + 0.8, "concat": 0}.get(signature.family, cost)
         if flow and flow.parameter is not None and signature.slots[0].takes == "any":
             shape = flow.shape if category == "shape" else None
-            cost += _ON_PARAMETERS.get(label, 0.9)
-            turned = shape and label == "Transpose"
-            return cost, Value(
-                op, flow.parameter, shape[::-1] if turned and shape else shape, 0, forks
-            )
+            if shape and label == "Transpose":
+                shape = shape[::-1]
+            return cost + self.on_parameters(op), flow._replace(box=op, shape=shape, forks=forks)
         width = flow.width if flow else 0
-        if signature.family in ("conv", "matrix", "norm"):
-            width = self._widths(op, given)[1]
+        if signature.family in _LAYERS:
+            width = layer_fit(signature, given)[1]
         elif signature.family == "concat":
             width = 0 if pulled or given.slot < 2 else width
         elif signature.family == "other" or (category == "shape" and label not in _KEEPS_WIDTH):
             width = 0
         is_gate = label in GATES or bool(category == "shape" and flow and flow.is_gate)
-        return cost, Value(op, width=width, forks=forks, is_gate=is_gate)
+        return cost, Value(op, width=width, forks=forks, is_gate=is_gate, is_frozen=is_frozen)
 
     def _open_slots(
         self, op: int, given: Inputs, pulled: bool, value: Value | None
     ) -> Iterator[tuple[float, int, Slot]]:
         """Each slot that is left, with the cost of skipping those before it."""
         signature = self.signatures[op]
-        skipped = 0.0
+        # A pulled concat mostly gathers what the walk has already seen.
+        skipped = 1.0 if pulled and given.reserved and signature.family == "concat" else 0.0
         for index in range(given.slot, len(signature.slots)):
             if not given.reserved >> index & 1:
                 slot = signature.slots[index]
                 yield skipped, index, slot
                 if slot.takes == "any":
                     return
-                skipped += self._omission(slot, pulled, value)
+                skipped += self._omission(slot, pulled, given.weight or value)
         if signature.further is not None:
             yield skipped + signature.further, len(signature.slots), Slot("any", 0)
 
@@ -207,99 +246,35 @@ class Costs:
         return slot.omitted
 
     def _fill(self, op: int, given: Inputs, slot: Slot, value: Value) -> tuple[float, Inputs]:
-        family = self.signatures[op].family
+        signature = self.signatures[op]
+        family = signature.family
+        if value.box in self._activations:
+            return MISMATCH, given
         if slot.takes in ("data", "any"):
-            cost = 0.0
+            cost, flow = merged(family, self.labels[op], given.flow, value)
             if slot.takes == "data" and value.parameter is not None:
-                cost = 1 if value.parameter == self._first_matrix else slot.misused
-            elif family in ("elementwise", "concat"):
-                cost = (
-                    sum(self._odd_operand(op, v) for v in (value, given.flow) if v)
-                    if given.flow and (given.flow.parameter is None) != (value.parameter is None)
-                    else 0
-                )
-            clash, flow = _merged(family, given.flow, value)
+                cost += 1 if value.parameter == self._first_matrix else slot.misused
             after = given._replace(flow=flow)
         elif value.parameter is None:
             return slot.misused, given
+        elif slot.takes == "weight":
+            cost, after = as_weight(family, value), given._replace(weight=value)
         else:
-            cost, clash = self._wrong_kind(family, slot, value), False
-            after = given._replace(**{slot.takes: value})
-            if (
-                after.weight
-                and after.bias
-                and self._module(after.weight) != self._module(after.bias)
-            ):
-                cost += MISMATCH
-        if family in ("conv", "matrix", "norm"):
-            cost += max(0, self._widths(op, after)[0] - self._widths(op, given)[0])
-        return cost + MISMATCH * clash, after
-
-    def _odd_operand(self, op: int, value: Value) -> float:
-        """Data is scaled and shifted by vectors, or by tensors with names of their own."""
-        if value.parameter is None:
-            return 0
-        name, shape = self._name(value), value.shape or ()
-        if name.endswith("weight"):
-            return 0.8 if len(shape) < 2 and self.labels[op] in ("Mul", "Div") else 4
-        return (
-            4
-            if not name
-            and len(shape) > 1
-            and min(shape[:2]) > 1
-            or len(shape) == 4
-            and shape[0] > 1
-            else 0.8
-        )
-
-    def _wrong_kind(self, family: str, slot: Slot, value: Value) -> float:
-        name = self._name(value)
-        wrong = name.endswith("bias" if slot.takes == "weight" else "weight")
-        if value.shape is not None:
-            rank = len(value.shape)
-            if slot.takes == "bias" or family == "norm":
-                # Only LayerNorm scales by more than a vector.
-                return MISMATCH * wrong + (
-                    0 if rank < 2 else 2 if family == "norm" and rank < 4 else 5
-                )
-            if rank < 2 or (family == "conv" and rank < 3):
-                return 2 * MISMATCH
-            wrong = wrong or (family == "matrix" and rank > 2)
-        return MISMATCH * wrong
-
-    def _widths(self, op: int, given: Inputs) -> tuple[float, int]:
-        """How badly a layer's input, weight and bias disagree, and the width of its result."""
-        family = self.signatures[op].family
-        width = given.flow.width if given.flow else 0
-        weight = (given.weight and given.weight.shape) or ()
-        bias = (given.bias and given.bias.shape) or ()
-        if family == "norm":
-            size = weight[0] if len(weight) == 1 and weight[0] > 1 else 0
-            clash = (width and size and width != size) or (weight and bias and weight != bias)
-            return MISMATCH * bool(clash), size or width
-        if len(weight) < 2:
-            return 0, 0
-        takes_weight_last = self.signatures[op].slots[-1].takes == "weight"
-        gives, takes = weight[1::-1] if takes_weight_last else weight[:2]
-        if family == "conv":
-            return _conv_widths(width, takes, gives, bias[0] if bias else 0)
-        clash = (width and width != takes) or (len(bias) == 1 and bias[0] != gives)
-        return MISMATCH * bool(clash), gives
+            cost, after = as_bias(family, value), given._replace(bias=value)
+            # A convolution's bias is reshaped only in order to be added.
+            cost += family == "conv" and self.labels[value.box] == "View"
+        if family in _LAYERS:
+            cost += max(0, layer_fit(signature, after)[0] - layer_fit(signature, given)[0])
+        return cost, after
 
     def _oddness(self, value: Value, op: int) -> float:
         pair = (self.categories[value.box], self.categories[op])
         cost = _ODD_EDGES.get(pair, 0.0) + (_ODD_FORKS.get(pair, 0.0) if value.forks else 0.0)
         if self.labels[value.box] == self.labels[op] and self.labels[op] not in ("", "Add"):
-            cost += 0.25
+            cost += 0.6 if pair[0] == "shape" else 0.25
         if value.is_gate and self.labels[op] == "Add":
             cost += 1
         return cost
-
-    def _name(self, value: Value) -> str:
-        return "" if value.parameter is None else self.boxes[value.parameter].name or ""
-
-    def _module(self, value: Value) -> str:
-        return self._name(value).rpartition(".")[0].removesuffix(".parametrizations.weight")
 
 
 def _signature(box: Box, is_result: bool) -> Signature:
@@ -308,25 +283,17 @@ def _signature(box: Box, is_result: bool) -> Signature:
     return signatures.signature_of(box.op)
 
 
-def _merged(family: str, flow: Value | None, value: Value) -> tuple[bool, Value]:
-    """Whether two operands disagree in width, and what they amount to."""
-    if flow is None:
-        return False, value._replace(box=0, forks=False)
-    parameter = None if value.parameter is None else flow.parameter
-    narrow, wide = sorted((flow.width, value.width))
-    if family == "concat":
-        return False, Value(0, parameter, width=narrow and narrow + wide)
-    return family == "elementwise" and 1 < narrow < wide, Value(0, parameter, width=wide)
-
-
-def _conv_widths(width: int, takes: int, gives: int, bias: int) -> tuple[float, int]:
-    """The op's name tells neither a grouped nor a transposed convolution from a plain one."""
-    if bias and bias != gives:
-        transposed = takes and bias % takes == 0 and width in (0, gives)
-        return 0 if transposed else MISMATCH, bias
-    if width in (0, takes) or (takes == 1 and width == gives):
-        return 0, gives
-    if width == gives:
-        return 1.5, bias
-    grouped = takes and width % takes == 0 and gives % (width // takes) == 0
-    return 1.5 if grouped else MISMATCH, gives
+def _activations(boxes: list[Box]) -> set[int]:
+    """Before 2018 pictures showed saved feature maps, which are larger than any kernel."""
+    if any(box.op == ACCUMULATOR for box in boxes):
+        return set()
+    shapes = {i: box.shape for i, box in enumerate(boxes) if box.shape and not box.name}
+    batches = Counter(shape[0] for shape in shapes.values() if len(shape) > 2 and shape[-1] > 11)
+    if batches.total() < 2:
+        return set()
+    batch = batches.most_common(1)[0][0]
+    return {
+        index
+        for index, shape in shapes.items()
+        if shape[0] == batch and len(shape) > 1 and (batch == 1 or shape[-1] > 5)
+    }

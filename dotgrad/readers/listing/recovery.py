@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from dotgrad import ops
 from dotgrad.readers.listing.boxes import Box
-from dotgrad.readers.listing.costs import MISMATCH, Costs
+from dotgrad.readers.listing.costs import Costs
 from dotgrad.readers.listing.picture import Picture
-from dotgrad.readers.listing.search import Event, Parser, Step
+from dotgrad.readers.listing.search import Parser, Step
 from dotgrad.readers.listing.skips import Skips
 from dotgrad.readers.listing.tokens import Token, tokenise
+from dotgrad.readers.listing.values import MISMATCH
+from dotgrad.readers.listing.walk import Event, Walk
 
-BUDGET = 150_000
-"""The most moves that the search tries for one listing, over all its passes."""
-_WIDTHS = (1, 6, 48)
+_WIDTHS = (12, 96)
+_UNREMARKABLE = 1.55
+_LATELY = 400
 _VIEWS = {
     *("View", "Reshape", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze"),
     *("Select", "Slice", "Split", "Unbind", "Alias", "AsStrided"),
@@ -29,6 +33,7 @@ class Recovery(NamedTuple):
         untraced: How many edges leave no trace in the paint order.
         ambiguous: Where another wiring fits as well.
         misfits: Ops whose inputs contradict their arity, shapes or names.
+        shared: Parameters that more than two ops use.
         cut_short: Whether the budget ended the search before the last box.
     """
 
@@ -36,13 +41,14 @@ class Recovery(NamedTuple):
     untraced: int
     ambiguous: list[int]
     misfits: list[int]
+    shared: list[int]
     cut_short: bool
 
 
 def recover(boxes: list[Box]) -> Recovery:
     tokens = tokenise(boxes)
     costs = Costs(boxes, {token.box for token in tokens if token.role == "result"})
-    last, complete = _search(tokens, costs)
+    last, complete = _search(tokens, costs, budget_for(len(boxes)))
     steps = list(_history(last))[::-1]
     events = [event for step in steps for event in step.events]
     picture = _picture(events, tokens, len(boxes))
@@ -57,28 +63,49 @@ def recover(boxes: list[Box]) -> Recovery:
     skips.place()
     _add_pulled_results(picture, tokens, boxes)
     ambiguous = {box for step in steps if step.rival for box in _disputed(step, step.rival)}
+    misfits = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
+    pulls = Counter(event.source for event in tree if event.kind == "puller")
+    leaves = {token.box for token in tokens if token.role == "leaf"}
     return Recovery(
         picture,
-        sum(skips.placed.values()),
+        skips.placed,
         sorted((ambiguous | set(skips.doubtful)) - {costs.outputs}),
-        sorted(set(_misfits(steps)) - {costs.outputs}),
+        sorted(misfits - {costs.outputs}),
+        sorted(box for box, uses in pulls.items() if uses > 1 and box in leaves),
         not complete,
     )
 
 
-def _search(tokens: list[Token], costs: Costs) -> tuple[Step, bool]:
-    """Search ever more widely while the budget lasts, and keep the cheapest whole parse."""
-    budget = BUDGET
-    best = None
-    for width in _WIDTHS:
-        parser = Parser(tokens, costs, width, budget)
-        found = parser.parse()
-        if parser.budget <= 0:
-            return best or found, best is not None
-        if best is None or found.cost <= best.cost + 1e-6:
-            best = found
+def budget_for(boxes: int) -> int:
+    """The most moves that the search tries for a listing, over all its passes."""
+    return min(500_000 + 200 * boxes, 4_000_000)
+
+
+def _search(tokens: list[Token], costs: Costs, budget: int) -> tuple[Step, bool]:
+    """The cheapest parse, and whether it is whole. The beam widens until nothing is amiss."""
+    parser = Parser(Walk(tokens, costs), 1, budget)
+    best = parser.parse()
+    if parser.budget <= 0:
+        return best, False
+    spent = budget - parser.budget
+    for wanted in _WIDTHS:
+        # The work grows with the width, so the last pass tells what the rest of the budget buys.
+        width = min(wanted, int(0.7 * parser.width * parser.budget / spent))
+        if width < 2 * parser.width:
+            break
         budget = parser.budget
-    return best or found, True
+        parser = Parser(Walk(tokens, costs), width, budget)
+        found = parser.parse()
+        spent = budget - parser.budget
+        if parser.budget > 0 and found.cost < best.cost + 1e-6:
+            best = found
+        if all(
+            step.cost - step.previous.cost <= _UNREMARKABLE
+            for step in _history(best)
+            if step.previous
+        ):
+            break
+    return best, True
 
 
 def _history(step: Step | None) -> Iterator[Step]:
@@ -89,7 +116,7 @@ def _history(step: Step | None) -> Iterator[Step]:
 
 def _picture(events: list[Event], tokens: list[Token], size: int) -> Picture:
     picture = Picture([[] for _ in range(size + 1)])
-    for kind, source, target, _, _ in sorted(events, key=lambda event: event.slot):
+    for kind, source, target, *_ in sorted(events, key=lambda event: event.slot):
         if kind in ("input", "puller", "leaf"):
             picture.inputs[target].append(source)
         elif kind in ("saved", "kept"):
@@ -124,27 +151,11 @@ def _add_pulled_results(picture: Picture, tokens: list[Token], boxes: list[Box])
 
 
 def _disputed(step: Step, rival: Step) -> set[int]:
-    """The ops whose inputs differ between two parses, as far back as they are likely to."""
-    ours, theirs = (
-        {
-            event[1:3]
-            for _, old in zip(range(400), _history(s), strict=False)
-            for event in old.events
-        }
-        for s in (step, rival)
+    """An op whose inputs differ between two parses, if they parted lately."""
+    ours, theirs = (list(islice(_history(last), _LATELY)) for last in (step, rival))
+    common = set(map(id, ours)) & set(map(id, theirs))
+    first, second = (
+        {event[1:3] for old in steps if id(old) not in common for event in old.events}
+        for steps in (ours, theirs)
     )
-    ours_ids = {id(old) for _, old in zip(range(400), _history(step), strict=False)}
-    common = next(
-        (old for _, old in zip(range(400), _history(rival), strict=False) if id(old) in ours_ids),
-        None,
-    )
-    differing = sorted(target for _, target in ours ^ theirs if target >= 0)
-    return set(differing[-1:])
-
-
-def _misfits(steps: list[Step]) -> Iterator[int]:
-    for before, step in zip(steps, steps[1:], strict=False):
-        if step.cost - before.cost >= MISMATCH - 1e-6:
-            for event in step.events[-1:]:
-                if event.kind != "stray":
-                    yield event.source if event.kind == "finished" else event.target
+    return set(sorted(target for _, target in first ^ second if target >= 0)[-1:])

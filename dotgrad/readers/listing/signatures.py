@@ -56,10 +56,11 @@ _SIGNATURES = {
         "BatchNorm LayerNorm GroupNorm InstanceNorm": Signature("norm", (_DATA, _SCALE, _SHIFT)),
         "RMSNorm PReLU": Signature("norm", (_DATA, _SCALE)),
         "Add": Signature("elementwise", (_OPERAND, Slot("any", 0.3))),
-        "Mul Sub Div Where": Signature("elementwise", (_OPERAND, Slot("any", 0.2))),
-        "MatMul Dot CopySlices": Signature("other", (_OPERAND, Slot("any", 1.5))),
+        "Mul Sub Div Where CopySlices": Signature("elementwise", (_OPERAND, Slot("any", 0.2))),
+        "MatMul Dot": Signature("other", (_OPERAND, Slot("any", 1.5))),
         "Addcmul Addcdiv Baddbmm": Signature("other", (_OPERAND, Slot("any", 1), Slot("any", 1))),
         "Cat Stack": Signature("concat", (_OPERAND, Slot("any", 1)), further=0),
+        "NoneType": LEAF,
         "Attention": Signature("other", (_DATA, _DATA, _DATA, Slot("any", 0))),
         "RNN LSTMCell GRUCell": Signature("other", (_OPERAND, Slot("any", 1)), further=0),
     }.items()

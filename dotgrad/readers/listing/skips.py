@@ -15,7 +15,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dotgrad.readers.listing.costs import GATES, Costs, Value
+from dotgrad import limits
+from dotgrad.readers.listing.costs import GATES, Costs
+from dotgrad.readers.listing.values import Value, common_depth
 
 _REACH = 96
 """How many dominators are tried as the start of a skip connection."""
@@ -54,20 +56,24 @@ class Skips:
     ) -> None:
         self.costs, self.labels, self.inputs = costs, costs.labels, inputs
         self.values, self.parents, self.pullers = values, parents, pullers
-        self.placed: dict[int, int] = {}
+        self.placed = 0
         self.doubtful: list[int] = []
-        self._order = {box: index for index, box in enumerate(values)}
         self._modules = {box: self._module(box) for box in values}
+        self._latest_modules: dict[int, Module] = {}
+        latest: Module = ()
+        for box, module in self._modules.items():
+            self._latest_modules[box] = latest = module or latest
         self._dominators: dict[int, int | None] = {}
         self._branches: dict[int, tuple[str, ...]] = {}
+        self._first_guess: dict[int, tuple[str, ...]] = {}
         self._usual: Counter[tuple[str, ...]] = Counter()
 
     def place(self) -> None:
         """The first pass learns what a block looks like, and the second uses it."""
         known = {box: len(self.inputs[box]) for box in self.values}
         for _ in range(2):
-            self._usual = Counter(self._branches.values())
-            self._branches, self.placed, self.doubtful = {}, {}, []
+            self._first_guess, self._usual = self._branches, Counter(self._branches.values())
+            self._branches, self.placed, self.doubtful = {}, 0, []
             for box, count in known.items():
                 del self.inputs[box][count:]
             for box in self.values:
@@ -83,7 +89,7 @@ class Skips:
             ranked = sorted(find[label](box))[:2] if label in find else []
             if ranked:
                 sources.append(ranked[0].source)
-                self.placed[box] = 1
+                self.placed += 1
                 if ranked[0].ends_a_block:
                     self._branches[box] = ranked[0].branch
                 if ranked[1:] and ranked[1].cost - ranked[0].cost < _CLEAR_LEAD:
@@ -106,26 +112,31 @@ class Skips:
             joins += self._is_join(inner, "Add")
             if module := self._modules[inner]:
                 earliest = module
-                scope = module if scope is None else module[: _shared(scope, module)]
+                scope = module if scope is None else module[: common_depth(scope, module)]
             if not layers or _clash(self.values[last].width, self.values[source].width):
                 continue
             branch = tuple(self.labels[box] for box in chain[: min(index, 24)])
-            cost = 0.01 * index + 2.5 * (joins > 0) + 1.0 * (layers == 1)
+            cost = 0.01 * index + 2.0 * (joins > 0) + 1.8 * (layers == 1)
             cost += self._entry_cost(inner, source)
-            cost -= min(2, self._usual[branch]) * (joins == 0)
+            cost -= min(2, self._usual[branch] - (self._first_guess.get(add) == branch)) * (
+                joins == 0
+            )
             ends_a_block = self._ends_a_block(chain[index : index + 4])
             cost -= 1.5 * ends_a_block
             if scope is not None and earliest is not None:
-                before = next(filter(None, map(self._modules.get, chain[index:])), ())
-                cut = _shared(earliest, before)
-                cost += 3.0 * (len(scope) <= cut) + 1.0 * (cut - _shared(earliest, following) > 0)
+                cut = common_depth(earliest, self._latest_modules[source])
+                cost += 3.0 * (len(scope) <= cut) + 1.0 * (
+                    cut - common_depth(earliest, following) > 0
+                )
                 cost += 0.6 * cut
             yield _Candidate(cost, source, branch, ends_a_block and not joins)
 
     def _entry_cost(self, first: int, source: int) -> float:
         """How odd it is for a block to start with the op `first`, applied to `source`."""
         kind, before = self.costs.categories[first], self.costs.categories[source]
-        if before == "shape" and self.labels[source] != "Cat":
+        if before == "shape" and (
+            kind == "shape" or self.costs.signatures[first].family == "matrix"
+        ):
             return 0.8
         if (before, kind) in (("linear", "norm"), ("norm", "activation")):
             return 0.6 if before == "linear" else 1.2
@@ -178,9 +189,10 @@ class Skips:
                 return
             sources = self.inputs[outer]
             if self.labels[outer] == self.labels[concat] and sources[:1] == self.inputs[concat]:
-                if len(sources) < 1000 and (earlier := sources[1 : sources.index(branch)]):
+                if earlier := sources[1 : sources.index(branch)]:
                     self.inputs[concat] += earlier
-                    self.placed[concat] = len(earlier)
+                    self.placed += len(earlier)
+                    limits.EDGES.enforce(self.placed)
                 return
             branch = outer
 
@@ -231,12 +243,6 @@ class Skips:
         consumer = self.parents.get(box, box)
         shape = next((self.costs.boxes[t].shape for t in self._parameters(consumer)), None)
         return shape[len(shape) > 1] if shape else 0
-
-
-def _shared(first: Module, second: Module) -> int:
-    """The length of the common start of two module paths."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def _clash(first: int, second: int) -> bool:

@@ -89,7 +89,9 @@ def _pair_accumulators(boxes: list[Box], shows_saved: bool) -> dict[int, int]:
     for index, box in enumerate(boxes):
         if box.op == ACCUMULATOR:
             after = boxes[index + 1] if index + 1 < len(boxes) else box
-            if unclaimed and (after.op or _has_saved_name(after)):
+            # The base of an output has no name, and no AccumulateGrad of its own.
+            adjoins = unclaimed[-1:] == [index - 1] and (boxes[index - 1].name or not after.name)
+            if unclaimed and (after.op or _has_saved_name(after) or adjoins):
                 tensor_of[index] = unclaimed.pop()
             else:
                 accumulator = index

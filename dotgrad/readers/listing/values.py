@@ -1,0 +1,151 @@
+"""Whether shapes and names allow a value to be a layer's input, weight or bias.
+
+>>> as_weight("conv", Value(0, 0, "bn1.weight", (64,))) >= MISMATCH
+True
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dotgrad.readers.listing.signatures import Family, Signature
+
+MISMATCH = 3.0
+"""The cost of shapes or names that contradict each other. From here on, the user is told."""
+
+
+class Value(NamedTuple):
+    """What later ops need to know of a finished node.
+
+    Attributes:
+        parameter: The tensor box that it was computed from, or None if data went into it.
+        name: That tensor's name.
+        shape: A parameter's shape, where it is still known.
+        width: The number of channels or features, or 0 if it is not known.
+        forks: Whether it pulled consumers.
+        is_gate: Whether it is a sigmoid, perhaps reshaped. Those multiply, and are not added.
+        is_frozen: Whether the last layer that it went through lacks its weight.
+    """
+
+    box: int
+    parameter: int | None = None
+    name: str = ""
+    shape: tuple[int, ...] | None = None
+    width: int = 0
+    forks: bool = False
+    is_gate: bool = False
+    is_frozen: bool = False
+
+
+class Inputs(NamedTuple):
+    """A summary of what an op has been given. Two parses with equal summaries go on alike.
+
+    Attributes:
+        slot: The first slot that can still be filled.
+        reserved: Bits of the slots that were filled ahead of their turn.
+        flow: The inputs that are no weight or bias, merged.
+    """
+
+    slot: int = 0
+    reserved: int = 0
+    flow: Value | None = None
+    weight: Value | None = None
+    bias: Value | None = None
+
+
+def merged(family: Family, label: str, flow: Value | None, value: Value) -> tuple[float, Value]:
+    """How badly a further operand suits the earlier ones, and what they all amount to."""
+    if flow is None:
+        return 0, value._replace(box=0, forks=False)
+    if flow.parameter is not None and value.parameter is not None:
+        return 0, flow._replace(shape=None)
+    narrow, wide = sorted((flow.width, value.width))
+    odd = _as_operand(label, flow) + _as_operand(label, value)
+    if family == "concat":
+        return odd, Value(0, width=narrow and narrow + wide)
+    cost = odd + MISMATCH * (1 < narrow < wide) if family == "elementwise" else 0
+    return cost, Value(0, width=wide)
+
+
+def _as_operand(label: str, value: Value) -> float:
+    """Data is scaled and shifted by vectors, or by tensors with names of their own."""
+    if value.parameter is None:
+        return 0
+    shape = value.shape or ()
+    if value.name.endswith("weight"):
+        usual = len(shape) < 2 and label in ("Mul", "Div")
+    elif len(shape) < 2:
+        usual = not (shape and label == "Cat")
+    else:
+        is_kernel = len(shape) == 4 and shape[0] > 1
+        usual = not is_kernel and (bool(value.name) or min(shape[:2]) == 1)
+    return 0.8 if usual else 4
+
+
+def as_weight(family: Family, value: Value) -> float:
+    if family == "norm":
+        return MISMATCH * value.name.endswith("bias") + _as_vector(family, value)
+    rank = None if value.shape is None else len(value.shape)
+    if rank is not None and rank < (3 if family == "conv" else 2):
+        return 2 * MISMATCH
+    return MISMATCH * (value.name.endswith("bias") or (family == "matrix" and (rank or 2) > 2))
+
+
+def as_bias(family: Family, value: Value) -> float:
+    return MISMATCH * value.name.endswith("weight") + _as_vector(family, value)
+
+
+def _as_vector(family: Family, value: Value) -> float:
+    rank = len(value.shape or ())
+    # A LayerNorm may span several dimensions.
+    return 0 if rank < 2 else 2 if family == "norm" and rank < 4 else 5
+
+
+def layer_fit(signature: Signature, given: Inputs) -> tuple[float, int]:
+    """How badly a layer's input, weight and bias disagree, and the width of its result."""
+    cost, width = _widths(signature, given)
+    if given.weight and given.bias and _module(given.weight) != _module(given.bias):
+        cost += MISMATCH
+    return cost, width
+
+
+def common_depth(first: Sequence[str], second: Sequence[str]) -> int:
+    """The length of the common start of two module paths."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _module(value: Value) -> str:
+    return value.name.rpartition(".")[0].removesuffix(".parametrizations.weight")
+
+
+def _widths(signature: Signature, given: Inputs) -> tuple[float, int]:
+    width = given.flow.width if given.flow else 0
+    weight = (given.weight and given.weight.shape) or ()
+    bias = (given.bias and given.bias.shape) or ()
+    if signature.family == "norm":
+        size = weight[0] if len(weight) == 1 and weight[0] > 1 else 0
+        clash = (width and size and width != size) or (weight and bias and weight != bias)
+        return MISMATCH * bool(clash), size or width
+    if len(weight) < 2:
+        return 0, 0
+    is_product = signature.slots[-1].takes == "weight"
+    gives, takes = weight[1::-1] if is_product else weight[:2]
+    if signature.family == "conv":
+        return _conv_widths(width, takes, gives, bias[0] if bias else 0)
+    clash = (width and width != takes) or (len(bias) == 1 and bias[0] != gives)
+    return MISMATCH * bool(clash), gives
+
+
+def _conv_widths(width: int, takes: int, gives: int, bias: int) -> tuple[float, int]:
+    """The op's name tells neither a grouped nor a transposed convolution from a plain one."""
+    if bias and bias != gives:
+        transposed = takes and bias % takes == 0 and width in (0, gives)
+        return 0 if transposed else MISMATCH, bias
+    if width in (0, takes) or (takes == 1 and width == gives):
+        return 0, gives
+    if width == gives:
+        return 1.5, bias
+    grouped = takes and width % takes == 0 and gives % (width // takes) == 0
+    return 1.5 if grouped else MISMATCH, gives
