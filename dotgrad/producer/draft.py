@@ -10,7 +10,7 @@ from torch import nn
 
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
-from dotgrad.model.node import Node, Status
+from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer import nodes
 from dotgrad.producer.names import Names, unwrapped
 from dotgrad.producer.nodes import LiveNode
@@ -58,14 +58,14 @@ class Draft:
     def _tensor(self, tensor: torch.Tensor) -> Node:
         names = self._names
         name, *aliases = names.tensors.get(id(tensor)) or [""]
-        role = "parameter" if isinstance(tensor, nn.Parameter) else None
+        role: Role | None = "parameter" if isinstance(tensor, nn.Parameter) else None
         return Node(
             "leaf",
             None,
             name or None,
             *layout_of(tensor),
             module=name.rpartition(".")[0] if id(tensor) in names.parameters else None,
-            role=names.roles.get(id(tensor), role),
+            role=names.roles.get(id(tensor)) or role,
             aliases=tuple(aliases),
         )
 
@@ -166,8 +166,8 @@ class Draft:
         }
         if scripted:
             graph.caveats.append(
-                f"TorchScript does not tell which inner module of {listed([*scripted])} made an op, "
-                "and fuses the ops of a module that has run before."
+                f"TorchScript does not tell which inner module of {listed([*scripted])} made an "
+                "op, and fuses the ops of a module that has run before."
             )
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
 _PLUMBING = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 def is_users(filename: str) -> bool:
@@ -28,8 +28,19 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def open_functions(frame: FrameType | None) -> list[FrameType]:
-    """The calls of `torch.autograd.Function.apply` on the stack, innermost first."""
-    return [caller for caller in callers(frame) if caller.f_code is _APPLY]
+    """The frames of the custom Functions whose forward is running, innermost first."""
+    return [caller for caller in callers(frame) if _is_function_forward(caller.f_code)]
+
+
+@lru_cache(maxsize=4096)
+def _is_function_forward(code: CodeType) -> bool:
+    classes = torch.autograd.Function.__subclasses__()
+    while classes:
+        function = classes.pop()
+        if getattr(function.forward, "__code__", None) is code:
+            return True
+        classes += function.__subclasses__()
+    return False
 
 
 class SourceLines:

@@ -28,7 +28,7 @@ def capture(
         raise DotgradError(f"the order must be 1 or 2, not {order!r}")
     if not callable(model):
         raise DotgradError(f"cannot run a {type(model).__name__}; pass a module or a function")
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False), torch.enable_grad():
         if order == 2:
             args = [_differentiable(value) for value in args]
             kwargs = {name: _differentiable(value) for name, value in kwargs.items()}

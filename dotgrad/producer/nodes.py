@@ -35,7 +35,7 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
     if type(node).__name__ == "CppFunction":
         return (("name", node.name()),)
     attributes = []
-    for name in _fields(type(node))[0]:
+    for name in _fields(node.__class__)[0]:
         try:
             text = _scalar_text(getattr(node, f"_saved_{name}"))
         except RuntimeError:
@@ -47,7 +47,7 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
 
 def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
     """What the op keeps for its backward. Checkpointed and freed tensors are not among them."""
-    for name in _fields(type(node))[1]:
+    for name in _fields(node.__class__)[1]:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # A custom Function, after its backward.

@@ -21,9 +21,7 @@ class Snapshot:
         modules = model.modules() if isinstance(model, nn.Module) else ()
         # A lazy module cannot be made lazy again.
         self._modules = [
-            module
-            for module in modules
-            if not any(map(nn.parameter.is_lazy, _own_tensors(module)))  # type: ignore[no-untyped-call]
+            module for module in modules if not any(map(nn.parameter.is_lazy, _own_tensors(module)))
         ]
         self._parameters = [
             (parameter, parameter.data, parameter.grad)
@@ -91,5 +89,6 @@ class Snapshot:
             parameter.grad = grad
 
 
-def _own_tensors(module: nn.Module) -> list[torch.Tensor | None]:
-    return [*module._parameters.values(), *module._buffers.values()]
+def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    held = (*module._parameters.values(), *module._buffers.values())
+    return [tensor for tensor in held if tensor is not None]

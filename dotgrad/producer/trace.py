@@ -172,7 +172,7 @@ class Trace(overrides.TorchFunctionMode):
         scripted = self._call is not None and isinstance(self._call.module, torch.jit.ScriptModule)
         self._place(frame if scripted else None, end - len(fresh))
         for function in reversed(fresh):
-            self._place(function, self._placed + 1)
+            self._place(function.f_back, self._placed + 1)
 
     def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
         used = self.passes[-1].used
@@ -221,7 +221,7 @@ _is_compiling: Callable[[], bool] = (
 def _op_by_op() -> Iterator[None]:
     """Keep compilers from fusing ops, and backward passes on the thread that is counted."""
     with ExitStack() as stack:
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         # Without this module nothing has been compiled, and importing it takes a second.

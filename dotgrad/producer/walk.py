@@ -23,7 +23,7 @@ class Walk:
         self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
         self.leaves: dict[int, torch.Tensor] = {}
         seen = set()
-        stack = [(output.grad_fn, False) for output in reversed(outputs)]
+        stack: list[tuple[LiveNode, bool]] = [(one.grad_fn, False) for one in reversed(outputs)]
         while stack:
             node, inputs_done = stack.pop()
             if inputs_done:

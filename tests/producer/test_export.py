@@ -135,7 +135,7 @@ def test_inputs(export, example, options, device):
 
 def test_meta_allocates_nothing(export):
     found = nodes(export("model = nn.Linear(10**6, 10**6)", "--device", "meta"))
-    assert [10**6, 10**6] in [node["shape"] for node in found]
+    assert [10**6, 10**6] in [node.get("shape") for node in found]
 
 
 @pytest.mark.parametrize(
