@@ -24,6 +24,15 @@ class Gradient(NamedTuple):
     max_abs: float | None = None
     zero_share: float | None = None
 
+    @property
+    def size(self) -> float | None:
+        """The RMS, which does not grow with the tensor. A log gives it as a norm and a shape."""
+        if not self.finite:
+            return math.inf
+        if self.rms is not None or self.norm is None:
+            return self.rms
+        return self.norm / math.sqrt(Node("value", shape=self.shape).elements or 1)
+
 
 class Node(NamedTuple):
     """An op or a tensor. None means that the source did not say.

@@ -19,12 +19,7 @@ _MISSING = {
 
 
 def gradient_size(gradient: Gradient) -> float | None:
-    """The RMS, which does not grow with the tensor. A log gives it as a norm and a shape."""
-    if not gradient.finite:
-        return math.inf
-    if gradient.rms is not None or gradient.norm is None:
-        return gradient.rms
-    return gradient.norm / math.sqrt(max(math.prod(size or 1 for size in gradient.shape or ()), 1))
+    return gradient.size
 
 
 def measure(graph: Graph, nodes: Sequence[int], color_by: ColorBy) -> Range | None:

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import dotgrad
+from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.model.findings import WORST_FIRST, Severity
+from dotgrad.transforms.check.case import EXPLODING, VANISHING
+
+
+@click.command("check")
+@click.argument("source", metavar="IN", type=INPUT)
+@click.option(
+    "--fail-on",
+    type=click.Choice(WORST_FIRST[::-1]),
+    default="warning",
+    help="The least severity that exits with 1 (default: warning).",
+)
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RULE[:GLOB]",
+    help="Leave out a rule, or its findings in some modules ('unused:aux*'). May be repeated.",
+)
+@click.option(
+    "--vanishing",
+    type=float,
+    default=VANISHING,
+    metavar="X",
+    help=f"Warn below X times the gradient's RMS at the output (default: {VANISHING:g}).",
+)
+@click.option(
+    "--exploding",
+    type=float,
+    default=EXPLODING,
+    metavar="X",
+    help=f"Warn above X times that RMS (default: {EXPLODING:g}).",
+)
+@from_option
+@style_options()
+@output_options()
+@click.pass_context
+def command(
+    ctx: click.Context,
+    /,
+    source: str,
+    fail_on: Severity,
+    ignore: tuple[str, ...],
+    vanishing: float,
+    exploding: float,
+    input_format: str | None,
+    **output: Any,
+) -> None:
+    """Say where gradients die, and why. Exits with 1 on a warning or an error.
+
+    Every graph of the file is checked. Rules that lack their data are listed as not run.
+
+    \b
+    Examples:
+      dotgrad export model.py --grads | dotgrad check -
+      dotgrad check model.dot --color-by grad -o findings.svg
+      dotgrad check hooks.log --ignore legacy-hook
+    """
+    graphs = dotgrad.read_all(source, format=input_format)
+    result = dotgrad.check(graphs, ignore=ignore, vanishing=vanishing, exploding=exploding)
+    deliver(result, default="text", inputs=[source], **output)
+    ctx.exit(int(result.fails(fail_on)))

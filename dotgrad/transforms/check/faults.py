@@ -1,0 +1,98 @@
+"""Backward passes that went wrong: errors, NaN, and hooks that mislead."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from dotgrad.model.findings import Finding
+from dotgrad.transforms.check.case import Case
+
+_REMEDIES = {
+    "in-?place": "A tensor that the op saved was overwritten before the backward pass. Write the "
+    "change out of place (x = x + y for x += y, inplace=False), or clone() first.",
+    "a second time": "An earlier backward pass freed this part of the graph. detach() what is "
+    "carried over from the last step, such as a hidden state, or add the losses and call "
+    "backward() once.",
+    "No grad accumulator": "A leaf that the graph saved has lost its AccumulateGrad node. Keep "
+    "the inputs and parameters alive, and try the same step without TorchScript.",
+    "not implemented": "The op has no derivative. Replace it, or detach() its input.",
+    "": "Run the step under torch.autograd.detect_anomaly() to see the forward call behind it.",
+}
+_NEAR_ZERO = "Its derivative is infinite at 0: add a small epsilon to its input, or clamp it."
+_SINGULARITIES = {
+    "Sqrt|Rsqrt|Pow|Log|Log2|Log10|Reciprocal|Std|Xlogy": _NEAR_ZERO,
+    "Div": "Look for a divisor of 0, and add a small epsilon to it.",
+    "Acos|Asin|Atanh|Acosh|Log1P|Logit": "Clamp its input to just inside the function's domain.",
+    "Exp|Expm1|Cosh|Sinh": "It overflows: clamp its input, or stay in log space.",
+    "Softmax|LogSoftmax|Attention|Logsumexp": "Look for a row that is masked out entirely.",
+    ".*": "Look at its inputs for infinities, and for values too large for their dtype.",
+}
+
+
+def backward_failed(case: Case) -> Iterator[Finding]:
+    facts = case.graph.facts
+    if "error" not in facts:
+        return
+    error = facts["error"].rstrip(".!")
+    remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, error))
+    node = case.marked("error_node")
+    if node is None:
+        where = "the backward pass" if "cotangent" in facts else "the end of the log"
+        yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
+        return
+    culprit = f" The write is at {facts['overwritten_at']}." if "overwritten_at" in facts else ""
+    text = f"The backward of {case.described(node)} raised {error}.{culprit} {remedy}"
+    yield Finding("backward-failed", "error", case.where(node), text, (node,))
+
+
+def non_finite(case: Case) -> Iterator[Finding]:
+    graph = case.graph
+    spoilt = [node for node in case.backward_order if case.sizes.get(node) == math.inf]
+    if not spoilt:
+        return
+    first = case.marked("non_finite_node")
+    if first is None:
+        first = case.giver.get(spoilt[0], spoilt[0])
+    if case.sizes.get(first, math.inf) < math.inf:
+        evidence = (
+            f"{case.described(first)} is the first op, in backward order, to make NaN or "
+            f"infinity: the gradient that it gets is finite (RMS {case.sizes[first]:.1e})."
+        )
+    else:
+        first = spoilt[0]
+        evidence = f"The gradient is first seen to be NaN or infinite at {case.described(first)}."
+    reached = [node for node in spoilt if graph.nodes[node].is_parameter] or spoilt
+    text = f"{evidence} It spreads to {case.amount(reached)}. {_remedy(case, first)}"
+    yield Finding("non-finite", "error", case.where(first), text, (first,))
+
+
+def _remedy(case: Case, first: int) -> str:
+    graph = case.graph
+    if forward := graph.facts.get("non_finite_forward"):
+        return f"The output is not finite either, so mend the forward pass first: {forward}."
+    remedy = next(
+        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, case.label(first))
+    )
+    nodes = [graph.nodes[node] for node in (first, *graph.inputs[first])]
+    if any(node.dtype == "float16" for node in nodes):
+        remedy += (
+            " float16 overflows at 65,504; under a loss scaler that is normal in the first few "
+            "steps, so look at a later one with `dotgrad record --step`."
+        )
+    giver = case.giver.get(first)
+    if giver is not None and case.label(giver) in ("Where", "MaskedFill"):
+        remedy += f" The {case.label(giver)} after it does not help, since 0 × inf is NaN."
+    return remedy
+
+
+def legacy_hook(case: Case) -> Iterator[Finding]:
+    facts = case.graph.facts
+    if evidence := facts.get("legacy_hook"):
+        text = (
+            f"{evidence}. So the log came from register_backward_hook, whose "
+            "grad_input belongs to the module's last op, not to the module's input. Use "
+            "register_full_backward_hook, or `dotgrad export --grads`."
+        )
+        yield Finding("legacy-hook", "warning", evidence.split()[0], text)

@@ -1,0 +1,89 @@
+"""Parameters that no gradient can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dotgrad.model.findings import Finding
+from dotgrad.transforms.check.case import Case, spanned, unnumbered
+
+_DDP = 'DistributedDataParallel fails on this ("parameters that were not used in producing loss").'
+
+
+def unused(case: Case) -> Iterator[Finding]:
+    for where, nodes in _by_module(case, _with_status(case, "unused")):
+        text = (
+            f"The forward pass never used {case.amount(nodes)} here. {_DDP} Call the module, "
+            "delete it, or freeze it with requires_grad_(False)."
+        )
+        yield Finding("unused", "warning", where, text, tuple(nodes))
+    # Without a watched forward pass, all that is known is that they are not in the graph.
+    strays = [node for node in _with_status(case, None) if not case.consumers[node]]
+    if strays and case.graph.facts.get("parameters") == "all":
+        hiding = any("Checkpoint" in (node.op or "") for node in case.graph.nodes)
+        cause = (
+            "They may well be inside the reentrant checkpoint, which hides its parameters."
+            if hiding
+            else "They were either never used or cut off."
+        )
+        for where, nodes in _by_module(case, strays):
+            text = (
+                f"The graph does not reach {case.amount(nodes)} here. {cause} The forward pass "
+                "was not watched; `dotgrad export` and dotgrad.capture can tell more."
+            )
+            yield Finding("unused", "info" if hiding else "warning", where, text, tuple(nodes))
+
+
+def detached(case: Case) -> Iterator[Finding]:
+    """A detached parameter's `source` is the line of the cut, and a fact says what cuts there."""
+    graph = case.graph
+    by_line: dict[str | None, list[int]] = {}
+    for node in _with_status(case, "detached"):
+        by_line.setdefault(graph.nodes[node].source, []).append(node)
+    for where, nodes in _by_module(case, by_line.pop(None, [])):
+        text = (
+            f"The forward pass used {case.amount(nodes)} here, but the result does not lead to "
+            "the output. Look for a result that is dropped, or that passes through .detach(), "
+            ".data, .item(), .numpy() or torch.no_grad()."
+        )
+        yield Finding("detached", "warning", where, text, tuple(nodes))
+    for line, nodes in by_line.items():
+        cut = graph.facts.get(f"cut:{line}")
+        cause, remedy = (
+            (f"{cut} at {line} cuts the result off from the output", "Remove the cut")
+            if cut
+            else (f"the result is dropped after {line}", "Use the result")
+        )
+        text = (
+            f"The forward pass used {case.amount(nodes)} here, but {cause}, so no gradient comes "
+            f"back. {remedy}; if it is meant, freeze the parameters with requires_grad_(False)."
+        )
+        where = spanned(case.holders(nodes).values())
+        yield Finding("detached", "warning", where, text, tuple(nodes))
+
+
+def frozen(case: Case) -> Iterator[Finding]:
+    if nodes := _with_status(case, "frozen"):
+        text = (
+            f"requires_grad is False for {case.amount(nodes)}. If they should learn, call "
+            "requires_grad_() on them before making the optimizer."
+        )
+        yield Finding("frozen", "info", spanned(case.holders(nodes).values()), text, tuple(nodes))
+
+
+def _with_status(case: Case, status: str | None) -> list[int]:
+    return [
+        index
+        for index, node in enumerate(case.graph.nodes)
+        if node.status == status and (status or node.role == "parameter")
+    ]
+
+
+def _by_module(case: Case, nodes: list[int]) -> Iterator[tuple[str, list[int]]]:
+    """The parameters in groups: a whole module, together with its like in the other layers."""
+    holders = case.holders(nodes) if nodes else {}
+    groups: dict[str, list[int]] = {}
+    for node, holder in holders.items():
+        groups.setdefault(unnumbered(holder), []).append(node)
+    for group in groups.values():
+        yield spanned(holders[node] for node in group), group

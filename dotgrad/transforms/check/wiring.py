@@ -1,0 +1,74 @@
+"""Faults that show in the graph's structure alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dotgrad.model.findings import Finding
+from dotgrad.model.graph import PLAIN_EDGE
+from dotgrad.transforms.check.case import Case, spanned
+
+# For each squashing op, the ops that apply it themselves.
+SQUASHES_AGAIN = {
+    "Softmax": ("LogSoftmax", "CrossEntropyLoss", "CrossEntropy", "SoftmaxCrossEntropyLoss"),
+    "Sigmoid": ("BinaryCrossEntropyWithLogits", "BCEWithLogitsLoss"),
+}
+_LOSSES = {"Softmax": "cross_entropy and log_softmax take", "Sigmoid": "a with-logits loss takes"}
+
+
+def no_graph(case: Case) -> Iterator[Finding]:
+    graph = case.graph
+    outputs = [index for index in graph.outputs if graph.nodes[index].kind == "output"]
+    bare = [
+        output
+        for output in outputs
+        if all(graph.nodes[source].kind != "op" for source in graph.inputs[output])
+    ]
+    causes = "Look for .detach(), .data, .item(), torch.tensor(...), argmax or torch.no_grad()."
+    if bare and not any(node.kind == "op" for node in graph.nodes):
+        text = f"The output has no grad_fn, so backward() reaches no layer. {causes}"
+        yield Finding("no-graph", "error", spanned(map(case.where, bare)), text, tuple(bare))
+    elif bare := [output for output in bare if _could_have_gradient(graph.nodes[output].dtype)]:
+        text = (
+            "This output has no grad_fn, though others have. That is right for a metric, but a "
+            f"loss on it would train nothing. {causes}"
+        )
+        yield Finding("no-graph", "warning", spanned(map(case.where, bare)), text, tuple(bare))
+
+
+def _could_have_gradient(dtype: str | None) -> bool:
+    return dtype is None or "float" in dtype or "complex" in dtype
+
+
+def double_softmax(case: Case) -> Iterator[Finding]:
+    graph = case.graph
+    firsts = {second: first for first, seconds in SQUASHES_AGAIN.items() for second in seconds}
+    places: dict[object, list[tuple[int, int]]] = {}
+    for second, sources in enumerate(graph.inputs):
+        # Probabilities are right as the target, which is a later argument.
+        takes_scores = sources and not graph.details.get((second, 0), PLAIN_EDGE).slot
+        if takes_scores and case.label(second) in firsts:
+            first = origin(case, sources[0])
+            if case.label(first) == firsts[case.label(second)]:
+                places.setdefault(case.kind_of_place(first), []).append((first, second))
+    for pairs in places.values():
+        first, second = pairs[0]
+        label = case.label(first)
+        text = (
+            f"{case.described(first)} feeds {case.described(second)}, which applies {label} "
+            "again. Scores between 0 and 1 can never be confident, so the loss stalls and "
+            f"gradients shrink. Remove the {label}: {_LOSSES[label]} raw scores."
+        )
+        nodes = tuple(dict.fromkeys(node for pair in pairs for node in pair))
+        where = spanned(case.where(first) for first, _ in pairs)
+        yield Finding("double-softmax", "warning", where, text, nodes)
+
+
+def origin(case: Case, node: int) -> int:
+    """The op that computed the values of `node`, which may since have been rearranged."""
+    graph = case.graph
+    while len(sources := graph.inputs[node]) == 1 and sources[0] < node:
+        if graph.nodes[node].kind == "op" and case.category(node) != "shape":
+            break
+        node = sources[0]
+    return node

@@ -1,0 +1,76 @@
+"""Findings as text for a terminal, as JSON, and as Markdown for a pull request."""
+
+from __future__ import annotations
+
+import textwrap
+
+import click
+
+from dotgrad.model.findings import Checkup
+from dotgrad.wording import markdown_text, printable
+from dotgrad.writers.stored_json import json_text
+from dotgrad.writers.style import Style
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
+_WIDTH = 100
+
+
+def write_text(result: Checkup, style: Style) -> str:
+    def paint(text: str, colour: str | None = None, *, bold: bool = True) -> str:
+        return (
+            click.style(text, colour, bold=bold or None, dim=not bold or None)
+            if style.color
+            else text
+        )
+
+    lines = []
+    for finding in result.findings:
+        heading = paint(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
+        lines.append(f"{heading} {paint(printable(finding.where))}")
+        lines += [_wrapped(finding.text, "    "), ""]
+    lines.append(paint(result.summary))
+    lines += [paint(_wrapped(f"not run: {skip}", ""), bold=False) for skip in result.skipped]
+    return "\n".join(lines) + "\n"
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def write_json(result: Checkup, style: Style) -> str:
+    return json_text(
+        {
+            "summary": result.summary,
+            "findings": [finding._asdict() for finding in result.findings],
+            "skipped": [
+                {"rule": rule, "reason": skip.reason}
+                for skip in result.skipped
+                for rule in skip.rules
+            ],
+            "caveats": result.graph.caveats,
+        }
+    )
+
+
+def write_markdown(result: Checkup, style: Style) -> str:
+    items = [
+        f"- **{finding.severity}** `{finding.rule}` {markdown_text(finding.where)}: "
+        + markdown_text(finding.text)
+        for finding in result.findings
+    ]
+    notes = [*(f"Not run: {skip}" for skip in result.skipped), *result.graph.caveats]
+    parts = [f"**{result.summary}**", "\n".join(items)]
+    parts += [f"> {markdown_text(note)}" for note in notes]
+    if result.findings:
+        from dotgrad.writers import mermaid
+
+        picture = mermaid.write(result.figure, style).rstrip()
+        parts.append(f"<details><summary>Picture</summary>\n\n{picture}\n\n</details>")
+    return "\n\n".join(filter(None, parts)) + "\n"
