@@ -32,6 +32,8 @@ def read(source: Any, *, format: str | None = None) -> Graph:
     if len(graphs) > 1:
         name = _name_of(source)
         log.warning(f"{name} holds {len(graphs)} graphs; taking the first ({name}#2 is the next)")
+    for caveat in graphs[0].caveats:
+        log.warning(f"{_name_of(source)}: {caveat}")
     return graphs[0]
 
 

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -16,6 +17,7 @@ Category = Literal[
     "linear", "attention", "norm", "activation", "pool", "arithmetic", "shape", "loss", "other"
 ]
 
+_ATTRIBUTE, _LIST = "prim::GetAttr", "prim::ListConstruct"
 _BACKWARD = re.compile(r"(?<=.)Backward(\d*)$")
 _NAMESPACE = re.compile(r"^(?:\w+::)+")
 _DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?=$|[A-Z])")
@@ -188,3 +190,23 @@ def is_concat(op: str) -> bool:
 
 def is_constant(op: str) -> bool:
     return op in ("prim::Constant", "onnx::Constant", "Constant")
+
+
+def literals(names: Sequence[str | None], inputs: Sequence[Sequence[int]]) -> set[int]:
+    """The ops that only name a value: constants, lists of them, and attributes of `self`.
+
+    `names` has each node's op, or None for a tensor.
+    """
+    found: set[int] = set()
+    if not any(is_constant(name) or name == _ATTRIBUTE for name in set(names) if name):
+        return found
+    for node, (name, sources) in enumerate(zip(names, inputs, strict=True)):
+        if name == _ATTRIBUTE:
+            sources = [source for source in sources if names[source] is not None]
+        if (
+            name
+            and (is_constant(name) or name in (_ATTRIBUTE, _LIST))
+            and found.issuperset(sources)
+        ):
+            found.add(node)
+    return found

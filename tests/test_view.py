@@ -6,7 +6,7 @@ import dotgrad
 from benchmarks.inputs import irregular
 from dotgrad.model.node import Gradient, Node
 from dotgrad.view.build import view_of
-from tests.nets import residual_cnn, transformer, unrolled_rnn
+from tests.nets import parse, residual_cnn, transformer, unrolled_rnn
 
 CNN = residual_cnn([3, 4, 2])
 
@@ -91,3 +91,16 @@ def test_a_folded_run_shows_the_range_of_its_gradients():
     for op, rms in ((first, 1e-6), (last, 1e-2)):
         graph.nodes[op] = graph.nodes[op]._replace(grad=Gradient(rms=rms))
     assert view_of(figure, "grad").boxes()[4].details[-1] == "grad 1.0e-06 to 1.0e-02"
+
+
+def test_literals_of_torchscript_are_written_inside_their_op():
+    graph = parse("""graph(%self : __torch__.Net, %x : Tensor):
+  %conv : __torch__.Conv = prim::GetAttr[name="conv"](%self)
+  %weight : Tensor = prim::GetAttr[name="weight"](%conv)
+  %1 : int = prim::Constant[value=1]()
+  %2 : int[] = prim::ListConstruct(%1, %1)
+  %3 : Tensor = aten::conv2d(%x, %weight, %2)
+  return (%3)""")
+    shown = view(graph)
+    assert [box.details for box in shown.boxes() if box.role == "op"] == [["weight, [1, 1]"]]
+    assert "1 Constant, 2 GetAttr and 1 ListConstruct" in shown.notes[0]

@@ -38,7 +38,7 @@ class GraphBuilder:
         """Make `source` the next input of `target`."""
         position = len(self._inputs[target])
         if detail.slot == position:
-            detail = detail._replace(slot=None)
+            detail = EdgeDetail(None, *detail[1:])
         if detail != PLAIN_EDGE:
             self.graph.details[target, position] = detail
         self._inputs[target].append(source)

@@ -142,12 +142,13 @@ class Graph(Drawable):
         for target, position in self.details:
             if target not in ids or position not in range(len(self.inputs[target])):
                 yield f"node {target} has no input {position}"
-        last = (-1, -1)
-        for edge in self.edges():
-            if edge.source not in ids or (edge.target, edge.slot) <= last:
-                yield f"input {edge.slot} of node {edge.target} is missing or out of order"
-            last = (edge.target, edge.slot)
-        if any(link.target not in ids for link in self.links):
+        if not all(source in ids for sources in self.inputs for source in sources):
+            yield "an input is no node"
+        for target in {target for target, _ in self.details}:
+            slots = [self._slot(target, position) for position in range(len(self.inputs[target]))]
+            if slots != sorted(set(slots)):
+                yield f"the inputs of node {target} are out of order"
+        if any(link.source not in ids or link.target not in ids for link in self.links):
             yield "a link ends at no node"
         if any(output not in ids for output in self.outputs):
             yield "an output is no node"
@@ -155,6 +156,10 @@ class Graph(Drawable):
             if node.kind == "op" and node.op is None:
                 yield f"op {index} has no name"
         yield from self._scope_faults()
+
+    def _slot(self, target: int, position: int) -> int:
+        slot = self.details.get((target, position), PLAIN_EDGE).slot
+        return position if slot is None else slot
 
     def _scope_faults(self) -> Iterator[str]:
         if not self.scopes:

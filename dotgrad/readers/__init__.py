@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, cast
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.progress import log, working_on
+from dotgrad.progress import working_on
 from dotgrad.readers.source import Source
 
 
@@ -38,7 +38,7 @@ class Format(NamedTuple):
 FORMATS = (
     Format("json", "stored_json", "dotgrad's JSON"),
     Format("pdf", "pdf", "a PDF that torchviz drew", marker="%PDF"),
-    Format("svg", "svg", "an SVG that Graphviz drew", marker="<svg"),
+    Format("svg", "svg", "an SVG that Graphviz drew", marker="svg"),
     Format("dot", "dot", "DOT from torchviz, dotgrad or any other tool"),
     Format("torchscript", "torchscript", "TorchScript IR"),
     Format("hook-log", "hook_log", "what backward hooks printed"),
@@ -55,8 +55,6 @@ def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     graphs = chosen.reader().read(source)
     for graph in graphs:
         graph.reader = graph.reader or chosen.name
-        for caveat in graph.caveats:
-            log.warning(f"{source.name}: {caveat}")
     return graphs
 
 

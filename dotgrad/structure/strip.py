@@ -39,7 +39,7 @@ class Sockets(NamedTuple):
 class Strip:
     """
     Attributes:
-        position: Of each node. Tensors and constants are `OFF_STRIP`.
+        position: Of each node. Tensors and literals are `OFF_STRIP`.
         forks: The nodes that several ops consume.
         units: Fork-to-join stretches that occur more than once, such as residual blocks.
         scopes: The stretches that the source nests, each ending in its owner.
@@ -50,14 +50,10 @@ class Strip:
         line = linearise(graph)
         self.graph = graph
         self.forks = line.forks
-        names = {node.op for node in graph.nodes if node.op is not None}
-        constants = set(filter(ops.is_constant, names))
-        self._concats = set(filter(ops.is_concat, names))
-        self.ops = line.ops
-        if constants:
-            self.ops = [
-                op for op in line.ops if graph.nodes[op].op not in constants or graph.inputs[op]
-            ]
+        names = [node.op for node in graph.nodes]
+        self._concats = {name for name in set(names) if name and ops.is_concat(name)}
+        literals = ops.literals(names, graph.inputs)
+        self.ops = [op for op in line.ops if op not in literals] if literals else line.ops
         self.position = [OFF_STRIP] * len(graph.nodes)
         for at, op in enumerate(self.ops):
             self.position[op] = at

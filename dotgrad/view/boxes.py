@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import get_args
@@ -17,6 +18,8 @@ from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
 _OPERAND_PREPARATIONS = ("Transpose", "Expand", "Cast")
 _OPERANDS_LISTED = 3
+_LITERALS_WIDTH = 40
+_LONG_FLOAT = re.compile(r"-?[0-9]+\.[0-9]{8,}(?:e[-+][0-9]+)?")
 _TENSOR_TITLES = {"leaf": "leaf", "output": "output", "saved": "saved", "value": "value"}
 
 
@@ -26,6 +29,7 @@ class BoxMaker:
     def __init__(self, figure: Figure, color_by: ColorBy) -> None:
         self.figure, self.graph, self.color_by = figure, figure.graph, color_by
         self.verbatim = "labels" in self.graph.facts
+        self._literals = ops.literals([node.op for node in self.graph.nodes], self.graph.inputs)
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}
         for finding in figure.findings:
@@ -45,9 +49,7 @@ class BoxMaker:
         if node.op is None:
             return node.kind == "leaf" and node.is_parameter
         sources = self.graph.inputs[index]
-        if not sources:
-            return ops.is_constant(node.op)
-        return (
+        return index in self._literals or (
             len(sources) == 1
             and ops.label(node.op) in _OPERAND_PREPARATIONS
             and self.graph.nodes[sources[0]].kind == "leaf"
@@ -57,7 +59,8 @@ class BoxMaker:
     def operands(self, op: int) -> list[int]:
         """The nodes that are written inside an op's box."""
         direct = [source for source in self.graph.inputs[op] if self.is_inline(source)]
-        return list(dict.fromkeys(chain(direct, *map(self.graph.inputs.__getitem__, direct))))
+        behind = [self.graph.inputs[each] for each in direct if each not in self._literals]
+        return list(dict.fromkeys(chain(direct, *behind)))
 
     def op(self, box_id: str, index: int, within: str | None) -> Box:
         node, operands = self.graph.nodes[index], self.operands(index)
@@ -72,8 +75,13 @@ class BoxMaker:
             title = "Linear" if title == "MatMul" and len(weight.shape or ()) == 2 else title
             if self.figure.params == "inline":
                 facts = [*self._parameter_facts(leaves, node.module, within)]
-        values = [dict(each.attrs).get("value", "None") for each in inline if _is_constant(each)]
-        facts.append(", ".join(clipped(value, 16) for value in values[:_OPERANDS_LISTED]))
+        values = [
+            self._literal(each) for each in self.graph.inputs[index] if each in self._literals
+        ]
+        if values and self.figure.params != "nodes":
+            facts.append(clipped(", ".join(values), _LITERALS_WIDTH))
+        elif index in self._literals:
+            facts.append(self._literal(index))
         details += filter(None, [" · ".join(filter(None, facts))])
         if node.shape is not None:
             # Beside a module's name there is room for the result's shape; beside a weight's, none.
@@ -159,6 +167,20 @@ class BoxMaker:
         states = {changes.get(node) for node in [n for n in nodes if self.is_op(n)] or nodes}
         return states.pop() or "changed" if len(states) == 1 else "changed"
 
+    def _literal(self, index: int) -> str:
+        """A constant's value, an attribute's name, or a list of those."""
+
+        def text(node: int) -> str:
+            attrs = dict(self.graph.nodes[node].attrs)
+            value = attrs.get("value") or attrs.get("name") or "None"
+            return f"{float(value):g}" if _LONG_FLOAT.fullmatch(value) else value
+
+        if ops.label(self.graph.nodes[index].op or "") != "ListConstruct":
+            return text(index)
+        inputs = self.graph.inputs
+        items = ("[…]" if inputs[item] else text(item) for item in inputs[index])
+        return f"[{', '.join(items)}]"
+
     def _parameter_facts(
         self, leaves: list[Node], module: str | None, within: str | None
     ) -> list[str | None]:
@@ -205,10 +227,6 @@ def relative(name: str | None, within: str | None) -> str | None:
         if rest != name and not rest[:1].isdigit():
             return rest[1:-1] if rest.startswith("{") and rest.endswith("}") else rest
     return name
-
-
-def _is_constant(node: Node) -> bool:
-    return node.op is not None and ops.is_constant(node.op)
 
 
 def _tensor_line(node: Node) -> str:

@@ -30,7 +30,7 @@ def omissions(graph: Graph, view: View) -> list[str]:
         ops.label(graph.nodes[op].op or "") for panel in view.panels for op in panel.inlined
     )
     if inlined:
-        kinds = listed([f"{count:,} {name}" for name, count in sorted(inlined.items())])
+        kinds = listed([f"{count:,} {name}" for name, count in sorted(inlined.items())], most=6)
         notes.append(f"Written inside the boxes that use them: {kinds}.")
     if saved := sum(link.kind == "saved" for link in graph.links):
         notes.append(f"Not drawn: {counted(saved, 'saved tensor')}.")

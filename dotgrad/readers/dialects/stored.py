@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cache
+from operator import itemgetter
+
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.packing import ATTRIBUTE, unpacked
 from dotgrad.model.records import Record, check_version, graph_from_data
-from dotgrad.readers.diagram import Attributes, Diagram
+from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import generic
+from dotgrad.wording import clipped
 
 PICTURE_CAVEAT = (
     "read from a folded picture, so detail is missing; "
@@ -16,7 +20,8 @@ PICTURE_CAVEAT = (
 
 
 def interpret(diagram: Diagram) -> Graph:
-    data = _record(diagram.attributes, "the graph")
+    record = cache(_record)
+    data = _record(diagram.attributes.get(ATTRIBUTE))
     check_version(data.get("version"))
     if data.get("picture"):
         graph = generic.interpret(diagram)
@@ -25,13 +30,13 @@ def interpret(diagram: Diagram) -> Graph:
         return graph
     ids = [_numbered(name) for name in diagram.ids]
     nodes = [
-        _record(attributes, f"node {name}") | {"id": number}
-        for name, number, attributes in zip(diagram.ids, ids, diagram.nodes, strict=True)
+        record(attributes.get(ATTRIBUTE)) | {"id": number}
+        for number, attributes in zip(ids, diagram.nodes, strict=True)
     ]
     # Graphviz's tools may have reordered the statements.
-    data["nodes"] = sorted(nodes, key=lambda record: record["id"])
+    data["nodes"] = sorted(nodes, key=itemgetter("id"))
     data["edges"] = [
-        _record(diagram.edge_attributes.get(edge, {}), f"edge {ids[tail]} -> {ids[head]}")
+        record(diagram.edge_attributes.get(edge, {}).get(ATTRIBUTE))
         | {"source": ids[tail], "target": ids[head]}
         for edge, (tail, head) in enumerate(zip(diagram.tails, diagram.heads, strict=True))
     ]
@@ -46,11 +51,11 @@ def _numbered(name: str) -> int:
     return int(name)
 
 
-def _record(attributes: Attributes, what: str) -> Record:
+def _record(text: str | None) -> Record:
     try:
-        return unpacked(attributes[ATTRIBUTE])
-    except (KeyError, ValueError):
-        raise _edited(what) from None
+        return unpacked(text or "")
+    except ValueError:
+        raise _edited(f"`{clipped(text, 60)}`" if text else "a node or an edge") from None
 
 
 def _edited(what: str) -> DotgradError:

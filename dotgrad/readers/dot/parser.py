@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from dotgrad import limits
-from dotgrad.readers.diagram import Attributes, Diagram
+from dotgrad.readers.diagram import Attributes, Diagram, Html
 from dotgrad.readers.dot.scanner import ID, KEYWORDS, STRING_BODY, Scanner, unquoted
 
 _PLAIN_ID = rf'([0-9]+|(?!(?i:{"|".join(sorted(KEYWORDS))})\b)[A-Za-z_]\w*|"[^"\\]*")'
 _WHOLE = r'(?:(?<=")|(?![^\s\[;}-]))'
 _OUTSIDE_STRINGS = r'[^\]"</#]*'
-_ATTRIBUTES = rf'\[({_OUTSIDE_STRINGS}(?:"{STRING_BODY}"{_OUTSIDE_STRINGS})*)\]'
+_HTML_BODY = r"[^<>]*(?:<[^<>]*>[^<>]*)*"
+_ATTRIBUTES = rf'\[({_OUTSIDE_STRINGS}(?:(?:"{STRING_BODY}"|<{_HTML_BODY}>){_OUTSIDE_STRINGS})*)\]'
 # The empty alternative stops `finditer` from searching on past another kind of statement.
 _PLAIN_STATEMENT = re.compile(
     rf"{_PLAIN_ID}{_WHOLE}\s*(?:->\s*{_PLAIN_ID}{_WHOLE}\s*)?(?:{_ATTRIBUTES}\s*)?"
@@ -26,7 +27,8 @@ _PLAIN_STATEMENT = re.compile(
     re.DOTALL | re.ASCII,
 )
 _PLAIN_PAIR = re.compile(
-    rf'([a-z_]+)=(?:([A-Za-z_]\w*|[0-9]+)|"({STRING_BODY})")(?:[, ] ?(?=[a-z])|(?=\]))',
+    rf'([a-z_]+)=(?:([A-Za-z_]\w*|[0-9]+(?:\.[0-9]+)?)|"({STRING_BODY})"|<({_HTML_BODY})>)'
+    r"(?:[, ] ?(?=[a-z])|(?=\]))",
     re.DOTALL | re.ASCII,
 )
 _EDGE_OPERATORS = ("->", "--")
@@ -63,6 +65,7 @@ class _Parser:
         self.named_edges: dict[tuple[int, int, str], int] = {}
         self.clusters: list[_Subgraph] = []
         self.most_nodes = limits.NODES.value
+        self.longest_label = limits.LABEL_LENGTH.value
         self.most_edges = limits.EDGES.value
 
     def graph(self) -> Diagram:
@@ -217,10 +220,17 @@ class _Parser:
         """The inside of an attribute list, and its closing bracket."""
         scanner = self.scanner
         attributes = {}
-        while pair := _PLAIN_PAIR.match(scanner.text, scanner.position):
-            attributes[pair[1]] = value = pair[2] or unquoted(pair[3])
-            scanner.check_length(value)
-            scanner.position = pair.end()
+        position = scanner.position
+        while pair := _PLAIN_PAIR.match(scanner.text, position):
+            key, word, string, html = pair.groups()
+            attributes[key] = value = word or (unquoted(string) if html is None else Html(html))
+            if len(value) > self.longest_label:
+                raise limits.LABEL_LENGTH.refusal(scanner.line())
+            position = pair.end()
+        scanner.position = position
+        if scanner.text.startswith("]", position):
+            scanner.position += 1
+            return attributes
         while not scanner.accept("]"):
             key = scanner.take_id("an attribute or `]`")
             has_value = scanner.accept("=")

@@ -24,6 +24,8 @@ _TOKEN = re.compile(
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _ANGLE = re.compile("[<>]")
 
+_ORDINARY_LENGTH = 100
+
 ID = "an id"
 END = "the end of the file"
 
@@ -75,12 +77,9 @@ class Scanner:
         while self.text[self.position - 1] in '">' and self.accept("+"):
             parts.append(self._single_id("a string after `+`"))
         value = parts[0] if len(parts) == 1 else "".join(parts)
-        self.check_length(value)
-        return value
-
-    def check_length(self, value: str) -> None:
-        if len(value) > 100 and len(value) > limits.LABEL_LENGTH.value:
+        if len(value) > _ORDINARY_LENGTH and len(value) > limits.LABEL_LENGTH.value:
             raise limits.LABEL_LENGTH.refusal(self.line())
+        return value
 
     def line(self) -> int:
         last = len(self.text.rstrip()) - 1

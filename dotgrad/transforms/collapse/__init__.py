@@ -47,10 +47,10 @@ def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> list[Item
     if len(strip) == sum(node.kind == "op" for node in graph.nodes):
         return items
     positions = zip(graph.nodes, strip.position, strict=True)
-    constants = [
+    literals = [
         i for i, (node, at) in enumerate(positions) if node.kind == "op" and at == OFF_STRIP
     ]
-    return [*constants, *items]
+    return [*literals, *items]
 
 
 def _marks_on_ops(graph: Graph, marks: Mapping[int, Hashable]) -> dict[int, Hashable]:
