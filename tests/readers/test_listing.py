@@ -93,6 +93,26 @@ def test_other_convolutional_networks_are_exact(build, named):
     assert_exact(torchviz_dot(build(named=named)))
 
 
+def test_a_skip_connection_around_all_the_blocks():
+    net = listings.Cnn(bias=True)
+    x = start = net.convolve((None, 3), "head", 8)
+    for index in range(3):
+        y = net.apply("Relu", net.convolve(x, f"body.{index}.a", 8))
+        x = net.apply("Add", net.convolve(y, f"body.{index}.b", 8), x)
+    x = net.apply("Add", net.convolve(x, "body.3", 8), start)
+    assert_exact(torchviz_dot(net.finish(net.convolve(x, "tail", 3)[0])))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_no_skip_is_invented_behind_frozen_layers(named):
+    net = listings.Cnn(named)
+    x = (None, 16)
+    for index in range(4):
+        y = listings.BLOCKS["basic"](net, x, f"layer1.{index}", 16)
+        x = net.apply("Relu", net.apply("Add", y, x))
+    assert_exact(torchviz_dot(net.classify(x)))
+
+
 def test_a_transformer_is_exact():
     assert_exact(torchviz_dot(nets.transformer(2)))
 

@@ -49,10 +49,8 @@ def _unbroken_runs(boxes: list[Box], lines: list[pasted.Line]) -> Iterator[list[
     rows = {line.number: row for row, line in enumerate(lines)}
     run: list[Box] = []
     for box in boxes:
-        # A name takes one line, and attributes take one more than their number.
-        if run and rows[box.line] - rows[run[-1].line] > 2 + len(run[-1].attrs) + bool(
-            run[-1].attrs
-        ):
+        # Between two labels stand at most a name, and the first one's attributes and rule.
+        if run and rows[box.line] - rows[run[-1].line] > 2 + 2 * len(run[-1].attrs):
             yield run
             run = []
         run.append(box)

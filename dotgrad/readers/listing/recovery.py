@@ -19,7 +19,9 @@ from dotgrad.readers.listing.walk import Event, Walk
 
 _WIDTHS = (12, 96)
 _UNREMARKABLE = 1.55
+"""The dearest step that a right parse commonly takes: a pull, or a grouped convolution."""
 _LATELY = 400
+"""How many steps back two rival parses are compared."""
 _VIEWS = {
     *("View", "Reshape", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze"),
     *("Select", "Slice", "Split", "Unbind", "Alias", "AsStrided"),
@@ -120,9 +122,8 @@ def _picture(events: list[Event], tokens: list[Token], size: int) -> Picture:
         if kind in ("input", "puller", "leaf"):
             picture.inputs[target].append(source)
         elif kind in ("saved", "kept"):
-            (picture.saved if kind == "saved" else picture.kept).setdefault(target, []).append(
-                source
-            )
+            tensors = picture.saved if kind == "saved" else picture.kept
+            tensors.setdefault(target, []).append(source)
     picture.roots = picture.inputs.pop()
     for token in tokens:
         pairs = [(token.box, token.tensor)] if token.role == "leaf" else token.leaves

@@ -31,6 +31,8 @@ Module = tuple[str, ...]
 
 
 class _Candidate(NamedTuple):
+    """A start for an edge, or -1 for no edge. `branch` holds the ops that it goes around."""
+
     cost: float
     source: int
     branch: tuple[str, ...]
@@ -66,6 +68,7 @@ class Skips:
         self._dominators: dict[int, int | None] = {}
         self._branches: dict[int, tuple[str, ...]] = {}
         self._first_guess: dict[int, tuple[str, ...]] = {}
+        self._first_blocks: set[int] = set()
         self._usual: Counter[tuple[str, ...]] = Counter()
 
     def place(self) -> None:
@@ -74,6 +77,7 @@ class Skips:
         for _ in range(2):
             self._first_guess, self._usual = self._branches, Counter(self._branches.values())
             self._branches, self.placed, self.doubtful = {}, 0, []
+            self._first_blocks.clear()
             for box, count in known.items():
                 del self.inputs[box][count:]
             for box in self.values:
@@ -87,7 +91,9 @@ class Skips:
         elif len(sources) == 1 and self._data(box) and box not in self.pullers:
             find = {"Add": self._residuals, "Mul": self._gated, "Cat": self._concatenated}
             ranked = sorted(find[label](box))[:2] if label in find else []
-            if ranked:
+            if ranked and ranked[0].source < 0:
+                self._first_blocks.add(box)
+            elif ranked:
                 sources.append(ranked[0].source)
                 self.placed += 1
                 if ranked[0].ends_a_block:
@@ -108,31 +114,42 @@ class Skips:
         for index, source in enumerate(chain[1:], 1):
             inner = chain[index - 1]
             layers += self.costs.categories[inner] in ("linear", "attention")
-            layers += self._is_join(inner, "Mul") or self._is_join(inner, "Cat")
-            joins += self._is_join(inner, "Add")
+            layers += len(self._data(inner)) > 1
+            joins += self._is_residual(inner)
             if module := self._modules[inner]:
                 earliest = module
                 scope = module if scope is None else module[: common_depth(scope, module)]
             if not layers or _clash(self.values[last].width, self.values[source].width):
                 continue
             branch = tuple(self.labels[box] for box in chain[: min(index, 24)])
-            cost = 0.01 * index + 2.0 * (joins > 0) + 1.8 * (layers == 1)
+            cost = 0.01 * index + 2.0 * (joins > 0) + 2.2 * (layers == 1)
             cost += self._entry_cost(inner, source)
-            cost -= min(2, self._usual[branch] - (self._first_guess.get(add) == branch)) * (
-                joins == 0
-            )
+            cost -= 0 if joins else self._familiarity(add, branch)
             ends_a_block = self._ends_a_block(chain[index : index + 4])
             cost -= 1.5 * ends_a_block
             if scope is not None and earliest is not None:
                 cut = common_depth(earliest, self._latest_modules[source])
-                cost += 3.0 * (len(scope) <= cut) + 1.0 * (
-                    cut - common_depth(earliest, following) > 0
-                )
-                cost += 0.6 * cut
+                is_no_module = len(scope) <= cut
+                cost += 0.6 * cut + 3.0 * is_no_module + (cut > common_depth(earliest, following))
             yield _Candidate(cost, source, branch, ends_a_block and not joins)
+
+        # Behind frozen layers, the first block's input needs no gradient and is not drawn.
+        first = chain[-1]
+        if layers and not joins and 0 < self.values[last].width == self._width_for(first):
+            in_block = scope is None or common_depth(scope, self._modules[first]) > 0
+            branch = tuple(self.labels[box] for box in chain)
+            yield _Candidate(
+                0.3 + 3.0 * (not in_block) - self._familiarity(add, branch), -1, branch
+            )
+
+    def _familiarity(self, add: int, branch: tuple[str, ...]) -> int:
+        """How many other blocks consist of these ops, up to two."""
+        return min(2, self._usual[branch] - (self._first_guess.get(add) == branch))
 
     def _entry_cost(self, first: int, source: int) -> float:
         """How odd it is for a block to start with the op `first`, applied to `source`."""
+        if self._is_residual(first):
+            return 0.0
         kind, before = self.costs.categories[first], self.costs.categories[source]
         if before == "shape" and (
             kind == "shape" or self.costs.signatures[first].family == "matrix"
@@ -146,10 +163,10 @@ class Skips:
 
     def _ends_a_block(self, chain: list[int]) -> bool:
         """Whether the first of these dominators is a residual Add, or its norm or activation."""
-        if self._is_join(chain[0], "Add"):
+        if self._is_residual(chain[0]):
             return True
         trailing = self.costs.categories[chain[0]] in ("activation", "norm")
-        return trailing and len(chain) > 1 and self._is_join(chain[1], "Add")
+        return trailing and len(chain) > 1 and self._is_residual(chain[1])
 
     def _gated(self, product: int) -> Iterator[_Candidate]:
         """In `gate(x) * x` the gate ends in a sigmoid, and may start by pooling `x`."""
@@ -224,8 +241,8 @@ class Skips:
             if source in self.values and (tensor := self.values[source].parameter) is not None:
                 yield tensor
 
-    def _is_join(self, box: int, label: str) -> bool:
-        return self.labels[box] == label and len(self._data(box)) > 1
+    def _is_residual(self, box: int) -> bool:
+        return self.labels[box] == "Add" and (box in self._first_blocks or len(self._data(box)) > 1)
 
     def _module(self, box: int) -> Module:
         name = next((self.costs.boxes[tensor].name for tensor in self._parameters(box)), None)
@@ -239,9 +256,11 @@ class Skips:
         return ()
 
     def _width_taken(self, box: int) -> int:
-        """The width that the layer after `box` is made for."""
-        consumer = self.parents.get(box, box)
-        shape = next((self.costs.boxes[t].shape for t in self._parameters(consumer)), None)
+        return self._width_for(self.parents.get(box, box))
+
+    def _width_for(self, layer: int) -> int:
+        """The width that a layer is made for, or 0."""
+        shape = next((self.costs.boxes[t].shape for t in self._parameters(layer)), None)
         return shape[len(shape) > 1] if shape else 0
 
 
