@@ -44,12 +44,14 @@ class BoxMaker:
     def is_inline(self, index: int, used: bool = True) -> bool:
         """Whether a node is written inside the box of its user: a parameter, or a constant."""
         node = self.graph.nodes[index]
-        if self.figure.params == "nodes" or not used or self.verbatim:
+        if self.figure.params == "nodes" or self.verbatim:
             return False
+        if index in self._literals or not used:
+            return index in self._literals
         if node.op is None:
             return node.kind == "leaf" and node.is_parameter
         sources = self.graph.inputs[index]
-        return index in self._literals or (
+        return (
             len(sources) == 1
             and ops.label(node.op) in _OPERAND_PREPARATIONS
             and self.graph.nodes[sources[0]].kind == "leaf"
