@@ -66,8 +66,8 @@ export class Page {
     const wanted = panels.map((_, cut) =>
       union(place.parent ? panels.slice(cut) : panels.slice(0, panels.length - cut)),
     );
-    const isInside = selected?.place.key === place.key;
-    const essential = isInside ? this.picture.rectangle(selected) : this.picture.panelOf(place);
+    const sight = selected?.place.key === place.key ? selected : this.picture.firstChange(place);
+    const essential = sight ? this.picture.rectangle(sight) : this.picture.panelOf(place);
     this.viewport.frame(wanted, essential, glide);
   }
 

@@ -74,6 +74,13 @@ export class Picture {
     return this.panels.flatMap(({ place, boxes }) => boxes.map((_, box) => ({ place, box })));
   }
 
+  firstChange(place) {
+    const box = this.panelOf(place).boxes.findIndex((each) =>
+      each.matches(".added, .removed, .changed"),
+    );
+    return box < 0 ? null : { place, box };
+  }
+
   rectangle({ place, box }) {
     const panel = this.panelOf(place);
     const shape = panel.boxes[box];

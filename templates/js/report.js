@@ -79,10 +79,15 @@ export class Report {
 
   /** On a page of its own, the browser's Back button retraces the blocks that were opened. */
   #record() {
-    if (!this.isStandalone || this.#isQuiet || !/^(https?|file):/.test(location.href)) return;
+    if (!this.isStandalone || this.#isQuiet) return;
     const stop = this.#stop();
-    history[stop === this.#lastStop ? "replaceState" : "pushState"](null, "", this.link());
+    const method = stop === this.#lastStop ? "replaceState" : "pushState";
     this.#lastStop = stop;
+    try {
+      if (this.link() !== location.href) history[method](null, "", this.link());
+    } catch {
+      // A browser refuses in a sandboxed frame, or while a key is held down. "Copy link" still works.
+    }
   }
 
   /** Steps through a run are one stop in the history. */

@@ -93,7 +93,7 @@ export class Viewport {
   #showing(area, x, y, scale) {
     const along = (offset, start, size, room) => {
       const [near, length] = [offset + start * scale, size * scale];
-      if (near >= 0 && near + length <= room) return offset;
+      if (near >= 0 && near + length <= room - MARGIN) return offset;
       return offset - near + Math.max((room - length) / 2, MARGIN);
     };
     const across = area.width * scale > this.width ? x : along(x, area.x, area.width, this.width);

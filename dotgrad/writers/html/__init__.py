@@ -35,8 +35,9 @@ def write(result: Report, style: Style) -> str:
     jinja = environment(style.templates)
     try:
         html = _rendered(result, style, jinja)
-    except jinja2.TemplateError as error:
-        raise _template_fault(error) from None
+    except Exception as error:
+        _blame_template(error)
+        raise
     if not style.fragment:
         return html
     # Markdown ends a block of HTML at a blank line, and takes an indented one for code.
@@ -70,11 +71,12 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     )
 
 
-def _template_fault(error: jinja2.TemplateError) -> DotgradError:
-    """Jinja rewrites the traceback so that it holds the lines of the templates."""
+def _blame_template(error: Exception) -> None:
+    """If a template is at fault, say which line. Jinja puts those lines in the traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    inside = [frame for frame in frames if not frame.filename.endswith(".py")]
-    file, line = (inside[-1].filename, inside[-1].lineno) if inside else (None, None)
+    inside = [frame for frame in frames if not frame.filename.endswith((".py", ">"))]
+    if not inside or not (isinstance(error, jinja2.TemplateError) or inside[-1] is frames[-1]):
+        return
     is_missing = isinstance(error, jinja2.TemplateNotFound)
-    cause = f"there is no template {error}" if is_missing else f"bad template: {error.message}"
-    return DotgradError(cause, file=file, line=line)
+    cause = f"there is no template {error}" if is_missing else f"bad template: {error.args[0]}"
+    raise DotgradError(cause, file=inside[-1].filename, line=inside[-1].lineno) from None

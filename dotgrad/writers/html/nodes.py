@@ -19,6 +19,8 @@ from dotgrad.view.measures import gradient_size
 from dotgrad.wording import byte_size, clipped, printable, shape_text
 
 _LONGEST_FACT = 2000
+# An op farther away than this is more likely one that every step reads.
+_NEAR = 1000
 # Search passes over these rows, whose numbers would be taken for shapes.
 _NOT_SOUGHT = ("Elements", "Saves")
 _CALL, _GRAD = Node._fields.index("call"), Node._fields.index("grad")
@@ -92,10 +94,10 @@ class NodeTable:
         }
 
     def _inputs(self, node: int) -> list[int]:
-        """An op by twice its distance, and a tensor by an odd number."""
+        """A near op by twice its distance, and any other node by an odd number."""
         here, op_count = self.number[node], len(self.ops)
         return [
-            2 * (here - source) if source < op_count else 2 * source + 1
+            2 * (here - source) if here - _NEAR < source < op_count else 2 * source + 1
             for source in map(self.number.__getitem__, self.graph.inputs[node])
         ]
 
@@ -143,4 +145,8 @@ def shown(text: str) -> str:
 def _statistics(gradient: Gradient) -> list[float | None]:
     """RMS, norm, largest magnitude and share of zeros. JSON has no infinity, so that is -1."""
     values = (gradient_size(gradient), gradient.norm, gradient.max_abs, gradient.zero_share)
-    return [value and (float(f"{value:.3g}") if math.isfinite(value) else -1) for value in values]
+    # The RMS keeps a digit more than is shown, since it is rounded twice.
+    return [
+        value and (float(f"{value:.{digits}g}") if math.isfinite(value) else -1)
+        for value, digits in zip(values, (4, 3, 3, 3), strict=True)
+    ]

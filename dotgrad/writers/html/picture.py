@@ -24,7 +24,7 @@ _PADDING = 22
 _HEADING = 54
 _ROOM_FOR_COUNT = 72
 _MOST_PREVIEWS = 3
-_PREVIEW_WIDTH = 1100
+_PREVIEW_WIDTH = 1260
 
 
 class Card(NamedTuple):
@@ -133,6 +133,6 @@ class Picture:
         chosen, width = set(), self.cards[self.spine].width
         for template, _ in weights.most_common(_MOST_PREVIEWS):
             width += GAP + self.cards[self.spine.inside[first[template]][0]].width
-            if width <= _PREVIEW_WIDTH or not chosen:
+            if width <= _PREVIEW_WIDTH:
                 chosen.add(template)
         return [box for template, box in first.items() if template in chosen]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dotgrad.model.graph import Graph
 from dotgrad.progress import log
 from dotgrad.view.measures import gradient_size
+from dotgrad.wording import counted
 from dotgrad.writers.html.nodes import NodeTable
 
 _MOST_COLUMNS = 100
@@ -58,15 +59,12 @@ class Saliency(NamedTuple):
 
 def gradient_plot(table: NodeTable) -> GradientPlot | None:
     graph = table.graph
-    measured = [op for op in table.ops if graph.nodes[op].grad]
-    sizes = {op: gradient_size(grad) for op in measured if (grad := graph.nodes[op].grad)}
+    sizes = {op: gradient_size(grad) for op in table.ops if (grad := graph.nodes[op].grad)}
     known = {op: size for op, size in sizes.items() if size is not None}
     if len(known) < 2:
         return None
-    depths = [0] * len(graph.nodes)
-    for op in table.ops:
-        depths[op] = 1 + max(map(depths.__getitem__, graph.inputs[op]), default=0)
-    deepest = max(depths)
+    depths = _depths(table)
+    deepest = max(map(depths.__getitem__, table.ops))
     buckets: dict[int, list[int]] = {}
     for op in sorted(known, key=known.__getitem__):
         buckets.setdefault((depths[op] - 1) * _MOST_COLUMNS // deepest, []).append(op)
@@ -99,6 +97,16 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
     return GradientPlot(columns, ticks, deepest)
 
 
+def _depths(table: NodeTable) -> list[int]:
+    """Counted back from the output, so that a side branch stands where it joins the rest."""
+    behind = [0] * len(table.graph.nodes)
+    for op in reversed(table.ops):
+        for source in table.graph.inputs[op]:
+            behind[source] = max(behind[source], behind[op] + 1)
+    longest = max(map(behind.__getitem__, table.ops))
+    return [longest + 1 - steps for steps in behind]
+
+
 def memory_bars(graph: Graph) -> list[Bar]:
     """The modules whose own ops save most, and one bar for the rest."""
     saved: Counter[str | None] = Counter()
@@ -106,11 +114,10 @@ def memory_bars(graph: Graph) -> list[Bar]:
         if node.saved_bytes and node.kind == "op":
             saved[node.module or None] += node.saved_bytes
     ranked = saved.most_common()
-    if len(ranked) <= _MOST_BARS + 1:
-        return [Bar(name, name or "in no submodule", size) for name, size in ranked]
     bars = [Bar(name, name or "in no submodule", size) for name, size in ranked[:_MOST_BARS]]
-    rest = ranked[_MOST_BARS:]
-    return [*bars, Bar(None, f"{len(rest):,} others", sum(size for _, size in rest))]
+    if rest := ranked[_MOST_BARS:]:
+        bars.append(Bar(None, counted(len(rest), "other"), sum(size for _, size in rest)))
+    return bars
 
 
 def saliency_maps(graph: Graph) -> Iterator[Saliency]:

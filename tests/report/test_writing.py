@@ -1,0 +1,174 @@
+"""The file itself: what it holds, its size, templates, and the command."""
+
+import base64
+import json
+import re
+import zlib
+from dataclasses import replace
+
+import pytest
+
+import dotgrad
+from benchmarks import inputs
+from dotgrad.model.graph import EdgeDetail
+from dotgrad.model.hierarchy import ops_in
+from dotgrad.view.panels import PanelMaker
+from dotgrad.writers.html.nodes import NodeTable
+from dotgrad.writers.html.sheets import Binder
+from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
+from tests.report.reader import measured
+from tests.support import cli, shared
+
+
+def data_of(result):
+    packed = re.search(r'class="data">([^<]*)', dotgrad.render(result, "html").decode())[1]
+    return json.loads(zlib.decompress(base64.b64decode(packed)))[0]
+
+
+def odd_steps():
+    """A loop in which one step has another shape, and another an inferred edge."""
+    graph = unrolled_rnn(12)
+    squashes = [at for at, node in enumerate(graph.nodes) if node.op == "TanhBackward0"]
+    graph.nodes[squashes[4]] = graph.nodes[squashes[4]]._replace(shape=(7, 7))
+    graph.details[squashes[8], 0] = EdgeDetail(inferred=True)
+    return graph
+
+
+def said_by(panel):
+    boxes = list(panel.boxes())
+    arrows = [
+        (boxes.index(a.source), boxes.index(a.target), a.text, a.inferred) for a in panel.arrows
+    ]
+    return [(box.title, box.details, box.change) for box in boxes], arrows
+
+
+@pytest.mark.parametrize(
+    "figure",
+    [
+        lambda: dotgrad.collapse(odd_steps()),
+        lambda: dotgrad.collapse(inputs.decoder(3)),
+        lambda: dotgrad.collapse(inputs.dense_fan_in(100)),
+        lambda: dotgrad.collapse(inputs.one_value_feeds_all(60)),
+        lambda: dotgrad.diff(inputs.gru(200), inputs.gru(200, edited=True)).figure,
+    ],
+)
+def test_a_shared_sheet_says_what_each_of_its_instances_would(figure):
+    figure = figure()
+    binder, maker = Binder(NodeTable(figure)), PanelMaker(figure)
+    pending, compared = [(maker.spine(figure.items), binder.sheets[0])], 0
+    while pending:
+        own, sheet = pending.pop()
+        assert said_by(own) == said_by(sheet.panel)
+        compared += 1
+        for box, twin in zip(own.boxes(), sheet.panel.boxes(), strict=True):
+            for index, inner in enumerate(sheet.inside.get(twin, ())):
+                assert inner.size == len(ops_in(box.block.instances[index].items))
+                pending.append((maker.body(box.block, index), inner))
+    assert compared > 3
+
+
+def test_size_follows_distinct_structure():
+    def exported(nodes):
+        graph = inputs.gru(nodes)
+        facts = {"shape": (4, 32), "module": "cell", "source": "net.py:9"}
+        return replace(
+            graph, nodes=[node._replace(**facts) if node.op else node for node in graph.nodes]
+        )
+
+    short, long = (dotgrad.render(exported(nodes), "html") for nodes in (320, 32_000))
+    assert len(long) < 1.1 * len(short)
+
+
+def test_each_distinct_body_is_laid_out_once(monkeypatch):
+    from dotgrad.writers.html import layout
+
+    sent, lay_out = [], layout.lay_out
+    monkeypatch.setattr(
+        layout, "lay_out", lambda texts, to: sent.extend(texts) or lay_out(texts, to)
+    )
+    html = dotgrad.render(inputs.decoder(32), "html")
+    assert len(sent) < 8
+    assert len(html) < 250_000
+
+
+def test_the_llama_sample_is_small():
+    assert len(dotgrad.render(dotgrad.report(shared("graphs/llama-32.dot")), "html")) < 250_000
+
+
+def test_a_graph_without_repeats_is_cut_into_pieces_that_hold_every_op():
+    graph = inputs.irregular(400)
+    sheets = data_of(graph)["sheets"]
+    assert max(len(sheet["boxes"]) for sheet in sheets) < 100
+
+    def ops(sheet):
+        inner = [sheets[number] for box in sheet["boxes"] for number in box.get("sheets", ())]
+        own = [box for box in sheet["boxes"] if box.get("nodes") and box["nodes"][0] >= 0]
+        return len(own) + sum(map(ops, inner))
+
+    assert ops(sheets[0]) == graph.kind_counts()["op"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["digraph { a }", "digraph { a -> b -> a; a -> a [label=again] }", "graph { a -- b -- c }"],
+)
+def test_any_graph_has_a_report(visit, text):
+    graph = parse(text)
+    reader = visit(graph)
+    assert len(reader.titles()) >= 1
+    reader.search("a")
+    reader.keys("Enter")
+    assert reader.selection == "a"
+
+
+def test_grouped_figures_have_reports(visit):
+    reader = visit(dotgrad.group(transformer(2), depth=1))
+    reader.search("layers.1.mlp.up.weight")
+    reader.keys("Enter")
+    assert reader.selection == "layers.1.mlp.up.weight"
+
+
+def test_equal_graphs_give_equal_bytes(tmp_path):
+    outputs = set()
+    for seed in range(2):
+        (tmp_path / str(seed)).mkdir()
+        path = inputs.saved(transformer(2), tmp_path / str(seed) / "net.dot", seed)
+        outputs.add(cli("report", path).stdout)
+    assert len(outputs) == 1
+    assert "<title>net.dot</title>" in outputs.pop()
+
+
+def test_the_command_takes_a_pipe_or_two_files(tmp_path):
+    piped = cli("report", "-", "--fragment", "--title", "Mine", stdin=torchviz_dot(transformer(2)))
+    assert piped.stdout.startswith('<div class="dotgrad-report">')
+    assert "<h2>Mine</h2>" in piped.stdout
+    assert "\n\n" not in piped.stdout
+    paths = [inputs.saved(transformer(n), tmp_path / f"{n}.dot") for n in (2, 3)]
+    assert cli("report", *paths, "-o", tmp_path / "out.html").exit_code == 0
+    assert "2.dot → 3.dot" in (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert cli("report", *paths, "-f", "html", "-o", paths[1]).exit_code == 2
+
+
+def test_colouring_by_what_is_not_recorded_is_an_error():
+    with pytest.raises(dotgrad.DotgradError, match="no gradients"):
+        dotgrad.render(transformer(1), "html", color_by="grad")
+    assert b'data-color="grad"' in dotgrad.render(measured(transformer(1)), "html", color_by="grad")
+
+
+def test_templates_can_be_overridden_and_extended(tmp_path):
+    (tmp_path / "css").mkdir()
+    (tmp_path / "css" / "custom.css").write_text(".report { --accent: teal; }")
+    page = '{% extends "dotgrad/page.html" %}{% block head %}<meta name="ours">{% endblock %}'
+    (tmp_path / "page.html").write_text(page)
+    html = dotgrad.render(residual_cnn((1,)), "html", templates=tmp_path).decode()
+    assert '<meta name="ours">' in html
+    assert "--accent: teal" in html
+
+
+@pytest.mark.parametrize(
+    "fault", ["{% if %}", "{{ nothing.here }}", '{% include "gone" %}', "{{ 1 / 0 }}"]
+)
+def test_a_bad_template_is_named_with_its_line(tmp_path, fault):
+    (tmp_path / "page.html").write_text(f"fine\n{fault}")
+    with pytest.raises(dotgrad.DotgradError, match=r"page\.html:2: "):
+        dotgrad.render(unrolled_rnn(2), "html", templates=tmp_path)
