@@ -265,3 +265,30 @@ def test_published_architectures(name, expected, ending, most, named):
     layout = graphviz(dotgrad.render(figure, "dot"), "-Tplain").splitlines()
     assert sum(line.startswith("node ") for line in layout) <= most
     assert max(map(float, layout[0].split()[2:])) * 72 <= 2000
+
+
+def exported(graph, modules, classes):
+    """`graph` with a recorded module for each op, in order."""
+    paths = iter(modules)
+    nodes = [node._replace(module=next(paths)) if node.op else node for node in graph.nodes]
+    return replace(graph, nodes=nodes, classes=classes)
+
+
+def test_a_class_names_only_a_block_that_is_all_inside_its_module():
+    net, x = Net(), None
+    for index in range(0, 10, 2):
+        x = net.op("Relu", net.conv(x, f"net.{index}"))
+    paths = [f"net.{index}" for index in range(10)]
+    graph = exported(net.finish(x), paths, dict(zip(paths, ["Conv2d", "ReLU"] * 5, strict=True)))
+    assert [block.title for block in blocks_in(folded(graph).items)] == ["Conv → ReLU"]
+
+
+def test_an_odd_module_of_a_runs_class_is_a_block():
+    net = Net()
+    x = net.op("Tanh", net.leaf("x", 8))
+    for index in range(4):
+        x = net.residual(x, f"net.{index}", skip=index > 0)
+    paths = ["", *[f"net.{index}" for index in range(4) for _ in range(7 if index else 6)]]
+    graph = exported(net.finish(x), paths, {f"net.{index}": "Unit" for index in range(4)})
+    found = [(each.title, each.name, each.note) for each in blocks_in(folded(graph).items)]
+    assert found == [("Unit", "net.0", "lacks Add"), ("Unit", "net.1–3", None)]

@@ -68,7 +68,7 @@ class ModuleMap:
             return False
         return max(self._depths[first], self._depths[last]) > min(self._depths[first + 1 : last])
 
-    def calls(self, positions: list[int]) -> Iterator[Interval]:
+    def calls(self, positions: list[int]) -> Iterator[tuple[str, Interval]]:
         """The unbroken stretches of `positions` that one recorded module fills."""
         nodes, ops = self._strip.graph.nodes, self._strip.ops
         opened: dict[str, int] = {}
@@ -78,7 +78,7 @@ class ModuleMap:
             for path in [path for path in opened if at != previous + 1 or path not in paths]:
                 start = opened.pop(path)
                 if not self._holds(path, start - 1) and not self._holds(path, previous + 1):
-                    yield start, previous + 1
+                    yield path, (start, previous + 1)
             for path in paths:
                 opened.setdefault(path, at)
             previous = at

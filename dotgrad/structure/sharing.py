@@ -49,7 +49,7 @@ class Folding:
         for start, stop in sorted(strip.scopes, key=_longest_first):
             if self._is_available(start, stop):
                 self._add(start, stop, strip.pattern(start, stop)[0])
-        for (start, stop), usual in list(self._odd_blocks()):
+        for (start, stop), usual in [*self._odd_modules(), *self._odd_blocks()]:
             if self._is_available(start, stop):
                 pattern = strip.pattern(start, stop)[0]
                 if pattern not in models:
@@ -127,6 +127,18 @@ class Folding:
                 top.append(run)
         return top
 
+    def _odd_modules(self) -> Iterator[tuple[Interval, Pattern]]:
+        """Modules outside any block, whose class is that of a run's instances."""
+        classes = self.strip.graph.classes
+        calls = list(self.modules.calls(self._in_view())) if classes else []
+        runs = {(run.start, run.start + run.period): run for run in self._top_level()}
+        usual = {classes.get(path): runs[span].pattern for path, span in calls if span in runs}
+        for path, span in calls:
+            pattern = usual.get(classes.get(path)) if classes.get(path) != "Sequential" else None
+            is_loose = self._nesting.holding(*span) == self._nesting.whole
+            if pattern and is_loose and 2 * (span[1] - span[0]) > len(pattern.tokens) > _SMALLEST:
+                yield span, pattern
+
     def _odd_blocks(self) -> Iterator[tuple[Interval, Pattern]]:
         """Stretches that stand where one more instance of a run would."""
         latest: dict[Pattern, Run] = {}
@@ -184,7 +196,7 @@ class Folding:
 
     def _modules(self) -> Iterator[Interval]:
         strip = self.strip
-        yield from self.modules.calls(self._in_view())
+        yield from (interval for _, interval in self.modules.calls(self._in_view()))
         for start, stop in self.modules.extents:
             ends = strip.category(start), strip.category(stop - 1)
             if "shape" in ends or not self._is_available(start, stop):

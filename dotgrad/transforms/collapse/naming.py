@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dotgrad import ops
@@ -11,6 +11,8 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules, lineage, span_name
 from dotgrad.structure.modules import ModuleMap
 from dotgrad.wording import listed
+
+_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 
 
 class Place(NamedTuple):
@@ -21,11 +23,11 @@ class Place(NamedTuple):
 
 
 class _Evidence:
-    """One source of module paths for ops."""
+    """One source of module paths for ops. `choose` picks among modules that hold the same ops."""
 
-    def __init__(self, paths: Mapping[int, str], widen: bool) -> None:
+    def __init__(self, paths: Mapping[int, str], choose: Callable[[list[str]], str]) -> None:
         self.paths = paths
-        self._widen = widen
+        self._choose = choose
         self._members = Counter(module for path in set(paths.values()) for module in lineage(path))
         self._places: dict[tuple[str | None, ...], Place] = {}
 
@@ -39,8 +41,7 @@ class _Evidence:
         common = common_modules(paths)
         filled = [module for module in common if self._members[module] == len(paths)]
         if filled:
-            # A module with no other parameters cannot be told from the one around it.
-            return Place(filled[0] if self._widen and len(paths) > 1 else filled[-1], whole=True)
+            return Place(self._choose(filled) if len(paths) > 1 else filled[-1], whole=True)
         parts: dict[str, list[str]] = {}
         for path in paths:
             for child in lineage(path)[len(common) :][:1]:
@@ -52,6 +53,11 @@ class _Evidence:
         return Place(span_name(names) if names else next(reversed(common), None))
 
 
+def _outermost(modules: list[str]) -> str:
+    """Parameters cannot tell a module from a wrapper around it, and the shorter name is kinder."""
+    return modules[0]
+
+
 class Namer:
     def __init__(self, graph: Graph, modules: ModuleMap) -> None:
         self._graph = graph
@@ -61,11 +67,15 @@ class Namer:
             if node.module is not None and node.kind == "op"
         }
         sources = (
-            _Evidence(recorded, widen=False),
-            _Evidence(modules.private, widen=True),
-            _Evidence(modules.shared, widen=True),
+            _Evidence(recorded, self._innermost_with_a_class),
+            _Evidence(modules.private, _outermost),
+            _Evidence(modules.shared, _outermost),
         )
         self._sources = [source for source in sources if source.paths]
+
+    def _innermost_with_a_class(self, modules: list[str]) -> str:
+        telling = [each for each in modules if self._graph.classes.get(each) not in _CONTAINERS]
+        return (telling or modules)[-1]
 
     def place(self, nodes: Sequence[int]) -> Place:
         partial = Place()
@@ -80,8 +90,10 @@ class Namer:
     def title(self, nodes: Sequence[int], places: list[Place]) -> str | None:
         """The class that all instances have, or else the ops of a body that is short enough."""
         classes = {place.whole and self._graph.classes.get(place.name or "") for place in places}
-        if len(classes) == 1 and (only := classes.pop()) and only != "Sequential":
-            return only
+        if len(classes) == 1 and (only := classes.pop()) and only not in _CONTAINERS:
+            modules = (self._graph.nodes[node].module for node in nodes)
+            if all(each is None or places[0].name in lineage(each) for each in modules):
+                return only
         if "labels" in self._graph.facts:
             return None
         names = [self._graph.nodes[node].op or "" for node in nodes]
