@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
+from dotgrad.model.findings import Checkup
 from dotgrad.model.hierarchy import Figure
 from dotgrad.wording import counted
 
@@ -18,14 +19,14 @@ class Page(NamedTuple):
     Attributes:
         depth: The ops on the longest path; None if the graph has a cycle or no direction.
         places: In a diff, the nodes of this page that each change touches or borders on.
-        skipped: What `check` could not look at; None if it was not run.
+        checkup: Where the figure's findings come from; None if `check` was not run.
     """
 
     name: str
     figure: Figure
     depth: int | None = None
     places: Sequence[tuple[int, ...]] = ()
-    skipped: Sequence[str] | None = None
+    checkup: Checkup | None = None
 
 
 @dataclass(repr=False)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
+from dotgrad.model.findings import Checkup
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Change, Figure
 from dotgrad.model.report import Page, Report
+from dotgrad.transforms.check import check
 from dotgrad.transforms.collapse import collapse, fold
 from dotgrad.transforms.info import info
 
@@ -21,6 +24,8 @@ def as_report(result: Drawable) -> Drawable:
         return report_of_diff(result)
     if isinstance(result, Figure):
         return Report([_page("", result, _depth(result.graph))])
+    if isinstance(result, Checkup):
+        return Report([Page("", result.figure, _depth(result.graph), checkup=result)])
     return result
 
 
@@ -52,7 +57,11 @@ def report_of_diff(diff: Diff, title: str | None = None) -> Report:
 
 
 def _page(name: str, figure: Figure, depth: int | None) -> Page:
-    return Page(name, figure, depth)
+    """With findings, unless it has its own marks or is no autograd graph."""
+    if figure.findings or figure.changes or "labels" in figure.graph.facts:
+        return Page(name, figure, depth)
+    checkup = check(figure.graph)
+    return Page(name, replace(figure, findings=checkup.findings), depth, checkup=checkup)
 
 
 def _side(name: str, graph: Graph, marks: dict[int, Change], places: list[tuple[int, ...]]) -> Page:

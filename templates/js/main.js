@@ -27,7 +27,7 @@ async function startReport(host) {
   new Report(root, await unpacked(root.querySelector(".data").textContent), host.dataset.started);
 }
 
-// Each fragment brings this script along, and starts the reports of its own version.
+// Fragments of different releases may share a document, so a script starts only its own kind.
 for (const host of document.querySelectorAll("[data-dotgrad]:not([data-started])")) {
-  if (host.dataset.dotgrad === DOTGRAD_VERSION) startReport(host);
+  if (host.dataset.dotgrad === SCRIPT_ID) startReport(host);
 }

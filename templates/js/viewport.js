@@ -61,7 +61,10 @@ export class Viewport {
     this.#frameWith(glide, () => {
       const area = wanted.find((each) => this.#fitting(each).across >= READABLE) ?? wanted.at(-1);
       const { whole, across } = this.#fitting(area);
-      const scale = whole >= READABLE ? Math.min(whole, NATURAL) : Math.min(across, 0.95);
+      const scale =
+        whole >= READABLE
+          ? Math.min(whole, NATURAL)
+          : Math.min(across, this.height < 560 ? 0.84 : 0.92);
       const [x, y, chosen] = this.#placed(area, Math.max(scale, READABLE * 0.7));
       return this.#showing(essential, x, y, chosen);
     });

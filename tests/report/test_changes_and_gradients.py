@@ -117,3 +117,13 @@ def test_a_saliency_map_that_is_no_small_png_is_left_out(text, caplog):
     graph = replace(residual_cnn((1,)), facts={"saliency:x": text})
     assert b"<img" not in dotgrad.render(graph, "html")
     assert "saliency map of x is left out" in caplog.text
+
+
+def test_a_report_runs_the_checks_and_says_which_could_not_run():
+    graph = residual_cnn((1,))
+    html = dotgrad.render(graph, "html").decode()
+    skipped = dotgrad.check(graph).skipped
+    assert html.count("Not run: ") == len(skipped) > 0
+    fading = measured(residual_cnn((3,)))
+    assert b"vanishing</b>" in dotgrad.render(fading, "html")
+    assert b"vanishing</b>" not in dotgrad.render(dotgrad.check(fading, ignore="vanishing"), "html")

@@ -70,8 +70,8 @@ def test_a_notebook_can_insert_the_html_later(visit, fragment):
             // `innerHTML` makes no shadow root either, but Chromium logs a hint about it.
             output.innerHTML = html.replace(' shadowrootmode="open"', "");
             for (const inert of output.querySelectorAll("script")) {
-                const { type, textContent } = inert;
-                inert.replaceWith(Object.assign(document.createElement("script"), {type, textContent}));
+                const { type, text } = inert;
+                inert.replaceWith(Object.assign(document.createElement("script"), { type, text }));
             }
         }""",
         transformer(3)._repr_mimebundle_()["text/html"],

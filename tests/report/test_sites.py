@@ -134,5 +134,7 @@ def test_mkdocs_fails_with_the_file_and_the_line(tmp_path, caplog, block, compla
 def test_the_manual_builds_as_a_site_with_live_reports(tmp_path, visit):
     built = run("mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
     assert built.returncode == 0, built.stderr
+    # MkDocs' search needs a server.
+    (tmp_path / "site" / "search" / "main.js").write_text("")
     reader = visit(tmp_path / "site" / "gallery.html")
     assert all(reader.nth(index).titles() for index in range(5))

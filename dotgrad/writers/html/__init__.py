@@ -15,7 +15,6 @@ import zlib
 
 import jinja2
 
-from dotgrad import __version__
 from dotgrad.errors import DotgradError
 from dotgrad.model.report import Report
 from dotgrad.view.measures import scale_of
@@ -26,7 +25,7 @@ from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
 from dotgrad.writers.html.shades import ramp
 from dotgrad.writers.html.sheets import Binder
-from dotgrad.writers.html.templates import environment
+from dotgrad.writers.html.templates import environment, joined_script
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES
 
@@ -56,6 +55,7 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     if all(page.color_by != style.color_by for page in pages):
         scale_of([], style.color_by)  # Raises the error that says what the graph lacks.
     data = json.dumps([page.data() for page in pages], separators=(",", ":")).encode()
+    script = joined_script(jinja)
     graph_title = report.figure.graph.title if len(pages) == 1 else None
     return jinja.get_template("fragment.html" if style.fragment else "page.html").render(
         title=report.title or graph_title or ("Diff" if report.diff else "Autograd graph"),
@@ -66,9 +66,14 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         themes={name: (theme, ramp(theme)) for name, theme in THEMES.items()},
         signs=CHANGE_SIGNS,
         data=base64.b64encode(zlib.compress(data)).decode(),
-        id=hashlib.sha256(data).hexdigest()[:8],
-        version=__version__,
+        id=_digest(data),
+        script=script,
+        script_id=_digest(script.encode()),
     )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]
 
 
 def _blame_template(error: Exception) -> None:

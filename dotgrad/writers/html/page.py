@@ -40,7 +40,7 @@ class PageContent:
     def __init__(self, number: int, page: Page, picture: Picture, color_by: ColorBy) -> None:
         self.number = number
         self.page, self.picture, self.table = page, picture, picture.binder.table
-        self.name, self.findings, self.skipped = page.name, page.figure.findings, page.skipped
+        self.name, self.findings, self.checkup = page.name, page.figure.findings, page.checkup
         self.graph = graph = page.figure.graph
         self.scales = scales_of(graph, picture.spine.panel)
         self.color_by = color_by if color_by in self.scales else "op"

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from dotgrad.progress import working_on
 from dotgrad.view.measures import measure, value_text
-from dotgrad.view.parts import Box
+from dotgrad.view.parts import Box, Panel
 from dotgrad.writers.html import lettering
 from dotgrad.writers.html.drawing import drawing_of
 from dotgrad.writers.html.layout import Layout
@@ -55,7 +55,7 @@ class Still(NamedTuple):
 class Picture:
     """`macros` are those of `parts/picture.svg`."""
 
-    def __init__(self, binder: Binder, layouts: dict[Any, Layout], macros: Any) -> None:
+    def __init__(self, binder: Binder, layouts: dict[Panel, Layout], macros: Any) -> None:
         self.binder, self.macros = binder, macros
         self.layouts = {sheet: layouts[sheet.panel] for sheet in binder.sheets}
         self.spine = binder.sheets[0]
@@ -71,7 +71,7 @@ class Picture:
     def data(self) -> dict[str, Any]:
         numbers = {sheet: number for number, sheet in enumerate(self.binder.sheets)}
         drawings: Numbering[str] = Numbering()
-        sheets = []
+        sheets: list[dict[str, Any]] = []
         for sheet, card in self.cards.items():
             working_on(f"drawing piece {len(sheets) + 1:,} of {len(numbers):,}")
             sheets.append(

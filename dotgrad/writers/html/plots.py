@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 import struct
 from collections import Counter
 from collections.abc import Iterator
@@ -12,12 +13,12 @@ from typing import NamedTuple
 from dotgrad.model.graph import Graph
 from dotgrad.progress import log
 from dotgrad.view.measures import gradient_size
-from dotgrad.wording import counted
 from dotgrad.writers.html.nodes import NodeTable
 
 _MOST_COLUMNS = 100
 _MOST_TICKS = 6
 _MOST_BARS = 10
+_INDEX = re.compile(r"\b[0-9]+\b")
 _SALIENCY = "saliency:"
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _LARGEST_MAP = 2048
@@ -47,8 +48,11 @@ class GradientPlot(NamedTuple):
 
 
 class Bar(NamedTuple):
-    module: str | None
+    """`module` is the one that saves most among those of the bar, or "" if there is none."""
+
+    module: str
     label: str
+    kind: str | None
     size: int
 
 
@@ -108,15 +112,22 @@ def _depths(table: NodeTable) -> list[int]:
 
 
 def memory_bars(graph: Graph) -> list[Bar]:
-    """The modules whose own ops save most, and one bar for the rest."""
-    saved: Counter[str | None] = Counter()
+    """What modules' own ops save. Those that differ only by number, such as layers, share a bar."""
+    saved: Counter[str] = Counter()
     for node in graph.nodes:
         if node.saved_bytes and node.kind == "op":
-            saved[node.module or None] += node.saved_bytes
-    ranked = saved.most_common()
-    bars = [Bar(name, name or "in no submodule", size) for name, size in ranked[:_MOST_BARS]]
-    if rest := ranked[_MOST_BARS:]:
-        bars.append(Bar(None, counted(len(rest), "other"), sum(size for _, size in rest)))
+            saved[node.module or ""] += node.saved_bytes
+    alike: dict[tuple[str, str | None], list[str]] = {}
+    for module, _ in saved.most_common():
+        alike.setdefault((_INDEX.sub("*", module), graph.classes.get(module)), []).append(module)
+    bars = []
+    for (pattern, kind), modules in alike.items():
+        label = f"{pattern} ×{len(modules):,}" if len(modules) > 1 else modules[0]
+        size = sum(map(saved.__getitem__, modules))
+        bars.append(Bar(modules[0], label or "in no submodule", kind if label else None, size))
+    bars.sort(key=lambda bar: -bar.size)
+    if rest := bars[_MOST_BARS:]:
+        bars[_MOST_BARS:] = [Bar("", "all others", None, sum(bar.size for bar in rest))]
     return bars
 
 

@@ -16,7 +16,7 @@ from dotgrad.view.measures import value_text
 _PACKAGE = Path(__file__).resolve().parents[2]
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ", re.MULTILINE)
-_COMMENT = re.compile(r"^\s*(?://.*|/\*(?s:.*?)\*/)$", re.MULTILINE)
+_COMMENT = re.compile(r"^ *(?://.*|/\*(?:[^*]|\*(?!/))*\*/)\n", re.MULTILINE)
 
 
 def built_in_folder() -> Path:
@@ -52,11 +52,12 @@ def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
         thousands="{:,}".format,
         gradient=lambda size: value_text(size, "grad"),
     )
-    jinja.globals.update(
-        stylesheet=lambda name: Markup(_COMMENT.sub("", _source(jinja, f"css/{name}"))),
-        script=lambda name: Markup(_joined_modules(jinja, name, set())),
-    )
+    jinja.globals["stylesheet"] = lambda name: Markup(_source(jinja, f"css/{name}"))
     return jinja
+
+
+def joined_script(jinja: jinja2.Environment) -> Markup:
+    return Markup(_joined_modules(jinja, "main.js", set()))
 
 
 def _as_text(value: object) -> object:
@@ -65,8 +66,9 @@ def _as_text(value: object) -> object:
 
 
 def _source(jinja: jinja2.Environment, name: str) -> str:
+    """CSS or JavaScript, without the comments that have lines of their own."""
     assert jinja.loader is not None
-    return jinja.loader.get_source(jinja, name)[0]
+    return _COMMENT.sub("", jinja.loader.get_source(jinja, name)[0])
 
 
 def _joined_modules(jinja: jinja2.Environment, name: str, seen: set[str]) -> str:
@@ -75,4 +77,4 @@ def _joined_modules(jinja: jinja2.Environment, name: str, seen: set[str]) -> str
     source = _source(jinja, f"js/{name}")
     imports = _IMPORT.findall(source)
     needed = [_joined_modules(jinja, each, seen) for each in imports if each not in seen]
-    return "\n".join([*needed, _COMMENT.sub("", _EXPORT.sub("", _IMPORT.sub("", source)))])
+    return "\n".join([*needed, _EXPORT.sub("", _IMPORT.sub("", source)).strip()])
