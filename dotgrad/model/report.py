@@ -36,6 +36,7 @@ class Report(Drawable):
     pages: list[Page]
     title: str | None = None
     diff: Diff | None = None
+    notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
         subject = counted(len(self.pages), "graph") if self.diff is None else "a diff"

@@ -11,9 +11,13 @@ from dotgrad.model.findings import Checkup
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Change, Figure
 from dotgrad.model.report import Page, Report
+from dotgrad.progress import log
 from dotgrad.transforms.check import check
 from dotgrad.transforms.collapse import collapse, fold
 from dotgrad.transforms.info import info
+
+# A log can hold a graph for each of thousands of training steps.
+_GRAPHS_AT_EACH_END = 25
 
 
 def as_report(result: Drawable) -> Drawable:
@@ -30,12 +34,20 @@ def as_report(result: Drawable) -> Drawable:
 
 
 def report_of_graphs(graphs: Sequence[Graph], title: str | None = None) -> Report:
+    numbers = list(range(1, len(graphs) + 1))
+    notes = []
+    if left_out := numbers[_GRAPHS_AT_EACH_END:-_GRAPHS_AT_EACH_END]:
+        del numbers[_GRAPHS_AT_EACH_END:-_GRAPHS_AT_EACH_END]
+        first, last = left_out[0], left_out[-1]
+        notes.append(f"Graphs #{first} to #{last} are left out; report on one as FILE#{first}.")
+        log.warning(notes[0])
     pages = []
-    for number, entry in enumerate(info(graphs).graphs, 1):
+    entries = info([graphs[number - 1] for number in numbers]).graphs
+    for number, entry in zip(numbers, entries, strict=True):
         name = f"#{number} {entry.graph.title or ''}".strip()
-        name += f", same as #{entry.repeats}" if entry.repeats else ""
+        name += f", same structure as #{numbers[entry.repeats - 1]}" if entry.repeats else ""
         pages.append(_page(name, collapse(entry.graph), entry.depth))
-    return Report(pages, title)
+    return Report(pages, title, notes=notes)
 
 
 def report_of_diff(diff: Diff, title: str | None = None) -> Report:
@@ -53,7 +65,7 @@ def report_of_diff(diff: Diff, title: str | None = None) -> Report:
         _side("Before", diff.before, old, before),
         _side("After", diff.after, new, after),
     ]
-    return Report(pages, title, diff)
+    return Report(pages, title, diff, diff.notes)
 
 
 def _page(name: str, figure: Figure, depth: int | None) -> Page:

@@ -48,15 +48,10 @@ function actionsOf(report, page, search) {
     page.mark([]);
     page.focus();
   };
-  const back = () => {
-    page.back();
-    // The stepper and the details may have held the focus, and gone.
-    if (!page.section.matches(":focus-within")) page.focus();
-  };
   return {
-    back,
+    back: () => page.back(),
     deselect,
-    escape: () => (page.place.parent ? back() : deselect()),
+    escape: () => (page.place.parent ? page.back() : deselect()),
     "previous-instance": () => stepInstance(-1),
     "next-instance": () => stepInstance(1),
     "previous-item": () => page.stepItem(-1),

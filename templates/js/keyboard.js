@@ -28,6 +28,8 @@ export function handleKey(page, event) {
   event.preventDefault();
   event.stopPropagation();
   action();
+  // What had the focus may be gone now.
+  if (!page.section.matches(":focus-within")) page.focus();
 }
 
 function actionOf(page, { key, shiftKey }, isOnCanvas) {

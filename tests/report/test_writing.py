@@ -172,3 +172,10 @@ def test_a_bad_template_is_named_with_its_line(tmp_path, fault):
     (tmp_path / "page.html").write_text(f"fine\n{fault}")
     with pytest.raises(dotgrad.DotgradError, match=r"page\.html:2: "):
         dotgrad.render(unrolled_rnn(2), "html", templates=tmp_path)
+
+
+def test_a_very_long_log_keeps_both_ends_and_says_what_is_left_out():
+    report = dotgrad.report([unrolled_rnn(1)] * 60)
+    numbers = [page.name.partition(",")[0] for page in report.pages]
+    assert numbers == [f"#{number}" for number in [*range(1, 26), *range(36, 61)]]
+    assert b"Graphs #26 to #35 are left out" in dotgrad.render(report, "html")

@@ -62,6 +62,7 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         subtitle=graph_title if report.title else None,
         pages=pages,
         diff=report.diff,
+        report_notes=list(report.notes),
         style=style,
         themes={name: (theme, ramp(theme)) for name, theme in THEMES.items()},
         signs=CHANGE_SIGNS,

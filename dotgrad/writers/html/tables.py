@@ -26,7 +26,6 @@ class ModuleRow:
     name: str
     kind: str | None
     ops: int = 0
-    tensors: int = 0
     parameters: int = 0
     saved: int = 0
 
@@ -46,7 +45,7 @@ class Tables:
         self.parameter_count, self.module_count = len(parameters), len(modules)
         self.parameters = _largest(parameters, lambda row: row.node.elements)
         self.modules = _largest(modules, lambda row: row.parameters + row.ops)
-        self.elements = sum(row.node.elements for row in parameters if row.status != "removed")
+        self.elements = sum(row.node.elements for row in parameters if "removed" not in row.status)
 
     @staticmethod
     def filled(rows: list[Row], *columns: str) -> list[bool]:
@@ -79,7 +78,6 @@ def _modules(table: NodeTable) -> list[ModuleRow]:
             if node.kind == "op":
                 row.ops += count
             elif node.is_parameter:
-                row.tensors += count
                 row.parameters += count * node.elements
     return list(rows.values())
 
