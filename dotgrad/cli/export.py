@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import click
 
+from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradients
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.producer import require_torch
 
@@ -35,6 +37,13 @@ from dotgrad.producer import require_torch
     help="With 2, add the ops of the backward pass, as a double backward sees them.",
 )
 @click.option("--eval", "evaluate", is_flag=True, help="Run the model in evaluation mode.")
+@grads_option
+@click.option(
+    "--loss",
+    metavar="EXPR",
+    help="End the graph in this loss: a function of the file, or an expression in `output`.",
+)
+@save_grads_option
 @style_options()
 @output_options()
 def command(
@@ -45,6 +54,9 @@ def command(
     device: str,
     order: int,
     evaluate: bool,
+    grads: bool,
+    loss: str | None,
+    save_grads: Path | None,
     output: str | None,
     **style: Any,
 ) -> None:
@@ -57,6 +69,7 @@ def command(
     Examples:
       dotgrad export model.py out.dot
       dotgrad export model.py:Net --arg classes=10 --input 2,3,32,32 -o net.json
+      dotgrad export model.py out.dot --grads --loss 'output.square().mean()'
       dotgrad export torchvision.models:resnet50 resnet50.dot --device meta
     """
     if out is not None and output is not None:
@@ -64,7 +77,18 @@ def command(
     require_torch()
     from dotgrad.producer.export import export, split_target
 
+    gradients: dict[str, Any] = {}
     graph = export(
-        target, specs=specs, values=values, device_name=device, order=order, evaluate=evaluate
+        target,
+        specs=specs,
+        values=values,
+        device_name=device,
+        order=order,
+        evaluate=evaluate,
+        grads=grads or save_grads is not None,
+        loss=loss,
+        keep=gradients.update,
     )
     deliver(graph, default="dot", inputs=[split_target(target)[0]], output=out or output, **style)
+    if save_grads is not None:
+        write_gradients(gradients, str(save_grads))

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradients
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
@@ -25,10 +26,19 @@ from dotgrad.writers import format_of
     help="Record the Nth backward call (default: the first).",
 )
 @click.option("--continue", "go_on", is_flag=True, help="Let the script run on to its end.")
+@grads_option
+@save_grads_option
 @style_options()
 @output_options()
 def command(
-    script: str, args: tuple[str, ...], step: int, go_on: bool, output: str | None, **style: Any
+    script: str,
+    args: tuple[str, ...],
+    step: int,
+    go_on: bool,
+    grads: bool,
+    save_grads: Path | None,
+    output: str | None,
+    **style: Any,
 ) -> None:
     """Write the graph behind a training script's loss. This runs your code.
 
@@ -42,11 +52,14 @@ def command(
     """
     if output is None or output == "-":
         raise click.UsageError("name a file with -o OUT, before SCRIPT")
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "{rank}" not in output:
-        raise DotgradError("every rank would write this file; put {rank} in its name", file=output)
+    for name in map(str, filter(None, [output, save_grads])):
+        if os.environ.get("WORLD_SIZE", "1") != "1" and "{rank}" not in name:
+            raise DotgradError(
+                "every rank would write this file; put {rank} in its name", file=name
+            )
     style["format"] = style["format"] or format_of(output, "dot")
     require_torch()
-    from dotgrad.producer.record import rank, record
+    from dotgrad.producer.record import Request, rank, record
 
     def save(graph: Graph) -> None:
         path = output.replace("{rank}", str(rank()))
@@ -56,5 +69,11 @@ def command(
         )
         log.info(f"recorded backward call {step} in {path}")
 
+    def keep(gradients: dict[str, Any]) -> None:
+        write_gradients(gradients, str(save_grads).replace("{rank}", str(rank())))
+
     start = Path.cwd()
-    record(script, args, step=step, go_on=go_on, save=save)
+    if save_grads is None:
+        record(script, args, Request(step, go_on, grads, save, None))
+    else:
+        record(script, args, Request(step, go_on, True, save, keep))

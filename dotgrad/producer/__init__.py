@@ -2,7 +2,7 @@
 
 A `Trace` watches the forward pass, a `Walk` reads the autograd graph that the pass left behind,
 and `Names` says what the modules and tensors are called. `live` puts the three together.
-`export` and `record` get a forward pass out of a user's file.
+`export` and `record` get a forward pass out of a user's file. A `Meter` watches the backward.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ def capture(
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     order: int = 1,
+    grads: bool = False,
+    loss: Callable[[Any], Any] | None = None,
 ) -> Graph:
     """Run `model(*inputs, **kwargs)` once and return its autograd graph.
 
@@ -27,14 +29,17 @@ def capture(
     Args:
         model: A module, or a function that calls modules.
         order: With 2, the graph also holds the backward pass, as a double backward sees it.
+        grads: Also run one backward pass, and store statistics of every gradient.
+        loss: A function from the model's output to a loss, which then ends the graph. Without
+            one, the backward pass starts from a seeded random cotangent.
     """
     require_torch()
     from dotgrad.producer import live
 
-    return live.capture(model, inputs, kwargs or {}, order)
+    return live.capture(model, inputs, dict(kwargs or {}), live.Request(order, grads, loss))
 
 
-def from_tensor(output: Any, model: Any = None) -> Graph:
+def from_tensor(output: Any, model: Any = None, *, grads: bool = False) -> Graph:
     """The autograd graph behind a tensor that already exists.
 
     The forward pass is over by then, so ops have no module and no source line.
@@ -42,11 +47,12 @@ def from_tensor(output: Any, model: Any = None) -> Graph:
     Args:
         output: A tensor, or tuples, lists, dicts and dataclasses of tensors.
         model: The module, or a dict of tensors by name, that names the parameters.
+        grads: Also measure the gradients. `.grad` and the graph stay as they are.
     """
     require_torch()
     from dotgrad.producer import live
 
-    return live.from_tensor(output, model)
+    return live.from_tensor(output, model, grads)
 
 
 def require_torch() -> None:

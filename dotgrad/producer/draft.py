@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
-from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.builder import GraphBuilder, walk_order
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer import nodes
+from dotgrad.producer.cuts import likeliest, spelled
 from dotgrad.producer.names import Names, unwrapped
 from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import Layout, layout_of, storage_key
@@ -28,6 +29,8 @@ class Draft:
     Attributes:
         ops: The index in `builder` of each live op.
         leaves: The same for each tensor that needs a gradient, by its id.
+        tensors: The live tensor of each leaf and output, by its index.
+        marks: Facts that will hold the numbers of these nodes in the finished graph.
     """
 
     def __init__(
@@ -39,13 +42,17 @@ class Draft:
     ) -> None:
         self.builder = GraphBuilder()
         self.ops: dict[LiveNode, int] = {}
-        self._names = names
+        self.marks: dict[str, list[int]] = {}
+        self.names = names
+        self._walk = walk
+        self._writes = trace.writes if trace else {}
         self._sites = trace.sites if trace and not trace.threaded else {}
         self._passes = trace.passes_since(walk.first_number()) if trace else []
         self._places = _places(self._passes, names)
         self._counted = _resident_storages(names)
 
         self.leaves = {key: self.builder.add(self._tensor(one)) for key, one in walk.leaves.items()}
+        self.tensors = {self.leaves[key]: one for key, one in walk.leaves.items()}
         self._add_ops(walk)
         for name, tensor in outputs:
             self._add_output(name, tensor)
@@ -53,10 +60,27 @@ class Draft:
         self._describe(walk, threaded=trace is not None and trace.threaded)
 
     def finish(self) -> Graph:
-        return self.builder.build()
+        graph = self.builder.build()
+        if self.marks:
+            numbers = {old: new for new, old in enumerate(walk_order(self.builder.graph))}
+            for fact, marked in self.marks.items():
+                graph.facts[fact] = " ".join(str(numbers[index]) for index in marked)
+        return graph
+
+    def sources(self, live: LiveNode) -> Iterator[tuple[int, int]]:
+        """The slot and the index of each input of an op."""
+        for slot, (source, _) in enumerate(self._walk.ops[live]):
+            if source is not None:
+                yield slot, self._index_of(source)
+
+    def overwriting_line(self, live: LiveNode) -> str | None:
+        """Where a tensor that the op saved was later written in place."""
+        keys = filter(None, map(storage_key, nodes.saved_tensors(live)))
+        writes = (self._writes[key] for key in keys if key in self._writes)
+        return next((line for number, line in writes if number > live._sequence_nr()), None)
 
     def _tensor(self, tensor: torch.Tensor) -> Node:
-        names = self._names
+        names = self.names
         name, *aliases = names.tensors.get(id(tensor)) or [""]
         role: Role | None = "parameter" if isinstance(tensor, nn.Parameter) else None
         return Node(
@@ -111,6 +135,7 @@ class Draft:
 
     def _add_output(self, name: str, tensor: torch.Tensor) -> None:
         index = self.builder.add(Node("output", None, name or None, *layout_of(tensor)))
+        self.tensors[index] = tensor
         if tensor.grad_fn is not None:
             detail = EdgeDetail(result=tensor.output_nr)
             self.builder.connect(self.ops[tensor.grad_fn], index, detail)
@@ -121,11 +146,13 @@ class Draft:
         in_graph = {live._sequence_nr() for live in self.ops}
         uses: dict[int, Status] = {}
         for one in self._passes:
-            uses |= dict.fromkeys(one.used.union(*one.used_inside.values()), "detached")
+            behind_cuts = (cut.leaves for cut in one.cuts.values())
+            used = one.used.union(*one.used_inside.values(), *behind_cuts)
+            uses |= dict.fromkeys(used, "detached")
         for one in self._passes:
             for number in one.used_inside.keys() & in_graph:
                 uses |= dict.fromkeys(one.used_inside[number], "hidden")
-        for key, (parameter, holder) in self._names.parameters.items():
+        for key, (parameter, holder) in self.names.parameters.items():
             if key in self.leaves:
                 continue
             node = self._tensor(parameter)
@@ -133,10 +160,20 @@ class Draft:
                 node = node._replace(kind="value", status="frozen")
             elif traced and not isinstance(holder, torch.jit.ScriptModule):
                 node = node._replace(status=uses.get(key, "unused"))
-            self.builder.add(node)
+            if node.status == "detached":
+                node = node._replace(source=self._cut_line(key))
+            self.tensors[self.builder.add(node)] = parameter
+
+    def _cut_line(self, leaf: int) -> str | None:
+        """The line that cuts a leaf off. A fact under that line says how, and names any rivals."""
+        cuts = [cut for one in self._passes for cut in one.cuts.values() if leaf in cut.leaves]
+        if not (cuts := likeliest(cuts)):
+            return None
+        self.builder.graph.facts[f"cut:{cuts[0].line}"] = spelled(cuts)
+        return cuts[0].line
 
     def _describe(self, walk: Walk, *, threaded: bool) -> None:
-        graph, names = self.builder.graph, self._names
+        graph, names = self.builder.graph, self.names
         graph.title = names.title
         graph.classes = names.classes
         if names.parameters and names.classes:

@@ -6,7 +6,7 @@ import ast
 import importlib
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +18,7 @@ from torch import nn
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer import inputs, live
+from dotgrad.producer.backward import Keeper
 from dotgrad.producer.devices import find_device
 from dotgrad.producer.finding import Arguments, built_model, model_name
 from dotgrad.producer.loading import loaded
@@ -25,6 +26,10 @@ from dotgrad.producer.user_code import UserCodeError, as_program, prints_to_stde
 from dotgrad.progress import log, working_on
 
 _PASS_INPUTS = "pass --input with the shape of each input, such as 1,3,224,224 or 2,16:int64"
+_PASS_LOSS = (
+    "name a function of the output in the model's file, or write the like of "
+    "'output.square().mean()'"
+)
 
 
 def export(
@@ -35,15 +40,22 @@ def export(
     device_name: str = "cpu",
     order: int = 1,
     evaluate: bool = False,
+    grads: bool = False,
+    loss: str | None = None,
+    keep: Keeper | None = None,
 ) -> Graph:
     """Build the model that `target` names and run it once.
 
     Args:
         specs: The texts of `--input`.
         values: The texts of `--arg`.
+        loss: The text of `--loss`.
+        keep: Is handed the gradients of the inputs.
     """
     arguments = _arguments(values)
     device = find_device(device_name)
+    if grads and device.type == "meta":
+        raise DotgradError("--grads needs values, and tensors on meta have none; use --device cpu")
     working_on("")  # The user's code may print to the same terminal.
     _seed()
     try:
@@ -53,7 +65,8 @@ def export(
                 model.to(device)
                 if evaluate:
                     model.eval()
-            return _run(model, specs, vars(module).get("example_inputs"), device, order)
+            request = live.Request(order, grads, _loss(loss, module, model), keep)
+            return _run(model, specs, vars(module).get("example_inputs"), device, request)
     except SystemExit as stop:
         raise DotgradError(
             f"exited with status {stop.code} before its model ran; put the script's own work "
@@ -90,6 +103,27 @@ def _arguments(values: Sequence[str]) -> Arguments:
     return arguments
 
 
+def _loss(text: str | None, module: ModuleType, model: nn.Module) -> Callable[[Any], Any] | None:
+    """`--loss` is an expression in `output`, or one that gives a function of the output."""
+    if text is None:
+        return None
+    try:
+        code = compile(text.strip(), "--loss", "eval")
+    except (SyntaxError, ValueError):
+        raise DotgradError(f"--loss {text}: this is no Python expression; {_PASS_LOSS}") from None
+
+    def loss(output: Any) -> Any:
+        usual = {"torch": torch, "nn": nn, "F": nn.functional}
+        try:
+            with reported("computing --loss", _PASS_LOSS):
+                value = eval(code, usual | vars(module) | {"output": output, "model": model})
+                return value(output) if callable(value) else value
+        except UserCodeError as error:  # Another guess at the input would not help.
+            raise DotgradError(str(error)) from error
+
+    return loss
+
+
 def _seed() -> None:
     """Models that skip layers at random should still give the same graph each time."""
     random.seed(0)
@@ -118,7 +152,11 @@ def _opened(
 
 
 def _run(
-    model: nn.Module, specs: Sequence[str], example: Any, device: torch.device, order: int
+    model: nn.Module,
+    specs: Sequence[str],
+    example: Any,
+    device: torch.device,
+    request: live.Request,
 ) -> Graph:
     def capture(given: Arguments, advice: str = "") -> Graph:
         if device.type == "meta":
@@ -126,7 +164,7 @@ def _run(
                 "\n(tensors on meta have no values, so code that reads one needs --device cpu)"
             )
         with reported("running the model", advice.strip()):
-            return live.capture(model, given.args, given.kwargs, order)
+            return live.capture(model, given.args, given.kwargs, request)
 
     if specs:
         advice = "check the shapes and dtypes of --input; an integer one is written 2,16:int64"

@@ -3,50 +3,121 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+from dotgrad.producer.backward import Keeper, measured
+from dotgrad.producer.cuts import likeliest, spelled
 from dotgrad.producer.draft import Draft
 from dotgrad.producer.names import Names, discovered, unwrapped
 from dotgrad.producer.snapshot import Snapshot
-from dotgrad.producer.tensors import named_tensors, seeded_noise
+from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
 from dotgrad.producer.trace import Trace
 from dotgrad.producer.walk import Walk
 
 Named = list[tuple[str, torch.Tensor]]
 
 
+class Request(NamedTuple):
+    """What to do beyond the forward pass.
+
+    Attributes:
+        loss: Makes the graph's output of the model's.
+        keep: Is handed the gradients of the inputs.
+    """
+
+    order: int = 1
+    grads: bool = False
+    loss: Callable[[Any], Any] | None = None
+    keep: Keeper | None = None
+
+
 def capture(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], order: int
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], request: Request
 ) -> Graph:
-    if order not in (1, 2):
-        raise DotgradError(f"the order must be 1 or 2, not {order!r}")
-    if not callable(model):
-        raise DotgradError(f"cannot run a {type(model).__name__}; pass a module or a function")
+    if request.order not in (1, 2):
+        raise DotgradError(f"the order must be 1 or 2, not {request.order!r}")
+    for function, what in (
+        (model, "a module or a function"),
+        (request.loss or model, "a function as the loss"),
+    ):
+        if not callable(function):
+            raise DotgradError(f"cannot run a {type(function).__name__}; pass {what}")
     with torch.inference_mode(False), torch.enable_grad():
-        if order == 2:
-            args = [_differentiable(value) for value in args]
-            kwargs = {name: _differentiable(value) for name, value in kwargs.items()}
-        inputs = _named_inputs(model, args, kwargs)
-        snapshot = Snapshot(getattr(model, "__self__", model))
-        trace = Trace(snapshot.before_call)
-        with snapshot.restoring():
-            with trace.watching():
-                outputs = differentiable_outputs(model(*args, **kwargs), model, trace)
-                if order == 2:
-                    outputs += _gradients(outputs, inputs, _names(model, trace, outputs))
-            names = _names(model, trace, outputs)
-            for name, tensor in inputs:
-                names.add_tensor(tensor, name, "input")
-            return Draft(outputs, _walk(outputs), names, trace).finish()
+        if request.order == 2:
+            return _run(model, differentiable((args, kwargs)), request)
+        if not request.grads:
+            return _run(model, (args, kwargs), request)
+        # Inputs that need a gradient can change how a model behaves. A copy may be written to.
+        for copied in (False, True):
+            try:
+                graph = _run(model, differentiable((args, kwargs), copied=copied), request)
+            except RuntimeError as error:
+                if not re.search("requires.grad", str(error)):
+                    raise
+            else:
+                if not _checkpoints_bare_input(graph) or _any_needs_gradient((args, kwargs)):
+                    return graph
+                break
+        graph = _run(model, (args, kwargs), request)
+        graph.caveats.append(
+            "The inputs are not measured: the model behaves otherwise if they need a gradient."
+        )
+        return graph
 
 
-def from_tensor(output: Any, model: Any) -> Graph:
+def _run(
+    model: Callable[..., Any], given: tuple[Sequence[Any], Mapping[str, Any]], request: Request
+) -> Graph:
+    args, kwargs = given
+    inputs = named_inputs(model, args, kwargs)
+    inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
+    snapshot = Snapshot(getattr(model, "__self__", model))
+    trace = Trace(snapshot.before_write)
+    with snapshot.restoring():
+        with trace.watching():
+            output = model(*args, **kwargs)
+            if request.loss is not None:
+                output = {"loss": _checked_loss(request.loss(output))}
+            outputs = differentiable_outputs(output, model, trace)
+            if request.order == 2:
+                outputs += _gradients(outputs, inputs, _names(model, trace, outputs))
+        names = _names(model, trace, outputs)
+        for name, tensor in inputs:
+            names.add_tensor(tensor, name, "input")
+        draft = Draft(outputs, _walk(outputs), names, trace)
+        return measured(draft, request.keep) if request.grads else draft.finish()
+
+
+def _checked_loss(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor):
+        raise DotgradError(
+            f"the loss is a {type(loss).__name__}; it must be a tensor, without .item()"
+        )
+    return loss
+
+
+def _checkpoints_bare_input(graph: Graph) -> bool:
+    """A reentrant checkpoint trains nothing unless one of its inputs needs a gradient."""
+    learned: list[bool] = []
+    for node, sources in zip(graph.nodes, graph.inputs, strict=True):
+        learned.append(node.is_parameter or any(learned[source] for source in sources))
+        if "Checkpoint" in (node.op or "") and not learned[-1]:
+            return True
+    return False
+
+
+def _any_needs_gradient(value: Any) -> bool:
+    return any(tensor.requires_grad for _, tensor in named_tensors(value))
+
+
+def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
     names = Names()
     if isinstance(model, nn.Module):
         names.add_model(model)
@@ -58,7 +129,11 @@ def from_tensor(output: Any, model: Any) -> Graph:
             f"cannot take names from a {type(model).__name__}; pass a module or a dict of tensors"
         )
     outputs = differentiable_outputs(output, model)
-    return Draft(outputs, _walk(outputs), names).finish()
+    draft = Draft(outputs, _walk(outputs), names)
+    if not grads:
+        return draft.finish()
+    with Snapshot(model).restoring():  # A checkpoint runs its segment again.
+        return measured(draft)
 
 
 def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> Named:
@@ -87,6 +162,8 @@ def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | Non
     if isinstance(model, nn.Module) and not any(one.requires_grad for one in model.parameters()):
         state = "every parameter is frozen" if [*model.parameters()] else "it has no parameters"
         return f"{state} and no input needs a gradient; call requires_grad_() on either"
+    if trace and (cuts := likeliest([cut for one in trace.passes for cut in one.cuts.values()])):
+        return f"it is cut off by {spelled(cuts[::-1])}"
     lines = [site.source for site in trace.sites.values() if site.source] if trace else []
     if lines:
         return (
@@ -122,7 +199,7 @@ def names_in_run(trace: Trace, walk: Walk, variables: Mapping[str, Any]) -> Name
     return names
 
 
-def _named_inputs(
+def named_inputs(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Named:
     """Input tensors, called as the model's `forward` calls them."""
@@ -135,12 +212,6 @@ def _named_inputs(
         names = [one.name for one in declared if one.kind <= one.POSITIONAL_OR_KEYWORD]
     names += [f"input{position or ''}" for position in range(len(names), len(args))]
     return named_tensors({**dict(zip(names, args, strict=False)), **kwargs})
-
-
-def _differentiable(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and not value.requires_grad:
-        return value.detach().requires_grad_()
-    return value
 
 
 def _gradients(outputs: Named, inputs: Named, names: Names) -> Named:

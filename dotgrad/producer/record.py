@@ -11,18 +11,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import distributed
+from torch import distributed, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+from dotgrad.producer.backward import Keeper
 from dotgrad.producer.draft import Draft
 from dotgrad.producer.frames import callers, is_users
-from dotgrad.producer.live import differentiable_outputs, names_in_run
+from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
+from dotgrad.producer.meter import Meter
+from dotgrad.producer.tensors import differentiable
 from dotgrad.producer.trace import Trace, next_number
 from dotgrad.producer.user_code import as_program, reported
 from dotgrad.producer.walk import Walk
@@ -38,15 +43,29 @@ class _Stop(BaseException):
     """Unwinds the script, past its `except Exception`."""
 
 
-def record(
-    script: str, args: Sequence[str], *, step: int, go_on: bool, save: Callable[[Graph], None]
-) -> None:
-    """Run `script` as `__main__`, and `save` the graph of its `step`th backward call."""
+class Request(NamedTuple):
+    """
+    Attributes:
+        step: Which backward call to record, from 1.
+        go_on: Let the script run on after it.
+        grads: Measure the script's own backward pass.
+        keep: Is handed the gradients of the inputs, which are made to need them for this.
+    """
+
+    step: int
+    go_on: bool
+    grads: bool
+    save: Callable[[Graph], None]
+    keep: Keeper | None
+
+
+def record(script: str, args: Sequence[str], request: Request) -> None:
+    """Run `script` as `__main__`, and save the graph of one of its backward calls."""
     if not Path(script).is_file():
         raise DotgradError("there is no such script", file=script)
     importlib.import_module("torch._dynamo")  # So that the trace can turn `torch.compile` off.
     working_on("")
-    recorder = _Recorder(step, go_on, save)
+    recorder = _Recorder(request)
     try:
         with (
             as_program([script, *args], [str(Path(script).resolve().parent)]),
@@ -58,13 +77,13 @@ def record(
         if _is_distributed():
             distributed.destroy_process_group()
     except SystemExit as stop:
-        if stop.code and recorder.steps < step:
+        if stop.code and recorder.steps < request.step:
             raise DotgradError(f"exited early with status {stop.code}", file=script) from stop
-        if stop.code and go_on:
+        if stop.code and request.go_on:
             raise
     if recorder.failure is not None:
         raise recorder.failure
-    if recorder.steps < step:
+    if recorder.steps < request.step:
         advice = (
             "lower --step"
             if recorder.steps
@@ -79,12 +98,11 @@ def rank() -> int:
 
 
 class _Recorder:
-    def __init__(self, step: int, go_on: bool, save: Callable[[Graph], None]) -> None:
+    def __init__(self, request: Request) -> None:
         self.steps = 0
         self.failure: Exception | None = None
-        self._wanted = step
-        self._go_on = go_on
-        self._save = save
+        self._request = request
+        self._inputs: list[tuple[str, torch.Tensor]] = []
         self._trace = Trace()
         self._watch = ExitStack()
         self._thread = threading.get_ident()
@@ -98,6 +116,8 @@ class _Recorder:
                 original = vars(owner)["backward"]
                 patches.callback(setattr, owner, "backward", original)
                 setattr(owner, "backward", self._counting(original))  # noqa: B010
+            if self._request.keep is not None:
+                self._watch.enter_context(register_module_forward_pre_hook(self._probe_inputs))
             self._watch.enter_context(self._trace.watching())
             yield
 
@@ -106,39 +126,73 @@ class _Recorder:
             # `Tensor.backward` and reentrant checkpoints call backward again themselves.
             if self._in_backward or threading.get_ident() != self._thread:
                 return original(tensors, *args, **kwargs)
-            self._before_backward(tensors, sys._getframe(1))
+            run = partial(original, tensors, *args, **kwargs)
+            self.steps += 1
             self._in_backward = True
             try:
-                return original(tensors, *args, **kwargs)
+                if self.steps == self._request.step:
+                    return self._recorded(tensors, sys._getframe(1), run)
+                if self.steps < self._request.step:
+                    self._end_step()
+                else:
+                    self._stop_if_done()
+                return run()
             finally:
                 self._in_backward = False
 
         return backward
 
-    def _before_backward(self, loss: Any, caller: FrameType) -> None:
-        self.steps += 1
-        if self.steps < self._wanted:
-            self._step_ends.append(next_number())
-            if len(self._step_ends) == _STEPS_REMEMBERED:
-                self._trace.forget_before(self._step_ends[0])
-            return
-        if self.steps == self._wanted:
-            self._watch.close()
-            try:
-                self._save(self._graph(loss, caller))
-            except Exception as failure:  # Raised later, where the script cannot swallow it.
-                self.failure = failure
-            working_on("")
-            if not self._go_on:
-                _wait_for_other_ranks()
-        if self.failure is not None or not self._go_on:
+    def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
+        """In the recorded step, make the inputs of each model need a gradient."""
+        is_due = self.steps + 1 == self._request.step and not self._in_backward
+        if not is_due or self._trace.in_module or not torch.is_grad_enabled():
+            return None
+        if any(one.requires_grad for one in module.parameters()):
+            args = differentiable(args)
+            self._inputs += named_inputs(module, args, {})
+        return args
+
+    def _end_step(self) -> None:
+        self._step_ends.append(next_number())
+        if len(self._step_ends) == _STEPS_REMEMBERED:
+            self._trace.forget_before(self._step_ends[0])
+
+    def _recorded(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
+        self._watch.close()
+        request, error = self._request, None
+        try:
+            draft = self._draft(loss, caller)
+            if request.grads:
+                meter = Meter(draft)
+                error = meter.watch(run)
+                request.save(meter.finish("loss"))
+                if request.keep is not None:
+                    request.keep(meter.input_gradients)
+            else:
+                request.save(draft.finish())
+        except Exception as failure:  # Raised later, where the script cannot swallow it.
+            self.failure = failure
+        working_on("")
+        if not request.go_on:
+            _wait_for_other_ranks()
+        self._stop_if_done()
+        if error is not None:
+            raise error
+        if not request.grads:
+            run()
+
+    def _stop_if_done(self) -> None:
+        if self.failure is not None or not self._request.go_on:
             raise _Stop
 
-    def _graph(self, loss: Any, caller: FrameType) -> Graph:
+    def _draft(self, loss: Any, caller: FrameType) -> Draft:
         outputs = differentiable_outputs(loss, None, self._trace)
         walk = Walk([tensor for _, tensor in outputs])
         names = names_in_run(self._trace, walk, _variables(caller))
-        return Draft(outputs, walk, names, self._trace).finish()
+        for name, tensor in self._inputs:
+            names.add_tensor(tensor, name, "input")
+        self._inputs.clear()
+        return Draft(outputs, walk, names, self._trace)
 
 
 def _variables(caller: FrameType) -> dict[str, Any]:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
-from dotgrad.producer.tensors import named_tensors, storage_key
-
-_PARAMETER_WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+from dotgrad.producer.tensors import storage_key
 
 
 class Snapshot:
@@ -65,17 +62,9 @@ class Snapshot:
                 table.update(content)
             self._restore_parameters()
 
-    def before_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Copy the parameters that the torch function `name` is about to overwrite."""
-        if name in _PARAMETER_WRITERS or (name.endswith("_") and not name.endswith("__")):
-            targets = args[0] if args else kwargs.get("tensor")
-        elif kwargs.get("max_norm") is not None or kwargs.get("inplace"):
-            targets = args
-        elif "out" in kwargs:
-            targets = kwargs["out"]
-        else:
-            return
-        for _, target in named_tensors(targets):
+    def before_write(self, targets: list[torch.Tensor]) -> None:
+        """Copy the parameters that are about to be overwritten."""
+        for target in targets:
             data = self._unwritten.pop(storage_key(target), None)
             if data is not None and not data.is_meta:
                 self._written.append((data.untyped_storage(), data.untyped_storage().clone()))  # type: ignore[no-untyped-call]

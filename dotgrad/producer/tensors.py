@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map
 
 from dotgrad.model.node import Shape
+
+_WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class Layout(NamedTuple):
@@ -72,6 +75,47 @@ def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
     if isinstance(value, SimpleNamespace | torch.distributions.Distribution):
         return vars(value).items()
     return ()
+
+
+def first_tensor(result: Any) -> torch.Tensor | None:
+    """None for the result of a call that only asks about a tensor, such as `weight.dtype`."""
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return first if isinstance(first, torch.Tensor) else None
+
+
+def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call of the torch function `name` may overwrite."""
+    if name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
+        targets = args[0] if args else kwargs.get("tensor")
+    elif kwargs.get("max_norm") is not None or kwargs.get("inplace"):
+        targets = args
+    elif "out" in kwargs:
+        targets = kwargs["out"]
+    else:
+        return []
+    return [tensor for _, tensor in named_tensors(targets)]
+
+
+def differentiable(inputs: Any, *, copied: bool = False) -> Any:
+    """`inputs` with floating-point tensors that need a gradient. Only a copy may be written to."""
+    made: dict[int, torch.Tensor] = {}  # Attention tells self-attention by `query is key`.
+
+    def replaced(one: Any) -> Any:
+        if not isinstance(one, torch.Tensor) or one.requires_grad or not one.is_floating_point():
+            return one
+        if id(one) not in made:
+            leaf = (one.clone() if one.is_inference() else one.detach()).requires_grad_()
+            made[id(one)] = leaf.clone() if copied else leaf
+        return made[id(one)]
+
+    return tree_map(replaced, inputs)
+
+
+def origin_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The leaf that `tensor` is a copy of, or else itself."""
+    if type(tensor.grad_fn).__name__ != "CloneBackward0":
+        return tensor
+    return getattr(tensor.grad_fn.next_functions[0][0], "variable", tensor)  # type: ignore[union-attr]
 
 
 def seeded_noise(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -25,11 +25,19 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from dotgrad.producer.cuts import Cut, Cutter
 from dotgrad.producer.frames import SourceLines, open_functions
-from dotgrad.producer.tensors import Layout, layout_of, named_tensors
+from dotgrad.producer.tensors import (
+    Layout,
+    first_tensor,
+    layout_of,
+    named_tensors,
+    storage_key,
+    written_by,
+)
 
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
-Watcher = Callable[[str, Sequence[Any], dict[str, Any]], None]
+Watcher = Callable[[list[torch.Tensor]], None]
 
 _NODES_KNOW_LAYOUT = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
 
@@ -50,6 +58,7 @@ class Pass:
         end: The number of the first node after it.
         used: The ids of the arguments of its torch calls.
         used_inside: The same for the forward of each custom Function, by its node's number.
+        cuts: Those made during it, or after it and before the next.
     """
 
     with_grad: bool
@@ -57,6 +66,7 @@ class Pass:
     calls: list[Call] = field(default_factory=list)
     used: set[int] = field(default_factory=set)
     used_inside: dict[int, set[int]] = field(default_factory=dict)
+    cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
 
 
 class Site(NamedTuple):
@@ -73,15 +83,18 @@ class Trace(overrides.TorchFunctionMode):
     Attributes:
         sites: By sequence number.
         threaded: Another thread made nodes. It counts on its own, so numbers mean nothing.
-        watcher: Is told the name and the arguments of each torch call, before it runs.
+        writes: For each storage that was written in place, the number and line of the last write.
+        watcher: Is told which tensors a torch call is about to overwrite.
     """
 
     def __init__(self, watcher: Watcher | None = None) -> None:
         self.sites: dict[int, Site] = {}
         self.passes: list[Pass] = []
         self.threaded = False
+        self.writes: dict[int | None, tuple[int, str | None]] = {}
         self.watcher = watcher
         self._lines = SourceLines()
+        self._cutter = Cutter(self._lines)
         self._thread = threading.get_ident()
         self._placed = next_number()
         self._call: Call | None = None
@@ -98,6 +111,10 @@ class Trace(overrides.TorchFunctionMode):
             yield
             self._place(None)
 
+    @property
+    def in_module(self) -> bool:
+        return self._call is not None
+
     def passes_since(self, number: int) -> list[Pass]:
         """The passes that may have fed node `number` or a later one."""
         recent = [one for one in self.passes if one.end >= number]
@@ -108,6 +125,7 @@ class Trace(overrides.TorchFunctionMode):
     def forget_before(self, number: int) -> None:
         self.sites = {known: site for known, site in self.sites.items() if known >= number}
         self.passes = [one for one in self.passes if one.end >= number]
+        self.writes = {key: write for key, write in self.writes.items() if write[0] >= number}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -117,11 +135,15 @@ class Trace(overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         frame = sys._getframe(1)
         self._place_unseen(frame)
-        if self.watcher is not None:
-            self.watcher(getattr(func, "__name__", ""), args, kwargs)
+        if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
+            self._note_write(targets, frame)
+        call = self._cutter.before(func, args, kwargs, frame, in_module=self.in_module)
         result = func(*args, **kwargs)
+        self._cutter.follow_mode(frame)
+        if call is not None and self.passes:
+            self._cutter.after(call, result, frame, self.passes[-1].cuts)
         self._place(frame)
-        if self._call is not None and _holds_tensor(result):
+        if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)
         if not _NODES_KNOW_LAYOUT:
             self._note_layouts(result)
@@ -131,6 +153,7 @@ class Trace(overrides.TorchFunctionMode):
         if _is_compiling() or threading.get_ident() != self._thread:
             return
         self._place_unseen(sys._getframe(1))
+        self._cutter.follow_mode(sys._getframe(1))
         if self._call is None:
             self.passes.append(Pass(torch.is_grad_enabled()))
         self._call = Call(module, self._call)
@@ -174,6 +197,12 @@ class Trace(overrides.TorchFunctionMode):
         for function in reversed(fresh):
             self._place(function.f_back, self._placed + 1)
 
+    def _note_write(self, targets: list[torch.Tensor], frame: FrameType) -> None:
+        if self.watcher is not None:
+            self.watcher(targets)
+        write = next_number(), self._lines.nearest(frame)
+        self.writes.update(dict.fromkeys(map(storage_key, targets), write))
+
     def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
         used = self.passes[-1].used
         if not torch.is_grad_enabled() and open_functions(frame):
@@ -197,12 +226,6 @@ class Trace(overrides.TorchFunctionMode):
             above.append(mode)
         for mode in reversed(above):
             overrides._push_mode(mode)  # type: ignore[no-untyped-call]
-
-
-def _holds_tensor(result: Any) -> bool:
-    """False for calls that only ask about a tensor, such as `weight.dtype`."""
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    return isinstance(first, torch.Tensor)
 
 
 def _took_part(module: nn.Module, output: Any) -> bool:

@@ -37,20 +37,21 @@ class Walk:
                     stack += [(source, False) for source, _ in reversed(node.next_functions)]
         self.leaves |= {id(one): one for one in outputs if one.is_leaf and one.requires_grad}
         if len(self.ops) > _SAFE_DEPTH:
-            self._make_safe_to_free()
+            for node, inputs in self.ops.items():
+                hold_inputs(node, inputs)
 
     def first_number(self) -> int:
         """The sequence number of the oldest op."""
         return min((node._sequence_nr() for node in self.ops), default=0)
 
-    def _make_safe_to_free(self) -> None:
-        """Have Python free the graph, whenever and from whichever tensor that starts.
 
-        torch frees nodes that Python has seen recursively, which overflows the C stack. Python
-        frees nested containers at a bounded depth, so each node gets its inputs in one.
-        """
-        for node, inputs in self.ops.items():
-            node.metadata["dotgrad.inputs"] = inputs
+def hold_inputs(node: LiveNode, inputs: object) -> None:
+    """Have Python free the graph, whenever and from whichever tensor that starts.
+
+    torch frees nodes that Python has seen recursively, which overflows the C stack. Python
+    frees nested containers at a bounded depth, so each node gets its inputs in one.
+    """
+    node.metadata["dotgrad.inputs"] = inputs
 
 
 def is_accumulator(node: LiveNode) -> bool:

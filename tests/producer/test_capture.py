@@ -272,7 +272,7 @@ def test_ops_of_other_threads_are_not_misplaced():
     ("model", "cause"),
     [
         (Net(lambda net, x: net.a(x).argmax()), "argmax"),
-        (Net(lambda net, x: net.a(x).detach()), r"last op .*test_capture.py:\d+.*detach"),
+        (Net(lambda net, x: net.a(x).detach()), r"detach\(\) at .*test_capture.py:\d+"),
         (Net(lambda net, x: torch.no_grad()(net.a)(x)), "no_grad"),
         (Net(lambda net, x: torch.inference_mode()(net.a)(x)), "inference_mode"),
         (Net(lambda net, x: net.a(x)).requires_grad_(False), "frozen"),

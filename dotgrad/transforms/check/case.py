@@ -81,11 +81,10 @@ class Case:
                 users.setdefault(parameter, []).extend(measured)
         return users or {node: [node] for node in self.sizes}
 
-    def marked(self, fact: str) -> int | None:
-        """The node whose number a fact holds."""
-        text = self.graph.facts.get(fact, "")
-        valid = re.fullmatch("[0-9]{1,12}", text) and int(text) < len(self.graph.nodes)
-        return int(text) if valid else None
+    def marked(self, fact: str) -> list[int]:
+        """The nodes whose numbers a fact holds."""
+        numbers = map(int, re.findall("[0-9]{1,12}", self.graph.facts.get(fact, "")))
+        return [node for node in numbers if node < len(self.graph.nodes)]
 
     def label(self, node: int) -> str:
         return ops.label(self.graph.nodes[node].op or "")

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from dotgrad.model.findings import Finding
+from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.case import Case
 
 _REMEDIES = {
@@ -37,11 +37,12 @@ def backward_failed(case: Case) -> Iterator[Finding]:
         return
     error = facts["error"].rstrip(".!")
     remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, error))
-    node = case.marked("error_node")
-    if node is None:
+    failed = case.marked("error_at")
+    if not failed:
         where = "the backward pass" if "cotangent" in facts else "the end of the log"
         yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
         return
+    node = failed[0]
     culprit = f" The write is at {facts['overwritten_at']}." if "overwritten_at" in facts else ""
     text = f"The backward of {case.described(node)} raised {error}.{culprit} {remedy}"
     yield Finding("backward-failed", "error", case.where(node), text, (node,))
@@ -52,26 +53,42 @@ def non_finite(case: Case) -> Iterator[Finding]:
     spoilt = [node for node in case.backward_order if case.sizes.get(node) == math.inf]
     if not spoilt:
         return
-    first = case.marked("non_finite_node")
-    if first is None:
-        first = case.giver.get(spoilt[0], spoilt[0])
-    if case.sizes.get(first, math.inf) < math.inf:
-        evidence = (
+    # A later mask can drop a NaN, so an op whose NaN does reach a leaf is the better answer.
+    harmful: set[int] = set()
+    for node in reversed(spoilt):
+        if graph.nodes[node].kind == "leaf" or not harmful.isdisjoint(graph.inputs[node]):
+            harmful.add(node)
+    makers = case.marked("non_finite_from") or [case.giver.get(spoilt[0], spoilt[0])]
+    first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
+    if case.sizes.get(first, math.inf) < math.inf and not case.is_log:
+        text = (
             f"{case.described(first)} is the first op, in backward order, to make NaN or "
             f"infinity: the gradient that it gets is finite (RMS {case.sizes[first]:.1e})."
         )
     else:
         first = spoilt[0]
-        evidence = f"The gradient is first seen to be NaN or infinite at {case.described(first)}."
-    reached = [node for node in spoilt if graph.nodes[node].is_parameter] or spoilt
-    text = f"{evidence} It spreads to {case.amount(reached)}. {_remedy(case, first)}"
-    yield Finding("non-finite", "error", case.where(first), text, (first,))
+        text = f"The gradient is first seen to be NaN or infinite at {case.described(first)}."
+    leaves = [node for node in spoilt if graph.nodes[node].kind == "leaf"]
+    is_masked = not leaves and "cotangent" in graph.facts and "error" not in graph.facts
+    if is_masked:
+        text += " An op further back masks it before it reaches a parameter, at least this time."
+    else:
+        parameters = [node for node in leaves if graph.nodes[node].is_parameter]
+        text += f" It spreads to {case.amount(parameters or spoilt)}."
+    severity: Severity = "warning" if is_masked else "error"
+    nodes = tuple(dict.fromkeys([first, *case.marked("non_finite_forward")]))
+    yield Finding(
+        "non-finite", severity, case.where(first), f"{text} {_remedy(case, first)}", nodes
+    )
 
 
 def _remedy(case: Case, first: int) -> str:
     graph = case.graph
-    if forward := graph.facts.get("non_finite_forward"):
-        return f"The output is not finite either, so mend the forward pass first: {forward}."
+    if forward := case.marked("non_finite_forward"):
+        return (
+            "The output is not finite either, so mend the forward pass first. There the trouble "
+            f"starts at or shortly before {case.described(forward[0])}."
+        )
     remedy = next(
         text for names, text in _SINGULARITIES.items() if re.fullmatch(names, case.label(first))
     )

@@ -43,20 +43,16 @@ def detached(case: Case) -> Iterator[Finding]:
     for where, nodes in _by_module(case, by_line.pop(None, [])):
         text = (
             f"The forward pass used {case.amount(nodes)} here, but the result does not lead to "
-            "the output. Look for a result that is dropped, or that passes through .detach(), "
-            ".data, .item(), .numpy() or torch.no_grad()."
+            "the output. Look for a result that is dropped, one that is copied through Python or "
+            "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient."
         )
         yield Finding("detached", "warning", where, text, tuple(nodes))
     for line, nodes in by_line.items():
-        cut = graph.facts.get(f"cut:{line}")
-        cause, remedy = (
-            (f"{cut} at {line} cuts the result off from the output", "Remove the cut")
-            if cut
-            else (f"the result is dropped after {line}", "Use the result")
-        )
+        cut = graph.facts.get(f"cut:{line}", line)
         text = (
-            f"The forward pass used {case.amount(nodes)} here, but {cause}, so no gradient comes "
-            f"back. {remedy}; if it is meant, freeze the parameters with requires_grad_(False)."
+            f"The forward pass used {case.amount(nodes)} here, but {cut} cuts the result off "
+            "from the output, so no gradient comes back. Remove the cut; if it is meant, freeze "
+            "the parameters with requires_grad_(False)."
         )
         where = spanned(case.holders(nodes).values())
         yield Finding("detached", "warning", where, text, tuple(nodes))

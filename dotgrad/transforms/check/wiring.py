@@ -33,7 +33,7 @@ def no_graph(case: Case) -> Iterator[Finding]:
             "This output has no grad_fn, though others have. That is right for a metric, but a "
             f"loss on it would train nothing. {causes}"
         )
-        yield Finding("no-graph", "warning", spanned(map(case.where, bare)), text, tuple(bare))
+        yield Finding("no-graph", "info", spanned(map(case.where, bare)), text, tuple(bare))
 
 
 def _could_have_gradient(dtype: str | None) -> bool:

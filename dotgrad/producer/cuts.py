@@ -1,0 +1,160 @@
+"""Where a forward pass cuts tensors off from the graph.
+
+    h = self.encoder(x)
+    y = self.head(h.detach())      the encoder's parameters lie behind a cut on this line
+
+A cut leaves nothing in the graph, so each is noted as it happens, with the leaves behind it.
+No node is kept alive, and a line that cuts again and again visits each node once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from dotgrad.producer.frames import SourceLines, open_functions
+from dotgrad.producer.nodes import LiveNode
+from dotgrad.producer.tensors import first_tensor
+from dotgrad.producer.walk import hold_inputs, is_accumulator
+
+_TO_TENSOR = {
+    "detach": ".detach()",
+    "detach_": ".detach_()",
+    "data": ".data",
+    "tensor": "torch.tensor(...)",
+    "new_tensor": ".new_tensor(...)",
+}
+_TO_PYTHON = {
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "numpy": ".numpy()",
+    "__float__": "float(...)",
+    "__int__": "int(...)",
+}
+_TO_INTEGERS = "argmax argmin argsort gt ge lt le eq ne int long bool byte to type"
+_NO_DERIVATIVE = {
+    spelling: f"{name}(), whose result is not floating-point,"
+    for name in _TO_INTEGERS.split()
+    for spelling in (name, f"__{name}__")
+}
+_SPELLINGS = _NO_DERIVATIVE | _TO_PYTHON | _TO_TENSOR
+
+
+@dataclass(eq=False)
+class Cut:
+    """One way of cutting, on one line, and the ids of the leaves that lie behind it."""
+
+    how: str
+    line: str
+    leaves: set[int] = field(default_factory=set)
+
+    def __str__(self) -> str:
+        return f"{self.how} at {self.line}"
+
+    @property
+    def suspicion(self) -> int:
+        """Numbers are mostly taken for logs, and comparisons for masks."""
+        if self.how in _NO_DERIVATIVE.values():
+            return 0
+        return 1 if self.how in _TO_PYTHON.values() else 2
+
+    def extend(self, leaves: Iterable[int], nodes: Iterable[LiveNode]) -> None:
+        self.leaves.update(leaves)
+        stack = list(nodes)
+        while stack:
+            node = stack.pop()
+            if node is None:
+                continue
+            if is_accumulator(node):
+                self.leaves.add(id(node.variable))
+            elif self not in node.metadata:
+                node.metadata[self] = True
+                inputs = node.next_functions
+                hold_inputs(node, inputs)
+                stack += [source for source, _ in inputs]
+
+
+class Suspect(NamedTuple):
+    """A call that may turn out to cut, and what its arguments hung on before it ran."""
+
+    spelling: str | None
+    leaves: list[int]
+    nodes: list[LiveNode]
+
+
+class Cutter:
+    """Is shown every torch call, and tells which of them cut."""
+
+    def __init__(self, lines: SourceLines) -> None:
+        self._lines = lines
+        self._enabled = torch.is_grad_enabled()
+        self._switch: tuple[str, str | None] | None = None  # What turned gradients off, and where.
+
+    def follow_mode(self, frame: FrameType) -> None:
+        if self._enabled == torch.is_grad_enabled():
+            return
+        self._enabled = not self._enabled
+        self._switch = None
+        # The forward of a custom Function runs without gradients, but cuts nothing.
+        if not self._enabled and not open_functions(frame):
+            how = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+            self._switch = f"torch.{how}()", self._lines.nearest(frame)
+
+    def before(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        frame: FrameType,
+        *,
+        in_module: bool,
+    ) -> Suspect | None:
+        self.follow_mode(frame)
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        spelling = _SPELLINGS.get(name) if self._enabled else None
+        if spelling is None and self._switch is None:
+            return None
+        tensors = [
+            part
+            for one in (*args, *kwargs.values())
+            for part in (one if isinstance(one, list | tuple) else (one,))
+            if isinstance(part, torch.Tensor) and part.requires_grad
+        ]
+        # Outside a module, it is initialisers and optimizers that handle bare parameters.
+        leaves = [id(one) for one in tensors if one.is_leaf and in_module]
+        nodes = [one.grad_fn for one in tensors if not one.is_leaf]
+        return Suspect(spelling, leaves, nodes) if leaves or nodes else None
+
+    def after(
+        self, call: Suspect, result: Any, frame: FrameType, cuts: dict[tuple[str, str], Cut]
+    ) -> None:
+        """Add the call to `cuts` if it was one."""
+        tensor = first_tensor(result)
+        if call.spelling in _TO_PYTHON.values() or (
+            call.spelling and tensor is not None and not tensor.requires_grad
+        ):
+            how, line = str(call.spelling), self._lines.nearest(frame)
+        elif self._switch and tensor is not None:
+            how, line = self._switch
+        else:
+            return
+        if line is not None:
+            cuts.setdefault((how, line), Cut(how, line)).extend(call.leaves, call.nodes)
+
+
+def likeliest(cuts: Sequence[Cut]) -> list[Cut]:
+    """The most suspicious of these cuts. Which of them leads to the output cannot be seen."""
+    most = max((cut.suspicion for cut in cuts), default=0)
+    return [cut for cut in cuts if cut.suspicion == most]
+
+
+def spelled(cuts: Sequence[Cut]) -> str:
+    """Such as `.detach() at net.py:12 or .data at net.py:14`."""
+    places = list(dict.fromkeys(map(str, cuts)))
+    return " or ".join(places[:3] + ["a later cut"] * (len(places) > 3))

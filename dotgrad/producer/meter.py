@@ -1,0 +1,214 @@
+"""Measuring the gradient at every node while a backward pass runs.
+
+Hooks go on autograd nodes, not on modules: module hooks add nodes of their own, and fail or
+mislead beside an in-place ReLU. No hook returns anything, so no gradient changes.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph
+from dotgrad.model.node import Gradient
+from dotgrad.producer import nodes
+from dotgrad.producer.draft import Draft
+from dotgrad.producer.names import Names
+from dotgrad.producer.nodes import LiveNode
+from dotgrad.producer.saliency import saliency_map
+from dotgrad.producer.statistics import Pending, Tally
+from dotgrad.progress import log
+from dotgrad.wording import counted
+
+Gradients = Sequence[torch.Tensor | None]
+
+_MOST_MARKS = 100
+# torch's advice is to use anomaly mode, or repeats what `check` says.
+_ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|\n).*", re.DOTALL)
+
+
+class Meter:
+    """Watches one backward pass over a draft's graph, and writes what it saw into the draft.
+
+    Attributes:
+        input_gradients: Those of the tensors that are no parameters, by name.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        if any(tensor.is_meta for tensor in draft.tensors.values()):
+            raise DotgradError("tensors on meta have no values to measure; use --device cpu")
+        self.input_gradients: dict[str, torch.Tensor] = {}
+        self._draft = draft
+        self._graph = draft.builder.graph
+        self._tally = Tally()
+        self._seen: dict[int, list[Pending]] = {}  # In the order of the backward pass.
+        self._sums: dict[int, torch.Tensor] = {}
+        self._passed_on: dict[int, dict[int, int]] = {}
+        self._unreadable: set[int] = set()
+        self._running: LiveNode | None = None
+        self._uses = Counter(source for live in draft.ops for _, source in draft.sources(live))
+        self._note_forward_faults()
+
+    @property
+    def reenters(self) -> bool:
+        """Whether some op runs a backward pass of its own, as a reentrant checkpoint does."""
+        return any(
+            node.status == "hidden" or "Checkpoint" in (node.op or "") for node in self._graph.nodes
+        )
+
+    def watch(self, backward: Callable[[], object]) -> Exception | None:
+        """Run the backward pass. What it raises becomes a fact of the graph, and is returned."""
+        reenters = self.reenters
+        with ExitStack() as hooks:
+            for live in self._draft.ops:
+                hooks.callback(live.register_prehook(partial(self._before, live)).remove)
+                hooks.callback(live.register_hook(partial(self._after, live)).remove)
+            for index, tensor in self._draft.tensors.items():
+                if tensor.requires_grad:
+                    node = self._graph.nodes[index]
+                    whole = node.kind == "leaf" and (reenters or not node.is_parameter)
+                    hook = partial(self._keep if whole else self._note_tensor, index)
+                    hooks.callback(tensor.register_hook(hook).remove)  # type: ignore[no-untyped-call]
+            try:
+                backward()
+            except Exception as error:
+                self._note_error(error)
+                return error
+        return None
+
+    def finish(self, cotangent: str) -> Graph:
+        """The draft's graph, with the gradients. `cotangent` says what the pass started from."""
+        graph, draft = self._graph, self._draft
+        for index, gradient in self._sums.items():
+            self._note(index, [gradient])
+            if not graph.nodes[index].is_parameter:
+                name = graph.nodes[index].name or "input"
+                taken = name in self.input_gradients
+                self.input_gradients[f"{name}_{len(self.input_gradients)}" if taken else name] = (
+                    gradient
+                )
+        self._tally.fetch()
+        in_graph = set(draft.leaves.values())
+        for index, parts in self._seen.items():
+            measured = self._tally.gradient(parts)
+            if not parts:  # autograd passes on None for zeros.
+                measured = measured._replace(shape=graph.nodes[index].shape)
+            node = graph.nodes[index]._replace(grad=measured)
+            if node.role == "parameter" and index not in in_graph:
+                node = node._replace(status="hidden", source=None)
+            graph.nodes[index] = node
+        graph.facts["cotangent"] = cotangent
+        if _has_untrained_norms(draft.names):
+            graph.facts["batch_norm"] = "untrained"
+        if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
+            draft.marks["non_finite_from"] = makers[:_MOST_MARKS]
+        else:
+            draft.marks.pop("non_finite_forward", None)
+        for name, gradient in self.input_gradients.items():
+            if picture := saliency_map(gradient):
+                graph.facts[f"saliency:{name}"] = picture
+        self._note_gaps()
+        return draft.finish()
+
+    def _before(self, live: LiveNode, gradients: Gradients) -> None:
+        self._running = live
+        self._note(self._draft.ops[live], gradients)
+
+    def _after(self, live: LiveNode, gradients: Gradients, _results: Gradients) -> None:
+        """Where several ops feed one gradient, only their own parts tell which made a NaN."""
+        self._running = None
+        index = self._draft.ops[live]
+        parts = self._passed_on[index] = {}
+        for slot, source in self._draft.sources(live):
+            gradient = gradients[slot] if slot < len(gradients) else None
+            if gradient is not None and index not in self._unreadable:
+                parts[source] = self._tally.add_sum(gradient) if self._uses[source] > 1 else -1
+
+    def _note_tensor(self, index: int, gradient: torch.Tensor | None) -> None:
+        self._note(index, [gradient])
+
+    def _keep(self, index: int, gradient: torch.Tensor | None) -> None:
+        """Each inner backward pass brings a part of the gradient."""
+        if gradient is not None:
+            part = gradient.detach()
+            self._sums[index] = self._sums[index] + part if index in self._sums else part.clone()
+
+    def _note(self, index: int, gradients: Gradients) -> None:
+        try:
+            self._seen[index] = [self._tally.add(one) for one in gradients if one is not None]
+        except (RuntimeError, TypeError):  # A tensor subclass may lack any op.
+            self._unreadable.add(index)
+
+    def _makes_non_finite(self, index: int) -> bool:
+        def is_finite(node: int) -> bool:
+            return (self._graph.nodes[node].grad or Gradient()).finite
+
+        return is_finite(index) and any(
+            not is_finite(source) and (position < 0 or not self._tally.is_finite(position))
+            for source, position in self._passed_on[index].items()
+        )
+
+    def _note_error(self, error: Exception) -> None:
+        message = _ADVICE.sub("", str(error).strip())
+        text = self._graph.facts["error"] = f"{type(error).__name__}: {message[:1000]}"
+        log.warning(f"the backward pass raised {text}")
+        self._graph.caveats.append(
+            "The backward pass failed, so some gradients are missing; `dotgrad check` says why."
+        )
+        if self._running is not None:
+            self._draft.marks["error_at"] = [self._draft.ops[self._running]]
+            if line := self._draft.overwriting_line(self._running):
+                self._graph.facts["overwritten_at"] = line
+
+    def _note_forward_faults(self) -> None:
+        """What the forward pass saved is gone after the backward, so this is asked first."""
+        draft = self._draft
+        if all(_is_finite(draft.tensors[output]) for output in self._graph.outputs):
+            return
+        in_order = sorted(draft.ops, key=lambda live: live._sequence_nr())
+        # Masks hold infinities on purpose, so NaN is the better witness.
+        for test in (torch.isnan, torch.isinf):
+            for live in in_order:
+                if any(_is_plain(one) and test(one).any() for one in nodes.saved_tensors(live)):
+                    draft.marks["non_finite_forward"] = [draft.ops[live]]
+                    return
+
+    def _note_gaps(self) -> None:
+        graph = self._graph
+        if self._unreadable:
+            count = counted(len(self._unreadable), "gradient")
+            graph.caveats.append(f"The tensor type of {count} does not allow measuring.")
+        unreached = sum(
+            graph.nodes[index].grad is None and index not in self._unreadable
+            for index in self._draft.ops.values()
+        )
+        if unreached and "error" not in graph.facts:
+            graph.caveats.append(
+                f"The backward pass did not reach {counted(unreached, 'op')} of the graph."
+            )
+
+
+def _has_untrained_norms(names: Names) -> bool:
+    """Whether BatchNorm uses running statistics that are still the initial ones."""
+    variances = [
+        module.running_var
+        for _, module in names.parameters.values()
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and not module.training
+    ]
+    return bool(variances) and all(one is not None and (one == 1).all() for one in variances)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.is_floating_point()
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not _is_plain(tensor) or math.isfinite(tensor.detach().float().sum())

@@ -1,0 +1,87 @@
+"""The gradients of inputs: as a small picture for the graph, and whole for a file."""
+
+from __future__ import annotations
+
+import base64
+import io
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import PurePath
+
+import torch
+
+from dotgrad.errors import DotgradError
+
+_LONGEST_SIDE = 96
+_SHORTEST_SIDE = 5
+_MOST_CHANNELS = 16
+_COLOURS = (1, 3, 4)
+
+
+def saliency_map(gradient: torch.Tensor) -> str | None:
+    """For a batch of images, a base64 PNG, bright where the first one's gradient is large."""
+    if gradient.is_nested or gradient.layout != torch.strided:
+        return None
+    if gradient.dim() != 4 or not gradient.numel():
+        return None
+    image = gradient[0].abs()
+    if len(image) not in _COLOURS and image.shape[-1] in _COLOURS:
+        image = image.permute(2, 0, 1)
+    channels, *sides = image.shape
+    if channels > _MOST_CHANNELS or min(sides) < _SHORTEST_SIDE:
+        return None
+    plane = image.amax(0).cpu().double()
+    if not plane.isfinite().all():
+        return None
+    shrink = max(max(sides) / _LONGEST_SIDE, 1)
+    height, width = (max(round(side / shrink), 1) for side in sides)
+    plane = torch.nn.functional.adaptive_avg_pool2d(plane[None], (height, width))[0]
+    # A few hot pixels would leave the rest black.
+    white = float(plane.quantile(0.99)) or float(plane.max()) or 1.0
+    rows = (plane / white * 255).clamp(max=255).round().to(torch.uint8).tolist()
+    return base64.b64encode(_png(rows)).decode()
+
+
+def _png(rows: list[list[int]]) -> bytes:
+    """Eight-bit greyscale, with no filter on any row."""
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 0, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(bytes([0, *row]) for row in rows), 9),
+        b"IEND",
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
+def array_file(gradients: Mapping[str, torch.Tensor], path: str) -> bytes:
+    """The content of a `.npz` or `.pt` file of the gradients by name, or a `.npy` file of one."""
+    if not gradients:
+        raise DotgradError(
+            "not written: no floating-point input got a gradient; `dotgrad check` shows any cut",
+            file=path,
+        )
+    tensors = {name: one.detach().to_dense().cpu() for name, one in gradients.items()}
+    suffix, stream = PurePath(path).suffix.lower(), io.BytesIO()
+    if suffix == ".pt":
+        torch.save(tensors, stream)
+        return stream.getvalue()
+    try:
+        import numpy
+    except ImportError:
+        raise DotgradError("needs numpy; install it, or write a .pt file", file=path) from None
+    arrays = {
+        name: (one.float() if one.dtype == torch.bfloat16 else one).numpy(force=True)
+        for name, one in tensors.items()
+    }
+    if suffix == ".npz":
+        numpy.savez(stream, **arrays)  # type: ignore[arg-type]
+    elif len(arrays) == 1:
+        numpy.save(stream, *arrays.values())  # type: ignore[arg-type]
+    else:
+        raise DotgradError(
+            f"holds one array, but {len(arrays)} inputs have a gradient; use .npz", file=path
+        )
+    return stream.getvalue()

@@ -1,0 +1,97 @@
+"""The statistics of gradients, computed where they lie and fetched all at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from dotgrad.model.node import Gradient, Shape
+from dotgrad.producer.tensors import layout_of
+
+
+class Pending(NamedTuple):
+    """A gradient whose three scalars stand at `position` of a `Tally`."""
+
+    shape: Shape | None
+    elements: int
+    position: int
+
+
+class Tally:
+    """Scalars on any devices. Reading each at once would make the host wait for the device."""
+
+    def __init__(self) -> None:
+        self._scalars: list[torch.Tensor] = []
+        self._values: dict[int, float] = {}
+
+    def add(self, gradient: torch.Tensor) -> Pending:
+        """Note the largest magnitude, the sum of squares relative to it, and the nonzeros.
+
+        Squares of the values themselves leave float32 at 1e-23 and 1e19, which is just where
+        vanishing and exploding gradients are.
+        """
+        values = _stored_values(gradient)
+        if values.numel():
+            least, most = torch.aminmax(values)
+            peak = torch.maximum(-least, most)
+            squares = (values / torch.where(peak > 0, peak, 1)).square_().sum()
+            # On a CPU, counting is ten times as fast for booleans as for floats.
+            scalars = [peak, squares, values.bool().count_nonzero().to(peak.dtype)]
+        else:
+            scalars = [values.new_zeros(())] * 3
+        self._scalars += scalars
+        return Pending(layout_of(gradient).shape, gradient.numel(), len(self._scalars) - 3)
+
+    def add_sum(self, gradient: torch.Tensor) -> int:
+        """A cheaper look, which tells only `is_finite`."""
+        self._scalars.append(_stored_values(gradient).sum())
+        return len(self._scalars) - 1
+
+    def fetch(self) -> None:
+        """Bring everything to the host, in one transfer from each device."""
+        by_device: dict[torch.device, list[int]] = {}
+        for position, scalar in enumerate(self._scalars):
+            by_device.setdefault(scalar.device, []).append(position)
+        for positions in by_device.values():
+            values = torch.stack([self._scalars[position] for position in positions]).tolist()
+            self._values.update(zip(positions, values, strict=True))
+
+    def is_finite(self, position: int) -> bool:
+        return math.isfinite(self._values[position])
+
+    def gradient(self, parts: Sequence[Pending]) -> Gradient:
+        """The parts taken as one tensor. They are the results of one op."""
+        shape = parts[0].shape if len(parts) == 1 else None
+        rows = [[self._values[part.position + at] for at in range(3)] for part in parts]
+        elements = sum(part.elements for part in parts) or 1
+        zero_share = _short(max(1 - sum(nonzeros for _, _, nonzeros in rows) / elements, 0))
+        norm = math.hypot(*(peak * math.sqrt(squares) for peak, squares, _ in rows))
+        if not math.isfinite(norm):
+            return Gradient(None, shape, False, None, None, zero_share)
+        peak = max((peak for peak, _, _ in rows), default=0)
+        rms = norm / math.sqrt(elements)
+        return Gradient(_short(norm), shape, True, _short(rms), _short(abs(peak)), zero_share)
+
+
+def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
+    """A plain real tensor of at least float32, with all the values that may not be zero."""
+    values = gradient.detach()
+    if values.is_nested:
+        values = torch.cat([part.flatten() for part in values.unbind()])
+    elif values.is_sparse:
+        values = values.coalesce().values()
+    elif values.layout != torch.strided:
+        values = values.to_dense()
+    if values.is_complex():
+        values = values.abs()
+    if type(values) is not torch.Tensor:
+        values = values.as_subclass(torch.Tensor)
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def _short(value: float) -> float:
+    """The digits that float32 vouches for."""
+    return float(f"{value:.7g}")
