@@ -42,7 +42,7 @@ class Case:
         """The RMS of each measured gradient; infinity for one that is not finite."""
         nodes = enumerate(self.graph.nodes)
         sizes = ((index, node.grad.size) for index, node in nodes if node.grad is not None)
-        return {index: size for index, size in sizes if size is not None}
+        return {index: abs(size) for index, size in sizes if size is not None}
 
     @cached_property
     def giver(self) -> dict[int, int]:
@@ -54,6 +54,16 @@ class Case:
                 givers[node] = max(known, key=strength.__getitem__)
             strength[node] = self.sizes.get(node, strength[givers[node]] if known else -1.0)
         return givers
+
+    @cached_property
+    def stops(self) -> dict[int, int]:
+        """For each node with a zero gradient, the nearest one towards the output with another."""
+        stops: dict[int, int] = {}
+        for node in self.backward_order:
+            giver = self.giver.get(node, node)
+            if self.sizes.get(node) == 0 or (node not in self.sizes and giver in stops):
+                stops[node] = stops.get(giver, giver)
+        return stops
 
     @cached_property
     def carriers(self) -> dict[int, int]:

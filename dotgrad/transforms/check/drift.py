@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.case import Case, spanned
-from dotgrad.transforms.check.flow import Trail, step, trails
+from dotgrad.transforms.check.flow import Trail, has_vanished, ratio, step, trails
 from dotgrad.wording import counted
 
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
-_SATURATED = {
-    "Softmax": "A saturated Softmax is the first thing to look at: print its input, scale the "
-    "data, and give the loss raw scores (cross_entropy applies its own Softmax). A loss that is "
-    "the plain sum of a Softmax has no gradient either.",
-}
+_SATURATED = "A saturated {} is the first thing to look at: print its input, and scale the data."
+_AFTER_SOFTMAX = (
+    " Give the loss raw scores, since cross_entropy applies its own Softmax. A loss that is the "
+    "plain sum of a Softmax has no gradient either."
+)
 _UNTRAINED_NORMS = (
     "That is to be expected here: BatchNorm is in evaluation mode and has seen no data, so it "
     "normalises nothing. Measure in training mode, or load trained weights."
@@ -55,37 +55,52 @@ def exploding(case: Case) -> Iterator[Finding]:
 
 
 def _drifts(case: Case, found: dict[int, Trail], way: _Way) -> Iterator[Finding]:
-    groups: dict[object, dict[int, int]] = {}
-    for subject, users in case.users.items():
-        user = max(users, key=case.sizes.__getitem__)
-        if user not in found:
-            continue
-        trail = found[user]
-        sizes = (case.sizes[user], case.sizes.get(subject, case.sizes[user]))
-        if all(_is_past(size, trail, way) for size in sizes):
-            jump = way.jump(trail)
-            cause = None if jump is None else case.kind_of_place(case.giver.get(jump, jump))
-            groups.setdefault(cause, {})[subject] = user
-    for group in groups.values():
-        path = _path(found, _farthest(case, list(group.values()), way))
+    untrained = case.graph.facts.get("batch_norm") == "untrained"
+    for jump_place, group in _by_cause(case, found, way, untrained).items():
+        ends = list(group.values())
+        if jump_place is None:
+            ends = [end for end in ends if way.jump(found[end]) is None] or ends
+        path = _path(found, max(ends, key=lambda node: way.sign * case.sizes[node]))
         jump = way.jump(found[path[-1]])
         start, evidence, remedy = (
             _gradual(case, found, path, way) if jump is None else _sudden(case, path, jump, way)
         )
         severity: Severity = "warning"
-        if jump is None and case.graph.facts.get("batch_norm") == "untrained":
+        if jump_place is None and untrained:
             severity, remedy = "info", _UNTRAINED_NORMS
         reach = "" if case.is_log else f" This affects {case.amount(group)}."
         nodes = tuple(dict.fromkeys([start, *group.values()]))
         yield Finding(way.rule, severity, case.where(start), f"{evidence}{reach} {remedy}", nodes)
 
 
+def _by_cause(
+    case: Case, found: dict[int, Trail], way: _Way, untrained: bool
+) -> dict[object, dict[int, int]]:
+    """The affected parameters with their ops, by the place of a jump; None for a gradual drift."""
+    affected = {}
+    for subject, users in case.users.items():
+        user = max(users, key=case.sizes.__getitem__)
+        sizes = (case.sizes[user], case.sizes.get(subject, case.sizes[user]))
+        user = case.stops.get(user, user)  # It may have underflowed to zero.
+        if user in found and all(
+            _is_past(size, found[user], way) for size in (*sizes, case.sizes[user])
+        ):
+            affected[subject] = user
+    jumps = {user: way.jump(found[user]) for user in affected.values()}
+    # Activations drift along with gradients, and then a product with one looks like a jump.
+    drifting = untrained or None in jumps.values()
+    groups: dict[object, dict[int, int]] = {}
+    for subject, user in affected.items():
+        jump = jumps[user]
+        op = None if jump is None else case.giver.get(jump, jump)
+        is_own_cause = op is not None and (not drifting or case.label(op) in _SATURATING)
+        place = case.kind_of_place(op) if op is not None and is_own_cause else None
+        groups.setdefault(place, {})[subject] = user
+    return groups
+
+
 def _is_past(size: float, trail: Trail, way: _Way) -> bool:
     return way.sign * size > way.sign * trail.level * way.threshold
-
-
-def _farthest(case: Case, nodes: list[int], way: _Way) -> int:
-    return max(nodes, key=lambda node: way.sign * case.sizes[node])
 
 
 def _path(found: dict[int, Trail], end: int) -> list[int]:
@@ -108,17 +123,14 @@ def _sudden(case: Case, path: list[int], jump: int, way: _Way) -> tuple[int, str
         before = _size(case, path[path.index(jump) - 1])
         evidence = f"The gradient {way.verb} from {before} to {_size(case, jump)} {place}."
     norms = [_norm(case, node) for node in (jump, end)]
-    further = (norms[1] / norms[0]) ** way.sign
+    further = ratio(norms[1], norms[0]) ** way.sign
     if further >= 2:
         first = "the first layer, " * (end == min(case.sizes))
         evidence += f" Its norm {way.verb} a further {_factor(further)} to {first}"
         evidence += f"{case.where(end)}, where it is {_size(case, end)}."
     label = case.label(op)
     if way.sign < 0 and label in _SATURATING:
-        saturated = (
-            f"A saturated {label} is the first thing to look at: scale or normalise its input."
-        )
-        return op, evidence, _SATURATED.get(label, saturated)
+        return op, evidence, _SATURATED.format(label) + _AFTER_SOFTMAX * (label == "Softmax")
     return op, evidence, "Look first at the scale of that op's inputs and weights."
 
 
@@ -130,7 +142,7 @@ def _gradual(
     evidence = (
         f"The gradient's RMS {way.verb} from {case.sizes[top]:.1e} at {case.where(top)} to "
         f"{case.sizes[end]:.1e} at {case.where(end)}, "
-        f"{_factor((case.sizes[end] / case.sizes[top]) ** way.sign)} over "
+        f"{_factor(ratio(case.sizes[end], case.sizes[top]) ** way.sign)} over "
         f"{counted(len(path) - 1, 'record' if case.is_log else 'op')}. "
         f"It passes the threshold at {case.described(start)}."
     )
@@ -151,11 +163,7 @@ def _fading_steps(case: Case, found: dict[int, Trail]) -> Iterator[Finding]:
     worst: tuple[int, int, int] | None = None
     faded_parameters = []
     for subject, users in case.users.items():
-        faded = [
-            user
-            for user in users
-            if user in found and case.sizes[user] < found[user].level * case.vanishing
-        ]
+        faded = [user for user in users if has_vanished(case, found, user)]
         if 1 < len(faded) < len(users):
             faded += [user for user in users if case.sizes[user] == 0]
             faded_parameters.append(subject)

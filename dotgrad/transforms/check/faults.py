@@ -112,4 +112,4 @@ def legacy_hook(case: Case) -> Iterator[Finding]:
             "grad_input belongs to the module's last op, not to the module's input. Use "
             "register_full_backward_hook, or `dotgrad export --grads`."
         )
-        yield Finding("legacy-hook", "warning", evidence.split()[0], text)
+        yield Finding("legacy-hook", "warning", evidence.partition(" ")[0], text)

@@ -64,6 +64,10 @@ def trails(case: Case) -> dict[int, Trail]:
     return found
 
 
+def has_vanished(case: Case, found: dict[int, Trail], node: int) -> bool:
+    return node in found and case.sizes[node] < found[node].level * case.vanishing
+
+
 def _continued(case: Case, trail: Trail, previous: int, node: int) -> Trail:
     level, start, _, cliff, spike = trail
     change = step(case, previous, node)
@@ -78,11 +82,16 @@ def _continued(case: Case, trail: Trail, previous: int, node: int) -> Trail:
 
 def step(case: Case, previous: int, node: int) -> float:
     """The change in RMS or in norm, whichever is less. Pooling only spreads a gradient thin."""
-    changes = [case.sizes[node] / case.sizes[previous]]
+    changes = [ratio(case.sizes[node], case.sizes[previous])]
     before, after = (case.graph.nodes[each].grad for each in (previous, node))
     if before and after and before.norm and after.norm:
-        changes.append(after.norm / before.norm)
-    return min((min(max(each, 1e-300), 1e300) for each in changes), key=lambda x: abs(math.log(x)))
+        changes.append(ratio(after.norm, before.norm))
+    return min(changes, key=lambda change: abs(math.log(change)))
+
+
+def ratio(size: float, other: float) -> float:
+    """Never zero or infinite, however far apart the two are."""
+    return min(max(abs(size / other), 1e-300), 1e300)
 
 
 def _is_learned_scale(case: Case, op: int) -> bool:

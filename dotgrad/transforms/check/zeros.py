@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.case import Case, spanned
+from dotgrad.transforms.check.flow import has_vanished, trails
 
 _RANDOM_LAYER = re.compile("Drop|Stochastic")
 _CAUSES = {
@@ -14,8 +15,8 @@ _CAUSES = {
     "at the bias and the initialisation of the layer before, and at the learning rate.",
     "Sigmoid|Tanh|Hardsigmoid|Hardtanh|Clamp(Min|Max)?": "It is saturated: every input lies where "
     "the function is flat. Scale or normalise its input.",
-    "Softmax|LogSoftmax": "It is saturated, it runs over a dimension of size 1, or the loss is "
-    "the sum of its result, which is always 1.",
+    "Softmax|LogSoftmax": "A saturated Softmax is the first thing to look at: print its input, and "
+    "scale the data. Or it runs over a dimension of size 1, or the loss is its plain sum.",
     "Round|Floor|Ceil|Trunc|Sign|Sgn": "Its derivative is zero everywhere. A straight-through "
     "estimator passes the gradient on: x + (f(x) - x).detach().",
     "Mul|Where|MaskedFill": "Look for a factor or a mask that is zero throughout.",
@@ -24,13 +25,19 @@ _CAUSES = {
 
 
 def zero(case: Case) -> Iterator[Finding]:
-    stops = _stops(case)
+    if not case.stops:
+        return
+    found, underflow = trails(case), False
     groups: dict[object, dict[int, int]] = {}
     for subject, users in case.users.items():
         dead = not case.sizes.get(subject) and not any(case.sizes[user] for user in users)
         if dead and 0 not in (case.graph.nodes[users[0]].shape or ()):
-            stop = stops[users[0]]
-            groups.setdefault(case.kind_of_place(stop), {})[subject] = stop
+            stop = case.stops[users[0]]
+            # Behind a gradient that has vanished, zero is only underflow.
+            if has_vanished(case, found, stop):
+                underflow = True
+            else:
+                groups.setdefault(case.kind_of_place(stop), {})[subject] = stop
     for group in groups.values():
         starts = list(dict.fromkeys(group.values()))
         severity, cause = _cause(case, starts[0])
@@ -39,18 +46,8 @@ def zero(case: Case) -> Iterator[Finding]:
             f"{case.amount(group)}: {spanned(case.holders(group).values())}. {cause}"
         )
         yield Finding("zero", severity, spanned(map(case.where, starts)), text, tuple(starts))
-    if not groups:
+    if not groups and not underflow:
         yield from _idle_weights(case)
-
-
-def _stops(case: Case) -> dict[int, int]:
-    """For each node with a zero gradient, the nearest node towards the output that has another."""
-    stops: dict[int, int] = {}
-    for node in case.backward_order:
-        giver = case.giver.get(node, node)
-        if case.sizes.get(node) == 0 or (node not in case.sizes and giver in stops):
-            stops[node] = stops.get(giver, giver)
-    return stops
 
 
 def _cause(case: Case, stop: int) -> tuple[Severity, str]:
