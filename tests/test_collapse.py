@@ -292,3 +292,36 @@ def test_an_odd_module_of_a_runs_class_is_a_block():
     graph = exported(net.finish(x), paths, {f"net.{index}": "Unit" for index in range(4)})
     found = [(each.title, each.name, each.note) for each in blocks_in(folded(graph).items)]
     assert found == [("Unit", "net.0", "lacks Add"), ("Unit", "net.1–3", None)]
+
+
+def test_another_outside_input_is_never_hidden():
+    net = Net()
+    usual, other, x = (net.op("Tanh", net.leaf(name, 8)) for name in ("usual", "other", "start"))
+    for index in range(5):
+        y = net.op("Mul", net.linear(x, f"layers.{index}"), other if index == 2 else usual)
+        x = net.op("Add", x, net.op("Relu", y))
+    assert runs(folded(net.finish(x, usual, other)).items) == [(5, 2), (5, 1), (5, 2)]
+
+
+def test_recorded_modules_settle_boundaries_without_parameters():
+    net, x = Net(), None
+    for index in range(5):
+        for name in ("Convolution", "NativeBatchNorm", "Relu", "Mul" if index == 2 else "Dropout"):
+            x = net.op(name, x)
+    graph = exported(net.finish(x), [f"{at // 4}.{at % 4}" for at in range(20)], {})
+    assert all(b.name in ("0", "1", "2", "3", "4", "3–4") for b in blocks_in(folded(graph).items))
+
+
+def test_blocks_that_run_out_of_order_are_not_named_as_a_range():
+    net = Net()
+    x = net.op("Tanh", net.leaf("x", 8))
+    for index in (0, 2, 1, 3):
+        x = net.residual(x, f"blocks.{index}")
+    assert folded(net.finish(x)).items[1].name == "blocks.0 … blocks.3"
+
+
+def test_wrong_arguments_are_refused():
+    with pytest.raises(dotgrad.DotgradError, match="cannot collapse a str"):
+        dotgrad.collapse("net.dot")
+    with pytest.raises(dotgrad.DotgradError, match="choose from inline"):
+        dotgrad.collapse(residual_cnn([1]), params="all")

@@ -73,3 +73,14 @@ def test_absurd_names_and_shapes_are_no_crash():
     assert graph.parameter_count() == 0
     with pytest.raises(dotgrad.DotgradError, match="DOTGRAD_MAX_NESTING"):
         dotgrad.group(graph)
+
+
+def test_a_recurrent_cell_keeps_its_arithmetic():
+    net, h = Net(), None
+    table, weight = net.leaf("embed.weight", 9, 8), net.leaf("cell.weight", 8, 8)
+    for _ in range(4):
+        gates = net.op("Split", net.op("Addmm", net.op("Embedding", table), h, weight))
+        h = net.op("Mul", net.op("Sigmoid", gates), net.op("Tanh", gates))
+    figure = dotgrad.group(net.finish(net.op("Sum", h)))
+    sizes = {block.name: len(block.ops()) for block in blocks_in(figure.items)}
+    assert sizes == {"embed": 4, "cell": 20}

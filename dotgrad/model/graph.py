@@ -174,3 +174,9 @@ class Graph(Drawable):
             if scope is not None and not open_owners:
                 yield f"node {index} stands apart from the block that holds it"
             open_owners.append(index)
+
+
+def require_graph(value: object, verb: str) -> None:
+    """Refuse a path, or the result of another transform, where a graph belongs."""
+    if not isinstance(value, Graph):
+        raise DotgradError(f"cannot {verb} a {type(value).__name__}; pass what `read` returns")

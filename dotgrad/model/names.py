@@ -44,7 +44,7 @@ def span_name(names: Sequence[str]) -> str:
     head, tail = _NUMBER.split(first), _NUMBER.split(last)
     if len({_NUMBER.sub("0", re.sub(r"–\d+", "", name)) for name in names}) == 1:
         pairs = list(zip(head, tail, strict=True))
-        if len({pair for pair in pairs if pair[0] != pair[1]}) == 1:
+        if len({pair for pair in pairs if pair[0] != pair[1]}) == 1 and _is_monotonic(names):
             return "".join(low if low == high else f"{low}–{high}" for low, high in pairs)
     if any(mark in name for name in names for mark in "…,") or len(names) > 3:
         first, last = re.split(" … |, ", first)[0], re.sub(r"(?<=\{).*, |.* … ", "", last)
@@ -52,6 +52,12 @@ def span_name(names: Sequence[str]) -> str:
     parent = "".join(f"{module}." for module in common_modules(names)[-1:] if module not in names)
     ends = ", ".join(name.removeprefix(parent) for name in names)
     return f"{parent}{{{ends}}}" if parent else ends
+
+
+def _is_monotonic(names: Sequence[str]) -> bool:
+    """A range would hide that `a.2` ran before `a.1`."""
+    numbers = [[(len(digits), digits) for digits in _NUMBER.findall(name)] for name in names]
+    return numbers in (sorted(numbers), sorted(numbers, reverse=True))
 
 
 def letters(number: int) -> str:

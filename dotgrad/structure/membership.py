@@ -51,11 +51,12 @@ def modules_by_structure(graph: Graph, line: Line, known: dict[int, str]) -> dic
     after = _nearest(line.ops[::-1], known)
     position = {op: at for at, op in enumerate(line.ops)}
     forks = {join: fork for fork, join in line.joins if fork in position and join in position}
+    cells = _Cells(graph, line, known)
     modules: dict[int, str] = {}
     for at, op in enumerate(line.ops):
         if op in known:
             continue
-        options = [_shared(before[op], after[op])]
+        options = [_shared(before[op], after[op]), cells.holding(op, at, modules)]
         if op in forks:
             first = line.ops[position[forks[op]] + 1]
             inside = after[first]
@@ -67,6 +68,33 @@ def modules_by_structure(graph: Graph, line: Line, known: dict[int, str]) -> dic
                     options.append(modules.get(source) or known.get(source, "").rpartition(".")[0])
         modules[op] = max(options, key=len)
     return modules
+
+
+class _Cells:
+    """Modules whose parameters are used many times. What only they feed is their arithmetic."""
+
+    def __init__(self, graph: Graph, line: Line, known: dict[int, str]) -> None:
+        self._graph, self._known = graph, known
+        reused = {
+            graph.nodes[fork].owner
+            for fork in line.forks
+            if graph.nodes[fork].kind == "leaf" and graph.nodes[fork].is_parameter
+        }
+        uses = ((known.get(op), at) for at, op in enumerate(line.ops))
+        self._last_use = {module: at for module, at in uses if module in reused and module}
+        self._seen: set[tuple[str, str | None]] = set()
+
+    def holding(self, op: int, at: int, inferred: dict[int, str]) -> str:
+        sources = self._graph.inputs[op] if self._last_use else ()
+        modules = [self._known.get(each) or inferred.get(each, "") for each in sources]
+        if not modules or not all(module in self._last_use for module in modules):
+            return ""
+        module = max(modules, key=self._last_use.__getitem__)
+        # After its last use of a parameter, a cell only finishes as the earlier steps did.
+        step = module, self._graph.nodes[op].op
+        if at < self._last_use[module]:
+            self._seen.add(step)
+        return module if step in self._seen else ""
 
 
 _Neighbour = tuple[int, str] | None

@@ -17,7 +17,8 @@ class ModuleMap:
     Attributes:
         private: The module of each op that has a named parameter to itself.
         shared: The same for ops whose parameters are used elsewhere too.
-        extents: For each module, the stretch from its first op with parameters to its last.
+        extents: For each module, the stretch from its first op with parameters to its last. In a
+            graph without such ops, as a printed model is, every op with a module counts.
     """
 
     def __init__(self, strip: Strip) -> None:
@@ -38,8 +39,11 @@ class ModuleMap:
                     self.shared[op] = owners[source]
                 elif not _serves_many(strip, strip.position[op]):
                     self.private[op] = owners[source]
-        self._places = [strip.position[op] for op in self.private]
-        spans = _unbroken_modules(list(self.private.values()))
+        named = self.private or {
+            op: module for op in strip.ops if (module := graph.nodes[op].module) is not None
+        }
+        self._places = [strip.position[op] for op in named]
+        spans = _unbroken_modules(list(named.values()))
         self.extents = [(self._places[first], self._places[last] + 1) for first, last in spans]
         steps = [0] * (len(self._places) + 1)
         for first, last in spans:

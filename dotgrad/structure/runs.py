@@ -1,4 +1,4 @@
-"""Finds runs: blocks that repeat back to back, verified instance by instance.
+"""Finds runs: blocks that repeat back to back.
 
 The longest repetition is not always the natural one. A network of stages `A A A B A A A B A A A
 A A` holds `(A A A B)` twice, but only by accident, so a run of few repeats gives way when the
@@ -10,38 +10,20 @@ from __future__ import annotations
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
-from typing import NamedTuple
 
 from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.phase import best_start
 from dotgrad.structure.repetitions import Repetition, repetitions
-from dotgrad.structure.strip import Pattern, Sockets, Strip
+from dotgrad.structure.strip import Pattern, Strip
+from dotgrad.structure.verification import Run, boxes_saved, verified_runs
 
 _FEW_REPEATS = 3
 _CLEAR_SAVING = 4
 # A small body reads better spelled out than with a box inside it.
 LEAST_INNER_SAVING = 3
 _FREE = re.compile(b"\0{2,}")
-
-
-class Run(NamedTuple):
-    """`repeats` instances of one pattern, side by side on the strip."""
-
-    start: int
-    period: int
-    repeats: int
-    pattern: Pattern
-    parallel: bool = False
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.period * self.repeats
-
-    @property
-    def saving(self) -> int:
-        return _saving(self.period, self.repeats)
 
 
 def find_runs(strip: Strip, modules: ModuleMap) -> tuple[list[Run], dict[Pattern, int]]:
@@ -90,7 +72,7 @@ class _Search:
 
     def propose(self, repetition: Repetition) -> None:
         first, stop, period = repetition
-        if _saving(period, (stop - first) // period) < self.least_saving:
+        if boxes_saved(period, (stop - first) // period) < self.least_saving:
             return
         start = best_start(self.strip, self.modules, repetition, self.bodies)
         for run in () if start is None else self.verified(start, stop, period):
@@ -109,24 +91,7 @@ class _Search:
         return run.saving >= self.least_saving and not doubtful
 
     def verified(self, start: int, stop: int, period: int) -> Iterator[Run]:
-        """Split a repetition wherever an instance differs, inside or in how it is fed."""
-        strip = self.strip
-        run, link, sockets = None, None, Sockets([], [])
-        for at in range(start, stop - period + 1, period):
-            before = sockets
-            pattern, sockets = strip.pattern(at, at + period)
-            whole = self.modules.is_whole(at, at + period)
-            if run is not None and whole and pattern == run.pattern:
-                new_link = _link(before, sockets, at, period)
-                if run.repeats == 1 or new_link == link:
-                    link = new_link
-                    run = Run(run.start, period, run.repeats + 1, run.pattern, not any(link[0]))
-                    continue
-            if run is not None and strip.uncut.admits(run.start, run.stop):
-                yield run
-            run = Run(at, period, 1, pattern) if whole else None
-        if run is not None and strip.uncut.admits(run.start, run.stop):
-            yield run
+        return verified_runs(self.strip, self.modules, start, stop, period)
 
     def choose(self) -> Iterator[Run]:
         lengths = sorted({len(body) for body in self.proposed} - {1})
@@ -185,7 +150,7 @@ class _Search:
         pairs = zip(_walk(strip, start - run.period, start), _walk(strip, start, stop), strict=True)
         strip.rearrange(start, [at for _, at in sorted(pairs)])
         tail = next(self.verified(start - 2 * run.period, stop, run.period), run)
-        if tail.stop == stop:
+        if tail.stop == stop and tail.repeats == 3:
             self.take(start, stop)
             return run._replace(repeats=run.repeats + 1)
         strip.rearrange(start, [strip.position[op] for op in before])
@@ -200,22 +165,6 @@ class _Search:
 
     def take(self, start: int, stop: int) -> None:
         self.taken[start - self.start : stop - self.start] = b"\1" * (stop - start)
-
-
-def _saving(period: int, repeats: int) -> int:
-    """How many fewer boxes a picture has with the run folded."""
-    return period * (repeats - 1) - 1
-
-
-def _link(
-    before: Sockets, sockets: Sockets, start: int, period: int
-) -> tuple[list[Hashable], list[int]]:
-    """What an instance takes from the one before it, and by how much its bundles grew."""
-    previous = range(start - period, start)
-    taken: list[Hashable] = [at in previous and start - at for at in sockets.ports]
-    taken += [tuple(start - at for at in bundle if at in previous) for bundle in sockets.bundles]
-    pairs = zip(before.bundles, sockets.bundles, strict=True)
-    return taken, [len(new) - len(old) for old, new in pairs]
 
 
 def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:

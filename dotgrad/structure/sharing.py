@@ -13,8 +13,8 @@ from itertools import compress, pairwise
 from dotgrad import ops
 from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.nesting import Interval, Nesting
-from dotgrad.structure.runs import Run
 from dotgrad.structure.strip import Pattern, Strip
+from dotgrad.structure.verification import Run
 
 # With fewer ops than this in view, boxes inside bodies cost more to read than they save.
 _CROWDED = 56

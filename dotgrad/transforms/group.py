@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
-from dotgrad.model.graph import Graph
+from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Block, Figure, Group, Instance, Item
 from dotgrad.model.names import common_modules, lineage
 from dotgrad.progress import working_on
@@ -26,6 +26,7 @@ def group(graph: Graph, *, depth: int | None = None, collapse: bool = False) -> 
             picture has as many as fit on a page.
         collapse: Also fold repeated blocks, and draw the modules as frames around them.
     """
+    require_graph(graph, "group")
     if depth is not None and depth < 1:
         raise DotgradError(f"the depth of a grouping is 1 or more, not {depth}")
     working_on("grouping by module")

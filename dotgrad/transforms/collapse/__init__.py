@@ -5,16 +5,19 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from typing import get_args
 
 from dotgrad import ops
-from dotgrad.model.graph import Graph
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Block, BlockKind, Figure, Instance, Item, Params
 from dotgrad.model.names import span_name
 from dotgrad.progress import working_on
 from dotgrad.structure.modules import ModuleMap
-from dotgrad.structure.runs import LEAST_INNER_SAVING, Run, find_runs
+from dotgrad.structure.runs import LEAST_INNER_SAVING, find_runs
 from dotgrad.structure.sharing import Folding
 from dotgrad.structure.strip import OFF_STRIP, Pattern, Strip
+from dotgrad.structure.verification import Run
 from dotgrad.transforms.collapse.naming import Namer, difference
 from dotgrad.wording import listed
 
@@ -33,6 +36,11 @@ def collapse(
         open: Globs for instances to draw in place, such as `layer3.*`.
         params: Draw parameters `inline` in their op, as one box for each `module`, or as `nodes`.
     """
+    require_graph(graph, "collapse")
+    if params not in get_args(Params):
+        raise DotgradError(
+            f"params cannot be {params!r}; choose from {', '.join(get_args(Params))}"
+        )
     globs = (open,) if isinstance(open, str) else tuple(open)
     return Figure(graph, fold(graph), depth, globs, params)
 

@@ -1,0 +1,100 @@
+"""Turns a repetition of op names into runs whose instances are truly alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import groupby
+from operator import ne
+from typing import NamedTuple
+
+from dotgrad.structure.modules import ModuleMap
+from dotgrad.structure.strip import OFF_STRIP, Pattern, Sockets, Strip
+
+
+class Run(NamedTuple):
+    """`repeats` instances of one pattern, side by side on the strip."""
+
+    start: int
+    period: int
+    repeats: int
+    pattern: Pattern
+    parallel: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.period * self.repeats
+
+    @property
+    def saving(self) -> int:
+        return boxes_saved(self.period, self.repeats)
+
+
+def boxes_saved(period: int, repeats: int) -> int:
+    """How many fewer boxes a picture has with a run folded."""
+    return period * (repeats - 1) - 1
+
+
+class _Link(NamedTuple):
+    """How an instance is fed, compared with the one before it.
+
+    Attributes:
+        taken: For each socket, how far back in that instance its values come from, if they do.
+        fresh: For each socket, how many of its values that instance did not have there.
+        growth: For each bundle, how many more values it holds.
+    """
+
+    taken: tuple[Hashable, ...]
+    fresh: tuple[int, ...]
+    growth: tuple[int, ...]
+
+
+def verified_runs(
+    strip: Strip, modules: ModuleMap, start: int, stop: int, period: int
+) -> Iterator[Run]:
+    """Split a repetition wherever an instance differs, inside or in how it is fed."""
+    for first, pattern, links in _equal_instances(strip, modules, start, stop, period):
+        usual = Counter(links).most_common(1)[0][0]
+        series = [(link, len(list(alike))) for link, alike in groupby(links)]
+        free, high = 0, 0
+        for index, (link, length) in enumerate(series):
+            low, high = max(high, free), high + length
+            # The instance between two series goes to the usual one.
+            last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
+            run = Run(first + low * period, period, last - low + 1, pattern, not any(link.taken))
+            if run.repeats > 1 and strip.uncut.admits(run.start, run.stop):
+                free = last + 1
+                yield run
+
+
+def _equal_instances(
+    strip: Strip, modules: ModuleMap, start: int, stop: int, period: int
+) -> Iterator[tuple[int, Pattern, list[_Link]]]:
+    """Each series of two or more instances of one pattern: its start, and the links in it."""
+    first, model, before = start, None, Sockets([], [])
+    links: list[_Link] = []
+    for at in range(start, stop - period + 1, period):
+        pattern, sockets = strip.pattern(at, at + period)
+        is_whole = modules.is_whole(at, at + period)
+        if is_whole and pattern == model:
+            links.append(_link(before, sockets, at, period))
+        else:
+            if model is not None and links:
+                yield first, model, links
+            first, model, links = at, pattern if is_whole else None, []
+        before = sockets
+    if model is not None and links:
+        yield first, model, links
+
+
+def _link(before: Sockets, sockets: Sockets, start: int, period: int) -> _Link:
+    previous = range(start - period, start)
+    taken: list[Hashable] = [at in previous and start - at for at in sockets.ports]
+    fresh: list[int] = list(map(ne, before.ports, sockets.ports))
+    growth = []
+    for old, new in zip(before.bundles, sockets.bundles, strict=True):
+        taken.append(tuple(start - at for at in new if at in previous))
+        fresh.append(len(set(new).difference(old, [OFF_STRIP])))
+        growth.append(len(new) - len(old))
+    # Parallel branches are alike whatever they hang from.
+    return _Link(tuple(taken), tuple(fresh) if any(taken) else (), tuple(growth))
