@@ -4,5 +4,5 @@ site_name: dotgrad in MkDocs
 plugins:
   - dotgrad
 theme:
-  name: mkdocs
+  name: readthedocs
   highlightjs: false

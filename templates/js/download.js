@@ -4,6 +4,7 @@ const BORDER = 16;
 const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin"];
 const TYPE = ["font-size", "font-weight", "font-style", "text-anchor", "paint-order"];
 const KEY_LINE = 18;
+const LETTER_WIDTH = 5.6;
 
 /** Save what the picture shows, with its legend, as an SVG file that needs no stylesheet. */
 export function downloadPicture(page, name) {
@@ -17,8 +18,14 @@ export function downloadPicture(page, name) {
     copies[index].removeAttribute("style");
   }
   for (const ring of copy.querySelectorAll(".ring")) ring.remove();
-  const key = legendOf(page, bounds.height + BORDER);
-  const width = Math.max(bounds.width, 300) + 2 * BORDER;
+  const width = Math.max(bounds.width, 360) + 2 * BORDER;
+  const key = [...legendOf(page), ...notesOf(page, width - 2 * BORDER)].map((parts, row) =>
+    svgElement(
+      "g",
+      { transform: `translate(0 ${bounds.height + BORDER + row * KEY_LINE})`, "font-size": 11 },
+      ...parts,
+    ),
+  );
   const height = bounds.height + key.length * KEY_LINE + 3 * BORDER;
   const { backgroundColor, color } = getComputedStyle(svg.closest(".report"));
   const file = svgElement(
@@ -34,16 +41,22 @@ export function downloadPicture(page, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-function legendOf({ section }, top) {
-  return [...section.querySelectorAll("[data-key]:not([hidden]) li")].map((item, index) => {
+function legendOf({ section }) {
+  return [...section.querySelectorAll("[data-key]:not([hidden]) li")].map((item) => {
     const swatch = item.querySelector(".swatch");
     const { backgroundColor: fill, borderTopColor: stroke } = getComputedStyle(swatch ?? item);
     const words = [...item.childNodes].map((part) => part.textContent.trim()).filter(Boolean);
-    return svgElement(
-      "g",
-      { transform: `translate(0 ${top + index * KEY_LINE})`, "font-size": 11 },
+    return [
       swatch && svgElement("rect", { width: 12, height: 12, rx: 4, fill, stroke }),
       svgElement("text", { x: swatch ? 18 : 0, y: 10 }, words.join(" to ")),
-    );
+    ];
   });
+}
+
+/** What is guessed or left out stays with the picture. */
+function notesOf({ section }, width) {
+  const line = new RegExp(`\\S.{0,${Math.floor(width / LETTER_WIDTH)}}(?=\\s|$)|\\S+`, "g");
+  return [...section.querySelectorAll("[data-notes] li")]
+    .flatMap((note) => note.textContent.match(line) ?? [])
+    .map((text) => [svgElement("text", { y: 10 }, text)]);
 }

@@ -65,14 +65,12 @@ export class Finder {
   find(query) {
     const wanted = normalised(query.trim());
     const terms = wanted.split(/\s+/);
+    const whole = terms.map(pattern).map((each) => (text) => each.test(text));
+    const partial = terms.map((term) => (text) => text.includes(term));
+    let hits = this.#matching(whole, wanted);
     // While a number is still being typed, its start has to do.
-    const hits = this.#matching(terms.map(pattern).map((each) => (text) => each.test(text)));
-    const found = hits.length
-      ? hits
-      : this.#matching(terms.map((term) => (text) => text.includes(term)));
-    const rank = (hit) =>
-      normalised(hit.title) === wanted || this.#shapeOf(hit) === wanted ? 0 : 1;
-    return [0, 1].flatMap((level) => found.filter((hit) => rank(hit) === level));
+    if (!hits.length) hits = this.#matching(partial, wanted);
+    return [true, false].flatMap((rank) => hits.filter(({ isExact }) => isExact === rank));
   }
 
   contextOf({ node, kind }) {
@@ -82,20 +80,23 @@ export class Finder {
     return joined(context, !context.includes(home) && `in ${home}`);
   }
 
-  #shapeOf({ node }) {
-    return node === undefined ? null : this.graph.fact(node).shape;
-  }
-
-  #matching(tests) {
-    const hits = this.modules.filter(({ module, kind }) =>
-      tests.every((test) => test(normalised(joined(module, kind)))),
-    );
+  #matching(tests, wanted) {
+    const hits = this.modules
+      .filter(({ module, kind }) => tests.every((test) => test(normalised(joined(module, kind)))))
+      .map((hit) => ({ ...hit, isExact: normalised(hit.module) === wanted }));
+    // The steps of a loop repeat the same few nodes, so the last verdict on each fact is kept.
+    const verdicts = [];
     for (const [node, fact] of this.graph.data.factOf.entries()) {
-      const own = `${this.texts[fact]}\n${this.titles[node]?.toLowerCase() ?? ""}`;
-      const home = this.homes[node]?.toLowerCase() ?? "";
-      if (tests.some((test) => test(own)) && tests.every((test) => test(own) || test(home))) {
-        hits.push({ node, title: this.titleOf(node) });
+      const [title, home] = [this.titleOf(node), this.homes[node] ?? ""];
+      if (verdicts[fact]?.title !== title || verdicts[fact].home !== home) {
+        const own = `${this.texts[fact]}\n${title.toLowerCase()}`;
+        const isHit =
+          tests.some((test) => test(own)) &&
+          tests.every((test) => test(own) || test(home.toLowerCase()));
+        const isExact = isHit && [normalised(title), this.graph.fact(node).shape].includes(wanted);
+        verdicts[fact] = { title, home, isHit, isExact };
       }
+      if (verdicts[fact].isHit) hits.push({ node, title, isExact: verdicts[fact].isExact });
     }
     return hits;
   }

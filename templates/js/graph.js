@@ -2,7 +2,7 @@ import { joined } from "./wording.js";
 
 /** The nodes of one graph, as dotgrad/writers/html/nodes.py stores them. Ops come first. */
 export class Graph {
-  #consumers;
+  #edges;
 
   constructor(data) {
     this.data = data;
@@ -23,13 +23,23 @@ export class Graph {
   }
 
   consumers(node) {
-    if (!this.#consumers) {
-      this.#consumers = this.data.factOf.map(() => []);
-      for (let target = 0; target < this.size; target++) {
-        for (const source of this.inputs(target)) this.#consumers[source].push(target);
+    this.#edges ??= this.#edgesBySource();
+    const { first, next, targets } = this.#edges;
+    const found = [];
+    for (let edge = first[node]; edge >= 0; edge = next[edge]) found.push(targets[edge]);
+    return found;
+  }
+
+  /** Linked lists in flat arrays: an array for each node takes several times as long to make. */
+  #edgesBySource() {
+    const [first, next, targets] = [new Int32Array(this.size).fill(-1), [], []];
+    for (let target = this.size - 1; target >= 0; target--) {
+      for (const source of this.inputs(target)) {
+        next.push(first[source]);
+        first[source] = targets.push(target) - 1;
       }
     }
-    return this.#consumers[node];
+    return { first, next, targets };
   }
 
   savedBy(op) {
@@ -66,13 +76,11 @@ export class Graph {
     return this.fact(source).kind === "parameter" ? source : null;
   }
 
-  isIn(node, module) {
-    const own = this.fact(node).module;
-    return own !== undefined && (own === module || own.startsWith(`${module}.`));
-  }
-
+  /** The nodes of a module and of the modules inside it. */
   nodesOf(module) {
-    return [...this.data.factOf.keys()].filter((node) => this.isIn(node, module));
+    const { facts, factOf } = this.data;
+    const isInside = facts.map((fact) => `${fact.module ?? ""}.`.startsWith(`${module}.`));
+    return [...factOf.keys()].filter((node) => isInside[factOf[node]]);
   }
 
   /** A second line that tells a node from others of its title. */

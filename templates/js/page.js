@@ -188,7 +188,8 @@ export class Page {
     Object.assign(this, { place, selected });
     const previews = this.data.previews.map((box) => this.root.child(box));
     const overview = [this.root, ...previews, ...this.tops.slice(1)];
-    this.picture.draw(place.parent ? place.trail : overview, Boolean(place.parent));
+    const isTied = place.parent !== null || this.section.matches(".by-change");
+    this.picture.draw(place.parent ? place.trail : overview, isTied);
     this.picture.colorBy(this.colorBy);
     this.#refresh();
   }

@@ -9,13 +9,15 @@ const STATES = ["selected", "input", "consumer", "opened", "marked"];
 /** Draws places side by side. Each is a panel: `{place, x, y, width, height, boxes, arrows}`. */
 export class Picture {
   panels = [];
+  // A long run is measured once, not at every step through it.
+  #measures = new Map();
 
   constructor(svg, graph) {
     Object.assign(this, { svg, graph, data: graph.data });
   }
 
-  /** With `isTrail`, each place is the inside of a block in the one before it. */
-  draw(places, isTrail) {
+  /** With `isTied`, a body stands level with its block; otherwise all start at the top. */
+  draw(places, isTied) {
     const [cards, funnels, drawings] = [1, 2, 3].map(() => svgElement("g"));
     this.svg.replaceChildren(cards, funnels, drawings);
     this.panels = [];
@@ -29,10 +31,11 @@ export class Picture {
         y: 0,
         x: left ? left.x + left.width + this.data.gap : 0,
       };
-      if (isTrail && left) {
-        const source = this.rectangle({ place: left.place, box: place.box });
-        panel.y = Math.max(left.y, source.y + source.height / 2 - Math.min(height / 2, MOST_RISE));
-        funnels.append(funnel(source, left, panel));
+      if (isTied && place.parent) {
+        const outer = this.panelOf(place.parent);
+        const source = this.rectangle({ place: place.parent, box: place.box });
+        panel.y = Math.max(outer.y, source.y + source.height / 2 - Math.min(height / 2, MOST_RISE));
+        if (outer === left) funnels.append(funnel(source, outer, panel));
       }
       this.#fill(panel, cards, drawings);
       this.panels.push(panel);
@@ -98,7 +101,7 @@ export class Picture {
     const scale = this.data.scales[name];
     for (const { place, boxes } of this.panels) {
       for (const [box, shape] of boxes.entries()) {
-        const ends = scale && measureOf(this.graph, place.nodes(box), name);
+        const ends = scale && this.#measure(place, box, name);
         shape.removeAttribute("style");
         shape.querySelector(".measure").textContent = ends ? measureText(ends, name) : "";
         if (!ends) continue;
@@ -107,6 +110,13 @@ export class Picture {
         shape.style.setProperty("--high", `var(--${high})`);
       }
     }
+  }
+
+  #measure(place, box, name) {
+    const key = `${name} ${place.key} ${box}`;
+    if (!this.#measures.has(key))
+      this.#measures.set(key, measureOf(this.graph, place.nodes(box), name));
+    return this.#measures.get(key);
   }
 
   /** Show what is selected, what is open, and which boxes hold any of the `marked` nodes. */

@@ -40,7 +40,7 @@ def test_a_diff_of_equal_graphs_says_so(visit):
 
 @pytest.mark.parametrize("measure", ["grad", "params", "saved"])
 def test_the_script_colours_as_the_still_picture_does(visit, measure):
-    html = dotgrad.render(measured(residual_cnn((3, 2))), "html", color_by=measure).decode()
+    html = dotgrad.render(measured(residual_cnn((3, 3))), "html", color_by=measure).decode()
     still, live = visit(html, java_script_enabled=False), visit(html)
     assert still.texts(".measure") == live.texts(".measure")
     fills = live.view.locator(".face, .upper-range").evaluate_all(FILLS)

@@ -24,7 +24,7 @@ def fragment():
 
 def test_two_on_a_page_do_not_collide(visit, fragment):
     page = HOST.format("", fragment * 2)
-    reader = visit(page, permissions=["clipboard-read", "clipboard-write"])
+    reader = visit(page)
     first, second = reader.nth(0), reader.nth(1)
     second.box("layer1.0–2").click()
     second.keys("]")

@@ -129,7 +129,7 @@ def test_tables_sort_and_follow_the_picture(visit, cnn):
 
 
 def test_a_link_returns_to_the_place(visit, cnn):
-    reader = visit(cnn, permissions=["clipboard-read", "clipboard-write"])
+    reader = visit(cnn)
     reader.search("layer2.3.bn2.bias")
     reader.keys("Enter")
     reader.press("Copy link")
@@ -155,6 +155,7 @@ def test_the_view_downloads_as_a_standalone_svg(visit, cnn):
     assert download.value.suggested_filename == "layer2.1.svg"
     svg = ET.parse(download.value.path()).getroot()
     assert {"layer2.1", "conv1 · 16×16×3×3", "weights"} < set(svg.itertext())
+    assert any("inside the box" in text for text in svg.itertext())
     fills = {each.get("fill") for each in svg.iter() if each.get("class") == "face"}
     assert len(fills) > 4
     assert all(fill.startswith("rgb") for fill in fills)

@@ -133,7 +133,7 @@ class PageContent:
         if not self.page.figure.changes:
             yield Statistic("Distinct blocks", f"{len(self.templates):,}", len(self.templates))
         if saved := sum(bar.size for bar in self.memory_bars):
-            yield Statistic("Saved for backward", byte_size(saved), saved)
+            yield Statistic("Saved", byte_size(saved), saved)
 
     def _omissions(self, view: View) -> Iterator[str]:
         if any(panel.inlined for panel in view.panels):
