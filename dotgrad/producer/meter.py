@@ -136,6 +136,7 @@ class Meter:
 
     def _keep(self, index: int, gradient: torch.Tensor | None) -> None:
         """Each inner backward pass brings a part of the gradient."""
+        self._seen[index] = []
         if gradient is not None:
             part = gradient.detach()
             self._sums[index] = self._sums[index] + part if index in self._sums else part.clone()

@@ -121,9 +121,15 @@ def origin_of(tensor: torch.Tensor) -> torch.Tensor:
 def seeded_noise(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """A normal sample like each tensor, the same on every device and in every run."""
     generator = torch.Generator().manual_seed(0)
-    return [
-        torch.empty_like(tensor)
-        if tensor.is_meta
-        else torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
-        for tensor in tensors
-    ]
+
+    def noise(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return torch.empty_like(tensor)
+        if not tensor.is_nested:
+            return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+        whole = tensor.detach().clone()  # A nested tensor has no one shape.
+        for part in whole.unbind():
+            part.copy_(noise(part))
+        return whole
+
+    return list(map(noise, tensors))

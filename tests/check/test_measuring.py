@@ -95,6 +95,7 @@ def test_gradients_whose_squares_leave_float32(scale):
     assert_leaves_agree(mlp(), torch.randn(5, 6), lambda output: loss_of(output) * scale)
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
 def test_a_loss_scaler_scales_the_numbers_and_raises_no_alarm():
     scaler = torch.amp.GradScaler("cpu")
 
@@ -105,6 +106,14 @@ def test_a_loss_scaler_scales_the_numbers_and_raises_no_alarm():
     graph = dotgrad.capture(mlp(), torch.randn(5, 6), grads=True, loss=loss)
     assert by_name(graph)["2.bias"].rms > 1e4
     assert dotgrad.check(graph).findings == []
+
+
+def test_nested_tensors():
+    x = torch.nested.nested_tensor([torch.randn(4, 6), torch.randn(2, 6)], layout=torch.jagged)
+    graph = dotgrad.capture(lambda x: x * 3, x, grads=True)
+    cotangent = graph.nodes[graph.outputs[0]].grad
+    assert by_name(graph)["x"].norm == pytest.approx(3 * cotangent.norm)
+    assert cotangent.norm == pytest.approx(cotangent.rms * 6)
 
 
 def test_an_op_with_several_results_is_measured_over_all():

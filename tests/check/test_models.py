@@ -230,6 +230,15 @@ def test_a_network_of_zeros_is_stuck():
     only(model, "zero")
 
 
+def test_a_function_whose_backward_returns_nothing():
+    class Forgetful(torch.autograd.Function):
+        forward = staticmethod(lambda _context, x: x * 2)
+        backward = staticmethod(lambda _context, _gradient: None)
+
+    finding = only(Net(lambda net, x: net.c(Forgetful.apply(net.b(net.a(x))))), "zero")
+    assert finding.where == "Forgetful"
+
+
 def test_rounding_passes_no_gradient():
     finding = only(Net(lambda net, x: net.c(net.b(net.a(x) * 9).round())), "zero")
     assert "straight-through" in finding.text

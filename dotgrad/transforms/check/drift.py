@@ -118,15 +118,15 @@ def _sudden(case: Case, path: list[int], jump: int, way: _Way) -> tuple[int, str
     if op != jump:
         place = f"just behind {'the final ' * final}{case.described(op)}"
     if jump == path[0]:
-        evidence = f"The gradient is already {_size(case, jump)} {place}."
+        evidence = f"The gradient's norm is already {_size(case, jump)} {place}."
     else:
         before = _size(case, path[path.index(jump) - 1])
-        evidence = f"The gradient {way.verb} from {before} to {_size(case, jump)} {place}."
+        evidence = f"The gradient's norm {way.verb} from {before} to {_size(case, jump)} {place}."
     norms = [_norm(case, node) for node in (jump, end)]
     further = ratio(norms[1], norms[0]) ** way.sign
     if further >= 2:
         first = "the first layer, " * (end == min(case.sizes))
-        evidence += f" Its norm {way.verb} a further {_factor(further)} to {first}"
+        evidence += f" It {way.verb} a further {_factor(further)} to {first}"
         evidence += f"{case.where(end)}, where it is {_size(case, end)}."
     label = case.label(op)
     if way.sign < 0 and label in _SATURATING:

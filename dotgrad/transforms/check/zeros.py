@@ -20,7 +20,7 @@ _CAUSES = {
     "Round|Floor|Ceil|Trunc|Sign|Sgn": "Its derivative is zero everywhere. A straight-through "
     "estimator passes the gradient on: x + (f(x) - x).detach().",
     "Mul|Where|MaskedFill": "Look for a factor or a mask that is zero throughout.",
-    ".*": "Look at the values that it takes in.",
+    ".*": "Look at the values that it takes in or, in a custom Function, at what backward returns.",
 }
 
 
