@@ -8,6 +8,9 @@ from itertools import accumulate
 
 from dotgrad import limits
 
+# Classes that say nothing about what a module does.
+CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+
 _ORDINARY_DEPTH = 16
 _NUMBER = re.compile(r"(\d+)")
 

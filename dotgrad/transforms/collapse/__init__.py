@@ -13,9 +13,10 @@ from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Block, BlockKind, Figure, Instance, Item, Params
 from dotgrad.model.names import span_name
 from dotgrad.progress import working_on
+from dotgrad.structure.folding import Folding
 from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.runs import LEAST_INNER_SAVING, find_runs
-from dotgrad.structure.sharing import Folding
+from dotgrad.structure.sharing import add_lone_blocks
 from dotgrad.structure.strip import OFF_STRIP, Pattern, Strip
 from dotgrad.structure.verification import Run
 from dotgrad.transforms.collapse.naming import Namer, difference
@@ -51,6 +52,7 @@ def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> list[Item
     strip = Strip(graph, _marks_on_ops(graph, marks) if marks else {})
     modules = ModuleMap(strip)
     folding = Folding(strip, modules, *find_runs(strip, modules))
+    add_lone_blocks(folding)
     items = _Assembler(folding).items(None, 0, None)
     if len(strip) == sum(node.kind == "op" for node in graph.nodes):
         return items

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from dotgrad import ops
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import common_modules, lineage, span_name
+from dotgrad.model.names import CONTAINERS, common_modules, lineage, span_name
 from dotgrad.structure.modules import ModuleMap
 from dotgrad.wording import listed
-
-_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 
 
 class Place(NamedTuple):
@@ -74,7 +72,7 @@ class Namer:
         self._sources = [source for source in sources if source.paths]
 
     def _innermost_with_a_class(self, modules: list[str]) -> str:
-        telling = [each for each in modules if self._graph.classes.get(each) not in _CONTAINERS]
+        telling = [each for each in modules if self._graph.classes.get(each) not in CONTAINERS]
         return (telling or modules)[-1]
 
     def place(self, nodes: Sequence[int]) -> Place:
@@ -90,7 +88,7 @@ class Namer:
     def title(self, nodes: Sequence[int], places: list[Place]) -> str | None:
         """The class that all instances have, or else the ops of a body that is short enough."""
         classes = {place.whole and self._graph.classes.get(place.name or "") for place in places}
-        if len(classes) == 1 and (only := classes.pop()) and only not in _CONTAINERS:
+        if len(classes) == 1 and (only := classes.pop()) and only not in CONTAINERS:
             modules = (self._graph.nodes[node].module for node in nodes)
             if all(each is None or places[0].name in lineage(each) for each in modules):
                 return only

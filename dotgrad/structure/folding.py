@@ -1,0 +1,74 @@
+"""The blocks found so far on a strip, and which ops they leave in view."""
+
+from __future__ import annotations
+
+from itertools import compress
+
+from dotgrad.structure.modules import ModuleMap
+from dotgrad.structure.nesting import Interval, Nesting
+from dotgrad.structure.strip import Pattern, Strip
+from dotgrad.structure.verification import Run
+
+
+class Folding:
+    """Only the top level and one instance of each pattern are in view, and take further blocks.
+
+    Attributes:
+        models: Where the instance that stands for each pattern starts.
+        odd: For the pattern of an odd block, that of the run which it resembles.
+    """
+
+    def __init__(
+        self, strip: Strip, modules: ModuleMap, runs: list[Run], models: dict[Pattern, int]
+    ) -> None:
+        self.strip, self.modules, self.runs, self.models = strip, modules, runs, models
+        self.odd: dict[Pattern, Pattern] = {}
+        self._visible = bytearray(b"\1" * len(strip))
+        self._taken: set[Interval] = set()
+        intervals = [(run.start, run.stop) for run in runs]
+        intervals += [(run.start, run.start + run.period) for run in runs]
+        self._nesting = Nesting(len(strip), intervals)
+        self._drawn = {self._nesting.whole}
+        for run in runs:
+            self._note(run)
+
+    def is_available(self, start: int, stop: int) -> bool:
+        """Whether a stretch can become one more block."""
+        return (
+            stop - start > 1
+            and self._nesting.holding(start, stop) in self._drawn
+            and (start, stop) not in self._taken
+            and self._nesting.admits(start, stop)
+            and self.modules.is_whole(start, stop)
+        )
+
+    def add(self, start: int, stop: int, pattern: Pattern) -> None:
+        """Make an available stretch a run of one."""
+        run = Run(start, stop - start, 1, pattern)
+        self.models.setdefault(pattern, start)
+        self.runs.append(run)
+        self._nesting.add(start, stop)
+        self._note(run)
+
+    def body_around(self, start: int, stop: int) -> int | None:
+        """The length of the block that holds a stretch; None at the top level."""
+        first, last = outer = self._nesting.holding(start, stop)
+        return None if outer == self._nesting.whole else last - first
+
+    def in_view(self) -> list[int]:
+        return list(compress(range(len(self.strip)), self._visible))
+
+    def top_level(self) -> list[Run]:
+        top: list[Run] = []
+        for run in sorted(self.runs, key=lambda run: (run.start, -run.stop)):
+            if not top or top[-1].stop <= run.start:
+                top.append(run)
+        return top
+
+    def _note(self, run: Run) -> None:
+        self._taken |= {(run.start, run.stop), (run.start, run.start + run.period)}
+        hidden_from = run.start
+        if self.models[run.pattern] == run.start:
+            hidden_from += run.period
+            self._drawn.add((run.start, hidden_from))
+        self._visible[hidden_from : run.stop] = bytes(run.stop - hidden_from)
