@@ -202,7 +202,8 @@ class BoxMaker:
     def _annotated(self, box: Box, nodes: list[int]) -> Box:
         box.nodes = nodes
         box.change = self.change(nodes)
-        box.measure = measure(self.graph, nodes, self.color_by)
+        own_gradient = box.role == "op" and self.color_by == "grad"
+        box.measure = measure(self.graph, nodes[:1] if own_gradient else nodes, self.color_by)
         shows_count = self.color_by == "params" and box.role in ("block", "idle")
         if box.measure is not None and not shows_count:
             box.details.append(measure_text(box.measure, self.color_by))

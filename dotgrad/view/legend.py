@@ -47,6 +47,8 @@ def conventions(view: View) -> list[str]:
         notes.append("A dashed edge is inferred: the input did not state it.")
     if any(arrow.kind != "data" for arrow in arrows):
         notes.append("A dotted edge is not data flow: it marks a saved tensor or a view's base.")
+    if any(box.severity for box in view.boxes()):
+        notes.append("! and a heavy border mark a finding; `dotgrad check` explains it.")
     if any(box.inferred for box in view.boxes()):
         notes.append("A dashed op has no parameters; its module is inferred from the structure.")
     return notes

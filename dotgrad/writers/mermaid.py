@@ -31,10 +31,15 @@ def write(result: Drawable, style: Style) -> str:
 
 def _flowchart(view: View, style: Style) -> Iterator[str]:
     theme, numbers = THEMES[style.theme], count()
-    yield f"flowchart {style.rankdir}"
-    for panel in view.panels:
-        yield from _frame(panel, "  ", numbers, style)
+    is_alone = len(view.panels) == 1
+    # Panels stand side by side only as frames in a chart that runs across them.
+    across = "LR" if style.rankdir in ("TB", "BT") else "TB"
+    yield f"flowchart {style.rankdir if is_alone else across}"
+    for number, panel in enumerate(view.panels):
+        yield from _frame(panel, None if is_alone else f"panel{number}", "  ", numbers, style)
         yield from (_arrow(arrow, view.directed) for arrow in panel.arrows)
+    if not is_alone:
+        yield "  " + " ~~~ ".join(f"panel{number}" for number in range(len(view.panels)))
     boxes = view.boxes()
     by_change = bool(view.changes())
     painted: dict[tuple[str, str], list[str]] = {}
@@ -48,23 +53,26 @@ def _flowchart(view: View, style: Style) -> Iterator[str]:
         yield f"  class {','.join(ids)} paint{number}"
 
 
-def _frame(frame: Frame, indent: str, numbers: Iterator[int], style: Style) -> Iterator[str]:
-    inner = indent + "  " * bool(frame.title)
-    if frame.title:
-        name, theme = f"frame{next(numbers)}", THEMES[style.theme]
+def _frame(
+    frame: Frame, name: str | None, indent: str, numbers: Iterator[int], style: Style
+) -> Iterator[str]:
+    inner = indent + "  " * bool(name)
+    if name:
+        theme = THEMES[style.theme]
         heading = " · ".join(filter(None, [frame.title, frame.subtitle]))
+        fill, line = (theme.panel, theme.rule) if heading else ("none", "none")
         yield f'{indent}subgraph {name} ["{_text(heading)}"]'
         yield f"{inner}direction {style.rankdir}"
-        yield f"{inner}style {name} fill:{theme.panel},stroke:{theme.rule},color:{theme.text}"
+        yield f"{inner}style {name} fill:{fill},stroke:{line},color:{theme.text}"
     for part in frame.contents:
         if isinstance(part, Frame):
-            yield from _frame(part, inner, numbers, style)
+            yield from _frame(part, f"frame{next(numbers)}", inner, numbers, style)
         else:
             title = f"{CHANGE_SIGNS[part.change]} {part.title}" if part.change else part.title
             opening, closing = _BRACKETS.get(part.role, ("[", "]"))
             label = "<br>".join(map(_text, [title, *part.details]))
             yield f'{inner}{_id(part)}{opening}"{label}"{closing}'
-    if frame.title:
+    if name:
         yield f"{indent}end"
 
 
