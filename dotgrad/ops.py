@@ -167,15 +167,23 @@ def family(op: str) -> str:
     name = label(op)
     key = stem(op) if name in _LOOSE_LABELS else name
     key = _FAMILIES.get(key.lower(), key)
-    dimensions = _DIMENSIONS.search(stem(op))
-    if dimensions and key == name and (name in _SIZED_LABELS or name == "NLLLoss"):
-        key += dimensions[0].upper()
+    if key == name and (name in _SIZED_LABELS or name == "NLLLoss"):
+        key += dimensions(op)
     key = _DIMENSIONS.sub(lambda match: match[0].upper(), key)
     suffix = _BACKWARD.search(op)
     overload = suffix[1] if suffix else ""
     if overload in ("", "0") or (overload == "1" and _SECOND_OVERLOAD_IS_ALIKE.fullmatch(name)):
         return key
     return f"{key}/{overload}"
+
+
+def dimensions(op: str) -> str:
+    """
+    >>> dimensions("aten::conv1d"), dimensions("ConvolutionBackward0")
+    ('1D', '')
+    """
+    found = _DIMENSIONS.search(stem(op))
+    return found[0].upper() if found else ""
 
 
 def is_commutative(op: str) -> bool:

@@ -129,7 +129,7 @@ class Details:
         drafts = []
         retyped: dict[str, list[Pair]] = {}
         for a, b in self.edits.altered:
-            changes = attribute_changes(self.before[a], self.after[b])
+            changes = attribute_changes(self.edits.first, a, self.edits.second, b)
             texts = [f"{key} {clipped(was, 40)} → {clipped(now, 40)}" for key, was, now in changes]
             if changes[0][0] == "dtype":
                 retyped.setdefault(texts.pop(0), []).append((a, b))

@@ -77,7 +77,7 @@ class Edits:
                     self.replaced.append((a, b))
                     continue
                 self.respelled.append((a, b))
-            if attribute_changes(ours, theirs):
+            if attribute_changes(first, a, second, b):
                 self.altered.append((a, b))
 
     def _compare_wiring(self) -> None:

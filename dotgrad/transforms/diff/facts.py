@@ -32,8 +32,11 @@ def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
     )
 
 
-def attribute_changes(ours: Node, theirs: Node) -> list[tuple[str, str, str]]:
+def attribute_changes(first: Side, a: int, second: Side, b: int) -> list[tuple[str, str, str]]:
     """Each attribute that differs, with its old and its new value."""
+    ours, theirs = first.nodes[a], second.nodes[b]
+    if first.is_printout and second.is_printout:
+        return _setting_changes(dict(ours.attrs), dict(theirs.attrs))
     changes = []
     if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
         changes.append(("dtype", ours.dtype, theirs.dtype))
@@ -49,6 +52,12 @@ def attribute_changes(ours: Node, theirs: Node) -> list[tuple[str, str, str]]:
             keys.remove("groups")
         changes += [(key, old[key], new[key]) for key in keys]
     return changes
+
+
+def _setting_changes(old: dict[str, str], new: dict[str, str]) -> list[tuple[str, str, str]]:
+    """A printed module leaves out just the settings that have their default."""
+    settings = [(key, old.get(key, "default"), new.get(key, "default")) for key in old | new]
+    return [(key, was, now) for key, was, now in settings if not _same_value(was, now)]
 
 
 def _is_depthwise(conv: Node, attributes: dict[str, str]) -> bool:

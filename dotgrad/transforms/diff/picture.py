@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.diff import Diff, Merged
-from dotgrad.model.graph import PLAIN_EDGE, Graph
+from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Change, Figure
 from dotgrad.transforms.diff.edits import Edits
 from dotgrad.transforms.diff.facts import attribute_changes
 from dotgrad.transforms.diff.places import Places
+from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, counted, shape_text
 
 _CAPTIONED_CHANGES = 8
@@ -93,7 +94,7 @@ class _Overlay:
                 # It keeps its old edges here, so it is drawn in its op, whose remark tells all.
                 self.graph.nodes[b] = self.before.nodes[a]
                 continue
-            self.remarks[b] = clipped(f"was {_old_facts(old, a, self.graph, b)}", 60)
+            self.remarks[b] = clipped(f"was {_old_facts(old, a, edits.second, b)}", 60)
         for change in result.changes:
             if change.kind in ("gradient", "respelled"):
                 for b in change.after:
@@ -150,8 +151,8 @@ class _Overlay:
             self.remarks[b] = "rewired" if lost or gained else "operands changed"
 
 
-def _old_facts(old: Places, a: int, merged: Graph, b: int) -> str:
-    ours, theirs = old.side.graph.nodes[a], merged.nodes[b]
+def _old_facts(old: Places, a: int, new: Side, b: int) -> str:
+    ours, theirs = old.side.graph.nodes[a], new.graph.nodes[b]
     facts = []
     if ours.op != theirs.op or (ours.name != theirs.name and ours.name and theirs.name):
         facts.append(old.label(a))
@@ -159,5 +160,5 @@ def _old_facts(old: Places, a: int, merged: Graph, b: int) -> str:
         facts.append(shape_text(ours.shape))
     if ours.status != theirs.status:
         facts.append(ours.status or "trained")
-    facts += [f"{key} {was}" for key, was, _ in attribute_changes(ours, theirs)]
+    facts += [f"{key} {was}" for key, was, _ in attribute_changes(old.side, a, new, b)]
     return ", ".join(facts) or old.label(a)

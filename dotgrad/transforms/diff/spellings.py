@@ -77,7 +77,17 @@ def _leave_out_extras(side: Side, keep_outputs: bool) -> None:
 
 def same_computation(first: Side, a: int, second: Side, b: int) -> bool:
     """Whether two ops of one family do the same, as far as the two sources can tell."""
+    names = first.nodes[a].op or "", second.nodes[b].op or ""
+    if all(map(_is_class_name, names)):
+        return names[0].lower() == names[1].lower()
+    if len(set(map(ops.dimensions, names)) - {""}) > 1:
+        return False
     return not (_contradicts(first, a, second, b) or _contradicts(second, b, first, a))
+
+
+def _is_class_name(op: str) -> bool:
+    """Such as `Dropout2d`. A kernel is torch's choice, but a class is the author's."""
+    return op[:1].isupper() and op == ops.stem(op)
 
 
 def _contradicts(side: Side, node: int, other_side: Side, other: int) -> bool:
