@@ -47,3 +47,34 @@ def test_a_converted_printout_is_still_one(form):
 def test_kernels_for_other_dimensions_are_no_spelling():
     before, after = (script(f"%y : Tensor = aten::conv{n}d(%a, %b)", "return (%y)") for n in "12")
     assert told(before, after) == ["Conv1D → Conv2D at Conv"]
+
+
+def test_the_order_of_in_place_ops_counts():
+    steps = ["%4 : Tensor = aten::relu_(%a)", "%5 : Tensor = aten::neg_(%a)"]
+    assert told(script(*steps, "return (%a)"), script(*steps[::-1], "return (%a)"))
+
+
+@pytest.mark.parametrize(
+    ("call", "is_change"),
+    [
+        ("Tensor = aten::add({}, %1)", False),
+        ("Tensor = aten::add({}, %3)", True),
+        ("Tensor = aten::add({}, %b)", True),
+        ("Tensor[] = aten::add({})", True),
+    ],
+)
+def test_only_a_plain_sum_is_commutative(call, is_change):
+    before, after = (
+        script("%r : Tensor = aten::relu(%b)", f"%y : {call.format(operands)}", "return (%y)")
+        for operands in ("%a, %r", "%r, %a")
+    )
+    assert told(before, after) == ["operands of Add swapped at Add"] * is_change
+
+
+@pytest.mark.parametrize("ignore", [[], ["names"]])
+def test_returning_another_result(ignore):
+    call = "%values : Tensor, %indices : Tensor = aten::max(%a, %1)"
+    values, indices = script(call, "return (%values)"), script(call, "return (%indices)")
+    text = "the graph returns another result of Max: result"
+    assert told(values, indices, ignore=ignore) == [f"{text} 0 → 1"]
+    assert told(indices, values, ignore=ignore) == [f"{text} 1 → 0"]

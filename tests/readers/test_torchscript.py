@@ -207,3 +207,63 @@ def test_published_dumps(name, counts):
     graphs = dotgrad.read_all(shared(f"wild/torchscript/{name}.txt"))
     assert [len(ops_of(graph)) for graph in graphs] == counts
     assert not any("missing" in caveat for graph in graphs for caveat in graph.caveats)
+
+
+def wiring(*lines):
+    """For each node with inputs, its op and theirs. A `?` marks an inferred edge."""
+    graph = parse("\n".join(["graph(%x : Tensor):", "%y : Tensor = aten::sin(%x)", *lines]))
+    names = [(node.op or "::" + node.kind).partition("::")[2] for node in graph.nodes]
+    found = {}
+    for edge in graph.edges():
+        found.setdefault(names[edge.target], []).append(names[edge.source] + "?" * edge.inferred)
+    return found
+
+
+def test_a_value_is_read_from_the_op_that_last_changed_it():
+    assert wiring(
+        "%1 : Tensor = aten::cos(%y)",
+        "%2 : Tensor = aten::add_(%y, %1)",
+        "%3 : Tensor = aten::relu_(%2)",
+        "%4 : Tensor = aten::__and__(%y, %2)",
+        "return (%y, %3)",
+    ) == {
+        "sin": ["value"],
+        "cos": ["sin"],
+        "add_": ["sin", "cos"],
+        "relu_": ["add_"],
+        "__and__": ["relu_?", "relu_?"],
+        "output": ["relu_?", "relu_"],
+    }
+
+
+def test_a_write_through_a_view_or_to_a_list_counts():
+    found = wiring(
+        "%1 : Tensor = aten::select(%y)",
+        "%2 : Tensor = aten::slice(%1)",
+        "%3 : Tensor = aten::copy_(%2, %x)",
+        "%4 : Tensor[] = prim::ListConstruct()",
+        "%5 : Tensor[] = aten::append(%4, %y)",
+        "return (%4)",
+    )
+    assert (found["append"], found["output"]) == (["ListConstruct", "copy_?"], ["append?"])
+
+
+def test_a_write_leaves_its_block_only_through_the_owner():
+    found = wiring(
+        "= prim::Loop(%x)",
+        "block0():",
+        "= prim::If(%x)",
+        "block0():",
+        "%1 : Tensor = aten::relu_(%y)",
+        "%2 : Tensor = aten::cos(%x)",
+        "%3 : Tensor = aten::neg_(%2)",
+        "-> ()",
+        "block1():",
+        "%4 : Tensor = aten::tanh_(%y)",
+        "-> ()",
+        "-> ()",
+        "return (%y)",
+    )
+    assert found["relu_"] == found["tanh_"] == ["sin"]
+    assert found["If"] == ["value", "relu_?", "tanh_?"]
+    assert (found["Loop"], found["output"]) == (["value", "If?"], ["Loop?"])

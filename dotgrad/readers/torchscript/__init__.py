@@ -25,6 +25,7 @@ from dotgrad.model.node import Node
 from dotgrad.readers import pasted
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
+from dotgrad.readers.torchscript.mutations import Mutations, Value
 from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
 from dotgrad.wording import listed
 
@@ -67,18 +68,19 @@ def read(source: Source) -> list[Graph]:
     return graphs
 
 
-class _Value(NamedTuple):
-    node: int
-    result: int
-    type_text: str
+class _Input(NamedTuple):
+    value: Value
+    label: str | None = None
+    inferred: bool = False
 
 
 @dataclass
 class _Waiting:
-    """An op that may still get blocks."""
+    """An op that may still get blocks. `written` are the outer values that those change."""
 
     call: syntax.Call
-    inputs: list[tuple[_Value, str | None]]
+    inputs: list[_Input]
+    written: list[Value] = field(default_factory=list)
     nested: list[tuple[int, int]] = field(default_factory=list)
     blocks: int = 0
 
@@ -88,7 +90,9 @@ class _Assembly:
 
     def __init__(self) -> None:
         self._builder = GraphBuilder()
-        self._values: dict[str, _Value] = {}
+        self._values: dict[str, Value] = {}
+        self._types: dict[str, str] = {}
+        self._mutations = Mutations()
         self._undefined: list[str] = []
         self._owners: list[_Waiting] = []
         self._waiting: _Waiting | None = None
@@ -108,7 +112,7 @@ class _Assembly:
                     self._declare(name, type_text, numbered=statement.kind == "graph")
             case "node":
                 call = syntax.call(statement)
-                self._waiting = _Waiting(call, [(self._value(name), None) for name in call.inputs])
+                self._waiting = _Waiting(call, [self._input(name) for name in call.inputs])
             case "yield":
                 self._close_block(statement)
             case "return":
@@ -128,6 +132,8 @@ class _Assembly:
             graph.caveats.append(
                 f"lines are missing: nothing defines {listed(self._undefined)}, shown as inputs"
             )
+        if any(detail.inferred for detail in graph.details.values()):
+            graph.caveats.append("a value changed in place is read from the op that last wrote it")
         ops = dict.fromkeys(node.op for node in graph.nodes)
         if calls := [op for op in ops if op and _SUBGRAPH_CALL.fullmatch(op)]:
             graph.caveats.append(f"what runs inside {listed(calls)} is a separate graph")
@@ -138,6 +144,7 @@ class _Assembly:
             raise DotgradError("this block follows no op; lines are missing", line=statement.line)
         self._waiting.blocks += 1
         self._owners.append(self._waiting)
+        self._mutations.open_block(len(self._builder.graph.nodes))
         self._waiting = None
         limits.NESTING.enforce(len(self._owners), statement.line)
 
@@ -146,7 +153,12 @@ class _Assembly:
             raise DotgradError("this `->` ends no block; lines are missing", line=statement.line)
         owner = self._owners[-1]
         label = f"block{owner.blocks - 1}"
-        owner.inputs += [(self._value(name), label) for name in syntax.used_values(statement.text)]
+        yielded = [self._input(name, label) for name in syntax.used_values(statement.text)]
+        written = self._mutations.close_block()
+        stated = {each.value for each in yielded}
+        unstated = [value for value in dict.fromkeys(written.values()) if value not in stated]
+        owner.inputs += yielded + [_Input(value, label, inferred=True) for value in unstated]
+        owner.written += written
         self._waiting = self._owners.pop()
 
     def _return(self, statement: Statement) -> None:
@@ -155,9 +167,9 @@ class _Assembly:
                 "the graph returns inside a block; a `->` line is missing", line=statement.line
             )
         for name in syntax.used_values(syntax.parenthesised(statement.text)):
-            value = self._value(name)
-            output = syntax.typed(value.type_text)._replace(kind="output", name=_shown(name))
-            self._connect(value, self._add(output), None)
+            source = self._input(name)
+            output = syntax.typed(self._types[name])._replace(kind="output", name=_shown(name))
+            self._connect(source, self._add(output))
 
     def _place_waiting(self) -> None:
         if self._waiting is None:
@@ -165,19 +177,25 @@ class _Assembly:
         waiting, self._waiting = self._waiting, None
         node = waiting.call.node
         index = self._add(node._replace(attrs=tuple(dict(node.attrs + self._stage).items())))
-        for value, label in waiting.inputs:
-            self._connect(value, index, label)
+        for source in waiting.inputs:
+            self._connect(source, index)
         graph = self._builder.graph
         graph.scopes.update((inner, Scope(index, branch)) for inner, branch in waiting.nested)
         graph.classes.update(waiting.call.classes)
+        for name in waiting.call.inputs[:1]:
+            self._mutations.note(node.op or "", Value(index), self._values[name])
         for result, (name, type_text) in enumerate(waiting.call.results):
-            self._values[name] = _Value(index, result, type_text)
+            self._values[name], self._types[name] = Value(index, result), type_text
+        # What a block changed leaves it through its owner, as a further result.
+        for result, value in enumerate(dict.fromkeys(waiting.written), len(waiting.call.results)):
+            self._mutations.write(value, Value(index, result))
 
-    def _value(self, name: str) -> _Value:
+    def _input(self, name: str, label: str | None = None) -> _Input:
         if name not in self._values:
             self._undefined.append(f"%{name}")
             self._declare(name, "")
-        return self._values[name]
+        current = self._mutations.current(self._values[name])
+        return _Input(current, label, inferred=current != self._values[name])
 
     def _declare(self, name: str, type_text: str, *, numbered: bool = False) -> None:
         """The number of a graph's input is its position, so it can serve as a name."""
@@ -185,7 +203,7 @@ class _Assembly:
         node = syntax.typed(type_text)._replace(name=shown)
         if name.endswith((".weight", ".bias")):
             node = node._replace(role="parameter")
-        self._values[name] = _Value(self._add(node), 0, type_text)
+        self._values[name], self._types[name] = Value(self._add(node)), type_text
 
     def _add(self, node: Node) -> int:
         index = self._builder.add(node)
@@ -193,11 +211,12 @@ class _Assembly:
             self._owners[-1].nested.append((index, self._owners[-1].blocks - 1))
         return index
 
-    def _connect(self, value: _Value, target: int, label: str | None) -> None:
+    def _connect(self, source: _Input, target: int) -> None:
         self._edges_left -= 1
         if self._edges_left < 0:
             raise limits.EDGES.refusal()
-        self._builder.connect(value.node, target, EdgeDetail(label=label, result=value.result))
+        detail = EdgeDetail(None, source.inferred, source.label, source.value.result)
+        self._builder.connect(source.value.node, target, detail)
 
 
 def _shown(name: str) -> str | None:

@@ -60,7 +60,10 @@ class Edits:
         self._compare_nodes()
         self._compare_wiring()
         self._compare_spellings()
+        # An output that is another value has another name for that reason.
+        explained = {a for a, _ in self.rewired if first.nodes[a].kind == "output"}
         tensors = [(a, self.forward[a]) for a in first.tensors if self.forward[a] >= 0]
+        tensors = [(a, b) for a, b in tensors if a not in explained]
         self.renamed, self.renumbered = renamed_among(first, second, tensors)
         if "names" in ignore:
             self.renamed, self.renumbered = [], []
@@ -127,24 +130,17 @@ class Edits:
         if free:
             ours, theirs = sorted(ours), sorted(theirs)
         exported = first.is_export and second.is_export
+        has_results = first.records_results and second.records_results
         for (_, result, label, slot), (source, new_result, new_label, new_slot) in zip(
             ours, theirs, strict=False
         ):
-            is_stated = self._both_record_results and source not in second.fused_calls
-            if result != new_result and is_stated:
+            if result != new_result and has_results and source not in second.fused_calls:
                 return "result", result, new_result
             if label and new_label and label != new_label:
                 return "label", label, new_label
             if slot != new_slot and exported and not free and _same_stem(first, a, second, b):
                 return "slot", slot, new_slot
         return None
-
-    @cached_property
-    def _both_record_results(self) -> bool:
-        return all(
-            side.is_export or any(detail.result for detail in side.graph.details.values())
-            for side in (self.first, self.second)
-        )
 
     def left_scope(self, a: int, b: int) -> bool:
         """Whether the node now lies in another nested block."""

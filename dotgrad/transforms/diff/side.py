@@ -71,11 +71,24 @@ class Side:
         record = self.nodes[node]
         if record.op not in self._commutative:
             return False
-        return dict(record.attrs).get("alpha", "1") in ("1", "1.0")
+        attrs = dict(record.attrs)
+        # TorchScript also adds lists and strings, and passes `alpha` as a third input.
+        if attrs.get("type", "").endswith(("[]", "str")):
+            return False
+        alpha = attrs.get("alpha", "1")
+        if (record.op or "").startswith("aten::") and len(self.inputs[node]) == 3:
+            alpha = dict(self.nodes[self.inputs[node][2]].attrs).get("value", "unknown")
+        return alpha.strip("{}") in ("1", "1.", "1.0")
 
     @cached_property
     def _commutative(self) -> set[str]:
         return set(filter(ops.is_commutative, self.vocabulary))
+
+    @cached_property
+    def records_results(self) -> bool:
+        """Whether the source says which result of an op each edge carries."""
+        is_script = any(op.startswith(("aten::", "prim::", "onnx::")) for op in self.vocabulary)
+        return self.is_export or is_script or any(at.result for at in self.graph.details.values())
 
     @cached_property
     def tokens(self) -> list[str]:

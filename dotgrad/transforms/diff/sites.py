@@ -147,6 +147,9 @@ class _Site:
             return self._draft("swapped", f"operands of {label} swapped", place, lines)
         what, was, now = change
         tail = f": {what} {was} → {now}"
+        if what == "result" and edits.second.nodes[b].kind == "output":
+            source = Place("of", self.new.title(edits.second.inputs[b][0]))
+            return self._draft("rewired", "the graph returns another result", source, [], tail)
         return self._draft("rewired", f"input of {label} changed", place, [], tail)
 
     def _moved(self) -> list[Pair]:
