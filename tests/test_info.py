@@ -94,3 +94,13 @@ def test_the_double_backward_sample():
     assert "#5–8 repeat #1–4" in text
     assert "backward of #7" in text
     assert "RuntimeError: No grad accumulator for a saved leaf!" in text
+
+
+def test_a_pass_with_other_gradients_is_no_repeat():
+    log = "".join(
+        f"head (Linear) grad_input norm: {head} grad_output norm: 2.0\n"
+        f"stem (Conv2d) grad_input norm: {stem} grad_output norm: {head}\n"
+        for head, stem in [(0.5, 0.25), ("nan", "nan"), (0.25, 0.5), (0.5, 0.25)]
+    )
+    graphs = json.loads(cli("info", "-", "-f", "json", stdin=log).stdout)["graphs"]
+    assert [graph.get("repeats") for graph in graphs] == [None, None, None, 1]

@@ -101,7 +101,8 @@ def _forward_graphs(graphs: Sequence[Graph]) -> Iterator[int | None]:
 def _originals(entries: list[Entry]) -> Iterator[int | None]:
     distinct: dict[Hashable, list[int]] = {}
     for index, entry in enumerate(entries):
-        rivals = distinct.setdefault((entry.leaves, *entry.common_ops), [])
+        gradients = frozenset(node.grad for node in entry.graph.nodes if node.grad)
+        rivals = distinct.setdefault((entry.leaves, gradients, *entry.common_ops), [])
         equal = (rival for rival in rivals if _are_equal(entries[rival].graph, entry.graph))
         original = next(equal, None)
         if original is None and len(rivals) < _MOST_RIVALS:
@@ -112,4 +113,6 @@ def _originals(entries: list[Entry]) -> Iterator[int | None]:
 def _are_equal(first: Graph, second: Graph) -> bool:
     from dotgrad.transforms.diff import diff
 
-    return diff(first, second).equal
+    result = diff(first, second)
+    pairs = [(a, b) for a, b in enumerate(result.partners) if b >= 0]
+    return result.equal and all(first.nodes[a].grad == second.nodes[b].grad for a, b in pairs)
