@@ -51,7 +51,7 @@ _LABELS = _inverted(
         "RNN": "CudnnRnn MkldnnRnnLayer MiopenRnn LstmMps",
         "LSTMCell": "ThnnFusedLstmCell",
         "GRUCell": "ThnnFusedGruCell",
-        "ReLU": "Relu Threshold",
+        "ReLU": "Relu",
         "LeakyReLU": "LeakyRelu",
         "PReLU": "Prelu PreluKernel",
         "GELU": "Gelu",
@@ -83,16 +83,20 @@ _LABELS = _inverted(
     }
 )
 
+# Before version 1, torch ran ReLU as a threshold. `ThresholdBackward0` is today's `F.threshold`.
+_OLD_RELUS = frozenset({"ThresholdBackward", "ThresholdBackward1"})
+
 # Labels that cover ops which compute different things, such as nearest and bilinear upsampling.
 _LOOSE_LABELS = frozenset({"MatMul", "Upsample", "Transpose", "Split", "Linear"})
 _SIZED_LABELS = frozenset({"MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool"})
 
-# Where the family is not the label. Today's `Convolution` is also the transposed one, and a CPU
-# records dropout as the product with a mask.
+# Where the family is not the label. Today's `Convolution` is also the transposed one, a CPU
+# records dropout as the product with a mask, and an old file's threshold may be a ReLU.
 _FAMILIES = _inverted(
     {
         "Conv": "ConvTranspose",
         "Mul": "Dropout",
+        "ReLU": "Threshold",
         "Reshape": "View",
         "Addmm": "Addmm ThAddmm",
         "Linear": "Linear MkldnnLinear MpsLinear",
@@ -114,7 +118,7 @@ _CATEGORIES = _inverted(
         "attention": "Attention MultiheadAttention",
         "norm": "BatchNorm LayerNorm GroupNorm InstanceNorm RMSNorm",
         "activation": "ReLU ReLU6 LeakyReLU PReLU GELU SiLU ELU SELU CELU Mish GLU Sigmoid Tanh "
-        "Hardtanh Hardswish Hardsigmoid Softplus Softmax LogSoftmax LogSigmoid",
+        "Hardtanh Hardswish Hardsigmoid Softplus Softmax LogSoftmax LogSigmoid Threshold",
         "pool": "MaxPool AvgPool AdaptiveAvgPool AdaptiveMaxPool Upsample Mean Sum Max Min Amax "
         "Std Var Logsumexp",
         "arithmetic": "Add Sub Rsub Mul Div Neg Pow Sqrt Rsqrt Exp Log Abs Sin Cos Erf Clamp "
@@ -144,7 +148,7 @@ def stem(op: str) -> str:
 @lru_cache(maxsize=4096)
 def label(op: str) -> str:
     """The short name that pictures and messages use."""
-    name = stem(op)
+    name = "ReLU" if op in _OLD_RELUS else stem(op)
     return _LABELS.get(_DIMENSIONS.sub("", name).replace("_", "").lower(), name)
 
 

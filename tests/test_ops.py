@@ -71,6 +71,9 @@ def test_only_symmetric_ops_are_commutative():
         ("CudnnConvolutionBackward0", "Conv", "linear"),
         ("aten::log_softmax", "LogSoftmax", "activation"),
         ("CudnnCtcLossBackward0", "CTCLoss", "loss"),
+        ("ThresholdBackward1", "ReLU", "activation"),
+        ("ThresholdBackward0", "Threshold", "activation"),
+        ("aten::threshold", "Threshold", "activation"),
         ("MyFunctionBackward", "MyFunction", "other"),
     ],
 )

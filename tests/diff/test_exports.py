@@ -80,7 +80,7 @@ def test_an_export_knows_why_there_is_no_gradient():
         (lambda x: x - torch.ones(4), lambda x: torch.ones(4) - x, "operands of Sub swapped"),
         (lambda x: x.chunk(2)[0].sin(), lambda x: x.chunk(2)[1].sin(), "result 0 → 1"),
         (lambda x: (x.sin(), x.cos()), lambda x: (x.cos(), x.sin()), "outputs come in another"),
-        (lambda x: x.relu(), lambda x: functional.threshold(x, 1, 0), "Relu → Threshold"),
+        (lambda x: x.relu(), lambda x: functional.threshold(x, 1, 0), "ReLU → Threshold"),
         (
             lambda x: x.sin().add(x.cos(), alpha=2),
             lambda x: x.cos().add(x.sin(), alpha=2),

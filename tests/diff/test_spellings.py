@@ -46,6 +46,7 @@ def linear(net, x):
         (["View", linear, "View"], [strided_linear]),
         (["Relu"], ["ThresholdBackward1"]),
         (["View"], ["Clone", "UnsafeView"]),
+        ([linear, "Relu"], [old_linear, "ThresholdBackward0"]),
         (["Mul"], ["NativeDropout"]),
     ],
 )
@@ -65,7 +66,8 @@ def test_a_spelling_is_counted_and_listed_only_when_strict(today, other):
     [
         ([conv("CudnnConvolutionBackward")], [conv("CudnnConvolutionTransposeBackward")]),
         ([conv_twice_used], [lambda net, x: conv_then_bias(net, x, also_use_product=True)]),
-        (["Relu", "Relu"], ["Relu", "Threshold"]),
+        (["Relu"], ["ThresholdBackward0"]),
+        (["Relu", "Relu"], ["Relu", "ThresholdBackward1"]),
         (["NativeDropout", "Mul"], ["NativeDropout", "NativeDropout"]),
         ([lambda net, x: net.op("Mul", x, x)], ["NativeDropout"]),
         (["MaxBackward0"], ["MaxBackward1"]),
