@@ -173,6 +173,7 @@ class Meter:
         draft = self._draft
         if all(_is_finite(draft.tensors[output]) for output in self._graph.outputs):
             return
+        draft.marks["non_finite_forward"] = []
         in_order = sorted(draft.ops, key=lambda live: live._sequence_nr())
         # Masks hold infinities on purpose, so NaN is the better witness.
         for test in (torch.isnan, torch.isinf):

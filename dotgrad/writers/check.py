@@ -29,7 +29,9 @@ def write_text(result: Checkup, style: Style) -> str:
         lines.append(f"{heading} {paint(printable(finding.where))}")
         lines += [_wrapped(finding.text, "    "), ""]
     lines.append(paint(result.summary))
-    lines += [paint(_wrapped(f"not run: {skip}", ""), bold=False) for skip in result.skipped]
+    notes = [f"not run: {skip}" for skip in result.skipped]
+    notes += [f"note: {caveat}" for caveat in result.graph.caveats]
+    lines += [paint(_wrapped(note, ""), bold=False) for note in notes]
     return "\n".join(lines) + "\n"
 
 

@@ -11,7 +11,8 @@ from dotgrad.transforms.check.case import Case
 
 _REMEDIES = {
     "in-?place": "A tensor that the op saved was overwritten before the backward pass. Write the "
-    "change out of place (x = x + y for x += y, inplace=False), or clone() first.",
+    "change out of place (x = x + y for x += y, inplace=False), or clone() first. If the "
+    "write is an optimizer step, take it after every backward that needs the old weights.",
     "a second time": "An earlier backward pass freed this part of the graph. detach() what is "
     "carried over from the last step, such as a hidden state, or add the losses and call "
     "backward() once.",
@@ -84,10 +85,10 @@ def non_finite(case: Case) -> Iterator[Finding]:
 
 def _remedy(case: Case, first: int) -> str:
     graph = case.graph
-    if forward := case.marked("non_finite_forward"):
-        return (
-            "The output is not finite either, so mend the forward pass first. There the trouble "
-            f"starts at or shortly before {case.described(forward[0])}."
+    if "non_finite_forward" in graph.facts:
+        return "The output is not finite either, so mend the forward pass first." + "".join(
+            f" There the trouble starts at or shortly before {case.described(node)}."
+            for node in case.marked("non_finite_forward")[:1]
         )
     remedy = next(
         text for names, text in _SINGULARITIES.items() if re.fullmatch(names, case.label(first))
