@@ -228,3 +228,33 @@ def test_one_model_seven_years_apart():
         "AvgPool → Mean before fc",
         "the input x gets no gradient (no op gone)",
     ]
+
+
+def sequential(*layers):
+    net, x = Net(), None
+    for index, layer in enumerate(layers):
+        x = getattr(net, layer)(x, str(index)) if layer.islower() else net.op(layer, x)
+    return net.finish(x)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 8])
+def test_one_more_of_like_layers_is_no_cut(depth):
+    short, long = (sequential("linear", *["Relu", "linear"] * n) for n in (depth, depth + 1))
+    for before, after, kind in ((short, long, "added"), (long, short, "removed")):
+        result = dotgrad.diff(before, after)
+        assert ([change.kind for change in result.changes], result.notes) == ([kind], [])
+
+
+def test_a_parallel_branch_is_no_cut():
+    def heads(count):
+        net = Net(named=False)
+        x = net.linear(None, "trunk")
+        branches = [net.linear(net.op("Relu", net.linear(x, "a")), "b") for _ in range(count)]
+        return net.finish(net.op("Cat", *branches))
+
+    assert told(heads(3), heads(4)) == [
+        "a parallel branch added before Cat: 3 → 4 branches (5 ops)"
+    ]
+    assert told(heads(4), heads(3)) == [
+        "a parallel branch removed before Cat: 4 → 3 branches (5 ops)"
+    ]

@@ -174,8 +174,14 @@ class Edits:
         exchanges = [self.exchanged(a, b) for a, b in self.rewired]
         values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
-        rest = len(self.sites) + lesser / 3 + bool(self.renumbered) / 10
+        # Of like layers, the new one is where it leaves the most names as they were.
+        renumbering = bool(self.renumbered) / 10 + len(self.renumbered) / (self._leaf_count or 1)
+        rest = len(self.sites) + lesser / 3 + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
+
+    @property
+    def _leaf_count(self) -> int:
+        return min(side.tokens.count("<leaf>") for side in (self.first, self.second))
 
     def _signature(self, site: Site) -> list[frozenset[str]]:
         """Equal for sites that one sentence can tell of."""

@@ -80,6 +80,7 @@ class Surplus:
         return (
             self._named_blocks()
             or self._steps()
+            or self._parallel()
             or self._cut()
             or self._repeats()
             or self._branch()
@@ -188,6 +189,21 @@ class Surplus:
             place = self._place()._replace(call=None)
             return self._draft(f"{what} {self.verb}", place, tail, alone=True)
         return None
+
+    def _parallel(self) -> Draft | None:
+        """More layers from a shared value to a concatenation, which takes any number of inputs."""
+        side, users = self.side, self.site.rewired
+        if not (self.leaves and self._is_cut and any(map(side.is_op, self.entries))):
+            return None
+        if not all(ops.is_concat(side.nodes[node].op or "") for node, _ in users):
+            return None
+        if any(side.nodes[leaf].name in self.other.side.dormant for leaf in self.leaves):
+            return None
+        join, partner = users[0]
+        ours, theirs = len(side.inputs[join]), len(self.other.side.inputs[partner])
+        what = "a parallel branch" if ours - theirs == 1 else f"{ours - theirs:,} parallel branches"
+        place = Place("before", self.own.title(join))
+        return self._draft(f"{what} {self.verb}", place, f": {self._sizes(ours, theirs)} branches")
 
     def _cut(self) -> Draft | None:
         side = self.side
