@@ -258,3 +258,19 @@ def test_a_parallel_branch_is_no_cut():
     assert told(heads(4), heads(3)) == [
         "a parallel branch removed before Cat: 4 → 3 branches (5 ops)"
     ]
+
+
+def test_a_transposed_weight():
+    plain = mlp(lambda net, x: net.op("Mm", x, net.leaf("b.weight", 8, 8)))
+    turned = mlp(lambda net, x: net.op("Mm", x, net.op("T", net.leaf("b.weight", 8, 8))))
+    assert told(plain, turned) == ["Transpose added before b (1 op)"]
+    assert told(turned, plain) == ["Transpose removed before b (1 op)"]
+
+
+@pytest.mark.parametrize("rest", [[], ["Sin"]])
+@pytest.mark.parametrize(
+    "names", [("UpsampleNearest2D", "UpsampleBilinear2D"), ("PowBackward0", "PowBackward2")]
+)
+def test_ops_with_one_short_name_are_told_by_their_own(names, rest):
+    before, after = (mlp(name, *rest) for name in names)
+    assert told(before, after) == [f"{names[0]} → {names[1]} after first"]

@@ -38,7 +38,8 @@ class _Site:
         for surplus, opposite in ((lost, gained), (gained, lost)):
             if surplus.is_only_weights and not opposite.nodes:
                 return surplus
-        if lost.steps or gained.steps or not site.rewired:
+        only_wraps_weights = (lost.nodes or gained.nodes) and not (lost.leaves or gained.leaves)
+        if lost.steps or gained.steps or only_wraps_weights or not site.rewired:
             surplus = lost if lost.steps or not gained.nodes else gained
             draft = surplus.describe()
             if site.removed and site.added:
@@ -89,15 +90,15 @@ class _Site:
         after = sorted([*(self.gained.steps or site.added), *[b for _, b in site.replaced]])
         names = op_list(old, before), op_list(new, after)
         lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
-        if names[0] == names[1] and site.replaced:
-            a, b = site.replaced[0]
-            names = old.side.nodes[a].op or "", new.side.nodes[b].op or ""
-            lines = [("-", names[0]), ("+", names[1])]
-            if ops.stem(names[0]) != ops.stem(names[1]):
-                names = ops.stem(names[0]), ops.stem(names[1])
+        if names[0] == names[1]:
+            was, now = _raw_names(old, before), _raw_names(new, after)
+            if was and now and was != now:
+                lines = [("-", listed(was)), ("+", listed(now))]
+                stems = listed([*map(ops.stem, was)]), listed([*map(ops.stem, now)])
+                names = stems if stems[0] != stems[1] else (listed(was), listed(now))
         tail = ""
-        if self.lost.op_count or self.gained.op_count:
-            sizes = [side.op_count + len(site.replaced) for side in (self.lost, self.gained)]
+        sizes = [side.op_count + len(site.replaced) for side in (self.lost, self.gained)]
+        if (self.lost.op_count or self.gained.op_count) and sizes != [1, 1]:
             tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
         return self._draft("replaced", " → ".join(names), new.of(after), lines, tail)
 
@@ -189,6 +190,10 @@ class _Site:
         if len(pairs) > 3:
             lines.append((" ", f"… {counted(len(pairs) - 3, 'more op')}"))
         return lines
+
+
+def _raw_names(places: Places, nodes: list[int]) -> list[str]:
+    return list(dict.fromkeys(filter(None, [places.side.nodes[node].op for node in nodes])))
 
 
 def _trunk_label(places: Places, node: int) -> str:
