@@ -1,6 +1,7 @@
 """Edits of known kinds read as their author would tell them."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -256,7 +257,7 @@ def test_a_parallel_branch_is_no_cut():
         "a parallel branch added before Cat: 3 → 4 branches (5 ops)"
     ]
     assert told(heads(4), heads(3)) == [
-        "a parallel branch removed before Cat: 4 → 3 branches (5 ops)"
+        "a parallel branch removed or detached before Cat: 4 → 3 branches (5 ops)"
     ]
 
 
@@ -274,3 +275,48 @@ def test_a_transposed_weight():
 def test_ops_with_one_short_name_are_told_by_their_own(names, rest):
     before, after = (mlp(name, *rest) for name in names)
     assert told(before, after) == [f"{names[0]} → {names[1]} after first"]
+
+
+@pytest.mark.parametrize(("depth", "tail"), [(1, "in 1"), (3, "in {1,4,7} (3 places)")])
+def test_neighbours_that_trade_places(depth, tail):
+    before = sequential(*["linear", "norm", "Relu"] * depth, "linear")
+    after = sequential(*["linear", "Relu", "norm"] * depth, "linear")
+    assert told(after, before) == [f"BatchNorm now comes before ReLU {tail}"]
+    (change,) = dotgrad.diff(before, after).changes
+    assert change.kind == "moved"
+    assert change.text.startswith("ReLU now comes before BatchNorm")
+
+
+def test_sharing_modules_is_one_change():
+    def stack(*names):
+        net, x = Net(), None
+        net.leaf = cache(net.leaf)
+        for name in names:
+            x = net.op("Relu", net.linear(net.norm(x, f"h.{name}.norm"), f"h.{name}.fc"))
+        return net.finish(x)
+
+    assert told(stack(*"0123"), stack(*"0121")) == ["weights tied in h.3: h.1 in place of h.3"]
+    assert told(stack(*"0123"), stack(*"0000")) == ["weights tied in h.1–3: h.0 in place of h.1–3"]
+    assert told(stack(*"0121"), stack(*"0123")) == ["weights untied in h.3: h.3 in place of h.1"]
+
+
+def test_one_detach_is_one_change_however_many_ops_took_the_value():
+    def build(detached):
+        net = Net()
+        x = net.linear(None, "a")
+        h = net.linear(x, "b")
+        taken = None if detached else h
+        scores = net.op("Bmm", net.op("Tanh", x), None if detached else net.op("View", h))
+        return net.finish(net.op("Sub", net.linear(taken, "c"), scores), h)
+
+    assert told(build(False), build(True)) == ["the graph is cut at b (1 op gone)"]
+    assert told(build(True), build(False)) == ["the graph is no longer cut at b (1 op back)"]
+
+
+def test_layers_that_trade_places_around_an_activation():
+    def build(first, second):
+        net = Net()
+        return net.finish(net.linear(net.op("Relu", net.linear(None, first)), second))
+
+    (text,) = told(build("a", "b"), build("b", "a"))
+    assert "trade places" in text

@@ -189,7 +189,9 @@ def test_the_double_backward_sample():
         dict(node.attrs)["name"] for node in graphs[1].nodes if node.op == "prim::GradOf"
     ]
     assert Counter(forward_ops) == {"aten::linear": 2, "aten::pow": 1}
-    assert not any(graph.caveats for graph in graphs)
+    assert [len(graph.caveats) for graph in graphs] == [0, 1, 0, 0] * 2
+    inferred = {graphs[1].nodes[edge.source].op for edge in graphs[1].edges() if edge.inferred}
+    assert inferred == {"aten::_set_item"}
 
 
 @pytest.mark.parametrize(

@@ -221,6 +221,7 @@ class Edits:
         for b in (*self.added, *[b for _, b in self.replaced]):
             groups.join(b, edited.intersection(self.second.inputs[b]))
         rewired = {b for _, b in self.rewired}
+        cut: set[int] = set()
         for a, b in self.rewired:
             lost, gained = self.exchanged(a, b)
             sources = [*map(key, lost), *gained]
@@ -229,6 +230,8 @@ class Edits:
             groups.join(b, edited.intersection(sources))
             # Ops that lose or gain the same value have seen the same edit.
             groups.join(b, [("value", source) for source in sources])
+            if not (lost and gained):
+                groups.join(b, self._cut_off_with(lost, gained, cut))
             both_ends = not self.first.graph.directed
             groups.join(b, [x for x in rewired & {*sources} if both_ends or self._has_moved(x)])
 
@@ -244,6 +247,18 @@ class Edits:
         for pair in self.rewired:
             sites[groups.find(pair[1])].rewired.append(pair)
         return list(sites.values())
+
+    def _cut_off_with(self, lost: list[int], gained: list[int], seen: set[int]) -> list[int]:
+        """A detached value loses its edges to matched ops, and the ops that had no other input."""
+        found = []
+        sides = (self.first, self.forward, lost), (self.second, self.backward, gained)
+        for side, partners, values in sides:
+            key = self._key if side is self.first else int
+            for value in values:
+                if partners[value] >= 0 and side.is_op(value) and key(value) not in seen:
+                    seen.add(key(value))
+                    found += [key(x) for x in side.consumers[value] if partners[x] < 0]
+        return found
 
     def _key(self, a: int) -> int:
         """A node is known by its number in the second graph, or else by ~ that in the first."""

@@ -14,6 +14,7 @@ from itertools import islice
 from dotgrad import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.structure.alignment import UNPAIRED, inverted
+from dotgrad.transforms.diff.hops import match_hops
 from dotgrad.transforms.diff.names import without_digits, without_indices
 from dotgrad.transforms.diff.side import Side
 
@@ -75,6 +76,7 @@ class Repair:
                 unsettled += touched
                 waiting.update(touched)
         self._match_strays()
+        match_hops(self.first, self.second, self.forward, self.backward)
         return self._work_left > 0
 
     def _sources_of(self, a: int, b: int) -> list[int]:

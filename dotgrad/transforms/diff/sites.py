@@ -6,6 +6,7 @@ from dotgrad import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt, merged
 from dotgrad.transforms.diff.edits import Edits, Site
+from dotgrad.transforms.diff.names import common_module, summarised
 from dotgrad.transforms.diff.parameters import without_gradient
 from dotgrad.transforms.diff.places import Place, Places
 from dotgrad.transforms.diff.surplus import Surplus, op_list
@@ -15,13 +16,39 @@ from dotgrad.wording import counted, listed
 def structural_changes(edits: Edits, old: Places, new: Places) -> list[Difference]:
     drafts: list[Draft] = []
     weights: list[Surplus] = []
-    for site in edits.sites:
+    for site in _with_ties_joined(edits):
         found = _Site(edits, site, old, new).describe()
         if isinstance(found, Surplus):
             weights.append(found)
         else:
             drafts.append(found)
     return merged(drafts) + without_gradient(weights)
+
+
+def _with_ties_joined(edits: Edits) -> list[Site]:
+    """Sharing a module touches an op for each of its tensors, and is still one edit."""
+    sites: dict[object, Site] = {}
+    for number, site in enumerate(edits.sites):
+        kinds = {edits.first.nodes[a].kind for a in site.removed}
+        kinds |= {edits.second.nodes[b].kind for b in site.added}
+        exchanges = [edits.exchanged(*pair) for pair in site.rewired]
+        is_tie = (
+            kinds == {"leaf"}
+            and not (site.replaced or (site.removed and site.added))
+            and bool(exchanges)
+            and all(_is_of_leaves(edits, lost, gained) for lost, gained in exchanges)
+        )
+        joined = sites.setdefault(("tie", bool(site.added)) if is_tie else number, Site())
+        joined.removed += site.removed
+        joined.added += site.added
+        joined.replaced += site.replaced
+        joined.rewired += site.rewired
+    return list(sites.values())
+
+
+def _is_of_leaves(edits: Edits, lost: list[int], gained: list[int]) -> bool:
+    nodes = [*[edits.first.nodes[a] for a in lost], *[edits.second.nodes[b] for b in gained]]
+    return len(lost) == len(gained) > 0 and all(node.kind == "leaf" for node in nodes)
 
 
 class _Site:
@@ -44,7 +71,7 @@ class _Site:
             draft = surplus.describe()
             if site.removed and site.added:
                 draft = self._replacement()
-            return self._noting_strays(draft)
+            return draft if draft.kind in ("cut", "reconnected") else self._noting_strays(draft)
         return self._rewiring()
 
     def _draft(self, kind: Kind, what: str, place: Place, lines: Lines, tail: str = "") -> Draft:
@@ -112,6 +139,8 @@ class _Site:
             source = new.counted(gained[0]) if gained else old.counted(lost[0])
             place = Place("to", new.counted(b))
             return self._draft("rewired", f"edge {verb} from {source}", place, lines)
+        if flips := self._flips():
+            return self._flip(flips, lines)
         if moved := self._moved():
             return self._move(moved, lines)
         place, label = new.of([b for _, b in rewired]), new.label(b)
@@ -120,13 +149,7 @@ class _Site:
         others = f" and {counted(len(rewired) - 1, 'more op')}" if len(rewired) > 1 else ""
         was, now = listed([*map(old.title, lost[:9])]), listed([*map(new.title, gained[:9])])
         if lost and gained and not any(map(edits.first.is_op, lost)):
-            site = self.site
-            what = "another weight used"
-            if bool(site.removed) != bool(site.added):
-                what = "weights tied" if site.removed else "weights untied"
-            place = new.at(gained[0]) if site.added else old.at(lost[0])
-            tail = "" if now == was else f": {now} in place of {was}"
-            return self._draft("rewired", what, place, lines, tail)
+            return self._other_weights(lines)
         if len(rewired) == 2 and len(lost) == len(gained) == 1:
             back = edits.exchanged(*rewired[1])
             if back == ([edits.backward[gained[0]]], [edits.forward[lost[0]]]):
@@ -137,6 +160,19 @@ class _Site:
             return self._draft("rewired", f"input of {label}{others} rewired", place, lines, tail)
         what = f"input of {label}{others} {'removed or detached' if lost else 'added'}"
         return self._draft("rewired", what, place, lines, f": from {was or now}")
+
+    def _other_weights(self, lines: Lines) -> Draft:
+        site, old, new = self.site, self.old, self.new
+        exchanges = [self.edits.exchanged(*pair) for pair in site.rewired]
+        lost, gained = (sorted({x for each in exchanges for x in each[at]}) for at in (0, 1))
+        what = "another weight used"
+        if bool(site.removed) != bool(site.added):
+            what = "weights tied" if site.removed else "weights untied"
+        was, now = _weight_names(old, lost), _weight_names(new, gained)
+        places, own, name = (new, gained, now) if site.added else (old, lost, was)
+        place = places.at(own[0]) if len(own) == 1 else Place("in", name)
+        tail = "" if now == was else f": {now} in place of {was}"
+        return self._draft("rewired", what, place, lines, tail)
 
     def _same_inputs(self, a: int, b: int, place: Place, lines: Lines) -> Draft:
         edits, label = self.edits, self.new.label(b)
@@ -152,6 +188,26 @@ class _Site:
             source = Place("of", self.new.title(edits.second.inputs[b][0]))
             return self._draft("rewired", "the graph returns another result", source, [], tail)
         return self._draft("rewired", f"input of {label} changed", place, [], tail)
+
+    def _flips(self) -> list[Pair]:
+        """Neighbours in their new order, if the site is only such ops changing places."""
+        edits, second = self.edits, self.edits.second
+        flips = [
+            (x, b)
+            for a, b in self.site.rewired
+            for x in edits.exchanged(a, b)[1]
+            if edits.backward[x] >= 0 and a in edits.first.inputs[edits.backward[x]]
+        ]
+        explained = {node for flip in flips for node in (*flip, *second.consumers[flip[1]])}
+        kinds = {(self.new.label(x), self.new.label(b)) for x, b in flips}
+        is_all = explained.issuperset(b for _, b in self.site.rewired)
+        return flips if is_all and len(kinds) == 1 else []
+
+    def _flip(self, flips: list[Pair], lines: Lines) -> Draft:
+        what = " now comes before ".join(map(self.new.label, flips[0]))
+        place = self.new.of([node for flip in flips for node in flip])
+        tail = f" ({counted(len(flips), 'place')})" if len(flips) > 1 else ""
+        return self._draft("moved", what, place, lines, tail)
 
     def _moved(self) -> list[Pair]:
         """The rewired ops that have none of their old neighbours, but for their weights."""
@@ -170,11 +226,8 @@ class _Site:
         return moved
 
     def _move(self, moved: list[Pair], lines: Lines) -> Draft:
-        edits, old, new = self.edits, self.old, self.new
+        old, new = self.old, self.new
         nodes = sorted(b for _, b in moved)
-        if len(nodes) == 2 and nodes[0] in edits.second.inputs[nodes[1]]:
-            what = f"{new.label(nodes[0])} now comes before {new.label(nodes[1])}"
-            return self._draft("moved", what, new.of(nodes), lines)
         a, b = moved[-1]
         was, now = (_trunk_label(places, node) for places, node in ((old, a), (new, b)))
         tail = f": now after {now}, was after {was}"
@@ -190,6 +243,16 @@ class _Site:
         if len(pairs) > 3:
             lines.append((" ", f"… {counted(len(pairs) - 3, 'more op')}"))
         return lines
+
+
+def _weight_names(places: Places, leaves: list[int]) -> str:
+    if len(leaves) == 1:
+        return places.title(leaves[0])
+    names, are_modules = places.covering(leaves)
+    if are_modules and len(names) == 1:
+        # A list whose blocks are all tied has only the first, and that is the one to name.
+        return common_module(places.module(leaf) or "" for leaf in leaves)
+    return summarised(names)
 
 
 def _raw_names(places: Places, nodes: list[int]) -> list[str]:

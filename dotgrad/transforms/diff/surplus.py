@@ -203,7 +203,8 @@ class Surplus:
         ours, theirs = len(side.inputs[join]), len(self.other.side.inputs[partner])
         what = "a parallel branch" if ours - theirs == 1 else f"{ours - theirs:,} parallel branches"
         place = Place("before", self.own.title(join))
-        return self._draft(f"{what} {self.verb}", place, f": {self._sizes(ours, theirs)} branches")
+        what += f" {self.verb}" + " or detached" * (not (self.added or self.other.side.is_export))
+        return self._draft(what, place, f": {self._sizes(ours, theirs)} branches")
 
     def _cut(self) -> Draft | None:
         side = self.side
@@ -215,6 +216,8 @@ class Surplus:
         modules = [self.own.module(node) or "" for node in users]
         name = common_module(modules) if len(users) > 1 else ""
         place = Place("before", name or self.own.title(users[0]))
+        if len(self.entries) == 1 and any(self.entries[0] in side.inputs[node] for node in users):
+            place = Place("at", self.own.title(self.entries[0]))
         parameters = [leaf for leaf in self.leaves if side.nodes[leaf].is_parameter]
         tensors, ending = counted(len(parameters), "parameter tensor"), "s" * (len(parameters) == 1)
         if self.added:
