@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import dotgrad
+from dotgrad.model.node import Node
 from dotgrad.testing import assert_same_graph
 from tests.diff.test_sentences import linear, mlp
 from tests.nets import residual_cnn, torchviz_dot
@@ -71,6 +72,14 @@ def test_markdown_has_the_sentences_and_a_picture(files):
     assert "```mermaid" in text
 
 
+def softmax_blocks(dims):
+    def softmax(dim):
+        node = Node("op", "SoftmaxBackward0", attrs=(("dim", str(dim)),))
+        return lambda net, x: net.builder.add(node, x)
+
+    return mlp(*[step for at, dim in enumerate(dims) for step in (linear(f"h.{at}"), softmax(dim))])
+
+
 def test_git_difftool_and_textconv(files, tmp_path):
     def git(*arguments):
         command = [need_program("git"), "-C", tmp_path, *arguments]
@@ -91,6 +100,12 @@ def test_git_difftool_and_textconv(files, tmp_path):
     before.write_text(after.read_text())
     assert SENTENCE in git("difftool", "-y", "-t", "dotgrad")
     assert "layer2.1" in git("diff")
+
+    # One block of a run differs in an attribute, which an outline need not show.
+    dotgrad.write(softmax_blocks([1, 1, 1, 1]), before)
+    git("add", before.name)
+    dotgrad.write(softmax_blocks([1, 1, 0, 1]), before)
+    assert "Softmax dim 1 → 0" in git("difftool", "-y", "-t", "dotgrad")
 
 
 def test_the_assertion_guards_a_baseline(files, tmp_path, monkeypatch):
