@@ -37,7 +37,7 @@ def folded(graph):
 def body_of(graph, nodes):
     body = nx.MultiDiGraph()
     for node in nodes:
-        leaves = sum(graph.nodes[source].kind == "leaf" for source in graph.inputs[node])
+        leaves = sum(graph.nodes[source].is_parameter for source in graph.inputs[node])
         body.add_node(node, op=graph.nodes[node].op, leaves=leaves)
     body.add_edges_from((s, node) for node in nodes for s in graph.inputs[node] if s in body)
     return body
@@ -325,3 +325,11 @@ def test_wrong_arguments_are_refused():
         dotgrad.collapse("net.dot")
     with pytest.raises(dotgrad.DotgradError, match="choose from inline"):
         dotgrad.collapse(residual_cnn([1]), params="all")
+
+
+def test_a_block_fed_by_an_input_joins_the_run():
+    net = Net()
+    x = net.leaf("x", 2, 8)
+    for index in range(4):
+        x = net.encoder_layer(x, f"layers.{index}")
+    assert runs(folded(net.finish(x)).items) == [(18, 4)]

@@ -1,6 +1,6 @@
 """A graph's ops as a string, one character each, so that blocks are substrings.
 
-Equal substrings only suggest equal blocks. `Strip.pattern` decides, from the wiring. Leaves are
+Equal substrings only suggest equal blocks. `Strip.pattern` decides, from the wiring. Parameters are
 bound afresh in each instance, and neither shapes nor users outside the block are part of it.
 """
 
@@ -57,6 +57,12 @@ class Strip:
         self.position = [OFF_STRIP] * len(graph.nodes)
         for at, op in enumerate(self.ops):
             self.position[op] = at
+        # An input tensor feeds a block as an op would, so it has a place of its own, off the strip.
+        self._inputs = {
+            index: OFF_STRIP - 1 - index
+            for index, node in enumerate(graph.nodes)
+            if node.op is None and not node.is_parameter
+        }
         self.text = self._spell(marks)
         self.units = self._repeated_units(line.joins)
         self.scopes = self._scopes()
@@ -100,7 +106,7 @@ class Strip:
         bundles = []
         for op in self.ops[start:stop]:
             if nodes[op].op in concats:
-                sources = [position[source] for source in inputs[op]]
+                sources = [self._inputs.get(source, position[source]) for source in inputs[op]]
                 wiring.append(_concat_wiring(sources, start, stop))
                 bundles.append([at for at in sources if not start <= at < stop])
                 continue
@@ -108,7 +114,7 @@ class Strip:
                 at = position[source]
                 if start <= at < stop:
                     wiring.append(at - start)
-                elif at != OFF_STRIP:
+                elif at != OFF_STRIP or (at := self._inputs.get(source, at)) != OFF_STRIP:
                     wiring.append(~ports.setdefault(at, len(ports)))
             if results:
                 inside = (start <= position[source] < stop for source in inputs[op])
@@ -129,8 +135,8 @@ class Strip:
         graph = self.graph
         # A leaf's rank tells a frozen weight from a frozen bias.
         operand = [
-            0 if at != OFF_STRIP else 1 + (len(node.shape or ()) > 1)
-            for at, node in zip(self.position, graph.nodes, strict=True)
+            0 if at != OFF_STRIP or index in self._inputs else 1 + (len(node.shape or ()) > 1)
+            for index, (at, node) in enumerate(zip(self.position, graph.nodes, strict=True))
         ].__getitem__
         extras: dict[int, list[Hashable]] = {node: [mark] for node, mark in marks.items()}
         for (node, at), detail in sorted(graph.details.items()):

@@ -118,6 +118,8 @@ class BoxMaker:
         nodes = [self.graph.nodes[leaf] for leaf in leaves]
         names = list(dict.fromkeys(node.owner or node.name or "?" for node in nodes))
         details = [self.tally(leaves), listed(names, most=2)]
+        if cuts := list(dict.fromkeys(node.source for node in nodes if node.source)):
+            details.append(f"cut at {listed(cuts, most=1)}")
         tooltip = "\n".join(map(_tensor_line, nodes))
         return self._annotated(Box(box_id, "idle", status, details, tooltip), leaves)
 
@@ -213,7 +215,11 @@ class BoxMaker:
             found = [finding for node in nodes for finding in self._findings.get(node, ())]
             if found:
                 box.severity = max((each.severity for each in found), key=get_args(Severity).index)
-                box.details.append("! " + ", ".join(dict.fromkeys(each.rule for each in found)))
+                rules = ", ".join(dict.fromkeys(each.rule for each in found))
+                if rules == box.title:
+                    box.title = f"! {rules}"
+                else:
+                    box.details.append(f"! {rules}")
         return box
 
 

@@ -11,6 +11,7 @@ from dotgrad.model.node import Gradient
 from dotgrad.view.parts import Box, ColorBy, Range
 from dotgrad.wording import byte_size, rounded
 
+_LEAST_GRADIENT_SPAN = 1e4
 _MISSING = {
     "grad": "this graph has no gradients to colour by; make one with `dotgrad export --grads`",
     "params": "this graph has no parameter shapes to colour by",
@@ -47,7 +48,11 @@ def scale_of(boxes: Iterable[Box], color_by: ColorBy) -> Range | None:
     if not values:
         raise DotgradError(_MISSING[color_by])
     ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
-    return Range(min(ordinary), max(ordinary))
+    low, high = min(ordinary), max(ordinary)
+    # Healthy gradients differ tenfold or so. Spread over every colour, they would look alarming.
+    if color_by == "grad":
+        low = min(low, high / _LEAST_GRADIENT_SPAN or high)
+    return Range(low, high)
 
 
 def value_text(value: float, color_by: ColorBy) -> str:
