@@ -185,6 +185,9 @@ def test_gradients_are_compared_only_on_request():
         "gradients are no longer finite in b (2 tensors)",
         "gradients are up to 500× smaller in first (2 tensors)",
     ]
+    assert b"+ b.bias  not finite" in dotgrad.render(
+        dotgrad.diff(before, after, grads=True), "text"
+    )
     with pytest.raises(dotgrad.DotgradError, match="second graph has no gradients"):
         told(before, mlp(), grads=True)
 

@@ -225,8 +225,8 @@ class Details:
     def _gradient_lines(self, pair: Pair) -> Lines:
         a, b = pair
         return [
-            ("-", f"{self.old.label(a)}  {_size(self.before[a].grad):.3g}"),
-            ("+", f"{self.new.label(b)}  {_size(self.after[b].grad):.3g}"),
+            ("-", f"{self.old.label(a)}  {_size_text(self.before[a].grad)}"),
+            ("+", f"{self.new.label(b)}  {_size_text(self.after[b].grad)}"),
         ]
 
 
@@ -242,6 +242,11 @@ def _size(gradient: Gradient | None) -> float:
     if gradient is None or not gradient.finite:
         return math.inf
     return (gradient.norm if gradient.rms is None else gradient.rms) or 0.0
+
+
+def _size_text(gradient: Gradient | None) -> str:
+    size = _size(gradient)
+    return "not finite" if size == math.inf else f"{size:.3g}"
 
 
 def _trend(was: float, now: float) -> str | None:
