@@ -8,3 +8,9 @@ plugins:
 theme:
   name: readthedocs
   highlightjs: false
+nav:
+  - Home: index.md
+  - gallery.md
+  - Getting a graph: [export.md, inputs.md, listings.md]
+  - Using it: [pictures.md, diff.md, gradients.md, reports.md, embedding.md]
+  - Reference: [formats.md, limits.md, performance.md, architecture.md]

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 from dotgrad.api import read, read_all
 from dotgrad.errors import DotgradError
+from dotgrad.model.diff import Diff
+from dotgrad.model.findings import Checkup
+from dotgrad.model.hierarchy import Figure
 from dotgrad.model.report import Report
-from dotgrad.transforms.report import report_of_diff, report_of_graphs
+from dotgrad.transforms.report import as_report, report_of_diff, report_of_graphs
 
 
 def report(
@@ -20,7 +24,8 @@ def report(
     Write the result to an `.html` file, or show it in a notebook.
 
     Args:
-        source: Anything that `read` takes, a graph, or a list of these.
+        source: Anything that `read` takes, a graph, or a list of these; or the result of
+            `collapse`, `group`, `diff` or `check`.
         format: The name of an input format, to skip detection.
         title: The page's heading. By default it is made from the files' names.
     """
@@ -32,6 +37,8 @@ def report(
         names = [_file_name(source), _file_name(after)]
         result = diff(read(source, format=format), read(after, format=format))
         return report_of_diff(result, title or (" → ".join(names) if all(names) else None))
+    if isinstance(source, Figure | Diff | Checkup):
+        return replace(cast("Report", as_report(source)), title=title)
     sources = source if isinstance(source, list | tuple) else [source]
     graphs = [graph for each in sources for graph in read_all(each, format=format)]
     if not graphs:

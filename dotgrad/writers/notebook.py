@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
+
 from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.report import Report
@@ -14,11 +16,14 @@ def bundle(result: Drawable, report: Drawable) -> dict[str, str]:
     if not isinstance(report, Report):
         return {"text/plain": render(result, "text", Style()).decode()}
     try:
-        return {
-            "text/html": render(report, "html", Style(fragment=True)).decode(),
-            "image/svg+xml": render(report, "svg", Style()).decode(),
-            "text/plain": repr(result),
-        }
+        html, svg = render(report, "html", Style(fragment=True)), render(report, "svg", Style())
     except DotgradError as error:
         text = repr(result) if result is report else render(result, "text", Style()).decode()
         return {"text/plain": f"{text.rstrip()}\n\nNot drawn: {error}"}
+    # Jupyter prefers HTML even in a notebook that is not trusted, where it unwraps templates.
+    still = f'<img src="data:image/svg+xml;base64,{b64encode(svg).decode()}" alt="Folded graph">'
+    return {
+        "text/html": f"{html.decode()}<template>{still}</template>",
+        "image/svg+xml": svg.decode(),
+        "text/plain": repr(result),
+    }

@@ -66,7 +66,9 @@ export class Viewport {
           ? Math.min(whole, NATURAL)
           : Math.min(across, this.height < 560 ? 0.84 : 0.92);
       const [x, y, chosen] = this.#placed(area, Math.max(scale, READABLE * 0.7));
-      return this.#showing(essential, x, y, chosen);
+      // With more to the right, start at the left edge, so that some of it shows.
+      const hasMore = area.x + area.width < this.picture.bounds.width;
+      return this.#showing(essential, hasMore ? MARGIN / 2 : x, y, chosen);
     });
   }
 

@@ -1,5 +1,6 @@
 """Fragments and notebooks."""
 
+import re
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -97,3 +98,13 @@ def test_without_a_picture_a_notebook_gets_text(monkeypatch):
     assert list(bundle) == ["text/plain"]
     assert "layers.0–2" in bundle["text/plain"]
     assert "DOTGRAD_MAX_DRAWN" in bundle["text/plain"]
+
+
+def test_a_notebook_that_is_not_trusted_shows_the_still_picture_alone(visit):
+    html = transformer(3)._repr_mimebundle_()["text/html"]
+    # What JupyterLab's sanitiser does to it.
+    html = re.sub(r"(?s)<(script|style)\b.*?</\1>|</?template[^>]*>", "", html)
+    page = visit(HOST.format("", html), java_script_enabled=False).page
+    assert page.get_by_role("img", name="Folded graph").bounding_box()["height"] > 100
+    assert page.get_by_text("is trusted").is_visible()
+    assert not page.locator(".report").is_visible()

@@ -179,3 +179,8 @@ def test_a_very_long_log_keeps_both_ends_and_says_what_is_left_out():
     numbers = [page.name.partition(",")[0] for page in report.pages]
     assert numbers == [f"#{number}" for number in [*range(1, 26), *range(36, 61)]]
     assert b"Graphs #26 to #35 are left out" in dotgrad.render(report, "html")
+
+
+def test_a_result_can_be_given_a_title():
+    report = dotgrad.report(dotgrad.diff(transformer(1), transformer(2)), title="One more layer")
+    assert b"<h1>One more layer</h1>" in dotgrad.render(report, "html")
