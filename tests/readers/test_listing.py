@@ -172,14 +172,14 @@ def test_the_tensors_that_a_python_function_saved():
 def test_a_tie_is_reported_with_its_place():
     # The tensor can be the second operand of either product.
     graph = read("MulBackward0\nMulBackward0\nEmbeddingBackward\ntable.weight\n(9, 4)\nscale\n(4)")
-    assert says(graph, "several graphs fit; they differ at label 2 (Mul near scale)")
+    assert says(graph, "several graphs fit, so this one may be wrong at label 2 (Mul near scale)")
 
 
 def test_shapes_that_contradict_each_other_are_reported():
     graph = read(MLP.replace("(2, 4)", "(2, 5)"))
     assert says(graph, "the inputs found do not suit label 2 (Linear near classifier.bias)")
     assert read(MLP).caveats == [
-        "the text has no edges; all are inferred from the order of its labels"
+        "the text has no edges; all are inferred from the order of its labels, and may be wrong"
     ]
 
 

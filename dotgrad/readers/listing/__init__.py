@@ -2,10 +2,13 @@
 
 boxes       text -> labels
 tokens      labels -> ops, leaves and outputs
-walk        the moves that explain tokens, priced by `signatures`, `values` and `costs`
+walk        the moves that explain tokens
+costs       their prices, from `signatures` (arities), `values` and `tensors` (shapes, names)
+            and `habits` (what models seldom do)
 search      the cheapest series of moves
-skips       the edges that leave no trace in that walk
+skips       the edges that leave no trace in that walk, with `residuals` and `wiring`
 picture     replays the paint order, as the check of the result
+recovery    runs these in turn, and gathers the doubts
 """
 
 from __future__ import annotations
@@ -89,14 +92,16 @@ def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
 
     painted = recovery.picture.paint_order()
     astray = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
-    yield "the text has no edges; all are inferred from the order of its labels"
+    yield "the text has no edges; all are inferred from the order of its labels, and may be wrong"
     if recovery.untraced:
-        edges = counted(recovery.untraced, "skip connection")
-        yield f"names, shapes and repetition placed {edges}, of which that order has no trace"
+        yield (
+            "that order has no trace of where a skip connection starts, so names, shapes and "
+            f"repetition decided, and may be wrong, at {places(recovery.untraced)}"
+        )
     if recovery.ambiguous:
-        yield f"several graphs fit; they differ at {places(recovery.ambiguous)}"
+        yield f"several graphs fit, so this one may be wrong at {places(recovery.ambiguous)}"
     if recovery.misfits:
-        yield f"the inputs found do not suit {places(recovery.misfits)}"
+        yield f"expect wrong edges: the inputs found do not suit {places(recovery.misfits)}"
     if recovery.shared:
         yield f"expect wrong edges among the many ops that share {places(recovery.shared)}"
     if astray is not None:

@@ -6,51 +6,32 @@ between it and its norm. These costs, with the shapes and names in `values`, tel
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import takewhile
 
 from dotgrad import ops
-from dotgrad.model.node import Node
 from dotgrad.readers.listing import signatures
 from dotgrad.readers.listing.boxes import ACCUMULATOR, Box
-from dotgrad.readers.listing.signatures import Signature, Slot
+from dotgrad.readers.listing.habits import Habits
+from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Signature, Slot
+from dotgrad.readers.listing.tensors import Tensors
 from dotgrad.readers.listing.values import (
     MISMATCH,
     Inputs,
     Value,
     as_bias,
     as_weight,
-    common_depth,
     layer_fit,
     merged,
 )
 
 _LAYERS = ("conv", "matrix", "norm")
 GATES = {"Sigmoid", "Hardsigmoid"}
+_MAY_DROP_CHANNELS = {"Max", "Min", "Amax", "Amin", "Sum"}
 _KEEPS_WIDTH = {"Transpose", "Permute", "Clone", "Alias", "Cast", "Expand"}
 _ON_PARAMETERS = {"T": 0, "Expand": 0, "ToCopy": 0, "View": 0.5, "Unsqueeze": 0.4, "": 0}
-# By (producer, consumer). Each occurs in real models, but more often it is a pulled op misread.
-_ODD_EDGES = {
-    ("activation", "activation"): 2.0,
-    ("activation", "norm"): 0.9,
-    ("pool", "pool"): 0.5,
-    ("shape", "norm"): 0.3,
-    ("pool", "norm"): 0.5,
-    ("pool", "activation"): 0.3,
-    ("norm", "norm"): 2.0,
-    ("linear", "linear"): 0.4,
-    ("linear", "pool"): 0.3,
-}
-# A layer, its norm and its activation are seldom tapped in between.
-_ODD_FORKS = {
-    ("linear", "shape"): 0.5,
-    ("linear", "norm"): 2.0,
-    ("linear", "activation"): 1.5,
-    ("norm", "activation"): 1.5,
-}
+_ON_PARAMETERS |= dict.fromkeys(["Repeat", *WEIGHT_NORMS], 0)
 
 
 class Costs:
@@ -59,18 +40,12 @@ class Costs:
     def __init__(self, boxes: list[Box], results: set[int]) -> None:
         self.boxes = boxes
         self.outputs = len(boxes)
-        self.labels = [ops.label(box.op) if box.op else "" for box in boxes] + [""]
-        self.categories = [ops.category(box.op) if box.op else "" for box in boxes] + [""]
+        self.tensors, self.habits = Tensors(boxes, results), Habits(boxes)
+        self.labels, self.categories = self.habits.labels, self.habits.categories
         self.signatures = [_signature(box, index in results) for index, box in enumerate(boxes)]
         self.signatures.append(signatures.OUTPUTS)
-        tensors = {i: len(box.shape) for i, box in enumerate(boxes) if box.shape is not None}
-        ranks = {index: rank for index, rank in tensors.items() if index not in results}
         self._is_modern = bool(results)
-        self._named = [index for index, box in enumerate(boxes) if box.name]
-        self._activations = _activations(boxes)
-        ranks = {index: rank for index, rank in ranks.items() if index not in self._activations}
-        self._first_matrix = next((index for index, rank in ranks.items() if rank > 1), None)
-        self._forgive_missing_parameters(Counter(min(rank, 2) for rank in ranks.values()))
+        self._forgive_missing_parameters()
         # Rival parses mostly ask the same questions.
         remembered = lru_cache(maxsize=4096)
         self.placements = remembered(self._placements)
@@ -78,13 +53,15 @@ class Costs:
         self.advance_for = remembered(self._advance_for)
         self.finish = remembered(self._finish)
 
-    def _forgive_missing_parameters(self, ranks: Counter[int]) -> None:
+    def _forgive_missing_parameters(self) -> None:
         """With too few tensors to go round, some layers are frozen or have no scale."""
         families = Counter(signature.family for signature in self.signatures)
         short = set()
-        if ranks[1] < sum(len(s.slots) - 1 for s in self.signatures if s.family == "norm"):
+        if self.tensors.spare_vectors < sum(
+            len(s.slots) - 1 for s in self.signatures if s.family == "norm"
+        ):
             short.add("norm")
-        if ranks[2] < families["conv"] + families["matrix"]:
+        if self.tensors.matrices < families["conv"] + families["matrix"]:
             short |= {"conv", "matrix"}
         for index, signature in enumerate(self.signatures):
             if signature.family in short:
@@ -94,23 +71,6 @@ class Costs:
                 )
                 self.signatures[index] = signature._replace(slots=slots)
 
-    def pulling(self, op: int, neighbour: int | None) -> float:
-        """The cost of calling `op` pulled, beside a `neighbour` that the same node pulled."""
-        if not self.labels[op]:
-            return 0
-        if neighbour is not None and self.labels[neighbour] == self.labels[op]:
-            return 0.05
-        cost = 0.6 if neighbour is not None and self.labels[neighbour] else 1.2
-        # Pulling an Add must not be a cheap way to be rid of its missing operand.
-        return cost + 0.6 * (self.labels[op] == "Add")
-
-    def stepping_to(self, op: int) -> float:
-        """The cost of calling `op` a step of the walk. A long run of one op is mostly pulled."""
-        if self.signatures[op].family not in ("concat", "unary"):
-            return 0
-        alike = takewhile(self.labels[op].__eq__, reversed(self.labels[max(0, op - 8) : op]))
-        return 0.5 * max(0, len(list(alike)) - 2)
-
     def freezing(self, op: int, given: Inputs, before: int) -> float:
         """The cost of a layer without its weight, just before the box `before`.
 
@@ -118,28 +78,16 @@ class Costs:
         """
         if given.weight or self.signatures[op].family not in ("conv", "norm"):
             return 0
-        at = bisect_left(self._named, before)
-        paths = [
-            (self.boxes[box].name or "").split(".") for box in self._named[max(0, at - 1) : at + 1]
-        ]
-        return 0.05 * common_depth(*paths) if len(paths) == 2 else 0
+        return 0.05 * self.tensors.depth_at(before)
 
     def keeping(self, op: int, tensor: int) -> float | None:
         """The cost of a tensor that a Python function saved, or None if it cannot be one."""
         is_custom = self.categories[op] == "other"
         if self.boxes[tensor].name or (self._is_modern and not is_custom):
             return None
-        if tensor in self._activations:
+        if tensor in self.tensors.activations:
             return 0.1 if self.categories[op] in ("activation", "pool") else 0.4
-        return 1 if is_custom or self._named else 2.5
-
-    def leaf(self, box: int, tensor: int | None) -> Value:
-        if tensor is None:
-            return Value(box, box)
-        name, shape = self.boxes[tensor].name, self.boxes[tensor].shape
-        if not Node("leaf", name=name).is_parameter:
-            return Value(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
-        return Value(box, tensor, name or "", shape)
+        return 1 if is_custom or self.tensors.has_names else 2.5
 
     def _placements(
         self, op: int, given: Inputs, value: Value, pulled: bool
@@ -148,7 +96,7 @@ class Costs:
         options = []
         for skipped, index, slot in self._open_slots(op, given, pulled, value):
             cost, after = self._fill(op, given, slot, value)
-            cost += skipped + self._oddness(value, op)
+            cost += skipped + self.habits.oddness(value, op)
             options.append((cost, index, after._replace(slot=index + 1)))
         return options
 
@@ -157,7 +105,6 @@ class Costs:
         options = []
         for _, index, slot in self._open_slots(op, given, True, value):
             cost, after = self._fill(op, given, slot, value)
-            cost += self._oddness(value._replace(forks=False), op)
             options.append((cost, index, after._replace(reserved=given.reserved | 1 << index)))
         return min(options, default=None)
 
@@ -177,7 +124,7 @@ class Costs:
             for skipped, _, slot in slots
         )
         for_parameter = passes_on and all(slot.misused >= MISMATCH for _, _, slot in slots)
-        return least + self._oddness(Value(child), op), for_parameter
+        return least + self.habits.oddness(Value(child), op), for_parameter
 
     def passes_parameters(self, op: int) -> bool:
         """Whether the op's result can still be a weight or a bias."""
@@ -200,10 +147,11 @@ class Costs:
         if signature.family in _LAYERS:
             cost *= 0.2 if is_frozen and not given.weight else 1
             is_frozen = not given.weight and not given.bias and cost < MISMATCH / 2
+            cost += 0 if pulled else self._parting(op, given)
         if pulled and not given.slot:
             cost = {"elementwise": cost + 0.8, "concat": 0}.get(signature.family, cost)
         if flow and flow.parameter is not None and signature.slots[0].takes == "any":
-            shape = flow.shape if category == "shape" else None
+            shape = flow.shape if category == "shape" or label in WEIGHT_NORMS else None
             if shape and label == "Transpose":
                 shape = shape[::-1]
             return cost + self.on_parameters(op), flow._replace(box=op, shape=shape, forks=forks)
@@ -212,10 +160,33 @@ class Costs:
             width = layer_fit(signature, given)[1]
         elif signature.family == "concat":
             width = 0 if pulled or given.slot < 2 else width
-        elif signature.family == "other" or (category == "shape" and label not in _KEEPS_WIDTH):
+        elif (
+            signature.family == "other"
+            or (category == "shape" and label not in _KEEPS_WIDTH)
+            or label in _MAY_DROP_CHANNELS
+        ):
             width = 0
         is_gate = label in GATES or bool(category == "shape" and flow and flow.is_gate)
-        return cost, Value(op, width=width, forks=forks, is_gate=is_gate, is_frozen=is_frozen)
+        last_sum = op if label == "Add" else flow.last_sum if flow else None
+        return cost, Value(
+            op, width=width, forks=forks, is_gate=is_gate, is_frozen=is_frozen, last_sum=last_sum
+        )
+
+    def _parting(self, op: int, given: Inputs) -> float:
+        """The cost of a layer that has a module's weight without its bias, or the reverse."""
+        signature, present = self.signatures[op], given.weight or given.bias
+        if present is None or (given.weight and given.bias) or len(signature.slots) < 3:
+            return 0
+        if not present.name:
+            return 1.0 * (signature.family == "norm")
+        if given.bias:
+            return MISMATCH * self.tensors.has_sibling(present.name, "weight")
+        if not self.tensors.has_sibling(present.name, "bias"):
+            return 0
+        if signature.family == "norm":
+            return MISMATCH
+        # Another layer's bias may go to an Add, and with cuDNN it always does.
+        return 0.0 if "Cudnn" in (self.boxes[op].op or "") else 1.0
 
     def _open_slots(
         self, op: int, given: Inputs, pulled: bool, value: Value | None
@@ -239,8 +210,10 @@ class Costs:
             # Edges into an op that is already painted leave no trace.
             return min(slot.omitted, 0.4 if slot.takes in ("data", "any") else 2)
         if slot.takes == "data" and following and following.parameter is not None:
-            if following.parameter == self._first_matrix:
+            if following.parameter == self.tensors.first_matrix:
                 return 0
+            if self.tensors.suits_the_input(following.shape):
+                return 0.8
             if following.shape and len(following.shape) > 2 and following.shape[1] <= 3:
                 return 2
         return slot.omitted
@@ -248,12 +221,12 @@ class Costs:
     def _fill(self, op: int, given: Inputs, slot: Slot, value: Value) -> tuple[float, Inputs]:
         signature = self.signatures[op]
         family = signature.family
-        if value.box in self._activations:
+        if value.box in self.tensors.activations:
             return MISMATCH, given
         if slot.takes in ("data", "any"):
             cost, flow = merged(family, self.labels[op], given.flow, value)
             if slot.takes == "data" and value.parameter is not None:
-                cost += 1 if value.parameter == self._first_matrix else slot.misused
+                cost += 1 if value.parameter == self.tensors.first_matrix else slot.misused
             after = given._replace(flow=flow)
         elif value.parameter is None:
             return slot.misused, given
@@ -267,33 +240,8 @@ class Costs:
             cost += max(0, layer_fit(signature, after)[0] - layer_fit(signature, given)[0])
         return cost, after
 
-    def _oddness(self, value: Value, op: int) -> float:
-        pair = (self.categories[value.box], self.categories[op])
-        cost = _ODD_EDGES.get(pair, 0.0) + (_ODD_FORKS.get(pair, 0.0) if value.forks else 0.0)
-        if self.labels[value.box] == self.labels[op] and self.labels[op] not in ("", "Add"):
-            cost += 0.6 if pair[0] == "shape" else 0.25
-        if value.is_gate and self.labels[op] == "Add":
-            cost += 1
-        return cost
-
 
 def _signature(box: Box, is_result: bool) -> Signature:
     if box.op is None or box.op == ACCUMULATOR:
         return signatures.RESULT if is_result else signatures.LEAF
     return signatures.signature_of(box.op)
-
-
-def _activations(boxes: list[Box]) -> set[int]:
-    """Before 2018 pictures showed saved feature maps, which are larger than any kernel."""
-    if any(box.op == ACCUMULATOR for box in boxes):
-        return set()
-    shapes = {i: box.shape for i, box in enumerate(boxes) if box.shape and not box.name}
-    batches = Counter(shape[0] for shape in shapes.values() if len(shape) > 2 and shape[-1] > 11)
-    if batches.total() < 2:
-        return set()
-    batch = batches.most_common(1)[0][0]
-    return {
-        index
-        for index, shape in shapes.items()
-        if shape[0] == batch and len(shape) > 1 and (batch == 1 or shape[-1] > 5)
-    }

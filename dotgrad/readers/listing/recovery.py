@@ -12,10 +12,11 @@ from dotgrad.readers.listing.boxes import Box
 from dotgrad.readers.listing.costs import Costs
 from dotgrad.readers.listing.picture import Picture
 from dotgrad.readers.listing.search import Parser, Step
-from dotgrad.readers.listing.skips import Skips
+from dotgrad.readers.listing.skips import place_skips
 from dotgrad.readers.listing.tokens import Token, tokenise
 from dotgrad.readers.listing.values import MISMATCH
 from dotgrad.readers.listing.walk import Event, Walk
+from dotgrad.readers.listing.wiring import Wiring
 
 _WIDTHS = (12, 96)
 _UNREMARKABLE = 1.55
@@ -32,7 +33,7 @@ class Recovery(NamedTuple):
     """The lists hold boxes.
 
     Attributes:
-        untraced: How many edges leave no trace in the paint order.
+        untraced: Ops with inputs that would leave no trace in the paint order.
         ambiguous: Where another wiring fits as well.
         misfits: Ops whose inputs contradict their arity, shapes or names.
         shared: Parameters that more than two ops use.
@@ -40,7 +41,7 @@ class Recovery(NamedTuple):
     """
 
     picture: Picture
-    untraced: int
+    untraced: list[int]
     ambiguous: list[int]
     misfits: list[int]
     shared: list[int]
@@ -55,14 +56,10 @@ def recover(boxes: list[Box]) -> Recovery:
     events = [event for step in steps for event in step.events]
     picture = _picture(events, tokens, len(boxes))
     tree = [event for event in events if event.target != costs.outputs]
-    skips = Skips(
-        costs,
-        picture.inputs,
-        values={event.source: event.value for event in events if event.value},
-        parents={event.source: event.target for event in tree if event.kind == "input"},
-        pullers={event.target: event.source for event in tree if event.kind == "puller"},
-    )
-    skips.place()
+    values = {event.source: event.value for event in events if event.value}
+    parents = {event.source: event.target for event in tree if event.kind == "input"}
+    pulled = {event.target for event in tree if event.kind == "puller"}
+    skips = place_skips(Wiring(costs, picture.inputs, values, parents), pulled)
     _add_pulled_results(picture, tokens, boxes)
     ambiguous = {box for step in steps if step.rival for box in _disputed(step, step.rival)}
     misfits = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
@@ -70,7 +67,7 @@ def recover(boxes: list[Box]) -> Recovery:
     leaves = {token.box for token in tokens if token.role == "leaf"}
     return Recovery(
         picture,
-        skips.placed,
+        sorted(skips.guessed),
         sorted((ambiguous | set(skips.doubtful)) - {costs.outputs}),
         sorted(misfits - {costs.outputs}),
         sorted(box for box, uses in pulls.items() if uses > 1 and box in leaves),

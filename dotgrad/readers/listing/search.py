@@ -14,8 +14,8 @@ _PATIENCE = 12
 """How many states are expanded at one token, for each place in the beam."""
 _MARGIN = 7.0
 """A parse that costs this much more than the best one is dropped."""
-_TIE = 0.04
-"""Parses whose costs differ by less fit equally well."""
+_TIE = 0.45
+"""Parses whose costs differ by less are too close to tell apart."""
 
 
 @dataclass(slots=True)
@@ -65,7 +65,7 @@ class Parser:
             first = seen.setdefault((consumed, state), step)
             if first is not step and (consumed or patience > 0):
                 if cost - first.cost < _TIE and step.fingerprint != first.fingerprint:
-                    first.rival = step
+                    first.rival = first.rival or step
             elif consumed or state is None:
                 # Parses that differ only in the pool can live long, and must leave room for others.
                 alike[state and state.top] += 1

@@ -34,6 +34,8 @@ class Signature(NamedTuple):
     further: float | None = None
 
 
+WEIGHT_NORMS = ("WeightNormInterface", "WeightNormCudaInterface")
+
 _DATA = Slot("data", 3, 2.5)
 _WEIGHT = Slot("weight", 3, 6)
 _BIAS = Slot("bias", 0, 6)
@@ -60,6 +62,8 @@ _SIGNATURES = {
         "MatMul Dot": Signature("other", (_OPERAND, Slot("any", 1.5))),
         "Addcmul Addcdiv Baddbmm": Signature("other", (_OPERAND, Slot("any", 1), Slot("any", 1))),
         "Cat Stack": Signature("concat", (_OPERAND, Slot("any", 1)), further=0),
+        "PixelShuffle PixelUnshuffle": Signature("other", (Slot("data", 6, 2),)),
+        " ".join(WEIGHT_NORMS): Signature("other", (_OPERAND, _OPERAND)),
         "NoneType": LEAF,
         "Attention": Signature("other", (_DATA, _DATA, _DATA, Slot("any", 0))),
         "RNN LSTMCell GRUCell": Signature("other", (_OPERAND, Slot("any", 1)), further=0),
@@ -79,6 +83,10 @@ def signature_of(op: str) -> Signature:
         return Signature("other", (_OPERAND, _OPTIONAL))
     if category == "shape":
         return Signature("unary", (_OPERAND,))
-    if category in ("activation", "pool", "arithmetic"):
+    if category in ("activation", "pool", "arithmetic") or is_padding(label):
         return Signature("unary", (Slot("data", 6, 2),))
     return _UNKNOWN
+
+
+def is_padding(label: str) -> bool:
+    return label.endswith(("Pad1D", "Pad2D", "Pad3D", "PadNd"))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dotgrad.readers.listing.signatures import Family, Signature
+from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, Signature
 
 MISMATCH = 3.0
 """The cost of shapes or names that contradict each other. From here on, the user is told."""
@@ -26,6 +26,7 @@ class Value(NamedTuple):
         forks: Whether it pulled consumers.
         is_gate: Whether it is a sigmoid, perhaps reshaped. Those multiply, and are not added.
         is_frozen: Whether the last layer that it went through lacks its weight.
+        last_sum: The last Add that it went through.
     """
 
     box: int
@@ -36,6 +37,7 @@ class Value(NamedTuple):
     forks: bool = False
     is_gate: bool = False
     is_frozen: bool = False
+    last_sum: int | None = None
 
 
 class Inputs(NamedTuple):
@@ -59,13 +61,29 @@ def merged(family: Family, label: str, flow: Value | None, value: Value) -> tupl
     if flow is None:
         return 0, value._replace(box=0, forks=False)
     if flow.parameter is not None and value.parameter is not None:
-        return 0, flow._replace(shape=None)
+        return _merged_parameters(family, label, flow, value)
     narrow, wide = sorted((flow.width, value.width))
     odd = _as_operand(label, flow) + _as_operand(label, value)
+    last_sum = (flow if flow.parameter is None else value).last_sum
     if family == "concat":
-        return odd, Value(0, width=narrow and narrow + wide)
+        return odd, Value(0, width=narrow and narrow + wide, last_sum=last_sum)
     cost = odd + MISMATCH * (1 < narrow < wide) if family == "elementwise" else 0
-    return cost, Value(0, width=wide)
+    return cost, Value(0, width=wide, last_sum=last_sum)
+
+
+def _merged_parameters(
+    family: Family, label: str, flow: Value, value: Value
+) -> tuple[float, Value]:
+    """An op that took any parameters at all would soak up those that a wrong parse has over."""
+    first, second = flow.shape or (), value.shape or ()
+    sizes = list(zip(reversed(first), reversed(second), strict=False))
+    if label in WEIGHT_NORMS:  # The result has the shape of the direction, which comes first.
+        return 0, flow
+    if family == "concat":
+        clash = len(first) != len(second) or sum(a != b for a, b in sizes) > 1
+        return 0.5 + 2 * bool(sizes and clash), flow._replace(shape=None)
+    clash = family == "elementwise" and any(1 < min(pair) < max(pair) for pair in sizes)
+    return 2.5 * clash, flow._replace(shape=None)
 
 
 def _as_operand(label: str, value: Value) -> float:
@@ -105,7 +123,7 @@ def _as_vector(family: Family, value: Value) -> float:
 def layer_fit(signature: Signature, given: Inputs) -> tuple[float, int]:
     """How badly a layer's input, weight and bias disagree, and the width of its result."""
     cost, width = _widths(signature, given)
-    if given.weight and given.bias and _module(given.weight) != _module(given.bias):
+    if given.weight and given.bias and module_of(given.weight.name) != module_of(given.bias.name):
         cost += MISMATCH
     return cost, width
 
@@ -116,8 +134,8 @@ def common_depth(first: Sequence[str], second: Sequence[str]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _module(value: Value) -> str:
-    return value.name.rpartition(".")[0].removesuffix(".parametrizations.weight")
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0].removesuffix(".parametrizations.weight")
 
 
 def _widths(signature: Signature, given: Inputs) -> tuple[float, int]:

@@ -25,6 +25,7 @@ _SHARED_LEAF = 2.4
 _KEEPS_ANOTHER = 0.05
 _OLDER_GROUP = 0.25
 _GROUPS_TRIED = 10
+_PULLS_JUDGED = 8
 _LEFT_OVER = 7.0
 STRAY = 9.0
 
@@ -59,6 +60,7 @@ class Frame(NamedTuple):
         below: The frame under this one, as an index into the parser's table.
         paid: How much of the next input's cost has been charged in advance.
         for_parameter: Whether its result is to be a weight or a bias.
+        beside: If it lies in the second operand of a sum, the first.
     """
 
     box: int
@@ -70,6 +72,7 @@ class Frame(NamedTuple):
     pulls: tuple[int, int] | None = None
     paid: float = 0.0
     for_parameter: bool = False
+    beside: Value | None = None
 
     @property
     def may_pull(self) -> bool:
@@ -136,7 +139,7 @@ class Walk:
             yield from self._keep(state, token)
         if token.role == "leaf":
             if top.stage != "closed" and not (at_root and self._has_results):
-                value = self.costs.leaf(token.box, token.tensor)
+                value = self.costs.tensors.leaf(token.box, token.tensor)
                 yield Move(0, State(top, pool, value), (Event("finished", token.box, value=value),))
             return
         yield from self._pull_by_leaf(state, token, position)
@@ -169,7 +172,15 @@ class Walk:
         if for_parameter:
             cost += self.costs.on_parameters(box)
         stage: Stage = "tentative" if top.may_pull else "fresh"
-        return cost, Frame(box, position, index, stage, for_parameter=for_parameter)
+        return cost, Frame(
+            box, position, index, stage, for_parameter=for_parameter, beside=self._beside(top)
+        )
+
+    def _beside(self, top: Frame) -> Value | None:
+        first = top.inputs.flow
+        if first is None or first.parameter is not None:
+            return top.beside
+        return first if self.costs.labels[top.box] == "Add" else None
 
     def _deliver(self, state: State, value: Value, consumes: bool) -> Iterator[Move]:
         """Give a finished node to the op on top, or find that this op was only pulled."""
@@ -179,7 +190,7 @@ class Walk:
             for cost, slot, inputs in self.costs.placements(
                 top.box, top.inputs, value, top.was_pulled
             ):
-                cost += self.costs.stepping_to(top.box) if top.stage == "tentative" else 0
+                cost += self.costs.habits.stepping_to(top.box) if top.stage == "tentative" else 0
                 after = top._replace(stage="busy", inputs=inputs, paid=0.0)
                 event = Event("input", value.box, top.box, slot, cost)
                 yield Move(max(0.0, cost - top.paid), State(after, pool), (event,), consumes)
@@ -195,7 +206,9 @@ class Walk:
             return
         pool, before = state.pool, self.tokens[position - 1]
         if before.role == "leaf":
-            group = _Group(self.costs.leaf(before.box, before.tensor), position, position + 1)
+            group = _Group(
+                self.costs.tensors.leaf(before.box, before.tensor), position, position + 1
+            )
             cost = _SHARED_LEAF
         elif pool and pool[-1].stop == position and pool[-1].value.box in self._leaves:
             group, pool = pool[-1]._replace(stop=position + 1), pool[:-1]
@@ -216,7 +229,7 @@ class Walk:
 
     def _pull_cost(self, position: int, neighbour: int | None) -> float:
         beside = None if neighbour is None else self.tokens[neighbour].box
-        return self.costs.pulling(self.tokens[position].box, beside)
+        return self.costs.habits.pulling(self.tokens[position].box, beside)
 
     def _visit_pulled(self, state: State) -> Iterator[Move]:
         """Step to an op that is painted already. The latest to be pulled is the likeliest."""
@@ -232,8 +245,9 @@ class Walk:
             at = len(pool) - 1 - age
             rest = self._group(value, start + 1, stop)
             frame = pushed[1]._replace(stage="fresh", inputs=reserved[2], was_pulled=True)
+            branching = self.costs.habits.branching(value, frame.beside)
             yield Move(
-                pushed[0] + reserved[0] + _OLDER_GROUP * min(age, 1 + age / 8),
+                pushed[0] + reserved[0] + branching + _OLDER_GROUP * min(age, 1 + age / 8),
                 State(frame, pool[:at] + rest + pool[at + 1 :]),
                 (Event("puller", value.box, box, reserved[1], reserved[0]),),
             )
@@ -258,6 +272,9 @@ class Walk:
             cost += STRAY
         events.append(Event("finished", top.box, cost=cost, value=value))
         pool += self._group(value, start, stop)
+        # Charged only when the walk reaches them, odd pulls would look cheap for a whole block.
+        for pulled in self.tokens[start : min(stop, start + _PULLS_JUDGED)]:
+            cost += self.costs.habits.oddness(value._replace(forks=False), pulled.box)
         yield Move(cost, State(self._frames[top.below], pool, value), tuple(events))
 
     def _take_saved(self, state: State, token: Token) -> Move:
@@ -266,7 +283,9 @@ class Walk:
         inputs = top.inputs
         events = [Event("saved", tensor, top.box) for tensor in token.saved]
         for accumulator, tensor in token.leaves:
-            reserved = self.costs.reserve(top.box, inputs, self.costs.leaf(accumulator, tensor))
+            reserved = self.costs.reserve(
+                top.box, inputs, self.costs.tensors.leaf(accumulator, tensor)
+            )
             extra, slot, inputs = reserved or (STRAY, len(events), inputs)
             events.append(Event("leaf", accumulator, top.box, slot, extra))
             cost += extra
