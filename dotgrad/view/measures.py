@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.model.node import Gradient
 from dotgrad.view.parts import Box, ColorBy, Range
 from dotgrad.wording import byte_size, rounded
 
@@ -19,10 +18,6 @@ _MISSING = {
 }
 
 
-def gradient_size(gradient: Gradient) -> float | None:
-    return gradient.size
-
-
 def measure(graph: Graph, nodes: Sequence[int], color_by: ColorBy) -> Range | None:
     """The range of the gradients of `nodes`, or their total of parameters or saved bytes."""
     if color_by == "op":
@@ -30,7 +25,7 @@ def measure(graph: Graph, nodes: Sequence[int], color_by: ColorBy) -> Range | No
     facts = [graph.nodes[node] for node in nodes]
     if color_by == "grad":
         results = [node for node in facts if node.kind == "op" and node.grad] or facts
-        found = (gradient_size(node.grad) for node in results if node.grad is not None)
+        found = (node.grad.size for node in results if node.grad is not None)
         sizes = [size for size in found if size is not None]
         return Range(min(sizes), max(sizes)) if sizes else None
     if color_by == "params":

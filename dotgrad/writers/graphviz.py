@@ -13,10 +13,11 @@ from dotgrad.errors import DotgradError
 from dotgrad.wording import clipped
 
 _CANNOT_LOAD = 3
-# The child takes this process's module path, but never looks in the working folder.
+# The child takes this process's module path, less the working folder.
 _CHILD = f"""
 import marshal, sys
 sys.path[:], format, texts = marshal.load(sys.stdin.buffer)
+import os
 try:
     import pygraphviz
 except (ImportError, OSError) as error:
@@ -24,13 +25,15 @@ except (ImportError, OSError) as error:
     sys.exit({_CANNOT_LOAD})
 drawn = [pygraphviz.AGraph(string=text).draw(format=format, prog="dot") for text in texts]
 marshal.dump(drawn, sys.stdout.buffer)
+sys.stdout.buffer.flush()
+os._exit(0)  # Tearing down takes a tenth of the time.
 """
 
 
 def lay_out(texts: Sequence[str], format: str) -> list[bytes]:
     """Draw each DOT text, with the Graphviz inside pygraphviz or else with `dot` from PATH."""
     request = marshal.dumps((list(filter(None, sys.path)), format, list(texts)))
-    child = _run([sys.executable, "-c", _CHILD], request)
+    child = _run([sys.executable, "-S", "-c", _CHILD], request)
     if child.returncode != _CANNOT_LOAD:
         drawn: list[bytes] = marshal.loads(_output(child))
         return drawn

@@ -132,7 +132,7 @@ def test_mkdocs_fails_with_the_file_and_the_line(tmp_path, caplog, block, compla
 
 
 def test_the_manual_builds_as_a_site_with_live_reports(tmp_path, visit):
-    built = run("mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
+    built = run("mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
     assert built.returncode == 0, built.stderr
     # MkDocs' search needs a server.
     (tmp_path / "site" / "search" / "main.js").write_text("")

@@ -11,7 +11,7 @@ from functools import partial
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Diff, Difference
-from dotgrad.model.graph import Graph
+from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.details import Details
@@ -46,9 +46,8 @@ def diff(
     for word in ignore:
         if word not in IGNORABLE:
             raise DotgradError(f"cannot ignore {word!r}; choose from {', '.join(IGNORABLE)}")
-    for graph in (before, after):
-        if not isinstance(graph, Graph):
-            raise DotgradError(f"cannot compare a {type(graph).__name__}; pass what `read` returns")
+    require_graph(before, "compare")
+    require_graph(after, "compare")
     working_on("comparing the graphs")
     first, second = plain_sides(before, after)
     edits = fewest_edits(first, second, ignore)

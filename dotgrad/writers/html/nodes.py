@@ -15,7 +15,6 @@ from typing import Any, Generic, TypeVar
 from dotgrad.model.hierarchy import Figure, ops_in
 from dotgrad.model.node import Gradient, Node
 from dotgrad.view.boxes import BoxMaker
-from dotgrad.view.measures import gradient_size
 from dotgrad.wording import byte_size, clipped, printable, shape_text
 
 _LONGEST_FACT = 2000
@@ -144,7 +143,7 @@ def shown(text: str) -> str:
 
 def _statistics(gradient: Gradient) -> list[float | None]:
     """RMS, norm, largest magnitude and share of zeros. JSON has no infinity, so that is -1."""
-    values = (gradient_size(gradient), gradient.norm, gradient.max_abs, gradient.zero_share)
+    values = (gradient.size, gradient.norm, gradient.max_abs, gradient.zero_share)
     # The RMS keeps a digit more than is shown, since it is rounded twice.
     return [
         value and (float(f"{value:.{digits}g}") if math.isfinite(value) else -1)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from dotgrad.model.graph import Graph
 from dotgrad.progress import log
-from dotgrad.view.measures import gradient_size
 from dotgrad.writers.html.nodes import NodeTable
 
 _MOST_COLUMNS = 100
@@ -63,7 +62,7 @@ class Saliency(NamedTuple):
 
 def gradient_plot(table: NodeTable) -> GradientPlot | None:
     graph = table.graph
-    sizes = {op: gradient_size(grad) for op in table.ops if (grad := graph.nodes[op].grad)}
+    sizes = {op: grad.size for op in table.ops if (grad := graph.nodes[op].grad)}
     known = {op: size for op, size in sizes.items() if size is not None}
     if len(known) < 2:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.model.graph import Graph
-from dotgrad.view.measures import gradient_size, measure, value_text
+from dotgrad.view.measures import measure, value_text
 from dotgrad.view.parts import ColorBy, Panel, Range
 from dotgrad.writers.theme import Theme
 
@@ -63,7 +63,7 @@ def ramp(theme: Theme) -> list[str]:
 
 def _values(graph: Graph, name: ColorBy) -> Iterator[float]:
     if name == "grad":
-        sizes = (gradient_size(node.grad) for node in graph.nodes if node.grad)
+        sizes = (node.grad.size for node in graph.nodes if node.grad)
         return (size for size in sizes if size is not None)
     if name == "saved":
         return filter(None, (node.saved_bytes for node in graph.nodes))

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
-from dotgrad.view.measures import gradient_size
 from dotgrad.writers.html.nodes import NodeTable
 
 _MOST_ROWS = 1500
@@ -59,7 +58,7 @@ def _parameters(table: NodeTable) -> list[ParameterRow]:
         node = table.graph.nodes[index]
         if node.is_parameter:
             status = ", ".join(filter(None, [table.figure.changes.get(index), node.status]))
-            gradient = gradient_size(node.grad) if node.grad else None
+            gradient = node.grad.size if node.grad else None
             rows.append(ParameterRow(table.number[index], node, gradient, status))
     return rows
 
