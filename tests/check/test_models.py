@@ -337,6 +337,38 @@ def test_healthy_models_give_no_warning(name, loss):
     assert [one for one in found if one.severity != "info"] == []
 
 
+class Attending(nn.Module):
+    """Reads the first of many tokens, through attention with small weights."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+        self.dropout = dropout  # With any, a CPU spells attention out.
+        for layer in self.layers:
+            nn.init.normal_(layer.weight, std=0.02)
+
+    def forward(self, x):
+        *projections, out, pool, head = self.layers
+        parts = (layer(x)[:, None] for layer in projections)
+        x = x + out(F.scaled_dot_product_attention(*parts, dropout_p=self.dropout)[:, 0])
+        return head(pool(x[:, 0]).tanh())
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("tokens", [8, 256])
+def test_fresh_queries_and_keys_have_not_vanished(tokens, dropout):
+    x = torch.randn(4, tokens, 16)
+    assert findings(Attending(dropout), x, loss=lambda y: F.cross_entropy(y, TARGET)) == []
+
+
+def test_saturated_attention_has_vanished():
+    def forward(net, x):
+        scores = net.a(x) @ net.b(x).T + 40 * torch.eye(4)
+        return scores.softmax(-1) @ net.c(x)
+
+    assert "A saturated Softmax" in only(Net(forward), "vanishing").text
+
+
 def test_fading_through_time_is_mentioned():
     finding = only(Recurrent(nn.RNN), "vanishing", "info", x=torch.randn(100, 2, 8))
     assert "of the 100 steps" in finding.text

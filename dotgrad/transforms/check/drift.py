@@ -77,10 +77,10 @@ def _by_cause(
     case: Case, found: dict[int, Trail], way: _Way, untrained: bool
 ) -> dict[object, dict[int, int]]:
     """The affected parameters with their ops, by the place of a jump; None for a gradual drift."""
-    affected = {}
+    affected, own_sizes = {}, _own_sizes(case)
     for subject, users in case.users.items():
         user = max(users, key=case.sizes.__getitem__)
-        sizes = (case.sizes[user], case.sizes.get(subject, case.sizes[user]))
+        sizes = (case.sizes[user], own_sizes.get(subject, case.sizes[user]))
         user = case.stops.get(user, user)  # It may have underflowed to zero.
         if user in found and all(
             _is_past(size, found[user], way) for size in (*sizes, case.sizes[user])
@@ -97,6 +97,16 @@ def _by_cause(
         place = case.kind_of_place(op) if op is not None and is_own_cause else None
         groups.setdefault(place, {})[subject] = user
     return groups
+
+
+def _own_sizes(case: Case) -> dict[int, float]:
+    """A bias may have no gradient by design, so it is as well off as its layer's weight."""
+    sizes = {subject: case.sizes[subject] for subject in case.users if subject in case.sizes}
+    named = {case.graph.nodes[subject].name or "": subject for subject in sizes}
+    for name, subject in named.items():
+        weight = named.get(name.removesuffix("bias") + "weight", subject)
+        sizes[subject] = max(sizes[subject], sizes[weight])
+    return sizes
 
 
 def _is_past(size: float, trail: Trail, way: _Way) -> bool:

@@ -18,6 +18,8 @@ from dotgrad.transforms.check.case import Case
 
 # A log may begin after the gradient has collapsed, so a level is never taken to be less.
 _LEAST_LEVEL = 1e-4
+# Fresh attention is even over its keys, and its values are alike, so its scores hardly matter yet.
+_ATTENTION_FALL = 1e-3
 
 
 class Trail(NamedTuple):
@@ -71,6 +73,9 @@ def has_vanished(case: Case, found: dict[int, Trail], node: int) -> bool:
 def _continued(case: Case, trail: Trail, previous: int, node: int) -> Trail:
     level, start, _, cliff, spike = trail
     change = step(case, previous, node)
+    if change < 1 and _attends(case, previous):
+        expected = max(change, _ATTENTION_FALL)
+        level, change = level * expected, change / expected
     if change < 1 and _is_learned_scale(case, previous):
         level *= change
     elif cliff is None and change < case.vanishing**0.5:
@@ -92,6 +97,16 @@ def step(case: Case, previous: int, node: int) -> float:
 def ratio(size: float, other: float) -> float:
     """Never zero or infinite, however far apart the two are."""
     return min(max(abs(size / other), 1e-300), 1e300)
+
+
+def _attends(case: Case, op: int) -> bool:
+    """Whether the op is fused attention, or a Softmax whose result weighs other activations."""
+    if case.label(op) != "Softmax":
+        return case.label(op) == "Attention" and not case.is_log
+    user = case.giver.get(op, op)
+    while len(case.graph.inputs[user]) == 1 and case.giver.get(user, user) > user:
+        user = case.giver[user]
+    return case.label(user) == "MatMul" and case.carriers.keys().isdisjoint(case.graph.inputs[user])
 
 
 def _is_learned_scale(case: Case, op: int) -> bool:
