@@ -170,6 +170,23 @@ def test_a_nan_that_is_masked_is_told_from_one_that_spreads():
     assert only(Net(both), "non-finite", "error").text.startswith("Pow")
 
 
+@pytest.mark.parametrize(
+    "feature",
+    [lambda x: (x - x).square().sqrt(), lambda x: x.relu().sqrt()],
+    ids=["bare", "masked"],
+)
+def test_a_nan_on_the_way_to_the_input_alone_is_no_fault(feature):
+    model = Net(lambda net, x: net.c(net.b(net.a(x))) + feature(x))
+    assert "No parameter gets it" in only(model, "non-finite", "info").text
+
+
+def test_a_nan_for_the_input_is_not_blamed_for_that_of_a_parameter():
+    def forward(net, x):
+        return net.c(net.b((net.a(x) * torch.arange(8)).abs() ** 0.5)) + (x - x).sqrt()
+
+    assert only(Net(forward), "non-finite", "error").text.startswith("Pow")
+
+
 def test_a_nan_of_the_forward_pass_is_traced_there():
     model = Net(lambda net, x: net.c(net.b(net.a(x).log())))
     finding = only(model, "non-finite", "error", loss=lambda y: y.square().mean())
@@ -227,7 +244,28 @@ def test_a_network_of_zeros_is_stuck():
     model = Net(lambda net, x: net.c(net.b(net.a(x)).tanh()))
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
-    only(model, "zero")
+    assert "all-zero weight" in only(model, "zero").text
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(1), nn.GroupNorm(1, 1)], ids=["layer", "group"])
+def test_a_norm_of_one_value_passes_nothing_for_good(norm):
+    model = nn.Sequential(nn.Linear(8, 1), norm)
+    x = torch.ones(4, 8)  # Whole numbers leave no rounding error in place of the zeros.
+    nn.init.ones_(model[0].weight)
+    nn.init.ones_(model[0].bias)
+    assert "by itself" in only(model, "zero", x=x, loss=torch.sum).text
+
+
+@pytest.mark.parametrize("after", [lambda gate: gate, lambda gate: F.dropout(gate).view(4, 8)])
+def test_a_dead_gate_is_one_finding_for_both_factors(after):
+    model = Net(lambda net, x: net.c(net.a(x) * after((net.b(x) - 100).relu())))
+    finding = only(model, "zero")
+    assert finding.where == "ReLU"
+    assert ": a and b." in finding.text
+
+
+def test_a_dead_gate_on_a_living_trunk_is_no_zero_initialisation():
+    only(Net(lambda net, x: net.c((h := net.a(x)) + net.b(x) * (h - 100).relu())), "zero")
 
 
 def test_a_function_whose_backward_returns_nothing():
@@ -310,6 +348,19 @@ HEALTHY = {
     "zero gate": lambda: (
         Net(lambda net, x: net.c(x + net.b(net.a(x)) * net.g(x)), g=zeroed(nn.Linear(8, 8, False))),
         (4, 8),
+    ),
+    "scalar gate": lambda: (
+        Net(
+            lambda net, x: net.c(x + net.gate.tanh() * net.b(net.a(x))),
+            gate=nn.Parameter(torch.zeros(1)),
+        ),
+        (4, 8),
+    ),
+    "low-rank adapter": lambda: (
+        Net(
+            lambda net, x: net.c(net.a(x) + 2 * net.up(net.b(x))), up=zeroed(nn.Linear(8, 8, False))
+        ),
+        (2, 4, 8),
     ),
     "layer scale": lambda: (
         Net(

@@ -29,6 +29,11 @@ class Case:
     def is_log(self) -> bool:
         return "records" in self.graph.facts
 
+    @property
+    def ran_backward(self) -> bool:
+        """Whether a backward pass was watched to its end."""
+        return "cotangent" in self.graph.facts and "error" not in self.graph.facts
+
     @cached_property
     def consumers(self) -> list[list[int]]:
         return self.graph.consumers()

@@ -55,9 +55,11 @@ def non_finite(case: Case) -> Iterator[Finding]:
     if not spoilt:
         return
     # A later mask can drop a NaN, so an op whose NaN does reach a leaf is the better answer.
-    harmful: set[int] = set()
+    leaves = [node for node in spoilt if graph.nodes[node].kind == "leaf"]
+    parameters = [node for node in leaves if graph.nodes[node].is_parameter]
+    harmful = set(parameters or leaves)
     for node in reversed(spoilt):
-        if graph.nodes[node].kind == "leaf" or not harmful.isdisjoint(graph.inputs[node]):
+        if not harmful.isdisjoint(graph.inputs[node]):
             harmful.add(node)
     makers = case.marked("non_finite_from") or [case.giver.get(spoilt[0], spoilt[0])]
     first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
@@ -69,18 +71,31 @@ def non_finite(case: Case) -> Iterator[Finding]:
     else:
         first = spoilt[0]
         text = f"The gradient is first seen to be NaN or infinite at {case.described(first)}."
-    leaves = [node for node in spoilt if graph.nodes[node].kind == "leaf"]
-    is_masked = not leaves and "cotangent" in graph.facts and "error" not in graph.facts
-    if is_masked:
-        text += " An op further back masks it before it reaches a parameter, at least this time."
-    else:
-        parameters = [node for node in leaves if graph.nodes[node].is_parameter]
+    severity: Severity
+    if parameters or not case.ran_backward:
+        severity = "error"
         text += f" It spreads to {case.amount(parameters or spoilt)}."
-    severity: Severity = "warning" if is_masked else "error"
+    elif leaves or _computed_from_parameters(case).isdisjoint(spoilt):
+        severity = "info"
+        text += (
+            " No parameter gets it: it lies only on the way to the inputs, which dotgrad may have "
+            "made need a gradient. It matters only if you use theirs."
+        )
+    else:
+        severity = "warning"
+        text += " An op further back masks it before it reaches a parameter, at least this time."
     nodes = tuple(dict.fromkeys([first, *case.marked("non_finite_forward")]))
     yield Finding(
         "non-finite", severity, case.where(first), f"{text} {_remedy(case, first)}", nodes
     )
+
+
+def _computed_from_parameters(case: Case) -> set[int]:
+    computed: set[int] = set()
+    for node in reversed(case.backward_order):
+        if node in case.carriers or not computed.isdisjoint(case.graph.inputs[node]):
+            computed.add(node)
+    return computed
 
 
 def _remedy(case: Case, first: int) -> str:
