@@ -1,7 +1,8 @@
 """Finding the model in a file: an instance, else a factory, else the outermost class.
 
 In a file with `Block`, `Net` (which uses `Block`), a helper `conv3x3()` and `def small(): return
-Net(2)`, the model is `small`. Without that function it is `Net`.
+Net(2)`, the model is `small`. Without that function it is `Net`. An instance that `Net` uses
+is only a part, and a loss is taken only if there is nothing else.
 """
 
 from __future__ import annotations
@@ -17,9 +18,13 @@ from torch import nn
 
 from dotgrad.errors import DotgradError
 from dotgrad.producer.user_code import reported
+from dotgrad.progress import log
 from dotgrad.wording import listed
 
-_FACTORY_NAME = re.compile(r"((get|build|make|create|load)_?)?(model|net|network)", re.IGNORECASE)
+_MODEL_NAME = re.compile(r"((get|build|make|create|load)_?)?(model|net|network)", re.IGNORECASE)
+_LOSS_NAME = re.compile(
+    r"(?<!with)(?<!with_)(loss|criterion)(_?(fn|func|function))?$", re.IGNORECASE
+)
 
 
 class Arguments(NamedTuple):
@@ -39,30 +44,8 @@ class Arguments(NamedTuple):
 
 def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file: str) -> str:
     """The one name in the file that gives its model."""
-    values = vars(module)
-    definitions = {
-        node.name: node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)
-    }
-    classes = [
-        name
-        for name, value in values.items()
-        if _is_module_class(value) and value.__module__ == module.__name__
-    ]
-    parts = _used_by(classes, definitions)
-    makers = {name for name, value in values.items() if _is_module_class(value)} | {"Sequential"}
-    factories = [
-        name
-        for name, node in definitions.items()
-        if name not in parts and isinstance(node, ast.FunctionDef) and _is_factory(node, makers)
-    ]
-    candidates = (
-        ([] if any(arguments) else _instances(values))
-        or [name for name in factories if not arguments.misfit(values[name])]
-        or [name for name in classes if name not in parts]
-        or classes
-        or factories
-    )
-    candidates = list({id(values[name]): name for name in reversed(candidates)}.values())[::-1]
+    offer = _Offer(module, tree)
+    candidates = offer.likeliest(arguments)
     if not candidates:
         raise DotgradError(
             f"found no nn.Module instance, factory or class; name the model as {file}:NAME",
@@ -74,7 +57,85 @@ def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file:
             f"choose one, as in {file}:{candidates[-1]}",
             file=file,
         )
-    return candidates[0]
+    (name,) = candidates
+    if others := [other for other in offer.names if other != name]:
+        log.info(
+            f"taking {name} as the model; the file also has {listed(others, most=6)}, "
+            f"which you can choose as in {file}:{others[0]}"
+        )
+    return name
+
+
+class _Offer:
+    """The instances, factories and classes of a file."""
+
+    def __init__(self, module: ModuleType, tree: ast.Module) -> None:
+        values = self._values = vars(module)
+        self._definitions = {
+            node.name: node
+            for node in tree.body
+            if isinstance(node, ast.ClassDef | ast.FunctionDef)
+        }
+        makers = [name for name, value in values.items() if _is_module_class(value)]
+        self._classes = self._distinct(
+            name for name in makers if values[name].__module__ == module.__name__
+        )
+        self._parts = _used_by(self._classes, self._definitions)
+        self._instances = self._distinct(_instances(values))
+        self._factories = [
+            name
+            for name, node in self._definitions.items()
+            if name not in self._parts
+            and isinstance(node, ast.FunctionDef)
+            and _is_factory(node, {*makers, "Sequential"})
+        ]
+        self.names = [*self._instances, *self._factories, *self._classes]
+
+    def likeliest(self, arguments: Arguments) -> list[str]:
+        models = [name for name in self.names if not self._is_loss(name)] or self.names
+        parts = self._parts.copy()
+        for name in self._instances:
+            held = self._classes_in(name)
+            if name in _used_by({*models} - held, self._definitions):
+                parts |= {name, *held}
+            else:
+                parts.discard(name)
+        wholes = [name for name in models if name not in parts]
+        outermost = [name for name in wholes if name in self._classes]
+        ready = [name for name in wholes if name in self._instances and not any(arguments)] or [
+            name
+            for name in wholes
+            if name in self._factories and not arguments.misfit(self._values[name])
+        ]
+        if not ready:
+            classes = [name for name in models if name in self._classes]
+            return outermost or classes or [name for name in models if name in self._factories]
+        if any(map(_MODEL_NAME.fullmatch, ready)):
+            return ready
+        # A class that holds layers and is left out of all that is ready has as good a claim.
+        held = set().union(*map(self._classes_in, ready))
+        return ready + [
+            name
+            for name in outermost
+            if name not in held and self._values[name].__init__ is not nn.Module.__init__
+        ]
+
+    def _distinct(self, names: Iterable[str]) -> list[str]:
+        """The first name of each value."""
+        first: dict[int, str] = {}
+        for name in names:
+            first.setdefault(id(self._values[name]), name)
+        return list(first.values())
+
+    def _is_loss(self, name: str) -> bool:
+        return any(map(_LOSS_NAME.search, (name, type(self._values[name]).__name__)))
+
+    def _classes_in(self, name: str) -> set[str]:
+        """The file's classes that an instance holds, or that a factory mentions."""
+        if name not in self._instances:
+            return _used_by([name], self._definitions).intersection(self._classes)
+        types = {base for part in self._values[name].modules() for base in type(part).__mro__}
+        return {one for one in self._classes if self._values[one] in types}
 
 
 def built_model(module: ModuleType, name: str, arguments: Arguments) -> nn.Module:
@@ -117,16 +178,30 @@ def _instances(values: dict[str, Any]) -> list[str]:
 def _used_by(
     users: Iterable[str], definitions: dict[str, ast.ClassDef | ast.FunctionDef]
 ) -> set[str]:
-    """The definitions that one of `users` mentions, directly or through others."""
+    """The global names that one of `users` mentions, directly or through other definitions."""
     used: set[str] = set()
-    pending = [name for name in users if name in definitions]
+    pending = list(users)
     while pending:
-        user = pending.pop()
-        mentioned = {node.id for node in ast.walk(definitions[user]) if isinstance(node, ast.Name)}
-        fresh = (mentioned & definitions.keys()) - used - {user}
-        used |= fresh
-        pending += fresh
+        if (user := pending.pop()) in definitions:
+            fresh = _globals_in(definitions[user]) - used - {user}
+            used |= fresh
+            pending += fresh
     return used
+
+
+def _globals_in(definition: ast.AST) -> set[str]:
+    nodes = list(ast.walk(definition))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    defaults = {  # As in `def __init__(self, backbone=backbone)`.
+        default.id
+        for node in nodes
+        if isinstance(node, ast.arguments)
+        for default in (*node.defaults, *node.kw_defaults)
+        if isinstance(default, ast.Name)
+    }
+    return ({node.id for node in names} - local) | defaults
 
 
 def _is_factory(function: ast.FunctionDef, makers: set[str]) -> bool:
@@ -135,7 +210,7 @@ def _is_factory(function: ast.FunctionDef, makers: set[str]) -> bool:
     trains = any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in nodes)
     if trains or function.name.startswith(("_", "main", "train", "test")):
         return False
-    if _FACTORY_NAME.fullmatch(function.name):
+    if _MODEL_NAME.fullmatch(function.name):
         return True
     variables = {
         ast.unparse(target)

@@ -67,6 +67,43 @@ def test_finds_the_model(export, rest, options, expected):
     assert depth(export(NET + rest, *options)) == expected
 
 
+LOSS = """
+class CenterLoss(nn.Linear):
+    def forward(self, x, net=None):
+        return super().forward(x).sum() if net is None else net(x)
+penalty = CenterLoss(4, 4)
+"""
+WRAPPER = """
+class Classifier(nn.Sequential):
+    def __init__(self):
+        super().__init__(backbone, nn.ReLU())
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "taken", "expected"),
+    [
+        ("", "Net", 1),
+        (LOSS, "Net", 1),
+        (LOSS + "net = Net(2)", "net", 2),
+        ("backbone = Net(2)" + WRAPPER, "Classifier", 3),
+        ("backbone = Net(2)" + WRAPPER + "whole = Classifier()", "whole", 3),
+        ("body = Net(2)\ndef tall():\n    return nn.Sequential(body, Block())", "tall", 3),
+    ],
+)
+def test_a_part_or_a_loss_is_not_the_model_and_the_choice_is_told(export, rest, taken, expected):
+    result = export(NET + rest)
+    assert depth(result) == expected
+    assert f"taking {taken} as the model" in result.stderr
+    assert "as in model.py:" in result.stderr
+
+
+def test_a_lone_model_is_taken_without_a_word(export):
+    result = export("criterion = nn.Linear(4, 4)")
+    assert nodes(result)
+    assert "taking" not in result.stderr
+
+
 @pytest.mark.parametrize(
     "saved",
     [
@@ -143,6 +180,8 @@ def test_meta_allocates_nothing(export):
     [
         (NET + "a, b = Net(), Net()", [], "any of a and b; choose one, as in model.py:b"),
         (NET + TWO_INPUTS, [], "any of Net and Two"),
+        (NET + "teacher = nn.Linear(4, 4)", [], "any of teacher and Net"),
+        (NET + "def head():\n    return nn.Sequential()", [], "any of head and Net"),
         ("x = 1", [], "found no nn.Module"),
         ("x = (", [], "model.py:1: not valid Python"),
         ("raise SystemExit(0)", [], "__main__"),
