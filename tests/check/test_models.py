@@ -291,6 +291,12 @@ TARGET = torch.tensor([0, 1, 2, 3])
         (nn.Softmax(1), lambda y: F.cross_entropy(y, TARGET), True),
         (nn.Softmax(1), lambda y: F.cross_entropy(y.view(2, 2, 8).flatten(0, 1), TARGET), True),
         (nn.Sigmoid(), lambda y: F.binary_cross_entropy_with_logits(y, torch.ones(4, 8)), True),
+        (nn.Softmax(1), lambda y: F.cross_entropy(torch.stack([*y]), TARGET), True),
+        (nn.Softmax(1), lambda y: F.cross_entropy(torch.cat([y, y.log()], 1), TARGET), False),
+        (nn.Softmax(1), lambda y: F.cross_entropy(y * 30, TARGET), False),
+        (nn.Softmax(1), lambda y: F.cross_entropy(y @ torch.randn(8, 8), TARGET), False),
+        (nn.Sigmoid(), lambda y: F.multilabel_soft_margin_loss(y, torch.ones(4, 8)), True),
+        (nn.Sigmoid(), lambda y: F.soft_margin_loss(y, torch.ones(4, 8)), True),
         (nn.Sigmoid(), lambda y: F.binary_cross_entropy(y, torch.ones(4, 8)), False),
         (nn.Sigmoid(), lambda y: F.binary_cross_entropy_with_logits(torch.ones(4, 8), y), False),
         (nn.Softmax(1), lambda y: F.cross_entropy(torch.randn(4, 8), y), False),
@@ -301,6 +307,14 @@ TARGET = torch.tensor([0, 1, 2, 3])
 def test_double_softmax(last, loss, faulty):
     found = findings(nn.Sequential(nn.Linear(8, 8), last), loss=loss)
     assert [(one.rule, one.where) for one in found] == [("double-softmax", "1")] * faulty
+
+
+def test_double_softmax_through_steps_and_dropout():
+    def forward(net, x):
+        return net.drop(torch.stack([net.c(net.b(net.a(row))).softmax(-1) for row in x]))
+
+    model = Net(forward, drop=nn.Dropout(0.1))
+    only(model, "double-softmax", loss=lambda y: F.cross_entropy(y, TARGET))
 
 
 class Recurrent(nn.Module):

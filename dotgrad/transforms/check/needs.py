@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dotgrad.transforms.check.case import Case
-from dotgrad.transforms.check.wiring import SQUASHES_AGAIN, origin
+from dotgrad.transforms.check.wiring import squashed
 
 _EXPORT = "make the graph with `dotgrad export` or `dotgrad record`"
 
@@ -42,11 +42,11 @@ def outputs(case: Case) -> str | None:
 def loss(case: Case) -> str | None:
     if not any(case.graph.inputs):
         return "the input has no connected ops"
-    last = {case.label(origin(case, output)) for output in case.graph.outputs}
-    squashed = sorted(last & SQUASHES_AGAIN.keys())
-    if squashed and not any(case.category(node) == "loss" for node in case.backward_order):
+    origins = squashed(case)
+    last = sorted(case.label(origins[output]) for output in case.graph.outputs if output in origins)
+    if last and not any(case.category(node) == "loss" for node in case.backward_order):
         return (
-            f"the model ends in {squashed[0]} and its loss is not in the graph; make sure that "
+            f"the model ends in {last[0]} and its loss is not in the graph; make sure that "
             "the loss takes probabilities, or add it with `dotgrad export --loss`"
         )
     return None

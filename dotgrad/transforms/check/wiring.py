@@ -11,9 +11,18 @@ from dotgrad.transforms.check.case import Case, spanned
 # For each squashing op, the ops that apply it themselves.
 SQUASHES_AGAIN = {
     "Softmax": ("LogSoftmax", "CrossEntropyLoss", "CrossEntropy", "SoftmaxCrossEntropyLoss"),
-    "Sigmoid": ("BinaryCrossEntropyWithLogits", "BCEWithLogitsLoss"),
+    "Sigmoid": (
+        "BinaryCrossEntropyWithLogits",
+        "BCEWithLogitsLoss",
+        "LogSigmoid",
+        "SoftMarginLoss",
+        "MultiLabelSoftMarginLoss",
+    ),
 }
-_LOSSES = {"Softmax": "cross_entropy and log_softmax take", "Sigmoid": "a with-logits loss takes"}
+_LOSSES = {
+    "Softmax": "cross_entropy and log_softmax take",
+    "Sigmoid": "with-logits and soft-margin losses take",
+}
 
 
 def no_graph(case: Case) -> Iterator[Finding]:
@@ -44,12 +53,13 @@ def double_softmax(case: Case) -> Iterator[Finding]:
     graph = case.graph
     firsts = {second: first for first, seconds in SQUASHES_AGAIN.items() for second in seconds}
     places: dict[object, list[tuple[int, int]]] = {}
+    origins = squashed(case)
     for second, sources in enumerate(graph.inputs):
         # Probabilities are right as the target, which is a later argument.
         takes_scores = sources and not graph.details.get((second, 0), PLAIN_EDGE).slot
-        if takes_scores and case.label(second) in firsts:
-            first = origin(case, sources[0])
-            if case.label(first) == firsts[case.label(second)]:
+        if takes_scores and sources[0] in origins:
+            first = origins[sources[0]]
+            if case.label(first) == firsts.get(case.label(second)):
                 places.setdefault(case.kind_of_place(first), []).append((first, second))
     for pairs in places.values():
         first, second = pairs[0]
@@ -64,11 +74,25 @@ def double_softmax(case: Case) -> Iterator[Finding]:
         yield Finding("double-softmax", "warning", where, text, nodes)
 
 
-def origin(case: Case, node: int) -> int:
-    """The op that computed the values of `node`, which may since have been rearranged."""
-    graph = case.graph
-    while len(sources := graph.inputs[node]) == 1 and sources[0] < node:
-        if graph.nodes[node].kind == "op" and case.category(node) != "shape":
-            break
-        node = sources[0]
-    return node
+def squashed(case: Case) -> dict[int, int]:
+    """The nodes that hold only results of one kind of squashing op, each with the first such op.
+
+    The results may since have been rearranged, joined with their like, or dropped out.
+    """
+    origins: dict[int, int] = {}
+    for node, sources in enumerate(case.graph.inputs):
+        if case.label(node) in SQUASHES_AGAIN:
+            origins[node] = node
+        elif sources and all(each in origins for each in sources):
+            is_alike = len({case.label(origins[each]) for each in sources}) == 1
+            if is_alike and _keeps_values(case, node):
+                origins[node] = origins[sources[0]]
+    return origins
+
+
+def _keeps_values(case: Case, index: int) -> bool:
+    """A CPU records dropout as a product, which only its module tells from a change of scale."""
+    node, label = case.graph.nodes[index], case.label(index)
+    in_dropout = case.graph.classes.get(node.module or "", "").startswith("Dropout")
+    drops = label == "Dropout" or (label == "Mul" and in_dropout)
+    return node.kind != "op" or case.category(index) == "shape" or drops
