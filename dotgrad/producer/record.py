@@ -27,6 +27,7 @@ from dotgrad.producer.draft import Draft
 from dotgrad.producer.frames import callers, is_users
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.meter import Meter
+from dotgrad.producer.stopping import Stop, stop
 from dotgrad.producer.tensors import differentiable
 from dotgrad.producer.trace import Trace, next_number
 from dotgrad.producer.user_code import as_program, reported
@@ -37,10 +38,6 @@ from dotgrad.wording import counted
 # A graph can reach back past a backward call, as a GAN's does. Older ops lose their modules.
 _STEPS_REMEMBERED = 16
 _WAIT_FOR_RANKS = timedelta(seconds=30)
-
-
-class _Stop(BaseException):
-    """Unwinds the script, past its `except Exception`."""
 
 
 class Request(NamedTuple):
@@ -73,13 +70,14 @@ def record(script: str, args: Sequence[str], request: Request) -> None:
             reported(f"running {script}"),
         ):
             runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
-    except _Stop:
+    except Stop as stopped:
+        stopped.arrive()
         if _is_distributed():
             distributed.destroy_process_group()
-    except SystemExit as stop:
-        if stop.code and recorder.steps < request.step:
-            raise DotgradError(f"exited early with status {stop.code}", file=script) from stop
-        if stop.code and request.go_on:
+    except SystemExit as end:
+        if end.code and recorder.steps < request.step:
+            raise DotgradError(f"exited early with status {end.code}", file=script) from end
+        if end.code and request.go_on:
             raise
     if recorder.failure is not None:
         raise recorder.failure
@@ -135,7 +133,7 @@ class _Recorder:
                 if self.steps < self._request.step:
                     self._end_step()
                 else:
-                    self._stop_if_done()
+                    self._stop_if_done(sys._getframe(1))
                 return run()
             finally:
                 self._in_backward = False
@@ -175,15 +173,15 @@ class _Recorder:
         working_on("")
         if not request.go_on:
             _wait_for_other_ranks()
-        self._stop_if_done()
+        self._stop_if_done(caller)
         if error is not None:
             raise error
         if not request.grads:
             run()
 
-    def _stop_if_done(self) -> None:
+    def _stop_if_done(self, caller: FrameType) -> None:
         if self.failure is not None or not self._request.go_on:
-            raise _Stop
+            stop(caller, self.failure)
 
     def _draft(self, loss: Any, caller: FrameType) -> Draft:
         outputs = differentiable_outputs(loss, None, self._trace)

@@ -1,0 +1,73 @@
+"""Stopping a script in its middle, whatever it catches.
+
+    try:
+        loss.backward()
+    except:                    would swallow an exception
+        continue
+    finally:                   would save untrained weights over trained ones
+        torch.save(...)
+
+An exception is the gentle way, since `with` blocks close their files. It is used only where no
+handler waits for it. Otherwise the process ends on the spot.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import multiprocessing
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
+
+from dotgrad.producer.frames import callers
+from dotgrad.progress import log
+
+_TROUBLE = 2
+
+
+class Stop(BaseException):
+    """Unwinds the script, past its `except Exception`. Whoever means to catch it calls `arrive`."""
+
+    def __init__(self, if_swallowed: Callable[[], None]) -> None:
+        self.arrive = weakref.finalize(self, if_swallowed).detach
+
+
+def stop(caller: FrameType, failure: Exception | None) -> NoReturn:
+    """Leave the script, which stands at `caller`. `failure` is told if the process must end."""
+    if any(map(_would_handle_anything, callers(caller))):
+        _halt(failure)
+    raise Stop(if_swallowed=lambda: _halt(failure))
+
+
+def _would_handle_anything(frame: FrameType) -> bool:
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return False
+    return any(
+        node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+        and (node.finalbody or any(map(_catches_all, node.handlers)))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try)
+    )
+
+
+def _catches_all(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or "BaseException" in ast.unparse(handler.type)
+
+
+def _halt(failure: Exception | None) -> None:
+    log.info("ending the process, so that the script's except and finally blocks do not run")
+    if failure is not None:
+        log.error(str(failure))
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()  # type: ignore[union-attr]
+    os._exit(0 if failure is None else _TROUBLE)
