@@ -3,81 +3,105 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
 from dotgrad.producer.tensors import storage_key
 
+# Kernels such as batch_norm write to running statistics, and no call shows it. Those are small.
+_COPIED_AT_ONCE = 2**16  # Bytes.
+
 
 class Snapshot:
-    """The state of a model. Parameters are too large to copy, except just before a write."""
+    """The state of a model. Large parameters are copied only just before a write."""
 
     def __init__(self, model: object) -> None:
-        modules = model.modules() if isinstance(model, nn.Module) else ()
-        # A lazy module cannot be made lazy again.
-        self._modules = [
-            module for module in modules if not any(map(nn.parameter.is_lazy, _own_tensors(module)))
-        ]
-        self._parameters = [
-            (parameter, parameter.data, parameter.grad)
-            for module in self._modules
-            for parameter in module._parameters.values()
-            if parameter is not None
-        ]
-        self._unwritten = {storage_key(data): data for _, data, _ in self._parameters}
-        self._unwritten.pop(None, None)
-        self._written: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        self._undo = ExitStack()
+        self._unwritten: dict[int | None, torch.Tensor] = {}
+        self._buffer_copies: dict[int, torch.Tensor] = {}
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
-        # A module keeps its attributes, hooks, parameters, buffers and children in dicts.
-        tables = [
-            (table, table.copy())
-            for module in self._modules
-            for table in (vars(module), *vars(module).values())
-            if isinstance(table, dict)
-        ]
-        buffers = [
-            (module._buffers, name, buffer)
-            for module in self._modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not buffer.requires_grad
-        ]
-        copies = {id(buffer): buffer.clone() for _, _, buffer in buffers}
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-        try:
-            for holder, name, buffer in buffers:
-                holder[name] = copies[id(buffer)]
-            for parameter, _, _ in self._parameters:
-                parameter.grad = None
-            with torch.random.fork_rng(gpus):
-                yield
-        finally:
-            for holder, name, buffer in buffers:  # TorchScript's are in no dict.
-                holder[name] = buffer
-            for table, content in tables:
-                table.clear()
-                table.update(content)
-            self._restore_parameters()
+        with torch.random.fork_rng(gpus), self._undo:
+            for module in self._modules:
+                if _is_lazy(module):
+                    self._keep_once_initialised(module)
+                else:
+                    self._keep(module)
+            yield
 
     def before_write(self, targets: list[torch.Tensor]) -> None:
-        """Copy the parameters that are about to be overwritten."""
+        """Copy the model's tensors that are about to be overwritten."""
         for target in targets:
             data = self._unwritten.pop(storage_key(target), None)
-            if data is not None and not data.is_meta:
-                self._written.append((data.untyped_storage(), data.untyped_storage().clone()))  # type: ignore[no-untyped-call]
+            if data is not None:
+                storage = data.untyped_storage()
+                self._undo.callback(_restore_content, storage, storage.clone())  # type: ignore[no-untyped-call]
 
-    def _restore_parameters(self) -> None:
-        for storage, content in self._written:
-            storage.copy_(content)
-        for parameter, data, grad in self._parameters:
-            if storage_key(parameter) != storage_key(data) and type(data) is torch.Tensor:
-                parameter.data = data
-            parameter.grad = grad
+    def _keep_once_initialised(self, module: nn.Module) -> None:
+        """A lazy module cannot be made lazy again. Its own hook initialises it, before this one."""
+
+        def keep(*_: Any) -> None:
+            hook.remove()
+            if not _is_lazy(module):
+                with torch._C.DisableTorchFunction():  # This is no part of the forward pass.
+                    self._keep(module)
+
+        hook = self._undo.enter_context(module.register_forward_pre_hook(keep))
+
+    def _keep(self, module: nn.Module) -> None:
+        # A module keeps its attributes, hooks, parameters, buffers and children in dicts.
+        for held in (vars(module), *vars(module).values()):
+            if isinstance(held, dict):
+                self._undo.callback(_restore_table, held, held.copy())
+            elif type(held) is torch.Tensor:
+                self._guard(held.data)
+        for name, buffer in [*module._buffers.items()]:
+            if buffer is not None and not buffer.requires_grad:
+                # TorchScript's are in no dict.
+                self._undo.callback(module._buffers.__setitem__, name, buffer)
+                module._buffers[name] = self._buffer_copies.setdefault(id(buffer), buffer.clone())
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                self._undo.callback(_restore_parameter, parameter, parameter.data, parameter.grad)
+                parameter.grad = None
+                self._guard(parameter.data)
+
+    def _guard(self, data: torch.Tensor) -> None:
+        key = storage_key(data)
+        if key is not None and not data.is_meta:
+            self._unwritten[key] = data
+            if type(data) is torch.Tensor and data.untyped_storage().nbytes() <= _COPIED_AT_ONCE:
+                self.before_write([data])
 
 
-def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+def _is_lazy(module: nn.Module) -> bool:
     held = (*module._parameters.values(), *module._buffers.values())
-    return [tensor for tensor in held if tensor is not None]
+    return any(map(nn.parameter.is_lazy, held))
+
+
+def _restore_table(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(content)
+
+
+def _restore_parameter(
+    parameter: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None
+) -> None:
+    if storage_key(parameter) != storage_key(data) and type(data) is torch.Tensor:
+        parameter.data = data
+    parameter.grad = grad
+
+
+def _restore_content(storage: torch.UntypedStorage, content: torch.UntypedStorage) -> None:
+    """Memory that has not changed is left alone: it may be mapped read-only."""
+    now, before = (
+        torch.empty(0, dtype=torch.uint8, device=one.device).set_(one) for one in (storage, content)
+    )
+    if storage.device.type != "meta" and not now.equal(before):
+        storage.copy_(content)

@@ -319,6 +319,30 @@ def test_lazy_modules_are_initialised():
     assert graph.parameter_count() == 4 * 3 + 3 + 3 + 3
 
 
+def test_a_lazy_module_keeps_nothing_of_the_probe():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    dotgrad.capture(model, X + 5, grads=True)
+    torch.testing.assert_close(model[1].state_dict(), nn.BatchNorm1d(4).state_dict())
+    assert not model[1]._forward_pre_hooks
+    model(X)
+    assert model[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("held", [lambda one: nn.Parameter(one, requires_grad=False), torch.clone])
+def test_statistics_outside_buffers_are_restored(held):
+    model = Net(lambda net, x: F.batch_norm(net.a(x), net.mean, net.var, training=True))
+    model.mean, model.var = held(torch.zeros(4)), held(torch.ones(4))
+    dotgrad.capture(model, X)
+    assert (model.mean.tolist(), model.var.tolist()) == ([0] * 4, [1] * 4)
+
+
+def test_a_large_parameter_is_restored():
+    model = nn.Embedding(5000, 4, max_norm=0.01)
+    before = model.weight.clone()
+    dotgrad.capture(model, torch.tensor([0, 1]))
+    assert model.weight.equal(before)
+
+
 def test_from_tensor_works_after_backward_and_with_a_dict():
     w = torch.ones(3, requires_grad=True)
     loss = Double.apply(w.sin()).sum()
