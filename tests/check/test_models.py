@@ -120,6 +120,26 @@ def test_two_cuts_are_two_findings():
     ]
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_cut_inside_a_checkpoint(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def forward(net, x):
+        return checkpoint(lambda h: net.c(h) + net.b(h).detach(), net.a(x), use_reentrant=reentrant)
+
+    finding = only(Net(forward), "detached")
+    assert (finding.where, bool(lines_in(finding))) == ("b", not reentrant)
+    if reentrant:
+        assert dotgrad.check(dotgrad.capture(Net(forward), torch.randn(4, 8))).findings == []
+
+
+def test_the_advised_option_silences_a_cut_that_is_meant():
+    graph = dotgrad.capture(Net(lambda net, x: net.c(net.b(net.a(x)).detach())), torch.randn(4, 8))
+    (finding,) = dotgrad.check(graph).findings
+    (advised,) = re.findall("--ignore '(.*?)'", finding.text)
+    assert dotgrad.check(graph, ignore=advised).findings == []
+
+
 def test_a_dropped_result_blames_no_line():
     finding = only(Net(lambda net, x: (net.a(x), net.c(net.b(x)))[1]), "detached")
     assert (finding.where, lines_in(finding)) == ("a", [])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import shlex
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding
@@ -49,13 +51,32 @@ def detached(case: Case) -> Iterator[Finding]:
         yield Finding("detached", "warning", where, text, tuple(nodes))
     for line, nodes in by_line.items():
         cut = graph.facts.get(f"cut:{line}", line)
+        where = spanned(case.holders(nodes).values())
         text = (
             f"The forward pass used {case.amount(nodes)} here, but {cut} cuts the result off "
-            "from the output, so no gradient comes back. Remove the cut; if it is meant, freeze "
-            "the parameters with requires_grad_(False)."
+            "from the output, so no gradient comes back. If they should learn from this loss, "
+            "remove the cut. If they learn from another, as a GAN's generator does, pass "
+            f"--ignore {shlex.quote(f'detached:{glob.escape(where)}')}. If they should never "
+            "learn, freeze them with requires_grad_(False)."
         )
-        where = spanned(case.holders(nodes).values())
         yield Finding("detached", "warning", where, text, tuple(nodes))
+    for where, nodes in _by_module(case, _hidden_in_vain(case)):
+        text = (
+            f"A reentrant checkpoint or another custom Function used {case.amount(nodes)} here, "
+            "but the backward pass brought them no gradient. Look inside it for .detach(), "
+            "torch.no_grad() or a dropped result. With use_reentrant=False, a cut gets its line."
+        )
+        yield Finding("detached", "warning", where, text, tuple(nodes))
+
+
+def _hidden_in_vain(case: Case) -> list[int]:
+    """Hidden parameters without a gradient, unless the op that hides them may not have run."""
+    nodes = case.graph.nodes
+    missed = [node for node in _with_status(case, "hidden") if nodes[node].grad is None]
+    if not missed or not case.ran_backward:
+        return []
+    unreached = (index for index, node in enumerate(nodes) if node.op and node.grad is None)
+    return [] if any(case.category(op) == "other" for op in unreached) else missed
 
 
 def frozen(case: Case) -> Iterator[Finding]:
