@@ -9,13 +9,14 @@ No node is kept alive, and a line that cuts again and again visits each node onc
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from dotgrad import ops
 from dotgrad.producer.frames import SourceLines, open_functions
 from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import first_tensor
@@ -42,6 +43,7 @@ _NO_DERIVATIVE = {
     for spelling in (name, f"__{name}__")
 }
 _SPELLINGS = _NO_DERIVATIVE | _TO_PYTHON | _TO_TENSOR
+_COMPUTED = "dotgrad.computed"
 
 
 @dataclass(eq=False)
@@ -146,6 +148,31 @@ class Cutter:
             return
         if line is not None:
             cuts.setdefault((how, line), Cut(how, line)).extend(call.leaves, call.nodes)
+
+
+def only_reads_parameters(nodes: list[LiveNode], in_module: Callable[[LiveNode], bool]) -> bool:
+    """Whether no module and no layer lies behind `nodes`, as with a weight's norm for a log."""
+    stack, seen, computed = nodes.copy(), set(), False
+    while stack and not computed:
+        node = stack.pop()
+        if node is None or node in seen or is_accumulator(node):
+            continue
+        seen.add(node)
+        if _COMPUTED in node.metadata:
+            computed = node.metadata[_COMPUTED]
+        elif in_module(node) or ops.category(type(node).__name__) in (
+            "linear",
+            "attention",
+            "loss",
+        ):
+            computed = True
+        else:
+            inputs = node.next_functions
+            hold_inputs(node, inputs)
+            stack += [source for source, _ in inputs]
+    if len(nodes) == 1:  # A running total is then walked once, however often it is logged.
+        nodes[0].metadata[_COMPUTED] = computed
+    return not computed
 
 
 def likeliest(cuts: Sequence[Cut]) -> list[Cut]:

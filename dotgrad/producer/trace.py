@@ -25,8 +25,9 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from dotgrad.producer.cuts import Cut, Cutter
+from dotgrad.producer.cuts import Cut, Cutter, only_reads_parameters
 from dotgrad.producer.frames import SourceLines, open_functions
+from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import (
     Layout,
     first_tensor,
@@ -140,7 +141,11 @@ class Trace(overrides.TorchFunctionMode):
         call = self._cutter.before(func, args, kwargs, frame, in_module=self.in_module)
         result = func(*args, **kwargs)
         self._cutter.follow_mode(frame)
-        if call is not None and self.passes:
+        if (
+            call is not None
+            and self.passes
+            and (self.in_module or not only_reads_parameters(call.nodes, self._made_in_module))
+        ):
             self._cutter.after(call, result, frame, self.passes[-1].cuts)
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
@@ -148,6 +153,10 @@ class Trace(overrides.TorchFunctionMode):
         if not _NODES_KNOW_LAYOUT:
             self._note_layouts(result)
         return result
+
+    def _made_in_module(self, node: LiveNode) -> bool:
+        site = self.sites.get(node._sequence_nr())
+        return site is not None and site.call is not None
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
         if _is_compiling() or threading.get_ident() != self._thread:

@@ -113,6 +113,24 @@ torch.autograd.backward([(judge(fake) * scale).sum()])
     assert "scale" in {node.name for node in graph.nodes}
 
 
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("sum(p.norm().item() for p in net.parameters()), loss.item()", "unused"),
+        ("torch.stack([(p**2).sum() for p in net.parameters()]).sum().detach()", "unused"),
+        ("[p.abs().max() > 1 for p in net.parameters()]", "unused"),
+        ("nn.functional.linear(x, net.right.weight, net.right.bias).sum().item()", "detached"),
+        ("net.right(x).detach()", "detached"),
+    ],
+)
+def test_logging_a_parameter_is_no_use_of_it(record, line, status):
+    record(f"net = Net()\nloss = net(x).sum()\n{line}\nloss.backward()")
+    graph = dotgrad.read("out.json")
+    assert {(node.module, node.status) for node in graph.nodes if node.status} == {
+        ("right", status)
+    }
+
+
 def test_a_model_that_is_called_only_in_parts(record):
     record("net = Net()\nnet.left(net.body(x)).sum().backward()")
     graph = dotgrad.read("out.json")
