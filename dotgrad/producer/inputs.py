@@ -12,8 +12,11 @@ from torch.utils._pytree import tree_map
 
 from dotgrad.errors import DotgradError
 from dotgrad.producer.finding import Arguments
+from dotgrad.producer.live import positional_names
+from dotgrad.progress import log
 
 _SPEC = re.compile(r"(?:(\w+)=)?[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
+_TORCHS_MASKS = ("src_mask", "tgt_mask", "memory_mask", "attn_mask", "padding_mask")
 _BATCH = 2  # BatchNorm refuses to train on one sample.
 _STEPS = 16
 _SIDES = {1: (128,), 2: (224, 32, 28), 3: (32,)}
@@ -35,7 +38,9 @@ def from_specs(specs: Sequence[str], model: nn.Module, device: torch.device) -> 
         if name in inputs.kwargs:
             raise DotgradError(f"--input {spec}: {name} is given twice")
         try:
-            tensor = _sample([int(size) for size in re.findall(r"\d+", sizes)], dtype, name or "")
+            shape = [int(size) for size in re.findall(r"\d+", sizes)]
+            called = name or positional_names(model, len(inputs.args) + 1)[len(inputs.args)]
+            tensor = _sample(shape, dtype, called, model)
         except RuntimeError as error:
             raise DotgradError(f"--input {spec}: {error}") from None
         if name:
@@ -45,12 +50,48 @@ def from_specs(specs: Sequence[str], model: nn.Module, device: torch.device) -> 
     return inputs
 
 
-def _sample(shape: list[int], dtype: torch.dtype, name: str) -> torch.Tensor:
-    if dtype.is_floating_point or dtype.is_complex:
+def _sample(shape: list[int], dtype: torch.dtype, name: str, model: nn.Module) -> torch.Tensor:
+    is_real = dtype.is_floating_point or dtype.is_complex
+    is_mask = "mask" in name.lower()
+    if is_mask and (visible := _visible_in(name.lower(), model)) is not None:
+        mask = torch.full(shape, visible, dtype=dtype)
+        log.info(f"filling {name} with {_spelled(visible, dtype)}, which by its name hides nothing")
+        return mask
+    if is_real:
         return torch.randn(shape).to(dtype)
-    if "mask" in name:  # Masks hide nothing. In a padding mask, true means hidden.
-        return torch.full(shape, int("padding" not in name), dtype=dtype)
+    if is_mask or dtype == torch.bool:
+        log.info(
+            f"filling {name} with {_spelled(1, dtype)} and {_spelled(0, dtype)} in turn, since "
+            "either may mean hidden; for other values, define example_inputs"
+        )
+        return _alternating(shape).to(dtype)
     return torch.randint(2, shape).to(dtype)  # Valid for every embedding and set of classes.
+
+
+def _visible_in(mask: str, model: nn.Module) -> int | None:
+    """The value that hides nothing in a mask of this name, where a convention settles it."""
+    # Attention that is written by hand has torch.nn's names, and often the opposite meaning.
+    uses_torchs = any(isinstance(one, nn.MultiheadAttention) for one in model.modules())
+    if (
+        mask.endswith("key_padding_mask")
+        or (uses_torchs and mask.endswith(_TORCHS_MASKS))
+        or isinstance(model, nn.TransformerEncoder)
+    ):
+        return 0
+    return 1 if mask.endswith("attention_mask") and not uses_torchs else None
+
+
+def _alternating(shape: list[int]) -> torch.Tensor:
+    """1, 0, 1 and so on along the last axis with room for both, so no row is wholly hidden."""
+    axis = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    if axis is None:
+        return torch.ones(shape)
+    turns = torch.arange(1, shape[axis] + 1) % 2
+    return turns.reshape(-1, *[1] * (len(shape) - axis - 1)).expand(shape).contiguous()
+
+
+def _spelled(value: int, dtype: torch.dtype) -> str:
+    return str(bool(value) if dtype == torch.bool else value)
 
 
 def from_example(example: Any, device: torch.device) -> Arguments:

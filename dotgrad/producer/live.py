@@ -203,6 +203,12 @@ def named_inputs(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Named:
     """Input tensors, called as the model's `forward` calls them."""
+    names = positional_names(model, len(args))
+    return named_tensors({**dict(zip(names, args, strict=False)), **kwargs})
+
+
+def positional_names(model: Callable[..., Any], least: int) -> list[str]:
+    """The names of the model's positional arguments, made up where it has too few."""
     try:
         forward = unwrapped(model).forward if isinstance(model, nn.Module) else model
         declared = inspect.signature(forward).parameters.values()
@@ -210,8 +216,7 @@ def named_inputs(
         names = []
     else:
         names = [one.name for one in declared if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    names += [f"input{position or ''}" for position in range(len(names), len(args))]
-    return named_tensors({**dict(zip(names, args, strict=False)), **kwargs})
+    return names + [f"input{position or ''}" for position in range(len(names), least)]
 
 
 def _gradients(outputs: Named, inputs: Named, names: Names) -> Named:

@@ -170,6 +170,37 @@ def test_inputs(export, example, options, device):
     assert (found[-1]["shape"], found[-1]["device"]) == ([3, 5, 4], device)
 
 
+MASKED = """
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.{layer}(4, 2)
+    def forward(self, x, {name}):
+        print("got", {name}.int().tolist())
+        return x * next(self.parameters()).sum()
+"""
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "name", "spec", "values"),
+    [
+        ("MultiheadAttention", "src_mask", "2,2:bool", [[0, 0], [0, 0]]),
+        ("MultiheadAttention", "attn_mask", "2,2", [[0, 0], [0, 0]]),
+        ("Linear", "src_key_padding_mask", "1,2:bool", [[0, 0]]),
+        ("Linear", "attention_mask", "1,2:int64", [[1, 1]]),
+        ("Linear", "src_mask", "2,2:bool", [[1, 0], [1, 0]]),
+        ("MultiheadAttention", "mask", "2,3:bool", [[1, 0, 1], [1, 0, 1]]),
+        ("Linear", "valid", "1,2,1:bool", [[[1], [0]]]),
+    ],
+)
+def test_a_mask_hides_no_whole_row(export, layer, name, spec, values, by_name):
+    text = MASKED.format(layer=layer, name=name)
+    result = export(text, "--input", "2,4", "--input", f"{name}={spec}" if by_name else spec)
+    assert f"got {values}" in result.stderr
+    assert f"filling {name} with" in result.stderr
+
+
 def test_meta_allocates_nothing(export):
     found = nodes(export("model = nn.Linear(10**6, 10**6)", "--device", "meta"))
     assert [10**6, 10**6] in [node.get("shape") for node in found]
