@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from dotgrad.errors import DotgradError
 from dotgrad.producer.finding import Arguments
 from dotgrad.producer.live import positional_names
+from dotgrad.producer.tensors import with_tensors
 from dotgrad.progress import log
 
 _SPEC = re.compile(r"(?:(\w+)=)?[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
@@ -98,14 +98,14 @@ def from_example(example: Any, device: torch.device) -> Arguments:
     """`example` is a tensor, a sequence of arguments, or a dict of keyword arguments."""
     if isinstance(example, Mapping):
         example = dict(example)
-    moved = tree_map(lambda one: _moved(one, device), example)
+    moved = with_tensors(lambda one: _moved(one, device), example)
     if isinstance(moved, dict):
         return Arguments([], moved)
     return Arguments(list(moved) if isinstance(moved, tuple | list) else [moved], {})
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if not isinstance(value, torch.Tensor) or value.device == device:
+def _moved(value: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if value.device == device:
         return value
     return value.detach().to(device).requires_grad_(value.requires_grad)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
@@ -20,6 +21,7 @@ from dotgrad.producer.snapshot import Snapshot
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
 from dotgrad.producer.trace import Trace
 from dotgrad.producer.walk import Walk
+from dotgrad.wording import listed
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -57,12 +59,14 @@ def capture(
         # Inputs that need a gradient can change how a model behaves. A copy may be written to.
         for copied in (False, True):
             try:
-                graph = _run(model, differentiable((args, kwargs), copied=copied), request)
+                given = differentiable((args, kwargs), copied=copied)
+                graph = _run(model, given, request)
             except RuntimeError as error:
                 if not re.search("requires.grad", str(error)):
                     raise
             else:
                 if not _checkpoints_bare_input(graph) or _any_needs_gradient((args, kwargs)):
+                    _note_unmeasured(graph, given)
                     return graph
                 break
         graph = _run(model, (args, kwargs), request)
@@ -93,6 +97,22 @@ def _run(
             names.add_tensor(tensor, name, "input")
         draft = Draft(outputs, _walk(outputs), names, trace)
         return measured(draft, request.keep) if request.grads else draft.finish()
+
+
+def _note_unmeasured(graph: Graph, given: Any) -> None:
+    """An object of an unknown class cannot be rebuilt around tensors that need a gradient."""
+    kinds = {
+        type(one).__name__: None
+        for one in tree_flatten(given)[0]
+        if not isinstance(one, torch.Tensor | nn.Module)
+        for _, tensor in named_tensors([one, getattr(one, "__dict__", None)])
+        if tensor.is_floating_point() and not tensor.requires_grad
+    }
+    if kinds:
+        graph.caveats.append(
+            f"The inputs inside {listed([*kinds])} are not measured; pass them in a dataclass or "
+            "dict, or call requires_grad_() on them."
+        )
 
 
 def _checked_loss(loss: Any) -> torch.Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -77,6 +79,29 @@ def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
     return ()
 
 
+def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with each tensor changed. What holds tensors is copied, and the original stays."""
+    copies: dict[int, Any] = {}
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return change(item)
+        is_record = dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace)
+        if not (is_record or isinstance(item, dict | UserDict)) or not named_tensors(item):
+            return item
+        if id(item) not in copies:
+            twin = copies[id(item)] = copy.copy(item)
+            if isinstance(item, dict | UserDict):
+                for key, part in [*item.items()]:
+                    twin[key] = tree_map(changed, part)
+            else:
+                for name, part in _parts(item):  # A dataclass may be frozen.
+                    object.__setattr__(twin, str(name), tree_map(changed, part))
+        return copies[id(item)]
+
+    return tree_map(changed, value)
+
+
 def first_tensor(result: Any) -> torch.Tensor | None:
     """None for the result of a call that only asks about a tensor, such as `weight.dtype`."""
     first = result[0] if isinstance(result, tuple | list) and result else result
@@ -100,15 +125,15 @@ def differentiable(inputs: Any, *, copied: bool = False) -> Any:
     """`inputs` with floating-point tensors that need a gradient. Only a copy may be written to."""
     made: dict[int, torch.Tensor] = {}  # Attention tells self-attention by `query is key`.
 
-    def replaced(one: Any) -> Any:
-        if not isinstance(one, torch.Tensor) or one.requires_grad or not one.is_floating_point():
+    def replaced(one: torch.Tensor) -> torch.Tensor:
+        if one.requires_grad or not one.is_floating_point():
             return one
         if id(one) not in made:
             leaf = (one.clone() if one.is_inference() else one.detach()).requires_grad_()
             made[id(one)] = leaf.clone() if copied else leaf
         return made[id(one)]
 
-    return tree_map(replaced, inputs)
+    return with_tensors(replaced, inputs)
 
 
 def origin_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,8 @@ import runpy
 import subprocess
 import sys
 import threading
-from collections import Counter
+from collections import Counter, UserDict
+from types import SimpleNamespace
 
 import pytest
 
@@ -247,6 +248,30 @@ def test_outputs_in_containers_are_named():
     graph = dotgrad.capture(model, kwargs={"x": X})
     names = [graph.nodes[at].name for at in graph.outputs]
     assert names == ["logits", "extra.states.0", "extra.states.2"]
+
+
+Batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+
+
+@pytest.mark.parametrize("holder", [Batch, SimpleNamespace, UserDict])
+def test_inputs_in_containers_are_measured(holder):
+    def opened(batch):
+        return batch["x"] if holder is UserDict else batch.x
+
+    batch = holder(x=[holder(x=X)])
+    graph = dotgrad.capture(Net(lambda net, x: net.a(opened(opened(x)[0]))), batch, grads=True)
+    assert [node.name for node in graph.nodes if node.role == "input"] == ["x.x.0.x"]
+    assert not graph.caveats
+    assert opened(opened(batch)[0]) is X
+
+
+def test_inputs_that_cannot_be_measured_are_named():
+    class Sample:
+        def __init__(self):
+            self.x = X
+
+    graph = dotgrad.capture(Net(lambda net, x: net.a(x.x)), Sample(), grads=True)
+    assert "inside Sample are not measured" in graph.caveats[0]
 
 
 def test_a_function_of_modules_finds_its_model():
