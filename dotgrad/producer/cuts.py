@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dotgrad import ops
-from dotgrad.producer.frames import SourceLines, open_functions
+from dotgrad.producer.frames import SourceLines, open_functions, switching_call
 from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import first_tensor
 from dotgrad.producer.walk import hold_inputs, is_accumulator
@@ -104,7 +104,9 @@ class Cutter:
         # The forward of a custom Function runs without gradients, but cuts nothing.
         if not self._enabled and not open_functions(frame):
             how = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
-            self._switch = f"torch.{how}()", self._lines.nearest(frame)
+            call = switching_call(frame)
+            spelling = f"{call}(), which runs under torch.{how}()," if call else f"torch.{how}()"
+            self._switch = spelling, self._lines.nearest(frame)
 
     def before(
         self,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,6 +27,11 @@ from dotgrad.producer.user_code import UserCodeError, as_program, prints_to_stde
 from dotgrad.progress import log, working_on
 
 _PASS_INPUTS = "pass --input with the shape of each input, such as 1,3,224,224 or 2,16:int64"
+_WRITE_FACTORY = (
+    "to pass an object, write a factory function that returns the model, such as "
+    "`def build(): return Net(Config())`, and export model.py:build"
+)
+_OBJECT = re.compile(r"\w\(|\b(torch|nn|F)\.\w|\blambda\b.*:")
 _PASS_LOSS = (
     "name a function of the output in the model's file, or write the like of "
     "'output.square().mean()'"
@@ -92,10 +98,12 @@ def _arguments(values: Sequence[str]) -> Arguments:
         try:
             value = ast.literal_eval(literal.strip())
         except (SyntaxError, ValueError, TypeError):
-            raise DotgradError(
-                f"--arg {text}: the value is no Python literal; "
-                f'a string needs its own quotes, as in --arg "{key and key + "="}{literal!r}"'
-            ) from None
+            advice = (
+                _WRITE_FACTORY
+                if _OBJECT.search(literal)
+                else f'a string needs its own quotes, as in --arg "{key and key + "="}{literal!r}"'
+            )
+            raise DotgradError(f"--arg {text}: the value is no Python literal; {advice}") from None
         if key:
             arguments.kwargs[key] = value
         else:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -14,6 +15,8 @@ import torch
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
 _PLUMBING = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
+_MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
+_MODULE_CALL = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
 
 
 def is_users(filename: str) -> bool:
@@ -30,6 +33,21 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 def open_functions(frame: FrameType | None) -> list[FrameType]:
     """The frames of the custom Functions whose forward is running, innermost first."""
     return [caller for caller in callers(frame) if _is_function_forward(caller.f_code)]
+
+
+def switching_call(frame: FrameType) -> str | None:
+    """The function that switches gradients off at `frame`, unless the user's own line does."""
+    inside = [*takewhile(lambda one: not is_users(one.f_code.co_filename), callers(frame))]
+    if not inside or inside[0].f_code.co_filename != _MODE_SWITCH:
+        return None
+    for caller in reversed(inside):
+        code = caller.f_code
+        if code.co_name == "decorate_context":
+            decorated = caller.f_locals.get("func")
+            return getattr(decorated, "__name__", None)
+        if code.co_filename not in (_MODE_SWITCH, _MODULE_CALL) and code.co_name != "forward":
+            return code.co_name
+    return None
 
 
 @lru_cache(maxsize=4096)

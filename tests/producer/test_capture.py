@@ -60,6 +60,16 @@ def in_place_on_a_view(net, x):
     return y
 
 
+@torch.no_grad()
+def encode(net, x):
+    return net.a(x)
+
+
+def in_no_grad(net, x):
+    with torch.no_grad():
+        return net.a(x)
+
+
 BODIES = {
     "in-place": in_place_on_a_view,
     "function": lambda net, x: net.b(Double.apply(net.a(x))),
@@ -299,6 +309,9 @@ def test_ops_of_other_threads_are_not_misplaced():
         (Net(lambda net, x: net.a(x).argmax()), "argmax"),
         (Net(lambda net, x: net.a(x).detach()), r"detach\(\) at .*test_capture.py:\d+"),
         (Net(lambda net, x: torch.no_grad()(net.a)(x)), "no_grad"),
+        (Net(lambda net, x: torch.distributions.Normal(net.a(x), 1).sample()), r"by sample\(\), "),
+        (Net(lambda net, x: encode(net, x)), r"by encode\(\), which runs under torch.no_grad"),
+        (Net(in_no_grad), r"by torch.no_grad\(\) at"),
         (Net(lambda net, x: torch.inference_mode()(net.a)(x)), "inference_mode"),
         (Net(lambda net, x: net.a(x)).requires_grad_(False), "frozen"),
         (Net(lambda net, x: 3), "holds no tensor"),
