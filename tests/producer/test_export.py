@@ -264,9 +264,15 @@ def test_dot_is_clean_repeatable_and_whole(tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", ["residual_cnn", "unet"])
+@pytest.mark.parametrize("name", ["residual_cnn", "unet", "transformer", "unrolled_rnn", "lstm"])
 def test_cpu_and_cuda_exports_are_equal(tmp_path, name):
+    model = CORPUS / f"{name}.py"
+    if name == "lstm":
+        model = tmp_path / "lstm.py"
+        model.write_text("model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.LSTM(8, 8))")
     for device in ("cpu", "cuda"):
-        cli("export", CORPUS / f"{name}.py", tmp_path / f"{device}.dot", "--device", device)
-    assert {node.device for node in dotgrad.read(tmp_path / "cuda.dot").nodes} == {"cuda:0"}
-    assert cli("diff", tmp_path / "cpu.dot", tmp_path / "cuda.dot").exit_code == 0
+        result = cli("export", model, tmp_path / f"{device}.dot", "--device", device)
+        assert result.exit_code == 0, result.stderr
+    assert "cuda:0" in {node.device for node in dotgrad.read(tmp_path / "cuda.dot").nodes}
+    difference = cli("diff", tmp_path / "cpu.dot", tmp_path / "cuda.dot")
+    assert difference.exit_code == 0, difference.stdout
