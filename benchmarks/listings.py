@@ -16,7 +16,7 @@ from dotgrad.readers.listing.boxes import ACCUMULATOR, find_boxes
 from dotgrad.readers.listing.recovery import recover
 from dotgrad.readers.pasted import cleaned
 from tests import nets
-from tests.readers import listings
+from tests.readers import listing_cnns, listing_cnns_more, listings
 from tests.support import CORPUS
 
 BOTH = (False, True)
@@ -30,6 +30,10 @@ FAMILIES = {
     "U-Net": [partial(listings.u_shaped, skip_first=first) for first in BOTH],
     "Transformer": [partial(nets.transformer, depth) for depth in (2, 6)],
     "Unrolled RNN": [partial(nets.unrolled_rnn, steps) for steps in (4, 12)],
+}
+TORCH_SETS = {
+    "Small CNNs, first set": listing_cnns.MODELS,
+    "Small CNNs, second set": listing_cnns_more.MODELS,
 }
 
 
@@ -83,6 +87,8 @@ def main(paths):
         for title, builders in FAMILIES.items():
             dots = [write(build()) for build in builders for write in listings.DIALECTS.values()]
             print(row(title, dots), flush=True)
+        for title, models in TORCH_SETS.items():
+            print(row(title, list(map(listing_cnns.exported, models.values()))), flush=True)
     for path in paths or sorted((CORPUS / "torchviz").glob("*.dot")):
         print(row(f"`{path.name}`", [path.read_text(encoding="utf-8")]), flush=True)
 

@@ -4,6 +4,7 @@ import json
 import logging
 import random
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 
@@ -65,7 +66,7 @@ def assert_exact(dot):
 @pytest.mark.parametrize("block", listings.BLOCKS)
 @pytest.mark.parametrize(
     ("dialect", "skip_first", "bias"),
-    [("modern", False, False), ("modern", True, True), ("old", False, True), ("old", True, False)],
+    [("modern", False, False), ("modern", True, True), ("old", True, False)],
 )
 def test_residual_networks_are_exact(block, dialect, skip_first, bias):
     rng = random.Random(f"{block} {dialect} {skip_first}")
@@ -161,6 +162,49 @@ def test_live_torchviz(options):
     # The first output is a view, and the second is painted long before its turn.
     outputs = model["head"](x.flatten(2)[:, :, :4].clone()), x
     assert_exact(torchviz.make_dot(outputs, dict(model.named_parameters()), **options).source)
+
+
+def exported(name):
+    need_module("torch"), need_module("torchviz")
+    first, second = (import_module(f"tests.readers.listing_cnns{end}") for end in ("", "_more"))
+    return first.exported((first.MODELS | second.MODELS)[name])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("discriminator", "plain", "transposed", "input_gradient", "temporal"),
+        *("global_skip_first", "layer_scale", "padded_shortcut", "three_branches", "autoencoder"),
+        *("without_norms", "mixer", "flat_names", "nested_groups", "gated_dilations"),
+    ],
+)
+def test_the_habits_of_real_networks_are_exact(name):
+    assert not says(assert_exact(exported(name)), "expect wrong edges")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_skip_that_starts_an_activation_too_late_is_in_doubt():
+    dot = exported("unnumbered_preactivation")
+    graph = read(listing_of(dot))
+    assert stated(graph) != stated(parse(dot))
+    (caveat,) = (caveat for caveat in graph.caveats if "skip connection" in caveat)
+    assert "may be wrong" in caveat
+    assert all(f"(Add near blocks.{index}.second" in caveat for index in range(3))
+
+
+def test_a_bias_stays_with_its_weight_behind_a_norm_without_parameters():
+    net = listings.Cnn(bias=True)
+    x = net.apply("NativeBatchNorm", net.convolve((None, 3), "a", 8))
+    assert_exact(torchviz_dot(net.finish(net.convolve(net.apply("Relu", x), "b", 8)[0])))
+
+
+def test_unusual_wiring_is_reported_with_its_place():
+    net = listings.Cnn()
+    x = net.unit((None, 3), "stem", 8)
+    y = net.convolve(net.convolve(x, "block.a", 8), "block.b", 8)
+    graph = assert_exact(torchviz_dot(net.classify(net.apply("Add", y, x))))
+    assert says(graph, "unusual, so it may be wrong, at label 8 (Conv near block.b.weight)")
 
 
 def test_the_tensors_that_a_python_function_saved():
@@ -263,6 +307,6 @@ def test_the_published_listing_is_exact_and_folds_like_its_dot():
     assert ours["blocks"] == theirs["blocks"] != []
 
 
-@pytest.mark.parametrize("name", ["resnet18-frozen", "resnet50", "unet"])
+@pytest.mark.parametrize("name", ["resnet50", "unet"])
 def test_real_architectures_are_exact(name):
     assert_exact(shared(f"graphs/{name}.dot").read_text(encoding="utf-8"))

@@ -100,6 +100,8 @@ def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
         )
     if recovery.ambiguous:
         yield f"several graphs fit, so this one may be wrong at {places(recovery.ambiguous)}"
+    if recovery.unusual:
+        yield f"the wiring is unusual, so it may be wrong, at {places(recovery.unusual)}"
     if recovery.misfits:
         yield f"expect wrong edges: the inputs found do not suit {places(recovery.misfits)}"
     if recovery.shared:

@@ -24,6 +24,7 @@ from dotgrad.readers.listing.values import (
     as_weight,
     layer_fit,
     merged,
+    passes_over,
 )
 
 _LAYERS = ("conv", "matrix", "norm")
@@ -148,6 +149,7 @@ class Costs:
             cost *= 0.2 if is_frozen and not given.weight else 1
             is_frozen = not given.weight and not given.bias and cost < MISMATCH / 2
             cost += 0 if pulled else self._parting(op, given)
+            cost += 0.7 * bool(flow and given.weight and passes_over(flow.name, given.weight.name))
         if pulled and not given.slot:
             cost = {"elementwise": cost + 0.8, "concat": 0}.get(signature.family, cost)
         if flow and flow.parameter is not None and signature.slots[0].takes == "any":
@@ -167,10 +169,14 @@ class Costs:
         ):
             width = 0
         is_gate = label in GATES or bool(category == "shape" and flow and flow.is_gate)
-        last_sum = op if label == "Add" else flow.last_sum if flow else None
-        return cost, Value(
-            op, width=width, forks=forks, is_gate=is_gate, is_frozen=is_frozen, last_sum=last_sum
-        )
+        last_sum = flow.last_sum if flow else None
+        if flow and label == "Add":
+            is_alone = given.slot == 1 and not pulled
+            # Its one operand is then a branch, which seldom ends in a fork or another sum.
+            cost += 0.5 * (is_alone and (flow.forks or self.labels[flow.box] == "Add"))
+            last_sum = op if is_alone or pulled or flow.forks else last_sum
+        name = given.weight.name if given.weight else ""
+        return cost, Value(op, None, name, None, width, forks, is_gate, is_frozen, last_sum)
 
     def _parting(self, op: int, given: Inputs) -> float:
         """The cost of a layer that has a module's weight without its bias, or the reverse."""

@@ -28,6 +28,8 @@ _ODD_FORKS = {
     ("linear", "activation"): 1.5,
     ("norm", "activation"): 1.5,
 }
+# These are not odd where a branch starts, behind a stem or another block.
+_BRANCH_STARTS = {("linear", "linear"), ("activation", "norm"), ("pool", "norm")}
 _REDUCTIONS = {"Mean", "Max", "Amax", "AdaptiveMaxPool"}
 _OTHER_BLOCK = 1.5
 
@@ -68,11 +70,15 @@ class Habits:
             return 0
         return _OTHER_BLOCK * (operand.last_sum != puller.last_sum)
 
-    def oddness(self, value: Value, op: int) -> float:
-        """The cost of an edge from `value` to `op`."""
+    def oddness(self, value: Value, op: int, *, pulled: bool = False) -> float:
+        """The cost of an edge from `value` to `op`, which it may have pulled."""
         producer, consumer = self.labels[value.box], self.labels[op]
         pair = (self.categories[value.box], self.categories[op])
-        cost = _ODD_EDGES.get(pair, 0.0) + (_ODD_FORKS.get(pair, 0.0) if value.forks else 0.0)
+        if pair in _BRANCH_STARTS and (pulled or (value.forks and pair[1] == "linear")):
+            return 0
+        cost = _ODD_EDGES.get(pair, 0.0)
+        if value.forks and not pulled:
+            cost += _ODD_FORKS.get(pair, 0.0)
         if producer == consumer and consumer not in ("", "Add", "Mul"):
             cost += 0.6 if pair[0] == "shape" else 0.25
         if producer in _REDUCTIONS and producer != consumer and pair[1] in ("pool", "norm"):

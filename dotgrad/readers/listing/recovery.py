@@ -14,13 +14,14 @@ from dotgrad.readers.listing.picture import Picture
 from dotgrad.readers.listing.search import Parser, Step
 from dotgrad.readers.listing.skips import place_skips
 from dotgrad.readers.listing.tokens import Token, tokenise
-from dotgrad.readers.listing.values import MISMATCH
+from dotgrad.readers.listing.values import MISMATCH, Value
 from dotgrad.readers.listing.walk import Event, Walk
 from dotgrad.readers.listing.wiring import Wiring
 
 _WIDTHS = (12, 96)
 _UNREMARKABLE = 1.55
 """The dearest step that a right parse commonly takes: a pull, or a grouped convolution."""
+_ODD = 0.6
 _LATELY = 400
 """How many steps back two rival parses are compared."""
 _VIEWS = {
@@ -35,6 +36,7 @@ class Recovery(NamedTuple):
     Attributes:
         untraced: Ops with inputs that would leave no trace in the paint order.
         ambiguous: Where another wiring fits as well.
+        unusual: Ops with an input that models seldom give them, if the graph branches at all.
         misfits: Ops whose inputs contradict their arity, shapes or names.
         shared: Parameters that more than two ops use.
         cut_short: Whether the budget ended the search before the last box.
@@ -43,6 +45,7 @@ class Recovery(NamedTuple):
     picture: Picture
     untraced: list[int]
     ambiguous: list[int]
+    unusual: list[int]
     misfits: list[int]
     shared: list[int]
     cut_short: bool
@@ -69,6 +72,7 @@ def recover(boxes: list[Box]) -> Recovery:
         picture,
         sorted(skips.guessed),
         sorted((ambiguous | set(skips.doubtful)) - {costs.outputs}),
+        _unusual(tree, values, costs) if pulled or skips.guessed else [],
         sorted(misfits - {costs.outputs}),
         sorted(box for box, uses in pulls.items() if uses > 1 and box in leaves),
         not complete,
@@ -146,6 +150,12 @@ def _add_pulled_results(picture: Picture, tokens: list[Token], boxes: list[Box])
                 break
     placed = roots | set(picture.bases.values())
     picture.roots += [box for box in results if box not in placed]
+
+
+def _unusual(events: list[Event], values: dict[int, Value], costs: Costs) -> list[int]:
+    edges = [event for event in events if event.kind == "input" and event.source in values]
+    oddness = costs.habits.oddness
+    return sorted({e.target for e in edges if oddness(values[e.source], e.target) >= _ODD})
 
 
 def _disputed(step: Step, rival: Step) -> set[int]:

@@ -42,12 +42,15 @@ class _Span:
     def extend(self, wiring: Wiring, op: int) -> None:
         self.layers += wiring.categories[op] in ("linear", "attention")
         self.layers += len(wiring.data(op)) > 1
-        self.joins += wiring.is_residual(op)
+        is_join = wiring.is_residual(op)
+        self.joins += is_join
         self.lead += 1
-        if module := wiring.modules[op]:
+        # A join stands for its whole block, whose ops are no dominators.
+        if module := wiring.latest_modules[op] if is_join else wiring.modules[op]:
             self.earliest, self.lead = module, 0
             # A layer is a module in its block, and a bare parameter is the block's own.
-            owner = module if wiring.signatures[op].family == "elementwise" else module[:-1]
+            is_bare = wiring.signatures[op].family == "elementwise" and not is_join
+            owner = module if is_bare else module[:-1]
             self.scope = owner if self.scope is None else owner[: common_depth(self.scope, owner)]
 
 
@@ -126,11 +129,13 @@ def _naming(span: _Span, before: Module, after: Module) -> tuple[float, bool]:
         return 0, False
     cut = common_depth(span.earliest, before)
     cost = 0.6 * cut + (cut > common_depth(span.earliest, after))
+    # A group of blocks is not over while the next layer belongs to it.
+    cost += bool(span.joins and span.scope and after[: len(span.scope)] == span.scope)
     if len(span.scope) <= cut:
         return cost + 3.0, False
     # If the first parameter is `body.1.weight`, then `body.0` belongs to the block as well.
     place = int(span.earliest[-1]) if re.fullmatch("[0-9]", span.earliest[-1]) else 0
-    return cost + 1.5 * (span.lead < place), True
+    return cost + 1.5 * (span.lead < place and not span.joins), True
 
 
 def _clash(first: int, second: int) -> bool:

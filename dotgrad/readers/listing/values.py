@@ -6,6 +6,7 @@ True
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, Signature
 
 MISMATCH = 3.0
 """The cost of shapes or names that contradict each other. From here on, the user is told."""
+_NUMBERED = re.compile(r"(.*\.|)([0-9]{1,4})\.weight")
 
 
 class Value(NamedTuple):
@@ -20,13 +22,13 @@ class Value(NamedTuple):
 
     Attributes:
         parameter: The tensor box that it was computed from, or None if data went into it.
-        name: That tensor's name.
+        name: That tensor's name. For a layer's result, the name of its weight.
         shape: A parameter's shape, where it is still known.
         width: The number of channels or features, or 0 if it is not known.
         forks: Whether it pulled consumers.
         is_gate: Whether it is a sigmoid, perhaps reshaped. Those multiply, and are not added.
         is_frozen: Whether the last layer that it went through lacks its weight.
-        last_sum: The last Add that it went through.
+        last_sum: The last Add with a skip connection that it went through.
     """
 
     box: int
@@ -59,16 +61,17 @@ class Inputs(NamedTuple):
 def merged(family: Family, label: str, flow: Value | None, value: Value) -> tuple[float, Value]:
     """How badly a further operand suits the earlier ones, and what they all amount to."""
     if flow is None:
-        return 0, value._replace(box=0, forks=False)
+        return 0, value
     if flow.parameter is not None and value.parameter is not None:
         return _merged_parameters(family, label, flow, value)
     narrow, wide = sorted((flow.width, value.width))
     odd = _as_operand(label, flow) + _as_operand(label, value)
     last_sum = (flow if flow.parameter is None else value).last_sum
+    forks = flow.forks or value.forks
     if family == "concat":
         return odd, Value(0, width=narrow and narrow + wide, last_sum=last_sum)
     cost = odd + MISMATCH * (1 < narrow < wide) if family == "elementwise" else 0
-    return cost, Value(0, width=wide, last_sum=last_sum)
+    return cost, Value(0, width=wide, forks=forks, last_sum=last_sum)
 
 
 def _merged_parameters(
@@ -132,6 +135,16 @@ def common_depth(first: Sequence[str], second: Sequence[str]) -> int:
     """The length of the common start of two module paths."""
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
+
+
+def passes_over(first: str, second: str) -> bool:
+    """Whether an `nn.Sequential` has other modules between those of two parameters.
+
+    >>> passes_over("body.0.weight", "body.2.weight")
+    True
+    """
+    before, after = (_NUMBERED.fullmatch(name) for name in (first, second))
+    return bool(before and after and before[1] == after[1] and int(after[2]) > int(before[2]) + 1)
 
 
 def module_of(name: str) -> str:

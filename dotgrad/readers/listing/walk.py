@@ -274,7 +274,7 @@ class Walk:
         pool += self._group(value, start, stop)
         # Charged only when the walk reaches them, odd pulls would look cheap for a whole block.
         for pulled in self.tokens[start : min(stop, start + _PULLS_JUDGED)]:
-            cost += self.costs.habits.oddness(value._replace(forks=False), pulled.box)
+            cost += self.costs.habits.oddness(value, pulled.box, pulled=True)
         yield Move(cost, State(self._frames[top.below], pool, value), tuple(events))
 
     def _take_saved(self, state: State, token: Token) -> Move:
