@@ -14,6 +14,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.progress import log
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
+from dotgrad.wording import printable
 from dotgrad.writers.files import write_whole
 from dotgrad.writers.style import checked_style
 
@@ -33,7 +34,7 @@ def read(source: Any, *, format: str | None = None) -> Graph:
         name = _name_of(source)
         log.warning(f"{name} holds {len(graphs)} graphs; taking the first ({name}#2 is the next)")
     for caveat in graphs[0].caveats:
-        log.warning(f"{_name_of(source)}: {caveat}")
+        log.warning(f"{_name_of(source)}: {printable(caveat)}")
     return graphs[0]
 
 
