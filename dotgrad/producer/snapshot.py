@@ -82,7 +82,7 @@ class Snapshot:
 
 def _is_lazy(module: nn.Module) -> bool:
     held = (*module._parameters.values(), *module._buffers.values())
-    return any(map(nn.parameter.is_lazy, held))
+    return any(nn.parameter.is_lazy(one) for one in held if one is not None)
 
 
 def _restore_table(table: dict[Any, Any], content: dict[Any, Any]) -> None:
@@ -100,8 +100,10 @@ def _restore_parameter(
 
 def _restore_content(storage: torch.UntypedStorage, content: torch.UntypedStorage) -> None:
     """Memory that has not changed is left alone: it may be mapped read-only."""
+    if storage.device.type == "meta":  # That of a fake tensor.
+        return
     now, before = (
         torch.empty(0, dtype=torch.uint8, device=one.device).set_(one) for one in (storage, content)
     )
-    if storage.device.type != "meta" and not now.equal(before):
+    if not now.equal(before):
         storage.copy_(content)

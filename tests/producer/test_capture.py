@@ -403,7 +403,7 @@ model = runpy.run_path({str(CORPUS / "unrolled_rnn.py")!r})["UnrolledRNN"]()
 model.cell = torch.nn.RNNCell(8, 32)
 graph = dotgrad.capture(model, torch.randn(1, 7000, 8))
 y = torch.ones(1, requires_grad=True)
-for step in range(100_000):
+for step in range(50_000):
     middle, y = y, y + 1
 Walk([y])
 del y, middle

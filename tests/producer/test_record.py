@@ -1,6 +1,6 @@
 import os
+import signal
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -81,7 +81,9 @@ def test_records_the_first_loss_and_stops(record):
 )
 def test_a_script_cannot_run_on_past_the_stop(record, tmp_path, monkeypatch, guard, out, status):
     exits = []  # Each with the files that a real exit would have left.
-    monkeypatch.setattr(os, "_exit", lambda code: exits.append((code, {*os.listdir(tmp_path)})))
+    monkeypatch.setattr(
+        os, "_exit", lambda code: exits.append((code, {one.name for one in tmp_path.iterdir()}))
+    )
     script = """
 def step(): Net()(x).sum().backward()
 def save(): torch.save(x, "best.pt")
@@ -160,7 +162,7 @@ def test_ranks_may_not_share_a_file(record, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_that_take_different_branches(tmp_path):
+def test_two_ranks_that_take_different_branches(tmp_path, monkeypatch):
     script = """
 torch.distributed.init_process_group("gloo")
 model = nn.parallel.DistributedDataParallel(Net())
@@ -170,19 +172,13 @@ model(x, right=torch.distributed.get_rank() == 1).sum().backward()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    command = f"{torchrun} -m dotgrad record -o rank{{rank}}.json train.py".split()
-    done = subprocess.run(
-        [sys.executable, *command],
-        cwd=tmp_path,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # torchrun would keep pytest's.
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    command = f"{options} -m dotgrad record -o rank{{rank}}.json train.py"
+    need_module("torch.distributed.run").main(command.split())
     paths = [tmp_path / f"rank{rank}.json" for rank in (0, 1)]
     assert [unused(dotgrad.read(path)) for path in paths] == [{"right"}, {"left"}]
     difference = cli("diff", *paths)
