@@ -114,6 +114,7 @@ class Meter:
         for name, gradient in self.input_gradients.items():
             if picture := saliency_map(gradient):
                 graph.facts[f"saliency:{name}"] = picture
+        self._note_zero_parameters()
         self._note_gaps()
         return draft.finish()
 
@@ -181,6 +182,16 @@ class Meter:
                 if any(_is_plain(one) and test(one).any() for one in nodes.saved_tensors(live)):
                     draft.marks["non_finite_forward"] = [draft.ops[live]]
                     return
+
+    def _note_zero_parameters(self) -> None:
+        """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
+        draft, known = self._draft, self._graph.nodes
+        if any((known[op].grad or Gradient()).size == 0 for op in draft.ops.values()):
+            draft.marks["zero_parameters"] = [
+                index
+                for index, tensor in draft.tensors.items()
+                if known[index].role == "parameter" and not (_is_plain(tensor) and tensor.any())
+            ]
 
     def _note_gaps(self) -> None:
         graph = self._graph

@@ -288,6 +288,15 @@ def test_a_dead_gate_on_a_living_trunk_is_no_zero_initialisation():
     only(Net(lambda net, x: net.c((h := net.a(x)) + net.b(x) * (h - 100).relu())), "zero")
 
 
+def test_a_hook_that_zeroes_the_gradient_is_no_zero_initialisation():
+    def forward(net, x):
+        h = net.a(x)
+        h.register_hook(torch.zeros_like)
+        return net.c(net.b(h))
+
+    assert "hook" in only(Net(forward), "zero").text
+
+
 def test_a_function_whose_backward_returns_nothing():
     class Forgetful(torch.autograd.Function):
         forward = staticmethod(lambda _context, x: x * 2)

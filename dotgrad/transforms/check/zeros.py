@@ -63,16 +63,15 @@ def _cause(case: Case, stop: int, learning: set[int]) -> tuple[Severity, str]:
         )
     if _has_learning_factor(case, stop, learning):
         return "info", (
-            "The op's other factor does get a gradient. If that one starts at zero on purpose, "
-            "this ends with the first optimizer step. If not, look for a hook that zeroes the "
-            "gradient."
+            "The op's other factor comes from an all-zero parameter that does get a gradient, as "
+            "a zero-initialised layer's does, so this ends with the first optimizer step."
         )
     if _RANDOM_LAYER.search(graph.classes.get(graph.nodes[stop].module or "", "")):
         return "info", "The layer drops at random, and dropped everything in this batch."
     if case.category(stop) in ("linear", "norm"):
         return "warning", (
-            "The likely cause is an all-zero weight, which cannot learn while its input is zero "
-            "too: initialise it at random. Or a hook zeroes the gradient."
+            "Look for an all-zero weight, which cannot learn while its input is zero too, and "
+            "initialise it at random. Or look for a hook that zeroes the gradient."
         )
     return "warning", next(text for names, text in _CAUSES.items() if re.fullmatch(names, label))
 
@@ -88,10 +87,11 @@ def _normalises_single_values(case: Case, op: int) -> bool:
 def _learning(case: Case) -> set[int]:
     """The nodes whose values, if they are zeros, an optimizer step would change."""
     learning: set[int] = set()
+    zeroed = set(case.marked("zero_parameters"))
     for index in reversed(case.backward_order):
-        node, sources = case.graph.nodes[index], case.graph.inputs[index]
+        sources = case.graph.inputs[index]
         follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(case.label(index))
-        if case.sizes.get(index) and (follows or node.is_parameter):
+        if case.sizes.get(index) and (follows or index in zeroed):
             learning.add(index)
     return learning
 
