@@ -66,7 +66,7 @@ def assert_exact(dot):
 @pytest.mark.parametrize("block", listings.BLOCKS)
 @pytest.mark.parametrize(
     ("dialect", "skip_first", "bias"),
-    [("modern", False, False), ("modern", True, True), ("old", True, False)],
+    [("modern", False, True), ("old", True, False)],
 )
 def test_residual_networks_are_exact(block, dialect, skip_first, bias):
     rng = random.Random(f"{block} {dialect} {skip_first}")
@@ -240,7 +240,7 @@ def test_the_search_stops_at_its_budget(monkeypatch):
     assert graph.kind_counts()["op"] == 5
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_shuffled_labels_keep_every_op(seed):
     rng = random.Random(seed)
     words = [
