@@ -33,5 +33,5 @@ def read_and_store(data):
 
 if __name__ == "__main__":
     logging.disable()
-    atheris.Setup([*sys.argv, "-timeout=20", "-max_len=8192"], read_and_store)
+    atheris.Setup([sys.argv[0], "-timeout=20", "-max_len=8192", *sys.argv[1:]], read_and_store)
     atheris.Fuzz()
