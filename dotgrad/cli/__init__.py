@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 
 from dotgrad import __version__
 from dotgrad.cli.console import guarded
+from dotgrad.collector import collector_paused
 
 _COMMANDS = ("collapse", "group", "convert", "info", "diff", "check", "report", "export", "record")
 _RUN_USER_CODE = ("export", "record")
@@ -34,10 +34,8 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        # Graphs hold no cycles of references, so the collector would only slow their making.
-        if args[0] not in _RUN_USER_CODE and gc.isenabled():
-            gc.disable()
-            ctx.call_on_close(gc.enable)
+        if args[0] not in _RUN_USER_CODE:
+            ctx.with_resource(collector_paused())
         return super().resolve_command(ctx, args)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
+from dotgrad.collector import collector_paused
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.backward import Keeper, measured
@@ -51,7 +52,7 @@ def capture(
     ):
         if not callable(function):
             raise DotgradError(f"cannot run a {type(function).__name__}; pass {what}")
-    with torch.inference_mode(False), torch.enable_grad():
+    with collector_paused(), torch.inference_mode(False), torch.enable_grad():
         if request.order == 2:
             return _run(model, differentiable((args, kwargs)), request)
         if not request.grads:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -17,7 +16,8 @@ _CANNOT_LOAD = 3
 _CHILD = f"""
 import marshal, sys
 sys.path[:], format, texts = marshal.load(sys.stdin.buffer)
-import os
+import gc, os
+gc.disable()
 try:
     import pygraphviz
 except (ImportError, OSError) as error:
@@ -37,7 +37,9 @@ def lay_out(texts: Sequence[str], format: str) -> list[bytes]:
     if child.returncode != _CANNOT_LOAD:
         drawn: list[bytes] = marshal.loads(_output(child))
         return drawn
-    program = shutil.which("dot")
+    from shutil import which
+
+    program = which("dot")
     if program is None:
         raise DotgradError(
             f"pictures need Graphviz, and pygraphviz did not load ({_last_words(child)}). Install "
