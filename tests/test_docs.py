@@ -29,7 +29,7 @@ def script_of(page):
     return "\n".join(parts) if len(parts) > 1 else None
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     need_program("bash")
     script = script_of(page)
