@@ -6,7 +6,7 @@ import pydot
 
 import dotgrad
 from benchmarks import inputs
-from benchmarks.measure import DOTGRAD, Row, of_call, of_process
+from benchmarks.measure import DOTGRAD, Row, in_turn, of_call, of_process
 
 
 def rows(folder):
@@ -15,18 +15,17 @@ def rows(folder):
     theirs = of_call(lambda: pydot.graph_from_dot_file(decoder), runs=1)
     yield Row("`read`, 32-layer decoder", ours, "pydot", theirs, 1 / 300)
 
-    ours = of_process([*DOTGRAD, "collapse", decoder, "-o", folder / "decoder.svg"], runs=5)
-    theirs = of_process(["dot", "-Tsvg", decoder])
+    draw = [*DOTGRAD, "collapse", decoder, "-o", folder / "decoder.svg"]
+    ours, theirs = in_turn(draw, ["dot", "-Tsvg", decoder], runs=7)
     yield Row("`collapse -o x.svg`, 32-layer decoder", ours, "`dot -Tsvg`", theirs, 1 / 10)
 
     cnn = inputs.saved(inputs.bottleneck_cnn(), folder / "cnn.dot")
-    ours = of_process([*DOTGRAD, "collapse", cnn], runs=15)
-    theirs = of_process([sys.executable, "-c", "import click"], runs=15)
+    ours, theirs = in_turn([*DOTGRAD, "collapse", cnn], [sys.executable, "-c", "import click"], 15)
     yield Row("`collapse`, 50-layer CNN", ours, "`import click`", theirs, 3)
 
     small = inputs.saved(inputs.gru(112_000), folder / "small.dot")
-    ours = of_process([*DOTGRAD, "collapse", small], runs=5)
-    yield Row("`collapse`, GRU of 112,000 nodes", ours, "`nop`", of_process(["nop", small], 5), 2)
+    ours, theirs = in_turn([*DOTGRAD, "collapse", small], ["nop", small], runs=5)
+    yield Row("`collapse`, GRU of 112,000 nodes", ours, "`nop`", theirs, 2)
 
     large = inputs.saved(inputs.gru(1_000_000), folder / "large.dot")
     cost = of_process([*DOTGRAD, "collapse", large])

@@ -47,6 +47,12 @@ def of_process(command, runs=3, ok=(0,)):
     return min(costs)
 
 
+def in_turn(ours, theirs, runs):
+    """`of_process` for two commands, run alternately so that a slow spell hits both."""
+    pairs = [(of_process(ours, 1), of_process(theirs, 1)) for _ in range(runs)]
+    return tuple(map(min, zip(*pairs, strict=True)))
+
+
 def of_call(function, runs=3):
     """The cheapest of several calls in this process."""
     times = []

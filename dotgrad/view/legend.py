@@ -48,7 +48,7 @@ def conventions(view: View) -> list[str]:
     if any(arrow.kind != "data" for arrow in arrows):
         notes.append("A dotted edge is not data flow: it marks a saved tensor or a view's base.")
     if any(box.severity for box in view.boxes()):
-        notes.append("! and a heavy border mark a finding; `dotgrad check` explains it.")
+        notes.append("A heavy border and a ! mark a finding of dotgrad check.")
     if any(box.inferred for box in view.boxes()):
         notes.append("A dashed op has no parameters; its module is inferred from the structure.")
     return notes

@@ -42,6 +42,11 @@ def scale_of(boxes: Iterable[Box], color_by: ColorBy) -> Range | None:
     values = [value for box in boxes for value in box.measure or ()]
     if not values:
         raise DotgradError(_MISSING[color_by])
+    return spanning(values, color_by)
+
+
+def spanning(values: Iterable[float], color_by: ColorBy) -> Range:
+    """A scale for some values. Zero and infinity have colours of their own."""
     ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
     low, high = min(ordinary), max(ordinary)
     # Healthy gradients differ tenfold or so. Spread over every colour, they would look alarming.

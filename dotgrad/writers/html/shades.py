@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.model.graph import Graph
-from dotgrad.view.measures import measure, value_text
+from dotgrad.view.measures import measure, spanning, value_text
 from dotgrad.view.parts import ColorBy, Panel, Range
 from dotgrad.writers.theme import Theme
 
@@ -52,8 +52,7 @@ def scales_of(graph: Graph, spine: Panel) -> dict[ColorBy, Scale]:
             values += [
                 end for box in spine.boxes() for end in measure(graph, box.nodes, name) or ()
             ]
-        ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
-        scales[name] = Scale(name, words, min(ordinary), max(ordinary))
+        scales[name] = Scale(name, words, *spanning(values, name))
     return scales
 
 
