@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -198,9 +197,8 @@ def test_long_work_shows_progress_and_obeys_ctrl_c():
     )
     os.close(stderr)
     shown = b""
-    while b"laying out" not in shown or not Path("pid").exists():
+    while b"laying out" not in shown or not Path("pid").exists() or not Path("pid").read_text():
         shown += os.read(terminal, 1000)
-    time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 130
     os.close(terminal)

@@ -50,12 +50,19 @@ def lay_out(texts: Sequence[str], format: str) -> list[bytes]:
 
 def _run(command: list[str], request: bytes) -> subprocess.CompletedProcess[bytes]:
     limit = limits.LAYOUT_SECONDS
-    try:
-        return subprocess.run(command, input=request, capture_output=True, timeout=limit.value)
-    except subprocess.TimeoutExpired:
-        raise DotgradError(
-            f"{limit.refusal()}, or draw less with `dotgrad collapse --depth 0`"
-        ) from None
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+        try:
+            output, errors = child.communicate(request, timeout=limit.value)
+        except subprocess.TimeoutExpired:
+            raise DotgradError(
+                f"{limit.refusal()}, or draw less with `dotgrad collapse --depth 0`"
+            ) from None
+        finally:
+            # After Ctrl-C, `subprocess.run` would not wait for the child to be gone.
+            child.kill()
+            child.wait()
+    return subprocess.CompletedProcess(command, child.returncode, output, errors)
 
 
 def _output(child: subprocess.CompletedProcess[bytes]) -> bytes:
