@@ -16,6 +16,7 @@ import click
 from dotgrad.errors import DotgradError
 from dotgrad.progress import current_activity, log
 from dotgrad.wording import printable
+from dotgrad.writers.files import abandon_standard_output
 
 _TROUBLE = 2
 _INTERRUPTED = 130
@@ -101,8 +102,7 @@ def guarded(ctx: click.Context) -> Iterator[None]:
         console.say("interrupted", "", "red")
         ctx.exit(_INTERRUPTED)
     except BrokenPipeError:
-        # Otherwise the interpreter complains when it flushes the stream on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon_standard_output()
         ctx.exit(_PIPE_CLOSED)
     except Exception as error:
         if ctx.meta.get("debug"):

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from dotgrad import ops
-from dotgrad.errors import DotgradError
 from dotgrad.model.builder import walk_order
-from dotgrad.model.graph import Graph
+from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.inventory import Entry, Inventory
 
 _FACTS = {
@@ -33,8 +32,7 @@ def info(graphs: Graph | Sequence[Graph]) -> Inventory:
     if isinstance(graphs, str) or not isinstance(graphs, Sequence):
         graphs = [graphs]
     for graph in graphs:
-        if not isinstance(graph, Graph):
-            raise DotgradError(f"cannot sum up a {type(graph).__name__}; pass what `read` returns")
+        require_graph(graph, "sum up")
     entries = list(map(_entry, graphs))
     return Inventory(
         [

@@ -56,6 +56,10 @@ def write_standard_output(data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        # Otherwise the interpreter fails again when it flushes the stream on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon_standard_output()
         raise DotgradError(f"standard output cannot be written: {error.strerror}") from None
+
+
+def abandon_standard_output() -> None:
+    """After a failed write. Otherwise the interpreter fails again when it flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
