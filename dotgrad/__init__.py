@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dotgrad.model.graph import Graph
     from dotgrad.model.hierarchy import Figure
     from dotgrad.model.report import Report
-    from dotgrad.producer import capture, from_tensor
+    from dotgrad.producer.api import capture, from_tensor
     from dotgrad.reporting import report
     from dotgrad.transforms.check import check
     from dotgrad.transforms.collapse import collapse
@@ -62,11 +62,11 @@ _HOMES = {
     "Figure": "model.hierarchy",
     "Graph": "model.graph",
     "Report": "model.report",
-    "capture": "producer",
+    "capture": "producer.api",
     "check": "transforms.check",
     "collapse": "transforms.collapse",
     "diff": "transforms.diff",
-    "from_tensor": "producer",
+    "from_tensor": "producer.api",
     "group": "transforms.group",
     "info": "transforms.info",
     "read": "api",

@@ -7,7 +7,7 @@ import click
 
 from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradients
 from dotgrad.cli.options import deliver, output_options, style_options
-from dotgrad.producer import require_torch
+from dotgrad.producer.api import require_torch
 
 
 @click.command("export")
@@ -75,7 +75,7 @@ def command(
     if out is not None and output is not None:
         raise click.UsageError("give the output as OUT or with -o, not both")
     require_torch()
-    from dotgrad.producer.export import export, split_target
+    from dotgrad.producer.launch.export import export, split_target
 
     gradients: dict[str, Any] = {}
     graph = export(

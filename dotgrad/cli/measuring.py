@@ -30,6 +30,6 @@ save_grads_option = click.option(
 
 
 def write_gradients(gradients: dict[str, Any], path: str) -> None:
-    from dotgrad.producer.saliency import array_file
+    from dotgrad.producer.measure.saliency import array_file
 
     write_whole(path, array_file(gradients, path))

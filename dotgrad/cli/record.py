@@ -10,7 +10,7 @@ from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradien
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer import require_torch
+from dotgrad.producer.api import require_torch
 from dotgrad.progress import log
 from dotgrad.writers import format_of
 
@@ -59,7 +59,7 @@ def command(
             )
     style["format"] = style["format"] or format_of(output, "dot")
     require_torch()
-    from dotgrad.producer.record import Request, rank, record
+    from dotgrad.producer.launch.record import Request, rank, record
 
     def save(graph: Graph) -> None:
         path = output.replace("{rank}", str(rank()))

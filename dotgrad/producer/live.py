@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_flatten
 from dotgrad.collector import collector_paused
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.backward import Keeper, measured
-from dotgrad.producer.cuts import likeliest, spelled
-from dotgrad.producer.draft import Draft
-from dotgrad.producer.names import Names, discovered, unwrapped
-from dotgrad.producer.snapshot import Snapshot
+from dotgrad.producer.capture.cuts import likeliest, spelled
+from dotgrad.producer.capture.draft import Draft
+from dotgrad.producer.capture.names import Names, discovered, unwrapped
+from dotgrad.producer.capture.snapshot import Snapshot
+from dotgrad.producer.capture.trace import Trace
+from dotgrad.producer.capture.walk import Walk
+from dotgrad.producer.measure.backward import Keeper, measured
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
-from dotgrad.producer.trace import Trace
-from dotgrad.producer.walk import Walk
 from dotgrad.wording import listed
 
 Named = list[tuple[str, torch.Tensor]]

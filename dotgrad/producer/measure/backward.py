@@ -9,8 +9,8 @@ import torch
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.draft import Draft
-from dotgrad.producer.meter import Meter
+from dotgrad.producer.capture.draft import Draft
+from dotgrad.producer.measure.meter import Meter
 from dotgrad.producer.tensors import seeded_noise
 
 Keeper = Callable[[dict[str, torch.Tensor]], None]

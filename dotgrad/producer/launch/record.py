@@ -22,16 +22,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.backward import Keeper
-from dotgrad.producer.draft import Draft
+from dotgrad.producer.capture.draft import Draft
+from dotgrad.producer.capture.trace import Trace, next_number
+from dotgrad.producer.capture.walk import Walk
 from dotgrad.producer.frames import callers, is_users
+from dotgrad.producer.launch.stopping import Stop, stop
+from dotgrad.producer.launch.user_code import as_program, reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
-from dotgrad.producer.meter import Meter
-from dotgrad.producer.stopping import Stop, stop
+from dotgrad.producer.measure.backward import Keeper
+from dotgrad.producer.measure.meter import Meter
 from dotgrad.producer.tensors import differentiable
-from dotgrad.producer.trace import Trace, next_number
-from dotgrad.producer.user_code import as_program, reported
-from dotgrad.producer.walk import Walk
 from dotgrad.progress import working_on
 from dotgrad.wording import counted
 

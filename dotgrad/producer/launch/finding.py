@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from dotgrad.errors import DotgradError
-from dotgrad.producer.user_code import reported
+from dotgrad.producer.launch.user_code import reported
 from dotgrad.progress import log
 from dotgrad.wording import listed
 

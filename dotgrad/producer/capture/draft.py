@@ -11,13 +11,13 @@ from torch import nn
 from dotgrad.model.builder import GraphBuilder, walk_order
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
-from dotgrad.producer import nodes
-from dotgrad.producer.cuts import likeliest, spelled
-from dotgrad.producer.names import Names, unwrapped
-from dotgrad.producer.nodes import LiveNode
+from dotgrad.producer.capture import nodes
+from dotgrad.producer.capture.cuts import likeliest, spelled
+from dotgrad.producer.capture.names import Names, unwrapped
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.trace import Call, Pass, Site, Trace
+from dotgrad.producer.capture.walk import Walk, is_accumulator
 from dotgrad.producer.tensors import Layout, layout_of, storage_key
-from dotgrad.producer.trace import Call, Pass, Site, Trace
-from dotgrad.producer.walk import Walk, is_accumulator
 from dotgrad.wording import counted, listed
 
 _NOWHERE = Site(None, None)

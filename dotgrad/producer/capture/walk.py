@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dotgrad.producer.nodes import LiveNode
+from dotgrad.producer.capture.nodes import LiveNode
 
 _SAFE_DEPTH = 2_000
 

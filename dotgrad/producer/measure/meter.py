@@ -18,12 +18,12 @@ import torch
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient
-from dotgrad.producer import nodes
-from dotgrad.producer.draft import Draft
-from dotgrad.producer.names import Names
-from dotgrad.producer.nodes import LiveNode
-from dotgrad.producer.saliency import saliency_map
-from dotgrad.producer.statistics import Pending, Tally
+from dotgrad.producer.capture import nodes
+from dotgrad.producer.capture.draft import Draft
+from dotgrad.producer.capture.names import Names
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.measure.saliency import saliency_map
+from dotgrad.producer.measure.statistics import Pending, Tally
 from dotgrad.progress import log
 from dotgrad.wording import counted
 

@@ -25,9 +25,9 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from dotgrad.producer.cuts import Cut, Cutter, only_reads_parameters
+from dotgrad.producer.capture.cuts import Cut, Cutter, only_reads_parameters
+from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.frames import SourceLines, open_functions
-from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import (
     Layout,
     first_tensor,

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dotgrad.errors import DotgradError
-from dotgrad.producer.finding import Arguments
+from dotgrad.producer.launch.finding import Arguments
 from dotgrad.producer.live import positional_names
 from dotgrad.producer.tensors import with_tensors
 from dotgrad.progress import log

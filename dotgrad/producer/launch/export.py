@@ -18,12 +18,13 @@ from torch import nn
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer import inputs, live
-from dotgrad.producer.backward import Keeper
-from dotgrad.producer.devices import find_device
-from dotgrad.producer.finding import Arguments, built_model, model_name
-from dotgrad.producer.loading import loaded
-from dotgrad.producer.user_code import UserCodeError, as_program, prints_to_stderr, reported
+from dotgrad.producer import live
+from dotgrad.producer.launch import inputs
+from dotgrad.producer.launch.devices import find_device
+from dotgrad.producer.launch.finding import Arguments, built_model, model_name
+from dotgrad.producer.launch.loading import loaded
+from dotgrad.producer.launch.user_code import UserCodeError, as_program, prints_to_stderr, reported
+from dotgrad.producer.measure.backward import Keeper
 from dotgrad.progress import log, working_on
 
 _PASS_INPUTS = "pass --input with the shape of each input, such as 1,3,224,224 or 2,16:int64"

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 from dotgrad import ops
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.walk import hold_inputs, is_accumulator
 from dotgrad.producer.frames import SourceLines, open_functions, switching_call
-from dotgrad.producer.nodes import LiveNode
 from dotgrad.producer.tensors import first_tensor
-from dotgrad.producer.walk import hold_inputs, is_accumulator
 
 _TO_TENSOR = {
     "detach": ".detach()",

@@ -1,0 +1,1 @@
+"""Running a user's file: a model for `export`, a training script for `record`."""

@@ -1,0 +1,1 @@
+"""Measuring the gradients of a backward pass."""
