@@ -16,8 +16,8 @@ from dotgrad.model.drawable import Drawable
 if TYPE_CHECKING:
     from dotgrad.api import read, read_all, render, write
     from dotgrad.errors import DotgradError
+    from dotgrad.model.checkup import Checkup
     from dotgrad.model.diff import Diff
-    from dotgrad.model.findings import Checkup
     from dotgrad.model.graph import Graph
     from dotgrad.model.hierarchy import Figure
     from dotgrad.model.report import Report
@@ -56,7 +56,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkup": "model.findings",
+    "Checkup": "model.checkup",
     "Diff": "model.diff",
     "DotgradError": "errors",
     "Figure": "model.hierarchy",

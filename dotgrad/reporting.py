@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from dotgrad.api import read, read_all
 from dotgrad.errors import DotgradError
+from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
-from dotgrad.model.findings import Checkup
 from dotgrad.model.hierarchy import Figure
 from dotgrad.model.report import Report
 from dotgrad.transforms.report import as_report, report_of_diff, report_of_graphs

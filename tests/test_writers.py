@@ -61,7 +61,7 @@ def every_fact(text="x"):
     graph.links.append(Link(kept, inner, "saved"))
     graph.scopes[inner] = Scope(owner, 1)
     graph.title, graph.caveats = text, [text]
-    graph.classes, graph.facts = {text: text}, {"error": text}
+    graph.classes, graph.facts.error = {text: text}, text
     return builder.build(keep_order=True)
 
 

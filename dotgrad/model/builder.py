@@ -74,6 +74,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         links=sorted(links, key=lambda link: link.target),
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
+        facts=graph.facts.renumbered(new),
     )
 
 

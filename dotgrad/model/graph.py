@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
+from dotgrad.model.facts import Facts
 from dotgrad.model.node import Node
 
 LinkKind = Literal["saved", "view"]
@@ -86,11 +87,15 @@ class Graph(Drawable):
     outputs: list[int] = field(default_factory=list)
     scopes: dict[int, Scope] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
-    facts: dict[str, str] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     caveats: list[str] = field(default_factory=list)
     title: str | None = None
     directed: bool = True
     reader: str | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.facts, Facts):  # Callers may pass a dict of the stored strings.
+            self.facts = Facts.from_strings(self.facts, len(self.nodes))
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"

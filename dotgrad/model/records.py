@@ -13,6 +13,7 @@ from typing import Any, get_args
 from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.facts import Facts
 from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
 from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status
 
@@ -54,7 +55,7 @@ def graph_record(graph: Graph) -> Record:
         "title": graph.title,
         "outputs": graph.outputs,
         "classes": graph.classes,
-        "facts": graph.facts,
+        "facts": dict(graph.facts),
         "caveats": graph.caveats,
         "undirected": not graph.directed,
     }
@@ -141,7 +142,7 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     if "outputs" in record:
         graph.outputs = [ids[output] for output in record["outputs"]]
     graph.classes = dict(_pairs(record.get("classes", {})))
-    graph.facts = dict(_pairs(record.get("facts", {})))
+    graph.facts = Facts.from_strings(dict(_pairs(record.get("facts", {}))), len(graph.nodes))
     graph.caveats = list(_texts(record.get("caveats", [])))
     graph.directed = not record.get("undirected")
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
-from dotgrad.model.findings import Checkup
 from dotgrad.model.hierarchy import Figure
 from dotgrad.wording import counted
 

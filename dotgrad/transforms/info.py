@@ -46,7 +46,7 @@ def info(graphs: Graph | Sequence[Graph]) -> Inventory:
 
 def _entry(graph: Graph) -> Entry:
     kinds = graph.kind_counts()
-    verbatim = graph.facts.get("labels") == "verbatim"
+    verbatim = graph.facts.verbatim_labels
     labels: Counter[str] = Counter()
     for op, count in Counter(node.op or "" for node in graph.nodes if node.kind == "op").items():
         labels[op if verbatim else ops.label(op)] += count

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
-from dotgrad.model.findings import Checkup
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Change, Figure
 from dotgrad.model.report import Page, Report
@@ -70,7 +70,7 @@ def report_of_diff(diff: Diff, title: str | None = None) -> Report:
 
 def _page(name: str, figure: Figure, depth: int | None) -> Page:
     """With findings, unless it has its own marks or is no autograd graph."""
-    if figure.findings or figure.changes or "labels" in figure.graph.facts:
+    if figure.findings or figure.changes or figure.graph.facts.verbatim_labels:
         return Page(name, figure, depth)
     checkup = check(figure.graph)
     return Page(name, replace(figure, findings=checkup.findings), depth, checkup=checkup)

@@ -28,7 +28,7 @@ class BoxMaker:
 
     def __init__(self, figure: Figure, color_by: ColorBy) -> None:
         self.figure, self.graph, self.color_by = figure, figure.graph, color_by
-        self.verbatim = "labels" in self.graph.facts
+        self.verbatim = self.graph.facts.verbatim_labels
         self._literals = ops.literals([node.op for node in self.graph.nodes], self.graph.inputs)
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}

@@ -12,7 +12,7 @@ from dotgrad.wording import counted, listed
 
 def summary(graph: Graph) -> str:
     kinds = graph.kind_counts()
-    if "labels" in graph.facts:
+    if graph.facts.verbatim_labels:
         return f"{counted(len(graph.nodes), 'node')} · {counted(graph.edge_count(), 'edge')}"
     parameters = [node for node in graph.nodes if node.kind != "op" and node.is_parameter]
     parts = [counted(kinds["op"], "op")]

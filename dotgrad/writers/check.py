@@ -6,7 +6,7 @@ import textwrap
 
 import click
 
-from dotgrad.model.findings import Checkup
+from dotgrad.model.checkup import Checkup
 from dotgrad.wording import markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style

@@ -31,7 +31,7 @@ def _record(entry: Entry) -> Record:
     where_known = {
         "backward_of": entry.backward_of,
         "repeats": entry.repeats,
-        "error": graph.facts.get("error"),
+        "error": graph.facts.error,
         "caveats": graph.caveats,
     }
     return {
@@ -84,7 +84,7 @@ def _facts(entry: Entry) -> Iterator[tuple[str, str]]:
     yield "saved", _saved(graph)
     yield "recorded", ", ".join(entry.recorded) or "only the ops and their edges"
     yield from (("caveat", caveat) for caveat in graph.caveats)
-    yield "ends in", graph.facts.get("error", "")
+    yield "ends in", graph.facts.error or ""
 
 
 def _ends(graph: Graph) -> list[int]:
@@ -181,7 +181,7 @@ def _shared_facts(entries: list[Entry]) -> Iterator[tuple[str, str]]:
     for caveat, numbers in holders.items():
         yield "caveat", f"{_numbers(numbers)}: {caveat}"
     for entry in entries:
-        yield "ends in", entry.graph.facts.get("error", "")
+        yield "ends in", entry.graph.facts.error or ""
     yield "more", "add #N to the file's name for one graph, here or in any other command"
 
 

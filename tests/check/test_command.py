@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -189,8 +190,8 @@ def random_graph(rng):
     for _ in range(rng.randint(0, 2 * count)):
         builder.connect(rng.randrange(count), rng.randrange(count))
     keys = ["error", "error_at", "non_finite_from", "records", "legacy_hook", "cotangent"]
-    builder.graph.facts = {key: rng.choice([" ", "2", "99 x"]) for key in rng.sample(keys, 2)}
-    return builder.build(keep_order=True)
+    facts = {key: rng.choice([" ", "2", "99 x"]) for key in rng.sample(keys, 2)}
+    return replace(builder.build(keep_order=True), facts=facts)
 
 
 def test_any_graph_can_be_checked():

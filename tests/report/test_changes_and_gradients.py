@@ -87,7 +87,7 @@ def test_plots_show_gradient_and_memory_and_lead_to_the_picture(visit):
     graph = measured(residual_cnn((2,)))
     last = graph.inputs[graph.outputs[0]][0]
     graph.nodes[last] = graph.nodes[last]._replace(grad=Gradient(finite=False))
-    graph.facts["saliency:x"] = grey_png(6, 4)
+    graph.facts.saliency["x"] = grey_png(6, 4)
     reader = visit(graph)
     dots = reader.view.locator(".column circle")
     assert dots.first.bounding_box()["y"] > dots.last.bounding_box()["y"] + 100

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from dotgrad.model.builder import GraphBuilder, walk_order
+from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer.capture import nodes
@@ -30,7 +30,6 @@ class Draft:
         ops: The index in `builder` of each live op.
         leaves: The same for each tensor that needs a gradient, by its id.
         tensors: The live tensor of each leaf and output, by its index.
-        marks: Facts that will hold the numbers of these nodes in the finished graph.
     """
 
     def __init__(
@@ -42,7 +41,6 @@ class Draft:
     ) -> None:
         self.builder = GraphBuilder()
         self.ops: dict[LiveNode, int] = {}
-        self.marks: dict[str, list[int]] = {}
         self.names = names
         self._walk = walk
         self._writes = trace.writes if trace else {}
@@ -60,12 +58,7 @@ class Draft:
         self._describe(walk, threaded=trace is not None and trace.threaded)
 
     def finish(self) -> Graph:
-        graph = self.builder.build()
-        if self.marks:
-            numbers = {old: new for new, old in enumerate(walk_order(self.builder.graph))}
-            for fact, marked in self.marks.items():
-                graph.facts[fact] = " ".join(str(numbers[index]) for index in marked)
-        return graph
+        return self.builder.build()
 
     def sources(self, live: LiveNode) -> Iterator[tuple[int, int]]:
         """The slot and the index of each input of an op."""
@@ -169,7 +162,7 @@ class Draft:
         cuts = [cut for one in self._passes for cut in one.cuts.values() if leaf in cut.leaves]
         if not (cuts := likeliest(cuts)):
             return None
-        self.builder.graph.facts[f"cut:{cuts[0].line}"] = spelled(cuts)
+        self.builder.graph.facts.cuts[cuts[0].line] = spelled(cuts)
         return cuts[0].line
 
     def _describe(self, walk: Walk, *, threaded: bool) -> None:
@@ -177,7 +170,7 @@ class Draft:
         graph.title = names.title
         graph.classes = names.classes
         if names.parameters and names.classes:
-            graph.facts["parameters"] = "all"
+            graph.facts.all_parameters = True
             strays = sum(
                 isinstance(leaf, nn.Parameter) and key not in names.tensors
                 for key, leaf in walk.leaves.items()

@@ -104,16 +104,15 @@ class Meter:
             if node.role == "parameter" and index not in in_graph:
                 node = node._replace(status="hidden", source=None)
             graph.nodes[index] = node
-        graph.facts["cotangent"] = cotangent
-        if _has_untrained_norms(draft.names):
-            graph.facts["batch_norm"] = "untrained"
+        graph.facts.cotangent = cotangent
+        graph.facts.untrained_batch_norm = _has_untrained_norms(draft.names)
         if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
-            draft.marks["non_finite_from"] = makers[:_MOST_MARKS]
+            graph.facts.non_finite_from = tuple(makers[:_MOST_MARKS])
         else:
-            draft.marks.pop("non_finite_forward", None)
+            graph.facts.non_finite_forward = None
         for name, gradient in self.input_gradients.items():
             if picture := saliency_map(gradient):
-                graph.facts[f"saliency:{name}"] = picture
+                graph.facts.saliency[name] = picture
         self._note_zero_parameters()
         self._note_gaps()
         return draft.finish()
@@ -159,39 +158,39 @@ class Meter:
 
     def _note_error(self, error: Exception) -> None:
         message = _ADVICE.sub("", str(error).strip())
-        text = self._graph.facts["error"] = f"{type(error).__name__}: {message[:1000]}"
+        text = self._graph.facts.error = f"{type(error).__name__}: {message[:1000]}"
         log.warning(f"the backward pass raised {text}")
         self._graph.caveats.append(
             "The backward pass failed, so some gradients are missing; `dotgrad check` says why."
         )
         if self._running is not None:
-            self._draft.marks["error_at"] = [self._draft.ops[self._running]]
+            self._graph.facts.error_at = self._draft.ops[self._running]
             if line := self._draft.overwriting_line(self._running):
-                self._graph.facts["overwritten_at"] = line
+                self._graph.facts.overwritten_at = line
 
     def _note_forward_faults(self) -> None:
         """What the forward pass saved is gone after the backward, so this is asked first."""
         draft = self._draft
         if all(_is_finite(draft.tensors[output]) for output in self._graph.outputs):
             return
-        draft.marks["non_finite_forward"] = []
+        self._graph.facts.non_finite_forward = ()
         in_order = sorted(draft.ops, key=lambda live: live._sequence_nr())
         # Masks hold infinities on purpose, so NaN is the better witness.
         for test in (torch.isnan, torch.isinf):
             for live in in_order:
                 if any(_is_plain(one) and test(one).any() for one in nodes.saved_tensors(live)):
-                    draft.marks["non_finite_forward"] = [draft.ops[live]]
+                    self._graph.facts.non_finite_forward = (draft.ops[live],)
                     return
 
     def _note_zero_parameters(self) -> None:
         """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
         draft, known = self._draft, self._graph.nodes
         if any((known[op].grad or Gradient()).size == 0 for op in draft.ops.values()):
-            draft.marks["zero_parameters"] = [
+            self._graph.facts.zero_parameters = tuple(
                 index
                 for index, tensor in draft.tensors.items()
                 if known[index].role == "parameter" and not (_is_plain(tensor) and tensor.any())
-            ]
+            )
 
     def _note_gaps(self) -> None:
         graph = self._graph
@@ -202,7 +201,7 @@ class Meter:
             graph.nodes[index].grad is None and index not in self._unreadable
             for index in self._draft.ops.values()
         )
-        if unreached and "error" not in graph.facts:
+        if unreached and graph.facts.error is None:
             graph.caveats.append(
                 f"The backward pass did not reach {counted(unreached, 'op')} of the graph."
             )

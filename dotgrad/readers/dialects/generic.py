@@ -28,5 +28,5 @@ def interpret(diagram: Diagram) -> Graph:
     graph = builder.graph
     graph.title = " ".join(label_lines(diagram.attributes.get("label", ""))) or None
     graph.directed = diagram.directed
-    graph.facts["labels"] = "verbatim"
+    graph.facts.verbatim_labels = True
     return builder.build()

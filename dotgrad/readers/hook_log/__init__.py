@@ -1,8 +1,8 @@
 """What module backward hooks printed, as a chain of the hooked modules. Each step is one graph.
 
 A record's layers are ops, or the module is one op if it was not printed. All have the record's
-name as their module or as its prefix, and `facts["records"]` lists those names in forward order,
-with spaces between. `Node.grad` is the gradient by a node's result, which settles the rest:
+name as their module or as its prefix, and `facts.records` lists those names in forward order.
+`Node.grad` is the gradient by a node's result, which settles the rest:
 
 - `grad_output` is the `grad` of the record's last op.
 - `grad_input` is the `grad` of the record's one node that has `GRAD_INPUT` among its attrs. For a
@@ -11,7 +11,7 @@ with spaces between. `Node.grad` is the gradient by a node's result, which settl
   is a single op, that input is the result of the layer before, which then carries it. Otherwise,
   as with the bias of a Linear, it is a `value` that feeds the last layer from the side.
 
-A log never says which kind of hook wrote it. `facts["legacy_hook"]` is set, to the evidence, when
+A log never says which kind of hook wrote it. `facts.legacy_hook` is set, to the evidence, when
 some `grad_input` does not fit the input of its module.
 """
 
@@ -80,7 +80,7 @@ def read(source: Source) -> list[Graph]:
         for number, graph in enumerate(graphs, 1):
             graph.title = f"backward pass {number}"
     if error := pasted.closing_error(lines[log.end :]):
-        graphs[-1].facts["error"] = error
+        graphs[-1].facts.error = error
     pasted.note_skipped(source, log.used)
     return graphs
 
@@ -102,7 +102,7 @@ def _chain(
     previous = None
     for record, name, body, misfit in zip(records, names, bodies, misfits, strict=True):
         if misfit:
-            graph.facts["legacy_hook"] = f"{name} {misfit}"
+            graph.facts.legacy_hook = f"{name} {misfit}"
         legacy = bool(misfit) or (len(body) > 1 and any(misfits))
         chain, aside = _with_gradients(record, name, body, legacy)
         for node in chain:
@@ -113,7 +113,7 @@ def _chain(
         if aside:
             builder.connect(builder.add(aside), index, _GUESS)
     graph.outputs = [index]
-    graph.facts["records"] = " ".join(names)
+    graph.facts.records = tuple(names)
     graph.caveats.append(_CHAIN)
     if not all(record.name for record in records):
         graph.caveats.append(_NUMBERED)

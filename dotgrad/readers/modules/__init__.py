@@ -90,6 +90,6 @@ def _chain(found: Found) -> Graph:
     graph.title = found.module.class_name or None
     if graph.title is None:
         del graph.classes[""]
-    graph.facts["settings"] = "printed"
+    graph.facts.printed_settings = True
     graph.caveats = [_CHAIN] if found.complete else [_CHAIN, _CUT_SHORT]
     return builder.build(keep_order=True)

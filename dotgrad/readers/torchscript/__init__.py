@@ -63,7 +63,7 @@ def read(source: Source) -> list[Graph]:
     if not graphs:
         raise DotgradError("no TorchScript graph is here, or it is cut short in its first lines")
     if error := pasted.closing_error(lines[end:]):
-        graphs[-1].facts["error"] = error
+        graphs[-1].facts.error = error
     pasted.note_skipped(source, used)
     return graphs
 

@@ -9,7 +9,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from dotgrad.errors import DotgradError
-from dotgrad.model.findings import WORST_FIRST, Checkup, Finding, Skip
+from dotgrad.model.checkup import Checkup
+from dotgrad.model.findings import WORST_FIRST, Finding, Skip
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.model.names import lineage

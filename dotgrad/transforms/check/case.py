@@ -27,12 +27,12 @@ class Case:
 
     @property
     def is_log(self) -> bool:
-        return "records" in self.graph.facts
+        return self.graph.facts.records is not None
 
     @property
     def ran_backward(self) -> bool:
         """Whether a backward pass was watched to its end."""
-        return "cotangent" in self.graph.facts and "error" not in self.graph.facts
+        return self.graph.facts.cotangent is not None and self.graph.facts.error is None
 
     @cached_property
     def consumers(self) -> list[list[int]]:
@@ -95,11 +95,6 @@ class Case:
             if measured := [each for each in applying if each in self.sizes]:
                 users.setdefault(parameter, []).extend(measured)
         return users or {node: [node] for node in self.sizes}
-
-    def marked(self, fact: str) -> list[int]:
-        """The nodes whose numbers a fact holds."""
-        numbers = map(int, re.findall("[0-9]{1,12}", self.graph.facts.get(fact, "")))
-        return [node for node in numbers if node < len(self.graph.nodes)]
 
     def label(self, node: int) -> str:
         return ops.label(self.graph.nodes[node].op or "")

@@ -55,7 +55,7 @@ def exploding(case: Case) -> Iterator[Finding]:
 
 
 def _drifts(case: Case, found: dict[int, Trail], way: _Way) -> Iterator[Finding]:
-    untrained = case.graph.facts.get("batch_norm") == "untrained"
+    untrained = case.graph.facts.untrained_batch_norm
     for jump_place, group in _by_cause(case, found, way, untrained).items():
         ends = list(group.values())
         if jump_place is None:

@@ -34,17 +34,16 @@ _SINGULARITIES = {
 
 def backward_failed(case: Case) -> Iterator[Finding]:
     facts = case.graph.facts
-    if "error" not in facts:
+    if facts.error is None:
         return
-    error = facts["error"].rstrip(".!")
+    error = facts.error.rstrip(".!")
     remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, error))
-    failed = case.marked("error_at")
-    if not failed:
-        where = "the backward pass" if "cotangent" in facts else "the end of the log"
+    node = facts.error_at
+    if node is None:
+        where = "the backward pass" if facts.cotangent else "the end of the log"
         yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
         return
-    node = failed[0]
-    culprit = f" The write is at {facts['overwritten_at']}." if "overwritten_at" in facts else ""
+    culprit = f" The write is at {facts.overwritten_at}." if facts.overwritten_at else ""
     text = f"The backward of {case.described(node)} raised {error}.{culprit} {remedy}"
     yield Finding("backward-failed", "error", case.where(node), text, (node,))
 
@@ -61,7 +60,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
     for node in reversed(spoilt):
         if not harmful.isdisjoint(graph.inputs[node]):
             harmful.add(node)
-    makers = case.marked("non_finite_from") or [case.giver.get(spoilt[0], spoilt[0])]
+    makers = graph.facts.non_finite_from or [case.giver.get(spoilt[0], spoilt[0])]
     first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
     if case.sizes.get(first, math.inf) < math.inf and not case.is_log:
         text = (
@@ -84,7 +83,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
     else:
         severity = "warning"
         text += " An op further back masks it before it reaches a parameter, at least this time."
-    nodes = tuple(dict.fromkeys([first, *case.marked("non_finite_forward")]))
+    nodes = tuple(dict.fromkeys([first, *(graph.facts.non_finite_forward or ())]))
     yield Finding(
         "non-finite", severity, case.where(first), f"{text} {_remedy(case, first)}", nodes
     )
@@ -100,10 +99,10 @@ def _computed_from_parameters(case: Case) -> set[int]:
 
 def _remedy(case: Case, first: int) -> str:
     graph = case.graph
-    if "non_finite_forward" in graph.facts:
+    if graph.facts.non_finite_forward is not None:
         return "The output is not finite either, so mend the forward pass first." + "".join(
             f" There the trouble starts at or shortly before {case.described(node)}."
-            for node in case.marked("non_finite_forward")[:1]
+            for node in graph.facts.non_finite_forward[:1]
         )
     remedy = next(
         text for names, text in _SINGULARITIES.items() if re.fullmatch(names, case.label(first))
@@ -121,8 +120,7 @@ def _remedy(case: Case, first: int) -> str:
 
 
 def legacy_hook(case: Case) -> Iterator[Finding]:
-    facts = case.graph.facts
-    if evidence := facts.get("legacy_hook"):
+    if evidence := case.graph.facts.legacy_hook:
         text = (
             f"{evidence}. So the log came from register_backward_hook, whose "
             "grad_input belongs to the module's last op, not to the module's input. Use "

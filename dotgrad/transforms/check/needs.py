@@ -11,7 +11,7 @@ _EXPORT = "make the graph with `dotgrad export` or `dotgrad record`"
 def gradients(case: Case) -> str | None:
     if any(case.graph.nodes[node].kind != "output" for node in case.sizes):
         return None
-    if "error" in case.graph.facts and "cotangent" in case.graph.facts:
+    if case.graph.facts.error and case.graph.facts.cotangent:
         return "the backward pass failed at once"
     if case.is_log:
         return "the log gives shapes but no norms"
@@ -19,13 +19,12 @@ def gradients(case: Case) -> str | None:
 
 
 def backward_pass(case: Case) -> str | None:
-    facts = case.graph.facts
-    return None if "error" in facts or case.is_log else gradients(case)
+    return None if case.graph.facts.error or case.is_log else gradients(case)
 
 
 def all_parameters(case: Case) -> str | None:
     graph = case.graph
-    if graph.facts.get("parameters") == "all" or any(node.status for node in graph.nodes):
+    if graph.facts.all_parameters or any(node.status for node in graph.nodes):
         return None
     return f"the input does not list the parameters that are outside the graph; {_EXPORT}"
 
@@ -54,6 +53,6 @@ def loss(case: Case) -> str | None:
 
 def telling_log(case: Case) -> str | None:
     """Only a log can have this fault, and it shows only in a shape that does not fit."""
-    if case.is_log and "legacy_hook" not in case.graph.facts:
+    if case.is_log and not case.graph.facts.legacy_hook:
         return "nothing in the log tells which kind of hook wrote it"
     return None

@@ -21,7 +21,7 @@ def unused(case: Case) -> Iterator[Finding]:
         yield Finding("unused", "warning", where, text, tuple(nodes))
     # Without a watched forward pass, all that is known is that they are not in the graph.
     strays = [node for node in _with_status(case, None) if not case.consumers[node]]
-    if strays and case.graph.facts.get("parameters") == "all":
+    if strays and case.graph.facts.all_parameters:
         hiding = any("Checkpoint" in (node.op or "") for node in case.graph.nodes)
         cause = (
             "They may well be inside the reentrant checkpoint, which hides its parameters."
@@ -50,7 +50,7 @@ def detached(case: Case) -> Iterator[Finding]:
         )
         yield Finding("detached", "warning", where, text, tuple(nodes))
     for line, nodes in by_line.items():
-        cut = graph.facts.get(f"cut:{line}", line)
+        cut = graph.facts.cuts.get(line or "", line)
         where = spanned(case.holders(nodes).values())
         text = (
             f"The forward pass used {case.amount(nodes)} here, but {cut} cuts the result off "

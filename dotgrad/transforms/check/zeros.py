@@ -87,7 +87,7 @@ def _normalises_single_values(case: Case, op: int) -> bool:
 def _learning(case: Case) -> set[int]:
     """The nodes whose values, if they are zeros, an optimizer step would change."""
     learning: set[int] = set()
-    zeroed = set(case.marked("zero_parameters"))
+    zeroed = set(case.graph.facts.zero_parameters or ())
     for index in reversed(case.backward_order):
         sources = case.graph.inputs[index]
         follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(case.label(index))

@@ -92,7 +92,7 @@ class Namer:
             modules = (self._graph.nodes[node].module for node in nodes)
             if all(each is None or places[0].name in lineage(each) for each in modules):
                 return only
-        if "labels" in self._graph.facts:
+        if self._graph.facts.verbatim_labels:
             return None
         names = [self._graph.nodes[node].op or "" for node in nodes]
         working = [name for name in names if ops.category(name) != "shape"] or names

@@ -37,7 +37,7 @@ class Side:
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
         self.vocabulary = {node.op for node in self.nodes if node.op is not None}
         self.is_export = any(self.nodes[index].role for index in self.tensors)
-        self.is_printout = graph.facts.get("settings") == "printed"
+        self.is_printout = graph.facts.printed_settings
         self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (
             bool(self.tensors)

@@ -49,7 +49,7 @@ class PageContent:
         found = {box.category for box in view.boxes()}
         self.families = [each for each in get_args(Category) if each in found]
         self.notes = [*self._omissions(view), *view.notes]
-        self.error = graph.facts.get("error")
+        self.error = graph.facts.error
 
     @cached_property
     def tables(self) -> Tables:
@@ -121,7 +121,7 @@ class PageContent:
     def _statistics(self) -> Iterator[Statistic]:
         graph = self.graph
         ops, elements = len(self.table.ops), graph.parameter_count()
-        if "labels" in graph.facts:
+        if graph.facts.verbatim_labels:
             yield Statistic("Nodes", f"{len(graph.nodes):,}", len(graph.nodes))
             yield Statistic("Edges", f"{graph.edge_count():,}", graph.edge_count())
         else:

@@ -18,7 +18,6 @@ _MOST_COLUMNS = 100
 _MOST_TICKS = 6
 _MOST_BARS = 10
 _INDEX = re.compile(r"\b[0-9]+\b")
-_SALIENCY = "saliency:"
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _LARGEST_MAP = 2048
 
@@ -132,15 +131,13 @@ def memory_bars(graph: Graph) -> list[Bar]:
 
 def saliency_maps(graph: Graph) -> Iterator[Saliency]:
     """The graph may come from anyone, so only what is a PNG of modest size gets through."""
-    for key, text in graph.facts.items():
-        if key.startswith(_SALIENCY):
-            name = key.removeprefix(_SALIENCY)
-            try:
-                png = base64.b64decode(text, validate=True)
-                sides = struct.unpack_from(">II", png, len(_PNG_START))
-            except (ValueError, struct.error):
-                png, sides = b"", ()
-            if png.startswith(_PNG_START) and max(sides) <= _LARGEST_MAP:
-                yield Saliency(name, base64.b64encode(png).decode())
-            else:
-                log.warning(f"the saliency map of {name} is left out: it is not a small PNG")
+    for name, text in graph.facts.saliency.items():
+        try:
+            png = base64.b64decode(text, validate=True)
+            sides = struct.unpack_from(">II", png, len(_PNG_START))
+        except (ValueError, struct.error):
+            png, sides = b"", ()
+        if png.startswith(_PNG_START) and max(sides) <= _LARGEST_MAP:
+            yield Saliency(name, base64.b64encode(png).decode())
+        else:
+            log.warning(f"the saliency map of {name} is left out: it is not a small PNG")

@@ -1,0 +1,145 @@
+"""What is known about a graph as a whole, and the strings that stored files hold for it.
+
+>>> dict(Facts(all_parameters=True, cuts={"net.py:9": "detach()"}, non_finite_from=(3, 5)))
+{'cut:net.py:9': 'detach()', 'parameters': 'all', 'non_finite_from': '3 5'}
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+
+@dataclass(eq=False, slots=True)
+class Facts(Mapping[str, str]):
+    """Typed fields. As a read-only mapping, it holds the strings of a stored file.
+
+    Attributes:
+        cuts: By source line, the calls there that cut parameters off from the output.
+        all_parameters: The model's parameters are all nodes, even those that no edge reaches.
+        legacy_hook: The evidence that `register_backward_hook` wrote a log.
+        records: In a hook log, the names of its records, in forward order.
+        error: The exception that ended the backward pass or the log.
+        error_at: The op whose backward raised it.
+        overwritten_at: The source line that overwrote a tensor which that op had saved.
+        cotangent: What the backward pass started from, such as `random`; None if none ran.
+        untrained_batch_norm: A BatchNorm normalises by running statistics that have seen no data.
+        saliency: By input name, a picture of its gradient as a base64 PNG.
+        non_finite_forward: None unless an output is not finite. Then the op at which that
+            starts, if one was found.
+        non_finite_from: The ops that made a non-finite gradient from a finite one.
+        zero_parameters: The parameters that may be all zeros; None if values were not read.
+        verbatim_labels: The nodes are labelled freely, not with the names of ops.
+        printed_settings: The nodes' attributes come from a printed model.
+        other: Stored strings that this version cannot interpret. They are written back unchanged.
+    """
+
+    cuts: dict[str, str] = field(default_factory=dict)
+    all_parameters: bool = False
+    legacy_hook: str | None = None
+    records: tuple[str, ...] | None = None
+    error: str | None = None
+    error_at: int | None = None
+    overwritten_at: str | None = None
+    cotangent: str | None = None
+    untrained_batch_norm: bool = False
+    saliency: dict[str, str] = field(default_factory=dict)
+    non_finite_forward: tuple[int, ...] | None = None
+    non_finite_from: tuple[int, ...] | None = None
+    zero_parameters: tuple[int, ...] | None = None
+    verbatim_labels: bool = False
+    printed_settings: bool = False
+    other: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_strings(cls, strings: Mapping[str, str], node_count: int) -> Facts:
+        """The reverse of `dict(facts)`, for a graph of `node_count` nodes. Any strings will do."""
+        facts = cls()
+        for key, text in strings.items():
+            prefix, colon, name = key.partition(":")
+            stored = _STORED.get(prefix + colon)
+            if stored is None or (value := _parsed(stored, text, node_count)) is None:
+                facts.other[key] = text
+            elif stored.kind == "family":
+                getattr(facts, stored.field)[name] = value
+            else:
+                setattr(facts, stored.field, value)
+        return facts
+
+    def renumbered(self, new: Sequence[int]) -> Facts:
+        """The same facts for a graph in which node `i` has become `new[i]`."""
+        changes: dict[str, Any] = {}
+        for name, kind, _ in _STORED.values():
+            if kind in ("node", "nodes") and (old := getattr(self, name)) is not None:
+                changes[name] = new[old] if kind == "node" else tuple(new[node] for node in old)
+        return replace(self, **changes)
+
+    def _strings(self) -> dict[str, str]:
+        strings: dict[str, str] = {}
+        for key, (name, kind, word) in _STORED.items():
+            value = getattr(self, name)
+            if value is None or value is False:
+                continue
+            if kind == "family":
+                strings |= {key + member: text for member, text in value.items()}
+            elif kind in ("words", "nodes"):
+                strings[key] = " ".join(map(str, value))
+            else:
+                strings[key] = word or str(value)
+        return strings | {key: text for key, text in self.other.items() if key not in strings}
+
+    def __getitem__(self, key: str) -> str:
+        return self._strings()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._strings())
+
+    def __len__(self) -> int:
+        return len(self._strings())
+
+
+class _Stored(NamedTuple):
+    """How a field is stored. A true `flag` is `word`; a `family` has a key for each member."""
+
+    field: str
+    kind: Literal["text", "flag", "words", "node", "nodes", "family"]
+    word: str = ""
+
+
+# By stored key, in the order of writing. A new field needs an entry here.
+_STORED = {
+    "cut:": _Stored("cuts", "family"),
+    "parameters": _Stored("all_parameters", "flag", "all"),
+    "legacy_hook": _Stored("legacy_hook", "text"),
+    "records": _Stored("records", "words"),
+    "error": _Stored("error", "text"),
+    "overwritten_at": _Stored("overwritten_at", "text"),
+    "cotangent": _Stored("cotangent", "text"),
+    "batch_norm": _Stored("untrained_batch_norm", "flag", "untrained"),
+    "saliency:": _Stored("saliency", "family"),
+    "non_finite_forward": _Stored("non_finite_forward", "nodes"),
+    "error_at": _Stored("error_at", "node"),
+    "non_finite_from": _Stored("non_finite_from", "nodes"),
+    "zero_parameters": _Stored("zero_parameters", "nodes"),
+    "labels": _Stored("verbatim_labels", "flag", "verbatim"),
+    "settings": _Stored("printed_settings", "flag", "printed"),
+}
+_NUMBER = re.compile("0|[1-9][0-9]{0,11}")
+
+
+def _parsed(stored: _Stored, text: str, node_count: int) -> Any:
+    """The field's value, or None if no value would be stored as `text`."""
+    if stored.kind in ("text", "family"):
+        return text
+    if stored.kind == "flag":
+        return text == stored.word or None
+    words = tuple(text.split(" ")) if text else ()
+    if stored.kind == "words":
+        return words
+    if not all(_NUMBER.fullmatch(word) and int(word) < node_count for word in words):
+        return None
+    if stored.kind == "nodes":
+        return tuple(map(int, words))
+    return int(text) if len(words) == 1 else None
