@@ -5,6 +5,7 @@ import random
 
 import dotgrad
 from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.node import Node
 
 
@@ -89,6 +90,14 @@ def unrolled_rnn(steps, named=True):
         y = net.op("Addmm", bias, net.op("T", w_in))
         h = net.op("Tanh", net.op("Addmm", y, h, net.op("T", w_hidden)))
     return net.finish(h)
+
+
+def one_inferred_edge():
+    """A chain of three ops and an output. The edge into the second op is inferred."""
+    net = Net()
+    graph = net.finish(net.op("Exp", net.op("Sin", net.op("Cos"))))
+    graph.details[1, 0] = EdgeDetail(inferred=True)
+    return graph
 
 
 def torchviz_dot(graph, seed=0):

@@ -18,7 +18,7 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Link, Scope
 from dotgrad.model.node import Gradient, Node
 from dotgrad.wording import printable
-from tests.nets import parse, residual_cnn, torchviz_dot
+from tests.nets import one_inferred_edge, parse, residual_cnn, torchviz_dot
 from tests.support import graphviz
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -190,6 +190,14 @@ def test_pictures():
     assert "BatchNorm" in tall.extract_text()
     assert tall.mediabox.height > tall.mediabox.width
     assert wide.mediabox.height < wide.mediabox.width
+
+
+@pytest.mark.parametrize("transform", [lambda graph: graph, dotgrad.collapse, dotgrad.group])
+def test_inferred_edges_and_no_others_are_dashed(transform):
+    result = transform(one_inferred_edge())
+    edges = re.findall(r'class="edge">.*?</g>', dotgrad.render(result, "svg").decode(), re.DOTALL)
+    assert sorted("stroke-dasharray" in edge for edge in edges) == [False, False, True]
+    assert dotgrad.render(result, "markdown").count(b"-.->") == 1
 
 
 def test_cyclic_graphs_draw():

@@ -7,7 +7,7 @@ import pytest
 
 import dotgrad
 from dotgrad.model.findings import Finding
-from tests.nets import Net, residual_cnn, transformer
+from tests.nets import Net, one_inferred_edge, residual_cnn, transformer
 from tests.report.reader import measured
 from tests.support import need_module, shared
 
@@ -73,6 +73,12 @@ def test_every_control_has_a_name_and_shows_its_focus(visit, html):
         assert (
             reader.page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
         )
+
+
+def test_inferred_edges_and_no_others_are_dashed(visit):
+    curves = visit(one_inferred_edge()).view.locator(".arrow > :first-child")
+    dashes = curves.evaluate_all("(all) => all.map((one) => getComputedStyle(one).strokeDasharray)")
+    assert [each != "none" for each in dashes] == [True, False, False]
 
 
 def test_text_fits_its_box(visit, html):
