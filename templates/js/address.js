@@ -18,7 +18,7 @@ export function spelledAddress(fields) {
   return known.map(([name, value]) => `${name}=${value}`).join("&");
 }
 
-/** Go where a link says. Whatever part of it makes no sense is passed over. */
+/** Go where a link says. Invalid fields are ignored. */
 export function followAddress(page, fields) {
   page.colorBy = fields.get("color") ?? page.firstColorBy;
   const place = page.root.along(fields.get("open"));

@@ -67,7 +67,7 @@ function actionsOf(report, page, search) {
     link: () => copyLink(report.link(), page.section.querySelector(".toast")),
     download: () => {
       const title = page.section.querySelector(".titles > *").textContent;
-      downloadPicture(page, page.place.parent ? page.place.sheet.name : title);
+      downloadPicture(page, page.place.parent ? page.place.body.name : title);
     },
   };
 }

@@ -23,7 +23,9 @@ export class Finder {
     const { facts, classes } = graph.data;
     this.texts = facts.map(({ title, rows = [] }) =>
       normalised(
-        [title, ...rows.filter(([, , isSought]) => isSought).map(([, text]) => text)].join("\n"),
+        [title, ...rows.filter(([, , isSearched]) => isSearched).map(([, text]) => text)].join(
+          "\n",
+        ),
       ),
     );
     const modules = new Set();
@@ -38,20 +40,20 @@ export class Finder {
       kind: kinds.get(module),
     }));
     this.titles = new Array(graph.size);
-    this.homes = new Array(graph.size);
-    this.#survey(root.sheet, 0, "");
+    this.instanceNames = new Array(graph.size);
+    this.#indexBoxes(root.body, 0, "");
   }
 
   /** Note what each op's box is called, and the instance that it is in. */
-  #survey(sheet, start, home) {
-    for (const { title, nodes, offset, sheets } of sheet.boxes) {
+  #indexBoxes(body, start, instance) {
+    for (const { title, nodes, offset, bodies } of body.boxes) {
       if (nodes?.[0] >= 0) {
         this.titles[start + nodes[0]] = title;
-        this.homes[start + nodes[0]] = home;
+        this.instanceNames[start + nodes[0]] = instance;
       }
       let at = start + offset;
-      for (const inner of (sheets ?? []).map((number) => this.graph.data.sheets[number])) {
-        this.#survey(inner, at, inner.module ?? home);
+      for (const inner of (bodies ?? []).map((number) => this.graph.data.bodies[number])) {
+        this.#indexBoxes(inner, at, inner.module ?? instance);
         at += inner.size;
       }
     }
@@ -76,27 +78,27 @@ export class Finder {
   contextOf({ node, kind }) {
     if (node === undefined) return joined("module", kind);
     const context = this.graph.context(node);
-    const home = this.homes[node] ?? "";
-    return joined(context, !context.includes(home) && `in ${home}`);
+    const instance = this.instanceNames[node] ?? "";
+    return joined(context, !context.includes(instance) && `in ${instance}`);
   }
 
   #matching(tests, wanted) {
     const hits = this.modules
       .filter(({ module, kind }) => tests.every((test) => test(normalised(joined(module, kind)))))
       .map((hit) => ({ ...hit, isExact: normalised(hit.module) === wanted }));
-    // The steps of a loop repeat the same few nodes, so the last verdict on each fact is kept.
-    const verdicts = [];
+    // The steps of a loop repeat the same few nodes, so the last match of each fact is kept.
+    const matches = [];
     for (const [node, fact] of this.graph.data.factOf.entries()) {
-      const [title, home] = [this.titleOf(node), this.homes[node] ?? ""];
-      if (verdicts[fact]?.title !== title || verdicts[fact].home !== home) {
+      const [title, instance] = [this.titleOf(node), this.instanceNames[node] ?? ""];
+      if (matches[fact]?.title !== title || matches[fact].instance !== instance) {
         const own = `${this.texts[fact]}\n${title.toLowerCase()}`;
         const isHit =
           tests.some((test) => test(own)) &&
-          tests.every((test) => test(own) || test(home.toLowerCase()));
+          tests.every((test) => test(own) || test(instance.toLowerCase()));
         const isExact = isHit && [normalised(title), this.graph.fact(node).shape].includes(wanted);
-        verdicts[fact] = { title, home, isHit, isExact };
+        matches[fact] = { title, instance, isHit, isExact };
       }
-      if (verdicts[fact].isHit) hits.push({ node, title, isExact: verdicts[fact].isExact });
+      if (matches[fact].isHit) hits.push({ node, title, isExact: matches[fact].isExact });
     }
     return hits;
   }

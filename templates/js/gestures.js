@@ -1,5 +1,5 @@
-// Mouse, wheel and touch. A scroll belongs to the page around the report, unless the reader has
-// turned to the picture and it has more to show in that direction.
+// Mouse, wheel and touch. The wheel scrolls the page around the report, unless the picture has
+// the focus and more to show in that direction.
 
 const DRAG_THRESHOLD = 4;
 const LINE_HEIGHT = 20;

@@ -12,11 +12,11 @@ export function inspect(page, section) {
   const box = selected.place.boxes[selected.box];
   const nodes = selected.place.nodes(selected.box);
   const isGroup =
-    !box.sheets && (nodes.length === 0 || !graph.isOp(nodes[0])) && nodes.length !== 1;
-  const node = selected.node ?? (box.sheets || isGroup ? null : nodes[0]);
+    !box.bodies && (nodes.length === 0 || !graph.isOp(nodes[0])) && nodes.length !== 1;
+  const node = selected.node ?? (box.bodies || isGroup ? null : nodes[0]);
   let parts;
   if (node !== null) parts = nodeParts(page, node);
-  else if (box.sheets) parts = blockParts(page, box, nodes);
+  else if (box.bodies) parts = blockParts(page, box, nodes);
   else parts = nodes.length ? [nodeList(page, "Parameters", nodes)] : portParts(page);
   const isOwnBox = node === null || (node === nodes[0] && graph.isOp(node));
   section.querySelector("h3").textContent = isOwnBox ? box.title : graph.fact(node).title;
@@ -67,7 +67,7 @@ function blockParts(page, box, all) {
       "Instance",
       open?.repeats > 1 ? `${thousands(open.index + 1)} of ${thousands(open.repeats)}` : "",
     ],
-    ["Name", open?.sheet.name === box.title ? "" : open?.sheet.name],
+    ["Name", open?.body.name === box.title ? "" : open?.body.name],
     ["Ops", thousands(ops.length)],
     ["Parameters", elements && `${thousands(elements)} in ${counted(parameters.length, "tensor")}`],
     ["Saves", measured("saved")],
@@ -92,13 +92,13 @@ function blockParts(page, box, all) {
 function portParts(page) {
   const { graph, selected } = page;
   const { place } = selected;
-  const isOutside = (node) => node < place.start || node >= place.start + place.sheet.size;
+  const isOutside = (node) => node < place.start || node >= place.start + place.body.size;
   const isIn = place.boxes[selected.box].title === "in";
   const ends = place.ops.flatMap((op) => (isIn ? graph.inputs(op) : graph.consumers(op)));
   const values = [...new Set(ends)].filter(
     (node) => isOutside(node) && graph.fact(node).kind !== "parameter",
   );
-  return [nodeList(page, `All that ${isIn ? "feeds" : "reads"} ${place.sheet.name}`, values)];
+  return [nodeList(page, `All that ${isIn ? "feeds" : "reads"} ${place.body.name}`, values)];
 }
 
 function findingsOn({ data }, touches) {

@@ -25,7 +25,7 @@ export class Page {
     this.picture = new Picture(section.querySelector(".picture"), this.graph);
     this.viewport = new Viewport(this.canvas, this.picture);
     this.tops = (data.apart ? [0, data.apart] : [0]).map(
-      (number) => new Place(data.sheets, number),
+      (number) => new Place(data.bodies, number),
     );
     [this.root] = this.tops;
     this.items = [...section.querySelectorAll("[data-item]")];
@@ -188,8 +188,8 @@ export class Page {
     Object.assign(this, { place, selected });
     const previews = this.data.previews.map((box) => this.root.child(box));
     const overview = [this.root, ...previews, ...this.tops.slice(1)];
-    const isTied = place.parent !== null || this.section.matches(".by-change");
-    this.picture.draw(place.parent ? place.trail : overview, isTied);
+    const alignToBlock = place.parent !== null || this.section.matches(".by-change");
+    this.picture.draw(place.parent ? place.trail : overview, alignToBlock);
     this.picture.colorBy(this.colorBy);
     this.#refresh();
   }
@@ -205,7 +205,7 @@ export class Page {
     highlightRows(this.graph, section, box?.nodes ? selected.place.nodes(selected.box) : []);
     const heading = inspector.querySelector("h3").textContent;
     section.querySelector(".spoken").textContent = box
-      ? `${heading}, in ${selected.place.sheet.name}`
+      ? `${heading}, in ${selected.place.body.name}`
       : "";
     this.onChange();
   }

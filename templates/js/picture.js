@@ -3,7 +3,7 @@ import { measureOf, measureText, shade } from "./measures.js";
 import { thousands } from "./wording.js";
 
 // How far above its block a body may start.
-const MOST_RISE = 170;
+const MAX_RISE = 170;
 const STATES = ["selected", "input", "consumer", "opened", "marked"];
 
 /** Draws places side by side. Each is a panel: `{place, x, y, width, height, boxes, arrows}`. */
@@ -16,14 +16,14 @@ export class Picture {
     Object.assign(this, { svg, graph, data: graph.data });
   }
 
-  /** With `isTied`, a body stands level with its block; otherwise all start at the top. */
-  draw(places, isTied) {
-    const [cards, funnels, drawings] = [1, 2, 3].map(() => svgElement("g"));
-    this.svg.replaceChildren(cards, funnels, drawings);
+  /** With `alignToBlock`, a body stands level with its block; otherwise all start at the top. */
+  draw(places, alignToBlock) {
+    const [cards, connectors, drawings] = [1, 2, 3].map(() => svgElement("g"));
+    this.svg.replaceChildren(cards, connectors, drawings);
     this.panels = [];
     for (const place of places) {
       const left = this.panels.at(-1);
-      const { width, height } = place.sheet;
+      const { width, height } = place.body;
       const panel = {
         place,
         width,
@@ -31,11 +31,11 @@ export class Picture {
         y: 0,
         x: left ? left.x + left.width + this.data.gap : 0,
       };
-      if (isTied && place.parent) {
+      if (alignToBlock && place.parent) {
         const outer = this.panelOf(place.parent);
         const source = this.rectangle({ place: place.parent, box: place.box });
-        panel.y = Math.max(outer.y, source.y + source.height / 2 - Math.min(height / 2, MOST_RISE));
-        if (outer === left) funnels.append(funnel(source, outer, panel));
+        panel.y = Math.max(outer.y, source.y + source.height / 2 - Math.min(height / 2, MAX_RISE));
+        if (outer === left) connectors.append(connector(source, outer, panel));
       }
       this.#fill(panel, cards, drawings);
       this.panels.push(panel);
@@ -53,8 +53,8 @@ export class Picture {
       layer.appendChild(svgElement("g", { transform: `translate(${x} ${y})` })),
     );
     // This markup is the report's own, and the templates have escaped the text in it.
-    card.innerHTML = place.sheet.card;
-    drawing.innerHTML = this.data.drawings[place.sheet.drawing];
+    card.innerHTML = place.body.card;
+    drawing.innerHTML = this.data.drawings[place.body.drawing];
     if (place.repeats > 1) {
       const count = ` · ${thousands(place.index + 1)} of ${thousands(place.repeats)}`;
       card.querySelector(".subheading")?.append(count);
@@ -150,8 +150,8 @@ export function union(rectangles) {
   return { x, y, width: most("x", "width") - x, height: most("y", "height") - y };
 }
 
-/** The beam from an open block's box to the card that shows its inside. */
-function funnel(box, outer, card) {
+/** The shaded band from an open block's box to the card that shows its body. */
+function connector(box, outer, card) {
   const start = box.x + box.width - 8;
   const bend = outer.x + outer.width - 20;
   const middle = (bend + card.x) / 2;
@@ -161,5 +161,5 @@ function funnel(box, outer, card) {
     `M${start} ${top}H${bend}C${middle} ${top} ${middle} ${high} ${card.x} ${high}`,
     `V${low}C${middle} ${low} ${middle} ${bottom} ${bend} ${bottom}H${start}z`,
   ];
-  return svgElement("path", { class: "funnel", d: path.join("") });
+  return svgElement("path", { class: "connector", d: path.join("") });
 }

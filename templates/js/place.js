@@ -1,21 +1,21 @@
 /**
- * The top level of a graph, or one instance of a block. Equal instances share a sheet, so a place
- * adds what is its own: the way to it, and the number of its first op.
+ * The top level of a graph, or one instance of a block. Equal instances share a body, so a place
+ * adds its path from the top level and the number of its first op.
  *
  * A spot is `{place, box}`, perhaps with the `node` that is meant among those of the box.
  */
 export class Place {
-  constructor(sheets, number, parent = null, box = 0, index = 0, start = 0) {
-    Object.assign(this, { sheets, number, parent, box, index, start });
-    this.sheet = sheets[number];
-    this.boxes = this.sheet.boxes;
+  constructor(bodies, number, parent = null, box = 0, index = 0, start = 0) {
+    Object.assign(this, { bodies, number, parent, box, index, start });
+    this.body = bodies[number];
+    this.boxes = this.body.boxes;
     this.path = parent ? [parent.path, `${box}.${index}`].filter(Boolean).join("-") : "";
     this.key = `${number}/${this.path}`;
   }
 
   /** How many instances its run has. */
   get repeats() {
-    return this.parent ? this.parent.boxes[this.box].sheets.length : 1;
+    return this.parent ? this.parent.boxes[this.box].bodies.length : 1;
   }
 
   get trail() {
@@ -23,15 +23,15 @@ export class Place {
   }
 
   get ops() {
-    return range(this.start, this.sheet.size);
+    return range(this.start, this.body.size);
   }
 
   child(box, index = 0) {
-    const numbers = this.boxes[box]?.sheets;
+    const numbers = this.boxes[box]?.bodies;
     if (numbers?.[index] === undefined) return null;
     let start = this.start + this.boxes[box].offset;
-    for (let at = 0; at < index; at++) start += this.sheets[numbers[at]].size;
-    return new Place(this.sheets, numbers[index], this, box, index, start);
+    for (let at = 0; at < index; at++) start += this.bodies[numbers[at]].size;
+    return new Place(this.bodies, numbers[index], this, box, index, start);
   }
 
   /** As far along a path as exists, since a link may be older than the report. */
@@ -54,11 +54,11 @@ export class Place {
 
   /** The innermost place that holds all the ops from `first` to `last`. */
   around(first, last = first) {
-    for (const [box, { sheets: numbers, offset, size }] of this.boxes.entries()) {
+    for (const [box, { bodies: numbers, offset, size }] of this.boxes.entries()) {
       let start = this.start + offset;
       if (!numbers || first < start || last >= start + size) continue;
       for (const [index, number] of numbers.entries()) {
-        const stop = start + this.sheets[number].size;
+        const stop = start + this.bodies[number].size;
         if (first >= start && last < stop) return this.child(box, index).around(first, last);
         start = stop;
       }
@@ -81,13 +81,13 @@ function range(start, size) {
   return Array.from({ length: size }, (_, index) => start + index);
 }
 
-// From a parameter to the op that prepares it, to the op that uses that.
-const LONGEST_DETOUR = 4;
+// A node without a box is looked for this many consumers on: weight, Cast, Transpose, Linear.
+const MAX_HOPS = 4;
 
 /** The spot where a node is seen, or else where its first user is. `tops` have no parent. */
 export function locate(graph, tops, node) {
   let host = node;
-  for (let step = 0; step < LONGEST_DETOUR && host !== undefined; step++) {
+  for (let step = 0; step < MAX_HOPS && host !== undefined; step++) {
     for (const place of graph.isOp(host) ? [tops[0].around(host)] : tops) {
       const box = [node, host].map((each) => place.boxOf(each)).find((each) => each >= 0);
       if (box !== undefined) return { place, box, node };

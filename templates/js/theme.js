@@ -5,7 +5,7 @@ export function toggleTheme(report) {
   report.dataset.theme = isDark ? "light" : "dark";
 }
 
-/** A site has its own idea of light and dark, so an embedded report goes by what is behind it. */
+/** Sites switch themes in their own ways, so an embedded report follows the colour behind it. */
 export function followHostTheme(report, host) {
   let last;
   const update = () => {

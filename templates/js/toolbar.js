@@ -16,7 +16,7 @@ export function showTrail(page, toolbar) {
       page.open(each);
       page.focus();
     };
-    const crumb = button(goThere, each.sheet.name);
+    const crumb = button(goThere, each.body.name);
     setCurrent(crumb, each === place);
     return each.parent ? [element("span", { "aria-hidden": true }, "/"), crumb] : [crumb];
   });

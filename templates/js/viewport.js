@@ -2,7 +2,7 @@ const MARGIN = 20;
 const LARGEST = 4;
 const NATURAL = 1.1;
 const READABLE = 0.74;
-// So much of the picture always stays in sight.
+// Panning always leaves this many pixels of the picture in view.
 const IN_SIGHT = 60;
 
 /** Which part of the picture the canvas shows: a point `p` is at `p * scale + (x, y)`. */

@@ -13,8 +13,8 @@ from benchmarks import inputs
 from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.hierarchy import ops_in
 from dotgrad.view.panels import PanelMaker
+from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.nodes import NodeTable
-from dotgrad.writers.html.sheets import Binder
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured
 from tests.support import cli, shared
@@ -52,16 +52,16 @@ def said_by(panel):
         lambda: dotgrad.diff(inputs.gru(200), inputs.gru(200, edited=True)).figure,
     ],
 )
-def test_a_shared_sheet_says_what_each_of_its_instances_would(figure):
+def test_a_shared_body_says_what_each_of_its_instances_would(figure):
     figure = figure()
-    binder, maker = Binder(NodeTable(figure)), PanelMaker(figure)
-    pending, compared = [(maker.spine(figure.items), binder.sheets[0])], 0
+    body_table, maker = BodyTable(NodeTable(figure)), PanelMaker(figure)
+    pending, compared = [(maker.spine(figure.items), body_table.bodies[0])], 0
     while pending:
-        own, sheet = pending.pop()
-        assert said_by(own) == said_by(sheet.panel)
+        own, body = pending.pop()
+        assert said_by(own) == said_by(body.panel)
         compared += 1
-        for box, twin in zip(own.boxes(), sheet.panel.boxes(), strict=True):
-            for index, inner in enumerate(sheet.inside.get(twin, ())):
+        for box, twin in zip(own.boxes(), body.panel.boxes(), strict=True):
+            for index, inner in enumerate(body.inside.get(twin, ())):
                 assert inner.size == len(ops_in(box.block.instances[index].items))
                 pending.append((maker.body(box.block, index), inner))
     assert compared > 3
@@ -97,15 +97,15 @@ def test_the_llama_sample_is_small():
 
 def test_a_graph_without_repeats_is_cut_into_pieces_that_hold_every_op():
     graph = inputs.irregular(400)
-    sheets = data_of(graph)["sheets"]
-    assert max(len(sheet["boxes"]) for sheet in sheets) < 100
+    bodies = data_of(graph)["bodies"]
+    assert max(len(body["boxes"]) for body in bodies) < 100
 
-    def ops(sheet):
-        inner = [sheets[number] for box in sheet["boxes"] for number in box.get("sheets", ())]
-        own = [box for box in sheet["boxes"] if box.get("nodes") and box["nodes"][0] >= 0]
+    def ops(body):
+        inner = [bodies[number] for box in body["boxes"] for number in box.get("bodies", ())]
+        own = [box for box in body["boxes"] if box.get("nodes") and box["nodes"][0] >= 0]
         return len(own) + sum(map(ops, inner))
 
-    assert ops(sheets[0]) == graph.kind_counts()["op"]
+    assert ops(bodies[0]) == graph.kind_counts()["op"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The interactive report: one file that needs no network and no layout engine.
 
-`sheets` finds what the reader can open, `layout` places it, `picture` draws it and `page` adds the
+`bodies` finds what the reader can open, `layout` places it, `picture` draws it and `page` adds the
 words, tables and plots. The templates make HTML of all that. What only the script needs goes
 along as compressed JSON.
 """
@@ -19,12 +19,12 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.report import Report
 from dotgrad.view.measures import scale_of
 from dotgrad.writers.dot_legend import CHANGE_SIGNS
+from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.layout import layouts_of
 from dotgrad.writers.html.nodes import NodeTable
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
 from dotgrad.writers.html.shades import ramp
-from dotgrad.writers.html.sheets import Binder
 from dotgrad.writers.html.templates import environment, joined_script
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES
@@ -35,7 +35,7 @@ def write(result: Report, style: Style) -> str:
     try:
         html = _rendered(result, style, jinja)
     except Exception as error:
-        _blame_template(error)
+        _report_template_error(error)
         raise
     if not style.fragment:
         return html
@@ -44,12 +44,12 @@ def write(result: Report, style: Style) -> str:
 
 
 def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
-    binders = [Binder(NodeTable(page.figure)) for page in report.pages]
-    panels = [sheet.panel for binder in binders for sheet in binder.sheets]
+    body_tables = [BodyTable(NodeTable(page.figure)) for page in report.pages]
+    panels = [body.panel for body_table in body_tables for body in body_table.bodies]
     layouts = layouts_of(panels, style.rankdir)
     macros = jinja.get_template("parts/picture.svg").module
     pages = [
-        PageContent(number, page, Picture(binders[number], layouts, macros), style.color_by)
+        PageContent(number, page, Picture(body_tables[number], layouts, macros), style.color_by)
         for number, page in enumerate(report.pages)
     ]
     if all(page.color_by != style.color_by for page in pages):
@@ -77,7 +77,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:8]
 
 
-def _blame_template(error: Exception) -> None:
+def _report_template_error(error: Exception) -> None:
     """If a template is at fault, say which line. Jinja puts those lines in the traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     inside = [frame for frame in frames if not frame.filename.endswith((".py", ">"))]

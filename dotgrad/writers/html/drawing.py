@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from dotgrad.view.parts import Arrow, Box, Panel
+from dotgrad.writers import labels
 from dotgrad.writers.dot_legend import CHANGE_SIGNS
-from dotgrad.writers.html import lettering
 from dotgrad.writers.html.layout import Layout, Point, Rectangle, Route, frames_in
 
 _HEAD_HALF_WIDTH = 3.2
@@ -63,7 +63,7 @@ def drawing_of(panel: Panel, layout: Layout, directed: bool) -> Drawing:
     return Drawing(
         list(map(_box, index, layout.boxes)),
         [
-            FrameShape(*_corner(place), lettering.line(frame.title), lettering.line(frame.subtitle))
+            FrameShape(*_corner(place), labels.line(frame.title), labels.line(frame.subtitle))
             for frame, place in zip(frames_in(panel), layout.frames, strict=True)
         ],
         [
@@ -80,11 +80,11 @@ def _corner(place: Rectangle) -> tuple[int, int, int, int]:
 
 def _box(box: Box, place: Rectangle) -> BoxShape:
     x, y, width, height = _corner(place)
-    stack = lettering.STACK_OFFSET * lettering.is_stack(box)
+    stack = labels.STACK_OFFSET * labels.is_stack(box)
     height -= stack
-    texts = lettering.lines_of(box)
-    top = (height - lettering.TITLE_LINE - lettering.DETAIL_LINE * (len(texts) - 1)) // 2
-    baselines = range(top + lettering.TITLE_SIZE - 1, height + 99, lettering.DETAIL_LINE)
+    texts = labels.lines_of(box)
+    top = (height - labels.TITLE_LINE - labels.DETAIL_LINE * (len(texts) - 1)) // 2
+    baselines = range(top + labels.TITLE_SIZE - 1, height + 99, labels.DETAIL_LINE)
     classes = [box.role, box.change, box.severity, "inferred" if box.inferred else None]
     return BoxShape(
         x,
@@ -94,7 +94,7 @@ def _box(box: Box, place: Rectangle) -> BoxShape:
         " ".join(filter(None, classes)),
         box.role if box.role in ("block", "idle") else box.category or "tensor",
         list(zip(texts, baselines, strict=False)),
-        lettering.line(box.tooltip.partition("\n")[0]) if box.role == "op" else "",
+        labels.line(box.tooltip.partition("\n")[0]) if box.role == "op" else "",
         stack,
         box.severity is not None,
         box.role,
@@ -109,10 +109,10 @@ def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) ->
         head = _head(rest[-1], route.tip)
     elif route.tip is not None:
         curve += f"L{_spelled(route.tip)}"
-    text = lettering.line(arrow.text.replace("\n", " "))
+    text = labels.line(arrow.text.replace("\n", " "))
     if arrow.change is not None and arrow.change not in (arrow.source.change, arrow.target.change):
         text = f"{CHANGE_SIGNS[arrow.change]} {text}".strip()
-    half = lettering.width_of(text, lettering.DETAIL_SIZE) / 2
+    half = labels.width_of(text, labels.DETAIL_SIZE) / 2
     middle = _middle(route.points)
     x, y = route.label or (middle.x + half + 5, middle.y + 2)
     kind = None if arrow.kind == "data" else "link"

@@ -18,8 +18,8 @@ from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.progress import working_on
 from dotgrad.view.parts import Box, Frame, Panel
+from dotgrad.writers import labels
 from dotgrad.writers.graphviz import lay_out
-from dotgrad.writers.html import lettering
 
 _POINTS_PER_INCH = 72
 _BATCH = 64
@@ -112,21 +112,21 @@ def _dot(group: list[Panel], rankdir: str) -> Iterator[str]:
     yield 'node [shape=box, fixedsize=true, label=""] edge [arrowsize=0.6]'
     on_path = set(model.path)
     for at, alike in enumerate(zip(*[panel.boxes() for panel in group], strict=True)):
-        sizes = zip(*map(lettering.size_of, alike), strict=True)
+        sizes = zip(*map(labels.size_of, alike), strict=True)
         width, height = (2 * math.ceil(max(each) / 2) / _POINTS_PER_INCH for each in sizes)
         trunk = ", group=trunk" if alike[0] in on_path else ""
         yield f"{at} [width={width:.4f}, height={height:.4f}{trunk}]"
     headings = [
-        max(lettering.heading_width(frame.title, frame.subtitle) for frame in alike)
+        max(labels.heading_width(frame.title, frame.subtitle) for frame in alike)
         for alike in zip(*map(frames_in, group), strict=True)
     ]
     yield from _clusters(model, index, headings, count())
     for at, arrows in enumerate(zip(*[panel.arrows for panel in group], strict=True)):
         options = f"id={at}" + ", weight=12" * arrows[0].trunk
         if arrows[0].label:
-            texts = [lettering.line(arrow.text.replace("\n", " ")) for arrow in arrows]
-            width = max(lettering.width_of(text, lettering.DETAIL_SIZE) for text in texts)
-            options += f", label={_blank(width + 8, lettering.DETAIL_LINE)}"
+            texts = [labels.line(arrow.text.replace("\n", " ")) for arrow in arrows]
+            width = max(labels.width_of(text, labels.DETAIL_SIZE) for text in texts)
+            options += f", label={_blank(width + 8, labels.DETAIL_LINE)}"
         yield f"{index[arrows[0].source]} -> {index[arrows[0].target]} [{options}]"
     yield "}"
 
@@ -137,7 +137,7 @@ def _clusters(
     for part in frame.contents:
         if isinstance(part, Frame):
             number = next(numbers)
-            height = lettering.TITLE_LINE + lettering.DETAIL_LINE * bool(part.subtitle)
+            height = labels.TITLE_LINE + labels.DETAIL_LINE * bool(part.subtitle)
             label = _blank(headings[number] + 8, height)
             yield f"subgraph cluster_{number} {{ graph [margin=12, labeljust=l, label={label}]"
             yield " ".join(str(index[each]) for each in part.contents if isinstance(each, Box))

@@ -18,10 +18,10 @@ from dotgrad.view.boxes import BoxMaker
 from dotgrad.wording import byte_size, clipped, printable, shape_text
 
 _LONGEST_FACT = 2000
-# An op farther away than this is more likely one that every step reads.
+# An input farther back is probably read by every step, so its number repeats and its distance not.
 _NEAR = 1000
-# Search passes over these rows, whose numbers would be taken for shapes.
-_NOT_SOUGHT = ("Elements", "Saves")
+# A search for a shape would match the numbers in these rows.
+_NOT_SEARCHED = ("Elements", "Saves")
 _CALL, _GRAD = Node._fields.index("call"), Node._fields.index("grad")
 
 Key = TypeVar("Key", bound=Hashable)
@@ -77,7 +77,7 @@ class NodeTable:
                 self._fact(node, boxes.label(node), fact in inline_ops)
                 for fact, node in examples.items()
             ],
-            "classes": [list(map(shown, pair)) for pair in graph.classes.items()],
+            "classes": [list(map(display_text, pair)) for pair in graph.classes.items()],
             "factOf": [self.fact_of[node] for node in self.order],
             "inputs": [self._inputs(node) for node in self.order],
             "calls": [node.call for node in nodes],
@@ -104,15 +104,15 @@ class NodeTable:
         is_parameter = node.kind != "op" and node.is_parameter
         fact = {
             "kind": "parameter" if is_parameter else node.role or node.kind,
-            "title": shown(label.partition("\n")[0]),
-            "module": node.owner and shown(node.owner),
+            "title": display_text(label.partition("\n")[0]),
+            "module": node.owner and display_text(node.owner),
             "shape": None if node.shape is None else shape_text(node.shape),
             "params": is_parameter and node.elements,
             "saved": node.saved_bytes,
-            "name": node.op and node.name and shown(node.name),
+            "name": node.op and node.name and display_text(node.name),
             "prepares": prepares,
             "rows": [
-                [shown(key), shown(text), key not in _NOT_SOUGHT]
+                [display_text(key), display_text(text), key not in _NOT_SEARCHED]
                 for key, text in self._rows(node)
                 if text
             ],
@@ -137,7 +137,7 @@ class NodeTable:
         yield from node.attrs
 
 
-def shown(text: str) -> str:
+def display_text(text: str) -> str:
     return printable(clipped(text, _LONGEST_FACT))
 
 

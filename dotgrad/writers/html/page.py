@@ -13,10 +13,10 @@ from dotgrad.view.build import finished
 from dotgrad.view.parts import ColorBy, View
 from dotgrad.wording import byte_size, rounded
 from dotgrad.writers.html import plots
-from dotgrad.writers.html.nodes import shown
+from dotgrad.writers.html.bodies import Body
+from dotgrad.writers.html.nodes import display_text
 from dotgrad.writers.html.picture import Picture, Still
 from dotgrad.writers.html.shades import SHADES, scales_of
-from dotgrad.writers.html.sheets import Sheet
 from dotgrad.writers.html.tables import Tables
 
 
@@ -32,19 +32,19 @@ class Template(NamedTuple):
     letter: str
     title: str
     uses: int
-    first: Sheet
+    first: Body
     path: str
 
 
 class PageContent:
     def __init__(self, number: int, page: Page, picture: Picture, color_by: ColorBy) -> None:
         self.number = number
-        self.page, self.picture, self.table = page, picture, picture.binder.table
+        self.page, self.picture, self.table = page, picture, picture.body_table.table
         self.name, self.findings, self.checkup = page.name, page.figure.findings, page.checkup
         self.graph = graph = page.figure.graph
         self.scales = scales_of(graph, picture.spine.panel)
         self.color_by = color_by if color_by in self.scales else "op"
-        view = finished(graph, [sheet.panel for sheet in picture.binder.sheets], "op")
+        view = finished(graph, [body.panel for body in picture.body_table.bodies], "op")
         self.changes = view.changes()
         found = {box.category for box in view.boxes()}
         self.families = [each for each in get_args(Category) if each in found]
@@ -85,16 +85,16 @@ class PageContent:
         found: dict[int, Template] = {}
         uses: Counter[int] = Counter()
         level = Counter([self.picture.spine])
-        paths: dict[Sheet, list[str]] = {self.picture.spine: []}
+        paths: dict[Body, list[str]] = {self.picture.spine: []}
         while level:
-            below: Counter[Sheet] = Counter()
-            for sheet, copies in level.items():
-                for at, box in enumerate(sheet.panel.boxes()):
-                    inside = sheet.inside.get(box, [])
+            below: Counter[Body] = Counter()
+            for body, copies in level.items():
+                for at, box in enumerate(body.panel.boxes()):
+                    inside = body.inside.get(box, [])
                     for index, inner in enumerate(inside):
                         below[inner] += copies
                         if inner not in paths:
-                            paths[inner] = [*paths[sheet], f"{at}.{index}"]
+                            paths[inner] = [*paths[body], f"{at}.{index}"]
                     if box.block and box.block.letter and box.block.template is not None:
                         uses[box.block.template] += copies * len(inside)
                         title = box.block.title or f"Block {box.block.letter}"
@@ -110,7 +110,7 @@ class PageContent:
             **self.table.data(),
             **self.picture.data(),
             "scales": {name: [scale.low, scale.high] for name, scale in self.scales.items()},
-            "name": shown(self.name),
+            "name": display_text(self.name),
             "shades": SHADES,
             "findings": [
                 {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings

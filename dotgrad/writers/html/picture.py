@@ -1,4 +1,4 @@
-"""The sheets of one page as SVG: all of them for the script, and the overview as a still."""
+"""The bodies of one page as SVG: all of them for the script, and the overview as a still."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from markupsafe import Markup
 from dotgrad.progress import working_on
 from dotgrad.view.measures import measure, value_text
 from dotgrad.view.parts import Box, Panel
-from dotgrad.writers.html import lettering
+from dotgrad.writers import labels
+from dotgrad.writers.html.bodies import Body, BodyTable
 from dotgrad.writers.html.drawing import drawing_of
 from dotgrad.writers.html.layout import Layout
 from dotgrad.writers.html.nodes import Numbering
 from dotgrad.writers.html.shades import Scale
-from dotgrad.writers.html.sheets import Binder, Sheet
 
 GAP = 44
 
@@ -28,7 +28,7 @@ _PREVIEW_WIDTH = 1260
 
 
 class Card(NamedTuple):
-    """The frame around a sheet, and where the drawing starts in it."""
+    """The frame around a body, and where the drawing starts in it."""
 
     width: int
     height: int
@@ -49,73 +49,73 @@ class Shading(NamedTuple):
 class Still(NamedTuple):
     width: int
     height: int
-    sheets: list[tuple[int, Markup]]
+    bodies: list[tuple[int, Markup]]
 
 
 class Picture:
     """`macros` are those of `parts/picture.svg`."""
 
-    def __init__(self, binder: Binder, layouts: dict[Panel, Layout], macros: Any) -> None:
-        self.binder, self.macros = binder, macros
-        self.layouts = {sheet: layouts[sheet.panel] for sheet in binder.sheets}
-        self.spine = binder.sheets[0]
+    def __init__(self, body_table: BodyTable, layouts: dict[Panel, Layout], macros: Any) -> None:
+        self.body_table, self.macros = body_table, macros
+        self.layouts = {body: layouts[body.panel] for body in body_table.bodies}
+        self.spine = body_table.bodies[0]
         headings: dict[int, float] = {}
-        for sheet, layout in self.layouts.items():
-            width = lettering.heading_width(sheet.name, sheet.about) + _ROOM_FOR_COUNT
+        for body, layout in self.layouts.items():
+            width = labels.heading_width(body.name, body.about) + _ROOM_FOR_COUNT
             headings[id(layout)] = max(width, headings.get(id(layout), 0))
         self.cards = {
-            sheet: self._card(sheet, headings[id(layout)]) for sheet, layout in self.layouts.items()
+            body: self._card(body, headings[id(layout)]) for body, layout in self.layouts.items()
         }
         self.previews = self._previews()
 
     def data(self) -> dict[str, Any]:
-        numbers = {sheet: number for number, sheet in enumerate(self.binder.sheets)}
+        numbers = {body: number for number, body in enumerate(self.body_table.bodies)}
         drawings: Numbering[str] = Numbering()
-        sheets: list[dict[str, Any]] = []
-        for sheet, card in self.cards.items():
-            working_on(f"drawing piece {len(sheets) + 1:,} of {len(numbers):,}")
-            sheets.append(
-                self.binder.data(sheet, numbers)
-                | {"width": card.width, "height": card.height, "card": self._frame(sheet)}
-                | {"drawing": drawings[self._drawing(sheet)]}
+        bodies: list[dict[str, Any]] = []
+        for body, card in self.cards.items():
+            working_on(f"drawing piece {len(bodies) + 1:,} of {len(numbers):,}")
+            bodies.append(
+                self.body_table.data(body, numbers)
+                | {"width": card.width, "height": card.height, "card": self._frame(body)}
+                | {"drawing": drawings[self._drawing(body)]}
             )
         boxes = list(self.spine.panel.boxes())
         return {
-            "sheets": sheets,
+            "bodies": bodies,
             "drawings": list(drawings),
             "previews": [boxes.index(box) for box in self.previews],
-            "apart": self.binder.apart and numbers[self.binder.apart],
+            "apart": self.body_table.apart and numbers[self.body_table.apart],
             "gap": GAP,
         }
 
     def still(self, scale: Scale | None) -> Still:
         """The top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
-        shown += filter(None, [self.binder.apart])
-        sheets, x = [], 0
-        for sheet in shown:
-            sheets.append((x, self._frame(sheet) + self._drawing(sheet, scale)))
-            x += self.cards[sheet].width + GAP
-        return Still(x - GAP, max(self.cards[sheet].height for sheet in shown), sheets)
+        shown += filter(None, [self.body_table.apart])
+        bodies, x = [], 0
+        for body in shown:
+            bodies.append((x, self._frame(body) + self._drawing(body, scale)))
+            x += self.cards[body].width + GAP
+        return Still(x - GAP, max(self.cards[body].height for body in shown), bodies)
 
-    def _card(self, sheet: Sheet, heading_width: float) -> Card:
-        layout, is_spine = self.layouts[sheet], sheet is self.spine
+    def _card(self, body: Body, heading_width: float) -> Card:
+        layout, is_spine = self.layouts[body], body is self.spine
         width = math.ceil(max(layout.width, 0 if is_spine else heading_width)) + 2 * _PADDING
         top = 8 if is_spine else _HEADING
         height = top + math.ceil(layout.height) + _PADDING
         left = round((width - layout.width) / 2)
-        return Card(width, height, left, top, *map(lettering.line, (sheet.name, sheet.about)))
+        return Card(width, height, left, top, *map(labels.line, (body.name, body.about)))
 
-    def _frame(self, sheet: Sheet) -> Markup:
-        return Markup("" if sheet is self.spine else self.macros.card(self.cards[sheet]))
+    def _frame(self, body: Body) -> Markup:
+        return Markup("" if body is self.spine else self.macros.card(self.cards[body]))
 
-    def _drawing(self, sheet: Sheet, scale: Scale | None = None) -> Markup:
-        drawing = drawing_of(sheet.panel, self.layouts[sheet], self.binder.graph.directed)
-        shadings = [scale and self._shading(box, scale) for box in sheet.panel.boxes()]
-        return Markup(self.macros.drawing(drawing, self.cards[sheet], shadings))
+    def _drawing(self, body: Body, scale: Scale | None = None) -> Markup:
+        drawing = drawing_of(body.panel, self.layouts[body], self.body_table.graph.directed)
+        shadings = [scale and self._shading(box, scale) for box in body.panel.boxes()]
+        return Markup(self.macros.drawing(drawing, self.cards[body], shadings))
 
     def _shading(self, box: Box, scale: Scale) -> Shading | None:
-        ends = measure(self.binder.graph, box.nodes, scale.measure)
+        ends = measure(self.body_table.graph, box.nodes, scale.measure)
         if ends is None:
             return None
         text = " to ".join(dict.fromkeys(value_text(end, scale.measure) for end in ends))
@@ -125,11 +125,11 @@ class Picture:
         """The first box of each template that holds much of the graph; in a diff, that changed."""
         first: dict[int | None, Box] = {}
         weights: Counter[int | None] = Counter()
-        is_diff = bool(self.binder.table.figure.changes)
-        for box, sheets in self.spine.inside.items():
-            if box.block and sheets[0].size > 1 and (box.change or not is_diff):
+        is_diff = bool(self.body_table.table.figure.changes)
+        for box, bodies in self.spine.inside.items():
+            if box.block and bodies[0].size > 1 and (box.change or not is_diff):
                 first.setdefault(box.block.template, box)
-                weights[box.block.template] += sum(sheet.size for sheet in sheets)
+                weights[box.block.template] += sum(body.size for body in bodies)
         chosen, width = set(), self.cards[self.spine].width
         for template, _ in weights.most_common(_MOST_PREVIEWS):
             width += GAP + self.cards[self.spine.inside[first[template]][0]].width
