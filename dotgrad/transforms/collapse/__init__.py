@@ -13,13 +13,13 @@ from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Block, BlockKind, Figure, Instance, Item, Params
 from dotgrad.model.names import span_name
 from dotgrad.progress import working_on
-from dotgrad.structure.folding import Folding
-from dotgrad.structure.modules import ModuleMap
-from dotgrad.structure.runs import LEAST_INNER_SAVING, find_runs
-from dotgrad.structure.sharing import add_lone_blocks
-from dotgrad.structure.strip import OFF_STRIP, Pattern, Strip
-from dotgrad.structure.verification import Run
+from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.naming import Namer, difference
+from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING, find_runs
+from dotgrad.transforms.collapse.sequence import ABSENT, OpSequence, Pattern
+from dotgrad.transforms.collapse.sharing import add_lone_blocks
+from dotgrad.transforms.collapse.spans import ModuleSpans
+from dotgrad.transforms.collapse.verification import Run
 from dotgrad.wording import listed
 
 
@@ -49,17 +49,15 @@ def collapse(
 def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> list[Item]:
     """The graph's ops in blocks. Ops with different `marks` count as different ops."""
     working_on("finding repeated blocks")
-    strip = Strip(graph, _marks_on_ops(graph, marks) if marks else {})
-    modules = ModuleMap(strip)
-    folding = Folding(strip, modules, *find_runs(strip, modules))
+    sequence = OpSequence(graph, _marks_on_ops(graph, marks) if marks else {})
+    modules = ModuleSpans(sequence)
+    folding = Folding(sequence, modules, *find_runs(sequence, modules))
     add_lone_blocks(folding)
     items = _Assembler(folding).items(None, 0, None)
-    if len(strip) == sum(node.kind == "op" for node in graph.nodes):
+    if len(sequence) == sum(node.kind == "op" for node in graph.nodes):
         return items
-    positions = zip(graph.nodes, strip.position, strict=True)
-    literals = [
-        i for i, (node, at) in enumerate(positions) if node.kind == "op" and at == OFF_STRIP
-    ]
+    positions = zip(graph.nodes, sequence.position, strict=True)
+    literals = [i for i, (node, at) in enumerate(positions) if node.kind == "op" and at == ABSENT]
     return [*literals, *items]
 
 
@@ -81,18 +79,18 @@ class _Assembler:
 
     def __init__(self, folding: Folding) -> None:
         self.folding = folding
-        self.strip = folding.strip
-        self.namer = Namer(self.strip.graph, folding.modules)
+        self.sequence = folding.sequence
+        self.namer = Namer(self.sequence.graph, folding.modules)
         self.runs = sorted(folding.runs, key=lambda run: (run.start, -run.stop, run.repeats))
         self.starts = [run.start for run in self.runs]
         self.uses = Counter(run.pattern for run in self.runs)
-        self.scopes = set(self.strip.scopes)
+        self.scopes = set(self.sequence.scopes)
         self.templates: dict[Pattern, int] = {}
         self.inner: dict[Pattern | None, list[Run]] = {}
 
     def items(self, pattern: Pattern | None, start: int, outer_name: str | None) -> list[Item]:
-        """The contents of the instance of `pattern` at `start`; None is the whole strip."""
-        line = self.strip.ops
+        """The contents of the instance of `pattern` at `start`; None is the whole sequence."""
+        line = self.sequence.ops
         stop = start + (len(line) if pattern is None else len(pattern.tokens))
         items: list[Item] = []
         at = start
@@ -107,7 +105,7 @@ class _Assembler:
         """The outermost runs inside a pattern, with starts relative to it."""
         if pattern not in self.inner:
             start = 0 if pattern is None else self.folding.models[pattern]
-            stop = len(self.strip) if pattern is None else start + len(pattern.tokens)
+            stop = len(self.sequence) if pattern is None else start + len(pattern.tokens)
             self.inner[pattern] = found = []
             index = bisect_left(self.starts, start)
             while index < len(self.runs) and (run := self.runs[index]).start < stop:
@@ -121,7 +119,7 @@ class _Assembler:
         return self.inner[pattern]
 
     def block(self, run: Run, outer_name: str | None) -> Block:
-        line = self.strip.ops
+        line = self.sequence.ops
         template = self.templates.setdefault(run.pattern, len(self.templates))
         starts = range(run.start, run.stop, run.period)
         places = [self.namer.place(line[start : start + run.period]) for start in starts]
@@ -152,7 +150,7 @@ class _Assembler:
 
     def scope_title(self, owners: list[int]) -> str:
         """`If`, or `GradOf aten::pow` for an owner that names what it is about."""
-        nodes = [self.strip.graph.nodes[owner] for owner in owners]
+        nodes = [self.sequence.graph.nodes[owner] for owner in owners]
         subjects = dict.fromkeys(dict(node.attrs).get("name", "") for node in nodes)
         return f"{ops.label(nodes[0].op or '')} {listed(list(subjects))}".strip()
 
@@ -160,6 +158,6 @@ class _Assembler:
         usual = self.folding.odd.get(pattern)
         if usual is None or self.uses[pattern] > 1:
             return None
-        models, line = self.folding.models, self.strip.ops
+        models, line = self.folding.models, self.sequence.ops
         bodies = (line[models[each] : models[each] + len(each.tokens)] for each in (pattern, usual))
-        return difference(self.strip.graph, *bodies)
+        return difference(self.sequence.graph, *bodies)

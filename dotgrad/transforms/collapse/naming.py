@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dotgrad import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import CONTAINERS, common_modules, lineage, span_name
-from dotgrad.structure.modules import ModuleMap
+from dotgrad.transforms.collapse.spans import ModuleSpans
 from dotgrad.wording import listed
 
 
@@ -57,7 +57,7 @@ def _outermost(modules: list[str]) -> str:
 
 
 class Namer:
-    def __init__(self, graph: Graph, modules: ModuleMap) -> None:
+    def __init__(self, graph: Graph, modules: ModuleSpans) -> None:
         self._graph = graph
         recorded = {
             index: node.module

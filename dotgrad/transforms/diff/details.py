@@ -11,7 +11,7 @@ from dotgrad import ops
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.structure.groups import Groups
+from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.drafts import Draft, Lines, merged
 from dotgrad.transforms.diff.edits import Edits
 from dotgrad.transforms.diff.facts import attribute_changes
@@ -45,7 +45,7 @@ class Details:
 
     def _shapes(self) -> Iterator[Difference]:
         """One sentence for all the nodes that share a change of size, such as 1000 → 100."""
-        groups = Groups()
+        groups = DisjointSets()
         sizes = {
             (a, b): _resized(self.before[a].shape or (), self.after[b].shape or ())
             for a, b in self.edits.reshaped

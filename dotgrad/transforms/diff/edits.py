@@ -11,7 +11,7 @@ from itertools import compress
 from dotgrad import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.structure.groups import Groups
+from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.facts import attribute_changes, renamed_among, shapes_differ
 from dotgrad.transforms.diff.matching import Matching
 from dotgrad.transforms.diff.names import changed_part, without_indices
@@ -213,7 +213,7 @@ class Edits:
     @cached_property
     def sites(self) -> list[Site]:
         """The structural edits in connected groups, from the input to the output."""
-        groups = Groups()
+        groups = DisjointSets()
         key = self._key
         edited = {*self.added, *map(key, self.removed), *[b for _, b in self.replaced]}
         for a in self.removed:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 
-class Groups:
+class DisjointSets:
     """Everything starts in a group of its own.
 
-    >>> groups = Groups()
+    >>> groups = DisjointSets()
     >>> groups.join("a", ["b", "c"])
     >>> groups.find("b") == groups.find("c") != groups.find("d")
     True

@@ -8,12 +8,12 @@ from itertools import groupby
 from operator import ne
 from typing import NamedTuple
 
-from dotgrad.structure.modules import ModuleMap
-from dotgrad.structure.strip import OFF_STRIP, Pattern, Sockets, Strip
+from dotgrad.transforms.collapse.sequence import ABSENT, Boundary, OpSequence, Pattern
+from dotgrad.transforms.collapse.spans import ModuleSpans
 
 
 class Run(NamedTuple):
-    """`repeats` instances of one pattern, side by side on the strip."""
+    """`repeats` instances of one pattern, side by side on the sequence."""
 
     start: int
     period: int
@@ -50,10 +50,10 @@ class _Link(NamedTuple):
 
 
 def verified_runs(
-    strip: Strip, modules: ModuleMap, start: int, stop: int, period: int
+    sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, period: int
 ) -> Iterator[Run]:
     """Split a repetition wherever an instance differs, inside or in how it is fed."""
-    for first, pattern, links in _equal_instances(strip, modules, start, stop, period):
+    for first, pattern, links in _equal_instances(sequence, modules, start, stop, period):
         usual = Counter(links).most_common(1)[0][0]
         series = [(link, len(list(alike))) for link, alike in groupby(links)]
         free, high = 0, 0
@@ -62,39 +62,39 @@ def verified_runs(
             # The instance between two series goes to the usual one.
             last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
             run = Run(first + low * period, period, last - low + 1, pattern, not any(link.taken))
-            if run.repeats > 1 and strip.uncut.admits(run.start, run.stop):
+            if run.repeats > 1 and sequence.uncut.admits(run.start, run.stop):
                 free = last + 1
                 yield run
 
 
 def _equal_instances(
-    strip: Strip, modules: ModuleMap, start: int, stop: int, period: int
+    sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, period: int
 ) -> Iterator[tuple[int, Pattern, list[_Link]]]:
     """Each series of two or more instances of one pattern: its start, and the links in it."""
-    first, model, before = start, None, Sockets([], [])
+    first, model, before = start, None, Boundary([], [])
     links: list[_Link] = []
     for at in range(start, stop - period + 1, period):
-        pattern, sockets = strip.pattern(at, at + period)
+        pattern, boundary = sequence.pattern(at, at + period)
         is_whole = modules.is_whole(at, at + period)
         if is_whole and pattern == model:
-            links.append(_link(before, sockets, at, period))
+            links.append(_link(before, boundary, at, period))
         else:
             if model is not None and links:
                 yield first, model, links
             first, model, links = at, pattern if is_whole else None, []
-        before = sockets
+        before = boundary
     if model is not None and links:
         yield first, model, links
 
 
-def _link(before: Sockets, sockets: Sockets, start: int, period: int) -> _Link:
+def _link(before: Boundary, boundary: Boundary, start: int, period: int) -> _Link:
     previous = range(start - period, start)
-    taken: list[Hashable] = [at in previous and start - at for at in sockets.ports]
-    fresh: list[int] = list(map(ne, before.ports, sockets.ports))
+    taken: list[Hashable] = [at in previous and start - at for at in boundary.ports]
+    fresh: list[int] = list(map(ne, before.ports, boundary.ports))
     growth = []
-    for old, new in zip(before.bundles, sockets.bundles, strict=True):
+    for old, new in zip(before.bundles, boundary.bundles, strict=True):
         taken.append(tuple(start - at for at in new if at in previous))
-        fresh.append(len(set(new).difference(old, [OFF_STRIP])))
+        fresh.append(len(set(new).difference(old, [ABSENT])))
         growth.append(len(new) - len(old))
     # Parallel branches are alike whatever they hang from.
     return _Link(tuple(taken), tuple(fresh) if any(taken) else (), tuple(growth))

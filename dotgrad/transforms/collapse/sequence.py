@@ -1,6 +1,6 @@
 """A graph's ops as a string, one character each, so that blocks are substrings.
 
-Equal substrings only suggest equal blocks. `Strip.pattern` decides, from the wiring. Parameters are
+Equal substrings only suggest equal blocks. `OpSequence.pattern` decides, from the wiring. Parameters are
 bound afresh in each instance, and neither shapes nor users outside the block are part of it.
 """
 
@@ -19,7 +19,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise
 
-OFF_STRIP = -1
+ABSENT = -1
 
 
 class Pattern(NamedTuple):
@@ -29,17 +29,17 @@ class Pattern(NamedTuple):
     wiring: tuple[Hashable, ...]
 
 
-class Sockets(NamedTuple):
+class Boundary(NamedTuple):
     """The positions that feed a stretch. A concat's outside inputs are one bundle."""
 
     ports: list[int]
     bundles: list[list[int]]
 
 
-class Strip:
+class OpSequence:
     """
     Attributes:
-        position: Of each node. Tensors and literals are `OFF_STRIP`.
+        position: Of each node. Tensors and literals are `ABSENT`.
         forks: The nodes that several ops consume.
         units: Fork-to-join stretches that occur more than once, such as residual blocks.
         scopes: The stretches that the source nests, each ending in its owner.
@@ -54,12 +54,12 @@ class Strip:
         self._concats = {name for name in set(names) if name and ops.is_concat(name)}
         literals = ops.literals(names, graph.inputs)
         self.ops = [op for op in line.ops if op not in literals] if literals else line.ops
-        self.position = [OFF_STRIP] * len(graph.nodes)
+        self.position = [ABSENT] * len(graph.nodes)
         for at, op in enumerate(self.ops):
             self.position[op] = at
-        # An input tensor feeds a block as an op would, so it has a place of its own, off the strip.
+        # An input tensor feeds a block as an op would, so it has a place of its own, off the sequence.
         self._inputs = {
-            index: OFF_STRIP - 1 - index
+            index: ABSENT - 1 - index
             for index, node in enumerate(graph.nodes)
             if node.op is None and not node.is_parameter
         }
@@ -78,7 +78,7 @@ class Strip:
     def sources(self, at: int) -> list[int]:
         """The positions of the ops that feed the op at `at`."""
         positions = map(self.position.__getitem__, self.graph.inputs[self.ops[at]])
-        return [source for source in positions if source != OFF_STRIP]
+        return [source for source in positions if source != ABSENT]
 
     def follows(self, at: int) -> bool:
         """Whether the op at `at` is the one user of the op before it, and uses no other."""
@@ -98,7 +98,7 @@ class Strip:
         after = self.category(cut)
         return after == "activation" or (after == "norm" and self.category(cut - 1) == "linear")
 
-    def pattern(self, start: int, stop: int) -> tuple[Pattern, Sockets]:
+    def pattern(self, start: int, stop: int) -> tuple[Pattern, Boundary]:
         position, inputs, nodes = self.position, self.graph.inputs, self.graph.nodes
         concats, results = self._concats, self._results
         wiring: list[Hashable] = []
@@ -114,14 +114,14 @@ class Strip:
                 at = position[source]
                 if start <= at < stop:
                     wiring.append(at - start)
-                elif at != OFF_STRIP or (at := self._inputs.get(source, at)) != OFF_STRIP:
+                elif at != ABSENT or (at := self._inputs.get(source, at)) != ABSENT:
                     wiring.append(~ports.setdefault(at, len(ports)))
             if results:
                 inside = (start <= position[source] < stop for source in inputs[op])
                 wiring.append(
                     tuple(own and results.get((op, i), 0) for i, own in enumerate(inside))
                 )
-        return Pattern(self.text[start:stop], tuple(wiring)), Sockets(list(ports), bundles)
+        return Pattern(self.text[start:stop], tuple(wiring)), Boundary(list(ports), bundles)
 
     def rearrange(self, start: int, order: list[int]) -> None:
         """Put the ops now at the positions in `order` at `start` and onward."""
@@ -135,7 +135,7 @@ class Strip:
         graph = self.graph
         # A leaf's rank tells a frozen weight from a frozen bias.
         operand = [
-            0 if at != OFF_STRIP or index in self._inputs else 1 + (len(node.shape or ()) > 1)
+            0 if at != ABSENT or index in self._inputs else 1 + (len(node.shape or ()) > 1)
             for index, (at, node) in enumerate(zip(self.position, graph.nodes, strict=True))
         ].__getitem__
         extras: dict[int, list[Hashable]] = {node: [mark] for node, mark in marks.items()}
@@ -166,7 +166,7 @@ class Strip:
         units = [
             (position[fork] + 1, position[join] + 1)
             for fork, join in joins
-            if OFF_STRIP != position[fork] < position[join]
+            if ABSENT != position[fork] < position[join]
         ]
         # Nested units can be long, so a checksum tells them apart. It goes by category, so that
         # a frozen block, or one with another activation, is still a unit like its neighbours.
@@ -182,7 +182,7 @@ class Strip:
     def _scopes(self) -> list[Interval]:
         first: dict[int, int] = {}
         for node, (owner, _) in sorted(self.graph.scopes.items()):
-            if OFF_STRIP not in (self.position[node], self.position[owner]):
+            if ABSENT not in (self.position[node], self.position[owner]):
                 first.setdefault(owner, first.get(node, self.position[node]))
         return [(start, self.position[owner] + 1) for owner, start in first.items()]
 

@@ -1,13 +1,13 @@
-"""The blocks found so far on a strip, and which ops they leave in view."""
+"""The blocks found so far on a sequence, and which ops they leave in view."""
 
 from __future__ import annotations
 
 from itertools import compress
 
-from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.nesting import Interval, Nesting
-from dotgrad.structure.strip import Pattern, Strip
-from dotgrad.structure.verification import Run
+from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
+from dotgrad.transforms.collapse.spans import ModuleSpans
+from dotgrad.transforms.collapse.verification import Run
 
 
 class Folding:
@@ -19,15 +19,19 @@ class Folding:
     """
 
     def __init__(
-        self, strip: Strip, modules: ModuleMap, runs: list[Run], models: dict[Pattern, int]
+        self,
+        sequence: OpSequence,
+        modules: ModuleSpans,
+        runs: list[Run],
+        models: dict[Pattern, int],
     ) -> None:
-        self.strip, self.modules, self.runs, self.models = strip, modules, runs, models
+        self.sequence, self.modules, self.runs, self.models = sequence, modules, runs, models
         self.odd: dict[Pattern, Pattern] = {}
-        self._visible = bytearray(b"\1" * len(strip))
+        self._visible = bytearray(b"\1" * len(sequence))
         self._taken: set[Interval] = set()
         intervals = [(run.start, run.stop) for run in runs]
         intervals += [(run.start, run.start + run.period) for run in runs]
-        self._nesting = Nesting(len(strip), intervals)
+        self._nesting = Nesting(len(sequence), intervals)
         self._drawn = {self._nesting.whole}
         for run in runs:
             self._note(run)
@@ -56,7 +60,7 @@ class Folding:
         return None if outer == self._nesting.whole else last - first
 
     def in_view(self) -> list[int]:
-        return list(compress(range(len(self.strip)), self._visible))
+        return list(compress(range(len(self.sequence)), self._visible))
 
     def top_level(self) -> list[Run]:
         top: list[Run] = []

@@ -10,13 +10,13 @@ from collections.abc import Container
 from itertools import accumulate
 
 from dotgrad import ops
-from dotgrad.structure.modules import ModuleMap
 from dotgrad.structure.repetitions import Repetition, repetitions
-from dotgrad.structure.strip import Strip
+from dotgrad.transforms.collapse.sequence import OpSequence
+from dotgrad.transforms.collapse.spans import ModuleSpans
 
 
 def best_start(
-    strip: Strip, modules: ModuleMap, repetition: Repetition, known_bodies: Container[str]
+    sequence: OpSequence, modules: ModuleSpans, repetition: Repetition, known_bodies: Container[str]
 ) -> int | None:
     """The start of the first repeat, or None if every rotation would cut a unit or a module."""
     first, stop, period = repetition
@@ -29,18 +29,18 @@ def best_start(
     if len(starts) < 2:
         return starts[0] if starts else None
 
-    widths = _cut_widths(strip, first, starts[-1] + 2 * period, period)
+    widths = _cut_widths(sequence, first, starts[-1] + 2 * period, period)
     # Each test looks at the cut between the first two repeats. Lower is better.
     preferences = (
         lambda cut: widths[cut - first],
         modules.recorded_depth,
-        lambda cut: strip.category(cut) == "activation" or strip.splits_a_layer(cut),
-        lambda cut: strip.text[cut - period : cut] not in known_bodies,
+        lambda cut: sequence.category(cut) == "activation" or sequence.splits_a_layer(cut),
+        lambda cut: sequence.text[cut - period : cut] not in known_bodies,
         lambda cut: (not modules.is_whole(cut - period, cut)) - (stop - cut) // period,
-        lambda cut: strip.ops[cut - 1] not in strip.forks,
-        lambda cut: ops.is_concat(strip.name(cut - 1)),
-        lambda cut: _splits_a_reshape(strip, cut),
-        lambda cut: _last_unit_length(strip, cut, period),
+        lambda cut: sequence.ops[cut - 1] not in sequence.forks,
+        lambda cut: ops.is_concat(sequence.name(cut - 1)),
+        lambda cut: _splits_a_reshape(sequence, cut),
+        lambda cut: _last_unit_length(sequence, cut, period),
     )
     cuts = [start + period for start in starts]
     for preference in preferences:
@@ -49,15 +49,17 @@ def best_start(
         cuts = [cut for cut, score in zip(cuts, scores, strict=True) if score == best]
         if len(cuts) == 1:
             return cuts[0] - period
-    inner = repetitions(strip.text, first, cuts[-1] + period, period - 1) if period > 2 else set()
+    inner = (
+        repetitions(sequence.text, first, cuts[-1] + period, period - 1) if period > 2 else set()
+    )
     return min(cuts, key=lambda cut: any(_splits(each, cut) for each in inner)) - period
 
 
-def _cut_widths(strip: Strip, start: int, stop: int, period: int) -> list[int]:
+def _cut_widths(sequence: OpSequence, start: int, stop: int, period: int) -> list[int]:
     """How many values cross each cut. One that outlives a period crosses them all alike."""
     last_use = {}
     for at in range(start, stop):
-        for source in strip.sources(at):
+        for source in sequence.sources(at):
             if max(start, at - period) <= source < at:
                 last_use[source] = at
     steps = [0] * (stop - start + 1)
@@ -67,20 +69,20 @@ def _cut_widths(strip: Strip, start: int, stop: int, period: int) -> list[int]:
     return list(accumulate(steps))
 
 
-def _splits_a_reshape(strip: Strip, cut: int) -> bool:
+def _splits_a_reshape(sequence: OpSequence, cut: int) -> bool:
     """Reshapes in a row belong together, but one that splits a value starts something new."""
-    both = strip.category(cut - 1) == strip.category(cut) == "shape"
-    return both and strip.follows(cut) and strip.ops[cut] not in strip.forks
+    both = sequence.category(cut - 1) == sequence.category(cut) == "shape"
+    return both and sequence.follows(cut) and sequence.ops[cut] not in sequence.forks
 
 
-def _last_unit_length(strip: Strip, cut: int, period: int) -> int:
+def _last_unit_length(sequence: OpSequence, cut: int, period: int) -> int:
     """The length of the unit before a cut. A layer ends with its smallest: the MLP."""
     length = 0
     for inside in range(max(cut - 3, 1), cut):
-        first, last = strip.uncut.around(inside)
+        first, last = sequence.uncut.around(inside)
         while cut - period <= first and last <= cut:
             length = max(length, last - first)
-            first, last = strip.uncut.holding(first, last)
+            first, last = sequence.uncut.holding(first, last)
     return length
 
 

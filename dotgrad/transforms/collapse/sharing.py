@@ -1,4 +1,4 @@
-"""Completes the runs of a strip with runs of one: blocks that repeat without being neighbours,
+"""Completes the runs of a sequence with runs of one: blocks that repeat without being neighbours,
 the odd blocks that break a run, and the source's own nested blocks."""
 
 from __future__ import annotations
@@ -6,11 +6,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby
 
-from dotgrad.structure import candidates
-from dotgrad.structure.folding import Folding
 from dotgrad.structure.nesting import Interval
-from dotgrad.structure.oddities import odd_blocks
-from dotgrad.structure.strip import Pattern
+from dotgrad.transforms.collapse import candidates
+from dotgrad.transforms.collapse.folding import Folding
+from dotgrad.transforms.collapse.oddities import odd_blocks
+from dotgrad.transforms.collapse.sequence import Pattern
 
 # With fewer ops than this in view, boxes inside bodies cost more to read than they save.
 _CROWDED = 56
@@ -20,13 +20,13 @@ _SMALLEST = 3
 
 
 def add_lone_blocks(folding: Folding) -> None:
-    strip = folding.strip
-    for start, stop in sorted(strip.scopes, key=_longest_first):
+    sequence = folding.sequence
+    for start, stop in sorted(sequence.scopes, key=_longest_first):
         if folding.is_available(start, stop):
-            folding.add(start, stop, strip.pattern(start, stop)[0])
+            folding.add(start, stop, sequence.pattern(start, stop)[0])
     for (start, stop), usual in odd_blocks(folding):
         if folding.is_available(start, stop):
-            pattern = strip.pattern(start, stop)[0]
+            pattern = sequence.pattern(start, stop)[0]
             if pattern not in folding.models:
                 folding.odd[pattern] = usual
             folding.add(start, stop, pattern)
@@ -45,7 +45,7 @@ def _share(folding: Folding, intervals: Iterable[Interval]) -> None:
         uses: dict[Pattern, list[Interval]] = {}
         for start, stop in alike:
             if folding.is_available(start, stop) and _helps(folding, start, stop, crowded):
-                same = uses.setdefault(folding.strip.pattern(start, stop)[0], [])
+                same = uses.setdefault(folding.sequence.pattern(start, stop)[0], [])
                 if not same or same[-1][1] <= start:
                     same.append((start, stop))
         for pattern, places in uses.items():
@@ -58,7 +58,7 @@ def _share(folding: Folding, intervals: Iterable[Interval]) -> None:
 
 def _helps(folding: Folding, start: int, stop: int, crowded: bool) -> bool:
     """Whether a box here makes the picture easier to read."""
-    if stop - start < _SMALLEST or folding.strip.splits_a_layer(start):
+    if stop - start < _SMALLEST or folding.sequence.splits_a_layer(start):
         return False
     around = folding.body_around(start, stop)
     return around is None or (crowded and around >= max(_LARGE_BODY, (stop - start) * 4 / 3))

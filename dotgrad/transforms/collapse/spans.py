@@ -1,4 +1,4 @@
-"""What names say about where blocks begin and end on a strip."""
+"""What names say about where blocks begin and end on a sequence."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from itertools import accumulate
 
 from dotgrad.model.names import lineage
 from dotgrad.structure.nesting import Interval
-from dotgrad.structure.strip import Strip
+from dotgrad.transforms.collapse.sequence import OpSequence
 
 
-class ModuleMap:
+class ModuleSpans:
     """
     Attributes:
         private: The module of each op that has a named parameter to itself.
@@ -21,9 +21,9 @@ class ModuleMap:
             graph without such ops, as a printed model is, every op with a module counts.
     """
 
-    def __init__(self, strip: Strip) -> None:
-        self._strip = strip
-        graph = strip.graph
+    def __init__(self, sequence: OpSequence) -> None:
+        self._sequence = sequence
+        graph = sequence.graph
         owners = {
             index: owner
             for index, node in enumerate(graph.nodes)
@@ -31,18 +31,18 @@ class ModuleMap:
         }
         self.private: dict[int, str] = {}
         self.shared: dict[int, str] = {}
-        for op in strip.ops if owners else ():
+        for op in sequence.ops if owners else ():
             for source in graph.inputs[op]:
                 if source not in owners:
                     continue
-                if source in strip.forks:
+                if source in sequence.forks:
                     self.shared[op] = owners[source]
-                elif not _serves_many(strip, strip.position[op]):
+                elif not _serves_many(sequence, sequence.position[op]):
                     self.private[op] = owners[source]
         named = self.private or {
-            op: module for op in strip.ops if (module := graph.nodes[op].module) is not None
+            op: module for op in sequence.ops if (module := graph.nodes[op].module) is not None
         }
-        self._places = [strip.position[op] for op in named]
+        self._places = [sequence.position[op] for op in named]
         spans = _unbroken_modules(list(named.values()))
         self.extents = [(self._places[first], self._places[last] + 1) for first, last in spans]
         steps = [0] * (len(self._places) + 1)
@@ -54,7 +54,9 @@ class ModuleMap:
 
     def recorded_depth(self, cut: int) -> int:
         """How many of the module calls that an exporter recorded a cut would split."""
-        before, after = (self._strip.graph.nodes[op] for op in self._strip.ops[cut - 1 : cut + 1])
+        before, after = (
+            self._sequence.graph.nodes[op] for op in self._sequence.ops[cut - 1 : cut + 1]
+        )
         if not before.module or not after.module:
             return 0
         if before.module == after.module and before.call != after.call:
@@ -63,7 +65,7 @@ class ModuleMap:
 
     def is_whole(self, start: int, stop: int) -> bool:
         """Whether a stretch may be a block: it cuts no unit and straddles no module."""
-        return self._strip.uncut.admits(start, stop) and not self._straddles(start, stop)
+        return self._sequence.uncut.admits(start, stop) and not self._straddles(start, stop)
 
     def _straddles(self, start: int, stop: int) -> bool:
         """Whether a stretch holds part of a module together with something outside it."""
@@ -74,7 +76,7 @@ class ModuleMap:
 
     def calls(self, positions: list[int]) -> Iterator[tuple[str, Interval]]:
         """The unbroken stretches of `positions` that one recorded module fills."""
-        nodes, ops = self._strip.graph.nodes, self._strip.ops
+        nodes, ops = self._sequence.graph.nodes, self._sequence.ops
         opened: dict[str, int] = {}
         previous = -1
         for at in [*positions, -1]:
@@ -88,22 +90,22 @@ class ModuleMap:
             previous = at
 
     def _holds(self, path: str, at: int) -> bool:
-        strip = self._strip
-        return 0 <= at < len(strip) and path in lineage(
-            strip.graph.nodes[strip.ops[at]].module or ""
+        sequence = self._sequence
+        return 0 <= at < len(sequence) and path in lineage(
+            sequence.graph.nodes[sequence.ops[at]].module or ""
         )
 
 
-def _serves_many(strip: Strip, at: int) -> bool:
+def _serves_many(sequence: OpSequence, at: int) -> bool:
     """Whether an op starts a value that is only reshaped and then used in many places.
 
     Such a value, like a position bias, may be named after the first block but is no part of it.
     """
-    if strip.sources(at):
+    if sequence.sources(at):
         return False
-    while strip.follows(at + 1) and strip.category(at + 1) == "shape":
+    while sequence.follows(at + 1) and sequence.category(at + 1) == "shape":
         at += 1
-    return strip.ops[at] in strip.forks
+    return sequence.ops[at] in sequence.forks
 
 
 def _unbroken_modules(paths: list[str]) -> list[tuple[int, int]]:

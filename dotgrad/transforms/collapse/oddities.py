@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dotgrad.model.names import CONTAINERS
-from dotgrad.structure.folding import Folding
 from dotgrad.structure.nesting import Interval
-from dotgrad.structure.strip import Pattern, Strip
-from dotgrad.structure.verification import Run
+from dotgrad.transforms.collapse.folding import Folding
+from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
+from dotgrad.transforms.collapse.verification import Run
 
 _SMALLEST = 4
 
@@ -19,7 +19,7 @@ def odd_blocks(folding: Folding) -> list[tuple[Interval, Pattern]]:
 
 
 def _by_class(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
-    classes = folding.strip.graph.classes
+    classes = folding.sequence.graph.classes
     calls = list(folding.modules.calls(folding.in_view())) if classes else []
     runs = {(run.start, run.start + run.period): run for run in folding.top_level()}
     usual = {classes.get(path): runs[span] for path, span in calls if span in runs}
@@ -39,7 +39,7 @@ def _by_place(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
         beside = [
             (start, start + run.period)
             for start in (run.start - run.period, run.stop)
-            if _resembles(folding.strip, start, run)
+            if _resembles(folding.sequence, start, run)
         ]
         before, latest[run.pattern] = latest.get(run.pattern), run
         if before and not beside and 1 / 2 < (run.start - before.stop) / run.period <= 4 / 3:
@@ -47,7 +47,8 @@ def _by_place(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
         yield from ((interval, run.pattern) for interval in beside)
 
 
-def _resembles(strip: Strip, start: int, run: Run) -> bool:
-    return 0 <= start <= len(strip) - run.period and all(
-        strip.category(start + at) == strip.category(run.start + at) for at in range(run.period)
+def _resembles(sequence: OpSequence, start: int, run: Run) -> bool:
+    return 0 <= start <= len(sequence) - run.period and all(
+        sequence.category(start + at) == sequence.category(run.start + at)
+        for at in range(run.period)
     )

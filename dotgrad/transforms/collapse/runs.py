@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from dotgrad.structure.modules import ModuleMap
-from dotgrad.structure.phase import best_start
 from dotgrad.structure.repetitions import Repetition, repetitions
-from dotgrad.structure.strip import Pattern, Strip
-from dotgrad.structure.verification import Run, boxes_saved, verified_runs
+from dotgrad.transforms.collapse.phase import best_start
+from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
+from dotgrad.transforms.collapse.spans import ModuleSpans
+from dotgrad.transforms.collapse.verification import Run, boxes_saved, verified_runs
 
 _FEW_REPEATS = 3
 _CLEAR_SAVING = 4
@@ -26,14 +26,14 @@ LEAST_INNER_SAVING = 3
 _FREE = re.compile(b"\0{2,}")
 
 
-def find_runs(strip: Strip, modules: ModuleMap) -> tuple[list[Run], dict[Pattern, int]]:
+def find_runs(sequence: OpSequence, modules: ModuleSpans) -> tuple[list[Run], dict[Pattern, int]]:
     """The runs, and where each pattern's model instance starts. Only those hold inner runs."""
     runs: list[Run] = []
     models: dict[Pattern, int] = {}
     bodies: set[str] = set()
-    regions = [(0, len(strip))]
+    regions = [(0, len(sequence))]
     for start, stop in regions:
-        for run in _Search(strip, modules, start, stop, bodies).runs():
+        for run in _Search(sequence, modules, start, stop, bodies).runs():
             runs.append(run)
             if run.pattern not in models:
                 models[run.pattern] = run.start
@@ -42,23 +42,25 @@ def find_runs(strip: Strip, modules: ModuleMap) -> tuple[list[Run], dict[Pattern
 
 
 class _Search:
-    """The runs of one level: the whole strip, or one instance of a block."""
+    """The runs of one level: the whole sequence, or one instance of a block."""
 
     def __init__(
-        self, strip: Strip, modules: ModuleMap, start: int, stop: int, bodies: set[str]
+        self, sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, bodies: set[str]
     ) -> None:
-        self.strip, self.modules, self.start, self.stop = strip, modules, start, stop
+        self.sequence, self.modules, self.start, self.stop = sequence, modules, start, stop
         self.bodies = bodies
         self.taken = bytearray(stop - start)
         self.queue: list[tuple[int, int, int, Run, Repetition]] = []
         self.proposed: dict[str, list[Run]] = {}
-        self.least_saving = 1 if stop - start == len(strip) else LEAST_INNER_SAVING
+        self.least_saving = 1 if stop - start == len(sequence) else LEAST_INNER_SAVING
 
     def runs(self) -> list[Run]:
         chosen: list[Run] = []
         searches = [(self.start, self.stop, self.stop - self.start)]
         while searches:
-            found = [each for search in searches for each in repetitions(self.strip.text, *search)]
+            found = [
+                each for search in searches for each in repetitions(self.sequence.text, *search)
+            ]
             for repetition in sorted(found, key=lambda each: (each.start - each.stop, each)):
                 self.propose(repetition)
             chosen += self.choose()
@@ -74,7 +76,7 @@ class _Search:
         first, stop, period = repetition
         if boxes_saved(period, (stop - first) // period) < self.least_saving:
             return
-        start = best_start(self.strip, self.modules, repetition, self.bodies)
+        start = best_start(self.sequence, self.modules, repetition, self.bodies)
         for run in () if start is None else self.verified(start, stop, period):
             if self.is_worthwhile(run):
                 self.bodies.add(run.pattern.tokens)
@@ -84,14 +86,14 @@ class _Search:
     def is_worthwhile(self, run: Run) -> bool:
         if run.saving >= _CLEAR_SAVING:
             return True
-        strip = self.strip
-        is_detail = strip.uncut.holding(run.start, run.stop) != strip.uncut.whole
-        is_misaligned = strip.splits_a_layer(run.start) or strip.splits_a_layer(run.stop)
+        sequence = self.sequence
+        is_detail = sequence.uncut.holding(run.start, run.stop) != sequence.uncut.whole
+        is_misaligned = sequence.splits_a_layer(run.start) or sequence.splits_a_layer(run.stop)
         doubtful = run.parallel or (run.repeats == 2 and (is_detail or is_misaligned))
         return run.saving >= self.least_saving and not doubtful
 
     def verified(self, start: int, stop: int, period: int) -> Iterator[Run]:
-        return verified_runs(self.strip, self.modules, start, stop, period)
+        return verified_runs(self.sequence, self.modules, start, stop, period)
 
     def choose(self) -> Iterator[Run]:
         lengths = sorted({len(body) for body in self.proposed} - {1})
@@ -118,7 +120,7 @@ class _Search:
 
     def inner_runs(self, run: Run, length: int) -> dict[str, list[int]]:
         """The proposed bodies of one length inside a run's body, and how often each repeats."""
-        text, found = self.strip.text, defaultdict(list)
+        text, found = self.sequence.text, defaultdict(list)
         at, stop = run.start, run.start + run.period
         while at + length <= stop:
             body, first = text[at : at + length], at
@@ -132,28 +134,30 @@ class _Search:
 
     def is_exposed(self, run: Run, start: int, stop: int) -> bool:
         """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""
-        units = self.strip.uncut.around(start), self.strip.uncut.around(stop)
+        units = self.sequence.uncut.around(start), self.sequence.uncut.around(stop)
         return all(last - first > run.period for first, last in units)
 
     def extended(self, run: Run) -> Run:
         """Take in a last instance whose ops stand in another order, as no successor uses them."""
-        strip, start, stop = self.strip, run.stop, run.stop + run.period
+        sequence, start, stop = self.sequence, run.stop, run.stop + run.period
         if (
             stop > self.stop
-            or strip.graph.scopes
-            or sorted(strip.text[start:stop]) != sorted(run.pattern.tokens)
+            or sequence.graph.scopes
+            or sorted(sequence.text[start:stop]) != sorted(run.pattern.tokens)
             or not (self.is_free(start, stop) and self.modules.is_whole(start, stop))
-            or not strip.uncut.admits(run.start, stop)
+            or not sequence.uncut.admits(run.start, stop)
         ):
             return run
-        before = strip.ops[start:stop]
-        pairs = zip(_walk(strip, start - run.period, start), _walk(strip, start, stop), strict=True)
-        strip.rearrange(start, [at for _, at in sorted(pairs)])
+        before = sequence.ops[start:stop]
+        pairs = zip(
+            _walk(sequence, start - run.period, start), _walk(sequence, start, stop), strict=True
+        )
+        sequence.rearrange(start, [at for _, at in sorted(pairs)])
         tail = next(self.verified(start - 2 * run.period, stop, run.period), run)
         if tail.stop == stop and tail.repeats == 3:
             self.take(start, stop)
             return run._replace(repeats=run.repeats + 1)
-        strip.rearrange(start, [strip.position[op] for op in before])
+        sequence.rearrange(start, [sequence.position[op] for op in before])
         return run
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
@@ -173,15 +177,15 @@ def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
     return other.repeats != repeats_inside
 
 
-def _walk(strip: Strip, start: int, stop: int) -> list[int]:
+def _walk(sequence: OpSequence, start: int, stop: int) -> list[int]:
     """A stretch's positions in an order that only its own wiring decides."""
     inside = range(start, stop)
-    used = {source for at in inside for source in strip.sources(at)}
+    used = {source for at in inside for source in sequence.sources(at)}
     order: dict[int, None] = {}
-    stack = sorted(inside, key=lambda at: (at not in used, strip.text[at]))
+    stack = sorted(inside, key=lambda at: (at not in used, sequence.text[at]))
     while stack:
         at = stack.pop()
         if at in inside and at not in order:
             order[at] = None
-            stack += strip.sources(at)
+            stack += sequence.sources(at)
     return list(order)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from dotgrad import ops
-from dotgrad.structure.folding import Folding
 from dotgrad.structure.nesting import Interval
-from dotgrad.structure.strip import Strip
+from dotgrad.transforms.collapse.folding import Folding
+from dotgrad.transforms.collapse.sequence import OpSequence
 
 _LONGEST_BRANCH = 16
 
@@ -19,7 +19,7 @@ def known_bodies(folding: Folding) -> Iterator[Interval]:
     lengths: dict[str, set[int]] = {}
     for body in bodies:
         lengths.setdefault(body[:2], set()).add(len(body))
-    text = folding.strip.text
+    text = folding.sequence.text
     for start in folding.in_view() + [run.start for run in folding.runs]:
         for length in lengths.get(text[start : start + 2], ()):
             if text[start : start + length] in bodies and start + length <= len(text):
@@ -28,29 +28,29 @@ def known_bodies(folding: Folding) -> Iterator[Interval]:
 
 def units(folding: Folding) -> Iterator[Interval]:
     """From a fork to its join, with and without the activation or norm after it."""
-    strip = folding.strip
-    available = [unit for unit in strip.units if folding.is_available(*unit)]
+    sequence = folding.sequence
+    available = [unit for unit in sequence.units if folding.is_available(*unit)]
     for start, stop in [*available, *_branches(folding)]:
         yield start, stop
         for end in range(stop, stop + 2):
-            if not _finishes(strip, end):
+            if not _finishes(sequence, end):
                 break
             yield start, end + 1
 
 
 def modules(folding: Folding) -> Iterator[Interval]:
     """Recorded module calls, and the modules that parameter names outline."""
-    strip = folding.strip
+    sequence = folding.sequence
     yield from (interval for _, interval in folding.modules.calls(folding.in_view()))
     for start, stop in folding.modules.extents:
-        ends = strip.category(start), strip.category(stop - 1)
+        ends = sequence.category(start), sequence.category(stop - 1)
         if "shape" in ends or not folding.is_available(start, stop):
             continue
-        used = {source for at in range(start, stop) for source in strip.sources(at)}
+        used = {source for at in range(start, stop) for source in sequence.sources(at)}
         if used.issuperset(range(start, stop - 1)):
-            while strip.follows(start) and strip.category(start - 1) == "shape":
+            while sequence.follows(start) and sequence.category(start - 1) == "shape":
                 start -= 1
-            yield start, stop + _finishes(strip, stop)
+            yield start, stop + _finishes(sequence, stop)
 
 
 def gaps(folding: Folding) -> Iterator[Interval]:
@@ -60,45 +60,52 @@ def gaps(folding: Folding) -> Iterator[Interval]:
 
 def layers(folding: Folding) -> Iterator[Interval]:
     """A weighted op with the reshaping around it, or with its norm and activation."""
-    strip = folding.strip
+    sequence = folding.sequence
     for at in folding.in_view():
-        if strip.category(at) != "linear":
+        if sequence.category(at) != "linear":
             continue
         start, stop = at, at + 1
-        while start and _prepares_leaf(strip, start - 1) and start - 1 in strip.sources(at):
+        while start and _prepares_leaf(sequence, start - 1) and start - 1 in sequence.sources(at):
             start -= 1
-        if start and _is_view(strip, start - 1) and strip.follows(stop) and _is_view(strip, stop):
+        if (
+            start
+            and _is_view(sequence, start - 1)
+            and sequence.follows(stop)
+            and _is_view(sequence, stop)
+        ):
             yield start - 1, stop + 1
-        while stop < at + 3 and _finishes(strip, stop):
+        while stop < at + 3 and _finishes(sequence, stop):
             stop += 1
         yield start, stop
 
 
 def _branches(folding: Folding) -> Iterator[Interval]:
     """Short units whose fork has other users too, such as a norm beside a skip connection."""
-    strip = folding.strip
+    sequence = folding.sequence
     for join in folding.in_view():
-        needed = set(strip.sources(join))
+        needed = set(sequence.sources(join))
         start = join
         while len(needed) > 1 and start - 1 in needed and join - start < _LONGEST_BRANCH:
             start -= 1
             needed.remove(start)
-            needed.update(strip.sources(start))
+            needed.update(sequence.sources(start))
         if len(needed) == 1 and start < join:
             yield start, join + 1
 
 
-def _finishes(strip: Strip, at: int) -> bool:
+def _finishes(sequence: OpSequence, at: int) -> bool:
     """Whether the op at `at` is an activation, norm or learned scale of what comes before."""
-    if not strip.follows(at):
+    if not sequence.follows(at):
         return False
-    is_scale = ops.label(strip.name(at)) == "Mul" and len(strip.graph.inputs[strip.ops[at]]) == 2
-    return is_scale or strip.category(at) in ("activation", "norm")
+    is_scale = (
+        ops.label(sequence.name(at)) == "Mul" and len(sequence.graph.inputs[sequence.ops[at]]) == 2
+    )
+    return is_scale or sequence.category(at) in ("activation", "norm")
 
 
-def _prepares_leaf(strip: Strip, at: int) -> bool:
-    return strip.category(at) == "shape" and not strip.sources(at)
+def _prepares_leaf(sequence: OpSequence, at: int) -> bool:
+    return sequence.category(at) == "shape" and not sequence.sources(at)
 
 
-def _is_view(strip: Strip, at: int) -> bool:
-    return ops.label(strip.name(at)) in ("View", "Reshape")
+def _is_view(sequence: OpSequence, at: int) -> bool:
+    return ops.label(sequence.name(at)) in ("View", "Reshape")
