@@ -1,4 +1,4 @@
-"""What op names mean, across torch versions, devices and dump formats.
+"""All that an op's name implies, across torch versions, devices and dump formats.
 
 `ThnnConv2DBackward`, `CudnnConvolutionBackward0` and `aten::conv2d` are all a convolution:
 
@@ -63,7 +63,8 @@ _LABELS = _inverted(
         "AdaptiveAvgPool": "AdaptiveAvgPool MkldnnAdaptiveAvgPool",
         "AdaptiveMaxPool": "AdaptiveMaxPool",
         "Upsample": "Upsample UpsampleBilinear UpsampleNearest UpsampleBicubic UpsampleLinear "
-        "UpsampleTrilinear",
+        "UpsampleTrilinear UpsampleNearestExact UpsampleBilinearAa UpsampleBicubicAa "
+        "UpsampleLanczosAa",
         "Dropout": "Dropout NativeDropout FusedDropout",
         "Add": "Add ThAdd",
         "Sub": "Sub ThSub",
@@ -83,8 +84,10 @@ _LABELS = _inverted(
     }
 )
 
-# Before version 1, torch ran ReLU as a threshold. `ThresholdBackward0` is today's `F.threshold`.
-_OLD_RELUS = frozenset({"ThresholdBackward", "ThresholdBackward1"})
+# Today the names of all torch's own ops end in a number.
+_OLD_NAMES = re.compile(
+    r"(?:T|Addmm|View|Expand|ConvNd|Threshold|(?:Th|Thnn|Cudnn|Mkldnn|Native)[A-Z]\w+)Backward"
+)
 
 # Labels that cover ops which compute different things, such as nearest and bilinear upsampling.
 _LOOSE_LABELS = frozenset({"MatMul", "Upsample", "Transpose", "Split", "Linear"})
@@ -108,28 +111,59 @@ _FAMILIES = _inverted(
 # Their overload 1 only tells in-place from out-of-place, or a scalar operand from a tensor.
 _SECOND_OVERLOAD_IS_ALIKE = re.compile(
     "Add|Sub|Rsub|Mul|Div|Conv|BatchNorm|ReLU|LeakyReLU|ELU|Celu|Hardtanh|Clamp(Min|Max)?"
-    "|MaskedFill|Upsample|Transpose|Unsqueeze|CTCLoss"
+    "|Threshold|MaskedFill|Upsample|Transpose|Unsqueeze|CTCLoss"
 )
+
+# Ops that give each value of their one input another place or type, and compute nothing.
+RESHAPES = frozenset(
+    {"View", "Reshape", "Flatten", "Unflatten", "Squeeze", "Unsqueeze", "AsStrided", "ViewAs"}
+    | {"Transpose", "Permute", "Movedim", "Expand", "ExpandAs", "Repeat"}
+    | {"Clone", "Alias", "Contiguous", "Cast", "TypeAs"}
+)
+SELECTIONS = frozenset({"Select", "Slice", "Narrow", "Split", "Chunk", "Unbind"})
 
 _CATEGORIES = _inverted(
     {
-        "linear": "Conv ConvTranspose Linear LazyLinear MatMul Baddbmm Addmv Dot Embedding "
-        "EmbeddingBag Einsum Bilinear RNN LSTM GRU LSTMCell GRUCell",
-        "attention": "Attention MultiheadAttention",
-        "norm": "BatchNorm LayerNorm GroupNorm InstanceNorm RMSNorm",
-        "activation": "ReLU ReLU6 LeakyReLU PReLU GELU SiLU ELU SELU CELU Mish GLU Sigmoid Tanh "
-        "Hardtanh Hardswish Hardsigmoid Softplus Softmax LogSoftmax LogSigmoid Threshold",
-        "pool": "MaxPool AvgPool AdaptiveAvgPool AdaptiveMaxPool Upsample Mean Sum Max Min Amax "
-        "Std Var Logsumexp",
-        "arithmetic": "Add Sub Rsub Mul Div Neg Pow Sqrt Rsqrt Exp Log Abs Sin Cos Erf Clamp "
-        "Where MaskedFill Addcmul Reciprocal Dropout AutogradAdd",
-        "shape": "View Reshape Transpose Permute Expand Squeeze Unsqueeze Flatten Clone Alias "
-        "Contiguous Cast AsStrided Select Slice Split Chunk Unbind Cat Stack Index IndexSelect "
-        "Gather CopySlices Repeat Roll ConstantPadNd",
+        "linear": "Conv ConvTranspose ConvTbc Linear LazyLinear MatMul GroupedMm Baddbmm Addbmm "
+        "Addmv Addr Dot Vdot Embedding EmbeddingBag Einsum Bilinear Trilinear RNN LSTM GRU RNNCell "
+        "LSTMCell GRUCell LoRA",
+        "attention": "Attention MultiheadAttention RoPE",
+        "norm": "BatchNorm SyncBatchNorm LayerNorm GroupNorm InstanceNorm RMSNorm "
+        "LocalResponseNorm WeightNormInterface",
+        "activation": "ReLU ReLU6 LeakyReLU PReLU RReLU RreluWithNoise GELU SiLU ELU SELU CELU "
+        "Mish GLU Sigmoid Tanh Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Softplus "
+        "Softmax MaskedSoftmax LogSoftmax LogSigmoid Threshold",
+        "pool": "MaxPool AvgPool AdaptiveAvgPool AdaptiveMaxPool FractionalMaxPool LPPool "
+        "MaxUnpool Upsample GridSampler Mean Sum Nansum Prod Max Min Amax Amin Median Std Var "
+        "StdMean VarMean Norm LinalgVectorNorm Logsumexp Cumsum Cumprod Cummax Logcumsumexp Topk "
+        "Kthvalue Sort",
+        "arithmetic": "Add Sub Rsub Mul Div Neg Pow Sqrt Rsqrt Exp Exp2 Expm1 Log Log1P Log2 Log10 "
+        "Logit Logaddexp Abs Sign Sgn Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Erf Erfc Clamp "
+        "ClampMin ClampMax Maximum Minimum Round Floor Ceil Trunc Fmod Remainder NanToNum Lerp "
+        "Where MaskedFill Tril Triu Addcmul Addcdiv Reciprocal Dropout AutogradAdd",
+        "shape": " ".join(RESHAPES | SELECTIONS) + " Cat Stack Index UnsafeIndex IndexSelect "
+        "Gather Take MaskedSelect Diagonal DiagEmbed CopySlices Scatter ScatterAdd ScatterReduce "
+        "SliceScatter SelectScatter MaskedScatter IndexAdd IndexCopy IndexPut IndexPutImpl Roll "
+        "Flip Unfold Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle ViewAsReal "
+        "ViewAsComplex ConstantPadNd ConstantPad ZeroPad ReflectionPad ReplicationPad CircularPad",
         "loss": "NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss KlDiv CtcLoss "
-        "BinaryCrossEntropy BinaryCrossEntropyWithLogits",
+        "BinaryCrossEntropy BinaryCrossEntropyWithLogits BCELoss BCEWithLogitsLoss KLDivLoss "
+        "SoftMarginLoss MultiMarginLoss MultilabelMarginLoss",
     }
 )
+
+# The length of `next_functions`, for the ops that have more than one input in any torch version.
+_MOST_INPUTS = {
+    label: count
+    for count, labels in {
+        2: "Add Sub Rsub Mul Div Pow Atan2 Logaddexp Maximum Minimum ClampMin ClampMax Fmod "
+        "Remainder Where MaskedFill AutogradAdd MatMul GroupedMm Dot PReLU GridSampler MSELoss "
+        "CopySlices Scatter ScatterAdd ScatterReduce SliceScatter SelectScatter MaskedScatter "
+        "IndexAdd IndexCopy IndexPut IndexPutImpl",
+        3: "Linear Conv ConvTranspose BatchNorm LayerNorm GroupNorm Clamp Lerp Addcmul Addcdiv",
+    }.items()
+    for label in labels.split()
+}
 
 
 @lru_cache(maxsize=4096)
@@ -148,7 +182,7 @@ def stem(op: str) -> str:
 @lru_cache(maxsize=4096)
 def label(op: str) -> str:
     """The short name that pictures and messages use."""
-    name = "ReLU" if op in _OLD_RELUS else stem(op)
+    name = stem(op)
     return _LABELS.get(_DIMENSIONS.sub("", name).replace("_", "").lower(), name)
 
 
@@ -188,6 +222,26 @@ def dimensions(op: str) -> str:
     """
     found = _DIMENSIONS.search(stem(op))
     return found[0].upper() if found else ""
+
+
+def most_inputs(op: str) -> int | None:
+    """How many of the op's inputs can need a gradient; None if any number, or if not known.
+
+    >>> most_inputs("TanhBackward0"), most_inputs("MulBackward0"), most_inputs("CatBackward0")
+    (1, 2, None)
+    """
+    is_unary = category(op) in ("activation", "pool", "arithmetic", "shape") and not is_concat(op)
+    return _MOST_INPUTS.get(label(op), 1 if is_unary else None)
+
+
+def is_move(op: str) -> bool:
+    """Whether the op only moves data: it reshapes, copies or casts a tensor, or takes a part."""
+    return label(op) in RESHAPES or label(op) in SELECTIONS
+
+
+def is_from_old_torch(op: str) -> bool:
+    """Whether only a torch that could still run ReLU as a threshold spells the op this way."""
+    return _OLD_NAMES.fullmatch(op) is not None
 
 
 def is_commutative(op: str) -> bool:

@@ -317,7 +317,7 @@ def test_blocks_that_run_out_of_order_are_not_named_as_a_range():
     x = net.op("Tanh", net.leaf("x", 8))
     for index in (0, 2, 1, 3):
         x = net.residual(x, f"blocks.{index}")
-    assert folded(net.finish(x)).items[1].name == "blocks.0 … blocks.3"
+    assert folded(net.finish(x)).items[1].name == "blocks.{0,2–1,3}"
 
 
 def test_wrong_arguments_are_refused():

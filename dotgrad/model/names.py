@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 from dotgrad import limits
+from dotgrad.wording import listed
 
 # Classes that say nothing about what a module does.
-CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
 _ORDINARY_DEPTH = 16
-_NUMBER = re.compile(r"(\d+)")
+_MOST_CHOICES = 6
+_NUMBER = re.compile(r"([0-9]{1,9})")
 
 
 def lineage(path: str) -> list[str]:
@@ -32,35 +36,90 @@ def common_modules(paths: Iterable[str]) -> list[str]:
     return [level[0] for level in levels if len(set(level)) == 1]
 
 
-def span_name(names: Sequence[str]) -> str:
-    """One name for a series of them.
+def common_module(paths: Iterable[str]) -> str:
+    """The innermost module that holds all of `paths`; "" is the model itself.
 
-    >>> span_name(["layer3.1", "layer3.2", "layer3.3"]), span_name(["up1.conv", "up2.conv"])
-    ('layer3.1–3', 'up1–2.conv')
-    >>> span_name(["attn.q", "attn.k", "attn.v"]), span_name(["a.0–1", "a.2–3"])
-    ('attn.{q, k, v}', 'a.0–3')
+    >>> common_module(["layer3.1.bn2", "layer3.10.bn2"])
+    'layer3'
     """
-    names = list(dict.fromkeys(names))
-    if len(names) == 1:
-        return names[0]
-    first, last = re.sub(r"–\d+", "", names[0]), re.sub(r"\d+–", "", names[-1])
-    head, tail = _NUMBER.split(first), _NUMBER.split(last)
-    if len({_NUMBER.sub("0", re.sub(r"–\d+", "", name)) for name in names}) == 1:
-        pairs = list(zip(head, tail, strict=True))
-        if len({pair for pair in pairs if pair[0] != pair[1]}) == 1 and _is_monotonic(names):
-            return "".join(low if low == high else f"{low}–{high}" for low, high in pairs)
-    if any(mark in name for name in names for mark in "…,") or len(names) > 3:
-        first, last = re.split(" … |, ", first)[0], re.sub(r"(?<=\{).*, |.* … ", "", last)
-        return f"{first} … {last.rpartition(', ')[2]}".replace("{", "").replace("}", "")
-    parent = "".join(f"{module}." for module in common_modules(names)[-1:] if module not in names)
-    ends = ", ".join(name.removeprefix(parent) for name in names)
-    return f"{parent}{{{ends}}}" if parent else ends
+    return "".join(common_modules(set(paths))[-1:])
 
 
-def _is_monotonic(names: Sequence[str]) -> bool:
-    """A range would hide that `a.2` ran before `a.1`."""
-    numbers = [[(len(digits), digits) for digits in _NUMBER.findall(name)] for name in names]
-    return numbers in (sorted(numbers), sorted(numbers, reverse=True))
+@lru_cache(maxsize=65536)
+def without_digits(name: str) -> str:
+    """A key that is the same for the repeats of a module.
+
+    >>> without_digits("layer3.1.bn2")
+    'layer#.#.bn#'
+    """
+    return _NUMBER.sub("#", name)
+
+
+def numbers_in(name: str) -> tuple[int, ...]:
+    return tuple(map(int, _NUMBER.findall(name)))
+
+
+def span_name(names: Iterable[str]) -> str:
+    """A short name for just these names. A range leaves no number out and keeps their order.
+
+    >>> span_name(["h.0.mlp", "h.1.mlp", "h.2.mlp", "h.7.mlp", "head"])
+    'h.{0–2,7}.mlp and head'
+    >>> span_name(["layer1.0", "layer1.1", "layer2.0", "layer2.1"]), span_name(["up3", "up2"])
+    ('layer1–2.0–1', 'up3–2')
+    >>> span_name(["attn.q", "attn.k", "attn.v"])
+    'attn.{q,k,v}'
+    """
+    families: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        families.setdefault(without_digits(name), []).append(name)
+    siblings: dict[str, list[str]] = {}
+    for members in families.values():
+        for pattern in _patterns(members):
+            parent, _, last = pattern.rpartition(".")
+            if parent and "{" not in last:
+                siblings.setdefault(f"{parent}.", []).append(last)
+            else:
+                siblings[pattern] = [""]
+    return listed([parent + _choice(lasts) for parent, lasts in siblings.items()])
+
+
+def ranges(numbers: Iterable[str]) -> list[str]:
+    """
+    >>> ranges(["0", "1", "2", "7", "5", "4"])
+    ['0–2', '7', '5–4']
+    """
+    spans: list[list[str]] = []
+    for number in numbers:
+        if spans and abs(int(number) - int(spans[-1][-1])) == 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    return [span[0] if len(span) == 1 else f"{span[0]}–{span[-1]}" for span in spans]
+
+
+def _patterns(names: Sequence[str]) -> list[str]:
+    """Names that differ only in their numbers, as one pattern if that says the same."""
+    pieces = _NUMBER.split(names[0])
+    rows = [_NUMBER.findall(name) for name in names]
+    if len(names) == 1 or any(len(row) != len(pieces) // 2 for row in rows):
+        return list(names)
+    columns = [list(dict.fromkeys(column)) for column in zip(*rows, strict=True)]
+    if math.prod(map(len, columns)) == len(names):
+        pieces[1::2] = [_choice(ranges(column)) for column in columns]
+        return ["".join(pieces)]
+    varying = next((at for at, column in enumerate(columns) if len(column) > 1), None)
+    if varying is None:
+        return list(names)
+    parts: dict[str, list[str]] = {}
+    for name, row in zip(names, rows, strict=True):
+        parts.setdefault(row[varying], []).append(name)
+    return [text for members in parts.values() for text in _patterns(members)]
+
+
+def _choice(texts: list[str]) -> str:
+    if len(texts) > _MOST_CHOICES:
+        texts = [*texts[: _MOST_CHOICES - 2], "…", texts[-1]]
+    return texts[0] if len(texts) == 1 else "{" + ",".join(texts) + "}"
 
 
 def letters(number: int) -> str:

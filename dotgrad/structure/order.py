@@ -7,6 +7,7 @@ input, which is the trunk, and then the lighter branches.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -51,6 +52,24 @@ def linearise(graph: Graph) -> Line:
         [(order[fork], order[join]) for fork, join in line.joins],
         {order[fork] for fork in line.forks},
     )
+
+
+def own_order(
+    nodes: Collection[int], inputs: Sequence[Sequence[int]], names: Sequence[str]
+) -> list[int]:
+    """Some nodes, each after its inputs, in an order that only their own wiring decides."""
+    waiting = set(nodes)
+    used = {source for node in nodes for source in inputs[node]}
+    stack = sorted(nodes, key=lambda node: (node not in used, names[node]))
+    order = []
+    while stack:
+        node = stack.pop()
+        if node < 0:
+            order.append(~node)
+        elif node in waiting:
+            waiting.remove(node)
+            stack += (~node, *reversed(inputs[node]))
+    return order
 
 
 def _forward_inputs(graph: Graph, order: list[int]) -> list[tuple[int, ...]]:

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dotgrad import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Shape
@@ -16,15 +15,6 @@ LEAF = "AccumulateGrad"
 OP_NAME = r"(?:[A-Z_]\w{0,200}?Backward\w{0,100}|AccumulateGrad|CopySlices)\b"
 REPR = r"<(?:class ')?(?:\w{1,80}(?:\.|::)){0,9}(\w{1,300})'?(?: object)?(?: at 0x(\w{1,16}))?>"
 IS_OP = re.compile(OP_NAME).fullmatch
-
-# The length of `next_functions`, where it is the same in every torch version.
-_ONE_INPUT = "Transpose View Reshape Expand Sum Mean Exp Log Sqrt Sin Cos Neg Clone Permute ReLU "
-_ONE_INPUT += "Tanh Sigmoid GELU Softmax LogSoftmax MaxPool AvgPool Select Slice Squeeze Unsqueeze"
-_MOST_INPUTS = (
-    dict.fromkeys(_ONE_INPUT.split(), 1)
-    | dict.fromkeys(["Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Dot", "MSELoss"], 2)
-    | dict.fromkeys(["Linear", "Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "GroupNorm"], 3)
-)
 
 
 class Input(NamedTuple):
@@ -49,10 +39,6 @@ class Dump(NamedTuple):
 
     roots: list[Printed]
     caveats: list[str]
-
-
-def most_inputs(op: str) -> int | None:
-    return _MOST_INPUTS.get(ops.label(op))
 
 
 def graph_of(dump: Dump) -> Graph:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from dotgrad import ops
 from dotgrad.readers.grad_fn.printed import (
     IS_OP,
     LEAF,
@@ -13,7 +14,6 @@ from dotgrad.readers.grad_fn.printed import (
     Dump,
     Input,
     Printed,
-    most_inputs,
 )
 from dotgrad.readers.pasted import Line
 
@@ -120,7 +120,7 @@ def _guessed(nodes: list[Printed]) -> list[Printed]:
         if hungry:
             consumer = hungry[-1]
             consumer.inputs.append(Input(node, inferred=True))
-            if len(consumer.inputs) >= (most_inputs(consumer.op) or 1):
+            if len(consumer.inputs) >= (ops.most_inputs(consumer.op) or 1):
                 hungry.pop()
         else:
             roots.append(node)

@@ -13,8 +13,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from dotgrad import ops
 from dotgrad.errors import DotgradError
-from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, Printed, most_inputs
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, Printed
 from dotgrad.readers.grad_fn.trees import NOT_SHARED
 from dotgrad.readers.pasted import Line
 from dotgrad.wording import listed
@@ -117,7 +118,7 @@ class _Walk:
             self._unexpanded.pop()
         waiting = [node for node in self._unexpanded[: -_REACH - 1 : -1] if not node.inputs]
         if mentioned is None or mentioned.op == LEAF:
-            fitting = (node for node in waiting if length <= (most_inputs(node.op) or length))
+            fitting = (node for node in waiting if length <= (ops.most_inputs(node.op) or length))
             return next(fitting, None), True
         if mentioned in waiting:
             return mentioned, False

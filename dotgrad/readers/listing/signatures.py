@@ -35,6 +35,8 @@ class Signature(NamedTuple):
 
 
 WEIGHT_NORMS = ("WeightNormInterface", "WeightNormCudaInterface")
+# Their further operands hardly ever need a gradient.
+_WITH_CONSTANTS = ("Pow", "Rsub", "Clamp", "MaskedFill")
 
 _DATA = Slot("data", 3, 2.5)
 _WEIGHT = Slot("weight", 3, 6)
@@ -81,11 +83,10 @@ def signature_of(op: str) -> Signature:
         return known
     if category == "loss":
         return Signature("other", (_OPERAND, _OPTIONAL))
-    if category == "shape":
-        return Signature("unary", (_OPERAND,))
-    if category in ("activation", "pool", "arithmetic") or is_padding(label):
-        return Signature("unary", (Slot("data", 6, 2),))
-    return _UNKNOWN
+    if ops.most_inputs(op) != 1 and label not in _WITH_CONSTANTS:
+        return _UNKNOWN
+    takes_any = category == "shape" and (not is_padding(label) or label == "ConstantPadNd")
+    return Signature("unary", (_OPERAND if takes_any else Slot("data", 6, 2),))
 
 
 def is_padding(label: str) -> bool:

@@ -1,7 +1,7 @@
 """A graph's ops as a string, one character each, so that blocks are substrings.
 
-Equal substrings only suggest equal blocks. `OpSequence.pattern` decides, from the wiring. Parameters are
-bound afresh in each instance, and neither shapes nor users outside the block are part of it.
+Equal substrings only suggest equal blocks. `OpSequence.pattern` decides, from the wiring. Each
+instance may have its own parameters, shapes and users outside the block.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class OpSequence:
         self.position = [ABSENT] * len(graph.nodes)
         for at, op in enumerate(self.ops):
             self.position[op] = at
-        # An input tensor feeds a block as an op would, so it has a place of its own, off the sequence.
+        # An input tensor feeds a block as an op would, so it gets a position, a negative one.
         self._inputs = {
             index: ABSENT - 1 - index
             for index, node in enumerate(graph.nodes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from itertools import chain
 
@@ -12,7 +11,6 @@ from dotgrad.transforms.diff.idioms import Idioms
 from dotgrad.transforms.diff.side import Side
 
 _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused")
-_OLD_NAMES = re.compile(r"(?:T|Addmm|View|Expand|ConvNd|Th(?:nn)?[A-Z]\w+|Cudnn\w+)Backward")
 
 # Modules of torch that run as one kernel on some devices, and as many ops on others.
 _DEVICE_BOUND_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RMSNorm")
@@ -109,7 +107,7 @@ def _contradicts(side: Side, node: int, other_side: Side, other: int) -> bool:
 def _is_old_relu(side: Side, threshold: int) -> bool:
     node = side.nodes[threshold]
     return (
-        (node.op == "Threshold" or ops.label(node.op or "") == "ReLU" or _is_old(side))
+        (node.op in ("Threshold", "ThresholdBackward1") or _is_old(side))
         and not (side.is_export or side.is_printout)
         and dict(node.attrs).get("threshold", "0") in ("0", "0.0")
         and "Relu" not in map(ops.stem, side.vocabulary)
@@ -118,7 +116,7 @@ def _is_old_relu(side: Side, threshold: int) -> bool:
 
 def _is_old(side: Side) -> bool:
     """Whether torch's own ops come without the number that all of them have today."""
-    return any(map(_OLD_NAMES.fullmatch, side.vocabulary))
+    return any(map(ops.is_from_old_torch, side.vocabulary))
 
 
 def may_be_dropout(side: Side, mul: int) -> bool:

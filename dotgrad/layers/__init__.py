@@ -1,0 +1,156 @@
+"""Groups a graph's ops into layers. Whatever speaks to a person asks `layers_of(graph)`.
+
+    View, Transpose(weight), Mm, UnsafeView          Linear    q_proj
+    Pow, Mean, Add, Rsqrt, Mul, Mul(weight)          RMSNorm   input_layernorm
+
+1. `weights` finds the ops that only prepare a parameter.
+2. `grouping` matches the table of `patterns`, and merges the small module calls of an export.
+3. Any other op is a layer of its own, but a move of data joins a neighbour.
+4. `modules` says where each layer is in the model, and `contraction` makes a graph of them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from dotgrad import ops
+from dotgrad.layers.contraction import Contraction, contract
+from dotgrad.layers.grouping import group_ops
+from dotgrad.layers.layer import TYPES, Layer
+from dotgrad.layers.modules import ImpliedModules, stated_modules
+from dotgrad.layers.weights import Weights
+from dotgrad.layers.wiring import Wiring
+from dotgrad.model.graph import Graph
+from dotgrad.model.names import common_modules
+from dotgrad.structure.order import Line, linearise
+
+_known: dict[int, Layers] = {}
+
+
+def layers_of(graph: Graph) -> Layers:
+    """The layers of a graph, found once for as long as it lives and stays the same."""
+    layers = _known.get(id(graph))
+    if layers is None:
+        weakref.finalize(graph, _known.pop, id(graph), None)
+    if layers is None or layers.graph != graph:
+        # A copy lets the graph itself be freed, and shows whether it has been edited.
+        copy = replace(graph, nodes=list(graph.nodes), inputs=list(graph.inputs))
+        layers = _known[id(graph)] = Layers(copy)
+    return layers
+
+
+class Layers:
+    """Each part is worked out when it is first needed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.wiring = Wiring(graph)
+        self.weights = Weights(self.wiring)
+
+    def __iter__(self) -> Iterator[Layer]:
+        """Every layer in forward order, with the moves that it hosts. Each op is in one."""
+        for last in self.line.ops:
+            if last not in self.hosts:
+                layer = self.layer(last)
+                moves = self.guests.get(last)
+                yield layer._replace(ops=sorted(layer.ops + moves)) if moves else layer
+
+    def layer(self, op: int) -> Layer:
+        """The layer that an op is in. Its `ops` leave out the moves that it only hosts."""
+        op = self.hosts.get(op, op)
+        return self.grouped.get(op) or Layer(self.wiring.labels[op], [op], op)
+
+    def label(self, op: int) -> str:
+        """What a person calls one op: the `Mul` of a dropout is Dropout, but that of a norm Mul."""
+        layer, wiring = self.grouped.get(op), self.wiring
+        if layer is None or op != layer.main or not (layer.type in TYPES or layer.inferred):
+            return wiring.labels[op]
+        is_alone = sum(each not in wiring.moves for each in layer.ops) == 1
+        return layer.type if is_alone or layer.type == "Linear" else wiring.labels[op]
+
+    def category(self, layer: Layer) -> ops.Category:
+        if self.graph.facts.verbatim_labels:
+            return "other"
+        name = layer.type if layer.type in TYPES else self.wiring.names[layer.main]
+        return ops.category(name or "")
+
+    def parameters(self, layer: Layer) -> list[int]:
+        found = (self.weights.of.get(op, ()) for op in layer.ops)
+        return list(dict.fromkeys(leaf for leaves in found for leaf in leaves))
+
+    def module(self, op: int) -> str:
+        """An op's module, as `stated` or else as its neighbours imply. "" is the model itself."""
+        if op in self.stated:
+            return self.stated[op]
+        last = self.layer(op).ops[-1]
+        return self.stated[last] if last in self.stated else self._implied.of(last)
+
+    def name(self, layer: Layer) -> str:
+        """The module that a layer is, or is in."""
+        return self.module(self.layer(layer.main).ops[-1])
+
+    @cached_property
+    def grouped(self) -> dict[int, Layer]:
+        """The layer of each op, but for hosted moves and ops that are layers as they stand."""
+        return group_ops(self.wiring, self.weights)
+
+    @cached_property
+    def stated(self) -> dict[int, str]:
+        """The modules that the file records, or that the names of parameters give."""
+        return stated_modules(self.wiring, self.weights, self.grouped)
+
+    @cached_property
+    def origins(self) -> dict[int, int]:
+        """For each move that is no part of a layer's spelling, the node that its chain moves."""
+        origins: dict[int, int] = {}
+        grouped = self.grouped
+        for move, source in self.wiring.moves.items():
+            if move not in grouped:
+                origins[move] = origins.get(source, source)
+        return origins
+
+    @cached_property
+    def hosts(self) -> dict[int, int]:
+        """For each of those moves, the last op of the neighbour that it joins, if it has one."""
+        wiring, hosts = self.wiring, {}
+        takers: dict[int, int] = {}
+        for move, origin in reversed(self.origins.items()):
+            has_maker = wiring.names[origin] is not None
+            user = wiring.only_user(move) if has_maker else wiring.last_user.get(move)
+            taker = takers.get(user) if user is not None and user in self.origins else user
+            host = origin if has_maker else None
+            if taker is not None and wiring.names[taker] is not None:
+                takers[move] = taker
+                if host is None or self._closeness(move, taker) >= self._closeness(move, host):
+                    host = taker
+            if host is not None:
+                hosts[move] = self.grouped[host].ops[-1] if host in self.grouped else host
+        return hosts
+
+    @cached_property
+    def guests(self) -> dict[int, list[int]]:
+        """The reverse of `hosts`, in forward order."""
+        guests: dict[int, list[int]] = {}
+        for move, host in reversed(self.hosts.items()):
+            guests.setdefault(host, []).append(move)
+        return guests
+
+    @cached_property
+    def contraction(self) -> Contraction:
+        return contract(self.graph, self.grouped)
+
+    @cached_property
+    def line(self) -> Line:
+        """The layers, by their last ops, and the hosted moves, in forward order."""
+        return linearise(self.contraction.graph)
+
+    @cached_property
+    def _implied(self) -> ImpliedModules:
+        return ImpliedModules(self.contraction.graph, self.line, self.stated, self.origins)
+
+    def _closeness(self, move: int, neighbour: int) -> int:
+        paths = [self.graph.nodes[op].module for op in (move, neighbour)]
+        return len(common_modules(path or "" for path in paths)) if paths[0] else 0

@@ -1,0 +1,184 @@
+"""Groups ops into layers: first by patterns, then by the module calls that a file records."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import get_args
+
+from dotgrad import ops
+from dotgrad.layers.layer import TYPES, Layer
+from dotgrad.layers.matcher import Matcher, Pattern
+from dotgrad.layers.patterns import PATTERNS
+from dotgrad.layers.weights import Weights
+from dotgrad.layers.wiring import Wiring
+from dotgrad.model.names import lineage
+from dotgrad.structure.order import own_order
+
+# A module with more steps than this is worth a look inside.
+_FEW_STEPS = 8
+# With a constant, these leave a layer what it is: a scaled embedding, a padded convolution.
+_ADJUSTMENTS = ("Mul", "Div", "ConstantPadNd", "ReflectionPad", "ReplicationPad")
+# Splitting and merging heads is part of these.
+_WITH_HEADS = ("Attention", "RoPE")
+_FUNCTION = re.compile("(.+)(?:Function|Func|Fn)")
+_TELLING_FIRST = get_args(ops.Category)
+
+
+def group_ops(wiring: Wiring, weights: Weights) -> dict[int, Layer]:
+    """The layer of each op, but for moves and for the ops that are layers as they stand."""
+    grouping = _Grouping(wiring, weights)
+    # A nested program has an order of its own, in which a layer need not be one stretch.
+    if wiring.is_of_ops and not wiring.graph.scopes:
+        grouping.match_patterns()
+        grouping.name_custom_functions()
+        grouping.add_operands()
+    if wiring.graph.classes and not wiring.graph.facts.verbatim_labels:
+        grouping.merge_calls()
+    return grouping.layers
+
+
+class _Grouping:
+    def __init__(self, wiring: Wiring, weights: Weights) -> None:
+        self.wiring, self.weights = wiring, weights
+        self.layers: dict[int, Layer] = {}
+        self.matched: list[Layer] = []
+
+    def add(self, layer: Layer) -> None:
+        for op in layer.ops:
+            self.layers[op] = layer
+
+    def layer(self, op: int) -> Layer:
+        return self.layers.get(op) or Layer(self.wiring.labels[op], [op], op)
+
+    def main_op(self, members: list[int]) -> int:
+        names = self.wiring.names
+        return min(members, key=lambda op: _TELLING_FIRST.index(ops.category(names[op] or "")))
+
+    def match_patterns(self) -> None:
+        """From the outputs back, so that a norm takes its weight and LoRA its base."""
+        wiring = self.wiring
+        matcher = Matcher(wiring, self.weights, self.layers)
+        by_label: dict[str, list[Pattern]] = {}
+        for pattern in PATTERNS:
+            for label in matcher.last_labels(pattern):
+                by_label.setdefault(label, []).append(pattern)
+        for root in reversed(wiring.labelled(frozenset(by_label))):
+            for pattern in () if root in self.layers else by_label[wiring.labels[root]]:
+                if members := matcher.match(pattern, root):
+                    main = self.main_op(members)
+                    is_inferred = wiring.labels[main] != pattern.type or pattern.type == "LoRA"
+                    self.matched.append(Layer(pattern.type, members, main, is_inferred))
+                    self.add(self.matched[-1])
+                    break
+
+    def name_custom_functions(self) -> None:
+        """By custom, the `autograd.Function` behind an RMSNorm is `RMSNormFunction`."""
+        for name in self.wiring.vocabulary:
+            found = _FUNCTION.fullmatch(ops.stem(name))
+            if found and ops.label(found[1]) in TYPES:
+                for op in self.wiring.named({name}):
+                    self.add(Layer(ops.label(found[1]), [op], op, inferred=True))
+
+    def add_operands(self) -> None:
+        """Give layers the moves that belong to their spelling. All others are left over."""
+        wiring, weights = self.wiring, self.weights
+        for op in weights.of:
+            if preparation := weights.preparation(op):
+                self.extend(self.layer(op), before=preparation)
+        products = [each.main for each in self.matched if each.type == "Linear"]
+        for op in [*products, *wiring.labelled(frozenset(["Linear"]))]:
+            self.add_batch_views(op)
+        for layer in self.matched:
+            if layer.type in _WITH_HEADS:
+                self.add_reshapes(self.layers[layer.main])
+
+    def extend(self, layer: Layer, before: list[int], after: list[int] | None = None) -> None:
+        self.layers[layer.main] = layer
+        layer.ops[:0] = reversed(before)
+        layer.ops.extend(after or ())
+        for op in before + after if after else before:
+            self.layers[op] = layer
+
+    def is_spare(self, move: int | None, beside: int) -> bool:
+        """Whether a node is a reshape that no layer has, from the same module as an op."""
+        nodes = self.wiring.nodes
+        return (
+            move is not None
+            and self.wiring.is_reshape(move)
+            and move not in self.layers
+            and nodes[move].module == nodes[beside].module
+        )
+
+    def add_batch_views(self, product: int) -> None:
+        """torch flattens a batch before a product, and restores it afterwards."""
+        wiring = self.wiring
+        restored = wiring.only_user(product)
+        if restored is None or wiring.labels[restored] != "View":
+            return
+        flattened = [
+            source
+            for source in wiring.inputs[product]
+            if self.is_spare(source, product) and wiring.uses[source] == 1
+        ]
+        after = [restored] if self.is_spare(restored, product) else []
+        self.extend(self.layer(product), flattened, after)
+
+    def add_reshapes(self, layer: Layer) -> None:
+        wiring = self.wiring
+        inside = Counter([source for op in layer.ops for source in wiring.inputs[op]])
+        before, after, last = [], [], layer.ops[-1]
+        for source, count in inside.items():
+            while self.is_spare(source, last) and wiring.uses[source] == count:
+                before.append(source)
+                source, count = wiring.moves[source], 1
+        while (user := wiring.only_user(last)) is not None and self.is_spare(user, last):
+            after.append(last := user)
+        self.extend(layer, before, after)
+
+    def merge_calls(self) -> None:
+        """Make one layer of each call of a module that has no others inside it, if it is small."""
+        graph = self.wiring.graph
+        calls: dict[tuple[str, int | None], list[int]] = {}
+        for op, node in enumerate(graph.nodes):
+            if node.module and node.kind == "op" and op not in self.wiring.literals:
+                calls.setdefault((node.module, node.call), []).append(op)
+        outer = {each for module in {key[0] for key in calls} for each in lineage(module)[:-1]}
+        for (module, _), members in calls.items():
+            if module not in outer and module in graph.classes:
+                self.merge_call(members, graph.classes[module])
+
+    def merge_call(self, members: list[int], kind: str) -> None:
+        wiring = self.wiring
+        working = map(self.layer, [op for op in members if op not in wiring.moves])
+        steps = list({layer.main: layer for layer in working}.values())
+        if not steps or not all(map(set(members).issuperset, [step.ops for step in steps])):
+            return
+        found = self.type_of_call(steps, kind)
+        if found is not None:
+            main = self.main_op([step.main for step in steps])
+            self.add(Layer(found, own_order(members, wiring.inputs, wiring.labels), main))
+
+    def type_of_call(self, steps: list[Layer], kind: str) -> str | None:
+        """None if the call is more than one layer."""
+        wiring, label = self.wiring, ops.label(kind)
+        typed = [
+            step
+            for step in steps
+            if step.type in TYPES or ops.category(wiring.names[step.main] or "") == "linear"
+        ]
+        is_torchs_own = ops.category(kind) not in ("other", "attention")
+        if not is_torchs_own and (len(typed) > 1 or len(steps) > _FEW_STEPS):
+            return None
+        # InstanceNorm runs as a BatchNorm.
+        is_other_norm = ops.category(kind) == "norm" and label not in TYPES
+        if len(typed) == 1 and typed[0].type in TYPES and not is_other_norm:
+            others = [step.main for step in steps if step is not typed[0]]
+            if all(map(self.is_adjustment, others)):
+                return typed[0].type
+        return label if label in TYPES and kind.startswith(label) else kind
+
+    def is_adjustment(self, op: int) -> bool:
+        wiring = self.wiring
+        is_constant = len(wiring.inputs[op]) == 1 and op not in self.weights.of
+        return is_constant and wiring.labels[op].startswith(_ADJUSTMENTS)

@@ -1,0 +1,26 @@
+"""What one layer is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# These are called by their type, however they are spelled and whatever their class is.
+TYPES = (
+    *("Linear", "Conv", "Embedding", "BatchNorm", "LayerNorm", "RMSNorm"),
+    *("Attention", "RoPE", "GELU", "Dropout", "LoRA"),
+)
+
+
+class Layer(NamedTuple):
+    """
+    Attributes:
+        type: One of `TYPES`, or else the class of its module, or else its op's short name.
+        ops: Each after those that feed it. The last one stands for the layer.
+        main: The op that is most typical of it: the product of a Linear, not its reshapes.
+        inferred: Only the wiring implies the type.
+    """
+
+    type: str
+    ops: list[int]
+    main: int
+    inferred: bool = False

@@ -1,0 +1,125 @@
+"""Which module each op belongs to.
+
+An export records it. In a torchviz file only parameters have names, so a layer with weights is in
+their module, and the others are placed by their neighbours: in `layer1.0.bn1 → ReLU →
+layer1.0.conv2` the ReLU stands between two parts of `layer1.0`, so it is one too. A join belongs
+to the module of the branches that it closes, and an activation stays with what it follows.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping
+
+from dotgrad import ops
+from dotgrad.layers.layer import Layer
+from dotgrad.layers.weights import Weights
+from dotgrad.layers.wiring import Wiring
+from dotgrad.model.graph import Graph
+from dotgrad.model.names import common_module
+from dotgrad.structure.order import Line
+
+
+def stated_modules(wiring: Wiring, weights: Weights, layers: Mapping[int, Layer]) -> dict[int, str]:
+    """The module of each op that has one recorded, or whose layer has a named parameter."""
+    nodes, labels = wiring.nodes, wiring.labels
+    owners = {leaf: nodes[leaf].owner for leaf in set(weights.carried.values())}
+    first_use: dict[int, str] = {}
+    stated: dict[int, str] = {}
+    for op, leaves in weights.of.items():
+        for leaf in leaves:
+            # A tied weight has the name of its first use, which says nothing of the others.
+            is_own = first_use.setdefault(leaf, labels[op]) == labels[op]
+            if is_own and (owner := owners[leaf]) is not None:
+                if stated.get(op, owner) != owner:
+                    owner = common_module([owner, stated[op]])
+                for member in layers[op].ops if op in layers else [op]:
+                    stated[member] = owner
+                break
+    for op, node in enumerate(nodes):
+        if node.module is not None and node.kind == "op":
+            stated[op] = node.module
+    return stated
+
+
+class ImpliedModules:
+    """Places the other layers, a stretch between two stated ones at a time, when first asked."""
+
+    def __init__(
+        self, graph: Graph, line: Line, stated: Mapping[int, str], origins: Mapping[int, int]
+    ) -> None:
+        """`graph` has a node for each layer, and `origins` the node behind each move."""
+        self._graph, self._line, self._stated, self._origins = graph, line, stated, origins
+        self._position = dict(zip(line.ops, range(len(line.ops)), strict=True))
+        self._known = [at for at, op in enumerate(line.ops) if op in stated]
+        self._forks = {join: fork for fork, join in line.joins}
+        self._found: dict[int, str] = {}
+
+    def of(self, op: int) -> str:
+        """The module of a layer's last op. "" is the model itself."""
+        if op not in self._found and self._known and op in self._position:
+            self._place_stretch(bisect_left(self._known, self._position[op]))
+        return self._found.get(op, "")
+
+    def _module(self, index: int) -> str | None:
+        """That of the stated layer of that number."""
+        is_there = 0 <= index < len(self._known)
+        return self._stated[self._line.ops[self._known[index]]] if is_there else None
+
+    def _place_stretch(self, index: int) -> None:
+        known, line = self._known, self._line.ops
+        start = known[index - 1] + 1 if index else 0
+        stop = known[index] if index < len(known) else len(line)
+        before, after = self._module(index - 1), self._module(index)
+        between = "" if before is None or after is None else common_module([before, after])
+        cell = self._rest_of_cell(index - 1, line[start:stop])
+        for op in line[start:stop]:
+            options = [between, self._of_join(op, index), self._of_activation(op)]
+            self._found[op] = before if before and op in cell else max(options, key=len)
+
+    def _of_join(self, op: int, index: int) -> str:
+        if self._forks.get(op) not in self._position:
+            return ""
+        first = bisect_left(self._known, self._position[self._forks[op]] + 1)
+        if first >= index:
+            return ""
+        ends = [self._module(first) or "", self._module(index - 1) or ""]
+        # A layer such as a convolution holds no further ops.
+        shared = common_module(ends)
+        return shared.rpartition(".")[0] if shared == ends[0] else shared
+
+    def _of_activation(self, op: int) -> str:
+        graph = self._graph
+        if ops.category(graph.nodes[op].op or "") in ("activation", "norm"):
+            for source in graph.inputs[op][:1]:
+                origin = self._origins.get(source, source)
+                if self._line.forks.isdisjoint([source, origin]):
+                    outer = self._stated.get(origin, "").rpartition(".")[0]
+                    return self._found.get(origin, outer)
+        return ""
+
+    def _rest_of_cell(self, index: int, stretch: list[int]) -> set[int]:
+        """The arithmetic after the weights of a recurrent cell: what follows them at every step."""
+        graph, line, module = self._graph, self._line.ops, self._module(index)
+        if module is None or not stretch:
+            return set()
+        weighted = line[self._known[index]]
+        leaves = [each for each in graph.inputs[weighted] if graph.nodes[each].kind == "leaf"]
+        if self._line.forks.isdisjoint(leaves):
+            return set()
+        inside = {weighted}
+        for op in stretch:
+            if not inside.isdisjoint(graph.inputs[op]):
+                inside.add(op)
+        # After the last step come ops that no earlier step had, such as a sum over time.
+        if self._next_use(index, leaves[0], 1) is None:
+            earlier = self._next_use(index, leaves[0], -1) or 0
+            step = line[self._known[earlier] : self._known[index]]
+            usual = {graph.nodes[op].op for op in step}
+            return {op for op in inside if graph.nodes[op].op in usual}
+        return inside
+
+    def _next_use(self, index: int, leaf: int, direction: int) -> int | None:
+        inputs, line, known = self._graph.inputs, self._line.ops, self._known
+        others = range(index + direction, len(known) if direction > 0 else -1, direction)
+        return next((other for other in others if leaf in inputs[line[known[other]]]), None)

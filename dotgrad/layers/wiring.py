@@ -1,0 +1,61 @@
+"""A graph's ops and edges, indexed for the passes that find layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cached_property
+from itertools import chain, compress
+
+from dotgrad import ops
+from dotgrad.model.graph import Graph
+
+
+class Wiring:
+    """
+    Attributes:
+        labels: Each op's short name; "" for a tensor.
+        literals: The ops that only name a constant, as in TorchScript.
+        moves: The ops that only move data, in forward order, each with the node that it moves.
+        uses: How many edges leave each node.
+        is_of_ops: Not so for a diagram, a printed model or a hook log, which need no grouping.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes, self.inputs = graph, graph.nodes, graph.inputs
+        facts = graph.facts
+        self.is_of_ops = not (facts.verbatim_labels or facts.printed_settings or facts.records)
+        self.names = [node.op for node in graph.nodes]
+        self.vocabulary = {name for name in set(self.names) if name is not None}
+        labels: dict[str | None, str] = {
+            name: name if facts.verbatim_labels else ops.label(name) for name in self.vocabulary
+        }
+        labels[None] = ""
+        self.labels = list(map(labels.__getitem__, self.names))
+        self.literals = ops.literals(self.names, graph.inputs)
+        self.uses = Counter(chain.from_iterable(graph.inputs))
+        self.moves: dict[int, int] = {}
+        for op in self.named(set(filter(ops.is_move, self.vocabulary))) if self.is_of_ops else ():
+            sources = graph.inputs[op]
+            if len(sources) > 1 and self.literals.issuperset(sources[1:]):
+                sources = sources[:1]
+            if len(sources) == 1 and sources[0] < op and sources[0] not in self.literals:
+                self.moves[op] = sources[0]
+
+    def named(self, names: set[str]) -> list[int]:
+        """The ops that are spelled in one of these ways."""
+        everything = range(len(self.names) if names else 0)
+        return list(compress(everything, map(names.__contains__, self.names)))
+
+    def labelled(self, labels: frozenset[str]) -> list[int]:
+        return self.named({name for name in self.vocabulary if ops.label(name) in labels})
+
+    def is_reshape(self, node: int) -> bool:
+        """Whether the node is a move that keeps all of its input."""
+        return node in self.moves and self.labels[node] in ops.RESHAPES
+
+    @cached_property
+    def last_user(self) -> dict[int, int]:
+        return {source: node for node, sources in enumerate(self.inputs) for source in sources}
+
+    def only_user(self, node: int) -> int | None:
+        return self.last_user[node] if self.uses[node] == 1 else None
