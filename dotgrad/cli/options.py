@@ -12,6 +12,7 @@ from dotgrad import api
 from dotgrad.cli import debug_option
 from dotgrad.cli.console import is_fancy, stop_progress
 from dotgrad.errors import DotgradError
+from dotgrad.model.measures import MEASURES
 from dotgrad.readers import FORMATS
 from dotgrad.writers import OUTPUT_FORMATS, Result, format_of
 from dotgrad.writers.files import same_file, write_standard_output
@@ -76,7 +77,7 @@ def style_options() -> Callable[[Command], Command]:
             "--color-by",
             type=click.Choice(CHOICES["color_by"]),
             default="op",
-            help="Colour by op family, gradient size, parameter count or saved memory.",
+            help=f"Colour by op family, {', '.join(each.noun for each in MEASURES.values())}.",
         ),
     )
 

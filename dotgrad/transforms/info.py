@@ -10,6 +10,7 @@ from dotgrad import ops
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.inventory import Entry, Inventory
+from dotgrad.model.paths import longest_paths
 
 _FACTS = {
     "name": "names",
@@ -74,14 +75,15 @@ def _is_stated(field: str, value: object) -> bool:
 def _depth(graph: Graph) -> int | None:
     if not graph.directed:
         return None
-    depths = [-1] * len(graph.nodes)
     # Without the links, since an op that saves its own result closes no cycle of data flow.
-    for index in walk_order(Graph(graph.nodes, graph.inputs)):
-        before = [depths[source] for source in graph.inputs[index]]
-        if -1 in before:
+    order = walk_order(Graph(graph.nodes, graph.inputs))
+    seen = bytearray(len(order))
+    for index in order:
+        if not all(map(seen.__getitem__, graph.inputs[index])):
             return None
-        depths[index] = max(before, default=0) + (graph.nodes[index].kind == "op")
-    return max(depths, default=0)
+        seen[index] = True
+    is_op = [node.kind == "op" for node in graph.nodes]
+    return max(longest_paths(order, graph.inputs, is_op.__getitem__), default=0)
 
 
 def _forward_graphs(graphs: Sequence[Graph]) -> Iterator[int | None]:

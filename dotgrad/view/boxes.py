@@ -10,9 +10,10 @@ from typing import get_args
 from dotgrad import ops
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure
+from dotgrad.model.measures import MEASURES
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
-from dotgrad.view.measures import measure, measure_text
+from dotgrad.view.measures import measured
 from dotgrad.view.parts import Box, ColorBy
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
@@ -204,11 +205,12 @@ class BoxMaker:
     def _annotated(self, box: Box, nodes: list[int]) -> Box:
         box.nodes = nodes
         box.change = self.change(nodes)
-        own_gradient = box.role == "op" and self.color_by == "grad"
-        box.measure = measure(self.graph, nodes[:1] if own_gradient else nodes, self.color_by)
-        shows_count = self.color_by == "params" and box.role in ("block", "idle")
-        if box.measure is not None and not shows_count:
-            box.details.append(measure_text(box.measure, self.color_by))
+        if self.color_by != "op":
+            measure = MEASURES[self.color_by]
+            box.measure = measured(self.graph, nodes, measure, box.role == "op")
+            shows_count = self.color_by == "params" and box.role in ("block", "idle")
+            if box.measure is not None and not shows_count:
+                box.details.append(measure.phrase.format(measure.text(box.measure)))
         if self.figure.remarks and box.role != "block":
             box.details += dict.fromkeys(filter(None, map(self.figure.remarks.get, nodes)))
         if self._findings:

@@ -11,7 +11,7 @@ from dotgrad.model.records import graph_record, node_record
 from dotgrad.progress import log
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
-from dotgrad.view.measures import scale_of
+from dotgrad.view.measures import not_recorded, scale_of
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Arrow, ColorBy, Frame, Panel, View
@@ -30,8 +30,11 @@ def view_of(result: Any, color_by: ColorBy = "op") -> View:
 
 def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
     """A view of `panels`, with its legend."""
-    view = View(panels, graph.title, legend.summary(graph), [], color_by, None, graph.directed)
-    view.scale = scale_of(view.boxes(), color_by)
+    view = View(panels, graph.title, legend.summary(graph), directed=graph.directed)
+    if color_by != "op":
+        view.scale = scale_of(graph, color_by)
+        if view.scale is None:
+            raise not_recorded(color_by)
     view.notes = legend.conventions(view) + [
         caveat[:1].upper() + caveat[1:] for caveat in graph.caveats
     ]

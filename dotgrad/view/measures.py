@@ -1,68 +1,55 @@
-"""The numbers that `color_by` turns into colour."""
+"""What a box measures, and the one scale that turns that into a colour."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.view.parts import Box, ColorBy, Range
-from dotgrad.wording import byte_size, rounded
+from dotgrad.model.measures import MEASURES, Measure, MeasureName, Range
 
-_LEAST_GRADIENT_SPAN = 1e4
-_MISSING = {
-    "grad": "this graph has no gradients to colour by; make one with `dotgrad export --grads`",
-    "params": "this graph has no parameter shapes to colour by",
-    "saved": "this graph does not record saved memory; make one with `dotgrad export`",
-}
+SHADES = 12
 
 
-def measure(graph: Graph, nodes: Sequence[int], color_by: ColorBy) -> Range | None:
-    """The range of the gradients of `nodes`, or their total of parameters or saved bytes."""
-    if color_by == "op":
-        return None
-    facts = [graph.nodes[node] for node in nodes]
-    if color_by == "grad":
-        results = [node for node in facts if node.kind == "op" and node.grad] or facts
-        found = (node.grad.size for node in results if node.grad is not None)
-        sizes = [size for size in found if size is not None]
-        return Range(min(sizes), max(sizes)) if sizes else None
-    if color_by == "params":
-        total = graph.parameter_count(nodes)
-    else:
-        total = sum(node.saved_bytes or 0 for node in facts)
-    return Range(total, total) if total else None
+class Scale(NamedTuple):
+    """A log scale of a few shades. It depends on the graph alone, so a value has the same colour
+    in every picture and report of that graph, whatever is open."""
+
+    measure: Measure
+    low: float
+    high: float
+
+    def shade(self, value: float) -> str:
+        """The name of a theme's fill. Zero and infinity have fills of their own."""
+        if value in (0, math.inf):
+            return "error" if value else "idle"
+        span = math.log(self.high) - math.log(self.low)
+        share = (math.log(value) - math.log(self.low)) / span if span else 0.5
+        return f"shade{round(min(max(share, 0), 1) * (SHADES - 1))}"
+
+    @property
+    def ends(self) -> list[str]:
+        return [self.measure.number_text(value) for value in (self.low, self.high)]
 
 
-def scale_of(boxes: Iterable[Box], color_by: ColorBy) -> Range | None:
-    """The range that the colours span."""
-    if color_by == "op":
-        return None
-    values = [value for box in boxes for value in box.measure or ()]
+def scale_of(graph: Graph, name: MeasureName) -> Scale | None:
+    """A scale that holds the value of any box. None if the graph does not record the measure."""
+    measure = MEASURES[name]
+    values = measure.values(graph.nodes)
     if not values:
-        raise DotgradError(_MISSING[color_by])
-    return spanning(values, color_by)
-
-
-def spanning(values: Iterable[float], color_by: ColorBy) -> Range:
-    """A scale for some values. Zero and infinity have colours of their own."""
+        return None
     ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
-    low, high = min(ordinary), max(ordinary)
-    # Healthy gradients differ tenfold or so. Spread over every colour, they would look alarming.
-    if color_by == "grad":
-        low = min(low, high / _LEAST_GRADIENT_SPAN or high)
-    return Range(low, high)
+    high = sum(ordinary) if measure.adds_up else max(ordinary)
+    return Scale(measure, min(min(ordinary), high / measure.least_span or high), high)
 
 
-def value_text(value: float, color_by: ColorBy) -> str:
-    if color_by == "params":
-        return rounded(value)
-    if color_by == "saved":
-        return byte_size(value)
-    return "not finite" if value == math.inf else f"{value:.1e}" if value else "0"
+def not_recorded(name: MeasureName) -> DotgradError:
+    return DotgradError(f"cannot colour by {MEASURES[name].noun}: {MEASURES[name].missing}")
 
 
-def measure_text(measured: Range, color_by: ColorBy) -> str:
-    ends = " to ".join(dict.fromkeys(value_text(value, color_by) for value in measured))
-    return {"grad": f"grad {ends}", "params": f"{ends} params", "saved": f"{ends} saved"}[color_by]
+def measured(graph: Graph, nodes: Sequence[int], measure: Measure, is_op: bool) -> Range | None:
+    """The value of a box. Of a measure with no total, an op's box shows that of its main op."""
+    own = nodes[:1] if is_op and not measure.adds_up else set(nodes)
+    return measure.over([graph.nodes[node] for node in own])

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from dotgrad.model.findings import Severity
 from dotgrad.model.hierarchy import Block, Change
+from dotgrad.model.measures import MeasureName, Range
 from dotgrad.model.records import Record
 from dotgrad.ops import Category
+from dotgrad.view.measures import Scale
 
 Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"]
-ColorBy = Literal["op", "grad", "params", "saved"]
-
-
-class Range(NamedTuple):
-    """The least and greatest of a measure. Infinity stands for a gradient that is not finite."""
-
-    low: float
-    high: float
+ColorBy = Literal["op", MeasureName]
 
 
 @dataclass(eq=False, slots=True)
@@ -106,7 +101,7 @@ class View:
     Attributes:
         panels: The spine comes first.
         notes: For the legend: what is left out or guessed.
-        scale: The range of the measure that colours the boxes, zero and infinity apart.
+        scale: Where a measure colours the boxes, its scale.
         record: In a view of a whole graph, its graph-level facts; None in a mere picture.
     """
 
@@ -114,8 +109,7 @@ class View:
     title: str | None = None
     summary: str = ""
     notes: list[str] = field(default_factory=list)
-    color_by: ColorBy = "op"
-    scale: Range | None = None
+    scale: Scale | None = None
     directed: bool = True
     record: Record | None = None
 

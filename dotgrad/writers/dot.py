@@ -14,7 +14,7 @@ from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.writers.dot_legend import CHANGE_SIGNS, legend
 from dotgrad.writers.dot_text import font, markup, quoted, tooltip
 from dotgrad.writers.style import Style
-from dotgrad.writers.theme import THEMES, paint_key
+from dotgrad.writers.theme import THEMES, Palette
 
 _FONT = '"Helvetica,Arial,sans-serif"'
 _MOST_DETAILS = 12
@@ -35,7 +35,7 @@ def dot_of(view: View, style: Style, *, with_legend: bool = True) -> str:
 class _Drawing:
     def __init__(self, view: View, style: Style) -> None:
         self.view, self.style, self.theme = view, style, THEMES[style.theme]
-        self.by_change = bool(view.changes())
+        self.palette = Palette(view, self.theme)
         self.clusters = count()
         self.trunks = {box: at for at, panel in enumerate(view.panels) for box in panel.path}
 
@@ -66,7 +66,7 @@ class _Drawing:
             for upper, lower in pairwise(column):
                 yield f"  {upper.path[-1].id} -> {lower.path[0].id} [style=invis, minlen=2];"
         if with_legend:  # Last, so that clusters do not inherit it.
-            yield f"  graph [labelloc=b, labeljust=l, label={legend(view, theme)}];"
+            yield f"  graph [labelloc=b, labeljust=l, label={legend(view, self.palette)}];"
         yield "}\n"
 
     def frame(self, frame: Frame, indent: str) -> Iterator[str]:
@@ -90,12 +90,8 @@ class _Drawing:
             yield f"{indent}}}"
 
     def box(self, box: Box) -> Iterator[str]:
-        theme, scale = self.theme, self.view.scale
-        fill, line = theme.paints[paint_key(box, self.by_change, self.view)]
-        if box.measure is not None and scale is not None and box.change is None:
-            fill = ":".join(dict.fromkeys(theme.shade(value, scale) for value in box.measure))
-        if box.severity is not None:
-            line = theme.paints[box.severity][1]
+        fills, line = self.palette.of_box(box)
+        fill = ":".join(fills)
         yield f"label=<{self.label(box)}>"
         if box.role == "port":
             yield 'shape=plaintext, style="", width=0.3, height=0.2, margin="0.04,0.02"'

@@ -6,23 +6,21 @@ from textwrap import wrap
 from typing import get_args
 
 from dotgrad.ops import Category
-from dotgrad.view.measures import value_text
 from dotgrad.view.parts import View
 from dotgrad.writers.dot_text import font, markup
-from dotgrad.writers.theme import Theme
+from dotgrad.writers.theme import Palette
 
 CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 
 _FAMILIES = {"linear": "weights", "pool": "pool, reduce", "shape": "reshape"}
-_MEASURES = {"grad": "gradient RMS", "params": "parameters", "saved": "memory saved for backward"}
 _WIDTH = 84
 _MOST_NOTES = 12
-_SHADES = 5
+_SCALE_SWATCHES = 5
 
 
-def legend(view: View, theme: Theme) -> str:
-    rows = []
-    if swatches := _swatches(view, theme):
+def legend(view: View, palette: Palette) -> str:
+    theme, rows = palette.theme, []
+    if swatches := _swatches(view, palette):
         cells = "".join(
             f'<td bgcolor="{fill}" color="{line}" border="1" style="rounded">'
             f"{font(f' {markup(text)} ', 9, theme.text)}</td>"
@@ -39,7 +37,7 @@ def legend(view: View, theme: Theme) -> str:
     if len(view.notes) > len(notes):
         notes.append(f"{len(view.notes) - len(notes):,} more notes are in the text output.")
     if view.scale is not None:
-        notes.insert(0, f"Colour is {_MEASURES[view.color_by]}, on a log scale.")
+        notes.insert(0, f"Colour is {view.scale.measure.noun}, on a log scale.")
     if view.title:
         rows.append(font(f"<b>{markup(view.title, _WIDTH)}</b>", 11, theme.text))
     rows += [font(markup(line, 2 * _WIDTH), 10, theme.text) for line in wrap(view.summary, _WIDTH)]
@@ -50,17 +48,18 @@ def legend(view: View, theme: Theme) -> str:
     return f'<<table border="0" cellspacing="0" cellpadding="1">{gap}{body}</table>>'
 
 
-def _swatches(view: View, theme: Theme) -> list[tuple[str, str, str]]:
-    boxes = view.boxes()
-    if changes := view.changes():
-        used = [(change, sign) for change, sign in CHANGE_SIGNS.items() if change in changes]
+def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
+    theme, scale, boxes = palette.theme, view.scale, view.boxes()
+    if palette.changes:
+        used = [
+            (change, sign) for change, sign in CHANGE_SIGNS.items() if change in palette.changes
+        ]
         return [(f"{sign} {change}", *theme.paints[change]) for change, sign in used]
-    if view.scale is not None:
-        low, high = view.scale
-        steps = (step / (_SHADES - 1) for step in range(_SHADES))
-        values = (low ** (1 - share) * high**share for share in steps)
-        shades = {value_text(each, view.color_by): theme.shade(each, view.scale) for each in values}
-        return [(text, fill, fill) for text, fill in shades.items()]
+    if scale is not None:
+        steps = (step / (_SCALE_SWATCHES - 1) for step in range(_SCALE_SWATCHES))
+        values = (scale.low ** (1 - share) * scale.high**share for share in steps)
+        shades = {scale.measure.number_text(each): scale.shade(each) for each in values}
+        return [(text, palette.fills[name], palette.fills[name]) for text, name in shades.items()]
     families = {box.category for box in boxes}
     if families <= {None, "other"}:
         return []

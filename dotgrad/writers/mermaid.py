@@ -13,7 +13,7 @@ from dotgrad.view.parts import Arrow, Box, Frame, View
 from dotgrad.wording import clipped, markdown_text, printable
 from dotgrad.writers.dot_legend import CHANGE_SIGNS
 from dotgrad.writers.style import Style
-from dotgrad.writers.theme import THEMES, paint_key
+from dotgrad.writers.theme import THEMES, Palette
 
 _MERMAID_MOST_EDGES = 500
 _SPECIAL = re.compile(r"[^\w .,()×→·–…+/?-]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=\d)\.(?= )")
@@ -41,13 +41,11 @@ def _flowchart(view: View, style: Style) -> Iterator[str]:
     if not is_alone:
         yield "  " + " ~~~ ".join(f"panel{number}" for number in range(len(view.panels)))
     boxes = view.boxes()
-    by_change = bool(view.changes())
+    palette = Palette(view, theme)
     painted: dict[tuple[str, str], list[str]] = {}
     for box in boxes:
-        fill, line = theme.paints[paint_key(box, by_change, view)]
-        if box.measure is not None and view.scale is not None:
-            fill = theme.shade(box.measure.high, view.scale)
-        painted.setdefault((fill, line), []).append(_id(box))
+        fills, line = palette.of_box(box)
+        painted.setdefault((fills[-1], line), []).append(_id(box))
     for number, ((fill, line), ids) in enumerate(painted.items()):
         yield f"  classDef paint{number} fill:{fill},stroke:{line},color:{theme.text}"
         yield f"  class {','.join(ids)} paint{number}"

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dotgrad.errors import DotgradError
+from dotgrad.model.measures import MEASURES
 
 if TYPE_CHECKING:
     from dotgrad.view.parts import ColorBy
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 CHOICES = {
     "theme": ("light", "dark"),
     "rankdir": ("TB", "BT", "LR", "RL"),
-    "color_by": ("op", "grad", "params", "saved"),
+    "color_by": ("op", *MEASURES),
 }
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-from dotgrad.view.parts import Box, Range, View
+from dotgrad.view.measures import SHADES
+from dotgrad.view.parts import Box, View
 
 
 class Theme(NamedTuple):
@@ -24,17 +24,18 @@ class Theme(NamedTuple):
     paints: dict[str, tuple[str, str]]
     ramp: tuple[str, ...]
 
-    def shade(self, value: float, scale: Range) -> str:
-        """The fill for a value, on a log scale."""
-        if value in (0, math.inf):
-            return self.paints["error" if value else "idle"][0]
-        span = math.log(scale.high) - math.log(scale.low)
-        share = (math.log(value) - math.log(scale.low)) / span if span else 0.5
-        position = min(max(share, 0), 1) * (len(self.ramp) - 1)
-        index = min(int(position), len(self.ramp) - 2)
-        low, high = (bytes.fromhex(colour[1:]) for colour in self.ramp[index : index + 2])
-        mixed = (round(a + (b - a) * (position - index)) for a, b in zip(low, high, strict=True))
-        return f"#{bytes(mixed).hex()}"
+    def shades(self) -> list[str]:
+        """The fills `shade0`, `shade1` and so on, in even steps along the ramp."""
+        fills = []
+        for step in range(SHADES):
+            position = step / (SHADES - 1) * (len(self.ramp) - 1)
+            index = min(int(position), len(self.ramp) - 2)
+            low, high = (bytes.fromhex(colour[1:]) for colour in self.ramp[index : index + 2])
+            mixed = (
+                round(a + (b - a) * (position - index)) for a, b in zip(low, high, strict=True)
+            )
+            fills.append(f"#{bytes(mixed).hex()}")
+        return fills
 
 
 THEMES = {
@@ -101,12 +102,23 @@ THEMES = {
 }
 
 
-def paint_key(box: Box, by_change: bool, view: View) -> str:
-    """Which of a theme's paints a box gets, before any measure shades it."""
-    if box.change is not None:
-        return box.change
-    if box.role in ("block", "idle"):
-        return "plain" if by_change else box.role
-    if by_change or view.color_by != "op":
-        return "plain"
-    return box.category or "tensor"
+def family_paint(box: Box) -> str:
+    """The name of a box's paint where colour means op family."""
+    return box.role if box.role in ("block", "idle") else box.category or "tensor"
+
+
+class Palette:
+    """The colours of one view in one theme. Reports get the same from css/picture.css."""
+
+    def __init__(self, view: View, theme: Theme) -> None:
+        self.theme, self.scale, self.changes = theme, view.scale, view.changes()
+        self.fills = {name: fill for name, (fill, _) in theme.paints.items()}
+        self.fills |= {f"shade{step}": fill for step, fill in enumerate(theme.shades())}
+
+    def of_box(self, box: Box) -> tuple[list[str], str]:
+        """The fill, or two for a range of values, and the colour of the border."""
+        paint = box.change or ("plain" if self.changes or self.scale else family_paint(box))
+        fills = [paint]
+        if self.scale and box.measure and not box.change:
+            fills = list(dict.fromkeys(map(self.scale.shade, box.measure)))
+        return [self.fills[name] for name in fills], self.theme.paints[box.severity or paint][1]

@@ -9,7 +9,7 @@ export function addressOf(page) {
     select: selected && !isApart && `${selected.place.path}:${selected.box}`,
     node: selected?.node ?? (isApart ? selected.place.nodes(selected.box)[0] : null),
     item: item === null ? null : item + 1,
-    color: Object.keys(page.data.scales).length > 0 && colorBy !== page.firstColorBy && colorBy,
+    color: Object.keys(page.data.measures).length > 0 && colorBy !== page.firstColorBy && colorBy,
   };
 }
 

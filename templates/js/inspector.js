@@ -1,5 +1,5 @@
 import { button, element } from "./dom.js";
-import { measureOf, measureText } from "./measures.js";
+import { shadingsOf } from "./measures.js";
 import { counted, joined, scientific, thousands } from "./wording.js";
 
 const MOST_LISTED = 24;
@@ -27,7 +27,7 @@ function nodeParts(page, node) {
   const { graph, data } = page;
   const fact = graph.fact(node);
   const { rms, norm, largest, zeros } = graph.gradient(node) ?? {};
-  const size = (value) => (value === null || value === undefined ? "" : scientific(value, 2));
+  const size = (value) => (value === null || value === undefined ? "" : scientific(value));
   const rows = [
     ["Change", joined(data.changes[node], data.remarks[node])],
     ["Findings", findingsOn(page, (nodes) => nodes.includes(node))],
@@ -57,11 +57,13 @@ function blockParts(page, box, all) {
   const isOutside = (node) => node < ops[0] || node > ops.at(-1);
   const beyond = (next) => [...new Set(ops.flatMap(next))].filter(isOutside);
   const parameters = graph.parametersOf(ops);
-  const measured = (name) => {
-    const ends = measureOf(graph, ops, name);
-    return ends ? measureText(ends, name) : "";
-  };
-  const elements = measureOf(graph, ops, "params")?.[0];
+  const { params, ...others } = page.data.measures;
+  const measured = Object.values(others).map((measure) => {
+    const { whole, boxes } = shadingsOf(measure, open ?? selected.place);
+    return [measure.title, (open ? whole : boxes[selected.box])?.text];
+  });
+  // The parameters are listed below, so their row gives the exact count.
+  const elements = parameters.reduce((sum, node) => sum + (graph.fact(node).params ?? 0), 0);
   const rows = [
     [
       "Instance",
@@ -69,9 +71,11 @@ function blockParts(page, box, all) {
     ],
     ["Name", open?.body.name === box.title ? "" : open?.body.name],
     ["Ops", thousands(ops.length)],
-    ["Parameters", elements && `${thousands(elements)} in ${counted(parameters.length, "tensor")}`],
-    ["Saves", measured("saved")],
-    ["Gradient RMS", measured("grad")],
+    [
+      params?.title,
+      elements && `${thousands(elements)} in ${counted(parameters.length, "tensor")}`,
+    ],
+    ...measured,
     ["Findings", findingsOn(page, (nodes) => !nodes.every(isOutside))],
   ];
   const isValue = (node) => graph.fact(node).kind !== "parameter" && graph.prepared(node) === null;

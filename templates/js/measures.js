@@ -1,32 +1,11 @@
-import { byteSize, rounded, scientific } from "./wording.js";
-
-const SPELLINGS = { grad: scientific, params: rounded, saved: byteSize };
-
-/** The range of a box's gradients, or its total of parameters or saved bytes. */
-export function measureOf(graph, nodes, name) {
-  if (name === "grad") {
-    const sizes = (among) =>
-      among.map((node) => graph.gradient(node)?.rms ?? null).filter((size) => size !== null);
-    const ofOps = sizes(nodes.filter((node) => graph.isOp(node)));
-    const found = ofOps.length ? ofOps : sizes(nodes);
-    if (!found.length) return null;
-    return [found.reduce((a, b) => Math.min(a, b)), found.reduce((a, b) => Math.max(a, b))];
-  }
-  let total = 0;
-  for (const node of new Set([...nodes, ...graph.parametersOf(nodes.filter(graph.isOp, graph))])) {
-    total += graph.fact(node)[name] ?? 0;
-  }
-  return total ? [total, total] : null;
-}
-
-export function measureText(ends, name) {
-  return [...new Set(ends.map((end) => SPELLINGS[name](end)))].join(" to ");
-}
-
-/** The name of a colour, as `Scale.shade` in dotgrad/writers/html/shades.py gives it. */
-export function shade(value, [low, high], shades) {
-  if (value === 0 || value === Infinity) return value ? "error" : "idle";
-  const span = Math.log(high) - Math.log(low);
-  const share = span ? (Math.log(value) - Math.log(low)) / span : 0.5;
-  return `shade${Math.round(Math.min(Math.max(share, 0), 1) * (shades - 1))}`;
+/** Colours and values by one measure, as dotgrad/writers/html/shading.py stores them. */
+export function shadingsOf(measure, place) {
+  const [top, ...steps] = place.trail;
+  let instance = measure.instances[measure.tops[top.number ? 1 : 0]];
+  for (const { box, index } of steps) instance = measure.instances[instance.inside[box][index]];
+  const shading = (number) => {
+    const [low, high, text] = measure.shadings[number] ?? [];
+    return text ? { low, high, text } : null;
+  };
+  return { whole: shading(instance.whole), boxes: instance.boxes.map(shading) };
 }

@@ -41,7 +41,7 @@ export class Page {
   }
 
   set colorBy(name) {
-    const known = Object.hasOwn(this.data.scales, name) ? name : "op";
+    const known = Object.hasOwn(this.data.measures, name) ? name : "op";
     this.section.dataset.color = known;
     for (const key of this.section.querySelectorAll("[data-key]"))
       key.hidden = key.dataset.key !== known;

@@ -1,5 +1,5 @@
 import { svgElement } from "./dom.js";
-import { measureOf, measureText, shade } from "./measures.js";
+import { shadingsOf } from "./measures.js";
 import { thousands } from "./wording.js";
 
 // How far above its block a body may start.
@@ -9,8 +9,6 @@ const STATES = ["selected", "input", "consumer", "opened", "marked"];
 /** Draws places side by side. Each is a panel: `{place, x, y, width, height, boxes, arrows}`. */
 export class Picture {
   panels = [];
-  // A long run is measured once, not at every step through it.
-  #measures = new Map();
 
   constructor(svg, graph) {
     Object.assign(this, { svg, graph, data: graph.data });
@@ -98,25 +96,18 @@ export class Picture {
   }
 
   colorBy(name) {
-    const scale = this.data.scales[name];
+    const measure = this.data.measures[name];
     for (const { place, boxes } of this.panels) {
+      const shadings = measure ? shadingsOf(measure, place).boxes : [];
       for (const [box, shape] of boxes.entries()) {
-        const ends = scale && this.#measure(place, box, name);
+        const shading = shadings[box];
         shape.removeAttribute("style");
-        shape.querySelector(".measure").textContent = ends ? measureText(ends, name) : "";
-        if (!ends) continue;
-        const [low, high] = ends.map((end) => shade(end, scale, this.data.shades));
-        shape.style.setProperty("--low", `var(--${low})`);
-        shape.style.setProperty("--high", `var(--${high})`);
+        shape.querySelector(".measure").textContent = shading?.text ?? "";
+        if (!shading) continue;
+        shape.style.setProperty("--low", `var(--${shading.low})`);
+        shape.style.setProperty("--high", `var(--${shading.high})`);
       }
     }
-  }
-
-  #measure(place, box, name) {
-    const key = `${name} ${place.key} ${box}`;
-    if (!this.#measures.has(key))
-      this.#measures.set(key, measureOf(this.graph, place.nodes(box), name));
-    return this.#measures.get(key);
   }
 
   /** Show what is selected, what is open, and which boxes hold any of the `marked` nodes. */

@@ -1,14 +1,16 @@
 """The page of a diff, and what a measured graph adds to its page."""
 
 import base64
+import re
 from dataclasses import replace
 
 import pytest
 
 import dotgrad
 from dotgrad.model.findings import Finding
+from dotgrad.model.measures import MEASURES
 from dotgrad.model.node import Gradient, Node
-from tests.nets import residual_cnn
+from tests.nets import residual_cnn, unrolled_rnn
 from tests.report.reader import grey_png, measured
 
 FILLS = "(faces) => faces.map((face) => getComputedStyle(face).fill)"
@@ -49,6 +51,16 @@ def test_the_script_colours_as_the_still_picture_does(visit, measure):
     assert "log scale" in live.texts("[data-key]:not([hidden])")[0]
 
 
+@pytest.mark.parametrize("measure", MEASURES)
+def test_a_report_and_a_file_give_a_box_the_same_colour(visit, measure):
+    figure = dotgrad.collapse(measured(residual_cnn((3, 3))), depth=0)
+    dot = dotgrad.render(figure, "dot", color_by=measure).decode()
+    in_file = re.findall(r'^ *n\d+ \[.*fillcolor="#(\w+)', dot, re.MULTILINE)
+    reader = visit(dotgrad.render(figure, "html", color_by=measure).decode())
+    faces = reader.view.locator(".drawing").first.locator(".box > rect:last-of-type")
+    assert faces.evaluate_all(FILLS) == [f"rgb{tuple(bytes.fromhex(each))}" for each in in_file]
+
+
 def test_a_run_shows_its_range_and_each_instance_its_own_gradient(visit):
     reader = visit(measured(residual_cnn((3,))))
     reader.view.get_by_role("combobox", name="Colour by").select_option("grad")
@@ -61,6 +73,18 @@ def test_a_run_shows_its_range_and_each_instance_its_own_gradient(visit):
         sizes.append(float(reader.details["Gradient RMS"]))
         reader.keys("]")
     assert low < sizes[0] < sizes[1] < sizes[2] < high
+
+
+def test_instances_that_share_a_body_keep_their_own_colours(visit):
+    graph = measured(unrolled_rnn(8))
+    graph.nodes = [node._replace(saved_bytes=None) for node in graph.nodes]
+    reader = visit(dotgrad.render(graph, "html", color_by="grad").decode())
+    reader.view.locator(".box.block").first.click()
+    reader.box("Tanh").last.click()
+    for _ in range(4):
+        on_box = float(reader.texts(".selected .measure")[0])
+        assert on_box == pytest.approx(float(reader.details["Gradient RMS"]), rel=0.06)
+        reader.keys("]")
 
 
 def test_findings_lead_to_their_place_and_mark_closed_blocks(visit):

@@ -17,14 +17,13 @@ import jinja2
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.report import Report
-from dotgrad.view.measures import scale_of
+from dotgrad.view.measures import not_recorded
 from dotgrad.writers.dot_legend import CHANGE_SIGNS
 from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.layout import layouts_of
 from dotgrad.writers.html.nodes import NodeTable
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
-from dotgrad.writers.html.shades import ramp
 from dotgrad.writers.html.templates import environment, joined_script
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES
@@ -52,8 +51,8 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         PageContent(number, page, Picture(body_tables[number], layouts, macros), style.color_by)
         for number, page in enumerate(report.pages)
     ]
-    if all(page.color_by != style.color_by for page in pages):
-        scale_of([], style.color_by)  # Raises the error that says what the graph lacks.
+    if style.color_by != "op" and all(page.color_by == "op" for page in pages):
+        raise not_recorded(style.color_by)
     data = json.dumps([page.data() for page in pages], separators=(",", ":")).encode()
     script = joined_script(jinja)
     graph_title = report.figure.graph.title if len(pages) == 1 else None
@@ -64,7 +63,7 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         diff=report.diff,
         report_notes=list(report.notes),
         style=style,
-        themes={name: (theme, ramp(theme)) for name, theme in THEMES.items()},
+        themes={name: (theme, theme.shades()) for name, theme in THEMES.items()},
         signs=CHANGE_SIGNS,
         data=base64.b64encode(zlib.compress(data)).decode(),
         id=_digest(data),

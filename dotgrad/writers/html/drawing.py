@@ -9,6 +9,7 @@ from dotgrad.view.parts import Arrow, Box, Panel
 from dotgrad.writers import labels
 from dotgrad.writers.dot_legend import CHANGE_SIGNS
 from dotgrad.writers.html.layout import Layout, Point, Rectangle, Route, frames_in
+from dotgrad.writers.theme import family_paint
 
 _HEAD_HALF_WIDTH = 3.2
 
@@ -92,7 +93,7 @@ def _box(box: Box, place: Rectangle) -> BoxShape:
         width,
         height,
         " ".join(filter(None, classes)),
-        box.role if box.role in ("block", "idle") else box.category or "tensor",
+        family_paint(box),
         list(zip(texts, baselines, strict=False)),
         labels.line(box.tooltip.partition("\n")[0]) if box.role == "op" else "",
         stack,

@@ -108,7 +108,6 @@ class NodeTable:
             "module": node.owner and display_text(node.owner),
             "shape": None if node.shape is None else shape_text(node.shape),
             "params": is_parameter and node.elements,
-            "saved": node.saved_bytes,
             "name": node.op and node.name and display_text(node.name),
             "prepares": prepares,
             "rows": [

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
+from dotgrad.model.measures import MEASURES
 from dotgrad.model.report import Page
 from dotgrad.ops import Category
 from dotgrad.view.build import finished
+from dotgrad.view.measures import scale_of
 from dotgrad.view.parts import ColorBy, View
 from dotgrad.wording import byte_size, rounded
 from dotgrad.writers.html import plots
 from dotgrad.writers.html.bodies import Body
 from dotgrad.writers.html.nodes import display_text
 from dotgrad.writers.html.picture import Picture, Still
-from dotgrad.writers.html.shades import SHADES, scales_of
+from dotgrad.writers.html.shading import ShadingTable
 from dotgrad.writers.html.tables import Tables
 
 
@@ -42,7 +44,10 @@ class PageContent:
         self.page, self.picture, self.table = page, picture, picture.body_table.table
         self.name, self.findings, self.checkup = page.name, page.figure.findings, page.checkup
         self.graph = graph = page.figure.graph
-        self.scales = scales_of(graph, picture.spine.panel)
+        self.scales = {name: scale for name in MEASURES if (scale := scale_of(graph, name))}
+        self.shadings: dict[ColorBy, ShadingTable] = {
+            name: ShadingTable(picture.body_table, scale) for name, scale in self.scales.items()
+        }
         self.color_by = color_by if color_by in self.scales else "op"
         view = finished(graph, [body.panel for body in picture.body_table.bodies], "op")
         self.changes = view.changes()
@@ -69,7 +74,7 @@ class PageContent:
 
     @property
     def still(self) -> Still:
-        return self.picture.still(self.scales.get(self.color_by))
+        return self.picture.still(self.shadings.get(self.color_by))
 
     @cached_property
     def statistics(self) -> list[Statistic]:
@@ -109,9 +114,8 @@ class PageContent:
         return {
             **self.table.data(),
             **self.picture.data(),
-            "scales": {name: [scale.low, scale.high] for name, scale in self.scales.items()},
+            "measures": {name: each.data() for name, each in self.shadings.items()},
             "name": display_text(self.name),
-            "shades": SHADES,
             "findings": [
                 {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings
             ],

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from dotgrad.progress import working_on
-from dotgrad.view.measures import measure, value_text
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
 from dotgrad.writers.html.bodies import Body, BodyTable
 from dotgrad.writers.html.drawing import drawing_of
 from dotgrad.writers.html.layout import Layout
 from dotgrad.writers.html.nodes import Numbering
-from dotgrad.writers.html.shades import Scale
+from dotgrad.writers.html.shading import ShadingTable
 
 GAP = 44
 
@@ -36,14 +35,6 @@ class Card(NamedTuple):
     top: int
     title: str
     subtitle: str
-
-
-class Shading(NamedTuple):
-    """A box's least and greatest shade, and the words for them."""
-
-    low: str
-    high: str
-    text: str
 
 
 class Still(NamedTuple):
@@ -88,13 +79,13 @@ class Picture:
             "gap": GAP,
         }
 
-    def still(self, scale: Scale | None) -> Still:
+    def still(self, shading: ShadingTable | None) -> Still:
         """The top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
         shown += filter(None, [self.body_table.apart])
         bodies, x = [], 0
         for body in shown:
-            bodies.append((x, self._frame(body) + self._drawing(body, scale)))
+            bodies.append((x, self._frame(body) + self._drawing(body, shading)))
             x += self.cards[body].width + GAP
         return Still(x - GAP, max(self.cards[body].height for body in shown), bodies)
 
@@ -109,17 +100,10 @@ class Picture:
     def _frame(self, body: Body) -> Markup:
         return Markup("" if body is self.spine else self.macros.card(self.cards[body]))
 
-    def _drawing(self, body: Body, scale: Scale | None = None) -> Markup:
+    def _drawing(self, body: Body, shading: ShadingTable | None = None) -> Markup:
         drawing = drawing_of(body.panel, self.layouts[body], self.body_table.graph.directed)
-        shadings = [scale and self._shading(box, scale) for box in body.panel.boxes()]
+        shadings = [shading and shading.of_box(box) for box in body.panel.boxes()]
         return Markup(self.macros.drawing(drawing, self.cards[body], shadings))
-
-    def _shading(self, box: Box, scale: Scale) -> Shading | None:
-        ends = measure(self.body_table.graph, box.nodes, scale.measure)
-        if ends is None:
-            return None
-        text = " to ".join(dict.fromkeys(value_text(end, scale.measure) for end in ends))
-        return Shading(scale.shade(ends.low), scale.shade(ends.high), text)
 
     def _previews(self) -> list[Box]:
         """The first box of each template that holds much of the graph; in a diff, that changed."""

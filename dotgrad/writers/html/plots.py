@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.model.graph import Graph
+from dotgrad.model.paths import longest_paths
 from dotgrad.progress import log
 from dotgrad.writers.html.nodes import NodeTable
 
@@ -101,10 +102,7 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
 
 def _depths(table: NodeTable) -> list[int]:
     """Counted back from the output, so that a side branch stands where it joins the rest."""
-    behind = [0] * len(table.graph.nodes)
-    for op in reversed(table.ops):
-        for source in table.graph.inputs[op]:
-            behind[source] = max(behind[source], behind[op] + 1)
+    behind = longest_paths(reversed(table.ops), table.graph.consumers())
     longest = max(map(behind.__getitem__, table.ops))
     return [longest + 1 - steps for steps in behind]
 

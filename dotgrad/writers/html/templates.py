@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 
 from dotgrad import wording
 from dotgrad.errors import DotgradError
-from dotgrad.view.measures import value_text
+from dotgrad.model.measures import MEASURES
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";$', re.MULTILINE)
@@ -50,7 +50,7 @@ def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
         shape=wording.shape_text,
         clipped=wording.clipped,
         thousands="{:,}".format,
-        gradient=lambda size: value_text(size, "grad"),
+        gradient=MEASURES["grad"].number_text,
     )
     jinja.globals["stylesheet"] = lambda name: Markup(_source(jinja, f"css/{name}"))
     return jinja

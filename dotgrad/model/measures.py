@@ -1,0 +1,89 @@
+"""The table of what can be measured on nodes. Options, legends and reports all derive from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from dotgrad.model.node import Node
+from dotgrad.wording import byte_size, rounded
+
+MeasureName = Literal["grad", "params", "saved"]
+
+
+class Range(NamedTuple):
+    """The least and greatest of a measure. Infinity stands for a value that is not finite."""
+
+    low: float
+    high: float
+
+
+class Measure(NamedTuple):
+    """
+    Attributes:
+        noun: Its name in a sentence.
+        phrase: Its value on a box, with `{}` for the number.
+        of_node: None where the node has no value.
+        missing: What a graph without it lacks, and how to record that.
+        adds_up: Several nodes have a total. Otherwise they have a range.
+        least_span: Its colour scale covers at least this ratio of values.
+    """
+
+    noun: str
+    phrase: str
+    of_node: Callable[[Node], float | None]
+    number_text: Callable[[float], str]
+    missing: str
+    adds_up: bool = True
+    least_span: float = 1
+
+    @property
+    def title(self) -> str:
+        return self.noun[0].upper() + self.noun[1:]
+
+    def values(self, nodes: Iterable[Node]) -> list[float]:
+        return [value for value in map(self.of_node, nodes) if value is not None]
+
+    def over(self, nodes: list[Node]) -> Range | None:
+        """The total, or else the range: that of the ops, if any has a value."""
+        if self.adds_up:
+            total = sum(self.values(nodes))
+            return Range(total, total) if total else None
+        found = self.values(node for node in nodes if node.kind == "op") or self.values(nodes)
+        return Range(min(found), max(found)) if found else None
+
+    def text(self, measured: Range) -> str:
+        """
+        >>> MEASURES["saved"].text(Range(2048, 2048)), MEASURES["grad"].text(Range(0, 0.25))
+        ('2.0 kB', '0 to 2.5e-01')
+        """
+        return " to ".join(dict.fromkeys(map(self.number_text, measured)))
+
+
+MEASURES: dict[MeasureName, Measure] = {
+    "grad": Measure(
+        "gradient RMS",
+        "grad {}",
+        lambda node: node.grad.size if node.grad else None,
+        lambda size: "not finite" if size == math.inf else f"{size:.1e}" if size else "0",
+        "this graph has no gradients; make one with `dotgrad export --grads`",
+        adds_up=False,
+        # Healthy gradients differ tenfold or so. Spread over every colour, they look alarming.
+        least_span=1e4,
+    ),
+    "params": Measure(
+        "parameters",
+        "{} params",
+        lambda node: (node.elements or None) if node.kind != "op" and node.is_parameter else None,
+        rounded,
+        "this graph has no parameter shapes",
+    ),
+    "saved": Measure(
+        "saved memory",
+        "{} saved",
+        lambda node: node.saved_bytes or None,
+        byte_size,
+        "this graph does not record saved memory; make one with `dotgrad export`",
+    ),
+}

@@ -1,0 +1,34 @@
+"""One table of measures, and one colour for a value wherever it is drawn."""
+
+import re
+
+import pytest
+
+import dotgrad
+from dotgrad.model.measures import MEASURES, Measure
+from dotgrad.view.build import view_of
+from dotgrad.writers.style import CHOICES
+from tests.nets import residual_cnn
+from tests.report.reader import measured
+
+GRAPH = measured(residual_cnn((3, 3)))
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_the_scale_holds_every_box_and_ignores_what_is_open(name):
+    results = [GRAPH, dotgrad.collapse(GRAPH, depth=0), dotgrad.group(GRAPH, depth=1)]
+    views = [view_of(result, name) for result in results]
+    (scale,) = {view.scale for view in views}
+    values = [end for view in views for box in view.boxes() for end in box.measure or ()]
+    assert scale.low <= min(values) < max(values) <= scale.high
+
+
+def test_a_new_measure_is_one_entry(monkeypatch):
+    letters = Measure("letters", "{} long", lambda node: len(node.op or ""), "{:.0f}".format, "")
+    monkeypatch.setitem(MEASURES, "letters", letters)
+    monkeypatch.setitem(CHOICES, "color_by", ("op", *MEASURES))
+    figure = dotgrad.collapse(GRAPH)
+    dot = dotgrad.render(figure, "dot", color_by="letters").decode()
+    assert "Colour is letters" in dot
+    assert re.search(r">\d+ long<", dot)
+    assert b'<option value="letters">Letters<' in dotgrad.render(figure, "html")
