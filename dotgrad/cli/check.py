@@ -7,7 +7,7 @@ import click
 import dotgrad
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
 from dotgrad.model.findings import WORST_FIRST, Severity
-from dotgrad.transforms.check.case import EXPLODING, VANISHING
+from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING
 
 
 @click.command("check")

@@ -11,7 +11,7 @@ import dotgrad
 from dotgrad import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.node import Node
-from dotgrad.transforms.diff import repair
+from dotgrad.transforms.diff.match import repair
 from tests.diff.edits import architecture, edited, shuffled
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer
 

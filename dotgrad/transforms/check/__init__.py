@@ -16,15 +16,15 @@ from dotgrad.model.hierarchy import Figure
 from dotgrad.model.names import lineage
 from dotgrad.progress import working_on
 from dotgrad.transforms.check import drift, faults, needs, parameters, wiring, zeros
-from dotgrad.transforms.check.case import EXPLODING, VANISHING, Case
+from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
 
 
 class Rule(NamedTuple):
     """`lacks` says why the rule cannot run on a graph, or returns None."""
 
     name: str
-    find: Callable[[Case], Iterable[Finding]]
-    lacks: Callable[[Case], str | None]
+    find: Callable[[CheckedGraph], Iterable[Finding]]
+    lacks: Callable[[CheckedGraph], str | None]
 
 
 # Findings of one severity are listed in this order: causes before what they may bring about.
@@ -66,34 +66,38 @@ def check(
         )
     globs = _globs([ignore] if isinstance(ignore, str) else ignore)
     graphs = list(graph) if isinstance(graph, list | tuple) else [graph]
-    cases = [Case(each, vanishing, exploding) for each in graphs if isinstance(each, Graph)]
-    if not cases or len(cases) < len(graphs):
+    all_checked = [
+        CheckedGraph(each, vanishing, exploding) for each in graphs if isinstance(each, Graph)
+    ]
+    if not all_checked or len(all_checked) < len(graphs):
         raise DotgradError("check takes a graph; make one with dotgrad.read or dotgrad.capture")
     working_on("checking")
     found: list[tuple[int, Finding]] = []
     skipped: dict[str, tuple[str, ...]] = {}
     for rule in RULES:
-        reasons = [rule.lacks(case) for case in cases]
-        found += _first_sightings(rule, cases, reasons)
+        reasons = [rule.lacks(checked) for checked in all_checked]
+        found += _first_sightings(rule, all_checked, reasons)
         if all(reasons) and "*" not in globs[rule.name]:
             reason = str(reasons[-1])
             skipped[reason] = (*skipped.get(reason, ()), rule.name)
     kept = [
         (number, finding)
         for number, finding in found
-        if not _is_ignored(finding, cases[number].graph, globs[finding.rule])
+        if not _is_ignored(finding, all_checked[number].graph, globs[finding.rule])
     ]
     kept.sort(key=lambda pair: WORST_FIRST.index(pair[1].severity))
     shown = kept[0][0] if kept else 0
     findings = [
         finding._replace(
-            where=f"graph #{number + 1}, {finding.where}" if len(cases) > 1 else finding.where,
+            where=f"graph #{number + 1}, {finding.where}"
+            if len(all_checked) > 1
+            else finding.where,
             nodes=finding.nodes if number == shown else (),
         )
         for number, finding in kept
     ]
     skips = [Skip(rules, reason) for reason, rules in skipped.items()]
-    return Checkup(cases[shown].graph, findings, skips, len(found) - len(kept), _figure)
+    return Checkup(all_checked[shown].graph, findings, skips, len(found) - len(kept), _figure)
 
 
 def _globs(ignore: Iterable[str]) -> dict[str, list[str]]:
@@ -107,13 +111,13 @@ def _globs(ignore: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _first_sightings(
-    rule: Rule, cases: list[Case], reasons: list[str | None]
+    rule: Rule, all_checked: list[CheckedGraph], reasons: list[str | None]
 ) -> list[tuple[int, Finding]]:
     """The rule's findings, each with the number of the first graph that shows it."""
     sightings: list[tuple[int, Finding]] = []
     seen: set[tuple[str, str]] = set()
-    for number, case in enumerate(cases):
-        findings = [] if reasons[number] else list(rule.find(case))
+    for number, checked in enumerate(all_checked):
+        findings = [] if reasons[number] else list(rule.find(checked))
         sightings += [(number, one) for one in findings if (one.severity, one.where) not in seen]
         seen.update((one.severity, one.where) for one in findings)
     return sightings

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.transforms.check.case import Case
+from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 _REMEDIES = {
     "in-?place": "A tensor that the op saved was overwritten before the backward pass. Write the "
@@ -32,8 +32,8 @@ _SINGULARITIES = {
 }
 
 
-def backward_failed(case: Case) -> Iterator[Finding]:
-    facts = case.graph.facts
+def backward_failed(checked: CheckedGraph) -> Iterator[Finding]:
+    facts = checked.graph.facts
     if facts.error is None:
         return
     error = facts.error.rstrip(".!")
@@ -44,13 +44,13 @@ def backward_failed(case: Case) -> Iterator[Finding]:
         yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
         return
     culprit = f" The write is at {facts.overwritten_at}." if facts.overwritten_at else ""
-    text = f"The backward of {case.described(node)} raised {error}.{culprit} {remedy}"
-    yield Finding("backward-failed", "error", case.where(node), text, (node,))
+    text = f"The backward of {checked.described(node)} raised {error}.{culprit} {remedy}"
+    yield Finding("backward-failed", "error", checked.where(node), text, (node,))
 
 
-def non_finite(case: Case) -> Iterator[Finding]:
-    graph = case.graph
-    spoilt = [node for node in case.backward_order if case.sizes.get(node) == math.inf]
+def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
+    graph = checked.graph
+    spoilt = [node for node in checked.backward_order if checked.sizes.get(node) == math.inf]
     if not spoilt:
         return
     # A later mask can drop a NaN, so an op whose NaN does reach a leaf is the better answer.
@@ -60,21 +60,21 @@ def non_finite(case: Case) -> Iterator[Finding]:
     for node in reversed(spoilt):
         if not harmful.isdisjoint(graph.inputs[node]):
             harmful.add(node)
-    makers = graph.facts.non_finite_from or [case.giver.get(spoilt[0], spoilt[0])]
+    makers = graph.facts.non_finite_from or [checked.main_consumer.get(spoilt[0], spoilt[0])]
     first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
-    if case.sizes.get(first, math.inf) < math.inf and not case.is_log:
+    if checked.sizes.get(first, math.inf) < math.inf and not checked.is_log:
         text = (
-            f"{case.described(first)} is the first op, in backward order, to make NaN or "
-            f"infinity: the gradient that it gets is finite (RMS {case.sizes[first]:.1e})."
+            f"{checked.described(first)} is the first op, in backward order, to make NaN or "
+            f"infinity: the gradient that it gets is finite (RMS {checked.sizes[first]:.1e})."
         )
     else:
         first = spoilt[0]
-        text = f"The gradient is first seen to be NaN or infinite at {case.described(first)}."
+        text = f"The gradient is first seen to be NaN or infinite at {checked.described(first)}."
     severity: Severity
-    if parameters or not case.ran_backward:
+    if parameters or not checked.ran_backward:
         severity = "error"
-        text += f" It spreads to {case.amount(parameters or spoilt)}."
-    elif leaves or _computed_from_parameters(case).isdisjoint(spoilt):
+        text += f" It spreads to {checked.amount(parameters or spoilt)}."
+    elif leaves or _computed_from_parameters(checked).isdisjoint(spoilt):
         severity = "info"
         text += (
             " No parameter gets it: it lies only on the way to the inputs, which dotgrad may have "
@@ -85,27 +85,27 @@ def non_finite(case: Case) -> Iterator[Finding]:
         text += " An op further back masks it before it reaches a parameter, at least this time."
     nodes = tuple(dict.fromkeys([first, *(graph.facts.non_finite_forward or ())]))
     yield Finding(
-        "non-finite", severity, case.where(first), f"{text} {_remedy(case, first)}", nodes
+        "non-finite", severity, checked.where(first), f"{text} {_remedy(checked, first)}", nodes
     )
 
 
-def _computed_from_parameters(case: Case) -> set[int]:
+def _computed_from_parameters(checked: CheckedGraph) -> set[int]:
     computed: set[int] = set()
-    for node in reversed(case.backward_order):
-        if node in case.carriers or not computed.isdisjoint(case.graph.inputs[node]):
+    for node in reversed(checked.backward_order):
+        if node in checked.carriers or not computed.isdisjoint(checked.graph.inputs[node]):
             computed.add(node)
     return computed
 
 
-def _remedy(case: Case, first: int) -> str:
-    graph = case.graph
+def _remedy(checked: CheckedGraph, first: int) -> str:
+    graph = checked.graph
     if graph.facts.non_finite_forward is not None:
         return "The output is not finite either, so mend the forward pass first." + "".join(
-            f" There the trouble starts at or shortly before {case.described(node)}."
+            f" There the trouble starts at or shortly before {checked.described(node)}."
             for node in graph.facts.non_finite_forward[:1]
         )
     remedy = next(
-        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, case.label(first))
+        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, checked.label(first))
     )
     nodes = [graph.nodes[node] for node in (first, *graph.inputs[first])]
     if any(node.dtype == "float16" for node in nodes):
@@ -113,14 +113,14 @@ def _remedy(case: Case, first: int) -> str:
             " float16 overflows at 65,504; under a loss scaler that is normal in the first few "
             "steps, so look at a later one with `dotgrad record --step`."
         )
-    giver = case.giver.get(first)
-    if giver is not None and case.label(giver) in ("Where", "MaskedFill"):
-        remedy += f" The {case.label(giver)} after it does not help, since 0 × inf is NaN."
+    consumer = checked.main_consumer.get(first)
+    if consumer is not None and checked.label(consumer) in ("Where", "MaskedFill"):
+        remedy += f" The {checked.label(consumer)} after it does not help, since 0 × inf is NaN."
     return remedy
 
 
-def legacy_hook(case: Case) -> Iterator[Finding]:
-    if evidence := case.graph.facts.legacy_hook:
+def legacy_hook(checked: CheckedGraph) -> Iterator[Finding]:
+    if evidence := checked.graph.facts.legacy_hook:
         text = (
             f"{evidence}. So the log came from register_backward_hook, whose "
             "grad_input belongs to the module's last op, not to the module's input. Use "

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dotgrad.transforms.check.case import Case
+from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 # A log may begin after the gradient has collapsed, so a level is never taken to be less.
 _LEAST_LEVEL = 1e-4
@@ -22,7 +22,7 @@ _LEAST_LEVEL = 1e-4
 _ATTENTION_FALL = 1e-3
 
 
-class Trail(NamedTuple):
+class GradientPath(NamedTuple):
     """The way from an output to a measured node.
 
     Attributes:
@@ -40,55 +40,57 @@ class Trail(NamedTuple):
     spike: int | None = None
 
 
-def trails(case: Case) -> dict[int, Trail]:
+def gradient_paths(checked: CheckedGraph) -> dict[int, GradientPath]:
     """The trail of each node whose gradient is finite and not zero."""
-    found: dict[int, Trail] = {}
+    found: dict[int, GradientPath] = {}
     nearest: dict[int, int] = {}
     scale: dict[int | None, float] = {None: 1.0}  # For nodes with only scalars behind them.
-    for node in case.backward_order:
-        giver, size = case.giver.get(node), case.sizes.get(node)
-        previous = None if giver is None else nearest.get(giver)
+    for node in checked.backward_order:
+        consumer, size = checked.main_consumer.get(node), checked.sizes.get(node)
+        previous = None if consumer is None else nearest.get(consumer)
         if size is None or not 0 < size < math.inf:
             if previous is not None:
                 nearest[node] = previous
             continue
         nearest[node] = node
         if previous is not None and previous not in scale:
-            found[node] = _continued(case, found[previous], previous, node)
+            found[node] = _continued(checked, found[previous], previous, node)
             continue
-        is_seed = case.graph.nodes[node].kind == "output"
-        if case.graph.nodes[node].elements == 1 or is_seed:
+        is_seed = checked.graph.nodes[node].kind == "output"
+        if checked.graph.nodes[node].elements == 1 or is_seed:
             scale[node] = max(scale[previous], size)
         level = min(max(size, _LEAST_LEVEL), scale.get(node, scale[previous]))
-        cliff = node if size < level * case.vanishing**0.5 else None
-        spike = node if size > level * case.exploding**0.5 else None
-        found[node] = Trail(level, node, None, cliff, spike)
+        cliff = node if size < level * checked.vanishing**0.5 else None
+        spike = node if size > level * checked.exploding**0.5 else None
+        found[node] = GradientPath(level, node, None, cliff, spike)
     return found
 
 
-def has_vanished(case: Case, found: dict[int, Trail], node: int) -> bool:
-    return node in found and case.sizes[node] < found[node].level * case.vanishing
+def has_vanished(checked: CheckedGraph, found: dict[int, GradientPath], node: int) -> bool:
+    return node in found and checked.sizes[node] < found[node].level * checked.vanishing
 
 
-def _continued(case: Case, trail: Trail, previous: int, node: int) -> Trail:
+def _continued(
+    checked: CheckedGraph, trail: GradientPath, previous: int, node: int
+) -> GradientPath:
     level, start, _, cliff, spike = trail
-    change = step(case, previous, node)
-    if change < 1 and _attends(case, previous):
+    change = step(checked, previous, node)
+    if change < 1 and _attends(checked, previous):
         expected = max(change, _ATTENTION_FALL)
         level, change = level * expected, change / expected
-    if change < 1 and _is_learned_scale(case, previous):
+    if change < 1 and _is_learned_scale(checked, previous):
         level *= change
-    elif cliff is None and change < case.vanishing**0.5:
+    elif cliff is None and change < checked.vanishing**0.5:
         cliff = node
-    elif spike is None and change > case.exploding**0.5:
+    elif spike is None and change > checked.exploding**0.5:
         spike = node
-    return Trail(level, start, previous, cliff, spike)
+    return GradientPath(level, start, previous, cliff, spike)
 
 
-def step(case: Case, previous: int, node: int) -> float:
+def step(checked: CheckedGraph, previous: int, node: int) -> float:
     """The change in RMS or in norm, whichever is less. Pooling only spreads a gradient thin."""
-    changes = [ratio(case.sizes[node], case.sizes[previous])]
-    before, after = (case.graph.nodes[each].grad for each in (previous, node))
+    changes = [ratio(checked.sizes[node], checked.sizes[previous])]
+    before, after = (checked.graph.nodes[each].grad for each in (previous, node))
     if before and after and before.norm and after.norm:
         changes.append(ratio(after.norm, before.norm))
     return min(changes, key=lambda change: abs(math.log(change)))
@@ -99,15 +101,19 @@ def ratio(size: float, other: float) -> float:
     return min(max(abs(size / other), 1e-300), 1e300)
 
 
-def _attends(case: Case, op: int) -> bool:
+def _attends(checked: CheckedGraph, op: int) -> bool:
     """Whether the op is fused attention, or a Softmax whose result weighs other activations."""
-    if case.label(op) != "Softmax":
-        return case.label(op) == "Attention" and not case.is_log
-    user = case.giver.get(op, op)
-    while len(case.graph.inputs[user]) == 1 and case.giver.get(user, user) > user:
-        user = case.giver[user]
-    return case.label(user) == "MatMul" and case.carriers.keys().isdisjoint(case.graph.inputs[user])
+    if checked.label(op) != "Softmax":
+        return checked.label(op) == "Attention" and not checked.is_log
+    user = checked.main_consumer.get(op, op)
+    while len(checked.graph.inputs[user]) == 1 and checked.main_consumer.get(user, user) > user:
+        user = checked.main_consumer[user]
+    return checked.label(user) == "MatMul" and checked.carriers.keys().isdisjoint(
+        checked.graph.inputs[user]
+    )
 
 
-def _is_learned_scale(case: Case, op: int) -> bool:
-    return case.label(op) == "Mul" and any(each in case.carriers for each in case.graph.inputs[op])
+def _is_learned_scale(checked: CheckedGraph, op: int) -> bool:
+    return checked.label(op) == "Mul" and any(
+        each in checked.carriers for each in checked.graph.inputs[op]
+    )

@@ -7,98 +7,100 @@ import shlex
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding
-from dotgrad.transforms.check.case import Case, spanned, unnumbered
+from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned, unnumbered
 
 _DDP = 'DistributedDataParallel fails on this ("parameters that were not used in producing loss").'
 
 
-def unused(case: Case) -> Iterator[Finding]:
-    for where, nodes in _by_module(case, _with_status(case, "unused")):
+def unused(checked: CheckedGraph) -> Iterator[Finding]:
+    for where, nodes in _by_module(checked, _with_status(checked, "unused")):
         text = (
-            f"The forward pass never used {case.amount(nodes)} here. {_DDP} Call the module, "
+            f"The forward pass never used {checked.amount(nodes)} here. {_DDP} Call the module, "
             "delete it, or freeze it with requires_grad_(False)."
         )
         yield Finding("unused", "warning", where, text, tuple(nodes))
     # Without a watched forward pass, all that is known is that they are not in the graph.
-    strays = [node for node in _with_status(case, None) if not case.consumers[node]]
-    if strays and case.graph.facts.all_parameters:
-        hiding = any("Checkpoint" in (node.op or "") for node in case.graph.nodes)
+    strays = [node for node in _with_status(checked, None) if not checked.consumers[node]]
+    if strays and checked.graph.facts.all_parameters:
+        hiding = any("Checkpoint" in (node.op or "") for node in checked.graph.nodes)
         cause = (
             "They may well be inside the reentrant checkpoint, which hides its parameters."
             if hiding
             else "They were either never used or cut off."
         )
-        for where, nodes in _by_module(case, strays):
+        for where, nodes in _by_module(checked, strays):
             text = (
-                f"The graph does not reach {case.amount(nodes)} here. {cause} The forward pass "
+                f"The graph does not reach {checked.amount(nodes)} here. {cause} The forward pass "
                 "was not watched; `dotgrad export` and dotgrad.capture can tell more."
             )
             yield Finding("unused", "info" if hiding else "warning", where, text, tuple(nodes))
 
 
-def detached(case: Case) -> Iterator[Finding]:
+def detached(checked: CheckedGraph) -> Iterator[Finding]:
     """A detached parameter's `source` is the line of the cut, and a fact says what cuts there."""
-    graph = case.graph
+    graph = checked.graph
     by_line: dict[str | None, list[int]] = {}
-    for node in _with_status(case, "detached"):
+    for node in _with_status(checked, "detached"):
         by_line.setdefault(graph.nodes[node].source, []).append(node)
-    for where, nodes in _by_module(case, by_line.pop(None, [])):
+    for where, nodes in _by_module(checked, by_line.pop(None, [])):
         text = (
-            f"The forward pass used {case.amount(nodes)} here, but the result does not lead to "
+            f"The forward pass used {checked.amount(nodes)} here, but the result does not lead to "
             "the output. Look for a result that is dropped, one that is copied through Python or "
             "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient."
         )
         yield Finding("detached", "warning", where, text, tuple(nodes))
     for line, nodes in by_line.items():
         cut = graph.facts.cuts.get(line or "", line)
-        where = spanned(case.holders(nodes).values())
+        where = spanned(checked.holders(nodes).values())
         text = (
-            f"The forward pass used {case.amount(nodes)} here, but {cut} cuts the result off "
+            f"The forward pass used {checked.amount(nodes)} here, but {cut} cuts the result off "
             "from the output, so no gradient comes back. If they should learn from this loss, "
             "remove the cut. If they learn from another, as a GAN's generator does, pass "
             f"--ignore {shlex.quote(f'detached:{glob.escape(where)}')}. If they should never "
             "learn, freeze them with requires_grad_(False)."
         )
         yield Finding("detached", "warning", where, text, tuple(nodes))
-    for where, nodes in _by_module(case, _hidden_in_vain(case)):
+    for where, nodes in _by_module(checked, _hidden_in_vain(checked)):
         text = (
-            f"A reentrant checkpoint or another custom Function used {case.amount(nodes)} here, "
+            f"A reentrant checkpoint or another custom Function used {checked.amount(nodes)} here, "
             "but the backward pass brought them no gradient. Look inside it for .detach(), "
             "torch.no_grad() or a dropped result. With use_reentrant=False, a cut gets its line."
         )
         yield Finding("detached", "warning", where, text, tuple(nodes))
 
 
-def _hidden_in_vain(case: Case) -> list[int]:
+def _hidden_in_vain(checked: CheckedGraph) -> list[int]:
     """Hidden parameters without a gradient, unless the op that hides them may not have run."""
-    nodes = case.graph.nodes
-    missed = [node for node in _with_status(case, "hidden") if nodes[node].grad is None]
-    if not missed or not case.ran_backward:
+    nodes = checked.graph.nodes
+    missed = [node for node in _with_status(checked, "hidden") if nodes[node].grad is None]
+    if not missed or not checked.ran_backward:
         return []
     unreached = (index for index, node in enumerate(nodes) if node.op and node.grad is None)
-    return [] if any(case.category(op) == "other" for op in unreached) else missed
+    return [] if any(checked.category(op) == "other" for op in unreached) else missed
 
 
-def frozen(case: Case) -> Iterator[Finding]:
-    if nodes := _with_status(case, "frozen"):
+def frozen(checked: CheckedGraph) -> Iterator[Finding]:
+    if nodes := _with_status(checked, "frozen"):
         text = (
-            f"requires_grad is False for {case.amount(nodes)}. If they should learn, call "
+            f"requires_grad is False for {checked.amount(nodes)}. If they should learn, call "
             "requires_grad_() on them before making the optimizer."
         )
-        yield Finding("frozen", "info", spanned(case.holders(nodes).values()), text, tuple(nodes))
+        yield Finding(
+            "frozen", "info", spanned(checked.holders(nodes).values()), text, tuple(nodes)
+        )
 
 
-def _with_status(case: Case, status: str | None) -> list[int]:
+def _with_status(checked: CheckedGraph, status: str | None) -> list[int]:
     return [
         index
-        for index, node in enumerate(case.graph.nodes)
+        for index, node in enumerate(checked.graph.nodes)
         if node.status == status and (status or node.role == "parameter")
     ]
 
 
-def _by_module(case: Case, nodes: list[int]) -> Iterator[tuple[str, list[int]]]:
+def _by_module(checked: CheckedGraph, nodes: list[int]) -> Iterator[tuple[str, list[int]]]:
     """The parameters in groups: a whole module, together with its like in the other layers."""
-    holders = case.holders(nodes) if nodes else {}
+    holders = checked.holders(nodes) if nodes else {}
     groups: dict[str, list[int]] = {}
     for node, holder in holders.items():
         groups.setdefault(unnumbered(holder), []).append(node)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.transforms.check.case import Case, spanned
+from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned
 
 # For each squashing op, the ops that apply it themselves.
 SQUASHES_AGAIN = {
@@ -25,8 +25,8 @@ _LOSSES = {
 }
 
 
-def no_graph(case: Case) -> Iterator[Finding]:
-    graph = case.graph
+def no_graph(checked: CheckedGraph) -> Iterator[Finding]:
+    graph = checked.graph
     outputs = [index for index in graph.outputs if graph.nodes[index].kind == "output"]
     bare = [
         output
@@ -36,63 +36,63 @@ def no_graph(case: Case) -> Iterator[Finding]:
     causes = "Look for .detach(), .data, .item(), torch.tensor(...), argmax or torch.no_grad()."
     if bare and not any(node.kind == "op" for node in graph.nodes):
         text = f"The output has no grad_fn, so backward() reaches no layer. {causes}"
-        yield Finding("no-graph", "error", spanned(map(case.where, bare)), text, tuple(bare))
+        yield Finding("no-graph", "error", spanned(map(checked.where, bare)), text, tuple(bare))
     elif bare := [output for output in bare if _could_have_gradient(graph.nodes[output].dtype)]:
         text = (
             "This output has no grad_fn, though others have. That is right for a metric, but a "
             f"loss on it would train nothing. {causes}"
         )
-        yield Finding("no-graph", "info", spanned(map(case.where, bare)), text, tuple(bare))
+        yield Finding("no-graph", "info", spanned(map(checked.where, bare)), text, tuple(bare))
 
 
 def _could_have_gradient(dtype: str | None) -> bool:
     return dtype is None or "float" in dtype or "complex" in dtype
 
 
-def double_softmax(case: Case) -> Iterator[Finding]:
-    graph = case.graph
+def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
+    graph = checked.graph
     firsts = {second: first for first, seconds in SQUASHES_AGAIN.items() for second in seconds}
     places: dict[object, list[tuple[int, int]]] = {}
-    origins = squashed(case)
+    origins = squashed(checked)
     for second, sources in enumerate(graph.inputs):
         # Probabilities are right as the target, which is a later argument.
         takes_scores = sources and not graph.details.get((second, 0), PLAIN_EDGE).slot
         if takes_scores and sources[0] in origins:
             first = origins[sources[0]]
-            if case.label(first) == firsts.get(case.label(second)):
-                places.setdefault(case.kind_of_place(first), []).append((first, second))
+            if checked.label(first) == firsts.get(checked.label(second)):
+                places.setdefault(checked.kind_of_place(first), []).append((first, second))
     for pairs in places.values():
         first, second = pairs[0]
-        label = case.label(first)
+        label = checked.label(first)
         text = (
-            f"{case.described(first)} feeds {case.described(second)}, which applies {label} "
+            f"{checked.described(first)} feeds {checked.described(second)}, which applies {label} "
             "again. Scores between 0 and 1 can never be confident, so the loss stalls and "
             f"gradients shrink. Remove the {label}: {_LOSSES[label]} raw scores."
         )
         nodes = tuple(dict.fromkeys(node for pair in pairs for node in pair))
-        where = spanned(case.where(first) for first, _ in pairs)
+        where = spanned(checked.where(first) for first, _ in pairs)
         yield Finding("double-softmax", "warning", where, text, nodes)
 
 
-def squashed(case: Case) -> dict[int, int]:
+def squashed(checked: CheckedGraph) -> dict[int, int]:
     """The nodes that hold only results of one kind of squashing op, each with the first such op.
 
     The results may since have been rearranged, joined with their like, or dropped out.
     """
     origins: dict[int, int] = {}
-    for node, sources in enumerate(case.graph.inputs):
-        if case.label(node) in SQUASHES_AGAIN:
+    for node, sources in enumerate(checked.graph.inputs):
+        if checked.label(node) in SQUASHES_AGAIN:
             origins[node] = node
         elif sources and all(each in origins for each in sources):
-            is_alike = len({case.label(origins[each]) for each in sources}) == 1
-            if is_alike and _keeps_values(case, node):
+            is_alike = len({checked.label(origins[each]) for each in sources}) == 1
+            if is_alike and _keeps_values(checked, node):
                 origins[node] = origins[sources[0]]
     return origins
 
 
-def _keeps_values(case: Case, index: int) -> bool:
+def _keeps_values(checked: CheckedGraph, index: int) -> bool:
     """A CPU records dropout as a product, which only its module tells from a change of scale."""
-    node, label = case.graph.nodes[index], case.label(index)
-    in_dropout = case.graph.classes.get(node.module or "", "").startswith("Dropout")
+    node, label = checked.graph.nodes[index], checked.label(index)
+    in_dropout = checked.graph.classes.get(node.module or "", "").startswith("Dropout")
     drops = label == "Dropout" or (label == "Mul" and in_dropout)
-    return node.kind != "op" or case.category(index) == "shape" or drops
+    return node.kind != "op" or checked.category(index) == "shape" or drops

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.transforms.check.case import Case, spanned
-from dotgrad.transforms.check.flow import has_vanished, trails
+from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned
+from dotgrad.transforms.check.flow import gradient_paths, has_vanished
 
 _RANDOM_LAYER = re.compile("Drop|Stochastic")
 # Where these give zeros, their derivative is zero too.
@@ -26,49 +26,49 @@ _CAUSES = {
 }
 
 
-def zero(case: Case) -> Iterator[Finding]:
-    if not case.stops:
+def zero(checked: CheckedGraph) -> Iterator[Finding]:
+    if not checked.stops:
         return
-    found, underflow = trails(case), False
-    learning, gates = _learning(case), _shut_gates(case)
+    found, underflow = gradient_paths(checked), False
+    learning, gates = _learning(checked), _shut_gates(checked)
     groups: dict[object, dict[int, int]] = {}
-    for subject, users in case.users.items():
-        dead = not case.sizes.get(subject) and not any(case.sizes[user] for user in users)
-        if dead and 0 not in (case.graph.nodes[users[0]].shape or ()):
-            stop = case.stops[users[0]]
+    for subject, users in checked.users.items():
+        dead = not checked.sizes.get(subject) and not any(checked.sizes[user] for user in users)
+        if dead and 0 not in (checked.graph.nodes[users[0]].shape or ()):
+            stop = checked.stops[users[0]]
             # Behind a gradient that has vanished, zero is only underflow.
-            if has_vanished(case, found, stop):
+            if has_vanished(checked, found, stop):
                 underflow = True
             else:
                 stop = gates.get(stop, stop)
-                groups.setdefault(case.kind_of_place(stop), {})[subject] = stop
+                groups.setdefault(checked.kind_of_place(stop), {})[subject] = stop
     for group in groups.values():
         starts = list(dict.fromkeys(group.values()))
-        severity, cause = _cause(case, starts[0], learning)
+        severity, cause = _cause(checked, starts[0], learning)
         text = (
-            f"The gradient is exactly zero behind {case.described(starts[0])}, for "
-            f"{case.amount(group)}: {spanned(case.holders(group).values())}. {cause}"
+            f"The gradient is exactly zero behind {checked.described(starts[0])}, for "
+            f"{checked.amount(group)}: {spanned(checked.holders(group).values())}. {cause}"
         )
-        yield Finding("zero", severity, spanned(map(case.where, starts)), text, tuple(starts))
+        yield Finding("zero", severity, spanned(map(checked.where, starts)), text, tuple(starts))
     if not groups and not underflow:
-        yield from _idle_weights(case)
+        yield from _idle_weights(checked)
 
 
-def _cause(case: Case, stop: int, learning: set[int]) -> tuple[Severity, str]:
-    graph, label = case.graph, case.label(stop)
-    if _normalises_single_values(case, stop):
+def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severity, str]:
+    graph, label = checked.graph, checked.label(stop)
+    if _normalises_single_values(checked, stop):
         return "warning", (
             "It normalises each value by itself, so its result is its bias, whatever goes in. "
             "Remove it, or normalise over more than one value."
         )
-    if _has_learning_factor(case, stop, learning):
+    if _has_learning_factor(checked, stop, learning):
         return "info", (
             "The op's other factor comes from an all-zero parameter that does get a gradient, as "
             "a zero-initialised layer's does, so this ends with the first optimizer step."
         )
     if _RANDOM_LAYER.search(graph.classes.get(graph.nodes[stop].module or "", "")):
         return "info", "The layer drops at random, and dropped everything in this batch."
-    if case.category(stop) in ("linear", "norm"):
+    if checked.category(stop) in ("linear", "norm"):
         return "warning", (
             "Look for an all-zero weight, which cannot learn while its input is zero too, and "
             "initialise it at random. Or look for a hook that zeroes the gradient."
@@ -76,45 +76,45 @@ def _cause(case: Case, stop: int, learning: set[int]) -> tuple[Severity, str]:
     return "warning", next(text for names, text in _CAUSES.items() if re.fullmatch(names, label))
 
 
-def _normalises_single_values(case: Case, op: int) -> bool:
-    attrs = dict(case.graph.nodes[op].attrs)
-    if case.label(op) == "GroupNorm":
+def _normalises_single_values(checked: CheckedGraph, op: int) -> bool:
+    attrs = dict(checked.graph.nodes[op].attrs)
+    if checked.label(op) == "GroupNorm":
         return attrs.get("HxW") == "1" and attrs.get("C") == attrs.get("group")
     shape = attrs.get("normalized_shape", "")
-    return case.label(op) == "LayerNorm" and set(re.findall(r"\d+", shape)) == {"1"}
+    return checked.label(op) == "LayerNorm" and set(re.findall(r"\d+", shape)) == {"1"}
 
 
-def _learning(case: Case) -> set[int]:
+def _learning(checked: CheckedGraph) -> set[int]:
     """The nodes whose values, if they are zeros, an optimizer step would change."""
     learning: set[int] = set()
-    zeroed = set(case.graph.facts.zero_parameters or ())
-    for index in reversed(case.backward_order):
-        sources = case.graph.inputs[index]
-        follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(case.label(index))
-        if case.sizes.get(index) and (follows or index in zeroed):
+    zeroed = set(checked.graph.facts.zero_parameters or ())
+    for index in reversed(checked.backward_order):
+        sources = checked.graph.inputs[index]
+        follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(checked.label(index))
+        if checked.sizes.get(index) and (follows or index in zeroed):
             learning.add(index)
     return learning
 
 
-def _has_learning_factor(case: Case, op: int, learning: set[int]) -> bool:
+def _has_learning_factor(checked: CheckedGraph, op: int, learning: set[int]) -> bool:
     """A bias does not count: it learns even where the weight and the input are both stuck at 0."""
-    factors = case.graph.inputs[op]
-    if case.category(op) in ("linear", "norm"):
-        parameters = (case.graph.nodes[case.carriers.get(each, each)] for each in factors)
+    factors = checked.graph.inputs[op]
+    if checked.category(op) in ("linear", "norm"):
+        parameters = (checked.graph.nodes[checked.carriers.get(each, each)] for each in factors)
         pairs = zip(factors, parameters, strict=True)
         factors = tuple(each for each, node in pairs if not (node.name or "").endswith("bias"))
-    elif case.label(op) != "Mul":
+    elif checked.label(op) != "Mul":
         return False
     return len(factors) > 1 and not learning.isdisjoint(factors)
 
 
-def _shut_gates(case: Case) -> dict[int, int]:
+def _shut_gates(checked: CheckedGraph) -> dict[int, int]:
     """For a product with the zeros of a dead op, that op: it stops both factors' gradients."""
-    stops = set(case.stops.values())
+    stops = set(checked.stops.values())
     gates: dict[int, int] = {}
-    for op in reversed(case.backward_order):
-        label, sources = case.label(op), case.graph.inputs[op]
-        rearranges = len(sources) == 1 and case.category(op) == "shape"
+    for op in reversed(checked.backward_order):
+        label, sources = checked.label(op), checked.graph.inputs[op]
+        rearranges = len(sources) == 1 and checked.category(op) == "shape"
         if op in stops and _FLAT.fullmatch(label):
             gates[op] = op
         elif rearranges or label in ("Mul", "MatMul", "Dropout"):
@@ -122,18 +122,19 @@ def _shut_gates(case: Case) -> dict[int, int]:
     return gates
 
 
-def _idle_weights(case: Case) -> Iterator[Finding]:
+def _idle_weights(checked: CheckedGraph) -> Iterator[Finding]:
     """Vectors are left alone: a bias before a norm, or on attention's keys, has no gradient."""
-    nodes = case.graph.nodes
+    nodes = checked.graph.nodes
     idle = [
         subject
-        for subject in case.users
-        if case.sizes.get(subject) == 0
+        for subject in checked.users
+        if checked.sizes.get(subject) == 0
         and nodes[subject].elements > max(filter(None, nodes[subject].shape or ()), default=1)
     ]
     if idle:
         text = (
-            f"The gradient is exactly zero for {case.amount(idle)}, though the ops that use them "
-            "get one. What they multiply is all zeros in this batch, as a first hidden state is."
+            f"The gradient is exactly zero for {checked.amount(idle)}, though the ops that use "
+            "them get one. What they multiply is all zeros in this batch, as a first hidden "
+            "state is."
         )
-        yield Finding("zero", "info", spanned(map(case.where, idle)), text, tuple(idle))
+        yield Finding("zero", "info", spanned(map(checked.where, idle)), text, tuple(idle))

@@ -1,7 +1,7 @@
 """Compares two graphs by their structure, and says what changed.
 
 The steps are: remove mere spelling (`spellings`), match the nodes (`search`), derive the edits
-(`edits`), and put them into words (`sites`, `parameters`, `details`).
+(`edits`), and put them into words (`regions`, `parameters`, `details`).
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from dotgrad.model.diff import Diff, Difference
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
-from dotgrad.transforms.diff.details import Details
-from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.parameters import Dormant
+from dotgrad.transforms.diff.describe.details import Details
+from dotgrad.transforms.diff.describe.parameters import UnconnectedParameters
+from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.describe.regions import structural_changes
+from dotgrad.transforms.diff.describe.summary import notes, summary, unrelated
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.search import fewest_edits
+from dotgrad.transforms.diff.normalise import normalised
 from dotgrad.transforms.diff.picture import merge
-from dotgrad.transforms.diff.places import Places
-from dotgrad.transforms.diff.search import fewest_edits
-from dotgrad.transforms.diff.sites import structural_changes
-from dotgrad.transforms.diff.spellings import plain_sides
-from dotgrad.transforms.diff.summary import notes, summary, unrelated
 
 IGNORABLE = ("shapes", "names")
 
@@ -49,13 +49,13 @@ def diff(
     require_graph(before, "compare")
     require_graph(after, "compare")
     working_on("comparing the graphs")
-    first, second = plain_sides(before, after)
+    first, second = normalised(before, after)
     edits = fewest_edits(first, second, ignore)
     old, new = Places(first), Places(second)
-    details, dormant = Details(edits, old, new), Dormant(edits)
+    details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)
     changes = unrelated(edits) or [
         *details.with_shapes(structural_changes(edits, old, new)),
-        *dormant.describe(old, new),
+        *unconnected.describe(old, new),
         *details.attributes(),
         *details.names(),
         *details.outputs(),
@@ -63,16 +63,18 @@ def diff(
     changes = unrelated(edits, len(changes)) or changes
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
-    return _result(edits, dormant, changes, strict)
+    return _result(edits, unconnected, changes, strict)
 
 
-def _result(edits: Edits, dormant: Dormant, changes: list[Difference], strict: bool) -> Diff:
+def _result(
+    edits: Edits, unconnected: UnconnectedParameters, changes: list[Difference], strict: bool
+) -> Diff:
     first, second = edits.first, edits.second
     partners = list(edits.forward)
-    removed = {*first.with_parts(edits.removed), *dormant.removed}
-    added = {*second.with_parts(edits.added), *dormant.added}
+    removed = {*first.with_parts(edits.removed), *unconnected.removed}
+    added = {*second.with_parts(edits.added), *unconnected.added}
     changed = {*edits.replaced, *edits.reshaped, *edits.altered, *edits.renamed}
-    for a, b in (*dormant.woken, *dormant.changed):
+    for a, b in (*unconnected.connected_in_one, *unconnected.changed):
         partners[a] = b
         removed.discard(a)
         added.discard(b)

@@ -8,9 +8,9 @@ from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.diff import Diff, Merged
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Change, Figure
-from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.facts import attribute_changes
-from dotgrad.transforms.diff.places import Places
+from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, counted, shape_text
 

@@ -156,7 +156,7 @@ class Side:
         return set(filter(None, [self.nodes[tensor].name for tensor in self.tensors]))
 
     @cached_property
-    def dormant(self) -> dict[str, int]:
+    def unconnected(self) -> dict[str, int]:
         """The parameters that have no edges, by name."""
         found: Iterable[tuple[int, Node]] = ((index, self.nodes[index]) for index in self.tensors)
         return {node.name or f"#{index}": index for index, node in found if node.status}

@@ -5,39 +5,39 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dotgrad.model.diff import Difference, Kind, Pair
-from dotgrad.transforms.diff.drafts import excerpt
-from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.facts import shapes_differ
+from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.describe.sentences import excerpt
+from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.facts import shapes_differ
 from dotgrad.transforms.diff.names import summarised, without_digits
-from dotgrad.transforms.diff.places import Places
 from dotgrad.transforms.diff.side import Side
-from dotgrad.transforms.diff.surplus import Surplus
 from dotgrad.wording import counted, shape_text
 
 
-def without_gradient(sites: list[Surplus]) -> list[Difference]:
+def without_gradient(regions: list[UnmatchedNodes]) -> list[Difference]:
     """One sentence for all the weights that share a fate."""
-    groups: dict[tuple[bool, str], list[Surplus]] = {}
-    for site in sites:
-        groups.setdefault((site.added, _fate(site)), []).append(site)
+    groups: dict[tuple[bool, str], list[UnmatchedNodes]] = {}
+    for region in regions:
+        groups.setdefault((region.added, _fate(region)), []).append(region)
     return [_sentence(group, fate) for (_, fate), group in groups.items()]
 
 
-def _fate(site: Surplus) -> str:
+def _fate(region: UnmatchedNodes) -> str:
     """Why the other graph lacks the weights, if it is an export and so can tell."""
-    other, leaf = site.other.side, site.side.nodes[site.leaves[0]]
+    other, leaf = region.other.side, region.side.nodes[region.leaves[0]]
     if not leaf.is_parameter:
         return "input"
     if not other.is_export or not leaf.name:
         return ""
-    found = other.dormant.get(leaf.name)
+    found = other.unconnected.get(leaf.name)
     return "absent" if found is None else other.nodes[found].status or ""
 
 
-def _sentence(sites: list[Surplus], fate: str) -> Difference:
-    first = sites[0]
+def _sentence(regions: list[UnmatchedNodes], fate: str) -> Difference:
+    first = regions[0]
     places, added = first.own, first.added
-    leaves = [leaf for site in sites for leaf in site.leaves]
+    leaves = [leaf for region in regions for leaf in region.leaves]
     names, are_modules = places.covering(leaves)
     where = summarised(names)
     subject = counted(len(leaves), "input" if fate == "input" else "parameter tensor")
@@ -58,39 +58,43 @@ def _sentence(sites: list[Surplus], fate: str) -> Difference:
         text += f", no longer {fate}" if added else f", being {fate}"
     elif not fate and not are_modules and places.parameters:
         text += ": new or unfrozen" if added else ": frozen or removed"
-    op_count = sum(site.op_count for site in sites)
+    op_count = sum(region.op_count for region in regions)
     if op_count or fate != "absent":
         text += (
             f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
         )
 
-    rewired = [pair for site in sites for pair in site.site.rewired]
-    ours = (*[node for site in sites for node in site.nodes], *[node for node, _ in rewired])
+    rewired = [pair for region in regions for pair in region.region.rewired]
+    ours = (*[node for region in regions for node in region.nodes], *[node for node, _ in rewired])
     theirs = tuple(partner for _, partner in rewired)
     before, after = (theirs, ours) if added else (ours, theirs)
     lines = tuple(excerpt(first.sign, leaves, places.line))
     return Difference(kind, where, text, before, after, lines)
 
 
-class Dormant:
+class UnconnectedParameters:
     """Compares the parameters that two exports list without edges: frozen, unused and so on.
 
     Attributes:
-        woken: Pairs of which one has edges. The structural changes tell of these.
+        connected_in_one: Pairs of which one has edges. The structural changes tell of these.
         changed: Pairs without edges that differ in status or shape.
     """
 
     def __init__(self, edits: Edits) -> None:
         first, second = edits.first, edits.second
-        self.woken: list[Pair] = []
+        self.connected_in_one: list[Pair] = []
         self.changed: list[Pair] = []
         self.removed: list[int] = []
         self.added: list[int] = []
         if not (first.is_export and second.is_export):
             return
-        old, new = dict(first.dormant), dict(second.dormant)
-        self.woken += [(a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new]
-        self.woken += [(old.pop(n), b) for b, n in _names(second, edits.added) if n in old]
+        old, new = dict(first.unconnected), dict(second.unconnected)
+        self.connected_in_one += [
+            (a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new
+        ]
+        self.connected_in_one += [
+            (old.pop(n), b) for b, n in _names(second, edits.added) if n in old
+        ]
         for a, b in edits.renamed:
             was, now = first.nodes[a].name or "", second.nodes[b].name or ""
             if was in new and now in old:  # One ran in place of the other, as the names tell.

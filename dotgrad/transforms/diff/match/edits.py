@@ -12,19 +12,19 @@ from dotgrad import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.structure.disjoint_sets import DisjointSets
-from dotgrad.transforms.diff.facts import attribute_changes, renamed_among, shapes_differ
-from dotgrad.transforms.diff.matching import Matching
+from dotgrad.transforms.diff.match.facts import attribute_changes, renamed_among, shapes_differ
+from dotgrad.transforms.diff.match.proposals import Matching
+from dotgrad.transforms.diff.match.repair import disagreements
 from dotgrad.transforms.diff.names import changed_part, without_indices
-from dotgrad.transforms.diff.repair import disagreements
+from dotgrad.transforms.diff.normalise import same_computation
 from dotgrad.transforms.diff.side import Side
-from dotgrad.transforms.diff.spellings import same_computation
 
 # What one more sentence costs, in edited nodes, when matchings compete.
 _SENTENCE_COST = 8
 
 
 @dataclass
-class Site:
+class EditRegion:
     """Edits that touch each other."""
 
     removed: list[int] = field(default_factory=list)
@@ -32,9 +32,9 @@ class Site:
     replaced: list[Pair] = field(default_factory=list)
     rewired: list[Pair] = field(default_factory=list)
 
-    def mirrored(self) -> Site:
+    def mirrored(self) -> EditRegion:
         replaced, rewired = ([(b, a) for a, b in pairs] for pairs in (self.replaced, self.rewired))
-        return Site(self.added, self.removed, replaced, rewired)
+        return EditRegion(self.added, self.removed, replaced, rewired)
 
 
 class Edits:
@@ -166,7 +166,10 @@ class Edits:
             for a, b in self.renumbered
             if without_indices(old[a].name) != without_indices(new[b].name)
         ]
-        kinds = {(bool(site.removed and site.added), *self._signature(site)) for site in self.sites}
+        kinds = {
+            (bool(region.removed and region.added), *self._signature(region))
+            for region in self.regions
+        }
         sentences = sum(2 if kind[0] else 1 for kind in kinds)
         renames = {changed_part(old[a].name or "", new[b].name or "") for a, b in relabelled}
         sentences += min(len(resizes), 3) + min(len(renames), 3) + bool(self.altered)
@@ -176,31 +179,31 @@ class Edits:
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
         # Of like layers, the new one is where it leaves the most names as they were.
         renumbering = bool(self.renumbered) / 10 + len(self.renumbered) / (self._leaf_count or 1)
-        rest = len(self.sites) + lesser / 3 + renumbering
+        rest = len(self.regions) + lesser / 3 + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
 
     @property
     def _leaf_count(self) -> int:
         return min(side.tokens.count("<leaf>") for side in (self.first, self.second))
 
-    def _signature(self, site: Site) -> list[frozenset[str]]:
-        """Equal for sites that one sentence can tell of."""
-        old = [*site.removed, *[a for a, _ in site.replaced]]
-        new = [*site.added, *[b for _, b in site.replaced]]
+    def _signature(self, region: EditRegion) -> list[frozenset[str]]:
+        """Equal for regions that one sentence can tell of."""
+        old = [*region.removed, *[a for a, _ in region.replaced]]
+        new = [*region.added, *[b for _, b in region.replaced]]
         if not old and not new:
-            new = [b for _, b in site.rewired]
+            new = [b for _, b in region.rewired]
         sides = (self.first, old), (self.second, new)
         return [frozenset(map(side.tokens.__getitem__, nodes)) for side, nodes in sides]
 
     @property
     def is_empty(self) -> bool:
-        return not (self.sites or self.reshaped or self.renamed or self.altered)
+        return not (self.regions or self.reshaped or self.renamed or self.altered)
 
     @property
     def is_plainly_least(self) -> bool:
         """Whether no other matching is worth a look: nothing differs, or just one op does."""
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
-        is_one_op = nodes <= 1 and len(self.sites) == 1 and self.size < _SENTENCE_COST + 3
+        is_one_op = nodes <= 1 and len(self.regions) == 1 and self.size < _SENTENCE_COST + 3
         return self.is_empty or is_one_op
 
     @property
@@ -211,7 +214,7 @@ class Edits:
         return bool(self.added) != bool(self.removed) and not differing and is_named
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def regions(self) -> list[EditRegion]:
         """The structural edits in connected groups, from the input to the output."""
         groups = DisjointSets()
         key = self._key
@@ -235,18 +238,18 @@ class Edits:
             both_ends = not self.first.graph.directed
             groups.join(b, [x for x in rewired & {*sources} if both_ends or self._has_moved(x)])
 
-        sites: dict[object, Site] = {}
+        regions: dict[object, EditRegion] = {}
         for b in sorted({*self.added, *rewired, *edited}, key=self._depth):
-            sites.setdefault(groups.find(b), Site())
+            regions.setdefault(groups.find(b), EditRegion())
         for a in self.removed:
-            sites[groups.find(~a)].removed.append(a)
+            regions[groups.find(~a)].removed.append(a)
         for b in self.added:
-            sites[groups.find(b)].added.append(b)
+            regions[groups.find(b)].added.append(b)
         for pair in self.replaced:
-            sites[groups.find(pair[1])].replaced.append(pair)
+            regions[groups.find(pair[1])].replaced.append(pair)
         for pair in self.rewired:
-            sites[groups.find(pair[1])].rewired.append(pair)
-        return list(sites.values())
+            regions[groups.find(pair[1])].rewired.append(pair)
+        return list(regions.values())
 
     def _cut_off_with(self, lost: list[int], gained: list[int], seen: set[int]) -> list[int]:
         """A detached value loses its edges to matched ops, and the ops that had no other input."""

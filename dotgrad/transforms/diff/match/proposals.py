@@ -14,8 +14,8 @@ from typing import NamedTuple
 from dotgrad import ops
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
+from dotgrad.transforms.diff.match.repair import Repair
 from dotgrad.transforms.diff.names import without_indices
-from dotgrad.transforms.diff.repair import Repair
 from dotgrad.transforms.diff.side import Side
 
 Clue = Callable[[Node], Hashable]

@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 @dataclass
-class Case:
+class CheckedGraph:
     graph: Graph
     vanishing: float
     exploding: float
@@ -50,24 +50,24 @@ class Case:
         return {index: abs(size) for index, size in sizes if size is not None}
 
     @cached_property
-    def giver(self) -> dict[int, int]:
+    def main_consumer(self) -> dict[int, int]:
         """For each node, the consumer with the largest gradient. These links lead to an output."""
-        givers: dict[int, int] = {}
+        consumers: dict[int, int] = {}
         strength: dict[int, float] = {}
         for node in self.backward_order:
             if known := [each for each in self.consumers[node] if each in strength]:
-                givers[node] = max(known, key=strength.__getitem__)
-            strength[node] = self.sizes.get(node, strength[givers[node]] if known else -1.0)
-        return givers
+                consumers[node] = max(known, key=strength.__getitem__)
+            strength[node] = self.sizes.get(node, strength[consumers[node]] if known else -1.0)
+        return consumers
 
     @cached_property
     def stops(self) -> dict[int, int]:
         """For each node with a zero gradient, the nearest one towards the output with another."""
         stops: dict[int, int] = {}
         for node in self.backward_order:
-            giver = self.giver.get(node, node)
-            if self.sizes.get(node) == 0 or (node not in self.sizes and giver in stops):
-                stops[node] = stops.get(giver, giver)
+            consumer = self.main_consumer.get(node, node)
+            if self.sizes.get(node) == 0 or (node not in self.sizes and consumer in stops):
+                stops[node] = stops.get(consumer, consumer)
         return stops
 
     @cached_property

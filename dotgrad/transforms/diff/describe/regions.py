@@ -1,49 +1,49 @@
-"""Turns each site of structural edits into the sentence that its author would use."""
+"""Turns each region of structural edits into the sentence that its author would use."""
 
 from __future__ import annotations
 
 from dotgrad import ops
 from dotgrad.model.diff import Difference, Kind, Pair
-from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt, merged
-from dotgrad.transforms.diff.edits import Edits, Site
+from dotgrad.transforms.diff.describe.parameters import without_gradient
+from dotgrad.transforms.diff.describe.places import Place, Places
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
+from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes, op_list
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.names import common_module, summarised
-from dotgrad.transforms.diff.parameters import without_gradient
-from dotgrad.transforms.diff.places import Place, Places
-from dotgrad.transforms.diff.surplus import Surplus, op_list
 from dotgrad.wording import counted, listed
 
 
 def structural_changes(edits: Edits, old: Places, new: Places) -> list[Difference]:
-    drafts: list[Draft] = []
-    weights: list[Surplus] = []
-    for site in _with_ties_joined(edits):
-        found = _Site(edits, site, old, new).describe()
-        if isinstance(found, Surplus):
+    sentences: list[Sentence] = []
+    weights: list[UnmatchedNodes] = []
+    for region in _with_ties_joined(edits):
+        found = _RegionDescriber(edits, region, old, new).describe()
+        if isinstance(found, UnmatchedNodes):
             weights.append(found)
         else:
-            drafts.append(found)
-    return merged(drafts) + without_gradient(weights)
+            sentences.append(found)
+    return merged(sentences) + without_gradient(weights)
 
 
-def _with_ties_joined(edits: Edits) -> list[Site]:
+def _with_ties_joined(edits: Edits) -> list[EditRegion]:
     """Sharing a module touches an op for each of its tensors, and is still one edit."""
-    sites: dict[object, Site] = {}
-    for number, site in enumerate(edits.sites):
-        kinds = {edits.first.nodes[a].kind for a in site.removed}
-        kinds |= {edits.second.nodes[b].kind for b in site.added}
-        exchanges = [edits.exchanged(*pair) for pair in site.rewired]
+    regions: dict[object, EditRegion] = {}
+    for number, region in enumerate(edits.regions):
+        kinds = {edits.first.nodes[a].kind for a in region.removed}
+        kinds |= {edits.second.nodes[b].kind for b in region.added}
+        exchanges = [edits.exchanged(*pair) for pair in region.rewired]
         is_tie = (
             kinds == {"leaf"}
-            and not (site.replaced or (site.removed and site.added))
+            and not (region.replaced or (region.removed and region.added))
             and bool(exchanges)
             and all(_is_of_leaves(edits, lost, gained) for lost, gained in exchanges)
         )
-        joined = sites.setdefault(("tie", bool(site.added)) if is_tie else number, Site())
-        joined.removed += site.removed
-        joined.added += site.added
-        joined.replaced += site.replaced
-        joined.rewired += site.rewired
-    return list(sites.values())
+        joined = regions.setdefault(("tie", bool(region.added)) if is_tie else number, EditRegion())
+        joined.removed += region.removed
+        joined.added += region.added
+        joined.replaced += region.replaced
+        joined.rewired += region.rewired
+    return list(regions.values())
 
 
 def _is_of_leaves(edits: Edits, lost: list[int], gained: list[int]) -> bool:
@@ -51,43 +51,49 @@ def _is_of_leaves(edits: Edits, lost: list[int], gained: list[int]) -> bool:
     return len(lost) == len(gained) > 0 and all(node.kind == "leaf" for node in nodes)
 
 
-class _Site:
-    def __init__(self, edits: Edits, site: Site, old: Places, new: Places) -> None:
-        self.edits, self.site, self.old, self.new = edits, site, old, new
-        self.lost = Surplus(old, new, site, edits.forward, added=False)
-        self.gained = Surplus(new, old, site.mirrored(), edits.backward, added=True)
+class _RegionDescriber:
+    def __init__(self, edits: Edits, region: EditRegion, old: Places, new: Places) -> None:
+        self.edits, self.region, self.old, self.new = edits, region, old, new
+        self.lost = UnmatchedNodes(old, new, region, edits.forward, added=False)
+        self.gained = UnmatchedNodes(new, old, region.mirrored(), edits.backward, added=True)
 
-    def describe(self) -> Draft | Surplus:
-        """A sentence; or the surplus, if that is only weights, which are told of together."""
-        site, lost, gained = self.site, self.lost, self.gained
-        if site.replaced or (lost.steps and gained.steps):
+    def describe(self) -> Sentence | UnmatchedNodes:
+        """A sentence; or the unmatched, if that is only weights, which are told of together."""
+        region, lost, gained = self.region, self.lost, self.gained
+        if region.replaced or (lost.steps and gained.steps):
             return self._noting_strays(self._bias() or self._replacement())
-        for surplus, opposite in ((lost, gained), (gained, lost)):
-            if surplus.is_only_weights and not opposite.nodes:
-                return surplus
+        for unmatched, opposite in ((lost, gained), (gained, lost)):
+            if unmatched.is_only_weights and not opposite.nodes:
+                return unmatched
         only_wraps_weights = (lost.nodes or gained.nodes) and not (lost.leaves or gained.leaves)
-        if lost.steps or gained.steps or only_wraps_weights or not site.rewired:
-            surplus = lost if lost.steps or not gained.nodes else gained
-            draft = surplus.describe()
-            if site.removed and site.added:
-                draft = self._replacement()
-            return draft if draft.kind in ("cut", "reconnected") else self._noting_strays(draft)
+        if lost.steps or gained.steps or only_wraps_weights or not region.rewired:
+            unmatched = lost if lost.steps or not gained.nodes else gained
+            sentence = unmatched.describe()
+            if region.removed and region.added:
+                sentence = self._replacement()
+            return (
+                sentence
+                if sentence.kind in ("cut", "reconnected")
+                else self._noting_strays(sentence)
+            )
         return self._rewiring()
 
-    def _draft(self, kind: Kind, what: str, place: Place, lines: Lines, tail: str = "") -> Draft:
-        site, edits = self.site, self.edits
-        pairs = [*site.replaced, *site.rewired]
-        before = [*edits.first.with_parts(site.removed), *[a for a, _ in pairs]]
-        after = [*edits.second.with_parts(site.added), *[b for _, b in pairs]]
-        return Draft(kind, what, place, before, after, lines, tail)
+    def _sentence(
+        self, kind: Kind, what: str, place: Place, lines: Lines, tail: str = ""
+    ) -> Sentence:
+        region, edits = self.region, self.edits
+        pairs = [*region.replaced, *region.rewired]
+        before = [*edits.first.with_parts(region.removed), *[a for a, _ in pairs]]
+        after = [*edits.second.with_parts(region.added), *[b for _, b in pairs]]
+        return Sentence(kind, what, place, before, after, lines, tail)
 
-    def _noting_strays(self, draft: Draft) -> Draft:
+    def _noting_strays(self, sentence: Sentence) -> Sentence:
         """Mention the rewiring that the added and removed nodes do not account for."""
         edits = self.edits
         passed_on = {edits.backward[b] for b in self.gained.entries}
         passed_back = {edits.forward[a] for a in self.lost.entries}
         strays = []
-        for a, b in self.site.rewired:
+        for a, b in self.region.rewired:
             lost, gained = edits.exchanged(a, b)
             if (
                 any(edits.forward[x] >= 0 and x not in passed_on for x in lost)
@@ -96,25 +102,25 @@ class _Site:
             ):
                 strays.append((a, b))
         if not strays:
-            return draft
-        tail = f"{draft.tail}, and {counted(len(strays), 'op')} rewired"
-        return draft._replace(tail=tail, lines=draft.lines + self._wiring_lines(strays))
+            return sentence
+        tail = f"{sentence.tail}, and {counted(len(strays), 'op')} rewired"
+        return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(strays))
 
-    def _bias(self) -> Draft | None:
+    def _bias(self) -> Sentence | None:
         """A linear layer without a bias is another op."""
-        site, first, second = self.site, self.edits.first, self.edits.second
-        swaps = {(first.tokens[a], second.tokens[b]) for a, b in site.replaced}
-        for surplus, swap in ((self.lost, ("Addmm", "Mm")), (self.gained, ("Mm", "Addmm"))):
-            if swaps == {swap} and surplus.leaves == site.removed + site.added != []:
-                place = surplus.own.at(site.replaced[0][surplus.added])
-                lines = excerpt(surplus.sign, surplus.leaves, surplus.own.line)
-                return self._draft(surplus.verb, f"bias {surplus.verb}", place, lines)
+        region, first, second = self.region, self.edits.first, self.edits.second
+        swaps = {(first.tokens[a], second.tokens[b]) for a, b in region.replaced}
+        for unmatched, swap in ((self.lost, ("Addmm", "Mm")), (self.gained, ("Mm", "Addmm"))):
+            if swaps == {swap} and unmatched.leaves == region.removed + region.added != []:
+                place = unmatched.own.at(region.replaced[0][unmatched.added])
+                lines = excerpt(unmatched.sign, unmatched.leaves, unmatched.own.line)
+                return self._sentence(unmatched.verb, f"bias {unmatched.verb}", place, lines)
         return None
 
-    def _replacement(self) -> Draft:
-        site, old, new = self.site, self.old, self.new
-        before = sorted([*(self.lost.steps or site.removed), *[a for a, _ in site.replaced]])
-        after = sorted([*(self.gained.steps or site.added), *[b for _, b in site.replaced]])
+    def _replacement(self) -> Sentence:
+        region, old, new = self.region, self.old, self.new
+        before = sorted([*(self.lost.steps or region.removed), *[a for a, _ in region.replaced]])
+        after = sorted([*(self.gained.steps or region.added), *[b for _, b in region.replaced]])
         names = op_list(old, before), op_list(new, after)
         lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
         if names[0] == names[1]:
@@ -124,13 +130,13 @@ class _Site:
                 stems = listed([*map(ops.stem, was)]), listed([*map(ops.stem, now)])
                 names = stems if stems[0] != stems[1] else (listed(was), listed(now))
         tail = ""
-        sizes = [side.op_count + len(site.replaced) for side in (self.lost, self.gained)]
+        sizes = [side.op_count + len(region.replaced) for side in (self.lost, self.gained)]
         if (self.lost.op_count or self.gained.op_count) and sizes != [1, 1]:
             tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
-        return self._draft("replaced", " → ".join(names), new.of(after), lines, tail)
+        return self._sentence("replaced", " → ".join(names), new.of(after), lines, tail)
 
-    def _rewiring(self) -> Draft:
-        edits, old, new, rewired = self.edits, self.old, self.new, self.site.rewired
+    def _rewiring(self) -> Sentence:
+        edits, old, new, rewired = self.edits, self.old, self.new, self.region.rewired
         lines = self._wiring_lines(rewired)
         a, b = rewired[0]
         lost, gained = edits.exchanged(a, b)
@@ -138,7 +144,7 @@ class _Site:
             verb = "rewired" if lost and gained else "removed" if lost else "added"
             source = new.counted(gained[0]) if gained else old.counted(lost[0])
             place = Place("to", new.counted(b))
-            return self._draft("rewired", f"edge {verb} from {source}", place, lines)
+            return self._sentence("rewired", f"edge {verb} from {source}", place, lines)
         if flips := self._flips():
             return self._flip(flips, lines)
         if moved := self._moved():
@@ -154,66 +160,68 @@ class _Site:
             back = edits.exchanged(*rewired[1])
             if back == ([edits.backward[gained[0]]], [edits.forward[lost[0]]]):
                 was, now = (name.removeprefix(f"{place.name}.") for name in (was, now))
-                return self._draft("swapped", f"{was} and {now} trade places", place, lines)
+                return self._sentence("swapped", f"{was} and {now} trade places", place, lines)
         if lost and gained:
             tail = f": from {now}, not from {was}"
-            return self._draft("rewired", f"input of {label}{others} rewired", place, lines, tail)
+            return self._sentence(
+                "rewired", f"input of {label}{others} rewired", place, lines, tail
+            )
         what = f"input of {label}{others} {'removed or detached' if lost else 'added'}"
-        return self._draft("rewired", what, place, lines, f": from {was or now}")
+        return self._sentence("rewired", what, place, lines, f": from {was or now}")
 
-    def _other_weights(self, lines: Lines) -> Draft:
-        site, old, new = self.site, self.old, self.new
-        exchanges = [self.edits.exchanged(*pair) for pair in site.rewired]
+    def _other_weights(self, lines: Lines) -> Sentence:
+        region, old, new = self.region, self.old, self.new
+        exchanges = [self.edits.exchanged(*pair) for pair in region.rewired]
         lost, gained = (sorted({x for each in exchanges for x in each[at]}) for at in (0, 1))
         what = "another weight used"
-        if bool(site.removed) != bool(site.added):
-            what = "weights tied" if site.removed else "weights untied"
+        if bool(region.removed) != bool(region.added):
+            what = "weights tied" if region.removed else "weights untied"
         was, now = _weight_names(old, lost), _weight_names(new, gained)
-        places, own, name = (new, gained, now) if site.added else (old, lost, was)
+        places, own, name = (new, gained, now) if region.added else (old, lost, was)
         place = places.at(own[0]) if len(own) == 1 else Place("in", name)
         tail = "" if now == was else f": {now} in place of {was}"
-        return self._draft("rewired", what, place, lines, tail)
+        return self._sentence("rewired", what, place, lines, tail)
 
-    def _same_inputs(self, a: int, b: int, place: Place, lines: Lines) -> Draft:
+    def _same_inputs(self, a: int, b: int, place: Place, lines: Lines) -> Sentence:
         edits, label = self.edits, self.new.label(b)
         if edits.left_scope(a, b):
-            return self._draft("moved", f"{label} moved to another nested block", place, [])
+            return self._sentence("moved", f"{label} moved to another nested block", place, [])
         in_order = [edits.forward[x] for x in edits.first.inputs[a]] == [*edits.second.inputs[b]]
         change = edits.port_change(a, b) if in_order or edits.first.is_unordered(a) else None
         if change is None or change[0] == "slot":
-            return self._draft("swapped", f"operands of {label} swapped", place, lines)
+            return self._sentence("swapped", f"operands of {label} swapped", place, lines)
         what, was, now = change
         tail = f": {what} {was} → {now}"
         if what == "result" and edits.second.nodes[b].kind == "output":
             source = Place("of", self.new.title(edits.second.inputs[b][0]))
-            return self._draft("rewired", "the graph returns another result", source, [], tail)
-        return self._draft("rewired", f"input of {label} changed", place, [], tail)
+            return self._sentence("rewired", "the graph returns another result", source, [], tail)
+        return self._sentence("rewired", f"input of {label} changed", place, [], tail)
 
     def _flips(self) -> list[Pair]:
-        """Neighbours in their new order, if the site is only such ops changing places."""
+        """Neighbours in their new order, if the region is only such ops changing places."""
         edits, second = self.edits, self.edits.second
         flips = [
             (x, b)
-            for a, b in self.site.rewired
+            for a, b in self.region.rewired
             for x in edits.exchanged(a, b)[1]
             if edits.backward[x] >= 0 and a in edits.first.inputs[edits.backward[x]]
         ]
         explained = {node for flip in flips for node in (*flip, *second.consumers[flip[1]])}
         kinds = {(self.new.label(x), self.new.label(b)) for x, b in flips}
-        is_all = explained.issuperset(b for _, b in self.site.rewired)
+        is_all = explained.issuperset(b for _, b in self.region.rewired)
         return flips if is_all and len(kinds) == 1 else []
 
-    def _flip(self, flips: list[Pair], lines: Lines) -> Draft:
+    def _flip(self, flips: list[Pair], lines: Lines) -> Sentence:
         what = " now comes before ".join(map(self.new.label, flips[0]))
         place = self.new.of([node for flip in flips for node in flip])
         tail = f" ({counted(len(flips), 'place')})" if len(flips) > 1 else ""
-        return self._draft("moved", what, place, lines, tail)
+        return self._sentence("moved", what, place, lines, tail)
 
     def _moved(self) -> list[Pair]:
         """The rewired ops that have none of their old neighbours, but for their weights."""
         edits, first, second = self.edits, self.edits.first, self.edits.second
         moved = []
-        for a, b in self.site.rewired:
+        for a, b in self.region.rewired:
             ours = {edits.forward[x] for x in first.inputs[a] if not first.is_prepared_weight(x)}
             users = {edits.forward[x] for x in first.consumers[a]}
             has_left = users and users.isdisjoint(second.consumers[b])
@@ -225,7 +233,7 @@ class _Site:
                 moved.append((a, b))
         return moved
 
-    def _move(self, moved: list[Pair], lines: Lines) -> Draft:
+    def _move(self, moved: list[Pair], lines: Lines) -> Sentence:
         old, new = self.old, self.new
         nodes = sorted(b for _, b in moved)
         a, b = moved[-1]
@@ -234,7 +242,7 @@ class _Site:
         if _is_bypassed(old, a) != _is_bypassed(new, b):
             way = "into" if _is_bypassed(new, b) else "out of"
             tail = f": {way} the residual branch"
-        return self._draft("moved", f"{op_list(new, nodes)} moved", new.of(nodes), lines, tail)
+        return self._sentence("moved", f"{op_list(new, nodes)} moved", new.of(nodes), lines, tail)
 
     def _wiring_lines(self, pairs: list[Pair]) -> Lines:
         lines: Lines = []

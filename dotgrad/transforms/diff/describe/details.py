@@ -12,11 +12,11 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.node import Gradient, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
-from dotgrad.transforms.diff.drafts import Draft, Lines, merged
-from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.facts import attribute_changes
+from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part, summarised
-from dotgrad.transforms.diff.places import Places
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
 # More separate changes of size than this have one cause, such as a wider model.
@@ -126,7 +126,7 @@ class Details:
         return where, " and ".join(parts)
 
     def attributes(self) -> list[Difference]:
-        drafts = []
+        sentences = []
         retyped: dict[str, list[Pair]] = {}
         for a, b in self.edits.altered:
             changes = attribute_changes(self.edits.first, a, self.edits.second, b)
@@ -135,8 +135,8 @@ class Details:
                 retyped.setdefault(texts.pop(0), []).append((a, b))
             if texts:
                 what = f"{self.new.label(b)} {', '.join(texts)}"
-                drafts.append(Draft("attribute", what, self.new.at(b), [a], [b], []))
-        found = merged(drafts)
+                sentences.append(Sentence("attribute", what, self.new.at(b), [a], [b], []))
+        found = merged(sentences)
         for what, pairs in retyped.items():
             place = self.new.of([pairs[0][1]])
             text = f"{what} for {counted(len(pairs), 'tensor')}, the first {place}"
@@ -157,7 +157,7 @@ class Details:
             back = groups.pop((now, was), [])
             where = summarised(self.new.covering(b for _, b in pairs + back)[0])
             tensors = counted(len(pairs + back), "tensor")
-            idle = self.edits.second.dormant.get(self.before[pairs[0][0]].name or "")
+            idle = self.edits.second.unconnected.get(self.before[pairs[0][0]].name or "")
             if back:
                 text = f"{was} and {now} trade places: {where} ({tensors})"
             elif idle is not None:
@@ -184,15 +184,15 @@ class Details:
             yield Difference("swapped", "the outputs", text, before, after)
 
     def spellings(self) -> list[Difference]:
-        drafts = []
+        sentences = []
         for a, b in self.edits.respelled:
             was, now = self.edits.first.spelling(a), self.edits.second.spelling(b)
             what = f"{listed(was)} is now spelled {listed(now)}"
             if was == now:
                 what = f"operands of {self.new.label(b)} swapped, to no effect,"
             before, after = self.edits.first.with_parts([a]), self.edits.second.with_parts([b])
-            drafts.append(Draft("respelled", what, self.new.of([b]), before, after, []))
-        return merged(drafts)
+            sentences.append(Sentence("respelled", what, self.new.of([b]), before, after, []))
+        return merged(sentences)
 
     def gradients(self) -> Iterator[Difference]:
         """Large changes, told by the parameters where those were measured."""

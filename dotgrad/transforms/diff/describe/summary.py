@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dotgrad.model.diff import Difference
-from dotgrad.transforms.diff.edits import Edits
+from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.names import summarised
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import counted, rounded
@@ -12,7 +12,7 @@ from dotgrad.wording import counted, rounded
 # take more sentences than this to list the rest.
 _COMMON_SHARE = 0.45
 _MANY_CHANGES = 6
-_TOO_MANY_SITES = 2000
+_TOO_MANY_REGIONS = 2000
 
 
 def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
@@ -23,7 +23,7 @@ def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
     common = len(first.ops) - sum(map(first.is_op, touched))
     smaller = min(len(first.ops), len(second.ops))
     matched = len(first.ops) - sum(map(first.is_op, edits.removed))
-    scattered = changes > _MANY_CHANGES or len(edits.sites) > _TOO_MANY_SITES
+    scattered = changes > _MANY_CHANGES or len(edits.regions) > _TOO_MANY_REGIONS
     few = 2 * common < _COMMON_SHARE * total
     if not (few and scattered) and not (smaller > 8 and few and matched < smaller / 2):
         return []

@@ -13,7 +13,9 @@ from dotgrad.transforms.diff.side import Side
 _NEIGHBOURS = 8
 
 
-def match_hops(first: Side, second: Side, forward: list[int], backward: list[int]) -> None:
+def match_swapped_neighbours(
+    first: Side, second: Side, forward: list[int], backward: list[int]
+) -> None:
     """Pair unmatched ops of one kind that lie on opposite sides of a matched node."""
     for a in first.ops:
         if forward[a] >= 0 or len(first.inputs[a]) != 1:

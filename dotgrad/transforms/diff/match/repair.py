@@ -14,7 +14,7 @@ from itertools import islice
 from dotgrad import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.structure.alignment import UNPAIRED, inverted
-from dotgrad.transforms.diff.hops import match_hops
+from dotgrad.transforms.diff.match.swaps import match_swapped_neighbours
 from dotgrad.transforms.diff.names import without_digits, without_indices
 from dotgrad.transforms.diff.side import Side
 
@@ -76,7 +76,7 @@ class Repair:
                 unsettled += touched
                 waiting.update(touched)
         self._match_strays()
-        match_hops(self.first, self.second, self.forward, self.backward)
+        match_swapped_neighbours(self.first, self.second, self.forward, self.backward)
         return self._work_left > 0
 
     def _sources_of(self, a: int, b: int) -> list[int]:

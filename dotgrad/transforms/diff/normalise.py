@@ -16,7 +16,7 @@ _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused"
 _DEVICE_BOUND_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RMSNorm")
 
 
-def plain_sides(before: Graph, after: Graph) -> tuple[Side, Side]:
+def normalised(before: Graph, after: Graph) -> tuple[Side, Side]:
     """Both graphs in one spelling, and without the kinds of node that only one can have."""
     sides = Side(before), Side(after)
     outputs = all(any(side.nodes[node].kind == "output" for node in side.tensors) for side in sides)

@@ -8,13 +8,13 @@ from itertools import compress
 
 from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.structure.isomorphism import Labelled, isomorphism
-from dotgrad.transforms.diff.edits import Edits
-from dotgrad.transforms.diff.matching import Matching, proposals, quick_proposal
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.proposals import Matching, proposals, quick_proposal
 from dotgrad.transforms.diff.side import Side
 
 # With more nodes than this on both sides together, a short account is taken as it comes.
 _LARGE = 50_000
-_FEW_SITES = 8
+_FEW_REGIONS = 8
 
 
 def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
@@ -29,7 +29,7 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
     quick = edits_of(quick_proposal(*sides))
     if not quick.is_empty and (twins := _twins(*sides, ignore)):
         quick = min(edits_of(twins), quick, key=_size)
-    if quick.is_plainly_least or (is_large and len(quick.sites) <= _FEW_SITES):
+    if quick.is_plainly_least or (is_large and len(quick.regions) <= _FEW_REGIONS):
         return quick
     accounts = []
     for matching in proposals(*sides, with_clues=not is_large):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dotgrad.model.diff import Difference, Kind, Sign
+from dotgrad.transforms.diff.describe.places import Place
 from dotgrad.transforms.diff.names import summarised, without_digits
-from dotgrad.transforms.diff.places import Place
 from dotgrad.wording import counted
 
 Lines = list[tuple[Sign, str]]
@@ -16,7 +16,7 @@ Lines = list[tuple[Sign, str]]
 _MOST_LINES = 8
 
 
-class Draft(NamedTuple):
+class Sentence(NamedTuple):
     """Reads "{what} {place}{tail} ({op_count} ops)".
 
     Attributes:
@@ -43,26 +43,26 @@ def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lin
     return lines
 
 
-def merged(drafts: Iterable[Draft]) -> list[Difference]:
+def merged(sentences: Iterable[Sentence]) -> list[Difference]:
     """One sentence for an edit that was made thrice, or twice in like places."""
-    drafts = list(drafts)
-    times = Counter((draft.kind, draft.what, draft.tail) for draft in drafts)
-    groups: dict[object, list[Draft]] = {}
-    for number, draft in enumerate(drafts):
-        edit = draft.kind, draft.what, draft.tail
-        key = edit if times[edit] > 2 else (edit, without_digits(draft.place.name))
-        groups.setdefault(number if draft.alone else key, []).append(draft)
+    sentences = list(sentences)
+    times = Counter((sentence.kind, sentence.what, sentence.tail) for sentence in sentences)
+    groups: dict[object, list[Sentence]] = {}
+    for number, sentence in enumerate(sentences):
+        edit = sentence.kind, sentence.what, sentence.tail
+        key = edit if times[edit] > 2 else (edit, without_digits(sentence.place.name))
+        groups.setdefault(number if sentence.alone else key, []).append(sentence)
     return [_difference(group) for group in groups.values()]
 
 
-def _difference(group: list[Draft]) -> Difference:
+def _difference(group: list[Sentence]) -> Difference:
     first = group[0]
-    op_count = sum(draft.op_count for draft in group)
+    op_count = sum(sentence.op_count for sentence in group)
     counts = [counted(op_count, "op")] if op_count else []
     where, place, lines = first.place.name, str(first.place), first.lines
     if len(group) > 1:
-        where = summarised(draft.place.name for draft in group)
-        if len({draft.place.preposition for draft in group}) == 1:
+        where = summarised(sentence.place.name for sentence in group)
+        if len({sentence.place.preposition for sentence in group}) == 1:
             place = f"{first.place.preposition} {where}"
         else:
             place = f"in or next to {where}"
@@ -73,7 +73,7 @@ def _difference(group: list[Draft]) -> Difference:
         first.kind,
         where,
         text,
-        tuple(dict.fromkeys(node for draft in group for node in draft.before)),
-        tuple(dict.fromkeys(node for draft in group for node in draft.after)),
+        tuple(dict.fromkeys(node for sentence in group for node in sentence.before)),
+        tuple(dict.fromkeys(node for sentence in group for node in sentence.after)),
         tuple(lines),
     )

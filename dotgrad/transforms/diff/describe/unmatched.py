@@ -11,11 +11,11 @@ from functools import cached_property
 
 from dotgrad import ops
 from dotgrad.model.diff import Kind, Sign
-from dotgrad.transforms.diff.drafts import Draft, Lines, excerpt
-from dotgrad.transforms.diff.edits import Site
+from dotgrad.transforms.diff.describe.places import Place, Places
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt
+from dotgrad.transforms.diff.match.edits import EditRegion
 from dotgrad.transforms.diff.names import common_module, summarised, without_digits
-from dotgrad.transforms.diff.places import Place, Places
-from dotgrad.transforms.diff.spellings import may_be_dropout
+from dotgrad.transforms.diff.normalise import may_be_dropout
 from dotgrad.wording import counted, listed
 
 
@@ -29,26 +29,26 @@ def op_list(places: Places, nodes: Sequence[int]) -> str:
     return listed(names) if len(names) != 4 else listed(names, 4)
 
 
-class Surplus:
-    """The nodes that `own` has and `other` lacks at one site, and the pairs that they rewire.
+class UnmatchedNodes:
+    """The nodes that `own` has and `other` lacks at one region, and the pairs that they rewire.
 
     Args:
-        site: As if `own` were the first graph.
+        region: As if `own` were the first graph.
         partners: For each node of `own`, its match in `other`.
     """
 
     def __init__(
-        self, own: Places, other: Places, site: Site, partners: list[int], *, added: bool
+        self, own: Places, other: Places, region: EditRegion, partners: list[int], *, added: bool
     ) -> None:
-        self.own, self.other, self.site, self.partners, self.added = (
+        self.own, self.other, self.region, self.partners, self.added = (
             own,
             other,
-            site,
+            region,
             partners,
             added,
         )
         self.side = side = own.side
-        self.nodes = site.removed
+        self.nodes = region.removed
         self.members = set(self.nodes)
         self.verb: Kind = "added" if added else "removed"
         self.sign: Sign = "+" if added else "-"
@@ -64,19 +64,19 @@ class Surplus:
 
     @property
     def is_only_weights(self) -> bool:
-        return bool(self.leaves and self.site.rewired) and not self.steps and self._is_cut
+        return bool(self.leaves and self.region.rewired) and not self.steps and self._is_cut
 
     @cached_property
     def _is_cut(self) -> bool:
         """Whether the consumers simply lack an input in the other graph."""
-        for node, partner in self.site.rewired:
+        for node, partner in self.region.rewired:
             kept = [self.partners[x] for x in self.side.inputs[node] if x not in self.members]
             theirs = self.other.side.inputs[partner]
             if not set(kept).issuperset(theirs) or len(theirs) >= len(self.side.inputs[node]):
                 return False
-        return bool(self.site.rewired)
+        return bool(self.region.rewired)
 
-    def describe(self) -> Draft:
+    def describe(self) -> Sentence:
         return (
             self._named_blocks()
             or self._steps()
@@ -87,27 +87,29 @@ class Surplus:
             or self._ops()
         )
 
-    def _ops(self) -> Draft:
+    def _ops(self) -> Sentence:
         what, tail = op_list(self.own, self.nodes), ""
         if all(self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes):
             tail = ": dropout, or a constant factor"
-        return self._draft(f"{what} {self.verb}", self._place(), tail)
+        return self._sentence(f"{what} {self.verb}", self._place(), tail)
 
     def lines(self) -> Lines:
         side, line = self.side, self.own.line
         entries = [node for node in self.entries if not side.is_prepared_weight(node)]
-        users = [node for node, _ in self.site.rewired]
+        users = [node for node, _ in self.region.rewired]
         return [
             *excerpt(" ", entries[-1:], line),
             *excerpt(self.sign, self.steps or self.nodes, line),
             *excerpt(" ", users[:1], line),
         ]
 
-    def _draft(self, what: str, place: Place, tail: str = "", *, alone: bool = False) -> Draft:
-        ours = [*self.side.with_parts(self.nodes), *[node for node, _ in self.site.rewired]]
-        theirs = [partner for _, partner in self.site.rewired]
+    def _sentence(
+        self, what: str, place: Place, tail: str = "", *, alone: bool = False
+    ) -> Sentence:
+        ours = [*self.side.with_parts(self.nodes), *[node for node, _ in self.region.rewired]]
+        theirs = [partner for _, partner in self.region.rewired]
         before, after = (theirs, ours) if self.added else (ours, theirs)
-        return Draft(
+        return Sentence(
             self.verb, what, place, before, after, self.lines(), tail, self.op_count, alone
         )
 
@@ -122,7 +124,7 @@ class Surplus:
     def _sizes(self, ours: int, theirs: int) -> str:
         return f"{theirs:,} → {ours:,}" if self.added else f"{ours:,} → {theirs:,}"
 
-    def _named_blocks(self) -> Draft | None:
+    def _named_blocks(self) -> Sentence | None:
         """Whole numbered modules, such as `layer3.2` to `layer3.5`."""
         names, are_modules = self.own.covering(self.leaves)
         if not names or not are_modules or len(set(map(without_digits, names))) > 1:
@@ -141,9 +143,9 @@ class Surplus:
         tail = f": {self._sizes(ours, theirs)} blocks" if ours - theirs == len(names) else ""
         if not tail:
             place = Place("at", summarised(names))
-        return self._draft(f"{what} {self.verb}", place, tail, alone=True)
+        return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
 
-    def _steps(self) -> Draft | None:
+    def _steps(self) -> Sentence | None:
         """More calls of a cell, whose weights both graphs have."""
         side = self.side
         shared = [node for node in self.entries if side.nodes[node].kind == "leaf"]
@@ -156,9 +158,9 @@ class Surplus:
         what = "a step" if extra == 1 else f"{extra:,} steps"
         tail = f": {self._sizes(len(users), len(users) - extra)} steps"
         place = self.own.of(shared if self.own.module(shared[0]) else self.steps[:1])
-        return self._draft(f"{what} {self.verb}", place._replace(call=None), tail, alone=True)
+        return self._sentence(f"{what} {self.verb}", place._replace(call=None), tail, alone=True)
 
-    def _repeats(self) -> Draft | None:
+    def _repeats(self) -> Sentence | None:
         """More of what comes just before or after, where no names say what a block is."""
         side = self.side
         if len(self.steps) < 3 or (self.leaves and self.own.parameters):
@@ -187,30 +189,30 @@ class Surplus:
             what = "a block" if extra == 1 else f"{extra:,} blocks"
             tail = f": {self._sizes(total, total - extra)} like it in a row"
             place = self._place()._replace(call=None)
-            return self._draft(f"{what} {self.verb}", place, tail, alone=True)
+            return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
         return None
 
-    def _parallel(self) -> Draft | None:
+    def _parallel(self) -> Sentence | None:
         """More layers from a shared value to a concatenation, which takes any number of inputs."""
-        side, users = self.side, self.site.rewired
+        side, users = self.side, self.region.rewired
         if not (self.leaves and self._is_cut and any(map(side.is_op, self.entries))):
             return None
         if not all(ops.is_concat(side.nodes[node].op or "") for node, _ in users):
             return None
-        if any(side.nodes[leaf].name in self.other.side.dormant for leaf in self.leaves):
+        if any(side.nodes[leaf].name in self.other.side.unconnected for leaf in self.leaves):
             return None
         join, partner = users[0]
         ours, theirs = len(side.inputs[join]), len(self.other.side.inputs[partner])
         what = "a parallel branch" if ours - theirs == 1 else f"{ours - theirs:,} parallel branches"
         place = Place("before", self.own.title(join))
         what += f" {self.verb}" + " or detached" * (not (self.added or self.other.side.is_export))
-        return self._draft(what, place, f": {self._sizes(ours, theirs)} branches")
+        return self._sentence(what, place, f": {self._sizes(ours, theirs)} branches")
 
-    def _cut(self) -> Draft | None:
+    def _cut(self) -> Sentence | None:
         side = self.side
         if not self._is_cut or not side.is_computation or self._left_the_model():
             return None
-        users = [node for node, _ in self.site.rewired]
+        users = [node for node, _ in self.region.rewired]
         if not self.leaves and all(ops.is_concat(side.nodes[node].op or "") for node in users):
             return None
         modules = [self.own.module(node) or "" for node in users]
@@ -231,11 +233,11 @@ class Surplus:
         ops_text = counted(self.op_count, "op") if self.op_count else "no op"
         tail += f" ({ops_text} {'back' if self.added else 'gone'})"
         kind: Kind = "reconnected" if self.added else "cut"
-        return self._draft(what, place, tail)._replace(kind=kind, op_count=0)
+        return self._sentence(what, place, tail)._replace(kind=kind, op_count=0)
 
     def _are_frozen(self, leaves: list[int]) -> bool:
         other = self.other.side
-        found = [other.dormant.get(self.side.nodes[leaf].name or "") for leaf in leaves]
+        found = [other.unconnected.get(self.side.nodes[leaf].name or "") for leaf in leaves]
         return all(node is not None and other.nodes[node].status == "frozen" for node in found)
 
     def _left_the_model(self) -> bool:
@@ -246,30 +248,30 @@ class Surplus:
             other.is_export
             and bool(names)
             and all(names)
-            and other.dormant.keys().isdisjoint(names)
+            and other.unconnected.keys().isdisjoint(names)
         )
 
-    def _branch(self) -> Draft | None:
+    def _branch(self) -> Sentence | None:
         """A second path to a join, where the other graph has only the first."""
         side = self.side
         join = self.steps[-1] if self.steps else -1
         if join < 0 or self.own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
             return None
-        theirs = {x for _, partner in self.site.rewired for x in self.other.side.inputs[partner]}
+        theirs = {x for _, partner in self.region.rewired for x in self.other.side.inputs[partner]}
         trunk = [source for source in side.inputs[join] if self.partners[source] in theirs]
         fork, between = self.own.branches(join)
         if len(trunk) != 1 or fork < 0:
             return None
         if trunk == [fork]:
-            return self._draft(f"residual branch {self.verb}", self._place())
+            return self._sentence(f"residual branch {self.verb}", self._place())
         bypassed = [node for node in between if node not in self.members]
         is_skip = sum(node in side.weights for node in self.steps) <= 2 and not any(
             self.own.label(node) == "Linear" for node in self.steps[1:]
         )
         if is_skip and bypassed:
-            return self._draft(f"skip connection {self.verb}", self.own.of([join]))
+            return self._sentence(f"skip connection {self.verb}", self.own.of([join]))
         tail = f": {op_list(self.own, self.steps[:-1])}"
-        return self._draft(f"side branch {self.verb}", self.own.of([join]), tail)
+        return self._sentence(f"side branch {self.verb}", self.own.of([join]), tail)
 
 
 def _siblings(places: Places, name: str) -> int:

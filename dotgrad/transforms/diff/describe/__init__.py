@@ -1,0 +1,1 @@
+"""Puts edits into the sentences that a person would use."""

@@ -1,0 +1,1 @@
+"""Finds which node of one graph is which node of the other, and the edits that this implies."""
