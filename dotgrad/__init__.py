@@ -9,11 +9,11 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from dotgrad.model.drawable import Drawable
-
+TYPE_CHECKING = False  # Importing `typing` here would take 15 ms in which Ctrl-C is not handled.
 if TYPE_CHECKING:
+    from typing import Any
+
     from dotgrad.api import read, read_all, render, write
     from dotgrad.errors import DotgradError
     from dotgrad.model.checkup import Checkup
@@ -87,6 +87,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-Drawable.renderer = lambda result: import_module("dotgrad.api").notebook_bundle(result)

@@ -14,6 +14,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.progress import log
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
+from dotgrad.signals import cleanup_on_signal
 from dotgrad.wording import printable
 from dotgrad.writers.files import write_whole
 from dotgrad.writers.style import checked_style
@@ -58,13 +59,25 @@ def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
     return graphs if number is None else [graphs[number - 1]]
 
 
+def read_pair(before: Any, after: Any, format: str | None) -> tuple[Graph, Graph]:
+    """The two sides of a diff. git passes the null device for a file that is added or deleted."""
+    if before == after == "-":
+        raise DotgradError("only one of the two graphs can come from standard input")
+    first, second = (
+        Graph() if _name_of(source) in ("/dev/null", os.devnull) else read(source, format=format)
+        for source in (before, after)
+    )
+    return first, second
+
+
 def render(result: writers.Result, format: str, **style: Any) -> bytes:
     """The bytes that `write` would put in a file."""
     if format == "html":
         from dotgrad.transforms.report import as_report
 
         result = as_report(result)
-    return writers.render(result, format, checked_style(style))
+    with cleanup_on_signal():
+        return writers.render(result, format, checked_style(style))
 
 
 def notebook_bundle(result: writers.Result) -> dict[str, str]:
@@ -72,7 +85,8 @@ def notebook_bundle(result: writers.Result) -> dict[str, str]:
     from dotgrad.transforms.report import as_report
     from dotgrad.writers.notebook import bundle
 
-    return bundle(result, as_report(result))
+    with cleanup_on_signal():
+        return bundle(result, as_report(result))
 
 
 def write(
@@ -126,11 +140,13 @@ def _content(source: Any) -> bytes:
 
 
 def _file_content(path: str | os.PathLike[str]) -> bytes:
-    if path == "-":
-        return read_bounded(sys.stdin.buffer)
+    if path == "-" and sys.stdin is None:
+        raise DotgradError("standard input is closed; name a file")
     if "\n" in os.fspath(path):
         raise DotgradError("this is text, not a path; wrap it in io.StringIO", file="<input>")
     try:
+        if path == "-":
+            return read_bounded(sys.stdin.buffer)
         with Path(path).open("rb") as stream:
             limits.FILE_BYTES.enforce(os.fstat(stream.fileno()).st_size)
             return read_bounded(stream)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, cast
 
-from dotgrad.api import read, read_all
+from dotgrad.api import read_all, read_pair
 from dotgrad.errors import DotgradError
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
@@ -32,10 +32,8 @@ def report(
     if after is not None:
         from dotgrad.transforms.diff import diff
 
-        if source == after == "-":
-            raise DotgradError("only one of the two graphs can come from standard input")
         names = [_file_name(source), _file_name(after)]
-        result = diff(read(source, format=format), read(after, format=format))
+        result = diff(*read_pair(source, after, format))
         return report_of_diff(result, title or (" → ".join(names) if all(names) else None))
     if isinstance(source, Figure | Diff | Checkup):
         return replace(cast("Report", as_report(source)), title=title)

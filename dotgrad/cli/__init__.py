@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
 from dotgrad import __version__
-from dotgrad.cli.console import guarded
+from dotgrad.cli.console import TROUBLE, guarded
+from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
 from dotgrad.collector import collector_paused
 
 _COMMANDS = ("collapse", "group", "convert", "info", "diff", "check", "report", "export", "record")
@@ -26,6 +28,19 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        reserve_closed_streams()
+        try:
+            return super().main(*args, **kwargs)
+        except OSError:  # Click could not print a usage error.
+            sys.exit(TROUBLE)
+        finally:
+            flush_or_discard(sys.stderr)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with guarded(ctx):  # --help and --version do their work here.
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with guarded(ctx):

@@ -13,13 +13,13 @@ from typing import TextIO
 
 import click
 
+from dotgrad.cli.streams import flush_or_discard
 from dotgrad.errors import DotgradError
 from dotgrad.progress import current_activity, log
+from dotgrad.signals import INTERRUPTED
 from dotgrad.wording import printable
-from dotgrad.writers.files import abandon_standard_output
 
-_TROUBLE = 2
-_INTERRUPTED = 130
+TROUBLE = 2
 _PIPE_CLOSED = 141
 _QUIET_SECONDS = 2.0
 _ERASE_LINE = "\r\x1b[K"
@@ -98,19 +98,19 @@ def guarded(ctx: click.Context) -> Iterator[None]:
         yield
     except (click.ClickException, click.Abort, click.exceptions.Exit):
         raise
-    except KeyboardInterrupt:
-        console.say("interrupted", "", "red")
-        ctx.exit(_INTERRUPTED)
-    except BrokenPipeError:
-        abandon_standard_output()
-        ctx.exit(_PIPE_CLOSED)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
+        flush_or_discard(sys.stdout)
+        if _is_interrupt(error):
+            console.say("interrupted", "", "red")
+            ctx.exit(INTERRUPTED)
+        if isinstance(error, BrokenPipeError):
+            ctx.exit(_PIPE_CLOSED)
         if ctx.meta.get("debug"):
             import traceback
 
             traceback.print_exc()
         console.say(_explained(error), "error: ", "red")
-        ctx.exit(_TROUBLE)
+        ctx.exit(TROUBLE)
     finally:
         console.stop_progress()
         log.removeHandler(console)
@@ -118,9 +118,16 @@ def guarded(ctx: click.Context) -> Iterator[None]:
         log.propagate = propagate
 
 
-def _explained(error: Exception) -> str:
+def _is_interrupt(error: BaseException) -> bool:
+    """An import that Ctrl-C cuts short can raise another error in its place."""
+    return any(isinstance(each, KeyboardInterrupt) for each in (error, error.__context__))
+
+
+def _explained(error: BaseException) -> str:
     if isinstance(error, DotgradError):
         return str(error)
     if isinstance(error, MemoryError):
         return f"out of memory while {current_activity()}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or current_activity()}: {error.strerror}"
     return f"dotgrad has a bug ({type(error).__name__}: {error}); --debug shows where"

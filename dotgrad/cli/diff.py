@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import dotgrad
+from dotgrad.api import read_pair
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
-from dotgrad.errors import DotgradError
 
 
 @click.command("diff")
@@ -44,9 +44,7 @@ def command(
       dotgrad diff before.dot after.dot
       dotgrad diff before.dot after.dot -o changes.svg
     """
-    if before == after == "-":
-        raise DotgradError("only one of the two graphs can come from standard input")
-    graphs = [dotgrad.read(source, format=input_format) for source in (before, after)]
-    result = dotgrad.diff(graphs[0], graphs[1], ignore=ignore, strict=strict, grads=grads)
+    graphs = read_pair(before, after, input_format)
+    result = dotgrad.diff(*graphs, ignore=ignore, strict=strict, grads=grads)
     deliver(result, default="text", inputs=[before, after], **output)
     ctx.exit(0 if result.equal else 1)

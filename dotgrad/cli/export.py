@@ -1,13 +1,15 @@
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradients
+from dotgrad.cli.measuring import check_outputs, grads_option, save_grads_option, write_gradients
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.producer.api import require_torch
+from dotgrad.signals import exit_on_ctrl_c
 
 
 @click.command("export")
@@ -74,9 +76,14 @@ def command(
     """
     if out is not None and output is not None:
         raise click.UsageError("give the output as OUT or with -o, not both")
-    require_torch()
+    with exit_on_ctrl_c():
+        require_torch()
     from dotgrad.producer.launch.export import export, split_target
 
+    start, output = Path.cwd(), out or output
+    check_outputs([output, save_grads], [split_target(target)[0], *values], start)
+    if output is not None and output != "-":  # The user's code may change the working directory.
+        output = os.path.join(start, output)  # noqa: PTH118 (Path drops a final slash)
     gradients: dict[str, Any] = {}
     graph = export(
         target,
@@ -89,6 +96,6 @@ def command(
         loss=loss,
         keep=gradients.update,
     )
-    deliver(graph, default="dot", inputs=[split_target(target)[0]], output=out or output, **style)
+    deliver(graph, default="dot", output=output, **style)
     if save_grads is not None:
         write_gradients(gradients, str(save_grads))

@@ -1,13 +1,16 @@
-"""The options that `export` and `record` share for measuring gradients."""
+"""What `export` and `record` share: the options for gradients, and the check of outputs."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from dotgrad.writers.files import write_whole
+from dotgrad.errors import DotgradError
+from dotgrad.writers.files import refuse_overwriting, write_whole
 
 
 def _array_path(_ctx: click.Context, _option: click.Parameter, path: str | None) -> Path | None:
@@ -27,6 +30,25 @@ save_grads_option = click.option(
     callback=_array_path,
     help="Write the gradients of the inputs to a .npz, .npy or .pt file. Implies --grads.",
 )
+
+
+def check_outputs(outputs: Iterable[str | Path | None], words: Iterable[str], start: Path) -> None:
+    """Refuse outputs that would replace each other, Python code, or a file that `words` name.
+
+    Args:
+        words: The target or script, and its arguments, such as `--config=net.json`.
+        start: The working directory that they were given in.
+    """
+    values = [each for word in words for each in (word, word.partition("=")[2].strip("'\""))]
+    targets: set[str] = set()
+    for output in map(str, filter(None, outputs)):
+        refuse_overwriting(output, [str(start / value) for value in values])
+        target = os.path.realpath(output)
+        if target.endswith(".py") and os.path.lexists(target):
+            raise DotgradError("is Python code; choose another name for the output", file=output)
+        if target in targets:
+            raise DotgradError("cannot hold both the graph and the gradients", file=output)
+        targets.add(target)
 
 
 def write_gradients(gradients: dict[str, Any], path: str) -> None:

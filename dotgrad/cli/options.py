@@ -15,7 +15,7 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.measures import MEASURES
 from dotgrad.readers import FORMATS
 from dotgrad.writers import OUTPUT_FORMATS, Result, format_of
-from dotgrad.writers.files import same_file, write_standard_output
+from dotgrad.writers.files import refuse_overwriting, write_standard_output
 from dotgrad.writers.style import CHOICES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -92,13 +92,13 @@ def deliver(
     **style: Any,
 ) -> None:
     """Write a command's result to `-o` or to standard output. `inputs` are never overwritten."""
-    if output is not None and output != "-":
-        if any(same_file(api.split_number(source)[0], output) for source in inputs):
-            raise DotgradError("is also an input; choose another name for the output", file=output)
+    output = "-" if output is None else output
+    refuse_overwriting(output, [api.split_number(source)[0] for source in inputs])
+    if output != "-":
         api.write(result, output, format=format or format_of(output, default), **style)
         return
     format = format or default
-    if format in ("png", "pdf") and sys.stdout.isatty():
+    if format in ("png", "pdf") and sys.stdout is not None and sys.stdout.isatty():
         raise DotgradError(f"{format} is binary; write it to a file with -o OUT.{format}")
     data = api.render(result, format, color=is_fancy(sys.stdout), **style)
     stop_progress()

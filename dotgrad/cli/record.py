@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from dotgrad.cli.measuring import grads_option, save_grads_option, write_gradients
+from dotgrad.cli.measuring import check_outputs, grads_option, save_grads_option, write_gradients
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
 from dotgrad.progress import log
+from dotgrad.signals import exit_on_ctrl_c
 from dotgrad.writers import format_of
 
 
@@ -58,21 +59,25 @@ def command(
                 "every rank would write this file; put {rank} in its name", file=name
             )
     style["format"] = style["format"] or format_of(output, "dot")
-    require_torch()
+    start = Path.cwd()
+    check_outputs([output, save_grads], [script, *args], start)
+    with exit_on_ctrl_c():
+        require_torch()
     from dotgrad.producer.launch.record import Request, rank, record
 
+    def for_rank(name: object) -> str:
+        return str(name).replace("{rank}", str(rank()))
+
     def save(graph: Graph) -> None:
-        path = output.replace("{rank}", str(rank()))
         # The script may have changed the working directory.
-        deliver(
-            graph, default="dot", inputs=[str(start / script)], output=str(start / path), **style
-        )
-        log.info(f"recorded backward call {step} in {path}")
+        path = os.path.join(start, for_rank(output))  # noqa: PTH118 (Path drops a final slash)
+        check_outputs([path, save_grads and for_rank(save_grads)], [script, *args], start)
+        deliver(graph, default="dot", output=path, **style)
+        log.info(f"recorded backward call {step} in {for_rank(output)}")
 
     def keep(gradients: dict[str, Any]) -> None:
-        write_gradients(gradients, str(save_grads).replace("{rank}", str(rank())))
+        write_gradients(gradients, for_rank(save_grads))
 
-    start = Path.cwd()
     if save_grads is None:
         record(script, args, Request(step, go_on, grads, save, None))
     else:

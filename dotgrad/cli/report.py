@@ -6,6 +6,7 @@ import click
 
 import dotgrad
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.writers.html.templates import overriding_files
 
 
 @click.command("report")
@@ -34,4 +35,5 @@ def command(
       dotgrad report model.dot --fragment -o piece.html
     """
     result = dotgrad.report(source, after, format=input_format, title=title)
-    deliver(result, default="html", inputs=list(filter(None, [source, after])), **output)
+    inputs = [*filter(None, [source, after]), *overriding_files(output["templates"])]
+    deliver(result, default="html", inputs=inputs, **output)

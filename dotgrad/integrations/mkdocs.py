@@ -8,6 +8,7 @@ after: after.dot
 
 from __future__ import annotations
 
+import os
 import re
 import textwrap
 from collections.abc import Callable
@@ -59,7 +60,7 @@ class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
 
         def resolve(name: str) -> Path:
             folder = docs if name.startswith("/") else (docs / page.file.src_uri).parent
-            return (folder / name.lstrip("/")).resolve()
+            return Path(os.path.realpath(folder / name.lstrip("/")))  # `resolve` raises on a loop.
 
         def replace(block: re.Match[str]) -> str:
             if block["info"].strip() != "dotgrad":

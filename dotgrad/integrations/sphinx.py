@@ -9,17 +9,20 @@ from __future__ import annotations
 import hashlib
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from docutils import nodes
 from docutils.parsers.rst import directives
 from sphinx.application import Sphinx
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
-from sphinx.util.typing import ExtensionMetadata
 
 from dotgrad import __version__
 from dotgrad.errors import DotgradError
 from dotgrad.integrations.embedding import OPTIONS, Embedding
+
+if TYPE_CHECKING:
+    from sphinx.util.typing import ExtensionMetadata
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +91,7 @@ def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
+    app.require_sphinx("7.3")
     app.add_directive("dotgrad", DotgradDirective)
     app.connect("doctree-resolved", _replace_reports)
     return {"version": __version__, "parallel_read_safe": True, "parallel_write_safe": True}

@@ -1,15 +1,14 @@
-"""Notebook display for results, without the model knowing any writer."""
+"""Notebook display for results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import ClassVar
+from importlib import import_module
 
 
 class Drawable:
-    """A result that draws itself in a notebook. The package supplies `renderer` on import."""
-
-    renderer: ClassVar[Callable[[Drawable], dict[str, str]]]
+    """A result that draws itself in a notebook."""
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        return Drawable.renderer(self)
+        # By name and on demand, since the writers import the model.
+        bundle: dict[str, str] = import_module("dotgrad.api").notebook_bundle(self)
+        return bundle

@@ -1,52 +1,126 @@
-"""Getting bytes out: whole or not at all."""
+"""Writes bytes to a file whole or not at all, and never over an input."""
 
 from __future__ import annotations
 
 import os
+import re
 import stat
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from dotgrad.errors import DotgradError
+from dotgrad.signals import cleanup_on_signal
+
+# Where /dev/stdout and its like lead, on macOS and on Linux.
+_DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d{1,9})")
 
 
-def same_file(one: str, other: str) -> bool:
-    try:
-        return Path(one).samefile(other)
-    except OSError:
-        return False
+def refuse_overwriting(output: str, inputs: Iterable[str]) -> None:
+    """Raise if `output` is one of the `inputs`, by any name. `-` is a standard stream."""
+    written = _identity(sys.stdout if output == "-" else output)
+    if written and any(_identity(sys.stdin if each == "-" else each) == written for each in inputs):
+        name = "<stdout>" if output == "-" else output
+        raise DotgradError("is also an input; choose another name for the output", file=name)
+
+
+def _identity(file: str | TextIO | None) -> tuple[int, int] | None:
+    """Device and inode of a path or a stream. None for a terminal, a pipe or no file at all."""
+    if file is None:
+        return None
+    with suppress(OSError, ValueError):
+        status = os.stat(file if isinstance(file, str) else file.fileno())  # noqa: PTH116
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace the file at `path`, or leave it as it was."""
-    target = Path(path)
+    """Replace the file at `path`, or leave it as it was. A device or a stream is written to."""
+    name = os.fspath(path)
     try:
-        if target.exists() and not target.is_file():
-            target.write_bytes(data)  # A device or a pipe cannot be replaced.
+        try:
+            status = os.stat(name)  # noqa: PTH116 (Path drops a final slash)
+        except FileNotFoundError:
+            status = None
+        target = _link_target(name)
+        if descriptor := _DESCRIPTOR.fullmatch(str(target)):
+            _write_to_descriptor(descriptor, data)
+        elif status is None or stat.S_ISREG(status.st_mode):
+            _replace(target, status, data)
         else:
-            _replace(target.resolve(), data)
+            target.write_bytes(data)
     except BrokenPipeError:
         raise
-    except FileNotFoundError:
-        raise DotgradError(f"the folder {target.parent} does not exist", file=str(path)) from None
     except OSError as error:
-        raise DotgradError(f"cannot be written: {error.strerror}", file=str(path)) from None
+        raise DotgradError(f"cannot be written: {error.strerror}", file=name) from None
 
 
-def _replace(target: Path, data: bytes) -> None:
-    draft = target.with_name(f".dotgrad-{os.urandom(6).hex()}.tmp")
-    try:
-        with draft.open("xb") as stream:
+def _link_target(name: str) -> Path:
+    """Follow links, but not past a descriptor: the file behind /dev/stdout is the shell's.
+
+    The caller's `stat` has refused a loop of links.
+    """
+    while True:
+        folder, file = os.path.split(name)
+        try:  # Strictly, or `absent/../input.dot` would be the input.
+            target = Path(folder).resolve(strict=True) / file
+        except FileNotFoundError as error:
+            raise OSError(error.errno, f"the folder {folder or '.'} does not exist") from None
+        if _DESCRIPTOR.fullmatch(str(target)) or not target.is_symlink():
+            return target
+        name = str(target.parent / target.readlink())
+
+
+def _write_to_descriptor(descriptor: re.Match[str], data: bytes) -> None:
+    """Add to what the descriptor has received so far. Opening it by name would lose its offset."""
+    if descriptor["process"] in (None, str(os.getpid())):
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        with open(int(descriptor["number"]), "wb", closefd=False) as stream:
             stream.write(data)
-        with suppress(FileNotFoundError):
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    else:
+        with Path(descriptor[0]).open("ab") as stream:
+            stream.write(data)
+
+
+def _replace(target: Path, old: os.stat_result | None, data: bytes) -> None:
+    if old is not None:
+        os.close(os.open(target, os.O_WRONLY))  # Renaming would ignore that it is read-only.
+    temporary = target.with_name(f".dotgrad-{os.urandom(6).hex()}.tmp")
+    with cleanup_on_signal():
+        try:
+            with temporary.open("xb") as stream:
+                if old is not None:
+                    _copy_permissions(target, old, temporary)
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            temporary.replace(target)
+        except PermissionError as error:
+            raise OSError(error.errno, f"{error.strerror} in its folder") from None
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def _copy_permissions(source: Path, status: os.stat_result, target: Path) -> None:
+    """Owner, group, mode and access lists, as far as the user and the file system allow."""
+    import shutil
+
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(target, -1, status.st_gid)
+            os.chown(target, status.st_uid, -1)
+    with suppress(PermissionError):
+        shutil.copystat(source, target)
 
 
 def write_standard_output(data: bytes) -> None:
+    if sys.stdout is None:
+        raise DotgradError("standard output is closed; name a file with -o OUT")
     try:
         sys.stdout.flush()
         rest = memoryview(data)
@@ -56,10 +130,4 @@ def write_standard_output(data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        abandon_standard_output()
         raise DotgradError(f"standard output cannot be written: {error.strerror}") from None
-
-
-def abandon_standard_output() -> None:
-    """After a failed write. Otherwise the interpreter fails again when it flushes on exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

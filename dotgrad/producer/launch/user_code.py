@@ -45,8 +45,8 @@ def as_program(argv: Sequence[str], folders: Sequence[str]) -> Iterator[None]:
 @contextmanager
 def prints_to_stderr() -> Iterator[None]:
     """Keep standard output for the result, also from C code and child processes."""
-    sys.stdout.flush()
-    stdout, original = sys.stdout, os.dup(1)
+    stdout, original = sys.stdout or sys.stderr, os.dup(1)  # A closed stream is None.
+    stdout.flush()
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):

@@ -25,6 +25,14 @@ def built_in_folder() -> Path:
     return inside if inside.is_dir() else _PACKAGE.parent / "templates"
 
 
+def overriding_files(overrides: str | None) -> list[str]:
+    """The paths in `overrides` at which a file would replace a built-in template."""
+    if overrides is None:
+        return []
+    names = jinja2.FileSystemLoader(built_in_folder()).list_templates()
+    return [str(Path(overrides, name)) for name in names]
+
+
 def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
     """A name is looked up in `overrides` first. `dotgrad/NAME` is always the built-in one."""
     built_in = jinja2.FileSystemLoader(built_in_folder())

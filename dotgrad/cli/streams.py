@@ -1,0 +1,27 @@
+"""Standard streams that are closed or cannot be written."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TextIO
+
+
+def reserve_closed_streams() -> None:
+    """Otherwise the next file to be opened gets descriptor 1 or 2, and others' prints with it."""
+    # In the wrong direction, so that reading input or writing a result still fails.
+    modes = os.O_WRONLY, os.O_RDONLY, os.O_WRONLY
+    for stream, mode in zip((sys.stdin, sys.stdout, sys.stderr), modes, strict=True):
+        if stream is None:
+            os.set_inheritable(os.open(os.devnull, mode), True)
+    if sys.stderr is None:
+        sys.stderr = open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
+
+
+def flush_or_discard(stream: TextIO | None) -> None:
+    """Otherwise Python fails again when it flushes on exit, and changes the exit code to 120."""
+    if stream is not None and not stream.closed:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
