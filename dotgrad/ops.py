@@ -87,6 +87,7 @@ _LABELS = _inverted(
 # Today the names of all torch's own ops end in a number.
 _OLD_NAMES = re.compile(
     r"(?:T|Addmm|View|Expand|ConvNd|Threshold|(?:Th|Thnn|Cudnn|Mkldnn|Native)[A-Z]\w+)Backward"
+    "|ConvNd"
 )
 
 # Labels that cover ops which compute different things, such as nearest and bilinear upsampling.
@@ -121,6 +122,11 @@ RESHAPES = frozenset(
     | {"Clone", "Alias", "Contiguous", "Cast", "TypeAs"}
 )
 SELECTIONS = frozenset({"Select", "Slice", "Narrow", "Split", "Chunk", "Unbind"})
+# These too only pass on values of their inputs. A pad or a scatter brings in others.
+_COPIES = frozenset(
+    {"Cat", "Stack", "Index", "UnsafeIndex", "IndexSelect", "Gather", "Take", "MaskedSelect"}
+    | {"Diagonal", "Roll", "Flip", "Unfold", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle"}
+)
 
 _CATEGORIES = _inverted(
     {
@@ -141,11 +147,10 @@ _CATEGORIES = _inverted(
         "Logit Logaddexp Abs Sign Sgn Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Erf Erfc Clamp "
         "ClampMin ClampMax Maximum Minimum Round Floor Ceil Trunc Fmod Remainder NanToNum Lerp "
         "Where MaskedFill Tril Triu Addcmul Addcdiv Reciprocal Dropout AutogradAdd",
-        "shape": " ".join(RESHAPES | SELECTIONS) + " Cat Stack Index UnsafeIndex IndexSelect "
-        "Gather Take MaskedSelect Diagonal DiagEmbed CopySlices Scatter ScatterAdd ScatterReduce "
-        "SliceScatter SelectScatter MaskedScatter IndexAdd IndexCopy IndexPut IndexPutImpl Roll "
-        "Flip Unfold Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle ViewAsReal "
-        "ViewAsComplex ConstantPadNd ConstantPad ZeroPad ReflectionPad ReplicationPad CircularPad",
+        "shape": " ".join(RESHAPES | SELECTIONS | _COPIES) + " DiagEmbed CopySlices Scatter "
+        "ScatterAdd ScatterReduce SliceScatter SelectScatter MaskedScatter IndexAdd IndexCopy "
+        "IndexPut IndexPutImpl Im2Col Col2Im ViewAsReal ViewAsComplex ConstantPadNd ConstantPad "
+        "ZeroPad ReflectionPad ReplicationPad CircularPad",
         "loss": "NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss KlDiv CtcLoss "
         "BinaryCrossEntropy BinaryCrossEntropyWithLogits BCELoss BCEWithLogitsLoss KLDivLoss "
         "SoftMarginLoss MultiMarginLoss MultilabelMarginLoss",
@@ -237,6 +242,11 @@ def most_inputs(op: str) -> int | None:
 def is_move(op: str) -> bool:
     """Whether the op only moves data: it reshapes, copies or casts a tensor, or takes a part."""
     return label(op) in RESHAPES or label(op) in SELECTIONS
+
+
+def keeps_values(op: str) -> bool:
+    """Whether each value of the op's result is a value of an input: it moves, picks or joins."""
+    return is_move(op) or label(op) in _COPIES
 
 
 def is_from_old_torch(op: str) -> bool:

@@ -66,10 +66,33 @@ class Layers:
     def label(self, op: int) -> str:
         """What a person calls one op: the `Mul` of a dropout is Dropout, but that of a norm Mul."""
         layer, wiring = self.grouped.get(op), self.wiring
-        if layer is None or op != layer.main or not (layer.type in TYPES or layer.inferred):
+        if layer is None or not (layer.type in TYPES or layer.inferred):
             return wiring.labels[op]
-        is_alone = sum(each not in wiring.moves for each in layer.ops) == 1
-        return layer.type if is_alone or layer.type == "Linear" else wiring.labels[op]
+        if op == layer.main and (layer.type == "Linear" or len(self.steps(layer)) == 1):
+            return layer.type
+        # Attention and LoRA take in what would otherwise be layers of their own.
+        if wiring.labels[op] == "MatMul" and op in self.weights.of:
+            return "Linear"
+        kind = self.graph.classes.get(self.graph.nodes[op].module or "", "")
+        is_dropout = wiring.labels[op] == "Mul" and ops.label(kind) == "Dropout"
+        return "Dropout" if is_dropout else wiring.labels[op]
+
+    def steps(self, layer: Layer) -> list[int]:
+        """The ops of a layer that compute, and do not only move data."""
+        return [op for op in layer.ops if op not in self.wiring.moves]
+
+    def enclosing(self, op: int) -> str:
+        """The words for the layer of which an op is one step, to stand before the op's module.
+
+        "RMSNorm " for a module's own layer, "the RoPE of " for one inside a module, or else "".
+        """
+        layer = self.grouped.get(op)
+        if layer is None or layer.type not in TYPES or layer.type == self.label(op):
+            return ""
+        if self.module(op) != self.name(layer):
+            return ""
+        is_module = self.parameters(layer) or not (layer.inferred or layer.type == "Attention")
+        return f"{layer.type} " if is_module else f"the {layer.type} of "
 
     def category(self, layer: Layer) -> ops.Category:
         if self.graph.facts.verbatim_labels:

@@ -83,6 +83,23 @@ def span_name(names: Iterable[str]) -> str:
     return listed([parent + _choice(lasts) for parent, lasts in siblings.items()])
 
 
+def sorted_span_name(names: Iterable[str]) -> str:
+    """`span_name` for names whose order means nothing.
+
+    >>> sorted_span_name(["h.2", "h.0", "head", "h.1"])
+    'h.0–2 and head'
+    """
+    return span_name(name for series in numbered_series(names) for name in series)
+
+
+def numbered_series(names: Iterable[str]) -> list[list[str]]:
+    """The names that differ only in their numbers, together and sorted by those."""
+    series: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        series.setdefault(without_digits(name), []).append(name)
+    return [sorted(members, key=numbers_in) for members in series.values()]
+
+
 def ranges(numbers: Iterable[str]) -> list[str]:
     """
     >>> ranges(["0", "1", "2", "7", "5", "4"])
