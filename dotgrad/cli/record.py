@@ -26,7 +26,7 @@ from dotgrad.writers import format_of
     metavar="N",
     help="Record the Nth backward call (default: the first).",
 )
-@click.option("--continue", "go_on", is_flag=True, help="Let the script run on to its end.")
+@click.option("--continue", "keep_running", is_flag=True, help="Let the script run on to its end.")
 @grads_option
 @save_grads_option
 @style_options()
@@ -35,7 +35,7 @@ def command(
     script: str,
     args: tuple[str, ...],
     step: int,
-    go_on: bool,
+    keep_running: bool,
     grads: bool,
     save_grads: Path | None,
     output: str | None,
@@ -63,7 +63,7 @@ def command(
     check_outputs([output, save_grads], [script, *args], start)
     with exit_on_ctrl_c():
         require_torch()
-    from dotgrad.producer.launch.record import Request, rank, record
+    from dotgrad.producer.launch.record import RecordOptions, rank, record
 
     def for_rank(name: object) -> str:
         return str(name).replace("{rank}", str(rank()))
@@ -79,6 +79,6 @@ def command(
         write_gradients(gradients, for_rank(save_grads))
 
     if save_grads is None:
-        record(script, args, Request(step, go_on, grads, save, None))
+        record(script, args, RecordOptions(step, keep_running, grads, save, None))
     else:
-        record(script, args, Request(step, go_on, True, save, keep))
+        record(script, args, RecordOptions(step, keep_running, True, save, keep))

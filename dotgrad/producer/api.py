@@ -31,7 +31,7 @@ def capture(
     require_torch()
     from dotgrad.producer import live
 
-    return live.capture(model, inputs, dict(kwargs or {}), live.Request(order, grads, loss))
+    return live.capture(model, inputs, dict(kwargs or {}), live.CaptureOptions(order, grads, loss))
 
 
 def from_tensor(output: Any, model: Any = None, *, grads: bool = False) -> Graph:

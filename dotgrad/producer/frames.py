@@ -14,13 +14,13 @@ import torch
 
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
-_PLUMBING = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
+_INTERNAL = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
 _MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
 _MODULE_CALL = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
 
 
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_PLUMBING)
+def is_user_file(filename: str) -> bool:
+    return not filename.startswith(_INTERNAL)
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -37,7 +37,7 @@ def open_functions(frame: FrameType | None) -> list[FrameType]:
 
 def switching_call(frame: FrameType) -> str | None:
     """The function that switches gradients off at `frame`, unless the user's own line does."""
-    inside = [*takewhile(lambda one: not is_users(one.f_code.co_filename), callers(frame))]
+    inside = [*takewhile(lambda one: not is_user_file(one.f_code.co_filename), callers(frame))]
     if not inside or inside[0].f_code.co_filename != _MODE_SWITCH:
         return None
     for caller in reversed(inside):
@@ -71,7 +71,7 @@ class SourceLines:
         """The innermost line of the user's that led to `frame`."""
         for caller in callers(frame):
             filename = caller.f_code.co_filename
-            if is_users(filename):
+            if is_user_file(filename):
                 if filename not in self._paths:
                     self._paths[filename] = _import_path(filename)
                 return sys.intern(f"{self._paths[filename]}:{caller.f_lineno}")

@@ -14,20 +14,20 @@ from torch.utils._pytree import tree_flatten
 from dotgrad.collector import collector_paused
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.capture.cuts import likeliest, spelled
-from dotgrad.producer.capture.draft import Draft
-from dotgrad.producer.capture.names import Names, discovered, unwrapped
+from dotgrad.producer.capture.cuts import describe_cuts, likeliest
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.names import ModelNames, discovered, unwrapped
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import Trace
-from dotgrad.producer.capture.walk import Walk
-from dotgrad.producer.measure.backward import Keeper, measured
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
 from dotgrad.wording import listed
 
 Named = list[tuple[str, torch.Tensor]]
 
 
-class Request(NamedTuple):
+class CaptureOptions(NamedTuple):
     """What to do beyond the forward pass.
 
     Attributes:
@@ -38,30 +38,33 @@ class Request(NamedTuple):
     order: int = 1
     grads: bool = False
     loss: Callable[[Any], Any] | None = None
-    keep: Keeper | None = None
+    keep: GradientReceiver | None = None
 
 
 def capture(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], request: Request
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: CaptureOptions,
 ) -> Graph:
-    if request.order not in (1, 2):
-        raise DotgradError(f"the order must be 1 or 2, not {request.order!r}")
+    if options.order not in (1, 2):
+        raise DotgradError(f"the order must be 1 or 2, not {options.order!r}")
     for function, what in (
         (model, "a module or a function"),
-        (request.loss or model, "a function as the loss"),
+        (options.loss or model, "a function as the loss"),
     ):
         if not callable(function):
             raise DotgradError(f"cannot run a {type(function).__name__}; pass {what}")
     with collector_paused(), torch.inference_mode(False), torch.enable_grad():
-        if request.order == 2:
-            return _run(model, differentiable((args, kwargs)), request)
-        if not request.grads:
-            return _run(model, (args, kwargs), request)
+        if options.order == 2:
+            return _run(model, differentiable((args, kwargs)), options)
+        if not options.grads:
+            return _run(model, (args, kwargs), options)
         # Inputs that need a gradient can change how a model behaves. A copy may be written to.
         for copied in (False, True):
             try:
                 given = differentiable((args, kwargs), copied=copied)
-                graph = _run(model, given, request)
+                graph = _run(model, given, options)
             except RuntimeError as error:
                 if not re.search("requires.grad", str(error)):
                     raise
@@ -70,7 +73,7 @@ def capture(
                     _note_unmeasured(graph, given)
                     return graph
                 break
-        graph = _run(model, (args, kwargs), request)
+        graph = _run(model, (args, kwargs), options)
         graph.caveats.append(
             "The inputs are not measured: the model behaves otherwise if they need a gradient."
         )
@@ -78,7 +81,9 @@ def capture(
 
 
 def _run(
-    model: Callable[..., Any], given: tuple[Sequence[Any], Mapping[str, Any]], request: Request
+    model: Callable[..., Any],
+    given: tuple[Sequence[Any], Mapping[str, Any]],
+    options: CaptureOptions,
 ) -> Graph:
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
@@ -88,16 +93,16 @@ def _run(
     with snapshot.restoring():
         with trace.watching():
             output = model(*args, **kwargs)
-            if request.loss is not None:
-                output = {"loss": _checked_loss(request.loss(output))}
+            if options.loss is not None:
+                output = {"loss": _checked_loss(options.loss(output))}
             outputs = differentiable_outputs(output, model, trace)
-            if request.order == 2:
+            if options.order == 2:
                 outputs += _gradients(outputs, inputs, _names(model, trace, outputs))
         names = _names(model, trace, outputs)
         for name, tensor in inputs:
             names.add_tensor(tensor, name, "input")
-        draft = Draft(outputs, _walk(outputs), names, trace)
-        return measured(draft, request.keep) if request.grads else draft.finish()
+        draft = GraphDraft(outputs, _walk(outputs), names, trace)
+        return measured(draft, options.keep) if options.grads else draft.finish()
 
 
 def _note_unmeasured(graph: Graph, given: Any) -> None:
@@ -139,7 +144,7 @@ def _any_needs_gradient(value: Any) -> bool:
 
 
 def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
-    names = Names()
+    names = ModelNames()
     if isinstance(model, nn.Module):
         names.add_model(model)
     elif isinstance(model, Mapping):
@@ -150,7 +155,7 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
             f"cannot take names from a {type(model).__name__}; pass a module or a dict of tensors"
         )
     outputs = differentiable_outputs(output, model)
-    draft = Draft(outputs, _walk(outputs), names)
+    draft = GraphDraft(outputs, _walk(outputs), names)
     if not grads:
         return draft.finish()
     with Snapshot(model).restoring():  # A checkpoint runs its segment again.
@@ -184,8 +189,8 @@ def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | Non
         state = "every parameter is frozen" if [*model.parameters()] else "it has no parameters"
         return f"{state} and no input needs a gradient; call requires_grad_() on either"
     if trace and (cuts := likeliest([cut for one in trace.passes for cut in one.cuts.values()])):
-        return f"it is cut off by {spelled(cuts[::-1])}"
-    lines = [site.source for site in trace.sites.values() if site.source] if trace else []
+        return f"it is cut off by {describe_cuts(cuts[::-1])}"
+    lines = [origin.source for origin in trace.origins.values() if origin.source] if trace else []
     if lines:
         return (
             f"the last op with a graph is at {lines[-1]}; look there and after it for .detach(), "
@@ -194,21 +199,21 @@ def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | Non
     return "most likely it was made under torch.no_grad(), or passed through .detach() or .data"
 
 
-def _walk(outputs: Named) -> Walk:
-    return Walk([tensor for _, tensor in outputs])
+def _walk(outputs: Named) -> AutogradGraph:
+    return AutogradGraph([tensor for _, tensor in outputs])
 
 
-def _names(model: Callable[..., Any], trace: Trace, outputs: Named) -> Names:
+def _names(model: Callable[..., Any], trace: Trace, outputs: Named) -> ModelNames:
     if not isinstance(model, nn.Module):
         closure = inspect.getclosurevars(model) if inspect.isfunction(model) else None
         variables = {**closure.globals, **closure.nonlocals} if closure else {}
         return names_in_run(trace, _walk(outputs), variables)
-    names = Names()
+    names = ModelNames()
     names.add_model(model)
     return names
 
 
-def names_in_run(trace: Trace, walk: Walk, variables: Mapping[str, Any]) -> Names:
+def names_in_run(trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any]) -> ModelNames:
     """Find the models behind a graph: those that were called, or whose parameters it uses."""
     passes = trace.passes_since(walk.first_number())
     inside = set().union(*(one.used for one in passes))
@@ -240,7 +245,7 @@ def positional_names(model: Callable[..., Any], least: int) -> list[str]:
     return names + [f"input{position or ''}" for position in range(len(names), least)]
 
 
-def _gradients(outputs: Named, inputs: Named, names: Names) -> Named:
+def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:
     """The gradients by the inputs, or by the parameters if no input can have one."""
     targets = [(name, tensor) for name, tensor in inputs if tensor.requires_grad] or [
         (names.tensors[key][0], parameter)

@@ -17,7 +17,7 @@ from dotgrad.model.node import Shape
 _WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     """The facts of a tensor that a node shows."""
 
     shape: Shape | None = None
@@ -25,14 +25,14 @@ class Layout(NamedTuple):
     device: str | None = None
 
 
-def layout_of(tensor: Any) -> Layout:
+def meta_of(tensor: Any) -> TensorMeta:
     """`tensor` may also be autograd's metadata of one, which has no device in older torch."""
     try:
         shape = tuple([size if type(size) is int else None for size in tensor.shape])
     except RuntimeError:  # Nested and uninitialised tensors have no shape.
         shape = None
     device = getattr(tensor, "device", None)
-    return Layout(shape, str(tensor.dtype).removeprefix("torch."), device and str(device))
+    return TensorMeta(shape, str(tensor.dtype).removeprefix("torch."), device and str(device))
 
 
 def storage_key(tensor: torch.Tensor) -> int | None:

@@ -398,14 +398,14 @@ def test_from_tensor_works_after_backward_and_with_a_dict():
 def test_a_deep_graph_is_freed_without_a_crash():
     program = f"""
 import runpy, torch, dotgrad
-from dotgrad.producer.capture.walk import Walk
+from dotgrad.producer.capture.walk import AutogradGraph
 model = runpy.run_path({str(CORPUS / "unrolled_rnn.py")!r})["UnrolledRNN"]()
 model.cell = torch.nn.RNNCell(8, 32)
 graph = dotgrad.capture(model, torch.randn(1, 7000, 8))
 y = torch.ones(1, requires_grad=True)
 for step in range(50_000):
     middle, y = y, y + 1
-Walk([y])
+AutogradGraph([y])
 del y, middle
 print(1 + max(node.call or 0 for node in graph.nodes))
 """

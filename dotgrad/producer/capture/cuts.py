@@ -58,7 +58,7 @@ class Cut:
         return f"{self.how} at {self.line}"
 
     @property
-    def suspicion(self) -> int:
+    def likelihood(self) -> int:
         """Numbers are mostly taken for logs, and comparisons for masks."""
         if self.how in _NO_DERIVATIVE.values():
             return 0
@@ -80,7 +80,7 @@ class Cut:
                 stack += [source for source, _ in inputs]
 
 
-class Suspect(NamedTuple):
+class PossibleCut(NamedTuple):
     """A call that may turn out to cut, and what its arguments hung on before it ran."""
 
     spelling: str | None
@@ -88,7 +88,7 @@ class Suspect(NamedTuple):
     nodes: list[LiveNode]
 
 
-class Cutter:
+class CutDetector:
     """Is shown every torch call, and tells which of them cut."""
 
     def __init__(self, lines: SourceLines) -> None:
@@ -116,7 +116,7 @@ class Cutter:
         frame: FrameType,
         *,
         in_module: bool,
-    ) -> Suspect | None:
+    ) -> PossibleCut | None:
         self.follow_mode(frame)
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -133,10 +133,10 @@ class Cutter:
         # Outside a module, it is initialisers and optimizers that handle bare parameters.
         leaves = [id(one) for one in tensors if one.is_leaf and in_module]
         nodes = [one.grad_fn for one in tensors if not one.is_leaf]
-        return Suspect(spelling, leaves, nodes) if leaves or nodes else None
+        return PossibleCut(spelling, leaves, nodes) if leaves or nodes else None
 
     def after(
-        self, call: Suspect, result: Any, frame: FrameType, cuts: dict[tuple[str, str], Cut]
+        self, call: PossibleCut, result: Any, frame: FrameType, cuts: dict[tuple[str, str], Cut]
     ) -> None:
         """Add the call to `cuts` if it was one."""
         tensor = first_tensor(result)
@@ -179,11 +179,11 @@ def only_reads_parameters(nodes: list[LiveNode], in_module: Callable[[LiveNode],
 
 def likeliest(cuts: Sequence[Cut]) -> list[Cut]:
     """The most suspicious of these cuts. Which of them leads to the output cannot be seen."""
-    most = max((cut.suspicion for cut in cuts), default=0)
-    return [cut for cut in cuts if cut.suspicion == most]
+    most = max((cut.likelihood for cut in cuts), default=0)
+    return [cut for cut in cuts if cut.likelihood == most]
 
 
-def spelled(cuts: Sequence[Cut]) -> str:
+def describe_cuts(cuts: Sequence[Cut]) -> str:
     """Such as `.detach() at net.py:12 or .data at net.py:14`."""
     places = list(dict.fromkeys(map(str, cuts)))
     return " or ".join(places[:3] + ["a later cut"] * (len(places) > 3))

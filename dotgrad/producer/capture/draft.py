@@ -12,18 +12,18 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer.capture import nodes
-from dotgrad.producer.capture.cuts import likeliest, spelled
-from dotgrad.producer.capture.names import Names, unwrapped
+from dotgrad.producer.capture.cuts import describe_cuts, likeliest
+from dotgrad.producer.capture.names import ModelNames, unwrapped
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.capture.trace import Call, Pass, Site, Trace
-from dotgrad.producer.capture.walk import Walk, is_accumulator
-from dotgrad.producer.tensors import Layout, layout_of, storage_key
+from dotgrad.producer.capture.trace import ForwardPass, ModuleCall, OpOrigin, Trace
+from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
+from dotgrad.producer.tensors import TensorMeta, meta_of, storage_key
 from dotgrad.wording import counted, listed
 
-_NOWHERE = Site(None, None)
+_UNKNOWN_ORIGIN = OpOrigin(None, None)
 
 
-class Draft:
+class GraphDraft:
     """A graph whose nodes are still tied to the live ones. Add to it, then `finish` it.
 
     Attributes:
@@ -35,8 +35,8 @@ class Draft:
     def __init__(
         self,
         outputs: Sequence[tuple[str, torch.Tensor]],
-        walk: Walk,
-        names: Names,
+        walk: AutogradGraph,
+        names: ModelNames,
         trace: Trace | None = None,
     ) -> None:
         self.builder = GraphBuilder()
@@ -44,7 +44,7 @@ class Draft:
         self.names = names
         self._walk = walk
         self._writes = trace.writes if trace else {}
-        self._sites = trace.sites if trace and not trace.threaded else {}
+        self._origins = trace.origins if trace and not trace.threaded else {}
         self._passes = trace.passes_since(walk.first_number()) if trace else []
         self._places = _places(self._passes, names)
         self._counted = _resident_storages(names)
@@ -80,27 +80,29 @@ class Draft:
             "leaf",
             None,
             name or None,
-            *layout_of(tensor),
+            *meta_of(tensor),
             module=name.rpartition(".")[0] if id(tensor) in names.parameters else None,
             role=names.roles.get(id(tensor)) or role,
             aliases=tuple(aliases),
         )
 
-    def _add_ops(self, walk: Walk) -> None:
+    def _add_ops(self, walk: AutogradGraph) -> None:
         sized = nodes.shows_saved_tensors()
         for live, inputs in walk.ops.items():
-            site = self._sites.get(live._sequence_nr(), _NOWHERE)
-            module, call = (None, None) if site is _NOWHERE else self._place_of(site.call)
-            layout = site.layout or nodes.result_layout(live) or Layout()
+            origin = self._origins.get(live._sequence_nr(), _UNKNOWN_ORIGIN)
+            module, call = (
+                (None, None) if origin is _UNKNOWN_ORIGIN else self._place_of(origin.call)
+            )
+            meta = origin.meta or nodes.result_meta(live) or TensorMeta()
             index = self.ops[live] = self.builder.add(
                 Node(
                     "op",
                     type(live).__name__,
                     None,
-                    *layout,
+                    *meta,
                     module=module,
                     call=call,
-                    source=site.source,
+                    source=origin.source,
                     saved_bytes=self._newly_saved(live) if sized else None,
                     attrs=nodes.scalar_attributes(live),
                 )
@@ -110,7 +112,7 @@ class Draft:
                     detail = EdgeDetail(slot, result=result)
                     self.builder.connect(self._index_of(source), index, detail)
 
-    def _place_of(self, call: Call | None) -> tuple[str | None, int | None]:
+    def _place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
         return ("", None) if call is None else self._places.get(call, (None, None))
 
     def _index_of(self, live: LiveNode) -> int:
@@ -127,7 +129,7 @@ class Draft:
         return size
 
     def _add_output(self, name: str, tensor: torch.Tensor) -> None:
-        index = self.builder.add(Node("output", None, name or None, *layout_of(tensor)))
+        index = self.builder.add(Node("output", None, name or None, *meta_of(tensor)))
         self.tensors[index] = tensor
         if tensor.grad_fn is not None:
             detail = EdgeDetail(result=tensor.output_nr)
@@ -162,22 +164,22 @@ class Draft:
         cuts = [cut for one in self._passes for cut in one.cuts.values() if leaf in cut.leaves]
         if not (cuts := likeliest(cuts)):
             return None
-        self.builder.graph.facts.cuts[cuts[0].line] = spelled(cuts)
+        self.builder.graph.facts.cuts[cuts[0].line] = describe_cuts(cuts)
         return cuts[0].line
 
-    def _describe(self, walk: Walk, *, threaded: bool) -> None:
+    def _describe(self, walk: AutogradGraph, *, threaded: bool) -> None:
         graph, names = self.builder.graph, self.names
         graph.title = names.title
         graph.classes = names.classes
         if names.parameters and names.classes:
             graph.facts.all_parameters = True
-            strays = sum(
+            unregistered = sum(
                 isinstance(leaf, nn.Parameter) and key not in names.tensors
                 for key, leaf in walk.leaves.items()
             )
-            if strays:
+            if unregistered:
                 graph.caveats.append(
-                    f"The graph uses {counted(strays, 'parameter')} that the model does not "
+                    f"The graph uses {counted(unregistered, 'parameter')} that the model does not "
                     "register, as happens with layers in a plain list."
                 )
         if threaded:
@@ -201,7 +203,9 @@ class Draft:
             )
 
 
-def _places(passes: list[Pass], names: Names) -> dict[Call, tuple[str, int | None]]:
+def _places(
+    passes: list[ForwardPass], names: ModelNames
+) -> dict[ModuleCall, tuple[str, int | None]]:
     """The path and number of each call. An unregistered module counts as part of its caller."""
     calls = [call for one in passes for call in one.calls]
     named = {
@@ -211,7 +215,7 @@ def _places(passes: list[Pass], names: Names) -> dict[Call, tuple[str, int | Non
     }
     totals = Counter(named.values())
     so_far: Counter[str] = Counter()
-    places: dict[Call, tuple[str, int | None]] = {}
+    places: dict[ModuleCall, tuple[str, int | None]] = {}
     for call in calls:
         if call in named:
             path = named[call]
@@ -222,7 +226,7 @@ def _places(passes: list[Pass], names: Names) -> dict[Call, tuple[str, int | Non
     return places
 
 
-def _resident_storages(names: Names) -> set[int | None]:
+def _resident_storages(names: ModelNames) -> set[int | None]:
     """Memory that is taken whether or not an op saves it."""
     held = [parameter for parameter, _ in names.parameters.values()]
     return {storage_key(tensor) for tensor in (*held, *names.buffers)}

@@ -13,7 +13,7 @@ from torch import nn
 from dotgrad.model.node import Role
 
 
-class Names:
+class ModelNames:
     """Paths, by the id of the module or tensor. Wrappers such as DDP's are left out of them.
 
     Attributes:
@@ -62,7 +62,7 @@ class Names:
 
 def discovered(
     called: Iterable[nn.Module], leaves: Iterable[torch.Tensor], variables: Mapping[str, Any]
-) -> Names:
+) -> ModelNames:
     """Names for a run in which nobody said what the model is.
 
     A lone model has the paths that it gives itself. Several are told apart by the `variables`
@@ -71,7 +71,7 @@ def discovered(
     models = _owners({id(thing) for thing in (*called, *leaves)})
     held = _variable_names(variables)
     trainable = [model for model in models if any(True for _ in model.parameters())]
-    names = Names()
+    names = ModelNames()
     if len(trainable) == 1:
         names.add_model(trainable[0])
     uses: Counter[str] = Counter(names.classes.keys())

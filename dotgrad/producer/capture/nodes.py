@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dotgrad.producer.tensors import Layout, layout_of
+from dotgrad.producer.tensors import TensorMeta, meta_of
 
 LiveNode = Any
 
@@ -22,13 +22,13 @@ _OF_THE_INPUTS = re.compile(r"sym_|argsize|_(sizes|numel|strides|scalar_type|lay
 _LONGEST_TUPLE = 8
 
 
-def result_layout(node: LiveNode) -> Layout | None:
+def result_meta(node: LiveNode) -> TensorMeta | None:
     """The layout of the op's first result, where torch is new enough to tell."""
     try:
         results = node._input_metadata
     except (AttributeError, RuntimeError):
         return None
-    return layout_of(results[0]) if results else None
+    return meta_of(results[0]) if results else None
 
 
 def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:

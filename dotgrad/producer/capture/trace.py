@@ -25,13 +25,13 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from dotgrad.producer.capture.cuts import Cut, Cutter, only_reads_parameters
+from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.frames import SourceLines, open_functions
 from dotgrad.producer.tensors import (
-    Layout,
+    TensorMeta,
     first_tensor,
-    layout_of,
+    meta_of,
     named_tensors,
     storage_key,
     written_by,
@@ -40,19 +40,19 @@ from dotgrad.producer.tensors import (
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 Watcher = Callable[[list[torch.Tensor]], None]
 
-_NODES_KNOW_LAYOUT = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
+_NODES_HAVE_META = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ModuleCall:
     """One call of a module."""
 
     module: nn.Module
-    parent: Call | None
+    parent: ModuleCall | None
 
 
 @dataclass(eq=False)
-class Pass:
+class ForwardPass:
     """An outermost module call, with all that happened inside it.
 
     Attributes:
@@ -64,41 +64,41 @@ class Pass:
 
     with_grad: bool
     end: int = sys.maxsize
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     used: set[int] = field(default_factory=set)
     used_inside: dict[int, set[int]] = field(default_factory=dict)
     cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
 
 
-class Site(NamedTuple):
-    """Where a node was made. `layout` is noted only where the node itself cannot tell it."""
+class OpOrigin(NamedTuple):
+    """Where a node was made. `meta` is noted only where the node itself cannot tell it."""
 
-    call: Call | None
+    call: ModuleCall | None
     source: str | None
-    layout: Layout | None = None
+    meta: TensorMeta | None = None
 
 
 class Trace(overrides.TorchFunctionMode):
     """What a forward pass did, as seen from module hooks and from every torch call.
 
     Attributes:
-        sites: By sequence number.
+        origins: By sequence number.
         threaded: Another thread made nodes. It counts on its own, so numbers mean nothing.
         writes: For each storage that was written in place, the number and line of the last write.
         watcher: Is told which tensors a torch call is about to overwrite.
     """
 
     def __init__(self, watcher: Watcher | None = None) -> None:
-        self.sites: dict[int, Site] = {}
-        self.passes: list[Pass] = []
+        self.origins: dict[int, OpOrigin] = {}
+        self.passes: list[ForwardPass] = []
         self.threaded = False
         self.writes: dict[int | None, tuple[int, str | None]] = {}
         self.watcher = watcher
         self._lines = SourceLines()
-        self._cutter = Cutter(self._lines)
+        self._cuts = CutDetector(self._lines)
         self._thread = threading.get_ident()
         self._placed = next_number()
-        self._call: Call | None = None
+        self._call: ModuleCall | None = None
         self._function = -1
 
     @contextmanager
@@ -116,7 +116,7 @@ class Trace(overrides.TorchFunctionMode):
     def in_module(self) -> bool:
         return self._call is not None
 
-    def passes_since(self, number: int) -> list[Pass]:
+    def passes_since(self, number: int) -> list[ForwardPass]:
         """The passes that may have fed node `number` or a later one."""
         recent = [one for one in self.passes if one.end >= number]
         # A pass without gradients of a model that also ran with them is a validation.
@@ -124,7 +124,7 @@ class Trace(overrides.TorchFunctionMode):
         return [one for one in recent if one.with_grad or id(one.calls[0].module) not in trained]
 
     def forget_before(self, number: int) -> None:
-        self.sites = {known: site for known, site in self.sites.items() if known >= number}
+        self.origins = {known: origin for known, origin in self.origins.items() if known >= number}
         self.passes = [one for one in self.passes if one.end >= number]
         self.writes = {key: write for key, write in self.writes.items() if write[0] >= number}
 
@@ -138,34 +138,34 @@ class Trace(overrides.TorchFunctionMode):
         self._place_unseen(frame)
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
-        call = self._cutter.before(func, args, kwargs, frame, in_module=self.in_module)
+        call = self._cuts.before(func, args, kwargs, frame, in_module=self.in_module)
         result = func(*args, **kwargs)
-        self._cutter.follow_mode(frame)
+        self._cuts.follow_mode(frame)
         if (
             call is not None
             and self.passes
             and (self.in_module or not only_reads_parameters(call.nodes, self._made_in_module))
         ):
-            self._cutter.after(call, result, frame, self.passes[-1].cuts)
+            self._cuts.after(call, result, frame, self.passes[-1].cuts)
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)
-        if not _NODES_KNOW_LAYOUT:
-            self._note_layouts(result)
+        if not _NODES_HAVE_META:
+            self._note_metas(result)
         return result
 
     def _made_in_module(self, node: LiveNode) -> bool:
-        site = self.sites.get(node._sequence_nr())
-        return site is not None and site.call is not None
+        origin = self.origins.get(node._sequence_nr())
+        return origin is not None and origin.call is not None
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
         if _is_compiling() or threading.get_ident() != self._thread:
             return
         self._place_unseen(sys._getframe(1))
-        self._cutter.follow_mode(sys._getframe(1))
+        self._cuts.follow_mode(sys._getframe(1))
         if self._call is None:
-            self.passes.append(Pass(torch.is_grad_enabled()))
-        self._call = Call(module, self._call)
+            self.passes.append(ForwardPass(torch.is_grad_enabled()))
+        self._call = ModuleCall(module, self._call)
         self.passes[-1].calls.append(self._call)
 
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -185,9 +185,9 @@ class Trace(overrides.TorchFunctionMode):
         """Give the nodes made since the last look to the current call and to `frame`."""
         end = next_number() if end is None else end
         if end > self._placed:
-            site = Site(self._call, self._lines.nearest(frame))
+            origin = OpOrigin(self._call, self._lines.nearest(frame))
             for number in range(self._placed, end):
-                self.sites[number] = site
+                self.origins[number] = origin
             self._placed = end
 
     def _place_unseen(self, frame: FrameType) -> None:
@@ -222,11 +222,11 @@ class Trace(overrides.TorchFunctionMode):
             else:
                 used.add(id(argument))
 
-    def _note_layouts(self, result: Any) -> None:
+    def _note_metas(self, result: Any) -> None:
         for _, tensor in named_tensors(result):
             number = tensor.grad_fn and tensor.grad_fn._sequence_nr()
-            if number in self.sites and self.sites[number].layout is None:
-                self.sites[number] = self.sites[number]._replace(layout=layout_of(tensor))
+            if number in self.origins and self.origins[number].meta is None:
+                self.origins[number] = self.origins[number]._replace(meta=meta_of(tensor))
 
     def _leave_mode_stack(self) -> None:
         """A script may be inside modes of its own when the watch ends; those stay."""

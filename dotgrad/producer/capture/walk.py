@@ -11,7 +11,7 @@ from dotgrad.producer.capture.nodes import LiveNode
 _SAFE_DEPTH = 2_000
 
 
-class Walk:
+class AutogradGraph:
     """Holds every node behind `outputs`, so that none is freed or mistaken for another.
 
     Attributes:

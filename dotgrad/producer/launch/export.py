@@ -24,7 +24,7 @@ from dotgrad.producer.launch.devices import find_device
 from dotgrad.producer.launch.finding import Arguments, built_model, model_name
 from dotgrad.producer.launch.loading import loaded
 from dotgrad.producer.launch.user_code import UserCodeError, as_program, prints_to_stderr, reported
-from dotgrad.producer.measure.backward import Keeper
+from dotgrad.producer.measure.backward import GradientReceiver
 from dotgrad.progress import log, working_on
 
 _PASS_INPUTS = "pass --input with the shape of each input, such as 1,3,224,224 or 2,16:int64"
@@ -49,7 +49,7 @@ def export(
     evaluate: bool = False,
     grads: bool = False,
     loss: str | None = None,
-    keep: Keeper | None = None,
+    keep: GradientReceiver | None = None,
 ) -> Graph:
     """Build the model that `target` names and run it once.
 
@@ -72,8 +72,8 @@ def export(
                 model.to(device)
                 if evaluate:
                     model.eval()
-            request = live.Request(order, grads, _loss(loss, module, model), keep)
-            return _run(model, specs, vars(module).get("example_inputs"), device, request)
+            options = live.CaptureOptions(order, grads, _loss(loss, module, model), keep)
+            return _run(model, specs, vars(module).get("example_inputs"), device, options)
     except SystemExit as stop:
         raise DotgradError(
             f"exited with status {stop.code} before its model ran; put the script's own work "
@@ -165,7 +165,7 @@ def _run(
     specs: Sequence[str],
     example: Any,
     device: torch.device,
-    request: live.Request,
+    options: live.CaptureOptions,
 ) -> Graph:
     def capture(given: Arguments, advice: str = "") -> Graph:
         if device.type == "meta":
@@ -173,7 +173,7 @@ def _run(
                 "\n(tensors on meta have no values, so code that reads one needs --device cpu)"
             )
         with reported("running the model", advice.strip()):
-            return live.capture(model, given.args, given.kwargs, request)
+            return live.capture(model, given.args, given.kwargs, options)
 
     if specs:
         advice = "check the shapes and dtypes of --input; an integer one is written 2,16:int64"

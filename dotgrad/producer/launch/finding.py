@@ -31,7 +31,7 @@ class Arguments(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
 
-    def misfit(self, function: Any) -> str | None:
+    def mismatch(self, function: Any) -> str | None:
         """Why `function` cannot be called with these."""
         try:
             inspect.signature(function).bind(*self.args, **self.kwargs)
@@ -44,8 +44,8 @@ class Arguments(NamedTuple):
 
 def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file: str) -> str:
     """The one name in the file that gives its model."""
-    offer = _Offer(module, tree)
-    candidates = offer.likeliest(arguments)
+    definitions = _Definitions(module, tree)
+    candidates = definitions.likeliest(arguments)
     if not candidates:
         raise DotgradError(
             f"found no nn.Module instance, factory or class; name the model as {file}:NAME",
@@ -58,7 +58,7 @@ def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file:
             file=file,
         )
     (name,) = candidates
-    if others := [other for other in offer.names if other != name]:
+    if others := [other for other in definitions.names if other != name]:
         log.info(
             f"taking {name} as the model; the file also has {listed(others, most=6)}, "
             f"which you can choose as in {file}:{others[0]}"
@@ -66,7 +66,7 @@ def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file:
     return name
 
 
-class _Offer:
+class _Definitions:
     """The instances, factories and classes of a file."""
 
     def __init__(self, module: ModuleType, tree: ast.Module) -> None:
@@ -105,7 +105,7 @@ class _Offer:
         ready = [name for name in wholes if name in self._instances and not any(arguments)] or [
             name
             for name in wholes
-            if name in self._factories and not arguments.misfit(self._values[name])
+            if name in self._factories and not arguments.mismatch(self._values[name])
         ]
         if not ready:
             classes = [name for name in models if name in self._classes]
@@ -155,8 +155,8 @@ def built_model(module: ModuleType, name: str, arguments: Arguments) -> nn.Modul
         return found
     if not callable(found):
         raise DotgradError(f"{name} is a {type(found).__name__}, not a model, class or factory")
-    if misfit := arguments.misfit(found):
-        raise DotgradError(f"cannot call {name}: {misfit}; pass its arguments with --arg")
+    if mismatch := arguments.mismatch(found):
+        raise DotgradError(f"cannot call {name}: {mismatch}; pass its arguments with --arg")
     with reported(f"building {name}"):
         model = found(*arguments.args, **arguments.kwargs)
     if not isinstance(model, nn.Module):

@@ -63,7 +63,7 @@ def _parsed(path: Path) -> ast.Module:
     try:
         return ast.parse(data, str(path))
     except (SyntaxError, ValueError):
-        text = _unpasted(data)
+        text = _cleaned(data)
     if path.suffix != ".py" and _MODULE_CLASS.search(text):
         log.info(f"{path} is not Python as a whole; running only its classes")
         text = _only_classes(text)
@@ -78,7 +78,7 @@ def _parsed(path: Path) -> ast.Module:
         raise DotgradError(f"not valid Python: {cause}", file=str(path), line=line) from None
 
 
-def _unpasted(data: bytes) -> str:
+def _cleaned(data: bytes) -> str:
     """The text without what editors and web pages add. Line numbers stay as they were."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace")

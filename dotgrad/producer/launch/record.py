@@ -22,15 +22,15 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.capture.draft import Draft
+from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.trace import Trace, next_number
-from dotgrad.producer.capture.walk import Walk
-from dotgrad.producer.frames import callers, is_users
-from dotgrad.producer.launch.stopping import Stop, stop
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.frames import callers, is_user_file
+from dotgrad.producer.launch.stopping import StopScript, stop
 from dotgrad.producer.launch.user_code import as_program, reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
-from dotgrad.producer.measure.backward import Keeper
-from dotgrad.producer.measure.meter import Meter
+from dotgrad.producer.measure.backward import GradientReceiver
+from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.tensors import differentiable
 from dotgrad.progress import working_on
 from dotgrad.wording import counted
@@ -40,29 +40,29 @@ _STEPS_REMEMBERED = 16
 _WAIT_FOR_RANKS = timedelta(seconds=30)
 
 
-class Request(NamedTuple):
+class RecordOptions(NamedTuple):
     """
     Attributes:
         step: Which backward call to record, from 1.
-        go_on: Let the script run on after it.
+        keep_running: Let the script run on after it.
         grads: Measure the script's own backward pass.
         keep: Is handed the gradients of the inputs, which are made to need them for this.
     """
 
     step: int
-    go_on: bool
+    keep_running: bool
     grads: bool
     save: Callable[[Graph], None]
-    keep: Keeper | None
+    keep: GradientReceiver | None
 
 
-def record(script: str, args: Sequence[str], request: Request) -> None:
+def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
     """Run `script` as `__main__`, and save the graph of one of its backward calls."""
     if not Path(script).is_file():
         raise DotgradError("there is no such script", file=script)
     importlib.import_module("torch._dynamo")  # So that the trace can turn `torch.compile` off.
     working_on("")
-    recorder = _Recorder(request)
+    recorder = _Recorder(options)
     try:
         with (
             as_program([script, *args], [str(Path(script).resolve().parent)]),
@@ -70,18 +70,18 @@ def record(script: str, args: Sequence[str], request: Request) -> None:
             reported(f"running {script}"),
         ):
             runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
-    except Stop as stopped:
+    except StopScript as stopped:
         stopped.arrive()
         if _is_distributed():
             distributed.destroy_process_group()
     except SystemExit as end:
-        if end.code and recorder.steps < request.step:
+        if end.code and recorder.steps < options.step:
             raise DotgradError(f"exited early with status {end.code}", file=script) from end
-        if end.code and request.go_on:
+        if end.code and options.keep_running:
             raise
     if recorder.failure is not None:
         raise recorder.failure
-    if recorder.steps < request.step:
+    if recorder.steps < options.step:
         advice = (
             "lower --step"
             if recorder.steps
@@ -96,10 +96,10 @@ def rank() -> int:
 
 
 class _Recorder:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, options: RecordOptions) -> None:
         self.steps = 0
         self.failure: Exception | None = None
-        self._request = request
+        self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
         self._trace = Trace()
         self._watch = ExitStack()
@@ -114,7 +114,7 @@ class _Recorder:
                 original = vars(owner)["backward"]
                 patches.callback(setattr, owner, "backward", original)
                 setattr(owner, "backward", self._counting(original))  # noqa: B010
-            if self._request.keep is not None:
+            if self._options.keep is not None:
                 self._watch.enter_context(register_module_forward_pre_hook(self._probe_inputs))
             self._watch.enter_context(self._trace.watching())
             yield
@@ -128,9 +128,9 @@ class _Recorder:
             self.steps += 1
             self._in_backward = True
             try:
-                if self.steps == self._request.step:
+                if self.steps == self._options.step:
                     return self._recorded(tensors, sys._getframe(1), run)
-                if self.steps < self._request.step:
+                if self.steps < self._options.step:
                     self._end_step()
                 else:
                     self._stop_if_done(sys._getframe(1))
@@ -142,7 +142,7 @@ class _Recorder:
 
     def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
         """In the recorded step, make the inputs of each model need a gradient."""
-        is_due = self.steps + 1 == self._request.step and not self._in_backward
+        is_due = self.steps + 1 == self._options.step and not self._in_backward
         if not is_due or self._trace.in_module or not torch.is_grad_enabled():
             return None
         if any(one.requires_grad for one in module.parameters()):
@@ -157,47 +157,47 @@ class _Recorder:
 
     def _recorded(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
         self._watch.close()
-        request, error = self._request, None
+        options, error = self._options, None
         try:
             draft = self._draft(loss, caller)
-            if request.grads:
-                meter = Meter(draft)
+            if options.grads:
+                meter = GradientMeter(draft)
                 error = meter.watch(run)
-                request.save(meter.finish("loss"))
-                if request.keep is not None:
-                    request.keep(meter.input_gradients)
+                options.save(meter.finish("loss"))
+                if options.keep is not None:
+                    options.keep(meter.input_gradients)
             else:
-                request.save(draft.finish())
+                options.save(draft.finish())
         except Exception as failure:  # Raised later, where the script cannot swallow it.
             self.failure = failure
         working_on("")
-        if not request.go_on:
+        if not options.keep_running:
             _wait_for_other_ranks()
         self._stop_if_done(caller)
         if error is not None:
             raise error
-        if not request.grads:
+        if not options.grads:
             run()
 
     def _stop_if_done(self, caller: FrameType) -> None:
-        if self.failure is not None or not self._request.go_on:
+        if self.failure is not None or not self._options.keep_running:
             stop(caller, self.failure)
 
-    def _draft(self, loss: Any, caller: FrameType) -> Draft:
+    def _draft(self, loss: Any, caller: FrameType) -> GraphDraft:
         outputs = differentiable_outputs(loss, None, self._trace)
-        walk = Walk([tensor for _, tensor in outputs])
+        walk = AutogradGraph([tensor for _, tensor in outputs])
         names = names_in_run(self._trace, walk, _variables(caller))
         for name, tensor in self._inputs:
             names.add_tensor(tensor, name, "input")
         self._inputs.clear()
-        return Draft(outputs, walk, names, self._trace)
+        return GraphDraft(outputs, walk, names, self._trace)
 
 
 def _variables(caller: FrameType) -> dict[str, Any]:
     """The variables of the script's open frames. Of two with one name, the inner one is kept."""
     variables: dict[str, Any] = {}
     for frame in callers(caller):
-        if is_users(frame.f_code.co_filename):
+        if is_user_file(frame.f_code.co_filename):
             for name, value in frame.f_locals.items():
                 variables.setdefault(name, value)
     return variables

@@ -30,7 +30,7 @@ from dotgrad.progress import log
 _TROUBLE = 2
 
 
-class Stop(BaseException):
+class StopScript(BaseException):
     """Unwinds the script, past its `except Exception`. Whoever means to catch it calls `arrive`."""
 
     def __init__(self, if_swallowed: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ def stop(caller: FrameType, failure: Exception | None) -> NoReturn:
     """Leave the script, which stands at `caller`. `failure` is told if the process must end."""
     if any(map(_would_handle_anything, callers(caller))):
         _halt(failure)
-    raise Stop(if_swallowed=lambda: _halt(failure))
+    raise StopScript(if_swallowed=lambda: _halt(failure))
 
 
 def _would_handle_anything(frame: FrameType) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 
 from dotgrad.errors import DotgradError
-from dotgrad.producer.frames import is_users
+from dotgrad.producer.frames import is_user_file
 
 
 class UserCodeError(DotgradError):
@@ -25,7 +25,7 @@ def reported(doing: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if is_users(frame.filename)]
+        own = [frame for frame in frames if is_user_file(frame.filename)]
         lines = [*traceback.format_list(own), *traceback.format_exception_only(error), advice]
         raise UserCodeError(f"{doing} failed:\n{''.join(lines).rstrip()}") from error
 

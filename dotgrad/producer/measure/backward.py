@@ -9,21 +9,21 @@ import torch
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.producer.capture.draft import Draft
-from dotgrad.producer.measure.meter import Meter
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.tensors import seeded_noise
 
-Keeper = Callable[[dict[str, torch.Tensor]], None]
+GradientReceiver = Callable[[dict[str, torch.Tensor]], None]
 
 
-def measured(draft: Draft, keep: Keeper | None = None) -> Graph:
+def measured(draft: GraphDraft, keep: GradientReceiver | None = None) -> Graph:
     """Run the backward pass and finish the draft. `keep` is handed the gradients of the inputs.
 
     A scalar output called `loss`, or the only output if it is one number, is the loss. Otherwise
     each output gets a random cotangent. All ones would not do: the sum of a Softmax is constant.
     """
     graph = draft.builder.graph
-    meter = Meter(draft)
+    meter = GradientMeter(draft)
     outputs = [index for index in graph.outputs if draft.tensors[index].requires_grad]
     losses = [
         index

@@ -19,11 +19,11 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient
 from dotgrad.producer.capture import nodes
-from dotgrad.producer.capture.draft import Draft
-from dotgrad.producer.capture.names import Names
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.measure.saliency import saliency_map
-from dotgrad.producer.measure.statistics import Pending, Tally
+from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer
 from dotgrad.progress import log
 from dotgrad.wording import counted
 
@@ -34,21 +34,21 @@ _MOST_MARKS = 100
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|\n).*", re.DOTALL)
 
 
-class Meter:
+class GradientMeter:
     """Watches one backward pass over a draft's graph, and writes what it saw into the draft.
 
     Attributes:
         input_gradients: Those of the tensors that are no parameters, by name.
     """
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: GraphDraft) -> None:
         if any(tensor.is_meta for tensor in draft.tensors.values()):
             raise DotgradError("tensors on meta have no values to measure; use --device cpu")
         self.input_gradients: dict[str, torch.Tensor] = {}
         self._draft = draft
         self._graph = draft.builder.graph
-        self._tally = Tally()
-        self._seen: dict[int, list[Pending]] = {}  # In the order of the backward pass.
+        self._statistics = StatisticsBuffer()
+        self._seen: dict[int, list[PendingGradient]] = {}  # In the order of the backward pass.
         self._sums: dict[int, torch.Tensor] = {}
         self._passed_on: dict[int, dict[int, int]] = {}
         self._unreadable: set[int] = set()
@@ -94,10 +94,10 @@ class Meter:
                 self.input_gradients[f"{name}_{len(self.input_gradients)}" if taken else name] = (
                     gradient
                 )
-        self._tally.fetch()
+        self._statistics.fetch()
         in_graph = set(draft.leaves.values())
         for index, parts in self._seen.items():
-            measured = self._tally.gradient(parts)
+            measured = self._statistics.gradient(parts)
             if not parts:  # autograd passes on None for zeros.
                 measured = measured._replace(shape=graph.nodes[index].shape)
             node = graph.nodes[index]._replace(grad=measured)
@@ -129,7 +129,7 @@ class Meter:
         for slot, source in self._draft.sources(live):
             gradient = gradients[slot] if slot < len(gradients) else None
             if gradient is not None and index not in self._unreadable:
-                parts[source] = self._tally.add_sum(gradient) if self._uses[source] > 1 else -1
+                parts[source] = self._statistics.add_sum(gradient) if self._uses[source] > 1 else -1
 
     def _note_tensor(self, index: int, gradient: torch.Tensor | None) -> None:
         self._note(index, [gradient])
@@ -143,7 +143,7 @@ class Meter:
 
     def _note(self, index: int, gradients: Gradients) -> None:
         try:
-            self._seen[index] = [self._tally.add(one) for one in gradients if one is not None]
+            self._seen[index] = [self._statistics.add(one) for one in gradients if one is not None]
         except (RuntimeError, TypeError):  # A tensor subclass may lack any op.
             self._unreadable.add(index)
 
@@ -152,7 +152,7 @@ class Meter:
             return (self._graph.nodes[node].grad or Gradient()).finite
 
         return is_finite(index) and any(
-            not is_finite(source) and (position < 0 or not self._tally.is_finite(position))
+            not is_finite(source) and (position < 0 or not self._statistics.is_finite(position))
             for source, position in self._passed_on[index].items()
         )
 
@@ -207,7 +207,7 @@ class Meter:
             )
 
 
-def _has_untrained_norms(names: Names) -> bool:
+def _has_untrained_norms(names: ModelNames) -> bool:
     """Whether BatchNorm uses running statistics that are still the initial ones."""
     variances = [
         module.running_var

@@ -9,25 +9,25 @@ from typing import NamedTuple
 import torch
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.producer.tensors import layout_of
+from dotgrad.producer.tensors import meta_of
 
 
-class Pending(NamedTuple):
-    """A gradient whose three scalars stand at `position` of a `Tally`."""
+class PendingGradient(NamedTuple):
+    """A gradient whose three scalars stand at `position` of a `StatisticsBuffer`."""
 
     shape: Shape | None
     elements: int
     position: int
 
 
-class Tally:
+class StatisticsBuffer:
     """Scalars on any devices. Reading each at once would make the host wait for the device."""
 
     def __init__(self) -> None:
         self._scalars: list[torch.Tensor] = []
         self._values: dict[int, float] = {}
 
-    def add(self, gradient: torch.Tensor) -> Pending:
+    def add(self, gradient: torch.Tensor) -> PendingGradient:
         """Note the largest magnitude, the sum of squares relative to it, and the nonzeros.
 
         Squares of the values themselves leave float32 at 1e-23 and 1e19, which is just where
@@ -43,7 +43,7 @@ class Tally:
         else:
             scalars = [values.new_zeros(())] * 3
         self._scalars += scalars
-        return Pending(layout_of(gradient).shape, gradient.numel(), len(self._scalars) - 3)
+        return PendingGradient(meta_of(gradient).shape, gradient.numel(), len(self._scalars) - 3)
 
     def add_sum(self, gradient: torch.Tensor) -> int:
         """A cheaper look, which tells only `is_finite`."""
@@ -62,7 +62,7 @@ class Tally:
     def is_finite(self, position: int) -> bool:
         return math.isfinite(self._values[position])
 
-    def gradient(self, parts: Sequence[Pending]) -> Gradient:
+    def gradient(self, parts: Sequence[PendingGradient]) -> Gradient:
         """The parts taken as one tensor. They are the results of one op."""
         shape = parts[0].shape if len(parts) == 1 else None
         rows = [[self._values[part.position + at] for at in range(3)] for part in parts]
