@@ -5,12 +5,12 @@ import sys
 import pydot
 
 import dotgrad
-from benchmarks import inputs
 from benchmarks.measure import DOTGRAD, Row, in_turn, of_call, of_process
+from tests import large_nets
 
 
 def rows(folder):
-    decoder = inputs.saved(inputs.decoder(32), folder / "decoder.dot")
+    decoder = large_nets.saved(large_nets.decoder(32), folder / "decoder.dot")
     ours = of_call(lambda: dotgrad.read(decoder), runs=5)
     theirs = of_call(lambda: pydot.graph_from_dot_file(decoder), runs=1)
     yield Row("`read`, 32-layer decoder", ours, "pydot", theirs, 1 / 300)
@@ -19,14 +19,14 @@ def rows(folder):
     ours, theirs = in_turn(draw, ["dot", "-Tsvg", decoder], runs=7)
     yield Row("`collapse -o x.svg`, 32-layer decoder", ours, "`dot -Tsvg`", theirs, 1 / 10)
 
-    cnn = inputs.saved(inputs.bottleneck_cnn(), folder / "cnn.dot")
+    cnn = large_nets.saved(large_nets.bottleneck_cnn(), folder / "cnn.dot")
     ours, theirs = in_turn([*DOTGRAD, "collapse", cnn], [sys.executable, "-c", "import click"], 15)
     yield Row("`collapse`, 50-layer CNN", ours, "`import click`", theirs, 3)
 
-    small = inputs.saved(inputs.gru(112_000), folder / "small.dot")
+    small = large_nets.saved(large_nets.gru(112_000), folder / "small.dot")
     ours, theirs = in_turn([*DOTGRAD, "collapse", small], ["nop", small], runs=5)
     yield Row("`collapse`, GRU of 112,000 nodes", ours, "`nop`", theirs, 2)
 
-    large = inputs.saved(inputs.gru(1_000_000), folder / "large.dot")
+    large = large_nets.saved(large_nets.gru(1_000_000), folder / "large.dot")
     cost = of_process([*DOTGRAD, "collapse", large])
     yield Row("`collapse`, GRU of 1,000,000 nodes", cost, "itself at 112,000", ours, 12)

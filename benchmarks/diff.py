@@ -5,16 +5,18 @@ from pathlib import Path
 import networkx
 
 import dotgrad
-from benchmarks import inputs
 from benchmarks.measure import DOTGRAD, Row, of_call, of_process
+from tests import large_nets
 from tests.nets import residual_cnn
 
 
 def rows(folder: Path):
     yield _beside_networkx(folder)
     for nodes, runs in ((112_000, 3), (1_000_000, 1)):
-        before = inputs.saved(inputs.gru(nodes), folder / "diff-before.dot")
-        after = inputs.saved(inputs.gru(nodes, edited=True), folder / "diff-after.dot", seed=1)
+        before = large_nets.saved(large_nets.gru(nodes), folder / "diff-before.dot")
+        after = large_nets.saved(
+            large_nets.gru(nodes, edited=True), folder / "diff-after.dot", seed=1
+        )
         yield Row(
             f"`diff`, one edit in {nodes:,} nodes",
             of_process([*DOTGRAD, "diff", before, after], runs, ok=(1,)),
@@ -27,7 +29,7 @@ def rows(folder: Path):
 def _beside_networkx(folder):
     """Each side gets the two torchviz files as its own reader loads them. Reading is not timed."""
     files = [
-        inputs.saved(residual_cnn(depths), folder / f"diff-{seed}.dot", seed)
+        large_nets.saved(residual_cnn(depths), folder / f"diff-{seed}.dot", seed)
         for seed, depths in enumerate([(2, 2, 2, 2), (3, 4, 6, 3)])
     ]
     graphs = [dotgrad.read(path) for path in files]

@@ -1,14 +1,14 @@
 """Awkward shapes of graph: ten times the size may cost twelve times as much."""
 
-from benchmarks import inputs
 from benchmarks.measure import DOTGRAD, Row, of_process
+from tests import large_nets
 
 SHAPES = {
-    "no repeats": inputs.irregular,
-    "one value feeds every layer": inputs.one_value_feeds_all,
-    "parallel branches": inputs.parallel_branches,
-    "dense fan-in": inputs.dense_fan_in,
-    "a file on one line": inputs.gru,
+    "no repeats": large_nets.irregular,
+    "one value feeds every layer": large_nets.one_value_feeds_all,
+    "parallel branches": large_nets.parallel_branches,
+    "dense fan-in": large_nets.dense_fan_in,
+    "a file on one line": large_nets.gru,
 }
 
 
@@ -16,7 +16,7 @@ def rows(folder):
     for name, make in SHAPES.items():
         costs = []
         for nodes in (30_000, 300_000):
-            path = inputs.saved(make(nodes), folder / "graph.dot")
+            path = large_nets.saved(make(nodes), folder / "graph.dot")
             if "one line" in name:
                 path.write_text(path.read_text().replace("\n (", "\\n (").replace("\n", " "))
             costs.append(of_process([*DOTGRAD, "collapse", path]))

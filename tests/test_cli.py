@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import dotgrad
-from benchmarks.inputs import gru
 from dotgrad.cli import main
 from dotgrad.writers import graphviz
+from tests.large_nets import gru
 from tests.nets import residual_cnn, torchviz_dot
 from tests.support import cli, cli_process, need_program
 

@@ -9,9 +9,9 @@ import networkx as nx
 import pytest
 
 import dotgrad
-from benchmarks import inputs
 from dotgrad import ops
 from dotgrad.model.hierarchy import Block, blocks_in, ops_in
+from tests import large_nets
 from tests.nets import Net, residual_cnn, transformer, unrolled_rnn
 from tests.support import graphviz, shared
 
@@ -187,7 +187,7 @@ def test_the_last_step_folds_although_nothing_uses_its_state():
 
 
 def test_parallel_branches_fold():
-    figure = folded(inputs.parallel_branches(300))
+    figure = folded(large_nets.parallel_branches(300))
     assert [(b.kind, len(b.instances)) for b in blocks_in(figure.items)] == [("parallel", 300)]
 
 
@@ -225,11 +225,11 @@ def lines_run(function):
 @pytest.mark.parametrize(
     "make",
     [
-        inputs.gru,
-        inputs.irregular,
-        inputs.one_value_feeds_all,
-        inputs.parallel_branches,
-        inputs.dense_fan_in,
+        large_nets.gru,
+        large_nets.irregular,
+        large_nets.one_value_feeds_all,
+        large_nets.parallel_branches,
+        large_nets.dense_fan_in,
     ],
 )
 def test_work_grows_linearly(make):

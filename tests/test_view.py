@@ -3,9 +3,9 @@
 import pytest
 
 import dotgrad
-from benchmarks.inputs import irregular
 from dotgrad.model.node import Gradient, Node
 from dotgrad.view.build import view_of
+from tests.large_nets import irregular
 from tests.nets import parse, residual_cnn, transformer, unrolled_rnn
 
 CNN = residual_cnn([3, 4, 2])

@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 import dotgrad
-from benchmarks.inputs import gru, irregular
+from tests.large_nets import gru, irregular
 from tests.nets import residual_cnn, transformer, unrolled_rnn
 
 

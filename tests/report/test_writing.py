@@ -9,12 +9,12 @@ from dataclasses import replace
 import pytest
 
 import dotgrad
-from benchmarks import inputs
 from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.hierarchy import ops_in
 from dotgrad.view.panels import PanelMaker
 from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.nodes import NodeTable
+from tests import large_nets
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured
 from tests.support import cli, shared
@@ -46,10 +46,10 @@ def said_by(panel):
     "figure",
     [
         lambda: dotgrad.collapse(odd_steps()),
-        lambda: dotgrad.collapse(inputs.decoder(3)),
-        lambda: dotgrad.collapse(inputs.dense_fan_in(100)),
-        lambda: dotgrad.collapse(inputs.one_value_feeds_all(60)),
-        lambda: dotgrad.diff(inputs.gru(200), inputs.gru(200, edited=True)).figure,
+        lambda: dotgrad.collapse(large_nets.decoder(3)),
+        lambda: dotgrad.collapse(large_nets.dense_fan_in(100)),
+        lambda: dotgrad.collapse(large_nets.one_value_feeds_all(60)),
+        lambda: dotgrad.diff(large_nets.gru(200), large_nets.gru(200, edited=True)).figure,
     ],
 )
 def test_a_shared_body_says_what_each_of_its_instances_would(figure):
@@ -69,7 +69,7 @@ def test_a_shared_body_says_what_each_of_its_instances_would(figure):
 
 def test_size_follows_distinct_structure():
     def exported(nodes):
-        graph = inputs.gru(nodes)
+        graph = large_nets.gru(nodes)
         facts = {"shape": (4, 32), "module": "cell", "source": "net.py:9"}
         return replace(
             graph, nodes=[node._replace(**facts) if node.op else node for node in graph.nodes]
@@ -86,7 +86,7 @@ def test_each_distinct_body_is_laid_out_once(monkeypatch):
     monkeypatch.setattr(
         layout, "lay_out", lambda texts, to: sent.extend(texts) or lay_out(texts, to)
     )
-    html = dotgrad.render(inputs.decoder(32), "html")
+    html = dotgrad.render(large_nets.decoder(32), "html")
     assert len(sent) < 8
     assert len(html) < 250_000
 
@@ -96,7 +96,7 @@ def test_the_llama_sample_is_small():
 
 
 def test_a_graph_without_repeats_is_cut_into_pieces_that_hold_every_op():
-    graph = inputs.irregular(400)
+    graph = large_nets.irregular(400)
     bodies = data_of(graph)["bodies"]
     assert max(len(body["boxes"]) for body in bodies) < 100
 
@@ -132,7 +132,7 @@ def test_equal_graphs_give_equal_bytes(tmp_path):
     outputs = set()
     for seed in range(2):
         (tmp_path / str(seed)).mkdir()
-        path = inputs.saved(transformer(2), tmp_path / str(seed) / "net.dot", seed)
+        path = large_nets.saved(transformer(2), tmp_path / str(seed) / "net.dot", seed)
         outputs.add(cli("report", path).stdout)
     assert len(outputs) == 1
     assert "<title>net.dot</title>" in outputs.pop()
@@ -143,7 +143,7 @@ def test_the_command_takes_a_pipe_or_two_files(tmp_path):
     assert piped.stdout.startswith('<div class="dotgrad-report">')
     assert "<h2>Mine</h2>" in piped.stdout
     assert "\n\n" not in piped.stdout
-    paths = [inputs.saved(transformer(n), tmp_path / f"{n}.dot") for n in (2, 3)]
+    paths = [large_nets.saved(transformer(n), tmp_path / f"{n}.dot") for n in (2, 3)]
     assert cli("report", *paths, "-o", tmp_path / "out.html").exit_code == 0
     assert "2.dot → 3.dot" in (tmp_path / "out.html").read_text(encoding="utf-8")
     assert cli("report", *paths, "-f", "html", "-o", paths[1]).exit_code == 2

@@ -1,4 +1,4 @@
-"""Generated graphs of the sizes and shapes that the targets name."""
+"""Generated graphs of any size, for the tests and the benchmarks."""
 
 import random
 
