@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 # Control characters, direction overrides, lone surrogates and what XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-_MARKDOWN = re.compile(r"[\\`*_\[\]|#~$@]|^[-+=]|:(?=//)")
+# An underscore inside a word is no markup. The last two start a list or a heading.
+_MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]|^\d+[.)](?= |$)")
+_GITHUB_LINK = re.compile(r"[@#](?=\w)|:(?=//)|www(?=\.)")
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -82,10 +82,11 @@ def clipped(text: str, width: int) -> str:
 
 
 def markdown_text(text: str) -> str:
-    r"""One line that Markdown shows as it is.
+    r"""One line that Markdown shows as it is, and in which GitHub finds no link or mention.
 
-    >>> print(markdown_text("a *b* <c>"))
-    a \*b\* &lt;c&gt;
+    >>> print(markdown_text("1. _a_ q_proj *b* <c>"))
+    1\. \_a\_ q_proj \*b\* &lt;c&gt;
     """
-    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = _MARKDOWN.sub(lambda mark: f"{mark[0][:-1]}\\{mark[0][-1]}", printable(text).strip())
+    text = _GITHUB_LINK.sub("\\g<0>\u2060", text)  # An invisible word joiner breaks it.
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

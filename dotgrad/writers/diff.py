@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 from dotgrad.model.diff import Diff, Difference, Pair
 from dotgrad.model.graph import Graph
 from dotgrad.model.records import Record, node_record
-from dotgrad.wording import printable
+from dotgrad.wording import markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 
@@ -78,10 +76,10 @@ def _record(graph: Graph, node: int) -> Record:
 def write_markdown(result: Diff, style: Style) -> str:
     from dotgrad.writers import mermaid
 
-    parts = [f"**{_escaped(result.summary)}**"]
+    parts = [f"**{markdown_text(result.summary)}**"]
     if result.changes:
-        parts.append("\n".join(f"- {_escaped(change.text)}" for change in result.changes))
-    parts += [f"> {_escaped(note)}" for note in result.notes]
+        parts.append("\n".join(f"- {markdown_text(change.text)}" for change in result.changes))
+    parts += [f"> {markdown_text(note)}" for note in result.notes]
     excerpts = [
         line
         for change in result.changes
@@ -96,12 +94,3 @@ def write_markdown(result: Diff, style: Style) -> str:
         picture = mermaid.write(result.figure, style).rstrip()
         parts.append(f"<details><summary>Picture</summary>\n\n{picture}\n\n</details>")
     return "\n\n".join(parts) + "\n"
-
-
-def _escaped(text: str) -> str:
-    """Text that Markdown shows as it is, and in which GitHub finds no link or mention."""
-    text = re.sub(
-        r"[\\`*\[\]<>&|~$!]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]", r"\\\g<0>", printable(text)
-    )
-    text = re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", text)
-    return re.sub(r"[@#](?=\w)|:(?=//)|(?<=www)(?=\.)", "\\g<0>\u2060", text)
