@@ -161,7 +161,7 @@ def test_awkward_labels_stay_text(seed):
         assert outline.replace("\n", "").isprintable()
         chart, *prose = MarkdownIt().parse(dotgrad.render(result, "markdown").decode())
         assert not re.search(r'[<`\\&]|"[^"\n]*"[^"\n]*"', chart.content.replace("<br>", ""))
-        assert [(each.type, each.content) for each in prose[1].children] == [
+        assert [(each.type, each.content.replace("\u2060", "")) for each in prose[1].children] == [
             ("text", printable(text))
         ]
 

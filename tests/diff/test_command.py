@@ -62,7 +62,7 @@ def test_names_stay_text():
     result = dotgrad.diff(mlp(linear("a")), mlp(linear("<img src=x> [a](b) @all \x1b[2J```")))
     assert b"\x1b" not in dotgrad.render(result, "text")
     prose = dotgrad.render(result, "markdown").decode().split("<details>")[0]
-    assert r"\<img src=x\> \[a\](b)" in prose
+    assert r"&lt;img src=x&gt; \[a\](b)" in prose
     assert "@all" not in prose
 
 
