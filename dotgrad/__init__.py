@@ -12,14 +12,15 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # Importing `typing` here would take 15 ms in which Ctrl-C is not handled.
 if TYPE_CHECKING:
-    from typing import Any
-
     from dotgrad.api import read, read_all, render, write
     from dotgrad.errors import DotgradError
     from dotgrad.model.checkup import Checkup
-    from dotgrad.model.diff import Diff
-    from dotgrad.model.graph import Graph
+    from dotgrad.model.diff import Diff, Difference
+    from dotgrad.model.findings import Finding
+    from dotgrad.model.graph import Edge, Graph
     from dotgrad.model.hierarchy import Figure
+    from dotgrad.model.inventory import Inventory
+    from dotgrad.model.node import Node
     from dotgrad.model.report import Report
     from dotgrad.producer.api import capture, from_tensor
     from dotgrad.reporting import report
@@ -35,9 +36,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Checkup",
     "Diff",
+    "Difference",
     "DotgradError",
+    "Edge",
     "Figure",
+    "Finding",
     "Graph",
+    "Inventory",
+    "Node",
     "Report",
     "capture",
     "check",
@@ -58,9 +64,14 @@ __all__ = [
 _HOMES = {
     "Checkup": "model.checkup",
     "Diff": "model.diff",
+    "Difference": "model.diff",
     "DotgradError": "errors",
+    "Edge": "model.graph",
     "Figure": "model.hierarchy",
+    "Finding": "model.findings",
     "Graph": "model.graph",
+    "Inventory": "model.inventory",
+    "Node": "model.node",
     "Report": "model.report",
     "capture": "producer.api",
     "check": "transforms.check",
@@ -79,10 +90,12 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:  # A type checker would take it to allow any name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

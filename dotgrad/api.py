@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dotgrad import limits, writers
 from dotgrad.errors import DotgradError
@@ -17,12 +17,36 @@ from dotgrad.readers.source import Source, read_bounded
 from dotgrad.signals import cleanup_on_signal
 from dotgrad.wording import printable
 from dotgrad.writers.files import write_whole
-from dotgrad.writers.style import checked_style
+from dotgrad.writers.style import StyleOptions, checked_style
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _NUMBERED = re.compile(r"(.+)#([0-9]{1,9})", re.DOTALL)
 
 
-def read(source: Any, *, format: str | None = None) -> Graph:
+class _File(Protocol):
+    def read(self, size: int, /) -> str | bytes: ...
+
+
+class _PydotGraph(Protocol):
+    def to_string(self) -> str: ...
+
+
+class _NetworkxGraph(Protocol):
+    def is_multigraph(self) -> bool: ...
+
+
+class _GraphvizGraph(Protocol):
+    @property
+    def source(self) -> str: ...
+
+
+# Protocols stand for the other libraries' graphs, so that none of them has to be imported.
+GraphSource = str | os.PathLike[str] | Graph | _File | _PydotGraph | _NetworkxGraph | _GraphvizGraph
+
+
+def read(source: GraphSource, *, format: str | None = None) -> Graph:
     """Read one graph.
 
     Args:
@@ -39,7 +63,7 @@ def read(source: Any, *, format: str | None = None) -> Graph:
     return graphs[0]
 
 
-def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
+def read_all(source: GraphSource, *, format: str | None = None) -> list[Graph]:
     """Read every graph of a source, or the one that `#N` picks. Arguments are as for `read`."""
     if isinstance(source, Graph):
         return [source]
@@ -47,7 +71,10 @@ def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
         from dotgrad.readers.from_networkx import from_networkx
 
         return [from_networkx(source)]
-    source, number = split_number(source)
+    number = None
+    if isinstance(source, str | os.PathLike):
+        path, number = split_number(source)
+        source = path if number is not None else source  # Path("-") is a file, not a stream.
     name = _name_of(source)
     try:
         graphs = read_graphs(Source(_content(source), name), format)
@@ -59,7 +86,7 @@ def read_all(source: Any, *, format: str | None = None) -> list[Graph]:
     return graphs if number is None else [graphs[number - 1]]
 
 
-def read_pair(before: Any, after: Any, format: str | None) -> tuple[Graph, Graph]:
+def read_pair(before: GraphSource, after: GraphSource, format: str | None) -> tuple[Graph, Graph]:
     """The two sides of a diff. git passes the null device for a file that is added or deleted."""
     if before == after == "-":
         raise DotgradError("only one of the two graphs can come from standard input")
@@ -70,7 +97,7 @@ def read_pair(before: Any, after: Any, format: str | None) -> tuple[Graph, Graph
     return first, second
 
 
-def render(result: writers.Result, format: str, **style: Any) -> bytes:
+def render(result: writers.Result, format: str, **style: Unpack[StyleOptions]) -> bytes:
     """The bytes that `write` would put in a file."""
     if format == "html":
         from dotgrad.transforms.report import as_report
@@ -90,7 +117,11 @@ def notebook_bundle(result: writers.Result) -> dict[str, str]:
 
 
 def write(
-    result: writers.Result, path: str | os.PathLike[str], *, format: str | None = None, **style: Any
+    result: writers.Result,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    **style: Unpack[StyleOptions],
 ) -> None:
     """Write a graph, or the result of a transform. The file is written whole or not at all.
 
@@ -103,16 +134,16 @@ def write(
     write_whole(path, render(result, format or writers.format_of(path), **style))
 
 
-def split_number(source: Any) -> tuple[Any, int | None]:
+def split_number(path: str | os.PathLike[str]) -> tuple[str, int | None]:
     """`log.txt#2` as the path and the number, unless a file really has that name."""
-    if isinstance(source, str | os.PathLike):
-        match = _NUMBERED.fullmatch(os.fspath(source))
-        if match and not os.path.exists(source):  # noqa: PTH110 (Path.exists can raise)
-            return match[1], int(match[2])
-    return source, None
+    name = os.fspath(path)
+    match = _NUMBERED.fullmatch(name)
+    if match and not os.path.exists(name):  # noqa: PTH110 (Path.exists can raise)
+        return match[1], int(match[2])
+    return name, None
 
 
-def _name_of(source: Any) -> str:
+def _name_of(source: GraphSource) -> str:
     if isinstance(source, str | os.PathLike):
         return "<stdin>" if source == "-" else os.fsdecode(source)
     name = getattr(source, "name", None)

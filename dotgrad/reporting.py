@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any, cast
+from typing import cast
 
-from dotgrad.api import read_all, read_pair
+from dotgrad.api import GraphSource, read_all, read_pair
 from dotgrad.errors import DotgradError
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
@@ -17,7 +18,11 @@ from dotgrad.transforms.report import as_report, report_of_diff, report_of_graph
 
 
 def report(
-    source: Any, after: Any = None, *, format: str | None = None, title: str | None = None
+    source: GraphSource | Sequence[GraphSource] | Figure | Diff | Checkup,
+    after: GraphSource | None = None,
+    *,
+    format: str | None = None,
+    title: str | None = None,
 ) -> Report:
     """Prepare the interactive page of every graph in `source`, or of its diff with `after`.
 
@@ -33,17 +38,20 @@ def report(
         from dotgrad.transforms.diff import diff
 
         names = [_file_name(source), _file_name(after)]
-        result = diff(*read_pair(source, after, format))
+        result = diff(*read_pair(cast("GraphSource", source), after, format))
         return report_of_diff(result, title or (" → ".join(names) if all(names) else None))
     if isinstance(source, Figure | Diff | Checkup):
         return replace(cast("Report", as_report(source)), title=title)
-    sources = source if isinstance(source, list | tuple) else [source]
+    sources = (
+        source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
+    )
     graphs = [graph for each in sources for graph in read_all(each, format=format)]
     if not graphs:
         raise DotgradError("a report needs at least one graph")
     return report_of_graphs(graphs, title or _file_name(source) or None)
 
 
-def _file_name(source: Any) -> str:
-    is_path = isinstance(source, str | os.PathLike) and source != "-"
-    return PurePath(source).name if is_path else ""
+def _file_name(source: object) -> str:
+    if isinstance(source, str | os.PathLike) and source != "-":
+        return PurePath(source).name
+    return ""

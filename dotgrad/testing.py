@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from typing import Any
 
 import dotgrad
+from dotgrad.api import GraphSource
 from dotgrad.writers import format_of
 
 __all__ = ["assert_same_graph"]
@@ -15,7 +15,11 @@ _UPDATE = "DOTGRAD_UPDATE"
 
 
 def assert_same_graph(
-    actual: Any, baseline: Any, *, ignore: Collection[str] = (), strict: bool = False
+    actual: GraphSource,
+    baseline: GraphSource,
+    *,
+    ignore: Collection[str] = (),
+    strict: bool = False,
 ) -> None:
     """Fail with the diff unless the two graphs are equal.
 
@@ -29,21 +33,21 @@ def assert_same_graph(
     """
     __tracebackhide__ = True
     graph = dotgrad.read(actual)
-    is_file = isinstance(baseline, str | os.PathLike)
+    path = baseline if isinstance(baseline, str | os.PathLike) else None
     try:
         result = dotgrad.diff(dotgrad.read(baseline), graph, ignore=ignore, strict=strict)
     except dotgrad.DotgradError:
-        if not is_file or os.path.lexists(baseline):
+        if path is None or os.path.lexists(path):
             raise
         trouble = f"the baseline {baseline} does not exist\n"
     else:
         if result.equal:
             return
         trouble = f"the graph differs from its baseline\n{dotgrad.render(result, 'text').decode()}"
-    if not is_file:
+    if path is None:
         raise AssertionError(trouble)
     if os.environ.get(_UPDATE, "0") in ("", "0"):
         raise AssertionError(f"{trouble}To accept this graph, run again with {_UPDATE}=1")
-    if format_of(baseline) not in ("dot", "json"):
-        raise dotgrad.DotgradError("a baseline must be a .dot or .json file", file=str(baseline))
-    dotgrad.write(graph, baseline)
+    if format_of(path) not in ("dot", "json"):
+        raise dotgrad.DotgradError("a baseline must be a .dot or .json file", file=str(path))
+    dotgrad.write(graph, path)

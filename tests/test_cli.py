@@ -12,6 +12,7 @@ import pytest
 import dotgrad
 from dotgrad.cli import main
 from dotgrad.writers import graphviz
+from dotgrad.writers.style import Style, StyleOptions
 from tests.large_nets import gru
 from tests.nets import residual_cnn, torchviz_dot
 from tests.support import cli, cli_process, need_program
@@ -69,6 +70,10 @@ def test_importing_loads_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(getattr(dotgrad, name).__doc__ for name in dotgrad.__all__)
+
+
+def test_every_style_option_is_typed():
+    assert list(StyleOptions.__annotations__) == list(Style._fields)
 
 
 @pytest.mark.parametrize(

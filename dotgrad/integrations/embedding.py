@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import dotgrad
 from dotgrad.api import split_number
@@ -60,4 +60,5 @@ class Embedding(NamedTuple):
         report = dotgrad.report(
             *self.sources, format=options.get("from"), title=options.get("title")
         )
-        return dotgrad.render(report, format, color_by=options.get("color-by", "op"), **style)
+        color_by = cast("ColorBy", options.get("color-by", "op"))
+        return dotgrad.render(report, format, color_by=color_by, **style)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.model.records import graph_to_data
 from dotgrad.writers import dot
-from dotgrad.writers.style import checked_style
+from dotgrad.writers.style import StyleOptions, checked_style
 
 if TYPE_CHECKING:
     import networkx
     import pydot
+    from typing_extensions import Unpack
 
 
 def to_networkx(graph: Graph | Figure) -> networkx.MultiDiGraph[int]:
@@ -24,7 +25,7 @@ def to_networkx(graph: Graph | Figure) -> networkx.MultiDiGraph[int]:
     return cast("networkx.MultiDiGraph[int]", networkx.node_link_graph(data, edges="edges"))
 
 
-def to_pydot(result: Drawable, **style: Any) -> pydot.Dot:
+def to_pydot(result: Drawable, **style: Unpack[StyleOptions]) -> pydot.Dot:
     """The DOT that `write` would give, parsed by pydot. That takes about 10 ms a node."""
     import pydot
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.measures import MEASURES
@@ -11,9 +12,12 @@ from dotgrad.model.measures import MEASURES
 if TYPE_CHECKING:
     from dotgrad.view.parts import ColorBy
 
+ThemeName = Literal["light", "dark"]
+Rankdir = Literal["TB", "BT", "LR", "RL"]
+
 CHOICES = {
-    "theme": ("light", "dark"),
-    "rankdir": ("TB", "BT", "LR", "RL"),
+    "theme": get_args(ThemeName),
+    "rankdir": get_args(Rankdir),
     "color_by": ("op", *MEASURES),
 }
 
@@ -26,15 +30,26 @@ class Style(NamedTuple):
         templates: A folder whose files override the report's templates.
     """
 
-    theme: Literal["light", "dark"] = "light"
-    rankdir: Literal["TB", "BT", "LR", "RL"] = "TB"
+    theme: ThemeName = "light"
+    rankdir: Rankdir = "TB"
     color_by: ColorBy = "op"
     color: bool = False
     fragment: bool = False
     templates: str | os.PathLike[str] | None = None
 
 
-def checked_style(options: dict[str, Any]) -> Style:
+class StyleOptions(TypedDict, total=False):
+    """The fields of `Style` as keyword arguments, for type checkers."""
+
+    theme: ThemeName
+    rankdir: Rankdir
+    color_by: ColorBy
+    color: bool
+    fragment: bool
+    templates: str | os.PathLike[str] | None
+
+
+def checked_style(options: Mapping[str, Any]) -> Style:
     """A style from a caller's keyword arguments."""
     for key, value in options.items():
         if key not in Style._fields:
