@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dotgrad import __version__
-from dotgrad.cli.console import TROUBLE, guarded
+from dotgrad.cli.console import TROUBLE, errors_reported
 from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
 from dotgrad.collector import collector_paused
 
@@ -39,11 +39,11 @@ class _Commands(click.Group):
             flush_or_discard(sys.stderr)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with guarded(ctx):  # --help and --version do their work here.
+        with errors_reported(ctx):  # --help and --version do their work here.
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with guarded(ctx):
+        with errors_reported(ctx):
             return super().invoke(ctx)
 
     def resolve_command(

@@ -1,4 +1,4 @@
-"""Standard error: notes, the progress line, and the one message that trouble gets."""
+"""Standard error: notes, the progress line, and error messages."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _QUIET_SECONDS = 2.0
 _ERASE_LINE = "\r\x1b[K"
 
 
-def is_fancy(stream: TextIO | None) -> bool:
-    """Whether colour and progress are welcome on `stream`."""
+def allows_color(stream: TextIO | None) -> bool:
+    """Whether colour and progress may be shown on `stream`."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return stream is not None and stream.isatty() and not plain
 
@@ -36,11 +36,11 @@ class _Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._fancy = is_fancy(sys.stderr)
-        self._turn = threading.Lock()
+        self._allows_color = allows_color(sys.stderr)
+        self._lock = threading.Lock()
         self._progress_shown = False
         self._done = threading.Event()
-        if self._fancy:
+        if self._allows_color:
             threading.Thread(target=self._show_progress, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -49,14 +49,14 @@ class _Console(logging.Handler):
 
     def say(self, message: str, heading: str, colour: str) -> None:
         text = "\n".join(map(printable, message.split("\n")))
-        if heading and self._fancy:
+        if heading and self._allows_color:
             heading = click.style(heading, fg=colour, bold=True)
-        with self._turn, suppress(OSError):
+        with self._lock, suppress(OSError):
             self._erase_progress()
             click.echo(heading + text, err=True)
 
     def stop_progress(self) -> None:
-        with self._turn:
+        with self._lock:
             self._done.set()
             self._erase_progress()
 
@@ -64,7 +64,7 @@ class _Console(logging.Handler):
         start = time.monotonic()
         self._done.wait(_QUIET_SECONDS)
         while not self._done.is_set():
-            with self._turn:
+            with self._lock:
                 if current_activity() and not self._done.is_set():
                     line = f"{printable(current_activity())[:60]}… {time.monotonic() - start:.0f} s"
                     click.echo(_ERASE_LINE + line, err=True, nl=False)
@@ -87,7 +87,7 @@ def stop_progress() -> None:
 
 
 @contextmanager
-def guarded(ctx: click.Context) -> Iterator[None]:
+def errors_reported(ctx: click.Context) -> Iterator[None]:
     """Run a command so that whatever goes wrong ends in a message and an exit code."""
     console = _Console()
     level, propagate = log.level, log.propagate
@@ -109,7 +109,7 @@ def guarded(ctx: click.Context) -> Iterator[None]:
             import traceback
 
             traceback.print_exc()
-        console.say(_explained(error), "error: ", "red")
+        console.say(_message_for(error), "error: ", "red")
         ctx.exit(TROUBLE)
     finally:
         console.stop_progress()
@@ -123,7 +123,7 @@ def _is_interrupt(error: BaseException) -> bool:
     return any(isinstance(each, KeyboardInterrupt) for each in (error, error.__context__))
 
 
-def _explained(error: BaseException) -> str:
+def _message_for(error: BaseException) -> str:
     if isinstance(error, DotgradError):
         return str(error)
     if isinstance(error, MemoryError):

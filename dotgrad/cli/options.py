@@ -10,7 +10,7 @@ import click
 
 from dotgrad import api
 from dotgrad.cli import debug_option
-from dotgrad.cli.console import is_fancy, stop_progress
+from dotgrad.cli.console import allows_color, stop_progress
 from dotgrad.errors import DotgradError
 from dotgrad.model.measures import MEASURES
 from dotgrad.readers import FORMATS
@@ -23,7 +23,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 INPUT = click.Path(allow_dash=True, readable=False)
 
 
-def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _combined(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -45,7 +45,7 @@ from_option = click.option(
 
 def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[Command], Command]:
     """`-o`, `-f` and `--debug`. Pass their values on to `deliver`."""
-    return _together(
+    return _combined(
         click.option(
             "-o",
             "--output",
@@ -60,7 +60,7 @@ def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[
 
 def style_options() -> Callable[[Command], Command]:
     """How a picture looks. Pass their values on to `deliver`."""
-    return _together(
+    return _combined(
         click.option(
             "--theme",
             type=click.Choice(CHOICES["theme"]),
@@ -100,6 +100,6 @@ def deliver(
     format = format or default
     if format in ("png", "pdf") and sys.stdout is not None and sys.stdout.isatty():
         raise DotgradError(f"{format} is binary; write it to a file with -o OUT.{format}")
-    data = api.render(result, format, color=is_fancy(sys.stdout), **style)
+    data = api.render(result, format, color=allows_color(sys.stdout), **style)
     stop_progress()
     write_standard_output(data)

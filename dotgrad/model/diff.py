@@ -69,7 +69,7 @@ class Diff(Drawable):
         rewired: Matched nodes whose inputs differ.
         summary: One line that counts changes, ops and parameters.
         notes: What was not counted as a change, and what is in doubt.
-        minimal: False if the search was cut short, so that a shorter account may exist.
+        minimal: False if the search was cut short, so that fewer changes may suffice.
     """
 
     before: Graph

@@ -12,12 +12,12 @@ WORST_FIRST: tuple[Severity, ...] = ("error", "warning", "info")
 
 
 class Finding(NamedTuple):
-    """One cause of trouble, however many nodes it touches.
+    """One problem, however many nodes it touches.
 
     Attributes:
         where: The module, parameter or op, as a person would name it.
         text: The evidence, and what to do.
-        nodes: The nodes that a picture marks; the first is where the trouble starts.
+        nodes: The nodes that a picture marks; the first is where the problem starts.
     """
 
     rule: str

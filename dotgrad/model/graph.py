@@ -47,7 +47,7 @@ class Link(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """Any edge, spelled out."""
+    """A data edge or a link, with all its details."""
 
     source: int
     target: int

@@ -44,5 +44,5 @@ class Report(Drawable):
 
     @property
     def figure(self) -> Figure:
-        """What stands for the report where only a still picture can."""
+        """The figure for formats that are not interactive."""
         return self.pages[0].figure

@@ -23,7 +23,7 @@ class Reader(Protocol):
 
 
 class Format(NamedTuple):
-    """`marker` is text that every such file holds. It spares other files the reader's import."""
+    """`marker` is text that every such file holds. Without it, the reader is not imported."""
 
     name: str
     module: str
@@ -34,7 +34,7 @@ class Format(NamedTuple):
         return cast(Reader, import_module(f"{__name__}.{self.module}"))
 
 
-# The first that recognises a file reads it, so the least mistakable come first.
+# The first that recognises a file reads it, so the most distinctive formats come first.
 FORMATS = (
     Format("json", "stored_json", "dotgrad's JSON"),
     Format("pdf", "pdf", "a PDF that torchviz drew", marker="%PDF"),

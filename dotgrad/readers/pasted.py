@@ -2,8 +2,8 @@
 
 >>> for line in cleaned("> # 12:00:01 INFO Net(<br>\\n\\n> # 12:00:01 INFO   (0): ReLU()<br>"):
 ...     print(line)
-Line(number=1, indent=0, text='Net(')
-Line(number=3, indent=2, text='(0): ReLU()')
+PastedLine(number=1, indent=0, text='Net(')
+PastedLine(number=3, indent=2, text='(0): ReLU()')
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from dotgrad.readers.source import Source
 from dotgrad.wording import counted
 
 
-class Line(NamedTuple):
+class PastedLine(NamedTuple):
     """A line that is not blank. `indent` counts from the end of what was taken off its start."""
 
     number: int
@@ -66,10 +66,10 @@ _ERROR = re.compile(r"(?:\w{1,40}\.){0,8}\w{0,80}(?:Error|Exception): \S.*")
 _FOLDERS = re.compile(r"""(?<![^\s"'(\[=])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\"']{1,255}[/\\]){1,50}""")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
-_cache: WeakKeyDictionary[Source, list[Line]] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[Source, list[PastedLine]] = WeakKeyDictionary()
 
 
-def lines_of(source: Source) -> list[Line]:
+def lines_of(source: Source) -> list[PastedLine]:
     """The cleaned lines of `source`, made once however many readers look at them."""
     if source not in _cache:
         _cache[source] = cleaned(source.text)
@@ -83,7 +83,7 @@ def note_skipped(source: Source, used: int) -> None:
         log.info(f"{source.name}: skipped {counted(skipped, 'line')} of other text")
 
 
-def closing_error(lines: list[Line]) -> str | None:
+def closing_error(lines: list[PastedLine]) -> str | None:
     """The last exception in the lines that follow the data of a log."""
     errors = (line.text for line in reversed(lines) if _ERROR.fullmatch(line.text))
     return next(map(portable, errors), None)
@@ -98,7 +98,7 @@ def portable(text: str) -> str:
     return _FOLDERS.sub("", _ADDRESS.sub("", text))
 
 
-def cleaned(text: str) -> list[Line]:
+def cleaned(text: str) -> list[PastedLine]:
     if not text.isascii():
         text = text.translate(_LOOKALIKES)
     lines = []
@@ -110,7 +110,7 @@ def cleaned(text: str) -> list[Line]:
     return lines
 
 
-def _unwrapped(number: int, row: str) -> Line:
+def _unwrapped(number: int, row: str) -> PastedLine:
     if "&" in row:
         row = _ENTITY.sub(lambda entity: _ENTITIES[entity[1]], row)
     if marks := _MARKS.match(row):
@@ -118,7 +118,7 @@ def _unwrapped(number: int, row: str) -> Line:
     text = row.lstrip()
     indent = len(row[: len(row) - len(text)].expandtabs())
     text = text.rstrip()
-    return Line(number, indent, "" if _FENCE.fullmatch(text) else text.strip("`").strip())
+    return PastedLine(number, indent, "" if _FENCE.fullmatch(text) else text.strip("`").strip())
 
 
 def _without_gutter(rows: list[str]) -> list[str]:

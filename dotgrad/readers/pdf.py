@@ -35,7 +35,7 @@ def _text(data: bytes) -> str:
     import pypdf
 
     runs: list[str] = []
-    # pypdf logs each flaw that it works around, which would bury the one message that matters.
+    # pypdf logs each flaw that it works around, which would hide dotgrad's own message.
     logger = logging.getLogger("pypdf")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -33,7 +33,7 @@ _MOST_CUTS = 20
 
 
 @dataclass
-class _Group:
+class _SvgGroup:
     """The drawing of one graph, cluster, node or edge."""
 
     kind: str
@@ -70,7 +70,7 @@ def read(source: Source) -> list[Graph]:
         position = end.end() if end else len(text)
         element = text[root.start() : position]
         if _GRAPH_GROUP.search(element):
-            graphs.append(interpret(_diagram(_Collector(line).groups_of(element))))
+            graphs.append(interpret(_diagram(_GroupCollector(line).groups_of(element))))
         line += element.count("\n")
     if not graphs:
         raise DotgradError(
@@ -80,7 +80,7 @@ def read(source: Source) -> list[Graph]:
     return graphs
 
 
-class _Collector:
+class _GroupCollector:
     """Gathers groups from the events of the XML parser."""
 
     def __init__(self, first_line: int) -> None:
@@ -88,13 +88,13 @@ class _Collector:
 
         self._parser = expat.ParserCreate()
         self._offset = first_line - 1
-        self._groups: list[_Group] = []
-        self._owners: list[_Group | None] = [None]
+        self._groups: list[_SvgGroup] = []
+        self._owners: list[_SvgGroup | None] = [None]
         self._characters: list[str] = []
         self._most_nesting = limits.NESTING.value
         self._longest_label = limits.LABEL_LENGTH.value
 
-    def groups_of(self, element: str) -> list[_Group]:
+    def groups_of(self, element: str) -> list[_SvgGroup]:
         from xml.parsers import expat
 
         parser = self._parser
@@ -119,7 +119,7 @@ class _Collector:
         kind = attributes.get("class", "").partition(" ")[0]
         if tag == "g" and kind in ("graph", "cluster", "node", "edge"):
             serial = _SERIAL.search(attributes.get("id", "")[-20:])
-            owner = _Group(kind, int(serial[1]) if serial else 0, line)
+            owner = _SvgGroup(kind, int(serial[1]) if serial else 0, line)
             self._groups.append(owner)
         elif tag in _SHAPES and owner:
             owner.shapes.append((tag, attributes))
@@ -140,7 +140,7 @@ class _Collector:
                 owner.title = owner.title or text.strip()
 
 
-def _diagram(groups: list[_Group]) -> Diagram:
+def _diagram(groups: list[_SvgGroup]) -> Diagram:
     nodes, edges, clusters, wholes = (
         sorted((group for group in groups if group.kind == kind), key=lambda group: group.serial)
         for kind in ("node", "edge", "cluster", "graph")
@@ -174,7 +174,7 @@ def _diagram(groups: list[_Group]) -> Diagram:
     return diagram
 
 
-def _ends(edge: _Group, known: dict[str, int]) -> tuple[str, str, str]:
+def _ends(edge: _SvgGroup, known: dict[str, int]) -> tuple[str, str, str]:
     """Split `a:port->b` so that as many of its ends as possible are nodes."""
     title = edge.title
     readings = [
@@ -194,7 +194,7 @@ def _node(end: str, known: dict[str, int]) -> str:
     return next((candidate for candidate in candidates if candidate in known), end)
 
 
-def _edge_attributes(edge: _Group) -> dict[str, str]:
+def _edge_attributes(edge: _SvgGroup) -> dict[str, str]:
     attributes = {"label": edge.label} if edge.texts else {}
     if all(tag == "path" for tag, _ in edge.shapes):
         attributes["dir"] = "none"
@@ -204,7 +204,7 @@ def _edge_attributes(edge: _Group) -> dict[str, str]:
 
 
 def _memberships(
-    nodes: list[_Group], clusters: list[_Group]
+    nodes: list[_SvgGroup], clusters: list[_SvgGroup]
 ) -> dict[int, tuple[tuple[str, str], ...]]:
     """Only position tells which clusters hold a node. Outer clusters are painted first."""
     if not clusters:

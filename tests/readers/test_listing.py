@@ -11,7 +11,7 @@ import pytest
 import dotgrad
 from dotgrad.readers import listing
 from dotgrad.readers.listing import recovery
-from dotgrad.readers.listing.picture import Picture
+from dotgrad.readers.listing.paint_order import TorchvizPicture
 from dotgrad.readers.source import Source
 from tests import nets
 from tests.nets import parse, torchviz_dot
@@ -134,7 +134,9 @@ def test_the_replay_is_the_order_in_which_dot_paints(seed):
         inputs = [values[-1], *rng.choices(values, k=rng.randrange(3))]
         values.append(net.op(f"Op{index}x", *rng.sample(inputs, len(inputs))))
     graph = net.finish(values[-1])
-    order = Picture(list(map(list, graph.inputs)), roots=[len(graph.nodes) - 2]).paint_order()
+    order = TorchvizPicture(
+        list(map(list, graph.inputs)), roots=[len(graph.nodes) - 2]
+    ).paint_order()
     dot = listings.old_dot(graph)
     labels = listings.text_of(listings.painted(dot, "dot"))
     assert labels == listing_of(dot)

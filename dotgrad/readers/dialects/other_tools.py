@@ -51,7 +51,7 @@ def interpret(diagram: Diagram) -> Graph | None:
 
 
 def _nodes(diagram: Diagram, meaning: Meaning) -> list[Node] | None:
-    """What each node means, from its lines, id and fill, unless one of them means nothing."""
+    """A node for each label, id and fill; None if any of them is not in the tool's style."""
     nodes = []
     for node_id, attributes in zip(diagram.ids, diagram.nodes, strict=True):
         lines = node_lines(attributes, node_id)

@@ -35,7 +35,9 @@ def interpret(diagram: Diagram) -> Graph | None:
     """The autograd graph, or None if torchviz did not write the diagram."""
     styles = dict(zip(map(id, diagram.nodes), diagram.nodes, strict=True))
     meanings = {key: _meaning(attributes) for key, attributes in styles.items()}
-    if not diagram.directed or not any(_is_telling(styles[key], meanings[key]) for key in styles):
+    if not diagram.directed or not any(
+        _is_distinctive(styles[key], meanings[key]) for key in styles
+    ):
         return None
     nodes = list(map(meanings.__getitem__, map(id, diagram.nodes)))
     green = {key for key, attributes in styles.items() if _colour_kind(attributes) == "output"}
@@ -77,7 +79,7 @@ def _meaning(attributes: Attributes) -> Node:
     return Node("op", first, attrs=attrs)
 
 
-def _is_telling(attributes: Attributes, node: Node) -> bool:
+def _is_distinctive(attributes: Attributes, node: Node) -> bool:
     """Whether only torchviz would write such a node."""
     if node.op is not None:
         return _AUTOGRAD_OP.fullmatch(node.op) is not None

@@ -38,7 +38,7 @@ def read(source: Source) -> list[Graph]:
 
 def parse(text: str) -> list[Diagram]:
     """Every graph in `text`. What stands around them is skipped and counted."""
-    if '"' not in text:  # A word processor may have curled them all.
+    if '"' not in text:  # A word processor may have made all quotes typographic.
         text = re.sub("[“”″]", '"', text)
     start = _next_graph(text, 0)
     if start is None:

@@ -21,7 +21,7 @@ def recognises(source: Source) -> bool:
     if any(tuples.OPENING.search(line.text) or calls.OPENING.search(line.text) for line in lines):
         return True
     rows = trees.rows_in(lines)
-    if any(row.telling for row in rows):
+    if any(row.is_distinctive for row in rows):
         return True
     # Bare names are a tree only if indented; the text of a picture is flat and has shapes.
     nested = len(rows) > 1 and rows[1].column > rows[0].column

@@ -5,23 +5,23 @@ from __future__ import annotations
 import re
 
 from dotgrad.errors import DotgradError
-from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, Printed
+from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.pasted import PastedLine
 
 OPENING = re.compile(rf"""(?:^|(?<=['"])|(?<=[:=] )){OP_NAME}\((?=(?:None, ?)*{OP_NAME}\(|$)""")
 _TOKEN = re.compile(r"[\s,]*(?:(?P<none>None\b(?!\()|NoneType\(\))|(?P<op>\w+)\(|\)|(?P<end>$))")
 
 
-def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
+def dumps_of(lines: list[PastedLine]) -> tuple[list[Dump], int]:
     """The graphs, and how many lines they took."""
     dumps: list[Dump] = []
-    unclosed: list[Printed] = []
+    unclosed: list[PrintedNode] = []
     used = 0
     for line in lines:
         opening = None if unclosed else OPENING.search(line.text)
         if opening:
-            unclosed.append(Printed(opening[0][:-1]))
+            unclosed.append(PrintedNode(opening[0][:-1]))
             dumps.append(Dump([unclosed[0]], [NOT_SHARED]))
         if unclosed:
             used += 1
@@ -31,7 +31,7 @@ def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
     return dumps, used
 
 
-def _read_calls(line: Line, position: int, unclosed: list[Printed]) -> None:
+def _read_calls(line: PastedLine, position: int, unclosed: list[PrintedNode]) -> None:
     while unclosed:
         token = _TOKEN.match(line.text, position)
         if token is None:
@@ -43,7 +43,7 @@ def _read_calls(line: Line, position: int, unclosed: list[Printed]) -> None:
         if token.lastgroup is None:
             unclosed.pop()
             continue
-        node = Printed(token["op"]) if token["op"] else None
+        node = PrintedNode(token["op"]) if token["op"] else None
         unclosed[-1].inputs.append(Input(node))
         if node:
             unclosed.append(node)

@@ -20,13 +20,13 @@ IS_OP = re.compile(OP_NAME).fullmatch
 class Input(NamedTuple):
     """One entry of `next_functions`. Its node is None where the argument needs no gradient."""
 
-    node: Printed | None
+    node: PrintedNode | None
     result: int = 0
     inferred: bool = False
 
 
 @dataclass(eq=False, repr=False)
-class Printed:
+class PrintedNode:
     op: str
     id: str | None = None
     name: str | None = None
@@ -37,16 +37,16 @@ class Printed:
 class Dump(NamedTuple):
     """One printout of a graph."""
 
-    roots: list[Printed]
+    roots: list[PrintedNode]
     caveats: list[str]
 
 
 def graph_of(dump: Dump) -> Graph:
     builder = GraphBuilder()
-    numbers: dict[Printed, int] = {}
-    pending: list[Printed] = []
+    numbers: dict[PrintedNode, int] = {}
+    pending: list[PrintedNode] = []
 
-    def number(printed: Printed) -> int:
+    def number(printed: PrintedNode) -> int:
         if printed not in numbers:
             kind, op = ("leaf", None) if printed.op == LEAF else ("op", printed.op)
             node = Node(kind, op, printed.name, printed.shape)  # type: ignore[arg-type]

@@ -13,9 +13,9 @@ from dotgrad.readers.grad_fn.printed import (
     REPR,
     Dump,
     Input,
-    Printed,
+    PrintedNode,
 )
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.pasted import PastedLine
 
 NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
 _SHARED = "nodes that are printed with the same id are taken to be one"
@@ -33,39 +33,39 @@ _SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
 
 
 class Row(NamedTuple):
-    """`telling` rows are those that neither prose nor the text of a picture would hold."""
+    """`is_distinctive` means that neither prose nor the text of a picture would hold the row."""
 
-    line: Line
+    line: PastedLine
     column: int
     input: Input
-    telling: bool
+    is_distinctive: bool
 
 
-def rows_in(lines: list[Line]) -> list[Row]:
+def rows_in(lines: list[PastedLine]) -> list[Row]:
     rows = []
     for line in lines:
         if row := _row(line):
             # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
-            others = [Input(Printed(op)) for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
+            others = [Input(PrintedNode(op)) for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
             rows += [row, *(row._replace(input=other) for other in others)]
     return rows
 
 
-def is_elided(line: Line) -> bool:
+def is_elided(line: PastedLine) -> bool:
     return _BRANCH.sub("", line.text, count=1) == "..."
 
 
-def _row(line: Line) -> Row | None:
+def _row(line: PastedLine) -> Row | None:
     text = _BRANCH.sub("", line.text, count=1)
     branch = len(line.text) - len(text)
     column = line.indent + branch
     if _NOTHING.fullmatch(text):
-        return Row(line, column, Input(None), telling=False)
+        return Row(line, column, Input(None), is_distinctive=False)
     found = _REPR.search(text)
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
             return None
-        node, telling = Printed(found[1]), True
+        node, is_distinctive = PrintedNode(found[1]), True
     else:
         found = _BARE.match(text)
         if not found or not (branch > 1 or IS_OP(found[1])):
@@ -73,16 +73,19 @@ def _row(line: Line) -> Row | None:
         if text[found.end() :].lstrip(":)] ")[:1].islower() and "Size(" not in text:
             return None
         drawn = line.text[:branch].strip() not in ("", "-", "*")
-        node, telling = Printed(found[1], _stable(found[2])), drawn and bool(IS_OP(found[1]))
+        node, is_distinctive = (
+            PrintedNode(found[1], _stable_id(found[2])),
+            drawn and bool(IS_OP(found[1])),
+        )
     if size := _SIZE.search(text, found.end()):
         node.shape = tuple(map(int, re.findall(r"\d{1,18}", size[1])))
     if node.op == LEAF and (name := _NAME.search(text, found.end())):
         node.name = name[1]
     result = _RESULT.match(text, found.end())
-    return Row(line, column, Input(node, int(result[1]) if result else 0), telling)
+    return Row(line, column, Input(node, int(result[1]) if result else 0), is_distinctive)
 
 
-def _stable(printed_id: str | None) -> str | None:
+def _stable_id(printed_id: str | None) -> str | None:
     """Whole addresses are reused as soon as a wrapper is freed, so only short ids count."""
     short = printed_id and len(printed_id) <= 8 and re.fullmatch("[0-9a-fA-F]+", printed_id)
     return printed_id if short else None
@@ -94,12 +97,12 @@ def dumps_of(rows: list[Row]) -> list[Dump]:
         return [Dump(_guessed(roots), [_FLAT] * (len(roots) > 1))] if roots else []
     # Beside a tree, a node on its own is a mention in the text around it.
     trees = [root for root in roots if root.inputs]
-    return [Dump([root], [_SHARED if _share(root) else NOT_SHARED]) for root in trees]
+    return [Dump([root], [_SHARED if _merge_by_id(root) else NOT_SHARED]) for root in trees]
 
 
-def _nested(rows: list[Row]) -> list[Printed]:
+def _nested(rows: list[Row]) -> list[PrintedNode]:
     roots = []
-    above: list[tuple[int, Printed]] = []
+    above: list[tuple[int, PrintedNode]] = []
     for _, column, entry, _ in rows:
         while above and above[-1][0] >= column:
             above.pop()
@@ -112,26 +115,26 @@ def _nested(rows: list[Row]) -> list[Printed]:
     return roots
 
 
-def _guessed(nodes: list[Printed]) -> list[Printed]:
+def _guessed(nodes: list[PrintedNode]) -> list[PrintedNode]:
     """Take a flat list as a depth-first walk: a node feeds the latest op that has room for it."""
     roots = []
-    hungry: list[Printed] = []
+    with_free_inputs: list[PrintedNode] = []
     for node in nodes:
-        if hungry:
-            consumer = hungry[-1]
+        if with_free_inputs:
+            consumer = with_free_inputs[-1]
             consumer.inputs.append(Input(node, inferred=True))
             if len(consumer.inputs) >= (ops.most_inputs(consumer.op) or 1):
-                hungry.pop()
+                with_free_inputs.pop()
         else:
             roots.append(node)
         if node.op != LEAF:
-            hungry.append(node)
+            with_free_inputs.append(node)
     return roots
 
 
-def _share(root: Printed) -> bool:
+def _merge_by_id(root: PrintedNode) -> bool:
     """Merge nodes by id, unless any id is seen to mean two things. Returns whether it did."""
-    first: dict[str, Printed] = {}
+    first: dict[str, PrintedNode] = {}
     unfinished: set[str] = set()
     stack = [(root, False)]
     while stack:
@@ -157,5 +160,5 @@ def _share(root: Printed) -> bool:
     return True
 
 
-def _input_ids(node: Printed) -> list[str | None]:
+def _input_ids(node: PrintedNode) -> list[str | None]:
     return [entry.node.id if entry.node else None for entry in node.inputs]

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
-from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, Printed
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.pasted import PastedLine
 from dotgrad.wording import listed
 
 _ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
@@ -26,43 +26,47 @@ _REPR = re.compile(REPR)
 _PATH = re.compile(r"grad_fn((?:\.next_functions\[\d{1,9}\]\[0\])*)(\.next_functions(?!\[))?")
 _GUESSED = "the printout does not say which op each tuple belongs to; dashed edges are guesses"
 # How far back to look for an op that a tuple can belong to.
-_REACH = 50
+_LOOK_BACK = 50
 
 Path = tuple[int, ...]
 
 
-def dumps_of(lines: list[Line]) -> tuple[list[Dump], int]:
+def dumps_of(lines: list[PastedLine]) -> tuple[list[Dump], int]:
     """The graphs, and how many lines they took."""
-    walk = _Walk()
+    walk = _TupleLinker()
     path = None
     used = 0
     remaining = iter(lines)
     for line in remaining:
         if expression := _PATH.search(line.text):
             path = tuple(map(int, re.findall(r"s\[(\d+)", expression[1])))
-            # A caption such as `y.grad_fn` over a tuple is a loose one, and no path.
+            # A caption such as `y.grad_fn` over a tuple does not give the tuple's path.
             path = path if expression[2] or path else None
         if opening := OPENING.search(line.text):
             if (found := _REPR.search(line.text, 0, opening.start())) and IS_OP(found[1]):
-                walk.mention(Printed(found[1], found[2]), path)
+                walk.mention(PrintedNode(found[1], found[2]), path)
             entries, length = _tuple(line, opening.end(), remaining)
             walk.expand(entries, path)
             used, path = used + length, None
         elif (found := _REPR.search(line.text)) and IS_OP(found[1]):
-            walk.mention(Printed(found[1], found[2]), path)
+            walk.mention(PrintedNode(found[1], found[2]), path)
             used, path = used + 1, None
         elif line.text == "()":
             used, path = used + 1, None
     return walk.finish(), used
 
 
-def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[list[Input], int]:
+def _tuple(
+    line: PastedLine, position: int, remaining: Iterator[PastedLine]
+) -> tuple[list[Input], int]:
     """A notebook prints one entry to a line."""
     entries = []
     text, length = line.text, 1
     while not text.startswith(")", position):
         if entry := _ENTRY.match(text, position):
-            entries.append(Input(Printed(entry[1], entry[2]) if entry[1] else None, int(entry[3])))
+            entries.append(
+                Input(PrintedNode(entry[1], entry[2]) if entry[1] else None, int(entry[3]))
+            )
             position = entry.end()
         elif following := next(remaining, None) if length <= 2 * len(entries) + 1 else None:
             text, position, length = f"{text[position:]} {following.text}".lstrip(), 0, length + 1
@@ -71,17 +75,17 @@ def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[list[I
     return entries, length
 
 
-class _Walk:
-    """Follows someone's walk down a graph."""
+class _TupleLinker:
+    """Attaches each printed tuple to the op whose inputs it lists."""
 
     def __init__(self) -> None:
         self._dumps: list[Dump] = []
-        self._unexpanded: list[Printed] = []
-        self._mentioned: Printed | None = None
+        self._unexpanded: list[PrintedNode] = []
+        self._mentioned: PrintedNode | None = None
         self._seen: set[str] = set()
-        self._strays: set[str] = set()
+        self._unconnected: set[str] = set()
 
-    def mention(self, node: Printed, path: Path | None) -> None:
+    def mention(self, node: PrintedNode, path: Path | None) -> None:
         """A node on its own: it introduces the next tuple, if one follows."""
         self._drop_mention()
         self._mentioned = self._at(path) or node
@@ -104,19 +108,19 @@ class _Walk:
     def finish(self) -> list[Dump]:
         self._drop_mention()
         dumps = [dump for dump in self._dumps if dump.roots]
-        if dumps and self._strays:
-            names = listed(sorted(self._strays))
+        if dumps and self._unconnected:
+            names = listed(sorted(self._unconnected))
             dumps[-1].caveats.append(f"printed with no tie to the graph, and left out: {names}")
         return dumps
 
-    def _owner(self, length: int, path: Path | None) -> tuple[Printed | None, bool]:
+    def _owner(self, length: int, path: Path | None) -> tuple[PrintedNode | None, bool]:
         """The op that a tuple belongs to, and whether that is a guess."""
         mentioned = self._mentioned
         if (path or mentioned is None) and (owner := self._at(path)) and (path or not owner.inputs):
             return owner, False
         while self._unexpanded and self._unexpanded[-1].inputs:
             self._unexpanded.pop()
-        waiting = [node for node in self._unexpanded[: -_REACH - 1 : -1] if not node.inputs]
+        waiting = [node for node in self._unexpanded[: -_LOOK_BACK - 1 : -1] if not node.inputs]
         if mentioned is None or mentioned.op == LEAF:
             fitting = (node for node in waiting if length <= (ops.most_inputs(node.op) or length))
             return next(fitting, None), True
@@ -127,19 +131,19 @@ class _Walk:
         self._start([mentioned])
         return mentioned, False
 
-    def _at(self, path: Path | None) -> Printed | None:
+    def _at(self, path: Path | None) -> PrintedNode | None:
         if path is None or not self._dumps or len(self._dumps[-1].roots) != 1:
             return None
-        node: Printed | None = self._dumps[-1].roots[0]
+        node: PrintedNode | None = self._dumps[-1].roots[0]
         for slot in path:
             node = node.inputs[slot].node if node and slot < len(node.inputs) else None
         return node if node and node.op != LEAF else None
 
-    def _start(self, roots: list[Printed]) -> None:
+    def _start(self, roots: list[PrintedNode]) -> None:
         self._dumps.append(Dump(roots, [NOT_SHARED]))
         self._unexpanded = []
         self._seen.update(root.op for root in roots)
 
     def _drop_mention(self) -> None:
         if self._mentioned and self._mentioned.op not in self._seen:
-            self._strays.add(self._mentioned.op)
+            self._unconnected.add(self._mentioned.op)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from dotgrad.model.node import Gradient, Shape
 from dotgrad.readers.hook_log.values import value_at
-from dotgrad.readers.modules.printout import Found, Printed, is_torch_layer, modules_in
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.modules.printout import ModuleMatch, PrintedModule, is_torch_layer, modules_in
+from dotgrad.readers.pasted import PastedLine
 
 FIELD = re.compile(
     r"\b(?P<grad>grad(?:ient)?[_ ]?)?(?P<side>in|out)(?:puts?)?(?:\[(?P<index>\d+)\])?"
@@ -33,7 +33,7 @@ class Record:
 
     name: str | None = None
     class_name: str | None = None
-    module: Printed | None = None
+    module: PrintedModule | None = None
     headed: bool = False
     tensors: dict[str, Gradient] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class Record:
 class Log:
     """The records of a log, in passes: a new one starts wherever the text shows a new step."""
 
-    def __init__(self, lines: list[Line]) -> None:
+    def __init__(self, lines: list[PastedLine]) -> None:
         self.passes: list[list[Record]] = [[]]
         self.used = 0
         self.end = 0
@@ -125,7 +125,7 @@ class Log:
             old.finite and new.finite,
         )
 
-    def _module_on(self, start: int, stop: int) -> Found | None:
+    def _module_on(self, start: int, stop: int) -> ModuleMatch | None:
         while self._next_module and self._next_module.start < start:
             self._next_module = next(self._modules, None)
         found = self._next_module
@@ -168,7 +168,7 @@ class Log:
 
 
 def _repeats(old: Gradient, new: Gradient) -> bool:
-    """Whether `new` says again what `old` said, so that it must be of another call."""
+    """Whether `new` repeats a field of `old`, and so belongs to another call of the hook."""
     has_norm = [gradient.norm is not None or not gradient.finite for gradient in (old, new)]
     return all(has_norm) or None not in (old.shape, new.shape)
 

@@ -2,13 +2,13 @@
 
 boxes       text -> labels
 tokens      labels -> ops, leaves and outputs
-walk        the moves that explain tokens
-costs       their prices, from `signatures` (arities), `values` and `tensors` (shapes, names)
-            and `habits` (what models seldom do)
+grammar     the moves of a parser that retraces torchviz's depth-first walk
+costs       their costs, from `signatures` (arities), `values` and `tensors` (shapes, names)
+            and `priors` (wiring that is rare in real models)
 search      the cheapest series of moves
 skips       the edges that leave no trace in that walk, with `residuals` and `wiring`
-picture     replays the paint order, as the check of the result
-recovery    runs these in turn, and gathers the doubts
+paint_order replays the paint order, as the check of the result
+recovery    runs these in turn, and lists what is uncertain
 """
 
 from __future__ import annotations
@@ -20,22 +20,25 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.readers import pasted
 from dotgrad.readers.dialects import torchviz
-from dotgrad.readers.listing.boxes import ACCUMULATOR, Box, find_boxes
+from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox, find_boxes
 from dotgrad.readers.listing.recovery import Recovery, budget_for, recover
 from dotgrad.readers.source import Source
 from dotgrad.wording import counted, listed
 
 _NO_LABELS = "the text has no labels of a torchviz picture, such as AddmmBackward0"
-_GLANCE = 2000
+_LINES_AT_ONCE = 2000
 _PLACES_NAMED = 3
 
 
 def recognises(source: Source) -> bool:
-    """Labels must stand close together. Prose that names a few ops does not."""
+    """Labels must be on nearby lines, which rules out prose that names a few ops."""
     lines = pasted.lines_of(source)
-    for start in range(0, len(lines), _GLANCE):
-        boxes, _ = find_boxes(lines[start : start + _GLANCE])
-        if any(_is_telling(run) for run in _unbroken_runs(boxes, lines[start : start + _GLANCE])):
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        boxes, _ = find_boxes(lines[start : start + _LINES_AT_ONCE])
+        if any(
+            _is_distinctive(run)
+            for run in _unbroken_runs(boxes, lines[start : start + _LINES_AT_ONCE])
+        ):
             return True
     return False
 
@@ -48,9 +51,11 @@ def read(source: Source) -> list[Graph]:
     return [_graph(boxes, recover(boxes))]
 
 
-def _unbroken_runs(boxes: list[Box], lines: list[pasted.Line]) -> Iterator[list[Box]]:
+def _unbroken_runs(
+    boxes: list[ListedBox], lines: list[pasted.PastedLine]
+) -> Iterator[list[ListedBox]]:
     rows = {line.number: row for row, line in enumerate(lines)}
-    run: list[Box] = []
+    run: list[ListedBox] = []
     for box in boxes:
         # Between two labels stand at most a name, and the first one's attributes and rule.
         if run and rows[box.line] - rows[run[-1].line] > 2 + 2 * len(run[-1].attrs):
@@ -60,7 +65,7 @@ def _unbroken_runs(boxes: list[Box], lines: list[pasted.Line]) -> Iterator[list[
     yield run
 
 
-def _is_telling(run: list[Box]) -> bool:
+def _is_distinctive(run: list[ListedBox]) -> bool:
     names = [box.op for box in run if box.op]
     tensors = len(run) - len(names)
     if any("Backward" in name for name in names):
@@ -69,7 +74,7 @@ def _is_telling(run: list[Box]) -> bool:
     return tensors >= 2 and all(box.op for box in run[:3])
 
 
-def _graph(boxes: list[Box], recovery: Recovery) -> Graph:
+def _graph(boxes: list[ListedBox], recovery: Recovery) -> Graph:
     graph = torchviz.interpret(recovery.picture.diagram(boxes))
     if graph is None:
         raise DotgradError(_NO_LABELS)
@@ -85,13 +90,13 @@ def _graph(boxes: list[Box], recovery: Recovery) -> Graph:
     return graph
 
 
-def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
+def _caveats(boxes: list[ListedBox], recovery: Recovery) -> Iterator[str]:
     def places(indices: list[int]) -> str:
         shown = [_place(boxes, recovery, index) for index in indices[:_PLACES_NAMED]]
         return listed(shown + [""] * (len(indices) - len(shown)), _PLACES_NAMED)
 
     painted = recovery.picture.paint_order()
-    astray = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
+    first_wrong = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
     yield "the text has no edges; all are inferred from the order of its labels, and may be wrong"
     if recovery.untraced:
         yield (
@@ -106,15 +111,15 @@ def _caveats(boxes: list[Box], recovery: Recovery) -> Iterator[str]:
         yield f"expect wrong edges: the inputs found do not suit {places(recovery.misfits)}"
     if recovery.shared:
         yield f"expect wrong edges among the many ops that share {places(recovery.shared)}"
-    if astray is not None:
+    if first_wrong is not None:
         unreached = len(boxes) - len(painted)
         rest = f", and no output reaches {counted(unreached, 'label')}" if unreached else ""
-        yield f"no graph was found that fits; this one departs at {places([astray])}{rest}"
+        yield f"no graph was found that fits; this one departs at {places([first_wrong])}{rest}"
     if recovery.cut_short:
         yield f"the search stopped at its budget of {budget_for(len(boxes)):,} moves"
 
 
-def _place(boxes: list[Box], recovery: Recovery, index: int) -> str:
+def _place(boxes: list[ListedBox], recovery: Recovery, index: int) -> str:
     """Such as `label 8 (Add near layer4.1.bn2.weight)`."""
     box = boxes[index]
     if box.op == ACCUMULATOR and recovery.picture.inputs[index]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from dotgrad import limits, ops
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.pasted import PastedLine
 
 ACCUMULATOR = "AccumulateGrad"
 
@@ -36,7 +36,7 @@ _CAPITALISED = re.compile(r"[A-Z][A-Za-z0-9]+")
 _Kind = Literal["op", "shape", "word", "rule", "attribute", "prose"]
 
 
-class Box(NamedTuple):
+class ListedBox(NamedTuple):
     """An op with its attributes, or a tensor."""
 
     line: int
@@ -46,23 +46,23 @@ class Box(NamedTuple):
     attrs: tuple[tuple[str, str], ...] = ()
 
 
-class _Piece(NamedTuple):
+class _LabelPart(NamedTuple):
     kind: _Kind
     text: str
     row: int
 
 
-def find_boxes(lines: list[Line]) -> tuple[list[Box], int]:
+def find_boxes(lines: list[PastedLine]) -> tuple[list[ListedBox], int]:
     """The boxes in the order of the text, and how many of the lines they took."""
     pieces = list(_pieces(lines))
     modern = any(piece.text == ACCUMULATOR for piece in pieces)
-    boxes: list[Box] = []
+    boxes: list[ListedBox] = []
     attributes: dict[int, list[tuple[str, str]]] = {}
     used = set()
     for index, (kind, text, row) in enumerate(pieces):
         line = lines[row].number
         if kind == "op" or (kind == "word" and not modern and _is_plain_op(pieces, index)):
-            boxes.append(Box(line, text))
+            boxes.append(ListedBox(line, text))
         elif kind == "shape":
             name = None
             before = pieces[index - 1] if index else None
@@ -70,7 +70,7 @@ def find_boxes(lines: list[Line]) -> tuple[list[Box], int]:
                 name = before.text
                 used.add(before.row)
             shape = tuple(map(int, re.findall("[0-9]+", text)))
-            boxes.append(Box(line, None, name, shape))
+            boxes.append(ListedBox(line, None, name, shape))
         elif kind == "attribute":
             key, _, value = text.partition(":")
             attributes.setdefault(len(boxes) - 1, []).append((key.strip(), value.strip()))
@@ -83,28 +83,31 @@ def find_boxes(lines: list[Line]) -> tuple[list[Box], int]:
     return boxes, len(used)
 
 
-def _pieces(lines: list[Line]) -> Iterator[_Piece]:
-    last = _Piece("prose", "", 0)
+def _pieces(lines: list[PastedLine]) -> Iterator[_LabelPart]:
+    last = _LabelPart("prose", "", 0)
     key = ""
     for row, line in enumerate(lines):
         # PDF fonts join the letters of "classifier" into a ligature.
         text = line.text if line.text.isascii() else unicodedata.normalize("NFKC", line.text)
         attribute = last.kind in ("rule", "attribute") and _ATTRIBUTE.fullmatch(text)
         if last.kind == "op" and _RULE.fullmatch(text):
-            found, key = [_Piece("rule", text, row)], ""
+            found, key = [_LabelPart("rule", text, row)], ""
         elif attribute and attribute[1] > key:  # torchviz prints them in alphabetical order
             value, *neighbour = _LAST_OP.split(text)[:2]
-            found = [_Piece("attribute", value, row), *(_Piece("op", op, row) for op in neighbour)]
+            found = [
+                _LabelPart("attribute", value, row),
+                *(_LabelPart("op", op, row) for op in neighbour),
+            ]
             key = attribute[1]
         else:
-            found = _labels(text, row) or [_Piece("prose", "", row)]
+            found = _labels(text, row) or [_LabelPart("prose", "", row)]
         yield from found
         last = found[-1]
 
 
-def _labels(text: str, row: int) -> list[_Piece]:
+def _labels(text: str, row: int) -> list[_LabelPart]:
     """The pieces of a line that holds nothing but labels."""
-    found: list[_Piece] = []
+    found: list[_LabelPart] = []
     position = 0
     while position < len(text):
         match = _PIECE.match(text, position)
@@ -117,7 +120,7 @@ def _labels(text: str, row: int) -> list[_Piece]:
         if is_call or (after_name and not match["shape"]):
             return []
         kind: _Kind = "word" if match["word"] else "op" if match["op"] else "shape"
-        found.append(_Piece(kind, match[0].strip(), row))
+        found.append(_LabelPart(kind, match[0].strip(), row))
     return found
 
 
@@ -125,7 +128,7 @@ def _is_known_op(word: str) -> bool:
     return _CAPITALISED.fullmatch(word) is not None and ops.category(word) != "other"
 
 
-def _is_plain_op(pieces: list[_Piece], index: int) -> bool:
+def _is_plain_op(pieces: list[_LabelPart], index: int) -> bool:
     """Until 2018 an op could lack its `Backward`. An unknown one must stand between others."""
 
     def is_op(at: int) -> bool:
@@ -140,7 +143,7 @@ def _is_plain_op(pieces: list[_Piece], index: int) -> bool:
     )
 
 
-def _is_name(word: str, earlier: list[Box], modern: bool) -> bool:
+def _is_name(word: str, earlier: list[ListedBox], modern: bool) -> bool:
     """Whether the word above a shape is the tensor's name, and not a heading or an op."""
     if not modern and _is_known_op(word):
         return False

@@ -12,14 +12,14 @@ from functools import lru_cache
 
 from dotgrad import ops
 from dotgrad.readers.listing import signatures
-from dotgrad.readers.listing.boxes import ACCUMULATOR, Box
-from dotgrad.readers.listing.habits import Habits
+from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
+from dotgrad.readers.listing.priors import Priors
 from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Signature, Slot
 from dotgrad.readers.listing.tensors import Tensors
 from dotgrad.readers.listing.values import (
     MISMATCH,
     Inputs,
-    Value,
+    Operand,
     as_bias,
     as_weight,
     layer_fit,
@@ -38,24 +38,24 @@ _ON_PARAMETERS |= dict.fromkeys(["Repeat", *WEIGHT_NORMS], 0)
 class Costs:
     """The costs for one listing. The box after the last stands for the tuple of outputs."""
 
-    def __init__(self, boxes: list[Box], results: set[int]) -> None:
+    def __init__(self, boxes: list[ListedBox], results: set[int]) -> None:
         self.boxes = boxes
         self.outputs = len(boxes)
-        self.tensors, self.habits = Tensors(boxes, results), Habits(boxes)
-        self.labels, self.categories = self.habits.labels, self.habits.categories
+        self.tensors, self.priors = Tensors(boxes, results), Priors(boxes)
+        self.labels, self.categories = self.priors.labels, self.priors.categories
         self.signatures = [_signature(box, index in results) for index, box in enumerate(boxes)]
         self.signatures.append(signatures.OUTPUTS)
         self._is_modern = bool(results)
-        self._forgive_missing_parameters()
-        # Rival parses mostly ask the same questions.
-        remembered = lru_cache(maxsize=4096)
-        self.placements = remembered(self._placements)
-        self.reserve = remembered(self._reserve)
-        self.advance_for = remembered(self._advance_for)
-        self.finish = remembered(self._finish)
+        self._discount_missing_parameters()
+        # Competing parses mostly need the same costs.
+        cached = lru_cache(maxsize=4096)
+        self.placements = cached(self._placements)
+        self.reserve = cached(self._reserve)
+        self.advance_for = cached(self._advance_for)
+        self.finish = cached(self._finish)
 
-    def _forgive_missing_parameters(self) -> None:
-        """With too few tensors to go round, some layers are frozen or have no scale."""
+    def _discount_missing_parameters(self) -> None:
+        """With fewer tensors than the layers take, some layers are frozen or have no scale."""
         families = Counter(signature.family for signature in self.signatures)
         short = set()
         if self.tensors.spare_vectors < sum(
@@ -72,7 +72,7 @@ class Costs:
                 )
                 self.signatures[index] = signature._replace(slots=slots)
 
-    def freezing(self, op: int, given: Inputs, before: int) -> float:
+    def frozen_layer_cost(self, op: int, given: Inputs, before: int) -> float:
         """The cost of a layer without its weight, just before the box `before`.
 
         Whole modules are frozen, so such a layer seldom stands between two of one module.
@@ -81,7 +81,7 @@ class Costs:
             return 0
         return 0.05 * self.tensors.depth_at(before)
 
-    def keeping(self, op: int, tensor: int) -> float | None:
+    def saved_tensor_cost(self, op: int, tensor: int) -> float | None:
         """The cost of a tensor that a Python function saved, or None if it cannot be one."""
         is_custom = self.categories[op] == "other"
         if self.boxes[tensor].name or (self._is_modern and not is_custom):
@@ -91,17 +91,17 @@ class Costs:
         return 1 if is_custom or self.tensors.has_names else 2.5
 
     def _placements(
-        self, op: int, given: Inputs, value: Value, pulled: bool
+        self, op: int, given: Inputs, value: Operand, pulled: bool
     ) -> list[tuple[float, int, Inputs]]:
         """The cost, the slot and the new summary for each way to make `value` the next input."""
         options = []
         for skipped, index, slot in self._open_slots(op, given, pulled, value):
             cost, after = self._fill(op, given, slot, value)
-            cost += skipped + self.habits.oddness(value, op)
+            cost += skipped + self.priors.edge_cost(value, op)
             options.append((cost, index, after._replace(slot=index + 1)))
         return options
 
-    def _reserve(self, op: int, given: Inputs, value: Value) -> tuple[float, int, Inputs] | None:
+    def _reserve(self, op: int, given: Inputs, value: Operand) -> tuple[float, int, Inputs] | None:
         """Put `value` into the slot that suits it best, ahead of its turn."""
         options = []
         for _, index, slot in self._open_slots(op, given, True, value):
@@ -112,7 +112,7 @@ class Costs:
     def _advance_for(
         self, op: int, given: Inputs, pulled: bool, child: int
     ) -> tuple[float, bool] | None:
-        """A floor for the cost of `child` as the next input, and whether it must be a parameter.
+        """The least cost of `child` as the next input, and whether it must be a parameter.
 
         None means that there is no room for it.
         """
@@ -125,7 +125,7 @@ class Costs:
             for skipped, _, slot in slots
         )
         for_parameter = passes_on and all(slot.misused >= MISMATCH for _, _, slot in slots)
-        return least + self.habits.oddness(Value(child), op), for_parameter
+        return least + self.priors.edge_cost(Operand(child), op), for_parameter
 
     def passes_parameters(self, op: int) -> bool:
         """Whether the op's result can still be a weight or a bias."""
@@ -136,7 +136,7 @@ class Costs:
         stem = ops.stem(self.boxes[op].op or "") if self.labels[op] else ""
         return _ON_PARAMETERS.get(stem, 1.2) if self.passes_parameters(op) else 6
 
-    def _finish(self, op: int, given: Inputs, pulled: bool, forks: bool) -> tuple[float, Value]:
+    def _finish(self, op: int, given: Inputs, pulled: bool, forks: bool) -> tuple[float, Operand]:
         """The cost of the slots that stay empty, and the op's result."""
         signature, flow = self.signatures[op], given.flow
         cost = 0.0
@@ -148,7 +148,7 @@ class Costs:
         if signature.family in _LAYERS:
             cost *= 0.2 if is_frozen and not given.weight else 1
             is_frozen = not given.weight and not given.bias and cost < MISMATCH / 2
-            cost += 0 if pulled else self._parting(op, given)
+            cost += 0 if pulled else self._split_parameters_cost(op, given)
             cost += 0.7 * bool(flow and given.weight and passes_over(flow.name, given.weight.name))
         if pulled and not given.slot:
             cost = {"elementwise": cost + 0.8, "concat": 0}.get(signature.family, cost)
@@ -176,9 +176,9 @@ class Costs:
             cost += 0.5 * (is_alone and (flow.forks or self.labels[flow.box] == "Add"))
             last_sum = op if is_alone or pulled or flow.forks else last_sum
         name = given.weight.name if given.weight else ""
-        return cost, Value(op, None, name, None, width, forks, is_gate, is_frozen, last_sum)
+        return cost, Operand(op, None, name, None, width, forks, is_gate, is_frozen, last_sum)
 
-    def _parting(self, op: int, given: Inputs) -> float:
+    def _split_parameters_cost(self, op: int, given: Inputs) -> float:
         """The cost of a layer that has a module's weight without its bias, or the reverse."""
         signature, present = self.signatures[op], given.weight or given.bias
         if present is None or (given.weight and given.bias) or len(signature.slots) < 3:
@@ -195,7 +195,7 @@ class Costs:
         return 0.0 if "Cudnn" in (self.boxes[op].op or "") else 1.0
 
     def _open_slots(
-        self, op: int, given: Inputs, pulled: bool, value: Value | None
+        self, op: int, given: Inputs, pulled: bool, value: Operand | None
     ) -> Iterator[tuple[float, int, Slot]]:
         """Each slot that is left, with the cost of skipping those before it."""
         signature = self.signatures[op]
@@ -211,7 +211,7 @@ class Costs:
         if signature.further is not None:
             yield skipped + signature.further, len(signature.slots), Slot("any", 0)
 
-    def _omission(self, slot: Slot, pulled: bool, following: Value | None) -> float:
+    def _omission(self, slot: Slot, pulled: bool, following: Operand | None) -> float:
         if pulled:
             # Edges into an op that is already painted leave no trace.
             return min(slot.omitted, 0.4 if slot.takes in ("data", "any") else 2)
@@ -224,7 +224,7 @@ class Costs:
                 return 2
         return slot.omitted
 
-    def _fill(self, op: int, given: Inputs, slot: Slot, value: Value) -> tuple[float, Inputs]:
+    def _fill(self, op: int, given: Inputs, slot: Slot, value: Operand) -> tuple[float, Inputs]:
         signature = self.signatures[op]
         family = signature.family
         if value.box in self.tensors.activations:
@@ -247,7 +247,7 @@ class Costs:
         return cost, after
 
 
-def _signature(box: Box, is_result: bool) -> Signature:
+def _signature(box: ListedBox, is_result: bool) -> Signature:
     if box.op is None or box.op == ACCUMULATOR:
         return signatures.RESULT if is_result else signatures.LEAF
     return signatures.signature_of(box.op)

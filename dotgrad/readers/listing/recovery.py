@@ -1,4 +1,4 @@
-"""From a listing's boxes to a picture with arrows, and what remains in doubt."""
+"""From a listing's boxes to a picture with arrows, and what remains uncertain."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from itertools import islice
 from typing import NamedTuple
 
 from dotgrad import ops
-from dotgrad.readers.listing.boxes import Box
+from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.costs import Costs
-from dotgrad.readers.listing.picture import Picture
-from dotgrad.readers.listing.search import Parser, Step
+from dotgrad.readers.listing.grammar import Event, Grammar
+from dotgrad.readers.listing.paint_order import TorchvizPicture
+from dotgrad.readers.listing.search import BeamSearch, ParseStep
 from dotgrad.readers.listing.skips import place_skips
 from dotgrad.readers.listing.tokens import Token, tokenise
-from dotgrad.readers.listing.values import MISMATCH, Value
-from dotgrad.readers.listing.walk import Event, Walk
-from dotgrad.readers.listing.wiring import Wiring
+from dotgrad.readers.listing.values import MISMATCH, Operand
+from dotgrad.readers.listing.wiring import PartialGraph
 
 _WIDTHS = (12, 96)
-_UNREMARKABLE = 1.55
-"""The dearest step that a right parse commonly takes: a pull, or a grouped convolution."""
-_ODD = 0.6
-_LATELY = 400
+_HIGHEST_USUAL_COST = 1.55
+"""The costliest step that a correct parse commonly takes: a pull, or a grouped convolution."""
+_UNUSUAL_EDGE_COST = 0.6
+_STEPS_COMPARED = 400
 """How many steps back two rival parses are compared."""
 _VIEWS = {
     *("View", "Reshape", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze"),
@@ -42,7 +42,7 @@ class Recovery(NamedTuple):
         cut_short: Whether the budget ended the search before the last box.
     """
 
-    picture: Picture
+    picture: TorchvizPicture
     untraced: list[int]
     ambiguous: list[int]
     unusual: list[int]
@@ -51,7 +51,7 @@ class Recovery(NamedTuple):
     cut_short: bool
 
 
-def recover(boxes: list[Box]) -> Recovery:
+def recover(boxes: list[ListedBox]) -> Recovery:
     tokens = tokenise(boxes)
     costs = Costs(boxes, {token.box for token in tokens if token.role == "result"})
     last, complete = _search(tokens, costs, budget_for(len(boxes)))
@@ -62,9 +62,9 @@ def recover(boxes: list[Box]) -> Recovery:
     values = {event.source: event.value for event in events if event.value}
     parents = {event.source: event.target for event in tree if event.kind == "input"}
     pulled = {event.target for event in tree if event.kind == "puller"}
-    skips = place_skips(Wiring(costs, picture.inputs, values, parents), pulled)
+    skips = place_skips(PartialGraph(costs, picture.inputs, values, parents), pulled)
     _add_pulled_results(picture, tokens, boxes)
-    ambiguous = {box for step in steps if step.rival for box in _disputed(step, step.rival)}
+    ambiguous = {box for step in steps if step.rival for box in _differing_op(step, step.rival)}
     misfits = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
     pulls = Counter(event.source for event in tree if event.kind == "puller")
     leaves = {token.box for token in tokens if token.role == "leaf"}
@@ -84,26 +84,26 @@ def budget_for(boxes: int) -> int:
     return min(500_000 + 200 * boxes, 4_000_000)
 
 
-def _search(tokens: list[Token], costs: Costs, budget: int) -> tuple[Step, bool]:
-    """The cheapest parse, and whether it is whole. The beam widens until nothing is amiss."""
-    parser = Parser(Walk(tokens, costs), 1, budget)
+def _search(tokens: list[Token], costs: Costs, budget: int) -> tuple[ParseStep, bool]:
+    """The cheapest parse, and whether it is complete. The beam widens while a step is unusual."""
+    parser = BeamSearch(Grammar(tokens, costs), 1, budget)
     best = parser.parse()
     if parser.budget <= 0:
         return best, False
     spent = budget - parser.budget
     for wanted in _WIDTHS:
-        # The work grows with the width, so the last pass tells what the rest of the budget buys.
+        # Work is proportional to width, so the last pass shows what width the budget allows.
         width = min(wanted, int(0.7 * parser.width * parser.budget / spent))
         if width < 2 * parser.width:
             break
         budget = parser.budget
-        parser = Parser(Walk(tokens, costs), width, budget)
+        parser = BeamSearch(Grammar(tokens, costs), width, budget)
         found = parser.parse()
         spent = budget - parser.budget
         if parser.budget > 0 and found.cost < best.cost + 1e-6:
             best = found
         if all(
-            step.cost - step.previous.cost <= _UNREMARKABLE
+            step.cost - step.previous.cost <= _HIGHEST_USUAL_COST
             for step in _history(best)
             if step.previous
         ):
@@ -111,14 +111,14 @@ def _search(tokens: list[Token], costs: Costs, budget: int) -> tuple[Step, bool]
     return best, True
 
 
-def _history(step: Step | None) -> Iterator[Step]:
+def _history(step: ParseStep | None) -> Iterator[ParseStep]:
     while step is not None:
         yield step
         step = step.previous
 
 
-def _picture(events: list[Event], tokens: list[Token], size: int) -> Picture:
-    picture = Picture([[] for _ in range(size + 1)])
+def _picture(events: list[Event], tokens: list[Token], size: int) -> TorchvizPicture:
+    picture = TorchvizPicture([[] for _ in range(size + 1)])
     for kind, source, target, *_ in sorted(events, key=lambda event: event.slot):
         if kind in ("input", "puller", "leaf"):
             picture.inputs[target].append(source)
@@ -134,7 +134,9 @@ def _picture(events: list[Event], tokens: list[Token], size: int) -> Picture:
     return picture
 
 
-def _add_pulled_results(picture: Picture, tokens: list[Token], boxes: list[Box]) -> None:
+def _add_pulled_results(
+    picture: TorchvizPicture, tokens: list[Token], boxes: list[ListedBox]
+) -> None:
     """A tensor that an op pulled is the base of an output that views it, or another output."""
     roots = set(picture.roots)
     results = [
@@ -152,15 +154,17 @@ def _add_pulled_results(picture: Picture, tokens: list[Token], boxes: list[Box])
     picture.roots += [box for box in results if box not in placed]
 
 
-def _unusual(events: list[Event], values: dict[int, Value], costs: Costs) -> list[int]:
+def _unusual(events: list[Event], values: dict[int, Operand], costs: Costs) -> list[int]:
     edges = [event for event in events if event.kind == "input" and event.source in values]
-    oddness = costs.habits.oddness
-    return sorted({e.target for e in edges if oddness(values[e.source], e.target) >= _ODD})
+    edge_cost = costs.priors.edge_cost
+    return sorted(
+        {e.target for e in edges if edge_cost(values[e.source], e.target) >= _UNUSUAL_EDGE_COST}
+    )
 
 
-def _disputed(step: Step, rival: Step) -> set[int]:
-    """An op whose inputs differ between two parses, if they parted lately."""
-    ours, theirs = (list(islice(_history(last), _LATELY)) for last in (step, rival))
+def _differing_op(step: ParseStep, rival: ParseStep) -> set[int]:
+    """An op whose inputs differ between two parses, if they diverged recently."""
+    ours, theirs = (list(islice(_history(last), _STEPS_COMPARED)) for last in (step, rival))
     common = set(map(id, ours)) & set(map(id, theirs))
     first, second = (
         {event[1:3] for old in steps if id(old) not in common for event in old.events}

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dotgrad.readers.listing.values import common_depth
-from dotgrad.readers.listing.wiring import Candidate, Module, Wiring
+from dotgrad.readers.listing.wiring import Candidate, Module, PartialGraph
 
 _SCALINGS = {"Mul", "Div", "Dropout"}
 
@@ -39,7 +39,7 @@ class _Span:
     earliest: Module = ()
     lead: int = 0
 
-    def extend(self, wiring: Wiring, op: int) -> None:
+    def extend(self, wiring: PartialGraph, op: int) -> None:
         self.layers += wiring.categories[op] in ("linear", "attention")
         self.layers += len(wiring.data(op)) > 1
         is_join = wiring.is_residual(op)
@@ -57,7 +57,7 @@ class _Span:
 class Residuals:
     """One pass over a graph's Adds, which learns from an `earlier` one what a block looks like."""
 
-    def __init__(self, wiring: Wiring, earlier: Residuals | None = None) -> None:
+    def __init__(self, wiring: PartialGraph, earlier: Residuals | None = None) -> None:
         self.wiring = wiring
         self._chosen: dict[int, Candidate] = {}
         self._lone_layers: Counter[Branch] = Counter()
@@ -78,10 +78,10 @@ class Residuals:
                 continue
             branch = tuple(wiring.labels[box] for box in chain[: min(index, 24)])
             ends_a_block = self._ends_a_block(source)
-            naming, is_module = _naming(span, wiring.latest_modules[source], following)
+            naming, is_module = _name_cost(span, wiring.latest_modules[source], following)
             cost = 0.01 * index + 2.2 * (span.layers == 1) + naming - 1.5 * ends_a_block
             cost += wiring.entry_cost(chain[index - 1], source)
-            cost += 2.0 if span.joins else -self._familiarity(add, branch)
+            cost += 2.0 if span.joins else -self._equal_blocks(add, branch)
             if branch in self._preactivated and wiring.categories[source] == "activation":
                 cost += 3.0
             # A skip around one layer is rare, unless block after block is no more than that.
@@ -97,7 +97,9 @@ class Residuals:
         if span.layers and not span.joins and 0 < width == wiring.width_for(first):
             in_block = span.scope is None or common_depth(span.scope, wiring.modules[first]) > 0
             branch = tuple(wiring.labels[box] for box in chain)
-            yield Candidate(0.3 + 3.0 * (not in_block) - self._familiarity(add, branch), -1, branch)
+            yield Candidate(
+                0.3 + 3.0 * (not in_block) - self._equal_blocks(add, branch), -1, branch
+            )
 
     def accept(self, add: int, chosen: Candidate) -> None:
         if chosen.source < 0:
@@ -105,7 +107,7 @@ class Residuals:
         elif chosen.ends_a_block:
             self._chosen[add] = chosen
 
-    def _familiarity(self, add: int, branch: Branch) -> int:
+    def _equal_blocks(self, add: int, branch: Branch) -> int:
         """How many other blocks consist of these ops, up to two."""
         return min(2, self._usual[branch] - (self._guesses.get(add) == branch))
 
@@ -116,14 +118,14 @@ class Residuals:
         return any(map(wiring.is_residual, [box, *wiring.data(box)[: int(trailing)]]))
 
     def _find_preactivated(self) -> set[Branch]:
-        """Blocks with an activation between two of them but none behind the last. It is theirs."""
+        """Pre-activation blocks: there is an activation between two, but none after the last."""
         kinds, consumer = self.wiring.categories, self.wiring.consumer
         between = {c.branch for c in self._chosen.values() if kinds[c.source] == "activation"}
         last = {c.branch for add, c in self._chosen.items() if kinds[consumer(add)] != "activation"}
         return between & last
 
 
-def _naming(span: _Span, before: Module, after: Module) -> tuple[float, bool]:
+def _name_cost(span: _Span, before: Module, after: Module) -> tuple[float, bool]:
     """The cost of the span's names as a block's, and whether they make up a module."""
     if span.scope is None:
         return 0, False

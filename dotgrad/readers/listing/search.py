@@ -1,4 +1,4 @@
-"""A beam search for the cheapest way through the moves of a `Walk`."""
+"""A beam search for the cheapest way through the moves of a `Grammar`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from dotgrad.readers.listing.walk import STRAY, Event, Frame, State, Walk
+from dotgrad.readers.listing.grammar import STRAY, Event, Grammar, ParseState, StackFrame
 
-_PATIENCE = 12
+_EXPANSIONS = 12
 """How many states are expanded at one token, for each place in the beam."""
 _MARGIN = 7.0
 """A parse that costs this much more than the best one is dropped."""
@@ -19,26 +19,28 @@ _TIE = 0.45
 
 
 @dataclass(slots=True)
-class Step:
+class ParseStep:
     """The last move of a parse. `rival` is another parse that came to the same state as cheaply."""
 
     cost: float
     events: tuple[Event, ...]
-    previous: Step | None
+    previous: ParseStep | None
     fingerprint: int = 0
-    rival: Step | None = None
+    rival: ParseStep | None = None
 
 
-class Parser:
+class BeamSearch:
     """One pass over the tokens, which keeps `width` parses and tries at most `budget` moves."""
 
-    def __init__(self, walk: Walk, width: int, budget: int) -> None:
-        self.walk, self.width, self.budget = walk, width, budget
+    def __init__(self, grammar: Grammar, width: int, budget: int) -> None:
+        self.grammar, self.width, self.budget = grammar, width, budget
 
-    def parse(self) -> Step:
+    def parse(self) -> ParseStep:
         """The cheapest parse found. If the budget runs out, it covers only the first tokens."""
-        beam: list[tuple[Step, State | None]] = [(Step(0.0, (), None), self.walk.start)]
-        for position in range(len(self.walk.tokens) + 1):
+        beam: list[tuple[ParseStep, ParseState | None]] = [
+            (ParseStep(0.0, (), None), self.grammar.start)
+        ]
+        for position in range(len(self.grammar.tokens) + 1):
             advanced = self._advance(beam, position)
             if not advanced:
                 break
@@ -46,24 +48,24 @@ class Parser:
         return beam[0][0]
 
     def _advance(
-        self, beam: list[tuple[Step, State | None]], position: int
-    ) -> list[tuple[Step, State | None]]:
+        self, beam: list[tuple[ParseStep, ParseState | None]], position: int
+    ) -> list[tuple[ParseStep, ParseState | None]]:
         """The cheapest parses that take one more token, by Dijkstra's algorithm."""
-        ticket = count()
-        queue = [(step.cost, next(ticket), False, state, step) for step, state in beam]
-        seen: dict[tuple[bool, State | None], Step] = {}
-        advanced: list[tuple[Step, State | None]] = []
-        alike: Counter[Frame | None] = Counter()
+        tie_breaker = count()
+        queue = [(step.cost, next(tie_breaker), False, state, step) for step, state in beam]
+        seen: dict[tuple[bool, ParseState | None], ParseStep] = {}
+        advanced: list[tuple[ParseStep, ParseState | None]] = []
+        alike: Counter[StackFrame | None] = Counter()
         ceiling = (
-            beam[0][0].cost + STRAY + _MARGIN if position < len(self.walk.tokens) else math.inf
+            beam[0][0].cost + STRAY + _MARGIN if position < len(self.grammar.tokens) else math.inf
         )
-        patience = _PATIENCE * (self.width + 2)
+        expansions_left = _EXPANSIONS * (self.width + 2)
         while queue and len(advanced) < self.width and self.budget > 0:
             cost, _, consumed, state, step = heapq.heappop(queue)
             if cost > ceiling:
                 break
             first = seen.setdefault((consumed, state), step)
-            if first is not step and (consumed or patience > 0):
+            if first is not step and (consumed or expansions_left > 0):
                 if cost - first.cost < _TIE and step.fingerprint != first.fingerprint:
                     first.rival = first.rival or step
             elif consumed or state is None:
@@ -72,22 +74,22 @@ class Parser:
                 if alike[state and state.top] <= 2 + self.width // 3:
                     advanced.append((step, state))
                 ceiling = min(ceiling, cost + (_MARGIN if state else _TIE))
-            elif patience > 0 or position == len(self.walk.tokens):
-                if patience <= 0:  # No stray can end a parse, so finish this one greedily.
+            elif expansions_left > 0 or position == len(self.grammar.tokens):
+                if expansions_left <= 0:  # No token is left to skip, so finish this parse greedily.
                     queue.clear()
                 # Free moves do not count, since unwinding a deep stack takes many.
-                patience -= step.previous is None or cost > step.previous.cost
+                expansions_left -= step.previous is None or cost > step.previous.cost
                 effort = _effort(state)
-                for extra, after, events, consumes in self.walk.moves(state, position):
+                for extra, after, events, consumes in self.grammar.moves(state, position):
                     self.budget -= effort
                     if cost + extra <= ceiling:
                         mark = step.fingerprint + sum(hash(event[1:3]) for event in events)
-                        new = Step(cost + extra, events, step, mark)
-                        heapq.heappush(queue, (new.cost, -next(ticket), consumes, after, new))
+                        new = ParseStep(cost + extra, events, step, mark)
+                        heapq.heappush(queue, (new.cost, -next(tie_breaker), consumes, after, new))
         return advanced
 
 
-def _effort(state: State) -> int:
+def _effort(state: ParseState) -> int:
     """What a move takes from the budget. Many pulled ops make it slower."""
     start, stop = state.top.pulls or (0, 0)
     return 1 + len(state.pool) // 16 + (stop - start) // 256

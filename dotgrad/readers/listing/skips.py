@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dotgrad import limits
 from dotgrad.readers.listing.costs import GATES
 from dotgrad.readers.listing.residuals import Residuals
-from dotgrad.readers.listing.wiring import REACH, Candidate, Wiring
+from dotgrad.readers.listing.wiring import REACH, Candidate, PartialGraph
 
 _CLEAR_LEAD = 0.5
 _GLOBAL_POOLS = {"Mean", "AdaptiveAvgPool", "AdaptiveMaxPool", "AvgPool"}
@@ -21,7 +21,7 @@ _BEFORE_A_CONSTANT = {"Mean", "Var", "Std", "Sum", "Pow", "Sqrt", "Erf", "Exp"}
 _AFTER_A_CONSTANT = {"Rsqrt", "Sqrt", "Softmax", "Log"}
 
 
-def place_skips(wiring: Wiring, pulled: set[int]) -> Skips:
+def place_skips(wiring: PartialGraph, pulled: set[int]) -> Skips:
     """Adds the edges to `wiring`. The first pass learns the blocks, and the second uses them."""
     traced = {box: len(wiring.inputs[box]) for box in wiring.values}
     first = Residuals(wiring)
@@ -43,7 +43,7 @@ class Skips:
         doubtful: Those of them where another choice came close.
     """
 
-    def __init__(self, wiring: Wiring, pulled: set[int], residuals: Residuals) -> None:
+    def __init__(self, wiring: PartialGraph, pulled: set[int], residuals: Residuals) -> None:
         self._wiring, self._pulled, self._residuals = wiring, pulled, residuals
         self._shared_edges = 0
         self.guessed: list[int] = []
@@ -116,7 +116,7 @@ class Skips:
                 yield Candidate(cost + wiring.entry_cost(inner, source) * (not pooled), source)
 
     def _share_dense_inputs(self, concat: int) -> None:
-        """A concat inside a branch of another, with the same first input, has all before it."""
+        """A concat in a branch of another, with the same first input, gets its earlier inputs."""
         wiring, branch = self._wiring, concat
         for _ in range(REACH):
             outer = wiring.parents.get(branch)
@@ -132,6 +132,6 @@ class Skips:
             branch = outer
 
 
-def _adds_a_constant(wiring: Wiring, add: int) -> bool:
+def _adds_a_constant(wiring: PartialGraph, add: int) -> bool:
     before, after = (wiring.labels[box] for box in (wiring.inputs[add][0], wiring.consumer(add)))
     return before in _BEFORE_A_CONSTANT or after in _AFTER_A_CONSTANT

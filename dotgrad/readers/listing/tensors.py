@@ -1,7 +1,7 @@
-"""What the tensors of a listing say before any edge is known.
+"""What the names and shapes in a listing imply before any edge is known.
 
 >>> names = {"conv.weight": (8, 3, 3, 3), "conv.bias": (8,), "norm.weight": (8,)}
->>> tensors = Tensors([Box(1, None, *item) for item in names.items()], results=set())
+>>> tensors = Tensors([ListedBox(1, None, *item) for item in names.items()], results=set())
 >>> tensors.has_sibling("conv.bias", "weight"), tensors.has_sibling("norm.weight", "bias")
 (True, False)
 >>> tensors.spare_vectors
@@ -14,8 +14,8 @@ from bisect import bisect_left
 from collections import Counter
 
 from dotgrad.model.node import Node
-from dotgrad.readers.listing.boxes import ACCUMULATOR, Box
-from dotgrad.readers.listing.values import Value, common_depth, module_of
+from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
+from dotgrad.readers.listing.values import Operand, common_depth, module_of
 
 
 class Tensors:
@@ -28,7 +28,7 @@ class Tensors:
         spare_vectors: How many vectors are not named as the bias of a matrix.
     """
 
-    def __init__(self, boxes: list[Box], results: set[int]) -> None:
+    def __init__(self, boxes: list[ListedBox], results: set[int]) -> None:
         self._boxes = boxes
         self._named = [index for index, box in enumerate(boxes) if box.name]
         self._names = {box.name for box in boxes}
@@ -50,15 +50,15 @@ class Tensors:
         nameless = [index for index in matrices if not boxes[index].name]
         self._input = self.first_matrix if layers and nameless == matrices[:1] else None
 
-    def leaf(self, box: int, tensor: int | None) -> Value:
+    def leaf(self, box: int, tensor: int | None) -> Operand:
         if tensor is None:
-            return Value(box, box)
+            return Operand(box, box)
         name, shape = self._boxes[tensor].name, self._boxes[tensor].shape
         if tensor == self._input or not Node("leaf", name=name).is_parameter:
-            return Value(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
+            return Operand(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
         if tensor == self.first_matrix and shape and self._is_transposed(tensor, shape):
             shape = (shape[1], shape[0], *shape[2:])
-        return Value(box, tensor, name or "", shape)
+        return Operand(box, tensor, name or "", shape)
 
     def suits_the_input(self, kernel: tuple[int, ...] | None) -> bool:
         """Whether a kernel takes the input's channels, which the first layer changed."""
@@ -85,7 +85,7 @@ class Tensors:
         return len(shape) > 2 and after[:1] == [shape[1:2]]
 
 
-def _activations(boxes: list[Box]) -> set[int]:
+def _activations(boxes: list[ListedBox]) -> set[int]:
     """Before 2018 pictures showed saved feature maps, which are larger than any kernel."""
     if any(box.op == ACCUMULATOR for box in boxes):
         return set()

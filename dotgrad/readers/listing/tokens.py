@@ -1,4 +1,4 @@
-"""Gives each box its role, as far as its neighbours settle it.
+"""Gives each box its role, as far as its neighbours determine it.
 
 Since torchviz 0.0.2 a parameter is two boxes, and any other consumers are painted between them:
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 import re
 from typing import Literal, NamedTuple
 
-from dotgrad.readers.listing.boxes import ACCUMULATOR, Box
+from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
 
 # What torch calls the tensors that an op keeps for its backward pass.
 _SAVED_NAME = re.compile(
@@ -42,7 +42,7 @@ class Token(NamedTuple):
     leaves: tuple[tuple[int, int], ...] = ()
 
 
-def tokenise(boxes: list[Box]) -> list[Token]:
+def tokenise(boxes: list[ListedBox]) -> list[Token]:
     if all(box.op != ACCUMULATOR for box in boxes) and not (boxes[0].op is None and boxes[1:]):
         return [Token("op", i) if box.op else Token("leaf", i, i) for i, box in enumerate(boxes)]
     shows_saved = _shows_saved(boxes)
@@ -67,11 +67,11 @@ def tokenise(boxes: list[Box]) -> list[Token]:
     return tokens
 
 
-def _has_saved_name(box: Box) -> bool:
+def _has_saved_name(box: ListedBox) -> bool:
     return _SAVED_NAME.fullmatch(box.name or "") is not None
 
 
-def _shows_saved(boxes: list[Box]) -> bool:
+def _shows_saved(boxes: list[ListedBox]) -> bool:
     """Whether some tensor that no AccumulateGrad claims has the name of a saved one."""
     claimed = False
     for box in boxes[1:]:
@@ -81,7 +81,7 @@ def _shows_saved(boxes: list[Box]) -> bool:
     return False
 
 
-def _pair_accumulators(boxes: list[Box], shows_saved: bool) -> dict[int, int]:
+def _pair_accumulators(boxes: list[ListedBox], shows_saved: bool) -> dict[int, int]:
     """The tensor of each AccumulateGrad. It follows, unless an op saved it and so came first."""
     tensor_of = {}
     accumulator = None
@@ -103,9 +103,9 @@ def _pair_accumulators(boxes: list[Box], shows_saved: bool) -> dict[int, int]:
 
 
 def _add_saved(
-    tokens: list[Token], boxes: list[Box], index: int, leaves: tuple[tuple[int, int], ...]
+    tokens: list[Token], boxes: list[ListedBox], index: int, leaves: tuple[tuple[int, int], ...]
 ) -> None:
-    """One op's saved tensors come in alphabetical order, so a step back starts another op's."""
+    """One op's saved tensors come in alphabetical order, so an earlier name starts a new op."""
     last = tokens[-1]
     if last.role == "saved" and last.saved[-1] == index - 1 and len(last.saved) < 64:
         names = [(boxes[at].name or "").partition("[")[0] for at in (index - 1, index)]

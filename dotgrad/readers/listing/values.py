@@ -1,6 +1,6 @@
 """Whether shapes and names allow a value to be a layer's input, weight or bias.
 
->>> as_weight("conv", Value(0, 0, "bn1.weight", (64,))) >= MISMATCH
+>>> as_weight("conv", Operand(0, 0, "bn1.weight", (64,))) >= MISMATCH
 True
 """
 
@@ -13,11 +13,11 @@ from typing import NamedTuple
 from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, Signature
 
 MISMATCH = 3.0
-"""The cost of shapes or names that contradict each other. From here on, the user is told."""
+"""The cost of shapes or names that contradict each other. Any cost this high gives a warning."""
 _NUMBERED = re.compile(r"(.*\.|)([0-9]{1,4})\.weight")
 
 
-class Value(NamedTuple):
+class Operand(NamedTuple):
     """What later ops need to know of a finished node.
 
     Attributes:
@@ -43,7 +43,7 @@ class Value(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A summary of what an op has been given. Two parses with equal summaries go on alike.
+    """A summary of what an op has been given. Parses with equal summaries can be merged.
 
     Attributes:
         slot: The first slot that can still be filled.
@@ -53,12 +53,14 @@ class Inputs(NamedTuple):
 
     slot: int = 0
     reserved: int = 0
-    flow: Value | None = None
-    weight: Value | None = None
-    bias: Value | None = None
+    flow: Operand | None = None
+    weight: Operand | None = None
+    bias: Operand | None = None
 
 
-def merged(family: Family, label: str, flow: Value | None, value: Value) -> tuple[float, Value]:
+def merged(
+    family: Family, label: str, flow: Operand | None, value: Operand
+) -> tuple[float, Operand]:
     """How badly a further operand suits the earlier ones, and what they all amount to."""
     if flow is None:
         return 0, value
@@ -69,15 +71,15 @@ def merged(family: Family, label: str, flow: Value | None, value: Value) -> tupl
     last_sum = (flow if flow.parameter is None else value).last_sum
     forks = flow.forks or value.forks
     if family == "concat":
-        return odd, Value(0, width=narrow and narrow + wide, last_sum=last_sum)
+        return odd, Operand(0, width=narrow and narrow + wide, last_sum=last_sum)
     cost = odd + MISMATCH * (1 < narrow < wide) if family == "elementwise" else 0
-    return cost, Value(0, width=wide, forks=forks, last_sum=last_sum)
+    return cost, Operand(0, width=wide, forks=forks, last_sum=last_sum)
 
 
 def _merged_parameters(
-    family: Family, label: str, flow: Value, value: Value
-) -> tuple[float, Value]:
-    """An op that took any parameters at all would soak up those that a wrong parse has over."""
+    family: Family, label: str, flow: Operand, value: Operand
+) -> tuple[float, Operand]:
+    """Shapes must fit, or a wrong parse could give its leftover parameters to this op for free."""
     first, second = flow.shape or (), value.shape or ()
     sizes = list(zip(reversed(first), reversed(second), strict=False))
     if label in WEIGHT_NORMS:  # The result has the shape of the direction, which comes first.
@@ -89,7 +91,7 @@ def _merged_parameters(
     return 2.5 * clash, flow._replace(shape=None)
 
 
-def _as_operand(label: str, value: Value) -> float:
+def _as_operand(label: str, value: Operand) -> float:
     """Data is scaled and shifted by vectors, or by tensors with names of their own."""
     if value.parameter is None:
         return 0
@@ -104,7 +106,7 @@ def _as_operand(label: str, value: Value) -> float:
     return 0.8 if usual else 4
 
 
-def as_weight(family: Family, value: Value) -> float:
+def as_weight(family: Family, value: Operand) -> float:
     if family == "norm":
         return MISMATCH * value.name.endswith("bias") + _as_vector(family, value)
     rank = None if value.shape is None else len(value.shape)
@@ -113,11 +115,11 @@ def as_weight(family: Family, value: Value) -> float:
     return MISMATCH * (value.name.endswith("bias") or (family == "matrix" and (rank or 2) > 2))
 
 
-def as_bias(family: Family, value: Value) -> float:
+def as_bias(family: Family, value: Operand) -> float:
     return MISMATCH * value.name.endswith("weight") + _as_vector(family, value)
 
 
-def _as_vector(family: Family, value: Value) -> float:
+def _as_vector(family: Family, value: Operand) -> float:
     rank = len(value.shape or ())
     # A LayerNorm may span several dimensions.
     return 0 if rank < 2 else 2 if family == "norm" and rank < 4 else 5

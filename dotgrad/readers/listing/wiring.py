@@ -1,4 +1,4 @@
-"""Questions about the edges that the search found, for those who place the rest."""
+"""The edges that the search found, with the queries that placing skip connections needs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
-from dotgrad.readers.listing.values import Value, module_of
+from dotgrad.readers.listing.values import Operand, module_of
 
 REACH = 96
 """How many dominators are tried as the start of a skip connection."""
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
     ends_a_block: bool = False
 
 
-class Wiring:
+class PartialGraph:
     """A graph that may still gain edges.
 
     Attributes:
@@ -38,7 +38,7 @@ class Wiring:
         self,
         costs: Costs,
         inputs: list[list[int]],
-        values: dict[int, Value],
+        values: dict[int, Operand],
         parents: dict[int, int],
     ) -> None:
         self.boxes, self.signatures = costs.boxes, costs.signatures
@@ -88,7 +88,7 @@ class Wiring:
         return shape[len(shape) > 1] if shape else 0
 
     def entry_cost(self, first: int, source: int) -> float:
-        """How odd it is for a block to start with the op `first`, applied to `source`."""
+        """How unusual it is for a block to start with the op `first`, applied to `source`."""
         if self.is_residual(first):
             return 0.0
         kind, before = self.categories[first], self.categories[source]
@@ -101,7 +101,7 @@ class Wiring:
         return 0.0 if kind in ("linear", "norm", "shape") else 0.7
 
     def _common_dominator(self, sources: list[int]) -> int | None:
-        """Where the paths to `sources` part. A side input, such as a mask, does not count."""
+        """Where the paths to `sources` diverge. A side input, such as a mask, does not count."""
         if len(sources) < 2:
             return next(iter(sources), None)
         main = {box: index for index, box in enumerate(self.chain(sources[0]))}

@@ -12,7 +12,13 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.readers import pasted
-from dotgrad.readers.modules.printout import Found, Printed, is_torch_layer, layers, modules_in
+from dotgrad.readers.modules.printout import (
+    ModuleMatch,
+    PrintedModule,
+    is_torch_layer,
+    layers,
+    modules_in,
+)
 from dotgrad.readers.source import Source
 
 _CHAIN = (
@@ -42,31 +48,31 @@ def _text(source: Source) -> str:
     return "\n".join(line.text for line in pasted.lines_of(source))
 
 
-def _printouts(text: str) -> Iterator[Found]:
+def _printouts(text: str) -> Iterator[ModuleMatch]:
     """Whole models, and lists of layers as a model with no class."""
     for run in _runs(text):
         modules = [found.module for found in run]
         if len(run) == 1 and modules[0].children:
             yield run[0]
-        elif (len(run) > 1 or _is_whole_text(run[0], text)) and any(map(_is_telling, modules)):
+        elif (len(run) > 1 or _is_whole_text(run[0], text)) and any(map(_is_distinctive, modules)):
             for index, module in enumerate(modules):
                 module.key = str(index)
-            whole = Printed("", children=modules, size=sum(module.size for module in modules))
+            whole = PrintedModule("", children=modules, size=sum(module.size for module in modules))
             cut = text.startswith(",", run[-1].end)
-            yield Found(whole, run[0].start, run[-1].end, run[-1].complete and not cut)
+            yield ModuleMatch(whole, run[0].start, run[-1].end, run[-1].complete and not cut)
 
 
-def _is_telling(module: Printed) -> bool:
+def _is_distinctive(module: PrintedModule) -> bool:
     return bool(module.children) or is_torch_layer(module)
 
 
-def _is_whole_text(found: Found, text: str) -> bool:
+def _is_whole_text(found: ModuleMatch, text: str) -> bool:
     return found.start <= 1 and found.end >= len(text) - 1
 
 
-def _runs(text: str) -> Iterator[list[Found]]:
+def _runs(text: str) -> Iterator[list[ModuleMatch]]:
     """Modules with only a comma between them, or plain layers on lines of their own."""
-    run: list[Found] = []
+    run: list[ModuleMatch] = []
     for found in modules_in(text):
         if run:
             gap = text[run[-1].end : found.start]
@@ -79,7 +85,7 @@ def _runs(text: str) -> Iterator[list[Found]]:
         yield run
 
 
-def _chain(found: Found) -> Graph:
+def _chain(found: ModuleMatch) -> Graph:
     builder = GraphBuilder()
     graph = builder.graph
     for node in layers(found.module, "", graph.classes):

@@ -21,42 +21,42 @@ _OTHER_CHILD = re.compile(_KEY)
 
 
 @dataclass(repr=False, eq=False)
-class Printed:
+class PrintedModule:
     """A module. `(0-11): 12 x Block(…)` has the key `0-11` and 12 repeats."""
 
     class_name: str
     key: str = ""
     repeats: int = 1
     arguments: str = ""
-    children: list[Printed] = field(default_factory=list)
+    children: list[PrintedModule] = field(default_factory=list)
     size: int = 1
 
 
 @dataclass
-class Found:
+class ModuleMatch:
     """An outermost module, where it stands in the text, and whether all of it is there."""
 
-    module: Printed
+    module: PrintedModule
     start: int
     end: int
     complete: bool
 
 
-def modules_in(text: str) -> Iterator[Found]:
+def modules_in(text: str) -> Iterator[ModuleMatch]:
     position = 0
     while root := _ROOT.search(text, position):
-        module = Printed(root["root"] or "")
+        module = PrintedModule(root["root"] or "")
         end, complete = _read_inside(module, text, root.start() if root["child"] else root.end())
         is_code = not module.class_name[:1].isupper() or text.endswith("= ", 0, root.start())
         if module.children or (complete and not is_code):
             whole = complete and not root["child"] and text.find("\n...\n", root.end(), end) < 0
-            yield Found(module, root.start(), end, whole)
+            yield ModuleMatch(module, root.start(), end, whole)
             position = end
         else:
             position = root.end()
 
 
-def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
+def _read_inside(root: PrintedModule, text: str, position: int) -> tuple[int, bool]:
     unclosed = [root]
     while unclosed:
         module = unclosed[-1]
@@ -70,7 +70,7 @@ def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
         elif child := _CHILD.match(text, own.end()):
             position = child.end()
             unclosed.append(
-                Printed(child["class"], child["key"], max(1, int(child["repeats"] or 1)))
+                PrintedModule(child["class"], child["key"], max(1, int(child["repeats"] or 1)))
             )
             module.children.append(unclosed[-1])
             limits.NESTING.enforce(len(unclosed))
@@ -87,12 +87,12 @@ def _read_inside(root: Printed, text: str, position: int) -> tuple[int, bool]:
     return position, True
 
 
-def is_torch_layer(module: Printed) -> bool:
+def is_torch_layer(module: PrintedModule) -> bool:
     name = module.class_name
     return ops.category(name) != "other" or name in ("Sequential", "Identity")
 
 
-def layers(root: Printed, path: str, classes: dict[str, str]) -> Iterator[Node]:
+def layers(root: PrintedModule, path: str, classes: dict[str, str]) -> Iterator[Node]:
     """An op for each layer, in printed order. `classes` gains the class of each module."""
     limits.NODES.enforce(root.size)
     stack = [(root, path)]
@@ -106,7 +106,7 @@ def layers(root: Printed, path: str, classes: dict[str, str]) -> Iterator[Node]:
             stack += [(child, f"{path}.{key}" if path else key) for key in reversed(_keys(child))]
 
 
-def _computes(module: Printed) -> bool:
+def _computes(module: PrintedModule) -> bool:
     """Whether the module does work of its own, beyond calling its children."""
     name = module.class_name
     if module.children:
@@ -116,7 +116,7 @@ def _computes(module: Printed) -> bool:
     return name not in ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
 
-def _keys(module: Printed) -> list[str]:
+def _keys(module: PrintedModule) -> list[str]:
     first = module.key.partition("-")[0]
     if module.repeats == 1 or not (first.isdecimal() and len(first) < 10):
         return [module.key]

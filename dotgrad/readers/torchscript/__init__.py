@@ -25,7 +25,7 @@ from dotgrad.model.node import Node
 from dotgrad.readers import pasted
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
-from dotgrad.readers.torchscript.mutations import Mutations, Value
+from dotgrad.readers.torchscript.mutations import Mutations, NodeResult
 from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
 from dotgrad.wording import listed
 
@@ -53,7 +53,7 @@ def read(source: Source) -> list[Graph]:
         if assembly is not None and statement.kind == "graph":
             graphs.append(assembly.finish(complete=False))
             assembly = None
-        assembly = assembly or _Assembly()
+        assembly = assembly or _GraphAssembler()
         assembly.take(statement)
         if statement.kind == "return":
             graphs.append(assembly.finish(complete=True))
@@ -69,33 +69,33 @@ def read(source: Source) -> list[Graph]:
 
 
 class _Input(NamedTuple):
-    value: Value
+    value: NodeResult
     label: str | None = None
     inferred: bool = False
 
 
 @dataclass
-class _Waiting:
+class _PendingOp:
     """An op that may still get blocks. `written` are the outer values that those change."""
 
-    call: syntax.Call
+    call: syntax.OpCall
     inputs: list[_Input]
-    written: list[Value] = field(default_factory=list)
+    written: list[NodeResult] = field(default_factory=list)
     nested: list[tuple[int, int]] = field(default_factory=list)
     blocks: int = 0
 
 
-class _Assembly:
+class _GraphAssembler:
     """One graph, statement by statement."""
 
     def __init__(self) -> None:
         self._builder = GraphBuilder()
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, NodeResult] = {}
         self._types: dict[str, str] = {}
         self._mutations = Mutations()
         self._undefined: list[str] = []
-        self._owners: list[_Waiting] = []
-        self._waiting: _Waiting | None = None
+        self._owners: list[_PendingOp] = []
+        self._pending: _PendingOp | None = None
         self._stage: tuple[tuple[str, str], ...] = ()
         self._edges_left = limits.EDGES.value
 
@@ -103,7 +103,7 @@ class _Assembly:
         if statement.kind == "block":
             self._open_block(statement)
         else:
-            self._place_waiting()
+            self._place_pending()
         match statement.kind:
             case "graph" | "block":
                 if statement.kind == "graph":
@@ -112,7 +112,7 @@ class _Assembly:
                     self._declare(name, type_text, numbered=statement.kind == "graph")
             case "node":
                 call = syntax.call(statement)
-                self._waiting = _Waiting(call, [self._input(name) for name in call.inputs])
+                self._pending = _PendingOp(call, [self._input(name) for name in call.inputs])
             case "yield":
                 self._close_block(statement)
             case "return":
@@ -121,10 +121,10 @@ class _Assembly:
                 self._stage = (("stage", statement.text.split()[2]),)
 
     def finish(self, *, complete: bool) -> Graph:
-        self._place_waiting()
+        self._place_pending()
         while self._owners:
-            self._waiting = self._owners.pop()
-            self._place_waiting()
+            self._pending = self._owners.pop()
+            self._place_pending()
         graph = self._builder.build(keep_order=True)
         if not complete:
             graph.caveats.append("the text stops before the graph's `return`, so ops are missing")
@@ -140,12 +140,12 @@ class _Assembly:
         return graph
 
     def _open_block(self, statement: Statement) -> None:
-        if self._waiting is None:
+        if self._pending is None:
             raise DotgradError("this block follows no op; lines are missing", line=statement.line)
-        self._waiting.blocks += 1
-        self._owners.append(self._waiting)
+        self._pending.blocks += 1
+        self._owners.append(self._pending)
         self._mutations.open_block(len(self._builder.graph.nodes))
-        self._waiting = None
+        self._pending = None
         limits.NESTING.enforce(len(self._owners), statement.line)
 
     def _close_block(self, statement: Statement) -> None:
@@ -159,7 +159,7 @@ class _Assembly:
         unstated = [value for value in dict.fromkeys(written.values()) if value not in stated]
         owner.inputs += yielded + [_Input(value, label, inferred=True) for value in unstated]
         owner.written += written
-        self._waiting = self._owners.pop()
+        self._pending = self._owners.pop()
 
     def _return(self, statement: Statement) -> None:
         if self._owners:
@@ -171,10 +171,10 @@ class _Assembly:
             output = syntax.typed(self._types[name])._replace(kind="output", name=_shown(name))
             self._connect(source, self._add(output))
 
-    def _place_waiting(self) -> None:
-        if self._waiting is None:
+    def _place_pending(self) -> None:
+        if self._pending is None:
             return
-        waiting, self._waiting = self._waiting, None
+        waiting, self._pending = self._pending, None
         node = waiting.call.node
         index = self._add(node._replace(attrs=tuple(dict(node.attrs + self._stage).items())))
         for source in waiting.inputs:
@@ -183,12 +183,12 @@ class _Assembly:
         graph.scopes.update((inner, Scope(index, branch)) for inner, branch in waiting.nested)
         graph.classes.update(waiting.call.classes)
         for name in waiting.call.inputs[:1]:
-            self._mutations.note(node.op or "", Value(index), self._values[name])
+            self._mutations.note(node.op or "", NodeResult(index), self._values[name])
         for result, (name, type_text) in enumerate(waiting.call.results):
-            self._values[name], self._types[name] = Value(index, result), type_text
+            self._values[name], self._types[name] = NodeResult(index, result), type_text
         # What a block changed leaves it through its owner, as a further result.
         for result, value in enumerate(dict.fromkeys(waiting.written), len(waiting.call.results)):
-            self._mutations.write(value, Value(index, result))
+            self._mutations.write(value, NodeResult(index, result))
 
     def _input(self, name: str, label: str | None = None) -> _Input:
         if name not in self._values:
@@ -203,7 +203,7 @@ class _Assembly:
         node = syntax.typed(type_text)._replace(name=shown)
         if name.endswith((".weight", ".bias")):
             node = node._replace(role="parameter")
-        self._values[name], self._types[name] = Value(self._add(node)), type_text
+        self._values[name], self._types[name] = NodeResult(self._add(node)), type_text
 
     def _add(self, node: Node) -> int:
         index = self._builder.add(node)

@@ -21,7 +21,7 @@ _VIEWS = re.compile(
 )
 
 
-class Value(NamedTuple):
+class NodeResult(NamedTuple):
     """One result of a node."""
 
     node: int
@@ -32,17 +32,17 @@ class Mutations:
     """A storage is known by the value that first held it."""
 
     def __init__(self) -> None:
-        self._storages: dict[Value, Value] = {}
-        self._viewed: dict[Value, Value] = {}
-        self._writers: dict[Value, Value] = {}
+        self._storages: dict[NodeResult, NodeResult] = {}
+        self._viewed: dict[NodeResult, NodeResult] = {}
+        self._writers: dict[NodeResult, NodeResult] = {}
         # For each open block: its first node, and the earlier writer of what it wrote to.
-        self._blocks: list[tuple[int, dict[Value, Value]]] = []
+        self._blocks: list[tuple[int, dict[NodeResult, NodeResult]]] = []
 
-    def current(self, value: Value) -> Value:
+    def current(self, value: NodeResult) -> NodeResult:
         """Where the content of `value` comes from by now."""
         return self._writers.get(self._storage(value), value)
 
-    def note(self, op: str, result: Value, operand: Value) -> None:
+    def note(self, op: str, result: NodeResult, operand: NodeResult) -> None:
         """Record what an op does to its first operand."""
         storage = self._storage(operand)
         base = self._viewed.get(storage, storage)
@@ -53,7 +53,7 @@ class Mutations:
             self.write(storage, result)
             self.write(base, result)
 
-    def write(self, storage: Value, writer: Value) -> None:
+    def write(self, storage: NodeResult, writer: NodeResult) -> None:
         if self._blocks:
             start, earlier = self._blocks[-1]
             if storage.node < start:
@@ -63,12 +63,12 @@ class Mutations:
     def open_block(self, first_node: int) -> None:
         self._blocks.append((first_node, {}))
 
-    def close_block(self) -> dict[Value, Value]:
-        """The block's last writes to outer values. They are undone, as its sibling sees none."""
+    def close_block(self) -> dict[NodeResult, NodeResult]:
+        """The block's last writes to outer values. They are undone for the other branch."""
         _, earlier = self._blocks.pop()
         written = {storage: self._writers[storage] for storage in earlier}
         self._writers.update(earlier)
         return written
 
-    def _storage(self, value: Value) -> Value:
+    def _storage(self, value: NodeResult) -> NodeResult:
         return self._storages.get(value, value)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, without_strings
-from dotgrad.readers.pasted import Line
+from dotgrad.readers.pasted import PastedLine
 
 Kind = Literal["graph", "node", "block", "yield", "return", "stage", "brace"]
 
@@ -37,7 +37,7 @@ class Statement(NamedTuple):
     stop: int
 
 
-def statements(lines: list[Line]) -> Iterator[Statement]:
+def statements(lines: list[PastedLine]) -> Iterator[Statement]:
     """Every statement of every graph. One that the end of the file cuts short is dropped."""
     inside = False
     start = previous_stop = 0
@@ -64,7 +64,7 @@ def statements(lines: list[Line]) -> Iterator[Statement]:
         start = previous_stop = statement.stop
 
 
-def _joined(kind: Kind, lines: list[Line], start: int, column: int) -> Statement | None:
+def _joined(kind: Kind, lines: list[PastedLine], start: int, column: int) -> Statement | None:
     """Take lines until the brackets close and, for a node, until its call has been seen."""
     pieces: list[str] = []
     depth = 0

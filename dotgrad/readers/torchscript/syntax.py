@@ -42,7 +42,7 @@ _POSITION = re.compile(r"(.+?)(?::(\d+):\d+|\((\d+)\): .*|:(\d+))")
 _BRACKETED_NAME = re.compile(r"([^\[]*)\[(.*)\]")
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """`results` are names with their types; `classes` are those of the modules around the op."""
 
     node: Node
@@ -95,7 +95,7 @@ def typed(type_text: str) -> Node:
     )
 
 
-def call(statement: Statement) -> Call:
+def call(statement: Statement) -> OpCall:
     text = statement.text
     blanked = outermost(text)
     found = _CALL.search(blanked)
@@ -124,7 +124,7 @@ def call(statement: Statement) -> Call:
         source=_source(statement.remark),
         attrs=tuple((attrs | {key: attrs.get(key, value) for key, value in result.attrs}).items()),
     )
-    return Call(node, results, used_values(inside(4)), classes)
+    return OpCall(node, results, used_values(inside(4)), classes)
 
 
 def _unquoted(value: str) -> str:

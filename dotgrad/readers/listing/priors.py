@@ -1,16 +1,16 @@
-"""What models seldom do. Each of these occurs, but more often it is a pulled op misread."""
+"""Penalties for wiring that real models rarely have, and that mostly means a wrong parse."""
 
 from __future__ import annotations
 
 from itertools import takewhile
 
 from dotgrad import ops
-from dotgrad.readers.listing.boxes import Box
+from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.signatures import is_padding, signature_of
-from dotgrad.readers.listing.values import Value
+from dotgrad.readers.listing.values import Operand
 
 # By the categories of (producer, consumer).
-_ODD_EDGES = {
+_UNUSUAL_EDGES = {
     ("activation", "activation"): 2.0,
     ("activation", "norm"): 0.9,
     ("pool", "pool"): 0.5,
@@ -21,29 +21,29 @@ _ODD_EDGES = {
     ("linear", "linear"): 0.4,
     ("linear", "pool"): 0.3,
 }
-# A layer, its norm and its activation are seldom tapped in between.
-_ODD_FORKS = {
+# Between a layer, its norm and its activation, a value rarely has a second consumer.
+_UNUSUAL_FORKS = {
     ("linear", "shape"): 0.5,
     ("linear", "norm"): 2.0,
     ("linear", "activation"): 1.5,
     ("norm", "activation"): 1.5,
 }
-# These are not odd where a branch starts, behind a stem or another block.
+# These are usual where a branch starts, behind a stem or another block.
 _BRANCH_STARTS = {("linear", "linear"), ("activation", "norm"), ("pool", "norm")}
 _REDUCTIONS = {"Mean", "Max", "Amax", "AdaptiveMaxPool"}
 _OTHER_BLOCK = 1.5
 
 
-class Habits:
-    """The costs that need no more of an op than its name. One more box stands for the outputs."""
+class Priors:
+    """The costs that depend only on op names. An extra box at the end stands for the outputs."""
 
-    def __init__(self, boxes: list[Box]) -> None:
+    def __init__(self, boxes: list[ListedBox]) -> None:
         self.labels = [ops.label(box.op) if box.op else "" for box in boxes] + [""]
         self.categories = [ops.category(box.op) if box.op else "" for box in boxes] + [""]
         self._families = [signature_of(box.op).family if box.op else "" for box in boxes] + [""]
         self._transposes = {i for i, box in enumerate(boxes) if box.op and ops.stem(box.op) == "T"}
 
-    def pulling(self, op: int, neighbour: int | None) -> float:
+    def pull_cost(self, op: int, neighbour: int | None) -> float:
         """The cost of calling `op` pulled, beside a `neighbour` that the same node pulled."""
         if not self.labels[op]:
             return 0
@@ -51,17 +51,17 @@ class Habits:
         if beside == self.labels[op] or {beside, self.labels[op]} <= _REDUCTIONS:
             return 0.05
         cost = 0.6 if beside else 1.2
-        # Pulling an Add must not be a cheap way to be rid of its missing operand.
+        # A pulled op's missing operand costs little, so calling an Add pulled must cost more.
         return cost + 0.6 * (self.labels[op] == "Add")
 
-    def stepping_to(self, op: int) -> float:
+    def step_cost(self, op: int) -> float:
         """The cost of calling `op` a step of the walk. A long run of one op is mostly pulled."""
         if self._families[op] not in ("concat", "unary"):
             return 0
         alike = takewhile(self.labels[op].__eq__, reversed(self.labels[max(0, op - 8) : op]))
         return 0.5 * max(0, len(list(alike)) - 2)
 
-    def branching(self, puller: Value, operand: Value | None) -> float:
+    def branch_cost(self, puller: Operand, operand: Operand | None) -> float:
         """The cost of a branch that starts at `puller`, in a sum whose first operand is known.
 
         Both sides of a sum mostly start behind the same earlier sum.
@@ -70,15 +70,15 @@ class Habits:
             return 0
         return _OTHER_BLOCK * (operand.last_sum != puller.last_sum)
 
-    def oddness(self, value: Value, op: int, *, pulled: bool = False) -> float:
+    def edge_cost(self, value: Operand, op: int, *, pulled: bool = False) -> float:
         """The cost of an edge from `value` to `op`, which it may have pulled."""
         producer, consumer = self.labels[value.box], self.labels[op]
         pair = (self.categories[value.box], self.categories[op])
         if pair in _BRANCH_STARTS and (pulled or (value.forks and pair[1] == "linear")):
             return 0
-        cost = _ODD_EDGES.get(pair, 0.0)
+        cost = _UNUSUAL_EDGES.get(pair, 0.0)
         if value.forks and not pulled:
-            cost += _ODD_FORKS.get(pair, 0.0)
+            cost += _UNUSUAL_FORKS.get(pair, 0.0)
         if producer == consumer and consumer not in ("", "Add", "Mul"):
             cost += 0.6 if pair[0] == "shape" else 0.25
         if producer in _REDUCTIONS and producer != consumer and pair[1] in ("pool", "norm"):

@@ -6,10 +6,10 @@ consumer of the node just visited. Which it is shows only much later:
     Add  BN  Conv  Relu  Conv  Add  ...  conv1.weight  bn1.weight  bn1.bias  BN  down.weight
                          ^ pulled by the Relu; it is visited unseen after the second BN ^
 
-To decide on sight would double the candidates at every op. So this is a shift-reduce parser that
+To decide at once would double the candidates at every op. So this is a shift-reduce parser that
 pushes every op as if it were a step, and may call it pulled when the walk comes back to it and its
-inputs fail to appear. Pulled ops wait in a pool until some op takes them as an input. Doubts then
-last for one block or so, and a beam of the cheapest parses is enough to hold them.
+inputs fail to appear. Pulled ops wait in a pool until some op takes them as an input. Ambiguity
+then lasts for about one block, so a beam of the cheapest parses is enough.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
 from dotgrad.readers.listing.tokens import Token
-from dotgrad.readers.listing.values import Inputs, Value
+from dotgrad.readers.listing.values import Inputs, Operand
 
 _SHARED_LEAF = 2.4
 _KEEPS_ANOTHER = 0.05
@@ -40,18 +40,18 @@ class Event(NamedTuple):
     target: int = -1
     slot: int = 0
     cost: float = 0.0
-    value: Value | None = None
+    value: Operand | None = None
 
 
-class _Group(NamedTuple):
+class _PulledOps(NamedTuple):
     """Tokens `start` to `stop` were pulled by `value`, and will be visited in that order."""
 
-    value: Value
+    value: Operand
     start: int
     stop: int
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     """A node that the walk has entered and not left.
 
     Attributes:
@@ -72,7 +72,7 @@ class Frame(NamedTuple):
     pulls: tuple[int, int] | None = None
     paid: float = 0.0
     for_parameter: bool = False
-    beside: Value | None = None
+    beside: Operand | None = None
 
     @property
     def may_pull(self) -> bool:
@@ -80,35 +80,35 @@ class Frame(NamedTuple):
         return self.stage in ("tentative", "fresh") and not self.was_pulled
 
 
-class State(NamedTuple):
+class ParseState(NamedTuple):
     """`carried` is a finished node on its way to the op that takes it."""
 
-    top: Frame
-    pool: tuple[_Group, ...] = ()
-    carried: Value | None = None
+    top: StackFrame
+    pool: tuple[_PulledOps, ...] = ()
+    carried: Operand | None = None
 
 
 class Move(NamedTuple):
     """`state` is None after the last move. `consumes` says whether it took a token."""
 
     cost: float
-    state: State | None
+    state: ParseState | None
     events: tuple[Event, ...] = ()
     consumes: bool = False
 
 
-class Walk:
+class Grammar:
     """The grammar of one listing."""
 
     def __init__(self, tokens: list[Token], costs: Costs) -> None:
         self.tokens, self.costs = tokens, costs
-        self.start = State(Frame(costs.outputs, -1, -1, "busy"))
-        self._frames: list[Frame] = []
-        self._frame_ids: dict[Frame, int] = {}
+        self.start = ParseState(StackFrame(costs.outputs, -1, -1, "busy"))
+        self._frames: list[StackFrame] = []
+        self._frame_ids: dict[StackFrame, int] = {}
         self._has_results = any(token.role == "result" for token in tokens)
         self._leaves = {token.box for token in tokens if token.role == "leaf"}
 
-    def moves(self, state: State, position: int) -> Iterator[Move]:
+    def moves(self, state: ParseState, position: int) -> Iterator[Move]:
         """What can happen next, when the tokens before `position` are taken."""
         token = self.tokens[position] if position < len(self.tokens) else None
         if state.carried is not None:
@@ -126,7 +126,7 @@ class Walk:
         elif token is None:
             yield Move(_LEFT_OVER * sum(group.stop - group.start for group in state.pool), None)
 
-    def _consume(self, state: State, token: Token, position: int) -> Iterator[Move]:
+    def _consume(self, state: ParseState, token: Token, position: int) -> Iterator[Move]:
         top, pool, _ = state
         at_root = top.below < 0
         if token.role == "saved":
@@ -140,24 +140,26 @@ class Walk:
         if token.role == "leaf":
             if top.stage != "closed" and not (at_root and self._has_results):
                 value = self.costs.tensors.leaf(token.box, token.tensor)
-                yield Move(0, State(top, pool, value), (Event("finished", token.box, value=value),))
+                yield Move(
+                    0, ParseState(top, pool, value), (Event("finished", token.box, value=value),)
+                )
             return
         yield from self._pull_by_leaf(state, token, position)
         if token.role == "pulled":
             return
-        yield from self._pull_on_sight(state, position)
+        yield from self._pull_at_once(state, position)
         if token.role == "result":
             fits = at_root or top.may_pull
         else:
             fits = not (at_root and self._has_results)
         if fits and (pushed := self._push(top, position)):
-            yield Move(pushed[0], State(pushed[1], pool), (), True)
+            yield Move(pushed[0], ParseState(pushed[1], pool), (), True)
 
-    def _push(self, top: Frame, position: int) -> tuple[float, Frame] | None:
+    def _push(self, top: StackFrame, position: int) -> tuple[float, StackFrame] | None:
         """A frame for the op at `position` on top of `top`, if there is room.
 
-        What it will cost is charged now where possible. A hopeless parse would otherwise look
-        as good as any until the walk comes back, and crowd the right one out.
+        What it will cost is charged now where possible. A wrong parse would otherwise stay
+        cheap until the walk comes back, and push the right one out of the beam.
         """
         box = self.tokens[position].box
         advance = self.costs.advance_for(top.box, top.inputs, top.was_pulled, box)
@@ -172,17 +174,17 @@ class Walk:
         if for_parameter:
             cost += self.costs.on_parameters(box)
         stage: Stage = "tentative" if top.may_pull else "fresh"
-        return cost, Frame(
+        return cost, StackFrame(
             box, position, index, stage, for_parameter=for_parameter, beside=self._beside(top)
         )
 
-    def _beside(self, top: Frame) -> Value | None:
+    def _beside(self, top: StackFrame) -> Operand | None:
         first = top.inputs.flow
         if first is None or first.parameter is not None:
             return top.beside
         return first if self.costs.labels[top.box] == "Add" else None
 
-    def _deliver(self, state: State, value: Value, consumes: bool) -> Iterator[Move]:
+    def _deliver(self, state: ParseState, value: Operand, consumes: bool) -> Iterator[Move]:
         """Give a finished node to the op on top, or find that this op was only pulled."""
         top, pool, _ = state
         is_result = self.costs.labels[top.box] == "" and top.below >= 0
@@ -190,23 +192,23 @@ class Walk:
             for cost, slot, inputs in self.costs.placements(
                 top.box, top.inputs, value, top.was_pulled
             ):
-                cost += self.costs.habits.stepping_to(top.box) if top.stage == "tentative" else 0
+                cost += self.costs.priors.step_cost(top.box) if top.stage == "tentative" else 0
                 after = top._replace(stage="busy", inputs=inputs, paid=0.0)
                 event = Event("input", value.box, top.box, slot, cost)
-                yield Move(max(0.0, cost - top.paid), State(after, pool), (event,), consumes)
+                yield Move(max(0.0, cost - top.paid), ParseState(after, pool), (event,), consumes)
         if top.stage == "tentative":
             stop = top.pulls[1] if top.pulls else top.token + 1
             below = self._frames[top.below]._replace(pulls=(top.token, stop))
             cost = self._pull_cost(top.token, top.token + 1 if top.pulls else None)
-            yield Move(cost, State(below, pool, value))
+            yield Move(cost, ParseState(below, pool, value))
 
-    def _pull_by_leaf(self, state: State, token: Token, position: int) -> Iterator[Move]:
+    def _pull_by_leaf(self, state: ParseState, token: Token, position: int) -> Iterator[Move]:
         """The ops that follow a leaf may be its other consumers."""
         if token.role == "result" or (token.role == "op" and self._has_results) or not position:
             return
         pool, before = state.pool, self.tokens[position - 1]
         if before.role == "leaf":
-            group = _Group(
+            group = _PulledOps(
                 self.costs.tensors.leaf(before.box, before.tensor), position, position + 1
             )
             cost = _SHARED_LEAF
@@ -216,22 +218,22 @@ class Walk:
         else:
             return
         yield Move(
-            0 if token.role == "pulled" else cost, State(state.top, (*pool, group)), (), True
+            0 if token.role == "pulled" else cost, ParseState(state.top, (*pool, group)), (), True
         )
 
-    def _pull_on_sight(self, state: State, position: int) -> Iterator[Move]:
+    def _pull_at_once(self, state: ParseState, position: int) -> Iterator[Move]:
         """A pulled op may have no inputs left to visit, so its own pulls cannot wait for one."""
         top = state.top
         if top.was_pulled and top.stage == "fresh":
             cost = self._pull_cost(position, position - 1 if top.pulls else None)
             pulls = (top.pulls[0] if top.pulls else position, position + 1)
-            yield Move(cost, State(top._replace(pulls=pulls), state.pool), (), True)
+            yield Move(cost, ParseState(top._replace(pulls=pulls), state.pool), (), True)
 
     def _pull_cost(self, position: int, neighbour: int | None) -> float:
         beside = None if neighbour is None else self.tokens[neighbour].box
-        return self.costs.habits.pulling(self.tokens[position].box, beside)
+        return self.costs.priors.pull_cost(self.tokens[position].box, beside)
 
-    def _visit_pulled(self, state: State) -> Iterator[Move]:
+    def _visit_pulled(self, state: ParseState) -> Iterator[Move]:
         """Step to an op that is painted already. The latest to be pulled is the likeliest."""
         top, pool, _ = state
         if top.below < 0 and self._has_results:
@@ -245,19 +247,19 @@ class Walk:
             at = len(pool) - 1 - age
             rest = self._group(value, start + 1, stop)
             frame = pushed[1]._replace(stage="fresh", inputs=reserved[2], was_pulled=True)
-            branching = self.costs.habits.branching(value, frame.beside)
+            branch_cost = self.costs.priors.branch_cost(value, frame.beside)
             yield Move(
-                pushed[0] + reserved[0] + branching + _OLDER_GROUP * min(age, 1 + age / 8),
-                State(frame, pool[:at] + rest + pool[at + 1 :]),
+                pushed[0] + reserved[0] + branch_cost + _OLDER_GROUP * min(age, 1 + age / 8),
+                ParseState(frame, pool[:at] + rest + pool[at + 1 :]),
                 (Event("puller", value.box, box, reserved[1], reserved[0]),),
             )
 
-    def _group(self, value: Value, start: int, stop: int) -> tuple[_Group, ...]:
+    def _group(self, value: Operand, start: int, stop: int) -> tuple[_PulledOps, ...]:
         while start < stop and self.tokens[start].role == "result":
             start += 1
-        return (_Group(value, start, stop),) if start < stop else ()
+        return (_PulledOps(value, start, stop),) if start < stop else ()
 
-    def _leave(self, state: State, next_box: int) -> Iterator[Move]:
+    def _leave(self, state: ParseState, next_box: int) -> Iterator[Move]:
         top, pool, _ = state
         token = self.tokens[top.token]
         start, stop = top.pulls or (0, 0)
@@ -265,19 +267,19 @@ class Walk:
         events = [Event("puller", top.box, result) for result in results]
         forks = stop - start > len(results)
         cost, value = self.costs.finish(top.box, top.inputs, top.was_pulled, forks)
-        cost += self.costs.freezing(top.box, top.inputs, next_box)
+        cost += self.costs.frozen_layer_cost(top.box, top.inputs, next_box)
         if top.for_parameter and value.parameter is not None:
             cost -= self.costs.on_parameters(top.box)
         if token.role == "result" and top.stage == "tentative":
             cost += STRAY
         events.append(Event("finished", top.box, cost=cost, value=value))
         pool += self._group(value, start, stop)
-        # Charged only when the walk reaches them, odd pulls would look cheap for a whole block.
+        # Charge unusual pulls now. Otherwise they would look cheap for a whole block.
         for pulled in self.tokens[start : min(stop, start + _PULLS_JUDGED)]:
-            cost += self.costs.habits.oddness(value, pulled.box, pulled=True)
-        yield Move(cost, State(self._frames[top.below], pool, value), tuple(events))
+            cost += self.costs.priors.edge_cost(value, pulled.box, pulled=True)
+        yield Move(cost, ParseState(self._frames[top.below], pool, value), tuple(events))
 
-    def _take_saved(self, state: State, token: Token) -> Move:
+    def _take_saved(self, state: ParseState, token: Token) -> Move:
         """Saved tensors are painted right behind their op, and the parameters among them."""
         top, cost = state.top, 0.0
         inputs = top.inputs
@@ -290,13 +292,13 @@ class Walk:
             events.append(Event("leaf", accumulator, top.box, slot, extra))
             cost += extra
         after = top._replace(stage="fresh", inputs=inputs)
-        return Move(cost, State(after, state.pool), tuple(events), True)
+        return Move(cost, ParseState(after, state.pool), tuple(events), True)
 
-    def _keep(self, state: State, token: Token) -> Iterator[Move]:
+    def _keep(self, state: ParseState, token: Token) -> Iterator[Move]:
         """A Python function's saved tensors are painted, without names, as the walk leaves it."""
         top = state.top
-        cost = self.costs.keeping(top.box, token.box)
+        cost = self.costs.saved_tensor_cost(top.box, token.box)
         if cost is not None and top.stage != "tentative":
             cost += _KEEPS_ANOTHER * (top.stage == "closed")
-            after = State(top._replace(stage="closed"), state.pool)
+            after = ParseState(top._replace(stage="closed"), state.pool)
             yield Move(cost, after, (Event("kept", token.box, top.box),), True)

@@ -4,7 +4,7 @@ torchviz mentions nodes depth first from the outputs. Graphviz goes through them
 and paints each one and then its consumers. Here `x` pulls `cos` ahead of its turn:
 
 >>> add, sin, x, cos, exp = range(5)
->>> Picture([[sin, exp], [x], [], [x], [cos]], roots=[add]).paint_order()
+>>> TorchvizPicture([[sin, exp], [x], [], [x], [cos]], roots=[add]).paint_order()
 [0, 1, 2, 3, 4]
 """
 
@@ -13,11 +13,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dotgrad.readers.diagram import Diagram
-from dotgrad.readers.listing.boxes import Box
+from dotgrad.readers.listing.boxes import ListedBox
 
 
 @dataclass
-class Picture:
+class TorchvizPicture:
     """Nodes are the indices of a listing's boxes.
 
     Attributes:
@@ -60,7 +60,7 @@ class Picture:
                 stack += reversed([*self.saved.get(box, ()), *self._sources(box)])
         return list(mentioned)
 
-    def diagram(self, boxes: list[Box]) -> Diagram:
+    def diagram(self, boxes: list[ListedBox]) -> Diagram:
         """The DOT that torchviz would have written."""
         colours = dict.fromkeys([i for i, box in enumerate(boxes) if not box.op], "lightblue")
         for tensors in [*self.saved.values(), *self.kept.values()]:
@@ -91,7 +91,7 @@ class Picture:
         return diagram
 
 
-def _label(box: Box) -> str:
+def _label(box: ListedBox) -> str:
     if box.shape is None:
         lines = [box.op or "", *(f"{key}: {value}" for key, value in box.attrs)]
     else:
