@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 
 class DotgradError(Exception):
     """Trouble that the user can mend. The message names the cause and what to do.
@@ -21,3 +23,8 @@ class DotgradError(Exception):
             return self.cause if self.line is None else f"line {self.line}: {self.cause}"
         place = self.file if self.line is None else f"{self.file}:{self.line}"
         return f"{place}: {self.cause}"
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise DotgradError(f"{name} cannot be {value!r}; choose from {', '.join(choices)}")

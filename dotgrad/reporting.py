@@ -12,7 +12,7 @@ from dotgrad.api import GraphSource, read_all, read_pair
 from dotgrad.errors import DotgradError
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
-from dotgrad.model.hierarchy import Figure
+from dotgrad.model.hierarchy import Figure, Level
 from dotgrad.model.report import Report
 from dotgrad.transforms.report import as_report, report_of_diff, report_of_graphs
 
@@ -23,6 +23,7 @@ def report(
     *,
     format: str | None = None,
     title: str | None = None,
+    level: Level = "layer",
 ) -> Report:
     """Prepare the interactive page of every graph in `source`, or of its diff with `after`.
 
@@ -33,6 +34,7 @@ def report(
             `collapse`, `group`, `diff` or `check`.
         format: The name of an input format, to skip detection.
         title: The page's heading. By default it is made from the files' names.
+        level: Whether a box is a `layer` or an `op`. A diff is drawn op by op.
     """
     if after is not None:
         from dotgrad.transforms.diff import diff
@@ -48,7 +50,7 @@ def report(
     graphs = [graph for each in sources for graph in read_all(each, format=format)]
     if not graphs:
         raise DotgradError("a report needs at least one graph")
-    return report_of_graphs(graphs, title or _file_name(source) or None)
+    return report_of_graphs(graphs, title or _file_name(source) or None, level)
 
 
 def _file_name(source: object) -> str:

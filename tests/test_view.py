@@ -39,7 +39,7 @@ def test_each_body_is_drawn_once_with_its_skip():
     _, plain, projecting = view().panels
     assert " ".join(titles(plain)) == "in Conv BatchNorm ReLU Conv BatchNorm Add ReLU out"
     assert ("in", "Add") in {(arrow.source.title, arrow.target.title) for arrow in plain.arrows}
-    assert projecting.subtitle == "9 ops, as in layer2.0"
+    assert (plain.title, projecting.title) == ("layer1.0", "layer2.0")
 
 
 def test_depth_zero_is_the_spine_alone():

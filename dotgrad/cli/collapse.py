@@ -5,8 +5,15 @@ from typing import Any
 import click
 
 import dotgrad
-from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
-from dotgrad.model.hierarchy import Params
+from dotgrad.cli.options import (
+    INPUT,
+    deliver,
+    from_option,
+    level_option,
+    output_options,
+    style_options,
+)
+from dotgrad.model.hierarchy import Level, Params
 
 
 @click.command("collapse")
@@ -30,6 +37,7 @@ from dotgrad.model.hierarchy import Params
     default="inline",
     help="Draw parameters inside their op (default), as a box for each module, or as nodes.",
 )
+@level_option
 @from_option
 @style_options()
 @output_options()
@@ -38,6 +46,7 @@ def command(
     depth: int | None,
     globs: tuple[str, ...],
     params: Params,
+    level: Level,
     input_format: str | None,
     **output: Any,
 ) -> None:
@@ -50,5 +59,5 @@ def command(
       dotgrad collapse resnet.dot -f text
     """
     graph = dotgrad.read(source, format=input_format)
-    figure = dotgrad.collapse(graph, depth=depth, open=globs, params=params)
+    figure = dotgrad.collapse(graph, level=level, depth=depth, open=globs, params=params)
     deliver(figure, default="dot", inputs=[source], **output)

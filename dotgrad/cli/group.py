@@ -5,7 +5,15 @@ from typing import Any
 import click
 
 import dotgrad
-from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.cli.options import (
+    INPUT,
+    deliver,
+    from_option,
+    level_option,
+    output_options,
+    style_options,
+)
+from dotgrad.model.hierarchy import Level
 
 
 @click.command("group")
@@ -17,11 +25,17 @@ from dotgrad.cli.options import INPUT, deliver, from_option, output_options, sty
     help="Levels of modules (default: as many as fit on a page; in JSON, all).",
 )
 @click.option("--collapse", is_flag=True, help="Also fold repeated blocks.")
+@level_option
 @from_option
 @style_options()
 @output_options()
 def command(
-    source: str, depth: int | None, collapse: bool, input_format: str | None, **output: Any
+    source: str,
+    depth: int | None,
+    collapse: bool,
+    level: Level,
+    input_format: str | None,
+    **output: Any,
 ) -> None:
     """Gather parameters by module, with their counts.
 
@@ -31,6 +45,6 @@ def command(
       dotgrad group resnet.dot --collapse -o resnet.svg
     """
     figure = dotgrad.group(
-        dotgrad.read(source, format=input_format), depth=depth, collapse=collapse
+        dotgrad.read(source, format=input_format), level=level, depth=depth, collapse=collapse
     )
     deliver(figure, default="dot", inputs=[source], **output)

@@ -43,6 +43,14 @@ from_option = click.option(
 )
 
 
+level_option = click.option(
+    "--level",
+    type=click.Choice(["layer", "op"]),
+    default="layer",
+    help="Draw a box for each layer (default), or for each op.",
+)
+
+
 def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[Command], Command]:
     """`-o`, `-f` and `--debug`. Pass their values on to `deliver`."""
     return _combined(

@@ -5,7 +5,15 @@ from typing import Any
 import click
 
 import dotgrad
-from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.cli.options import (
+    INPUT,
+    deliver,
+    from_option,
+    level_option,
+    output_options,
+    style_options,
+)
+from dotgrad.model.hierarchy import Level
 from dotgrad.writers.html.templates import overriding_files
 
 
@@ -20,11 +28,17 @@ from dotgrad.writers.html.templates import overriding_files
     metavar="DIR",
     help="Prefer the templates in this folder to the built-in ones.",
 )
+@level_option
 @from_option
 @style_options()
 @output_options(["html", "svg", "png", "pdf"])
 def command(
-    source: str, after: str | None, title: str | None, input_format: str | None, **output: Any
+    source: str,
+    after: str | None,
+    title: str | None,
+    level: Level,
+    input_format: str | None,
+    **output: Any,
 ) -> None:
     """Write one self-contained, interactive HTML page. Two inputs give the page of their diff.
 
@@ -34,6 +48,6 @@ def command(
       dotgrad report before.dot after.dot -o changes.html
       dotgrad report model.dot --fragment -o piece.html
     """
-    result = dotgrad.report(source, after, format=input_format, title=title)
+    result = dotgrad.report(source, after, format=input_format, title=title, level=level)
     inputs = [*filter(None, [source, after]), *overriding_files(output["templates"])]
     deliver(result, default="html", inputs=inputs, **output)

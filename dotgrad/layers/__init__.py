@@ -27,6 +27,8 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise
 
+__all__ = ["TYPES", "Layer", "Layers", "layers_of"]
+
 _known: dict[int, Layers] = {}
 
 
@@ -93,6 +95,11 @@ class Layers:
             return ""
         is_module = self.parameters(layer) or not (layer.inferred or layer.type == "Attention")
         return f"{layer.type} " if is_module else f"the {layer.type} of "
+
+    def result(self, layer: Layer) -> int:
+        """The last op of a layer that computes."""
+        moves = self.wiring.moves
+        return next((op for op in reversed(layer.ops) if op not in moves), layer.main)
 
     def category(self, layer: Layer) -> ops.Category:
         if self.graph.facts.verbatim_labels:

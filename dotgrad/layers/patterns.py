@@ -31,11 +31,10 @@ def _weight(*ranks: int) -> Value:
     """A parameter, of one of these ranks if any is given and the rank is known."""
 
     def test(matcher: Matcher, node: int) -> bool:
-        leaf = matcher.weights.carried.get(node)
-        if leaf is None:
+        if node not in matcher.weights.carried:
             return False
-        shape = matcher.wiring.nodes[leaf].shape
-        return not ranks or shape is None or len(shape) in ranks
+        rank = matcher.weights.rank(node)
+        return not ranks or rank is None or rank in ranks
 
     return Value(test=test)
 

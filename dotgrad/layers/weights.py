@@ -47,6 +47,15 @@ class Weights:
                 source = moves[source]
         return found
 
+    def rank(self, node: int) -> int | None:
+        """That of a prepared weight's parameter, or of the one that it picks from a stack."""
+        wiring, picks = self._wiring, 0
+        while node in wiring.moves:
+            picks += wiring.labels[node] in ("Select", "Unbind")
+            node = wiring.moves[node]
+        shape = wiring.nodes[node].shape
+        return None if shape is None else len(shape) - picks
+
     def features(self, node: int) -> tuple[int, int] | None:
         """The features that a prepared weight takes and gives, as a product's second factor."""
         wiring, is_transposed = self._wiring, False

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import letters
+from dotgrad.model.names import letters, span_name
 
-BlockKind = Literal["run", "parallel", "module", "scope", "section"]
+BlockKind = Literal["run", "parallel", "module", "scope", "section", "stretch"]
+Level = Literal["layer", "op"]
 Params = Literal["inline", "module", "nodes"]
 Change = Literal["added", "removed", "changed"]
 
 
 class Instance(NamedTuple):
-    """One repeat of a block: its ops and inner blocks, in forward order."""
+    """One repeat of a block: its ops and inner blocks in order, and the modules that they fill."""
 
     name: str | None
     items: Sequence[Item]
+    modules: tuple[str, ...] = ()
+
+
+def name_of(instances: Sequence[Instance]) -> str | None:
+    """One name for several repeats, such as `layer3.1–5`."""
+    return span_name(module for instance in instances for module in instance.modules) or None
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +36,9 @@ class Block:
 
     Attributes:
         kind: A `run` repeats a body in sequence, perhaps only once; `parallel` repeats it side
-            by side. A `module` comes from `group`, a `scope` is a nested block of the source,
-            and a `section` is a piece of a long stretch with no repeats.
+            by side. A `module` is one of the model, and a `scope` a nested block of the source.
+            A `section` is a piece of a long level with no repeats, and a `stretch` a list of
+            blocks or a row of nameless ops, which needs no frame when it is open.
         name: The place in the model, such as `layer3.1–5`.
         title: What the block is, such as a module's class.
         template: Blocks with one template have the same ops, wiring and inner blocks.
@@ -48,6 +56,11 @@ class Block:
     def letter(self) -> str | None:
         """What pictures call the template."""
         return None if self.template is None else letters(self.template)
+
+    @property
+    def body(self) -> Hashable:
+        """The same for the blocks that one panel can stand for."""
+        return self if self.template is None else self.template
 
     def ops(self) -> list[int]:
         return ops_in([item for instance in self.instances for item in instance.items])
@@ -96,14 +109,13 @@ class Figure(Drawable):
 
     Attributes:
         items: The top level. Every op is in it once, perhaps inside blocks; tensors are not.
-        depth: How many levels of blocks are drawn; None for all.
+        depth: How many levels of blocks are drawn; None for all, or for all that fit on a page.
         open: Globs for the names of instances that are drawn in place.
-        modules: The module that `group` gave each op that had none recorded.
-        inferred: The ops among those that have no parameter to name it.
         changes: From `diff`. Blocks that are only partly changed are drawn open.
         edge_changes: The same for edges, by (target, position in its inputs).
         remarks: A line of text for a node, such as what a changed op used to be.
         caption: Lines for the legend. The first takes the place of the graph's own summary.
+        level: Whether a box is a layer or an op.
     """
 
     graph: Graph
@@ -112,13 +124,12 @@ class Figure(Drawable):
     open: tuple[str, ...] = ()
     params: Params = "inline"
     groups: list[Group] | None = None
-    modules: dict[int, str] = field(default_factory=dict)
-    inferred: set[int] = field(default_factory=set)
     changes: dict[int, Change] = field(default_factory=dict)
     edge_changes: dict[tuple[int, int], Change] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     caption: list[str] = field(default_factory=list)
+    level: Level = "op"
 
     def __repr__(self) -> str:
         blocks = sum(isinstance(item, Block) for item in self.items)

@@ -7,7 +7,7 @@ input, which is the trunk, and then the lighter branches.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -55,7 +55,9 @@ def linearise(graph: Graph) -> Line:
 
 
 def own_order(
-    nodes: Collection[int], inputs: Sequence[Sequence[int]], names: Sequence[str]
+    nodes: Collection[int],
+    inputs: Sequence[Sequence[int]] | Mapping[int, Sequence[int]],
+    names: Sequence[str],
 ) -> list[int]:
     """Some nodes, each after its inputs, in an order that only their own wiring decides."""
     waiting = set(nodes)

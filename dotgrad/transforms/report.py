@@ -9,7 +9,7 @@ from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.model.hierarchy import Change, Figure
+from dotgrad.model.hierarchy import Change, Figure, Level
 from dotgrad.model.report import Page, Report
 from dotgrad.progress import log
 from dotgrad.transforms.check import check
@@ -33,7 +33,9 @@ def as_report(result: Drawable) -> Drawable:
     return result
 
 
-def report_of_graphs(graphs: Sequence[Graph], title: str | None = None) -> Report:
+def report_of_graphs(
+    graphs: Sequence[Graph], title: str | None = None, level: Level = "layer"
+) -> Report:
     numbers = list(range(1, len(graphs) + 1))
     notes = []
     if left_out := numbers[_GRAPHS_AT_EACH_END:-_GRAPHS_AT_EACH_END]:
@@ -46,7 +48,7 @@ def report_of_graphs(graphs: Sequence[Graph], title: str | None = None) -> Repor
     for number, entry in zip(numbers, entries, strict=True):
         name = f"#{number} {entry.graph.title or ''}".strip()
         name += f", same structure as #{numbers[entry.repeats - 1]}" if entry.repeats else ""
-        pages.append(_page(name, collapse(entry.graph), entry.depth))
+        pages.append(_page(name, collapse(entry.graph, level=level), entry.depth))
     return Report(pages, title, notes=notes)
 
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import chain
 from typing import get_args
 
 from dotgrad import ops
+from dotgrad.layers import TYPES, Layer
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure
 from dotgrad.model.measures import MEASURES
-from dotgrad.model.names import lineage
+from dotgrad.model.names import CONTAINERS, lineage, span_name
 from dotgrad.model.node import Node
+from dotgrad.view import variation
+from dotgrad.view.bodies import Bodies
 from dotgrad.view.measures import measured
 from dotgrad.view.parts import Box, ColorBy
+from dotgrad.view.steps import Steps
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
-_OPERAND_PREPARATIONS = ("Transpose", "Expand", "Cast")
+_DIFFERENCES_SHOWN = 2
 _OPERANDS_LISTED = 3
 _LITERALS_WIDTH = 40
 _LONG_FLOAT = re.compile(r"-?[0-9]+\.[0-9]{8,}(?:e[-+][0-9]+)?")
-_TENSOR_TITLES = {"leaf": "leaf", "output": "output", "saved": "saved", "value": "value"}
 
 
 class BoxMaker:
@@ -29,55 +31,46 @@ class BoxMaker:
 
     def __init__(self, figure: Figure, color_by: ColorBy) -> None:
         self.figure, self.graph, self.color_by = figure, figure.graph, color_by
+        self.steps, self.bodies = Steps(figure), Bodies(figure)
+        self.layers = self.steps.layers
         self.verbatim = self.graph.facts.verbatim_labels
-        self._literals = ops.literals([node.op for node in self.graph.nodes], self.graph.inputs)
+        self._literals = self.layers.wiring.literals
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}
+        self._variation: dict[Block, tuple[list[str], str | None]] = {}
         for finding in figure.findings:
             for node in finding.nodes:
                 self._findings.setdefault(node, []).append(finding)
 
-    def label(self, node: Node) -> str:
-        if node.op is None:
-            return node.name or _TENSOR_TITLES[node.kind]
-        return node.op if self.verbatim else ops.label(node.op)
-
-    def is_inline(self, index: int, used: bool = True) -> bool:
-        """Whether a node is written inside the box of its user: a parameter, or a constant."""
+    def label(self, index: int) -> str:
         node = self.graph.nodes[index]
-        if self.figure.params == "nodes" or self.verbatim:
-            return False
-        if index in self._literals or not used:
-            return index in self._literals
-        if node.op is None:
-            return node.kind == "leaf" and node.is_parameter
-        sources = self.graph.inputs[index]
-        return (
-            len(sources) == 1
-            and ops.label(node.op) in _OPERAND_PREPARATIONS
-            and self.graph.nodes[sources[0]].kind == "leaf"
-            and self.graph.nodes[sources[0]].is_parameter
-        )
+        return self.steps.layer(index).type if node.op else node.name or node.kind
 
-    def operands(self, op: int) -> list[int]:
-        """The nodes that are written inside an op's box."""
-        direct = [source for source in self.graph.inputs[op] if self.is_inline(source)]
-        behind = [self.graph.inputs[each] for each in direct if each not in self._literals]
-        return list(dict.fromkeys(chain(direct, *behind)))
+    def operands(self, members: Sequence[int]) -> list[int]:
+        """The nodes that are written inside the box of some ops."""
+        inputs = self.graph.inputs
+        found: dict[int, None] = {}
+        for source in [source for op in members for source in inputs[op]]:
+            while self.steps.is_inline(source):
+                found[source] = None
+                if source not in self.layers.wiring.moves:
+                    break
+                source = inputs[source][0]
+        return list(found)
 
     def op(self, box_id: str, index: int, within: str | None) -> Box:
-        node, operands = self.graph.nodes[index], self.operands(index)
-        inline = [self.graph.nodes[operand] for operand in operands]
-        leaves = [each for each in inline if each.op is None]
-        title, *details = self.label(node).split("\n")
-        facts = [relative(node.module, within), node.name if not self.verbatim else None]
-        if self.verbatim:
-            facts = []
-        elif leaves:
-            weight = max(leaves, key=lambda leaf: len(leaf.shape or ()))
-            title = "Linear" if title == "MatMul" and len(weight.shape or ()) == 2 else title
-            if self.figure.params == "inline":
-                facts = [*self._parameter_facts(leaves, node.module, within)]
+        """The box of an op, or of the layer that ends in it."""
+        layers, layer = self.layers, self.steps.layer(index)
+        node = self.graph.nodes[layer.main]
+        operands = self.operands(layer.ops)
+        leaves = [self.graph.nodes[each] for each in operands if not self.is_op(each)]
+        guests = layers.guests.get(index, []) if self.steps.by_layer else []
+        title, *details = layer.type.split("\n")
+        module = layers.stated.get(index) if self.steps.by_layer else node.module
+        facts = [] if self.verbatim else [relative(module, within), node.name]
+        shapes = self._shapes(index, guests)
+        if leaves and self.figure.params == "inline":
+            facts = self._parameter_facts(layer, leaves, module, within, bool(shapes))
         values = [
             self._literal(each) for each in self.graph.inputs[index] if each in self._literals
         ]
@@ -85,23 +78,58 @@ class BoxMaker:
             facts.append(clipped(", ".join(values), _LITERALS_WIDTH))
         elif index in self._literals:
             facts.append(self._literal(index))
-        details += filter(None, [" · ".join(filter(None, facts))])
-        if node.shape is not None:
-            # Beside a module's name there is room for the result's shape; beside a weight's, none.
-            before = details.pop() if details and not inline else ""
-            details.append(f"{before} → {shape_text(node.shape)}".lstrip())
-        tooltip = [node.op, node.name, node.module, node.source, *map(_tensor_line, leaves)]
-        tooltip += [f"{key} = {value}" for key, value in node.attrs]
-        if index in self.graph.scopes:
-            tooltip.append(f"in block{self.graph.scopes[index].branch}")
-        box = Box(box_id, "op", title, details, "\n".join(filter(None, tooltip)))
-        box.category = "other" if self.verbatim else ops.category(node.op or "")
-        box.inferred = index in self.figure.inferred and bool(self.figure.modules[index])
-        return self._annotated(box, [index, *operands])
+        facts = list(filter(None, facts))
+        # Beside a name there is room for the result's shape; beside a weight's shape, none.
+        if (
+            shapes.startswith("→")
+            and len(facts) == 1
+            and (not leaves or layer.type.endswith("Norm"))
+            and not values
+        ):
+            details.append(f"{facts[0]} {shapes}")
+        else:
+            details += filter(None, [" · ".join(filter(None, facts)), shapes])
+        members = sorted(layer.ops + guests)
+        box = Box(box_id, "op", title, details, self._tooltip(layer, members, leaves))
+        box.category = layers.category(layers.layer(index) if layer.type in TYPES else layer)
+        box.inferred = layer.inferred or self._has_inferred_module(index)
+        return self._annotated(
+            box, list(dict.fromkeys([layers.result(layer), *members, *operands]))
+        )
+
+    def _shapes(self, last: int, guests: list[int]) -> str:
+        """The result's shape, between those that hidden moves make before and after."""
+        nodes, moves = self.graph.nodes, self.layers.wiring.moves
+        shape = nodes[last].shape
+        if shape is None:
+            return ""
+        moved = [op for op in guests if op not in self.layers.weights.carried]
+        after = [nodes[op].shape for op in moved if self.layers.origins[op] == last]
+        before = [op for op in moved if self.steps.layer(self.layers.origins[op]).ops[-1] != last]
+        taken = [nodes[op].shape for op in before if nodes[op].shape != nodes[moves[op]].shape]
+        text = f"→ {shape_text(shape)}"
+        if taken and taken[-1] is not None and taken[-1] != shape:
+            text = f"{shape_text(taken[-1])} {text}"
+        if after and after[-1] is not None and after[-1] != shape:
+            text += f", as {shape_text(after[-1])}"
+        return text
+
+    def _tooltip(self, layer: Layer, members: list[int], leaves: list[Node]) -> str:
+        nodes, last = self.graph.nodes, layer.ops[-1]
+        lines = [", ".join(nodes[op].op or "" for op in members), nodes[last].name]
+        lines += [nodes[last].module, nodes[layer.main].source, *map(_tensor_line, leaves)]
+        lines += [f"{key} = {value}" for key, value in nodes[layer.main].attrs]
+        if last in self.graph.scopes:
+            lines.append(f"in block{self.graph.scopes[last].branch}")
+        return "\n".join(filter(None, lines))
+
+    def _has_inferred_module(self, op: int) -> bool:
+        layers = self.layers
+        return bool(self._groups) and op not in layers.stated and bool(layers.module(op))
 
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
-        title = relative(node.name, within) or self.label(node)
+        title = relative(node.name, within) or self.label(index)
         facts = [node.dtype if node.shape is None else shape_text(node.shape), node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
         box = Box(box_id, "idle" if node.status else node.kind, title, details, _tensor_line(node))
@@ -126,36 +154,58 @@ class BoxMaker:
 
     def block(self, box_id: str, block: Block, nodes: list[int], within: str | None) -> Box:
         """`nodes` are the block's ops and the parameters that they use."""
-        name = relative(block.name, within)
-        repeats = f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
+        modules = [module for instance in block.instances for module in instance.modules]
+        name, tooltip = relative(block.name, within), [block.name]
+        if within and block.name == span_name(modules):
+            name = span_name(filter(None, (relative(module, within) for module in modules)))
         details: list[str | None]
         if block.template is None:
-            title = name or block.title or ""
-            details = [block.title if name else None, *self.contents(block, nodes)]
+            is_grouping = self.figure.groups is not None or block.title in CONTAINERS
+            title, other = (name, block.title) if is_grouping else (block.title, name)
+            details = [other if title else None, *self.contents(block, nodes)]
+            title = title or other or ""
         else:
-            title = (block.title or name or f"Block {block.letter}") + repeats
+            title = block.title or name or f"Block {block.letter}"
+            phrases, sharing = self._differences(block)
             count = self.graph.parameter_count(nodes)
-            # A diff draws only the bodies that changed, so other letters would point nowhere.
+            # A diff draws only the bodies that changed, so other pointers would lead nowhere.
             has_body = not self.figure.changes or self.change(nodes) == "changed"
             facts = [
-                f"block {block.letter}" if has_body and (block.title or name) else None,
+                self.bodies.pointer(block, title) if has_body else None,
                 "in parallel" if block.kind == "parallel" else None,
-                f"{rounded(count)} params" if count else None,
+                " ".join(filter(None, [rounded(count), sharing, "params"])) if count else None,
             ]
             details = [name if block.title else None, " · ".join(filter(None, facts)), block.note]
-        box = Box(box_id, "block", title, list(filter(None, details)), block.name or title)
+            details += phrases[:_DIFFERENCES_SHOWN]
+            if more := phrases[_DIFFERENCES_SHOWN:]:
+                details.append(more[0] if len(more) == 1 else f"and {len(more):,} more differences")
+            tooltip += [f"block {block.letter}", *phrases]
+            title += f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
+        text = "\n".join(filter(None, tooltip)) or title
+        box = Box(box_id, "block", title, list(filter(None, details)), text)
         box.block = block
         return self._annotated(box, nodes)
 
+    def _differences(self, block: Block) -> tuple[list[str], str | None]:
+        if block not in self._variation:
+            phrases, drawn = variation.differences(self.layers, block), self.bodies.drawn(block)
+            if drawn.instances[0] is not block.instances[0] and not self.figure.changes:
+                phrases += variation.departures(self.layers, block, drawn)
+            self._variation[block] = phrases, variation.sharing(self.layers, block)
+        return self._variation[block]
+
     def contents(self, block: Block, nodes: Sequence[int]) -> list[str]:
-        """How much a module or a section holds: its parameters, then its ops."""
-        inside = [node for node in nodes if self.is_op(node)]
-        guessed = len(self.figure.inferred.intersection(inside))
-        text = counted(len(inside), "op") + (f", {guessed:,} inferred" if guessed else "")
-        if len(inside) <= 2:
-            text = self.label(self.graph.nodes[inside[-1]]).partition("\n")[0] if inside else text
-        group = self._groups.get(block.name or "") if block.kind == "module" else None
-        return [self.tally(group.leaves), text] if group else [text]
+        """How much a module or a section holds: its parameters, then its layers or ops."""
+        inside = [node for node in nodes if self.is_op(node) and self.steps.has_box(node)]
+        text = counted(len(inside), self.figure.level)
+        if guessed := sum(map(self._has_inferred_module, inside)):
+            text += f", {guessed:,} inferred"
+        if len(inside) == 1:
+            text = self.label(inside[0]).partition("\n")[0]
+        if group := self._groups.get(block.name or "") if block.kind == "module" else None:
+            return [self.tally(group.leaves), text]
+        count = self.graph.parameter_count(nodes)
+        return [f"{text} · {rounded(count)} params" if count else text]
 
     def tally(self, leaves: Sequence[int]) -> str:
         count = self.graph.parameter_count(leaves)
@@ -187,17 +237,24 @@ class BoxMaker:
         return f"[{', '.join(items)}]"
 
     def _parameter_facts(
-        self, leaves: list[Node], module: str | None, within: str | None
+        self, layer: Layer, leaves: list[Node], module: str | None, within: str | None, brief: bool
     ) -> list[str | None]:
-        """Such as `conv1` and `64×3×7×7 + bias`."""
+        """Such as `conv1` and `64×3×7×7 + bias`. If `brief`, a norm's vectors go unsaid."""
+        if layer.type == "LoRA":
+            rank = min(size or 0 for leaf in leaves for size in (leaf.shape or ())[:2])
+            return [relative(module, within), f"r={rank}"]
         weights = [leaf for leaf in leaves if "bias" not in (leaf.name or "").rpartition(".")[2]]
         has_bias = len(leaves) == 2 and len(weights) == 1
         shown = weights if has_bias else leaves
         role = (shown[0].name or "").rpartition(".")[2]
         if len({leaf.owner for leaf in leaves}) == 1 and role in ("weight", ""):
             name = relative(module or shown[0].owner, within) or role
+            is_tied = module is None and shown[0].owner and layer.main not in self.layers.stated
+            name = f"tied to {name}" if is_tied else name
         else:
             name = listed([relative(leaf.name, within) or "?" for leaf in shown], most=1)
+        if brief and ops.category(layer.type) == "norm":
+            return [name]
         shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
         text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
         return [name, text + " + bias" * has_bias]
@@ -236,7 +293,7 @@ def relative(name: str | None, within: str | None) -> str | None:
     for outer in reversed(lineage(within)):
         rest = name.removeprefix(f"{outer}.")
         if rest != name and not rest[:1].isdigit():
-            return rest[1:-1] if rest.startswith("{") and rest.endswith("}") else rest
+            return rest
     return name
 
 

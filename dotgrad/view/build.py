@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dotgrad import limits
 from dotgrad.model.graph import Edge, Graph
-from dotgrad.model.hierarchy import Block, Figure, ops_in
+from dotgrad.model.hierarchy import Block, Figure, Item
 from dotgrad.model.records import graph_record, node_record
 from dotgrad.progress import log
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
+from dotgrad.view.fitting import Plan, fits, fitting_plan
 from dotgrad.view.measures import not_recorded, scale_of
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
@@ -78,58 +80,60 @@ def _folded(figure: Figure, color_by: ColorBy) -> View:
     maker = PanelMaker(figure, color_by)
     most = limits.DRAWN_NODES.value
     notes = []
-    items = figure.items
-    if len(items) > most:
-        items = sectioned(items, _SECTIONS_ON_A_PAGE)
+    items = sectioned(maker.steps, figure.items, most, _SECTIONS_ON_A_PAGE)
+    if items is not figure.items:
         notes.append("Too little repeats to draw every op, so stretches of ops are single boxes.")
-    spine = maker.spine(items)
+    apart = list(filter(None, [maker.apart()]))
+    panels, undrawn = _panels(maker, items, Plan(), most)
+    is_fitted = figure.level == "layer" and figure.depth is None and figure.groups is None
+    if is_fitted and not fits(panels + apart):
+        panels, undrawn = _panels(maker, items, plan := fitting_plan(maker, items, apart), most)
+        closed = legend.closed(panels, plan.undrawn)
+    else:
+        closed = []
     if maker.globs.unmatched:
         log.warning(f"no block is named like {listed(sorted(maker.globs.unmatched))}")
-    bodies, undrawn = _bodies(maker, spine, most - len(list(spine.boxes())))
     if undrawn:
         notes.append(f"Too many to draw: the bodies of {counted(undrawn, 'block')}.")
     for note in notes:
         log.warning(f"{note} `dotgrad report` opens them all.")
-    apart = maker.apart()
-    view = finished(figure.graph, [spine, *bodies, *filter(None, [apart])], color_by)
+    view = finished(figure.graph, panels + apart, color_by)
     caption = iter(figure.caption)
     view.summary = next(caption, view.summary)
-    view.notes = [*caption, *notes, *legend.omissions(figure.graph, view), *view.notes]
+    view.notes = [*caption, *notes, *closed, *legend.omissions(maker.steps), *view.notes]
     return view
 
 
-def _bodies(maker: PanelMaker, spine: Panel, room: int) -> tuple[list[Panel], int]:
-    """Each distinct body once, level by level while there is room, and how many did not fit."""
+def _panels(
+    maker: PanelMaker, items: Sequence[Item], plan: Plan, room: int
+) -> tuple[list[Panel], int]:
+    """The spine and each body once, level by level while there is room; and how many had none."""
     figure = maker.figure
-    bodies: dict[int, Panel] = {}
-    level, depth = [spine], 0
+
+    def opens(module: Block) -> bool:
+        return module not in plan.closed
+
+    level, depth = [maker.spine(items, opens)], 0
+    panels = {level[0].body: level[0]}
+    room -= len(list(level[0].boxes()))
     while level:
-        wanted: dict[int, Block] = {}
+        wanted: dict[Hashable, Block] = {}
         for box in [box for panel in level for box in panel.boxes()]:
-            if box.block is None or box.block.template is None or box.block.template in bodies:
+            block = box.block
+            if block is None or block.body in panels or block.body in plan.undrawn:
                 continue
             in_depth = figure.depth is None or depth < figure.depth
             is_wanted = box.change == "changed" if figure.changes else in_depth
-            if is_wanted:
-                wanted.setdefault(box.block.template, box.block)
-        room -= sum(len(block.instances[0].items) for block in wanted.values())
+            if is_wanted and (block.template is not None or block in plan.closed):
+                wanted.setdefault(
+                    block.body, block if figure.changes else maker.bodies.drawn(block)
+                )
+        room -= sum(
+            sum(map(maker.steps.has_box, each.instances[0].items)) for each in wanted.values()
+        )
         if wanted and room < 0:
-            return list(bodies.values()), len(wanted)
-        level, depth = [], depth + 1
-        for template, block in wanted.items():
-            if not _speaks_for_itself(block):
-                bodies[template] = body = maker.body(block)
-                body.subtitle = _provenance(block)
-                level.append(body)
-    return [bodies[template] for template in sorted(bodies)], 0
-
-
-def _speaks_for_itself(block: Block) -> bool:
-    """A run of one op has that op as its title."""
-    return block.title is not None and len(ops_in(block.instances[0].items)) == 1
-
-
-def _provenance(block: Block) -> str:
-    """A body shows the names and shapes of one instance, so it says which."""
-    size = counted(len(ops_in(block.instances[0].items)), "op")
-    return f"{size}, as in {block.instances[0].name or 'its first use'}"
+            return list(panels.values()), len(wanted)
+        level = [maker.body(block, 0, opens) for block in wanted.values() if maker.has_body(block)]
+        panels |= {panel.body: panel for panel in level}
+        depth += 1
+    return list(panels.values()), 0

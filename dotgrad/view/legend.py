@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container, Hashable
 
-from dotgrad import ops
 from dotgrad.model.graph import Graph
-from dotgrad.view.parts import View
+from dotgrad.view.parts import Panel, View
+from dotgrad.view.steps import Steps
 from dotgrad.wording import counted, listed
 
 
@@ -23,15 +24,33 @@ def summary(graph: Graph) -> str:
     return " · ".join(parts)
 
 
-def omissions(graph: Graph, view: View) -> list[str]:
+def closed(panels: list[Panel], undrawn: Container[Hashable]) -> list[str]:
+    """What a full page leaves closed."""
+    blocks = [(box, box.block) for panel in panels for box in panel.boxes() if box.block]
+    titles = [block.title or box.title for box, block in blocks if block.body in undrawn]
+    if not titles:
+        return []
+    names = listed(list(dict.fromkeys(titles)))
+    return [f"Closed, to fit a page: {names}. --open, --depth 9 and dotgrad report show inside."]
+
+
+def omissions(steps: Steps) -> list[str]:
     """What a folded picture does not show as a box of its own."""
-    notes = []
-    inlined = Counter(
-        ops.label(graph.nodes[op].op or "") for panel in view.panels for op in panel.inlined
-    )
-    if inlined:
-        kinds = listed([f"{count:,} {name}" for name, count in sorted(inlined.items())], most=6)
-        notes.append(f"Written inside the boxes that use them: {kinds}.")
+    graph, wiring, notes = steps.graph, steps.layers.wiring, []
+    unboxed = [*wiring.literals, *steps.layers.weights.carried]
+    inlined = [op for op in unboxed if wiring.labels[op] and steps.is_inline(op)]
+    if steps.by_layer:
+        inlined = [op for op in inlined if op in wiring.literals]
+        moves = [op for op in wiring.moves if op in steps.hidden or op in steps.layers.grouped]
+        if kinds := [
+            label for label, _ in Counter(map(wiring.labels.__getitem__, moves)).most_common()
+        ]:
+            notes.append(
+                f"Not drawn: {counted(len(moves), 'op')} that only move data ({listed(kinds)})."
+            )
+    if counts := Counter(map(wiring.labels.__getitem__, inlined)):
+        kinds = [f"{count:,} {name}" for name, count in sorted(counts.items())]
+        notes.append(f"Written inside the boxes that use them: {listed(kinds, most=6)}.")
     if saved := sum(link.kind == "saved" for link in graph.links):
         notes.append(f"Not drawn: {counted(saved, 'saved tensor')}.")
     return notes
@@ -50,5 +69,5 @@ def conventions(view: View) -> list[str]:
     if any(box.severity for box in view.boxes()):
         notes.append("A heavy border and a ! mark a finding of dotgrad check.")
     if any(box.inferred for box in view.boxes()):
-        notes.append("A dashed op has no parameters; its module is inferred from the structure.")
+        notes.append("A dashed box is inferred from the wiring: its type, or else its module.")
     return notes

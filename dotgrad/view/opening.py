@@ -7,8 +7,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby
 
-from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
-from dotgrad.model.names import lineage, span_name
+from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, name_of, ops_in
+from dotgrad.model.names import lineage
+from dotgrad.view.steps import Steps
 
 
 class Globs:
@@ -47,23 +48,25 @@ def split(block: Block, opens: Callable[[int], bool]) -> Iterator[Block | tuple[
         elif len(chosen) == len(block.instances):
             yield block
         else:
-            names = [instance.name for _, instance in chosen if instance.name]
             instances = [instance for _, instance in chosen]
-            yield replace(block, name=span_name(names) if names else None, instances=instances)
+            yield replace(block, name=name_of(instances), instances=instances)
 
 
-def sectioned(items: Sequence[Item], most: int) -> Sequence[Item]:
-    """`items`, gathered into nested sections until no level holds more than `most`."""
-    while len(items) > most:
-        pieces = -(-len(items) // most)
-        size = -(-len(items) // pieces)
-        sections: list[Item] = []
+def sectioned(steps: Steps, items: Sequence[Item], longest: int, most: int) -> Sequence[Item]:
+    """A level of over `longest` steps, in nested sections of which none holds more than `most`."""
+    pieces = steps.split(items) if len(items) > longest else []
+    if len(pieces) <= max(longest, most):
+        return items
+    while len(pieces) > most:
+        count = -(-len(pieces) // most)
+        size = -(-len(pieces) // count)
+        sections: list[list[Item]] = []
         first = 1
-        for start in range(0, len(items), size):
-            piece = items[start : start + size]
-            last = first + len(ops_in(piece)) - 1
+        for start in range(0, len(pieces), size):
+            inside = [item for piece in pieces[start : start + size] for item in piece]
+            last = first + len(ops_in(inside)) - 1
             name = f"ops {first:,}–{last:,}"
-            sections.append(Block("section", name, [Instance(name, piece)]))
+            sections.append([Block("section", name, [Instance(name, inside)])])
             first = last + 1
-        items = sections
-    return items
+        pieces = sections
+    return [section for (section,) in pieces]

@@ -3,60 +3,134 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count
+from typing import NamedTuple
 
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
+from dotgrad.model.names import common_module, ranges
 from dotgrad.view.boxes import BoxMaker, relative
+from dotgrad.view.frames import framed
 from dotgrad.view.opening import Globs, split
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
 from dotgrad.view.trunk import longest_path
-from dotgrad.wording import counted
+from dotgrad.view.variation import short_names
+from dotgrad.wording import counted, listed
 
 _MOST_PORTS = 4
 _SMALL_SCOPE = 8
 
 
+class _Closed(NamedTuple):
+    """A closed block: its ops, those with its parameters, and each edge into it."""
+
+    ops: list[int]
+    nodes: list[int]
+    edges: list[tuple[int, int, int]]
+
+
+Opens = Callable[[Block], bool]
+
+
+def _always(block: Block) -> bool:
+    return True
+
+
 class PanelMaker:
-    """Makes the panels of one figure, with box ids that are unique among them all."""
+    """Makes the panels of one figure, with box ids that are unique among them all.
+
+    `opens` says whether a sub-module is a frame, or else a box.
+    """
 
     def __init__(self, figure: Figure, color_by: ColorBy = "op") -> None:
         self.figure, self.graph = figure, figure.graph
         self.boxes = BoxMaker(figure, color_by)
+        self.steps, self.bodies = self.boxes.steps, self.boxes.bodies
         self.globs = Globs(figure.open)
         self._ids = map("n{}".format, count())
+        self._framed: dict[int, tuple[Sequence[Item], Sequence[Item]]] = {}
+        self._closed: dict[Block, _Closed] = {}
 
     def new_id(self) -> str:
         return next(self._ids)
 
-    @cached_property
-    def uses(self) -> Counter[int]:
-        return Counter(chain.from_iterable(self.graph.inputs))
-
-    def spine(self, items: Sequence[Item]) -> Panel:
+    def spine(
+        self, items: Sequence[Item], opens: Opens = _always, with_globs: bool = True
+    ) -> Panel:
         """The top level, with the graph's inputs and outputs."""
-        drawing = _Drawing(self, Panel(), is_body=False)
-        drawing.place(items, drawing.panel, None, level=0)
+        drawing = _Drawing(self, Panel(), opens, with_globs)
+        drawing.place(self.framed(items, is_spine=True), drawing.panel, None, level=0)
         drawing.add_tensors()
         return drawing.finish()
 
-    def body(self, block: Block, index: int = 0) -> Panel:
+    def body(self, block: Block, index: int = 0, opens: Opens = _always) -> Panel:
         """One instance of a block, with ports where it meets the outside."""
-        instance = block.instances[index]
-        title = " · ".join(filter(None, [block.letter and f"Block {block.letter}", block.title]))
-        panel = Panel(title or block.name or "", template=block.template)
-        drawing = _Drawing(self, panel, is_body=True, within=instance.name)
-        drawing.place(instance.items, panel, instance.name, level=1)
+        instance, bodies = block.instances[index], self.bodies
+        panel = Panel(bodies.title(block), bodies.subtitle(block), body=block.body)
+        within = instance.name if len(instance.modules) == 1 else self._around(instance)
+        drawing = _Drawing(self, panel, opens, False, within)
+        items = instance.items if block.template is None else self.framed(instance.items)
+        drawing.place(items, panel, within, level=1)
         drawing.add_ports(block, index)
         return drawing.finish()
+
+    def _around(self, instance: Instance) -> str | None:
+        stated = self.steps.layers.stated
+        paths = [stated[op] for op in ops_in(instance.items) if op in stated]
+        return common_module(paths) if len(set(paths)) > 1 or not instance.name else instance.name
+
+    def has_body(self, block: Block) -> bool:
+        """A run of one layer has that layer as its title."""
+        items = block.instances[0].items
+        is_single = (
+            all(isinstance(item, int) for item in items) and len(self.steps.split(items)) == 1
+        )
+        return block.kind != "section" and not (is_single and block.title is not None)
+
+    def framed(self, items: Sequence[Item], is_spine: bool = False) -> Sequence[Item]:
+        """The same blocks each time, so that a plan can name them. `group` has its own frames."""
+        if not self.steps.by_layer or self.figure.groups is not None:
+            return items
+        if id(items) not in self._framed:
+            self._framed[id(items)] = items, framed(self.steps, items, is_spine)
+        return self._framed[id(items)][1]
+
+    def closed(self, block: Block) -> _Closed:
+        if block not in self._closed:
+            inside, inputs = block.ops(), self.steps.inputs
+            nodes = inside + self.parameters_of(inside)
+            held = set(nodes)
+            edges = [
+                (source, op, at)
+                for op in inside
+                if not held.issuperset(inputs[op])
+                for at, source in enumerate(inputs[op])
+                if source not in held
+            ]
+            self._closed[block] = _Closed(inside, nodes, edges)
+        return self._closed[block]
+
+    def parameters_of(self, inside: list[int]) -> list[int]:
+        """What some ops use that has no box outside them: parameters, and a loop's own values."""
+        graph, carried = self.graph, self.steps.layers.weights.carried
+        outside = set(chain.from_iterable(map(graph.inputs.__getitem__, inside))).difference(inside)
+        outside.update([carried[each] for each in outside if each in carried])
+        owners = set(inside) if graph.scopes else set()
+        return sorted(
+            node
+            for node in outside
+            if graph.nodes[node].is_parameter
+            or (node in graph.scopes and graph.scopes[node].owner in owners)
+        )
 
     def apart(self) -> Panel | None:
         """The parameters that have no edges, by the reason."""
         by_status: dict[str, list[int]] = {}
         for index, node in enumerate(self.graph.nodes):
-            if node.status is not None and not self.uses[index]:
+            if node.status is not None and not self.steps.uses[index]:
                 by_status.setdefault(node.status, []).append(index)
         boxes = [self.boxes.idle(self.new_id(), *each) for each in sorted(by_status.items())]
         return Panel("Not in the graph", contents=[*boxes], path=boxes[:1]) if boxes else None
@@ -66,101 +140,96 @@ class _Drawing:
     """One panel in the making."""
 
     def __init__(
-        self, maker: PanelMaker, panel: Panel, is_body: bool, within: str | None = None
+        self,
+        maker: PanelMaker,
+        panel: Panel,
+        opens_module: Opens,
+        with_globs: bool,
+        within: str | None = None,
     ) -> None:
-        self.maker, self.panel, self.is_body, self.within = maker, panel, is_body, within
-        self.figure, self.graph, self.boxes = maker.figure, maker.graph, maker.boxes
+        self.maker, self.panel, self.within = maker, panel, within
+        self.opens_module, self.with_globs = opens_module, with_globs
+        self.figure, self.graph = maker.figure, maker.graph
+        self.boxes, self.steps = maker.boxes, maker.steps
         self.box_of: dict[int, Box] = {}
         # Edges that end in a box and start outside it: source, target, position, the box's frame.
         self.incoming: list[tuple[int, int, int, Frame]] = []
         self.arrows: dict[tuple[object, ...], Arrow] = {}
-        self.carried: set[tuple[object, object]] = set()
+        # For each arrow, the source of each value that it carries.
+        self.carried: dict[Arrow, dict[object, int]] = {}
 
     def place(self, items: Sequence[Item], frame: Frame, within: str | None, level: int) -> None:
         for item in items:
+            if not self.steps.has_box(item):
+                continue
             if isinstance(item, int):
                 self.place_op(item, frame, within)
                 continue
             for part in split(item, partial(self.opens, item, level=level)):
                 if isinstance(part, Block):
                     self.place_closed(part, frame, within)
-                else:
-                    inner = self.frame(item, *part, within)
-                    frame.contents.append(inner)
-                    self.place(part[1].items, inner, part[1].name or within, level + 1)
+                    continue
+                name, inside, _ = part[1]
+                if item.kind == "stretch":
+                    self.place(inside, frame, within, level + 1)
+                    continue
+                frame.contents.append(inner := self.frame(item, *part, within))
+                inside = inside if item.template is None else self.maker.framed(inside)
+                self.place(inside, inner, name or within, level + 1)
 
     def opens(self, block: Block, index: int, level: int) -> bool:
         figure, items = self.figure, block.instances[index].items
-        if block.kind == "module":
-            is_layer = len(items) <= 2 and all(isinstance(item, int) for item in items)
+        if block.kind == "module" and figure.groups is not None:
+            is_layer = not self.maker.has_body(replace(block, title=""))
             return figure.depth is None or (level < figure.depth and not is_layer)
-        if block.kind == "scope" and self.is_body:
+        if block.kind in ("module", "stretch") and self.opens_module(block):
+            return True
+        if block.kind == "scope" and self.panel.body is not None:
             return len(ops_in(items)) <= _SMALL_SCOPE
-        if figure.changes and len(block.instances) == 1 and block.kind != "section":
-            inside = ops_in(items)
-            if self.boxes.change(inside + self.parameters_of(inside)) == "changed":
-                return True
-        return not self.is_body and self.maker.globs.opens(block, index)
+        may_open = figure.changes and len(block.instances) == 1 and block.kind != "section"
+        if may_open and self.boxes.change(self.maker.closed(block).nodes) == "changed":
+            return True
+        return self.with_globs and self.maker.globs.opens(block, index)
 
     def frame(self, block: Block, index: int, instance: Instance, within: str | None) -> Frame:
         name = relative(instance.name, within)
         if block.kind == "module":
-            return Frame(
-                " · ".join(filter(None, [name, block.title])),
-                self.boxes.contents(block, ops_in(instance.items))[0],
-            )
+            title = " · ".join(filter(None, [name, block.title]))
+            if self.figure.groups is None:
+                return Frame(name or block.title or "")
+            return Frame(title, self.boxes.contents(block, ops_in(instance.items))[0])
         if block.kind == "scope":
             return Frame(block.title or "")
         return Frame(name or f"{block.letter}.{index}", block.title or "")
 
     def place_op(self, op: int, frame: Frame, within: str | None) -> None:
-        if self.boxes.is_inline(op, used=op in self.maker.uses) and op not in self.graph.outputs:
-            self.panel.inlined.add(op)
-            return
-        box = self.box_of[op] = self.boxes.op(self.maker.new_id(), op, within)
+        members = self.steps.layer(op).ops
+        box = self.boxes.op(self.maker.new_id(), op, within)
         frame.contents.append(box)
+        self.box_of.update(dict.fromkeys(members, box))
         self.incoming += [
-            (source, op, at, frame) for at, source in enumerate(self.graph.inputs[op])
+            (source, member, at, frame)
+            for member in members
+            for at, source in enumerate(self.steps.inputs[member])
+            if len(members) == 1 or source not in members
         ]
 
     def place_closed(self, block: Block, frame: Frame, within: str | None) -> None:
-        inside = block.ops()
-        nodes = inside + self.parameters_of(inside)
+        inside, nodes, edges = self.maker.closed(block)
         box = self.boxes.block(self.maker.new_id(), block, nodes, within)
         frame.contents.append(box)
         self.box_of.update(dict.fromkeys(inside, box))
-        held, inputs = set(nodes), self.graph.inputs
-        self.incoming += [
-            (source, op, at, frame)
-            for op in inside
-            if not held.issuperset(inputs[op])
-            for at, source in enumerate(inputs[op])
-            if source not in held
-        ]
-
-    def parameters_of(self, inside: list[int]) -> list[int]:
-        """What some ops use that has no box outside them: parameters, and a loop's own values."""
-        graph = self.graph
-        used = set(chain.from_iterable(map(graph.inputs.__getitem__, inside)))
-        outside = used.difference(inside)
-        outside.update(*[graph.inputs[each] for each in outside if self.boxes.is_inline(each)])
-        owners = set(inside) if graph.scopes else set()
-        return sorted(
-            node
-            for node in outside
-            if graph.nodes[node].is_parameter
-            or (node in graph.scopes and graph.scopes[node].owner in owners)
-        )
+        self.incoming += [(*edge, frame) for edge in edges]
 
     def add_tensors(self) -> None:
         """Outputs, and whatever else no op's edge would bring into view."""
-        graph, uses = self.graph, self.maker.uses
+        graph, uses = self.graph, self.steps.uses
         for index, node in enumerate(graph.nodes):
             if node.kind in ("op", "saved") or (node.status and index not in uses):
                 continue
             if graph.inputs[index] or index not in uses or node.kind == "output":
                 self.tensor(index, self.panel, last=True)
-                sources = enumerate(graph.inputs[index])
+                sources = enumerate(self.steps.inputs[index])
                 self.incoming += [(source, index, at, self.panel) for at, source in sources]
         for link in graph.links:
             if link.kind == "view" and link.source in self.box_of and link.target in self.box_of:
@@ -180,7 +249,7 @@ class _Drawing:
             for source in dict.fromkeys(source for source, *_ in self.incoming)
             if source not in self.box_of
             and not graph.nodes[source].is_parameter
-            and not self.boxes.is_inline(source)
+            and not self.steps.is_inline(source)
         ]
         ports = self.ports("in", outside)
         if len(ports) == 1 and (last := self.outside_count(block.instances[-1])) > len(outside):
@@ -189,12 +258,12 @@ class _Drawing:
         self.box_of.update(zip(outside, ports * len(outside), strict=False))
 
         everything = ops_in(block.instances[index].items)
-        inner_uses = Counter(chain.from_iterable(map(graph.inputs.__getitem__, everything)))
-        results = [op for op in inside if self.maker.uses[op] > inner_uses[op]]
+        inner_uses = Counter(chain.from_iterable(map(self.steps.inputs.__getitem__, everything)))
+        results = [op for op in inside if self.steps.uses[op] > inner_uses[op]]
         ports = self.ports("out", results)
         self.panel.contents += ports
         for result, port in zip(results, ports * len(results), strict=False):
-            self.connect(self.box_of[result], port, result)
+            self.connect(result, port, result)
 
     def ports(self, title: str, nodes: list[int]) -> list[Box]:
         if len(nodes) > _MOST_PORTS:
@@ -202,48 +271,67 @@ class _Drawing:
         ports = [Box(self.maker.new_id(), "port", title) for _ in nodes]
         for port, node in zip(ports, nodes, strict=True):
             if title == "in" and len(nodes) > 1:
-                source = self.boxes.label(self.graph.nodes[node]).partition("\n")[0]
+                source = self.boxes.label(node).partition("\n")[0]
                 port.details.append(f"from {source}")
         return ports
 
     def outside_count(self, instance: Instance) -> int:
         inside = ops_in(instance.items)
-        sources = {source for op in inside for source in self.graph.inputs[op]}.difference(inside)
-        return sum(self.boxes.is_op(each) and not self.boxes.is_inline(each) for each in sources)
+        sources = {source for op in inside for source in self.steps.inputs[op]}.difference(inside)
+        return sum(self.boxes.is_op(each) and not self.steps.is_inline(each) for each in sources)
 
     def finish(self) -> Panel:
         if self.figure.params == "module":
             self.add_parameter_boxes()
         for source, target, at, frame in self.incoming:
             end = self.box_of[target]
-            start = self.box_of.get(source)
-            if start is None:
-                if self.boxes.is_inline(source) and end.role in ("op", "block"):
+            if source not in self.box_of:
+                if self.steps.is_inline(source) and end.role in ("op", "block"):
                     continue
-                start = self.tensor(source, self.panel if self.maker.uses[source] > 1 else frame)
-            # An op shows each use of a value, as in `x * x`. A block shows each value once.
-            carried = source if end.role == "block" else (target, at)
-            detail = self.graph.details.get((target, at), PLAIN_EDGE)
-            self.connect(start, end, carried, detail, self.figure.edge_changes.get((target, at)))
+                self.tensor(source, self.panel if self.steps.uses[source] > 1 else frame)
+            detail = self.steps.detail(target, at)
+            # An op shows each use of a value, as in `x * x`. Anything larger shows each value once.
+            carried: object = source
+            if end.role != "block":
+                is_one_op = len(self.steps.layer(target).ops) == 1 if end.role == "op" else True
+                carried = (target, at) if is_one_op else self.graph.inputs[target][at]
+            self.connect(source, end, carried, detail, self.figure.edge_changes.get((target, at)))
         self.panel.arrows = list(self.arrows.values())
+        self.label_early_results()
         self.panel.path = longest_path(self.panel)
         return self.panel
 
     def connect(
         self,
-        start: Box,
+        source: int,
         end: Box,
         carried: object,
         detail: EdgeDetail = PLAIN_EDGE,
         change: Change | None = None,
     ) -> None:
+        start = self.box_of[source]
         label = None if end.role == "block" else detail.label
         key = (start, end, detail.inferred, label, change)
         if key not in self.arrows:
             self.arrows[key] = Arrow(start, end, "data", 0, label, detail.inferred, change)
-        if (key, carried) not in self.carried:
-            self.carried.add((key, carried))
-            self.arrows[key].count += 1
+        self.carried.setdefault(self.arrows[key], {})[carried] = source
+        self.arrows[key].count = len(self.carried[self.arrows[key]])
+
+    def label_early_results(self) -> None:
+        """An edge out of a run comes from its last instance, or from all, unless it says which."""
+        places: dict[Box, dict[int, int]] = {}
+        for arrow, carried in self.carried.items():
+            block = arrow.source.block
+            if block is None or block.kind != "run" or len(block.instances) == 1 or arrow.label:
+                continue
+            if arrow.source not in places:
+                ops = self.maker.closed(block).ops
+                places[arrow.source] = dict(zip(ops, range(len(ops)), strict=True))
+            place, repeats = places[arrow.source], len(block.instances)
+            indexes = sorted({place[op] * repeats // len(place) for op in carried.values()})
+            if indexes != [repeats - 1] and len(indexes) < repeats:
+                names = short_names(block.instances)
+                arrow.label = f"from {listed(ranges(names[index] for index in indexes))}"
 
     def add_parameter_boxes(self) -> None:
         users: dict[str | int, list[Box]] = {}

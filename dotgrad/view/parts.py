@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,8 +22,8 @@ class Box:
     """
     Attributes:
         role: A `port` is where a body meets the outside; `idle` lists parameters with no edges.
-        nodes: All that the box stands for: its op first, then what is drawn inline.
-        inferred: The box's place in a module is a guess.
+        nodes: All that the box stands for: the op that makes its result, then the rest.
+        inferred: Only the wiring implies the layer's type, or in a grouping its module.
         record: In a view of a whole graph, the facts that make the node read back.
     """
 
@@ -85,14 +85,12 @@ class Panel(Frame):
 
     Attributes:
         path: The boxes along its longest path.
-        template: For a body, the template that it shows.
-        inlined: Ops that have no box, because they only prepare an operand.
+        body: The `Block.body` that it shows, if any.
     """
 
     arrows: list[Arrow] = field(default_factory=list)
     path: list[Box] = field(default_factory=list)
-    template: int | None = None
-    inlined: set[int] = field(default_factory=set)
+    body: Hashable = None
 
 
 @dataclass

@@ -28,7 +28,7 @@ class _Outline:
 
     def __init__(self, view: View, color: bool) -> None:
         self.view, self.color = view, color
-        self.bodies = {each.template: each for each in view.panels if each.template is not None}
+        self.bodies = {each.body: each for each in view.panels if each.body is not None}
         self.incoming: dict[Box, list[Arrow]] = {}
         self.irregular: set[Box] = set()
         self.tags: dict[Box, str] = {}
@@ -52,7 +52,7 @@ class _Outline:
 
     def lines(self) -> Iterator[str]:
         for panel in self.view.panels:
-            if panel.template is None:
+            if panel.body is None:
                 yield from self.frame(panel, "")
 
     def frame(self, frame: Frame, indent: str) -> Iterator[str]:
@@ -64,8 +64,8 @@ class _Outline:
                 yield from self.frame(part, indent)
                 continue
             yield indent + self.box(part)
-            if part.block is not None and part.block.template in self.bodies:
-                yield from self.frame(self.bodies.pop(part.block.template), indent + _INDENT)
+            if part.block is not None and part.block.body in self.bodies:
+                yield from self.frame(self.bodies.pop(part.block.body), indent + _INDENT)
 
     def box(self, box: Box) -> str:
         line = self.styled(box.title, bold=box.role == "block") + self.aside(
@@ -80,7 +80,7 @@ class _Outline:
         if any(arrow.inferred for arrow in self.incoming.get(box, [])):
             line += self.aside("(inferred input)")
         if box.inferred:
-            line += self.aside("(inferred module)")
+            line += self.aside("(inferred)")
         return line + (self.styled(f"  = {self.tags[box]}", fg="cyan") if box in self.tags else "")
 
     def aside(self, text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from dotgrad.layers import layers_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, blocks_in, ops_in
 from dotgrad.model.records import Record, graph_to_data
@@ -18,10 +19,21 @@ def write(result: Graph | Figure, style: Style) -> str:
         return json_text(graph_to_data(result))
     data = graph_to_data(result.graph)
     data["blocks"] = _block_records(result)
+    layers = layers_of(result.graph)
+    data["layers"] = [
+        {
+            "type": each.type,
+            "name": layers.name(each) or None,
+            "nodes": each.ops,
+            "inferred": each.inferred,
+        }
+        for each in layers
+    ]
     if result.groups is not None:
         data["groups"] = [group._asdict() for group in result.groups]
-        for index, module in result.modules.items():
-            data["nodes"][index] |= {"module": module, "inferred": index in result.inferred}
+        for op, record in enumerate(data["nodes"] if any(layers.stated.values()) else ()):
+            if record["kind"] == "op" and "module" not in record:
+                record |= {"module": layers.module(op), "inferred": op not in layers.stated}
     return json_text(data)
 
 

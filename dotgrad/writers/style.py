@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
-from dotgrad.errors import DotgradError
+from dotgrad.errors import DotgradError, require_choice
 from dotgrad.model.measures import MEASURES
 
 if TYPE_CHECKING:
@@ -56,6 +56,6 @@ def checked_style(options: Mapping[str, Any]) -> Style:
             raise DotgradError(
                 f"there is no option {key!r}; choose from {', '.join(Style._fields)}"
             )
-        if key in CHOICES and value not in CHOICES[key]:
-            raise DotgradError(f"{key} cannot be {value!r}; choose from {', '.join(CHOICES[key])}")
+        if key in CHOICES:
+            require_choice(key, value, CHOICES[key])
     return Style(**options)

@@ -39,18 +39,15 @@ def units(folding: Folding) -> Iterator[Interval]:
 
 
 def modules(folding: Folding) -> Iterator[Interval]:
-    """Recorded module calls, and the modules that parameter names outline."""
+    """Recorded modules, or those that the names of parameters outline."""
     sequence = folding.sequence
-    yield from (interval for _, interval in folding.modules.calls(folding.in_view()))
-    for start, stop in folding.modules.extents:
-        ends = sequence.category(start), sequence.category(stop - 1)
-        if "shape" in ends or not folding.is_available(start, stop):
-            continue
-        used = {source for at in range(start, stop) for source in sequence.sources(at)}
-        if used.issuperset(range(start, stop - 1)):
-            while sequence.follows(start) and sequence.category(start - 1) == "shape":
-                start -= 1
-            yield start, stop + _finishes(sequence, stop)
+    for start, stop in folding.modules.extents.values():
+        if sequence.is_recorded:
+            yield start, stop
+        elif folding.is_available(start, stop):
+            used = {source for at in range(start, stop) for source in sequence.sources(at)}
+            if used.issuperset(range(start, stop - 1)):
+                yield start, stop + _finishes(sequence, stop)
 
 
 def gaps(folding: Folding) -> Iterator[Interval]:
@@ -59,24 +56,23 @@ def gaps(folding: Folding) -> Iterator[Interval]:
 
 
 def layers(folding: Folding) -> Iterator[Interval]:
-    """A weighted op with the reshaping around it, or with its norm and activation."""
+    """A layer of several ops, or one with weights together with its norm and activation."""
     sequence = folding.sequence
     for at in folding.in_view():
-        if sequence.category(at) != "linear":
+        op = sequence.ops[at]
+        start, layer = at, sequence.layers.layer(op)
+        if op != layer.ops[-1]:
             continue
-        start, stop = at, at + 1
-        while start and _prepares_leaf(sequence, start - 1) and start - 1 in sequence.sources(at):
-            start -= 1
-        if (
-            start
-            and _is_view(sequence, start - 1)
-            and sequence.follows(stop)
-            and _is_view(sequence, stop)
-        ):
-            yield start - 1, stop + 1
-        while stop < at + 3 and _finishes(sequence, stop):
-            stop += 1
-        yield start, stop
+        if sequence.level == "op":
+            start = at + 1 - len(layer.ops)
+            if sorted(sequence.ops[start : at + 1]) != sorted(layer.ops):
+                continue
+            yield start, at + 1
+        if sequence.layers.category(layer) == "linear":
+            stop = at + 1
+            while stop < at + 3 and _finishes(sequence, stop):
+                stop += 1
+            yield start, stop
 
 
 def _branches(folding: Folding) -> Iterator[Interval]:
@@ -101,11 +97,3 @@ def _finishes(sequence: OpSequence, at: int) -> bool:
         ops.label(sequence.name(at)) == "Mul" and len(sequence.graph.inputs[sequence.ops[at]]) == 2
     )
     return is_scale or sequence.category(at) in ("activation", "norm")
-
-
-def _prepares_leaf(sequence: OpSequence, at: int) -> bool:
-    return sequence.category(at) == "shape" and not sequence.sources(at)
-
-
-def _is_view(sequence: OpSequence, at: int) -> bool:
-    return ops.label(sequence.name(at)) in ("View", "Reshape")

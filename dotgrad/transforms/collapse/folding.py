@@ -28,7 +28,8 @@ class Folding:
         self.sequence, self.modules, self.runs, self.models = sequence, modules, runs, models
         self.odd: dict[Pattern, Pattern] = {}
         self._visible = bytearray(b"\1" * len(sequence))
-        self._taken: set[Interval] = set()
+        self._instances: set[Interval] = set()
+        self._runs: set[Interval] = set()
         intervals = [(run.start, run.stop) for run in runs]
         intervals += [(run.start, run.start + run.period) for run in runs]
         self._nesting = Nesting(len(sequence), intervals)
@@ -36,12 +37,13 @@ class Folding:
         for run in runs:
             self._note(run)
 
-    def is_available(self, start: int, stop: int) -> bool:
-        """Whether a stretch can become one more block."""
+    def is_available(self, start: int, stop: int, *, around_run: bool = False) -> bool:
+        """Whether a stretch can become one more block, perhaps `around_run` that fills it."""
         return (
             stop - start > 1
             and self._nesting.holding(start, stop) in self._drawn
-            and (start, stop) not in self._taken
+            and (start, stop) not in self._instances
+            and (around_run or (start, stop) not in self._runs)
             and self._nesting.admits(start, stop)
             and self.modules.is_whole(start, stop)
         )
@@ -55,12 +57,16 @@ class Folding:
         self._note(run)
 
     def body_around(self, start: int, stop: int) -> int | None:
-        """The length of the block that holds a stretch; None at the top level."""
+        """The boxes in the block that holds a stretch; None at the top level."""
         first, last = outer = self._nesting.holding(start, stop)
-        return None if outer == self._nesting.whole else last - first
+        return None if outer == self._nesting.whole else self.sequence.boxes(first, last)
 
     def in_view(self) -> list[int]:
         return list(compress(range(len(self.sequence)), self._visible))
+
+    def boxes_in_view(self) -> int:
+        hidden = self.sequence.hidden
+        return sum(op not in hidden for op in compress(self.sequence.ops, self._visible))
 
     def top_level(self) -> list[Run]:
         top: list[Run] = []
@@ -70,7 +76,8 @@ class Folding:
         return top
 
     def _note(self, run: Run) -> None:
-        self._taken |= {(run.start, run.stop), (run.start, run.start + run.period)}
+        self._runs.add((run.start, run.stop))
+        self._instances.add((run.start, run.start + run.period))
         hidden_from = run.start
         if self.models[run.pattern] == run.start:
             hidden_from += run.period

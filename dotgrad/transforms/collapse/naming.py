@@ -1,123 +1,128 @@
-"""Names for instances and runs, from the modules and parameters inside them."""
+"""Names and titles for blocks, from the modules and layers inside them."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from dotgrad import ops
-from dotgrad.model.graph import Graph
+from dotgrad.layers import Layers
 from dotgrad.model.names import CONTAINERS, common_modules, lineage, span_name
-from dotgrad.transforms.collapse.spans import ModuleSpans
+from dotgrad.transforms.collapse.sequence import OpSequence
 from dotgrad.wording import listed
 
+_LONGEST_TITLE = 3
 
-class Place(NamedTuple):
-    """Where some ops are in the model. `whole` means that they are all of that module."""
 
-    name: str | None = None
+class Coverage(NamedTuple):
+    """The modules that a stretch is made of. `whole` means that it is all of just one."""
+
+    modules: tuple[str, ...] = ()
     whole: bool = False
 
+    @property
+    def name(self) -> str | None:
+        return self.modules[0] if self.whole else span_name(self.modules) or None
 
-class _Evidence:
-    """One source of module paths for ops. `choose` picks among modules that hold the same ops."""
 
-    def __init__(self, paths: Mapping[int, str], choose: Callable[[list[str]], str]) -> None:
-        self.paths = paths
-        self._choose = choose
-        self._members = Counter(module for path in set(paths.values()) for module in lineage(path))
-        self._places: dict[tuple[str | None, ...], Place] = {}
+class Namer:
+    def __init__(self, sequence: OpSequence) -> None:
+        self._sequence, self._layers = sequence, sequence.layers
+        self._graph = sequence.layers.graph
+        self._paths = tuple(map(sequence.modules.get, sequence.ops))
+        paths = set(sequence.modules.values())
+        self._members = Counter(module for path in paths for module in lineage(path))
+        self._known: dict[tuple[str | None, ...], Coverage] = {}
+        calls = (self._graph.nodes[op].call for op in sequence.ops if sequence.is_recorded)
+        self._calls = list(zip(self._paths, calls, strict=False))
+        self._call_sizes = Counter(self._calls)
 
-    def place(self, nodes: Iterable[int]) -> Place:
-        found = tuple(dict.fromkeys(map(self.paths.get, nodes)))
-        if found not in self._places:
-            self._places[found] = self._place([path for path in found if path is not None])
-        return self._places[found]
+    def coverage(self, start: int, stop: int) -> Coverage:
+        paths = self._paths[start:stop]
+        if self._calls:
+            # A few of a module's own ops, such as three branches that reshape, are not the module.
+            calls = Counter(self._calls[start:stop])
+            paths = tuple(call[0] for call, size in calls.items() if size == self._call_sizes[call])
+        if paths not in self._known:
+            self._known[paths] = self._covering([each for each in dict.fromkeys(paths) if each])
+        return self._known[paths]
 
-    def _place(self, paths: list[str]) -> Place:
+    def _covering(self, paths: list[str]) -> Coverage:
         common = common_modules(paths)
-        filled = [module for module in common if self._members[module] == len(paths)]
-        if filled:
-            return Place(self._choose(filled) if len(paths) > 1 else filled[-1], whole=True)
+        if filled := [module for module in common if self._members[module] == len(paths)]:
+            return Coverage((self._best_name(filled) if len(paths) > 1 else filled[-1],), True)
         parts: dict[str, list[str]] = {}
         for path in paths:
             for child in lineage(path)[len(common) :][:1]:
                 parts.setdefault(child, []).append(path)
-        names = [
-            child if self._members[child] == len(inside) else common_modules(inside)[-1]
+        modules = [
+            module
             for child, inside in parts.items()
+            for module in (self._covering(inside).modules if inside != [child] else inside)
         ]
-        return Place(span_name(names) if names else next(reversed(common), None))
+        return Coverage(tuple(modules))
 
+    def _best_name(self, nested: list[str]) -> str:
+        """Of modules that hold the same ops, the innermost with a class; or else the shortest."""
+        classes = self._graph.classes
+        telling = [each for each in nested if classes.get(each, CONTAINERS[0]) not in CONTAINERS]
+        return telling[-1] if telling else nested[-1 if classes else 0]
 
-def _outermost(modules: list[str]) -> str:
-    """Parameters cannot tell a module from a wrapper around it, and the shorter name is kinder."""
-    return modules[0]
-
-
-class Namer:
-    def __init__(self, graph: Graph, modules: ModuleSpans) -> None:
-        self._graph = graph
-        recorded = {
-            index: node.module
-            for index, node in enumerate(graph.nodes)
-            if node.module is not None and node.kind == "op"
+    def title(self, start: int, stop: int, coverages: Sequence[Coverage]) -> str | None:
+        """What all instances are, if a few classes or layers can say it."""
+        graph, layers, sequence = self._graph, self._layers, self._sequence
+        if graph.facts.verbatim_labels:
+            return None
+        kinds = {tuple(map(graph.classes.get, each.modules)) for each in set(coverages)}
+        classes = {
+            module: graph.classes[module]
+            for module in (coverages[0].modules if len(kinds) == 1 else ())
+            if graph.classes.get(module, CONTAINERS[0]) not in CONTAINERS
+            and (coverages[0].whole or self._members[module] > 1)
         }
-        sources = (
-            _Evidence(recorded, self._innermost_with_a_class),
-            _Evidence(modules.private, _outermost),
-            _Evidence(modules.shared, _outermost),
-        )
-        self._sources = [source for source in sources if source.paths]
-
-    def _innermost_with_a_class(self, modules: list[str]) -> str:
-        telling = [each for each in modules if self._graph.classes.get(each) not in CONTAINERS]
-        return (telling or modules)[-1]
-
-    def place(self, nodes: Sequence[int]) -> Place:
-        partial = Place()
-        for source in self._sources:
-            place = source.place(nodes)
-            if place.whole:
-                return place
-            if partial.name is None:
-                partial = place
-        return partial
-
-    def title(self, nodes: Sequence[int], places: list[Place]) -> str | None:
-        """The class that all instances have, or else the ops of a body that is short enough."""
-        classes = {place.whole and self._graph.classes.get(place.name or "") for place in places}
-        if len(classes) == 1 and (only := classes.pop()) and only not in CONTAINERS:
-            modules = (self._graph.nodes[node].module for node in nodes)
-            if all(each is None or places[0].name in lineage(each) for each in modules):
-                return only
-        if self._graph.facts.verbatim_labels:
+        members = sequence.members(start, stop)
+        working = [op for op in members if op not in layers.wiring.moves] or members
+        labels = _labels(layers, working)
+        steps: dict[str | int, str] = {}
+        for op, label in labels.items():
+            path = lineage(layers.stated.get(op, ""))
+            module = next(filter(classes.__contains__, path), None)
+            steps[module or op] = classes[module] if module else label
+        if len(steps) > _LONGEST_TITLE:
             return None
-        names = [self._graph.nodes[node].op or "" for node in nodes]
-        working = [name for name in names if ops.category(name) != "shape"] or names
-        if len(working) > 3:
-            return None
-        title = " → ".join(map(ops.label, working))
-        operands = [self._graph.nodes[each] for op in nodes for each in self._graph.inputs[op]]
-        has_matrix = any(each.is_parameter and len(each.shape or ()) == 2 for each in operands)
-        return title.replace("MatMul", "Linear") if has_matrix else title
+        starts = [at for at in range(start, stop) if max(sequence.sources(at), default=-1) < start]
+        is_chain = sum(sequence.ops[at] not in layers.weights.carried for at in starts) == 1
+        return (" → " if is_chain or len(steps) < len(labels) else ", ").join(steps.values())
 
 
-def difference(graph: Graph, odd: Sequence[int], usual: Sequence[int]) -> str | None:
+def _labels(layers: Layers, members: Sequence[int]) -> dict[int, str]:
+    """The types of the layers that are whole among some ops, and the names of the other ops."""
+    inside, moves = set(members), layers.wiring.moves
+    labels = {}
+    for op in members:
+        layer = layers.grouped.get(op)
+        if layer is not None and all(each in inside or each in moves for each in layer.ops):
+            labels[layer.main] = layer.type
+        else:
+            labels[op] = layers.label(op)
+    return labels
+
+
+def difference(layers: Layers, odd: Sequence[int], usual: Sequence[int]) -> str | None:
     """How an odd block's ops differ from those of the run beside it, if a few words can say."""
+    graph, moves = layers.graph, layers.wiring.moves
 
     def labels(body: Sequence[int]) -> Counter[str]:
-        return Counter(ops.label(graph.nodes[op].op or "") for op in body)
+        return Counter(_labels(layers, [op for op in body if op not in moves]).values())
 
     def operands(body: Sequence[int], kind: str) -> int:
         return sum(graph.nodes[each].kind == kind for op in body for each in graph.inputs[op])
 
     extra, missing = list(labels(odd) - labels(usual)), list(labels(usual) - labels(odd))
-    if not extra and all(ops.category(name) == "shape" for name in missing):
+    if not extra and not missing:
         if operands(odd, "leaf") < operands(usual, "leaf"):
             return "fewer parameters get a gradient"
-        if not missing and operands(odd, "op") < operands(usual, "op"):
+        if len(odd) <= len(usual) and operands(odd, "op") < operands(usual, "op"):
             return "fewer inputs get a gradient"
     if not 0 < len(extra) + len(missing) <= 2:
         return None

@@ -20,13 +20,18 @@ def odd_blocks(folding: Folding) -> list[tuple[Interval, Pattern]]:
 
 def _by_class(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
     classes = folding.sequence.graph.classes
-    calls = list(folding.modules.calls(folding.in_view())) if classes else []
+    calls = folding.modules.extents.items() if classes else ()
     runs = {(run.start, run.start + run.period): run for run in folding.top_level()}
     usual = {classes.get(path): runs[span] for path, span in calls if span in runs}
     for path, (start, stop) in calls:
         run = None if classes.get(path) in CONTAINERS else usual.get(classes.get(path))
         is_loose = folding.body_around(start, stop) is None
-        if run is not None and is_loose and _SMALLEST <= run.period < 2 * (stop - start):
+        if (
+            run is not None
+            and is_loose
+            and _size(folding, run) >= _SMALLEST
+            and run.period < 2 * (stop - start)
+        ):
             yield (start, stop), run.pattern
 
 
@@ -34,7 +39,7 @@ def _by_place(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
     """Beside a run and much like its body, or of a like size between two halves of one."""
     latest: dict[Pattern, Run] = {}
     for run in folding.top_level():
-        if run.repeats == 1 or run.parallel or run.period < _SMALLEST:
+        if run.repeats == 1 or run.parallel or _size(folding, run) < _SMALLEST:
             continue
         beside = [
             (start, start + run.period)
@@ -45,6 +50,10 @@ def _by_place(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
         if before and not beside and 1 / 2 < (run.start - before.stop) / run.period <= 4 / 3:
             beside.append((before.stop, run.start))
         yield from ((interval, run.pattern) for interval in beside)
+
+
+def _size(folding: Folding, run: Run) -> int:
+    return len(folding.sequence.members(run.start, run.start + run.period))
 
 
 def _resembles(sequence: OpSequence, start: int, run: Run) -> bool:

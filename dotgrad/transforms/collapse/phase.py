@@ -33,7 +33,6 @@ def best_start(
     # Each test looks at the cut between the first two repeats. Lower is better.
     preferences = (
         lambda cut: widths[cut - first],
-        modules.recorded_depth,
         lambda cut: sequence.category(cut) == "activation" or sequence.splits_a_layer(cut),
         lambda cut: sequence.text[cut - period : cut] not in known_bodies,
         lambda cut: (not modules.is_whole(cut - period, cut)) - (stop - cut) // period,

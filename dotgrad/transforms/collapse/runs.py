@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
+from dotgrad.structure.order import own_order
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.phase import best_start
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
@@ -74,7 +75,10 @@ class _Search:
 
     def propose(self, repetition: Repetition) -> None:
         first, stop, period = repetition
-        if boxes_saved(period, (stop - first) // period) < self.least_saving:
+        period *= self.cells_in_a_step(repetition)
+        repetition = Repetition(first, stop, period)
+        size = len(self.sequence.members(first, first + period))
+        if boxes_saved(size, (stop - first) // period) < self.least_saving:
             return
         start = best_start(self.sequence, self.modules, repetition, self.bodies)
         for run in () if start is None else self.verified(start, stop, period):
@@ -83,14 +87,32 @@ class _Search:
                 self.proposed.setdefault(run.pattern.tokens, []).append(run)
                 heapq.heappush(self.queue, (-run.saving, period, run.start, run, repetition))
 
+    def cells_in_a_step(self, repetition: Repetition) -> int:
+        """Stacked recurrent cells look alike. A step ends where the same weights come again."""
+        first, stop, period = repetition
+        starts = range(first, stop - period + 1, period)
+        weights = (self.sequence.shared_parameters(at, at + period) for at in starts)
+        if not (model := next(weights, None)):
+            return 1
+        cells = next((count for count, each in enumerate(weights, 1) if each == model), 1)
+        return cells if 2 * cells <= len(starts) else 1
+
     def is_worthwhile(self, run: Run) -> bool:
-        if run.saving >= _CLEAR_SAVING:
+        sequence, body = self.sequence, (run.start, run.start + run.period)
+        saving = boxes_saved(sequence.boxes(*body), run.repeats)
+        if saving >= _CLEAR_SAVING:
             return True
-        sequence = self.sequence
+        if not sequence.boxes(*body):  # Nothing is drawn, but a long row of views is a run.
+            return run.parallel and run.repeats > _FEW_REPEATS and self.least_saving == 1
         is_detail = sequence.uncut.holding(run.start, run.stop) != sequence.uncut.whole
+        if run.parallel or (run.repeats == 2 and is_detail):
+            return False
+        if self.least_saving > 1:
+            return saving >= self.least_saving
+        # On the spine, both levels have the same runs.
+        saving = boxes_saved(len(sequence.members(*body)), run.repeats)
         is_misaligned = sequence.splits_a_layer(run.start) or sequence.splits_a_layer(run.stop)
-        doubtful = run.parallel or (run.repeats == 2 and (is_detail or is_misaligned))
-        return run.saving >= self.least_saving and not doubtful
+        return saving >= (_CLEAR_SAVING if run.repeats == 2 and is_misaligned else 1)
 
     def verified(self, start: int, stop: int, period: int) -> Iterator[Run]:
         return verified_runs(self.sequence, self.modules, start, stop, period)
@@ -145,7 +167,7 @@ class _Search:
             or sequence.graph.scopes
             or sorted(sequence.text[start:stop]) != sorted(run.pattern.tokens)
             or not (self.is_free(start, stop) and self.modules.is_whole(start, stop))
-            or not sequence.uncut.admits(run.start, stop)
+            or not self.modules.cuts_no_unit(run.start, stop)
         ):
             return run
         before = sequence.ops[start:stop]
@@ -180,12 +202,4 @@ def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
 def _walk(sequence: OpSequence, start: int, stop: int) -> list[int]:
     """A stretch's positions in an order that only its own wiring decides."""
     inside = range(start, stop)
-    used = {source for at in inside for source in sequence.sources(at)}
-    order: dict[int, None] = {}
-    stack = sorted(inside, key=lambda at: (at not in used, sequence.text[at]))
-    while stack:
-        at = stack.pop()
-        if at in inside and at not in order:
-            order[at] = None
-            stack += sequence.sources(at)
-    return list(order)
+    return own_order(inside, {at: sequence.sources(at) for at in inside}, sequence.text)

@@ -9,15 +9,18 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, repeat
 from typing import NamedTuple
 from zlib import crc32
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
-from dotgrad.model.graph import Graph
+from dotgrad.layers import Layers
+from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise
+from dotgrad.transforms.collapse.module_order import by_module
 
 ABSENT = -1
 
@@ -37,40 +40,74 @@ class Boundary(NamedTuple):
 
 
 class OpSequence:
-    """
+    """At the level of layers, an "op" here is a whole layer, or a move of data between two.
+
     Attributes:
         position: Of each node. Tensors and literals are `ABSENT`.
         forks: The nodes that several ops consume.
+        modules: The stated module of each op, but for those that serve many modules.
+        is_recorded: Those are an export's, not what the names of parameters give.
         units: Fork-to-join stretches that occur more than once, such as residual blocks.
         scopes: The stretches that the source nests, each ending in its owner.
         uncut: Both of those. No block may cross one.
     """
 
-    def __init__(self, graph: Graph, marks: Mapping[int, Hashable]) -> None:
-        line = linearise(graph)
-        self.graph = graph
-        self.forks = line.forks
-        names = [node.op for node in graph.nodes]
-        self._concats = {name for name in set(names) if name and ops.is_concat(name)}
-        literals = ops.literals(names, graph.inputs)
-        self.ops = [op for op in line.ops if op not in literals] if literals else line.ops
+    def __init__(self, layers: Layers, level: Level, marks: Mapping[int, Hashable]) -> None:
+        self.layers, self.level = layers, level
+        if level == "layer":
+            (graph, spellings), line = layers.contraction, layers.line
+        else:
+            graph, spellings, line = layers.graph, {}, linearise(layers.graph)
+        self.graph, self.forks = graph, line.forks
+        self._concats = set(filter(ops.is_concat, layers.wiring.vocabulary))
+        literals = layers.wiring.literals
+        self.ops = [op for op in line.ops if op not in literals] if literals else list(line.ops)
         self.position = [ABSENT] * len(graph.nodes)
-        for at, op in enumerate(self.ops):
-            self.position[op] = at
+        self._number(0, len(self.ops))
+        stated, serving = layers.stated, self._serving_many()
+        self.modules = {op: stated[op] for op in self.ops if op in stated and op not in serving}
+        self.is_recorded = any(layers.graph.nodes[op].module for op in self.modules)
+        if self.is_recorded and not graph.scopes:
+            self.ops = by_module(self.ops, graph.inputs, self.modules, layers.graph)
+            self._number(0, len(self.ops))
         # An input tensor feeds a block as an op would, so it gets a position, a negative one.
         self._inputs = {
             index: ABSENT - 1 - index
-            for index, node in enumerate(graph.nodes)
+            for index, node in enumerate(layers.graph.nodes)
             if node.op is None and not node.is_parameter
         }
-        self.text = self._spell(marks)
+        self.text = self._spell(spellings, marks)
         self.units = self._repeated_units(line.joins)
         self.scopes = self._scopes()
         self.uncut = Nesting(len(self.ops), self.units + self.scopes)
         self._results = {edge: at.result for edge, at in graph.details.items() if at.result}
+        self._layer_ops = layers.grouped if level == "layer" else {}
+        self.hidden = layers.origins if level == "layer" else {}
 
     def __len__(self) -> int:
         return len(self.ops)
+
+    def members(self, start: int, stop: int) -> list[int]:
+        """The graph's own ops in a stretch."""
+        layers = self._layer_ops
+        return [
+            each
+            for op in self.ops[start:stop]
+            for each in (layers[op].ops if op in layers else (op,))
+        ]
+
+    def boxes(self, start: int, stop: int) -> int:
+        """How many boxes a picture draws for a stretch."""
+        return stop - start - sum(map(self.hidden.__contains__, self.ops[start:stop]))
+
+    def forks_past(self, start: int, stop: int, limit: int) -> bool:
+        """Whether a value of a stretch also starts a branch at `limit` or later."""
+        return max(map(self._branches.get, self.ops[start:stop], repeat(0))) >= limit
+
+    def shared_parameters(self, start: int, stop: int) -> list[int]:
+        weights = self.layers.weights.of
+        leaves = [leaf for op in self.members(start, stop) for leaf in weights.get(op, ())]
+        return [leaf for leaf in leaves if leaf in self.forks]
 
     def name(self, at: int) -> str:
         return self.graph.nodes[self.ops[at]].op or ""
@@ -128,10 +165,44 @@ class OpSequence:
         stop = start + len(order)
         self.text = self.text[:start] + "".join(self.text[at] for at in order) + self.text[stop:]
         self.ops[start:stop] = [self.ops[at] for at in order]
-        for at in range(start, stop):
-            self.position[self.ops[at]] = at
+        self._number(start, stop)
 
-    def _spell(self, marks: Mapping[int, Hashable]) -> str:
+    def _number(self, start: int, stop: int) -> None:
+        for at, op in enumerate(self.ops[start:stop], start):
+            self.position[op] = at
+
+    @cached_property
+    def _branches(self) -> dict[int, int]:
+        """Where each fork's last branch starts. A skip that joins a later value starts none."""
+        inputs, position, forks = self.graph.inputs, self.position.__getitem__, self.forks
+        starts = {}
+        for at, user in enumerate([*self.ops, *self._inputs]):
+            if not forks.isdisjoint(sources := inputs[user]):
+                starts[max(sources, key=position)] = min(at, len(self.ops))
+        return {fork: at for fork, at in starts.items() if fork in forks}
+
+    def _serving_many(self) -> set[int]:
+        """The ops of a value that is made from parameters alone, and then used in many places.
+
+        Such a value, like a position bias, may be named after the first block but is no part of it.
+        """
+        weights, serving = self.layers.weights, set()
+        inputs, leaves = self.layers.graph.inputs, weights.carried
+        for op in [op for op in weights.of if leaves.keys() >= set(inputs[op])]:
+            if not self.forks.isdisjoint(weights.of[op]):
+                continue
+            first = last = self.position[
+                self.layers.layer(op).ops[-1] if self.level == "layer" else op
+            ]
+            if first == ABSENT or self.sources(first):
+                continue
+            while self.follows(last + 1) and self.category(last + 1) in ("shape", "arithmetic"):
+                last += 1
+            if self.ops[last] in self.forks:
+                serving.update(self.ops[first : last + 1])
+        return serving
+
+    def _spell(self, spellings: Mapping[int, int], marks: Mapping[int, Hashable]) -> str:
         graph = self.graph
         # A leaf's rank tells a frozen weight from a frozen bias.
         operand = [
@@ -149,7 +220,7 @@ class OpSequence:
         codes = []
         nodes, inputs, concats = graph.nodes, graph.inputs, self._concats
         for op in self.ops:
-            name = nodes[op].op
+            name = spellings.get(op, nodes[op].op)
             if name in concats:
                 token: tuple[Hashable, ...] = (name, *filter(None, map(operand, inputs[op])))
             else:

@@ -1,13 +1,13 @@
-"""What names say about where blocks begin and end on a sequence."""
+"""Where modules begin and end in a sequence of ops."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 
-from dotgrad.model.names import lineage
+from dotgrad.model.names import CONTAINERS, common_modules, lineage
 from dotgrad.structure.nesting import Interval
 from dotgrad.transforms.collapse.sequence import OpSequence
 
@@ -15,57 +15,52 @@ from dotgrad.transforms.collapse.sequence import OpSequence
 class ModuleSpans:
     """
     Attributes:
-        private: The module of each op that has a named parameter to itself.
-        shared: The same for ops whose parameters are used elsewhere too.
-        extents: For each module, the stretch from its first op with parameters to its last. In a
-            graph without such ops, as a printed model is, every op with a module counts.
+        extents: For each module, the stretch from its first op to its last. In a torchviz file
+            only layers with parameters are known to be in it.
     """
 
     def __init__(self, sequence: OpSequence) -> None:
         self._sequence = sequence
-        graph = sequence.graph
-        owners = {
-            index: owner
-            for index, node in enumerate(graph.nodes)
-            if node.kind == "leaf" and node.is_parameter and (owner := node.owner) is not None
+        self._places = [at for at, op in enumerate(sequence.ops) if op in sequence.modules]
+        spans = _unbroken_modules([sequence.modules[sequence.ops[at]] for at in self._places])
+        self.extents = {
+            module: (self._places[first], self._places[last] + 1)
+            for module, (first, last) in spans.items()
         }
-        self.private: dict[int, str] = {}
-        self.shared: dict[int, str] = {}
-        for op in sequence.ops if owners else ():
-            for source in graph.inputs[op]:
-                if source not in owners:
-                    continue
-                if source in sequence.forks:
-                    self.shared[op] = owners[source]
-                elif not _serves_many(sequence, sequence.position[op]):
-                    self.private[op] = owners[source]
-        named = self.private or {
-            op: module for op in sequence.ops if (module := graph.nodes[op].module) is not None
-        }
-        self._places = [sequence.position[op] for op in named]
-        spans = _unbroken_modules(list(named.values()))
-        self.extents = [(self._places[first], self._places[last] + 1) for first, last in spans]
         steps = [0] * (len(self._places) + 1)
-        for first, last in spans:
+        for first, last in spans.values():
             steps[first + 1] += 1
             steps[last + 1] -= 1
-        # For the gap before each op with parameters, and after the last.
+        # How many modules a cut would split, before each of `_places` and after the last.
         self._depths = list(accumulate(steps))
-
-    def recorded_depth(self, cut: int) -> int:
-        """How many of the module calls that an exporter recorded a cut would split."""
-        before, after = (
-            self._sequence.graph.nodes[op] for op in self._sequence.ops[cut - 1 : cut + 1]
-        )
-        if not before.module or not after.module:
-            return 0
-        if before.module == after.module and before.call != after.call:
-            return 0
-        return len(set(lineage(before.module)).intersection(lineage(after.module)))
+        self._starts: set[int] = set()
+        self._stops: set[int] = set()
+        for start, stop in self.extents.values() if sequence.is_recorded else ():
+            self._starts.add(start)
+            self._stops.add(stop)
 
     def is_whole(self, start: int, stop: int) -> bool:
-        """Whether a stretch may be a block: it cuts no unit and straddles no module."""
-        return self._sequence.uncut.admits(start, stop) and not self._straddles(start, stop)
+        """Whether a stretch may be a block."""
+        return self.cuts_no_unit(start, stop) and not self._straddles(start, stop)
+
+    def cuts_no_unit(self, start: int, stop: int) -> bool:
+        """A recorded module is a unit in its own right, even if a skip connection crosses it."""
+        is_recorded = start in self._starts and stop in self._stops
+        return is_recorded or self._sequence.uncut.admits(start, stop)
+
+    def is_part_of_a_module(self, start: int, stop: int) -> bool:
+        """Whether a stretch is no module, but lies in one whose class the model uses repeatedly."""
+        if start in self._starts and stop in self._stops:
+            return False
+        sequence = self._sequence
+        paths = [sequence.modules[op] for op in sequence.ops[start:stop] if op in sequence.modules]
+        classes = sequence.layers.graph.classes
+        return any(self._class_uses[classes.get(each)] > 1 for each in common_modules(set(paths)))
+
+    @cached_property
+    def _class_uses(self) -> Counter[str | None]:
+        classes = self._sequence.layers.graph.classes.values()
+        return Counter(kind for kind in classes if kind not in CONTAINERS)
 
     def _straddles(self, start: int, stop: int) -> bool:
         """Whether a stretch holds part of a module together with something outside it."""
@@ -74,53 +69,24 @@ class ModuleSpans:
             return False
         return max(self._depths[first], self._depths[last]) > min(self._depths[first + 1 : last])
 
-    def calls(self, positions: list[int]) -> Iterator[tuple[str, Interval]]:
-        """The unbroken stretches of `positions` that one recorded module fills."""
-        nodes, ops = self._sequence.graph.nodes, self._sequence.ops
-        opened: dict[str, int] = {}
-        previous = -1
-        for at in [*positions, -1]:
-            paths = lineage(nodes[ops[at]].module or "") if at >= 0 else []
-            for path in [path for path in opened if at != previous + 1 or path not in paths]:
-                start = opened.pop(path)
-                if not self._holds(path, start - 1) and not self._holds(path, previous + 1):
-                    yield path, (start, previous + 1)
-            for path in paths:
-                opened.setdefault(path, at)
-            previous = at
 
-    def _holds(self, path: str, at: int) -> bool:
-        sequence = self._sequence
-        return 0 <= at < len(sequence) and path in lineage(
-            sequence.graph.nodes[sequence.ops[at]].module or ""
-        )
-
-
-def _serves_many(sequence: OpSequence, at: int) -> bool:
-    """Whether an op starts a value that is only reshaped and then used in many places.
-
-    Such a value, like a position bias, may be named after the first block but is no part of it.
-    """
-    if sequence.sources(at):
-        return False
-    while sequence.follows(at + 1) and sequence.category(at + 1) == "shape":
-        at += 1
-    return sequence.ops[at] in sequence.forks
-
-
-def _unbroken_modules(paths: list[str]) -> list[tuple[int, int]]:
+def _unbroken_modules(paths: list[str]) -> dict[str, Interval]:
     """For each module with several of `paths` inside it, the indexes of the first and last.
 
     Modules whose members alternate, as with one list of convolutions and one of norms, do not
     mark blocks, so only those that stand together count.
     """
-    first: dict[str, int] = {}
-    last: dict[str, int] = {}
+    firsts = dict(zip(reversed(paths), reversed(range(len(paths))), strict=True))
+    lasts = dict(zip(paths, range(len(paths)), strict=True))
+    spans: dict[str, Interval] = {}
     members: Counter[str] = Counter()
-    for at, path in enumerate(paths):
+    for path, count in Counter(paths).items():
         for module in lineage(path):
-            first.setdefault(module, at)
-            last[module] = at
-            members[module] += 1
-    spans = ((module, start, last[module]) for module, start in first.items())
-    return [(start, end) for module, start, end in spans if 1 < end - start + 1 == members[module]]
+            first, last = spans.get(module, (firsts[path], 0))
+            spans[module] = first, max(last, lasts[path])
+            members[module] += count
+    return {
+        module: (first, last)
+        for module, (first, last) in spans.items()
+        if 1 < last - first + 1 == members[module]
+    }

@@ -39,14 +39,16 @@ class _Link(NamedTuple):
     """How an instance is fed, compared with the one before it.
 
     Attributes:
-        taken: For each socket, how far back in that instance its values come from, if they do.
-        fresh: For each socket, how many of its values that instance did not have there.
+        taken: For each input, how far back in that instance its values come from, if they do.
+        fresh: For each input, how many of its values that instance did not have there.
         growth: For each bundle, how many more values it holds.
+        forks: A result of that instance also starts a branch beyond this one.
     """
 
     taken: tuple[Hashable, ...]
     fresh: tuple[int, ...]
     growth: tuple[int, ...]
+    forks: bool
 
 
 def verified_runs(
@@ -54,7 +56,7 @@ def verified_runs(
 ) -> Iterator[Run]:
     """Split a repetition wherever an instance differs, inside or in how it is fed."""
     for first, pattern, links in _equal_instances(sequence, modules, start, stop, period):
-        usual = Counter(links).most_common(1)[0][0]
+        usual = min(Counter(links).most_common(), key=lambda each: (each[0].forks, -each[1]))[0]
         series = [(link, len(list(alike))) for link, alike in groupby(links)]
         free, high = 0, 0
         for index, (link, length) in enumerate(series):
@@ -62,7 +64,8 @@ def verified_runs(
             # The instance between two series goes to the usual one.
             last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
             run = Run(first + low * period, period, last - low + 1, pattern, not any(link.taken))
-            if run.repeats > 1 and sequence.uncut.admits(run.start, run.stop):
+            # A fork ends a run, unless instance after instance has one, as with a head on each.
+            if run.repeats > 1 + link.forks and modules.cuts_no_unit(run.start, run.stop):
                 free = last + 1
                 yield run
 
@@ -77,7 +80,7 @@ def _equal_instances(
         pattern, boundary = sequence.pattern(at, at + period)
         is_whole = modules.is_whole(at, at + period)
         if is_whole and pattern == model:
-            links.append(_link(before, boundary, at, period))
+            links.append(_link(sequence, before, boundary, at, period))
         else:
             if model is not None and links:
                 yield first, model, links
@@ -87,7 +90,9 @@ def _equal_instances(
         yield first, model, links
 
 
-def _link(before: Boundary, boundary: Boundary, start: int, period: int) -> _Link:
+def _link(
+    sequence: OpSequence, before: Boundary, boundary: Boundary, start: int, period: int
+) -> _Link:
     previous = range(start - period, start)
     taken: list[Hashable] = [at in previous and start - at for at in boundary.ports]
     fresh: list[int] = list(map(ne, before.ports, boundary.ports))
@@ -96,5 +101,7 @@ def _link(before: Boundary, boundary: Boundary, start: int, period: int) -> _Lin
         taken.append(tuple(start - at for at in new if at in previous))
         fresh.append(len(set(new).difference(old, [ABSENT])))
         growth.append(len(new) - len(old))
-    # Parallel branches are alike whatever they hang from.
-    return _Link(tuple(taken), tuple(fresh) if any(taken) else (), tuple(growth))
+    if not any(taken):  # Parallel branches are alike whatever they hang from.
+        return _Link(tuple(taken), (), tuple(growth), False)
+    forks = sequence.forks_past(previous.start, start, start + period)
+    return _Link(tuple(taken), tuple(fresh), tuple(growth), forks)

@@ -50,13 +50,13 @@ class BodyTable:
     def __init__(self, table: NodeTable) -> None:
         self.table, self.graph = table, table.graph
         figure = table.figure
-        if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.depth is None:
+        if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.groups and figure.depth is None:
             figure = replace(figure, depth=0)
         self.maker = PanelMaker(figure)
         self._keys = self._node_keys()
         self._known: dict[Hashable, Body] = {}
         self.bodies: list[Body] = []
-        spine = self.maker.spine(_with_sections(figure.items))
+        spine = self.maker.spine(self._with_sections(figure.items))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
         if apart := self.maker.apart():
             self._add(Body(apart, apart.title, "parameters with no edges", 0, 0))
@@ -106,7 +106,9 @@ class BodyTable:
         key = (names, last_fan_in, self._wiring(ops, start))
         if key not in self._known:
             instances = list(block.instances)
-            instances[index] = Instance(instance.name, _with_sections(instance.items))
+            instances[index] = Instance(
+                instance.name, self._with_sections(instance.items), instance.modules
+            )
             panel = self.maker.body(replace(block, instances=instances), index)
             kind = block.letter and f"Block {block.letter}"
             name, *facts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
@@ -114,6 +116,9 @@ class BodyTable:
             body = Body(panel, name, " · ".join(facts), start, len(ops), module)
             self._known[key] = self._add(body)
         return self._known[key]
+
+    def _with_sections(self, items: Sequence[Item]) -> Sequence[Item]:
+        return sectioned(self.maker.steps, items, _MOST_ITEMS, _SECTION_ITEMS)
 
     def _wiring(self, ops: list[int], start: int) -> Hashable:
         """Equal for instances that would be drawn alike, wherever they are in the graph."""
@@ -127,16 +132,16 @@ class BodyTable:
         ]
         boxes = self.maker.boxes
         sources = [
-            ~keys[each] if boxes.is_op(each) and not boxes.is_inline(each) else each
+            ~keys[each] if boxes.is_op(each) and not boxes.steps.is_inline(each) else each
             for each in outside
         ]
         return tuple(map(keys.__getitem__, ops)), tuple(wiring), tuple(sources)
 
     def _node_keys(self) -> list[int]:
         """Equal for nodes that would be drawn alike."""
-        figure, graph, uses = self.table.figure, self.graph, self.maker.uses
+        figure, graph, uses = self.table.figure, self.graph, self.maker.steps.uses
         marks: defaultdict[int, list[Hashable]] = defaultdict(list)
-        for by_node in (figure.changes, figure.remarks, dict.fromkeys(figure.inferred, "inferred")):
+        for by_node in (figure.changes, figure.remarks):
             for node, mark in by_node.items():
                 marks[node].append(mark)
         for by_edge in (figure.edge_changes, graph.details):
@@ -150,7 +155,3 @@ class BodyTable:
             keys[fact, len(graph.inputs[node]), uses[node], tuple(marks.get(node, ()))]
             for node, fact in enumerate(self.table.fact_of)
         ]
-
-
-def _with_sections(items: Sequence[Item]) -> Sequence[Item]:
-    return sectioned(items, _SECTION_ITEMS) if len(items) > _MOST_ITEMS else items

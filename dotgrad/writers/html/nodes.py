@@ -12,9 +12,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
+from dotgrad.layers import layers_of
 from dotgrad.model.hierarchy import Figure, ops_in
 from dotgrad.model.node import Gradient, Node
-from dotgrad.view.boxes import BoxMaker
 from dotgrad.wording import byte_size, clipped, printable, shape_text
 
 _LONGEST_FACT = 2000
@@ -51,6 +51,7 @@ class NodeTable:
         self.number = [0] * len(self.order)
         for number, node in enumerate(self.order):
             self.number[node] = number
+        self.layers = layers_of(self.graph)
         facts: Numbering[Hashable] = Numbering()
         self.fact_of = [
             facts[
@@ -58,8 +59,9 @@ class NodeTable:
                 node[_CALL + 1 : _GRAD],
                 node[_GRAD + 1 :],
                 node.grad and node.grad.shape,
+                self._in_layer(index),
             ]
-            for node in self.graph.nodes
+            for index, node in enumerate(self.graph.nodes)
         ]
 
     def numbers(self, nodes: Iterable[int]) -> list[int]:
@@ -68,15 +70,10 @@ class NodeTable:
     def data(self) -> dict[str, Any]:
         graph, number = self.graph, self.number
         nodes = [graph.nodes[node] for node in self.order]
-        examples = dict(zip(self.fact_of, graph.nodes, strict=True))
-        boxes = BoxMaker(self.figure, "op")
-        inline_ops = {self.fact_of[op] for op in self.ops if boxes.is_inline(op)}
+        examples = dict(zip(self.fact_of, range(len(graph.nodes)), strict=True))
         return {
             "opCount": len(self.ops),
-            "facts": [
-                self._fact(node, boxes.label(node), fact in inline_ops)
-                for fact, node in examples.items()
-            ],
+            "facts": list(map(self._fact, examples.values())),
             "classes": [list(map(display_text, pair)) for pair in graph.classes.items()],
             "factOf": [self.fact_of[node] for node in self.order],
             "inputs": [self._inputs(node) for node in self.order],
@@ -100,7 +97,18 @@ class NodeTable:
             for source in map(self.number.__getitem__, self.graph.inputs[node])
         ]
 
-    def _fact(self, node: Node, label: str, prepares: bool) -> dict[str, Any]:
+    def _in_layer(self, index: int) -> tuple[str | None, str | None, bool]:
+        """A node's title, the layer that it is only a part of, and whether it prepares a weight."""
+        layers, layer = self.layers, self.layers.grouped.get(index)
+        if layer is None:
+            return None, None, layers.weights.prepares(index)
+        has_box = self.figure.level == "layer" and index == layers.result(layer)
+        title = layer.type if has_box else layers.label(index)
+        return title, None if title == layer.type else layer.type, layers.weights.prepares(index)
+
+    def _fact(self, index: int) -> dict[str, Any]:
+        node, (title, layer, prepares) = self.graph.nodes[index], self._in_layer(index)
+        label = title or self.layers.wiring.labels[index] or node.name or node.kind
         is_parameter = node.kind != "op" and node.is_parameter
         fact = {
             "kind": "parameter" if is_parameter else node.role or node.kind,
@@ -112,7 +120,7 @@ class NodeTable:
             "prepares": prepares,
             "rows": [
                 [display_text(key), display_text(text), key not in _NOT_SEARCHED]
-                for key, text in self._rows(node)
+                for key, text in [("Part of", layer), *self._rows(node)]
                 if text
             ],
         }

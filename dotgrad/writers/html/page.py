@@ -11,8 +11,10 @@ from dotgrad.model.measures import MEASURES
 from dotgrad.model.report import Page
 from dotgrad.ops import Category
 from dotgrad.view.build import finished
+from dotgrad.view.legend import omissions
 from dotgrad.view.measures import scale_of
-from dotgrad.view.parts import ColorBy, View
+from dotgrad.view.parts import ColorBy
+from dotgrad.view.steps import Steps
 from dotgrad.wording import byte_size, rounded
 from dotgrad.writers.html import plots
 from dotgrad.writers.html.bodies import Body
@@ -53,7 +55,7 @@ class PageContent:
         self.changes = view.changes()
         found = {box.category for box in view.boxes()}
         self.families = [each for each in get_args(Category) if each in found]
-        self.notes = [*self._omissions(view), *view.notes]
+        self.notes = [*omissions(Steps(page.figure)), *view.notes]
         self.error = graph.facts.error
 
     @cached_property
@@ -138,9 +140,3 @@ class PageContent:
             yield Statistic("Distinct blocks", f"{len(self.templates):,}", len(self.templates))
         if saved := sum(bar.size for bar in self.memory_bars):
             yield Statistic("Saved", byte_size(saved), saved)
-
-    def _omissions(self, view: View) -> Iterator[str]:
-        if any(panel.inlined for panel in view.panels):
-            yield "A constant, or a weight’s transpose or cast, is inside the box that uses it."
-        if any(link.kind == "saved" for link in self.graph.links):
-            yield "Saved tensors are not drawn; an op's details list them."

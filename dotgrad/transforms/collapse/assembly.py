@@ -1,0 +1,101 @@
+"""Turns the runs found in a sequence into nested blocks of the graph's own ops."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+
+from dotgrad import ops
+from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
+from dotgrad.transforms.collapse.folding import Folding
+from dotgrad.transforms.collapse.naming import Coverage, Namer, difference
+from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING
+from dotgrad.transforms.collapse.sequence import Pattern
+from dotgrad.transforms.collapse.verification import Run, boxes_saved
+from dotgrad.wording import listed
+
+
+class Assembler:
+    """Copies what was found in each pattern's model instance into all its other instances."""
+
+    def __init__(self, folding: Folding) -> None:
+        self.folding = folding
+        self.sequence = folding.sequence
+        self.namer = Namer(self.sequence)
+        self.runs = sorted(folding.runs, key=lambda run: (run.start, -run.stop, run.repeats))
+        self.starts = [run.start for run in self.runs]
+        self.uses = Counter(run.pattern for run in self.runs)
+        self.scopes = set(self.sequence.scopes)
+        self.templates: dict[Pattern, int] = {}
+        self.inner: dict[Pattern | None, list[Run]] = {}
+
+    def items(self, pattern: Pattern | None, start: int, outer_name: str | None) -> list[Item]:
+        """The contents of the instance of `pattern` at `start`; None is the whole sequence."""
+        members = self.sequence.members
+        stop = start + (len(self.sequence) if pattern is None else len(pattern.tokens))
+        items: list[Item] = []
+        at = start
+        for run in self.runs_in(pattern):
+            items += members(at, start + run.start)
+            items.append(self.block(run._replace(start=start + run.start), outer_name))
+            at = start + run.stop
+        items += members(at, stop)
+        return items
+
+    def runs_in(self, pattern: Pattern | None) -> list[Run]:
+        """The outermost runs inside a pattern, with starts relative to it."""
+        if pattern not in self.inner:
+            start = 0 if pattern is None else self.folding.models[pattern]
+            stop = len(self.sequence) if pattern is None else start + len(pattern.tokens)
+            self.inner[pattern] = found = []
+            index = bisect_left(self.starts, start)
+            while index < len(self.runs) and (run := self.runs[index]).start < stop:
+                index += 1
+                boxes = self.sequence.boxes(run.start, run.start + run.period)
+                is_slight = (
+                    pattern is not None
+                    and run.repeats > 1
+                    and boxes_saved(boxes, run.repeats) < LEAST_INNER_SAVING
+                )
+                if run.stop <= stop and run.pattern != pattern and not is_slight:
+                    found.append(run._replace(start=run.start - start))
+                    index = bisect_left(self.starts, run.stop)
+        return self.inner[pattern]
+
+    def block(self, run: Run, outer_name: str | None) -> Block:
+        template = self.templates.setdefault(run.pattern, len(self.templates))
+        starts, body = range(run.start, run.stop, run.period), (run.start, run.start + run.period)
+        coverages = [self.namer.coverage(start, start + run.period) for start in starts]
+        names = {each: None if each.name == outer_name else each.name for each in set(coverages)}
+        instances = [
+            Instance(
+                name := names[coverage],
+                self.items(run.pattern, start, name or outer_name),
+                coverage.modules if name else (),
+            )
+            for start, coverage in zip(starts, coverages, strict=True)
+        ]
+        kind: BlockKind = "parallel" if run.parallel else "run"
+        title = self.namer.title(*body, [each if names[each] else Coverage() for each in coverages])
+        if body in self.scopes:
+            owners = [self.sequence.ops[start + run.period - 1] for start in starts]
+            kind, title = "scope", self.scope_title(owners)
+        name = name_of(instances)
+        if name and title and not coverages[0].whole:
+            together = self.namer.coverage(run.start, run.stop)
+            name = together.name if together.whole and together.name != outer_name else name
+        return Block(kind, name, instances, title, template, self.note(run.pattern))
+
+    def scope_title(self, owners: list[int]) -> str:
+        """`If`, or `GradOf aten::pow` for an owner that names what it is about."""
+        nodes = [self.sequence.graph.nodes[owner] for owner in owners]
+        subjects = dict.fromkeys(dict(node.attrs).get("name", "") for node in nodes)
+        return f"{ops.label(nodes[0].op or '')} {listed(list(subjects))}".strip()
+
+    def note(self, pattern: Pattern) -> str | None:
+        usual = self.folding.odd.get(pattern)
+        if usual is None or self.uses[pattern] > 1:
+            return None
+        starts = [(self.folding.models[each], len(each.tokens)) for each in (pattern, usual)]
+        bodies = [self.sequence.members(start, start + length) for start, length in starts]
+        return difference(self.sequence.layers, *bodies)

@@ -1,0 +1,56 @@
+"""The instance that is drawn for each template, and what its panel is called."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from dotgrad.model.hierarchy import Block, Figure
+
+
+class Bodies:
+    """A body is called by its class, or else by its module, or else by a letter."""
+
+    def __init__(self, figure: Figure) -> None:
+        self._drawn: dict[int, Block] = {}
+        levels = [figure.items]
+        for items in levels:
+            for block in [item for item in items if isinstance(item, Block)]:
+                if block.template is None or block.template not in self._drawn:
+                    levels.append(block.instances[0].items)
+                if block.template is not None:
+                    self._drawn.setdefault(block.template, block)
+        self._titles = Counter(block.title for block in self._drawn.values())
+
+    def drawn(self, block: Block) -> Block:
+        """The block whose first instance stands for all of this template."""
+        return block if block.template is None else self._drawn[block.template]
+
+    def title(self, block: Block) -> str:
+        drawn = self.drawn(block)
+        return drawn.title or _own_name(drawn) or f"Block {drawn.letter}"
+
+    def subtitle(self, block: Block) -> str:
+        """A body shows the names and shapes of one instance, so it says which."""
+        drawn = self.drawn(block)
+        name = drawn.instances[0].name
+        origin = f"as in {name}" if name and name != self.title(block) else None
+        return " · ".join(filter(None, [self._letter(drawn), origin]))
+
+    def pointer(self, block: Block, title: str) -> str | None:
+        """Which panel has a block's body, where the `title` of its box does not say."""
+        drawn = self.drawn(block)
+        if letter := self._letter(drawn):
+            return letter
+        if title == self.title(block) or (_own_name(block) or title) == self.title(block):
+            return None
+        return f"like {self.title(block)}"
+
+    def _letter(self, drawn: Block) -> str | None:
+        """Tells apart bodies with one title."""
+        is_ambiguous = drawn.letter and drawn.title and self._titles[drawn.title] > 1
+        return f"block {drawn.letter}" if is_ambiguous else None
+
+
+def _own_name(block: Block) -> str | None:
+    first = block.instances[0]
+    return first.name if len(first.modules) <= 1 else None

@@ -1,0 +1,90 @@
+"""Which ops get a box at a figure's level, and which are drawn as part of another."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+
+from dotgrad.layers import Layer, layers_of
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
+from dotgrad.model.hierarchy import Figure, Item, ops_in
+
+
+class Steps:
+    """A step is what one box stands for: a layer, an op, or a closed block.
+
+    Attributes:
+        hidden: The moves of data that get no box. Edges pass through them.
+    """
+
+    def __init__(self, figure: Figure) -> None:
+        self.graph, self.layers = figure.graph, layers_of(figure.graph)
+        self.by_layer = figure.level == "layer"
+        self._inlines = figure.params != "nodes" and not self.graph.facts.verbatim_labels
+        self._grouped = self.layers.grouped if self.by_layer else {}
+        self.hidden: Mapping[int, int] = self.layers.hosts if self.by_layer else {}
+
+    def layer(self, op: int) -> Layer:
+        if self.by_layer:
+            return self.layers.layer(op)
+        return Layer(self.layers.label(op), [op], op)
+
+    def is_inline(self, node: int) -> bool:
+        """Whether a node is written inside the box of its user: a parameter, or a constant."""
+        wiring = self.layers.wiring
+        if not self._inlines or node in wiring.literals:
+            return self._inlines and node not in self.graph.outputs
+        is_last = node not in wiring.uses or node in self.graph.outputs
+        is_layer = self.by_layer and wiring.names[node] is not None and node not in self.hidden
+        return node in self.layers.weights.carried and not is_last and not is_layer
+
+    def has_box(self, item: Item) -> bool:
+        """A layer's box goes with its last op."""
+        if not isinstance(item, int):
+            return not self.hidden or not self.hidden.keys() >= set(ops_in(item.instances[0].items))
+        if item in self._grouped:
+            return item == self._grouped[item].ops[-1]
+        return item not in self.hidden and not self.is_inline(item)
+
+    def split(self, items: Sequence[Item]) -> list[list[Item]]:
+        """`items` in pieces of one step each, which no layer straddles."""
+        steps: list[list[Item]] = [[]]
+        for item in items:
+            steps[-1].append(item)
+            if self.has_box(item):
+                steps.append([])
+        rest = steps.pop()
+        if steps:
+            steps[-1] += rest
+        return steps or [rest] * bool(rest)
+
+    @cached_property
+    def inputs(self) -> list[tuple[int, ...]]:
+        """Each node's inputs as they are before any hidden moves, which have none themselves."""
+        hidden, origins = self.hidden, self.layers.origins
+        if not hidden:
+            return self.graph.inputs
+        origins = origins if len(origins) == len(hidden) else {op: origins[op] for op in hidden}
+        origin, is_direct = origins.get, hidden.keys().isdisjoint
+        inputs = [
+            sources if is_direct(sources) else tuple(map(origin, sources, sources))
+            for sources in self.graph.inputs
+        ]
+        for move in hidden:
+            inputs[move] = ()
+        return inputs
+
+    @cached_property
+    def uses(self) -> Counter[int]:
+        return Counter(chain.from_iterable(self.inputs)) if self.hidden else self.layers.wiring.uses
+
+    def detail(self, target: int, at: int) -> EdgeDetail:
+        """That of an edge. It is inferred if any edge behind a hidden move is."""
+        details, source = self.graph.details, self.graph.inputs[target][at]
+        detail = details.get((target, at), PLAIN_EDGE)
+        while details and source in self.hidden and not detail.inferred:
+            detail = detail._replace(inferred=details.get((source, 0), PLAIN_EDGE).inferred)
+            source = self.graph.inputs[source][0]
+        return detail

@@ -1,0 +1,137 @@
+"""Says what differs between the instances of one body, which folding would otherwise hide.
+
+4 differs: BatchNorm in evaluation mode          width 64 → 512
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from dotgrad.layers import Layers
+from dotgrad.model.hierarchy import Block, Instance, ops_in
+from dotgrad.model.names import numbers_in, ranges
+from dotgrad.model.node import Node
+from dotgrad.wording import listed, shape_text
+
+# These attributes restate a size, so they go unsaid where a size that varies alike is said.
+_SIZES = frozenset(
+    {"normalized_shape", "groups", "group", "N", "C", "HxW", "size", "output_size", "repeats"}
+    | {"split_size", "split_sizes", "start", "end", "source_dim"}
+)
+_MODES = {"True": "in training mode", "False": "in evaluation mode"}
+
+
+class _Varying(NamedTuple):
+    """One property that varies, with its value in each instance."""
+
+    subject: str
+    values: list[str]
+    is_size: bool = False
+
+
+def differences(layers: Layers, block: Block) -> list[str]:
+    """A phrase for each way in which a run's instances differ, the most telling first."""
+    if len(block.instances) == 1:
+        return []
+    names = short_names(block.instances)
+    said: set[Hashable] = set()
+    phrases: dict[str, bool] = {}
+    for each in _varying(layers, [ops_in(instance.items) for instance in block.instances]):
+        pattern = tuple(map({value: at for at, value in enumerate(each.values)}.get, each.values))
+        # Of sizes that are all over the place, such as each expert's share, one says it.
+        irregular = each.subject if len(set(pattern)) > 2 else None
+        if not (each.is_size and (pattern in said or irregular in said)):
+            phrases.setdefault(_phrase(each, names), each.is_size)
+            said |= {pattern, irregular} - {None}
+    return sorted(phrases, key=phrases.__getitem__)
+
+
+def departures(layers: Layers, block: Block, drawn: Block) -> list[str]:
+    """How a block's settings differ from those of the body that is drawn for it."""
+    bodies = [ops_in(each.instances[0].items) for each in (drawn, block)]
+    found = (each for each in _varying(layers, bodies) if not each.is_size)
+    return list(dict.fromkeys(f"differs: {each.subject} {each.values[1]}" for each in found))
+
+
+def sharing(layers: Layers, block: Block) -> str | None:
+    """Whether the instances of a run use the same parameters."""
+    weights, instances = layers.weights.of, block.instances
+    own = [
+        {leaf for op in ops_in(instance.items) if op in weights for leaf in weights[op]}
+        for instance in instances
+    ]
+    distinct = len(set().union(*own))
+    if distinct == sum(map(len, own)):
+        return None
+    return "shared" if distinct == len(own[0]) else "partly shared"
+
+
+def _varying(layers: Layers, bodies: list[list[int]]) -> Iterator[_Varying]:
+    """Widths come first, since they explain most shapes."""
+    nodes, weights = layers.graph.nodes, layers.weights.of
+    places = list(zip(*bodies, strict=False))
+    for ops in places:
+        for leaves in zip(*map(weights.get, ops, [()] * len(ops)), strict=False):
+            if len({nodes[leaf].shape for leaf in set(leaves)}) > 1:
+                yield _width([nodes[leaf] for leaf in leaves])
+    rows = [(ops[0], row) for ops in places if _differ(row := list(map(nodes.__getitem__, ops)))]
+    for _, row in rows:
+        shapes = ["?" if node.shape is None else shape_text(node.shape) for node in row]
+        if _differ(shapes):
+            yield _Varying("shape", shapes, is_size=True)
+    for op, row in rows:
+        yield from _settings(layers.label(op), row)
+
+
+def _differ(row: Sequence[object]) -> bool:
+    return row.count(row[0]) < len(row)
+
+
+def _width(leaves: list[Node]) -> _Varying:
+    shapes = [leaf.shape or () for leaf in leaves]
+    for axis, sizes in enumerate(zip(*shapes, strict=False)):
+        if _differ(sizes):
+            is_kernel = axis > 1 and (leaves[0].name or "weight").endswith("weight")
+            return _Varying(
+                "kernel" if is_kernel else "width", list(map(str, sizes)), not is_kernel
+            )
+    return _Varying("weight", list(map(shape_text, shapes)), is_size=True)
+
+
+def _settings(label: str, row: list[Node]) -> Iterator[_Varying]:
+    for subject, values in (
+        ("dtype", [node.dtype for node in row]),
+        ("device", [node.device for node in row]),
+    ):
+        if _differ(values):
+            yield _Varying(subject, list(map(str, values)))
+    attributes = [dict(node.attrs) for node in row] if _differ([node.attrs for node in row]) else []
+    for key in dict.fromkeys(key for each in attributes for key in each):
+        texts = [each.get(key, "unset") for each in attributes]
+        if _differ(texts) and key in ("training", "train"):
+            yield _Varying(label, [_MODES.get(text, text) for text in texts])
+        elif _differ(texts):
+            yield _Varying(f"{label} {key}", texts, key in _SIZES)
+
+
+def _phrase(varying: _Varying, names: list[str]) -> str:
+    subject, values, is_size = varying
+    counts = Counter(values)
+    is_trend = len(list(groupby(values))) == len(counts)
+    if is_trend and (is_size or len(counts) > 2):
+        return f"{subject} {values[0]} → {values[-1]}"
+    if len(counts) > 2:
+        return f"{subject} varies: {listed(list(counts))}"
+    odd = counts.most_common()[1][0]
+    which = [name for name, value in zip(names, values, strict=True) if value == odd]
+    return f"{listed(ranges(which))} differ{'s' * (len(which) == 1)}: {subject} {odd}"
+
+
+def short_names(instances: Sequence[Instance]) -> list[str]:
+    """The number in the instances' names that tells them apart, or else their index."""
+    columns = zip(*[numbers_in(instance.name or "") for instance in instances], strict=False)
+    telling = [column for column in columns if len(set(column)) == len(instances)]
+    return list(map(str, telling[0] if telling else range(len(instances))))
