@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dotgrad.layers.layer import TYPES, Layer
+from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
 from dotgrad.model.node import Node
 
@@ -61,12 +62,11 @@ def _spelled_out(graph: Graph, members: list[int]) -> tuple[Hashable, list[tuple
     for op in members:
         spelling.append(nodes[op].op)
         for at, source in enumerate(inputs[op]):
-            detail = details.get((op, at), PLAIN_EDGE) if details else PLAIN_EDGE
+            slot, _, _, result = details.get((op, at), PLAIN_EDGE) if details else PLAIN_EDGE
             if source in own:
-                spelling.append((own[source], detail.slot, detail.result))
+                spelling += own[source], slot, result
             else:
-                taken = outside.setdefault((source, detail.result), len(outside))
-                spelling.append((~taken, detail.slot))
+                spelling += ~outside.setdefault((source, result), len(outside)), slot
     return tuple(spelling), list(outside)
 
 
@@ -78,9 +78,8 @@ def _use_last_ops(
 ) -> None:
     """An edge from an inner op, such as an LSTM's cell state, becomes one more result."""
     inner = layers.keys() - last_ops.keys()
-    for node, sources in enumerate(inputs if inner else ()):
-        if inner.isdisjoint(sources):
-            continue
+    for node in users_of(inner, inputs):
+        sources = inputs[node]
         for at, source in enumerate(sources):
             if source in inner:
                 detail = details.get((node, at), PLAIN_EDGE)

@@ -10,8 +10,7 @@ outside it, since a box around it would hide that edge.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from dotgrad import ops
@@ -87,103 +86,106 @@ def maybe(labels: str, inner: Tree, *others: Tree) -> Either:
     return either(op(labels, inner, *others), inner)
 
 
-class Matcher:
-    """Recursion here follows a pattern, never the graph.
+class _Option(NamedTuple):
+    """An `Op` or a `Value`, with the choices for each of its inputs, or for its tree."""
 
-    Attributes:
-        bound: The node of each named value, in the match that is being tried.
-    """
+    tree: Op | Value
+    inputs: list[_Choices]
+
+
+# What a tree can be in one graph, by the label of its last op. None stands for any label.
+_Choices = dict[str | None, list[_Option]]
+# Linked lists, so that going back to try another option undoes nothing.
+_Goals = tuple[_Choices, int, "_Goals"] | None
+_Found = tuple[int, bool, "_Found"] | None
+
+
+class Matcher:
+    """A search with backtracking. Its recursion follows a pattern, never the graph."""
 
     def __init__(self, wiring: Wiring, weights: Weights, taken: Container[int]) -> None:
         self.wiring, self.weights, self._taken = wiring, weights, taken
-        self.bound: dict[str, int] = {}
         self._present = set(wiring.labels)
-        self._unordered = {
-            ops.label(each) for each in wiring.vocabulary if ops.is_commutative(each)
-        }
-        self._choices: dict[int, Mapping[str | None, list[Op | Value]]] = {}
-        self._ops: list[int] = []
-        self._shown: list[int] = []
+        self._unordered = {ops.label(op) for op in wiring.vocabulary if ops.is_commutative(op)}
+        self._choices: dict[int, _Choices] = {}
+        # Each node, or for a reshape the node that its chain starts from.
+        self._origin = list(range(len(wiring.nodes)))
+        for move, source in wiring.moves.items():
+            if wiring.labels[move] in ops.RESHAPES:
+                self._origin[move] = self._origin[source]
         self._root, self._spans_modules = 0, False
 
     def last_labels(self, pattern: Pattern) -> set[str]:
         """What the last op of a match can be in this graph. Empty if the graph lacks some op."""
-        return {label for label in self._options(pattern.tree) if label is not None}
+        return {label for label in self._choices_of(pattern.tree) if label is not None}
 
     def match(self, pattern: Pattern, root: int) -> list[int] | None:
         """The ops of the first match that ends in `root`, in forward order."""
         self._root, self._spans_modules = root, pattern.spans_modules
-        self.bound, self._ops, self._shown = {}, [], []
-        for _ in self._tree(pattern.tree, root):
-            if self._is_closed(found := set(self._ops)):
-                return sorted(found)
-        return None
+        return self._solve((self._choices[id(pattern.tree)], root, None), None, {})
 
-    def _options(self, tree: Tree) -> Mapping[str | None, list[Op | Value]]:
-        """What `tree` can be in this graph, by the label of its last op; None is any label."""
+    def _choices_of(self, tree: Tree) -> _Choices:
         if id(tree) not in self._choices:
-            choices: dict[str | None, list[Op | Value]] = {}
+            choices: _Choices = {}
             if isinstance(tree, Either):
-                for inner in map(self._options, tree.options):
-                    for label in {*choices, *inner}:
-                        so_far = choices.get(label, choices.get(None, []))
-                        choices[label] = so_far + inner.get(label, inner.get(None, []))
+                for inner in map(self._choices_of, tree.options):
+                    choices = {
+                        label: choices.get(label, choices.get(None, []))
+                        + inner.get(label, inner.get(None, []))
+                        for label in {*choices, *inner}
+                    }
             elif isinstance(tree, Value):
-                labels = [None] if tree.tree is None else self._options(tree.tree)
-                choices = {label: [tree] for label in labels}
-            elif all(map(self._options, tree.inputs)):
-                choices = {label: [tree] for label in tree.labels & self._present}
+                inputs = [] if tree.tree is None else [self._choices_of(tree.tree)]
+                labels = list(inputs[0]) if inputs else [None]
+                choices = {label: [_Option(tree, inputs)] for label in labels}
+            elif all(inputs := list(map(self._choices_of, tree.inputs))):
+                choices = {label: [_Option(tree, inputs)] for label in tree.labels & self._present}
             self._choices[id(tree)] = choices
         return self._choices[id(tree)]
 
-    def _tree(self, tree: Tree, source: int) -> Iterator[None]:
-        """Yields once for each way in which `source` fits, with `_ops` and `bound` set for it."""
-        wiring, node, reshapes = self.wiring, source, []
-        while wiring.is_reshape(node):
-            reshapes.append(node)
-            node = wiring.moves[node]
-        choices = self._options(tree)
-        for option in choices.get(wiring.labels[node]) or choices.get(None, []):
-            if isinstance(option, Value):
-                yield from self._value(option, node, source)
-            elif self._is_free(node) and (option.test is None or option.test(self, node)):
-                length, shown = len(self._ops), len(self._shown)
-                self._ops += (node, *reshapes)
-                self._shown += (node, *reshapes) if option.is_shown else ()
-                yield from self._op(option, node)
-                del self._ops[length:], self._shown[shown:]
+    def _solve(self, goals: _Goals, found: _Found, bound: dict[str, int]) -> list[int] | None:
+        """Fit each goal's node to its choices, given the ops `found` and the values `bound`."""
+        if goals is None:
+            return self._members(found)
+        choices, source, rest = goals
+        node = self._origin[source]
+        for tree, inputs in choices.get(self.wiring.labels[node]) or choices.get(None) or ():
+            if isinstance(tree, Op):
+                for more in self._input_goals(tree, inputs, node, rest):
+                    if members := self._solve(more, (source, tree.is_shown, found), bound):
+                        return members
+            elif bound.get(tree.name or "", node) == node:
+                if tree.test is not None and not tree.test(self, source):
+                    continue
+                more = (inputs[0], source, rest) if inputs else rest
+                if members := self._solve(
+                    more, found, {**bound, tree.name: node} if tree.name else bound
+                ):
+                    return members
+        return None
 
-    def _value(self, value: Value, node: int, source: int) -> Iterator[None]:
-        name = value.name
-        if value.test is not None and not value.test(self, source):
-            return
-        if name is not None and self.bound.get(name, node) != node:
-            return
-        is_new = name is not None and name not in self.bound
-        if name is not None:
-            self.bound[name] = node
-        if value.tree is None:
-            yield
-        else:
-            yield from self._tree(value.tree, source)
-        if name is not None and is_new:
-            del self.bound[name]
-
-    def _op(self, tree: Op, node: int) -> Iterator[None]:
-        sources = self.wiring.inputs[node]
+    def _input_goals(
+        self, tree: Op, inputs: list[_Choices], node: int, rest: _Goals
+    ) -> list[_Goals]:
+        """`rest` with the goals for an op's inputs, for each order in which their labels fit."""
+        labels, origin, sources = self.wiring.labels, self._origin, self.wiring.inputs[node]
         if tree.any_weights:
             sources = tuple(each for each in sources if each not in self.weights.carried)
-        if len(sources) == len(tree.inputs):
-            yield from self._all(tree.inputs, sources)
-            if len(sources) == 2 and self.wiring.labels[node] in self._unordered:
-                yield from self._all(tree.inputs, sources[::-1])
-
-    def _all(self, trees: tuple[Tree, ...], sources: tuple[int, ...]) -> Iterator[None]:
-        if not trees:
-            yield
-            return
-        for _ in self._tree(trees[0], sources[0]):
-            yield from self._all(trees[1:], sources[1:])
+        if len(sources) != len(inputs):
+            return []
+        is_unordered = len(sources) == 2 and labels[node] in self._unordered
+        orders = []
+        for order in (sources, sources[::-1]) if is_unordered else (sources,):
+            goals, at = rest, len(order)
+            for choices in reversed(inputs):
+                at -= 1
+                if None not in choices and labels[origin[order[at]]] not in choices:
+                    break
+                goals = (choices, order[at], goals)
+            else:
+                orders.append(goals)
+        fits = orders and self._is_free(node) and (tree.test is None or tree.test(self, node))
+        return orders if fits else []
 
     def _is_free(self, node: int) -> bool:
         """Whether an op is in no layer yet, and recorded where the match's last op is."""
@@ -195,8 +197,19 @@ class Matcher:
         outer = f"{last.module}." if last.module else ""
         return self._spans_modules and (ours.module or "").startswith(outer)
 
-    def _is_closed(self, found: set[int]) -> bool:
-        inputs, uses = self.wiring.inputs, self.wiring.uses
-        inside = Counter([source for node in found for source in inputs[node]])
-        hidden = found.difference(self._shown, [self._root])
-        return all(inside[node] == uses[node] for node in hidden)
+    def _members(self, found: _Found) -> list[int] | None:
+        """The ops found with the reshapes between them, unless one is also used elsewhere."""
+        wiring, origin = self.wiring, self._origin
+        unused: dict[int, int] = {}
+        while found is not None:
+            node, is_shown, found = found
+            unused[node] = 0 if is_shown else wiring.uses[node]
+            while origin[node] != node:
+                node = wiring.moves[node]
+                unused[node] = 0 if is_shown else wiring.uses[node]
+        unused[self._root] = 0
+        for node in unused:
+            for source in wiring.inputs[node]:
+                if source in unused:
+                    unused[source] -= 1
+        return sorted(unused) if max(unused.values()) <= 0 else None

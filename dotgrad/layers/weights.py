@@ -6,7 +6,7 @@ transpose prepare; `Addmm` has the weights.
 
 from __future__ import annotations
 
-from dotgrad.layers.wiring import Wiring
+from dotgrad.layers.wiring import Wiring, users_of
 
 
 class Weights:
@@ -21,17 +21,16 @@ class Weights:
         nodes = wiring.nodes
         self.carried = carried = {
             index: index
-            for index, name in enumerate(wiring.names)
-            if name is None and nodes[index].kind == "leaf" and nodes[index].is_parameter
+            for index in wiring.tensors
+            if nodes[index].kind == "leaf" and nodes[index].is_parameter
         }
         for move, source in wiring.moves.items():
             if source in carried:
                 carried[move] = carried[source]
-        takes_none = carried.keys().isdisjoint
         self.of = {
-            op: [carried[source] for source in sources if source in carried]
-            for op, sources in enumerate(wiring.inputs)
-            if not takes_none(sources) and op not in carried and wiring.names[op] is not None
+            op: [carried[source] for source in wiring.inputs[op] if source in carried]
+            for op in users_of(set(carried), wiring.inputs)
+            if op not in carried and wiring.names[op] is not None
         }
 
     def prepares(self, node: int) -> bool:

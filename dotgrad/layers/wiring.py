@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import chain, compress
+from operator import not_
 
 from dotgrad import ops
 from dotgrad.model.graph import Graph
@@ -25,6 +27,7 @@ class Wiring:
         facts = graph.facts
         self.is_of_ops = not (facts.verbatim_labels or facts.printed_settings or facts.records)
         self.names = [node.op for node in graph.nodes]
+        self.tensors = [index for index, node in enumerate(graph.nodes) if node.kind != "op"]
         self.vocabulary = {name for name in set(self.names) if name is not None}
         labels: dict[str | None, str] = {
             name: name if facts.verbatim_labels else ops.label(name) for name in self.vocabulary
@@ -59,3 +62,12 @@ class Wiring:
 
     def only_user(self, node: int) -> int | None:
         return self.last_user[node] if self.uses[node] == 1 else None
+
+
+def users_of(
+    sources: Set[int], inputs: Sequence[Sequence[int]], among: Sequence[int] | None = None
+) -> list[int]:
+    """The nodes, or those `among` some, that take any of `sources`. It runs no Python loop."""
+    rows = inputs if among is None else map(inputs.__getitem__, among)
+    nodes = range(len(inputs)) if among is None else among
+    return list(compress(nodes, map(not_, map(sources.isdisjoint, rows)))) if sources else []

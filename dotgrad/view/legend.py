@@ -37,17 +37,14 @@ def closed(panels: list[Panel], undrawn: Container[Hashable]) -> list[str]:
 def omissions(steps: Steps) -> list[str]:
     """What a folded picture does not show as a box of its own."""
     graph, wiring, notes = steps.graph, steps.layers.wiring, []
-    unboxed = [*wiring.literals, *steps.layers.weights.carried]
-    inlined = [op for op in unboxed if wiring.labels[op] and steps.is_inline(op)]
+    inlined = [op for op in wiring.literals if steps.is_inline(op)]
     if steps.by_layer:
-        inlined = [op for op in inlined if op in wiring.literals]
-        moves = [op for op in wiring.moves if op in steps.hidden or op in steps.layers.grouped]
-        if kinds := [
-            label for label, _ in Counter(map(wiring.labels.__getitem__, moves)).most_common()
-        ]:
-            notes.append(
-                f"Not drawn: {counted(len(moves), 'op')} that only move data ({listed(kinds)})."
-            )
+        drawn = steps.layers.origins.keys() - steps.hidden.keys()
+        moves = Counter(map(wiring.labels.__getitem__, wiring.moves.keys() - drawn))
+        if kinds := sorted(moves, key=lambda label: (-moves[label], label)):
+            notes.append(f"Not drawn: {counted(moves.total(), 'move')} of data ({listed(kinds)}).")
+    else:
+        inlined += [op for op in wiring.moves if steps.is_inline(op)]
     if counts := Counter(map(wiring.labels.__getitem__, inlined)):
         kinds = [f"{count:,} {name}" for name, count in sorted(counts.items())]
         notes.append(f"Written inside the boxes that use them: {listed(kinds, most=6)}.")

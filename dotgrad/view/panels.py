@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
+from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
 from dotgrad.model.names import common_module, ranges
@@ -100,38 +101,33 @@ class PanelMaker:
 
     def closed(self, block: Block) -> _Closed:
         if block not in self._closed:
-            inside, inputs = block.ops(), self.steps.inputs
-            nodes = inside + self.parameters_of(inside)
-            held = set(nodes)
+            graph, inside, inputs = self.graph, block.ops(), self.steps.inputs
+            held = set(inside)
+            outside = set(chain.from_iterable(map(inputs.__getitem__, inside))) - held
+            # Parameters, and a loop's own values, have no box outside the block.
+            carried = self.steps.layers.weights.carried
+            own = {
+                node
+                for node in outside | {carried[each] for each in outside if each in carried}
+                if graph.nodes[node].is_parameter
+                or (node in graph.scopes and graph.scopes[node].owner in held)
+            }
+            outside -= own
             edges = [
                 (source, op, at)
-                for op in inside
-                if not held.issuperset(inputs[op])
+                for op in users_of(outside, inputs, inside)
                 for at, source in enumerate(inputs[op])
-                if source not in held
+                if source in outside
             ]
-            self._closed[block] = _Closed(inside, nodes, edges)
+            self._closed[block] = _Closed(inside, inside + sorted(own), edges)
         return self._closed[block]
-
-    def parameters_of(self, inside: list[int]) -> list[int]:
-        """What some ops use that has no box outside them: parameters, and a loop's own values."""
-        graph, carried = self.graph, self.steps.layers.weights.carried
-        outside = set(chain.from_iterable(map(graph.inputs.__getitem__, inside))).difference(inside)
-        outside.update([carried[each] for each in outside if each in carried])
-        owners = set(inside) if graph.scopes else set()
-        return sorted(
-            node
-            for node in outside
-            if graph.nodes[node].is_parameter
-            or (node in graph.scopes and graph.scopes[node].owner in owners)
-        )
 
     def apart(self) -> Panel | None:
         """The parameters that have no edges, by the reason."""
         by_status: dict[str, list[int]] = {}
-        for index, node in enumerate(self.graph.nodes):
-            if node.status is not None and not self.steps.uses[index]:
-                by_status.setdefault(node.status, []).append(index)
+        for index in self.steps.layers.wiring.tensors:
+            if (status := self.graph.nodes[index].status) and not self.steps.uses[index]:
+                by_status.setdefault(status, []).append(index)
         boxes = [self.boxes.idle(self.new_id(), *each) for each in sorted(by_status.items())]
         return Panel("Not in the graph", contents=[*boxes], path=boxes[:1]) if boxes else None
 
@@ -224,8 +220,9 @@ class _Drawing:
     def add_tensors(self) -> None:
         """Outputs, and whatever else no op's edge would bring into view."""
         graph, uses = self.graph, self.steps.uses
-        for index, node in enumerate(graph.nodes):
-            if node.kind in ("op", "saved") or (node.status and index not in uses):
+        for index in self.steps.layers.wiring.tensors:
+            node = graph.nodes[index]
+            if node.kind == "saved" or (node.status and index not in uses):
                 continue
             if graph.inputs[index] or index not in uses or node.kind == "output":
                 self.tensor(index, self.panel, last=True)

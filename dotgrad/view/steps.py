@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 
 from dotgrad.layers import Layer, layers_of
+from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Figure, Item, ops_in
 
@@ -67,11 +68,9 @@ class Steps:
         if not hidden:
             return self.graph.inputs
         origins = origins if len(origins) == len(hidden) else {op: origins[op] for op in hidden}
-        origin, is_direct = origins.get, hidden.keys().isdisjoint
-        inputs = [
-            sources if is_direct(sources) else tuple(map(origin, sources, sources))
-            for sources in self.graph.inputs
-        ]
+        inputs = list(self.graph.inputs)
+        for node in users_of(set(hidden), inputs):
+            inputs[node] = tuple(map(origins.get, inputs[node], inputs[node]))
         for move in hidden:
             inputs[move] = ()
         return inputs

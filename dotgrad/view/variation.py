@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from dotgrad.layers import Layers
@@ -58,23 +58,21 @@ def departures(layers: Layers, block: Block, drawn: Block) -> list[str]:
 
 def sharing(layers: Layers, block: Block) -> str | None:
     """Whether the instances of a run use the same parameters."""
-    weights, instances = layers.weights.of, block.instances
-    own = [
-        {leaf for op in ops_in(instance.items) if op in weights for leaf in weights[op]}
-        for instance in instances
-    ]
-    distinct = len(set().union(*own))
-    if distinct == sum(map(len, own)):
+    weights = layers.weights.of
+    first = {leaf for op in ops_in(block.instances[0].items) for leaf in weights.get(op, ())}
+    every = list(chain.from_iterable(filter(None, map(weights.get, block.ops()))))
+    distinct = len(set(every))
+    if distinct >= len(first) * len(block.instances):
         return None
-    return "shared" if distinct == len(own[0]) else "partly shared"
+    return "shared" if distinct == len(first) else "partly shared"
 
 
 def _varying(layers: Layers, bodies: list[list[int]]) -> Iterator[_Varying]:
     """Widths come first, since they explain most shapes."""
     nodes, weights = layers.graph.nodes, layers.weights.of
     places = list(zip(*bodies, strict=False))
-    for ops in places:
-        for leaves in zip(*map(weights.get, ops, [()] * len(ops)), strict=False):
+    for ops in [ops for ops in places if ops[0] in weights]:
+        for leaves in zip(*[weights.get(op, ()) for op in ops], strict=False):
             if len({nodes[leaf].shape for leaf in set(leaves)}) > 1:
                 yield _width([nodes[leaf] for leaf in leaves])
     rows = [(ops[0], row) for ops in places if _differ(row := list(map(nodes.__getitem__, ops)))]

@@ -7,6 +7,7 @@ from typing import get_args
 
 from dotgrad.errors import require_choice
 from dotgrad.layers import layers_of
+from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Params
 from dotgrad.progress import working_on
@@ -59,10 +60,7 @@ def _marks_on_ops(graph: Graph, marks: Mapping[int, Hashable]) -> dict[int, Hash
     """Tensors are no part of a block, so their marks go to the ops that use them."""
     combined = dict(marks)
     tensors = {node for node in marks if graph.nodes[node].kind != "op"}
-    for node, sources in enumerate(graph.inputs if tensors else ()):
-        if not tensors.isdisjoint(sources):
-            combined[node] = (
-                marks.get(node),
-                *(marks[each] for each in sources if each in tensors),
-            )
+    for node in users_of(tensors, graph.inputs):
+        used = (marks[each] for each in graph.inputs[node] if each in tensors)
+        combined[node] = (marks.get(node), *used)
     return combined

@@ -73,8 +73,8 @@ class OpSequence:
         # An input tensor feeds a block as an op would, so it gets a position, a negative one.
         self._inputs = {
             index: ABSENT - 1 - index
-            for index, node in enumerate(layers.graph.nodes)
-            if node.op is None and not node.is_parameter
+            for index in layers.wiring.tensors
+            if not graph.nodes[index].is_parameter
         }
         self.text = self._spell(spellings, marks)
         self.units = self._repeated_units(line.joins)
@@ -89,12 +89,13 @@ class OpSequence:
 
     def members(self, start: int, stop: int) -> list[int]:
         """The graph's own ops in a stretch."""
-        layers = self._layer_ops
-        return [
-            each
-            for op in self.ops[start:stop]
-            for each in (layers[op].ops if op in layers else (op,))
-        ]
+        layers, members = self._layer_ops, []
+        for op in self.ops[start:stop]:
+            if op in layers:
+                members += layers[op].ops
+            else:
+                members.append(op)
+        return members
 
     def boxes(self, start: int, stop: int) -> int:
         """How many boxes a picture draws for a stretch."""
@@ -102,7 +103,12 @@ class OpSequence:
 
     def forks_past(self, start: int, stop: int, limit: int) -> bool:
         """Whether a value of a stretch also starts a branch at `limit` or later."""
-        return max(map(self._branches.get, self.ops[start:stop], repeat(0))) >= limit
+        uses = list(map(self._last_uses.get, self.ops[start:stop], repeat(0)))
+        if max(uses) < limit:
+            return False
+        # A skip connection that joins a later value starts none.
+        late = ((at, use) for at, use in enumerate(uses, start) if use >= limit)
+        return any(use == len(self) or max(self.sources(use)) == at for at, use in late)
 
     def shared_parameters(self, start: int, stop: int) -> list[int]:
         weights = self.layers.weights.of
@@ -172,14 +178,12 @@ class OpSequence:
             self.position[op] = at
 
     @cached_property
-    def _branches(self) -> dict[int, int]:
-        """Where each fork's last branch starts. A skip that joins a later value starts none."""
-        inputs, position, forks = self.graph.inputs, self.position.__getitem__, self.forks
-        starts = {}
-        for at, user in enumerate([*self.ops, *self._inputs]):
-            if not forks.isdisjoint(sources := inputs[user]):
-                starts[max(sources, key=position)] = min(at, len(self.ops))
-        return {fork: at for fork, at in starts.items() if fork in forks}
+    def _last_uses(self) -> dict[int, int]:
+        """For each fork, the position of its last user. An output comes after all ops."""
+        inputs = self.graph.inputs
+        last = {source: at for at, op in enumerate(self.ops) for source in inputs[op]}
+        last |= {source: len(self) for output in self._inputs for source in inputs[output]}
+        return {fork: last[fork] for fork in self.forks if fork in last}
 
     def _serving_many(self) -> set[int]:
         """The ops of a value that is made from parameters alone, and then used in many places.
@@ -187,9 +191,9 @@ class OpSequence:
         Such a value, like a position bias, may be named after the first block but is no part of it.
         """
         weights, serving = self.layers.weights, set()
-        inputs, leaves = self.layers.graph.inputs, weights.carried
-        for op in [op for op in weights.of if leaves.keys() >= set(inputs[op])]:
-            if not self.forks.isdisjoint(weights.of[op]):
+        inputs = self.layers.graph.inputs
+        for op, own in weights.of.items():
+            if not self.forks.isdisjoint(own) or len(own) < len(inputs[op]):
                 continue
             first = last = self.position[
                 self.layers.layer(op).ops[-1] if self.level == "layer" else op
@@ -205,10 +209,10 @@ class OpSequence:
     def _spell(self, spellings: Mapping[int, int], marks: Mapping[int, Hashable]) -> str:
         graph = self.graph
         # A leaf's rank tells a frozen weight from a frozen bias.
-        operand = [
-            0 if at != ABSENT or index in self._inputs else 1 + (len(node.shape or ()) > 1)
-            for index, (at, node) in enumerate(zip(self.position, graph.nodes, strict=True))
-        ].__getitem__
+        kinds, wiring = [0] * len(graph.nodes), self.layers.wiring
+        for index in {*wiring.tensors, *wiring.literals}.difference(self._inputs):
+            kinds[index] = 1 + (len(graph.nodes[index].shape or ()) > 1)
+        operand = kinds.__getitem__
         extras: dict[int, list[Hashable]] = {node: [mark] for node, mark in marks.items()}
         for (node, at), detail in sorted(graph.details.items()):
             if detail.slot is not None and graph.nodes[node].op not in self._concats:
