@@ -105,7 +105,8 @@ class ImpliedModules:
             return set()
         weighted = line[self._known[index]]
         leaves = [each for each in graph.inputs[weighted] if graph.nodes[each].kind == "leaf"]
-        if self._line.forks.isdisjoint(leaves):
+        is_lookup = ops.label(graph.nodes[weighted].op or "") == "Embedding"  # Tied, but no cell.
+        if is_lookup or self._line.forks.isdisjoint(leaves):
             return set()
         inside = {weighted}
         for op in stretch:

@@ -18,6 +18,7 @@ class Finding(NamedTuple):
         where: The module, parameter or op, as a person would name it.
         text: The evidence, and what to do.
         nodes: The nodes that a picture marks; the first is where the problem starts.
+        places: Each of the names that `where` stands for.
     """
 
     rule: str
@@ -25,6 +26,7 @@ class Finding(NamedTuple):
     where: str
     text: str
     nodes: tuple[int, ...] = ()
+    places: tuple[str, ...] = ()
 
 
 class Skip(NamedTuple):

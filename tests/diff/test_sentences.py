@@ -267,8 +267,8 @@ def test_a_parallel_branch_is_no_cut():
 def test_a_transposed_weight():
     plain = mlp(lambda net, x: net.op("Mm", x, net.leaf("b.weight", 8, 8)))
     turned = mlp(lambda net, x: net.op("Mm", x, net.op("T", net.leaf("b.weight", 8, 8))))
-    assert told(plain, turned) == ["Transpose added before b (1 op)"]
-    assert told(turned, plain) == ["Transpose removed before b (1 op)"]
+    assert told(plain, turned) == ["Transpose added in Linear b (1 op)"]
+    assert told(turned, plain) == ["Transpose removed in Linear b (1 op)"]
 
 
 @pytest.mark.parametrize("rest", [[], ["Sin"]])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from dotgrad.errors import DotgradError
@@ -13,10 +12,10 @@ from dotgrad.model.checkup import Checkup
 from dotgrad.model.findings import WORST_FIRST, Finding, Skip
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
-from dotgrad.model.names import lineage
 from dotgrad.progress import working_on
 from dotgrad.transforms.check import drift, faults, needs, parameters, wiring, zeros
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
+from dotgrad.transforms.check.ignoring import is_ignored
 
 
 class Rule(NamedTuple):
@@ -76,14 +75,14 @@ def check(
     skipped: dict[str, tuple[str, ...]] = {}
     for rule in RULES:
         reasons = [rule.lacks(checked) for checked in all_checked]
-        found += _first_sightings(rule, all_checked, reasons)
+        found += _first_occurrences(rule, all_checked, reasons)
         if all(reasons) and "*" not in globs[rule.name]:
             reason = str(reasons[-1])
             skipped[reason] = (*skipped.get(reason, ()), rule.name)
     kept = [
         (number, finding)
         for number, finding in found
-        if not _is_ignored(finding, all_checked[number].graph, globs[finding.rule])
+        if not is_ignored(finding, all_checked[number], globs[finding.rule])
     ]
     kept.sort(key=lambda pair: WORST_FIRST.index(pair[1].severity))
     shown = kept[0][0] if kept else 0
@@ -92,6 +91,7 @@ def check(
             where=f"graph #{number + 1}, {finding.where}"
             if len(all_checked) > 1
             else finding.where,
+            places=finding.places or (finding.where,),
             nodes=finding.nodes if number == shown else (),
         )
         for number, finding in kept
@@ -110,29 +110,17 @@ def _globs(ignore: Iterable[str]) -> dict[str, list[str]]:
     return globs
 
 
-def _first_sightings(
+def _first_occurrences(
     rule: Rule, all_checked: list[CheckedGraph], reasons: list[str | None]
 ) -> list[tuple[int, Finding]]:
     """The rule's findings, each with the number of the first graph that shows it."""
-    sightings: list[tuple[int, Finding]] = []
+    found: list[tuple[int, Finding]] = []
     seen: set[tuple[str, str]] = set()
     for number, checked in enumerate(all_checked):
         findings = [] if reasons[number] else list(rule.find(checked))
-        sightings += [(number, one) for one in findings if (one.severity, one.where) not in seen]
+        found += [(number, one) for one in findings if (one.severity, one.where) not in seen]
         seen.update((one.severity, one.where) for one in findings)
-    return sightings
-
-
-def _is_ignored(finding: Finding, graph: Graph, globs: list[str]) -> bool:
-    """Whether the globs match the finding's place, or between them all of its nodes."""
-
-    def matches(path: str) -> bool:
-        return any(fnmatchcase(name, glob) for name in lineage(path) or [""] for glob in globs)
-
-    nodes = map(graph.nodes.__getitem__, finding.nodes)
-    return any(fnmatchcase(finding.where, glob) for glob in globs) or (
-        bool(finding.nodes) and all(matches(node.name or node.module or "") for node in nodes)
-    )
+    return found
 
 
 def _figure(checkup: Checkup) -> Figure:

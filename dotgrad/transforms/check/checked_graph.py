@@ -1,22 +1,22 @@
-"""A graph under examination: what several rules need to know of it, and how they name its parts."""
+"""What several rules need to know of a graph, and how they name its parts."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from dotgrad import ops
+from dotgrad.layers import Layers, layers_of
+from dotgrad.layers.weights import Weights
 from dotgrad.model.builder import walk_order
+from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import lineage, span_name
-from dotgrad.wording import counted, listed, rounded
+from dotgrad.model.names import lineage, sorted_span_name, without_digits
+from dotgrad.wording import counted, rounded
 
 VANISHING = 1e-6
 EXPLODING = 1e4
-
-_NUMBER = re.compile(r"\d+")
 
 
 @dataclass
@@ -61,27 +61,22 @@ class CheckedGraph:
         return consumers
 
     @cached_property
-    def stops(self) -> dict[int, int]:
-        """For each node with a zero gradient, the nearest one towards the output with another."""
-        stops: dict[int, int] = {}
+    def zero_sources(self) -> dict[int, int]:
+        """For each node whose gradient is zero, the nearest op after it whose gradient is not."""
+        sources: dict[int, int] = {}
         for node in self.backward_order:
             consumer = self.main_consumer.get(node, node)
-            if self.sizes.get(node) == 0 or (node not in self.sizes and consumer in stops):
-                stops[node] = stops.get(consumer, consumer)
-        return stops
+            if self.sizes.get(node) == 0 or (node not in self.sizes and consumer in sources):
+                sources[node] = sources.get(consumer, consumer)
+        return sources
 
     @cached_property
-    def carriers(self) -> dict[int, int]:
-        """The parameters, and the ops that only transpose, cast or reshape one, with that one."""
-        graph = self.graph
-        carried: dict[int, int] = {}
-        for index in reversed(self.backward_order):
-            node, sources = graph.nodes[index], graph.inputs[index]
-            if node.kind == "leaf" and node.is_parameter:
-                carried[index] = index
-            elif len(sources) == 1 and sources[0] in carried and self.category(index) == "shape":
-                carried[index] = carried[sources[0]]
-        return carried
+    def layers(self) -> Layers:
+        return layers_of(self.graph)
+
+    @property
+    def weights(self) -> Weights:
+        return self.layers.weights
 
     @cached_property
     def users(self) -> dict[int, list[int]]:
@@ -90,13 +85,13 @@ class CheckedGraph:
         Where there are no parameters, as in a log, each measured node stands for itself.
         """
         users: dict[int, list[int]] = {}
-        for carrier, parameter in self.carriers.items():
-            applying = (each for each in self.consumers[carrier] if each not in self.carriers)
-            if measured := [each for each in applying if each in self.sizes]:
-                users.setdefault(parameter, []).extend(measured)
-        return users or {node: [node] for node in self.sizes}
+        for op, parameters in self.weights.of.items():
+            for parameter in parameters if op in self.sizes else ():
+                users.setdefault(parameter, []).append(op)
+        return dict(sorted(users.items())) or {node: [node] for node in self.sizes}
 
-    def label(self, node: int) -> str:
+    def op(self, node: int) -> str:
+        """What the node computes, for rules to test. A person reads `layers.label` instead."""
         return ops.label(self.graph.nodes[node].op or "")
 
     def category(self, node: int) -> str:
@@ -105,20 +100,25 @@ class CheckedGraph:
     def where(self, index: int) -> str:
         """The shortest name that finds a node: its module, or else its op."""
         node = self.graph.nodes[index]
-        return node.name or node.module or self.label(index) or f"the {node.kind}"
+        return node.name or self.module(index) or self.layers.label(index) or f"the {node.kind}"
+
+    def module(self, index: int) -> str:
+        node = self.graph.nodes[index]
+        return self.layers.module(index) if node.kind == "op" else node.module or ""
 
     def described(self, index: int) -> str:
-        """Such as `Sqrt in head (model.py:12)`."""
+        """Such as `Sqrt in head (model.py:12)`, or `Rsqrt in RMSNorm norm`."""
         node = self.graph.nodes[index]
         if node.kind != "op":
             return f"the input of {node.module}" if node.kind == "value" else self.where(index)
-        module = f" in {node.module}" if node.module else ""
-        return self.label(index) + module + (f" ({node.source})" if node.source else "")
+        module = self.module(index)
+        place = f" in {self.layers.enclosing(index)}{module}" if module else ""
+        return self.layers.label(index) + place + (f" ({node.source})" if node.source else "")
 
     def kind_of_place(self, index: int) -> tuple[str, str | None, str]:
         """A key that is the same for an op in every repeat of a block."""
         node = self.graph.nodes[index]
-        return self.label(index), node.source, unnumbered(node.module or "")
+        return self.op(index), node.source, without_digits(node.module or "")
 
     def amount(self, nodes: Iterable[int]) -> str:
         """Such as `4 parameters (1.2K values)`, or the count of records in a log."""
@@ -129,7 +129,7 @@ class CheckedGraph:
         values = f" ({rounded(elements)} value{'s' * (elements > 1)})" if elements else ""
         return counted(len(found), "parameter") + values
 
-    def holders(self, nodes: Iterable[int]) -> dict[int, str]:
+    def outermost_modules(self, nodes: Iterable[int]) -> dict[int, str]:
         """For each of these tensors, the outermost module that has no parameter but them."""
         among = dict.fromkeys(nodes)
         mixed = {
@@ -145,28 +145,9 @@ class CheckedGraph:
         }
 
 
-def unnumbered(name: str) -> str:
-    return _NUMBER.sub("0", name)
-
-
-def spanned(names: Iterable[str]) -> str:
-    """Names in a line. Only an unbroken series becomes a range.
-
-    >>> spanned(["fc.1", "fc.2", "fc.3", "head"]), spanned(["fc.0", "fc.2"])
-    ('fc.1–3 and head', 'fc.0 and fc.2')
-    """
-    series: dict[str, list[str]] = {}
-    for name in dict.fromkeys(names):
-        series.setdefault(unnumbered(name), []).append(name)
-    parts = []
-    for alike in series.values():
-        alike.sort(key=lambda name: (len(name), name))
-        columns = zip(*map(_NUMBER.findall, alike), strict=True)
-        varying = [column for column in columns if len(set(column)) > 1]
-        unbroken = len(varying) == 1 and _counts_up(varying[0])
-        parts += [span_name(alike)] if unbroken else alike
-    return listed(parts)
-
-
-def _counts_up(numbers: tuple[str, ...]) -> bool:
-    return len(numbers[-1]) < 10 and int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
+def finding_in(
+    rule: str, severity: Severity, places: Iterable[str], text: str, nodes: Iterable[int]
+) -> Finding:
+    """A finding in any number of places."""
+    names = tuple(dict.fromkeys(places))
+    return Finding(rule, severity, sorted_span_name(names), text, tuple(nodes), names)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned
+from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.flow import GradientPath, gradient_paths, has_vanished, ratio, step
 from dotgrad.wording import counted
 
@@ -44,7 +44,7 @@ class _Direction(NamedTuple):
 def vanishing(checked: CheckedGraph) -> Iterator[Finding]:
     remedy = "Use ReLU or GELU with Kaiming initialisation, normalisation or skip connections."
     direction = _Direction(
-        "vanishing", "falls", -1, checked.vanishing, lambda trail: trail.cliff, remedy
+        "vanishing", "falls", -1, checked.vanishing, lambda path: path.sudden_fall, remedy
     )
     found = gradient_paths(checked)
     yield from list(_drifts(checked, found, direction)) or _fading_steps(checked, found)
@@ -53,7 +53,7 @@ def vanishing(checked: CheckedGraph) -> Iterator[Finding]:
 def exploding(checked: CheckedGraph) -> Iterator[Finding]:
     remedy = "Use smaller initial weights or normalisation, and clip with clip_grad_norm_."
     direction = _Direction(
-        "exploding", "grows", 1, checked.exploding, lambda trail: trail.spike, remedy
+        "exploding", "grows", 1, checked.exploding, lambda path: path.sudden_rise, remedy
     )
     return _drifts(checked, gradient_paths(checked), direction)
 
@@ -91,7 +91,7 @@ def _by_cause(
     for subject, users in checked.users.items():
         user = max(users, key=checked.sizes.__getitem__)
         sizes = (checked.sizes[user], own_sizes.get(subject, checked.sizes[user]))
-        user = checked.stops.get(user, user)  # It may have underflowed to zero.
+        user = checked.zero_sources.get(user, user)  # It may have underflowed to zero.
         if user in found and all(
             _is_past(size, found[user], direction) for size in (*sizes, checked.sizes[user])
         ):
@@ -103,7 +103,7 @@ def _by_cause(
     for subject, user in affected.items():
         jump = jumps[user]
         op = None if jump is None else checked.main_consumer.get(jump, jump)
-        is_own_cause = op is not None and (not drifting or checked.label(op) in _SATURATING)
+        is_own_cause = op is not None and (not drifting or checked.op(op) in _SATURATING)
         place = checked.kind_of_place(op) if op is not None and is_own_cause else None
         groups.setdefault(place, {})[subject] = user
     return groups
@@ -121,12 +121,12 @@ def _own_sizes(checked: CheckedGraph) -> dict[int, float]:
     return sizes
 
 
-def _is_past(size: float, trail: GradientPath, direction: _Direction) -> bool:
-    return direction.sign * size > direction.sign * trail.level * direction.threshold
+def _is_past(size: float, path: GradientPath, direction: _Direction) -> bool:
+    return direction.sign * size > direction.sign * path.level * direction.threshold
 
 
 def _path(found: dict[int, GradientPath], end: int) -> list[int]:
-    """The measured nodes from the start of a trail to `end`."""
+    """The measured nodes from the start of a path to `end`."""
     path = [end]
     while (previous := found[path[-1]].previous) is not None:
         path.append(previous)
@@ -154,7 +154,7 @@ def _sudden(
         first = "the first layer, " * (end == min(checked.sizes))
         evidence += f" It {direction.verb} a further {_factor(further)} to {first}"
         evidence += f"{checked.where(end)}, where it is {_size(checked, end)}."
-    label = checked.label(op)
+    label = checked.op(op)
     if direction.sign < 0 and label in _SATURATING:
         return op, evidence, _SATURATED.format(label) + _AFTER_SOFTMAX * (label == "Softmax")
     return op, evidence, "Look first at the scale of that op's inputs and weights."
@@ -174,7 +174,7 @@ def _gradual(
     )
     decades: dict[str, list[float]] = defaultdict(list)
     for previous, node in itertools.pairwise(path):
-        decades[checked.label(previous)].append(
+        decades[checked.layers.label(previous)].append(
             direction.sign * math.log10(step(checked, previous, node))
         )
     if decades and not checked.is_log:
@@ -202,8 +202,8 @@ def _fading_steps(checked: CheckedGraph, found: dict[int, GradientPath]) -> Iter
             "weights. They still learn from the other steps, but nothing of what lies further "
             "back. That is usual in a fresh RNN, and matters if the task needs a long memory."
         )
-        where = spanned(checked.holders(faded_parameters).values())
-        yield Finding("vanishing", "info", where, text, (worst[2],))
+        places = checked.outermost_modules(faded_parameters).values()
+        yield finding_in("vanishing", "info", places, text, [worst[2]])
 
 
 def _norm(checked: CheckedGraph, node: int) -> float:

@@ -50,17 +50,21 @@ def backward_failed(checked: CheckedGraph) -> Iterator[Finding]:
 
 def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
     graph = checked.graph
-    spoilt = [node for node in checked.backward_order if checked.sizes.get(node) == math.inf]
-    if not spoilt:
+    non_finite_nodes = [
+        node for node in checked.backward_order if checked.sizes.get(node) == math.inf
+    ]
+    if not non_finite_nodes:
         return
     # A later mask can drop a NaN, so an op whose NaN does reach a leaf is the better answer.
-    leaves = [node for node in spoilt if graph.nodes[node].kind == "leaf"]
+    leaves = [node for node in non_finite_nodes if graph.nodes[node].kind == "leaf"]
     parameters = [node for node in leaves if graph.nodes[node].is_parameter]
     harmful = set(parameters or leaves)
-    for node in reversed(spoilt):
+    for node in reversed(non_finite_nodes):
         if not harmful.isdisjoint(graph.inputs[node]):
             harmful.add(node)
-    makers = graph.facts.non_finite_from or [checked.main_consumer.get(spoilt[0], spoilt[0])]
+    makers = graph.facts.non_finite_from or [
+        checked.main_consumer.get(non_finite_nodes[0], non_finite_nodes[0])
+    ]
     first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
     if checked.sizes.get(first, math.inf) < math.inf and not checked.is_log:
         text = (
@@ -68,13 +72,13 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
             f"infinity: the gradient that it gets is finite (RMS {checked.sizes[first]:.1e})."
         )
     else:
-        first = spoilt[0]
+        first = non_finite_nodes[0]
         text = f"The gradient is first seen to be NaN or infinite at {checked.described(first)}."
     severity: Severity
     if parameters or not checked.ran_backward:
         severity = "error"
-        text += f" It spreads to {checked.amount(parameters or spoilt)}."
-    elif leaves or _computed_from_parameters(checked).isdisjoint(spoilt):
+        text += f" It spreads to {checked.amount(parameters or non_finite_nodes)}."
+    elif leaves or _computed_from_parameters(checked).isdisjoint(non_finite_nodes):
         severity = "info"
         text += (
             " No parameter gets it: it lies only on the way to the inputs, which dotgrad may have "
@@ -92,7 +96,7 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
 def _computed_from_parameters(checked: CheckedGraph) -> set[int]:
     computed: set[int] = set()
     for node in reversed(checked.backward_order):
-        if node in checked.carriers or not computed.isdisjoint(checked.graph.inputs[node]):
+        if node in checked.weights.carried or not computed.isdisjoint(checked.graph.inputs[node]):
             computed.add(node)
     return computed
 
@@ -105,7 +109,7 @@ def _remedy(checked: CheckedGraph, first: int) -> str:
             for node in graph.facts.non_finite_forward[:1]
         )
     remedy = next(
-        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, checked.label(first))
+        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, checked.op(first))
     )
     nodes = [graph.nodes[node] for node in (first, *graph.inputs[first])]
     if any(node.dtype == "float16" for node in nodes):
@@ -114,8 +118,8 @@ def _remedy(checked: CheckedGraph, first: int) -> str:
             "steps, so look at a later one with `dotgrad record --step`."
         )
     consumer = checked.main_consumer.get(first)
-    if consumer is not None and checked.label(consumer) in ("Where", "MaskedFill"):
-        remedy += f" The {checked.label(consumer)} after it does not help, since 0 × inf is NaN."
+    if consumer is not None and checked.op(consumer) in ("Where", "MaskedFill"):
+        remedy += f" The {checked.op(consumer)} after it does not help, since 0 × inf is NaN."
     return remedy
 
 

@@ -29,19 +29,19 @@ class GradientPath(NamedTuple):
         level: The RMS that the node's own is judged against.
         start: The node that set the level.
         previous: The measured node before this one.
-        cliff: The first node at which the gradient fell by half the threshold's decades at once.
-        spike: The same for a rise.
+        sudden_fall: The first node at which one op shrank it by the threshold's square root.
+        sudden_rise: The same for a rise.
     """
 
     level: float
     start: int
     previous: int | None = None
-    cliff: int | None = None
-    spike: int | None = None
+    sudden_fall: int | None = None
+    sudden_rise: int | None = None
 
 
 def gradient_paths(checked: CheckedGraph) -> dict[int, GradientPath]:
-    """The trail of each node whose gradient is finite and not zero."""
+    """The path of each node whose gradient is finite and not zero."""
     found: dict[int, GradientPath] = {}
     nearest: dict[int, int] = {}
     scale: dict[int | None, float] = {None: 1.0}  # For nodes with only scalars behind them.
@@ -60,9 +60,9 @@ def gradient_paths(checked: CheckedGraph) -> dict[int, GradientPath]:
         if checked.graph.nodes[node].elements == 1 or is_seed:
             scale[node] = max(scale[previous], size)
         level = min(max(size, _LEAST_LEVEL), scale.get(node, scale[previous]))
-        cliff = node if size < level * checked.vanishing**0.5 else None
-        spike = node if size > level * checked.exploding**0.5 else None
-        found[node] = GradientPath(level, node, None, cliff, spike)
+        sudden_fall = node if size < level * checked.vanishing**0.5 else None
+        sudden_rise = node if size > level * checked.exploding**0.5 else None
+        found[node] = GradientPath(level, node, None, sudden_fall, sudden_rise)
     return found
 
 
@@ -70,21 +70,19 @@ def has_vanished(checked: CheckedGraph, found: dict[int, GradientPath], node: in
     return node in found and checked.sizes[node] < found[node].level * checked.vanishing
 
 
-def _continued(
-    checked: CheckedGraph, trail: GradientPath, previous: int, node: int
-) -> GradientPath:
-    level, start, _, cliff, spike = trail
+def _continued(checked: CheckedGraph, path: GradientPath, previous: int, node: int) -> GradientPath:
+    level, start, _, sudden_fall, sudden_rise = path
     change = step(checked, previous, node)
     if change < 1 and _attends(checked, previous):
         expected = max(change, _ATTENTION_FALL)
         level, change = level * expected, change / expected
     if change < 1 and _is_learned_scale(checked, previous):
         level *= change
-    elif cliff is None and change < checked.vanishing**0.5:
-        cliff = node
-    elif spike is None and change > checked.exploding**0.5:
-        spike = node
-    return GradientPath(level, start, previous, cliff, spike)
+    elif sudden_fall is None and change < checked.vanishing**0.5:
+        sudden_fall = node
+    elif sudden_rise is None and change > checked.exploding**0.5:
+        sudden_rise = node
+    return GradientPath(level, start, previous, sudden_fall, sudden_rise)
 
 
 def step(checked: CheckedGraph, previous: int, node: int) -> float:
@@ -103,17 +101,13 @@ def ratio(size: float, other: float) -> float:
 
 def _attends(checked: CheckedGraph, op: int) -> bool:
     """Whether the op is fused attention, or a Softmax whose result weighs other activations."""
-    if checked.label(op) != "Softmax":
-        return checked.label(op) == "Attention" and not checked.is_log
+    if checked.op(op) != "Softmax":
+        return checked.op(op) == "Attention" and not checked.is_log
     user = checked.main_consumer.get(op, op)
     while len(checked.graph.inputs[user]) == 1 and checked.main_consumer.get(user, user) > user:
         user = checked.main_consumer[user]
-    return checked.label(user) == "MatMul" and checked.carriers.keys().isdisjoint(
-        checked.graph.inputs[user]
-    )
+    return checked.op(user) == "MatMul" and user not in checked.weights.of
 
 
 def _is_learned_scale(checked: CheckedGraph, op: int) -> bool:
-    return checked.label(op) == "Mul" and any(
-        each in checked.carriers for each in checked.graph.inputs[op]
-    )
+    return checked.op(op) == "Mul" and op in checked.weights.of

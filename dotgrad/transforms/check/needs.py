@@ -43,7 +43,7 @@ def loss(checked: CheckedGraph) -> str | None:
         return "the input has no connected ops"
     origins = squashed(checked)
     last = sorted(
-        checked.label(origins[output]) for output in checked.graph.outputs if output in origins
+        checked.op(origins[output]) for output in checked.graph.outputs if output in origins
     )
     if last and not any(checked.category(node) == "loss" for node in checked.backward_order):
         return (

@@ -7,33 +7,34 @@ import shlex
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding
-from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned, unnumbered
+from dotgrad.model.names import sorted_span_name, without_digits
+from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 
 _DDP = 'DistributedDataParallel fails on this ("parameters that were not used in producing loss").'
 
 
 def unused(checked: CheckedGraph) -> Iterator[Finding]:
-    for where, nodes in _by_module(checked, _with_status(checked, "unused")):
+    for places, nodes in _by_module(checked, _with_status(checked, "unused")):
         text = (
             f"The forward pass never used {checked.amount(nodes)} here. {_DDP} Call the module, "
             "delete it, or freeze it with requires_grad_(False)."
         )
-        yield Finding("unused", "warning", where, text, tuple(nodes))
+        yield finding_in("unused", "warning", places, text, nodes)
     # Without a watched forward pass, all that is known is that they are not in the graph.
-    strays = [node for node in _with_status(checked, None) if not checked.consumers[node]]
-    if strays and checked.graph.facts.all_parameters:
+    unconnected = [node for node in _with_status(checked, None) if not checked.consumers[node]]
+    if unconnected and checked.graph.facts.all_parameters:
         hiding = any("Checkpoint" in (node.op or "") for node in checked.graph.nodes)
         cause = (
             "They may well be inside the reentrant checkpoint, which hides its parameters."
             if hiding
             else "They were either never used or cut off."
         )
-        for where, nodes in _by_module(checked, strays):
+        for places, nodes in _by_module(checked, unconnected):
             text = (
                 f"The graph does not reach {checked.amount(nodes)} here. {cause} The forward pass "
                 "was not watched; `dotgrad export` and dotgrad.capture can tell more."
             )
-            yield Finding("unused", "info" if hiding else "warning", where, text, tuple(nodes))
+            yield finding_in("unused", "info" if hiding else "warning", places, text, nodes)
 
 
 def detached(checked: CheckedGraph) -> Iterator[Finding]:
@@ -42,16 +43,17 @@ def detached(checked: CheckedGraph) -> Iterator[Finding]:
     by_line: dict[str | None, list[int]] = {}
     for node in _with_status(checked, "detached"):
         by_line.setdefault(graph.nodes[node].source, []).append(node)
-    for where, nodes in _by_module(checked, by_line.pop(None, [])):
+    for places, nodes in _by_module(checked, by_line.pop(None, [])):
         text = (
             f"The forward pass used {checked.amount(nodes)} here, but the result does not lead to "
             "the output. Look for a result that is dropped, one that is copied through Python or "
             "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient."
         )
-        yield Finding("detached", "warning", where, text, tuple(nodes))
+        yield finding_in("detached", "warning", places, text, nodes)
     for line, nodes in by_line.items():
         cut = graph.facts.cuts.get(line or "", line)
-        where = spanned(checked.holders(nodes).values())
+        places = list(checked.outermost_modules(nodes).values())
+        where = sorted_span_name(places)
         text = (
             f"The forward pass used {checked.amount(nodes)} here, but {cut} cuts the result off "
             "from the output, so no gradient comes back. If they should learn from this loss, "
@@ -59,17 +61,17 @@ def detached(checked: CheckedGraph) -> Iterator[Finding]:
             f"--ignore {shlex.quote(f'detached:{glob.escape(where)}')}. If they should never "
             "learn, freeze them with requires_grad_(False)."
         )
-        yield Finding("detached", "warning", where, text, tuple(nodes))
-    for where, nodes in _by_module(checked, _hidden_in_vain(checked)):
+        yield finding_in("detached", "warning", places, text, nodes)
+    for places, nodes in _by_module(checked, _hidden_without_gradient(checked)):
         text = (
             f"A reentrant checkpoint or another custom Function used {checked.amount(nodes)} here, "
             "but the backward pass brought them no gradient. Look inside it for .detach(), "
             "torch.no_grad() or a dropped result. With use_reentrant=False, a cut gets its line."
         )
-        yield Finding("detached", "warning", where, text, tuple(nodes))
+        yield finding_in("detached", "warning", places, text, nodes)
 
 
-def _hidden_in_vain(checked: CheckedGraph) -> list[int]:
+def _hidden_without_gradient(checked: CheckedGraph) -> list[int]:
     """Hidden parameters without a gradient, unless the op that hides them may not have run."""
     nodes = checked.graph.nodes
     missed = [node for node in _with_status(checked, "hidden") if nodes[node].grad is None]
@@ -85,9 +87,7 @@ def frozen(checked: CheckedGraph) -> Iterator[Finding]:
             f"requires_grad is False for {checked.amount(nodes)}. If they should learn, call "
             "requires_grad_() on them before making the optimizer."
         )
-        yield Finding(
-            "frozen", "info", spanned(checked.holders(nodes).values()), text, tuple(nodes)
-        )
+        yield finding_in("frozen", "info", checked.outermost_modules(nodes).values(), text, nodes)
 
 
 def _with_status(checked: CheckedGraph, status: str | None) -> list[int]:
@@ -98,11 +98,11 @@ def _with_status(checked: CheckedGraph, status: str | None) -> list[int]:
     ]
 
 
-def _by_module(checked: CheckedGraph, nodes: list[int]) -> Iterator[tuple[str, list[int]]]:
+def _by_module(checked: CheckedGraph, nodes: list[int]) -> Iterator[tuple[list[str], list[int]]]:
     """The parameters in groups: a whole module, together with its like in the other layers."""
-    holders = checked.holders(nodes) if nodes else {}
+    holders = checked.outermost_modules(nodes) if nodes else {}
     groups: dict[str, list[int]] = {}
     for node, holder in holders.items():
-        groups.setdefault(unnumbered(holder), []).append(node)
+        groups.setdefault(without_digits(holder), []).append(node)
     for group in groups.values():
-        yield spanned(holders[node] for node in group), group
+        yield [holders[node] for node in group], group

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dotgrad import ops
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned
+from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 
 # For each squashing op, the ops that apply it themselves.
 SQUASHES_AGAIN = {
@@ -36,13 +37,13 @@ def no_graph(checked: CheckedGraph) -> Iterator[Finding]:
     causes = "Look for .detach(), .data, .item(), torch.tensor(...), argmax or torch.no_grad()."
     if bare and not any(node.kind == "op" for node in graph.nodes):
         text = f"The output has no grad_fn, so backward() reaches no layer. {causes}"
-        yield Finding("no-graph", "error", spanned(map(checked.where, bare)), text, tuple(bare))
+        yield finding_in("no-graph", "error", map(checked.where, bare), text, bare)
     elif bare := [output for output in bare if _could_have_gradient(graph.nodes[output].dtype)]:
         text = (
             "This output has no grad_fn, though others have. That is right for a metric, but a "
             f"loss on it would train nothing. {causes}"
         )
-        yield Finding("no-graph", "info", spanned(map(checked.where, bare)), text, tuple(bare))
+        yield finding_in("no-graph", "info", map(checked.where, bare), text, bare)
 
 
 def _could_have_gradient(dtype: str | None) -> bool:
@@ -59,19 +60,19 @@ def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
         takes_scores = sources and not graph.details.get((second, 0), PLAIN_EDGE).slot
         if takes_scores and sources[0] in origins:
             first = origins[sources[0]]
-            if checked.label(first) == firsts.get(checked.label(second)):
+            if checked.op(first) == firsts.get(checked.op(second)):
                 places.setdefault(checked.kind_of_place(first), []).append((first, second))
     for pairs in places.values():
         first, second = pairs[0]
-        label = checked.label(first)
+        label = checked.op(first)
         text = (
             f"{checked.described(first)} feeds {checked.described(second)}, which applies {label} "
             "again. Scores between 0 and 1 can never be confident, so the loss stalls and "
             f"gradients shrink. Remove the {label}: {_LOSSES[label]} raw scores."
         )
         nodes = tuple(dict.fromkeys(node for pair in pairs for node in pair))
-        where = spanned(checked.where(first) for first, _ in pairs)
-        yield Finding("double-softmax", "warning", where, text, nodes)
+        wheres = [checked.where(first) for first, _ in pairs]
+        yield finding_in("double-softmax", "warning", wheres, text, nodes)
 
 
 def squashed(checked: CheckedGraph) -> dict[int, int]:
@@ -81,18 +82,17 @@ def squashed(checked: CheckedGraph) -> dict[int, int]:
     """
     origins: dict[int, int] = {}
     for node, sources in enumerate(checked.graph.inputs):
-        if checked.label(node) in SQUASHES_AGAIN:
+        if checked.op(node) in SQUASHES_AGAIN:
             origins[node] = node
         elif sources and all(each in origins for each in sources):
-            is_alike = len({checked.label(origins[each]) for each in sources}) == 1
-            if is_alike and _keeps_values(checked, node):
+            is_alike = len({checked.op(origins[each]) for each in sources}) == 1
+            if is_alike and _keeps_or_drops_values(checked, node):
                 origins[node] = origins[sources[0]]
     return origins
 
 
-def _keeps_values(checked: CheckedGraph, index: int) -> bool:
-    """A CPU records dropout as a product, which only its module tells from a change of scale."""
-    node, label = checked.graph.nodes[index], checked.label(index)
-    in_dropout = checked.graph.classes.get(node.module or "", "").startswith("Dropout")
-    drops = label == "Dropout" or (label == "Mul" and in_dropout)
-    return node.kind != "op" or checked.category(index) == "shape" or drops
+def _keeps_or_drops_values(checked: CheckedGraph, index: int) -> bool:
+    op = checked.graph.nodes[index].op
+    if op is None or ops.keeps_values(op):
+        return True
+    return checked.op(index) in ("Mul", "Dropout") and checked.layers.label(index) == "Dropout"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from dotgrad import ops
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.transforms.check.checked_graph import CheckedGraph, spanned
+from dotgrad.model.names import sorted_span_name
+from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.flow import gradient_paths, has_vanished
 
 _RANDOM_LAYER = re.compile("Drop|Stochastic")
@@ -27,35 +29,36 @@ _CAUSES = {
 
 
 def zero(checked: CheckedGraph) -> Iterator[Finding]:
-    if not checked.stops:
+    if not checked.zero_sources:
         return
     found, underflow = gradient_paths(checked), False
-    learning, gates = _learning(checked), _shut_gates(checked)
+    learning, dead_factors = _learning(checked), _dead_factors(checked)
     groups: dict[object, dict[int, int]] = {}
     for subject, users in checked.users.items():
         dead = not checked.sizes.get(subject) and not any(checked.sizes[user] for user in users)
         if dead and 0 not in (checked.graph.nodes[users[0]].shape or ()):
-            stop = checked.stops[users[0]]
+            stop = checked.zero_sources[users[0]]
             # Behind a gradient that has vanished, zero is only underflow.
             if has_vanished(checked, found, stop):
                 underflow = True
             else:
-                stop = gates.get(stop, stop)
+                stop = dead_factors.get(stop, stop)
                 groups.setdefault(checked.kind_of_place(stop), {})[subject] = stop
     for group in groups.values():
         starts = list(dict.fromkeys(group.values()))
         severity, cause = _cause(checked, starts[0], learning)
+        modules = sorted_span_name(checked.outermost_modules(group).values())
         text = (
             f"The gradient is exactly zero behind {checked.described(starts[0])}, for "
-            f"{checked.amount(group)}: {spanned(checked.holders(group).values())}. {cause}"
+            f"{checked.amount(group)}: {modules}. {cause}"
         )
-        yield Finding("zero", severity, spanned(map(checked.where, starts)), text, tuple(starts))
+        yield finding_in("zero", severity, map(checked.where, starts), text, starts)
     if not groups and not underflow:
-        yield from _idle_weights(checked)
+        yield from _weights_with_zero_input(checked)
 
 
 def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severity, str]:
-    graph, label = checked.graph, checked.label(stop)
+    graph, label = checked.graph, checked.op(stop)
     if _normalises_single_values(checked, stop):
         return "warning", (
             "It normalises each value by itself, so its result is its bias, whatever goes in. "
@@ -78,10 +81,10 @@ def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severi
 
 def _normalises_single_values(checked: CheckedGraph, op: int) -> bool:
     attrs = dict(checked.graph.nodes[op].attrs)
-    if checked.label(op) == "GroupNorm":
+    if checked.op(op) == "GroupNorm":
         return attrs.get("HxW") == "1" and attrs.get("C") == attrs.get("group")
     shape = attrs.get("normalized_shape", "")
-    return checked.label(op) == "LayerNorm" and set(re.findall(r"\d+", shape)) == {"1"}
+    return checked.op(op) == "LayerNorm" and set(re.findall(r"\d+", shape)) == {"1"}
 
 
 def _learning(checked: CheckedGraph) -> set[int]:
@@ -90,7 +93,7 @@ def _learning(checked: CheckedGraph) -> set[int]:
     zeroed = set(checked.graph.facts.zero_parameters or ())
     for index in reversed(checked.backward_order):
         sources = checked.graph.inputs[index]
-        follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(checked.label(index))
+        follows = not learning.isdisjoint(sources) and not _FLAT.fullmatch(checked.op(index))
         if checked.sizes.get(index) and (follows or index in zeroed):
             learning.add(index)
     return learning
@@ -100,29 +103,33 @@ def _has_learning_factor(checked: CheckedGraph, op: int, learning: set[int]) -> 
     """A bias does not count: it learns even where the weight and the input are both stuck at 0."""
     factors = checked.graph.inputs[op]
     if checked.category(op) in ("linear", "norm"):
-        parameters = (checked.graph.nodes[checked.carriers.get(each, each)] for each in factors)
+        parameters = (
+            checked.graph.nodes[checked.weights.carried.get(each, each)] for each in factors
+        )
         pairs = zip(factors, parameters, strict=True)
         factors = tuple(each for each, node in pairs if not (node.name or "").endswith("bias"))
-    elif checked.label(op) != "Mul":
+    elif checked.op(op) != "Mul":
         return False
     return len(factors) > 1 and not learning.isdisjoint(factors)
 
 
-def _shut_gates(checked: CheckedGraph) -> dict[int, int]:
+def _dead_factors(checked: CheckedGraph) -> dict[int, int]:
     """For a product with the zeros of a dead op, that op: it stops both factors' gradients."""
-    stops = set(checked.stops.values())
-    gates: dict[int, int] = {}
+    stops = set(checked.zero_sources.values())
+    dead_factors: dict[int, int] = {}
     for op in reversed(checked.backward_order):
-        label, sources = checked.label(op), checked.graph.inputs[op]
-        rearranges = len(sources) == 1 and checked.category(op) == "shape"
+        label, sources = checked.op(op), checked.graph.inputs[op]
+        rearranges = len(sources) == 1 and ops.keeps_values(checked.graph.nodes[op].op or "")
         if op in stops and _FLAT.fullmatch(label):
-            gates[op] = op
+            dead_factors[op] = op
         elif rearranges or label in ("Mul", "MatMul", "Dropout"):
-            gates.update((op, gates[each]) for each in sources if each in gates)
-    return gates
+            dead_factors.update(
+                (op, dead_factors[each]) for each in sources if each in dead_factors
+            )
+    return dead_factors
 
 
-def _idle_weights(checked: CheckedGraph) -> Iterator[Finding]:
+def _weights_with_zero_input(checked: CheckedGraph) -> Iterator[Finding]:
     """Vectors are left alone: a bias before a norm, or on attention's keys, has no gradient."""
     nodes = checked.graph.nodes
     idle = [
@@ -137,4 +144,4 @@ def _idle_weights(checked: CheckedGraph) -> Iterator[Finding]:
             "them get one. What they multiply is all zeros in this batch, as a first hidden "
             "state is."
         )
-        yield Finding("zero", "info", spanned(map(checked.where, idle)), text, tuple(idle))
+        yield finding_in("zero", "info", map(checked.where, idle), text, idle)

@@ -97,26 +97,8 @@ def _contradicts(side: Side, node: int, other_side: Side, other: int) -> bool:
         return not may_be_dropout(side, node)
     if labels == ("Conv", "ConvTranspose"):
         return ops.stem(op) not in ("Convolution", "ConvNd", "ConvolutionOverrideable")
-    if ops.stem(op) == "Threshold" and not _is_old_relu(side, node):
-        return ops.stem(other_op) != "Threshold" or (
-            _is_old(other_side) and _is_old_relu(other_side, other)
-        )
-    return False
-
-
-def _is_old_relu(side: Side, threshold: int) -> bool:
-    node = side.nodes[threshold]
-    return (
-        (node.op in ("Threshold", "ThresholdBackward1") or _is_old(side))
-        and not (side.is_export or side.is_printout)
-        and dict(node.attrs).get("threshold", "0") in ("0", "0.0")
-        and "Relu" not in map(ops.stem, side.vocabulary)
-    )
-
-
-def _is_old(side: Side) -> bool:
-    """Whether torch's own ops come without the number that all of them have today."""
-    return any(map(ops.is_from_old_torch, side.vocabulary))
+    # Only the rest of its graph tells whether a threshold is an old ReLU.
+    return labels[0] == "Threshold" and side.layers.label(node) != other_side.layers.label(other)
 
 
 def may_be_dropout(side: Side, mul: int) -> bool:
@@ -124,7 +106,7 @@ def may_be_dropout(side: Side, mul: int) -> bool:
     node = side.nodes[mul]
     if len(side.inputs[mul]) != 1:
         return False
-    if side.graph.classes.get(node.module or "", "").startswith("Dropout"):
+    if side.layers.label(mul) == "Dropout":
         return True
     if 0 < (node.saved_bytes or 0) < 2 * node.elements:
         return False

@@ -136,7 +136,7 @@ class _Overlay:
         first, gone = self.edits.first, [x for x in lost if self.edits.forward[x] < 0]
         if gone and gone == lost and len(gained) <= len(lost) and b not in second.absorbed:
             self.spliced[b] = tuple(self.position[source] for source in first.inputs[a])
-        if gone and not gained and all(map(first.is_prepared_weight, lost)):
+        if gone and not gained and all(x in first.layers.weights.carried for x in lost):
             self.remarks[b] = "no gradient for its weight" + "s" * (len(lost) > 1)
         # Where new ops were spliced into an edge, they say it better than that edge would.
         is_insertion = any(self.edits.backward[x] < 0 for x in gained)

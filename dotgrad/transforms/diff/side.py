@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import compress
 
 from dotgrad import ops
+from dotgrad.layers import Layers, layers_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.structure.order import linear_order
@@ -115,41 +116,24 @@ class Side:
         return [op for op in linear_order(self.graph) if self.present[op]]
 
     @cached_property
-    def steps(self) -> dict[int, int]:
-        """The line less the ops that only prepare a weight, with the position of each op."""
-        steps = (op for op in self.line if not self.is_prepared_weight(op))
-        return {op: at for at, op in enumerate(steps)}
+    def layers(self) -> Layers:
+        """Those of the graph in its plain spelling, where a fused bias is its product's own."""
+        if not self.absorbed:
+            return layers_of(self.graph)
+        return layers_of(replace(self.graph, nodes=self.nodes, inputs=self.inputs))
 
-    @cached_property
+    @property
     def weights(self) -> dict[int, list[int]]:
-        """For each op that has any, the leaves that it takes, also through a transpose or cast."""
-        weights: dict[int, list[int]] = {}
-        for leaf in self.tensors:
-            if self.nodes[leaf].kind == "leaf":
-                for user in self.consumers[leaf]:
-                    for op in self._past_wrappers(user):
-                        weights.setdefault(op, []).append(leaf)
-        return weights
+        """For each op that computes with parameters, those."""
+        return self.layers.weights.of
 
-    def _past_wrappers(self, node: int) -> list[int]:
-        users = [node]
-        for _ in range(2):
-            users = [
-                onward
-                for user in users
-                for onward in (self.consumers[user] if self._wraps(user) else [user])
-            ]
-        return [user for user in users if self.is_op(user)]
+    def is_step(self, node: int) -> bool:
+        """Whether the node is an op, and does more than prepare a weight."""
+        return self.is_op(node) and not self.layers.weights.prepares(node)
 
-    def _wraps(self, node: int) -> bool:
-        return self.tokens[node] in ("T", "Cast") and bool(self.consumers[node])
-
-    def is_prepared_weight(self, node: int) -> bool:
-        """Whether the node is a leaf, or only the transpose or cast of one."""
-        for _ in range(2):
-            if self._wraps(node) and len(self.inputs[node]) == 1:
-                node = self.inputs[node][0]
-        return self.nodes[node].kind == "leaf"
+    def data_inputs(self, node: int) -> list[int]:
+        """The node's inputs less its weights."""
+        return [x for x in self.inputs[node] if x not in self.layers.weights.carried]
 
     @cached_property
     def names(self) -> set[str]:

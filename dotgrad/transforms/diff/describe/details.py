@@ -10,13 +10,14 @@ from statistics import median
 from dotgrad import ops
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Difference, Kind, Pair
-from dotgrad.model.node import Gradient, Shape
+from dotgrad.model.names import sorted_span_name
+from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
-from dotgrad.transforms.diff.names import changed_part, summarised
+from dotgrad.transforms.diff.names import changed_part
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
 # More separate changes of size than this have one cause, such as a wider model.
@@ -99,7 +100,7 @@ class Details:
         node = min(self.new.user_of(node) for node in nodes)
         for _ in range(4):
             yield node
-            node = next((x for x in side.inputs[node] if not side.is_prepared_weight(x)), node)
+            node = next(iter(side.data_inputs(node)), node)
 
     def _reshaped(self, nodes: list[int]) -> tuple[str, str]:
         """The place of nodes that changed shape, and all of them as the subject of a sentence."""
@@ -113,7 +114,7 @@ class Details:
             names = new.covering([*tensors, *[x for x in whole if self.after[x].owner in owners]])[
                 0
             ]
-            where = summarised(names)
+            where = sorted_span_name(names)
             parts.append(
                 where if len(names) < 4 else f"{counted(len(tensors), 'tensor')} ({where})"
             )
@@ -155,13 +156,13 @@ class Details:
             (was, now), pairs = next(iter(groups.items()))
             del groups[was, now]
             back = groups.pop((now, was), [])
-            where = summarised(self.new.covering(b for _, b in pairs + back)[0])
+            where = sorted_span_name(self.new.covering(b for _, b in pairs + back)[0])
             tensors = counted(len(pairs + back), "tensor")
             idle = self.edits.second.unconnected.get(self.before[pairs[0][0]].name or "")
             if back:
                 text = f"{was} and {now} trade places: {where} ({tensors})"
             elif idle is not None:
-                others = summarised(self.old.covering(a for a, _ in pairs)[0])
+                others = sorted_span_name(self.old.covering(a for a, _ in pairs)[0])
                 text = (
                     f"{where} is used in place of {others}, which is now {self.after[idle].status}"
                 )
@@ -199,11 +200,9 @@ class Details:
         for nodes, which in ((self.before, "first"), (self.after, "second")):
             if not any(node.grad for node in nodes):
                 raise DotgradError(f"the {which} graph has no gradients; export it with --grads")
-        sizes = {
-            (a, b): (_size(self.before[a].grad), _size(self.after[b].grad))
-            for a, b in enumerate(self.edits.forward)
-            if b >= 0 and self.before[a].grad and self.after[b].grad
-        }
+        old, new = _sizes(self.before), _sizes(self.after)
+        forward = self.edits.forward
+        sizes = {(a, forward[a]): (old[a], new[forward[a]]) for a in old if forward[a] in new}
         sizes = {p: size for p, size in sizes.items() if self.after[p[1]].kind == "leaf"} or sizes
         floors = [
             _NOISE * median([size[at] for size in sizes.values() if size[at] < math.inf] or [0])
@@ -218,7 +217,7 @@ class Details:
             if trend in ("smaller", "larger"):
                 pairs.sort(key=lambda pair: min(sizes[pair]) / max(sizes[pair]))
                 trend = f"up to {rounded(max(sizes[pairs[0]]) / min(sizes[pairs[0]]))}× {trend}"
-            where = summarised(names)
+            where = sorted_span_name(names)
             text = f"gradients are {trend} in {where} ({counted(len(pairs), 'tensor')})"
             yield self._difference("gradient", where, text, pairs, self._gradient_lines)
 
@@ -237,16 +236,13 @@ def _resized(old: Shape, new: Shape) -> list[str]:
     return [f"{was} → {now}" for was, now in pairs if was != now and None not in (was, now)]
 
 
-def _size(gradient: Gradient | None) -> float:
-    """The RMS, or the norm where only that is known. Infinite for NaN too."""
-    if gradient is None or not gradient.finite:
-        return math.inf
-    return (gradient.norm if gradient.rms is None else gradient.rms) or 0.0
+def _sizes(nodes: list[Node]) -> dict[int, float]:
+    found = ((index, node.grad.size) for index, node in enumerate(nodes) if node.grad)
+    return {index: size for index, size in found if size is not None}
 
 
 def _size_text(gradient: Gradient | None) -> str:
-    size = _size(gradient)
-    return "not finite" if size == math.inf else f"{size:.3g}"
+    return f"{gradient.size:.3g}" if gradient and gradient.finite else "not finite"
 
 
 def _trend(was: float, now: float) -> str | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.sentences import excerpt
 from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import shapes_differ
-from dotgrad.transforms.diff.names import summarised, without_digits
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import counted, shape_text
 
@@ -39,7 +39,7 @@ def _sentence(regions: list[UnmatchedNodes], fate: str) -> Difference:
     places, added = first.own, first.added
     leaves = [leaf for region in regions for leaf in region.leaves]
     names, are_modules = places.covering(leaves)
-    where = summarised(names)
+    where = sorted_span_name(names)
     subject = counted(len(leaves), "input" if fate == "input" else "parameter tensor")
     if len(leaves) == 1 and places.side.nodes[leaves[0]].name:
         subject = "the input " * (fate == "input") + places.label(leaves[0])
@@ -127,7 +127,7 @@ class UnconnectedParameters:
             if leaves:
                 nodes = [places.side.nodes[leaf] for leaf in leaves]
                 status = " or ".join(sorted({node.status or "" for node in nodes}))
-                where = summarised(node.name or "" for node in nodes)
+                where = sorted_span_name(node.name or "" for node in nodes)
                 text = f"{counted(len(leaves), f'{status} parameter tensor')} {kind}: {where}"
                 touched = tuple(leaves)
                 if kind == "added":
@@ -146,7 +146,7 @@ class UnconnectedParameters:
             groups.setdefault(what, []).append((a, b))
         for what, pairs in groups.items():
             before, after = zip(*pairs, strict=True)
-            where = summarised(map(new.label, after))
+            where = sorted_span_name(map(new.label, after))
             yield Difference("attribute", where, f"{where}: {what}", before, after)
 
 

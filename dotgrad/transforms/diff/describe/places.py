@@ -1,42 +1,44 @@
-"""Says where an op is, in the terms of the model.
+"""Says what and where a node is, in the words of a sentence.
 
-torchviz names only parameters. So the SiLU between `mlp.gate_proj` and `mlp.down_proj` is placed
-in `mlp`, and an Add in the module that holds all that lies between it and its fork. Where there
-are no names at all, ops are counted: "after Conv #7".
+`layers` knows each op's module. Where that is too wide to find the op by, as between two blocks,
+the nearest layer with weights is named: "before layer3.0.conv1". Where there are no names at all,
+ops are counted: "after Conv #7".
 """
 
 from __future__ import annotations
 
-import heapq
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from dotgrad import ops
-from dotgrad.model.names import lineage
-from dotgrad.transforms.diff.names import common_module, summarised
+from dotgrad.model.names import common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, shape_text
 
-# How many nodes a search for the nearest name visits.
-_REACH = 400
+# A name further away than this many ops helps nobody, and each edit would search the whole graph.
+FARTHEST = 400
+# A weight with two users is tied, as an embedding is to the head. With more, its module is a cell.
+FEWEST_CALLS = 3
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """
     Attributes:
         call: Which call of the module is meant, from 1, if it runs more than once.
+        layer: The layer of which the op is one step, as `Layers.enclosing` words it.
     """
 
     preposition: str
     name: str
     call: int | None = None
+    layer: str = ""
 
     def __str__(self) -> str:
         call = "" if self.call is None else f", call {self.call:,}"
-        return f"{self.preposition} {self.name}{call}"
+        return f"{self.preposition} {self.layer}{self.name}{call}"
 
 
 class Places:
@@ -50,12 +52,7 @@ class Places:
             return clipped(
                 record.name or ("a parameter" if record.is_parameter else record.kind), 80
             )
-        label = ops.label(record.op or "")
-        if label == "MatMul" and node in self.side.weights:
-            return "Linear"
-        if label == "Mul" and self.side.graph.classes.get(record.module or "", "")[:7] == "Dropout":
-            return "Dropout"
-        return clipped(label, 60)
+        return clipped(self.side.layers.label(node), 60)
 
     def line(self, node: int) -> str:
         """The node as a line of an excerpt."""
@@ -68,12 +65,9 @@ class Places:
 
     def title(self, node: int) -> str:
         """The node in a sentence: its module if it has weights, or else what and where it is."""
-        if not self.side.is_op(node):
-            return self.label(node)
         side, maker = self.side, node
-        for _ in range(4):
-            if side.tokens[maker] in ("Reshape", "T", "Cast") and len(side.inputs[maker]) == 1:
-                (maker,) = side.inputs[maker]
+        while side.layers.wiring.is_reshape(maker):
+            maker = side.layers.wiring.moves[maker]
         if not side.is_op(maker):
             return self.label(maker)
         if maker in side.weights and (module := self.module(maker)):
@@ -82,55 +76,62 @@ class Places:
         return f"the {self.label(node)} {self.of([node])}" if is_placed else self.counted(node)
 
     def module(self, node: int) -> str | None:
-        """The module that the source names for the node, or for its weights."""
-        nodes = self.side.nodes
-        if nodes[node].kind != "op" or nodes[node].module is not None:
-            return nodes[node].owner or None
-        owners = [nodes[leaf].owner for leaf in self.side.weights.get(node, ())]
-        return common_module(filter(None, owners)) or None
+        """The module that the source names for the node, or for the weights of its layer."""
+        if self.side.is_op(node):
+            return self.side.layers.stated.get(node) or None
+        return self.side.nodes[node].owner or None
 
-    def at(self, node: int) -> Place:
+    def at(self, node: int) -> Location:
         """The place of a node that both graphs have. Without a module, a layer is its own place."""
         if self.module(node) is None and self.side.nodes[node].kind == "leaf":
-            return Place("in", self.counted(self.user_of(node)))
+            return Location("in", self.counted(self.user_of(node)))
         if self.module(node) is None and node in self.side.weights:
-            return Place("in", self.counted(node))
+            return Location("in", self.counted(node))
         return self.of([node])
 
-    def of(self, nodes: Sequence[int]) -> Place:
+    def of(self, nodes: Sequence[int]) -> Location:
         """The place of some nodes that lie together."""
         side = self.side
         modules = list(dict.fromkeys(filter(None, map(self.module, nodes))))
-        steps = [node for node in nodes if not side.is_prepared_weight(node)] or nodes
+        steps = list(filter(side.is_step, nodes)) or nodes
         if modules:
             name = common_module(modules)
             is_list = all(each[len(name) + 1 :][:1].isdigit() for each in modules)
-            if not name or (is_list and " and " not in summarised(modules)):
-                name = summarised(modules)
-            return Place("in", name, self._call(steps[0]) if len(modules) == 1 else None)
+            if not name or (is_list and " and " not in sorted_span_name(modules)):
+                name = sorted_span_name(modules)
+            call = self._call(steps[0]) if len(modules) == 1 else None
+            return Location("in", name, call, self._layer_around(steps))
         if not side.is_computation:
-            return Place("at", self.counted(steps[0]))
+            return Location("at", self.counted(steps[0]))
         return self._between(steps[0], steps[-1])
 
-    def _between(self, first: int, last: int) -> Place:
+    def _layer_around(self, nodes: Sequence[int]) -> str:
+        """The words for a layer that holds all of these ops, and others too."""
+        layers = self.side.layers
+        layer = layers.grouped.get(nodes[0])
+        if layer is None or set(nodes).issuperset(layers.steps(layer)):
+            return ""
+        return layers.enclosing(nodes[0]) if set(layer.ops).issuperset(nodes) else ""
+
+    def _between(self, first: int, last: int) -> Location:
+        """The place of ops whose module is only implied."""
         side = self.side
-        if own := self._enclosing(last):
-            return Place("in", own, self._call(self._nearest([last], side.inputs)[0]))
         above, distance = self._nearest(side.inputs[first], side.inputs)
         below, onward = self._nearest(side.consumers[last], side.consumers)
         if above < 0 and below < 0:
-            return Place("at", self.counted(first))
-        before, after = (self._anchor_name(node) for node in (above, below))
-        shared = common_module([before, after]) if self._named else ""
-        rest = before.removeprefix(shared).strip(".")
-        if shared and "." not in rest and not rest.isdigit():
-            return Place("in", shared, self._call(above))
+            return Location("at", self.counted(first))
+        before, after = self._layer_name(above), self._layer_name(below)
+        module = side.layers.module(last) if self._named and side.is_op(last) else ""
+        parent, _, child = before.rpartition(".")
+        is_beside_a_part = module == before or (module == parent and not child.isdigit())
+        if module and (is_beside_a_part or self._is_join(last)):
+            return Location("in", module, self._call(above), self._layer_around([first, last]))
         ends_a_layer = ops.category(side.nodes[first].op or "") in ("activation", "arithmetic")
         if below >= 0 and (above < 0 or (onward <= distance and not ends_a_layer)):
-            return Place("before", after, self._call(below))
-        return Place("after", self._last_block(first) or before, self._call(above))
+            return Location("before", after, self._call(below))
+        return Location("after", self._last_block(first) or before, self._call(above))
 
-    def _anchor_name(self, node: int) -> str:
+    def _layer_name(self, node: int) -> str:
         if node < 0:
             return ""
         leaves = [self.side.nodes[leaf].name for leaf in self.side.weights.get(node, ())]
@@ -138,52 +139,30 @@ class Places:
 
     def _nearest(self, starts: Iterable[int], onward: Sequence[Sequence[int]]) -> tuple[int, int]:
         """The first op with weights or a module that the edges lead to, and its distance."""
-        queue = deque((node, 0) for node in list(starts)[:_REACH])
+        queue = deque((node, 0) for node in starts)
         seen: set[int] = set()
-        while queue and len(seen) < _REACH:
+        while queue and len(seen) < FARTHEST:
             node, distance = queue.popleft()
             if node in seen or not self.side.is_op(node):
                 continue
-            if node in self.side.weights or self.side.nodes[node].module:
+            if node in self.side.weights or self.module(node):
                 return node, distance
             seen.add(node)
-            queue += [(other, distance + 1) for other in onward[node][:8]]
+            queue += [(other, distance + 1) for other in onward[node][:FARTHEST]]
         return -1, 0
+
+    def _is_join(self, node: int) -> bool:
+        return len(set(self.side.data_inputs(node))) > 1
 
     def _last_block(self, node: int) -> str:
         """The module of the join that the node follows, if no weights lie between them."""
-        for _ in range(4):
+        for _ in range(FARTHEST if self._named else 0):
             if len(self.side.inputs[node]) != 1:
                 break
             (node,) = self.side.inputs[node]
-            if module := self._enclosing(node):
-                return module
+            if self._is_join(node):
+                return self.side.layers.module(node)
         return ""
-
-    def _enclosing(self, join: int) -> str:
-        if join in self.side.weights or not self._named:
-            return ""
-        return common_module(filter(None, map(self.module, self.branches(join)[1])))
-
-    def branches(self, join: int) -> tuple[int, list[int]]:
-        """The nearest node that two inputs of `join` share, and the ops after it. Or -1."""
-        side = self.side
-        reached = {source: source for source in side.inputs[join][:8]}
-        heap = sorted(-source for source in reached)
-        forks: set[int] = set()
-        between: list[int] = []
-        while len(heap) + len(forks) > 1 and heap and len(between) < _REACH:
-            node = -heapq.heappop(heap)
-            if node in forks:
-                return node, between
-            between.append(node)
-            for source in side.inputs[node]:
-                if source not in reached and not side.is_prepared_weight(source):
-                    reached[source] = reached[node]
-                    heapq.heappush(heap, -source)
-                elif reached.get(source, reached[node]) != reached[node]:
-                    forks.add(source)
-        return -1, []
 
     def _call(self, node: int) -> int | None:
         if node < 0:
@@ -192,34 +171,28 @@ class Places:
         if side.nodes[node].call is not None:
             return 1 + (side.nodes[node].call or 0)
         users = side.consumers[side.weights[node][0]] if node in side.weights else []
-        if len(users) < 3:
+        if len(users) < FEWEST_CALLS:
             return None
         return bisect_right(users, node) or None
 
     def counted(self, node: int) -> str:
         """The node by its number among its like, such as "Conv #7"."""
         label = self.label(node)
-        number, total = self._ordinals.get(node, 0), self._totals[label]
-        return f"{label} #{number}" if total > 1 else label
+        alike = self._by_label.get(label, [])
+        return f"{label} #{bisect_right(alike, node)}" if len(alike) > 1 else label
 
     @cached_property
-    def _ordinals(self) -> dict[int, int]:
-        seen: Counter[str] = Counter()
-        ordinals = {}
+    def _by_label(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
         for op in self.side.ops:
-            label = self.label(op)
-            seen[label] += 1
-            ordinals[op] = seen[label]
-        return ordinals
+            found.setdefault(self.label(op), []).append(op)
+        return found
 
     @cached_property
-    def _totals(self) -> dict[str, int]:
-        return Counter(map(self.label, self.side.ops))
-
-    @cached_property
-    def line_of_steps(self) -> tuple[list[int], list[str]]:
-        """The ops of `Side.steps`, and their tokens."""
-        return list(self.side.steps), [self.side.tokens[op] for op in self.side.steps]
+    def steps(self) -> tuple[dict[int, int], list[str]]:
+        """The position on the line of each op that does not only prepare, and their tokens."""
+        line = list(filter(self.side.is_step, self.side.line))
+        return {op: at for at, op in enumerate(line)}, [self.side.tokens[op] for op in line]
 
     @cached_property
     def _named(self) -> bool:
@@ -256,7 +229,9 @@ class Places:
     def user_of(self, node: int) -> int:
         """For a leaf, the first op that computes with it. Any other node stands for itself."""
         side = self.side
-        for _ in range(3):
-            if side.is_prepared_weight(node) and side.consumers[node]:
-                node = side.consumers[node][0]
+        carried = side.layers.weights.carried
+        while (node in carried or side.nodes[node].kind == "leaf") and side.consumers[node]:
+            node = side.consumers[node][0]
+            if not side.is_op(node):
+                break
         return node

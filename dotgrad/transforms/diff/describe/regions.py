@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dotgrad import ops
 from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.model.names import common_module, sorted_span_name
 from dotgrad.transforms.diff.describe.parameters import without_gradient
-from dotgrad.transforms.diff.describe.places import Place, Places
+from dotgrad.transforms.diff.describe.places import Location, Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
 from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes, op_list
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
-from dotgrad.transforms.diff.names import common_module, summarised
 from dotgrad.wording import counted, listed
 
 
@@ -79,7 +79,7 @@ class _RegionDescriber:
         return self._rewiring()
 
     def _sentence(
-        self, kind: Kind, what: str, place: Place, lines: Lines, tail: str = ""
+        self, kind: Kind, what: str, place: Location, lines: Lines, tail: str = ""
     ) -> Sentence:
         region, edits = self.region, self.edits
         pairs = [*region.replaced, *region.rewired]
@@ -124,6 +124,8 @@ class _RegionDescriber:
         names = op_list(old, before), op_list(new, after)
         lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
         if names[0] == names[1]:
+            names = op_list(old, before, as_layers=False), op_list(new, after, as_layers=False)
+        if names[0] == names[1]:
             was, now = _raw_names(old, before), _raw_names(new, after)
             if was and now and was != now:
                 lines = [("-", listed(was)), ("+", listed(now))]
@@ -133,7 +135,11 @@ class _RegionDescriber:
         sizes = [side.op_count + len(region.replaced) for side in (self.lost, self.gained)]
         if (self.lost.op_count or self.gained.op_count) and sizes != [1, 1]:
             tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
-        return self._sentence("replaced", " → ".join(names), new.of(after), lines, tail)
+        places = [new.of(after)]
+        if places[0].preposition != "in" and not (self.edits.renamed or self.edits.renumbered):
+            places.append(old.of(before))  # Its wiring may still imply the module.
+        place = next((each for each in places if each.preposition == "in"), places[0])
+        return self._sentence("replaced", " → ".join(names), place, lines, tail)
 
     def _rewiring(self) -> Sentence:
         edits, old, new, rewired = self.edits, self.old, self.new, self.region.rewired
@@ -143,7 +149,7 @@ class _RegionDescriber:
         if (lost or gained) and not edits.first.is_computation:
             verb = "rewired" if lost and gained else "removed" if lost else "added"
             source = new.counted(gained[0]) if gained else old.counted(lost[0])
-            place = Place("to", new.counted(b))
+            place = Location("to", new.counted(b))
             return self._sentence("rewired", f"edge {verb} from {source}", place, lines)
         if flips := self._flips():
             return self._flip(flips, lines)
@@ -178,11 +184,11 @@ class _RegionDescriber:
             what = "weights tied" if region.removed else "weights untied"
         was, now = _weight_names(old, lost), _weight_names(new, gained)
         places, own, name = (new, gained, now) if region.added else (old, lost, was)
-        place = places.at(own[0]) if len(own) == 1 else Place("in", name)
+        place = places.at(own[0]) if len(own) == 1 else Location("in", name)
         tail = "" if now == was else f": {now} in place of {was}"
         return self._sentence("rewired", what, place, lines, tail)
 
-    def _same_inputs(self, a: int, b: int, place: Place, lines: Lines) -> Sentence:
+    def _same_inputs(self, a: int, b: int, place: Location, lines: Lines) -> Sentence:
         edits, label = self.edits, self.new.label(b)
         if edits.left_scope(a, b):
             return self._sentence("moved", f"{label} moved to another nested block", place, [])
@@ -193,7 +199,7 @@ class _RegionDescriber:
         what, was, now = change
         tail = f": {what} {was} → {now}"
         if what == "result" and edits.second.nodes[b].kind == "output":
-            source = Place("of", self.new.title(edits.second.inputs[b][0]))
+            source = Location("of", self.new.title(edits.second.inputs[b][0]))
             return self._sentence("rewired", "the graph returns another result", source, [], tail)
         return self._sentence("rewired", f"input of {label} changed", place, [], tail)
 
@@ -222,7 +228,7 @@ class _RegionDescriber:
         edits, first, second = self.edits, self.edits.first, self.edits.second
         moved = []
         for a, b in self.region.rewired:
-            ours = {edits.forward[x] for x in first.inputs[a] if not first.is_prepared_weight(x)}
+            ours = {edits.forward[x] for x in first.data_inputs(a)}
             users = {edits.forward[x] for x in first.consumers[a]}
             has_left = users and users.isdisjoint(second.consumers[b])
             if (
@@ -260,7 +266,7 @@ def _weight_names(places: Places, leaves: list[int]) -> str:
     if are_modules and len(names) == 1:
         # A list whose blocks are all tied has only the first, and that is the one to name.
         return common_module(places.module(leaf) or "" for leaf in leaves)
-    return summarised(names)
+    return sorted_span_name(names)
 
 
 def _raw_names(places: Places, nodes: list[int]) -> list[str]:
@@ -268,16 +274,16 @@ def _raw_names(places: Places, nodes: list[int]) -> list[str]:
 
 
 def _trunk_label(places: Places, node: int) -> str:
-    side = places.side
-    sources = [source for source in side.inputs[node] if not side.is_prepared_weight(source)]
+    sources = places.side.data_inputs(node)
     return places.label(sources[0]) if sources else "the input"
 
 
 def _is_bypassed(places: Places, node: int) -> bool:
     """Whether the op's input also goes straight to a sum."""
     side = places.side
-    sources = [source for source in side.inputs[node] if not side.is_prepared_weight(source)]
-    users = [user for source in sources for user in side.consumers[source] if user != node]
+    users = [
+        user for source in side.data_inputs(node) for user in side.consumers[source] if user != node
+    ]
     return any(side.tokens[user] == "Add" for user in users)
 
 

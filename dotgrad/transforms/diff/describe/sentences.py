@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dotgrad.model.diff import Difference, Kind, Sign
-from dotgrad.transforms.diff.describe.places import Place
-from dotgrad.transforms.diff.names import summarised, without_digits
+from dotgrad.model.names import sorted_span_name, without_digits
+from dotgrad.transforms.diff.describe.places import Location
 from dotgrad.wording import counted
 
 Lines = list[tuple[Sign, str]]
@@ -26,7 +26,7 @@ class Sentence(NamedTuple):
 
     kind: Kind
     what: str
-    place: Place
+    place: Location
     before: Sequence[int]
     after: Sequence[int]
     lines: Lines
@@ -61,9 +61,10 @@ def _difference(group: list[Sentence]) -> Difference:
     counts = [counted(op_count, "op")] if op_count else []
     where, place, lines = first.place.name, str(first.place), first.lines
     if len(group) > 1:
-        where = summarised(sentence.place.name for sentence in group)
+        where = sorted_span_name(sentence.place.name for sentence in group)
         if len({sentence.place.preposition for sentence in group}) == 1:
-            place = f"{first.place.preposition} {where}"
+            is_alike = len({sentence.place.layer for sentence in group}) == 1
+            place = f"{first.place.preposition} {first.place.layer * is_alike}{where}"
         else:
             place = f"in or next to {where}"
         counts.insert(0, counted(len(group), "place"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dotgrad.model.diff import Difference
+from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.match.edits import Edits
-from dotgrad.transforms.diff.names import summarised
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import counted, rounded
 
@@ -66,7 +66,7 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
         amount = counted(len(edits.respelled), "op is", "ops are")
         found.append(f"{amount} spelled differently, to the same effect; --strict lists them")
     if calls := sorted(edits.second.fused_calls):
-        modules = summarised(edits.second.nodes[call].module or "the model" for call in calls)
+        modules = sorted_span_name(edits.second.nodes[call].module or "the model" for call in calls)
         found.append(
             f"the devices run {modules} differently: compared by weights and neighbours only"
         )

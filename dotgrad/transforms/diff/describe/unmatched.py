@@ -5,26 +5,43 @@ An addition is a removal seen from the other side, so one class serves both.
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
 from dotgrad import ops
+from dotgrad.layers.layer import TYPES
 from dotgrad.model.diff import Kind, Sign
-from dotgrad.transforms.diff.describe.places import Place, Places
+from dotgrad.model.names import common_module, sorted_span_name, without_digits
+from dotgrad.transforms.diff.describe.places import FARTHEST, FEWEST_CALLS, Location, Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt
 from dotgrad.transforms.diff.match.edits import EditRegion
-from dotgrad.transforms.diff.names import common_module, summarised, without_digits
 from dotgrad.transforms.diff.normalise import may_be_dropout
+from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import counted, listed
 
+# A convolution with its norm is a layer, or the projection of a skip; more makes a block.
+_MOST_WEIGHTED_OPS_OF_A_LAYER = 2
 
-def op_list(places: Places, nodes: Sequence[int]) -> str:
-    """Such as "Conv ×2, BatchNorm and ReLU". Reshapes are named only if there is nothing else."""
-    side = places.side
-    steps = [node for node in nodes if side.is_op(node)]
-    telling = [node for node in steps if ops.category(side.nodes[node].op or "") != "shape"]
-    counts = Counter(map(places.label, telling or steps or nodes))
+
+def op_list(places: Places, nodes: Sequence[int], *, as_layers: bool = True) -> str:
+    """Such as "Conv ×2, RMSNorm and ReLU". Moves of data are named only if there is nothing else.
+
+    Args:
+        as_layers: A layer whose ops are all there is named in place of them.
+    """
+    layers = places.side.layers
+    steps = list(filter(places.side.is_op, nodes))
+    telling = dict.fromkeys(op for op in steps if op not in layers.wiring.moves)
+    labels = {node: places.label(node) for node in telling or steps or nodes}
+    for op in telling if as_layers else ():
+        layer = layers.layer(op)
+        if op == layer.main and layer.type in TYPES:
+            members = layers.steps(layer)
+            if all(map(labels.__contains__, members)):
+                labels.update(dict.fromkeys(members, "") | {op: layer.type})
+    counts = Counter(filter(None, labels.values()))
     names = [label if count == 1 else f"{label} ×{count:,}" for label, count in counts.items()]
     return listed(names) if len(names) != 4 else listed(names, 4)
 
@@ -52,7 +69,7 @@ class UnmatchedNodes:
         self.members = set(self.nodes)
         self.verb: Kind = "added" if added else "removed"
         self.sign: Sign = "+" if added else "-"
-        self.steps = [n for n in self.nodes if side.is_op(n) and not side.is_prepared_weight(n)]
+        self.steps = list(filter(side.is_step, self.nodes))
         self.leaves = [node for node in self.nodes if side.nodes[node].kind == "leaf"]
         self.op_count = sum(map(side.is_op, side.with_parts(self.nodes)))
 
@@ -95,7 +112,7 @@ class UnmatchedNodes:
 
     def lines(self) -> Lines:
         side, line = self.side, self.own.line
-        entries = [node for node in self.entries if not side.is_prepared_weight(node)]
+        entries = [node for node in self.entries if node not in side.layers.weights.carried]
         users = [node for node, _ in self.region.rewired]
         return [
             *excerpt(" ", entries[-1:], line),
@@ -104,7 +121,7 @@ class UnmatchedNodes:
         ]
 
     def _sentence(
-        self, what: str, place: Place, tail: str = "", *, alone: bool = False
+        self, what: str, place: Location, tail: str = "", *, alone: bool = False
     ) -> Sentence:
         ours = [*self.side.with_parts(self.nodes), *[node for node, _ in self.region.rewired]]
         theirs = [partner for _, partner in self.region.rewired]
@@ -113,9 +130,11 @@ class UnmatchedNodes:
             self.verb, what, place, before, after, self.lines(), tail, self.op_count, alone
         )
 
-    def _place(self) -> Place:
+    def _place(self) -> Location:
         place = self.own.of(self.steps or self.nodes)
-        is_own_name = any(self.own.module(node) == place.name for node in self.nodes[:50])
+        if place.layer:
+            return place
+        is_own_name = any(self.own.module(node) == place.name for node in self.nodes)
         is_layer = not any(name.startswith(f"{place.name}.") for name in self.own.parameters)
         if place.preposition == "in" and is_layer and (is_own_name or self.leaves):
             return place._replace(preposition="at")
@@ -139,10 +158,10 @@ class UnmatchedNodes:
         if not theirs:
             return None
         what = "a block" if len(names) == 1 else f"{len(names):,} blocks"
-        place = Place("in", container or "the model")
+        place = Location("in", container or "the model")
         tail = f": {self._sizes(ours, theirs)} blocks" if ours - theirs == len(names) else ""
         if not tail:
-            place = Place("at", summarised(names))
+            place = Location("at", sorted_span_name(names))
         return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
 
     def _steps(self) -> Sentence | None:
@@ -153,7 +172,7 @@ class UnmatchedNodes:
             return None
         users = min((side.consumers[leaf] for leaf in shared), key=len)
         extra = len(self.members.intersection(users))
-        if extra == len(users) or len(users) < 3 or len(self.steps) < 2:
+        if extra == len(users) or len(users) < FEWEST_CALLS or len(self.steps) < 2:
             return None
         what = "a step" if extra == 1 else f"{extra:,} steps"
         tail = f": {self._sizes(len(users), len(users) - extra)} steps"
@@ -165,11 +184,11 @@ class UnmatchedNodes:
         side = self.side
         if len(self.steps) < 3 or (self.leaves and self.own.parameters):
             return None
-        positions = sorted(side.steps[op] for op in self.steps)
+        position, tokens = self.own.steps
+        positions = sorted(position[op] for op in self.steps)
         start, end = positions[0], positions[-1] + 1
         if end - start != len(positions):
             return None
-        line, tokens = self.own.line_of_steps
         for period in [size for size in range(2, end - start + 1) if (end - start) % size == 0]:
             unit = tokens[start : start + period]
             extra = (end - start) // period
@@ -181,9 +200,8 @@ class UnmatchedNodes:
             while tokens[high : high + period] == unit:
                 high += period
             total = (high - low) // period
-            is_layer = (
-                self.leaves and sum(op in side.weights for op in line[start : start + period]) < 3
-            )
+            weighted = sum(op in side.weights for op in self.steps) // extra
+            is_layer = self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER
             if total == extra or is_layer:
                 return None
             what = "a block" if extra == 1 else f"{extra:,} blocks"
@@ -204,7 +222,7 @@ class UnmatchedNodes:
         join, partner = users[0]
         ours, theirs = len(side.inputs[join]), len(self.other.side.inputs[partner])
         what = "a parallel branch" if ours - theirs == 1 else f"{ours - theirs:,} parallel branches"
-        place = Place("before", self.own.title(join))
+        place = Location("before", self.own.title(join))
         what += f" {self.verb}" + " or detached" * (not (self.added or self.other.side.is_export))
         return self._sentence(what, place, f": {self._sizes(ours, theirs)} branches")
 
@@ -217,9 +235,9 @@ class UnmatchedNodes:
             return None
         modules = [self.own.module(node) or "" for node in users]
         name = common_module(modules) if len(users) > 1 else ""
-        place = Place("before", name or self.own.title(users[0]))
+        place = Location("before", name or self.own.title(users[0]))
         if len(self.entries) == 1 and any(self.entries[0] in side.inputs[node] for node in users):
-            place = Place("at", self.own.title(self.entries[0]))
+            place = Location("at", self.own.title(self.entries[0]))
         parameters = [leaf for leaf in self.leaves if side.nodes[leaf].is_parameter]
         tensors, ending = counted(len(parameters), "parameter tensor"), "s" * (len(parameters) == 1)
         if self.added:
@@ -259,19 +277,44 @@ class UnmatchedNodes:
             return None
         theirs = {x for _, partner in self.region.rewired for x in self.other.side.inputs[partner]}
         trunk = [source for source in side.inputs[join] if self.partners[source] in theirs]
-        fork, between = self.own.branches(join)
+        fork, between = _branches(side, join)
         if len(trunk) != 1 or fork < 0:
             return None
         if trunk == [fork]:
             return self._sentence(f"residual branch {self.verb}", self._place())
         bypassed = [node for node in between if node not in self.members]
-        is_skip = sum(node in side.weights for node in self.steps) <= 2 and not any(
+        is_skip = sum(
+            node in side.weights for node in self.steps
+        ) <= _MOST_WEIGHTED_OPS_OF_A_LAYER and not any(
             self.own.label(node) == "Linear" for node in self.steps[1:]
         )
         if is_skip and bypassed:
-            return self._sentence(f"skip connection {self.verb}", self.own.of([join]))
+            place = self.own.of([join])
+            if place.preposition != "in" and len(set(map(self.own.module, bypassed)) - {None}) == 1:
+                place = self.own.of(bypassed)._replace(layer="")
+            return self._sentence(f"skip connection {self.verb}", place)
         tail = f": {op_list(self.own, self.steps[:-1])}"
         return self._sentence(f"side branch {self.verb}", self.own.of([join]), tail)
+
+
+def _branches(side: Side, join: int) -> tuple[int, list[int]]:
+    """The nearest node that both inputs of `join` come from, and the ops after it. Or -1."""
+    reached = {source: source for source in side.inputs[join]}
+    heap = sorted(-source for source in reached)
+    forks: set[int] = set()
+    between: list[int] = []
+    while len(heap) + len(forks) > 1 and heap and len(between) < FARTHEST:
+        node = -heapq.heappop(heap)
+        if node in forks:
+            return node, between
+        between.append(node)
+        for source in side.data_inputs(node):
+            if source not in reached:
+                reached[source] = reached[node]
+                heapq.heappush(heap, -source)
+            elif reached[source] != reached[node]:
+                forks.add(source)
+    return -1, []
 
 
 def _siblings(places: Places, name: str) -> int:
