@@ -128,7 +128,7 @@ class _Grouping:
         wiring = self.wiring
         inside = Counter([source for op in layer.ops for source in wiring.inputs[op]])
         before, after, last = [], [], layer.ops[-1]
-        for source, count in inside.items():
+        for source, count in reversed(inside.items()):
             while self.is_spare(source, last) and wiring.uses[source] == count:
                 before.append(source)
                 source, count = wiring.moves[source], 1

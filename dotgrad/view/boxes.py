@@ -248,7 +248,9 @@ class BoxMaker:
         shown = weights if has_bias else leaves
         role = (shown[0].name or "").rpartition(".")[2]
         if len({leaf.owner for leaf in leaves}) == 1 and role in ("weight", ""):
-            name = relative(module or shown[0].owner, within) or role
+            owner = shown[0].owner
+            is_inside = owner and module in lineage(owner)
+            name = relative(owner if is_inside else module or owner, within) or role
             is_tied = module is None and shown[0].owner and layer.main not in self.layers.stated
             name = f"tied to {name}" if is_tied else name
         else:

@@ -42,7 +42,13 @@ class Namer:
         if self._calls:
             # A few of a module's own ops, such as three branches that reshape, are not the module.
             calls = Counter(self._calls[start:stop])
-            paths = tuple(call[0] for call, size in calls.items() if size == self._call_sizes[call])
+            partial = {call[0] for call, size in calls.items() if size < self._call_sizes[call]}
+            weighted = (
+                op for op in self._sequence.members(start, stop) if op in self._layers.weights.of
+            )
+            if partial and not partial.isdisjoint(map(self._layers.stated.get, weighted)):
+                return Coverage()
+            paths = tuple(path for path, _ in calls if path not in partial)
         if paths not in self._known:
             self._known[paths] = self._covering([each for each in dict.fromkeys(paths) if each])
         return self._known[paths]

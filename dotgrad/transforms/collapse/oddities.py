@@ -49,7 +49,9 @@ def _by_place(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
         before, latest[run.pattern] = latest.get(run.pattern), run
         if before and not beside and 1 / 2 < (run.start - before.stop) / run.period <= 4 / 3:
             beside.append((before.stop, run.start))
-        yield from ((interval, run.pattern) for interval in beside)
+        for interval in beside:
+            if not folding.modules.is_part_of_a_module(*interval):
+                yield interval, run.pattern
 
 
 def _size(folding: Folding, run: Run) -> int:

@@ -36,6 +36,9 @@ def best_start(
         lambda cut: sequence.category(cut) == "activation" or sequence.splits_a_layer(cut),
         lambda cut: sequence.text[cut - period : cut] not in known_bodies,
         lambda cut: (not modules.is_whole(cut - period, cut)) - (stop - cut) // period,
+        lambda cut: [
+            sequence.first_uses[leaf] for leaf in sequence.shared_parameters(cut, cut + period)
+        ],
         lambda cut: sequence.ops[cut - 1] not in sequence.forks,
         lambda cut: ops.is_concat(sequence.name(cut - 1)),
         lambda cut: _splits_a_reshape(sequence, cut),

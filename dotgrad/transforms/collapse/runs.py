@@ -150,9 +150,14 @@ class _Search:
                 at += length
             if at == first:
                 at += 1
-            elif self.is_exposed(run, first, at):
+            elif self.is_exposed(run, first, at) and self.is_proposed(first, first + length):
                 found[body].append((at - first) // length)
         return found
+
+    def is_proposed(self, start: int, stop: int) -> bool:
+        """Cross-attention has the ops of self-attention, but not its wiring."""
+        pattern = self.sequence.pattern(start, stop)[0]
+        return any(run.pattern == pattern for run in self.proposed[pattern.tokens])
 
     def is_exposed(self, run: Run, start: int, stop: int) -> bool:
         """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""

@@ -115,6 +115,12 @@ class OpSequence:
         leaves = [leaf for op in self.members(start, stop) for leaf in weights.get(op, ())]
         return [leaf for leaf in leaves if leaf in self.forks]
 
+    @cached_property
+    def first_uses(self) -> dict[int, int]:
+        """For each shared parameter, how many others are first used before it."""
+        leaves = dict.fromkeys(self.shared_parameters(0, len(self)))
+        return {leaf: rank for rank, leaf in enumerate(leaves)}
+
     def name(self, at: int) -> str:
         return self.graph.nodes[self.ops[at]].op or ""
 
@@ -191,7 +197,8 @@ class OpSequence:
         Such a value, like a position bias, may be named after the first block but is no part of it.
         """
         weights, serving = self.layers.weights, set()
-        inputs = self.layers.graph.inputs
+        wiring = self.layers.wiring
+        nodes, inputs = wiring.nodes, wiring.inputs
         for op, own in weights.of.items():
             if not self.forks.isdisjoint(own) or len(own) < len(inputs[op]):
                 continue
@@ -202,8 +209,10 @@ class OpSequence:
                 continue
             while self.follows(last + 1) and self.category(last + 1) in ("shape", "arithmetic"):
                 last += 1
-            if self.ops[last] in self.forks:
-                serving.update(self.ops[first : last + 1])
+            if (fork := self.ops[last]) in self.forks:
+                module = nodes[fork].module
+                if module is None or module != nodes[wiring.last_user[fork]].module:
+                    serving.update(self.ops[first : last + 1])
         return serving
 
     def _spell(self, spellings: Mapping[int, int], marks: Mapping[int, Hashable]) -> str:
