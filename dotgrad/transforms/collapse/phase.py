@@ -1,12 +1,14 @@
 """Chooses where the repeats of a repetition begin.
 
 In `… Add Relu Conv Add Relu Conv Add Relu …` three rotations repeat equally well, but only
-`Conv Add Relu` is a block to a person.
+`Conv Add Relu` is a block to a person. Each of `PREFERENCES` scores a cut between the first two
+repeats. Lower is better, and a later one only breaks the ties of those before it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 
 from dotgrad import ops
@@ -14,81 +16,109 @@ from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.sequence import OpSequence
 from dotgrad.transforms.collapse.spans import ModuleSpans
 
+# A unit may be followed by a norm and an activation before the cut.
+_FINISHING_OPS = 2
 
-def best_start(
-    sequence: OpSequence, modules: ModuleSpans, repetition: Repetition, known_bodies: Container[str]
-) -> int | None:
+
+def best_start(sequence: OpSequence, modules: ModuleSpans, repetition: Repetition) -> int | None:
     """The start of the first repeat, or None if every rotation would cut a unit or a module."""
     first, stop, period = repetition
-    starts = [
-        start
-        for start in range(first, min(first + period, stop - 2 * period + 1))
-        if modules.is_whole(start, start + period)
-        or modules.is_whole(start + period, start + 2 * period)
+    cuts = [
+        cut
+        for cut in range(first + period, min(first + 2 * period, stop - period + 1))
+        if modules.is_whole(cut - period, cut) or modules.is_whole(cut, cut + period)
     ]
-    if len(starts) < 2:
-        return starts[0] if starts else None
-
-    widths = _cut_widths(sequence, first, starts[-1] + 2 * period, period)
-    # Each test looks at the cut between the first two repeats. Lower is better.
-    preferences = (
-        lambda cut: widths[cut - first],
-        lambda cut: sequence.category(cut) == "activation" or sequence.splits_a_layer(cut),
-        lambda cut: sequence.text[cut - period : cut] not in known_bodies,
-        lambda cut: (not modules.is_whole(cut - period, cut)) - (stop - cut) // period,
-        lambda cut: [
-            sequence.first_uses[leaf] for leaf in sequence.shared_parameters(cut, cut + period)
-        ],
-        lambda cut: sequence.ops[cut - 1] not in sequence.forks,
-        lambda cut: ops.is_concat(sequence.name(cut - 1)),
-        lambda cut: _splits_a_reshape(sequence, cut),
-        lambda cut: _last_unit_length(sequence, cut, period),
-    )
-    cuts = [start + period for start in starts]
-    for preference in preferences:
-        scores = list(map(preference, cuts))
+    rotations = Rotations(sequence, modules, repetition)
+    for preference in PREFERENCES:
+        if len(cuts) < 2:
+            break
+        scores = [preference(rotations, cut) for cut in cuts]
         best = min(scores)
         cuts = [cut for cut, score in zip(cuts, scores, strict=True) if score == best]
-        if len(cuts) == 1:
-            return cuts[0] - period
-    inner = (
-        repetitions(sequence.text, first, cuts[-1] + period, period - 1) if period > 2 else set()
-    )
-    return min(cuts, key=lambda cut: any(_splits(each, cut) for each in inner)) - period
+    return cuts[0] - period if cuts else None
 
 
-def _cut_widths(sequence: OpSequence, start: int, stop: int, period: int) -> list[int]:
-    """How many values cross each cut. One that outlives a period crosses them all alike."""
-    last_use = {}
-    for at in range(start, stop):
-        for source in sequence.sources(at):
-            if max(start, at - period) <= source < at:
-                last_use[source] = at
-    steps = [0] * (stop - start + 1)
-    for source, at in last_use.items():
-        steps[source + 1 - start] += 1
-        steps[at + 1 - start] -= 1
-    return list(accumulate(steps))
+class Rotations:
+    def __init__(self, sequence: OpSequence, modules: ModuleSpans, repetition: Repetition) -> None:
+        self.sequence, self.modules = sequence, modules
+        self.first, self.stop, self.period = repetition
+
+    def values_crossing(self, cut: int) -> int:
+        """A block hands on few values."""
+        return self._widths[cut - self.first]
+
+    def parts_an_activation(self, cut: int) -> bool:
+        """An activation stays with what it follows, and so does a norm after weights."""
+        return self.sequence.category(cut) == "activation" or self.sequence.splits_a_layer(cut)
+
+    def repeats_lost(self, cut: int) -> int:
+        is_first_lost = not self.modules.is_whole(cut - self.period, cut)
+        return is_first_lost - (self.stop - cut) // self.period
+
+    def leaves_half_a_step(self, cut: int) -> bool:
+        """After a loop's last repeat come all of its shared weights again, or none."""
+        end = self.stop - (self.stop - cut) % self.period
+        used = set(self.sequence.shared_parameters(cut, cut + self.period))
+        later = self.sequence.shared_parameters(end, end + self.period)
+        return 0 < len(used.intersection(later)) < len(used)
+
+    def ends_before_a_fork(self, cut: int) -> bool:
+        """A block ends in the value that the next one's skip connection takes."""
+        return self.sequence.ops[cut - 1] not in self.sequence.forks
+
+    def ends_in_a_concat(self, cut: int) -> bool:
+        """A concatenation gathers the inputs of the block that follows it."""
+        return ops.is_concat(self.sequence.name(cut - 1))
+
+    def last_unit_length(self, cut: int) -> int:
+        """A transformer's layer ends with its smaller residual unit, the MLP."""
+        length, uncut = 0, self.sequence.uncut
+        for inside in range(max(cut - 1 - _FINISHING_OPS, 1), cut):
+            first, last = uncut.around(inside)
+            while cut - self.period <= first and last <= cut:
+                length = max(length, last - first)
+                first, last = uncut.holding(first, last)
+        return length
+
+    def splits_an_inner_run(self, cut: int) -> bool:
+        return any(
+            max(cut - start, stop - cut) // period < (stop - start) // period
+            for start, stop, period in self._inner_runs
+        )
+
+    @cached_property
+    def _end(self) -> int:
+        """Where the second repeat ends at the latest."""
+        return min(self.first + 3 * self.period, self.stop)
+
+    @cached_property
+    def _inner_runs(self) -> set[Repetition]:
+        if self.period <= 2:
+            return set()
+        return repetitions(self.sequence.text, self.first, self._end, self.period - 1)
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        """A value that outlives a period crosses all cuts alike, so it does not count."""
+        last_use = {}
+        for at in range(self.first, self._end):
+            for source in self.sequence.sources(at):
+                if max(self.first, at - self.period) <= source < at:
+                    last_use[source] = at
+        steps = [0] * (self._end - self.first + 1)
+        for source, at in last_use.items():
+            steps[source + 1 - self.first] += 1
+            steps[at + 1 - self.first] -= 1
+        return list(accumulate(steps))
 
 
-def _splits_a_reshape(sequence: OpSequence, cut: int) -> bool:
-    """Reshapes in a row belong together, but one that splits a value starts something new."""
-    both = sequence.category(cut - 1) == sequence.category(cut) == "shape"
-    return both and sequence.follows(cut) and sequence.ops[cut] not in sequence.forks
-
-
-def _last_unit_length(sequence: OpSequence, cut: int, period: int) -> int:
-    """The length of the unit before a cut. A layer ends with its smallest: the MLP."""
-    length = 0
-    for inside in range(max(cut - 3, 1), cut):
-        first, last = sequence.uncut.around(inside)
-        while cut - period <= first and last <= cut:
-            length = max(length, last - first)
-            first, last = sequence.uncut.holding(first, last)
-    return length
-
-
-def _splits(inner: Repetition, cut: int) -> bool:
-    """Whether a cut leaves neither side with all the repeats of an inner run."""
-    start, stop, period = inner
-    return max(cut - start, stop - cut) // period < (stop - start) // period
+PREFERENCES: tuple[Callable[[Rotations, int], int], ...] = (
+    Rotations.values_crossing,
+    Rotations.parts_an_activation,
+    Rotations.repeats_lost,
+    Rotations.leaves_half_a_step,
+    Rotations.ends_before_a_fork,
+    Rotations.ends_in_a_concat,
+    Rotations.last_unit_length,
+    Rotations.splits_an_inner_run,
+)

@@ -31,10 +31,9 @@ def find_runs(sequence: OpSequence, modules: ModuleSpans) -> tuple[list[Run], di
     """The runs, and where each pattern's model instance starts. Only those hold inner runs."""
     runs: list[Run] = []
     models: dict[Pattern, int] = {}
-    bodies: set[str] = set()
     regions = [(0, len(sequence))]
     for start, stop in regions:
-        for run in _Search(sequence, modules, start, stop, bodies).runs():
+        for run in _Search(sequence, modules, start, stop).runs():
             runs.append(run)
             if run.pattern not in models:
                 models[run.pattern] = run.start
@@ -45,11 +44,8 @@ def find_runs(sequence: OpSequence, modules: ModuleSpans) -> tuple[list[Run], di
 class _Search:
     """The runs of one level: the whole sequence, or one instance of a block."""
 
-    def __init__(
-        self, sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, bodies: set[str]
-    ) -> None:
+    def __init__(self, sequence: OpSequence, modules: ModuleSpans, start: int, stop: int) -> None:
         self.sequence, self.modules, self.start, self.stop = sequence, modules, start, stop
-        self.bodies = bodies
         self.taken = bytearray(stop - start)
         self.queue: list[tuple[int, int, int, Run, Repetition]] = []
         self.proposed: dict[str, list[Run]] = {}
@@ -80,10 +76,9 @@ class _Search:
         size = len(self.sequence.members(first, first + period))
         if boxes_saved(size, (stop - first) // period) < self.least_saving:
             return
-        start = best_start(self.sequence, self.modules, repetition, self.bodies)
+        start = best_start(self.sequence, self.modules, repetition)
         for run in () if start is None else self.verified(start, stop, period):
             if self.is_worthwhile(run):
-                self.bodies.add(run.pattern.tokens)
                 self.proposed.setdefault(run.pattern.tokens, []).append(run)
                 heapq.heappush(self.queue, (-run.saving, period, run.start, run, repetition))
 

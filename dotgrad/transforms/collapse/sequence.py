@@ -20,7 +20,7 @@ from dotgrad.layers import Layers
 from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise
-from dotgrad.transforms.collapse.module_order import by_module
+from dotgrad.transforms.collapse.reordering import by_module, by_step
 
 ABSENT = -1
 
@@ -62,6 +62,9 @@ class OpSequence:
         self._concats = set(filter(ops.is_concat, layers.wiring.vocabulary))
         literals = layers.wiring.literals
         self.ops = [op for op in line.ops if op not in literals] if literals else list(line.ops)
+        self._layer_ops = layers.grouped if level == "layer" else {}
+        if not graph.scopes:
+            self.ops = by_step(self.ops, graph.inputs, self._shared_weights())
         self.position = [ABSENT] * len(graph.nodes)
         self._number(0, len(self.ops))
         stated, serving = layers.stated, self._serving_many()
@@ -81,7 +84,6 @@ class OpSequence:
         self.scopes = self._scopes()
         self.uncut = Nesting(len(self.ops), self.units + self.scopes)
         self._results = {edge: at.result for edge, at in graph.details.items() if at.result}
-        self._layer_ops = layers.grouped if level == "layer" else {}
         self.hidden = layers.origins if level == "layer" else {}
 
     def __len__(self) -> int:
@@ -114,12 +116,6 @@ class OpSequence:
         weights = self.layers.weights.of
         leaves = [leaf for op in self.members(start, stop) for leaf in weights.get(op, ())]
         return [leaf for leaf in leaves if leaf in self.forks]
-
-    @cached_property
-    def first_uses(self) -> dict[int, int]:
-        """For each shared parameter, how many others are first used before it."""
-        leaves = dict.fromkeys(self.shared_parameters(0, len(self)))
-        return {leaf: rank for rank, leaf in enumerate(leaves)}
 
     def name(self, at: int) -> str:
         return self.graph.nodes[self.ops[at]].op or ""
@@ -191,6 +187,13 @@ class OpSequence:
         last |= {source: len(self) for output in self._inputs for source in inputs[output]}
         return {fork: last[fork] for fork in self.forks if fork in last}
 
+    def _standing_for(self, op: int) -> int:
+        return self._layer_ops[op].ops[-1] if op in self._layer_ops else op
+
+    def _shared_weights(self) -> dict[int, int]:
+        weights = self.layers.weights.of.items()
+        return {self._standing_for(op): own[-1] for op, own in weights if own[-1] in self.forks}
+
     def _serving_many(self) -> set[int]:
         """The ops of a value that is made from parameters alone, and then used in many places.
 
@@ -202,9 +205,7 @@ class OpSequence:
         for op, own in weights.of.items():
             if not self.forks.isdisjoint(own) or len(own) < len(inputs[op]):
                 continue
-            first = last = self.position[
-                self.layers.layer(op).ops[-1] if self.level == "layer" else op
-            ]
+            first = last = self.position[self._standing_for(op)]
             if first == ABSENT or self.sources(first):
                 continue
             while self.follows(last + 1) and self.category(last + 1) in ("shape", "arithmetic"):

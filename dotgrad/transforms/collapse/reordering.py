@@ -1,25 +1,55 @@
-"""Reorders a graph's ops so that those of each recorded module stand together.
-
-The wiring alone interleaves two streams that a block updates side by side. An export says which
-block made each op, and then no run has to begin in the middle of one.
-"""
+"""Mends the order of ops where the wiring alone would interleave blocks, or pull them apart."""
 
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import lineage
 
+_LEAST_STEPS = 3
 _LISTS = ("ModuleList", "ModuleDict")
+
+
+def by_step(
+    line: list[int], inputs: Sequence[Sequence[int]], weights: Mapping[int, int]
+) -> list[int]:
+    """`line` with stacked recurrent cells in the order of time, not one cell after the other.
+
+    `weights` has a shared parameter for each op that uses any. Its nth use is in step n.
+    """
+    uses: Counter[int] = Counter()
+    steps: dict[int, int] = {}
+    for op in filter(weights.__contains__, line):
+        steps[op] = uses[weights[op]]
+        uses[weights[op]] += 1
+    if max(uses.values(), default=0) < _LEAST_STEPS or sorted(steps.values()) == list(
+        steps.values()
+    ):
+        return line
+    for op in line:
+        if known := [steps[each] for each in (op, *inputs[op]) if each in steps]:
+            steps[op] = max(known)
+    # What no cell feeds, such as one step's slice of the input, goes with its first user.
+    early = {op: len(line) for op in line if op not in steps}
+    for op in reversed(line):
+        step = steps.setdefault(op, early.get(op, 0))
+        for source in inputs[op]:
+            if source in early:
+                early[source] = min(early[source], step)
+    return sorted(line, key=steps.__getitem__)
 
 
 def by_module(
     line: list[int], inputs: Sequence[Sequence[int]], modules: Mapping[int, str], graph: Graph
 ) -> list[int]:
-    """`line` with the least change that keeps modules together, and each op after its inputs."""
+    """`line` with the least change that keeps an export's modules together.
+
+    The wiring interleaves two streams that each block updates side by side.
+    """
     # A list is never called, and the calls of a module that runs again and again are far apart.
     once = {module for op, module in modules.items() if graph.nodes[op].call is None}
     called = {each for module in once for each in lineage(module)}
