@@ -1,7 +1,7 @@
 """Compares two graphs by their structure, and says what changed.
 
-The steps are: remove mere spelling (`spellings`), match the nodes (`search`), derive the edits
-(`edits`), and put them into words (`regions`, `parameters`, `details`).
+The steps are: remove mere spelling (`normalise`), match the nodes and derive the edits (`match`),
+and put those into words (`describe`). What an op is called, and where it is, comes from `layers`.
 """
 
 from __future__ import annotations

@@ -15,13 +15,11 @@ from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
-from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.match.edits import MOST_KINDS, Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
-# More separate changes of size than this have one cause, such as a wider model.
-_MOST_SHAPE_CHANGES = 3
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
 _NOISE = 1e-5
@@ -59,7 +57,7 @@ class Details:
         found: dict[Hashable, list[Pair]] = {}
         for pair, changes in sizes.items():
             found.setdefault(groups.find(changes[0]), []).append(pair)
-        if len(found) > _MOST_SHAPE_CHANGES:
+        if len(found) > MOST_KINDS:
             found = {None: list(sizes)}
         for pairs in found.values():
             pairs.sort(key=lambda pair: self.after[pair[1]].kind == "op")

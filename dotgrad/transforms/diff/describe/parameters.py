@@ -16,14 +16,14 @@ from dotgrad.wording import counted, shape_text
 
 
 def without_gradient(regions: list[UnmatchedNodes]) -> list[Difference]:
-    """One sentence for all the weights that share a fate."""
+    """One sentence for all the weights that lack a gradient for the same reason."""
     groups: dict[tuple[bool, str], list[UnmatchedNodes]] = {}
     for region in regions:
-        groups.setdefault((region.added, _fate(region)), []).append(region)
-    return [_sentence(group, fate) for (_, fate), group in groups.items()]
+        groups.setdefault((region.added, _reason(region)), []).append(region)
+    return [_sentence(group, reason) for (_, reason), group in groups.items()]
 
 
-def _fate(region: UnmatchedNodes) -> str:
+def _reason(region: UnmatchedNodes) -> str:
     """Why the other graph lacks the weights, if it is an export and so can tell."""
     other, leaf = region.other.side, region.side.nodes[region.leaves[0]]
     if not leaf.is_parameter:
@@ -34,15 +34,15 @@ def _fate(region: UnmatchedNodes) -> str:
     return "absent" if found is None else other.nodes[found].status or ""
 
 
-def _sentence(regions: list[UnmatchedNodes], fate: str) -> Difference:
+def _sentence(regions: list[UnmatchedNodes], reason: str) -> Difference:
     first = regions[0]
     places, added = first.own, first.added
     leaves = [leaf for region in regions for leaf in region.leaves]
     names, are_modules = places.covering(leaves)
     where = sorted_span_name(names)
-    subject = counted(len(leaves), "input" if fate == "input" else "parameter tensor")
+    subject = counted(len(leaves), "input" if reason == "input" else "parameter tensor")
     if len(leaves) == 1 and places.side.nodes[leaves[0]].name:
-        subject = "the input " * (fate == "input") + places.label(leaves[0])
+        subject = "the input " * (reason == "input") + places.label(leaves[0])
     elif are_modules:
         subject = f"the {subject} of {where}"
     else:
@@ -52,14 +52,14 @@ def _sentence(regions: list[UnmatchedNodes], fate: str) -> Difference:
     text = (
         f"{subject} now get{ending} a gradient" if added else f"{subject} get{ending} no gradient"
     )
-    if fate == "absent":
+    if reason == "absent":
         kind, text = first.verb, f"{subject} {first.verb}"
-    elif fate not in ("", "input"):
-        text += f", no longer {fate}" if added else f", being {fate}"
-    elif not fate and not are_modules and places.parameters:
+    elif reason not in ("", "input"):
+        text += f", no longer {reason}" if added else f", being {reason}"
+    elif not reason and not are_modules and places.parameters:
         text += ": new or unfrozen" if added else ": frozen or removed"
     op_count = sum(region.op_count for region in regions)
-    if op_count or fate != "absent":
+    if op_count or reason != "absent":
         text += (
             f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
         )

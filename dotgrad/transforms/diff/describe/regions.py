@@ -61,7 +61,7 @@ class _RegionDescriber:
         """A sentence; or the unmatched, if that is only weights, which are told of together."""
         region, lost, gained = self.region, self.lost, self.gained
         if region.replaced or (lost.steps and gained.steps):
-            return self._noting_strays(self._bias() or self._replacement())
+            return self._with_other_rewiring(self._bias() or self._replacement())
         for unmatched, opposite in ((lost, gained), (gained, lost)):
             if unmatched.is_only_weights and not opposite.nodes:
                 return unmatched
@@ -74,7 +74,7 @@ class _RegionDescriber:
             return (
                 sentence
                 if sentence.kind in ("cut", "reconnected")
-                else self._noting_strays(sentence)
+                else self._with_other_rewiring(sentence)
             )
         return self._rewiring()
 
@@ -87,12 +87,12 @@ class _RegionDescriber:
         after = [*edits.second.with_parts(region.added), *[b for _, b in pairs]]
         return Sentence(kind, what, place, before, after, lines, tail)
 
-    def _noting_strays(self, sentence: Sentence) -> Sentence:
+    def _with_other_rewiring(self, sentence: Sentence) -> Sentence:
         """Mention the rewiring that the added and removed nodes do not account for."""
         edits = self.edits
         passed_on = {edits.backward[b] for b in self.gained.entries}
         passed_back = {edits.forward[a] for a in self.lost.entries}
-        strays = []
+        unexplained = []
         for a, b in self.region.rewired:
             lost, gained = edits.exchanged(a, b)
             if (
@@ -100,11 +100,11 @@ class _RegionDescriber:
                 or any(edits.backward[x] >= 0 and x not in passed_back for x in gained)
                 or not (lost or gained)
             ):
-                strays.append((a, b))
-        if not strays:
+                unexplained.append((a, b))
+        if not unexplained:
             return sentence
-        tail = f"{sentence.tail}, and {counted(len(strays), 'op')} rewired"
-        return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(strays))
+        tail = f"{sentence.tail}, and {counted(len(unexplained), 'op')} rewired"
+        return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(unexplained))
 
     def _bias(self) -> Sentence | None:
         """A linear layer without a bias is another op."""

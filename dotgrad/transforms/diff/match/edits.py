@@ -21,6 +21,12 @@ from dotgrad.transforms.diff.side import Side
 
 # What one more sentence costs, in edited nodes, when matchings compete.
 _SENTENCE_COST = 8
+# An edge, a shape, a name or an attribute that differs is less than a whole node.
+_DETAIL_COST = 1 / 3
+# Of two accounts that are otherwise as long, that which keeps all numbers is the simpler.
+_RENUMBERING_COST = 0.1
+# More kinds of new size or name than this are told in one sentence.
+MOST_KINDS = 3
 
 
 @dataclass
@@ -172,14 +178,18 @@ class Edits:
         }
         sentences = sum(2 if kind[0] else 1 for kind in kinds)
         renames = {changed_part(old[a].name or "", new[b].name or "") for a, b in relabelled}
-        sentences += min(len(resizes), 3) + min(len(renames), 3) + bool(self.altered)
+        sentences += (
+            min(len(resizes), MOST_KINDS) + min(len(renames), MOST_KINDS) + bool(self.altered)
+        )
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
         exchanges = [self.exchanged(a, b) for a, b in self.rewired]
         values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
         # Of like layers, the new one is where it leaves the most names as they were.
-        renumbering = bool(self.renumbered) / 10 + len(self.renumbered) / (self._leaf_count or 1)
-        rest = len(self.regions) + lesser / 3 + renumbering
+        renumbering = bool(self.renumbered) * _RENUMBERING_COST + len(self.renumbered) / (
+            self._leaf_count or 1
+        )
+        rest = len(self.regions) + lesser * _DETAIL_COST + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
 
     @property
@@ -200,7 +210,7 @@ class Edits:
         return not (self.regions or self.reshaped or self.renamed or self.altered)
 
     @property
-    def is_plainly_least(self) -> bool:
+    def is_shortest(self) -> bool:
         """Whether no other matching is worth a look: nothing differs, or just one op does."""
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
         is_one_op = nodes <= 1 and len(self.regions) == 1 and self.size < _SENTENCE_COST + 3

@@ -20,6 +20,12 @@ from dotgrad.transforms.diff.side import Side
 
 Clue = Callable[[Node], Hashable]
 
+# Ties between places where an inserted block may begin. Each is less than the cost of one value
+# that crosses the boundary. A norm or an activation belongs with the op before it.
+_SPLITS_A_LAYER = 0.1
+_BEFORE_AN_ACTIVATION = 0.05
+_BETWEEN_MODULES = 0.5
+
 
 class Matching(NamedTuple):
     """
@@ -133,8 +139,13 @@ class _Boundaries:
         last, following = (self.side.nodes[op] for op in self.line[at - 1 : at + 1])
         category = ops.category(following.op or "")
         belongs_to_last = category == "activation" or (category == "norm" and at > 1)
-        apart = _parted_levels(last.module, following.module)
-        return self.crossing[at] + 0.1 * belongs_to_last + 0.05 * (category == "activation") - apart
+        apart = _module_boundary(last.module, following.module)
+        return (
+            self.crossing[at]
+            + _SPLITS_A_LAYER * belongs_to_last
+            + _BEFORE_AN_ACTIVATION * (category == "activation")
+            - apart
+        )
 
     def _crossing(self) -> list[int]:
         position = {op: at for at, op in enumerate(self.line)}
@@ -147,10 +158,10 @@ class _Boundaries:
         return list(accumulate(steps))
 
 
-def _parted_levels(module: str | None, other: str | None) -> float:
-    """Up to one half, and the more the nearer to the top two module paths part."""
+def _module_boundary(module: str | None, other: str | None) -> float:
+    """Reward for a boundary between modules: whole if their paths differ at the root, else less."""
     if module is None or other is None or module == other:
         return 0
     pairs = zip(module.split("."), other.split("."), strict=False)
     depth = next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
-    return 0 if depth is None else 0.5 / (1 + depth)
+    return 0 if depth is None else _BETWEEN_MODULES / (1 + depth)

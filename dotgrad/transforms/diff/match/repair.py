@@ -29,6 +29,21 @@ _DEEPEST_LOSS = 10
 _NEIGHBOURS = 12
 _EPSILON = 1e-9
 
+# A pair of the same op is worth 1, and so are the edges of one value. These add to that.
+_SAME_SHAPE = 0.5
+_SAME_NAME_BUT_FOR_NUMBERS = 0.5
+_SAME_NAME_BUT_FOR_INDICES = 0.25
+_SAME_ATTRIBUTES = 0.1
+# Where names are trusted, one outweighs the edges on both sides of its node.
+_SAME_NAME = 4
+# Two different ops stay a pair only for the sake of an edge.
+_OTHER_OP = -0.01
+# The share of an edge's worth that is lost if it arrives as another argument.
+_OTHER_SLOT = 0.25
+# Ties between the tensors that one op takes.
+_TENSOR_IN_SAME_SLOT = 0.1
+_TENSOR_OF_SAME_NAME = 0.05
+
 Pair = tuple[int, int]
 
 
@@ -58,11 +73,11 @@ class Repair:
     def run(self) -> bool:
         """Match the tensors, then improve the whole. False if the budget ran out."""
         self._match_tensors()
-        suspects = disagreements(self.first, self.second, self.forward)
-        unsettled = deque(a for a, _ in suspects)
-        for a, b in suspects:
+        mismatched = disagreements(self.first, self.second, self.forward)
+        unsettled = deque(a for a, _ in mismatched)
+        for a, b in mismatched:
             unsettled += self._sources_of(a, b)
-        for pair in self._namesakes() if self.trusts_names else ():
+        for pair in self._same_named_tensors() if self.trusts_names else ():
             unsettled += self._try(pair)
         waiting = set(unsettled)
         while unsettled and self._work_left > 0:
@@ -72,11 +87,11 @@ class Repair:
             waiting.remove(a)
             if self.forward[a] == UNPAIRED:
                 continue
-            for pair in list(self._suggested(a, self.forward[a], bold=True)):
+            for pair in list(self._suggested(a, self.forward[a], any_op=True)):
                 touched = self._try(pair)
                 unsettled += touched
                 waiting.update(touched)
-        self._match_strays()
+        self._match_leftover_tensors()
         match_swapped_neighbours(self.first, self.second, self.forward, self.backward)
         return self._work_left > 0
 
@@ -94,7 +109,7 @@ class Repair:
                     ours, theirs = first.inputs[user], second.inputs[forward[user]]
                     slots = self._slots_of(0, user)[a]
                     if len(ours) == len(theirs):
-                        options[theirs[slots[0]]] = 0.1
+                        options[theirs[slots[0]]] = _TENSOR_IN_SAME_SLOT
                     options = dict.fromkeys(theirs[:_NEIGHBOURS], 0.0) | options
             for source in first.inputs[a][:3]:
                 if forward[source] >= 0:
@@ -103,12 +118,14 @@ class Repair:
             if len(free) > 1:
                 name = first.nodes[a].name
                 for b in free:
-                    options[b] += self._likeness(a, b) + 0.05 * (second.nodes[b].name == name)
+                    options[b] += self._likeness(a, b) + _TENSOR_OF_SAME_NAME * (
+                        second.nodes[b].name == name
+                    )
                 free.sort(key=options.__getitem__, reverse=True)
             if free:
                 forward[a], backward[free[0]] = free[0], a
 
-    def _namesakes(self) -> list[Pair]:
+    def _same_named_tensors(self) -> list[Pair]:
         """Tensors of one name and shape that are not matched to each other."""
         first, second = self.first, self.second
         named = {second.nodes[b].name: b for b in second.tensors if second.present[b]}
@@ -123,17 +140,17 @@ class Repair:
             and first.nodes[a].shape == second.nodes[b].shape
         ]
 
-    def _match_strays(self) -> None:
+    def _match_leftover_tensors(self) -> None:
         """Pair the outputs that are left, and the tensors that have no edges, in order."""
 
-        def strays(side: Side, partners: list[int]) -> list[int]:
+        def leftovers(side: Side, partners: list[int]) -> list[int]:
             left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
             return [node for node in left if not side.consumers[node]]
 
         waiting: dict[str, deque[int]] = {}
-        for b in strays(self.second, self.backward):
+        for b in leftovers(self.second, self.backward):
             waiting.setdefault(self.second.tokens[b], deque()).append(b)
-        for a in strays(self.first, self.forward):
+        for a in leftovers(self.first, self.forward):
             if others := waiting.get(self.first.tokens[a]):
                 self._set(a, others.popleft())
 
@@ -159,7 +176,7 @@ class Repair:
             gain += self._score(a, b)
             if gain > best + _EPSILON:
                 best, kept = gain, len(undo)
-            queue += self._suggested(a, b, bold=False)
+            queue += self._suggested(a, b, any_op=False)
         for a, b, old_b, old_a in reversed(undo[kept:]):
             self.forward[a] = self.backward[b] = UNPAIRED
             self._set(a, old_b)
@@ -193,19 +210,19 @@ class Repair:
         self.forward[a] = self.backward[b] = UNPAIRED
         return lost
 
-    def _suggested(self, a: int, b: int, *, bold: bool) -> Iterator[Pair]:
-        """Pairs of neighbours that would mend an edge. `bold` ones may differ in their op."""
+    def _suggested(self, a: int, b: int, *, any_op: bool) -> Iterator[Pair]:
+        """Pairs of neighbours that would mend an edge. With `any_op` their ops may differ."""
         first, second = self.first, self.second
         ours, theirs = first.inputs[a], second.inputs[b]
         self._work_left -= 1 + (len(ours) + len(first.consumers[a])) // 8
         if len(ours) == len(theirs) and not first.is_unordered(a):
             by_slot = (pair for pair in zip(ours, theirs, strict=True) if self._is_new(*pair))
-            yield from islice(by_slot, _NEIGHBOURS if bold else None)
+            yield from islice(by_slot, _NEIGHBOURS if any_op else None)
         for near, far in ((ours, theirs), (first.consumers[a], second.consumers[b])):
             loose, other_loose = self._loose(near, far)
             for x in loose:
                 for y in other_loose:
-                    if first.tokens[x] == second.tokens[y] or (bold and self._may_replace(x, y)):
+                    if first.tokens[x] == second.tokens[y] or (any_op and self._may_replace(x, y)):
                         yield x, y
 
     def _is_new(self, a: int, b: int) -> bool:
@@ -258,7 +275,7 @@ class Repair:
         return score
 
     def _edge(self, source: int, target: int) -> float:
-        """A value's edges share one point, so that a fork is no dearer to cut at than a chain."""
+        """A value's edges share one point, so cutting at a fork costs no more than in a chain."""
         other_source, other_target = self.forward[source], self.forward[target]
         theirs = self._slots_of(1, other_target).get(other_source)
         if theirs is None:
@@ -271,7 +288,7 @@ class Repair:
             in_place &= result == other
         fans = len(self.first.consumers[source]), len(self.second.consumers[other_source])
         share = 0.5 / fans[0] + 0.5 / fans[1]
-        return min(len(ours), len(theirs)) * share - (0 if in_place else share / 4)
+        return min(len(ours), len(theirs)) * share - (0 if in_place else share * _OTHER_SLOT)
 
     def _slots_of(self, side: int, node: int) -> dict[int, list[int]]:
         """For each input of a node, the positions at which it is taken."""
@@ -284,14 +301,15 @@ class Repair:
 
     def _likeness(self, a: int, b: int) -> float:
         if self.first.tokens[a] != self.second.tokens[b]:
-            return -0.01
+            return _OTHER_OP
         ours, theirs = self.first.nodes[a], self.second.nodes[b]
-        score = 1 + 0.5 * (ours.shape == theirs.shape is not None)
-        score += 0.1 * (ours.attrs == theirs.attrs != ())
+        score = 1 + _SAME_SHAPE * (ours.shape == theirs.shape is not None)
+        score += _SAME_ATTRIBUTES * (ours.attrs == theirs.attrs != ())
         name, other = (
             (ours.module, theirs.module) if ours.kind == "op" else (ours.name, theirs.name)
         )
         if name and other and without_digits(name) == without_digits(other):
-            score += 0.5 + 0.25 * (without_indices(name) == without_indices(other))
-            score += 4 * (self.trusts_names and name == other)
+            score += _SAME_NAME_BUT_FOR_NUMBERS
+            score += _SAME_NAME_BUT_FOR_INDICES * (without_indices(name) == without_indices(other))
+            score += _SAME_NAME * (self.trusts_names and name == other)
         return score

@@ -27,9 +27,9 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
         return Edits(first, second, matching.mirrored() if flipped else matching, ignore)
 
     quick = edits_of(quick_proposal(*sides))
-    if not quick.is_empty and (twins := _twins(*sides, ignore)):
-        quick = min(edits_of(twins), quick, key=_size)
-    if quick.is_plainly_least or (is_large and len(quick.regions) <= _FEW_REGIONS):
+    if not quick.is_empty and (same_wiring := _isomorphic(*sides, ignore)):
+        quick = min(edits_of(same_wiring), quick, key=_size)
+    if quick.is_shortest or (is_large and len(quick.regions) <= _FEW_REGIONS):
         return quick
     accounts = []
     for matching in proposals(*sides, with_clues=not is_large):
@@ -52,7 +52,7 @@ def _precedes(side: Side, other: Side) -> bool:
     return facts[0] < facts[1]
 
 
-def _twins(first: Side, second: Side, ignore: Collection[str]) -> Matching | None:
+def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> Matching | None:
     """A matching under which the wiring is the same, and as much else as can be."""
     if len(first.ops) != len(second.ops) or _degrees(first) != _degrees(second):
         return None
