@@ -23,8 +23,6 @@ from dotgrad.transforms.diff.side import Side
 _SENTENCE_COST = 8
 # An edge, a shape, a name or an attribute that differs is less than a whole node.
 _DETAIL_COST = 1 / 3
-# Of two accounts that are otherwise as long, that which keeps all numbers is the simpler.
-_RENUMBERING_COST = 0.1
 # More kinds of new size or name than this are told in one sentence.
 MOST_KINDS = 3
 
@@ -186,9 +184,7 @@ class Edits:
         values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
         # Of like layers, the new one is where it leaves the most names as they were.
-        renumbering = bool(self.renumbered) * _RENUMBERING_COST + len(self.renumbered) / (
-            self._leaf_count or 1
-        )
+        renumbering = len(self.renumbered) / (self._leaf_count or 1)
         rest = len(self.regions) + lesser * _DETAIL_COST + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
 

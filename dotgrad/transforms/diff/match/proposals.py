@@ -23,7 +23,6 @@ Clue = Callable[[Node], Hashable]
 # Ties between places where an inserted block may begin. Each is less than the cost of one value
 # that crosses the boundary. A norm or an activation belongs with the op before it.
 _SPLITS_A_LAYER = 0.1
-_BEFORE_AN_ACTIVATION = 0.05
 _BETWEEN_MODULES = 0.5
 
 
@@ -140,12 +139,7 @@ class _Boundaries:
         category = ops.category(following.op or "")
         belongs_to_last = category == "activation" or (category == "norm" and at > 1)
         apart = _module_boundary(last.module, following.module)
-        return (
-            self.crossing[at]
-            + _SPLITS_A_LAYER * belongs_to_last
-            + _BEFORE_AN_ACTIVATION * (category == "activation")
-            - apart
-        )
+        return self.crossing[at] + _SPLITS_A_LAYER * belongs_to_last - apart
 
     def _crossing(self) -> list[int]:
         position = {op: at for at, op in enumerate(self.line)}

@@ -40,9 +40,6 @@ _SAME_NAME = 4
 _OTHER_OP = -0.01
 # The share of an edge's worth that is lost if it arrives as another argument.
 _OTHER_SLOT = 0.25
-# Ties between the tensors that one op takes.
-_TENSOR_IN_SAME_SLOT = 0.1
-_TENSOR_OF_SAME_NAME = 0.05
 
 Pair = tuple[int, int]
 
@@ -103,25 +100,26 @@ class Repair:
     def _match_tensors(self) -> None:
         first, second, forward, backward = self.first, self.second, self.forward, self.backward
         for a in first.tensors:
-            options: dict[int, float] = {}
+            in_same_slot: dict[int, bool] = {}
             for user in first.consumers[a][:3]:
                 if forward[user] >= 0:
                     ours, theirs = first.inputs[user], second.inputs[forward[user]]
                     slots = self._slots_of(0, user)[a]
                     if len(ours) == len(theirs):
-                        options[theirs[slots[0]]] = _TENSOR_IN_SAME_SLOT
-                    options = dict.fromkeys(theirs[:_NEIGHBOURS], 0.0) | options
+                        in_same_slot[theirs[slots[0]]] = True
+                    in_same_slot = dict.fromkeys(theirs[:_NEIGHBOURS], False) | in_same_slot
             for source in first.inputs[a][:3]:
                 if forward[source] >= 0:
-                    options |= dict.fromkeys(second.consumers[forward[source]][-_NEIGHBOURS:], 0.0)
-            free = [b for b in options if backward[b] < 0 and second.tokens[b] == first.tokens[a]]
+                    users = second.consumers[forward[source]][-_NEIGHBOURS:]
+                    in_same_slot |= dict.fromkeys(users, False)
+            free = [b for b in in_same_slot if backward[b] < 0 and second.tokens[b] == first.tokens[a]]
             if len(free) > 1:
                 name = first.nodes[a].name
-                for b in free:
-                    options[b] += self._likeness(a, b) + _TENSOR_OF_SAME_NAME * (
-                        second.nodes[b].name == name
-                    )
-                free.sort(key=options.__getitem__, reverse=True)
+                ranks = {
+                    b: (self._likeness(a, b), in_same_slot[b], second.nodes[b].name == name)
+                    for b in free
+                }
+                free.sort(key=ranks.__getitem__, reverse=True)
             if free:
                 forward[a], backward[free[0]] = free[0], a
 
