@@ -65,3 +65,20 @@ def test_gradients_are_compared_by_rms_also_where_only_norms_are_known():
 def test_equal_graphs_are_not_grouped_into_layers(monkeypatch):
     monkeypatch.setattr("dotgrad.transforms.diff.side.layers_of", None)
     assert dotgrad.diff(normed(), normed()).equal
+
+
+def test_a_dropout_inside_attention_is_still_called_so():
+    def model(drops):
+        net = Net()
+        query, key, value = (net.linear(None, f"attn.{name}") for name in "qkv")
+        weights = net.op("Softmax", net.op("Bmm", query, key))
+        graph = net.finish(net.op("Bmm", net.op("Mul", weights) if drops else weights, value))
+        nodes = [
+            node._replace(module="attn.drop" if node.op == "MulBackward0" else "attn")
+            if node.kind == "op"
+            else node
+            for node in graph.nodes
+        ]
+        return replace(graph, nodes=nodes, classes={"attn": "Block", "attn.drop": "Dropout"})
+
+    assert texts(model(drops=False), model(drops=True)) == ["Dropout added at attn.drop (1 op)"]

@@ -18,7 +18,7 @@ from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 # A log may begin after the gradient has collapsed, so a level is never taken to be less.
 _LEAST_LEVEL = 1e-4
-# Fresh attention is even over its keys, and its values are alike, so its scores hardly matter yet.
+# Untrained attention weighs similar values evenly, so its scores' gradient falls by up to this.
 _ATTENTION_FALL = 1e-3
 
 
@@ -86,7 +86,7 @@ def _continued(checked: CheckedGraph, path: GradientPath, previous: int, node: i
 
 
 def step(checked: CheckedGraph, previous: int, node: int) -> float:
-    """The change in RMS or in norm, whichever is less. Pooling only spreads a gradient thin."""
+    """The change in RMS or in norm, whichever is less. Pooling lowers the RMS, harmlessly."""
     changes = [ratio(checked.sizes[node], checked.sizes[previous])]
     before, after = (checked.graph.nodes[each].grad for each in (previous, node))
     if before and after and before.norm and after.norm:

@@ -20,6 +20,7 @@ from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
 from dotgrad.wording import clipped, counted, listed, rounded, shape_text
 
+# A gradient that changed by less than this factor is within the noise of two batches.
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
 _NOISE = 1e-5

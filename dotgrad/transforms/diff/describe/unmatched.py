@@ -1,6 +1,6 @@
 """Describes nodes that only one graph has: blocks, skip connections, a part that was cut off.
 
-An addition is a removal seen from the other side, so one class serves both.
+An addition is a removal with the two graphs exchanged, so one class serves both.
 """
 
 from __future__ import annotations

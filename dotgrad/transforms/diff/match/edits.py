@@ -162,7 +162,7 @@ class Edits:
 
     @cached_property
     def size(self) -> float:
-        """How much there is to explain."""
+        """The cost of this account, in edited nodes. The search keeps the cheapest."""
         old, new = self.first.nodes, self.second.nodes
         resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
         relabelled = self.renamed + [
@@ -183,7 +183,7 @@ class Edits:
         exchanges = [self.exchanged(a, b) for a, b in self.rewired]
         values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
-        # Of like layers, the new one is where it leaves the most names as they were.
+        # Among identical layers, prefer as the new one that which renumbers the fewest others.
         renumbering = len(self.renumbered) / (self._leaf_count or 1)
         rest = len(self.regions) + lesser * _DETAIL_COST + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
@@ -270,7 +270,7 @@ class Edits:
         return found
 
     def _key(self, a: int) -> int:
-        """A node is known by its number in the second graph, or else by ~ that in the first."""
+        """One key for both graphs: the node's match in the second, or `~a` if it has none."""
         return ~a if self.forward[a] < 0 else self.forward[a]
 
     def _depth(self, key: int) -> float:

@@ -112,7 +112,9 @@ class Repair:
                 if forward[source] >= 0:
                     users = second.consumers[forward[source]][-_NEIGHBOURS:]
                     in_same_slot |= dict.fromkeys(users, False)
-            free = [b for b in in_same_slot if backward[b] < 0 and second.tokens[b] == first.tokens[a]]
+            free = [
+                b for b in in_same_slot if backward[b] < 0 and second.tokens[b] == first.tokens[a]
+            ]
             if len(free) > 1:
                 name = first.nodes[a].name
                 ranks = {
