@@ -14,6 +14,7 @@ HERE = Path(__file__).resolve().parent
 MODELS = {
     "residual_cnn": "ResidualCNN",
     "transformer": "Transformer",
+    "decoder": "Decoder",
     "unrolled_rnn": "UnrolledRNN",
     "unet": "UNet",
 }

@@ -1,5 +1,5 @@
 #!/bin/sh
 # Redraws the README's pictures. Run it from the top of the checkout.
 set -eu
-dot -Tpng -Gsize=12,12 -Gdpi=110 corpus/torchviz/residual_cnn.dot -o docs/images/before.png
-dotgrad collapse corpus/torchviz/residual_cnn.dot -o docs/images/after.png
+dot -Tpng -Gsize=12,12 -Gdpi=110 corpus/torchviz/decoder.dot -o docs/images/before.png
+dotgrad collapse corpus/torchviz/decoder.dot -o docs/images/after.png

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, cast, get_args
 import dotgrad
 from dotgrad.api import split_number
 from dotgrad.errors import DotgradError
+from dotgrad.model.hierarchy import Level
 from dotgrad.view.parts import ColorBy
 
-OPTIONS = ("title", "color-by", "height", "from", "templates")
+OPTIONS = ("title", "level", "color-by", "height", "from", "templates")
 
 _LENGTH = re.compile(r"[0-9]+(\.[0-9]+)?(px|em|rem|vh)?")
 
@@ -58,7 +59,10 @@ class Embedding(NamedTuple):
     def render(self, format: str, **style: Any) -> bytes:
         options = self.options
         report = dotgrad.report(
-            *self.sources, format=options.get("from"), title=options.get("title")
+            *self.sources,
+            format=options.get("from"),
+            title=options.get("title"),
+            level=cast("Level", options.get("level", "layer")),
         )
         color_by = cast("ColorBy", options.get("color-by", "op"))
         return dotgrad.render(report, format, color_by=color_by, **style)
