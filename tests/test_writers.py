@@ -188,8 +188,8 @@ def test_pictures():
         for way in ("TB", "LR")
     )
     assert "BatchNorm" in tall.extract_text()
-    assert tall.mediabox.height > tall.mediabox.width
-    assert wide.mediabox.height < wide.mediabox.width
+    assert tall.mediabox.height > wide.mediabox.height
+    assert tall.mediabox.width < wide.mediabox.width
 
 
 @pytest.mark.parametrize("transform", [lambda graph: graph, dotgrad.collapse, dotgrad.group])

@@ -78,6 +78,13 @@ class Frame:
             else:
                 stack += reversed(part.contents)
 
+    def frames(self) -> Iterator[Frame]:
+        """The frames inside this one, each before those inside it."""
+        for part in self.contents:
+            if isinstance(part, Frame):
+                yield part
+                yield from part.frames()
+
 
 @dataclass(eq=False)
 class Panel(Frame):

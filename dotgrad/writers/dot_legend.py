@@ -1,51 +1,73 @@
-"""The legend of a picture, as the graph's label, so that it adds no nodes."""
+"""The legend of a picture, as a label, so that it adds no nodes."""
 
 from __future__ import annotations
 
 from textwrap import wrap
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from dotgrad.ops import Category
 from dotgrad.view.parts import View
-from dotgrad.writers.dot_text import font, markup
-from dotgrad.writers.theme import Palette
+from dotgrad.wording import printable
+from dotgrad.writers.dot_text import font, markup, table
+from dotgrad.writers.geometry import Size
+from dotgrad.writers.labels import CHANGE_SIGNS, DETAIL_SIZE, TITLE_SIZE, line, width_of
+from dotgrad.writers.theme import FAMILY_NAMES, Palette
 
-CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
-
-_FAMILIES = {"linear": "weights", "pool": "pool, reduce", "shape": "reshape"}
-_WIDTH = 84
-_MOST_NOTES = 12
+# In letters and in points: about as wide as a spine, under which it often stands.
+_LINE_LETTERS, _SWATCHES_WIDTH = 64, 350
+_MOST_NOTES, _MOST_NOTE_LINES = 12, 6
 _SCALE_SWATCHES = 5
+_SWATCH = Size(14, 22)
+_LEADING = 2
 
 
-def legend(view: View, palette: Palette) -> str:
-    theme, rows = palette.theme, []
-    if swatches := _swatches(view, palette):
-        cells = "".join(
-            f'<td bgcolor="{fill}" color="{line}" border="1" style="rounded">'
-            f"{font(f' {markup(text)} ', 9, theme.text)}</td>"
-            for text, fill, line in swatches
-        )
-        # Without a fixed size, the swatches would stretch to the width of the notes.
-        width = sum(6 * len(text) + 26 for text, *_ in swatches)
-        size = f'fixedsize="true" width="{width}" height="28"'
-        rows.append(
-            f'<table border="0" cellspacing="3" cellpadding="2" align="left" {size}>'
-            f"<tr>{cells}</tr></table>"
-        )
+class Legend(NamedTuple):
+    markup: str
+    size: Size
+
+
+def legend_of(view: View, palette: Palette) -> Legend:
+    theme = palette.theme
+
+    def row(text: str, size: int, colour: str, bold: bool = False) -> Legend:
+        inner = f"<b>{markup(text)}</b>" if bold else markup(text)
+        return Legend(font(inner, size, colour), Size(width_of(text, size, bold), size + _LEADING))
+
     notes = view.notes[:_MOST_NOTES]
     if len(view.notes) > len(notes):
         notes.append(f"{len(view.notes) - len(notes):,} more notes are in the text output.")
     if view.scale is not None:
         notes.insert(0, f"Colour is {view.scale.measure.noun}, on a log scale.")
+    rows = [row(" ", DETAIL_SIZE, theme.text), *_swatch_rows(_swatches(view, palette), theme.text)]
     if view.title:
-        rows.append(font(f"<b>{markup(view.title, _WIDTH)}</b>", 11, theme.text))
-    rows += [font(markup(line, 2 * _WIDTH), 10, theme.text) for line in wrap(view.summary, _WIDTH)]
-    lines = [line for note in notes for line in wrap(note, _WIDTH, max_lines=4, placeholder=" …")]
-    rows += [font(markup(line, 2 * _WIDTH), 9, theme.faint) for line in lines]
-    body = "".join(f'<tr><td align="left">{row}</td></tr>' for row in rows)
-    gap = '<tr><td height="10"></td></tr>'
-    return f'<<table border="0" cellspacing="0" cellpadding="1">{gap}{body}</table>>'
+        rows.append(row(line(view.title), TITLE_SIZE, theme.text, bold=True))
+    rows += [row(text, DETAIL_SIZE + 1, theme.text) for text in _wrapped(view.summary)]
+    rows += [row(text, DETAIL_SIZE, theme.faint) for note in notes for text in _wrapped(note)]
+    size = Size(max(each.size.width for each in rows), sum(each.size.height for each in rows))
+    return Legend(table([each.markup for each in rows], "left"), size)
+
+
+def _wrapped(text: str) -> list[str]:
+    return wrap(printable(text), _LINE_LETTERS, max_lines=_MOST_NOTE_LINES, placeholder=" …")
+
+
+def _swatch_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[Legend]:
+    rows: list[list[tuple[str, float]]] = []
+    for text, fill, border in swatches:
+        width = width_of(text, DETAIL_SIZE) * 1.1 + _SWATCH.width  # With room for wider fonts.
+        if not rows or sum(used for _, used in rows[-1]) + width > _SWATCHES_WIDTH:
+            rows.append([])
+        look = f'bgcolor="{fill}" color="{border}" border="1" style="rounded"'
+        rows[-1].append((f"<td {look}>{font(markup(text), DETAIL_SIZE, text_colour)}</td>", width))
+    legends = []
+    for row in rows:
+        cells, widths = zip(*row, strict=True)
+        size = Size(round(sum(widths)) + 3, _SWATCH.height)
+        # Without a fixed size, the swatches would stretch to the width of the notes.
+        fixed = f'fixedsize="true" width="{size.width}" height="{size.height}"'
+        start = f'<table border="0" cellspacing="3" cellpadding="1" align="left" {fixed}>'
+        legends.append(Legend(f"{start}<tr>{''.join(cells)}</tr></table>", size))
+    return legends
 
 
 def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
@@ -64,4 +86,4 @@ def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
     if families <= {None, "other"}:
         return []
     used_families = [family for family in get_args(Category) if family in families]
-    return [(_FAMILIES.get(family, family), *theme.paints[family]) for family in used_families]
+    return [(FAMILY_NAMES.get(family, family), *theme.paints[family]) for family in used_families]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dotgrad.wording import clipped, printable
 
-_LINE_WIDTH = 64
 _TOOLTIP_LENGTH = 1500
 # Graphviz cannot read a quoted string of more than about 16,000 characters.
 _PIECE = 8000
@@ -14,13 +13,20 @@ _MARKUP = str.maketrans(
 _TOOLTIP = str.maketrans({"&": "&amp;", '"': "&quot;", "\\": "\u2216"})
 
 
-def markup(text: str, width: int = _LINE_WIDTH) -> str:
+def markup(text: str) -> str:
     """One line of an HTML-like label. Graphviz rejects an empty one."""
-    return clipped(printable(text), width).translate(_MARKUP) or " "
+    return printable(text).translate(_MARKUP) or " "
 
 
 def font(inner: str, size: float, colour: str) -> str:
     return f'<font point-size="{size:g}" color="{colour}">{inner}</font>'
+
+
+def table(rows: list[str], align: str = "center", attributes: str = "") -> str:
+    """Lines of different sizes. A table spaces them alike in every Graphviz; `<br/>` does not."""
+    side = "" if align == "center" else f' align="{align}"'
+    cells = "".join(f"<tr><td{side}>{row}</td></tr>" for row in rows)
+    return f'<table border="0" cellspacing="0" cellpadding="0"{attributes}>{cells}</table>'
 
 
 def tooltip(text: str) -> str:

@@ -1,22 +1,32 @@
-"""The text of a box and the room that it needs, without asking any font."""
+"""The text of boxes, frames and arrows, and the room that it needs, for every kind of picture.
+
+Sizes come from a table of letters, so that a layout does not depend on the fonts at hand.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from dotgrad.view.parts import Box
+from dotgrad.view.parts import Arrow, Box, Frame, Panel
 from dotgrad.wording import clipped, printable
-from dotgrad.writers.dot_legend import CHANGE_SIGNS
+from dotgrad.writers.geometry import Size, Sizes
 
-# In pixels, as in picture.css.
-TITLE_SIZE, DETAIL_SIZE = 13, 11
-TITLE_LINE, DETAIL_LINE = 16, 14
-STACK_OFFSET = 6
+CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 
-_LONGEST_LINE = 56
+# In points.
+TITLE_SIZE, DETAIL_SIZE = 11, 9
+TITLE_LINE, DETAIL_LINE = 13, 11
+# How far the outline of a repeated block sticks out behind its face.
+STACK_DEPTH = 4
+
+_LONGEST_LINE = 64
 _MOST_DETAILS = 12
+_LEAST_BOX_WIDTH = 58
+_PADDING = {"port": Size(8, 2), "block": Size(30, 10)}
+_USUAL_PADDING = Size(16, 7)
 # Shares of the font size, rounded up from Helvetica and the fonts that stand in for it.
 _WIDTHS = {
     letter: width
@@ -36,47 +46,73 @@ _USUAL_WIDTH = 0.57
 _BOLD = 1.08
 
 
-class Size(NamedTuple):
-    width: float
-    height: float
-
-
 def line(text: str) -> str:
     return clipped(printable(text), _LONGEST_LINE)
 
 
-@lru_cache(maxsize=4096)
-def width_of(text: str, size: float, bold: bool = False) -> float:
-    shares = (
-        _WIDTHS.get(letter, 1.0 if east_asian_width(letter) in "WF" else _USUAL_WIDTH)
-        for letter in text
-    )
-    return sum(shares) * size * (_BOLD if bold else 1)
-
-
-def lines_of(box: Box) -> list[str]:
+def box_lines(box: Box) -> list[str]:
     """The title, then the details."""
     title = box.title if box.change is None else f"{CHANGE_SIGNS[box.change]} {box.title}"
-    details = box.details
-    if len(details) > _MOST_DETAILS:
-        details = [*details[: _MOST_DETAILS - 1], "…"]
-    return [line(text) for text in (title, *details)]
+    return [line(title), *_details(box.details)]
+
+
+def frame_lines(frame: Frame) -> list[str]:
+    return [line(text) for text in (frame.title, frame.subtitle) if text] if frame.title else []
+
+
+def arrow_lines(arrow: Arrow) -> list[str]:
+    """A change gets its sign, unless a box at either end has that already."""
+    text = arrow.text
+    if arrow.change is not None and arrow.change not in (arrow.source.change, arrow.target.change):
+        text = f"{CHANGE_SIGNS[arrow.change]} {text}".strip()
+    return _details(text.split("\n")) if text else []
+
+
+def is_bold(box: Box) -> bool:
+    return box.role in ("block", "output")
 
 
 def is_stack(box: Box) -> bool:
     return box.block is not None and len(box.block.instances) > 1
 
 
-def size_of(box: Box) -> Size:
-    title, *details = lines_of(box)
-    widths = [width_of(title, TITLE_SIZE, True), *(width_of(each, DETAIL_SIZE) for each in details)]
-    height = TITLE_LINE + DETAIL_LINE * len(details)
-    if box.role == "port":
-        return Size(max(widths) + 12, height + 2)
-    if box.role == "block":
-        return Size(max(max(widths) + 48, 150), height + 16 + STACK_OFFSET * is_stack(box))
-    return Size(max(max(widths) + 24, 76), height + 10)
+def sizes_in(panels: Iterable[Panel]) -> Sizes:
+    sizes: Sizes = {}
+    for panel in panels:
+        sizes.update((box, _box_size(box)) for box in panel.boxes())
+        sizes.update((each, text_size(frame_lines(each))) for each in (panel, *panel.frames()))
+        for arrow in panel.arrows:
+            if lines := arrow_lines(arrow):
+                width = max(width_of(f" {each} ", DETAIL_SIZE) for each in lines)
+                sizes[arrow] = Size(width, DETAIL_LINE * len(lines))
+    return sizes
 
 
-def heading_width(title: str, subtitle: str) -> float:
-    return max(width_of(line(title), TITLE_SIZE, True), width_of(line(subtitle), DETAIL_SIZE))
+def text_size(lines: list[str], bold: bool = True) -> Size:
+    """Of a title and the details under it."""
+    if not lines:
+        return Size(0, 0)
+    title, *details = lines
+    widths = [width_of(title, TITLE_SIZE, bold), *[width_of(each, DETAIL_SIZE) for each in details]]
+    return Size(max(widths), TITLE_LINE + DETAIL_LINE * len(details))
+
+
+@lru_cache(maxsize=4096)
+def width_of(text: str, size: float, bold: bool = False) -> int:
+    shares = (
+        _WIDTHS.get(letter, 1.0 if east_asian_width(letter) in "WF" else _USUAL_WIDTH)
+        for letter in text
+    )
+    return math.ceil(sum(shares) * size * (_BOLD if bold else 1))
+
+
+def _details(texts: list[str]) -> list[str]:
+    if len(texts) > _MOST_DETAILS:
+        texts = [*texts[: _MOST_DETAILS - 1], "…"]
+    return [line(text) for text in texts]
+
+
+def _box_size(box: Box) -> Size:
+    text, padding = text_size(box_lines(box), is_bold(box)), _PADDING.get(box.role, _USUAL_PADDING)
+    width = max(text.width + padding.width, 0 if box.role == "port" else _LEAST_BOX_WIDTH)
+    return Size(width, text.height + padding.height + STACK_DEPTH * is_stack(box))

@@ -10,8 +10,8 @@ from dotgrad.model.drawable import Drawable
 from dotgrad.progress import log
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, View
-from dotgrad.wording import clipped, markdown_text, printable
-from dotgrad.writers.dot_legend import CHANGE_SIGNS
+from dotgrad.wording import markdown_text
+from dotgrad.writers import labels
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES, Palette
 
@@ -23,7 +23,7 @@ _BRACKETS = {"op": ("(", ")"), "block": ("[[", "]]"), "port": ("([", "])")}
 def write(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     if len(view.arrows()) > _MERMAID_MOST_EDGES:
-        log.warning(f"Mermaid draws at most {_MERMAID_MOST_EDGES} edges; try `collapse --depth 0`")
+        log.warning(f"Mermaid draws at most {_MERMAID_MOST_EDGES} edges; write SVG or HTML")
     words = [*filter(None, [view.title]), view.summary, *view.notes]
     lines = ["```mermaid", *_flowchart(view, style), "```", ""]
     return "\n".join(lines) + "\n" + "\n\n".join(map(markdown_text, words)) + "\n"
@@ -57,7 +57,7 @@ def _frame(
     inner = indent + "  " * bool(name)
     if name:
         theme = THEMES[style.theme]
-        heading = " · ".join(filter(None, [frame.title, frame.subtitle]))
+        heading = " · ".join(labels.frame_lines(frame))
         fill, line = (theme.panel, theme.rule) if heading else ("none", "none")
         yield f'{indent}subgraph {name} ["{_text(heading)}"]'
         yield f"{inner}direction {style.rankdir}"
@@ -66,9 +66,8 @@ def _frame(
         if isinstance(part, Frame):
             yield from _frame(part, f"frame{next(numbers)}", inner, numbers, style)
         else:
-            title = f"{CHANGE_SIGNS[part.change]} {part.title}" if part.change else part.title
             opening, closing = _BRACKETS.get(part.role, ("[", "]"))
-            label = "<br>".join(map(_text, [title, *part.details]))
+            label = "<br>".join(map(_text, labels.box_lines(part)))
             yield f'{inner}{_id(part)}{opening}"{label}"{closing}'
     if name:
         yield f"{indent}end"
@@ -77,7 +76,7 @@ def _frame(
 def _arrow(arrow: Arrow, directed: bool) -> str:
     solid = arrow.kind == "data" and not arrow.inferred
     line = ("-->" if solid else "-.->") if directed else ("---" if solid else "-.-")
-    text = " ".join(filter(None, [arrow.change and CHANGE_SIGNS[arrow.change], arrow.text]))
+    text = " ".join(labels.arrow_lines(arrow))
     label = f'|"{_text(text)}"|' if text else ""
     return f"  {_id(arrow.source)} {line}{label} {_id(arrow.target)}"
 
@@ -88,4 +87,4 @@ def _id(box: Box) -> str:
 
 def _text(text: str) -> str:
     """Mermaid reads labels as Markdown and HTML, so all punctuation but the dullest is a code."""
-    return _SPECIAL.sub(lambda mark: f"#{ord(mark[0])};", clipped(printable(text), 80)) or " "
+    return _SPECIAL.sub(lambda mark: f"#{ord(mark[0])};", text) or " "

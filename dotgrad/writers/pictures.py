@@ -6,37 +6,69 @@ from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.progress import working_on
+from dotgrad.progress import log, working_on
 from dotgrad.view.build import view_of
-from dotgrad.writers.dot import dot_of
-from dotgrad.writers.graphviz import lay_out
+from dotgrad.view.parts import Box, View
+from dotgrad.writers import layout
+from dotgrad.writers.dot import StyledEmitter
+from dotgrad.writers.graphviz import Job, draw
+from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout, plain_layout
 from dotgrad.writers.style import Style
+from dotgrad.writers.titles import with_clear_titles
 
 # Sharp on a dense screen, and never past the 32,767 pixels that a PNG can be drawn at.
 _PNG_SETTINGS = 'graph [dpi=144, size="200,200"];'
 
 
 def write_svg(result: Drawable, style: Style) -> bytes:
-    return lay_out([_dot(result, style)], "svg")[0]
+    return _picture(result, style, "svg")
 
 
 def write_png(result: Drawable, style: Style) -> bytes:
-    text = _dot(result, style).rstrip().removesuffix("}")
-    return lay_out([f"{text}{_PNG_SETTINGS}}}"], "png")[0]
+    return _picture(result, style, "png")
 
 
 def write_pdf(result: Drawable, style: Style) -> bytes:
-    return lay_out([_dot(result, style)], "pdf")[0]
+    return _picture(result, style, "pdf")
 
 
-def _dot(result: Drawable, style: Style) -> str:
+def _picture(result: Drawable, style: Style, format: str) -> bytes:
     if isinstance(result, Graph):
         _check_size(len(result.nodes), "fold it with `dotgrad collapse`")
     view = view_of(result, style.color_by)
+    advice = _ways_to_draw_less(view)
     boxes = len(view.boxes())
-    _check_size(boxes, "open less, or lower --depth")
+    _check_size(boxes, advice)
     working_on(f"laying out {boxes:,} boxes")
-    return dot_of(view, style)
+
+    def drawn(text: str, *also: str) -> list[bytes]:
+        if format == "png":
+            text = f"{text.rstrip().removesuffix('}')}{_PNG_SETTINGS}}}"
+        return draw([Job(text, (format, *also))], advice)[0]
+
+    if needs_plain_layout(view.panels):
+        log.warning(f"{PLAIN_NOTE} To wait for the usual one, raise {limits.EDGE_LENGTH.variable}.")
+        view.notes.insert(0, PLAIN_NOTE)
+        emitter = StyledEmitter(view, style, in_a_row=True)
+        return drawn(emitter.dot(with_clear_titles(plain_layout(emitter), emitter)))[0]
+    emitter = StyledEmitter(view, style)
+    if not any(any(panel.frames()) for panel in view.panels):
+        return drawn(emitter.dot())[0]
+    picture, positions = drawn(emitter.dot(), layout.FORMAT)
+    first = layout.layout_from(positions, emitter)
+    cleared = with_clear_titles(first, emitter)
+    return picture if cleared is first else drawn(emitter.dot(cleared))[0]
+
+
+def _ways_to_draw_less(view: View) -> str:
+    """What would make this picture smaller, to follow "or" in a message."""
+    ways = []
+    always_drawn = sum(isinstance(part, Box) for part in view.panels[0].contents)
+    if view.record is not None:
+        ways.append("fold it with `dotgrad collapse`")
+    elif 2 * always_drawn < len(view.boxes()):
+        ways.append("draw fewer blocks open (--depth, --open)")
+    return ", or ".join([*ways, "write a report (-o NAME.html), which opens piece by piece"])
 
 
 def _check_size(boxes: int, advice: str) -> None:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from dotgrad.view.measures import SHADES
 from dotgrad.view.parts import Box, View
 
+# What legends call the op families whose own names would not be clear.
+FAMILY_NAMES = {"linear": "weights", "pool": "pool, reduce", "shape": "reshape"}
+
 
 class Theme(NamedTuple):
     """

@@ -9,7 +9,7 @@ import dotgrad
 from dotgrad.model.findings import Finding
 from tests.nets import Net, one_inferred_edge, residual_cnn, transformer
 from tests.report.reader import measured
-from tests.support import need_module, shared
+from tests.support import CORPUS, need_module, shared
 
 WHITE, BLACK = "rgb(255, 255, 255)", "rgb(18, 21, 27)"
 
@@ -90,6 +90,24 @@ def test_text_fits_its_box(visit, html):
         }).map((text) => text.textContent)"""
     )
     assert spills == []
+
+
+@pytest.mark.parametrize("rankdir", ["TB", "BT", "LR", "RL"])
+def test_no_edge_strikes_through_the_title_of_a_frame(visit, rankdir):
+    figure = dotgrad.group(dotgrad.read(CORPUS / "unet.dot"), depth=2)
+    reader = visit(dotgrad.render(figure, "html", rankdir=rankdir).decode())
+    struck = reader.view.locator(".drawing").first.evaluate(
+        """(drawing) => {
+            const points = [...drawing.querySelectorAll(".arrow path")].flatMap((path) =>
+                Array.from({ length: path.getTotalLength() / 4 }, (_, step) =>
+                    path.getPointAtLength(4 * step).matrixTransform(path.getScreenCTM())));
+            return [...drawing.querySelectorAll(".frame ~ text")].map((title) => {
+                const { left, right, top, bottom } = title.getBoundingClientRect();
+                return points.some(({ x, y }) => left < x && x < right && top < y && y < bottom);
+            });
+        }"""
+    )
+    assert set(struck) == {False}
 
 
 @pytest.mark.parametrize("fragment", [False, True])

@@ -12,6 +12,7 @@ import dotgrad
 from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.hierarchy import ops_in
 from dotgrad.view.panels import PanelMaker
+from dotgrad.writers.html import layouts
 from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.nodes import NodeTable
 from tests import large_nets
@@ -80,14 +81,10 @@ def test_size_follows_distinct_structure():
 
 
 def test_each_distinct_body_is_laid_out_once(monkeypatch):
-    from dotgrad.writers.html import layout
-
-    sent, lay_out = [], layout.lay_out
-    monkeypatch.setattr(
-        layout, "lay_out", lambda texts, to: sent.extend(texts) or lay_out(texts, to)
-    )
+    sent, draw = [], layouts.draw
+    monkeypatch.setattr(layouts, "draw", lambda jobs: sent.extend(jobs) or draw(jobs))
     html = dotgrad.render(large_nets.decoder(32), "html")
-    assert len(sent) < 8
+    assert 0 < len(sent) < 8
     assert len(html) < 250_000
 
 
@@ -119,6 +116,12 @@ def test_any_graph_has_a_report(visit, text):
     reader.search("a")
     reader.keys("Enter")
     assert reader.selection == "a"
+
+
+def test_a_report_says_where_it_has_the_plain_layout(monkeypatch):
+    assert b"usual layout" not in dotgrad.render(transformer(2), "html")
+    monkeypatch.setenv("DOTGRAD_MAX_EDGE_LENGTH", "0")
+    assert b"usual layout" in dotgrad.render(transformer(2), "html")
 
 
 def test_grouped_figures_have_reports(visit):

@@ -1,6 +1,6 @@
 """The interactive report: one file that needs no network and no layout engine.
 
-`bodies` finds what the reader can open, `layout` places it, `picture` draws it and `page` adds the
+`bodies` finds what the reader can open, `layouts` places it, `picture` draws it and `page` adds the
 words, tables and plots. The templates make HTML of all that. What only the script needs goes
 along as compressed JSON.
 """
@@ -18,15 +18,15 @@ import jinja2
 from dotgrad.errors import DotgradError
 from dotgrad.model.report import Report
 from dotgrad.view.measures import not_recorded
-from dotgrad.writers.dot_legend import CHANGE_SIGNS
 from dotgrad.writers.html.bodies import BodyTable
-from dotgrad.writers.html.layout import layouts_of
+from dotgrad.writers.html.layouts import layouts_of
 from dotgrad.writers.html.nodes import NodeTable
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
 from dotgrad.writers.html.templates import environment, joined_script
+from dotgrad.writers.labels import CHANGE_SIGNS
 from dotgrad.writers.style import Style
-from dotgrad.writers.theme import THEMES
+from dotgrad.writers.theme import FAMILY_NAMES, THEMES
 
 
 def write(result: Report, style: Style) -> str:
@@ -64,6 +64,7 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         report_notes=list(report.notes),
         style=style,
         themes={name: (theme, theme.shades()) for name, theme in THEMES.items()},
+        family_names=FAMILY_NAMES,
         signs=CHANGE_SIGNS,
         data=base64.b64encode(zlib.compress(data)).decode(),
         id=_digest(data),

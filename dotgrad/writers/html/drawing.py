@@ -1,17 +1,19 @@
-"""The shapes of one panel, ready for `parts/picture.svg` to spell."""
+"""The shapes of one panel in pixels, ready for `parts/picture.svg`."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
-from dotgrad.view.parts import Arrow, Box, Panel
+from dotgrad.view.parts import Arrow, Box, Frame, Panel
 from dotgrad.writers import labels
-from dotgrad.writers.dot_legend import CHANGE_SIGNS
-from dotgrad.writers.html.layout import Layout, Point, Rectangle, Route, frames_in
+from dotgrad.writers.geometry import Layout, Point, Rectangle, Route
 from dotgrad.writers.theme import family_paint
 
-_HEAD_HALF_WIDTH = 3.2
+# css/picture.css sets details in 11 pixels.
+PIXELS_PER_POINT = 11 / labels.DETAIL_SIZE
+
+_HEAD_HALF_WIDTH = 2.4
 
 
 class BoxShape(NamedTuple):
@@ -40,8 +42,8 @@ class ArrowShape(NamedTuple):
     classes: str
     curve: str
     head: str
-    text: str
-    text_at: Point
+    lines: list[tuple[str, int]]
+    text_x: int
 
 
 class FrameShape(NamedTuple):
@@ -49,8 +51,8 @@ class FrameShape(NamedTuple):
     y: int
     width: int
     height: int
-    title: str
-    subtitle: str
+    lines: list[tuple[str, int]]
+    text_x: int
 
 
 class Drawing(NamedTuple):
@@ -62,30 +64,31 @@ class Drawing(NamedTuple):
 def drawing_of(panel: Panel, layout: Layout, directed: bool) -> Drawing:
     index = {box: at for at, box in enumerate(panel.boxes())}
     return Drawing(
-        list(map(_box, index, layout.boxes)),
+        list(map(_box, index, layout.boxes.values())),
         [
-            FrameShape(*_corner(place), labels.line(frame.title), labels.line(frame.subtitle))
-            for frame, place in zip(frames_in(panel), layout.frames, strict=True)
+            _frame(frame, area, layout.titles.get(model, area))
+            for frame, (model, area) in zip(panel.frames(), layout.frames.items(), strict=True)
         ],
         [
             _arrow(arrow, route, index, directed)
-            for arrow, route in zip(panel.arrows, layout.routes, strict=True)
+            for arrow, route in zip(panel.arrows, layout.routes.values(), strict=True)
         ],
     )
 
 
-def _corner(place: Rectangle) -> tuple[int, int, int, int]:
-    x, y, width, height = place
-    return round(x - width / 2), round(y - height / 2), round(width), round(height)
+def pixels(points: float) -> int:
+    return round(points * PIXELS_PER_POINT)
 
 
-def _box(box: Box, place: Rectangle) -> BoxShape:
-    x, y, width, height = _corner(place)
-    stack = labels.STACK_OFFSET * labels.is_stack(box)
-    height -= stack
-    texts = labels.lines_of(box)
-    top = (height - labels.TITLE_LINE - labels.DETAIL_LINE * (len(texts) - 1)) // 2
-    baselines = range(top + labels.TITLE_SIZE - 1, height + 99, labels.DETAIL_LINE)
+def _baselines(lines: list[str], first: float) -> list[tuple[str, int]]:
+    return [(text, pixels(first + row * labels.DETAIL_LINE)) for row, text in enumerate(lines)]
+
+
+def _box(box: Box, area: Rectangle) -> BoxShape:
+    stack = labels.STACK_DEPTH * labels.is_stack(box)
+    face, lines = area._replace(height=area.height - stack), labels.box_lines(box)
+    top = (face.height - labels.text_size(lines).height) / 2
+    x, y, width, height = map(pixels, face)
     classes = [box.role, box.change, box.severity, "inferred" if box.inferred else None]
     return BoxShape(
         x,
@@ -94,39 +97,33 @@ def _box(box: Box, place: Rectangle) -> BoxShape:
         height,
         " ".join(filter(None, classes)),
         family_paint(box),
-        list(zip(texts, baselines, strict=False)),
+        _baselines(lines, top + labels.TITLE_SIZE - 1),
         labels.line(box.tooltip.partition("\n")[0]) if box.role == "op" else "",
-        stack,
+        pixels(stack),
         box.severity is not None,
         box.role,
     )
 
 
+def _frame(frame: Frame, area: Rectangle, title: Rectangle) -> FrameShape:
+    x, y, width, height = map(pixels, area)
+    lines = _baselines(labels.frame_lines(frame), title.top - area.top + labels.TITLE_SIZE - 1)
+    return FrameShape(x, y, width, height, lines, pixels(title.left - area.left))
+
+
 def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) -> ArrowShape:
-    start, *rest = route.points
-    curve = f"M{_spelled(start)}C{_spelled(*rest)}"
-    head = ""
+    curve = "".join(f"M{_spelled(start)}C{_spelled(*rest)}" for start, *rest in route.strokes())
+    head, end = "", route.curves[-1][-1]
     if route.tip is not None and directed and arrow.kind == "data":
-        head = _head(rest[-1], route.tip)
+        head = _head(end, route.tip)
     elif route.tip is not None:
         curve += f"L{_spelled(route.tip)}"
-    text = labels.line(arrow.text.replace("\n", " "))
-    if arrow.change is not None and arrow.change not in (arrow.source.change, arrow.target.change):
-        text = f"{CHANGE_SIGNS[arrow.change]} {text}".strip()
-    half = labels.width_of(text, labels.DETAIL_SIZE) / 2
-    middle = _middle(route.points)
-    x, y = route.label or (middle.x + half + 5, middle.y + 2)
+    lines, (x, y) = labels.arrow_lines(arrow), route.text or end
+    first = y - len(lines) * labels.DETAIL_LINE / 2 + labels.DETAIL_SIZE
     kind = None if arrow.kind == "data" else "link"
     classes = " ".join(filter(None, [kind, arrow.change, "inferred" if arrow.inferred else None]))
     ends = index[arrow.source], index[arrow.target]
-    return ArrowShape(*ends, classes, curve, head, text, Point(round(x), round(y + 4)))
-
-
-def _middle(points: list[Point]) -> Point:
-    """Halfway along the longest piece of the curve."""
-    first = max(range(0, len(points) - 3, 3), key=lambda at: math.dist(points[at], points[at + 3]))
-    piece = zip(*points[first : first + 4], strict=True)
-    return Point(*[(a + 3 * b + 3 * c + d) / 8 for a, b, c, d in piece])
+    return ArrowShape(*ends, classes, curve, head, _baselines(lines, first), pixels(x))
 
 
 def _head(base: Point, tip: Point) -> str:
@@ -136,4 +133,4 @@ def _head(base: Point, tip: Point) -> str:
 
 
 def _spelled(*points: Point) -> str:
-    return " ".join(f"{round(x, 1):g} {round(y, 1):g}" for x, y in points)
+    return " ".join(f"{round(each * PIXELS_PER_POINT, 1):g}" for point in points for each in point)

@@ -22,6 +22,7 @@ from dotgrad.writers.html.nodes import display_text
 from dotgrad.writers.html.picture import Picture, Still
 from dotgrad.writers.html.shading import ShadingTable
 from dotgrad.writers.html.tables import Tables
+from dotgrad.writers.plain_layout import PLAIN_NOTE
 
 
 class Statistic(NamedTuple):
@@ -56,6 +57,8 @@ class PageContent:
         found = {box.category for box in view.boxes()}
         self.families = [each for each in get_args(Category) if each in found]
         self.notes = [*omissions(Steps(page.figure)), *view.notes]
+        if any(layout.is_plain for layout in picture.layouts.values()):
+            self.notes.append(PLAIN_NOTE)
         self.error = graph.facts.error
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,9 +10,9 @@ from markupsafe import Markup
 from dotgrad.progress import working_on
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
+from dotgrad.writers.geometry import Layout
 from dotgrad.writers.html.bodies import Body, BodyTable
-from dotgrad.writers.html.drawing import drawing_of
-from dotgrad.writers.html.layout import Layout
+from dotgrad.writers.html.drawing import drawing_of, pixels
 from dotgrad.writers.html.nodes import Numbering
 from dotgrad.writers.html.shading import ShadingTable
 
@@ -50,9 +49,9 @@ class Picture:
         self.body_table, self.macros = body_table, macros
         self.layouts = {body: layouts[body.panel] for body in body_table.bodies}
         self.spine = body_table.bodies[0]
-        headings: dict[int, float] = {}
+        headings: dict[int, int] = {}
         for body, layout in self.layouts.items():
-            width = labels.heading_width(body.name, body.about) + _ROOM_FOR_COUNT
+            width = pixels(labels.text_size(_heading(body)).width) + _ROOM_FOR_COUNT
             headings[id(layout)] = max(width, headings.get(id(layout), 0))
         self.cards = {
             body: self._card(body, headings[id(layout)]) for body, layout in self.layouts.items()
@@ -89,13 +88,14 @@ class Picture:
             x += self.cards[body].width + GAP
         return Still(x - GAP, max(self.cards[body].height for body in shown), bodies)
 
-    def _card(self, body: Body, heading_width: float) -> Card:
+    def _card(self, body: Body, heading_width: int) -> Card:
         layout, is_spine = self.layouts[body], body is self.spine
-        width = math.ceil(max(layout.width, 0 if is_spine else heading_width)) + 2 * _PADDING
+        inner_width, inner_height = map(pixels, layout.size)
+        width = max(inner_width, 0 if is_spine else heading_width) + 2 * _PADDING
         top = 8 if is_spine else _HEADING
-        height = top + math.ceil(layout.height) + _PADDING
-        left = round((width - layout.width) / 2)
-        return Card(width, height, left, top, *map(labels.line, (body.name, body.about)))
+        height = top + inner_height + _PADDING
+        left = (width - inner_width) // 2
+        return Card(width, height, left, top, *_heading(body))
 
     def _frame(self, body: Body) -> Markup:
         return Markup("" if body is self.spine else self.macros.card(self.cards[body]))
@@ -120,3 +120,7 @@ class Picture:
             if width <= _PREVIEW_WIDTH:
                 chosen.add(template)
         return [box for template, box in first.items() if template in chosen]
+
+
+def _heading(body: Body) -> list[str]:
+    return [labels.line(body.name), labels.line(body.about)]

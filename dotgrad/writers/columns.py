@@ -1,0 +1,74 @@
+"""Arranges a view's panels and legend so that the picture's longer side is short.
+
+    spine  | body A | body B
+    legend |        | body C
+
+No body goes under the spine. Where data flows sideways, the columns are rows.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dotgrad.view.parts import Panel
+from dotgrad.writers.geometry import PANEL_GAP, Size, Sizes, flows_vertically
+from dotgrad.writers.ranks import expected_size
+
+# Each height that is tried for the columns is this much more than the last.
+_STEP = 1.04
+
+
+class Arrangement(NamedTuple):
+    """`legend_host` is the column that has the legend under it; None if it is under them all."""
+
+    columns: list[list[Panel]]
+    legend_host: int | None
+
+
+def arranged(panels: list[Panel], legend: Size, sizes: Sizes, rankdir: str) -> Arrangement:
+    spine, *bodies = panels
+    room = {panel: expected_size(panel, sizes, rankdir).turned(rankdir) for panel in panels}
+
+    def column_size(column: list[Panel]) -> Size:
+        width = max(room[panel].width for panel in column) + PANEL_GAP
+        return Size(width, sum(room[panel].height + PANEL_GAP for panel in column))
+
+    def sides(arrangement: Arrangement) -> list[float]:
+        """The longer first."""
+        columns, host = list(map(column_size, arrangement.columns)), arrangement.legend_host
+        if host is not None:
+            columns[host] = _above(columns[host], legend)
+        widths, heights = zip(*columns, strict=True)
+        whole = Size(sum(widths), max(heights)).turned(rankdir)
+        return sorted(_above(whole, legend) if host is None else whole, reverse=True)
+
+    candidates = []
+    limit = max(size.height for size in room.values()) + PANEL_GAP
+    while True:
+        columns = _filled(
+            bodies, {panel: room[panel].height + PANEL_GAP for panel in bodies}, limit
+        )
+        hosts = range(1 + len(columns)) if flows_vertically(rankdir) else ()
+        candidates += [Arrangement([[spine], *columns], host) for host in (None, *hosts)]
+        if limit > column_size(bodies).height:
+            return min(candidates, key=sides)
+        limit *= _STEP
+
+
+def _above(upper: Size, lower: Size) -> Size:
+    return Size(max(upper.width, lower.width), upper.height + lower.height)
+
+
+def _filled(panels: list[Panel], heights: dict[Panel, float], limit: float) -> list[list[Panel]]:
+    """Each panel goes into the first column that has room. An empty one cannot be stacked."""
+    columns: list[list[Panel]] = []
+    free: list[float] = []
+    for panel in panels:
+        needed = heights[panel] if panel.path else limit
+        at = next((at for at, room in enumerate(free) if needed <= room), len(free))
+        if at == len(free):
+            columns.append([])
+            free.append(limit)
+        columns[at].append(panel)
+        free[at] -= needed
+    return columns

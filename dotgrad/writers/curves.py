@@ -1,0 +1,53 @@
+"""Where a cubic Bézier curve meets a rectangle."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+from dotgrad.writers.geometry import Curve, Point, Rectangle
+
+# The greatest distance between two samples of a curve.
+RESOLUTION = 3
+
+
+def points_inside(curve: Curve, area: Rectangle) -> list[Point]:
+    if not _may_touch(curve, area):
+        return []
+    return [point for _, point in _samples(curve) if area.holds(point)]
+
+
+def parts_outside(curve: Curve, area: Rectangle) -> Iterator[Curve]:
+    if not _may_touch(curve, area):
+        yield curve
+        return
+    for is_inside, samples in groupby(_samples(curve), lambda sample: area.holds(sample[1])):
+        times = [time for time, _ in samples]
+        a, b = times[0], times[-1]
+        if not is_inside and a < b:
+            yield _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
+
+
+def _samples(curve: Curve) -> Iterator[tuple[float, Point]]:
+    # A cubic curve moves at most three times as fast as the longest side of its control polygon.
+    steps = 1 + math.ceil(3 * max(math.dist(*side) for side in pairwise(curve)) / RESOLUTION)
+    for step in range(steps + 1):
+        time = step / steps
+        yield time, _at(curve, time, time, time)
+
+
+def _at(curve: Curve, r: float, s: float, t: float) -> Point:
+    """The curve's polar form. Three equal times give a point on it, and mixtures of two times give
+    the control points of the part between them."""
+    q, u, v = 1 - r, 1 - s, 1 - t
+    k, m = q * u * v, r * u * v + q * s * v + q * u * t
+    n, o = r * s * v + r * u * t + q * s * t, r * s * t
+    a, b, c, d = curve
+    return Point(k * a.x + m * b.x + n * c.x + o * d.x, k * a.y + m * b.y + n * c.y + o * d.y)
+
+
+def _may_touch(curve: Curve, area: Rectangle) -> bool:
+    xs, ys = [point.x for point in curve], [point.y for point in curve]
+    is_level = min(ys) < area.bottom and max(ys) > area.top
+    return is_level and min(xs) < area.right and max(xs) > area.left
