@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from dotgrad.cli.measuring import check_outputs, grads_option, save_grads_option, write_gradients
+from dotgrad.cli.measuring import (
+    check_outputs,
+    for_rank,
+    grads_option,
+    save_grads_option,
+    write_gradients,
+)
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.producer.api import require_torch
 from dotgrad.signals import exit_on_ctrl_c
@@ -65,7 +71,8 @@ def command(
     """Run a model once and write its graph. This runs your code.
 
     TARGET is model.py, model.py:Name or package.module:name. Without --input, the inputs are
-    the file's example_inputs, or else a guess from the first layer.
+    the file's example_inputs, or else a guess from the first layer. {rank} in OUT stands for
+    the rank of the process.
 
     \b
     Examples:
@@ -81,7 +88,8 @@ def command(
     from dotgrad.producer.launch.export import export, split_target
 
     start, output = Path.cwd(), out or output
-    check_outputs([output, save_grads], [split_target(target)[0], *values], start)
+    words = [split_target(target)[0], *values]
+    check_outputs([output, save_grads], words, start)
     if output is not None and output != "-":  # The user's code may change the working directory.
         output = os.path.join(start, output)  # noqa: PTH118 (Path drops a final slash)
     gradients: dict[str, Any] = {}
@@ -96,6 +104,8 @@ def command(
         loss=loss,
         keep=gradients.update,
     )
+    output, arrays = (for_rank(name) if name else None for name in (output, save_grads))
+    check_outputs([output, arrays], words, start)
     deliver(graph, default="dot", output=output, **style)
-    if save_grads is not None:
-        write_gradients(gradients, str(save_grads))
+    if arrays is not None:
+        write_gradients(gradients, arrays)

@@ -51,6 +51,12 @@ def check_outputs(outputs: Iterable[str | Path | None], words: Iterable[str], st
         targets.add(target)
 
 
+def for_rank(name: str | Path) -> str:
+    from dotgrad.producer.launch.ranks import rank
+
+    return str(name).replace("{rank}", str(rank()))
+
+
 def write_gradients(gradients: dict[str, Any], path: str) -> None:
     from dotgrad.producer.measure.saliency import array_file
 

@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from dotgrad.cli.measuring import check_outputs, grads_option, save_grads_option, write_gradients
+from dotgrad.cli.measuring import (
+    check_outputs,
+    for_rank,
+    grads_option,
+    save_grads_option,
+    write_gradients,
+)
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
@@ -63,10 +69,7 @@ def command(
     check_outputs([output, save_grads], [script, *args], start)
     with exit_on_ctrl_c():
         require_torch()
-    from dotgrad.producer.launch.record import RecordOptions, rank, record
-
-    def for_rank(name: object) -> str:
-        return str(name).replace("{rank}", str(rank()))
+    from dotgrad.producer.launch.record import RecordOptions, record
 
     def save(graph: Graph) -> None:
         # The script may have changed the working directory.
@@ -76,7 +79,7 @@ def command(
         log.info(f"recorded backward call {step} in {for_rank(output)}")
 
     def keep(gradients: dict[str, Any]) -> None:
-        write_gradients(gradients, for_rank(save_grads))
+        write_gradients(gradients, for_rank(str(save_grads)))
 
     if save_grads is None:
         record(script, args, RecordOptions(step, keep_running, grads, save, None))

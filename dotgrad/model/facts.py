@@ -25,6 +25,8 @@ class Facts(Mapping[str, str]):
         error_at: The op whose backward raised it.
         overwritten_at: The source line that overwrote a tensor which that op had saved.
         cotangent: What the backward pass started from, such as `random`; None if none ran.
+        loss_scale: The factor of a loss scaler. It has been divided out of the gradients.
+        scaler_overflow: That factor is all that makes gradients not finite.
         untrained_batch_norm: A BatchNorm normalises by running statistics that have seen no data.
         saliency: By input name, a picture of its gradient as a base64 PNG.
         non_finite_forward: None unless an output is not finite. Then the op at which that
@@ -44,6 +46,8 @@ class Facts(Mapping[str, str]):
     error_at: int | None = None
     overwritten_at: str | None = None
     cotangent: str | None = None
+    loss_scale: float | None = None
+    scaler_overflow: bool = False
     untrained_batch_norm: bool = False
     saliency: dict[str, str] = field(default_factory=dict)
     non_finite_forward: tuple[int, ...] | None = None
@@ -104,7 +108,7 @@ class _Stored(NamedTuple):
     """How a field is stored. A true `flag` is `word`; a `family` has a key for each member."""
 
     field: str
-    kind: Literal["text", "flag", "words", "node", "nodes", "family"]
+    kind: Literal["text", "number", "flag", "words", "node", "nodes", "family"]
     word: str = ""
 
 
@@ -117,6 +121,8 @@ _STORED = {
     "error": _Stored("error", "text"),
     "overwritten_at": _Stored("overwritten_at", "text"),
     "cotangent": _Stored("cotangent", "text"),
+    "loss_scale": _Stored("loss_scale", "number"),
+    "overflow": _Stored("scaler_overflow", "flag", "scaler"),
     "batch_norm": _Stored("untrained_batch_norm", "flag", "untrained"),
     "saliency:": _Stored("saliency", "family"),
     "non_finite_forward": _Stored("non_finite_forward", "nodes"),
@@ -127,6 +133,7 @@ _STORED = {
     "settings": _Stored("printed_settings", "flag", "printed"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")
+_FLOAT = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
 def _parsed(stored: _Stored, text: str, node_count: int) -> Any:
@@ -135,6 +142,8 @@ def _parsed(stored: _Stored, text: str, node_count: int) -> Any:
         return text
     if stored.kind == "flag":
         return text == stored.word or None
+    if stored.kind == "number":
+        return float(text) if _FLOAT.fullmatch(text) and str(float(text)) == text else None
     words = tuple(text.split(" ")) if text else ()
     if stored.kind == "words":
         return words

@@ -14,6 +14,17 @@ from dotgrad.wording import listed
 # Classes that say nothing about what a module does.
 CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
+# Where the wrappers of torch.compile, activation checkpoints, FSDP and Lightning keep their module.
+WRAPPER_ATTRIBUTES = frozenset(
+    {
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+        "_forward_module",
+        "_original_module",
+    }
+)
+
 _ORDINARY_DEPTH = 16
 _MOST_CHOICES = 6
 _NUMBER = re.compile(r"([0-9]{1,9})")

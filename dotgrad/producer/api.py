@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+
+_OLDEST_TORCH = (2, 1)
 
 
 def capture(
@@ -19,7 +22,7 @@ def capture(
 ) -> Graph:
     """Run `model(*inputs, **kwargs)` once and return its autograd graph.
 
-    Parameters, buffers, gradients, hooks and training mode are left as they were.
+    The model, its inputs and the random generators are left as they were.
 
     Args:
         model: A module, or a function that calls modules.
@@ -42,7 +45,8 @@ def from_tensor(output: Any, model: Any = None, *, grads: bool = False) -> Graph
     Args:
         output: A tensor, or tuples, lists, dicts and dataclasses of tensors.
         model: The module, or a dict of tensors by name, that names the parameters.
-        grads: Also measure the gradients. `.grad` and the graph stay as they are.
+        grads: Also measure the gradients. `.grad` and the graph stay as they are. Where
+            that cannot be done, as behind a selective checkpoint, `DotgradError` is raised.
     """
     require_torch()
     from dotgrad.producer import live
@@ -52,9 +56,20 @@ def from_tensor(output: Any, model: Any = None, *, grads: bool = False) -> Graph
 
 def require_torch() -> None:
     try:
-        import torch  # noqa: F401
-    except ImportError as error:
-        trouble = "is not installed" if error.name == "torch" else f"fails to load ({error})"
+        import torch
+
+        version = str(torch.__version__)
+    except Exception as error:  # A broken install raises anything from OSError to AttributeError.
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            trouble = "is not installed; run `pip install torch`"
+        else:
+            trouble = (
+                f"fails to load ({type(error).__name__}: {error}); mend it with `pip install "
+                "--force-reinstall torch`, and see that no file or folder of yours is called torch"
+            )
+        raise DotgradError(f"this needs PyTorch, which {trouble}") from None
+    if tuple(map(int, re.findall("[0-9]+", version)[:2])) < _OLDEST_TORCH:
         raise DotgradError(
-            f"this needs PyTorch, which {trouble}; run `pip install torch`"
-        ) from None
+            f"this needs PyTorch {'.'.join(map(str, _OLDEST_TORCH))} or later, and {version} is "
+            "installed; run `pip install --upgrade torch`"
+        )

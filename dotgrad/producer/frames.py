@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
@@ -12,9 +14,17 @@ from types import CodeType, FrameType
 
 import torch
 
+DOTGRAD_MODULES = r"dotgrad\.producer\."
+
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
 _INTERNAL = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
+_LIBRARIES = tuple({f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "platstdlib")})
+_CONTROL_FLOW = (f"{_TORCH}_higher_order_ops{os.sep}", f"{_TORCH}nn{os.sep}attention{os.sep}")
+# The wrappers in this file stand between two frames of the user's code.
+_PASS_THROUGH = f"{_DOTGRAD}producer{os.sep}capture{os.sep}compilers.py"
+_MODE_DISPATCH = f"{_TORCH}overrides.py"
+_DYNAMO_WRAPPER = f"{_TORCH}_dynamo{os.sep}eval_frame.py"
 _MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
 _MODULE_CALL = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
 
@@ -23,11 +33,48 @@ def is_user_file(filename: str) -> bool:
     return not filename.startswith(_INTERNAL)
 
 
+def is_installed(filename: str) -> bool:
+    """Whether a file belongs to Python, to dotgrad or to an installed package."""
+    folders = Path(filename).parts
+    in_package = "site-packages" in folders or "dist-packages" in folders
+    return in_package or filename.startswith((*_INTERNAL, *_LIBRARIES))
+
+
+def is_control_flow(filename: str) -> bool:
+    """Whether a file implements `torch.cond`, `flex_attention` or another higher-order op."""
+    return filename.startswith(_CONTROL_FLOW)
+
+
+def is_loss_scaler(frame: FrameType) -> bool:
+    """Whether the frame is in `GradScaler`, or in FSDP's subclass of it."""
+    filename = frame.f_code.co_filename
+    return filename.endswith("grad_scaler.py") and filename.startswith(_TORCH)
+
+
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame` and its callers, as far as the place where dotgrad handed over."""
-    while frame is not None and not frame.f_code.co_filename.startswith(_DOTGRAD):
-        yield frame
+    """`frame` and its callers, as far as the place where dotgrad called the user's code."""
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if not filename.startswith(_DOTGRAD):
+            yield frame
+        elif filename != _PASS_THROUGH:
+            return
         frame = frame.f_back
+
+
+def plain_caller(frame: FrameType, filename: str, line: int) -> tuple[FrameType, FrameType] | None:
+    """If this line is dotgrad's and on the stack: its frame, and the one that it stands in for."""
+    if not filename.startswith(_DOTGRAD):
+        return None
+    stack = (one for one, _ in traceback.walk_stack(frame))
+    for blamed in stack:
+        if (blamed.f_code.co_filename, blamed.f_lineno) == (filename, line):
+            for caller in stack:
+                if caller.f_code.co_filename == _MODE_DISPATCH:
+                    next(stack, None)  # A function that defers to a mode is then called again.
+                elif not caller.f_code.co_filename.startswith((_DOTGRAD, _DYNAMO_WRAPPER)):
+                    return blamed, caller
+    return None
 
 
 def open_functions(frame: FrameType | None) -> list[FrameType]:
@@ -71,7 +118,7 @@ class SourceLines:
         """The innermost line of the user's that led to `frame`."""
         for caller in callers(frame):
             filename = caller.f_code.co_filename
-            if is_user_file(filename):
+            if is_user_file(filename) and caller.f_code.co_name != "__torch_function__":
                 if filename not in self._paths:
                     self._paths[filename] = _import_path(filename)
                 return sys.intern(f"{self._paths[filename]}:{caller.f_lineno}")

@@ -14,12 +14,15 @@ from torch.utils._pytree import tree_flatten
 from dotgrad.collector import collector_paused
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+from dotgrad.producer.capture.activations import mark_activations
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.names import ModelNames, discovered, unwrapped
+from dotgrad.producer.capture.names import ModelNames, discovered
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.capture.wrappers import unwrapped
+from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
 from dotgrad.wording import listed
@@ -55,7 +58,12 @@ def capture(
     ):
         if not callable(function):
             raise DotgradError(f"cannot run a {type(function).__name__}; pass {what}")
-    with collector_paused(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        collector_paused(),
+        warnings_at_callers(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         if options.order == 2:
             return _run(model, differentiable((args, kwargs)), options)
         if not options.grads:
@@ -88,21 +96,20 @@ def _run(
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
     inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
-    snapshot = Snapshot(getattr(model, "__self__", model))
+    snapshot = Snapshot()
     trace = Trace(snapshot.before_write)
-    with snapshot.restoring():
+    modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
+    with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
         with trace.watching():
             output = model(*args, **kwargs)
             if options.loss is not None:
                 output = {"loss": _checked_loss(options.loss(output))}
             outputs = differentiable_outputs(output, model, trace)
             if options.order == 2:
-                outputs += _gradients(outputs, inputs, _names(model, trace, outputs))
-        names = _names(model, trace, outputs)
-        for name, tensor in inputs:
-            names.add_tensor(tensor, name, "input")
-        draft = GraphDraft(outputs, _walk(outputs), names, trace)
-        return measured(draft, options.keep) if options.grads else draft.finish()
+                outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
+        walk = _walk(outputs)
+        draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
+        return measured(draft, snapshot, options.keep) if options.grads else draft.finish()
 
 
 def _note_unmeasured(graph: Graph, given: Any) -> None:
@@ -131,10 +138,11 @@ def _checked_loss(loss: Any) -> torch.Tensor:
 
 def _checkpoints_bare_input(graph: Graph) -> bool:
     """A reentrant checkpoint trains nothing unless one of its inputs needs a gradient."""
-    learned: list[bool] = []
+    needs_gradient: list[bool] = []  # Even if dotgrad had not made the inputs need one.
     for node, sources in zip(graph.nodes, graph.inputs, strict=True):
-        learned.append(node.is_parameter or any(learned[source] for source in sources))
-        if "Checkpoint" in (node.op or "") and not learned[-1]:
+        is_own_leaf = node.kind == "leaf" and not (node.role == "input" and node.name)
+        needs_gradient.append(is_own_leaf or any(needs_gradient[source] for source in sources))
+        if "Checkpoint" in (node.op or "") and not needs_gradient[-1]:
             return True
     return False
 
@@ -155,11 +163,14 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
             f"cannot take names from a {type(model).__name__}; pass a module or a dict of tensors"
         )
     outputs = differentiable_outputs(output, model)
-    draft = GraphDraft(outputs, _walk(outputs), names)
+    walk = _walk(outputs)
+    mark_activations(names, walk.leaves, model if isinstance(model, Mapping) else {}, ())
+    draft = GraphDraft(outputs, walk, names)
     if not grads:
         return draft.finish()
-    with Snapshot(model).restoring():  # A checkpoint runs its segment again.
-        return measured(draft)
+    snapshot = Snapshot()  # A checkpoint runs its segment again.
+    with warnings_at_callers(), snapshot.restoring(model):
+        return measured(draft, snapshot)
 
 
 def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> Named:
@@ -203,17 +214,31 @@ def _walk(outputs: Named) -> AutogradGraph:
     return AutogradGraph([tensor for _, tensor in outputs])
 
 
-def _names(model: Callable[..., Any], trace: Trace, outputs: Named) -> ModelNames:
+def _variables_of(model: Callable[..., Any]) -> dict[str, Any]:
+    """The global and enclosing variables that a plain function mentions."""
+    if not inspect.isfunction(model):
+        return {}
+    scope = model.__globals__
+    mentioned = {name: scope[name] for name in model.__code__.co_names if name in scope}
+    return mentioned | closure_variables(model)
+
+
+def _names(
+    model: Callable[..., Any], trace: Trace, walk: AutogradGraph, inputs: Named
+) -> ModelNames:
     if not isinstance(model, nn.Module):
-        closure = inspect.getclosurevars(model) if inspect.isfunction(model) else None
-        variables = {**closure.globals, **closure.nonlocals} if closure else {}
-        return names_in_run(trace, _walk(outputs), variables)
+        return names_in_run(trace, walk, _variables_of(model), inputs)
     names = ModelNames()
     names.add_model(model)
+    for name, tensor in inputs:
+        names.add_tensor(tensor, name, "input")
+    mark_activations(names, walk.leaves, {}, ())
     return names
 
 
-def names_in_run(trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any]) -> ModelNames:
+def names_in_run(
+    trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any], inputs: Named
+) -> ModelNames:
     """Find the models behind a graph: those that were called, or whose parameters it uses."""
     passes = trace.passes_since(walk.first_number())
     inside = set().union(*(one.used for one in passes))
@@ -222,6 +247,9 @@ def names_in_run(trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any]
     for name, value in variables.items():
         if id(value) in walk.leaves and id(value) not in names.tensors:
             names.add_tensor(value, name)
+    for name, tensor in inputs:
+        names.add_tensor(tensor, name, "input")
+    mark_activations(names, walk.leaves, variables, inside)
     return names
 
 

@@ -35,10 +35,45 @@ def meta_of(tensor: Any) -> TensorMeta:
     return TensorMeta(shape, str(tensor.dtype).removeprefix("torch."), device and str(device))
 
 
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether this is a DTensor. Importing that class to ask would take a second."""
+    return hasattr(type(tensor), "placements")
+
+
+def local_part(tensor: Any) -> Any:
+    """The part of a DTensor that this rank holds; any other tensor as it is."""
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
+def gathered(tensor: Any) -> Any:
+    """A DTensor as one plain tensor, for which every rank must ask; any other as it is."""
+    if is_distributed(tensor):
+        tensor = tensor.redistribute(placements=_replicated(tensor)).to_local()
+    # The result of a collective that may still be running.
+    return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
+
+
+def _replicated(tensor: Any) -> list[Any]:
+    from torch.distributed._tensor import Replicate  # type: ignore[attr-defined]
+
+    return [Replicate()] * len(tensor.placements)
+
+
+def dense_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """This rank's part of a tensor, if its values lie in memory that can be read directly."""
+    values: torch.Tensor = local_part(tensor)
+    if values.layout != torch.strided or values.is_nested or values.is_meta:
+        return None
+    if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    # FSDP2 frees the memory of a gathered weight between its uses.
+    return values if storage_key(values) and values.untyped_storage().nbytes() else None
+
+
 def storage_key(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, also on `meta`. None for sparse and opaque ones."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return int(local_part(tensor).untyped_storage()._cdata)
     except (RuntimeError, ValueError):
         return None
 
@@ -147,14 +182,26 @@ def seeded_noise(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """A normal sample like each tensor, the same on every device and in every run."""
     generator = torch.Generator().manual_seed(0)
 
+    def noise_of(shape: torch.Size) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu")
+
     def noise(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta:
             return torch.empty_like(tensor)
+        if is_distributed(tensor):
+            return _distributed_like(tensor, noise_of(tensor.shape).to(local_part(tensor)))
         if not tensor.is_nested:
-            return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+            return noise_of(tensor.shape).to(tensor)
         whole = tensor.detach().clone()  # A nested tensor has no one shape.
         for part in whole.unbind():
             part.copy_(noise(part))
         return whole
 
     return list(map(noise, tensors))
+
+
+def _distributed_like(other: Any, whole: torch.Tensor) -> torch.Tensor:
+    copy: torch.Tensor = type(other).from_local(
+        whole, other.device_mesh, _replicated(other), run_check=False
+    )
+    return copy

@@ -86,6 +86,8 @@ def test_sparse_gradients_with_repeated_rows():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions(dtype):
     """The squares of these gradients would overflow float16."""
+    if dtype == torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("this torch cannot multiply float16 matrices on a CPU")
     x = torch.randn(5, 6, dtype=dtype)
     assert_leaves_agree(mlp().to(dtype), x, lambda output: loss_of(output) * 2000)
 
@@ -95,17 +97,60 @@ def test_gradients_whose_squares_leave_float32(scale):
     assert_leaves_agree(mlp(), torch.randn(5, 6), lambda output: loss_of(output) * scale)
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
-def test_a_loss_scaler_scales_the_numbers_and_raises_no_alarm():
-    scaler = torch.amp.GradScaler("cpu")
+needs_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
+
+
+@needs_scaler
+@pytest.mark.parametrize("traced", [True, False])
+def test_a_loss_scalers_factor_is_divided_out(traced):
+    model, x = mlp(), torch.randn(5, 6, requires_grad=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4096)
 
     def loss(output):
-        return scaler.scale(loss_of(output))
+        return scaler.scale(loss_of(output)) / 4 + scaler.scale(output.sum())
 
-    assert_leaves_agree(mlp(), torch.randn(5, 6), loss)
-    graph = dotgrad.capture(mlp(), torch.randn(5, 6), grads=True, loss=loss)
-    assert by_name(graph)["2.bias"].rms > 1e4
-    assert dotgrad.check(graph).findings == []
+    if traced:
+        graph = dotgrad.capture(model, x, grads=True, loss=loss)
+    else:
+        graph = dotgrad.from_tensor(loss(model(x)), model, grads=True)
+    (loss_of(model(x)) / 4 + model(x).sum()).backward()
+    for name, parameter in model.named_parameters():
+        assert_describes(by_name(graph)[name], parameter.grad)
+    assert graph.nodes[graph.outputs[0]].grad.norm == 1
+    assert dotgrad.read(io.BytesIO(dotgrad.render(graph, "dot"))).facts.loss_scale == 4096
+
+
+@needs_scaler
+@pytest.mark.parametrize("factor", [1e-9, 1, 1e7])
+def test_thresholds_mean_the_same_under_a_loss_scaler(factor):
+    model, x = nn.Sequential(mlp(), nn.Linear(6, 6)), torch.randn(5, 6)
+    verdicts = []
+    for scale in (lambda loss: loss, torch.amp.GradScaler("cpu").scale):
+        loss = lambda y, scale=scale: scale(loss_of(y * factor))  # noqa: E731
+        findings = dotgrad.check(dotgrad.capture(model, x, grads=True, loss=loss)).findings
+        verdicts.append([(one.rule, one.severity, one.where) for one in findings])
+    assert verdicts[0] == verdicts[1]
+    assert bool(verdicts[0]) == (factor != 1)
+
+
+@needs_scaler
+@pytest.mark.parametrize(
+    ("loss", "scale", "severity"),
+    [
+        (lambda y: (y.float() - 10).square().mean(), 2**16, "info"),
+        (lambda y: (y / (y.abs() * 0 + 0.01)).float().sum(), 2**12, "info"),
+        (lambda y: (y * 0).sqrt().float().sum(), 2**12, "error"),
+        (lambda y: (y.float() * 0).sqrt().sum(), 2**16, "error"),
+        (lambda y: (y * math.nan).float().sum() * y.float().sum(), 2**16, "error"),
+        (lambda y: y.float().sum() * 1e6, 1, "error"),
+    ],
+)
+def test_only_an_overflow_that_the_scaler_will_mend_is_info(loss, scale, severity):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    x = torch.randn(5, 6).half()
+    graph = dotgrad.capture(mlp().half(), x, grads=True, loss=lambda y: scaler.scale(loss(y)))
+    found = [(one.rule, one.severity) for one in dotgrad.check(graph).findings]
+    assert found == [("non-finite", severity)]
 
 
 def test_nested_tensors():
@@ -315,6 +360,14 @@ def test_record_measures_one_step_and_changes_no_gradient(folder):
 
 
 def test_record_saves_input_gradients(folder):
+    assert cli("record", "--save-grads", "g.pt", "-o", "out.dot", "train.py").exit_code == 0
+    assert torch.load("g.pt")["x"].tolist() == [[5, 10, 15]] * 2
+
+
+@needs_scaler
+def test_record_saves_unscaled_input_gradients(folder):
+    text = "torch.amp.GradScaler('cpu').scale(objective(Net()(example_inputs))).backward()"
+    (folder / "train.py").write_text(MODEL + text)
     assert cli("record", "--save-grads", "g.pt", "-o", "out.dot", "train.py").exit_code == 0
     assert torch.load("g.pt")["x"].tolist() == [[5, 10, 15]] * 2
 

@@ -12,7 +12,7 @@ import pytest
 
 import dotgrad
 from dotgrad.ops import label
-from tests.support import CORPUS, need_module
+from tests.support import CORPUS, ROOT, need_module
 
 torch = need_module("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -223,6 +223,50 @@ def test_a_compiled_model_equals_the_plain_one():
     assert dotgrad.capture(torch.compile(model, backend="aot_eager"), X) == dotgrad.capture(
         model, X
     )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_checkpoint_wrapper_stays_out_of_names(reentrant):
+    wrappers = need_module("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+    model = Net(lambda net, x: net.b(net.a(x)))
+    plain = dotgrad.capture(model, X)
+    kinds = wrappers.CheckpointImpl
+    model.b = wrappers.checkpoint_wrapper(
+        model.b, kinds.REENTRANT if reentrant else kinds.NO_REENTRANT
+    )
+    graph = dotgrad.capture(model, X)
+    assert graph.classes == plain.classes
+    assert {node.name for node in graph.nodes} == {None, *model.state_dict()}
+    assert [module for _, module in placed(graph)] == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["checkpoint-wrapper", "input-gradients"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_baseline_of_the_first_release_is_still_equal(name):
+    folder = ROOT / "tests" / "producer" / "baselines"
+    model = runpy.run_path(str(folder / "models.py"))[name.replace("-", "_")]()
+    old, new = (
+        dotgrad.read(folder / f"{name}.json"),
+        dotgrad.capture(model, torch.ones(2, 3).long()),
+    )
+    assert old.nodes != new.nodes
+    assert dotgrad.diff(old, new).equal
+    assert dotgrad.diff(new, old, strict=True).equal
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_activation_that_needs_a_gradient_is_no_parameter(reentrant):
+    model = Net(lambda net, x: checkpoint(net.b, net.a(x), use_reentrant=reentrant) * net.gain)
+    model.gain = torch.ones(1, requires_grad=True)
+    model.a.requires_grad_(False).register_forward_hook(lambda _, __, y: y.requires_grad_())
+    ids = torch.ones(2, 4, dtype=torch.int64)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    measured = dotgrad.capture(model, ids, grads=True)
+    assert not any("not measured" in caveat for caveat in measured.caveats)
+    function = dotgrad.capture(lambda: model(ids))
+    for graph in (measured, function, dotgrad.from_tensor(model(ids), model)):
+        assert graph.parameter_count() == 20 + 20 + 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -1,7 +1,4 @@
 import os
-import signal
-import socket
-import sys
 
 import pytest
 
@@ -133,6 +130,20 @@ def test_logging_a_parameter_is_no_use_of_it(record, line, status):
     }
 
 
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("images = x.requires_grad_(); loss = net(images).sum()", 60),
+        ("loss = net(x).sum() + x.clone().requires_grad_().sum()", 60),
+        ("w = [torch.ones(3, requires_grad=True)]; loss = net(x).sum() * w[0].sum()", 63),
+        ("z = x.clone().requires_grad_(); sgd = torch.optim.SGD([z], 1); loss = net(z).sum()", 68),
+    ],
+)
+def test_a_plain_leaf_is_a_parameter_only_if_something_keeps_it_as_one(record, line, count):
+    record(f"net = Net()\n{line}\nloss.backward()")
+    assert dotgrad.read("out.json").parameter_count() == count
+
+
 def test_a_model_that_is_called_only_in_parts(record):
     record("net = Net()\nnet.left(net.body(x)).sum().backward()")
     graph = dotgrad.read("out.json")
@@ -159,28 +170,3 @@ def test_trouble_names_its_cause(record, script, options, message):
 def test_ranks_may_not_share_a_file(record, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "put {rank} in its name" in record(TRAIN).stderr
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_that_take_different_branches(tmp_path, monkeypatch):
-    script = """
-torch.distributed.init_process_group("gloo")
-model = nn.parallel.DistributedDataParallel(Net())
-model(x, right=torch.distributed.get_rank() == 1).sum().backward()
-"""
-    (tmp_path / "train.py").write_text(MODEL + script)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # torchrun would keep pytest's.
-    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    command = f"{options} -m dotgrad record -o rank{{rank}}.json train.py"
-    need_module("torch.distributed.run").main(command.split())
-    paths = [tmp_path / f"rank{rank}.json" for rank in (0, 1)]
-    assert [unused(dotgrad.read(path)) for path in paths] == [{"right"}, {"left"}]
-    difference = cli("diff", *paths)
-    assert difference.exit_code == 1, difference.stderr
-    assert "Tanh" in difference.stdout

@@ -13,11 +13,12 @@ from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
-from dotgrad.producer.capture.names import ModelNames, unwrapped
+from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.trace import ForwardPass, ModuleCall, OpOrigin, Trace
 from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
-from dotgrad.producer.tensors import TensorMeta, meta_of, storage_key
+from dotgrad.producer.capture.wrappers import unwrapped
+from dotgrad.producer.tensors import TensorMeta, local_part, meta_of, storage_key
 from dotgrad.wording import counted, listed
 
 _UNKNOWN_ORIGIN = OpOrigin(None, None)
@@ -42,6 +43,7 @@ class GraphDraft:
         self.builder = GraphBuilder()
         self.ops: dict[LiveNode, int] = {}
         self.names = names
+        self.trace = trace
         self._walk = walk
         self._writes = trace.writes if trace else {}
         self._origins = trace.origins if trace and not trace.threaded else {}
@@ -49,8 +51,9 @@ class GraphDraft:
         self._places = _places(self._passes, names)
         self._counted = _resident_storages(names)
 
-        self.leaves = {key: self.builder.add(self._tensor(one)) for key, one in walk.leaves.items()}
-        self.tensors = {self.leaves[key]: one for key, one in walk.leaves.items()}
+        self.leaves: dict[int, int] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._add_leaves(walk)
         self._add_ops(walk)
         for name, tensor in outputs:
             self._add_output(name, tensor)
@@ -85,6 +88,15 @@ class GraphDraft:
             role=names.roles.get(id(tensor)) or role,
             aliases=tuple(aliases),
         )
+
+    def _add_leaves(self, walk: AutogradGraph) -> None:
+        """A parameter that is used both sharded and gathered, as with a penalty, is one node."""
+        for key, leaf in walk.leaves.items():
+            named = self.names.gathered.get(key, leaf)
+            if id(named) not in self.leaves:
+                index = self.leaves[id(named)] = self.builder.add(self._tensor(named))
+                self.tensors[index] = walk.leaves.get(id(named), leaf)
+            self.leaves[key] = self.leaves[id(named)]
 
     def _add_ops(self, walk: AutogradGraph) -> None:
         sized = nodes.shows_saved_tensors()
@@ -125,7 +137,7 @@ class GraphDraft:
             key = storage_key(tensor)
             if key is not None and key not in self._counted:
                 self._counted.add(key)
-                size += int(tensor.untyped_storage().nbytes())
+                size += int(local_part(tensor).untyped_storage().nbytes())
         return size
 
     def _add_output(self, name: str, tensor: torch.Tensor) -> None:
@@ -191,6 +203,15 @@ class GraphDraft:
                 f"The ops that use {counted(hidden, 'parameter')} are hidden inside a reentrant "
                 "checkpoint or another custom Function."
             )
+        if compiled := [
+            graph.nodes[at] for live, at in self.ops.items() if nodes.is_compiled(live)
+        ]:
+            places = {
+                f"{one.op} at {one.source}" if one.source else str(one.op): None for one in compiled
+            }
+            graph.caveats.append(
+                f"Code that runs compiled is shown as one op for each call: {listed([*places])}."
+            )
         scripted = {
             place[0] or "the model": None
             for call, place in self._places.items()
@@ -208,19 +229,19 @@ def _places(
 ) -> dict[ModuleCall, tuple[str, int | None]]:
     """The path and number of each call. An unregistered module counts as part of its caller."""
     calls = [call for one in passes for call in one.calls]
-    named = {
-        call: names.modules[id(call.module)]
-        for call in calls
-        if id(call.module) in names.modules and unwrapped(call.module) is call.module
+    paths = {
+        call: names.modules[id(call.module)] for call in calls if id(call.module) in names.modules
     }
-    totals = Counter(named.values())
+    # A wrapper's call and the call inside it count as one.
+    counted_calls = {call for call in paths if unwrapped(call.module) is call.module}
+    totals = Counter(paths[call] for call in counted_calls)
     so_far: Counter[str] = Counter()
     places: dict[ModuleCall, tuple[str, int | None]] = {}
     for call in calls:
-        if call in named:
-            path = named[call]
+        if call in paths:
+            path = paths[call]
             places[call] = (path, so_far[path] if totals[path] > 1 else None)
-            so_far[path] += 1
+            so_far[path] += call in counted_calls
         else:
             places[call] = ("", None) if call.parent is None else places[call.parent]
     return places

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from dotgrad.model.node import Role
+from dotgrad.producer.capture.wrappers import class_name, gathered_parameters, wrapped_module
+from dotgrad.producer.interpreter import live_objects
 
 
 class ModelNames:
@@ -19,6 +21,9 @@ class ModelNames:
     Attributes:
         tensors: All the names of a tensor; a tied parameter has several.
         parameters: Every parameter of the models, with the module that holds it.
+        members: Every module of the models.
+        gathered: For each parameter that FSDP2 shards, the form that ops use, which has the name.
+        sharded: The reverse.
     """
 
     def __init__(self) -> None:
@@ -29,18 +34,25 @@ class ModelNames:
         self.roles: dict[int, Role] = {}
         self.parameters: dict[int, tuple[torch.Tensor, nn.Module]] = {}
         self.buffers: list[torch.Tensor] = []
+        self.members: list[nn.Module] = []
+        self.gathered: dict[int, torch.Tensor] = {}
+        self.sharded: dict[int, torch.Tensor] = {}
 
     def add_model(self, model: nn.Module, prefix: str = "") -> None:
         stack = [(prefix, model)]
         while stack:
             path, module = stack.pop()
             self.modules.setdefault(id(module), path)
-            if inner := _wrapped(module):
-                stack.append((path, inner[0]))
+            if (inner := wrapped_module(module)) is not None:
+                stack.append((path, inner))
                 continue
-            self.classes[path] = _class_name(module)
-            for name, parameter in module._parameters.items():
-                if parameter is not None:
+            self.members.append(module)
+            self.classes[path] = class_name(module)
+            for sharded, gathered in gathered_parameters(module):
+                self.gathered[id(sharded)], self.sharded[id(gathered)] = gathered, sharded
+            for name, held in module._parameters.items():
+                if held is not None:
+                    parameter = self.gathered.get(id(held), held)
                     self.add_tensor(parameter, _joined(path, name), "parameter")
                     self.parameters.setdefault(id(parameter), (parameter, module))
             self.buffers += [one for one in module._buffers.values() if one is not None]
@@ -77,7 +89,7 @@ def discovered(
     uses: Counter[str] = Counter(names.classes.keys())
     for model in models:
         if id(model) not in names.modules:
-            name = held.get(id(model)) or _class_name(model)
+            name = held.get(id(model)) or class_name(model)
             uses[name] += 1
             names.add_model(model, name if uses[name] == 1 else f"{name}_{uses[name]}")
     return names
@@ -86,9 +98,7 @@ def discovered(
 def _owners(wanted: set[int]) -> list[nn.Module]:
     """Outermost live modules that between them hold the modules and parameters with these ids."""
     gc.collect()
-    # `isinstance` would ask each object for its `__class__`, which lazy proxies act on.
-    live = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
-    live = [module for module in live if "_modules" in vars(module)]
+    live = [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
     children = {id(child) for module in live for child in module._modules.values()}
     candidates = [
         (root, {id(part) for part in (*root.modules(), *root.parameters())})
@@ -113,29 +123,6 @@ def _variable_names(variables: Mapping[str, Any]) -> dict[int, str]:
         if name != "self":
             held.setdefault(id(value), name)
     return held
-
-
-def _wrapped(module: nn.Module) -> list[nn.Module]:
-    """The module inside a wrapper for parallelism or compilation, if this is one."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return [module.module]
-    return [
-        inner
-        for name, inner in module._modules.items()
-        if name == "_orig_mod" and inner is not None
-    ]
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    while inner := _wrapped(module):
-        module = inner[0]
-    return module
-
-
-def _class_name(module: nn.Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        return str(getattr(module, "original_name", type(module).__name__))
-    return type(module).__name__
 
 
 def _joined(path: str, name: str) -> str:

@@ -7,7 +7,7 @@ checkpointed segment again and raises after a backward pass.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +20,11 @@ LiveNode = Any
 # These repeat the shapes and types of the inputs, so they would differ wherever a shape does.
 _OF_THE_INPUTS = re.compile(r"sym_|argsize|_(sizes|numel|strides|scalar_type|layout)(_|$)")
 _LONGEST_TUPLE = 8
+_COMPILERS = (
+    "torch._functorch._aot_autograd",
+    "torch._functorch.aot_autograd",
+    "torch._higher_order_ops",
+)
 
 
 def result_meta(node: LiveNode) -> TensorMeta | None:
@@ -47,15 +52,35 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
 
 def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
     """What the op keeps for its backward. Checkpointed and freed tensors are not among them."""
+    for saved in _saved(node):
+        data = getattr(saved, "data", None)
+        if isinstance(data, torch.Tensor):
+            yield data
+
+
+def unpack_hooks(node: LiveNode) -> Iterator[Callable[..., Any]]:
+    """The saved-tensor hooks that the op's backward will call, where torch shows them."""
+    return filter(None, (getattr(saved, "unpack_hook", None) for saved in _saved(node)))
+
+
+def _saved(node: LiveNode) -> Iterator[Any]:
     for name in _fields(node.__class__)[1]:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # A custom Function, after its backward.
             continue
-        for one in saved if isinstance(saved, tuple) else (saved,):
-            data = getattr(one, "data", None)
-            if isinstance(data, torch.Tensor):
-                yield data
+        yield from saved if isinstance(saved, tuple) else (saved,)
+
+
+def function_class(node: LiveNode) -> type | None:
+    """The custom Function that made the node, if one did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def is_compiled(node: LiveNode) -> bool:
+    """Whether the node stands for a whole function that `torch.compile` has traced."""
+    function = function_class(node)
+    return function is not None and function.__module__.startswith(_COMPILERS)
 
 
 def shows_saved_tensors() -> bool:

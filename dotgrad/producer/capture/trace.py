@@ -14,20 +14,20 @@ from __future__ import annotations
 
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn, overrides
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
+from dotgrad.producer.capture.hooks import insert_mode, module_hooks, remove_mode
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.frames import SourceLines, open_functions
+from dotgrad.producer.frames import SourceLines, is_loss_scaler, open_functions
 from dotgrad.producer.tensors import (
     TensorMeta,
     first_tensor,
@@ -85,6 +85,7 @@ class Trace(overrides.TorchFunctionMode):
         origins: By sequence number.
         threaded: Another thread made nodes. It counts on its own, so numbers mean nothing.
         writes: For each storage that was written in place, the number and line of the last write.
+        loss_scales: The factor of each multiplication by a `GradScaler`, by its number.
         watcher: Is told which tensors a torch call is about to overwrite.
     """
 
@@ -93,7 +94,10 @@ class Trace(overrides.TorchFunctionMode):
         self.passes: list[ForwardPass] = []
         self.threaded = False
         self.writes: dict[int | None, tuple[int, str | None]] = {}
+        self.loss_scales: dict[int, torch.Tensor] = {}
         self.watcher = watcher
+        self._compilers = EagerSwitch(self.paused)
+        self._hooked = False
         self._lines = SourceLines()
         self._cuts = CutDetector(self._lines)
         self._thread = threading.get_ident()
@@ -103,18 +107,47 @@ class Trace(overrides.TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            stack.enter_context(_op_by_op())
-            overrides._push_mode(self)  # type: ignore[no-untyped-call]
-            stack.callback(self._leave_mode_stack)
-            yield
-            self._place(None)
+        """Trace this thread, with compilation off."""
+        self._placed = next_number()
+        with (
+            module_hooks(self._enter, self._leave),
+            self._compilers.eager(),
+            # Each thread numbers its nodes on its own, and a backward pass may make nodes.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            insert_mode(self)
+            self._hooked = True
+            try:
+                yield
+                self._place(None)
+            finally:
+                self._hooked = False
+                remove_mode(self)
+
+    @contextmanager
+    def paused(self, caller: FrameType) -> Iterator[None]:
+        """Run something as if there were no trace. Its nodes belong to the line of `caller`."""
+        was_hooked, had_mode = self._hooked, remove_mode(self)
+        if was_hooked:
+            self._place_unseen(caller)
+        self._hooked = False
+        try:
+            with self._compilers.eager(False):
+                yield
+        finally:
+            self._hooked = was_hooked
+            if was_hooked:
+                self._place(caller)
+            if had_mode:
+                insert_mode(self)
 
     @property
     def in_module(self) -> bool:
         return self._call is not None
+
+    def made(self, node: LiveNode) -> bool:
+        """Whether the node was made while this trace watched."""
+        return node._sequence_nr() in self.origins
 
     def passes_since(self, number: int) -> list[ForwardPass]:
         """The passes that may have fed node `number` or a later one."""
@@ -123,18 +156,15 @@ class Trace(overrides.TorchFunctionMode):
         trained = {id(one.calls[0].module) for one in recent if one.with_grad}
         return [one for one in recent if one.with_grad or id(one.calls[0].module) not in trained]
 
-    def forget_before(self, number: int) -> None:
-        self.origins = {known: origin for known, origin in self.origins.items() if known >= number}
-        self.passes = [one for one in self.passes if one.end >= number]
-        self.writes = {key: write for key, write in self.writes.items() if write[0] >= number}
-
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_compiling():
+        if is_compiling():
             return func(*args, **kwargs)
         frame = sys._getframe(1)
+        while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
+            frame = frame.f_back
         self._place_unseen(frame)
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
@@ -147,6 +177,8 @@ class Trace(overrides.TorchFunctionMode):
             and (self.in_module or not only_reads_parameters(call.nodes, self._made_in_module))
         ):
             self._cuts.after(call, result, frame, self.passes[-1].cuts)
+        if self._call is None and next_number() > self._placed and is_loss_scaler(frame):
+            self.loss_scales[self._placed] = args[-1]
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)
@@ -159,7 +191,7 @@ class Trace(overrides.TorchFunctionMode):
         return origin is not None and origin.call is not None
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
-        if _is_compiling() or threading.get_ident() != self._thread:
+        if is_compiling() or not self._hooked or threading.get_ident() != self._thread:
             return
         self._place_unseen(sys._getframe(1))
         self._cuts.follow_mode(sys._getframe(1))
@@ -169,7 +201,7 @@ class Trace(overrides.TorchFunctionMode):
         self.passes[-1].calls.append(self._call)
 
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
-        if _is_compiling():
+        if is_compiling() or not self._hooked:
             return
         if threading.get_ident() != self._thread:
             self.threaded |= any(tensor.requires_grad for _, tensor in named_tensors(output))
@@ -228,38 +260,9 @@ class Trace(overrides.TorchFunctionMode):
             if number in self.origins and self.origins[number].meta is None:
                 self.origins[number] = self.origins[number]._replace(meta=meta_of(tensor))
 
-    def _leave_mode_stack(self) -> None:
-        """A script may be inside modes of its own when the watch ends; those stay."""
-        above = []
-        while (mode := overrides._pop_mode()) is not self:  # type: ignore[no-untyped-call]
-            above.append(mode)
-        for mode in reversed(above):
-            overrides._push_mode(mode)  # type: ignore[no-untyped-call]
-
 
 def _took_part(module: nn.Module, output: Any) -> bool:
     """False for the like of an image transform, which a script may call millions of times."""
     return any(True for _ in module.parameters()) or any(
         tensor.requires_grad for _, tensor in named_tensors(output)
     )
-
-
-_is_compiling: Callable[[], bool] = (
-    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-)
-
-
-@contextmanager
-def _op_by_op() -> Iterator[None]:
-    """Keep compilers from fusing ops, and backward passes on the thread that is counted."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-        # Without this module nothing has been compiled, and importing it takes a second.
-        if dynamo := sys.modules.get("torch._dynamo"):
-            if hasattr(torch.compiler, "set_stance"):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            else:
-                stack.enter_context(dynamo.config.patch(disable=True))
-        yield

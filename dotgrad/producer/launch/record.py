@@ -7,26 +7,26 @@ import os
 import runpy
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import distributed, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import nn
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.trace import Trace, next_number
+from dotgrad.producer.capture.hooks import module_hooks
+from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.frames import callers, is_user_file
-from dotgrad.producer.launch.stopping import StopScript, stop
+from dotgrad.producer.interpreter import patched, warnings_at_callers
+from dotgrad.producer.launch import ranks
+from dotgrad.producer.launch.stopping import StopScript, halt, stop
 from dotgrad.producer.launch.user_code import as_program, reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.measure.backward import GradientReceiver
@@ -35,13 +35,14 @@ from dotgrad.producer.tensors import differentiable
 from dotgrad.progress import working_on
 from dotgrad.wording import counted
 
-# A graph can reach back past a backward call, as a GAN's does. Older ops lose their modules.
-_STEPS_REMEMBERED = 16
-_WAIT_FOR_RANKS = timedelta(seconds=30)
+# A graph can reach back past a backward call, as a GAN's does, so tracing starts this many steps
+# before the recorded one. Until then the script runs untouched, and compiled if it asks for that.
+_STEPS_TRACED = 16
 
 
 class RecordOptions(NamedTuple):
-    """
+    """What to record, and where it goes.
+
     Attributes:
         step: Which backward call to record, from 1.
         keep_running: Let the script run on after it.
@@ -60,20 +61,23 @@ def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
     """Run `script` as `__main__`, and save the graph of one of its backward calls."""
     if not Path(script).is_file():
         raise DotgradError("there is no such script", file=script)
-    importlib.import_module("torch._dynamo")  # So that the trace can turn `torch.compile` off.
+    importlib.import_module("torch._dynamo")  # So that compilation is off from the first line on.
     working_on("")
     recorder = _Recorder(options)
     try:
         with (
             as_program([script, *args], [str(Path(script).resolve().parent)]),
+            warnings_at_callers(),
             recorder.installed(),
             reported(f"running {script}"),
         ):
             runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
     except StopScript as stopped:
         stopped.arrive()
-        if _is_distributed():
-            distributed.destroy_process_group()
+        if options.grads and ranks.has_other_ranks():
+            halt(recorder.failure)  # Leaving the group would wait for the abandoned reduction.
+        else:
+            ranks.leave_process_group()
     except SystemExit as end:
         if end.code and recorder.steps < options.step:
             raise DotgradError(f"exited early with status {end.code}", file=script) from end
@@ -91,8 +95,8 @@ def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
         raise DotgradError(f"ended after {calls}; {advice}", file=script)
 
 
-def rank() -> int:
-    return distributed.get_rank() if _is_distributed() else int(os.environ.get("RANK", "0"))
+class _BackwardAbandoned(BaseException):
+    """Leaves a backward pass whose gradients are all measured."""
 
 
 class _Recorder:
@@ -102,43 +106,64 @@ class _Recorder:
         self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
         self._trace = Trace()
-        self._watch = ExitStack()
+        self._patches = ExitStack()
+        self._tracing = ExitStack()
         self._thread = threading.get_ident()
-        self._step_ends: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
         self._in_backward = False
+        self._delivered = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as patches, self._watch:
+        with self._patches, self._tracing:
             for owner in (torch.Tensor, torch.autograd):
-                original = vars(owner)["backward"]
-                patches.callback(setattr, owner, "backward", original)
-                setattr(owner, "backward", self._counting(original))  # noqa: B010
-            if self._options.keep is not None:
-                self._watch.enter_context(register_module_forward_pre_hook(self._probe_inputs))
-            self._watch.enter_context(self._trace.watching())
+                counting = self._counting(vars(owner)["backward"])
+                self._patches.enter_context(patched(owner, "backward", counting))
+            if self._options.step <= _STEPS_TRACED:
+                self._start_tracing()
             yield
 
+    @property
+    def _must_stop(self) -> bool:
+        return self.failure is not None or not self._options.keep_running
+
+    def _start_tracing(self) -> None:
+        if self._options.keep is not None:
+            self._tracing.enter_context(module_hooks(self._probe_inputs))
+        self._tracing.enter_context(self._trace.watching())
+
     def _counting(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        @wraps(original)
+        def backward(*args: Any, **kwargs: Any) -> Any:
             # `Tensor.backward` and reentrant checkpoints call backward again themselves.
             if self._in_backward or threading.get_ident() != self._thread:
-                return original(tensors, *args, **kwargs)
-            run = partial(original, tensors, *args, **kwargs)
-            self.steps += 1
+                return original(*args, **kwargs)
             self._in_backward = True
             try:
-                if self.steps == self._options.step:
-                    return self._recorded(tensors, sys._getframe(1), run)
-                if self.steps < self._options.step:
-                    self._end_step()
-                else:
-                    self._stop_if_done(sys._getframe(1))
-                return run()
+                loss = args[0] if args else kwargs.get("tensors")
+                caller = sys._getframe(2)  # Past the wrapper of `disable`.
+                return self._step(loss, caller, partial(original, *args, **kwargs))
             finally:
                 self._in_backward = False
 
-        return backward
+        # A compiled training step must call this, and not compile it.
+        return cast("Callable[..., Any]", torch._dynamo.disable(backward))  # type: ignore[no-untyped-call]
+
+    def _step(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
+        self.steps += 1
+        remaining = self._options.step - self.steps
+        if remaining > 0:
+            try:
+                with self._trace.paused(caller):
+                    run()
+            finally:
+                if remaining == _STEPS_TRACED:
+                    self._start_tracing()
+        elif remaining == 0:
+            self._record(loss, caller, run)
+        elif self._must_stop:
+            stop(caller, self.failure)
+        else:
+            run()
 
     def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
         """In the recorded step, make the inputs of each model need a gradient."""
@@ -150,45 +175,58 @@ class _Recorder:
             self._inputs += named_inputs(module, args, {})
         return args
 
-    def _end_step(self) -> None:
-        self._step_ends.append(next_number())
-        if len(self._step_ends) == _STEPS_REMEMBERED:
-            self._trace.forget_before(self._step_ends[0])
-
-    def _recorded(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
-        self._watch.close()
-        options, error = self._options, None
+    def _record(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
+        self._tracing.close()
+        error = None
         try:
             draft = self._draft(loss, caller)
-            if options.grads:
-                meter = GradientMeter(draft)
-                error = meter.watch(run)
-                options.save(meter.finish("loss"))
-                if options.keep is not None:
-                    options.keep(meter.input_gradients)
+            if self._options.grads:
+                error = self._measure(draft, run)
             else:
-                options.save(draft.finish())
+                self._deliver(draft.finish)
         except Exception as failure:  # Raised later, where the script cannot swallow it.
             self.failure = failure
-        working_on("")
-        if not options.keep_running:
-            _wait_for_other_ranks()
-        self._stop_if_done(caller)
+            ranks.wait_for_other_ranks()
+        if self._must_stop:
+            stop(caller, self.failure)
+        self._patches.close()
         if error is not None:
             raise error
-        if not options.grads:
+        if not self._options.grads:
             run()
 
-    def _stop_if_done(self, caller: FrameType) -> None:
-        if self.failure is not None or not self._options.keep_running:
-            stop(caller, self.failure)
+    def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
+        """Run the script's backward pass, and return what it raises."""
+        meter, error = GradientMeter(draft), None
+
+        def when_measured() -> None:
+            self._deliver(partial(meter.finish, "loss"), meter.input_gradients)
+            if self._must_stop:
+                raise _BackwardAbandoned
+
+        with suppress(_BackwardAbandoned):
+            error = meter.watch(run, when_measured if ranks.has_other_ranks() else None)
+        if not self._delivered:
+            self._deliver(partial(meter.finish, "loss", error), meter.input_gradients)
+        return error
+
+    def _deliver(
+        self, finish: Callable[[], Graph], gradients: dict[str, torch.Tensor] | None = None
+    ) -> None:
+        self._delivered = True
+        try:
+            self._options.save(finish())
+            if self._options.keep is not None and gradients is not None:
+                self._options.keep(gradients)
+        except Exception as failure:
+            self.failure = failure
+        working_on("")
+        ranks.wait_for_other_ranks()
 
     def _draft(self, loss: Any, caller: FrameType) -> GraphDraft:
         outputs = differentiable_outputs(loss, None, self._trace)
         walk = AutogradGraph([tensor for _, tensor in outputs])
-        names = names_in_run(self._trace, walk, _variables(caller))
-        for name, tensor in self._inputs:
-            names.add_tensor(tensor, name, "input")
+        names = names_in_run(self._trace, walk, _variables(caller), self._inputs)
         self._inputs.clear()
         return GraphDraft(outputs, walk, names, self._trace)
 
@@ -201,14 +239,3 @@ def _variables(caller: FrameType) -> dict[str, Any]:
             for name, value in frame.f_locals.items():
                 variables.setdefault(name, value)
     return variables
-
-
-def _is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
-
-
-def _wait_for_other_ranks() -> None:
-    """A rank that left now could break a collective in another rank's forward pass."""
-    if _is_distributed():
-        with suppress(RuntimeError):
-            distributed.barrier(async_op=True).wait(_WAIT_FOR_RANKS)

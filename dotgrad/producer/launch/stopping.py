@@ -28,6 +28,7 @@ from dotgrad.producer.frames import callers
 from dotgrad.progress import log
 
 _TROUBLE = 2
+_HANDLERS = "so that the script's except and finally blocks do not run"
 
 
 class StopScript(BaseException):
@@ -40,8 +41,8 @@ class StopScript(BaseException):
 def stop(caller: FrameType, failure: Exception | None) -> NoReturn:
     """Leave the script, which stands at `caller`. `failure` is told if the process must end."""
     if any(map(_would_handle_anything, callers(caller))):
-        _halt(failure)
-    raise StopScript(if_swallowed=lambda: _halt(failure))
+        halt(failure, _HANDLERS)
+    raise StopScript(if_swallowed=lambda: halt(failure, _HANDLERS))
 
 
 def _would_handle_anything(frame: FrameType) -> bool:
@@ -61,8 +62,10 @@ def _catches_all(handler: ast.ExceptHandler) -> bool:
     return handler.type is None or "BaseException" in ast.unparse(handler.type)
 
 
-def _halt(failure: Exception | None) -> None:
-    log.info("ending the process, so that the script's except and finally blocks do not run")
+def halt(failure: Exception | None, why: str | None = None) -> None:
+    """End the process on the spot."""
+    if why is not None:
+        log.info(f"ending the process, {why}")
     if failure is not None:
         log.error(str(failure))
     for worker in multiprocessing.active_children():

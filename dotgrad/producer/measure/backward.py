@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
-from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.snapshot import Snapshot
+from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.measure import safety
 from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.tensors import seeded_noise
 
 GradientReceiver = Callable[[dict[str, torch.Tensor]], None]
 
 
-def measured(draft: GraphDraft, keep: GradientReceiver | None = None) -> Graph:
+def measured(draft: GraphDraft, snapshot: Snapshot, keep: GradientReceiver | None = None) -> Graph:
     """Run the backward pass and finish the draft. `keep` is handed the gradients of the inputs.
 
     A scalar output called `loss`, or the only output if it is one number, is the loss. Otherwise
@@ -24,6 +27,8 @@ def measured(draft: GraphDraft, keep: GradientReceiver | None = None) -> Graph:
     """
     graph = draft.builder.graph
     meter = GradientMeter(draft)
+    callers_ops = [live for live in draft.ops if draft.trace is None or not draft.trace.made(live)]
+    safety.refuse_unsafe(draft, callers_ops, reenters=meter.reenters)
     outputs = [index for index in graph.outputs if draft.tensors[index].requires_grad]
     losses = [
         index
@@ -38,36 +43,31 @@ def measured(draft: GraphDraft, keep: GradientReceiver | None = None) -> Graph:
         for index, tensor in draft.tensors.items()
         if graph.nodes[index].kind == "leaf" and tensor.requires_grad
     ]
-    if meter.reenters and not any(node.is_parameter and node.name for node in graph.nodes):
-        raise DotgradError(
-            "a reentrant checkpoint hides parameters whose .grad would change; pass the model too"
-        )
+    snapshot.keep(*leaves)
+    _keep_backward_state(callers_ops, snapshot)
     # The graph is retained since it may be the caller's.
     if meter.reenters:  # Checkpoints of this kind refuse `autograd.grad`.
-        with _accumulating_aside(leaves):
-            meter.watch(lambda: torch.autograd.backward(roots, seeds, retain_graph=True))
+        error = meter.watch(lambda: torch.autograd.backward(roots, seeds, retain_graph=True))
     else:
-        meter.watch(
+        error = meter.watch(
             lambda: torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
         )
-    result = meter.finish("loss" if losses else "random")
+    if error is not None:
+        safety.refuse_if_own_fault(error)
+    result = meter.finish("loss" if losses else "random", error)
     if keep is not None:
         keep(meter.input_gradients)
     return result
 
 
-@contextmanager
-def _accumulating_aside(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Keep `.grad` out of the way, and the hooks on it, which may step an optimizer."""
-    gradients = [leaf.grad for leaf in leaves]
-    tables = [getattr(leaf, "_post_accumulate_grad_hooks", None) or {} for leaf in leaves]
-    hooks = [table.copy() for table in tables]
-    try:
-        for leaf, table in zip(leaves, tables, strict=True):
-            leaf.grad = None
-            table.clear()
-        yield
-    finally:
-        for leaf, gradient, table, content in zip(leaves, gradients, tables, hooks, strict=True):
-            leaf.grad = gradient
-            table.update(content)
+def _keep_backward_state(ops: list[LiveNode], snapshot: Snapshot) -> None:
+    """Note what a backward pass changes in the caller's own graph."""
+    for live in ops:
+        function = nodes.function_class(live)
+        # To save memory, a custom Function may delete what it saved, or compute in it.
+        if function is not None and not function.__module__.startswith("torch."):
+            snapshot.keep(vars(live), *nodes.saved_tensors(live), copy_now=True)
+    if ops:
+        with torch._C.DisableTorchFunction():
+            retaining = [tensor for tensor in live_objects(torch.Tensor) if tensor.retains_grad]
+        snapshot.keep(*retaining)

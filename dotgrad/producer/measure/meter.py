@@ -10,26 +10,29 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.model.node import Gradient
+from dotgrad.model.node import Gradient, Node
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.measure.saliency import saliency_map
+from dotgrad.producer.measure.scaler import Overflows, loss_scale
 from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer
+from dotgrad.producer.tensors import dense_values, gathered
 from dotgrad.progress import log
 from dotgrad.wording import counted
 
 Gradients = Sequence[torch.Tensor | None]
 
 _MOST_MARKS = 100
+_UNREADABLE = (RuntimeError, TypeError)  # A tensor subclass may lack any op.
 # torch's advice is to use anomaly mode, or repeats what `check` says.
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|\n).*", re.DOTALL)
 
@@ -38,7 +41,7 @@ class GradientMeter:
     """Watches one backward pass over a draft's graph, and writes what it saw into the draft.
 
     Attributes:
-        input_gradients: Those of the tensors that are no parameters, by name.
+        input_gradients: Those of the named tensors that are no parameters, by name.
     """
 
     def __init__(self, draft: GraphDraft) -> None:
@@ -54,6 +57,9 @@ class GradientMeter:
         self._unreadable: set[int] = set()
         self._running: LiveNode | None = None
         self._uses = Counter(source for live in draft.ops for _, source in draft.sources(live))
+        self._when_measured: Callable[[], None] | None = None
+        self._scale = loss_scale(draft)
+        self._overflows = self._scale and Overflows(draft, self._scale.factor, self._statistics)
         self._note_forward_faults()
 
     @property
@@ -63,8 +69,15 @@ class GradientMeter:
             node.status == "hidden" or "Checkpoint" in (node.op or "") for node in self._graph.nodes
         )
 
-    def watch(self, backward: Callable[[], object]) -> Exception | None:
-        """Run the backward pass. What it raises becomes a fact of the graph, and is returned."""
+    def watch(
+        self, backward: Callable[[], object], when_measured: Callable[[], None] | None = None
+    ) -> Exception | None:
+        """Run the backward pass, and return what it raises.
+
+        `when_measured` is called after the last op, but before DDP waits for the other ranks,
+        which may never answer. It is not called if the pass fails, or has no op.
+        """
+        self._when_measured = when_measured
         reenters = self.reenters
         with ExitStack() as hooks:
             for live in self._draft.ops:
@@ -73,31 +86,36 @@ class GradientMeter:
             for index, tensor in self._draft.tensors.items():
                 if tensor.requires_grad:
                     node = self._graph.nodes[index]
-                    whole = node.kind == "leaf" and (reenters or not node.is_parameter)
+                    whole = node.kind == "leaf" and (reenters or _is_named_input(node))
                     hook = partial(self._keep if whole else self._note_tensor, index)
                     hooks.callback(tensor.register_hook(hook).remove)  # type: ignore[no-untyped-call]
             try:
                 backward()
             except Exception as error:
-                self._note_error(error)
                 return error
         return None
 
-    def finish(self, cotangent: str) -> Graph:
-        """The draft's graph, with the gradients. `cotangent` says what the pass started from."""
+    def finish(self, cotangent: str, error: Exception | None = None) -> Graph:
+        """The draft's graph, with the gradients.
+
+        Args:
+            cotangent: What the pass started from.
+            error: What it ended in.
+        """
         graph, draft = self._graph, self._draft
+        if error is not None:
+            self._note_error(error)
         for index, gradient in self._sums.items():
             self._note(index, [gradient])
-            if not graph.nodes[index].is_parameter:
-                name = graph.nodes[index].name or "input"
-                taken = name in self.input_gradients
-                self.input_gradients[f"{name}_{len(self.input_gradients)}" if taken else name] = (
-                    gradient
-                )
+            if _is_named_input(graph.nodes[index]):
+                name = str(graph.nodes[index].name)
+                if name in self.input_gradients:
+                    name = f"{name}_{len(self.input_gradients)}"
+                self.input_gradients[name] = gathered(gradient) / self._factor(index)
         self._statistics.fetch()
         in_graph = set(draft.leaves.values())
         for index, parts in self._seen.items():
-            measured = self._statistics.gradient(parts)
+            measured = self._statistics.gradient(parts, self._factor(index))
             if not parts:  # autograd passes on None for zeros.
                 measured = measured._replace(shape=graph.nodes[index].shape)
             node = graph.nodes[index]._replace(grad=measured)
@@ -105,11 +123,15 @@ class GradientMeter:
                 node = node._replace(status="hidden", source=None)
             graph.nodes[index] = node
         graph.facts.cotangent = cotangent
+        graph.facts.loss_scale = self._scale.factor if self._scale else None
         graph.facts.untrained_batch_norm = _has_untrained_norms(draft.names)
         if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
             graph.facts.non_finite_from = tuple(makers[:_MOST_MARKS])
         else:
             graph.facts.non_finite_forward = None
+        if self._overflows and graph.facts.non_finite_forward is None:
+            spoilt = any(node.grad and not node.grad.finite for node in graph.nodes)
+            graph.facts.scaler_overflow = spoilt and self._overflows.explain(set(makers))
         for name, gradient in self.input_gradients.items():
             if picture := saliency_map(gradient):
                 graph.facts.saliency[name] = picture
@@ -117,19 +139,30 @@ class GradientMeter:
         self._note_gaps()
         return draft.finish()
 
+    def _factor(self, index: int) -> float:
+        """What a loss scaler has multiplied the node's gradient by."""
+        return self._scale.factor if self._scale and index not in self._scale.unscaled else 1
+
     def _before(self, live: LiveNode, gradients: Gradients) -> None:
+        if self._when_measured is not None:  # Callbacks run in the order in which they are queued.
+            torch.autograd.Variable._execution_engine.queue_callback(self._when_measured)
+            self._when_measured = None
         self._running = live
         self._note(self._draft.ops[live], gradients)
 
-    def _after(self, live: LiveNode, gradients: Gradients, _results: Gradients) -> None:
+    def _after(self, live: LiveNode, gradients: Gradients, incoming: Gradients) -> None:
         """Where several ops feed one gradient, only their own parts tell which made a NaN."""
         self._running = None
+        if self._overflows:
+            self._overflows.after_op(live, incoming)
         index = self._draft.ops[live]
         parts = self._passed_on[index] = {}
         for slot, source in self._draft.sources(live):
             gradient = gradients[slot] if slot < len(gradients) else None
             if gradient is not None and index not in self._unreadable:
-                parts[source] = self._statistics.add_sum(gradient) if self._uses[source] > 1 else -1
+                with suppress(*_UNREADABLE):
+                    shared = self._uses[source] > 1
+                    parts[source] = self._statistics.add_sum(gradient) if shared else -1
 
     def _note_tensor(self, index: int, gradient: torch.Tensor | None) -> None:
         self._note(index, [gradient])
@@ -144,7 +177,7 @@ class GradientMeter:
     def _note(self, index: int, gradients: Gradients) -> None:
         try:
             self._seen[index] = [self._statistics.add(one) for one in gradients if one is not None]
-        except (RuntimeError, TypeError):  # A tensor subclass may lack any op.
+        except _UNREADABLE:
             self._unreadable.add(index)
 
     def _makes_non_finite(self, index: int) -> bool:
@@ -178,7 +211,8 @@ class GradientMeter:
         # Masks hold infinities on purpose, so NaN is the better witness.
         for test in (torch.isnan, torch.isinf):
             for live in in_order:
-                if any(_is_plain(one) and test(one).any() for one in nodes.saved_tensors(live)):
+                saved = map(_floats, nodes.saved_tensors(live))
+                if any(one is not None and test(one).any() for one in saved):
                     self._graph.facts.non_finite_forward = (draft.ops[live],)
                     return
 
@@ -189,7 +223,8 @@ class GradientMeter:
             self._graph.facts.zero_parameters = tuple(
                 index
                 for index, tensor in draft.tensors.items()
-                if known[index].role == "parameter" and not (_is_plain(tensor) and tensor.any())
+                if known[index].role == "parameter"
+                and _may_be_zero(draft.names.sharded.get(id(tensor), tensor))
             )
 
     def _note_gaps(self) -> None:
@@ -217,10 +252,20 @@ def _has_untrained_norms(names: ModelNames) -> bool:
     return bool(variances) and all(one is not None and (one == 1).all() for one in variances)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_nested
-    return dense and tensor.is_floating_point()
+def _is_named_input(node: Node) -> bool:
+    return node.name is not None and not node.is_parameter
+
+
+def _floats(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Only this rank's values: what is asked of them differs from rank to rank."""
+    return dense_values(tensor.detach()) if tensor.is_floating_point() else None
+
+
+def _may_be_zero(tensor: torch.Tensor) -> bool:
+    values = _floats(tensor)
+    return values is None or not values.any()
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return not _is_plain(tensor) or math.isfinite(tensor.detach().float().sum())
+    values = _floats(tensor)
+    return values is None or math.isfinite(values.float().sum())

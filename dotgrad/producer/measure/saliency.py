@@ -72,10 +72,17 @@ def array_file(gradients: Mapping[str, torch.Tensor], path: str) -> bytes:
         import numpy
     except ImportError:
         raise DotgradError("needs numpy; install it, or write a .pt file", file=path) from None
-    arrays = {
-        name: (one.float() if one.dtype == torch.bfloat16 else one).numpy(force=True)
-        for name, one in tensors.items()
-    }
+    try:
+        arrays = {
+            name: (one.float() if one.dtype == torch.bfloat16 else one).numpy(force=True)
+            for name, one in tensors.items()
+        }
+    except (RuntimeError, TypeError) as error:
+        raise DotgradError(
+            f"torch {torch.__version__} cannot pass the gradients to numpy {numpy.__version__} "
+            f"({error}); write a .pt file, or with a torch before 2.3, install 'numpy<2'",
+            file=path,
+        ) from None
     if suffix == ".npz":
         numpy.savez(stream, **arrays)  # type: ignore[arg-type]
     elif len(arrays) == 1:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.producer.tensors import meta_of
+from dotgrad.producer.tensors import gathered, meta_of
 
 
 class PendingGradient(NamedTuple):
@@ -62,23 +62,23 @@ class StatisticsBuffer:
     def is_finite(self, position: int) -> bool:
         return math.isfinite(self._values[position])
 
-    def gradient(self, parts: Sequence[PendingGradient]) -> Gradient:
-        """The parts taken as one tensor. They are the results of one op."""
+    def gradient(self, parts: Sequence[PendingGradient], scale: float = 1) -> Gradient:
+        """The parts taken as one tensor, divided by `scale`. They are the results of one op."""
         shape = parts[0].shape if len(parts) == 1 else None
         rows = [[self._values[part.position + at] for at in range(3)] for part in parts]
         elements = sum(part.elements for part in parts) or 1
         zero_share = _short(max(1 - sum(nonzeros for _, _, nonzeros in rows) / elements, 0))
-        norm = math.hypot(*(peak * math.sqrt(squares) for peak, squares, _ in rows))
+        norm = math.hypot(*(peak * math.sqrt(squares) for peak, squares, _ in rows)) / scale
         if not math.isfinite(norm):
             return Gradient(None, shape, False, None, None, zero_share)
-        peak = max((peak for peak, _, _ in rows), default=0)
+        peak = max((peak for peak, _, _ in rows), default=0) / scale
         rms = norm / math.sqrt(elements)
         return Gradient(_short(norm), shape, True, _short(rms), _short(abs(peak)), zero_share)
 
 
 def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
     """A plain real tensor of at least float32, with all the values that may not be zero."""
-    values = gradient.detach()
+    values: torch.Tensor = gathered(gradient.detach())
     if values.is_nested:
         values = torch.cat([part.flatten() for part in values.unbind()])
     elif values.is_sparse:
@@ -89,6 +89,8 @@ def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
         values = values.abs()
     if type(values) is not torch.Tensor:
         values = values.as_subclass(torch.Tensor)
+    if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(values).__name__} does not hold its own values")
     return values if values.dtype == torch.float64 else values.float()
 
 

@@ -66,6 +66,15 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
         checked.main_consumer.get(non_finite_nodes[0], non_finite_nodes[0])
     ]
     first = next((op for op in makers if not harmful.isdisjoint(graph.inputs[op])), makers[0])
+    if graph.facts.scaler_overflow:
+        text = (
+            f"The loss scaler's factor of {graph.facts.loss_scale or 1:,g} overflows float16 at "
+            f"{checked.described(first)}. That is how a scaler finds its factor: it skips this "
+            "update and tries a smaller one. The gradients behind that op are not judged, so look "
+            "at a later step too, with `dotgrad record --step`."
+        )
+        yield Finding("non-finite", "info", checked.where(first), text, (first,))
+        return
     if checked.sizes.get(first, math.inf) < math.inf and not checked.is_log:
         text = (
             f"{checked.described(first)} is the first op, in backward order, to make NaN or "

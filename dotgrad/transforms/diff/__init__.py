@@ -23,6 +23,7 @@ from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import fewest_edits
 from dotgrad.transforms.diff.normalise import normalised
 from dotgrad.transforms.diff.picture import merge
+from dotgrad.transforms.diff.wrappers import without_wrappers
 
 IGNORABLE = ("shapes", "names")
 
@@ -49,7 +50,7 @@ def diff(
     require_graph(before, "compare")
     require_graph(after, "compare")
     working_on("comparing the graphs")
-    first, second = normalised(before, after)
+    first, second = normalised(without_wrappers(before), without_wrappers(after))
     edits = fewest_edits(first, second, ignore)
     old, new = Places(first), Places(second)
     details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)

@@ -1,0 +1,52 @@
+"""Hooks on every module call and every torch call, which the watched code must not notice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn, overrides
+from torch.nn.modules import module as torch_module
+
+from dotgrad.producer.interpreter import patched
+
+
+@contextmanager
+def module_hooks(
+    enter: Callable[[nn.Module, Any], None],
+    leave: Callable[[nn.Module, Any, Any], None] | None = None,
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch_module.register_module_forward_pre_hook(enter))
+        if leave is not None:
+            stack.enter_context(torch_module.register_module_forward_hook(leave, always_call=True))
+        # A compiled module asks this only to warn about global hooks.
+        stack.enter_context(patched(torch_module, "_has_any_global_hook", lambda: False))
+        yield
+
+
+def insert_mode(mode: overrides.TorchFunctionMode) -> None:
+    """Put `mode` below the user's own, each of which pops the top of the stack when it ends.
+
+    The mode of `torch.set_default_device` must be at the very bottom.
+    """
+    modes = overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    position = int(bool(modes) and modes[0] is default_device)
+    _set_modes([*modes[:position], mode, *modes[position:]])
+
+
+def remove_mode(mode: overrides.TorchFunctionMode) -> bool:
+    """Take `mode` off the stack, wherever it is. It is not there while it handles a call."""
+    modes = overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    _set_modes([one for one in modes if one is not mode])
+    return any(one is mode for one in modes)
+
+
+def _set_modes(modes: list[overrides.TorchFunctionMode]) -> None:
+    for _ in overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+        overrides._pop_mode()  # type: ignore[no-untyped-call]
+    for mode in modes:
+        overrides._push_mode(mode)  # type: ignore[no-untyped-call]

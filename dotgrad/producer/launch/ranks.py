@@ -1,0 +1,42 @@
+"""The other processes of a distributed script."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from datetime import timedelta
+
+from torch import distributed
+
+_LONGEST_WAIT = timedelta(seconds=30)
+
+
+def rank() -> int:
+    return distributed.get_rank() if _is_distributed() else int(os.environ.get("RANK", "0"))
+
+
+def has_other_ranks() -> bool:
+    return _is_distributed() and distributed.get_world_size() > 1
+
+
+def wait_for_other_ranks() -> None:
+    """Wait until every rank has written its file, since one that ends can take the others along.
+
+    This goes through the store. A barrier is a collective, and would be paired with whichever
+    collective another rank is waiting in.
+    """
+    if has_other_ranks():
+        store = distributed.distributed_c10d._get_default_store()
+        keys = [f"dotgrad/written/{one}" for one in range(distributed.get_world_size())]
+        with suppress(RuntimeError):
+            store.set(keys[rank()], "")
+            store.wait(keys, _LONGEST_WAIT)
+
+
+def leave_process_group() -> None:
+    if _is_distributed():
+        distributed.destroy_process_group()
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

@@ -1,0 +1,115 @@
+"""Graphs that dotgrad must not run a backward pass of its own through.
+
+That pass keeps the graph, since the caller's backward pass may follow. Some ops refuse this, and
+some allow only one pass, so that the caller's would fail.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from dotgrad.errors import DotgradError
+from dotgrad.producer.capture import nodes
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.interpreter import closure_variables, live_objects
+
+_INSTEAD = "use dotgrad.capture(model, ..., grads=True) or `dotgrad record --grads`"
+_DONATED = f"compiled code has donated its buffers, so it allows one backward pass only; {_INSTEAD}"
+_CUDNN_RNN = (
+    "cuDNN has no backward pass for a recurrent layer in evaluation mode; call train() on that "
+    "layer, or run the model under torch.backends.cudnn.flags(enabled=False)"
+)
+_ONE_PASS = (
+    "a selective checkpoint or a saved-tensor hook may allow one backward pass only, which must "
+    f"be left for yours; {_INSTEAD}"
+)
+_HIDDEN = "a reentrant checkpoint hides parameters whose .grad would change; pass the model too"
+_DDP = (
+    "DistributedDataParallel would take this backward pass for a training step; "
+    "use `dotgrad record --grads`"
+)
+# By words of torch's error, for the cases that this version of torch does not show beforehand.
+_CAUSES = {"donated buffer": _DONATED, "rnn backward can only be called in training": _CUDNN_RNN}
+
+
+def refuse_unsafe(draft: GraphDraft, callers_ops: list[LiveNode], *, reenters: bool) -> None:
+    """Raise if measuring would fail or do harm.
+
+    Args:
+        callers_ops: The ops that dotgrad did not make itself.
+        reenters: The pass will accumulate into `.grad`, as reentrant checkpoints require.
+    """
+    for cause in _causes(draft, callers_ops, reenters):
+        raise _refusal(cause)
+
+
+def refuse_if_own_fault(error: Exception) -> None:
+    """Raise if the error tells of dotgrad's backward pass, and not of the model."""
+    for words, cause in _CAUSES.items():
+        if words in str(error).lower():
+            raise _refusal(cause) from None
+
+
+def _refusal(cause: str) -> DotgradError:
+    return DotgradError(f"cannot measure gradients: {cause}")
+
+
+def _causes(draft: GraphDraft, callers_ops: list[LiveNode], reenters: bool) -> Iterator[str]:
+    for live in draft.ops:
+        if type(live).__name__.startswith(("CudnnRnn", "MiopenRnn")) and not live._saved_train:
+            yield _CUDNN_RNN
+        if _has_donated_buffers(live):
+            yield _DONATED
+    hooks = {id(hook): hook for live in callers_ops for hook in nodes.unpack_hooks(live)}
+    if not all(map(_can_unpack_again, hooks.values())):
+        yield _ONE_PASS
+    sinks = [live.ddp_weakref() for live in callers_ops if hasattr(live, "ddp_weakref")]
+    if any(wrapper is not None and wrapper.static_graph for wrapper in sinks):
+        yield _DDP
+    if reenters:
+        if not any(node.is_parameter and node.name for node in draft.builder.graph.nodes):
+            yield _HIDDEN
+        if any(callers_ops or one.static_graph for one in _ddp_wrappers(draft.tensors.values())):
+            yield _DDP
+
+
+def _has_donated_buffers(live: LiveNode) -> bool:
+    """A backward function that is not compiled yet will be compiled without donating."""
+    function = nodes.function_class(live)
+    donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
+    return bool(donated) and getattr(function, "compiled_bw", None) is not None
+
+
+def _can_unpack_again(hook: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(hook):
+        return False
+    if hook.__module__ == "torch.autograd.graph":  # As in `save_on_cpu`.
+        return True
+    if hook.__module__ == "torch.utils.checkpoint":
+        frame = closure_variables(hook).get("frame")
+        variables = closure_variables(inspect.unwrap(frame.recompute_fn)) if frame else {}
+        return type(variables.get("recompute_context")) is nullcontext
+    # Any other may pop a table or delete a file, unless it calls nothing but torch's pure ops.
+    names = set(hook.__code__.co_names) - {"torch"}
+    return not hook.__closure__ and all(
+        (hasattr(torch.Tensor, name) or hasattr(torch, name)) and not name.endswith("_")
+        for name in names
+    )
+
+
+def _ddp_wrappers(tensors: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
+    """Those that reduce the gradient of one of the tensors."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    ids = set(map(id, tensors))
+    wrappers = live_objects(DistributedDataParallel)
+    return [
+        one for one in wrappers if "reducer" in vars(one) and ids & {*map(id, one.parameters())}
+    ]

@@ -1,0 +1,15 @@
+"""The models of the files here, which dotgrad 0.1.0 exported with `--input 2,3:int64`."""
+
+from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
+
+
+def checkpoint_wrapper():
+    block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4).requires_grad_(False))
+    return nn.Sequential(nn.Embedding(2, 4), wrappers.checkpoint_wrapper(block))
+
+
+def input_gradients():
+    table = nn.Embedding(2, 4).requires_grad_(False)
+    table.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+    return nn.Sequential(table, nn.Linear(4, 4))
