@@ -67,6 +67,46 @@ def test_finds_the_model(export, rest, options, expected):
     assert depth(export(NET + rest, *options)) == expected
 
 
+LIBRARY = """
+from torch import nn
+
+class Adapter(nn.Sequential): pass
+
+def adapt(model, rank=1):
+    wrapper = Adapter(model, nn.ReLU())
+    return wrapper.train()
+
+def declared(model) -> "Adapter": return globals()["adapt"](model)
+def create_model(name): return eval(name)
+def count(model): return sum(one.numel() for one in model.parameters())
+def upload(model): raise SystemExit("this must not be called")
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("def tuned():\n    return adapt(Net(2), rank=4)", 3),
+        (
+            "def tuned():\n    base = Net(2)\n    net = lib.declared(base)\n    return net.eval()",
+            3,
+        ),
+        ("def base(): return Net(2)\ndef tuned(): return adapt(model=base())", 3),
+        ("base = Net(2)\ndef tuned(): return adapt(adapt(base))", 4),
+        ("def size(): return lib.count(Net(2))\ndef send(): return lib.upload(Net(2))", 1),
+        ("net = Net(2)\ndef restored():\n    net.load_state_dict({})\n    return net", 2),
+        ("def other(): return lib.create_model('Adapter()')", 1),
+    ],
+)
+def test_a_factory_may_pass_on_what_a_library_makes(export, tmp_path, monkeypatch, rest, expected):
+    (tmp_path / "adapters.py").write_text(LIBRARY)
+    monkeypatch.delitem(sys.modules, "adapters", raising=False)
+    header = "import adapters as lib\nfrom adapters import adapt\n"
+    assert depth(export(header + NET + rest)) == expected
+    only = "def made(): return lib.create_model('Adapter(nn.Linear(4, 4), nn.ReLU())')"
+    assert depth(export(header + only)) == 1
+
+
 LOSS = """
 class CenterLoss(nn.Linear):
     def forward(self, x, net=None):
@@ -246,6 +286,32 @@ def test_without_torch_it_says_what_to_install(export, monkeypatch):
     assert "pip install torch" in export(NET).stderr
     with pytest.raises(dotgrad.DotgradError, match="pip install torch"):
         dotgrad.capture(print)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("raise OSError('libcudnn.so.8: cannot open')", "fails to load (OSError: libcudnn"),
+        ("import missing_part", "fails to load (ModuleNotFoundError"),
+        ("", "no file or folder of yours is called torch"),
+        ("__version__ = '1.13.1+cu117'", "2.1 or later, and 1.13.1+cu117 is installed"),
+    ],
+)
+def test_a_broken_or_old_torch_is_named(export, tmp_path, monkeypatch, text, message):
+    (tmp_path / "torch.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch")
+    result = export(NET)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_torch_that_cannot_use_numpy_is_named(export, monkeypatch):
+    def numpy(*_, **__):
+        raise RuntimeError("Numpy is not available")  # As torch 2.1 says of numpy 2.
+
+    monkeypatch.setattr(torch.Tensor, "numpy", numpy)
+    assert "install 'numpy<2'" in export(NET, "--save-grads", "g.npz").stderr
 
 
 def test_dot_is_clean_repeatable_and_whole(tmp_path):

@@ -17,11 +17,16 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from dotgrad.errors import DotgradError
+from dotgrad.producer.launch.factories import (
+    MODEL_NAME,
+    builds_model,
+    is_module_class,
+    passes_model_on,
+)
 from dotgrad.producer.launch.user_code import reported
 from dotgrad.progress import log
 from dotgrad.wording import listed
 
-_MODEL_NAME = re.compile(r"((get|build|make|create|load)_?)?(model|net|network)", re.IGNORECASE)
 _LOSS_NAME = re.compile(
     r"(?<!with)(?<!with_)(loss|criterion)(_?(fn|func|function))?$", re.IGNORECASE
 )
@@ -44,8 +49,10 @@ class Arguments(NamedTuple):
 
 def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file: str) -> str:
     """The one name in the file that gives its model."""
-    definitions = _Definitions(module, tree)
+    definitions = _Definitions(module, tree, indirect=True)
     candidates = definitions.likeliest(arguments)
+    if len(candidates) != 1:  # A function that only passes a model on does not add to a doubt.
+        candidates = _Definitions(module, tree, indirect=False).likeliest(arguments) or candidates
     if not candidates:
         raise DotgradError(
             f"found no nn.Module instance, factory or class; name the model as {file}:NAME",
@@ -67,28 +74,40 @@ def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file:
 
 
 class _Definitions:
-    """The instances, factories and classes of a file."""
+    """The instances, factories and classes of a file.
 
-    def __init__(self, module: ModuleType, tree: ast.Module) -> None:
+    With `indirect`, a function that returns what another function makes is a factory too.
+    """
+
+    def __init__(self, module: ModuleType, tree: ast.Module, *, indirect: bool) -> None:
         values = self._values = vars(module)
         self._definitions = {
             node.name: node
             for node in tree.body
             if isinstance(node, ast.ClassDef | ast.FunctionDef)
         }
-        makers = [name for name, value in values.items() if _is_module_class(value)]
+        makers = [name for name, value in values.items() if is_module_class(value)]
         self._classes = self._distinct(
             name for name in makers if values[name].__module__ == module.__name__
         )
         self._parts = _used_by(self._classes, self._definitions)
         self._instances = self._distinct(_instances(values))
-        self._factories = [
-            name
+        functions = {
+            name: node
             for name, node in self._definitions.items()
-            if name not in self._parts
-            and isinstance(node, ast.FunctionDef)
-            and _is_factory(node, {*makers, "Sequential"})
-        ]
+            if name not in self._parts and isinstance(node, ast.FunctionDef)
+        }
+        direct = {
+            name for name, one in functions.items() if builds_model(one, {*makers, "Sequential"})
+        }
+        # What each indirect factory uses. One that only loads or copies a model adds nothing.
+        self._indirect: dict[str, set[str]] = {}
+        for name in functions.keys() - direct if indirect else ():
+            used = _used_by([name], self._definitions)
+            uses_model = not used.isdisjoint({*direct, *self._instances})
+            if passes_model_on(functions[name], values, wrapped=uses_model):
+                self._indirect[name] = used
+        self._factories = [name for name in functions if name in direct or name in self._indirect]
         self.names = [*self._instances, *self._factories, *self._classes]
 
     def likeliest(self, arguments: Arguments) -> list[str]:
@@ -100,6 +119,9 @@ class _Definitions:
                 parts |= {name, *held}
             else:
                 parts.discard(name)
+        for name, used in self._indirect.items():
+            if not arguments.mismatch(self._values[name]):
+                parts |= used.intersection(self._factories)
         wholes = [name for name in models if name not in parts]
         outermost = [name for name in wholes if name in self._classes]
         ready = [name for name in wholes if name in self._instances and not any(arguments)] or [
@@ -110,7 +132,7 @@ class _Definitions:
         if not ready:
             classes = [name for name in models if name in self._classes]
             return outermost or classes or [name for name in models if name in self._factories]
-        if any(map(_MODEL_NAME.fullmatch, ready)):
+        if any(map(MODEL_NAME.fullmatch, ready)):
             return ready
         # A class that holds layers and is left out of all that is ready has as good a claim.
         held = set().union(*map(self._classes_in, ready))
@@ -164,10 +186,6 @@ def built_model(module: ModuleType, name: str, arguments: Arguments) -> nn.Modul
     return model
 
 
-def _is_module_class(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, nn.Module)
-
-
 def _instances(values: dict[str, Any]) -> list[str]:
     """Modules that are part of no other. One without parameters is most likely a loss."""
     modules = {name: value for name, value in values.items() if isinstance(value, nn.Module)}
@@ -202,33 +220,3 @@ def _globals_in(definition: ast.AST) -> set[str]:
         if isinstance(default, ast.Name)
     }
     return ({node.id for node in names} - local) | defaults
-
-
-def _is_factory(function: ast.FunctionDef, makers: set[str]) -> bool:
-    """Whether the function returns a model, and does not train it first."""
-    nodes = list(ast.walk(function))
-    trains = any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in nodes)
-    if trains or function.name.startswith(("_", "main", "train", "test")):
-        return False
-    if _MODEL_NAME.fullmatch(function.name):
-        return True
-    variables = {
-        ast.unparse(target)
-        for node in nodes
-        if isinstance(node, ast.Assign) and _makes(node.value, makers)
-        for target in node.targets
-    }
-    return any(
-        _makes(node.value, makers) or ast.unparse(node.value) in variables
-        for node in nodes
-        if isinstance(node, ast.Return) and node.value
-    )
-
-
-def _makes(value: ast.expr, makers: set[str]) -> bool:
-    """Whether this is `Maker(...)`, perhaps followed by the like of `.to(device)`."""
-    while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
-        if value.func.attr in makers:
-            return True
-        value = value.func.value
-    return isinstance(value, ast.Call) and ast.unparse(value.func) in makers
