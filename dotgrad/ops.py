@@ -119,7 +119,7 @@ _SECOND_OVERLOAD_IS_ALIKE = re.compile(
 RESHAPES = frozenset(
     {"View", "Reshape", "Flatten", "Unflatten", "Squeeze", "Unsqueeze", "AsStrided", "ViewAs"}
     | {"Transpose", "Permute", "Movedim", "Expand", "ExpandAs", "Repeat"}
-    | {"Clone", "Alias", "Contiguous", "Cast", "TypeAs"}
+    | {"Clone", "Alias", "Contiguous", "Cast", "TypeAs", "Detach"}
 )
 SELECTIONS = frozenset({"Select", "Slice", "Narrow", "Split", "Chunk", "Unbind"})
 # These too only pass on values of their inputs. A pad or a scatter brings in others.

@@ -98,7 +98,7 @@ def test_version_1_files_still_open(format):
 
 @pytest.mark.parametrize("format", ["dot", "json"])
 def test_a_newer_version_says_so(format):
-    text = re.sub(r"(version['\"]: ?)1", r"\g<1>2", dotgrad.render(every_fact(), format).decode())
+    text = re.sub(r"(version['\"]: ?)1", r"\g<1>99", dotgrad.render(every_fact(), format).decode())
     with pytest.raises(dotgrad.DotgradError, match="newer dotgrad"):
         parse(text)
 

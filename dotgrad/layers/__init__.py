@@ -12,12 +12,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
+from typing import NamedTuple
 
 from dotgrad import ops
-from dotgrad.layers.contraction import Contraction, contract
+from dotgrad.layers.constants import consumers_of
+from dotgrad.layers.contraction import Contraction, contract, contract_by_type
 from dotgrad.layers.grouping import group_ops
 from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.modules import ImpliedModules, stated_modules
@@ -27,7 +30,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise
 
-__all__ = ["TYPES", "Layer", "Layers", "layers_of"]
+__all__ = ["TYPES", "Beside", "Layer", "Layers", "layers_of"]
 
 _known: dict[int, Layers] = {}
 
@@ -37,24 +40,39 @@ def layers_of(graph: Graph) -> Layers:
     layers = _known.get(id(graph))
     if layers is None:
         weakref.finalize(graph, _known.pop, id(graph), None)
-    if layers is None or layers.graph != graph:
+    if layers is None or layers.stored != graph:
         # A copy lets the graph itself be freed, and shows whether it has been edited.
         copy = replace(graph, nodes=list(graph.nodes), inputs=list(graph.inputs))
         layers = _known[id(graph)] = Layers(copy)
     return layers
 
 
-class Layers:
-    """Each part is worked out when it is first needed."""
+class Beside(NamedTuple):
+    """Some `ops`, ending in `op`, that are tied to the positions from `first` to `last`."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.wiring = Wiring(graph)
+    first: int
+    op: int
+    last: int
+    ops: list[int]
+
+
+class Layers:
+    """Each part is worked out when it is first needed.
+
+    Attributes:
+        graph: The `stored` one, with the ops and edges that need no gradient as ordinary ones.
+    """
+
+    def __init__(self, stored: Graph) -> None:
+        self.stored, self.wiring = stored, Wiring(stored)
+        self.graph = self.wiring.graph
         self.weights = Weights(self.wiring)
 
     def __iter__(self) -> Iterator[Layer]:
         """Every layer in forward order, with the moves that it hosts. Each op is in one."""
-        for last in self.line.ops:
+        line, position = self.line.ops, dict(zip(self.line.ops, count()))
+        beside = [(each.first - 0.5, each.op) for each in self.beside(position, by_layer=True)]
+        for _, last in sorted([*enumerate(line), *beside]):
             if last not in self.hosts:
                 layer = self.layer(last)
                 moves = self.guests.get(last)
@@ -122,6 +140,33 @@ class Layers:
         """The module that a layer is, or is in."""
         return self.module(self.layer(layer.main).ops[-1])
 
+    def beside(self, position: Mapping[int, int], by_layer: bool) -> list[Beside]:
+        """The constants and moves that have no `position` on a line of layers or of ops."""
+        wiring, end = self.wiring, len(position)
+
+        def place(node: int) -> int:
+            if wiring.names[node] is None:
+                return end if wiring.graph.inputs[node] else 0
+            return position.get(node if node in position else self.layer(node).ops[-1], end)
+
+        found = []
+        for op, consumers in consumers_of(wiring, self.grouped if by_layer else {}).items():
+            members = self.grouped[op].ops if op in self.grouped else [op]
+            if members[-1] not in wiring.constants:  # It is part of a module's one layer.
+                members = [] if by_layer else [op]
+            if members[-1:] == [op] and wiring.names[op] is not None:
+                places = list(map(place, consumers)) or [end]
+                found.append(Beside(min(places), op, max(places), members))
+        for move, host in self.hosts.items() if by_layer and wiring.has_frozen_flow else ():
+            if move not in wiring.constants:
+                # A move between two modules is part of neither's block.
+                ends = [host, wiring.last_user.get(move, host)]
+                ends += [] if move in self.weights.carried else [self.origins[move]]
+                closest = self._closeness(move, host)
+                places = [place(each) for each in ends if self._closeness(move, each) >= closest]
+                found.append(Beside(min(places), move, max(places), [move]))
+        return sorted(found)
+
     @cached_property
     def grouped(self) -> dict[int, Layer]:
         """The layer of each op, but for hosted moves and ops that are layers as they stand."""
@@ -170,7 +215,10 @@ class Layers:
 
     @cached_property
     def contraction(self) -> Contraction:
-        return contract(self.graph, self.grouped)
+        if self.wiring.has_frozen_flow:
+            origins = {move: self.origins[move] for move in self.hosts}
+            return contract_by_type(self.wiring, self.weights, self.grouped, origins)
+        return contract(self.wiring, self.grouped)
 
     @cached_property
     def line(self) -> Line:

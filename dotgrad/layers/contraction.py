@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dotgrad.layers.layer import TYPES, Layer
-from dotgrad.layers.wiring import users_of
+from dotgrad.layers.weights import Weights
+from dotgrad.layers.wiring import Wiring, users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
 from dotgrad.model.node import Node
 
@@ -18,21 +19,25 @@ class Contraction(NamedTuple):
     """
     Attributes:
         graph: Nodes keep their numbers. A layer's last op has the inputs of the whole layer, and
-            its other ops have no edges. A move that no layer needs stays an op.
-        spellings: By its last op, a number that is the same for layers of the same ops and wiring.
+            its other ops have no edges. Constants have none either.
+        spellings: By its last op, a number that is the same for layers that are alike.
     """
 
     graph: Graph
     spellings: dict[int, int]
 
 
-def contract(graph: Graph, layers: Mapping[int, Layer]) -> Contraction:
+def contract(wiring: Wiring, layers: Mapping[int, Layer]) -> Contraction:
+    """Layers are alike if they have the same ops and wiring. With no `layers`, it is of ops."""
+    graph, constants = wiring.core, wiring.constants
     nodes, inputs, details = list(graph.nodes), list(graph.inputs), dict(graph.details)
+    for constant in constants:
+        nodes[constant] = _UNUSED
     numbers: dict[Hashable, int] = {}
     stand_ins: dict[str | None, Node] = {}
     spellings: dict[int, int] = {}
     for last, (kind, members, main, _) in layers.items():
-        if last != members[-1]:
+        if last != members[-1] or last in constants:
             continue
         spelling, sources = _spelled_out(graph, members)
         spellings[last] = numbers.setdefault((kind, spelling), len(numbers))
@@ -53,6 +58,52 @@ def contract(graph: Graph, layers: Mapping[int, Layer]) -> Contraction:
     return Contraction(contracted, spellings)
 
 
+def contract_by_type(
+    wiring: Wiring, weights: Weights, layers: Mapping[int, Layer], origins: Mapping[int, int]
+) -> Contraction:
+    """Layers are alike if they have the same type and weights, and moves are left out.
+
+    A layer that needs no gradient is recorded in other ops than autograd would have for it.
+    """
+    graph = wiring.core
+    nodes, inputs = list(graph.nodes), list(graph.inputs)
+    numbers: dict[Hashable, int] = {}
+    spellings: dict[int, int] = {}
+
+    def last_op(node: int) -> int:
+        node = origins.get(node, node)
+        return layers[node].ops[-1] if node in layers else node
+
+    for index, node in enumerate(graph.nodes):
+        if index in wiring.constants or (node.kind == "op" and last_op(index) != index):
+            nodes[index], inputs[index] = _UNUSED, ()
+            continue
+        kind, members, main, _ = layers.get(index) or Layer(wiring.labels[index], [index], index)
+        taken = list(map(last_op, _taken_by(graph, members)))
+        data = [each for each in taken if each != index and each not in weights.carried]
+        leaves = sorted(set(taken) & weights.carried.keys(), key=weights.sort_key)
+        inputs[index] = (*(dict.fromkeys(data) if len(members) > 1 else data), *leaves)
+        if node.kind == "op":
+            nodes[index] = Node("op", kind if kind in TYPES else wiring.labels[main])
+        if leaves or kind != wiring.labels[index]:
+            spelling = kind, *[graph.nodes[leaf].status == "frozen" for leaf in leaves]
+            spellings[index] = numbers.setdefault(spelling, len(numbers))
+    return Contraction(replace(graph, nodes=nodes, inputs=inputs, details={}), spellings)
+
+
+def _taken_by(graph: Graph, members: list[int]) -> list[int]:
+    """A layer's inputs in the order of its arguments: for attention, query, key and value."""
+    unseen, stack, taken = set(members), list(members), []
+    while stack:
+        node = stack.pop()
+        if node in unseen:
+            unseen.remove(node)
+            stack += reversed(graph.inputs[node])
+        elif node not in members:
+            taken.append(node)
+    return taken
+
+
 def _spelled_out(graph: Graph, members: list[int]) -> tuple[Hashable, list[tuple[int, int]]]:
     """A layer's ops with their wiring, and the (node, result) of each value that it takes."""
     nodes, inputs, details = graph.nodes, graph.inputs, graph.details
@@ -62,7 +113,7 @@ def _spelled_out(graph: Graph, members: list[int]) -> tuple[Hashable, list[tuple
     for op in members:
         spelling.append(nodes[op].op)
         for at, source in enumerate(inputs[op]):
-            slot, _, _, result = details.get((op, at), PLAIN_EDGE) if details else PLAIN_EDGE
+            slot, _, _, result, _ = details.get((op, at), PLAIN_EDGE) if details else PLAIN_EDGE
             if source in own:
                 spelling += own[source], slot, result
             else:

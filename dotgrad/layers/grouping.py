@@ -7,6 +7,7 @@ from collections import Counter
 from typing import get_args
 
 from dotgrad import ops
+from dotgrad.layers.constants import constant_layers
 from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.matcher import Matcher, Pattern
 from dotgrad.layers.patterns import PATTERNS
@@ -35,6 +36,8 @@ def group_ops(wiring: Wiring, weights: Weights) -> dict[int, Layer]:
         grouping.add_operands()
     if wiring.graph.classes and not wiring.graph.facts.verbatim_labels:
         grouping.merge_calls()
+    for layer in constant_layers(wiring, grouping.layers):
+        grouping.add(layer)
     return grouping.layers
 
 
@@ -67,7 +70,7 @@ class _Grouping:
             for pattern in () if root in self.layers else by_label[wiring.labels[root]]:
                 if members := matcher.match(pattern, root):
                     main = self.main_op(members)
-                    is_inferred = wiring.labels[main] != pattern.type or pattern.type == "LoRA"
+                    is_inferred = wiring.labels[main] != pattern.type and not pattern.is_stated
                     self.matched.append(Layer(pattern.type, members, main, is_inferred))
                     self.add(self.matched[-1])
                     break
@@ -150,14 +153,20 @@ class _Grouping:
 
     def merge_call(self, members: list[int], kind: str) -> None:
         wiring = self.wiring
-        working = map(self.layer, [op for op in members if op not in wiring.moves])
-        steps = list({layer.main: layer for layer in working}.values())
-        if not steps or not all(map(set(members).issuperset, [step.ops for step in steps])):
+        working = [op for op in members if op not in wiring.moves]
+        if working and wiring.constants.issuperset(members):
+            self.add(Layer(kind, members, working[-1]))
+            return
+        own = [op for op in members if op not in wiring.constants]
+        layers = (self.layer(op) for op in working if op not in wiring.constants)
+        steps = list({layer.main: layer for layer in layers}.values())
+        if not steps or not all(map(set(own).issuperset, [step.ops for step in steps])):
             return
         found = self.type_of_call(steps, kind)
         if found is not None:
-            main = self.main_op([step.main for step in steps])
-            self.add(Layer(found, own_order(members, wiring.inputs, wiring.labels), main))
+            constants = [op for op in members if op in wiring.constants]
+            ordered = constants + own_order(own, wiring.inputs, wiring.labels)
+            self.add(Layer(found, ordered, self.main_op([step.main for step in steps])))
 
     def type_of_call(self, steps: list[Layer], kind: str) -> str | None:
         """None if the call is more than one layer."""

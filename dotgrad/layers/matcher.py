@@ -60,11 +60,13 @@ class Pattern(NamedTuple):
 
     Attributes:
         spans_modules: Its ops may be recorded in modules inside that of its last op.
+        is_stated: Its test reads what a file records, so a match is no inference.
     """
 
     type: str
     tree: Tree
     spans_modules: bool = False
+    is_stated: bool = False
 
 
 def op(

@@ -102,6 +102,11 @@ def _is_old_relu(matcher: Matcher, node: int) -> bool:
     )
 
 
+def _has_rate(matcher: Matcher, node: int) -> bool:
+    """A CPU runs dropout as a product, to which an export adds the rate."""
+    return _attribute(matcher, node, "p") is not None
+
+
 ANY, X = Value(), Value("x")
 COMPUTED = Value(test=_is_computed)
 
@@ -124,7 +129,9 @@ def _linear() -> Tree:
 def _lora() -> Tree:
     def adapter(*data: Tree) -> Tree:
         down = op("MatMul Conv", *data, _changes_width(-1))
-        return op("MatMul Conv", down, _changes_width(1))
+        # Unlike a product, `linear` takes its weight as it is stored: outputs first.
+        frozen = op("Linear", op("Linear", *data, _changes_width(1)), _changes_width(-1))
+        return either(op("MatMul Conv", down, _changes_width(1)), frozen)
 
     def beside(base: Tree, *data: Tree) -> Tree:
         return op("Add", base, maybe("Mul Div", adapter(*data)))
@@ -256,5 +263,6 @@ PATTERNS = (
     Pattern("Attention", _attention(), spans_modules=True),
     Pattern("Attention", _fused_attention()),
     Pattern("Linear", _linear()),
+    Pattern("Dropout", op("Mul", ANY, test=_has_rate), is_stated=True),
     Pattern("ReLU", op("Threshold", ANY, test=_is_old_relu)),
 )

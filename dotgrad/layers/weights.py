@@ -22,7 +22,7 @@ class Weights:
         self.carried = carried = {
             index: index
             for index in wiring.tensors
-            if nodes[index].kind == "leaf" and nodes[index].is_parameter
+            if nodes[index].is_parameter and (nodes[index].kind == "leaf" or nodes[index].status)
         }
         for move, source in wiring.moves.items():
             if source in carried:
@@ -45,6 +45,11 @@ class Weights:
                 found.append(source)
                 source = moves[source]
         return found
+
+    def sort_key(self, leaf: int) -> tuple[int, str, int]:
+        """Orders a layer's parameters whatever its spelling: matrices first, then by name."""
+        node = self._wiring.nodes[leaf]
+        return -len(node.shape or ()), node.name or "", leaf
 
     def rank(self, node: int) -> int | None:
         """That of a prepared weight's parameter, or of the one that it picks from a stack."""

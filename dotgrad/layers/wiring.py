@@ -9,21 +9,32 @@ from itertools import chain, compress
 from operator import not_
 
 from dotgrad import ops
+from dotgrad.model.flow import forward_graph, without_edges
 from dotgrad.model.graph import Graph
 
 
 class Wiring:
     """
     Attributes:
+        graph: With all that the forward pass computed, as `flow.forward_graph` gives it.
+        forward: Its ops that need no gradient.
+        constants: Its buffers, integers and booleans, and what is made of those alone.
+        core: The graph less the edges of those. `inputs` are its.
         labels: Each op's short name; "" for a tensor.
         literals: The ops that only name a constant, as in TorchScript.
         moves: The ops that only move data, in forward order, each with the node that it moves.
-        uses: How many edges leave each node.
+        uses: How many edges leave each node. An edge into a constant counts only from another.
         is_of_ops: Not so for a diagram, a printed model or a hook log, which need no grouping.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.nodes, self.inputs = graph, graph.nodes, graph.inputs
+    def __init__(self, stored: Graph) -> None:
+        self.graph = self.core = graph = forward_graph(stored)
+        self.forward: set[int] = set()
+        self.constants: set[int] = set()
+        self._used = graph.inputs
+        if graph is not stored:
+            self._set_constants_apart(stored)
+        self.nodes, self.inputs = graph.nodes, self.core.inputs
         facts = graph.facts
         self.is_of_ops = not (facts.verbatim_labels or facts.printed_settings or facts.records)
         self.names = [node.op for node in graph.nodes]
@@ -35,7 +46,7 @@ class Wiring:
         labels[None] = ""
         self.labels = list(map(labels.__getitem__, self.names))
         self.literals = ops.literals(self.names, graph.inputs)
-        self.uses = Counter(chain.from_iterable(graph.inputs))
+        self.uses = Counter(chain.from_iterable(self._used))
         self.moves: dict[int, int] = {}
         for op in self.named(set(filter(ops.is_move, self.vocabulary))) if self.is_of_ops else ():
             sources = graph.inputs[op]
@@ -43,6 +54,24 @@ class Wiring:
                 sources = sources[:1]
             if len(sources) == 1 and sources[0] < op and sources[0] not in self.literals:
                 self.moves[op] = sources[0]
+
+    def _set_constants_apart(self, stored: Graph) -> None:
+        constants, inputs = self.constants, self.graph.inputs
+        self._used = list(inputs)
+        for index, node in enumerate(stored.nodes):
+            if node.kind == "forward":
+                self.forward.add(index)
+                if node.is_discrete or constants.issuperset(inputs[index]):
+                    constants.add(index)
+                    self._used[index] = tuple(filter(constants.__contains__, inputs[index]))
+            elif node.role == "buffer" or (node.role == "input" and node.is_discrete):
+                constants.add(index)
+        self.core = without_edges(self.graph, constants)
+
+    @cached_property
+    def has_frozen_flow(self) -> bool:
+        """Whether data or weights flow where autograd does not see them, constants apart."""
+        return any(detail.forward for detail in self.core.details.values())
 
     def named(self, names: set[str]) -> list[int]:
         """The ops that are spelled in one of these ways."""
@@ -58,7 +87,7 @@ class Wiring:
 
     @cached_property
     def last_user(self) -> dict[int, int]:
-        return {source: node for node, sources in enumerate(self.inputs) for source in sources}
+        return {source: node for node, sources in enumerate(self._used) for source in sources}
 
     def only_user(self, node: int) -> int | None:
         return self.last_user[node] if self.uses[node] == 1 else None

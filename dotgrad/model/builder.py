@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dotgrad import limits
-from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Scope
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link, Scope
 from dotgrad.model.node import Node
 
 
@@ -47,7 +47,7 @@ class GraphBuilder:
         """Finish the graph. `keep_order` is for sources whose own order of nodes has meaning."""
         graph = self.graph
         graph.inputs = [tuple(sources) for sources in self._inputs]
-        graph.links.sort(key=lambda link: link.target)
+        graph.links.sort(key=_place)
         return graph if keep_order else canonical(graph)
 
 
@@ -71,11 +71,15 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         nodes=[nodes[old] for old in order],
         inputs=[tuple(map(renumber, inputs[old])) for old in order],
         details={(new[target], at): detail for (target, at), detail in graph.details.items()},
-        links=sorted(links, key=lambda link: link.target),
+        links=sorted(links, key=_place),
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
     )
+
+
+def _place(link: Link) -> tuple[int, bool, int]:
+    return link.target, link.kind != "forward", link.slot
 
 
 def walk_order(graph: Graph) -> list[int]:

@@ -35,6 +35,7 @@ class Facts(Mapping[str, str]):
         zero_parameters: The parameters that may be all zeros; None if values were not read.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
+        idle_ops: How many ops of a whole-model export were left out, as they reached no output.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
 
@@ -55,6 +56,7 @@ class Facts(Mapping[str, str]):
     zero_parameters: tuple[int, ...] | None = None
     verbatim_labels: bool = False
     printed_settings: bool = False
+    idle_ops: int | None = None
     other: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -108,7 +110,7 @@ class _Stored(NamedTuple):
     """How a field is stored. A true `flag` is `word`; a `family` has a key for each member."""
 
     field: str
-    kind: Literal["text", "number", "flag", "words", "node", "nodes", "family"]
+    kind: Literal["text", "number", "count", "flag", "words", "node", "nodes", "family"]
     word: str = ""
 
 
@@ -131,6 +133,7 @@ _STORED = {
     "zero_parameters": _Stored("zero_parameters", "nodes"),
     "labels": _Stored("verbatim_labels", "flag", "verbatim"),
     "settings": _Stored("printed_settings", "flag", "printed"),
+    "idle_ops": _Stored("idle_ops", "count"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")
 _FLOAT = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
@@ -147,6 +150,8 @@ def _parsed(stored: _Stored, text: str, node_count: int) -> Any:
     words = tuple(text.split(" ")) if text else ()
     if stored.kind == "words":
         return words
+    if stored.kind == "count":
+        return int(text) if _NUMBER.fullmatch(text) else None
     if not all(_NUMBER.fullmatch(word) and int(word) < node_count for word in words):
         return None
     if stored.kind == "nodes":

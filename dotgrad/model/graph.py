@@ -16,7 +16,7 @@ from dotgrad.model.drawable import Drawable
 from dotgrad.model.facts import Facts
 from dotgrad.model.node import Node
 
-LinkKind = Literal["saved", "view"]
+LinkKind = Literal["saved", "view", "forward"]
 
 
 class EdgeDetail(NamedTuple):
@@ -26,24 +26,35 @@ class EdgeDetail(NamedTuple):
         slot: The true argument position, where inputs without a gradient were skipped.
         inferred: The input did not state this edge.
         result: Which result of a multi-output op the edge carries.
+        forward: No gradient flows back along it. Only `flow.forward_graph` sets this.
     """
 
     slot: int | None = None
     inferred: bool = False
     label: str | None = None
     result: int = 0
+    forward: bool = False
 
 
 PLAIN_EDGE = EdgeDetail()
 
 
 class Link(NamedTuple):
-    """An edge that is not data flow: saved tensor to its op, or a view's base to the view."""
+    """An edge that carries no gradient.
+
+    Attributes:
+        kind: From a `saved` tensor to its op, from a `view`'s base to the view, or a `forward`
+            flow of data. Only the last kind has the fields that follow, as `EdgeDetail` does.
+        label: What stops the gradient here, such as `detach`, if its source has one.
+    """
 
     source: int
     target: int
     kind: LinkKind
     inferred: bool = False
+    slot: int = 0
+    label: str | None = None
+    result: int = 0
 
 
 class Edge(NamedTuple):
@@ -52,7 +63,7 @@ class Edge(NamedTuple):
     source: int
     target: int
     slot: int
-    kind: Literal["data", "saved", "view"] = "data"
+    kind: Literal["data", LinkKind] = "data"
     inferred: bool = False
     label: str | None = None
     result: int = 0
@@ -101,7 +112,7 @@ class Graph(Drawable):
         return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"
 
     def edges(self) -> Iterator[Edge]:
-        """Every edge, by target and then by slot. Links follow their target's data edges."""
+        """Every edge, by target. Its data edges come by slot, and then its links."""
         links: dict[int, list[Link]] = {}
         for link in self.links:
             links.setdefault(link.target, []).append(link)
@@ -114,7 +125,10 @@ class Graph(Drawable):
                     source, target, slot, "data", detail.inferred, detail.label, detail.result
                 )
             for extra, link in enumerate(links.get(target, ()), slot + 1):
-                yield Edge(link.source, target, extra, link.kind, link.inferred)
+                at = link.slot if link.kind == "forward" else extra
+                yield Edge(
+                    link.source, target, at, link.kind, link.inferred, link.label, link.result
+                )
 
     def edge_count(self) -> int:
         return sum(map(len, self.inputs)) + len(self.links)
@@ -158,7 +172,7 @@ class Graph(Drawable):
         if any(output not in ids for output in self.outputs):
             yield "an output is no node"
         for index, node in enumerate(self.nodes):
-            if node.kind == "op" and node.op is None:
+            if node.kind in ("op", "forward") and node.op is None:
                 yield f"op {index} has no name"
         yield from self._scope_faults()
 

@@ -70,6 +70,21 @@ def numbers_in(name: str) -> tuple[int, ...]:
     return tuple(map(int, _NUMBER.findall(name)))
 
 
+def relative(name: str | None, within: str | None) -> str | None:
+    """`name` without the modules that the surrounding frame has named already.
+
+    >>> relative("layer1.0.conv", "layer1.0"), relative("net.layer1.0", "net.layer1")
+    ('conv', 'layer1.0')
+    """
+    if name is None or not within or name == within:
+        return None if name == within else name
+    for outer in reversed(lineage(within)):
+        rest = name.removeprefix(f"{outer}.")
+        if rest != name and not rest[:1].isdigit():
+            return rest
+    return name
+
+
 def span_name(names: Iterable[str]) -> str:
     """A short name for just these names. A range leaves no number out and keeps their order.
 

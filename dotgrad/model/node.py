@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-Kind = Literal["op", "leaf", "output", "saved", "value"]
-Role = Literal["parameter", "input"]
+Kind = Literal["op", "leaf", "output", "saved", "value", "forward"]
+Role = Literal["parameter", "input", "buffer"]
 Status = Literal["frozen", "unused", "detached", "hidden"]
 Shape = tuple[int | None, ...]
 
@@ -39,14 +39,15 @@ class Node(NamedTuple):
 
     Attributes:
         kind: `leaf` is a tensor that needs a gradient, together with its AccumulateGrad.
+            `forward` is an op that ran but needs no gradient, so autograd has no node for it.
         op: The op as the source spelled it, such as `ThnnConv2DBackward`.
         module: Dotted path of the module that made the node; "" is the model itself.
         call: Which call of that module made it, from 0, if the module ran more than once.
         source: `file:line`, with a relative path.
         attrs: Scalar attributes, as text.
-        role: Whether a tensor is a parameter or an input.
-        status: Why a parameter has no edges. `hidden` ones do get a gradient, inside an op that
-            does not show them, such as a reentrant checkpoint.
+        role: Whether a tensor is a parameter, an input or a buffer.
+        status: Why no gradient reaches a parameter. `hidden` ones do get a gradient, inside an op
+            that does not show them, such as a reentrant checkpoint.
         aliases: The other names of a tied parameter.
     """
 
@@ -72,6 +73,10 @@ class Node(NamedTuple):
         if self.role is not None:
             return self.role == "parameter"
         return self.kind == "leaf" and self.name not in _USUAL_INPUT_NAMES
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.dtype is not None and ("int" in self.dtype or "bool" in self.dtype)
 
     @property
     def elements(self) -> int:

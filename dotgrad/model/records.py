@@ -14,11 +14,12 @@ from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
+from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
 from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status
 
 FORMAT = "dotgrad"
-VERSION = 1
+VERSION = 2
 
 Record = dict[str, Any]
 
@@ -62,10 +63,15 @@ def graph_record(graph: Graph) -> Record:
     return {key: value for key, value in record.items() if value}
 
 
+def version_of(graph: Graph) -> int:
+    """The oldest version that holds the graph, so that older releases read what they can."""
+    return 2 if has_forward_flow(graph) else 1
+
+
 def graph_to_data(graph: Graph) -> Record:
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version_of(graph),
         "directed": True,
         "multigraph": True,
         "graph": graph_record(graph),
@@ -127,12 +133,15 @@ def _node(record: Record) -> Node:
 def _add_edge(builder: GraphBuilder, source: int, target: int, record: Record) -> None:
     kind = record.get("kind", "data")
     inferred = _typed(record.get("inferred", False), bool)
+    label = _text(record["label"]) if "label" in record else None
+    result = _count(record.get("result", 0))
     if kind in ("saved", "view"):
         builder.graph.links.append(Link(source, target, kind, inferred))
+    elif kind == "forward":
+        slot = record.get("slot", 0)
+        builder.graph.links.append(Link(source, target, kind, inferred, slot, label, result))
     elif kind == "data":
-        label = _text(record["label"]) if "label" in record else None
-        detail = EdgeDetail(record.get("slot"), inferred, label, _count(record.get("result", 0)))
-        builder.connect(source, target, detail)
+        builder.connect(source, target, EdgeDetail(record.get("slot"), inferred, label, result))
     else:
         raise ValueError(f"{kind!r} is no kind of edge")
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
-from dotgrad.model.hierarchy import Block, Figure
+from dotgrad.model.hierarchy import Block, Figure, ops_in
 
 
 class Bodies:
     """A body is called by its class, or else by its module, or else by a letter."""
 
-    def __init__(self, figure: Figure) -> None:
+    def __init__(self, figure: Figure, forward: set[int]) -> None:
+        """`forward` are the ops that need no gradient."""
         self._drawn: dict[int, Block] = {}
         levels = [figure.items]
         for items in levels:
@@ -18,7 +20,7 @@ class Bodies:
                 if block.template is None or block.template not in self._drawn:
                     levels.append(block.instances[0].items)
                 if block.template is not None:
-                    self._drawn.setdefault(block.template, block)
+                    self._drawn.setdefault(block.template, _typical(block, forward))
         self._titles = Counter(block.title for block in self._drawn.values())
 
     def drawn(self, block: Block) -> Block:
@@ -41,7 +43,9 @@ class Bodies:
         drawn = self.drawn(block)
         if letter := self._letter(drawn):
             return letter
-        if title == self.title(block) or (_own_name(block) or title) == self.title(block):
+        if title == self.title(block) or self.title(block) in (
+            each.name for each in block.instances[:2]
+        ):
             return None
         return f"like {self.title(block)}"
 
@@ -49,6 +53,14 @@ class Bodies:
         """Tells apart bodies with one title."""
         is_ambiguous = drawn.letter and drawn.title and self._titles[drawn.title] > 1
         return f"block {drawn.letter}" if is_ambiguous else None
+
+
+def _typical(block: Block, forward: set[int]) -> Block:
+    """A run less its first instance, if that has fewer gradients, as in fine-tuning."""
+    if not forward or len(block.instances) == 1:
+        return block
+    first, second = (len(forward.intersection(ops_in(each.items))) for each in block.instances[:2])
+    return replace(block, instances=block.instances[1:]) if first > second else block
 
 
 def _own_name(block: Block) -> str | None:

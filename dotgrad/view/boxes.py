@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from typing import get_args
+from typing import cast, get_args
 
-from dotgrad import ops
-from dotgrad.layers import TYPES, Layer
+from dotgrad.layers import TYPES
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure
 from dotgrad.model.measures import MEASURES
-from dotgrad.model.names import CONTAINERS, lineage, span_name
-from dotgrad.model.node import Node
+from dotgrad.model.names import CONTAINERS, relative, span_name
 from dotgrad.view import variation
 from dotgrad.view.bodies import Bodies
+from dotgrad.view.layer_text import LayerText, tensor_line
 from dotgrad.view.measures import measured
-from dotgrad.view.parts import Box, ColorBy
+from dotgrad.view.parts import Box, ColorBy, Role
 from dotgrad.view.steps import Steps
-from dotgrad.wording import clipped, counted, listed, rounded, shape_text
+from dotgrad.wording import counted, listed, rounded, shape_text
 
 _DIFFERENCES_SHOWN = 2
-_OPERANDS_LISTED = 3
-_LITERALS_WIDTH = 40
-_LONG_FLOAT = re.compile(r"-?[0-9]+\.[0-9]{8,}(?:e[-+][0-9]+)?")
 
 
 class BoxMaker:
     """Names are shown relative to `within`, the module that the surrounding frame is."""
 
     def __init__(self, figure: Figure, color_by: ColorBy) -> None:
-        self.figure, self.graph, self.color_by = figure, figure.graph, color_by
-        self.steps, self.bodies = Steps(figure), Bodies(figure)
-        self.layers = self.steps.layers
+        self.figure, self.color_by = figure, color_by
+        self.steps = Steps(figure)
+        self.graph, self.layers = self.steps.graph, self.steps.layers
+        self.bodies = Bodies(figure, self.layers.wiring.forward)
         self.verbatim = self.graph.facts.verbatim_labels
-        self._literals = self.layers.wiring.literals
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}
         self._variation: dict[Block, tuple[list[str], str | None]] = {}
@@ -46,82 +41,15 @@ class BoxMaker:
         node = self.graph.nodes[index]
         return self.steps.layer(index).type if node.op else node.name or node.kind
 
-    def operands(self, members: Sequence[int]) -> list[int]:
-        """The nodes that are written inside the box of some ops."""
-        inputs = self.graph.inputs
-        found: dict[int, None] = {}
-        for source in [source for op in members for source in inputs[op]]:
-            while self.steps.is_inline(source):
-                found[source] = None
-                if source not in self.layers.wiring.moves:
-                    break
-                source = inputs[source][0]
-        return list(found)
-
     def op(self, box_id: str, index: int, within: str | None) -> Box:
         """The box of an op, or of the layer that ends in it."""
-        layers, layer = self.layers, self.steps.layer(index)
-        node = self.graph.nodes[layer.main]
-        operands = self.operands(layer.ops)
-        leaves = [self.graph.nodes[each] for each in operands if not self.is_op(each)]
-        guests = layers.guests.get(index, []) if self.steps.by_layer else []
-        title, *details = layer.type.split("\n")
-        module = layers.stated.get(index) if self.steps.by_layer else node.module
-        facts = [] if self.verbatim else [relative(module, within), node.name]
-        shapes = self._shapes(index, guests)
-        if leaves and self.figure.params == "inline":
-            facts = self._parameter_facts(layer, leaves, module, within, bool(shapes))
-        values = [
-            self._literal(each) for each in self.graph.inputs[index] if each in self._literals
-        ]
-        if values and self.figure.params != "nodes":
-            facts.append(clipped(", ".join(values), _LITERALS_WIDTH))
-        elif index in self._literals:
-            facts.append(self._literal(index))
-        facts = list(filter(None, facts))
-        # Beside a name there is room for the result's shape; beside a weight's shape, none.
-        if (
-            shapes.startswith("→")
-            and len(facts) == 1
-            and (not leaves or layer.type.endswith("Norm"))
-            and not values
-        ):
-            details.append(f"{facts[0]} {shapes}")
-        else:
-            details += filter(None, [" · ".join(filter(None, facts)), shapes])
-        members = sorted(layer.ops + guests)
-        box = Box(box_id, "op", title, details, self._tooltip(layer, members, leaves))
+        layers, text = self.layers, LayerText(self.steps, index, self.figure.params)
+        layer, (title, *details) = text.layer, text.lines(within)
+        box = Box(box_id, "op", title, details, text.tooltip(), frozen=text.is_frozen)
         box.category = layers.category(layers.layer(index) if layer.type in TYPES else layer)
         box.inferred = layer.inferred or self._has_inferred_module(index)
-        return self._annotated(
-            box, list(dict.fromkeys([layers.result(layer), *members, *operands]))
-        )
-
-    def _shapes(self, last: int, guests: list[int]) -> str:
-        """The result's shape, between those that hidden moves make before and after."""
-        nodes, moves = self.graph.nodes, self.layers.wiring.moves
-        shape = nodes[last].shape
-        if shape is None:
-            return ""
-        moved = [op for op in guests if op not in self.layers.weights.carried]
-        after = [nodes[op].shape for op in moved if self.layers.origins[op] == last]
-        before = [op for op in moved if self.steps.layer(self.layers.origins[op]).ops[-1] != last]
-        taken = [nodes[op].shape for op in before if nodes[op].shape != nodes[moves[op]].shape]
-        text = f"→ {shape_text(shape)}"
-        if taken and taken[-1] is not None and taken[-1] != shape:
-            text = f"{shape_text(taken[-1])} {text}"
-        if after and after[-1] is not None and after[-1] != shape:
-            text += f", as {shape_text(after[-1])}"
-        return text
-
-    def _tooltip(self, layer: Layer, members: list[int], leaves: list[Node]) -> str:
-        nodes, last = self.graph.nodes, layer.ops[-1]
-        lines = [", ".join(nodes[op].op or "" for op in members), nodes[last].name]
-        lines += [nodes[last].module, nodes[layer.main].source, *map(_tensor_line, leaves)]
-        lines += [f"{key} = {value}" for key, value in nodes[layer.main].attrs]
-        if last in self.graph.scopes:
-            lines.append(f"in block{self.graph.scopes[last].branch}")
-        return "\n".join(filter(None, lines))
+        nodes = [layers.result(layer), *text.members, *text.operands]
+        return self._annotated(box, list(dict.fromkeys(nodes)))
 
     def _has_inferred_module(self, op: int) -> bool:
         layers = self.layers
@@ -130,16 +58,18 @@ class BoxMaker:
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
         title = relative(node.name, within) or self.label(index)
-        facts = [node.dtype if node.shape is None else shape_text(node.shape), node.status]
+        facts = [None if node.shape is None else shape_text(node.shape)]
+        facts += [node.dtype if node.shape is None or node.role == "input" else None, node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
-        box = Box(box_id, "idle" if node.status else node.kind, title, details, _tensor_line(node))
+        role = "idle" if node.status else cast("Role", node.kind)
+        box = Box(box_id, role, title, details, tensor_line(node))
         return self._annotated(box, [index])
 
     def parameters(self, box_id: str, leaves: list[int], within: str | None) -> Box:
         """One box for the parameters of a module."""
         nodes = [self.graph.nodes[leaf] for leaf in leaves]
         title = relative(nodes[0].owner, within) or "parameters"
-        tooltip = "\n".join(map(_tensor_line, nodes))
+        tooltip = "\n".join(map(tensor_line, nodes))
         return self._annotated(Box(box_id, "leaf", title, [self.tally(leaves)], tooltip), leaves)
 
     def idle(self, box_id: str, status: str, leaves: list[int]) -> Box:
@@ -149,7 +79,7 @@ class BoxMaker:
         details = [self.tally(leaves), listed(names, most=2)]
         if cuts := list(dict.fromkeys(node.source for node in nodes if node.source)):
             details.append(f"cut at {listed(cuts, most=1)}")
-        tooltip = "\n".join(map(_tensor_line, nodes))
+        tooltip = "\n".join(map(tensor_line, nodes))
         return self._annotated(Box(box_id, "idle", status, details, tooltip), leaves)
 
     def block(self, box_id: str, block: Block, nodes: list[int], within: str | None) -> Box:
@@ -158,6 +88,7 @@ class BoxMaker:
         name, tooltip = relative(block.name, within), [block.name]
         if within and block.name == span_name(modules):
             name = span_name(filter(None, (relative(module, within) for module in modules)))
+        trained, frozen = self._trained_and_frozen(nodes)
         details: list[str | None]
         if block.template is None:
             is_grouping = self.figure.groups is not None or block.title in CONTAINERS
@@ -167,13 +98,12 @@ class BoxMaker:
         else:
             title = block.title or name or f"Block {block.letter}"
             phrases, sharing = self._differences(block)
-            count = self.graph.parameter_count(nodes)
             # A diff draws only the bodies that changed, so other pointers would lead nowhere.
             has_body = not self.figure.changes or self.change(nodes) == "changed"
             facts = [
                 self.bodies.pointer(block, title) if has_body else None,
                 "in parallel" if block.kind == "parallel" else None,
-                " ".join(filter(None, [rounded(count), sharing, "params"])) if count else None,
+                _parameter_text(trained, frozen, sharing),
             ]
             details = [name if block.title else None, " · ".join(filter(None, facts)), block.note]
             details += phrases[:_DIFFERENCES_SHOWN]
@@ -183,13 +113,14 @@ class BoxMaker:
             title += f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
         text = "\n".join(filter(None, tooltip)) or title
         box = Box(box_id, "block", title, list(filter(None, details)), text)
-        box.block = block
+        box.block, box.frozen = block, bool(frozen and not trained)
         return self._annotated(box, nodes)
 
     def _differences(self, block: Block) -> tuple[list[str], str | None]:
         if block not in self._variation:
             phrases, drawn = variation.differences(self.layers, block), self.bodies.drawn(block)
-            if drawn.instances[0] is not block.instances[0] and not self.figure.changes:
+            is_drawn = any(drawn.instances[0] is each for each in block.instances[:2])
+            if not is_drawn and not self.figure.changes:
                 phrases += variation.departures(self.layers, block, drawn)
             self._variation[block] = phrases, variation.sharing(self.layers, block)
         return self._variation[block]
@@ -204,8 +135,13 @@ class BoxMaker:
             text = self.label(inside[0]).partition("\n")[0]
         if group := self._groups.get(block.name or "") if block.kind == "module" else None:
             return [self.tally(group.leaves), text]
-        count = self.graph.parameter_count(nodes)
-        return [f"{text} · {rounded(count)} params" if count else text]
+        return [" · ".join(filter(None, [text, _parameter_text(*self._trained_and_frozen(nodes))]))]
+
+    def _trained_and_frozen(self, nodes: Sequence[int]) -> tuple[int, int]:
+        held = self.layers.weights.carried.keys() & nodes
+        frozen = [leaf for leaf in held if self.graph.nodes[leaf].status == "frozen"]
+        count = self.graph.parameter_count
+        return count(held.difference(frozen)), count(frozen)
 
     def tally(self, leaves: Sequence[int]) -> str:
         count = self.graph.parameter_count(leaves)
@@ -221,45 +157,6 @@ class BoxMaker:
             return None
         states = {changes.get(node) for node in [n for n in nodes if self.is_op(n)] or nodes}
         return states.pop() or "changed" if len(states) == 1 else "changed"
-
-    def _literal(self, index: int) -> str:
-        """A constant's value, an attribute's name, or a list of those."""
-
-        def text(node: int) -> str:
-            attrs = dict(self.graph.nodes[node].attrs)
-            value = attrs.get("value") or attrs.get("name") or "None"
-            return f"{float(value):g}" if _LONG_FLOAT.fullmatch(value) else value
-
-        if ops.label(self.graph.nodes[index].op or "") != "ListConstruct":
-            return text(index)
-        inputs = self.graph.inputs
-        items = ("[…]" if inputs[item] else text(item) for item in inputs[index])
-        return f"[{', '.join(items)}]"
-
-    def _parameter_facts(
-        self, layer: Layer, leaves: list[Node], module: str | None, within: str | None, brief: bool
-    ) -> list[str | None]:
-        """Such as `conv1` and `64×3×7×7 + bias`. If `brief`, a norm's vectors go unsaid."""
-        if layer.type == "LoRA":
-            rank = min(size or 0 for leaf in leaves for size in (leaf.shape or ())[:2])
-            return [relative(module, within), f"r={rank}"]
-        weights = [leaf for leaf in leaves if "bias" not in (leaf.name or "").rpartition(".")[2]]
-        has_bias = len(leaves) == 2 and len(weights) == 1
-        shown = weights if has_bias else leaves
-        role = (shown[0].name or "").rpartition(".")[2]
-        if len({leaf.owner for leaf in leaves}) == 1 and role in ("weight", ""):
-            owner = shown[0].owner
-            is_inside = owner and module in lineage(owner)
-            name = relative(owner if is_inside else module or owner, within) or role
-            is_tied = module is None and shown[0].owner and layer.main not in self.layers.stated
-            name = f"tied to {name}" if is_tied else name
-        else:
-            name = listed([relative(leaf.name, within) or "?" for leaf in shown], most=1)
-        if brief and ops.category(layer.type) == "norm":
-            return [name]
-        shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
-        text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
-        return [name, text + " + bias" * has_bias]
 
     def _annotated(self, box: Box, nodes: list[int]) -> Box:
         box.nodes = nodes
@@ -284,21 +181,8 @@ class BoxMaker:
         return box
 
 
-def relative(name: str | None, within: str | None) -> str | None:
-    """`name` without the modules that the surrounding frame has named already.
-
-    >>> relative("layer1.0.conv", "layer1.0"), relative("net.layer1.0", "net.layer1")
-    ('conv', 'layer1.0')
-    """
-    if name is None or not within or name == within:
-        return None if name == within else name
-    for outer in reversed(lineage(within)):
-        rest = name.removeprefix(f"{outer}.")
-        if rest != name and not rest[:1].isdigit():
-            return rest
-    return name
-
-
-def _tensor_line(node: Node) -> str:
-    shape = None if node.shape is None else shape_text(node.shape)
-    return " ".join(filter(None, [node.name or node.kind, shape, node.dtype]))
+def _parameter_text(trained: int, frozen: int, sharing: str | None = None) -> str | None:
+    count = " ".join(filter(None, [rounded(trained + frozen), sharing, "params"]))
+    if frozen:
+        return f"{count}, {rounded(trained)} trained" if trained else f"{count}, frozen"
+    return count if trained else None

@@ -8,11 +8,11 @@ from typing import Any
 from dotgrad import limits
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
-from dotgrad.model.records import graph_record, node_record
+from dotgrad.model.records import graph_record, node_record, version_of
 from dotgrad.progress import log
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
-from dotgrad.view.fitting import Plan, fits, fitting_plan
+from dotgrad.view.fitting import PageShare, Plan, fits, fitting_plan
 from dotgrad.view.measures import not_recorded, scale_of
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
@@ -23,11 +23,14 @@ from dotgrad.wording import counted, listed
 _SECTIONS_ON_A_PAGE = 40
 
 
-def view_of(result: Any, color_by: ColorBy = "op") -> View:
-    """`result` is a graph, a figure, or anything else that has a `figure`."""
+def view_of(result: Any, color_by: ColorBy = "op", page: PageShare | None = None) -> View:
+    """`result` is a graph, a figure, or anything else that has a `figure`.
+
+    With a `page`, a picture of layers leaves closed what would not fit on it.
+    """
     if isinstance(result, Graph):
         return _whole(result, color_by)
-    return _folded(result if isinstance(result, Figure) else result.figure, color_by)
+    return _folded(result if isinstance(result, Figure) else result.figure, color_by, page)
 
 
 def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
@@ -47,7 +50,7 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
     maker = BoxMaker(Figure(graph, [], params="nodes"), color_by)
     boxes = [
         (maker.op if node.kind == "op" else maker.tensor)(str(index), index, None)
-        for index, node in enumerate(graph.nodes)
+        for index, node in enumerate(maker.graph.nodes)
     ]
     panel = Panel()
     frames: dict[str | None, Frame] = {None: panel}
@@ -60,9 +63,9 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
             panel.contents.append(frames[cluster])
         frames[cluster].contents.append(box)
     for edge in graph.edges():
-        arrow = Arrow(
-            boxes[edge.source], boxes[edge.target], edge.kind, 1, edge.label, edge.inferred
-        )
+        kind = "data" if edge.kind == "forward" else edge.kind
+        arrow = Arrow(boxes[edge.source], boxes[edge.target], kind, 1, edge.label, edge.inferred)
+        arrow.has_gradient = edge.kind != "forward"
         arrow.record = {
             key: value
             for key, value in edge._asdict().items()
@@ -72,11 +75,11 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
     if not maker.verbatim:
         panel.path = longest_path(panel)
     view = finished(graph, [panel], color_by)
-    view.record = graph_record(graph)
+    view.record, view.version = graph_record(graph), version_of(graph)
     return view
 
 
-def _folded(figure: Figure, color_by: ColorBy) -> View:
+def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     maker = PanelMaker(figure, color_by)
     most = limits.DRAWN_NODES.value
     notes = []
@@ -86,11 +89,11 @@ def _folded(figure: Figure, color_by: ColorBy) -> View:
     apart = list(filter(None, [maker.apart()]))
     panels, undrawn = _panels(maker, items, Plan(), most)
     is_fitted = figure.level == "layer" and figure.depth is None and figure.groups is None
-    if is_fitted and not fits(panels + apart):
-        panels, undrawn = _panels(maker, items, plan := fitting_plan(maker, items, apart), most)
-        closed = legend.closed(panels, plan.undrawn)
-    else:
-        closed = []
+    plan = Plan()
+    if page and is_fitted and not fits(panels + apart, page):
+        plan = fitting_plan(maker, items, apart, page)
+        panels, undrawn = _panels(maker, items, plan, most)
+    closed = legend.closed(panels, plan.undrawn)
     if maker.globs.unmatched:
         log.warning(f"no block is named like {listed(sorted(maker.globs.unmatched))}")
     if undrawn:
@@ -125,12 +128,9 @@ def _panels(
             in_depth = figure.depth is None or depth < figure.depth
             is_wanted = box.change == "changed" if figure.changes else in_depth
             if is_wanted and (block.template is not None or block in plan.closed):
-                wanted.setdefault(
-                    block.body, block if figure.changes else maker.bodies.drawn(block)
-                )
-        room -= sum(
-            sum(map(maker.steps.has_box, each.instances[0].items)) for each in wanted.values()
-        )
+                drawn = block if figure.changes else maker.bodies.drawn(block)
+                wanted.setdefault(block.body, drawn)
+        room -= sum(len(maker.steps.split(each.instances[0].items)) for each in wanted.values())
         if wanted and room < 0:
             return list(panels.values()), len(wanted)
         level = [maker.body(block, 0, opens) for block in wanted.values() if maker.has_body(block)]

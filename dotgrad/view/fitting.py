@@ -7,18 +7,18 @@ module in place, or else as a panel of its own, and a repeated block by drawing 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from dotgrad.model.hierarchy import Block, Item
 from dotgrad.model.names import CONTAINERS
 from dotgrad.view.panels import PanelMaker
-from dotgrad.view.parts import Box, Frame, Panel
+from dotgrad.view.parts import Box, Panel
 
 MOST_BOXES = 80
-# In points. With a title and a legend, that is a page of 1,500.
-_TALLEST = 1280
-_LINE, _BOX, _BLOCK, _FRAME = 11, 39, 53, 48
+
+# How much of a page's side some panels would take, by a writer's own sizes.
+PageShare = Callable[[list[Panel]], float]
 
 
 class Plan(NamedTuple):
@@ -32,25 +32,13 @@ class Plan(NamedTuple):
     undrawn: frozenset[Hashable] = frozenset()
 
 
-def fits(panels: Iterable[Panel]) -> bool:
-    sizes = [(len(list(panel.boxes())), _height(panel)) for panel in panels]
-    return sum(boxes for boxes, _ in sizes) <= MOST_BOXES and max(sizes, key=_second)[1] <= _TALLEST
+def fits(panels: list[Panel], page: PageShare, most: float = 1) -> bool:
+    return sum(len(list(panel.boxes())) for panel in panels) <= MOST_BOXES and page(panels) <= most
 
 
-def _second(pair: tuple[int, int]) -> int:
-    return pair[1]
-
-
-def _height(panel: Panel) -> int:
-    on_path = set(panel.path)
-    height = sum((_BLOCK if box.block else _BOX) + _LINE * len(box.details) for box in on_path)
-    frames: list[Frame] = [panel]
-    for frame in frames:
-        frames += [part for part in frame.contents if isinstance(part, Frame)]
-    return height + _FRAME * sum(not on_path.isdisjoint(each.boxes()) for each in frames[1:])
-
-
-def fitting_plan(maker: PanelMaker, items: Sequence[Item], others: list[Panel]) -> Plan:
+def fitting_plan(
+    maker: PanelMaker, items: Sequence[Item], others: list[Panel], page: PageShare
+) -> Plan:
     """`others` are panels that are drawn in any case."""
     opened: set[Block] = set()
 
@@ -62,6 +50,8 @@ def fitting_plan(maker: PanelMaker, items: Sequence[Item], others: list[Panel]) 
     panels: dict[Block | None, Panel] = {None: draw(None)}
     if len(list(panels[None].boxes())) > MOST_BOXES:
         return Plan()
+    # A spine that is too long however much is closed leaves room beside it.
+    most = max(1, page([panels[None], *others]))
     tried: set[Hashable] = set()
     while boxes := _closed_boxes(panels, tried):
         shown = {each.title for each in [*opened, *panels] if each} - {None, *CONTAINERS}
@@ -70,13 +60,13 @@ def fitting_plan(maker: PanelMaker, items: Sequence[Item], others: list[Panel]) 
         if block.template is None:
             opened.add(block)
             trial = panels | {owner: draw(owner)}
-            if _is_no_worse(trial, panels, others):
+            if fits([*trial.values(), *others], page, most):
                 panels = trial
                 continue
             opened.remove(block)
         if maker.has_body(block):
             trial = panels | {(drawn := maker.bodies.drawn(block)): draw(drawn)}
-            if _is_no_worse(trial, panels, others):
+            if fits([*trial.values(), *others], page, most):
                 panels = trial
     left = [box.block for _, box in _closed_boxes(panels, set()) if box.block]
     drawn_bodies = {block.body for block in panels if block is not None}
@@ -84,15 +74,6 @@ def fitting_plan(maker: PanelMaker, items: Sequence[Item], others: list[Panel]) 
         frozenset(block for block in left if block.template is None),
         frozenset(block.body for block in left if maker.has_body(block)) - drawn_bodies,
     )
-
-
-def _is_no_worse(
-    trial: dict[Block | None, Panel], before: dict[Block | None, Panel], others: list[Panel]
-) -> bool:
-    """A panel that is too tall however much is closed does not keep the others closed."""
-    changed = [panel for key, panel in trial.items() if panel is not before.get(key)]
-    boxes = sum(len(list(panel.boxes())) for panel in [*trial.values(), *others])
-    return boxes <= MOST_BOXES and fits(changed)
 
 
 def _closed_boxes(

@@ -17,8 +17,12 @@ def summary(graph: Graph) -> str:
         return f"{counted(len(graph.nodes), 'node')} · {counted(graph.edge_count(), 'edge')}"
     parameters = [node for node in graph.nodes if node.kind != "op" and node.is_parameter]
     parts = [counted(kinds["op"], "op")]
+    if kinds["forward"]:
+        parts[0] += f", and {kinds['forward']:,} without a gradient"
     if elements := sum(node.elements for node in parameters):
         parts.append(f"{counted(elements, 'parameter')} in {counted(len(parameters), 'tensor')}")
+        if frozen := sum(node.elements for node in parameters if node.status == "frozen"):
+            parts.append(f"{elements - frozen:,} trained, {frozen:,} frozen")
     elif kinds["leaf"]:
         parts.append(counted(kinds["leaf"], "leaf", "leaves"))
     return " · ".join(parts)
@@ -48,6 +52,8 @@ def omissions(steps: Steps) -> list[str]:
     if counts := Counter(map(wiring.labels.__getitem__, inlined)):
         kinds = [f"{count:,} {name}" for name, count in sorted(counts.items())]
         notes.append(f"Written inside the boxes that use them: {listed(kinds, most=6)}.")
+    if idle := graph.facts.idle_ops:
+        notes.append(f"Left out: {counted(idle, 'op')} that reached no output.")
     if saved := sum(link.kind == "saved" for link in graph.links):
         notes.append(f"Not drawn: {counted(saved, 'saved tensor')}.")
     return notes
@@ -61,6 +67,10 @@ def conventions(view: View) -> list[str]:
         notes.append("×n on an edge: it carries n values.")
     if any(arrow.inferred for arrow in arrows):
         notes.append("A dashed edge is inferred: the input did not state it.")
+    if not all(arrow.has_gradient for arrow in arrows):
+        notes.append("An edge with a hollow head carries no gradient.")
+    if any(box.frozen for box in view.boxes()):
+        notes.append("A grey box is frozen.")
     if any(arrow.kind != "data" for arrow in arrows):
         notes.append("A dotted edge is not data flow: it marks a saved tensor or a view's base.")
     if any(box.severity for box in view.boxes()):

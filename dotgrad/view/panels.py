@@ -12,8 +12,9 @@ from typing import NamedTuple
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
-from dotgrad.model.names import common_module, ranges
-from dotgrad.view.boxes import BoxMaker, relative
+from dotgrad.model.names import common_module, ranges, relative
+from dotgrad.model.node import Node
+from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.frames import framed
 from dotgrad.view.opening import Globs, split
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
@@ -36,6 +37,11 @@ class _Closed(NamedTuple):
 Opens = Callable[[Block], bool]
 
 
+def _is_held(node: Node) -> bool:
+    """Whether a tensor is part of the module that uses it."""
+    return node.is_parameter or node.role == "buffer"
+
+
 def _always(block: Block) -> bool:
     return True
 
@@ -47,8 +53,8 @@ class PanelMaker:
     """
 
     def __init__(self, figure: Figure, color_by: ColorBy = "op") -> None:
-        self.figure, self.graph = figure, figure.graph
         self.boxes = BoxMaker(figure, color_by)
+        self.figure, self.graph = figure, self.boxes.graph
         self.steps, self.bodies = self.boxes.steps, self.boxes.bodies
         self.globs = Globs(figure.open)
         self._ids = map("n{}".format, count())
@@ -109,7 +115,7 @@ class PanelMaker:
             own = {
                 node
                 for node in outside | {carried[each] for each in outside if each in carried}
-                if graph.nodes[node].is_parameter
+                if _is_held(graph.nodes[node])
                 or (node in graph.scopes and graph.scopes[node].owner in held)
             }
             outside -= own
@@ -245,7 +251,7 @@ class _Drawing:
             source
             for source in dict.fromkeys(source for source, *_ in self.incoming)
             if source not in self.box_of
-            and not graph.nodes[source].is_parameter
+            and not _is_held(graph.nodes[source])
             and not self.steps.is_inline(source)
         ]
         ports = self.ports("in", outside)
@@ -260,7 +266,8 @@ class _Drawing:
         ports = self.ports("out", results)
         self.panel.contents += ports
         for result, port in zip(results, ports * len(results), strict=False):
-            self.connect(result, port, result)
+            is_forward = result in self.steps.layers.wiring.forward
+            self.connect(result, port, result, EdgeDetail(forward=is_forward))
 
     def ports(self, title: str, nodes: list[int]) -> list[Box]:
         if len(nodes) > _MOST_PORTS:
@@ -307,10 +314,12 @@ class _Drawing:
         change: Change | None = None,
     ) -> None:
         start = self.box_of[source]
-        label = None if end.role == "block" else detail.label
+        label = detail.label if detail.forward or end.role != "block" else None
         key = (start, end, detail.inferred, label, change)
         if key not in self.arrows:
             self.arrows[key] = Arrow(start, end, "data", 0, label, detail.inferred, change)
+            self.arrows[key].has_gradient = False
+        self.arrows[key].has_gradient |= not detail.forward
         self.carried.setdefault(self.arrows[key], {})[carried] = source
         self.arrows[key].count = len(self.carried[self.arrows[key]])
 
@@ -321,12 +330,14 @@ class _Drawing:
             block = arrow.source.block
             if block is None or block.kind != "run" or len(block.instances) == 1 or arrow.label:
                 continue
+            if set(ops_in(block.instances[-1].items)).issuperset(carried.values()):
+                continue
             if arrow.source not in places:
-                ops = self.maker.closed(block).ops
-                places[arrow.source] = dict(zip(ops, range(len(ops)), strict=True))
+                instances = enumerate(ops_in(each.items) for each in block.instances)
+                places[arrow.source] = {op: index for index, ops in instances for op in ops}
             place, repeats = places[arrow.source], len(block.instances)
-            indexes = sorted({place[op] * repeats // len(place) for op in carried.values()})
-            if indexes != [repeats - 1] and len(indexes) < repeats:
+            indexes = sorted({place[op] for op in carried.values()})
+            if len(indexes) < repeats:
                 names = short_names(block.instances)
                 arrow.label = f"from {listed(ranges(names[index] for index in indexes))}"
 

@@ -25,6 +25,7 @@ class Box:
         nodes: All that the box stands for: the op that makes its result, then the rest.
         inferred: Only the wiring implies the layer's type, or in a grouping its module.
         record: In a view of a whole graph, the facts that make the node read back.
+        frozen: It has parameters, and none of them is trained.
     """
 
     id: str
@@ -40,6 +41,7 @@ class Box:
     measure: Range | None = None
     inferred: bool = False
     record: Record | None = None
+    frozen: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +57,7 @@ class Arrow:
     change: Change | None = None
     trunk: bool = False
     record: Record | None = None
+    has_gradient: bool = True
 
     @property
     def text(self) -> str:
@@ -108,6 +111,7 @@ class View:
         notes: For the legend: what is left out or guessed.
         scale: Where a measure colours the boxes, its scale.
         record: In a view of a whole graph, its graph-level facts; None in a mere picture.
+        version: The version of the stored format that those need.
     """
 
     panels: list[Panel]
@@ -117,6 +121,7 @@ class View:
     scale: Scale | None = None
     directed: bool = True
     record: Record | None = None
+    version: int = 1
 
     def boxes(self) -> list[Box]:
         return [box for panel in self.panels for box in panel.boxes()]

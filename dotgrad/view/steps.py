@@ -21,14 +21,19 @@ class Steps:
     """
 
     def __init__(self, figure: Figure) -> None:
-        self.graph, self.layers = figure.graph, layers_of(figure.graph)
+        self.layers = layers = layers_of(figure.graph)
+        self.graph, constants = layers.graph, layers.wiring.constants
         self.by_layer = figure.level == "layer"
         self._inlines = figure.params != "nodes" and not self.graph.facts.verbatim_labels
-        self._grouped = self.layers.grouped if self.by_layer else {}
+        self._grouped = layers.grouped if self.by_layer else {}
+        if constants and not self.by_layer and figure.items:  # A mask is one box at either level.
+            self._grouped = {
+                op: each for op, each in layers.grouped.items() if each.ops[-1] in constants
+            }
         self.hidden: Mapping[int, int] = self.layers.hosts if self.by_layer else {}
 
     def layer(self, op: int) -> Layer:
-        if self.by_layer:
+        if self.by_layer or op in self._grouped:
             return self.layers.layer(op)
         return Layer(self.layers.label(op), [op], op)
 
@@ -80,10 +85,15 @@ class Steps:
         return Counter(chain.from_iterable(self.inputs)) if self.hidden else self.layers.wiring.uses
 
     def detail(self, target: int, at: int) -> EdgeDetail:
-        """That of an edge. It is inferred if any edge behind a hidden move is."""
+        """That of an edge, together with those of the edges behind any hidden moves."""
         details, source = self.graph.details, self.graph.inputs[target][at]
         detail = details.get((target, at), PLAIN_EDGE)
-        while details and source in self.hidden and not detail.inferred:
-            detail = detail._replace(inferred=details.get((source, 0), PLAIN_EDGE).inferred)
+        while details and source in self.hidden:
+            behind = details.get((source, 0), PLAIN_EDGE)
+            detail = detail._replace(
+                inferred=detail.inferred or behind.inferred,
+                label=detail.label or behind.label,
+                forward=detail.forward or behind.forward,
+            )
             source = self.graph.inputs[source][0]
         return detail

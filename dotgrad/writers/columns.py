@@ -12,10 +12,14 @@ from typing import NamedTuple
 
 from dotgrad.view.parts import Panel
 from dotgrad.writers.geometry import PANEL_GAP, Size, Sizes, flows_vertically
+from dotgrad.writers.labels import sizes_in
 from dotgrad.writers.ranks import expected_size
 
 # Each height that is tried for the columns is this much more than the last.
 _STEP = 1.04
+# A page's side is 1,500 points. Graphviz takes somewhat more room than is forecast.
+_PAGE = 1350
+_USUAL_LEGEND = Size(350, 170)
 
 
 class Arrangement(NamedTuple):
@@ -25,7 +29,19 @@ class Arrangement(NamedTuple):
     legend_host: int | None
 
 
+def page_share(panels: list[Panel], rankdir: str) -> float:
+    """How much of a page's side a picture of these panels is expected to take."""
+    return _best(panels, _USUAL_LEGEND, sizes_in(panels), rankdir)[0] / _PAGE
+
+
 def arranged(panels: list[Panel], legend: Size, sizes: Sizes, rankdir: str) -> Arrangement:
+    return _best(panels, legend, sizes, rankdir)[1]
+
+
+def _best(
+    panels: list[Panel], legend: Size, sizes: Sizes, rankdir: str
+) -> tuple[float, Arrangement]:
+    """The arrangement with the shortest longer side, and that side."""
     spine, *bodies = panels
     room = {panel: expected_size(panel, sizes, rankdir).turned(rankdir) for panel in panels}
 
@@ -50,8 +66,9 @@ def arranged(panels: list[Panel], legend: Size, sizes: Sizes, rankdir: str) -> A
         )
         hosts = range(1 + len(columns)) if flows_vertically(rankdir) else ()
         candidates += [Arrangement([[spine], *columns], host) for host in (None, *hosts)]
-        if limit > column_size(bodies).height:
-            return min(candidates, key=sides)
+        if not bodies or limit > column_size(bodies).height:
+            best = min(candidates, key=sides)
+            return sides(best)[0], best
         limit *= _STEP
 
 

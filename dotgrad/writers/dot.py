@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.packing import ATTRIBUTE, packed
-from dotgrad.model.records import FORMAT, VERSION, Record
+from dotgrad.model.records import FORMAT, Record
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, View
 from dotgrad.writers import labels
-from dotgrad.writers.columns import arranged
+from dotgrad.writers.columns import arranged, page_share
 from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.dot_legend import legend_of
 from dotgrad.writers.dot_text import font, markup, quoted, table, tooltip
@@ -26,7 +27,11 @@ _PICTURE_NOTICE = (
 
 
 def write(result: Drawable, style: Style) -> str:
-    return StyledEmitter(view_of(result, style.color_by), style).dot()
+    return StyledEmitter(paged_view(result, style), style).dot()
+
+
+def paged_view(result: Drawable, style: Style) -> View:
+    return view_of(result, style.color_by, partial(page_share, rankdir=style.rankdir))
 
 
 class StyledEmitter(Emitter):
@@ -47,7 +52,7 @@ class StyledEmitter(Emitter):
 
     def opening(self) -> Iterator[str]:
         view, theme = self.view, self.theme
-        header: Record = {"format": FORMAT, "version": VERSION}
+        header: Record = {"format": FORMAT, "version": view.version}
         if view.record is None:
             yield _PICTURE_NOTICE
         header |= {"picture": True} if view.record is None else {"graph": view.record}
@@ -114,6 +119,8 @@ class StyledEmitter(Emitter):
             yield "style=dotted, arrowhead=none"
         elif arrow.inferred:
             yield "style=dashed"
+        if not arrow.has_gradient:
+            yield f'color="{self.theme.paints["idle"][1]}", arrowhead=onormal'
         if arrow.change is not None:
             yield f'color="{self.theme.paints[arrow.change][1]}", penwidth=1.8'
         if arrow.change == "removed":

@@ -76,6 +76,7 @@ def _frame(
 def _arrow(arrow: Arrow, directed: bool) -> str:
     solid = arrow.kind == "data" and not arrow.inferred
     line = ("-->" if solid else "-.->") if directed else ("---" if solid else "-.-")
+    line = line if arrow.has_gradient else "--o"
     text = " ".join(labels.arrow_lines(arrow))
     label = f'|"{_text(text)}"|' if text else ""
     return f"  {_id(arrow.source)} {line}{label} {_id(arrow.target)}"

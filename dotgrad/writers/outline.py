@@ -42,7 +42,7 @@ class _Outline:
         named: set[Box] = set()
         for box in panel.boxes():
             arrows = self.incoming.get(box, [])
-            is_chain = [(each.source, each.count) for each in arrows] == [(previous, 1)]
+            is_chain = [(each.source, each.text) for each in arrows] == [(previous, "")]
             if not is_chain and (arrows or (previous and box.role in ("op", "block"))):
                 self.irregular.add(box)
                 named.update(arrow.source for arrow in arrows)
@@ -79,6 +79,8 @@ class _Outline:
             line += self.styled(f"  ← {', '.join(sources) or 'nothing'}", fg="cyan")
         if any(arrow.inferred for arrow in self.incoming.get(box, [])):
             line += self.aside("(inferred input)")
+        if {arrow.has_gradient for arrow in self.incoming.get(box, [])} == {False}:
+            line += self.aside("(no gradient to its input)")
         if box.inferred:
             line += self.aside("(inferred)")
         return line + (self.styled(f"  = {self.tags[box]}", fg="cyan") if box in self.tags else "")

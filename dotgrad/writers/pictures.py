@@ -7,10 +7,9 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.progress import log, working_on
-from dotgrad.view.build import view_of
 from dotgrad.view.parts import Box, View
 from dotgrad.writers import layout
-from dotgrad.writers.dot import StyledEmitter
+from dotgrad.writers.dot import StyledEmitter, paged_view
 from dotgrad.writers.graphviz import Job, draw
 from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout, plain_layout
 from dotgrad.writers.style import Style
@@ -35,7 +34,7 @@ def write_pdf(result: Drawable, style: Style) -> bytes:
 def _picture(result: Drawable, style: Style, format: str) -> bytes:
     if isinstance(result, Graph):
         _check_size(len(result.nodes), "fold it with `dotgrad collapse`")
-    view = view_of(result, style.color_by)
+    view = paged_view(result, style)
     advice = _ways_to_draw_less(view)
     boxes = len(view.boxes())
     _check_size(boxes, advice)

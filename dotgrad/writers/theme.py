@@ -107,6 +107,8 @@ THEMES = {
 
 def family_paint(box: Box) -> str:
     """The name of a box's paint where colour means op family."""
+    if box.frozen:
+        return "idle"
     return box.role if box.role in ("block", "idle") else box.category or "tensor"
 
 

@@ -53,7 +53,7 @@ def fold(
     modules = ModuleSpans(sequence)
     folding = Folding(sequence, modules, *find_runs(sequence, modules))
     add_lone_blocks(folding)
-    return [*sorted(layers.wiring.literals), *Assembler(folding).items(None, 0, None)]
+    return [*sorted(layers.wiring.literals), *Assembler(folding).top_level()]
 
 
 def _marks_on_ops(graph: Graph, marks: Mapping[int, Hashable]) -> dict[int, Hashable]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import count
 
 from dotgrad import ops
+from dotgrad.layers import Beside
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
 from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.naming import Coverage, Namer, difference
@@ -29,18 +32,47 @@ class Assembler:
         self.templates: dict[Pattern, int] = {}
         self.inner: dict[Pattern | None, list[Run]] = {}
 
-    def items(self, pattern: Pattern | None, start: int, outer_name: str | None) -> list[Item]:
-        """The contents of the instance of `pattern` at `start`; None is the whole sequence."""
-        members = self.sequence.members
+    def top_level(self) -> list[Item]:
+        sequence, layers = self.sequence, self.sequence.layers
+        beside = []
+        if layers.graph is not layers.stored:
+            beside = layers.beside(dict(zip(sequence.ops, count())), sequence.level == "layer")
+        return self.items(None, 0, None, beside)
+
+    def items(
+        self, pattern: Pattern | None, start: int, outer_name: str | None, beside: Sequence[Beside]
+    ) -> list[Item]:
+        """The contents of the instance of `pattern` at `start`; None is the whole sequence.
+
+        What stands `beside` the sequence goes into the innermost instance that has all its users.
+        """
         stop = start + (len(self.sequence) if pattern is None else len(pattern.tokens))
+        waiting = deque(beside)
         items: list[Item] = []
         at = start
-        for run in self.runs_in(pattern):
-            items += members(at, start + run.start)
-            items.append(self.block(run._replace(start=start + run.start), outer_name))
-            at = start + run.stop
-        items += members(at, stop)
-        return items
+        for relative in self.runs_in(pattern):
+            run = relative._replace(start=start + relative.start)
+            items += self.ops_between(at, run.start, waiting)
+            inside: dict[int, list[Beside]] = {}
+            while waiting and waiting[0].first < run.stop:
+                each = waiting.popleft()
+                index = (each.first - run.start) // run.period
+                if index == (each.last - run.start) // run.period:
+                    inside.setdefault(index, []).append(each)
+                else:
+                    items += each.ops
+            items.append(self.block(run, outer_name, inside))
+            at = run.stop
+        items += self.ops_between(at, stop, waiting)
+        return items + [op for each in waiting for op in each.ops]
+
+    def ops_between(self, start: int, stop: int, waiting: deque[Beside]) -> list[int]:
+        found: list[int] = []
+        while waiting and waiting[0].first < stop:
+            each = waiting.popleft()
+            found += self.sequence.members(start, each.first) + each.ops
+            start = each.first
+        return found + self.sequence.members(start, stop)
 
     def runs_in(self, pattern: Pattern | None) -> list[Run]:
         """The outermost runs inside a pattern, with starts relative to it."""
@@ -62,7 +94,7 @@ class Assembler:
                     index = bisect_left(self.starts, run.stop)
         return self.inner[pattern]
 
-    def block(self, run: Run, outer_name: str | None) -> Block:
+    def block(self, run: Run, outer_name: str | None, beside: dict[int, list[Beside]]) -> Block:
         template = self.templates.setdefault(run.pattern, len(self.templates))
         starts, body = range(run.start, run.stop, run.period), (run.start, run.start + run.period)
         coverages = [self.namer.coverage(start, start + run.period) for start in starts]
@@ -70,10 +102,10 @@ class Assembler:
         instances = [
             Instance(
                 name := names[coverage],
-                self.items(run.pattern, start, name or outer_name),
+                self.items(run.pattern, start, name or outer_name, beside.get(index, ())),
                 coverage.modules if name else (),
             )
-            for start, coverage in zip(starts, coverages, strict=True)
+            for index, (start, coverage) in enumerate(zip(starts, coverages, strict=True))
         ]
         kind: BlockKind = "parallel" if run.parallel else "run"
         title = self.namer.title(*body, [each if names[each] else Coverage() for each in coverages])

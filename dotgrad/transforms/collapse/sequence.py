@@ -17,6 +17,7 @@ from zlib import crc32
 from dotgrad import ops
 from dotgrad.errors import DotgradError
 from dotgrad.layers import Layers
+from dotgrad.layers.contraction import contract
 from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise
@@ -57,9 +58,10 @@ class OpSequence:
         if level == "layer":
             (graph, spellings), line = layers.contraction, layers.line
         else:
-            graph, spellings, line = layers.graph, {}, linearise(layers.graph)
+            graph, spellings = contract(layers.wiring, {})
+            line = linearise(graph)
         self.graph, self.forks = graph, line.forks
-        self._concats = set(filter(ops.is_concat, layers.wiring.vocabulary))
+        self._concats = {"Cat", "Stack", *filter(ops.is_concat, layers.wiring.vocabulary)}
         literals = layers.wiring.literals
         self.ops = [op for op in line.ops if op not in literals] if literals else list(line.ops)
         self._layer_ops = layers.grouped if level == "layer" else {}

@@ -11,6 +11,7 @@ from functools import partial
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Diff, Difference
+from dotgrad.model.flow import backward_graph
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
@@ -50,7 +51,9 @@ def diff(
     require_graph(before, "compare")
     require_graph(after, "compare")
     working_on("comparing the graphs")
-    first, second = normalised(without_wrappers(before), without_wrappers(after))
+    first, second = normalised(
+        *[without_wrappers(backward_graph(each)) for each in (before, after)]
+    )
     edits = fewest_edits(first, second, ignore)
     old, new = Places(first), Places(second)
     details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)

@@ -120,7 +120,7 @@ def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) ->
         curve += f"L{_spelled(route.tip)}"
     lines, (x, y) = labels.arrow_lines(arrow), route.text or end
     first = y - len(lines) * labels.DETAIL_LINE / 2 + labels.DETAIL_SIZE
-    kind = None if arrow.kind == "data" else "link"
+    kind = "link" if arrow.kind != "data" else None if arrow.has_gradient else "forward"
     classes = " ".join(filter(None, [kind, arrow.change, "inferred" if arrow.inferred else None]))
     ends = index[arrow.source], index[arrow.target]
     return ArrowShape(*ends, classes, curve, head, _baselines(lines, first), pixels(x))

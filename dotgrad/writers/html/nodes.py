@@ -44,14 +44,14 @@ class NodeTable:
     """
 
     def __init__(self, figure: Figure) -> None:
-        self.figure, self.graph = figure, figure.graph
+        self.figure, self.layers = figure, layers_of(figure.graph)
+        self.graph = self.layers.graph
         self.ops = ops_in(figure.items)
         sources = chain.from_iterable(map(self.graph.inputs.__getitem__, self.ops))
         self.order = list(dict.fromkeys(chain(self.ops, sources, range(len(self.graph.nodes)))))
         self.number = [0] * len(self.order)
         for number, node in enumerate(self.order):
             self.number[node] = number
-        self.layers = layers_of(self.graph)
         facts: Numbering[Hashable] = Numbering()
         self.fact_of = [
             facts[

@@ -1,0 +1,86 @@
+"""A whole-model export holds two graphs: autograd's, and all that the forward pass computed."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+from dotgrad.model.builder import renumbered
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link
+
+
+def has_forward_flow(graph: Graph) -> bool:
+    is_linked = any(link.kind == "forward" for link in graph.links)
+    return is_linked or any(node.kind == "forward" for node in graph.nodes)
+
+
+def forward_graph(graph: Graph) -> Graph:
+    """The graph with `forward` nodes as ops and `forward` edges as inputs. Numbers stay."""
+    if not has_forward_flow(graph):
+        return graph
+    added: dict[int, list[Link]] = {}
+    for link in graph.links:
+        if link.kind == "forward":
+            added.setdefault(link.target, []).append(link)
+    result = replace(
+        graph,
+        nodes=[
+            node._replace(kind="op") if node.kind == "forward" else node for node in graph.nodes
+        ],
+        inputs=list(graph.inputs),
+        details=dict(graph.details),
+        links=[link for link in graph.links if link.kind != "forward"],
+    )
+    for target, links in added.items():
+        edges = _edges_into(graph, target)
+        edges += [
+            (link.source, EdgeDetail(link.slot, link.inferred, link.label, link.result, True))
+            for link in links
+        ]
+        _set_edges(result, target, sorted(edges, key=lambda edge: edge[1].slot or 0))
+    return result
+
+
+def backward_graph(graph: Graph) -> Graph:
+    """Autograd's graph alone, with the parameters that it does not reach. Nodes are renumbered."""
+    if not has_forward_flow(graph):
+        return graph
+    kept = [
+        index
+        for index, node in enumerate(graph.nodes)
+        if node.kind != "forward" and (node.kind != "value" or node.role in (None, "parameter"))
+    ]
+    links = [link for link in graph.links if link.kind != "forward"]
+    return renumbered(replace(graph, links=links), kept)
+
+
+def without_edges(graph: Graph, nodes: Container[int]) -> Graph:
+    """The graph less the edges that start or end in `nodes`."""
+    result = replace(graph, inputs=list(graph.inputs), details=dict(graph.details))
+    for target, sources in enumerate(graph.inputs):
+        if target in nodes:
+            _set_edges(result, target, [])
+        elif any(source in nodes for source in sources):
+            edges = [edge for edge in _edges_into(graph, target) if edge[0] not in nodes]
+            _set_edges(result, target, edges)
+    return result
+
+
+def _edges_into(graph: Graph, target: int) -> list[tuple[int, EdgeDetail]]:
+    """Each source, with a detail that states its slot."""
+    details = (
+        graph.details.get((target, at), PLAIN_EDGE) for at in range(len(graph.inputs[target]))
+    )
+    slotted = (
+        each._replace(slot=at) if each.slot is None else each for at, each in enumerate(details)
+    )
+    return list(zip(graph.inputs[target], slotted, strict=True))
+
+
+def _set_edges(graph: Graph, target: int, edges: list[tuple[int, EdgeDetail]]) -> None:
+    for at in range(len(graph.inputs[target])):
+        graph.details.pop((target, at), None)
+    graph.inputs[target] = tuple(source for source, _ in edges)
+    for at, (_, detail) in enumerate(edges):
+        if (detail := detail._replace(slot=None) if detail.slot == at else detail) != PLAIN_EDGE:
+            graph.details[target, at] = detail

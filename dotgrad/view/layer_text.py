@@ -1,0 +1,149 @@
+"""What the box of a layer, or of an op, says."""
+
+from __future__ import annotations
+
+import re
+
+from dotgrad import ops
+from dotgrad.layers import Layer
+from dotgrad.model.hierarchy import Params
+from dotgrad.model.names import lineage, relative
+from dotgrad.model.node import Node
+from dotgrad.view.steps import Steps
+from dotgrad.wording import clipped, listed, shape_text
+
+_OPERANDS_LISTED = 3
+_LITERALS_WIDTH = 40
+_LONG_FLOAT = re.compile(r"-?[0-9]+\.[0-9]{8,}(?:e[-+][0-9]+)?")
+
+
+class LayerText:
+    """
+    Attributes:
+        members: The layer's ops, with the moves that it hosts.
+        operands: The nodes that are written inside the box: parameters and literals.
+    """
+
+    def __init__(self, steps: Steps, last: int, params: Params) -> None:
+        self.steps, self.layers, self.graph = steps, steps.layers, steps.graph
+        self.last, self.layer, self.params = last, steps.layer(last), params
+        self.guests = self.layers.guests.get(last, []) if steps.by_layer else []
+        self.members = sorted(self.layer.ops + self.guests)
+        self.operands = _operands(steps, self.layer)
+        nodes = map(self.graph.nodes.__getitem__, self.operands)
+        self.leaves = [node for node in nodes if node.kind != "op"]
+        self.is_frozen = {leaf.status for leaf in self.leaves} == {"frozen"}
+
+    def lines(self, within: str | None) -> list[str]:
+        """The title, then the details. Names are relative to the module `within`."""
+        node = self.graph.nodes[self.layer.main]
+        module = self.layers.stated.get(self.last) if self.steps.by_layer else node.module
+        names = [] if self.graph.facts.verbatim_labels else [relative(module, within), node.name]
+        result, sizes = self._shapes(), self._literals()
+        if self.leaves and self.params == "inline":
+            name, weights = self._parameters(module, within)
+            names = [name]
+            # A norm's vectors say nothing that the shape of its result does not.
+            is_plain = result and ops.category(self.layer.type) == "norm"
+            sizes = [] if is_plain else [*filter(None, [weights]), *sizes]
+        facts = " · ".join(filter(None, [*names, *sizes, "frozen" * self.is_frozen]))
+        is_short = result.startswith("→") and not sizes
+        details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
+        return [*self._title().split("\n"), *details]
+
+    def tooltip(self) -> str:
+        nodes, last, main = self.graph.nodes, self.last, self.graph.nodes[self.layer.main]
+        lines = [", ".join(nodes[op].op or "" for op in self.members), nodes[last].name]
+        lines += [nodes[last].module, main.source, *map(tensor_line, self.leaves)]
+        lines += [
+            f"{key} = {value}"
+            for op in self.layers.steps(self.layer) or [last]
+            for key, value in nodes[op].attrs
+        ]
+        if last in self.graph.scopes:
+            lines.append(f"in block{self.graph.scopes[last].branch}")
+        return "\n".join(filter(None, lines))
+
+    def _title(self) -> str:
+        if self.layer.type != "LoRA":
+            return self.layer.type
+        shapes = [self.graph.nodes[leaf].shape or () for leaf in self.layers.parameters(self.layer)]
+        rank = min(min(filter(None, shape[:2]), default=0) for shape in shapes if len(shape) > 1)
+        return f"{'Conv' if max(map(len, shapes)) > 2 else 'Linear'} + LoRA r={rank}"
+
+    def _parameters(self, module: str | None, within: str | None) -> tuple[str | None, str]:
+        """Such as `conv1` and `64×3×7×7 + bias`."""
+        leaves = self.leaves
+        if self.layer.type == "LoRA":
+            return relative(module, within), ""
+        weights = [leaf for leaf in leaves if "bias" not in (leaf.name or "").rpartition(".")[2]]
+        has_bias = len(leaves) == 2 and len(weights) == 1
+        shown = weights if has_bias else leaves
+        owner, role = shown[0].owner, (shown[0].name or "").rpartition(".")[2]
+        if len({leaf.owner for leaf in leaves}) > 1 or role not in ("weight", ""):
+            name = listed([relative(leaf.name, within) or "?" for leaf in shown], most=1)
+        elif owner and self.layer.main not in self.layers.stated:
+            name = f"tied to {relative(owner, within) or owner}"
+        else:
+            is_inside = module in lineage(owner or "")
+            name = relative(owner if is_inside else module or owner, within) or role
+        shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
+        text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
+        return name, text + " + bias" * has_bias
+
+    def _shapes(self) -> str:
+        """The result's shape, between those that hidden moves make before and after."""
+        layers, nodes, last = self.layers, self.graph.nodes, self.last
+        shape = nodes[last].shape
+        if shape is None:
+            return ""
+        before, after = shape, shape
+        for move in self.guests:
+            made, origin = nodes[move].shape, layers.origins[move]
+            if made is None or move in layers.weights.carried or move in layers.wiring.constants:
+                continue
+            if origin in self.layer.ops:
+                after = made if origin == last else after
+            elif made != nodes[origin].shape:
+                before = made
+        text = f"{shape_text(before) if before != shape else ''} → {shape_text(shape)}".lstrip()
+        return text if after == shape else f"{text}, as {shape_text(after)}"
+
+    def _literals(self) -> list[str]:
+        literals = self.layers.wiring.literals
+        if self.last in literals:
+            return [self._literal(self.last)]
+        values = [self._literal(each) for each in self.graph.inputs[self.last] if each in literals]
+        is_inline = values and self.params != "nodes"
+        return [clipped(", ".join(values), _LITERALS_WIDTH)] if is_inline else []
+
+    def _literal(self, index: int) -> str:
+        """A constant's value, an attribute's name, or a list of those."""
+
+        def text(node: int) -> str:
+            attrs = dict(self.graph.nodes[node].attrs)
+            value = attrs.get("value") or attrs.get("name") or "None"
+            return f"{float(value):g}" if _LONG_FLOAT.fullmatch(value) else value
+
+        if ops.label(self.graph.nodes[index].op or "") != "ListConstruct":
+            return text(index)
+        inputs = self.graph.inputs
+        items = ("[…]" if inputs[item] else text(item) for item in inputs[index])
+        return f"[{', '.join(items)}]"
+
+
+def _operands(steps: Steps, layer: Layer) -> list[int]:
+    inputs = steps.graph.inputs
+    found: dict[int, None] = {}
+    for source in [source for op in layer.ops for source in inputs[op]]:
+        while steps.is_inline(source):
+            found[source] = None
+            if source not in steps.layers.wiring.moves:
+                break
+            source = inputs[source][0]
+    return list(found)
+
+
+def tensor_line(node: Node) -> str:
+    shape = None if node.shape is None else shape_text(node.shape)
+    return " ".join(filter(None, [node.name or node.kind, shape, node.dtype]))
