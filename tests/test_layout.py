@@ -213,7 +213,7 @@ def chains(*lengths):
 def test_panels_and_legend_fit_a_page(lengths, side, system, request, monkeypatch):
     if system:
         request.getfixturevalue("system_dot")
-    monkeypatch.setattr(pictures, "view_of", lambda view, _: view)
+    monkeypatch.setattr(pictures, "paged_view", lambda view, _: view)
     drawn = Drawn(pictures.write_svg(chains(*lengths), Style()))
     assert max(drawn.size) <= side
     assert_tidy(drawn)

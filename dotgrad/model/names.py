@@ -27,6 +27,7 @@ WRAPPER_ATTRIBUTES = frozenset(
 
 _ORDINARY_DEPTH = 16
 _MOST_CHOICES = 6
+_LONGEST_PATH = 32
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
@@ -83,6 +84,21 @@ def relative(name: str | None, within: str | None) -> str | None:
         if rest != name and not rest[:1].isdigit():
             return rest
     return name
+
+
+def short_path(path: str) -> str:
+    """A long path without its middle modules.
+
+    >>> short_path("encoder.block.0.layer.0.SelfAttention.relative_attention_bias")
+    'encoder…relative_attention_bias'
+    """
+    first, *rest = path.split(".")
+    if len(path) <= _LONGEST_PATH or len(rest) < 2:
+        return path
+    kept = rest.pop()
+    while len(first) + len(kept) + len(rest[-1]) + 2 <= _LONGEST_PATH:
+        kept = f"{rest.pop()}.{kept}"
+    return f"{first}…{kept}"
 
 
 def span_name(names: Iterable[str]) -> str:

@@ -69,11 +69,12 @@ def _nested(steps: Steps, level: list[_Step], depth: int, is_spine: bool) -> Ite
 
 def _is_list(group: list[_Step], module: str) -> bool:
     """The numbers in the names of a list's blocks say that they belong together."""
-    children = [step.modules[len(lineage(module)) :] for step in group]
-    numbered = all(each[0].rpartition(".")[2].isdigit() for each in children if each)
-    return numbered and all(
-        len(each) > 1 or not isinstance(step.item, int)
-        for each, step in zip(children, group, strict=True)
+    depth = len(lineage(module))
+    children = Counter(step.modules[depth] for step in group if len(step.modules) > depth)
+    layers = {step.modules[-1] for step in group if isinstance(step.item, int)}
+    return module not in layers and all(
+        child.rpartition(".")[2].isdigit() and (size > 1 or child not in layers)
+        for child, size in children.items()
     )
 
 

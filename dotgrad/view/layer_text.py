@@ -7,7 +7,7 @@ import re
 from dotgrad import ops
 from dotgrad.layers import Layer
 from dotgrad.model.hierarchy import Params
-from dotgrad.model.names import lineage, relative
+from dotgrad.model.names import lineage, relative, short_path
 from dotgrad.model.node import Node
 from dotgrad.view.steps import Steps
 from dotgrad.wording import clipped, listed, shape_text
@@ -46,7 +46,9 @@ class LayerText:
             # A norm's vectors say nothing that the shape of its result does not.
             is_plain = result and ops.category(self.layer.type) == "norm"
             sizes = [] if is_plain else [*filter(None, [weights]), *sizes]
-        facts = " · ".join(filter(None, [*names, *sizes, "frozen" * self.is_frozen]))
+        facts = " · ".join(
+            filter(None, [*map(short_path, filter(None, names)), *sizes, "frozen" * self.is_frozen])
+        )
         is_short = result.startswith("→") and not sizes
         details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
         return [*self._title().split("\n"), *details]

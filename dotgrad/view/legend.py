@@ -46,7 +46,9 @@ def omissions(steps: Steps) -> list[str]:
         drawn = steps.layers.origins.keys() - steps.hidden.keys()
         moves = Counter(map(wiring.labels.__getitem__, wiring.moves.keys() - drawn))
         if kinds := sorted(moves, key=lambda label: (-moves[label], label)):
-            notes.append(f"Not drawn: {counted(moves.total(), 'move')} of data ({listed(kinds)}).")
+            notes.append(
+                f"Not drawn: {counted(moves.total(), 'move')} of data, such as {listed(kinds[:2])}."
+            )
     else:
         inlined += [op for op in wiring.moves if steps.is_inline(op)]
     if counts := Counter(map(wiring.labels.__getitem__, inlined)):
@@ -76,5 +78,5 @@ def conventions(view: View) -> list[str]:
     if any(box.severity for box in view.boxes()):
         notes.append("A heavy border and a ! mark a finding of dotgrad check.")
     if any(box.inferred for box in view.boxes()):
-        notes.append("A dashed box is inferred from the wiring: its type, or else its module.")
+        notes.append("A dashed box is inferred from the wiring.")
     return notes

@@ -273,10 +273,12 @@ class _Drawing:
         if len(nodes) > _MOST_PORTS:
             return [Box(self.maker.new_id(), "port", title, [counted(len(nodes), "value")])]
         ports = [Box(self.maker.new_id(), "port", title) for _ in nodes]
-        for port, node in zip(ports, nodes, strict=True):
+        labels = [self.boxes.label(node).partition("\n")[0] for node in nodes]
+        for port, node, label in zip(ports, nodes, labels, strict=True):
             if title == "in" and len(nodes) > 1:
-                source = self.boxes.label(node).partition("\n")[0]
-                port.details.append(f"from {source}")
+                module = self.steps.layers.stated.get(node, "").rpartition(".")[2]
+                is_unclear = labels.count(label) > 1 and module and not module.isdigit()
+                port.details.append(f"from {module if is_unclear else label}")
         return ports
 
     def outside_count(self, instance: Instance) -> int:

@@ -17,8 +17,8 @@ from dotgrad.writers.ranks import expected_size
 
 # Each height that is tried for the columns is this much more than the last.
 _STEP = 1.04
-# A page's side is 1,500 points. Graphviz takes somewhat more room than is forecast.
-_PAGE = 1350
+# A page's side is 1,500 points, less a margin for the forecast's error.
+_PAGE = 1430
 _USUAL_LEGEND = Size(350, 170)
 
 

@@ -47,10 +47,23 @@ def expected_size(panel: Panel, sizes: Sizes, rankdir: str) -> Size:
         size = sizes[box].turned(rankdir)
         across[rank] += size.width + BOX_GAP
         along[rank] = max(along[rank], round(size.height) + RANK_GAP)
-    width, height = Size(max(across), along.total()).turned(rankdir)
+    width, height = Size(_breadth(panel, ranks, across, sizes, rankdir), along.total()).turned(
+        rankdir
+    )
     # Frames that start in one rank are side by side or nested; either way this is near enough.
     for frame in panel.frames():
         height += sizes[frame].height + FRAME_MARGIN
         width = max(width, 2 * sizes[frame].width)
     title = sizes[panel]
     return Size(max(width, title.width) + 3 * FRAME_MARGIN, height + title.height + FRAME_MARGIN)
+
+
+def _breadth(
+    panel: Panel, ranks: dict[Box, int], across: list[float], sizes: Sizes, rankdir: str
+) -> float:
+    """The trunk is straight, and the two widest branches may end up on either side of it."""
+    trunk = {ranks[box]: sizes[box].turned(rankdir).width for box in panel.path}
+    beside = [width - trunk.get(rank, 0) for rank, width in enumerate(across)]
+    widest = beside.index(max(beside))
+    other = max((each for rank, each in enumerate(beside) if abs(rank - widest) > 1), default=0)
+    return max(trunk.values(), default=0) + beside[widest] + other

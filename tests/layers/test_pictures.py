@@ -224,7 +224,7 @@ def test_a_run_straddles_no_layer_of_experts(recorded):
     [
         ("llama-32", {"RMSNorm": 65, "Attention": 32, "RoPE": 64, "Linear": 225}, 30, 1000),
         ("gpt2-12", {"Attention": 12, "GELU": 12, "Linear": 49}, 30, 1200),
-        ("t5-6", {"RMSNorm": 32, "Attention": 18}, 60, 2000),
+        ("t5-6", {"RMSNorm": 32, "Attention": 18}, 60, 1500),
     ],
 )
 @pytest.mark.parametrize("named", [True, False])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
 from dotgrad.layers import Layers
@@ -80,20 +81,25 @@ class Namer:
         if graph.facts.verbatim_labels:
             return None
         kinds = {tuple(map(graph.classes.get, each.modules)) for each in set(coverages)}
-        classes = {
-            module: graph.classes[module]
-            for module in (coverages[0].modules if len(kinds) == 1 else ())
-            if graph.classes.get(module, CONTAINERS[0]) not in CONTAINERS
-            and (coverages[0].whole or self._members[module] > 1)
-        }
+        covered = set(coverages[0].modules if len(kinds) == 1 else ())
+
+        def holder(op: int) -> str | None:
+            """The outermost covered module around an op that has a class and is more than it."""
+            for module in dropwhile(
+                lambda each: each not in covered, lineage(layers.stated.get(op, ""))
+            ):
+                is_all = coverages[0].whole and module in covered
+                if graph.classes.get(module) not in (None, *CONTAINERS):
+                    return module if is_all or self._members[module] > 1 else None
+            return None
+
         members = sequence.members(start, stop)
         working = [op for op in members if op not in layers.wiring.moves] or members
         labels = _labels(layers, working)
         steps: dict[str | int, str] = {}
         for op, label in labels.items():
-            path = lineage(layers.stated.get(op, ""))
-            module = next(filter(classes.__contains__, path), None)
-            steps[module or op] = classes[module] if module else label
+            module = holder(op)
+            steps[module or op] = graph.classes[module] if module else label
         if len(steps) > _LONGEST_TITLE:
             return None
         starts = [at for at in range(start, stop) if max(sequence.sources(at), default=-1) < start]

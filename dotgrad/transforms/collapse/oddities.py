@@ -24,7 +24,7 @@ def _by_class(folding: Folding) -> Iterator[tuple[Interval, Pattern]]:
     runs = {(run.start, run.start + run.period): run for run in folding.top_level()}
     usual = {classes.get(path): runs[span] for path, span in calls if span in runs}
     for path, (start, stop) in calls:
-        run = None if classes.get(path) in CONTAINERS else usual.get(classes.get(path))
+        run = None if classes.get(path) in (None, *CONTAINERS) else usual.get(classes[path])
         is_loose = folding.body_around(start, stop) is None
         if (
             run is not None
