@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any, TypeVar
 
 from dotgrad.producer.frames import DOTGRAD_MODULES, plain_caller
@@ -32,11 +33,11 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def live_objects(kind: type[T]) -> list[T]:
-    """Every instance of `kind` in the process. This takes some tens of milliseconds."""
+    """Every instance of `kind` in the process. This takes about 0.1 s."""
     objects = gc.get_objects()
     # `isinstance` would ask each object for its `__class__`, which lazy proxies act on.
     kinds = {one for one in set(map(type, objects)) if type.__subclasscheck__(kind, one)}
-    return [one for one in objects if type(one) in kinds]
+    return [*compress(objects, map(kinds.__contains__, map(type, objects)))]
 
 
 def closure_variables(function: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import math
 from pathlib import Path
 
@@ -172,6 +173,7 @@ def check_commands():
 
 
 def main():
+    gc.freeze()  # dotgrad searches the heap, and need not search what the imports made.
     distributed.init_process_group("gloo")
     check_models()
     check_commands()
