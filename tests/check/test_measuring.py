@@ -198,6 +198,22 @@ def test_checkpointed_parameters_are_measured_and_not_unused(reentrant):
     assert not dotgrad.check(dotgrad.from_tensor(model(x), model)).fails()
 
 
+@pytest.mark.parametrize(("dead", "severity"), [(False, "info"), (True, "warning")])
+def test_a_zero_initialised_adapter_in_a_reentrant_checkpoint_is_no_fault(dead, severity):
+    class Adapter(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = Checkpointed(True).requires_grad_(False)
+    model.stem.register_forward_hook(lambda _, __, y: y.detach().requires_grad_())
+    model.block = Adapter(nn.Linear(6, 2, bias=False), nn.Linear(2, 6, bias=False))
+    for layer in model.block[0 if dead else 1 :]:
+        nn.init.zeros_(layer.weight)
+    graph = dotgrad.capture(model, torch.randn(5, 6), grads=True)
+    findings = dotgrad.check(graph, ignore="frozen").findings
+    assert {(one.rule, one.severity) for one in findings} == {("zero", severity)}
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_measuring_the_input_does_not_hide_a_checkpoint_that_trains_nothing():
     graph = dotgrad.capture(Checkpointed(True, stem=False), torch.randn(5, 6), grads=True)

@@ -116,6 +116,20 @@ def test_a_recorded_script_prints_the_same_gradients(compare, seed):
     assert {node.call for node in graph.nodes if node.module == "0"} == {None}
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_frozen_transformer_keeps_its_fast_path(compare):
+    script = """
+teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+student, x = block(), torch.randn(2, 3, 4)
+with torch.no_grad():
+    target = teacher(x, src_key_padding_mask=torch.tensor([[0, 0, 1], [0, 0, 0]]).bool())
+F.mse_loss(student(x), target).backward()
+report(student)
+"""
+    graph = compare(script)
+    assert {node.status for node in graph.nodes if "teacher" in (node.name or "")} == {"detached"}
+
+
 compiles = pytest.mark.skipif(
     not hasattr(torch.compiler, "set_stance"), reason="this torch has no compiled control flow"
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -53,6 +54,7 @@ def mesh():
 
 
 def sharded(model):
+    model.block = checkpoint_wrapper(model.block) if model.reentrant is None else model.block
     fully_shard(model.block, mesh=mesh())
     return fully_shard(model, mesh=mesh())
 

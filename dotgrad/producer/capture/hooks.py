@@ -10,7 +10,10 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules import module as torch_module
 
+from dotgrad.producer.capture.compilers import is_compiling
 from dotgrad.producer.interpreter import patched
+
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 @contextmanager
@@ -24,6 +27,37 @@ def module_hooks(
             stack.enter_context(torch_module.register_module_forward_hook(leave, always_call=True))
         # A compiled module asks this only to warn about global hooks.
         stack.enter_context(patched(torch_module, "_has_any_global_hook", lambda: False))
+        yield
+
+
+@contextmanager
+def fast_paths_kept(mode: overrides.TorchFunctionMode) -> Iterator[None]:
+    """Hide `mode` from torch's transformer layers, which give up their fused kernels under any.
+
+    In evaluation, those kernels round otherwise and put zeros in padded positions.
+    """
+    original = overrides.has_torch_function
+    outermost: list[nn.Module] = []
+
+    def has_torch_function(values: Any) -> bool:
+        had_mode = remove_mode(mode)
+        try:
+            return bool(original(values))
+        finally:
+            if had_mode:
+                insert_mode(mode)
+
+    def enter(module: nn.Module, _inputs: Any) -> None:
+        if not is_compiling() and isinstance(module, _FUSED) and not outermost:
+            outermost.append(module)
+            patch.enter_context(patched(overrides, "has_torch_function", has_torch_function))
+
+    def leave(module: nn.Module, _inputs: Any, _output: Any) -> None:
+        if not is_compiling() and outermost and outermost[0] is module:
+            outermost.clear()
+            patch.close()
+
+    with ExitStack() as patch, module_hooks(enter, leave):
         yield
 
 

@@ -43,13 +43,13 @@ class ModelNames:
         while stack:
             path, module = stack.pop()
             self.modules.setdefault(id(module), path)
+            for sharded, gathered in gathered_parameters(module):
+                self.gathered[id(sharded)], self.sharded[id(gathered)] = gathered, sharded
             if (inner := wrapped_module(module)) is not None:
                 stack.append((path, inner))
                 continue
             self.members.append(module)
             self.classes[path] = class_name(module)
-            for sharded, gathered in gathered_parameters(module):
-                self.gathered[id(sharded)], self.sharded[id(gathered)] = gathered, sharded
             for name, held in module._parameters.items():
                 if held is not None:
                     parameter = self.gathered.get(id(held), held)

@@ -20,7 +20,7 @@ from torch import nn
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.hooks import module_hooks
+from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.frames import callers, is_user_file
@@ -130,6 +130,7 @@ class _Recorder:
         if self._options.keep is not None:
             self._tracing.enter_context(module_hooks(self._probe_inputs))
         self._tracing.enter_context(self._trace.watching())
+        self._tracing.enter_context(fast_paths_kept(self._trace))
 
     def _counting(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -45,13 +46,15 @@ def measured(draft: GraphDraft, snapshot: Snapshot, keep: GradientReceiver | Non
     ]
     snapshot.keep(*leaves)
     _keep_backward_state(callers_ops, snapshot)
+    backward: Callable[..., object]
     # The graph is retained since it may be the caller's.
     if meter.reenters:  # Checkpoints of this kind refuse `autograd.grad`.
-        error = meter.watch(lambda: torch.autograd.backward(roots, seeds, retain_graph=True))
+        backward = partial(torch.autograd.backward, roots, seeds)
     else:
-        error = meter.watch(
-            lambda: torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
-        )
+        backward = partial(torch.autograd.grad, roots, leaves, seeds, allow_unused=True)
+    # The snapshot follows this thread only, and a checkpoint calls modules again.
+    with torch.autograd.set_multithreading_enabled(False):
+        error = meter.watch(partial(backward, retain_graph=True))
     if error is not None:
         safety.refuse_if_own_fault(error)
     result = meter.finish("loss" if losses else "random", error)

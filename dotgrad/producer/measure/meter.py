@@ -219,7 +219,8 @@ class GradientMeter:
     def _note_zero_parameters(self) -> None:
         """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
         draft, known = self._draft, self._graph.nodes
-        if any((known[op].grad or Gradient()).size == 0 for op in draft.ops.values()):
+        hidden = [index for index in draft.tensors if known[index].status == "hidden"]
+        if any((known[at].grad or Gradient()).size == 0 for at in (*draft.ops.values(), *hidden)):
             self._graph.facts.zero_parameters = tuple(
                 index
                 for index, tensor in draft.tensors.items()

@@ -69,6 +69,13 @@ def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severi
             "The op's other factor comes from an all-zero parameter that does get a gradient, as "
             "a zero-initialised layer's does, so this ends with the first optimizer step."
         )
+    if graph.nodes[stop].status == "hidden" and any(
+        graph.nodes[each].status == "hidden" for each in learning
+    ):
+        return "info", (
+            "A reentrant checkpoint hides the op. It also holds an all-zero parameter that does "
+            "get a gradient, so this most likely ends with the first optimizer step."
+        )
     if _RANDOM_LAYER.search(graph.classes.get(graph.nodes[stop].module or "", "")):
         return "info", "The layer drops at random, and dropped everything in this batch."
     if checked.category(stop) in ("linear", "norm"):
