@@ -3,11 +3,12 @@
     spine  | body A | body B
     legend |        | body C
 
-No body goes under the spine. Where data flows sideways, the columns are rows.
+A body goes under the spine only to save a page. Where data flows sideways, the columns are rows.
 """
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import NamedTuple
 
 from dotgrad.view.parts import Panel
@@ -18,7 +19,9 @@ from dotgrad.writers.ranks import expected_size
 # Each height that is tried for the columns is this much more than the last.
 _STEP = 1.04
 # A page's side is 1,500 points, less a margin for the forecast's error.
-_PAGE = 1430
+_PAGE = 1420
+# Widths are harder to forecast than heights, so they count for more.
+_SPARE_WIDTH = 1.15
 _USUAL_LEGEND = Size(350, 170)
 
 
@@ -55,21 +58,26 @@ def _best(
         if host is not None:
             columns[host] = _above(columns[host], legend)
         widths, heights = zip(*columns, strict=True)
-        whole = Size(sum(widths), max(heights)).turned(rankdir)
+        whole = Size(_SPARE_WIDTH * sum(widths), max(heights)).turned(rankdir)
         return sorted(_above(whole, legend) if host is None else whole, reverse=True)
 
-    candidates = []
-    limit = max(size.height for size in room.values()) + PANEL_GAP
-    while True:
-        columns = _filled(
-            bodies, {panel: room[panel].height + PANEL_GAP for panel in bodies}, limit
-        )
-        hosts = range(1 + len(columns)) if flows_vertically(rankdir) else ()
-        candidates += [Arrangement([[spine], *columns], host) for host in (None, *hosts)]
-        if not bodies or limit > column_size(bodies).height:
-            best = min(candidates, key=sides)
-            return sides(best)[0], best
-        limit *= _STEP
+    def best_of(stacked: list[Panel], first: list[list[Panel]]) -> tuple[list[float], Arrangement]:
+        heights = {panel: room[panel].height + PANEL_GAP for panel in stacked}
+        candidates = []
+        limit = max(size.height for size in room.values()) + PANEL_GAP
+        while True:
+            columns = first + _filled(stacked, heights, limit)
+            hosts = range(len(columns)) if flows_vertically(rankdir) else ()
+            candidates += [Arrangement(columns, host) for host in (None, *hosts)]
+            if limit > sum(heights.values()):
+                best = min(candidates, key=sides)
+                return sides(best), best
+            limit *= _STEP
+
+    lengths, best = best_of(bodies, [[spine]])
+    if lengths[0] > _PAGE:
+        lengths, best = min((lengths, best), best_of(panels, []), key=itemgetter(0))
+    return lengths[0], best
 
 
 def _above(upper: Size, lower: Size) -> Size:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import accumulate
 
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
 from dotgrad.model.paths import longest_paths
-from dotgrad.view.parts import Box, Panel
+from dotgrad.view.parts import Box, Frame, Panel
 from dotgrad.writers.geometry import BOX_GAP, FRAME_MARGIN, RANK_GAP, Size, Sizes
 
 
@@ -41,29 +41,45 @@ def passing_edges(panel: Panel, ranks: dict[Box, int]) -> list[int]:
 def expected_size(panel: Panel, sizes: Sizes, rankdir: str) -> Size:
     """With its frame. Along the flow this is close; across it, it is a rough guess."""
     ranks = ranks_in(panel)
-    across = [BOX_GAP * float(count) for count in passing_edges(panel, ranks)]
+    room = {box: sizes[box].turned(rankdir) for box in ranks}
     along: Counter[int] = Counter()
     for box, rank in ranks.items():
-        size = sizes[box].turned(rankdir)
-        across[rank] += size.width + BOX_GAP
-        along[rank] = max(along[rank], round(size.height) + RANK_GAP)
-    width, height = Size(_breadth(panel, ranks, across, sizes, rankdir), along.total()).turned(
-        rankdir
-    )
+        along[rank] = max(along[rank], round(room[box].height) + RANK_GAP)
+    widths = {box: size.width for box, size in room.items()}
+    across = _across(panel, ranks, widths, sizes)
+    for rank, count in enumerate(passing_edges(panel, ranks)):
+        across[rank] += BOX_GAP * count
+    width, height = Size(_breadth(panel, ranks, widths, across), along.total()).turned(rankdir)
     # Frames that start in one rank are side by side or nested; either way this is near enough.
-    for frame in panel.frames():
-        height += sizes[frame].height + FRAME_MARGIN
-        width = max(width, 2 * sizes[frame].width)
+    height += sum(sizes[frame].height + FRAME_MARGIN for frame in panel.frames())
     title = sizes[panel]
     return Size(max(width, title.width) + 3 * FRAME_MARGIN, height + title.height + FRAME_MARGIN)
 
 
+def _across(
+    frame: Frame, ranks: dict[Box, int], widths: dict[Box, float], sizes: Sizes
+) -> defaultdict[int, float]:
+    """The width that a frame's contents take in each rank. An inner frame is a rectangle."""
+    across: defaultdict[int, float] = defaultdict(float)
+    for part in frame.contents:
+        if isinstance(part, Box):
+            across[ranks[part]] += widths[part] + BOX_GAP
+        elif inner := _across(part, ranks, widths, sizes):
+            width = max(*inner.values(), 2 * sizes[part].width) + 2 * FRAME_MARGIN
+            for rank in range(min(inner), max(inner) + 1):
+                across[rank] += width
+    return across
+
+
 def _breadth(
-    panel: Panel, ranks: dict[Box, int], across: list[float], sizes: Sizes, rankdir: str
+    panel: Panel, ranks: dict[Box, int], widths: dict[Box, float], across: dict[int, float]
 ) -> float:
-    """The trunk is straight, and the two widest branches may end up on either side of it."""
-    trunk = {ranks[box]: sizes[box].turned(rankdir).width for box in panel.path}
-    beside = [width - trunk.get(rank, 0) for rank, width in enumerate(across)]
-    widest = beside.index(max(beside))
-    other = max((each for rank, each in enumerate(beside) if abs(rank - widest) > 1), default=0)
-    return max(trunk.values(), default=0) + beside[widest] + other
+    """The trunk is straight, and a second branch is on its other side about half the time."""
+    trunk = {ranks[box]: widths[box] for box in panel.path}
+    on_trunk = set(panel.path)
+    used: defaultdict[int, float] = defaultdict(float)
+    for box, rank in ranks.items():
+        used[rank] += (widths[box] + BOX_GAP) * (box not in on_trunk)
+    widest = max(used, key=used.__getitem__, default=0)
+    other = max((width for rank, width in used.items() if abs(rank - widest) > 1), default=0)
+    return max(*across.values(), max(trunk.values(), default=0) + used[widest] + other / 2)
