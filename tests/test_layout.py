@@ -12,7 +12,7 @@ from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.view.trunk import longest_path
 from dotgrad.writers import graphviz as engine
-from dotgrad.writers import labels, pictures, plain_layout
+from dotgrad.writers import labels, pictures, plain_layout, ranks
 from dotgrad.writers.dot import StyledEmitter
 from dotgrad.writers.style import CHOICES, Style
 from dotgrad.writers.theme import THEMES
@@ -219,6 +219,32 @@ def test_panels_and_legend_fit_a_page(lengths, side, system, request, monkeypatc
     assert_tidy(drawn)
     spine, bodies = drawn.boxes[: lengths[0]], drawn.boxes[lengths[0] :]
     assert max(box[2] for box in spine) < min(box[0] for box in bodies)
+
+
+def wide_chains():
+    """Side by side these are too wide for a page, and the bodies are too tall to share a column."""
+    view = chains(4, 18, 18)
+    for panel in view.panels:
+        twins = [Box(f"{panel.path[0].id}_{at}", "op", "W" * 16) for at in range(2)]
+        panel.contents[:0] = twins
+        panel.arrows += [Arrow(twin, panel.path[1]) for twin in twins]
+    return view
+
+
+@pytest.mark.parametrize("forecast", ["usual", "too narrow"])
+def test_a_body_goes_under_the_spine_where_that_makes_a_page(forecast, monkeypatch):
+    if forecast == "too narrow":
+        monkeypatch.setattr(ranks, "_breadth", lambda *_: 0)
+    monkeypatch.setattr(pictures, "paged_view", lambda view, _: view)
+    first_try = Drawn(graphviz(StyledEmitter(wide_chains(), Style()).dot(), "-Tsvg"))
+    assert (max(first_try.size) <= 1500) == (forecast == "usual")
+    assert max(Drawn(pictures.write_svg(wide_chains(), Style())).size) <= 1500
+
+
+def test_the_trunk_takes_the_middle_of_equal_branches():
+    graph = parse("digraph { x -> { q k v } -> attention }")
+    path = longest_path(view_of(graph).panels[0])
+    assert [box.title for box in path] == ["x", "k", "attention"]
 
 
 def test_a_tall_box_stretches_no_other_column():

@@ -16,7 +16,8 @@ def longest_path(panel: Panel) -> list[Box]:
     length = longest_paths(order.values(), incoming)
     path = [max(order, key=lambda box: length[order[box]])] if order else []
     while path and (steps := incoming[order[path[-1]]]):
-        arrow = steps[max(steps, key=length.__getitem__)]
+        longest = [step for step in sorted(steps) if length[step] == length[order[path[-1]]] - 1]
+        arrow = steps[longest[len(longest) // 2]]  # Of equal branches, the middle one.
         arrow.trunk = True
         path.append(arrow.source)
     return path[::-1]

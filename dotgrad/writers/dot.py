@@ -9,13 +9,15 @@ from dotgrad.model.drawable import Drawable
 from dotgrad.model.packing import ATTRIBUTE, packed
 from dotgrad.model.records import FORMAT, Record
 from dotgrad.view.build import view_of
-from dotgrad.view.parts import Arrow, Box, Frame, View
+from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.writers import labels
 from dotgrad.writers.columns import arranged, page_share
 from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.dot_legend import legend_of
 from dotgrad.writers.dot_text import font, markup, quoted, table, tooltip
+from dotgrad.writers.geometry import Size
 from dotgrad.writers.labels import DETAIL_SIZE, TITLE_SIZE
+from dotgrad.writers.ranks import expected_size
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES, Palette
 
@@ -35,16 +37,29 @@ def paged_view(result: Drawable, style: Style) -> View:
 
 
 class StyledEmitter(Emitter):
-    """With `in_a_row`, no panel is stacked on another, and the legend is below them all."""
+    """
+    Args:
+        panel_sizes: As an earlier layout had them, to arrange the panels better than by a forecast.
+        in_a_row: No panel is stacked on another, and the legend is below them all.
+    """
 
-    def __init__(self, view: View, style: Style, in_a_row: bool = False) -> None:
+    def __init__(
+        self,
+        view: View,
+        style: Style,
+        panel_sizes: dict[Panel, Size] | None = None,
+        in_a_row: bool = False,
+    ) -> None:
         self.view, self.theme, self.directed = view, THEMES[style.theme], view.directed
         self.palette = Palette(view, self.theme)
         self.legend = legend_of(view, self.palette)
         sizes = labels.sizes_in(view.panels)
         columns, host = [[panel] for panel in view.panels], None
         if len(columns) > 1 and not in_a_row:
-            columns, host = arranged(view.panels, self.legend.size, sizes, style.rankdir)
+            room = panel_sizes or {
+                panel: expected_size(panel, sizes, style.rankdir) for panel in view.panels
+            }
+            columns, host, _ = arranged(room, self.legend.size, style.rankdir)
         super().__init__(columns, sizes, style.rankdir)
         self.legend_host = None if host is None else [*self.columns][host]
         if self.legend_host is not None:

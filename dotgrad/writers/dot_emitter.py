@@ -91,7 +91,8 @@ class Emitter:
         for frame, panels in columns:
             yield from self._frame(frame, "  ", layout)
             for upper, lower in pairwise(panels if layout is None else ()):
-                yield f"  {upper.path[-1].id} -> {lower.path[0].id} [style=invis, weight=0];"
+                look = f"style=invis, weight=0, minlen={1 if upper.title else 2}"
+                yield f"  {upper.path[-1].id} -> {lower.path[0].id} [{look}];"
         for panel in self.panels:
             yield from (self._arrow(arrow, layout) for arrow in panel.arrows)
         yield from self.closing()

@@ -14,7 +14,7 @@ from dotgrad.writers.labels import CHANGE_SIGNS, DETAIL_SIZE, TITLE_SIZE, line, 
 from dotgrad.writers.theme import FAMILY_NAMES, Palette
 
 # In letters and in points: about as wide as a spine, under which it often stands.
-_LINE_LETTERS, _SWATCHES_WIDTH = 64, 350
+_LINE_LETTERS, _SWATCHES_WIDTH = 74, 350
 _MOST_NOTES, _MOST_NOTE_LINES = 12, 6
 _SCALE_SWATCHES = 5
 _SWATCH = Size(14, 22)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dotgrad.view.parts import Arrow, Box, Frame
+from dotgrad.view.parts import Arrow, Box, Frame, Panel
 
 # Between neighbours in a rank, between ranks, and from a frame to what it holds.
-BOX_GAP, RANK_GAP, FRAME_MARGIN = 18, 16, 8
+BOX_GAP, RANK_GAP, FRAME_MARGIN = 14, 15, 8
 PANEL_GAP = 12
 
 
@@ -100,6 +100,15 @@ class Layout(NamedTuple):
     titles: dict[Frame, Rectangle]
     routes: dict[Arrow, Route]
     is_plain: bool = False
+
+    def size_of(self, panel: Panel) -> Size:
+        areas = [self.frames[each] for each in (panel, *panel.frames()) if each in self.frames]
+        areas += [self.boxes[box] for box in panel.boxes()]
+        areas += [self.routes[arrow].bounds() for arrow in panel.arrows]
+        if not areas:
+            return Size(0, 0)
+        width = max(each.right for each in areas) - min(each.left for each in areas)
+        return Size(width, max(each.bottom for each in areas) - min(each.top for each in areas))
 
 
 # The room that each box needs, and the title of each frame, and the text of each arrow with any.

@@ -22,11 +22,11 @@ TITLE_LINE, DETAIL_LINE = 13, 11
 # How far the outline of a repeated block sticks out behind its face.
 STACK_DEPTH = 4
 
-_LONGEST_LINE = 64
+_LONG_LINE, _LONGEST_LINE = 40, 64
 _MOST_DETAILS = 12
 _LEAST_BOX_WIDTH = 58
-_PADDING = {"port": Size(8, 2), "block": Size(30, 10)}
-_USUAL_PADDING = Size(16, 7)
+_PADDING = {"port": Size(8, 2), "block": Size(28, 8)}
+_USUAL_PADDING = Size(15, 6)
 # Shares of the font size, rounded up from Helvetica and the fonts that stand in for it.
 _WIDTHS = {
     letter: width
@@ -53,7 +53,7 @@ def line(text: str) -> str:
 def box_lines(box: Box) -> list[str]:
     """The title, then the details."""
     title = box.title if box.change is None else f"{CHANGE_SIGNS[box.change]} {box.title}"
-    return [line(title), *_details(box.details)]
+    return [line(title), *_details([part for text in box.details for part in _wrapped(text)])]
 
 
 def frame_lines(frame: Frame) -> list[str]:
@@ -104,6 +104,22 @@ def width_of(text: str, size: float, bold: bool = False) -> int:
         for letter in text
     )
     return math.ceil(sum(shares) * size * (_BOLD if bold else 1))
+
+
+def _wrapped(detail: str) -> list[str]:
+    """A long name gets lines to itself, since a box is cheaper tall than wide.
+
+    >>> _wrapped("encoder.block.0.layer.0.SelfAttention.relative_bias · 32×4")
+    ['encoder.block.0.layer.0.', 'SelfAttention.relative_bias', '32×4']
+    """
+    if len(detail) <= _LONG_LINE:
+        return [detail]
+    name, *rest = detail.split(" · ", 1)
+    dots = [at + 1 for at, letter in enumerate(name[:_LONGEST_LINE]) if letter == "."]
+    if len(name) <= _LONG_LINE or " " in name or not dots:
+        return [name, *rest]
+    cut = min(dots, key=lambda at: abs(2 * at - len(name)))
+    return [name[:cut], name[cut:], *rest]
 
 
 def _details(texts: list[str]) -> list[str]:

@@ -87,5 +87,5 @@ def _id(box: Box) -> str:
 
 
 def _text(text: str) -> str:
-    """Mermaid reads labels as Markdown and HTML, so all punctuation but the dullest is a code."""
+    """Mermaid reads labels as Markdown and HTML, so punctuation is written as character codes."""
     return _SPECIAL.sub(lambda mark: f"#{ord(mark[0])};", text) or " "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
@@ -9,7 +11,9 @@ from dotgrad.model.graph import Graph
 from dotgrad.progress import log, working_on
 from dotgrad.view.parts import Box, View
 from dotgrad.writers import layout
+from dotgrad.writers.columns import PAGE
 from dotgrad.writers.dot import StyledEmitter, paged_view
+from dotgrad.writers.geometry import Layout
 from dotgrad.writers.graphviz import Job, draw
 from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout, plain_layout
 from dotgrad.writers.style import Style
@@ -17,6 +21,14 @@ from dotgrad.writers.titles import with_clear_titles
 
 # Sharp on a dense screen, and never past the 32,767 pixels that a PNG can be drawn at.
 _PNG_SETTINGS = 'graph [dpi=144, size="200,200"];'
+
+
+class _Attempt(NamedTuple):
+    """`picture` is None if Graphviz's own layout had to be changed, so that it must draw again."""
+
+    emitter: StyledEmitter
+    layout: Layout
+    picture: bytes | None
 
 
 def write_svg(result: Drawable, style: Style) -> bytes:
@@ -50,13 +62,22 @@ def _picture(result: Drawable, style: Style, format: str) -> bytes:
         view.notes.insert(0, PLAIN_NOTE)
         emitter = StyledEmitter(view, style, in_a_row=True)
         return drawn(emitter.dot(with_clear_titles(plain_layout(emitter), emitter)))[0]
-    emitter = StyledEmitter(view, style)
-    if not any(any(panel.frames()) for panel in view.panels):
-        return drawn(emitter.dot())[0]
-    picture, positions = drawn(emitter.dot(), layout.FORMAT)
-    first = layout.layout_from(positions, emitter)
-    cleared = with_clear_titles(first, emitter)
-    return picture if cleared is first else drawn(emitter.dot(cleared))[0]
+    if len(view.panels) == 1 and not any(view.panels[0].frames()):
+        return drawn(StyledEmitter(view, style).dot())[0]
+
+    def attempt(emitter: StyledEmitter) -> _Attempt:
+        picture, positions = drawn(emitter.dot(), layout.FORMAT)
+        first = layout.layout_from(positions, emitter)
+        cleared = with_clear_titles(first, emitter)
+        return _Attempt(emitter, cleared, picture if cleared is first else None)
+
+    best = attempt(StyledEmitter(view, style))
+    if max(best.layout.size) > PAGE:
+        measured = {panel: best.layout.size_of(panel) for panel in view.panels}
+        again = StyledEmitter(view, style, measured)
+        if list(again.columns.values()) != list(best.emitter.columns.values()):
+            best = min(best, attempt(again), key=lambda each: max(each.layout.size))
+    return best.picture or drawn(best.emitter.dot(best.layout))[0]
 
 
 def _ways_to_draw_less(view: View) -> str:

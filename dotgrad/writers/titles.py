@@ -123,7 +123,7 @@ class _Fitter:
         return areas
 
     def _cleared(self, title: Rectangle, least: float, most: float) -> Rectangle:
-        least = min(max(least, title.left - 2 * title.width), title.left)
+        least = min(max(least, title.left - title.width), title.left)
         crossings = self.crossings(title._replace(left=least, width=most - least))
 
         def crossing(place: Rectangle) -> list[Arrow]:

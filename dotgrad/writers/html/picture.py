@@ -106,7 +106,7 @@ class Picture:
         return Markup(self.macros.drawing(drawing, self.cards[body], shadings))
 
     def _previews(self) -> list[Box]:
-        """The first box of each template that holds much of the graph; in a diff, that changed."""
+        """Whose bodies the overview shows: the largest blocks, or in a diff those that changed."""
         first: dict[int | None, Box] = {}
         weights: Counter[int | None] = Counter()
         is_diff = bool(self.body_table.table.figure.changes)
