@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from dotgrad.model.hierarchy import Block, Figure, ops_in
+from dotgrad.model.names import without_digits
 
 
 class Bodies:
@@ -65,4 +66,4 @@ def _typical(block: Block, forward: set[int]) -> Block:
 
 def _own_name(block: Block) -> str | None:
     first = block.instances[0]
-    return first.name if len(first.modules) <= 1 else None
+    return first.name if len(set(map(without_digits, first.modules))) <= 1 else None

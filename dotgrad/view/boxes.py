@@ -110,7 +110,9 @@ class BoxMaker:
             if more := phrases[_DIFFERENCES_SHOWN:]:
                 details.append(more[0] if len(more) == 1 else f"and {len(more):,} more differences")
             tooltip += [f"block {block.letter}", *phrases]
-            title += f" ×{len(block.instances):,}" if len(block.instances) > 1 else ""
+            if len(block.instances) > 1:
+                title = f"({title})" if " × " in title else title
+                title += f" ×{len(block.instances):,}"
         text = "\n".join(filter(None, tooltip)) or title
         box = Box(box_id, "block", title, list(filter(None, details)), text)
         box.block, box.frozen = block, bool(frozen and not trained)

@@ -90,11 +90,16 @@ def _closed_boxes(
 def _largest(
     boxes: list[tuple[Block | None, Box]], shown: set[str | None]
 ) -> tuple[Block | None, Block]:
-    """The block that hides most, but every class once before another variant of one."""
+    """The block that hides most. But every class comes once before another variant of one, and a
+    row of nameless ops comes last."""
+
+    def rank(block: Block) -> tuple[bool, bool]:
+        return block.kind != "stretch" or block.name is not None, block.title not in shown
+
     sizes: Counter[Hashable] = Counter()
     first: dict[Hashable, tuple[Block | None, Block]] = {}
     for owner, box in boxes:
         if box.block is not None:
             sizes[box.block.body] += len(box.nodes)
             first.setdefault(box.block.body, (owner, box.block))
-    return first[max(sizes, key=lambda body: (first[body][1].title not in shown, sizes[body]))]
+    return first[max(sizes, key=lambda body: (*rank(first[body][1]), sizes[body]))]

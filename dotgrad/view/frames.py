@@ -11,7 +11,6 @@ from dotgrad.layers import TYPES
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, ops_in
 from dotgrad.model.names import common_modules, lineage
 from dotgrad.view.steps import Steps
-from dotgrad.wording import listed
 
 # A frame around fewer boxes is more clutter than help.
 _LEAST_FRAMED = 3
@@ -87,7 +86,7 @@ def _stretches(steps: Steps, group: list[_Step]) -> Iterator[Item]:
             continue
         working = (op for op in ops_in(items) if op not in steps.layers.wiring.moves)
         common = [label for label, _ in Counter(map(steps.layers.label, working)).most_common()]
-        yield Block("stretch", None, [Instance(None, items)], listed(common, most=2))
+        yield Block("stretch", None, [Instance(None, items)], "/".join([*common[:2], "…"]))
 
 
 def _flat(group: list[_Step]) -> list[Item]:

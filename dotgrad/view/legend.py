@@ -35,7 +35,7 @@ def closed(panels: list[Panel], undrawn: Container[Hashable]) -> list[str]:
     if not titles:
         return []
     names = listed(list(dict.fromkeys(titles)))
-    return [f"Closed, to fit a page: {names}. --open, --depth 9 and dotgrad report show inside."]
+    return [f"Closed, to fit a page: {names}. See --open and --depth."]
 
 
 def omissions(steps: Steps) -> list[str]:

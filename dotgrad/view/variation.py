@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dotgrad.layers import Layers
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Block, Instance, ops_in
-from dotgrad.model.names import numbers_in, ranges
+from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
 from dotgrad.wording import counted, listed, shape_text
 
@@ -223,6 +223,8 @@ def _phrase(varying: _Varying, names: list[str]) -> str:
 
 def short_names(instances: Sequence[Instance]) -> list[str]:
     """The number in the instances' names that tells them apart, or else their index."""
-    columns = zip(*[numbers_in(instance.name or "") for instance in instances], strict=False)
+    names = [instance.name or "" for instance in instances]
+    is_series = len(set(map(without_digits, names))) == 1
+    columns = zip(*map(numbers_in, names if is_series else ()), strict=False)
     telling = [column for column in columns if len(set(column)) == len(instances)]
     return list(map(str, telling[0] if telling else range(len(instances))))

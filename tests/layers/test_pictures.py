@@ -239,3 +239,39 @@ def test_published_transformers(name, expected, most, side, named):
     layout = graphviz(dotgrad.render(figure, "dot"), "-Tplain").splitlines()
     assert sum(line.startswith("node ") for line in layout) <= most
     assert max(map(float, layout[0].split()[2:])) * 72 <= side
+
+
+def test_a_run_takes_no_part_of_another_module():
+    net = Net()
+    x = net.op("Tanh", net.leaf("x", 8))
+    for name in ("down.0", "down.1", "down.2", "middle.0"):
+        x = net.residual(x, name)
+    graph = net.finish(net.conv(x, "middle.1"))
+    assert [block.name for block in blocks_in(dotgrad.collapse(graph).items)] == [
+        "down.0–2",
+        "middle.0",
+    ]
+
+
+def many_kinds(count):
+    """Modules that all differ, so that none folds, in lists of four."""
+    net, paths = Net(), [""]
+    x = net.op("Tanh", net.leaf("x", 8))
+    for index in range(count):
+        for step in range(10):
+            x = net.op(f"Op{index}x{step}", x, net.leaf(None, 8))
+            paths.append(f"stages.{index // 4}.{index % 4}.{step}")
+    classes = {path.rpartition(".")[0]: f"Kind{path[7]}{path[9]}" for path in paths[1:]}
+    return exported(net.finish(x), paths, classes)
+
+
+def test_what_would_not_fit_a_page_stays_closed_and_is_named():
+    graph = many_kinds(16)
+    dot = dotgrad.render(dotgrad.collapse(graph), "dot").decode()
+    layout = graphviz(dot, "-Tplain").splitlines()
+    assert 40 < sum(line.startswith("node ") for line in layout) <= 80
+    assert max(map(float, layout[0].split()[2:])) * 72 <= 1500
+    assert "Closed, to fit a page: " in dot
+    assert "Op15x9" not in dot
+    for options in ({"depth": 9}, {"open": "stages.3.3"}):
+        assert "Op15x9" in dotgrad.render(dotgrad.collapse(graph, **options), "dot").decode()

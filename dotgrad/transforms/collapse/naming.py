@@ -101,7 +101,10 @@ class Namer:
             module = holder(op)
             steps[module or op] = graph.classes[module] if module else label
         if len(steps) > _LONGEST_TITLE:
-            return None
+            is_series = len(set(steps.values())) == 1 and all(
+                isinstance(each, str) for each in steps
+            )
+            return f"{len(steps)} × {steps.popitem()[1]}" if is_series else None
         starts = [at for at in range(start, stop) if max(sequence.sources(at), default=-1) < start]
         is_chain = sum(sequence.ops[at] not in layers.weights.carried for at in starts) == 1
         return (" → " if is_chain or len(steps) < len(labels) else ", ").join(steps.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from dotgrad.model.names import CONTAINERS, common_modules, lineage
 from dotgrad.structure.nesting import Interval
@@ -61,6 +61,21 @@ class ModuleSpans:
     def _class_uses(self) -> Counter[str | None]:
         classes = self._sequence.layers.graph.classes.values()
         return Counter(kind for kind in classes if kind not in CONTAINERS)
+
+    def pieces(self, start: int, stop: int, period: int) -> list[Interval]:
+        """A run of whole instances, cut wherever it would straddle a module."""
+        pending, pieces = [(start, stop)], []
+        while pending:
+            start, stop = pending.pop()
+            cuts = range(start + period, stop, period)
+            if not cuts or not self._straddles(start, stop):
+                pieces.append((start, stop))
+                continue
+            depths = [self._depths[bisect_left(self._places, cut)] for cut in cuts]
+            least = min(depths)
+            outermost = [cut for cut, depth in zip(cuts, depths, strict=True) if depth == least]
+            pending += reversed(list(pairwise([start, *outermost, stop])))
+        return pieces
 
     def _straddles(self, start: int, stop: int) -> bool:
         """Whether a stretch holds part of a module together with something outside it."""

@@ -63,11 +63,13 @@ def verified_runs(
             low, high = max(high, free), high + length
             # The instance between two series goes to the usual one.
             last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
-            run = Run(first + low * period, period, last - low + 1, pattern, not any(link.taken))
-            # A fork ends a run, unless instance after instance has one, as with a head on each.
-            if run.repeats > 1 + link.forks and modules.cuts_no_unit(run.start, run.stop):
-                free = last + 1
-                yield run
+            span = first + low * period, first + (last + 1) * period
+            for begin, end in modules.pieces(*span, period):
+                run = Run(begin, period, (end - begin) // period, pattern, not any(link.taken))
+                # A fork ends a run, unless instance after instance has one, as with a head on each.
+                if run.repeats > 1 + link.forks and modules.cuts_no_unit(begin, end):
+                    free = (end - first) // period
+                    yield run
 
 
 def _equal_instances(
