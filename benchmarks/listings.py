@@ -12,9 +12,9 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from dotgrad.readers.cleaning.pasted import pasted_lines
 from dotgrad.readers.listing.boxes import ACCUMULATOR, find_boxes
 from dotgrad.readers.listing.recovery import recover
-from dotgrad.readers.pasted import cleaned
 from tests import nets
 from tests.readers import listing_cnns, listing_cnns_more, listings
 from tests.support import CORPUS
@@ -44,7 +44,7 @@ def score(dot, named):
     place = {id_: index for index, id_ in enumerate(ids)}
     arrows = re.findall(r"<title>(\w+)&#45;&gt;(\w+)</title>", svg)
     true = Counter((place[tail], place[head]) for tail, head in arrows)
-    boxes, _ = find_boxes(cleaned(listings.text_of(svg)))
+    boxes, _ = find_boxes(pasted_lines(listings.text_of(svg)))
     if len(boxes) != len(ids):
         sys.exit(f"found {len(boxes)} of the picture's {len(ids)} labels; is it torchviz's?")
     if not named:

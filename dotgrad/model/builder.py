@@ -47,6 +47,7 @@ class GraphBuilder:
         """Finish the graph. `keep_order` is for sources whose own order of nodes has meaning."""
         graph = self.graph
         graph.inputs = [tuple(sources) for sources in self._inputs]
+        limits.EDGES.enforce(sum(map(len, self._inputs)))
         graph.links.sort(key=_place)
         return graph if keep_order else canonical(graph)
 

@@ -10,12 +10,11 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.source import Source
 
-_MAGIC = b"%PDF-"
 _ADVICE = "use the DOT file that torchviz saved beside it, or render that as SVG"
 
 
 def recognises(source: Source) -> bool:
-    return source.data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(_MAGIC)
+    return source.is_pdf
 
 
 def read(source: Source) -> list[Graph]:

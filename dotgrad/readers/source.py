@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import io
-from functools import cached_property
+import json
+from collections.abc import Sequence
 from typing import IO
 
 from dotgrad import limits
@@ -13,21 +15,48 @@ from dotgrad.errors import DotgradError
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**24
 
+_AS_CP1252 = "dotgrad.cp1252"
+
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    """A byte that is not Unicode comes from Windows, or from DOT's other charset, Latin-1."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_CP1252, _as_cp1252)
+
 
 class Source:
-    """What a reader is given. Readers raise errors with a line; the file name is added for them."""
+    """What a reader is given. Readers raise errors with a line; the file name is added for them.
+
+    Attributes:
+        text: With `\\n` for every line end, and no byte order mark.
+        gutter: An example of what cleaning took off the start of the lines.
+        worker: The process whose lines these are, in a file that several wrote to.
+        numbers: For such lines, their numbers in the file.
+    """
 
     def __init__(self, data: bytes, name: str = "<input>") -> None:
         self.name = name
         self.data = _gunzipped(data) if data.startswith(_GZIP_MAGIC) else data
-
-    @cached_property
-    def text(self) -> str:
-        """The decoded text, with `\\n` for every line end and no byte order mark."""
-        text = _decoded(self.data).lstrip("\ufeff")
+        text = self.data.decode(json.detect_encoding(self.data), _AS_CP1252).lstrip("\ufeff")
         if "\r" in text:
             text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        return text
+        self.text = text
+        self.gutter = self.worker = ""
+        self.numbers: Sequence[int] = ()
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
+
+    def with_text(
+        self, text: str, gutter: str = "", worker: str = "", numbers: Sequence[int] = ()
+    ) -> Source:
+        other = copy.copy(self)
+        other.text, other.gutter, other.worker, other.numbers = text, gutter, worker, numbers
+        return other
 
 
 def read_bounded(stream: IO[bytes] | io.BufferedIOBase) -> bytes:
@@ -49,19 +78,3 @@ def _gunzipped(data: bytes) -> bytes:
         return read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
     except (OSError, EOFError, zlib.error) as error:
         raise DotgradError(f"the gzip data is damaged or cut short ({error})") from None
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if data[1:8:2] == bytes(4):
-        return data.decode("utf-16-le", "replace")
-    if data[0:8:2] == bytes(4):
-        return data.decode("utf-16-be", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # DOT's other charset is Latin-1, which this code page extends.
-        return data.decode("cp1252", "replace")

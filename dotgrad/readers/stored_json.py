@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from dotgrad import limits
@@ -10,19 +11,22 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.records import FORMAT, graph_from_data
 from dotgrad.readers.source import Source
 
-_START = re.compile(r'\s*(?:```\w*\s*)?(\{)\s*"')
+_START = re.compile(r'\{\s*"')
+_OWN_START = re.compile(rf'\{{\s*"format"\s*:\s*"{FORMAT}"')
+_FIRST = re.compile(r'\s*(?:```\w*\s*)?\{\s*"')
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 
 
 def recognises(source: Source) -> bool:
-    return _START.match(source.text) is not None
+    """Any JSON, so that its refusal says why; among other text, only dotgrad's."""
+    return bool(_FIRST.match(source.text) or _MARK.search(source.text))
 
 
 def read(source: Source) -> list[Graph]:
-    import json
-
-    start = _START.match(source.text)
+    text = source.text
+    start = _OWN_START.search(text) or _START.search(text)
     try:
-        data, _ = json.JSONDecoder().raw_decode(source.text, start.start(1) if start else 0)
+        data, _ = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
     except json.JSONDecodeError as error:
         raise DotgradError(
             f"the JSON is damaged or cut short: {error.msg}", line=error.lineno

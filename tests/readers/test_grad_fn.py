@@ -201,3 +201,30 @@ def test_other_text_is_left_to_other_readers(text):
 def test_published_printouts(name, ops, leaves, edges):
     graph = dotgrad.read(shared(f"wild/grad-fn-text/{name}.txt"))
     assert (graph.kind_counts(), graph.edge_count()) == ({"op": ops, "leaf": leaves}, edges)
+
+
+@pytest.mark.parametrize("caption", ["Graph: ", "loss.grad_fn=", "The tree is:\n", "Graph of y = "])
+@pytest.mark.parametrize("printer", [as_indented, lambda fn: as_box(fn)[4:]])
+def test_a_caption_before_the_root_loses_no_node(caption, printer):
+    fn = random_grad_fn(1)
+    assert expression(parse(caption + printer(fn))) == as_calls(fn)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("printer", [as_indented, as_box])
+def test_lost_indentation_never_drops_a_node_silently(printer, seed):
+    lines = printer(random_grad_fn(seed)).splitlines()
+    for lost in (lines[1:], [line.lstrip() for line in lines], ["    " * 9 + lines[0], *lines[1:]]):
+        try:
+            graphs = dotgrad.read_all(io.StringIO("\n".join(lost)), format="grad-fn")
+        except dotgrad.DotgradError as error:
+            cause = error.cause
+        else:
+            is_whole = sum(len(graph.nodes) for graph in graphs) == len(lost)
+            cause = None if is_whole else " ".join(graphs[0].caveats)
+        assert cause is None or "indentation is lost" in cause or "left out" in cause
+
+
+def test_a_node_that_is_only_mentioned_is_said_to_be_left_out():
+    graph = parse(f"{TREE}\n\nAnd before that it was\n<SinBackward0 object at 0x10>")
+    assert (len(graph.nodes), graph.caveats[-1][-22:]) == (4, "left out: SinBackward0")

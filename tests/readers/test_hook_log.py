@@ -125,8 +125,10 @@ def test_the_printed_model_before_a_log_is_no_record(start):
 
 
 @pytest.mark.parametrize("norm", ["tensor(1.00000e-10 *", "1,5e-3"])
-def test_part_of_a_number_is_no_norm(norm):
-    assert parse(f"grad_output size: (2,)\ngrad_output norm: {norm}").nodes[0].grad.norm is None
+def test_a_norm_that_cannot_be_read_is_refused(norm):
+    with pytest.raises(dotgrad.DotgradError, match="cannot read the norm") as error:
+        parse(f"grad_output size: (2,)\ngrad_output norm: {norm}")
+    assert error.value.line == 2
 
 
 def test_a_bias_gradient_stays_out_of_the_chain():

@@ -118,3 +118,12 @@ def test_the_question_sample():
     graph = dotgrad.read(shared("samples/input-gradient-question.txt"))
     expected = ["Conv2d", "ReLU", "MaxPool2d"] * 3 + ["Flatten", "ReLU", "Linear"]
     assert [node.op for node in graph.nodes] == expected
+
+
+def test_a_dotted_class_name_is_one_class():
+    graph = parse(
+        "peft.Net(\n  (a): lora.Linear(\n    (base): Linear(in_features=4, out_features=4)\n  )\n"
+        "  (b): bnb.nn.Linear8bit(in_features=4)\n)"
+    )
+    assert [node.module for node in graph.nodes] == ["a.base", "b"]
+    assert graph.classes == {"": "Net", "a": "Linear", "a.base": "Linear", "b": "Linear8bit"}

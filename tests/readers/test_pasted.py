@@ -2,7 +2,8 @@ import logging
 
 import pytest
 
-from dotgrad.readers.pasted import cleaned, note_skipped
+from dotgrad.readers import cleaning
+from dotgrad.readers.cleaning.pasted import lines_of, note_skipped
 from dotgrad.readers.source import Source
 from tests.readers.wrappings import WRAPPINGS
 
@@ -15,6 +16,11 @@ TEXT = """\
 [forward_hook]
 0.weight
 (64, 3)"""
+
+
+def cleaned(text):
+    (source,) = cleaning.cleaned(Source(text.encode()))
+    return lines_of(source)
 
 
 @pytest.mark.parametrize("name", WRAPPINGS)
@@ -31,8 +37,8 @@ def test_lines_keep_their_numbers():
     assert [(line.number, line.text) for line in lines] == [(2, "a"), (4, "b"), (4, "c")]
 
 
-def test_numbers_that_do_not_count_up_are_data():
-    assert [line.text for line in cleaned("1 a\n5 b")] == ["1 a", "5 b"]
+def test_numbers_before_only_some_lines_are_data():
+    assert [line.text for line in cleaned("1 a\nb\n5 c\nd")] == ["1 a", "b", "5 c", "d"]
 
 
 def test_skipped_lines_are_counted_without_the_blank_ones(caplog):

@@ -1,4 +1,5 @@
 import io
+import json
 import random
 import warnings
 from collections import Counter
@@ -269,3 +270,14 @@ def test_a_write_leaves_its_block_only_through_the_owner():
     assert found["relu_"] == found["tanh_"] == ["sin"]
     assert found["If"] == ["value", "relu_?", "tanh_?"]
     assert (found["Loop"], found["output"]) == (["value", "If?"], ["Loop?"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_calls_of_a_traced_module_have_their_class_and_path():
+    torch = need_module("torch")
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(8, 2))
+    graph = parse(str(torch.jit.trace(model, torch.ones(1, 1, 2, 2)).graph))
+    calls = [(node.module, node.op) for node in graph.nodes if node.module]
+    assert calls == [(name, type(layer).__name__) for name, layer in model.named_children()]
+    assert json.loads(dotgrad.render(dotgrad.collapse(graph), "json"))["blocks"] == []

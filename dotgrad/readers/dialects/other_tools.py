@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Kind, Node, Shape
+from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects.labels import label_lines, node_lines
-from dotgrad.readers.pasted import portable
 
 _TUPLE = re.compile(r"[(\[]((?:[\w?*]{1,40},? ?(?<![\w?*](?=[\w?*])))*)[)\]]")
 _TORCHVIEW_TENSORS: dict[str, Kind] = {

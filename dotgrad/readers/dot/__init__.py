@@ -25,7 +25,6 @@ _HEADER = re.compile(
 _OPENING = re.compile(r"(?:strict\s+)?(?:digraph\b|graph\b(?=\s*(?:\S+\s*)?(?:\{|//|/\*)))", re.I)
 _STATEMENT = re.compile(r"(?:->|--)[ \t]*[\w\"]|\[label=")
 _CLOSING_LINE = re.compile(r"^[ \t]*\}[ \t]*$", re.MULTILINE)
-_MARGIN = re.compile(r"[ \t]*(?:(?:>|#|//)[ \t]?)+|[ \t]*\d+[ \t:|.]+")
 
 
 def recognises(source: Source) -> bool:
@@ -38,14 +37,9 @@ def read(source: Source) -> list[Graph]:
 
 def parse(text: str) -> list[Diagram]:
     """Every graph in `text`. What stands around them is skipped and counted."""
-    if '"' not in text:  # A word processor may have made all quotes typographic.
-        text = re.sub("[“”″]", '"', text)
     start = _next_graph(text, 0)
     if start is None:
         raise DotgradError("no DOT graph was found; one begins with `digraph {`")
-    bare = _without_margin(text, start)
-    if bare is not None:
-        text, start = bare, _next_graph(bare, 0)
     diagrams: list[Diagram] = []
     scanner = Scanner(text)
     skipped = 0
@@ -71,16 +65,6 @@ def _next_graph(text: str, position: int) -> int | None:
     if match is None and position == 0:
         match = _HEADER.search(text, 0, scanner.position + 1)
     return None if match is None else match.start(match.lastgroup or 0)
-
-
-def _without_margin(text: str, start: int) -> str | None:
-    """The text without the quote marks or line numbers that a paste put before every line."""
-    margin = text[text.rfind("\n", 0, start) + 1 : start]
-    if not _MARGIN.fullmatch(margin):
-        return None
-    mark = margin.strip()
-    pattern = re.sub(r"\d+", r"\\d+", re.escape(mark))
-    return re.sub(rf"(?m)^[ \t]*{pattern}(?:[ \t]|$)?", "", text)
 
 
 def _lines_between(scanner: Scanner, end: int, after_graph: bool) -> int:

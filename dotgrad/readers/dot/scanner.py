@@ -15,7 +15,7 @@ KEYWORDS = frozenset({"node", "edge", "graph", "digraph", "subgraph", "strict"})
 WORD = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
 STRING_BODY = r'[^"\\]*(?:\\.[^"\\]*)*'
 
-_BLANK = re.compile(r"[\s\ufeff]+|(?://|#)[^\n]*|\x1b\[[0-9;]*m")
+_BLANK = re.compile(r"[\s\ufeff]+|(?://|#)[^\n]*")
 _TOKEN = re.compile(
     rf'(?P<word>{WORD})|(?P<number>-?(?:[0-9]+\.?[0-9]*|\.[0-9]+))|"(?P<string>{STRING_BODY})"'
     r"|(?P<mark>->|--|[{}\[\]=;,:+<])",

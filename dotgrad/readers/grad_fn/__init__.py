@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.readers import pasted
+from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.grad_fn import calls, trees, tuples
 from dotgrad.readers.grad_fn.printed import LEAF, graph_of
 from dotgrad.readers.source import Source

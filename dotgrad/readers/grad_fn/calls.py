@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from dotgrad.errors import DotgradError
+from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED
-from dotgrad.readers.pasted import PastedLine
 
 OPENING = re.compile(rf"""(?:^|(?<=['"])|(?<=[:=] )){OP_NAME}\((?=(?:None, ?)*{OP_NAME}\(|$)""")
 _TOKEN = re.compile(r"[\s,]*(?:(?P<none>None\b(?!\()|NoneType\(\))|(?P<op>\w+)\(|\)|(?P<end>$))")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dotgrad import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Shape
@@ -67,4 +68,13 @@ def graph_of(dump: Dump) -> Graph:
             f"the printout does not show the inputs of {counted(len(ends), 'op')}: "
             + listed(sorted(set(ends)))
         )
+    if crowded := {printed.op for printed in numbers if _has_too_many_inputs(printed)}:
+        builder.graph.caveats.append(
+            f"expect wrong edges: {listed(sorted(crowded))} cannot have so many inputs; "
+            "was the indentation lost?"
+        )
     return builder.build()
+
+
+def _has_too_many_inputs(printed: PrintedNode) -> bool:
+    return len(printed.inputs) > (ops.most_inputs(printed.op) or len(printed.inputs))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from dotgrad import ops
+from dotgrad.errors import DotgradError
+from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import (
     IS_OP,
     LEAF,
@@ -15,9 +18,10 @@ from dotgrad.readers.grad_fn.printed import (
     Input,
     PrintedNode,
 )
-from dotgrad.readers.pasted import PastedLine
+from dotgrad.wording import listed
 
 NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
+UNCONNECTED = "printed with no tie to the graph, and left out: {}"
 _SHARED = "nodes that are printed with the same id are taken to be one"
 _FLAT = "the printout is a flat list, so every edge is a guess from its order"
 
@@ -26,6 +30,8 @@ _REPR = re.compile(REPR)
 _BARE = re.compile(
     rf"(?:\w+::){{0,4}}({OP_NAME}|[A-Z]\w*$)(?:(?::| @| id=| \(| \[) ?(\w{{3,18}})\b)?"
 )
+_CAPTION = re.compile(rf"[^<>]{{1,80}}?[:=] ?(?=<?{OP_NAME})")
+_LAST_BRANCH = re.compile(r"[\u2514`\\][\u2500-]")
 _NOTHING = re.compile(r"None(?:Type)?|\(None, 0\)|<class 'NoneType'>")
 _RESULT = re.compile(r", (\d{1,9})\)")
 _NAME = re.compile(r"""# ?['"]?([\w.]+)['"]?$""")
@@ -43,8 +49,8 @@ class Row(NamedTuple):
 
 def rows_in(lines: list[PastedLine]) -> list[Row]:
     rows = []
-    for line in lines:
-        if row := _row(line):
+    for line, following in zip_longest(lines, lines[1:]):
+        if row := _row(line) or (following and _captioned_root(line, following)):
             # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
             others = [Input(PrintedNode(op)) for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
             rows += [row, *(row._replace(input=other) for other in others)]
@@ -53,6 +59,15 @@ def rows_in(lines: list[PastedLine]) -> list[Row]:
 
 def is_elided(line: PastedLine) -> bool:
     return _BRANCH.sub("", line.text, count=1) == "..."
+
+
+def _captioned_root(line: PastedLine, following: PastedLine) -> Row | None:
+    """`print("graph:", tree)` puts its caption before the first node."""
+    caption = _CAPTION.match(line.text)
+    below = caption and _row(following)
+    if not caption or not below or below.column <= line.indent:
+        return None
+    return _row(line._replace(text=line.text[caption.end() :]))
 
 
 def _row(line: PastedLine) -> Row | None:
@@ -95,9 +110,37 @@ def dumps_of(rows: list[Row]) -> list[Dump]:
     roots = _nested(rows)
     if not any(root.inputs for root in roots):
         return [Dump(_guessed(roots), [_FLAT] * (len(roots) > 1))] if roots else []
-    # Beside a tree, a node on its own is a mention in the text around it.
-    trees = [root for root in roots if root.inputs]
-    return [Dump([root], [_SHARED if _merge_by_id(root) else NOT_SHARED]) for root in trees]
+    _refuse_lost_indentation(rows, roots)
+    dumps = [
+        Dump([root], [_SHARED if _merge_by_id(root) else NOT_SHARED])
+        for root in roots
+        if root.inputs
+    ]
+    if mentions := sorted({root.op for root in roots if not root.inputs}):
+        dumps[0].caveats.append(UNCONNECTED.format(listed(mentions)))
+    return dumps
+
+
+def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
+    """No walk prints a lone node right beside a tree, or a branch after the last one."""
+    lone: set[PrintedNode | None] = {root for root in roots if not root.inputs}
+    tops = set(roots)
+    for above, row in pairwise(rows):
+        node = row.input.node
+        if row.line.number != above.line.number + 1 or node is None:
+            continue
+        # A root may be printed by itself, and then with its tree.
+        lone_above = (
+            above.input.node in lone and above.input.node and above.input.node.op != node.op
+        )
+        is_stray = node in lone or (node in tops and lone_above)
+        follows_last = row.column == above.column and _LAST_BRANCH.search(above.line.text)
+        if is_stray or follows_last:
+            raise DotgradError(
+                f"{node.op} has no place in the tree: the indentation is lost, or the first line; "
+                "paste the printout again as it was",
+                line=row.line.number,
+            )
 
 
 def _nested(rows: list[Row]) -> list[PrintedNode]:

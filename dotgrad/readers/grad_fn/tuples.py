@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
+from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
-from dotgrad.readers.grad_fn.trees import NOT_SHARED
-from dotgrad.readers.pasted import PastedLine
+from dotgrad.readers.grad_fn.trees import NOT_SHARED, UNCONNECTED
 from dotgrad.wording import listed
 
 _ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
@@ -110,7 +110,7 @@ class _TupleLinker:
         dumps = [dump for dump in self._dumps if dump.roots]
         if dumps and self._unconnected:
             names = listed(sorted(self._unconnected))
-            dumps[-1].caveats.append(f"printed with no tie to the graph, and left out: {names}")
+            dumps[-1].caveats.append(UNCONNECTED.format(names))
         return dumps
 
     def _owner(self, length: int, path: Path | None) -> tuple[PrintedNode | None, bool]:

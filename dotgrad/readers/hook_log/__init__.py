@@ -24,9 +24,9 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node, Shape
-from dotgrad.readers import pasted
+from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
-from dotgrad.readers.hook_log.values import value_at
+from dotgrad.readers.hook_log.values import NUMERIC, value_at
 from dotgrad.readers.modules.printout import layers
 from dotgrad.readers.source import Source
 from dotgrad.wording import shape_text
@@ -51,12 +51,14 @@ def recognises(source: Source) -> bool:
     if "grad" not in source.text.lower():
         return False
     text = "\n".join(line.text for line in pasted.lines_of(source))
-    values = (
-        value_at(text, found.end(), found["aspect"] and found["aspect"].lower())
-        for found in FIELD.finditer(text)
-        if found["grad"]
-    )
-    return any(value and value[0] != Gradient() for value in values)
+    return any(_has_value(found, text) for found in FIELD.finditer(text) if found["grad"])
+
+
+def _has_value(field: re.Match[str], text: str) -> bool:
+    aspect = field["aspect"] and field["aspect"].lower()
+    if value := value_at(text, field.end(), aspect):
+        return value[0] != Gradient()
+    return aspect == "norm" and NUMERIC.match(text, field.end()) is not None
 
 
 def read(source: Source) -> list[Graph]:

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.readers.hook_log.values import value_at
+from dotgrad.readers.cleaning.pasted import PastedLine
+from dotgrad.readers.hook_log.values import NUMERIC, unread_norm, value_at
 from dotgrad.readers.modules.printout import ModuleMatch, PrintedModule, is_torch_layer, modules_in
-from dotgrad.readers.pasted import PastedLine
 
 FIELD = re.compile(
     r"\b(?P<grad>grad(?:ient)?[_ ]?)?(?P<side>in|out)(?:puts?)?(?:\[(?P<index>\d+)\])?"
@@ -54,12 +54,13 @@ class Log:
         self.end = 0
         self._record = Record()
         self._step: list[str] = []
+        self._number = 0
         self._text = "\n".join(line.text for line in lines)
         self._modules = modules_in(self._text)
         self._next_module = next(self._modules, None)
         start = done = 0
         for index, line in enumerate(lines):
-            stop = start + len(line.text)
+            stop, self._number = start + len(line.text), line.number
             done = max(done, self._read(line.text, start) if start >= done else 0)
             if done > start:
                 self.used += 1
@@ -103,22 +104,34 @@ class Log:
             aspect = found["aspect"] and found["aspect"].lower()
             value = value_at(self._text, found.end(), aspect)
             if value is None:
+                self._refuse_unread_norm(found, stop)
                 continue
             key = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put"
+            is_first = not (found["index"] or "").strip("0")
+            if is_first:
+                self._make_room(key, value[0])
             if not end:
                 self._take_name(self._text[start : found.start()], opens_record=True)
-            if not (found["index"] or "").strip("0"):
+            if is_first:
                 self._store(key, value[0])
             end = value[1]
         return end
 
-    def _store(self, key: str, new: Gradient) -> None:
+    def _refuse_unread_norm(self, found: re.Match[str], stop: int) -> None:
+        """Without its norms a log would pass every check."""
+        is_norm = found["grad"] and (found["aspect"] or "").lower() == "norm"
+        if is_norm and NUMERIC.match(self._text, found.end(), stop):
+            raise unread_norm(self._text[found.end() : stop], self._number)
+
+    def _make_room(self, key: str, new: Gradient) -> None:
         record = self._record
         old = record.tensors.get(key, Gradient())
         turned = record.tensors and record.is_backward != key.startswith("grad")
         if turned or _repeats(old, new):
             self._close()
-            old = Gradient()
+
+    def _store(self, key: str, new: Gradient) -> None:
+        old = self._record.tensors.get(key, Gradient())
         self._record.tensors[key] = Gradient(
             old.norm if new.norm is None else new.norm,
             old.shape if new.shape is None else new.shape,

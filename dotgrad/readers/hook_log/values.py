@@ -6,7 +6,9 @@ import math
 import re
 from decimal import Decimal
 
+from dotgrad.errors import DotgradError
 from dotgrad.model.node import Gradient, Shape
+from dotgrad.wording import clipped
 
 _NUMBER = r"[-+]?(?:(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?|nan\b|inf\b)"
 # Until torch 0.4 a common factor stood on a line of its own: `1.00000e-10 *`.
@@ -15,14 +17,23 @@ _SIZES = r"(?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?"
 _TUPLE = r"[(\[]?\s?"
 
 _NORM = re.compile(
-    rf"{_TUPLE}(?:tensor\(\[? ?|Variable containing:\s)?{_FACTOR}(?P<number>{_NUMBER})"
-    r"(?![\w.]|,\d| \*)"
+    rf"{_TUPLE}(?:tensor\(\[? ?|np\.float\d\d\(|Variable containing:\s)?"
+    rf"{_FACTOR}(?P<number>{_NUMBER})(?![\w.]|,\d| \*)"
 )
 _TORCH_SIZE = re.compile(rf"{_TUPLE}torch\.Size\(\[({_SIZES})\]\)")
 _PLAIN_SIZE = re.compile(rf"{_TUPLE}[(\[]({_SIZES})[)\]]")
 _TENSOR = re.compile(rf"{_TUPLE}tensor\({_FACTOR}(?P<body>(?:[\s\[\],]|\.\.\.|{_NUMBER}(?!\d))+)")
 _TENSOR_PART = re.compile(rf"[\[\]]|\.\.\.|{_NUMBER}")
 _NO_GRADIENT = re.compile(rf"{_TUPLE}None\b")
+NUMERIC = re.compile(r"\W{0,3}(?:\w{1,20}[.(]\W{0,3}){0,3}\d")
+
+
+def unread_norm(text: str, line: int) -> DotgradError:
+    return DotgradError(
+        f"cannot read the norm in {clipped(text, 40)!r}; is it cut short? "
+        "It takes a decimal point, as in 0.25 or 1.5e-07",
+        line=line,
+    )
 
 
 def value_at(text: str, position: int, aspect: str | None) -> tuple[Gradient, int] | None:

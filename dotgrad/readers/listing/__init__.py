@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dotgrad import ops
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import PLAIN_EDGE, Graph
-from dotgrad.readers import pasted
+from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.dialects import torchviz
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox, find_boxes
 from dotgrad.readers.listing.recovery import Recovery, budget_for, recover

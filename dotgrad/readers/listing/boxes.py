@@ -2,8 +2,9 @@
 
 A label takes several lines, and in a PDF's text neighbouring labels share one:
 
->>> from dotgrad.readers.pasted import cleaned
->>> boxes, used = find_boxes(cleaned("Comments\\nTBackward0TBackward0\\nfc.weight\\n(8, 4) (8)"))
+>>> from dotgrad.readers.cleaning.pasted import pasted_lines
+>>> lines = pasted_lines("Comments\\nTBackward0TBackward0\\nfc.weight\\n(8, 4) (8)")
+>>> boxes, used = find_boxes(lines)
 >>> [(box.op, box.name, box.shape) for box in boxes[1:]], used
 ([('TBackward0', None, None), (None, 'fc.weight', (8, 4)), (None, None, (8,))], 3)
 """
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from dotgrad import limits, ops
-from dotgrad.readers.pasted import PastedLine
+from dotgrad.readers.cleaning.pasted import PastedLine
 
 ACCUMULATOR = "AccumulateGrad"
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
-from dotgrad.readers import pasted
+from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.modules.printout import (
     ModuleMatch,
     PrintedModule,

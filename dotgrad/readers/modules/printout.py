@@ -10,12 +10,16 @@ from itertools import pairwise
 from dotgrad import limits, ops
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments
-from dotgrad.readers.pasted import portable
+from dotgrad.readers.cleaning.pasted import portable
 
 _KEY = r"\((?P<key>[^\s()]{1,200})\): "
-_CHILD = re.compile(rf"{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?(?P<class>\w{{1,200}}) ?\(")
-# An excerpt may start at a child. `nn.Linear(…)` is source code.
-_ROOT = re.compile(rf"(?P<child>{_CHILD.pattern})|(?<![\w.])(?P<root>\w{{1,200}}) ?\(")
+_PACKAGE = r"(?:\w{1,80}\.){0,8}"
+_CHILD = re.compile(rf"{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?{_PACKAGE}(?P<class>\w{{1,200}}) ?\(")
+# An excerpt may start at a child. `nn.Linear(…)` is source code, unless a child follows.
+_ROOT = re.compile(
+    rf"(?P<child>{_CHILD.pattern})"
+    r"|(?:(?<![\w.])|(?<=\.)(?=\w{1,200}\(\s{1,80}\(\w{1,200}\): ))(?P<root>\w{1,200}) ?\("
+)
 _OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\): )(?:[^()]|\([^()]*\))*\)){0,5000}")
 _OTHER_CHILD = re.compile(_KEY)
 

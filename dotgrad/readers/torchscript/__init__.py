@@ -22,7 +22,7 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
-from dotgrad.readers import pasted
+from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
 from dotgrad.readers.torchscript.mutations import Mutations, NodeResult
@@ -30,6 +30,8 @@ from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement,
 from dotgrad.wording import listed
 
 _COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
+# A traced module that ran again has `forward1` and so on.
+_FORWARD = re.compile(r"forward(\d{0,9})")
 _SUBGRAPH_CALL = re.compile(r"\w+::[A-Z]\w*_\d+|prim::fork_\d+|fusion_group_\d+")
 
 
@@ -93,11 +95,12 @@ class _GraphAssembler:
         self._values: dict[str, NodeResult] = {}
         self._types: dict[str, str] = {}
         self._mutations = Mutations()
+        self._paths: dict[str, str] = {}
+        self._holders: dict[str, tuple[tuple[str, str], ...]] = {}
         self._undefined: list[str] = []
         self._owners: list[_PendingOp] = []
         self._pending: _PendingOp | None = None
         self._stage: tuple[tuple[str, str], ...] = ()
-        self._edges_left = limits.EDGES.value
 
     def take(self, statement: Statement) -> None:
         if statement.kind == "block":
@@ -111,7 +114,7 @@ class _GraphAssembler:
                 for name, type_text in syntax.declared_values(syntax.parenthesised(statement.text)):
                     self._declare(name, type_text, numbered=statement.kind == "graph")
             case "node":
-                call = syntax.call(statement)
+                call = self._with_module(syntax.call(statement))
                 self._pending = _PendingOp(call, [self._input(name) for name in call.inputs])
             case "yield":
                 self._close_block(statement)
@@ -138,6 +141,29 @@ class _GraphAssembler:
         if calls := [op for op in ops if op and _SUBGRAPH_CALL.fullmatch(op)]:
             graph.caveats.append(f"what runs inside {listed(calls)} is a separate graph")
         return graph
+
+    def _with_module(self, call: syntax.OpCall) -> syntax.OpCall:
+        """A call of a submodule's `forward` as an op of that module's class."""
+        node, attrs = call.node, dict(call.node.attrs)
+        owner = call.inputs[0] if call.inputs else ""
+        if node.op == "prim::GetAttr" and call.results:
+            path = f"{self._paths.get(owner, '')}.{attrs.get('name', '')}".lstrip(".")
+            limits.NESTING.enforce(path.count("."))
+            self._paths[call.results[0][0]] = path
+            if self._types.get(owner, "").startswith("__torch__"):
+                holder = (self._paths.get(owner, ""), self._types[owner].rpartition(".")[2])
+                self._holders[call.results[0][0]] = (*self._holders.get(owner, ()), holder)
+        method = _FORWARD.fullmatch(attrs.pop("name", ""))
+        if node.op != "prim::CallMethod" or method is None or owner not in self._paths:
+            return call
+        path, class_name = self._paths[owner], self._types[owner].rpartition(".")[2]
+        node = node._replace(
+            op=class_name or node.op,
+            module=path,
+            call=int(method[1]) if method[1] else None,
+            attrs=tuple(attrs.items()),
+        )
+        return call._replace(node=node, classes=(*self._holders.get(owner, ()), (path, class_name)))
 
     def _open_block(self, statement: Statement) -> None:
         if self._pending is None:
@@ -212,9 +238,6 @@ class _GraphAssembler:
         return index
 
     def _connect(self, source: _Input, target: int) -> None:
-        self._edges_left -= 1
-        if self._edges_left < 0:
-            raise limits.EDGES.refusal()
         detail = EdgeDetail(None, source.inferred, source.label, source.value.result)
         self._builder.connect(source.value.node, target, detail)
 

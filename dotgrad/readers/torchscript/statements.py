@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, without_strings
-from dotgrad.readers.pasted import PastedLine
+from dotgrad.readers.cleaning.pasted import PastedLine
 
 Kind = Literal["graph", "node", "block", "yield", "return", "stage", "brace"]
 

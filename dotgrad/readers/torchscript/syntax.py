@@ -10,7 +10,7 @@ from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments, outermost
-from dotgrad.readers.pasted import portable
+from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.torchscript.statements import Statement
 from dotgrad.wording import clipped
 

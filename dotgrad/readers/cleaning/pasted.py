@@ -1,6 +1,6 @@
-"""Printed text as it was before a logger, a terminal or a web page wrapped it.
+"""The lines of printed text, without the prompts, comment marks and HTML of a paste.
 
->>> for line in cleaned("> # 12:00:01 INFO Net(<br>\\n\\n> # 12:00:01 INFO   (0): ReLU()<br>"):
+>>> for line in pasted_lines(">>> Net(<br>\\n\\n#   (0): ReLU()<br>"):
 ...     print(line)
 PastedLine(number=1, indent=0, text='Net(')
 PastedLine(number=3, indent=2, text='(0): ReLU()')
@@ -34,34 +34,12 @@ _LOOKALIKES = str.maketrans(
 )
 _ENTITIES = {"lt": "<", "gt": ">", "quot": '"', "#39": "'", "nbsp": " ", "#160": " ", "amp": "&"}
 _ENTITY = re.compile(f"&({'|'.join(_ENTITIES)});")
-_STYLING = re.compile(
-    r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\f\x1a]|</?(?:pre|code|p)(?: [^<>\n]{0,200})?>"
-)
+_STYLING = re.compile(r"[\f\x1a]|</?(?:pre|code|p)(?: [^<>\n]{0,200})?>")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _FENCE = re.compile(r"(?:```+|~~~+)[\w+-]*")
-_GUTTER = re.compile(r" *([0-9]{1,9})(?:\t|[:|] ?| |$)")
-
-_LEVEL = r"(?:TRACE|DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|DUMP|UPDATE)\b"
-_DATE = r"(?:\d{2,4}[-/.]\d\d(?:[-/.]\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
-_TIME = rf"(?:{_DATE}[T _])?\d\d?:\d\d:\d\d(?:[.,]\d{{1,9}})?(?: ?[AP]M|Z| UTC| ?[+-]\d\d:?\d\d)?"
-_LOGGER = r"[\w.<>:/]{1,80}"
-_TAG = r"\[[\w .:/=,-]{1,80}\]"
-_AFTER_TIME = (
-    rf"(?: \| {_LEVEL} +\|(?: {_LOGGER} [-|](?= ))?"
-    rf"|(?: -)? (?:{_LOGGER}(?: -)? )?{_LEVEL}(?: {_LOGGER}\.[\w.]{{1,80}}:(?= ))?)?"
-    rf"(?: ?{_TAG}(?=[ \[])){{0,4}}(?: -(?= )|:)?"
-)
-_PREFIXES = (
-    r">>>|\.\.\.(?= )|(?:In ?|Out)\[[\d *]{0,9}\]:|\(Pdb\)|i?pdb>",  # prompts
-    r"#+|//|>",  # comments and quotations
-    rf"(?:{_TIME}|\[{_TIME}\]){_AFTER_TIME}",
-    rf"\[{_LEVEL}[^\[\]]{{0,200}}\]:?|{_LEVEL}(?::| -(?= )|(?= ))",
-    rf"[VDIWE]\d{{4}} {_TIME} +\d+ [^\]\s]{{1,200}}\](?: \[[\d/_]{{1,20}}\])?",  # glog
-    r"\[(?:rank ?|default)?\d{1,6}\]:|\(\w{1,80} pid=\d+[^()]{0,40}\)",  # workers
-    r"[\w.-]{1,80}[-_]\d{1,4} {1,40}\|",  # containers
-)
-# Each prefix takes one space with it, so that the indentation behind it survives.
-_MARKS = re.compile(rf"(?:{_LEVEL}:[\w.]{{1,80}}:|[ \t]*(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
+_PROMPT = r">>>|\.\.\.(?= )|(?:In ?|Out)\[[\d *]{0,9}\]:|\(Pdb\)|i?pdb>"
+# Each mark takes one space with it, so that the indentation behind it survives.
+_MARKS = re.compile(rf"(?:[ \t]*(?:{_PROMPT}|#+|//|>) ?){{1,8}}")
 _ERROR = re.compile(r"(?:\w{1,40}\.){0,8}\w{0,80}(?:Error|Exception): \S.*")
 _FOLDERS = re.compile(r"""(?<![^\s"'(\[=])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\"']{1,255}[/\\]){1,50}""")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -72,7 +50,7 @@ _cache: WeakKeyDictionary[Source, list[PastedLine]] = WeakKeyDictionary()
 def lines_of(source: Source) -> list[PastedLine]:
     """The cleaned lines of `source`, made once however many readers look at them."""
     if source not in _cache:
-        _cache[source] = cleaned(source.text)
+        _cache[source] = pasted_lines(source.text)
     return _cache[source]
 
 
@@ -98,11 +76,11 @@ def portable(text: str) -> str:
     return _FOLDERS.sub("", _ADDRESS.sub("", text))
 
 
-def cleaned(text: str) -> list[PastedLine]:
+def pasted_lines(text: str) -> list[PastedLine]:
     if not text.isascii():
         text = text.translate(_LOOKALIKES)
     lines = []
-    for number, row in enumerate(_without_gutter(_STYLING.sub("", text).split("\n")), 1):
+    for number, row in enumerate(_STYLING.sub("", text).split("\n"), 1):
         for piece in _BREAK.split(row) if "<" in row else (row,):
             line = _unwrapped(number, piece)
             if line.text:
@@ -119,17 +97,3 @@ def _unwrapped(number: int, row: str) -> PastedLine:
     indent = len(row[: len(row) - len(text)].expandtabs())
     text = text.rstrip()
     return PastedLine(number, indent, "" if _FENCE.fullmatch(text) else text.strip("`").strip())
-
-
-def _without_gutter(rows: list[str]) -> list[str]:
-    """Take off the line numbers of a viewer, which every row has and which count up by one."""
-    bare = []
-    offsets = set()
-    for index, row in enumerate(rows):
-        gutter = _GUTTER.match(row)
-        if gutter:
-            offsets.add(int(gutter[1]) - index)
-        if len(offsets) > 1 or (not gutter and row.strip()):
-            return rows
-        bare.append(row[gutter.end() :] if gutter else "")
-    return bare

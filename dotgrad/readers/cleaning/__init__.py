@@ -1,0 +1,64 @@
+"""The one step before every reader: text as it was before a logger or a terminal wrapped it.
+
+`cleaned` removes colour codes and the `gutter` of the lines, and parts the lines of different
+`workers`. That is safe for any format. `lines` then takes off what would be data in DOT or SVG,
+such as `&lt;` and `# `, for the readers of printed text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from dotgrad.progress import log
+from dotgrad.readers.cleaning.documents import is_bare_document
+from dotgrad.readers.source import Source
+from dotgrad.wording import clipped, counted, listed, printable
+
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[mKA-Ghl]|\(B)")
+# The escape character as editors and consoles show it.
+_SHOWN_COLOUR = re.compile(r"(?:\^\[|[\u241b\u2190])\[[0-9;]{0,40}[mK]")
+_CURLED = re.compile("[“”″]")
+
+
+def cleaned(source: Source) -> list[Source]:
+    """The text of each worker that wrote to `source`, or else the one text. Says what it took."""
+    text = source.text
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if "[0m" in text:
+        text = _SHOWN_COLOUR.sub("", text)
+    if len(text) < len(source.text):
+        log.info(f"{source.name}: removed colour codes")
+    if '"' not in text:  # A word processor may have made all quotes typographic.
+        text = _CURLED.sub('"', text)
+    if is_bare_document(text):
+        return [source.with_text(text)]
+
+    from dotgrad.readers.cleaning.gutter import without_gutters
+
+    rows = without_gutters(text.split("\n"))
+    gutters = [row.gutter for row in rows if row.gutter]
+    gutter = printable(clipped(max(gutters[:9], key=len, default=""), 80).expandtabs(1))
+    if gutters:
+        lines = counted(len(gutters), "line")
+        log.info(f"{source.name}: removed a prefix like `{gutter}` from {lines}")
+    # A line that names no worker continues the message above it.
+    worker = next((row.worker for row in rows if row.worker), None)
+    numbers: dict[str | None, list[int]] = defaultdict(list)
+    for number, row in enumerate(rows, 1):
+        worker = row.worker or worker
+        numbers[worker].append(number)
+    workers = sorted(filter(None, numbers), key=lambda name: (len(name), name))
+    if len(workers) < 2:
+        return [source.with_text("\n".join(row.text for row in rows), gutter)]
+    log.info(f"{source.name}: read the lines of {listed(workers)} apart")
+    return [
+        source.with_text(
+            "\n".join(rows[number - 1].text for number in numbers[name]),
+            gutter,
+            name,
+            numbers[name],
+        )
+        for name in workers
+    ]
