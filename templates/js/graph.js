@@ -1,6 +1,6 @@
 import { joined } from "./wording.js";
 
-/** The nodes of one graph, as dotgrad/writers/html/nodes.py stores them. Ops come first. */
+/** The nodes of one graph, as dotgrad/page/nodes.py stores them. Ops come first. */
 export class Graph {
   #edges;
 

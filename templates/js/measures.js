@@ -1,4 +1,4 @@
-/** Colours and values by one measure, as dotgrad/writers/html/shading.py stores them. */
+/** Colours and values by one measure, as dotgrad/page/shading.py stores them. */
 export function shadingsOf(measure, place) {
   const [top, ...steps] = place.trail;
   let instance = measure.instances[measure.tops[top.number ? 1 : 0]];

@@ -178,8 +178,8 @@ def test_any_step_of_a_long_loop_is_in_reach(visit):
 
 
 def test_pieces_of_a_graph_without_repeats_open_to_any_depth(visit, monkeypatch):
-    monkeypatch.setattr("dotgrad.writers.html.bodies._MOST_ITEMS", 6)
-    monkeypatch.setattr("dotgrad.writers.html.bodies._SECTION_ITEMS", 6)
+    monkeypatch.setattr("dotgrad.page.bodies._MOST_ITEMS", 6)
+    monkeypatch.setattr("dotgrad.page.bodies._SECTION_ITEMS", 6)
     graph = irregular(150)
     reader = visit(graph)
     last = graph.nodes[graph.inputs[graph.outputs[0]][0]].op

@@ -11,10 +11,10 @@ import pytest
 import dotgrad
 from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.hierarchy import ops_in
+from dotgrad.page.bodies import BodyTable
+from dotgrad.page.nodes import NodeTable
 from dotgrad.view.panels import PanelMaker
 from dotgrad.writers.html import layouts
-from dotgrad.writers.html.bodies import BodyTable
-from dotgrad.writers.html.nodes import NodeTable
 from tests import large_nets
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured

@@ -1,8 +1,8 @@
 """The interactive report: one file that needs no network and no layout engine.
 
-`bodies` finds what the reader can open, `layouts` places it, `picture` draws it and `page` adds the
-words, tables and plots. The templates make HTML of all that. What only the script needs goes
-along as compressed JSON.
+`dotgrad.page` finds what the reader can open, `layouts` places it, `picture` draws it and `page`
+adds the words, tables and plots. The templates make HTML of all that. What only the script needs
+goes along as compressed JSON.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ import jinja2
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.report import Report
+from dotgrad.page.bodies import BodyTable
+from dotgrad.page.nodes import NodeTable
 from dotgrad.view.measures import not_recorded
-from dotgrad.writers.html.bodies import BodyTable
 from dotgrad.writers.html.layouts import layouts_of
-from dotgrad.writers.html.nodes import NodeTable
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
 from dotgrad.writers.html.templates import environment, joined_script

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, get_args
 from dotgrad.model.measures import MEASURES
 from dotgrad.model.report import Page
 from dotgrad.ops import Category
+from dotgrad.page import plots
+from dotgrad.page.bodies import Body
+from dotgrad.page.nodes import display_text
+from dotgrad.page.shading import ShadingTable
+from dotgrad.page.tables import Tables
 from dotgrad.view.build import finished
 from dotgrad.view.legend import omissions
 from dotgrad.view.measures import scale_of
 from dotgrad.view.parts import ColorBy
 from dotgrad.view.steps import Steps
 from dotgrad.wording import byte_size, rounded
-from dotgrad.writers.html import plots
-from dotgrad.writers.html.bodies import Body
-from dotgrad.writers.html.nodes import display_text
 from dotgrad.writers.html.picture import Picture, Still
-from dotgrad.writers.html.shading import ShadingTable
-from dotgrad.writers.html.tables import Tables
 from dotgrad.writers.plain_layout import PLAIN_NOTE
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from dotgrad.page.bodies import Body, BodyTable
+from dotgrad.page.nodes import Numbering
+from dotgrad.page.shading import ShadingTable
 from dotgrad.progress import working_on
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
 from dotgrad.writers.geometry import Layout
-from dotgrad.writers.html.bodies import Body, BodyTable
 from dotgrad.writers.html.drawing import drawing_of, pixels
-from dotgrad.writers.html.nodes import Numbering
-from dotgrad.writers.html.shading import ShadingTable
 
 GAP = 44
 

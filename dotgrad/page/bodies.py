@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
+from dotgrad.page.nodes import NodeTable, Numbering, display_text
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Box, Panel
 from dotgrad.wording import counted
-from dotgrad.writers.html.nodes import NodeTable, Numbering, display_text
 
 # Layout slows down, and a reader gets lost, in a level with more items than this.
 _MOST_ITEMS = 160

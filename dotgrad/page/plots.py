@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from dotgrad.model.graph import Graph
 from dotgrad.model.paths import longest_paths
+from dotgrad.page.nodes import NodeTable
 from dotgrad.progress import log
-from dotgrad.writers.html.nodes import NodeTable
 
 _MOST_COLUMNS = 100
 _MOST_TICKS = 6

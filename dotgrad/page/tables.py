@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
-from dotgrad.writers.html.nodes import NodeTable
+from dotgrad.page.nodes import NodeTable
 
 _MOST_ROWS = 1500
 _DEEPEST_MODULE = 32

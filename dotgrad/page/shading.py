@@ -10,10 +10,10 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from dotgrad.model.measures import Range
+from dotgrad.page.bodies import Body, BodyTable
+from dotgrad.page.nodes import Numbering
 from dotgrad.view.measures import Scale, measured
 from dotgrad.view.parts import Box
-from dotgrad.writers.html.bodies import Body, BodyTable
-from dotgrad.writers.html.nodes import Numbering
 
 
 class Shading(NamedTuple):
