@@ -46,6 +46,9 @@ class _Grouping:
         self.wiring, self.weights = wiring, weights
         self.layers: dict[int, Layer] = {}
         self.matched: list[Layer] = []
+        self._ranks: dict[str | None, int] = {
+            name: _TELLING_FIRST.index(ops.category(name)) for name in wiring.vocabulary
+        }
 
     def add(self, layer: Layer) -> None:
         for op in layer.ops:
@@ -55,8 +58,8 @@ class _Grouping:
         return self.layers.get(op) or Layer(self.wiring.labels[op], [op], op)
 
     def main_op(self, members: list[int]) -> int:
-        names = self.wiring.names
-        return min(members, key=lambda op: _TELLING_FIRST.index(ops.category(names[op] or "")))
+        names, ranks = self.wiring.names, self._ranks
+        return min(members, key=lambda op: ranks[names[op]])
 
     def match_patterns(self) -> None:
         """From the outputs back, so that a norm takes its weight and LoRA its base."""
@@ -108,8 +111,8 @@ class _Grouping:
         nodes = self.wiring.nodes
         return (
             move is not None
-            and self.wiring.is_reshape(move)
             and move not in self.layers
+            and self.wiring.is_reshape(move)
             and nodes[move].module == nodes[beside].module
         )
 

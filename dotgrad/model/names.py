@@ -36,10 +36,16 @@ def lineage(path: str) -> list[str]:
     >>> lineage("layer1.0.conv")
     ['layer1', 'layer1.0', 'layer1.0.conv']
     """
-    parts = path.split(".") if path else []
-    if len(parts) > _ORDINARY_DEPTH:
-        limits.NESTING.enforce(len(parts))
-    return list(accumulate(parts, "{}.{}".format))
+    if path.count(".") >= _ORDINARY_DEPTH:
+        limits.NESTING.enforce(path.count(".") + 1)
+        return list(accumulate(path.split("."), "{}.{}".format))
+    return [*_holders(path.rpartition(".")[0]), path] if path else []
+
+
+@lru_cache(maxsize=1024)
+def _holders(path: str) -> list[str]:
+    """Neighbours in a model share all but their last name."""
+    return lineage(path)
 
 
 def common_modules(paths: Iterable[str]) -> list[str]:

@@ -83,7 +83,7 @@ class Node(NamedTuple):
         """The number of elements, or 0 where the shape is not fully known or no tensor's."""
         if self.shape is None or len(self.shape) > _MOST_DIMENSIONS:
             return 0
-        count = math.prod(size or 0 for size in self.shape)
+        count = math.prod(filter(None, self.shape)) if all(self.shape) else 0
         return count if count < 2**63 else 0
 
     @property
