@@ -119,7 +119,7 @@ def test_no_edge_strikes_through_a_title(framed, rankdir, how, request, monkeypa
     if how == "system":
         request.getfixturevalue("system_dot")
     if how == "plain":
-        monkeypatch.setenv("DOTGRAD_MAX_EDGE_LENGTH", "0")
+        monkeypatch.setenv("DOTGRAD_MAX_LAYOUT_WORK", "0")
     for figure in framed:
         drawn = Drawn(dotgrad.render(figure, "svg", rankdir=rankdir))
         assert len(drawn.titles) >= 2
@@ -170,7 +170,8 @@ def test_a_tangle_is_drawn_whole_in_the_plain_layout(caplog):
     assert plain_layout.PLAIN_NOTE in caplog.text
 
 
-def test_length_alone_needs_no_plain_layout():
+def test_a_crowd_of_edges_needs_the_plain_layout_sooner_than_length_does():
+    assert plain_layout.needs_plain_layout(view_of(tangle(150)).panels)
     assert not plain_layout.needs_plain_layout(view_of(irregular(500)).panels)
 
 

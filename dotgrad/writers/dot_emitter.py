@@ -7,6 +7,7 @@ report needs from Graphviz. The subclass in `dot.py` adds the text and the colou
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
@@ -155,6 +156,7 @@ def _blank(width: float, height: float) -> str:
     return table([""], attributes=f' fixedsize="true" width="{width:.0f}" height="{height:.0f}"')
 
 
+@cache
 def _inches(points: float) -> str:
     return f"{points / POINTS_PER_INCH:.3f}"
 

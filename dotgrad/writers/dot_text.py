@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from dotgrad.wording import clipped, printable
 
 _TOOLTIP_LENGTH = 1500
@@ -13,6 +15,7 @@ _MARKUP = str.maketrans(
 _TOOLTIP = str.maketrans({"&": "&amp;", '"': "&quot;", "\\": "\u2216"})
 
 
+@lru_cache(maxsize=4096)
 def markup(text: str) -> str:
     """One line of an HTML-like label. Graphviz rejects an empty one."""
     return printable(text).translate(_MARKUP) or " "
@@ -29,6 +32,7 @@ def table(rows: list[str], align: str = "center", attributes: str = "") -> str:
     return f'<table border="0" cellspacing="0" cellpadding="0"{attributes}>{cells}</table>'
 
 
+@lru_cache(maxsize=4096)
 def tooltip(text: str) -> str:
     """Graphviz versions differ in how often they unescape a tooltip, so it holds no backslash."""
     lines = clipped(text, _TOOLTIP_LENGTH).split("\n")

@@ -6,7 +6,7 @@ Sizes come from a table of letters, so that a layout does not depend on the font
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from unicodedata import east_asian_width
 
@@ -46,6 +46,7 @@ _USUAL_WIDTH = 0.57
 _BOLD = 1.08
 
 
+@lru_cache(maxsize=4096)
 def line(text: str) -> str:
     return clipped(printable(text), _LONGEST_LINE)
 
@@ -88,7 +89,7 @@ def sizes_in(panels: Iterable[Panel]) -> Sizes:
     return sizes
 
 
-def text_size(lines: list[str], bold: bool = True) -> Size:
+def text_size(lines: Sequence[str], bold: bool = True) -> Size:
     """Of a title and the details under it."""
     if not lines:
         return Size(0, 0)
@@ -129,6 +130,11 @@ def _details(texts: list[str]) -> list[str]:
 
 
 def _box_size(box: Box) -> Size:
-    text, padding = text_size(box_lines(box), is_bold(box)), _PADDING.get(box.role, _USUAL_PADDING)
-    width = max(text.width + padding.width, 0 if box.role == "port" else _LEAST_BOX_WIDTH)
-    return Size(width, text.height + padding.height + STACK_DEPTH * is_stack(box))
+    return _padded(tuple(box_lines(box)), box.role, is_bold(box), is_stack(box))
+
+
+@lru_cache(maxsize=4096)
+def _padded(lines: tuple[str, ...], role: str, bold: bool, stack: bool) -> Size:
+    text, padding = text_size(lines, bold), _PADDING.get(role, _USUAL_PADDING)
+    width = max(text.width + padding.width, 0 if role == "port" else _LEAST_BOX_WIDTH)
+    return Size(width, text.height + padding.height + STACK_DEPTH * stack)

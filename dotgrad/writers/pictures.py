@@ -58,7 +58,7 @@ def _picture(result: Drawable, style: Style, format: str) -> bytes:
         return draw([Job(text, (format, *also))], advice)[0]
 
     if needs_plain_layout(view.panels):
-        log.warning(f"{PLAIN_NOTE} To wait for the usual one, raise {limits.EDGE_LENGTH.variable}.")
+        log.warning(f"{PLAIN_NOTE} To wait for the usual one, raise {limits.LAYOUT_WORK.variable}.")
         view.notes.insert(0, PLAIN_NOTE)
         emitter = StyledEmitter(view, style, in_a_row=True)
         return drawn(emitter.dot(with_clear_titles(plain_layout(emitter), emitter)))[0]

@@ -29,14 +29,23 @@ PLAIN_NOTE = (
     "and an edge that skips some is an arc beside them."
 )
 
+# Edges through one rank.
+_CROWDED = 8
 _HEAD_LENGTH = 6
 _LANE_GAP = 6
 
 
-def needs_plain_layout(panels: Sequence[Panel]) -> bool:
-    """Graphviz's time grows faster than the square of the edges' total length in ranks."""
-    length = sum(len(each.arrows) + sum(passing_edges(each, ranks_in(each))) for each in panels)
-    return length > limits.EDGE_LENGTH.value
+def needs_plain_layout(panels: Sequence[Panel], share: float = 1) -> bool:
+    """Whether Graphviz would need more than a `share` of the work that a picture may take.
+
+    Its time grows with the edges and the ranks that they run through, and more where a rank is
+    crowded with them.
+    """
+    work = 0.0
+    for panel in panels:
+        passing = passing_edges(panel, ranks_in(panel))
+        work += len(panel.arrows) + sum(count * max(1, count / _CROWDED) for count in passing)
+    return work > share * limits.LAYOUT_WORK.value
 
 
 def plain_layout(emitter: Emitter) -> Layout:

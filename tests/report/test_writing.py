@@ -120,7 +120,7 @@ def test_any_graph_has_a_report(visit, text):
 
 def test_a_report_says_where_it_has_the_plain_layout(monkeypatch):
     assert b"usual layout" not in dotgrad.render(transformer(2), "html")
-    monkeypatch.setenv("DOTGRAD_MAX_EDGE_LENGTH", "0")
+    monkeypatch.setenv("DOTGRAD_MAX_LAYOUT_WORK", "0")
     assert b"usual layout" in dotgrad.render(transformer(2), "html")
 
 

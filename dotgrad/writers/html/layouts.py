@@ -23,6 +23,8 @@ from dotgrad.writers.graphviz import Job, draw
 from dotgrad.writers.plain_layout import needs_plain_layout, plain_layout
 from dotgrad.writers.titles import with_clear_titles
 
+# A report has many panels, so each gets less of Graphviz's time than a picture.
+_SHARE = 0.5
 _BATCH = 64
 _MOST_CHILDREN = 8
 
@@ -33,7 +35,9 @@ def layouts_of(panels: Sequence[Panel], rankdir: str) -> dict[Panel, Layout]:
     for panel in panels:
         groups.setdefault(_structure(panel), []).append(panel)
     emitters = [_emitter(group, rankdir) for group in groups.values()]
-    found = {each: plain_layout(each) for each in emitters if needs_plain_layout(each.panels)}
+    found = {
+        each: plain_layout(each) for each in emitters if needs_plain_layout(each.panels, _SHARE)
+    }
     usual = [each for each in emitters if each not in found]
     found.update(zip(usual, _by_graphviz(usual), strict=True))
     layouts: dict[Panel, Layout] = {}
