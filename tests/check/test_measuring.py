@@ -153,6 +153,7 @@ def test_only_an_overflow_that_the_scaler_will_mend_is_info(loss, scale, severit
     assert found == [("non-finite", severity)]
 
 
+@pytest.mark.skipif(not hasattr(torch, "jagged"), reason="needs torch 2.2")
 def test_nested_tensors():
     x = torch.nested.nested_tensor([torch.randn(4, 6), torch.randn(2, 6)], layout=torch.jagged)
     graph = dotgrad.capture(lambda x: x * 3, x, grads=True)

@@ -207,6 +207,12 @@ def test_a_nan_for_the_input_is_not_blamed_for_that_of_a_parameter():
     assert only(Net(forward), "non-finite", "error").text.startswith("Pow")
 
 
+needs_saved_tensors = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides saved tensors"
+)
+
+
+@needs_saved_tensors
 def test_a_nan_of_the_forward_pass_is_traced_there():
     model = Net(lambda net, x: net.c(net.b(net.a(x).log())))
     finding = only(model, "non-finite", "error", loss=lambda y: y.square().mean())
@@ -214,6 +220,7 @@ def test_a_nan_of_the_forward_pass_is_traced_there():
     assert "before Linear in b" in finding.text
 
 
+@needs_saved_tensors
 def test_an_overwritten_tensor_is_tied_to_its_op_and_to_the_write():
     def forward(net, x):
         h = net.b(net.a(x)).sigmoid()

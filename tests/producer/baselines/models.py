@@ -6,7 +6,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 
 def checkpoint_wrapper():
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4).requires_grad_(False))
-    return nn.Sequential(nn.Embedding(2, 4), wrappers.checkpoint_wrapper(block))
+    return nn.Sequential(nn.Embedding(2, 4), wrappers.checkpoint_wrapper(block, wrappers.CheckpointImpl.NO_REENTRANT))
 
 
 def input_gradients():
