@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import random
+import threading
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from types import SimpleNamespace
@@ -228,9 +229,18 @@ def test_the_state_after_capture_equals_the_state_before(seed):
 def test_what_the_model_does_not_own_is_left_to_itself():
     outside, model = [], Layer("counter")
     model.logger = logging.Logger("training")
-    model.act = lambda m, y: (outside.append(1), m.logger.setLevel(logging.ERROR))
+    model.loader = SimpleNamespace(batches=[], lock=threading.Lock())
+    prefetch = threading.Thread(target=model.loader.batches.append, args=[1])
+
+    def act(layer, _):
+        outside.append(1)
+        layer.logger.setLevel(logging.ERROR)
+        prefetch.start()
+        prefetch.join()
+
+    model.act = act
     dotgrad.capture(model, torch.randn(3, 4))
-    assert (outside, model.logger.level) == ([1], logging.ERROR)
+    assert (outside, model.logger.level, model.loader.batches) == ([1], logging.ERROR, [1])
 
 
 def gradients(model):

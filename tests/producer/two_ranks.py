@@ -142,6 +142,11 @@ def check_models():
     last = [dotgrad.capture(one, X[:, :4], grads=True).nodes[-1] for one in (block, split_block)]
     assert last[0].grad == last[1].grad
 
+    layers = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 16))
+    fully_shard(layers[0], mesh=mesh())
+    graph = dotgrad.capture(fully_shard(layers, mesh=mesh()), torch.ones(2, 4))
+    assert dotgrad.diff(dotgrad.read(Path(__file__).parent / "baselines/sharded.json"), graph).equal
+
     model = sharded(Net())
     try:
         dotgrad.capture(model.block, X[:, :4])

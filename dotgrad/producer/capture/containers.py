@@ -39,6 +39,12 @@ def saved_content(value: Any) -> tuple[Collection[Any], Undo] | None:
     return None
 
 
+def empty_again(containers: list[Any]) -> None:
+    """Restore built-in containers that were empty."""
+    for container in filter(None, containers):
+        container.clear()
+
+
 def saved_slots(value: Any) -> tuple[Collection[Any], Undo]:
     """The same for the `__slots__` of an object."""
     slots = {
@@ -77,6 +83,10 @@ def _are_identical(now: Collection[Any], before: Collection[Any]) -> bool:
 
 
 def _restore_dict(base: Any, table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    if _are_identical(base.keys(table), before) and _are_identical(
+        base.values(table), before.values()
+    ):
+        return
     for key in [key for key in base.keys(table) if key not in before]:
         base.__delitem__(table, key)
     for key, value in before.items():

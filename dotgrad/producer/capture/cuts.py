@@ -59,7 +59,7 @@ class Cut:
 
     @property
     def likelihood(self) -> int:
-        """Numbers are mostly taken for logs, and comparisons for masks."""
+        """How likely this is the fault. `.item()` mostly feeds a log, and a comparison a mask."""
         if self.how in _NO_DERIVATIVE.values():
             return 0
         return 1 if self.how in _TO_PYTHON.values() else 2
@@ -81,7 +81,7 @@ class Cut:
 
 
 class PossibleCut(NamedTuple):
-    """A call that may turn out to cut, and what its arguments hung on before it ran."""
+    """A call that may cut, with the leaves and `grad_fn`s of its arguments before it ran."""
 
     spelling: str | None
     leaves: list[int]
@@ -89,7 +89,7 @@ class PossibleCut(NamedTuple):
 
 
 class CutDetector:
-    """Is shown every torch call, and tells which of them cut."""
+    """Sees every torch call, and notes those that cut a tensor off from the graph."""
 
     def __init__(self, lines: SourceLines) -> None:
         self._lines = lines
@@ -130,7 +130,7 @@ class CutDetector:
             for part in (one if isinstance(one, list | tuple) else (one,))
             if isinstance(part, torch.Tensor) and part.requires_grad
         ]
-        # Outside a module, it is initialisers and optimizers that handle bare parameters.
+        # Outside a module, a call on a parameter itself is an initialiser's or an optimizer's.
         leaves = [id(one) for one in tensors if one.is_leaf and in_module]
         nodes = [one.grad_fn for one in tensors if not one.is_leaf]
         return PossibleCut(spelling, leaves, nodes) if leaves or nodes else None
@@ -153,7 +153,7 @@ class CutDetector:
 
 
 def only_reads_parameters(nodes: list[LiveNode], in_module: Callable[[LiveNode], bool]) -> bool:
-    """Whether no module and no layer lies behind `nodes`, as with a weight's norm for a log."""
+    """Whether `nodes` depend on no module or layer, as a weight's norm for a log does."""
     stack, seen, computed = nodes.copy(), set(), False
     while stack and not computed:
         node = stack.pop()
@@ -178,7 +178,7 @@ def only_reads_parameters(nodes: list[LiveNode], in_module: Callable[[LiveNode],
 
 
 def likeliest(cuts: Sequence[Cut]) -> list[Cut]:
-    """The most suspicious of these cuts. Which of them leads to the output cannot be seen."""
+    """The cuts most likely at fault. Which of them leads to the output cannot be seen."""
     most = max((cut.likelihood for cut in cuts), default=0)
     return [cut for cut in cuts if cut.likelihood == most]
 

@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from dotgrad.producer.capture import containers, wrappers
+from dotgrad.producer.capture import containers, tensor_state, wrappers
 from dotgrad.producer.capture.compilers import is_compiling
 from dotgrad.producer.capture.hooks import module_hooks
 from dotgrad.producer.frames import is_installed
@@ -31,7 +30,10 @@ _COPIED_AT_ONCE = 2**16  # Bytes.
 # A longer container is a vocabulary or a data set. It is restored, but its items are not.
 _LONGEST_SEARCHED = 1024
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
+# An object that holds something of these may be changed by another thread, or mirror a file.
+_CONCURRENT = ("threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio", "_io")
 # FSDP2 adds such hooks in its first forward pass, and never again.
 _HOOKS_THAT_STAY = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
@@ -49,6 +51,7 @@ class Snapshot:
         self._packages: set[str] = set()
         self._uncopied: dict[int | None, list[torch.Tensor]] = {}
         self._buffer_copies: dict[int, torch.Tensor] = {}
+        self._empty: list[Any] = []  # Each module has a dozen tables of hooks, so these go fast.
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -57,6 +60,7 @@ class Snapshot:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
         # Wrappers put back their own parameters, which leaves less for `_undo` to change.
         with torch.random.fork_rng(gpus), self._undo, self._wrappers:
+            self._undo.callback(containers.empty_again, self._empty)
             self.keep(*values, *containers.global_generators())
             with module_hooks(self._keep_called):
                 yield
@@ -82,10 +86,12 @@ class Snapshot:
         """Copy the noted tensors that share memory with one of `targets`."""
         for target in targets:
             if tensors := self._uncopied.pop(storage_key(target), None):
-                self._undo.enter_context(_content_restored(tensors))
+                self._undo.callback(tensor_state.saved_values(tensors))
 
     def _keep_called(self, module: nn.Module, _inputs: Any) -> None:
-        if not is_compiling() and threading.get_ident() == self._thread:
+        if is_compiling() or id(module) in self._seen:
+            return
+        if threading.get_ident() == self._thread:
             self.keep(module)
 
     def _keep_model(self, model: nn.Module) -> list[Any]:
@@ -121,18 +127,21 @@ class Snapshot:
         attributes = vars(module)
         self._undo.callback(_restore_class, module, type(module))
         self._keep_object(attributes)
-        self._keep_object(module._buffers)
         held = [*module._parameters.values(), *module._buffers.values()]
         for name, buffer in [*module._buffers.items()]:
             if buffer is not None and not buffer.requires_grad:
                 if id(buffer) not in self._buffer_copies:
                     self._buffer_copies[id(buffer)] = buffer.clone()
-                if not isinstance(module._buffers, dict):  # As in TorchScript.
-                    self._undo.callback(module._buffers.__setitem__, name, buffer)
+                # The table itself is noted later, with the copies in it, and so is restored first.
+                self._undo.callback(module._buffers.__setitem__, name, buffer)
                 module._buffers[name] = self._buffer_copies[id(buffer)]
-        held += [
-            one for name, one in attributes.items() if name not in (*_HOOKS_THAT_STAY, "_buffers")
-        ]
+        for name, value in attributes.items():
+            if name in _HOOKS_THAT_STAY or type(value) in _IMMUTABLE:
+                continue
+            if type(value) in _PLAIN_CONTAINERS and not value and id(value) not in self._seen:
+                self._empty.append(value)
+            else:
+                held.append(value)
         return [*held, *wrappers.gathered_parameters(module)]
 
     def _keep_object(self, value: Any) -> list[Any]:
@@ -146,16 +155,22 @@ class Snapshot:
             self._undo.callback(rewind)
             return []
         found = [*held] if len(held) <= _LONGEST_SEARCHED else []
-        if self._is_part_of_model(kind) or (content and kind not in (dict, OrderedDict, list, set)):
-            slots, undo = containers.saved_slots(value)
-            self._undo.callback(undo)
-            with suppress(AttributeError):
-                found.append(object.__getattribute__(value, "__dict__"))
-            found += slots
+        if kind not in _PLAIN_CONTAINERS and (content or self._is_part_of_model(kind)):
+            found += self._keep_attributes(value)
         return found
 
+    def _keep_attributes(self, value: Any) -> list[Any]:
+        attributes: dict[str, Any] = {}
+        with suppress(AttributeError):
+            attributes = object.__getattribute__(value, "__dict__")
+        slots, undo = containers.saved_slots(value)
+        if any(_package(type(one)) in _CONCURRENT for one in (*attributes.values(), *slots)):
+            return []
+        self._undo.callback(undo)
+        return [attributes, *slots]
+
     def _is_part_of_model(self, kind: type) -> bool:
-        """False for the like of a logger or a trainer, whose state is tied to files and threads."""
+        """False for the classes of other libraries, such as a logger or a trainer."""
         if kind.__module__ in ("builtins", "collections") and not issubclass(kind, _RECORDS):
             return False
         if issubclass(kind, _RECORDS) or _package(kind) in self._packages:
@@ -166,14 +181,14 @@ class Snapshot:
         return kind.__module__ == "__main__" or (file is not None and not is_installed(file))
 
     def _keep_tensor(self, tensor: torch.Tensor, copy_now: bool) -> list[Any]:
-        if nn.parameter.is_lazy(tensor):
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
             return []
         if tensor.is_leaf or tensor.retains_grad:
-            self._undo.enter_context(_autograd_state_restored(tensor))
+            self._undo.callback(tensor_state.set_gradient_aside(tensor))
         # A write to a result of the caller's graph is an op of that graph, and so must stay.
         if (tensor.is_leaf or copy_now) and (values := dense_values(tensor)) is not None:
             if values is tensor:
-                self._undo.callback(_restore_view, tensor, tensor.data)
+                self._undo.callback(tensor_state.saved_view(tensor))
             self._uncopied.setdefault(storage_key(values), []).append(values)
             if copy_now or values.untyped_storage().nbytes() <= _COPIED_AT_ONCE:
                 self.before_write([values])
@@ -192,64 +207,3 @@ def _is_lazy(module: nn.Module) -> bool:
 def _restore_class(module: nn.Module, kind: type[nn.Module]) -> None:
     if type(module) is not kind:  # As after `register_parametrization`.
         module.__class__ = kind
-
-
-@contextmanager
-def _autograd_state_restored(tensor: Any) -> Iterator[None]:
-    """Meanwhile the tensor has no `.grad`, and no hooks on that, which may step an optimizer."""
-    was_leaf, required, gradient = tensor.is_leaf, tensor.requires_grad, tensor.grad
-    had_hooks, accumulate_hooks = (
-        tensor._backward_hooks is not None,
-        tensor._post_accumulate_grad_hooks,
-    )
-    if gradient is not None:
-        tensor.grad = None
-    if accumulate_hooks:
-        tensor._post_accumulate_grad_hooks = OrderedDict()
-    try:
-        yield
-    finally:
-        if was_leaf and not tensor.is_leaf and not tensor._is_view():
-            tensor.detach_()
-        if tensor.is_leaf and tensor.requires_grad != required:
-            tensor.requires_grad = required
-        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not gradient:
-            tensor.grad = gradient
-        if not had_hooks and tensor._backward_hooks:
-            tensor._backward_hooks.clear()
-        if accumulate_hooks:
-            tensor._post_accumulate_grad_hooks = accumulate_hooks
-        elif tensor._post_accumulate_grad_hooks:
-            tensor._post_accumulate_grad_hooks.clear()
-
-
-def _restore_view(tensor: torch.Tensor, before: torch.Tensor) -> None:
-    """Undo `.data = ...`, `resize_` and the like."""
-    now, was = (
-        (storage_key(one), one.dtype, one.shape, one.stride(), one.storage_offset())
-        for one in (tensor, before)
-    )
-    if now != was:
-        tensor.data = before
-
-
-@contextmanager
-def _content_restored(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """Restore the memory that `tensors` share, and their versions, which a graph may check."""
-    storage = tensors[0].untyped_storage()
-    before = _as_bytes(storage).clone()
-    with ExitStack() as versions:
-        for tensor in tensors:
-            if not tensor.is_inference():
-                versions.enter_context(_unsafe_preserve_version_counter(tensor))
-        try:
-            yield
-        finally:
-            now = _as_bytes(storage)[: len(before)]
-            # Memory that has not changed may be mapped read-only. FSDP2 frees that of its weights.
-            if len(now) == len(before) and not now.equal(before):
-                now.copy_(before)
-
-
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -210,11 +210,11 @@ class Trace(overrides.TorchFunctionMode):
             self._call = self._call.parent
             if self._call is None:
                 self.passes[-1].end = next_number()
-                if not _took_part(module, output):
+                if not _is_trainable(module, output):
                     self.passes.pop()
 
     def _place(self, frame: FrameType | None, end: int | None = None) -> None:
-        """Give the nodes made since the last look to the current call and to `frame`."""
+        """Assign the nodes made since the last assignment to the current call and to `frame`."""
         end = next_number() if end is None else end
         if end > self._placed:
             origin = OpOrigin(self._call, self._lines.nearest(frame))
@@ -261,8 +261,8 @@ class Trace(overrides.TorchFunctionMode):
                 self.origins[number] = self.origins[number]._replace(meta=meta_of(tensor))
 
 
-def _took_part(module: nn.Module, output: Any) -> bool:
-    """False for the like of an image transform, which a script may call millions of times."""
+def _is_trainable(module: nn.Module, output: Any) -> bool:
+    """Whether the call can matter to a graph. An image transform, called very often, cannot."""
     return any(True for _ in module.parameters()) or any(
         tensor.requires_grad for _, tensor in named_tensors(output)
     )

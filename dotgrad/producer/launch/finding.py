@@ -51,7 +51,7 @@ def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file:
     """The one name in the file that gives its model."""
     definitions = _Definitions(module, tree, indirect=True)
     candidates = definitions.likeliest(arguments)
-    if len(candidates) != 1:  # A function that only passes a model on does not add to a doubt.
+    if len(candidates) != 1:  # A function that only passes a model on never causes an ambiguity.
         candidates = _Definitions(module, tree, indirect=False).likeliest(arguments) or candidates
     if not candidates:
         raise DotgradError(
@@ -134,7 +134,7 @@ class _Definitions:
             return outermost or classes or [name for name in models if name in self._factories]
         if any(map(MODEL_NAME.fullmatch, ready)):
             return ready
-        # A class that holds layers and is left out of all that is ready has as good a claim.
+        # A class with layers of its own that no instance or factory uses is a candidate too.
         held = set().union(*map(self._classes_in, ready))
         return ready + [
             name

@@ -39,7 +39,7 @@ def loaded(path: Path, device: torch.device) -> Iterator[tuple[ModuleType, ast.M
         folders.append(str(top.parent))
     if _imports_relatively(tree):
         module.__package__ = ".".join(file.parent.relative_to(top.parent).parts)
-    # What a pasted class takes for granted. The file's own definitions replace these.
+    # Names that a pasted class uses without importing them. The file's own replace them.
     vars(module).update(torch=torch, nn=torch.nn, F=torch.nn.functional, math=math, device=device)
     sys.modules[name] = module
     try:

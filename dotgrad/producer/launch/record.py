@@ -73,7 +73,7 @@ def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
         ):
             runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
     except StopScript as stopped:
-        stopped.arrive()
+        stopped.mark_caught()
         if options.grads and ranks.has_other_ranks():
             halt(recorder.failure)  # Leaving the group would wait for the abandoned reduction.
         else:

@@ -7,8 +7,8 @@
     finally:                   would save untrained weights over trained ones
         torch.save(...)
 
-An exception is the gentle way, since `with` blocks close their files. It is used only where no
-handler waits for it. Otherwise the process ends on the spot.
+Raising an exception is preferred, since `with` blocks then close their files. That is done only
+where no handler would catch it. Otherwise the process ends on the spot.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ _HANDLERS = "so that the script's except and finally blocks do not run"
 
 
 class StopScript(BaseException):
-    """Unwinds the script, past its `except Exception`. Whoever means to catch it calls `arrive`."""
+    """Unwinds the script, past its `except Exception`. dotgrad calls `mark_caught` on it."""
 
     def __init__(self, if_swallowed: Callable[[], None]) -> None:
-        self.arrive = weakref.finalize(self, if_swallowed).detach
+        self.mark_caught = weakref.finalize(self, if_swallowed).detach
 
 
 def stop(caller: FrameType, failure: Exception | None) -> NoReturn:

@@ -208,7 +208,7 @@ class GradientMeter:
             return
         self._graph.facts.non_finite_forward = ()
         in_order = sorted(draft.ops, key=lambda live: live._sequence_nr())
-        # Masks hold infinities on purpose, so NaN is the better witness.
+        # Masks hold infinities on purpose, so a NaN is looked for first.
         for test in (torch.isnan, torch.isinf):
             for live in in_order:
                 saved = map(_floats, nodes.saved_tensors(live))

@@ -46,7 +46,7 @@ class StatisticsBuffer:
         return PendingGradient(meta_of(gradient).shape, gradient.numel(), len(self._scalars) - 3)
 
     def add_sum(self, gradient: torch.Tensor) -> int:
-        """A cheaper look, which tells only `is_finite`."""
+        """Note only the sum, which is enough for `is_finite`."""
         self._scalars.append(_stored_values(gradient).sum())
         return len(self._scalars) - 1
 
@@ -95,5 +95,5 @@ def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _short(value: float) -> float:
-    """The digits that float32 vouches for."""
+    """Rounded to the precision of float32."""
     return float(f"{value:.7g}")

@@ -1,4 +1,4 @@
-"""Takes wrappers out of names. Exports leave them out, but older files and torchviz have them."""
+"""Traces of wrappers, which exports leave out but older files and torchviz have."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ def without_wrappers(graph: Graph) -> Graph:
     # A wrapper comes before the module in it, so that module's class is the one that stays.
     classes = {_unwrapped(path): name for path, name in graph.classes.items()}
     return replace(graph, nodes=[*map(_renamed, graph.nodes)], classes=classes)
+
+
+def lists_sharded_twice(graph: Graph) -> bool:
+    """dotgrad 0.1 showed a parameter under FSDP2 without its name, and again as `unused`."""
+    return any(name.startswith("FSDP") for name in graph.classes.values()) and any(
+        node.role == "parameter" and node.name is None for node in graph.nodes
+    )
 
 
 def _renamed(node: Node) -> Node:

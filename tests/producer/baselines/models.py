@@ -1,4 +1,7 @@
-"""The models of the files here, which dotgrad 0.1.0 exported with `--input 2,3:int64`."""
+"""The models of the files here, which dotgrad 0.1.0 exported with `--input 2,3:int64`.
+
+That of `sharded.json` needs a process group, and is in `two_ranks.py`.
+"""
 
 from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
@@ -6,7 +9,9 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 
 def checkpoint_wrapper():
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4).requires_grad_(False))
-    return nn.Sequential(nn.Embedding(2, 4), wrappers.checkpoint_wrapper(block, wrappers.CheckpointImpl.NO_REENTRANT))
+    return nn.Sequential(
+        nn.Embedding(2, 4), wrappers.checkpoint_wrapper(block, wrappers.CheckpointImpl.NO_REENTRANT)
+    )
 
 
 def input_gradients():

@@ -12,6 +12,7 @@ from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import shapes_differ
 from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.wrappers import lists_sharded_twice
 from dotgrad.wording import counted, shape_text
 
 
@@ -95,6 +96,10 @@ class UnconnectedParameters:
         self.connected_in_one += [
             (old.pop(n), b) for b, n in _names(second, edits.added) if n in old
         ]
+        for side, other, listed in ((first, second, old), (second, first, new)):
+            if lists_sharded_twice(side.graph):
+                for name in other.names.difference(other.unconnected):
+                    listed.pop(name, None)
         for a, b in edits.renamed:
             was, now = first.nodes[a].name or "", second.nodes[b].name or ""
             if was in new and now in old:  # One ran in place of the other, as the names tell.
