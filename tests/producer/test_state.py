@@ -372,15 +372,22 @@ def test_from_tensor_adds_nothing_to_a_retained_gradient():
     assert hidden.grad.eq(2).all()
 
 
-def test_an_rnn_that_cudnn_cannot_differentiate_is_no_fault_of_the_model():
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("cudnn RNN backward can only be called in training mode", "call train"),
+        ("call `fabric.backward(loss)` instead of `loss.backward()`.", "dotgrad record"),
+    ],
+)
+def test_an_error_that_only_measuring_causes_is_no_fault_of_the_model(message, advice):
     class Kernel(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
 
         @staticmethod
         def backward(ctx, gradient):
-            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+            raise RuntimeError(message)
 
-    with pytest.raises(dotgrad.DotgradError, match=r"evaluation mode; call train\(\)"):
+    with pytest.raises(dotgrad.DotgradError, match=advice):
         dotgrad.from_tensor(Kernel.apply(mlp()(X)), grads=True)
 
 

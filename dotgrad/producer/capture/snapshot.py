@@ -181,7 +181,7 @@ class Snapshot:
         return kind.__module__ == "__main__" or (file is not None and not is_installed(file))
 
     def _keep_tensor(self, tensor: torch.Tensor, copy_now: bool) -> list[Any]:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             return []
         if tensor.is_leaf or tensor.retains_grad:
             self._undo.callback(tensor_state.set_gradient_aside(tensor))

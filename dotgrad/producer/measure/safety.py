@@ -35,8 +35,15 @@ _DDP = (
     "DistributedDataParallel would take this backward pass for a training step; "
     "use `dotgrad record --grads`"
 )
-# By words of torch's error, for the cases that this version of torch does not show beforehand.
-_CAUSES = {"donated buffer": _DONATED, "rnn backward can only be called in training": _CUDNN_RNN}
+_OWN_BACKWARD = (
+    "a training framework insists on its own backward call; use `dotgrad record --grads`"
+)
+# By words of the error, for the cases that do not show beforehand.
+_CAUSES = {
+    "instead of `loss.backward()`": _OWN_BACKWARD,
+    "donated buffer": _DONATED,
+    "rnn backward can only be called in training": _CUDNN_RNN,
+}
 
 
 def refuse_unsafe(draft: GraphDraft, callers_ops: list[LiveNode], *, reenters: bool) -> None:
