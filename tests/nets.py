@@ -135,3 +135,17 @@ def parse(text, **options):
     graph = dotgrad.read(io.BytesIO(text if isinstance(text, bytes) else text.encode()), **options)
     graph.validate()
     return graph
+
+
+def legacy_hook_log():
+    """What `register_backward_hook` prints for two Sequentials behind a saturated Softmax."""
+    records = [
+        (["Linear(in_features=64, out_features=5, bias=True)", "Softmax(dim=1)"], "2, 5", 1e-10),
+        (["Conv2d(3, 4, kernel_size=(3, 3))", "Dropout(p=0.3)", "ReLU()"], "2, 4, 4, 4", 1e-12),
+    ]
+    lines = []
+    for layers, shape, norm in records:
+        lines += ["Sequential(", *[f"  ({at}): {each}" for at, each in enumerate(layers)], ")"]
+        lines += [f"grad_{end} size: torch.Size([{shape}])" for end in ("input", "output")]
+        lines.append(f"grad_input norm: {norm}")
+    return "\n".join(lines)

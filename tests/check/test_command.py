@@ -1,5 +1,6 @@
 """`check` on files and hand-built graphs. None of this needs torch."""
 
+import io
 import json
 import random
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 import dotgrad
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.node import Gradient, Node
-from tests.nets import Net, parse, residual_cnn, torchviz_dot
+from tests.nets import Net, legacy_hook_log, parse, residual_cnn, torchviz_dot
 from tests.support import CORPUS, cli, shared
 
 
@@ -216,3 +217,14 @@ def test_the_error_that_ends_a_torchscript_log():
     code, data = checked(shared("samples/torchscript-double-backward.txt").read_bytes())
     assert code == 1
     assert "No grad accumulator" in data["findings"][0]["text"]
+
+
+def test_a_hook_logs_findings_point_at_the_layers_that_they_concern():
+    graph = dotgrad.read(io.StringIO(legacy_hook_log()))
+    found = {finding.rule: finding for finding in dotgrad.check(graph).findings}
+    ops = {rule: [graph.nodes[node].op for node in found[rule].nodes] for rule in found}
+    assert ops == {
+        "vanishing": ["Softmax", "Conv2d", "Linear"],
+        "legacy-hook": ["Softmax", "Linear"],
+    }
+    assert "to the Dropout in Sequential_1.1," in found["vanishing"].text

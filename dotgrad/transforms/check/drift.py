@@ -77,10 +77,23 @@ def _drifts(
         if jump_place is None and untrained:
             severity, remedy = "info", _UNTRAINED_NORMS
         reach = "" if checked.is_log else f" This affects {checked.amount(group)}."
-        nodes = tuple(dict.fromkeys([start, *group.values()]))
+        users = list(group.values())
+        if checked.is_log:
+            users = [layer for user in users for layer in _weighted_layers(checked, user) or [user]]
+        nodes = tuple(dict.fromkeys([start, *users]))
         yield Finding(
             direction.rule, severity, checked.where(start), f"{evidence}{reach} {remedy}", nodes
         )
+
+
+def _weighted_layers(checked: CheckedGraph, node: int) -> list[int]:
+    """A log names no parameters. These are the layers that learn from one of its gradients."""
+    inputs, chain = checked.graph.inputs, [node]
+    while (sources := inputs[chain[-1]]) and sources[0] < chain[-1]:
+        if sources[0] in checked.sizes:
+            break
+        chain.append(sources[0])
+    return [each for each in chain if checked.category(each) == "linear"]
 
 
 def _by_cause(
@@ -151,13 +164,21 @@ def _sudden(
     norms = [_norm(checked, node) for node in (jump, end)]
     further = ratio(norms[1], norms[0]) ** direction.sign
     if further >= 2:
-        first = "the first layer, " * (end == min(checked.sizes))
-        evidence += f" It {direction.verb} a further {_factor(further)} to {first}"
-        evidence += f"{checked.where(end)}, where it is {_size(checked, end)}."
+        evidence += f" It {direction.verb} a further {_factor(further)} to {_end(checked, end)}, "
+        evidence += f"where it is {_size(checked, end)}."
     label = checked.op(op)
     if direction.sign < 0 and label in _SATURATING:
         return op, evidence, _SATURATED.format(label) + _AFTER_SOFTMAX * (label == "Softmax")
     return op, evidence, "Look first at the scale of that op's inputs and weights."
+
+
+def _end(checked: CheckedGraph, node: int) -> str:
+    """A log may measure nothing of a model's first layers."""
+    if node != min(checked.sizes):
+        return checked.where(node)
+    if checked.is_log and checked.graph.inputs[node]:
+        return f"the {checked.described(node)}"
+    return f"the first layer, {checked.where(node)}"
 
 
 def _gradual(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from dotgrad.model.findings import Finding, Severity
+from dotgrad.model.names import lineage
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 _REMEDIES = {
@@ -139,4 +140,8 @@ def legacy_hook(checked: CheckedGraph) -> Iterator[Finding]:
             "grad_input belongs to the module's last op, not to the module's input. Use "
             "register_full_backward_hook, or `dotgrad export --grads`."
         )
-        yield Finding("legacy-hook", "warning", evidence.partition(" ")[0], text)
+        module = evidence.partition(" ")[0]
+        nodes = enumerate(checked.graph.nodes)
+        inside = [index for index, node in nodes if module in lineage(node.module or "")]
+        # The last op first, since the gradient in question is its.
+        yield Finding("legacy-hook", "warning", module, text, tuple(reversed(inside)))
