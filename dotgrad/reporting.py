@@ -12,6 +12,7 @@ from dotgrad.api import GraphSource, read_all, read_pair
 from dotgrad.errors import DotgradError
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
+from dotgrad.model.drawable import Drawable
 from dotgrad.model.hierarchy import Figure, Level
 from dotgrad.model.report import Report
 from dotgrad.transforms.report import as_report, report_of_diff, report_of_graphs
@@ -39,9 +40,8 @@ def report(
     if after is not None:
         from dotgrad.transforms.diff import diff
 
-        names = [_file_name(source), _file_name(after)]
         result = diff(*read_pair(cast("GraphSource", source), after, format))
-        return report_of_diff(result, title or (" → ".join(names) if all(names) else None))
+        return report_of_diff(result, title or _title_of([source, after]))
     if isinstance(source, Figure | Diff | Checkup):
         return replace(cast("Report", as_report(source)), title=title)
     sources = (
@@ -50,10 +50,27 @@ def report(
     graphs = [graph for each in sources for graph in read_all(each, format=format)]
     if not graphs:
         raise DotgradError("a report needs at least one graph")
-    return report_of_graphs(graphs, title or _file_name(source) or None, level)
+    return report_of_graphs(graphs, title or _title_of([source]), level)
 
 
-def _file_name(source: object) -> str:
-    if isinstance(source, str | os.PathLike) and source != "-":
-        return PurePath(source).name
-    return ""
+def titled(result: Drawable, sources: Sequence[str]) -> Drawable:
+    """The report of a command's result, headed by the names of the files that it came from."""
+    made = as_report(result)
+    is_new = isinstance(made, Report) and made is not result
+    return replace(cast("Report", made), title=_title_of(sources)) if is_new else result
+
+
+def _title_of(sources: Sequence[object]) -> str | None:
+    """The files' names, with as many of their folders as it takes to tell them apart.
+
+    >>> _title_of(["runs/old/net.dot", "runs/new/net.dot"]), _title_of(["a/net.dot", "-"])
+    ('old/net.dot → new/net.dot', 'net.dot → standard input')
+    """
+    paths = [PurePath(each).parts for each in sources if isinstance(each, str | os.PathLike)]
+    if len(paths) < len(sources) or set(paths) <= {("-",)}:
+        return None
+    kept = 1
+    while len({path[-kept:] for path in paths}) < len(set(paths)):
+        kept += 1
+    names = [PurePath(*path[-kept:]).as_posix() for path in paths]
+    return " → ".join("standard input" if name == "-" else name for name in names)

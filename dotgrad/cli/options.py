@@ -102,10 +102,14 @@ def deliver(
     """Write a command's result to `-o` or to standard output. `inputs` are never overwritten."""
     output = "-" if output is None else output
     refuse_overwriting(output, [api.split_number(source)[0] for source in inputs])
+    format = format or (default if output == "-" else format_of(output, default))
+    if format == "html":
+        from dotgrad.reporting import titled
+
+        result = titled(result, inputs)
     if output != "-":
-        api.write(result, output, format=format or format_of(output, default), **style)
+        api.write(result, output, format=format, **style)
         return
-    format = format or default
     if format in ("png", "pdf") and sys.stdout is not None and sys.stdout.isatty():
         raise DotgradError(f"{format} is binary; write it to a file with -o OUT.{format}")
     data = api.render(result, format, color=allows_color(sys.stdout), **style)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from dotgrad import limits
@@ -91,7 +92,7 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     is_fitted = figure.level == "layer" and figure.depth is None and figure.groups is None
     plan = Plan()
     if page and is_fitted and not fits(panels + apart, page):
-        plan = fitting_plan(maker, items, apart, page)
+        plan = fitting_plan(maker, partial(maker.spine, items, with_globs=False), apart, page)
         panels, undrawn = _panels(maker, items, plan, most)
     closed = legend.closed(panels, plan.undrawn)
     if maker.globs.unmatched:

@@ -7,12 +7,12 @@ module in place, or else as a panel of its own, and a repeated block by drawing 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from dotgrad.model.hierarchy import Block, Item
+from dotgrad.model.hierarchy import Block
 from dotgrad.model.names import CONTAINERS
-from dotgrad.view.panels import PanelMaker
+from dotgrad.view.panels import Opens, PanelMaker
 from dotgrad.view.parts import Box, Panel
 
 MOST_BOXES = 80
@@ -37,14 +37,14 @@ def fits(panels: list[Panel], page: PageShare, most: float = 1) -> bool:
 
 
 def fitting_plan(
-    maker: PanelMaker, items: Sequence[Item], others: list[Panel], page: PageShare
+    maker: PanelMaker, first: Callable[[Opens], Panel], others: list[Panel], page: PageShare
 ) -> Plan:
-    """`others` are panels that are drawn in any case."""
+    """`first` draws the panel to start from, such as the spine. `others` are drawn in any case."""
     opened: set[Block] = set()
 
     def draw(body: Block | None) -> Panel:
         if body is None:
-            return maker.spine(items, opened.__contains__, with_globs=False)
+            return first(opened.__contains__)
         return maker.body(body, 0, opened.__contains__)
 
     panels: dict[Block | None, Panel] = {None: draw(None)}
