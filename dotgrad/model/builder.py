@@ -76,6 +76,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
+        run=None,  # Its findings name the old numbers.
     )
 
 

@@ -40,6 +40,13 @@ class Checkup(Drawable):
             if each in severities
         ]
         parts = [", ".join(counts) or "no findings"]
+        if run := self.graph.run:
+            parts[0] += f" in {counted(run.steps, 'step')}"
+            parts += [f"the run {run.ending}"] if run.ending else []
+        elif self.graph.facts.recorded and not self.fails():
+            parts[0] += (
+                " in this one step; the other steps were not seen (`dotgrad watch` sees all)"
+            )
         if self.ignored:
             parts.append(f"{self.ignored:,} ignored")
         if rules := sum(len(skip.rules) for skip in self.skipped):

@@ -24,15 +24,25 @@ class Facts(Mapping[str, str]):
         error: The exception that ended the backward pass or the log.
         error_at: The op whose backward raised it.
         overwritten_at: The source line that overwrote a tensor which that op had saved.
+        overwritten_by: The op that did so.
+        carried_into: The op through which an earlier step's graph joins this one.
+        carried_by: The code on that op's line.
+        recorded: The graph is one step of a script, whose other steps were not seen.
         cotangent: What the backward pass started from, such as `random`; None if none ran.
         loss_scale: The factor of a loss scaler. It has been divided out of the gradients.
         scaler_overflow: That factor is all that makes gradients not finite.
         untrained_batch_norm: A BatchNorm normalises by running statistics that have seen no data.
         saliency: By input name, a picture of its gradient as a base64 PNG.
-        non_finite_forward: None unless an output is not finite. Then the op at which that
+        non_finite_forward: None unless the forward pass is not finite. Then the node at which that
             starts, if one was found.
+        non_finite_cause: That node is an `op` that made it, an op that took it in with `data`,
+            or a tensor of `weights`. None if it may have started shortly before.
         non_finite_from: The ops that made a non-finite gradient from a finite one.
         zero_parameters: The parameters that may be all zeros; None if values were not read.
+        constant_terms: The additions to the loss of a term that is cut off from the parameters.
+        constant_cut: What cuts the first of those terms off.
+        mixes_samples: The op that makes one sample's output depend on others; empty if none
+            does, and None if that was not probed.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
@@ -46,14 +56,22 @@ class Facts(Mapping[str, str]):
     error: str | None = None
     error_at: int | None = None
     overwritten_at: str | None = None
+    overwritten_by: int | None = None
+    carried_into: int | None = None
+    carried_by: str | None = None
+    recorded: bool = False
     cotangent: str | None = None
     loss_scale: float | None = None
     scaler_overflow: bool = False
     untrained_batch_norm: bool = False
     saliency: dict[str, str] = field(default_factory=dict)
     non_finite_forward: tuple[int, ...] | None = None
+    non_finite_cause: str | None = None
     non_finite_from: tuple[int, ...] | None = None
     zero_parameters: tuple[int, ...] | None = None
+    constant_terms: tuple[int, ...] | None = None
+    constant_cut: str | None = None
+    mixes_samples: tuple[int, ...] | None = None
     verbatim_labels: bool = False
     printed_settings: bool = False
     idle_ops: int | None = None
@@ -134,6 +152,14 @@ _STORED = {
     "labels": _Stored("verbatim_labels", "flag", "verbatim"),
     "settings": _Stored("printed_settings", "flag", "printed"),
     "idle_ops": _Stored("idle_ops", "count"),
+    "overwritten_by": _Stored("overwritten_by", "node"),
+    "carried_into": _Stored("carried_into", "node"),
+    "carried_by": _Stored("carried_by", "text"),
+    "steps": _Stored("recorded", "flag", "one"),
+    "non_finite_cause": _Stored("non_finite_cause", "text"),
+    "constant_terms": _Stored("constant_terms", "nodes"),
+    "constant_cut": _Stored("constant_cut", "text"),
+    "mixes_samples": _Stored("mixes_samples", "nodes"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")
 _FLOAT = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")

@@ -19,6 +19,8 @@ class Finding(NamedTuple):
         text: The evidence, and what to do.
         nodes: The nodes that a picture marks; the first is where the problem starts.
         places: Each of the names that `where` stands for.
+        source: The user's line, as `file:line`.
+        step: In a run, the backward call at which it first showed.
     """
 
     rule: str
@@ -27,6 +29,15 @@ class Finding(NamedTuple):
     text: str
     nodes: tuple[int, ...] = ()
     places: tuple[str, ...] = ()
+    source: str | None = None
+    step: int | None = None
+
+    @property
+    def when(self) -> str:
+        """For a run, the words that follow `where`, such as `, step 137 (train.py:16)`."""
+        if self.step is None:
+            return ""
+        return f", step {self.step}" + (f" ({self.source})" if self.source else "")
 
 
 class Skip(NamedTuple):

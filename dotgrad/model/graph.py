@@ -15,6 +15,7 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.facts import Facts
 from dotgrad.model.node import Node
+from dotgrad.model.run import Run
 
 LinkKind = Literal["saved", "view", "forward"]
 
@@ -88,6 +89,7 @@ class Graph(Drawable):
         classes: The class of each module, by path.
         facts: Statements about the whole graph, such as the `error` that ended a log.
         caveats: What is guessed or missing. Every output repeats these.
+        run: What `watch` saw of the training run that the graph is a step of.
         reader: The format that the graph came from. It is no part of the graph's identity.
     """
 
@@ -103,6 +105,7 @@ class Graph(Drawable):
     title: str | None = None
     directed: bool = True
     reader: str | None = field(default=None, compare=False)
+    run: Run | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.facts, Facts):  # Callers may pass a dict of the stored strings.

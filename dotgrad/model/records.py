@@ -14,9 +14,11 @@ from dotgrad import limits
 from dotgrad.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
+from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
 from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status
+from dotgrad.model.run import Point, Run
 
 FORMAT = "dotgrad"
 VERSION = 2
@@ -59,13 +61,33 @@ def graph_record(graph: Graph) -> Record:
         "facts": dict(graph.facts),
         "caveats": graph.caveats,
         "undirected": not graph.directed,
+        "run": graph.run and _run_record(graph.run),
     }
     return {key: value for key, value in record.items() if value}
 
 
+def finding_record(finding: Finding) -> Record:
+    return {key: value for key, value in finding._asdict().items() if value is not None}
+
+
+def _run_record(run: Run) -> Record:
+    def series(table: dict[str, list[Point]]) -> Record:
+        return {
+            name: [[step, _statistic(value)] for step, value in points]
+            for name, points in table.items()
+        }
+
+    return vars(run) | {
+        "losses": series(run.losses),
+        "gradients": series(run.gradients),
+        "findings": [*map(finding_record, run.findings)],
+        "skipped": [skip._asdict() for skip in run.skipped],
+    }
+
+
 def version_of(graph: Graph) -> int:
     """The oldest version that holds the graph, so that older releases read what they can."""
-    return 2 if has_forward_flow(graph) else 1
+    return 2 if graph.run or has_forward_flow(graph) else 1
 
 
 def graph_to_data(graph: Graph) -> Record:
@@ -154,6 +176,42 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     graph.facts = Facts.from_strings(dict(_pairs(record.get("facts", {}))), len(graph.nodes))
     graph.caveats = list(_texts(record.get("caveats", [])))
     graph.directed = not record.get("undirected")
+    graph.run = _run(record["run"], ids) if "run" in record else None
+
+
+def _run(record: Record, ids: dict[object, int]) -> Run:
+    def series(table: Any) -> dict[str, list[Point]]:
+        return {_text(name): [*map(_point, points)] for name, points in table.items()}
+
+    return Run(
+        steps=_count(record["steps"]),
+        shown_step=_count(record["shown_step"]),
+        ending=None if record["ending"] is None else _text(record["ending"]),
+        losses=series(record["losses"]),
+        gradients=series(record["gradients"]),
+        findings=[_finding(each, ids) for each in record["findings"]],
+        skipped=[Skip(_texts(each["rules"]), _text(each["reason"])) for each in record["skipped"]],
+        ignored=_count(record["ignored"]),
+    )
+
+
+def _point(pair: Any) -> Point:
+    step, value = pair
+    number = _statistic(value)
+    return Point(_count(step), math.inf if number is None else number)
+
+
+def _finding(record: Record, ids: dict[object, int]) -> Finding:
+    return Finding(
+        _text(record["rule"]),
+        _choice(Severity)(record["severity"]),
+        _text(record["where"]),
+        _text(record["text"]),
+        tuple(ids[node] for node in record["nodes"]),
+        _texts(record["places"]),
+        _text(record["source"]) if "source" in record else None,
+        _count(record["step"]) if "step" in record else None,
+    )
 
 
 def _typed(value: Any, kind: type) -> Any:

@@ -7,6 +7,8 @@ import textwrap
 import click
 
 from dotgrad.model.checkup import Checkup
+from dotgrad.model.findings import Finding
+from dotgrad.model.records import finding_record
 from dotgrad.wording import markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
@@ -16,23 +18,26 @@ _WIDTH = 100
 
 
 def write_text(result: Checkup, style: Style) -> str:
-    def paint(text: str, colour: str | None = None, *, bold: bool = True) -> str:
-        return (
-            click.style(text, colour, bold=bold or None, dim=not bold or None)
-            if style.color
-            else text
-        )
+    parts = [finding_text(finding, style) for finding in result.findings]
+    return "\n".join([*parts, summary_text(result, style)])
 
-    lines = []
-    for finding in result.findings:
-        heading = paint(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
-        lines.append(f"{heading} {paint(printable(finding.where))}")
-        lines += [_wrapped(finding.text, "    "), ""]
-    lines.append(paint(result.summary))
+
+def finding_text(finding: Finding, style: Style) -> str:
+    heading = _paint(f"{finding.severity}[{finding.rule}]", style, _COLOURS[finding.severity])
+    where = _paint(printable(finding.where), style)
+    return f"{heading} {where}{printable(finding.when)}\n{_wrapped(finding.text, '    ')}\n"
+
+
+def summary_text(result: Checkup, style: Style) -> str:
     notes = [f"not run: {skip}" for skip in result.skipped]
     notes += [f"note: {caveat}" for caveat in result.graph.caveats]
-    lines += [paint(_wrapped(note, ""), bold=False) for note in notes]
-    return "\n".join(lines) + "\n"
+    lines = [_paint(_wrapped(note, ""), style, bold=False) for note in notes]
+    return "\n".join([_paint(printable(result.summary), style), *lines]) + "\n"
+
+
+def _paint(text: str, style: Style, colour: str | None = None, *, bold: bool = True) -> str:
+    painted = click.style(text, colour, bold=bold or None, dim=not bold or None)
+    return painted if style.color else text
 
 
 def _wrapped(text: str, indent: str) -> str:
@@ -50,7 +55,7 @@ def write_json(result: Checkup, style: Style) -> str:
     return json_text(
         {
             "summary": result.summary,
-            "findings": [finding._asdict() for finding in result.findings],
+            "findings": [*map(finding_record, result.findings)],
             "skipped": [
                 {"rule": rule, "reason": skip.reason}
                 for skip in result.skipped
@@ -63,12 +68,12 @@ def write_json(result: Checkup, style: Style) -> str:
 
 def write_markdown(result: Checkup, style: Style) -> str:
     items = [
-        f"- **{finding.severity}** `{finding.rule}` {markdown_text(finding.where)}: "
-        + markdown_text(finding.text)
+        f"- **{finding.severity}** `{finding.rule}` "
+        + markdown_text(f"{finding.where}{finding.when}: {finding.text}")
         for finding in result.findings
     ]
     notes = [*(f"Not run: {skip}" for skip in result.skipped), *result.graph.caveats]
-    parts = [f"**{result.summary}**", "\n".join(items)]
+    parts = [f"**{markdown_text(result.summary)}**", "\n".join(items)]
     parts += [f"> {markdown_text(note)}" for note in notes]
     if result.findings:
         from dotgrad.writers import mermaid

@@ -13,6 +13,7 @@ from dotgrad.ops import Category
 from dotgrad.page import plots
 from dotgrad.page.bodies import Body
 from dotgrad.page.nodes import display_text
+from dotgrad.page.run_plots import RunPlot, run_plots
 from dotgrad.page.shading import ShadingTable
 from dotgrad.page.tables import Tables
 from dotgrad.view.build import finished
@@ -68,6 +69,10 @@ class PageContent:
     @cached_property
     def gradient_plot(self) -> plots.GradientPlot | None:
         return plots.gradient_plot(self.table)
+
+    @cached_property
+    def run_plots(self) -> list[RunPlot]:
+        return [*run_plots(self.graph.run, self.findings)]
 
     @cached_property
     def memory_bars(self) -> list[plots.Bar]:
