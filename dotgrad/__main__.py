@@ -1,9 +1,13 @@
 """The `dotgrad` program. It imports little, so that Ctrl-C is handled almost from the start."""
 
+import gc
 import sys
 
 
 def run() -> None:
+    # Collecting cycles at start-up and exit is a large share of a short command. Those that run a
+    # user's code turn the collector on again.
+    gc.disable()
     try:
         from dotgrad.cli import main
 
@@ -13,6 +17,9 @@ def run() -> None:
         if not isinstance(error.__cause__ or error, KeyboardInterrupt):
             raise
         sys.exit(130)
+    finally:
+        if not gc.isenabled():
+            gc.freeze()
 
 
 if __name__ == "__main__":

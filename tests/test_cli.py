@@ -1,5 +1,6 @@
 """The command line: streams, exit codes, limits, and what trouble leaves behind."""
 
+import gc
 import gzip
 import os
 import signal
@@ -219,3 +220,13 @@ def test_shell_completion():
         [sys.executable, "-c", code], env=os.environ | words, text=True
     )
     assert listed.split() == ["plain,collapse", "plain,convert"]
+
+
+@pytest.mark.parametrize("command", ["export", "record"])
+def test_a_users_code_gets_the_cycle_collector_that_the_program_starts_without(command):
+    gc.disable()
+    try:
+        cli(command, "--help")
+        assert gc.isenabled()
+    finally:
+        gc.enable()

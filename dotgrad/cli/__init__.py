@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from importlib import import_module
 from typing import Any
@@ -51,6 +52,8 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _RUN_USER_CODE:
             ctx.with_resource(collector_paused())
+        else:
+            gc.enable()
         return super().resolve_command(ctx, args)
 
 
