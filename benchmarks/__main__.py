@@ -12,7 +12,7 @@ from pathlib import Path
 
 import dotgrad
 
-SUITES = ("collapse", "growth", "diff", "report", "capture", "gradients")
+SUITES = ("collapse", "growth", "readers", "diff", "report", "capture", "gradients")
 
 
 def main(suites):

@@ -40,7 +40,8 @@ _LABELS = _inverted(
         "MatMul": "Mm Bmm Matmul Mv",
         "BatchNorm": "BatchNorm NativeBatchNorm ThnnBatchNorm CudnnBatchNorm MiopenBatchNorm "
         "NativeBatchNormLegit NativeBatchNormLegitNoTraining NativeBatchNormLegitNoStats "
-        "BatchNormWithUpdate BatchNormNoUpdate BatchNormalization",
+        "BatchNormWithUpdate BatchNormNoUpdate BatchNormalization NativeBatchNormLegitFunctional "
+        "BatchNormWithUpdateFunctional",
         "LayerNorm": "LayerNorm NativeLayerNorm",
         "GroupNorm": "GroupNorm NativeGroupNorm",
         "RMSNorm": "RmsNorm FusedRmsNorm",
@@ -64,18 +65,19 @@ _LABELS = _inverted(
         "AdaptiveMaxPool": "AdaptiveMaxPool",
         "Upsample": "Upsample UpsampleBilinear UpsampleNearest UpsampleBicubic UpsampleLinear "
         "UpsampleTrilinear UpsampleNearestExact UpsampleBilinearAa UpsampleBicubicAa "
-        "UpsampleLanczosAa",
+        "UpsampleLanczosAa Interpolate",
         "Dropout": "Dropout NativeDropout FusedDropout",
-        "Add": "Add ThAdd",
-        "Sub": "Sub ThSub",
-        "Mul": "Mul ThMul",
-        "Div": "Div ThDiv",
+        "Add": "Add ThAdd Iadd",
+        "Sub": "Sub ThSub Isub",
+        "Mul": "Mul ThMul Imul",
+        "Div": "Div ThDiv Truediv Itruediv",
         "View": "View UnsafeView",
         "Reshape": "Reshape ReshapeAlias MkldnnReshape",
         "Split": "Split UnsafeSplit SplitWithSizes UnsafeSplitWithSizes",
         "Transpose": "T Transpose",
         "Cat": "Cat Concat Concatenate",
-        "Cast": "ToCopy",
+        "Select": "Getitem",
+        "Cast": "To Float Half ConvertElementType ToCopy",
         "GridSampler": "GridSampler CudnnGridSampler",
         "AffineGrid": "AffineGridGenerator CudnnAffineGridGenerator",
         "CTCLoss": "CtcLoss CudnnCtcLoss MiopenCtcLoss",

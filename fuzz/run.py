@@ -16,13 +16,12 @@ with atheris.instrument_imports(include=["dotgrad"]):
     from dotgrad.readers import FORMATS
 
     FORMAT = sys.argv.pop(1)
-    READER = next(candidate for candidate in FORMATS if candidate.name == FORMAT).reader()
-    from dotgrad.readers.source import Source
+    next(candidate for candidate in FORMATS if candidate.name == FORMAT).reader()
+    import dotgrad.readers.cleaning.gutter
 
 
 def read_and_store(data):
     try:
-        READER.recognises(Source(data))
         graphs = dotgrad.read_all(io.BytesIO(data), format=FORMAT)
     except dotgrad.DotgradError:
         return

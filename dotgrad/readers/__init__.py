@@ -48,9 +48,13 @@ FORMATS = (
     Format("pdf", "pdf", "a PDF that torchviz drew", marker="%PDF"),
     Format("svg", "svg", "an SVG that Graphviz drew", marker="svg", is_printed=False),
     Format("dot", "dot", "DOT from torchviz, dotgrad or any other tool", is_printed=False),
+    Format("fx", "fx", "torch.fx graphs, also from torch.export and torch.compile"),
     Format("torchscript", "torchscript", "TorchScript IR"),
     Format("hook-log", "hook_log", "what backward hooks printed"),
     Format("grad-fn", "grad_fn", "printed grad_fn and next_functions"),
+    Format("anomaly", "anomaly", "a traceback of anomaly mode"),
+    Format("grad-norms", "grad_norms", "gradient norms by parameter"),
+    Format("torchinfo", "torchinfo", "the table of torchinfo's summary", marker="(type"),
     Format("modules", "modules", "print(model), or a list of layers"),
     Format("listing", "listing", "the text copied out of a torchviz picture"),
 )
@@ -97,6 +101,7 @@ def _vet(graphs: list[Graph], chosen: Format) -> None:
         for node in nodes
         for text in (node.op, node.name, node.module, *(value for _, value in node.attrs))
     )
+    limits.EDGES.enforce(max(graph.edge_count() for graph in graphs))
     limits.LABEL_LENGTH.enforce(max(map(len, texts)))
     limits.NESTING.enforce(max((node.owner or "").count(".") + 1 for node in nodes))
 

@@ -45,6 +45,43 @@ Net(
     (1): ReLU()
   )
 )""",
+    "fx graph": """\
+graph():
+    %x : [num_users=2] = placeholder[target=x]
+    %fc : [num_users=1] = call_module[target=fc](args = (%x,), kwargs = {})
+    %add : [num_users=1] = call_function[target=operator.add](args = (%fc, %x), kwargs = {})
+    return add""",
+    "fx code": """\
+class Net(torch.nn.Module):
+    def forward(self, p_w: "f32[3]", x: "f32[2, 3]"):
+        # File: /src/net.py:7 in forward, code: return (x * self.w).mean()
+        mul: "f32[2, 3]" = torch.ops.aten.mul.Tensor(x, p_w);  x = p_w = None
+        mean: "f32[]" = torch.ops.aten.mean.default(mul);  mul = None
+        return (mean,)""",
+    "anomaly": """\
+Warning: Error detected in PowBackward0. Traceback of forward call that caused the error:
+  File "/src/net.py", line 7, in forward
+    return x**0.5
+Traceback (most recent call last):
+  File "/src/train.py", line 30, in <module>
+    loss.backward()
+RuntimeError: Function 'PowBackward0' returned nan values in its 0th output.""",
+    "norms": "".join(
+        f"step {step} | h.{layer}.weight: grad_norm=0.{step}{layer}\n"
+        for step in (1, 2)
+        for layer in range(3)
+    ),
+    "torchinfo": """\
+====================================================
+Layer (type:depth-idx)     Output Shape      Param #
+====================================================
+Net                        [1, 2]            --
+├─Sequential: 1-1          [1, 8]            --
+│    └─Linear: 2-1         [1, 8]            40
+│    └─Linear: 2-2         [1, 8]            72
+├─Linear: 1-2              [1, 2]            18
+====================================================
+Total params: 130""",
     "listing": "(1, 2)\nAddmmBackward0\nAccumulateGrad\nfc.bias\n(2)\nTBackward0\n"
     "AccumulateGrad\nfc.weight\n(2, 4)",
 }

@@ -312,3 +312,10 @@ def test_the_published_listing_is_exact_and_folds_like_its_dot():
 @pytest.mark.parametrize("name", ["resnet50", "unet"])
 def test_real_architectures_are_exact(name):
     assert_exact(shared(f"graphs/{name}.dot").read_text(encoding="utf-8"))
+
+
+def test_a_caveat_calls_an_old_relu_what_the_picture_does():
+    text = "ThresholdBackward ThresholdBackward AddBackward ThresholdBackward AddmmBackward "
+    caveats = " ".join(read(text + "a.bias (2) TBackward a.weight (2, 2)").caveats)
+    assert "ReLU" in caveats
+    assert "Threshold" not in caveats

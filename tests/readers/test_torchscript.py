@@ -102,7 +102,6 @@ def test_text_that_stops_anywhere_is_marked(kept):
         ("prim::If(%flag)", "prim::If(%flag", 7, "still open"),
         ("      -> (%5, %2)\n", "", 14, "inside a block"),
         ("    block0():\n      %5", "      %5", 12, "ends no block"),
-        ("%2 : int =", "%2 : [num_users=1] =", 4, "torch.fx"),
     ],
 )
 def test_damage_is_refused_with_its_line(old, new, line, cause):

@@ -103,7 +103,7 @@ class _Group:
             return False
         ends = self._ends[count]
         if "stamp" in kinds:
-            ends = [_past_tags(row.text, end) for row, end in zip(self._rows, ends, strict=True)]
+            ends = _past_tags(self._rows, ends)
         last = _any(columns[-1])
         may_be_padded = (is_whole or len(set(ends)) > 1) and (
             last.kind != "mark" or last.text == ":"
@@ -186,11 +186,16 @@ def _data_start(text: str, has_records: bool) -> int:
     return min((match.start() for match in found if match), default=_LONGEST_GUTTER)
 
 
-def _past_tags(text: str, end: int) -> int:
-    tags = _TAGS.match(text, end)
-    if tags is None or MEASURED.match(text, tags.end()) or LABEL.search(tags[0]):
-        return end
-    return tags.end()
+def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
+    """Tags that stand only before records, as `[fc1] grad_output` does, name a module or a step."""
+    found = [_TAGS.match(row.text, end) for row, end in zip(rows, ends, strict=True)]
+    general = {
+        tags[0]
+        for tags in filter(None, found)
+        if not (MEASURED.match(tags.string, tags.end()) or LABEL.search(tags[0]))
+    }
+    pairs = zip(found, ends, strict=True)
+    return [tags.end() if tags and tags[0] in general else end for tags, end in pairs]
 
 
 def _text_starts(rows: list[Row], ends: list[int], may_be_padded: bool) -> list[int]:

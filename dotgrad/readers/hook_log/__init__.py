@@ -21,9 +21,9 @@ import re
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
-from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node, Shape
+from dotgrad.readers.chains import Chain
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
 from dotgrad.readers.hook_log.values import NUMERIC, value_at
@@ -90,7 +90,7 @@ def read(source: Source) -> list[Graph]:
 def _chain(
     records: list[Record], seen_inputs: dict[tuple[str | None, Shape | None], set[Shape]]
 ) -> Graph:
-    builder = GraphBuilder()
+    builder = Chain()
     graph = builder.graph
     names = [
         record.name or f"{record.class_name or 'module'}_{number}"
@@ -101,20 +101,15 @@ def _chain(
         _misfit(record, body[0], seen_inputs.get((record.class_name, record.shape("grad_output"))))
         for record, body in zip(records, bodies, strict=True)
     ]
-    previous = None
     for record, name, body, misfit in zip(records, names, bodies, misfits, strict=True):
         if misfit:
             graph.facts.legacy_hook = f"{name} {misfit}"
         legacy = bool(misfit) or (len(body) > 1 and any(misfits))
         chain, aside = _with_gradients(record, name, body, legacy)
         for node in chain:
-            index = builder.add(node)
-            if previous is not None:
-                builder.connect(previous, index, _GUESS)
-            previous = index
+            index = builder.append(node)
         if aside:
             builder.connect(builder.add(aside), index, _GUESS)
-    graph.outputs = [index]
     graph.facts.records = tuple(names)
     graph.caveats.append(_CHAIN)
     if not all(record.name for record in records):

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 
 from dotgrad import ops
 from dotgrad.errors import DotgradError
+from dotgrad.layers import layers_of
 from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.dialects import torchviz
@@ -85,14 +86,24 @@ def _graph(boxes: list[ListedBox], recovery: Recovery) -> Graph:
         for position in range(len(sources))
     }
     graph.links = [link._replace(inferred=True) for link in graph.links]
-    graph.caveats = list(_caveats(boxes, recovery))
+    graph.caveats = list(_caveats(boxes, recovery, _labels(graph)))
     graph.reader = None
     return graph
 
 
-def _caveats(boxes: list[ListedBox], recovery: Recovery) -> Iterator[str]:
+def _labels(graph: Graph) -> dict[str, str]:
+    """By spelling, what pictures call an op wherever they agree, as ReLU for an old Threshold."""
+    layers = layers_of(graph)
+    found: dict[str, set[str]] = {}
+    for index, node in enumerate(graph.nodes):
+        if node.op:
+            found.setdefault(node.op, set()).add(layers.label(index))
+    return {op: min(labels) for op, labels in found.items() if len(labels) == 1}
+
+
+def _caveats(boxes: list[ListedBox], recovery: Recovery, labels: dict[str, str]) -> Iterator[str]:
     def places(indices: list[int]) -> str:
-        shown = [_place(boxes, recovery, index) for index in indices[:_PLACES_NAMED]]
+        shown = [_place(boxes, recovery, index, labels) for index in indices[:_PLACES_NAMED]]
         return listed(shown + [""] * (len(indices) - len(shown)), _PLACES_NAMED)
 
     painted = recovery.picture.paint_order()
@@ -119,12 +130,12 @@ def _caveats(boxes: list[ListedBox], recovery: Recovery) -> Iterator[str]:
         yield f"the search stopped at its budget of {budget_for(len(boxes)):,} moves"
 
 
-def _place(boxes: list[ListedBox], recovery: Recovery, index: int) -> str:
+def _place(boxes: list[ListedBox], recovery: Recovery, index: int, labels: dict[str, str]) -> str:
     """Such as `label 8 (Add near layer4.1.bn2.weight)`."""
     box = boxes[index]
     if box.op == ACCUMULATOR and recovery.picture.inputs[index]:
         box = boxes[recovery.picture.inputs[index][0]]
-    what = ops.label(box.op) if box.op else box.name or "a tensor"
+    what = labels.get(box.op, ops.label(box.op)) if box.op else box.name or "a tensor"
     nearby = [index] if box.op else []
     for _ in range(6):
         nearby = [source for at in nearby for source in recovery.picture.inputs[at][:4]][:16]

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 
 from dotgrad.errors import DotgradError
-from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Graph
+from dotgrad.model.graph import Graph
+from dotgrad.readers.chains import Chain
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.modules.printout import (
     ModuleMatch,
@@ -86,16 +86,13 @@ def _runs(text: str) -> Iterator[list[ModuleMatch]]:
 
 
 def _chain(found: ModuleMatch) -> Graph:
-    builder = GraphBuilder()
-    graph = builder.graph
+    chain = Chain()
+    graph = chain.graph
     for node in layers(found.module, "", graph.classes):
-        index = builder.add(node)
-        if index:
-            builder.connect(index - 1, index, EdgeDetail(inferred=True))
-        graph.outputs = [index]
+        chain.append(node)
     graph.title = found.module.class_name or None
     if graph.title is None:
         del graph.classes[""]
     graph.facts.printed_settings = True
     graph.caveats = [_CHAIN] if found.complete else [_CHAIN, _CUT_SHORT]
-    return builder.build(keep_order=True)
+    return chain.build(keep_order=True)

@@ -23,9 +23,9 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
 from dotgrad.readers.cleaning import pasted
+from dotgrad.readers.mutations import Mutations, NodeResult
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
-from dotgrad.readers.torchscript.mutations import Mutations, NodeResult
 from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
 from dotgrad.wording import listed
 

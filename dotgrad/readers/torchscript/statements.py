@@ -83,12 +83,6 @@ def _joined(kind: Kind, lines: list[PastedLine], start: int, column: int) -> Sta
         assignment = None if assigned else _ASSIGNS.search(code)
         assigned = assigned or assignment is not None
         called = assigned and (called or "(" in code[assignment.end() if assignment else 0 :])
-        if "[num_users=" in code or "[#users=" in code:
-            raise DotgradError(
-                "this is a printed torch.fx graph, not TorchScript; draw it with "
-                "torch.fx.passes.graph_drawer.FxGraphDrawer and read that DOT or SVG",
-                line=lines[index].number,
-            )
         if depth <= 0 and (called or kind != "node"):
             whole = " ".join(pieces)
             limits.LABEL_LENGTH.enforce(len(whole) if kind == "node" else 0, lines[start].number)

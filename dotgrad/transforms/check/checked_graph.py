@@ -112,6 +112,8 @@ class CheckedGraph:
         if node.kind != "op":
             return f"the input of {node.module}" if node.kind == "value" else self.where(index)
         module = self.module(index)
+        if module and f".{module}".endswith(f".{node.op}"):  # Its class is not known.
+            return module
         place = f" in {self.layers.enclosing(index)}{module}" if module else ""
         return self.layers.label(index) + place + (f" ({node.source})" if node.source else "")
 

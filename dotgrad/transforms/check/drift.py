@@ -186,8 +186,10 @@ def _gradual(
 ) -> tuple[int, str, str]:
     top, end = path[0], path[-1]
     start = next(node for node in path if _is_past(checked.sizes[node], found[node], direction))
+    gradient = checked.graph.nodes[end].grad
+    measure = "norm" if gradient and gradient.rms is None and gradient.shape is None else "RMS"
     evidence = (
-        f"The gradient's RMS {direction.verb} from {checked.sizes[top]:.1e} at "
+        f"The gradient's {measure} {direction.verb} from {checked.sizes[top]:.1e} at "
         f"{checked.where(top)} to {checked.sizes[end]:.1e} at {checked.where(end)}, "
         f"{_factor(ratio(checked.sizes[end], checked.sizes[top]) ** direction.sign)} over "
         f"{counted(len(path) - 1, 'record' if checked.is_log else 'op')}. "

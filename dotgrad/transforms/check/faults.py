@@ -76,6 +76,15 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
         )
         yield Finding("non-finite", "info", checked.where(first), text, (first,))
         return
+    if graph.facts.non_finite_from and checked.sizes.keys() == set(graph.inputs[first]):
+        # Anomaly mode names the op and measures nothing. It stops at NaN, but not at infinity.
+        text = (
+            f"The backward of {checked.described(first)} is the first to return NaN. "
+            f"{_remedy(checked, first)} The gradient that it got may have been infinite already, "
+            "as behind a root or logarithm of 0; `dotgrad record --grads` shows where that starts."
+        )
+        yield Finding("non-finite", "error", checked.where(first), text, (first,))
+        return
     if checked.sizes.get(first, math.inf) < math.inf and not checked.is_log:
         text = (
             f"{checked.described(first)} is the first op, in backward order, to make NaN or "

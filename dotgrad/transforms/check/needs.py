@@ -55,6 +55,7 @@ def loss(checked: CheckedGraph) -> str | None:
 
 def telling_log(checked: CheckedGraph) -> str | None:
     """Only a log can have this fault, and it shows only in a shape that does not fit."""
-    if checked.is_log and not checked.graph.facts.legacy_hook:
+    is_of_hooks = checked.is_log and not checked.weights.carried
+    if is_of_hooks and not checked.graph.facts.legacy_hook:
         return "nothing in the log tells which kind of hook wrote it"
     return None

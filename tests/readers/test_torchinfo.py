@@ -1,0 +1,67 @@
+import pytest
+
+import dotgrad
+from tests.nets import parse
+from tests.readers.samples import SAMPLES
+from tests.support import need_module
+
+torch = need_module("torch")
+torchinfo = need_module("torchinfo")
+nn = torch.nn
+
+
+class Net(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(4))
+        self.stem = nn.Linear(4, 400).requires_grad_(False)
+        self.body = nn.Sequential(nn.Linear(400, width), nn.ReLU())
+        self.head = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.head(self.head(self.body(self.stem(x * self.scale))))
+
+
+def table(model, **options):
+    return str(torchinfo.summary(model, (2, 4), device="cpu", **{"verbose": 0} | options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"verbose": 2},
+        {"row_settings": ["ascii_only", "depth"]},
+        {"row_settings": ["var_names"]},
+        {"row_settings": []},
+        {"col_names": ["num_params", "input_size", "kernel_size", "output_size", "params_percent"]},
+    ],
+)
+def test_layers_shapes_and_parameters(options):
+    graph = parse(table(Net(), **options))
+    assert [(node.op, node.shape) for node in graph.nodes if node.op] == [
+        ("Linear", (2, 400)),
+        ("Linear", (2, 8)),
+        ("ReLU", (2, 8)),
+        ("Linear", (2, 8)),
+        ("Linear", (2, 8)),
+    ]
+    assert graph.parameter_count() == sum(each.numel() for each in Net().parameters())
+    assert len(graph.caveats) == 1
+
+
+def test_the_hierarchy_and_what_is_frozen():
+    graph = parse(table(Net(), row_settings=["var_names", "depth"]))
+    assert graph.classes == {name: type(each).__name__ for name, each in Net().named_modules()}
+    assert [node.owner for node in graph.nodes if node.status == "frozen"] == ["stem"]
+
+
+def test_diff_sees_a_wider_layer():
+    assert dotgrad.diff(parse(table(Net())), parse(table(Net()))).equal
+    assert not dotgrad.diff(parse(table(Net())), parse(table(Net(9)))).equal
+
+
+def test_missing_rows_are_said():
+    lines = SAMPLES["torchinfo"].splitlines()
+    assert "the total is 130" in parse("\n".join(lines[:5] + lines[6:])).caveats[-1]
+    assert "stops before" in parse("\n".join(lines[:6])).caveats[-1]
