@@ -12,7 +12,7 @@ from pathlib import Path
 
 import dotgrad
 
-SUITES = ("collapse", "growth", "readers", "diff", "report", "capture", "gradients")
+SUITES = ("collapse", "growth", "readers", "diff", "report", "capture", "gradients", "times")
 
 
 def main(suites):
@@ -26,8 +26,9 @@ def main(suites):
         with tempfile.TemporaryDirectory() as folder:
             for row in import_module(f"benchmarks.{suite}").rows(Path(folder)):
                 ratio = row.ours.seconds / row.theirs.seconds
-                met = "yes" if ratio <= row.at_most else "**no**"
-                cells = [*row[:4], as_ratio(ratio), as_ratio(row.at_most), met]
+                met = "yes" if row.at_least <= ratio <= row.at_most else "**no**"
+                target = "–".join(map(as_ratio, filter(None, [row.at_least, row.at_most])))
+                cells = [*row[:4], as_ratio(ratio), target, met]
                 print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

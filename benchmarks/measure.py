@@ -33,6 +33,7 @@ class Row(NamedTuple):
     peer: str
     theirs: Cost
     at_most: float
+    at_least: float = 0
 
 
 def of_process(command, runs=3, ok=(0,)):

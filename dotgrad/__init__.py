@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dotgrad.model.hierarchy import Figure
     from dotgrad.model.inventory import Inventory
     from dotgrad.model.node import Node
+    from dotgrad.model.ranking import Ranking
     from dotgrad.model.report import Report
     from dotgrad.producer.api import capture, from_tensor
     from dotgrad.reporting import report
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from dotgrad.transforms.diff import diff
     from dotgrad.transforms.group import group
     from dotgrad.transforms.info import info
+    from dotgrad.transforms.top import top
     from dotgrad.writers.exchange import to_networkx, to_pydot
 
 __version__ = "0.1.0"
@@ -44,6 +46,7 @@ __all__ = [
     "Graph",
     "Inventory",
     "Node",
+    "Ranking",
     "Report",
     "capture",
     "check",
@@ -58,6 +61,7 @@ __all__ = [
     "report",
     "to_networkx",
     "to_pydot",
+    "top",
     "write",
 ]
 
@@ -72,6 +76,7 @@ _HOMES = {
     "Graph": "model.graph",
     "Inventory": "model.inventory",
     "Node": "model.node",
+    "Ranking": "model.ranking",
     "Report": "model.report",
     "capture": "producer.api",
     "check": "transforms.check",
@@ -86,6 +91,7 @@ _HOMES = {
     "report": "reporting",
     "to_networkx": "writers.exchange",
     "to_pydot": "writers.exchange",
+    "top": "transforms.top",
     "write": "api",
 }
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, get_args
 
 Category = Literal[
     "linear", "attention", "norm", "activation", "pool", "arithmetic", "shape", "loss", "other"
@@ -229,6 +229,12 @@ def dimensions(op: str) -> str:
     """
     found = _DIMENSIONS.search(stem(op))
     return found[0].upper() if found else ""
+
+
+@lru_cache(maxsize=4096)
+def rank(op: str) -> int:
+    """Lower for the op that says most about a group of them: a product, not its reshapes."""
+    return get_args(Category).index(category(op))
 
 
 def most_inputs(op: str) -> int | None:

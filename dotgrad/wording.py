@@ -43,6 +43,16 @@ def byte_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def duration(seconds: float) -> str:
+    """
+    >>> duration(0.0000421), duration(0.12345), duration(12)
+    ('42.1 µs', '123 ms', '12 s')
+    """
+    value = float(f"{seconds:.3g}")
+    size, unit = (1, "s") if value >= 1 else (1e-3, "ms") if value >= 1e-3 else (1e-6, "µs")
+    return f"{value / size:g} {unit}"
+
+
 def shape_text(shape: Sequence[int | None]) -> str:
     """
     >>> shape_text((64, None, 7)), shape_text(())

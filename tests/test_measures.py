@@ -20,7 +20,11 @@ def test_the_scale_holds_every_box_and_ignores_what_is_open(name):
     views = [view_of(result, name) for result in results]
     (scale,) = {view.scale for view in views}
     values = [end for view in views for box in view.boxes() for end in box.measure or ()]
-    assert scale.low <= min(values) < max(values) <= scale.high
+    assert min(values) < max(values) <= scale.high
+    assert (
+        sum(value for value in MEASURES[name].values(GRAPH.nodes) if value < scale.low)
+        < 0.005 * scale.high
+    )
 
 
 def test_a_new_measure_is_one_entry(monkeypatch):

@@ -14,7 +14,18 @@ from dotgrad.cli.console import TROUBLE, errors_reported
 from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
 from dotgrad.collector import collector_paused
 
-_COMMANDS = ("collapse", "group", "convert", "info", "diff", "check", "report", "export", "record")
+_COMMANDS = (
+    "collapse",
+    "group",
+    "convert",
+    "info",
+    "diff",
+    "check",
+    "top",
+    "report",
+    "export",
+    "record",
+)
 _RUN_USER_CODE = ("export", "record")
 
 

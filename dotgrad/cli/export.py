@@ -11,6 +11,7 @@ from dotgrad.cli.measuring import (
     for_rank,
     grads_option,
     save_grads_option,
+    time_option,
     write_gradients,
 )
 from dotgrad.cli.options import deliver, output_options, style_options
@@ -46,6 +47,7 @@ from dotgrad.signals import exit_on_ctrl_c
 )
 @click.option("--eval", "evaluate", is_flag=True, help="Run the model in evaluation mode.")
 @grads_option
+@time_option
 @click.option(
     "--loss",
     metavar="EXPR",
@@ -63,6 +65,7 @@ def command(
     order: int,
     evaluate: bool,
     grads: bool,
+    time: bool,
     loss: str | None,
     save_grads: Path | None,
     output: str | None,
@@ -103,6 +106,7 @@ def command(
         grads=grads or save_grads is not None,
         loss=loss,
         keep=gradients.update,
+        time=time,
     )
     output, arrays = (for_rank(name) if name else None for name in (output, save_grads))
     check_outputs([output, arrays], words, start)

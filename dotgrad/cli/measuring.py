@@ -1,4 +1,4 @@
-"""What `export` and `record` share: the options for gradients, and the check of outputs."""
+"""What `export` and `record` share: the options for measuring, and the check of outputs."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ def _array_path(_ctx: click.Context, _option: click.Parameter, path: str | None)
 
 grads_option = click.option(
     "--grads", is_flag=True, help="Measure the gradient at every op, for `dotgrad check`."
+)
+time_option = click.option(
+    "--time", is_flag=True, help="Time both passes of every op, for `dotgrad top --by time`."
 )
 save_grads_option = click.option(
     "--save-grads",

@@ -11,6 +11,7 @@ from dotgrad.cli.measuring import (
     for_rank,
     grads_option,
     save_grads_option,
+    time_option,
     write_gradients,
 )
 from dotgrad.cli.options import deliver, output_options, style_options
@@ -34,6 +35,7 @@ from dotgrad.writers import format_of
 )
 @click.option("--continue", "keep_running", is_flag=True, help="Let the script run on to its end.")
 @grads_option
+@time_option
 @save_grads_option
 @style_options()
 @output_options()
@@ -43,6 +45,7 @@ def command(
     step: int,
     keep_running: bool,
     grads: bool,
+    time: bool,
     save_grads: Path | None,
     output: str | None,
     **style: Any,
@@ -82,6 +85,6 @@ def command(
         write_gradients(gradients, for_rank(str(save_grads)))
 
     if save_grads is None:
-        record(script, args, RecordOptions(step, keep_running, grads, save, None))
+        record(script, args, RecordOptions(step, keep_running, grads, save, None, time))
     else:
-        record(script, args, RecordOptions(step, keep_running, True, save, keep))
+        record(script, args, RecordOptions(step, keep_running, True, save, keep, time))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import get_args
 
 from dotgrad import ops
 from dotgrad.layers.constants import constant_layers
@@ -23,7 +22,6 @@ _ADJUSTMENTS = ("Mul", "Div", "ConstantPadNd", "ReflectionPad", "ReplicationPad"
 # Splitting and merging heads is part of these.
 _WITH_HEADS = ("Attention", "RoPE")
 _FUNCTION = re.compile("(.+)(?:Function|Func|Fn)")
-_TELLING_FIRST = get_args(ops.Category)
 
 
 def group_ops(wiring: Wiring, weights: Weights) -> dict[int, Layer]:
@@ -46,9 +44,6 @@ class _Grouping:
         self.wiring, self.weights = wiring, weights
         self.layers: dict[int, Layer] = {}
         self.matched: list[Layer] = []
-        self._ranks: dict[str | None, int] = {
-            name: _TELLING_FIRST.index(ops.category(name)) for name in wiring.vocabulary
-        }
 
     def add(self, layer: Layer) -> None:
         for op in layer.ops:
@@ -58,8 +53,8 @@ class _Grouping:
         return self.layers.get(op) or Layer(self.wiring.labels[op], [op], op)
 
     def main_op(self, members: list[int]) -> int:
-        names, ranks = self.wiring.names, self._ranks
-        return min(members, key=lambda op: ranks[names[op]])
+        names = self.wiring.names
+        return min(members, key=lambda op: ops.rank(names[op] or ""))
 
     def match_patterns(self) -> None:
         """From the outputs back, so that a norm takes its weight and LoRA its base."""

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from dotgrad.model.node import Node
-from dotgrad.wording import byte_size, rounded
+from dotgrad.wording import byte_size, duration, rounded
 
-MeasureName = Literal["grad", "params", "saved"]
+MeasureName = Literal["grad", "params", "saved", "time"]
 
 
 class Range(NamedTuple):
@@ -26,6 +26,8 @@ class Measure(NamedTuple):
         phrase: Its value on a box, with `{}` for the number.
         of_node: None where the node has no value.
         missing: What a graph without it lacks, and how to record that.
+        unit: Of its numbers in JSON.
+        leaves_out: What a reader might expect in its total, but which is not there.
         adds_up: Several nodes have a total. Otherwise they have a range.
         least_span: Its colour scale covers at least this ratio of values.
     """
@@ -35,6 +37,8 @@ class Measure(NamedTuple):
     of_node: Callable[[Node], float | None]
     number_text: Callable[[float], str]
     missing: str
+    unit: str = ""
+    leaves_out: str = ""
     adds_up: bool = True
     least_span: float = 1
 
@@ -78,6 +82,7 @@ MEASURES: dict[MeasureName, Measure] = {
         lambda node: (node.elements or None) if node.kind != "op" and node.is_parameter else None,
         rounded,
         "this graph has no parameter shapes",
+        "parameters",
     ),
     "saved": Measure(
         "saved memory",
@@ -85,5 +90,16 @@ MEASURES: dict[MeasureName, Measure] = {
         lambda node: node.saved_bytes or None,
         byte_size,
         "this graph does not record saved memory; make one with `dotgrad export`",
+        "bytes",
+        "Not counted: parameters, gradients, optimiser state, and the workspaces of kernels.",
+    ),
+    "time": Measure(
+        "time",
+        "{}",
+        lambda node: (node.time and sum(node.time)) or None,
+        duration,
+        "this graph has no times; make one with `dotgrad export --time` or `record --time`",
+        "seconds",
+        "Forward and backward together. Not counted: Python between the ops, and the optimiser.",
     ),
 }

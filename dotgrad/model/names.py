@@ -28,6 +28,7 @@ WRAPPER_ATTRIBUTES = frozenset(
 _ORDINARY_DEPTH = 16
 _MOST_CHOICES = 6
 _LONGEST_PATH = 32
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
@@ -71,6 +72,16 @@ def without_digits(name: str) -> str:
     'layer#.#.bn#'
     """
     return _NUMBER.sub("#", name)
+
+
+@lru_cache(maxsize=65536)
+def without_indices(name: str | None) -> str:
+    """The name less the positions in a `Sequential` or a `ModuleList`.
+
+    >>> without_indices("layer3.1.bn2")
+    'layer3.#.bn2'
+    """
+    return _INDEX.sub("#", name or "")
 
 
 def numbers_in(name: str) -> tuple[int, ...]:

@@ -34,6 +34,13 @@ class Gradient(NamedTuple):
         return self.norm / math.sqrt(Node("value", shape=self.shape).elements or 1)
 
 
+class Time(NamedTuple):
+    """The seconds that an op took in each pass."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+
+
 class Node(NamedTuple):
     """An op or a tensor. None means that the source did not say.
 
@@ -66,6 +73,7 @@ class Node(NamedTuple):
     role: Role | None = None
     status: Status | None = None
     aliases: tuple[str, ...] = ()
+    time: Time | None = None
 
     @property
     def is_parameter(self) -> bool:

@@ -17,7 +17,7 @@ from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
-from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status
+from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status, Time
 from dotgrad.model.run import Point, Run
 
 FORMAT = "dotgrad"
@@ -38,6 +38,8 @@ def node_record(graph: Graph, index: int) -> Record:
     if node.grad is not None:
         shape = None if node.grad.shape is None else list(node.grad.shape)
         record["grad"] = node.grad._asdict() | {"shape": shape}
+    if node.time is not None:
+        record["time"] = node.time._asdict()
     if index in graph.scopes:
         record["scope"] = list(graph.scopes[index])
     return record
@@ -261,6 +263,10 @@ def _gradient(record: Any) -> Gradient:
     )
 
 
+def _time(record: Any) -> Time:
+    return Time(*[max(_statistic(record.get(name)) or 0.0, 0.0) for name in Time._fields])
+
+
 def _choice(literal: Any) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         if value not in literal.__args__:
@@ -285,4 +291,5 @@ _NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "role": _choice(Role),
     "status": _choice(Status),
     "aliases": _texts,
+    "time": _time,
 }

@@ -22,7 +22,7 @@ _LONGEST_FACT = 2000
 _NEAR = 1000
 # A search for a shape would match the numbers in these rows.
 _NOT_SEARCHED = ("Elements", "Saves")
-_CALL, _GRAD = Node._fields.index("call"), Node._fields.index("grad")
+_CALL, _GRAD, _TIME = map(Node._fields.index, ("call", "grad", "time"))
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -40,7 +40,7 @@ class NodeTable:
     Attributes:
         order: The graph's nodes, by the page's numbers.
         number: The page's number for each node of the graph.
-        fact_of: For each node of the graph, the number of its facts, `call` and `grad` apart.
+        fact_of: For each node of the graph, the number of its facts but `call`, `grad`, `time`.
     """
 
     def __init__(self, figure: Figure) -> None:
@@ -57,7 +57,7 @@ class NodeTable:
             facts[
                 node[:_CALL],
                 node[_CALL + 1 : _GRAD],
-                node[_GRAD + 1 :],
+                node[_GRAD + 1 : _TIME],
                 node.grad and node.grad.shape,
                 self._in_layer(index),
             ]

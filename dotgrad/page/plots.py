@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import math
-import re
 import struct
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
+from dotgrad.model.measures import MEASURES
 from dotgrad.model.paths import longest_paths
 from dotgrad.page.nodes import NodeTable
 from dotgrad.progress import log
@@ -18,7 +18,6 @@ from dotgrad.progress import log
 _MOST_COLUMNS = 100
 _MOST_TICKS = 6
 _MOST_BARS = 10
-_INDEX = re.compile(r"\b[0-9]+\b")
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _LARGEST_MAP = 2048
 
@@ -108,20 +107,11 @@ def _depths(table: NodeTable) -> list[int]:
 
 
 def memory_bars(graph: Graph) -> list[Bar]:
-    """What modules' own ops save. Those that differ only by number, such as layers, share a bar."""
-    saved: Counter[str] = Counter()
-    for node in graph.nodes:
-        if node.saved_bytes and node.kind == "op":
-            saved[node.module or ""] += node.saved_bytes
-    alike: dict[tuple[str, str | None], list[str]] = {}
-    for module, _ in saved.most_common():
-        alike.setdefault((_INDEX.sub("*", module), graph.classes.get(module)), []).append(module)
-    bars = []
-    for (pattern, kind), modules in alike.items():
-        label = f"{pattern} ×{len(modules):,}" if len(modules) > 1 else modules[0]
-        size = sum(map(saved.__getitem__, modules))
-        bars.append(Bar(modules[0], label or "in no submodule", kind if label else None, size))
-    bars.sort(key=lambda bar: -bar.size)
+    """What modules' own ops save, as `top` has it."""
+    bars = [
+        Bar(row.module, row.label, row.types[0] if row.module else None, round(row.value))
+        for row in rows_of(graph, MEASURES["saved"], "module")
+    ]
     if rest := bars[_MOST_BARS:]:
         bars[_MOST_BARS:] = [Bar("", "all others", None, sum(bar.size for bar in rest))]
     return bars

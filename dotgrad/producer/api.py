@@ -19,6 +19,7 @@ def capture(
     order: int = 1,
     grads: bool = False,
     loss: Callable[[Any], Any] | None = None,
+    time: bool = False,
 ) -> Graph:
     """Run `model(*inputs, **kwargs)` once and return its autograd graph.
 
@@ -30,11 +31,13 @@ def capture(
         grads: Also run one backward pass, and store statistics of every gradient.
         loss: A function from the model's output to a loss, which then ends the graph. Without
             one, the backward pass starts from a seeded random cotangent.
+        time: Run both passes twice, and store each op's times from the second run.
     """
     require_torch()
     from dotgrad.producer import live
 
-    return live.capture(model, inputs, dict(kwargs or {}), live.CaptureOptions(order, grads, loss))
+    options = live.CaptureOptions(order, grads, loss, time=time)
+    return live.capture(model, inputs, dict(kwargs or {}), options)
 
 
 def from_tensor(output: Any, model: Any = None, *, grads: bool = False) -> Graph:

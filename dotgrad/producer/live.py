@@ -42,6 +42,7 @@ class CaptureOptions(NamedTuple):
     grads: bool = False
     loss: Callable[[Any], Any] | None = None
     keep: GradientReceiver | None = None
+    time: bool = False
 
 
 def capture(
@@ -93,11 +94,21 @@ def _run(
     given: tuple[Sequence[Any], Mapping[str, Any]],
     options: CaptureOptions,
 ) -> Graph:
+    if options.time:  # The first run pays for allocations and the choice of kernels.
+        _run_once(model, given, options._replace(keep=None))
+    return _run_once(model, given, options)
+
+
+def _run_once(
+    model: Callable[..., Any],
+    given: tuple[Sequence[Any], Mapping[str, Any]],
+    options: CaptureOptions,
+) -> Graph:
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
     inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     snapshot = Snapshot()
-    trace = Trace(snapshot.before_write)
+    trace = Trace(snapshot.before_write, timed=options.time)
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
         with trace.watching():
@@ -109,7 +120,9 @@ def _run(
                 outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
         walk = _walk(outputs)
         draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
-        return measured(draft, snapshot, options.keep) if options.grads else draft.finish()
+        if options.grads or options.time:
+            return measured(draft, snapshot, options.keep, gradients=options.grads)
+        return draft.finish()
 
 
 def _note_unmeasured(graph: Graph, given: Any) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from dotgrad.errors import DotgradError
@@ -11,6 +13,8 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MEASURES, Measure, MeasureName, Range
 
 SHADES = 12
+# The smallest values, up to this share of a total, get one shade and do not stretch the scale.
+_NEGLIGIBLE = 0.005
 
 
 class Scale(NamedTuple):
@@ -42,7 +46,11 @@ def scale_of(graph: Graph, name: MeasureName) -> Scale | None:
         return None
     ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
     high = sum(ordinary) if measure.adds_up else max(ordinary)
-    return Scale(measure, min(min(ordinary), high / measure.least_span or high), high)
+    low = min(ordinary)
+    if measure.adds_up:
+        ordinary.sort()
+        low = ordinary[bisect_left(list(accumulate(ordinary)), _NEGLIGIBLE * high)]
+    return Scale(measure, min(low, high / measure.least_span or high), high)
 
 
 def not_recorded(name: MeasureName) -> DotgradError:

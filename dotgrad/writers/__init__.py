@@ -50,6 +50,11 @@ _WRITERS = {
     "Checkup": _PICTURES
     | {"json": "check:write_json", "text": "check:write_text", "markdown": "check:write_markdown"},
     "Report": _PICTURES,
+    "Ranking": {
+        "json": "top:write_json",
+        "text": "top:write_text",
+        "markdown": "top:write_markdown",
+    },
     "Inventory": {"json": "info:write_json", "text": "info:write_text"},
 }
 

@@ -5,7 +5,7 @@ import struct
 import zlib
 from dataclasses import replace
 
-from dotgrad.model.node import Gradient
+from dotgrad.model.node import Gradient, Time
 
 
 class Reader:
@@ -73,7 +73,7 @@ class Reader:
 
 
 def measured(graph):
-    """`graph` with modules, saved memory, and gradients that grow from 1e-9 to 1e-1."""
+    """`graph` with modules, saved memory, times, and gradients that grow from 1e-9 to 1e-1."""
     ops = [index for index, node in enumerate(graph.nodes) if node.kind == "op"]
     nodes = list(graph.nodes)
     for position, op in enumerate(ops):
@@ -84,6 +84,7 @@ def measured(graph):
             shape=(4, 4),
             module=owners[0] if owners else None,
             saved_bytes=1000 * (position + 1) if owners else None,
+            time=Time(1e-5 * (position + 1), 2e-5),
         )
     return replace(graph, nodes=nodes)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import nn
@@ -44,6 +45,7 @@ class GraphDraft:
         self.ops: dict[LiveNode, int] = {}
         self.names = names
         self.trace = trace
+        self.timer = trace.timer if trace else None
         self._walk = walk
         self._writes = trace.writes if trace else {}
         self._origins = trace.origins if trace and not trace.threaded else {}
@@ -61,6 +63,8 @@ class GraphDraft:
         self._describe(walk, threaded=trace is not None and trace.threaded)
 
     def finish(self) -> Graph:
+        if self.timer is not None:
+            self.timer.add_times(self.builder.graph, self.ops)
         return self.builder.build()
 
     def sources(self, live: LiveNode) -> Iterator[tuple[int, int]]:
@@ -133,7 +137,7 @@ class GraphDraft:
     def _newly_saved(self, live: LiveNode) -> int:
         """The bytes that this op is the first to keep alive."""
         size = 0
-        for tensor in nodes.saved_tensors(live):
+        for tensor in chain(nodes.saved_tensors(live), nodes.checkpoint_inputs(live)):
             key = storage_key(tensor)
             if key is not None and key not in self._counted:
                 self._counted.add(key)

@@ -6,6 +6,7 @@ checkpointed segment again and raises after a backward pass.
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -13,7 +14,8 @@ from typing import Any
 
 import torch
 
-from dotgrad.producer.tensors import TensorMeta, meta_of
+from dotgrad.producer.interpreter import closure_variables
+from dotgrad.producer.tensors import TensorMeta, meta_of, named_tensors
 
 LiveNode = Any
 
@@ -61,6 +63,23 @@ def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
 def unpack_hooks(node: LiveNode) -> Iterator[Callable[..., Any]]:
     """The saved-tensor hooks that the op's backward will call, where torch shows them."""
     return filter(None, (getattr(saved, "unpack_hook", None) for saved in _saved(node)))
+
+
+def checkpoint_inputs(node: LiveNode) -> Iterator[torch.Tensor]:
+    """What a non-reentrant checkpoint keeps, in order to compute again what the op has saved."""
+    hooks = {id(hook): hook for hook in unpack_hooks(node)}
+    for frame in filter(None, map(checkpoint_frame, hooks.values())):
+        if saver := getattr(getattr(frame, "input_saver", None), "grad_fn", None):
+            yield from saved_tensors(saver)
+        keywords = closure_variables(inspect.unwrap(frame.recompute_fn)).get("kwargs")
+        held = [getattr(each, "data", each) for each in getattr(frame, "saved_args", ())]
+        yield from (tensor for _, tensor in named_tensors([held, keywords]))
+
+
+def checkpoint_frame(hook: Callable[..., Any]) -> Any:
+    """torch's record of the checkpoint that an unpack hook belongs to, if there is one."""
+    is_checkpoints = inspect.isfunction(hook) and hook.__module__ == "torch.utils.checkpoint"
+    return closure_variables(hook).get("frame") if is_checkpoints else None
 
 
 def _saved(node: LiveNode) -> Iterator[Any]:

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
 from dotgrad.producer.capture.hooks import insert_mode, module_hooks, remove_mode
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.frames import SourceLines, is_loss_scaler, open_functions
 from dotgrad.producer.tensors import (
     TensorMeta,
@@ -89,13 +91,14 @@ class Trace(overrides.TorchFunctionMode):
         watcher: Is told which tensors a torch call is about to overwrite.
     """
 
-    def __init__(self, watcher: Watcher | None = None) -> None:
+    def __init__(self, watcher: Watcher | None = None, *, timed: bool = False) -> None:
         self.origins: dict[int, OpOrigin] = {}
         self.passes: list[ForwardPass] = []
         self.threaded = False
         self.writes: dict[int | None, tuple[int, str | None]] = {}
         self.loss_scales: dict[int, torch.Tensor] = {}
         self.watcher = watcher
+        self.timer = Timer(next_number) if timed else None
         self._compilers = EagerSwitch(self.paused)
         self._hooked = False
         self._lines = SourceLines()
@@ -169,7 +172,13 @@ class Trace(overrides.TorchFunctionMode):
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
         call = self._cuts.before(func, args, kwargs, frame, in_module=self.in_module)
-        result = func(*args, **kwargs)
+        if self.timer is None:
+            result = func(*args, **kwargs)
+        else:
+            is_inside = not torch.is_grad_enabled() and open_functions(frame)
+            result = self.timer.call(
+                partial(func, *args, **kwargs), self._function if is_inside else None
+            )
         self._cuts.follow_mode(frame)
         if (
             call is not None

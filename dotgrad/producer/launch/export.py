@@ -50,6 +50,7 @@ def export(
     grads: bool = False,
     loss: str | None = None,
     keep: GradientReceiver | None = None,
+    time: bool = False,
 ) -> Graph:
     """Build the model that `target` names and run it once.
 
@@ -72,7 +73,7 @@ def export(
                 model.to(device)
                 if evaluate:
                     model.eval()
-            options = live.CaptureOptions(order, grads, _loss(loss, module, model), keep)
+            options = live.CaptureOptions(order, grads, _loss(loss, module, model), keep, time)
             return _run(model, specs, vars(module).get("example_inputs"), device, options)
     except SystemExit as stop:
         raise DotgradError(

@@ -38,6 +38,7 @@ from dotgrad.wording import counted
 # A graph can reach back past a backward call, as a GAN's does, so tracing starts this many steps
 # before the recorded one. Until then the script runs untouched, and compiled if it asks for that.
 _STEPS_TRACED = 16
+_FIRST_STEP = "The times are of the first step, which is slower than the rest; try --step 3."
 
 
 class RecordOptions(NamedTuple):
@@ -55,6 +56,11 @@ class RecordOptions(NamedTuple):
     grads: bool
     save: Callable[[Graph], None]
     keep: GradientReceiver | None
+    time: bool = False
+
+    @property
+    def watches_backward(self) -> bool:
+        return self.grads or self.time
 
 
 def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
@@ -74,7 +80,7 @@ def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
             runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
     except StopScript as stopped:
         stopped.mark_caught()
-        if options.grads and ranks.has_other_ranks():
+        if options.watches_backward and ranks.has_other_ranks():
             halt(recorder.failure)  # Leaving the group would wait for the abandoned reduction.
         else:
             ranks.leave_process_group()
@@ -105,7 +111,7 @@ class _Recorder:
         self.failure: Exception | None = None
         self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
-        self._trace = Trace()
+        self._trace = Trace(timed=options.time)
         self._patches = ExitStack()
         self._tracing = ExitStack()
         self._thread = threading.get_ident()
@@ -181,7 +187,7 @@ class _Recorder:
         error = None
         try:
             draft = self._draft(loss, caller)
-            if self._options.grads:
+            if self._options.watches_backward:
                 error = self._measure(draft, run)
             else:
                 self._deliver(draft.finish)
@@ -193,12 +199,12 @@ class _Recorder:
         self._patches.close()
         if error is not None:
             raise error
-        if not self._options.grads:
+        if not self._options.watches_backward:
             run()
 
     def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
         """Run the script's backward pass, and return what it raises."""
-        meter, error = GradientMeter(draft), None
+        meter, error = GradientMeter(draft, gradients=self._options.grads), None
 
         def when_measured() -> None:
             self._deliver(partial(meter.finish, "loss"), meter.input_gradients)
@@ -229,7 +235,10 @@ class _Recorder:
         walk = AutogradGraph([tensor for _, tensor in outputs])
         names = names_in_run(self._trace, walk, _variables(caller), self._inputs)
         self._inputs.clear()
-        return GraphDraft(outputs, walk, names, self._trace)
+        draft = GraphDraft(outputs, walk, names, self._trace)
+        if self._options.time and self.steps == 1:
+            draft.builder.graph.caveats.append(_FIRST_STEP)
+        return draft
 
 
 def _variables(caller: FrameType) -> dict[str, Any]:

@@ -20,14 +20,20 @@ from dotgrad.producer.tensors import seeded_noise
 GradientReceiver = Callable[[dict[str, torch.Tensor]], None]
 
 
-def measured(draft: GraphDraft, snapshot: Snapshot, keep: GradientReceiver | None = None) -> Graph:
+def measured(
+    draft: GraphDraft,
+    snapshot: Snapshot,
+    keep: GradientReceiver | None = None,
+    *,
+    gradients: bool = True,
+) -> Graph:
     """Run the backward pass and finish the draft. `keep` is handed the gradients of the inputs.
 
     A scalar output called `loss`, or the only output if it is one number, is the loss. Otherwise
     each output gets a random cotangent. All ones would not do: the sum of a Softmax is constant.
     """
     graph = draft.builder.graph
-    meter = GradientMeter(draft)
+    meter = GradientMeter(draft, gradients=gradients)
     callers_ops = [live for live in draft.ops if draft.trace is None or not draft.trace.made(live)]
     safety.refuse_unsafe(draft, callers_ops, reenters=meter.reenters)
     outputs = [index for index in graph.outputs if draft.tensors[index].requires_grad]
@@ -47,14 +53,14 @@ def measured(draft: GraphDraft, snapshot: Snapshot, keep: GradientReceiver | Non
     snapshot.keep(*leaves)
     _keep_backward_state(callers_ops, snapshot)
     backward: Callable[..., object]
-    # The graph is retained since it may be the caller's.
+    # The graph may be the caller's. A pass that is only timed frees dotgrad's own as usual.
     if meter.reenters:  # Checkpoints of this kind refuse `autograd.grad`.
         backward = partial(torch.autograd.backward, roots, seeds)
     else:
         backward = partial(torch.autograd.grad, roots, leaves, seeds, allow_unused=True)
     # The snapshot follows this thread only, and a checkpoint calls modules again.
     with torch.autograd.set_multithreading_enabled(False):
-        error = meter.watch(partial(backward, retain_graph=True))
+        error = meter.watch(partial(backward, retain_graph=gradients or bool(callers_ops)))
     if error is not None:
         safety.refuse_if_own_fault(error)
     result = meter.finish("loss" if losses else "random", error)

@@ -22,6 +22,7 @@ from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.timing import require_timeable
 from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import Overflows, loss_scale
 from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer
@@ -44,11 +45,14 @@ class GradientMeter:
         input_gradients: Those of the named tensors that are no parameters, by name.
     """
 
-    def __init__(self, draft: GraphDraft) -> None:
+    def __init__(self, draft: GraphDraft, *, gradients: bool = True) -> None:
+        """Without `gradients`, the pass is only timed."""
+        if draft.timer is not None:
+            require_timeable(draft.tensors)
         if any(tensor.is_meta for tensor in draft.tensors.values()):
             raise DotgradError("tensors on meta have no values to measure; use --device cpu")
         self.input_gradients: dict[str, torch.Tensor] = {}
-        self._draft = draft
+        self._draft, self._gradients = draft, gradients
         self._graph = draft.builder.graph
         self._statistics = StatisticsBuffer()
         self._seen: dict[int, list[PendingGradient]] = {}  # In the order of the backward pass.
@@ -60,7 +64,8 @@ class GradientMeter:
         self._when_measured: Callable[[], None] | None = None
         self._scale = loss_scale(draft)
         self._overflows = self._scale and Overflows(draft, self._scale.factor, self._statistics)
-        self._note_forward_faults()
+        if gradients:
+            self._note_forward_faults()
 
     @property
     def reenters(self) -> bool:
@@ -82,9 +87,12 @@ class GradientMeter:
         with ExitStack() as hooks:
             for live in self._draft.ops:
                 hooks.callback(live.register_prehook(partial(self._before, live)).remove)
+            if self._draft.timer is not None:
+                hooks.enter_context(self._draft.timer.hooked(self._draft.ops))
+            for live in self._draft.ops if self._gradients else ():
                 hooks.callback(live.register_hook(partial(self._after, live)).remove)
             for index, tensor in self._draft.tensors.items():
-                if tensor.requires_grad:
+                if tensor.requires_grad and self._gradients:
                     node = self._graph.nodes[index]
                     whole = node.kind == "leaf" and (reenters or _is_named_input(node))
                     hook = partial(self._keep if whole else self._note_tensor, index)
@@ -105,6 +113,8 @@ class GradientMeter:
         graph, draft = self._graph, self._draft
         if error is not None:
             self._note_error(error)
+        if not self._gradients:
+            return draft.finish()
         for index, gradient in self._sums.items():
             self._note(index, [gradient])
             if _is_named_input(graph.nodes[index]):
@@ -148,7 +158,8 @@ class GradientMeter:
             torch.autograd.Variable._execution_engine.queue_callback(self._when_measured)
             self._when_measured = None
         self._running = live
-        self._note(self._draft.ops[live], gradients)
+        if self._gradients:
+            self._note(self._draft.ops[live], gradients)
 
     def _after(self, live: LiveNode, gradients: Gradients, incoming: Gradients) -> None:
         """Where several ops feed one gradient, only their own parts tell which made a NaN."""

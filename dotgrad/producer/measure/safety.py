@@ -100,7 +100,7 @@ def _can_unpack_again(hook: Callable[..., Any]) -> bool:
     if hook.__module__ == "torch.autograd.graph":  # As in `save_on_cpu`.
         return True
     if hook.__module__ == "torch.utils.checkpoint":
-        frame = closure_variables(hook).get("frame")
+        frame = nodes.checkpoint_frame(hook)
         variables = closure_variables(inspect.unwrap(frame.recompute_fn)) if frame else {}
         return type(variables.get("recompute_context")) is nullcontext
     # Any other may pop a table or delete a file, unless it calls nothing but torch's pure ops.

@@ -16,6 +16,7 @@ from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.describe.details import Details
+from dotgrad.transforms.diff.describe.memory import memory_notes
 from dotgrad.transforms.diff.describe.parameters import UnconnectedParameters
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.regions import structural_changes
@@ -102,7 +103,7 @@ def _result(
         rewired=edits.rewired,
         changes=changes,
         summary=summary(edits, len(changes)),
-        notes=notes(edits, strict, len(changes)),
+        notes=notes(edits, strict, len(changes)) + memory_notes(first.graph, second.graph),
         minimal=edits.matching.minimal or not changes,
         _merge=partial(merge, edits),
     )

@@ -2,21 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from functools import lru_cache
-
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-
-
-@lru_cache(maxsize=65536)
-def without_indices(name: str | None) -> str:
-    """The name less the positions in a `Sequential` or a `ModuleList`.
-
-    >>> without_indices("layer3.1.bn2")
-    'layer3.#.bn2'
-    """
-    return _INDEX.sub("#", name or "")
-
 
 def changed_part(old: str, new: str) -> tuple[str, str]:
     """

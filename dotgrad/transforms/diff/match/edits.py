@@ -11,11 +11,12 @@ from itertools import compress
 from dotgrad import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.graph import PLAIN_EDGE
+from dotgrad.model.names import without_indices
 from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.match.facts import attribute_changes, renamed_among, shapes_differ
 from dotgrad.transforms.diff.match.proposals import Matching
 from dotgrad.transforms.diff.match.repair import disagreements
-from dotgrad.transforms.diff.names import changed_part, without_indices
+from dotgrad.transforms.diff.names import changed_part
 from dotgrad.transforms.diff.normalise import same_computation
 from dotgrad.transforms.diff.side import Side
 

@@ -9,9 +9,8 @@ from functools import lru_cache
 
 from dotgrad import ops
 from dotgrad.model.diff import Pair
-from dotgrad.model.names import numbers_in, without_digits
+from dotgrad.model.names import numbers_in, without_digits, without_indices
 from dotgrad.model.node import Node, Shape
-from dotgrad.transforms.diff.names import without_indices
 from dotgrad.transforms.diff.side import Side
 
 _SYNONYMS = {"epsilon": "eps", "train": "training"}

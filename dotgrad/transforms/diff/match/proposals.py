@@ -12,10 +12,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from dotgrad import ops
+from dotgrad.model.names import without_indices
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
 from dotgrad.transforms.diff.match.repair import Repair
-from dotgrad.transforms.diff.names import without_indices
 from dotgrad.transforms.diff.side import Side
 
 Clue = Callable[[Node], Hashable]

@@ -13,10 +13,9 @@ from itertools import islice
 
 from dotgrad import ops
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.model.names import without_digits
+from dotgrad.model.names import without_digits, without_indices
 from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.transforms.diff.match.swaps import match_swapped_neighbours
-from dotgrad.transforms.diff.names import without_indices
 from dotgrad.transforms.diff.side import Side
 
 # Edges that one repair may look at.

@@ -1,0 +1,55 @@
+"""A ranking as a table for a terminal, as Markdown, and as JSON."""
+
+from __future__ import annotations
+
+from dotgrad.model.ranking import Ranking, Row
+from dotgrad.wording import counted, listed, markdown_text, printable
+from dotgrad.writers.stored_json import json_text
+from dotgrad.writers.style import Style
+
+_USUAL_ROWS = 20
+
+
+def write_text(result: Ranking, style: Style) -> str:
+    table = [list(map(printable, row)) for row in _table(result)]
+    value, share, where, _ = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = [f"{a:>{value}}  {b:>{share}}  {c:<{where}}  {d}".rstrip() for a, b, c, d in table]
+    return "\n".join([*lines, "", *map(printable, result.notes)]).rstrip() + "\n"
+
+
+def write_markdown(result: Ranking, style: Style) -> str:
+    heading, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in _table(result))
+    table = "\n".join([heading, "|--:|--:|---|---|", *rows])
+    return "\n\n".join([table, *map(markdown_text, result.notes)]) + "\n"
+
+
+def write_json(result: Ranking, style: Style) -> str:
+    rows, rest = _split(result, len(result.rows))
+    return json_text(
+        {
+            "total": result.total,
+            "unit": result.unit,
+            "rows": [row._asdict() for row in rows],
+            "left_out": {"rows": len(rest), "value": sum(row.value for row in rest)},
+            "notes": result.notes,
+        }
+    )
+
+
+def _split(result: Ranking, usual: int) -> tuple[list[Row], list[Row]]:
+    count = result.shown or usual
+    return result.rows[:count], result.rows[count:]
+
+
+def _table(result: Ranking) -> list[list[str]]:
+    def line(value: float, where: str, types: str = "") -> list[str]:
+        return [result.measure.number_text(value), f"{value / result.total:.1%}", where, types]
+
+    rows, rest = _split(result, _USUAL_ROWS)
+    table = [[result.measure.title, "Share", result.per.title(), "Type" * (result.per != "op")]]
+    for row in rows:
+        is_said = row.where == row.types[0] or row.where.startswith(f"{row.types[0]} ")
+        table.append(line(row.value, row.label, "" if is_said else listed(row.types, most=2)))
+    if rest:
+        table.append(line(sum(row.value for row in rest), counted(len(rest), "more row")))
+    return [*table, line(result.total, "total")]
