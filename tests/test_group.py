@@ -6,7 +6,8 @@ import pytest
 
 import dotgrad
 from dotgrad.model.hierarchy import blocks_in, ops_in
-from tests.nets import Net, parse, residual_cnn
+from dotgrad.view.build import view_of
+from tests.nets import Net, parse, residual_cnn, transformer
 from tests.support import shared
 
 CONV, NORM, LINEAR = 8 * 8 * 9, 2 * 8, 8 * 8 + 8
@@ -84,3 +85,8 @@ def test_a_recurrent_cell_keeps_its_arithmetic():
     figure = dotgrad.group(net.finish(net.op("Sum", h)))
     sizes = {block.name: len(block.ops()) for block in blocks_in(figure.items)}
     assert sizes == {"embed": 4, "cell": 20}
+
+
+def test_a_folded_grouping_has_frames_in_its_bodies_too():
+    _, body = view_of(dotgrad.group(transformer(3), collapse=True)).panels
+    assert [frame.title for frame in body.frames()] == ["attn", "mlp"]

@@ -135,6 +135,7 @@ class BoxMaker:
             text += f", {guessed:,} inferred"
         if len(inside) == 1:
             text = self.label(inside[0]).partition("\n")[0]
+            text = "" if text in (block.title or "") else text
         if group := self._groups.get(block.name or "") if block.kind == "module" else None:
             return [self.tally(group.leaves), text]
         return [" · ".join(filter(None, [text, _parameter_text(*self._trained_and_frozen(nodes))]))]

@@ -98,8 +98,8 @@ class PanelMaker:
         return block.kind != "section" and not (is_single and block.title is not None)
 
     def framed(self, items: Sequence[Item], is_spine: bool = False) -> Sequence[Item]:
-        """The same blocks each time, so that a plan can name them. `group` has its own frames."""
-        if not self.steps.by_layer or self.figure.groups is not None:
+        """The same blocks each time, so that a plan can name them. `group` frames its own spine."""
+        if not self.steps.by_layer or (is_spine and self.figure.groups is not None):
             return items
         if id(items) not in self._framed:
             self._framed[id(items)] = items, framed(self.steps, items, is_spine)
