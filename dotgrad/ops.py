@@ -117,6 +117,9 @@ _SECOND_OVERLOAD_IS_ALIKE = re.compile(
     "|Threshold|MaskedFill|Upsample|Transpose|Unsqueeze|CTCLoss"
 )
 
+# What an op computes with, but autograd's node may not tell. A whole-model export adds these.
+SCALARS = frozenset({"other", "eps", "p", "value"})
+
 # Ops that give each value of their one input another place or type, and compute nothing.
 RESHAPES = frozenset(
     {"View", "Reshape", "Flatten", "Unflatten", "Squeeze", "Unsqueeze", "AsStrided", "ViewAs"}

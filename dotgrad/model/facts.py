@@ -46,6 +46,7 @@ class Facts(Mapping[str, str]):
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
+        found_by_flow: The parameters that only the forward flow shows to have taken part.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
 
@@ -75,6 +76,7 @@ class Facts(Mapping[str, str]):
     verbatim_labels: bool = False
     printed_settings: bool = False
     idle_ops: int | None = None
+    found_by_flow: tuple[int, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -152,6 +154,7 @@ _STORED = {
     "labels": _Stored("verbatim_labels", "flag", "verbatim"),
     "settings": _Stored("printed_settings", "flag", "printed"),
     "idle_ops": _Stored("idle_ops", "count"),
+    "found_by_flow": _Stored("found_by_flow", "nodes"),
     "overwritten_by": _Stored("overwritten_by", "node"),
     "carried_into": _Stored("carried_into", "node"),
     "carried_by": _Stored("carried_by", "text"),

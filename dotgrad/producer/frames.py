@@ -23,6 +23,7 @@ _LIBRARIES = tuple({f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib",
 _CONTROL_FLOW = (f"{_TORCH}_higher_order_ops{os.sep}", f"{_TORCH}nn{os.sep}attention{os.sep}")
 # The wrappers in this file stand between two frames of the user's code.
 _PASS_THROUGH = f"{_DOTGRAD}producer{os.sep}capture{os.sep}compilers.py"
+_CALLS_MODEL = f"{_DOTGRAD}producer{os.sep}live.py"
 _MODE_DISPATCH = f"{_TORCH}overrides.py"
 _DYNAMO_WRAPPER = f"{_TORCH}_dynamo{os.sep}eval_frame.py"
 _MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
@@ -43,6 +44,12 @@ def is_installed(filename: str) -> bool:
 def is_control_flow(filename: str) -> bool:
     """Whether a file implements `torch.cond`, `flex_attention` or another higher-order op."""
     return filename.startswith(_CONTROL_FLOW)
+
+
+def is_own_work(frame: FrameType) -> bool:
+    """Whether a call from this frame is dotgrad's own, as when it copies a buffer."""
+    filename = frame.f_code.co_filename
+    return filename.startswith(_DOTGRAD) and filename != _CALLS_MODEL
 
 
 def is_loss_scaler(frame: FrameType) -> bool:

@@ -17,11 +17,11 @@ from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.activations import mark_activations
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.names import ModelNames, discovered
+from dotgrad.producer.capture.flow import Flow
+from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.capture.wrappers import unwrapped
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
@@ -106,9 +106,9 @@ def _run_once(
 ) -> Graph:
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
-    inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     snapshot = Snapshot()
-    trace = Trace(snapshot.before_write, timed=options.time)
+    trace = Trace(snapshot.before_write, Flow(inputs), timed=options.time)
+    inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
         with trace.watching():
@@ -257,6 +257,9 @@ def names_in_run(
     inside = set().union(*(one.used for one in passes))
     loose = [leaf for key, leaf in walk.leaves.items() if key not in inside]
     names = discovered([one.calls[0].module for one in passes], loose, variables)
+    if reach := trace.reach(walk):
+        earlier = [one.calls[0].module for one in reach.reached(trace.passes)]
+        add_cut_off(names, earlier, variables)
     for name, value in variables.items():
         if id(value) in walk.leaves and id(value) not in names.tensors:
             names.add_tensor(value, name)
@@ -272,18 +275,6 @@ def named_inputs(
     """Input tensors, called as the model's `forward` calls them."""
     names = positional_names(model, len(args))
     return named_tensors({**dict(zip(names, args, strict=False)), **kwargs})
-
-
-def positional_names(model: Callable[..., Any], least: int) -> list[str]:
-    """The names of the model's positional arguments, made up where it has too few."""
-    try:
-        forward = unwrapped(model).forward if isinstance(model, nn.Module) else model
-        declared = inspect.signature(forward).parameters.values()
-    except (TypeError, ValueError, AttributeError):  # TorchScript and built-ins have no signature.
-        names = []
-    else:
-        names = [one.name for one in declared if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    return names + [f"input{position or ''}" for position in range(len(names), least)]
 
 
 def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:

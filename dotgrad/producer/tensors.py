@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 
-from dotgrad.model.node import Shape
+from dotgrad.model.node import Node, Shape
 
-_WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_WRITERS = frozenset(
+    {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
+    | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
+)
 
 
 class TensorMeta(NamedTuple):
@@ -23,6 +26,10 @@ class TensorMeta(NamedTuple):
     shape: Shape | None = None
     dtype: str | None = None
     device: str | None = None
+
+    @property
+    def is_discrete(self) -> bool:
+        return Node("value", dtype=self.dtype).is_discrete
 
 
 def meta_of(tensor: Any) -> TensorMeta:

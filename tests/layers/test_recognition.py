@@ -48,7 +48,7 @@ def graph_of(model, source):
 
 def layers(graph):
     data = json.loads(dotgrad.render(dotgrad.collapse(graph), "json"))
-    ops = [node["id"] for node in data["nodes"] if node["kind"] == "op"]
+    ops = [node["id"] for node in data["nodes"] if "op" in node]
     assert sorted(op for layer in data["layers"] for op in layer["nodes"]) == ops
     return data["layers"]
 

@@ -152,8 +152,8 @@ def test_an_op_knows_its_module_line_layout_and_attributes():
 
 def test_edges_have_true_slots_and_results():
     graph = dotgrad.capture(Net(lambda net, x: x[:1] - net.a(x).chunk(2)[1]), X)
-    (edge,) = [edge for edge in graph.edges() if graph.nodes[edge.target].op == "SubBackward0"]
-    assert (edge.slot, edge.result) == (1, 1)
+    edges = [edge for edge in graph.edges() if graph.nodes[edge.target].op == "SubBackward0"]
+    assert [(one.kind, one.slot, one.result) for one in edges] == [("data", 1, 1), ("forward", 0, 0)]
 
 
 def test_saved_memory_counts_each_storage_once_and_no_parameter():
@@ -237,7 +237,7 @@ def test_a_checkpoint_wrapper_stays_out_of_names(reentrant):
     )
     graph = dotgrad.capture(model, X)
     assert graph.classes == plain.classes
-    assert {node.name for node in graph.nodes} == {None, *model.state_dict()}
+    assert {node.name for node in graph.nodes} == {None, "x", *model.state_dict()}
     assert [module for _, module in placed(graph)] == ["a", "b"]
 
 
@@ -325,7 +325,7 @@ def test_inputs_that_cannot_be_measured_are_named():
             self.x = X
 
     graph = dotgrad.capture(Net(lambda net, x: net.a(x.x)), Sample(), grads=True)
-    assert "inside Sample are not measured" in graph.caveats[0]
+    assert "inside Sample are not measured" in graph.caveats[-1]
 
 
 def test_a_function_of_modules_finds_its_model():

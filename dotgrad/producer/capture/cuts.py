@@ -37,8 +37,9 @@ _TO_PYTHON = {
     "__int__": "int(...)",
 }
 _TO_INTEGERS = "argmax argmin argsort gt ge lt le eq ne int long bool byte to type"
+_NOT_FLOATING = "{}(), whose result is not floating-point,"
 _NO_DERIVATIVE = {
-    spelling: f"{name}(), whose result is not floating-point,"
+    spelling: _NOT_FLOATING.format(name)
     for name in _TO_INTEGERS.split()
     for spelling in (name, f"__{name}__")
 }
@@ -48,11 +49,22 @@ _COMPUTED = "dotgrad.computed"
 
 @dataclass(eq=False)
 class Cut:
-    """One way of cutting, on one line, and the ids of the leaves that lie behind it."""
+    """One way of cutting, on one line, and the ids of the leaves that lie behind it.
+
+    Attributes:
+        reaches_output: Its result is known to lead to an output.
+    """
 
     how: str
     line: str
     leaves: set[int] = field(default_factory=set)
+    reaches_output: bool = False
+
+    @classmethod
+    def by_integers(cls, spelling: str, line: str, *, has_values: bool) -> Cut:
+        """A call whose integers lead to an output. `has_values` if it also gives others."""
+        how = "{}(), of which only the indices are used," if has_values else _NOT_FLOATING
+        return cls(how.format(spelling.strip("_")), line, reaches_output=True)
 
     def __str__(self) -> str:
         return f"{self.how} at {self.line}"
@@ -60,6 +72,8 @@ class Cut:
     @property
     def likelihood(self) -> int:
         """How likely this is the fault. `.item()` mostly feeds a log, and a comparison a mask."""
+        if self.reaches_output:
+            return 2
         if self.how in _NO_DERIVATIVE.values():
             return 0
         return 1 if self.how in _TO_PYTHON.values() else 2
@@ -178,7 +192,7 @@ def only_reads_parameters(nodes: list[LiveNode], in_module: Callable[[LiveNode],
 
 
 def likeliest(cuts: Sequence[Cut]) -> list[Cut]:
-    """The cuts most likely at fault. Which of them leads to the output cannot be seen."""
+    """The cuts most likely at fault. Not all of them need lead to the output."""
     most = max((cut.likelihood for cut in cuts), default=0)
     return [cut for cut in cuts if cut.likelihood == most]
 

@@ -14,6 +14,7 @@ from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
+from dotgrad.producer.capture.forward import ForwardPart
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.trace import ForwardPass, ModuleCall, OpOrigin, Trace
@@ -46,11 +47,18 @@ class GraphDraft:
         self.names = names
         self.trace = trace
         self.timer = trace.timer if trace else None
-        self._walk = walk
+        self.walk = walk
         self._writes = trace.writes if trace else {}
         self._origins = trace.origins if trace and not trace.threaded else {}
         self._passes = trace.passes_since(walk.first_number()) if trace else []
-        self._places = _places(self._passes, names)
+        reach = trace and trace.reach(walk)
+        self._cuts = [cut for one in self._passes for cut in one.cuts.values()]
+        self._earlier: list[ForwardPass] = []  # Those that only the data flow leads to.
+        if trace and reach:
+            self._earlier = [one for one in reach.reached(trace.passes) if one not in self._passes]
+            self._cuts += [cut for one in self._earlier for cut in one.cuts.values()]
+            self._cuts += reach.discrete_cuts()
+        self._places = _places([*self._earlier, *self._passes], names)
         self._counted = _resident_storages(names)
 
         self.leaves: dict[int, int] = {}
@@ -61,6 +69,8 @@ class GraphDraft:
             self._add_output(name, tensor)
         self._add_unreached(traced=trace is not None and not trace.threaded)
         self._describe(walk, threaded=trace is not None and trace.threaded)
+        if reach:
+            ForwardPart(self, reach).add()
 
     def finish(self) -> Graph:
         if self.timer is not None:
@@ -69,7 +79,7 @@ class GraphDraft:
 
     def sources(self, live: LiveNode) -> Iterator[tuple[int, int]]:
         """The slot and the index of each input of an op."""
-        for slot, (source, _) in enumerate(self._walk.ops[live]):
+        for slot, (source, _) in enumerate(self.walk.ops[live]):
             if source is not None:
                 yield slot, self._index_of(source)
 
@@ -106,9 +116,7 @@ class GraphDraft:
         sized = nodes.shows_saved_tensors()
         for live, inputs in walk.ops.items():
             origin = self._origins.get(live._sequence_nr(), _UNKNOWN_ORIGIN)
-            module, call = (
-                (None, None) if origin is _UNKNOWN_ORIGIN else self._place_of(origin.call)
-            )
+            module, call = (None, None) if origin is _UNKNOWN_ORIGIN else self.place_of(origin.call)
             meta = origin.meta or nodes.result_meta(live) or TensorMeta()
             index = self.ops[live] = self.builder.add(
                 Node(
@@ -128,7 +136,7 @@ class GraphDraft:
                     detail = EdgeDetail(slot, result=result)
                     self.builder.connect(self._index_of(source), index, detail)
 
-    def _place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
+    def place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
         return ("", None) if call is None else self._places.get(call, (None, None))
 
     def _index_of(self, live: LiveNode) -> int:
@@ -163,6 +171,8 @@ class GraphDraft:
         for one in self._passes:
             for number in one.used_inside.keys() & in_graph:
                 uses |= dict.fromkeys(one.used_inside[number], "hidden")
+        used_earlier = set().union(*(one.used for one in self._earlier))
+        found_by_flow = []
         for key, (parameter, holder) in self.names.parameters.items():
             if key in self.leaves:
                 continue
@@ -170,15 +180,19 @@ class GraphDraft:
             if not parameter.requires_grad:
                 node = node._replace(kind="value", status="frozen")
             elif traced and not isinstance(holder, torch.jit.ScriptModule):
-                node = node._replace(status=uses.get(key, "unused"))
+                node = node._replace(
+                    status=uses.get(key, "detached" if key in used_earlier else "unused")
+                )
             if node.status == "detached":
                 node = node._replace(source=self._cut_line(key))
-            self.tensors[self.builder.add(node)] = parameter
+            self.tensors[index := self.builder.add(node)] = parameter
+            if key in self.names.cut_off or (key in used_earlier and key not in uses):
+                found_by_flow.append(index)
+        self.builder.graph.facts.found_by_flow = tuple(found_by_flow) or None
 
     def _cut_line(self, leaf: int) -> str | None:
         """The line that cuts a leaf off. A fact under that line says how, and names any rivals."""
-        cuts = [cut for one in self._passes for cut in one.cuts.values() if leaf in cut.leaves]
-        if not (cuts := likeliest(cuts)):
+        if not (cuts := likeliest([cut for cut in self._cuts if leaf in cut.leaves])):
             return None
         self.builder.graph.facts.cuts[cuts[0].line] = describe_cuts(cuts)
         return cuts[0].line

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import gc
+import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from dotgrad.model.node import Role
-from dotgrad.producer.capture.wrappers import class_name, gathered_parameters, wrapped_module
+from dotgrad.producer.capture.wrappers import (
+    class_name,
+    gathered_parameters,
+    unwrapped,
+    wrapped_module,
+)
 from dotgrad.producer.interpreter import live_objects
 
 
@@ -24,6 +30,8 @@ class ModelNames:
         members: Every module of the models.
         gathered: For each parameter that FSDP2 shards, the form that ops use, which has the name.
         sharded: The reverse.
+        cut_off: The parameters of the models that only the data flow leads to.
+        variables: The tensors that a script's variables hold, by name.
     """
 
     def __init__(self) -> None:
@@ -37,6 +45,8 @@ class ModelNames:
         self.members: list[nn.Module] = []
         self.gathered: dict[int, torch.Tensor] = {}
         self.sharded: dict[int, torch.Tensor] = {}
+        self.cut_off: set[int] = set()
+        self.variables: dict[str, torch.Tensor] = {}
 
     def add_model(self, model: nn.Module, prefix: str = "") -> None:
         stack = [(prefix, model)]
@@ -53,12 +63,12 @@ class ModelNames:
             for name, held in module._parameters.items():
                 if held is not None:
                     parameter = self.gathered.get(id(held), held)
-                    self.add_tensor(parameter, _joined(path, name), "parameter")
+                    self.add_tensor(parameter, joined(path, name), "parameter")
                     self.parameters.setdefault(id(parameter), (parameter, module))
             self.buffers += [one for one in module._buffers.values() if one is not None]
             for name, child in reversed(list(module._modules.items())):
                 if child is not None and not self._is_above(child, path):
-                    stack.append((_joined(path, name), child))
+                    stack.append((joined(path, name), child))
         self.title = self.classes.get("")
 
     def add_tensor(self, tensor: torch.Tensor, name: str, role: Role | None = None) -> None:
@@ -81,18 +91,47 @@ def discovered(
     that hold them, as are loss modules.
     """
     models = _owners({id(thing) for thing in (*called, *leaves)})
-    held = _variable_names(variables)
     trainable = [model for model in models if any(True for _ in model.parameters())]
     names = ModelNames()
     if len(trainable) == 1:
         names.add_model(trainable[0])
+    _add_by_variable(names, models, variables)
+    names.variables = {
+        name: value for name, value in variables.items() if issubclass(type(value), torch.Tensor)
+    }
+    return names
+
+
+def add_cut_off(names: ModelNames, called: list[nn.Module], variables: Mapping[str, Any]) -> None:
+    """Add the models that only the data flow leads to. All other names stay as they are."""
+    if wanted := set(map(id, called)) - names.modules.keys():
+        known = set(names.parameters)
+        _add_by_variable(names, _owners(wanted), variables)
+        names.cut_off = names.parameters.keys() - known
+
+
+def _add_by_variable(
+    names: ModelNames, models: list[nn.Module], variables: Mapping[str, Any]
+) -> None:
+    held = _variable_names(variables)
     uses: Counter[str] = Counter(names.classes.keys())
     for model in models:
         if id(model) not in names.modules:
             name = held.get(id(model)) or class_name(model)
             uses[name] += 1
             names.add_model(model, name if uses[name] == 1 else f"{name}_{uses[name]}")
-    return names
+
+
+def positional_names(model: Callable[..., Any], least: int) -> list[str]:
+    """The names of the model's positional arguments, made up where it has too few."""
+    try:
+        forward = unwrapped(model).forward if isinstance(model, nn.Module) else model
+        declared = inspect.signature(forward).parameters.values()
+    except (TypeError, ValueError, AttributeError):  # TorchScript and built-ins have no signature.
+        names = []
+    else:
+        names = [one.name for one in declared if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    return names + [f"input{position or ''}" for position in range(len(names), least)]
 
 
 def _owners(wanted: set[int]) -> list[nn.Module]:
@@ -125,5 +164,5 @@ def _variable_names(variables: Mapping[str, Any]) -> dict[int, str]:
     return held
 
 
-def _joined(path: str, name: str) -> str:
+def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name

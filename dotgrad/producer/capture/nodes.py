@@ -19,6 +19,8 @@ from dotgrad.producer.tensors import TensorMeta, meta_of, named_tensors
 
 LiveNode = Any
 
+next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
 # These repeat the shapes and types of the inputs, so they would differ wherever a shape does.
 _OF_THE_INPUTS = re.compile(r"sym_|argsize|_(sizes|numel|strides|scalar_type|layout)(_|$)")
 _LONGEST_TUPLE = 8
@@ -44,7 +46,7 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
     attributes = []
     for name in _fields(node.__class__)[0]:
         try:
-            text = _scalar_text(getattr(node, f"_saved_{name}"))
+            text = scalar_text(getattr(node, f"_saved_{name}"))
         except RuntimeError:
             continue
         if text is not None:
@@ -121,11 +123,11 @@ def _fields(kind: type) -> tuple[list[str], list[str]]:
     return scalars, tensors
 
 
-def _scalar_text(value: Any) -> str | None:
+def scalar_text(value: Any) -> str | None:
     if isinstance(value, tuple):
         if len(value) > _LONGEST_TUPLE:
             return None
-        parts = [text for part in value if (text := _scalar_text(part)) is not None]
+        parts = [text for part in value if (text := scalar_text(part)) is not None]
         return f"({', '.join(parts)})" if len(parts) == len(value) else None
     if type(value) is int and value >= 2**63:
         return str(value - 2**64)  # torch hands out `dim=-1` as an unsigned number.

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,10 +26,13 @@ from torch import nn, overrides
 
 from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
+from dotgrad.producer.capture.flow import Flow, Site
 from dotgrad.producer.capture.hooks import insert_mode, module_hooks, remove_mode
-from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.nodes import LiveNode, next_number
+from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.timing import Timer
-from dotgrad.producer.frames import SourceLines, is_loss_scaler, open_functions
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.frames import SourceLines, is_loss_scaler, is_own_work, open_functions
 from dotgrad.producer.tensors import (
     TensorMeta,
     first_tensor,
@@ -39,7 +42,6 @@ from dotgrad.producer.tensors import (
     written_by,
 )
 
-next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 Watcher = Callable[[list[torch.Tensor]], None]
 
 _NODES_HAVE_META = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
@@ -89,9 +91,13 @@ class Trace(overrides.TorchFunctionMode):
         writes: For each storage that was written in place, the number and line of the last write.
         loss_scales: The factor of each multiplication by a `GradScaler`, by its number.
         watcher: Is told which tensors a torch call is about to overwrite.
+        flow: Records the data flow too, if there is one.
     """
 
-    def __init__(self, watcher: Watcher | None = None, *, timed: bool = False) -> None:
+    def __init__(
+        self, watcher: Watcher | None = None, flow: Flow | None = None, *, timed: bool = False
+    ) -> None:
+        self.flow = flow
         self.origins: dict[int, OpOrigin] = {}
         self.passes: list[ForwardPass] = []
         self.threaded = False
@@ -159,6 +165,10 @@ class Trace(overrides.TorchFunctionMode):
         trained = {id(one.calls[0].module) for one in recent if one.with_grad}
         return [one for one in recent if one.with_grad or id(one.calls[0].module) not in trained]
 
+    def reach(self, walk: AutogradGraph) -> Reach | None:
+        """The recorded data flow behind a graph."""
+        return None if self.flow is None or self.threaded else Reach(self.flow, walk)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -172,13 +182,11 @@ class Trace(overrides.TorchFunctionMode):
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
         call = self._cuts.before(func, args, kwargs, frame, in_module=self.in_module)
-        if self.timer is None:
-            result = func(*args, **kwargs)
+        run = partial(self._run, frame)
+        if self.flow is None or is_own_work(frame):
+            result = run(func, args, kwargs)
         else:
-            is_inside = not torch.is_grad_enabled() and open_functions(frame)
-            result = self.timer.call(
-                partial(func, *args, **kwargs), self._function if is_inside else None
-            )
+            result = self.flow.record(func, types, args, kwargs, run, partial(self._site, frame))
         self._cuts.follow_mode(frame)
         if (
             call is not None
@@ -195,11 +203,23 @@ class Trace(overrides.TorchFunctionMode):
             self._note_metas(result)
         return result
 
+    def _run(
+        self, frame: FrameType, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if self.timer is None:
+            return func(*args, **kwargs)
+        function = self._function if _is_in_function(frame) else None
+        return self.timer.call(partial(func, *args, **kwargs), function)
+
+    def _site(self, frame: FrameType) -> Site:
+        function = self._function if _is_in_function(frame) else None
+        return Site(self._call, self._lines.nearest(frame), function)
+
     def _made_in_module(self, node: LiveNode) -> bool:
         origin = self.origins.get(node._sequence_nr())
         return origin is not None and origin.call is not None
 
-    def _enter(self, module: nn.Module, _inputs: Any) -> None:
+    def _enter(self, module: nn.Module, inputs: Any) -> None:
         if is_compiling() or not self._hooked or threading.get_ident() != self._thread:
             return
         self._place_unseen(sys._getframe(1))
@@ -208,6 +228,8 @@ class Trace(overrides.TorchFunctionMode):
             self.passes.append(ForwardPass(torch.is_grad_enabled()))
         self._call = ModuleCall(module, self._call)
         self.passes[-1].calls.append(self._call)
+        if self.flow is not None:
+            self.flow.enter(self._call, inputs, sys._getframe(1))
 
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
         if is_compiling() or not self._hooked:
@@ -216,6 +238,8 @@ class Trace(overrides.TorchFunctionMode):
             self.threaded |= any(tensor.requires_grad for _, tensor in named_tensors(output))
         elif self._call is not None and self._call.module is module:
             self._place_unseen(sys._getframe(1))
+            if self.flow is not None:
+                self.flow.leave(self._call, output, partial(self._site, sys._getframe(1)))
             self._call = self._call.parent
             if self._call is None:
                 self.passes[-1].end = next_number()
@@ -255,7 +279,7 @@ class Trace(overrides.TorchFunctionMode):
 
     def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
         used = self.passes[-1].used
-        if not torch.is_grad_enabled() and open_functions(frame):
+        if _is_in_function(frame):
             used = self.passes[-1].used_inside.setdefault(self._function, set())
         for argument in arguments:
             if isinstance(argument, list | tuple):
@@ -268,6 +292,10 @@ class Trace(overrides.TorchFunctionMode):
             number = tensor.grad_fn and tensor.grad_fn._sequence_nr()
             if number in self.origins and self.origins[number].meta is None:
                 self.origins[number] = self.origins[number]._replace(meta=meta_of(tensor))
+
+
+def _is_in_function(frame: FrameType) -> bool:
+    return not torch.is_grad_enabled() and bool(open_functions(frame))
 
 
 def _is_trainable(module: nn.Module, output: Any) -> bool:

@@ -20,6 +20,7 @@ class AutogradGraph:
     """
 
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
+        self.outputs = outputs
         self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
         self.leaves: dict[int, torch.Tensor] = {}
         seen = set()

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from dotgrad.errors import DotgradError
+from dotgrad.producer.capture.names import positional_names
 from dotgrad.producer.launch.finding import Arguments
-from dotgrad.producer.live import positional_names
 from dotgrad.producer.tensors import with_tensors
 from dotgrad.progress import log
 

@@ -20,6 +20,7 @@ from torch import nn
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
@@ -111,7 +112,8 @@ class _Recorder:
         self.failure: Exception | None = None
         self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
-        self._trace = Trace(timed=options.time)
+        self._flow = Flow()
+        self._trace = Trace(flow=self._flow, timed=options.time)
         self._patches = ExitStack()
         self._tracing = ExitStack()
         self._thread = threading.get_ident()
@@ -163,6 +165,7 @@ class _Recorder:
                 with self._trace.paused(caller):
                     run()
             finally:
+                self._flow.step += 1
                 if remaining == _STEPS_TRACED:
                     self._start_tracing()
         elif remaining == 0:

@@ -24,6 +24,7 @@ class Side:
         fused_calls: Ops that stand for a whole call of a module.
         vocabulary: The op names of the graph.
         is_export: The source tells parameters from inputs, and lists those without a gradient.
+        is_whole_model: It also recorded the data flow, and the scalars of ops.
         is_printout: The source is `print(model)`, so the attributes are the modules' settings.
         is_computation: Not so for a plain diagram, in which the order of edges means nothing.
     """
@@ -38,6 +39,7 @@ class Side:
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
         self.vocabulary = {node.op for node in self.nodes if node.op is not None}
         self.is_export = any(self.nodes[index].role for index in self.tensors)
+        self.is_whole_model = graph.facts.idle_ops is not None
         self.is_printout = graph.facts.printed_settings
         self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (

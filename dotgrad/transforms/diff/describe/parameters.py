@@ -90,6 +90,10 @@ class UnconnectedParameters:
         if not (first.is_export and second.is_export):
             return
         old, new = dict(first.unconnected), dict(second.unconnected)
+        for side in (first, second) if first.is_whole_model != second.is_whole_model else ():
+            for leaf in side.graph.facts.found_by_flow or ():
+                old.pop(side.nodes[leaf].name or "", None)
+                new.pop(side.nodes[leaf].name or "", None)
         self.connected_in_one += [
             (a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new
         ]

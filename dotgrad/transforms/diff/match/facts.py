@@ -43,7 +43,8 @@ def attribute_changes(first: Side, a: int, second: Side, b: int) -> list[tuple[s
     if ours.attrs != theirs.attrs:
         old, new = _attributes(ours.attrs), _attributes(theirs.attrs)
         if ours.op == theirs.op and all(map(_lists_every_attribute, (ours, theirs))):
-            unset = dict.fromkeys(old | new, "None")
+            has_scalars = first.is_whole_model and second.is_whole_model
+            unset = {key: "None" for key in old | new if has_scalars or key not in ops.SCALARS}
             old, new = unset | old, unset | new
         keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
         if "dropout_p" in keys:

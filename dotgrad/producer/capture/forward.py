@@ -1,0 +1,224 @@
+"""Adding what needs no gradient to a draft: `forward` nodes and edges, inputs and buffers."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from dotgrad import ops
+from dotgrad.model.graph import Link
+from dotgrad.model.node import Node
+from dotgrad.producer.capture import calls
+from dotgrad.producer.capture.flow import Call, kept_tensors
+from dotgrad.producer.capture.names import joined, positional_names
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.slots import Slots, main_node
+from dotgrad.producer.capture.values import Value
+from dotgrad.wording import counted, listed
+
+if TYPE_CHECKING:
+    from dotgrad.producer.capture.draft import GraphDraft
+
+_UNNAMED_INPUT = ("value", "input", None)
+_STATISTICS = ("running_mean", "running_var")
+
+
+class ForwardPart:
+    def __init__(self, draft: GraphDraft, reach: Reach) -> None:
+        self._draft, self._reach = draft, reach
+        self._graph = draft.builder.graph
+        self._slots = Slots(draft.walk.ops)
+        self._forward: dict[Call, int] = {}
+        self._tensors = {value: draft.leaves[key] for value, key in reach.leaves.items()}
+        self._parameters = {id(tensor): index for index, tensor in draft.tensors.items()}
+        self._parameters |= draft.leaves
+        self._holds_weights: set[Call] = set()  # Calls with gradients off, behind trainable ones.
+        self._unexplained: dict[int, str] = {}
+
+    def add(self) -> None:
+        reach, graph = self._reach, self._graph
+        metas = {
+            value.call: value.meta
+            for value in sorted(self._used_values(), key=lambda value: -value.position)
+        }
+        for call in reach.others:
+            module, number = self._draft.place_of(call.site.module)
+            self._forward[call] = self._draft.builder.add(
+                Node(
+                    "forward",
+                    call.signature.op,
+                    None,
+                    *metas[call],
+                    module=module,
+                    call=number,
+                    source=call.site.source,
+                    attrs=tuple(calls.settings(call.signature).items()),
+                )
+            )
+            self._link_forward_node(call)
+        for call, nodes in reach.nodes.items():
+            self._link_autograd_nodes(call, nodes)
+            self._add_scalars(call, nodes)
+        for value, output in zip(reach.outputs, graph.outputs, strict=True):
+            if not self._draft.tensors[output].requires_grad:
+                self._link(value, output, 0, self._stop_behind(value))
+        for value, key in reach.leaves.items():
+            leaf = self._draft.leaves[key]
+            if reach.maker(value) and graph.nodes[leaf].role == "input":
+                self._link(value, leaf, 0, self._stop_behind(value))
+        for value in reach.flow.inputs:
+            self._source(value)
+        graph.facts.idle_ops = reach.idle_count()
+        if self._unexplained:
+            graph.caveats.append(
+                f"No torch call that was seen made {counted(len(self._unexplained), 'tensor')}, "
+                f"drawn as input to {listed([*dict.fromkeys(self._unexplained.values())])}. "
+                "Data is not followed through NumPy, extensions or other threads."
+            )
+
+    def _used_values(self) -> list[Value]:
+        reach = self._reach
+        taken = [value for call in (*reach.nodes, *reach.others) for value, _ in call.inputs]
+        return [*reach.outputs, *reach.leaves, *taken]
+
+    def _inputs(self, call: Call) -> list[tuple[Value, bool]]:
+        if call.signature.op not in ("aten::batch_norm", "aten::instance_norm"):
+            return call.inputs
+        return [one for one in call.inputs if (one[0].kept_as or "  ")[1] not in _STATISTICS]
+
+    def _link_forward_node(self, call: Call) -> None:
+        for slot, (value, has_gradient) in enumerate(self._inputs(call)):
+            label = None
+            if call.mode and (value.call in self._holds_weights or value.parameter):
+                if has_gradient or not value.parameter:
+                    self._holds_weights.add(call)
+            elif not has_gradient or (value.call and value.call.mode):
+                label = None if call.mode else self._stop_behind(value)
+            elif call.mode or not (call.is_differentiable or call.site.function is not None):
+                label = call.mode or call.signature.spelling.strip("_")
+            self._link(value, self._forward[call], slot, label, call)
+
+    def _stop_behind(self, value: Value) -> str | None:
+        """What has kept the gradient from a value, if no earlier edge can say so."""
+        call = self._reach.maker(value)
+        if call is None:
+            return None
+        if call in self._holds_weights:
+            return call.mode
+        is_index = call.is_differentiable and not value.has_gradient and call.serial is not None
+        return call.signature.spelling.strip("_") or None if is_index else None
+
+    def _link_autograd_nodes(self, call: Call, nodes: list[LiveNode]) -> None:
+        if call.signature.op == "aten::grad":  # Its nodes are a whole backward pass.
+            return
+        inputs = self._inputs(call)
+        missing = {
+            position: value
+            for position, (value, has_gradient) in enumerate(inputs)
+            if not self._is_in_graph(value, has_gradient, nodes)
+        }
+        if not missing:
+            return
+        if call.site.function is None:
+            metas = {at: value.meta for at, value in missing.items()}
+            places = self._slots.fill(call.signature.op, nodes, metas)
+        else:
+            missing = {at: one for at, one in missing.items() if self._is_new(nodes[0], one)}
+            places = {at: self._slots.append(nodes[0]) for at in missing}
+        for position, (node, slot) in places.items():
+            value = missing[position]
+            self._link(value, self._draft.ops[node], slot, self._stop_behind(value), call)
+
+    @cached_property
+    def _taken_by_functions(self) -> set[tuple[LiveNode, Value]]:
+        return set()
+
+    def _is_new(self, function: LiveNode, value: Value) -> bool:
+        is_new = (function, value) not in self._taken_by_functions
+        self._taken_by_functions.add((function, value))
+        return is_new
+
+    def _is_in_graph(self, value: Value, has_gradient: bool, nodes: list[LiveNode]) -> bool:
+        """Whether autograd has the edge from a value into `nodes`, or it lies within them."""
+        call = self._reach.maker(value)
+        if call is None or value in self._reach.leaves:
+            return has_gradient
+        makers = self._reach.nodes.get(call)
+        return makers is not None and (has_gradient or makers == nodes)
+
+    def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
+        if call.site.function is not None or not calls.has_numbers(call.signature):
+            return
+        index = self._draft.ops[main_node(nodes)]
+        node, op = self._graph.nodes[index], call.signature.op
+        if op == "aten::dropout" or ops.label(op) == ops.label(node.op or ""):
+            found = calls.settings(call.signature)
+            attrs = {name: found[name] for name in found.keys() & ops.SCALARS} | dict(node.attrs)
+            self._graph.nodes[index] = node._replace(attrs=tuple(sorted(attrs.items())))
+
+    def _link(
+        self, value: Value, target: int, slot: int, label: str | None, user: Call | None = None
+    ) -> None:
+        source, result = self._source(value)
+        node = self._graph.nodes[source]
+        is_unknown = value.call is None and (node.kind, node.role, node.name) == _UNNAMED_INPUT
+        if is_unknown and user and user.site.module:
+            self._unexplained[source] = self._graph.nodes[target].module or "the model"
+        self._graph.links.append(Link(source, target, "forward", False, slot, label, result))
+
+    def _source(self, value: Value) -> tuple[int, int]:
+        """The node that stands for a value, and which of its results that is."""
+        reach, draft = self._reach, self._draft
+        if call := reach.maker(value):
+            if call in self._forward:
+                return self._forward[call], value.position
+            nodes = [draft.ops[node] for node in reach.nodes[call]]
+            if len(nodes) == 1:
+                return nodes[0], value.position if call.site.function is None else 0
+            alike = (
+                at for at in reversed(nodes) if self._graph.nodes[at].shape == value.meta.shape
+            )
+            return next(alike, nodes[-1]), 0
+        if value in self._tensors:
+            return self._tensors[value], 0
+        if value.node in reach.by_number:
+            return draft.ops[reach.by_number[value.node]], value.position
+        if value.parameter in self._parameters:
+            return self._parameters[value.parameter], 0
+        self._tensors[value] = draft.builder.add(self._tensor(value))
+        return self._tensors[value], 0
+
+    def _tensor(self, value: Value) -> Node:
+        names = self._draft.names
+        if value.passed_as:
+            model, path = value.passed_as
+            position, dot, rest = path.partition(".")
+            if model is not None and position.isdigit():
+                path = positional_names(model, int(position) + 1)[int(position)] + dot + rest
+            return Node("value", None, path, *value.meta, role="input")
+        holder, name = value.kept_as or self._kept.get(value) or (None, None)
+        if name is None and value.parameter is None:
+            return Node("value", None, self._variables.get(value), *value.meta, role="input")
+        module = names.modules.get(id(holder))
+        name = name and joined(module or "", name)
+        return Node("value", None, name, *value.meta, module=module, role="buffer")
+
+    @cached_property
+    def _kept(self) -> dict[Value, tuple[torch.nn.Module, str]]:
+        with torch._C.DisableTorchFunction():
+            return {
+                self._reach.flow.values.of(tensor): (module, name)
+                for module in reversed(self._draft.names.members)
+                for name, tensor in kept_tensors(module)
+            }
+
+    @cached_property
+    def _variables(self) -> dict[Value, str]:
+        with torch._C.DisableTorchFunction():
+            return {
+                self._reach.flow.values.of(tensor): name
+                for name, tensor in reversed(self._draft.names.variables.items())
+            }
