@@ -153,7 +153,10 @@ def test_an_op_knows_its_module_line_layout_and_attributes():
 def test_edges_have_true_slots_and_results():
     graph = dotgrad.capture(Net(lambda net, x: x[:1] - net.a(x).chunk(2)[1]), X)
     edges = [edge for edge in graph.edges() if graph.nodes[edge.target].op == "SubBackward0"]
-    assert [(one.kind, one.slot, one.result) for one in edges] == [("data", 1, 1), ("forward", 0, 0)]
+    assert [(one.kind, one.slot, one.result) for one in edges] == [
+        ("data", 1, 1),
+        ("forward", 0, 0),
+    ]
 
 
 def test_saved_memory_counts_each_storage_once_and_no_parameter():
