@@ -2,6 +2,7 @@
 
 python fuzz/run.py FORMAT SEED_FOLDER -max_total_time=600
 
+FORMAT is a name that `--from` takes, or `any` to fuzz the detection of formats too.
 Inputs that reach new code are added to the folder, so give it a copy of your samples.
 """
 
@@ -16,8 +17,13 @@ with atheris.instrument_imports(include=["dotgrad"]):
     from dotgrad.readers import FORMATS
 
     FORMAT = sys.argv.pop(1)
-    next(candidate for candidate in FORMATS if candidate.name == FORMAT).reader()
+    FORMAT = None if FORMAT == "any" else FORMAT
+    # These are loaded on demand, which would be too late to instrument them.
     import dotgrad.readers.cleaning.gutter
+
+    for candidate in FORMATS:
+        if FORMAT in (None, candidate.name):
+            candidate.reader()
 
 
 def read_and_store(data):

@@ -28,10 +28,10 @@ _NAME = re.compile(
     r"(?P<branch>\W{0,999}?)(?P<class>[^\W\d][\w.]*)(?: \((?P<name>[^()]{1,200})\))?"
     r"(?:: (?P<depth>\d{1,4})(?:-\d{1,9})?)?(?=\s|$)"
 )
-_CELL = re.compile(r"\[[^\[\]]*\]|\S+")
+_CELL = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,999}\]|\S+")
 _COUNT = re.compile(r"(\()?(-?\d{1,3}(?:,?\d{3}){0,5})\)?")
 _TOTAL = re.compile(r"Total params: (\d{1,3}(?:,?\d{3}){0,5})$")
-_BRANCH_MARK = re.compile(r"[│|├└]")
+_BRANCH_MARK = re.compile(r"[│|├└+]")
 _CHAIN = (
     "the layers are chained in the table's order, which is a guess: it shows no skip connections "
     "or functional calls, and of a layer's parameters only their number"
@@ -54,7 +54,7 @@ def recognises(source: Source) -> bool:
     """torchsummary's table has the plain heading too, but no branches."""
     lines = pasted.lines_of(source)
     heading = next(filter(None, (_HEADER.match(line.text) for line in lines)), None)
-    return heading is not None and (heading[0] != "Layer (type)" or "─" in source.text)
+    return heading is not None and (heading[0] != "Layer (type)" or "─" in source.text or "+ " in source.text)
 
 
 def read(source: Source) -> list[Graph]:
@@ -108,7 +108,7 @@ def _row(line: pasted.PastedLine, columns: list[str]) -> _Row | None:
         )
     depth = int(found["depth"] or len(_BRANCH_MARK.findall(found["branch"])))
     limits.NESTING.enforce(depth, line.number)
-    sizes = re.findall(r"-?\d{1,18}", output)
+    sizes = re.findall(r"-?\d{1,18}", output.partition("]")[0])
     return _Row(
         depth,
         found["class"],

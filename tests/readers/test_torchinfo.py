@@ -34,6 +34,7 @@ def table(model, **options):
         {"row_settings": ["ascii_only", "depth"]},
         {"row_settings": ["var_names"]},
         {"row_settings": []},
+        {"row_settings": ["ascii_only"]},
         {"col_names": ["num_params", "input_size", "kernel_size", "output_size", "params_percent"]},
     ],
 )

@@ -75,6 +75,7 @@ def mark_parameters(assembly: Assembler, backward: Assembler | None) -> None:
     if backward is not None:
         pairs = zip(assembly.placeholders.values(), _returned(backward), strict=True)
         found = numbered & {node for node, gradient in pairs if gradient != "None"}
+        assembly.caveats.append("the inputs have no names, so all that get a gradient are leaves")
     elif found := numbered & _used_as_weights(assembly):
         assembly.caveats.append("the inputs have no names, so their use tells which are parameters")
     for node in found:

@@ -139,7 +139,8 @@ class Assembler:
                 return None
             return self._add(tensors.attribute(target, node))
         if kind == "alias":
-            return self.values.get(target)
+            found = self._operands(statement.arguments, 0, is_marked=False)
+            return found[0].value if found else None
         return self._call(statement, node._replace(kind="op", source=statement.source))
 
     def _call(self, statement: Statement, node: Node) -> NodeResult | None:

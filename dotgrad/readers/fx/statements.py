@@ -238,6 +238,8 @@ def _expression(name: str, text: str) -> Statement:
     owner, dot, attribute = text.partition(".")
     if owner == "self":
         return Statement("get_attr", name, attribute)
-    if dot:
+    if dot and attribute.isidentifier():
         return Statement("call_function", name, "builtins.getattr", f"{owner}, {attribute}")
-    return Statement("alias", name, text)
+    if text.isidentifier():
+        return Statement("alias", name, arguments=text)
+    return Statement("call_function", name, "builtins.expression", text)
