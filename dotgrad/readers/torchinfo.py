@@ -54,7 +54,9 @@ def recognises(source: Source) -> bool:
     """torchsummary's table has the plain heading too, but no branches."""
     lines = pasted.lines_of(source)
     heading = next(filter(None, (_HEADER.match(line.text) for line in lines)), None)
-    return heading is not None and (heading[0] != "Layer (type)" or "─" in source.text or "+ " in source.text)
+    return heading is not None and (
+        heading[0] != "Layer (type)" or "─" in source.text or "+ " in source.text
+    )
 
 
 def read(source: Source) -> list[Graph]:

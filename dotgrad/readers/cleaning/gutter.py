@@ -104,11 +104,7 @@ class _Group:
         ends = self._ends[count]
         if "stamp" in kinds:
             ends = _past_tags(self._rows, ends)
-        last = _any(columns[-1])
-        may_be_padded = (is_whole or len(set(ends)) > 1) and (
-            last.kind != "mark" or last.text == ":"
-        )
-        starts = _text_starts(self._rows, ends, may_be_padded)
+        starts = self._text_starts(columns[-1], ends, is_whole)
         for row, start in zip(self._rows, starts, strict=True):
             row.gutter, row.text = row.gutter + row.text[:start], row.text[start:]
         is_records = all(map(_is_record, self._rows))
@@ -116,6 +112,29 @@ class _Group:
         for row, name in zip(self._rows, names, strict=False):
             row.worker = row.worker or name
         return True
+
+    def _text_starts(self, last: Column, ends: list[int], is_whole: bool) -> list[int]:
+        """One space goes with the gutter, so that indentation survives; all do if it is padded."""
+        texts = [row.text for row in self._rows]
+        # A level is padded to its own width, and any other field to a column of the line.
+        origins = [
+            field.end - len(field.text) if field and field.kind == "stamp" else 0 for field in last
+        ]
+        spans = [
+            (end - origin, len(text) - len(text[end:].lstrip(" ")) - origin)
+            for text, end, origin in zip(texts, ends, origins, strict=True)
+            if text[end:].strip()
+        ]
+        margin = min((start for _, start in spans), default=0)
+        is_paddable = _any(last).kind != "mark" or _any(last).text == ":"
+        if (
+            is_paddable
+            and (is_whole or len(set(ends)) > 1)
+            and all(end < margin for end, _ in spans)
+        ):
+            return [max(origin + margin, end) for origin, end in zip(origins, ends, strict=True)]
+        spaced = all(not text[end : end + 1].strip() for text, end in zip(texts, ends, strict=True))
+        return [end + spaced for end in ends]
 
     def _next_column(self) -> Column | None:
         # Behind a stamp, the names of loggers and files may change too.
@@ -167,7 +186,9 @@ class _Group:
         if last.kind in ("stamp", "mark"):
             return True
         shapes = {field.shape for field in self._columns[count - 1] if field}
-        is_shared = is_whole and (len(self._rows) > 1 or last.text.isdecimal())
+        is_shared = is_whole and (
+            len(self._rows) > 1 or last.kind == "tag" or last.text.isdecimal()
+        )
         return len(shapes) == 1 and (is_shared or last.text[0] == "[")
 
 
@@ -196,17 +217,3 @@ def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
     }
     pairs = zip(found, ends, strict=True)
     return [tags.end() if tags and tags[0] in general else end for tags, end in pairs]
-
-
-def _text_starts(rows: list[Row], ends: list[int], may_be_padded: bool) -> list[int]:
-    """One space goes with the gutter, so that indentation survives; all do if it is padded."""
-    texts = [
-        (len(row.text) - len(row.text[end:].lstrip()), end)
-        for row, end in zip(rows, ends, strict=True)
-        if row.text[end:].strip()
-    ]
-    margin = min((start for start, _ in texts), default=0)
-    if may_be_padded and all(end < margin for _, end in texts):
-        return [max(margin, end) for end in ends]
-    spaced = all(start > end for start, end in texts)
-    return [end + spaced for end in ends]
