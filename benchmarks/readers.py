@@ -1,5 +1,6 @@
 """Each printed format: ten times the size may cost twelve times as much."""
 
+import gc
 import io
 import logging
 
@@ -52,10 +53,12 @@ TEXTS = {
 
 def rows(folder):
     logging.disable()
+    gc.disable()  # As on the command line.
     for name, make in TEXTS.items():
         small, large = (
             of_call(lambda text=text: dotgrad.read_all(io.StringIO(text)))
-            for text in (make(3_000), make(30_000))
+            for text in (make(2_000), make(20_000))
         )
-        yield Row(f"`read`, {name}, 30,000 lines", large, "itself at 3,000", small, 12)
+        yield Row(f"`read`, {name}, 20,000 lines", large, "itself at 2,000", small, 12)
+    gc.enable()
     logging.disable(logging.NOTSET)

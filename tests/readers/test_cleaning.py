@@ -142,3 +142,10 @@ def test_a_stray_byte_spoils_no_other_character():
 def test_a_long_file_behind_a_gutter():
     graph = residual_cnn([2, 2])
     assert read_all(behind(lambda n: f"{n}\t", torchviz_dot(graph))) == [graph]
+
+
+@pytest.mark.parametrize("annotation", ["", ': "f32[2]"'])
+def test_names_that_count_up_in_code_are_no_gutter(annotation):
+    body = "".join(f"x{n + 1}{annotation} = x{n}.sin();  x{n} = None\n" for n in range(9))
+    (graph,) = read_all(f"def forward(self, x0):\n{body}return x9")
+    assert graph.kind_counts()["op"] == 9

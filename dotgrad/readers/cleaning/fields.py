@@ -40,6 +40,7 @@ MEASURED = re.compile(rf"(?:\W{{0,80}}{_STEP}){{0,2}}\W{{0,80}}(?:{_MEASURED})",
 DATA = re.compile(
     rf"(?i:{_MEASURED})|\.(?:weight|bias)|grad_fn|Backward|Forward|AccumulateGrad|[a-z]Error\b"
     r"|\([^\s()]{1,200}\): (?:\d+ x )?[\w.]+ ?\(|: \d+-\d+ "
+    r'|\w(?: = |: "?(?:[a-z]{1,2}\d{1,3}\[|Sym\())'
 )
 # In a record these say which step or module it is of.
 LABEL = re.compile(rf"(?<![\w<.])(?:{_STEP}|(?:module|layer|name|param\w*) ?[:=])", re.IGNORECASE)
