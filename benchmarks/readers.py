@@ -1,11 +1,11 @@
 """Each printed format: ten times the size may cost twelve times as much."""
 
-import gc
 import io
 import logging
 
 import dotgrad
 from benchmarks.measure import Row, of_call
+from dotgrad.collector import collector_paused
 
 
 def lines(template, count):
@@ -51,14 +51,17 @@ TEXTS = {
 }
 
 
+def read(text):
+    with collector_paused():  # As on the command line.
+        dotgrad.read_all(io.StringIO(text))
+
+
 def rows(folder):
     logging.disable()
-    gc.disable()  # As on the command line.
     for name, make in TEXTS.items():
         small, large = (
-            of_call(lambda text=text: dotgrad.read_all(io.StringIO(text)))
+            of_call(lambda text=text: read(text))
             for text in (make(2_000), make(20_000))
         )
         yield Row(f"`read`, {name}, 20,000 lines", large, "itself at 2,000", small, 12)
-    gc.enable()
     logging.disable(logging.NOTSET)
