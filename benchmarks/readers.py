@@ -60,8 +60,7 @@ def rows(folder):
     logging.disable()
     for name, make in TEXTS.items():
         small, large = (
-            of_call(lambda text=text: read(text))
-            for text in (make(2_000), make(20_000))
+            of_call(lambda text=text: read(text)) for text in (make(2_000), make(20_000))
         )
         yield Row(f"`read`, {name}, 20,000 lines", large, "itself at 2,000", small, 12)
     logging.disable(logging.NOTSET)
