@@ -225,6 +225,6 @@ def test_a_hook_logs_findings_point_at_the_layers_that_they_concern():
     ops = {rule: [graph.nodes[node].op for node in found[rule].nodes] for rule in found}
     assert ops == {
         "vanishing": ["Softmax", "Conv2d", "Linear"],
-        "legacy-hook": ["Softmax", "Linear"],
+        "legacy-hook": ["Softmax"],
     }
     assert "to the Dropout in Sequential_1.1," in found["vanishing"].text

@@ -152,5 +152,5 @@ def legacy_hook(checked: CheckedGraph) -> Iterator[Finding]:
         module = evidence.partition(" ")[0]
         nodes = enumerate(checked.graph.nodes)
         inside = [index for index, node in nodes if module in lineage(node.module or "")]
-        # The last op first, since the gradient in question is its.
-        yield Finding("legacy-hook", "warning", module, text, tuple(reversed(inside)))
+        # The gradient in question is that of the module's last op.
+        yield Finding("legacy-hook", "warning", module, text, tuple(inside[-1:]))
