@@ -23,12 +23,16 @@ from dotgrad.integrations.embedding import OPTIONS, Embedding
 
 if TYPE_CHECKING:
     from sphinx.util.typing import ExtensionMetadata
+    from sphinx.writers.html5 import HTML5Translator
 
 logger = logging.getLogger(__name__)
 
 
 class ReportNode(nodes.General, nodes.Element):
-    """Holds `embedding` and `html`, or else `fault`, until it is known which builder runs."""
+    """Holds `embedding` and `html`, or else `fault`.
+
+    It is no `raw` node, since the search index would take in every word of that.
+    """
 
 
 class DotgradDirective(SphinxDirective):
@@ -69,12 +73,17 @@ def _replace_reports(app: Sphinx, doctree: nodes.document, docname: str) -> None
         try:
             if "fault" in node:
                 raise DotgradError(node["fault"])
-            live = nodes.raw("", node["html"], format="html")
-            node.replace_self(live if is_live else _still(app, node["embedding"], docname))
+            if not is_live:
+                node.replace_self(_still(app, node["embedding"], docname))
         except DotgradError as error:
             logger.error("dotgrad: %s", error, location=node)
             app.statuscode = 1
             node.replace_self([])
+
+
+def _write_report(translator: HTML5Translator, node: ReportNode) -> None:
+    translator.body.append(node["html"])
+    raise nodes.SkipNode
 
 
 def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
@@ -92,6 +101,7 @@ def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
 
 def setup(app: Sphinx) -> ExtensionMetadata:
     app.require_sphinx("7.3")
+    app.add_node(ReportNode, html=(_write_report, None))
     app.add_directive("dotgrad", DotgradDirective)
     app.connect("doctree-resolved", _replace_reports)
     return {"version": __version__, "parallel_read_safe": True, "parallel_write_safe": True}

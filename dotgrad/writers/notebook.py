@@ -22,8 +22,9 @@ def bundle(result: Drawable, report: Drawable) -> dict[str, str]:
         return {"text/plain": f"{text.rstrip()}\n\nNot drawn: {error}"}
     # Jupyter prefers HTML even in a notebook that is not trusted, where it unwraps templates.
     still = f'<img src="data:image/svg+xml;base64,{b64encode(svg).decode()}" alt="Folded graph">'
+    hint = "<p>The live report is shown once the notebook is trusted.</p>"
     return {
-        "text/html": f"{html.decode()}<template>{still}</template>",
+        "text/html": f"{html.decode()}<template>{still}{hint}</template>",
         "image/svg+xml": svg.decode(),
         "text/plain": repr(result),
     }
