@@ -7,21 +7,27 @@ one. A body refers to its ops by offset from its first op, so that equal instanc
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
+from dotgrad.page.layer_bodies import LayerBodies, LayerBody
 from dotgrad.page.nodes import NodeTable, Numbering, display_text
+from dotgrad.view.fitting import fitting_plan
 from dotgrad.view.opening import sectioned
-from dotgrad.view.panels import PanelMaker
+from dotgrad.view.panels import Opens, PanelMaker
 from dotgrad.view.parts import Box, Panel
 from dotgrad.wording import counted
 
 # Layout slows down, and a reader gets lost, in a level with more items than this.
 _MOST_ITEMS = 160
 _SECTION_ITEMS = 60
+# To scroll a little is better than to have a layer's sub-modules closed.
+_MOST_SCREENS = 1.15
 _MOST_OPS_IN_OPEN_MODULES = 300
 
 
@@ -33,6 +39,7 @@ class Body:
         size: How many ops it holds, at any depth.
         module: Its place in the model, where that is known.
         inside: For each box of a block, the body of each of its instances.
+        layers: For each box of a layer that has several ops, those.
     """
 
     panel: Panel
@@ -42,38 +49,54 @@ class Body:
     size: int
     module: str | None = None
     inside: dict[Box, list[Body]] = field(default_factory=dict)
+    layers: dict[Box, LayerBody] = field(default_factory=dict)
 
 
 class BodyTable:
-    """The bodies of one figure. The first is the top level."""
+    """The bodies of one figure. The first is the top level.
 
-    def __init__(self, table: NodeTable) -> None:
-        self.table, self.graph = table, table.graph
-        figure = table.figure
+    Given the share of a `screen` that a panel takes, a long one has its sub-modules closed.
+    """
+
+    def __init__(self, table: NodeTable, screen: Callable[[Panel], float] | None = None) -> None:
+        self.table, self.graph, figure = table, table.graph, table.figure
+        # `group` and `diff` have their own rules for what is open.
+        self._screen = screen if figure.level == "layer" and figure.groups is None else None
         if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.groups and figure.depth is None:
             figure = replace(figure, depth=0)
         self.maker = PanelMaker(figure)
         self._keys = self._node_keys()
         self._known: dict[Hashable, Body] = {}
         self.bodies: list[Body] = []
-        spine = self.maker.spine(self._with_sections(figure.items))
+        self._layers = LayerBodies(figure) if figure.level == "layer" else None
+        spine = self._fitted(partial(self.maker.spine, self._with_sections(figure.items)))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
         if apart := self.maker.apart():
             self._add(Body(apart, apart.title, "parameters with no edges", 0, 0))
         self.apart = self.bodies[-1] if apart else None
 
-    def data(self, body: Body, numbers: dict[Body, int]) -> dict[str, Any]:
-        boxes = [self._box_data(body, box, numbers) for box in body.panel.boxes()]
-        module = body.module and display_text(body.module)
-        return {
-            "name": display_text(body.name),
-            "module": module,
+    @property
+    def with_layers(self) -> list[Body | LayerBody]:
+        return [*self.bodies, *(self._layers.distinct.values() if self._layers else ())]
+
+    def data(self, body: Body | LayerBody, numbers: dict[Body | LayerBody, int]) -> dict[str, Any]:
+        data: dict[str, Any] = {"name": display_text(body.name)}
+        if isinstance(body, LayerBody):
+            pairs = zip(body.panel.boxes(), body.positions, strict=True)
+            boxes = [{"title": display_text(box.title), "nodes": nodes} for box, nodes in pairs]
+            return data | {"boxes": boxes}
+        return data | {
+            "module": body.module and display_text(body.module),
             "size": body.size,
-            "boxes": boxes,
+            "boxes": [self._box_data(body, box, numbers) for box in body.panel.boxes()],
         }
 
-    def _box_data(self, body: Body, box: Box, numbers: dict[Body, int]) -> dict[str, Any]:
+    def _box_data(
+        self, body: Body, box: Box, numbers: dict[Body | LayerBody, int]
+    ) -> dict[str, Any]:
         data: dict[str, Any] = {"title": display_text(box.title)}
+        if box in body.layers:
+            data["layer"] = numbers[body.layers[box]]
         if box.block is not None:
             inside = body.inside[box]
             return data | {
@@ -89,7 +112,10 @@ class BodyTable:
 
     def _add(self, body: Body) -> Body:
         self.bodies.append(body)
+        own = set(self.table.ops[body.start : body.start + body.size])
         for box in body.panel.boxes():
+            if box.role == "op" and self._layers and (layer := self._layers.of(box, own)):
+                body.layers[box] = layer
             if box.block is not None:
                 last = ops_in(box.block.instances[-1].items)
                 fan_in = sum(len(self.graph.inputs[op]) for op in last)
@@ -109,13 +135,26 @@ class BodyTable:
             instances[index] = Instance(
                 instance.name, self._with_sections(instance.items), instance.modules
             )
-            panel = self.maker.body(replace(block, instances=instances), index)
+            alone = replace(block, instances=instances)
+            panel = self._fitted(partial(self.maker.body, alone, index))
             kind = block.letter and f"Block {block.letter}"
             name, *facts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
             module = None if block.kind == "section" else instance.name
             body = Body(panel, name, " · ".join(facts), start, len(ops), module)
             self._known[key] = self._add(body)
         return self._known[key]
+
+    def _fitted(self, draw: Callable[[Opens], Panel]) -> Panel:
+        panel, screen = draw(lambda _: True), self._screen
+        if screen is None or not any(panel.frames()) or screen(panel) <= _MOST_SCREENS:
+            return panel
+
+        def share(panels: list[Panel]) -> float:
+            """No body needs room beside the panel, since a click opens it."""
+            return screen(panels[0]) if len(panels) == 1 else math.inf
+
+        closed = fitting_plan(self.maker, draw, [], share).closed
+        return draw(lambda block: block not in closed)
 
     def _with_sections(self, items: Sequence[Item]) -> Sequence[Item]:
         return sectioned(self.maker.steps, items, _MOST_ITEMS, _SECTION_ITEMS)

@@ -21,8 +21,8 @@ _LONGEST_FACT = 2000
 # An input farther back is probably read by every step, so its number repeats and its distance not.
 _NEAR = 1000
 # A search for a shape would match the numbers in these rows.
-_NOT_SEARCHED = ("Elements", "Saves")
 _CALL, _GRAD, _TIME = map(Node._fields.index, ("call", "grad", "time"))
+_NOT_SEARCHED = ("Elements", "Saves", "Gradient")
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -60,6 +60,7 @@ class NodeTable:
                 node[_GRAD + 1 : _TIME],
                 node.grad and node.grad.shape,
                 self._in_layer(index),
+                index in self.layers.wiring.forward,
             ]
             for index, node in enumerate(self.graph.nodes)
         ]
@@ -74,7 +75,6 @@ class NodeTable:
         return {
             "opCount": len(self.ops),
             "facts": list(map(self._fact, examples.values())),
-            "classes": [list(map(display_text, pair)) for pair in graph.classes.items()],
             "factOf": [self.fact_of[node] for node in self.order],
             "inputs": [self._inputs(node) for node in self.order],
             "calls": [node.call for node in nodes],
@@ -110,6 +110,7 @@ class NodeTable:
         node, (title, layer, prepares) = self.graph.nodes[index], self._in_layer(index)
         label = title or self.layers.wiring.labels[index] or node.name or node.kind
         is_parameter = node.kind != "op" and node.is_parameter
+        gradient = "none needed" if index in self.layers.wiring.forward else None
         fact = {
             "kind": "parameter" if is_parameter else node.role or node.kind,
             "title": display_text(label.partition("\n")[0]),
@@ -118,9 +119,10 @@ class NodeTable:
             "params": is_parameter and node.elements,
             "name": node.op and node.name and display_text(node.name),
             "prepares": prepares,
+            "frozen": node.status == "frozen",
             "rows": [
                 [display_text(key), display_text(text), key not in _NOT_SEARCHED]
-                for key, text in [("Part of", layer), *self._rows(node)]
+                for key, text in [("Part of", layer), *self._rows(node), ("Gradient", gradient)]
                 if text
             ],
         }

@@ -5,11 +5,13 @@ from __future__ import annotations
 import base64
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
+from statistics import median, median_low
 from typing import NamedTuple
 
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
+from dotgrad.model.hierarchy import Item, ops_in
 from dotgrad.model.measures import MEASURES
 from dotgrad.model.paths import longest_paths
 from dotgrad.page.nodes import NodeTable
@@ -23,15 +25,17 @@ _LARGEST_MAP = 2048
 
 
 class Column(NamedTuple):
-    """The ops at some depths. Places are percentages, from the left and from the top.
+    """The layers at some depths. Places are percentages, from the left and from the top.
 
     Attributes:
+        name: That of `node`.
         node: The one with the median gradient, or else one whose gradient is off the scale.
         heights: Of the greatest, median and least gradient; empty if none is on the scale.
     """
 
     x: float
     depths: tuple[int, int]
+    name: str
     node: int
     size: float
     heights: list[float]
@@ -40,7 +44,10 @@ class Column(NamedTuple):
 
 
 class GradientPlot(NamedTuple):
+    """`line` has a point for each repeat of a block, and for each layer that is in none."""
+
     columns: list[Column]
+    line: list[tuple[float, float]]
     ticks: list[tuple[str, float]]
     deepest: int
 
@@ -60,13 +67,17 @@ class Saliency(NamedTuple):
 
 
 def gradient_plot(table: NodeTable) -> GradientPlot | None:
-    graph = table.graph
-    sizes = {op: grad.size for op in table.ops if (grad := graph.nodes[op].grad)}
+    """A layer's gradient is that by its result, as on its box."""
+    graph, layers = table.graph, table.layers
+    if not any(graph.nodes[op].grad for op in table.ops):
+        return None
+    results = {layers.result(layer): layer for layer in layers}
+    sizes = {op: grad.size for op in results if (grad := graph.nodes[op].grad)}
     known = {op: size for op, size in sizes.items() if size is not None}
     if len(known) < 2:
         return None
-    depths = _depths(table)
-    deepest = max(map(depths.__getitem__, table.ops))
+    depths = _depths(table, results)
+    deepest = max(map(depths.__getitem__, results))
     buckets: dict[int, list[int]] = {}
     for op in sorted(known, key=known.__getitem__):
         buckets.setdefault((depths[op] - 1) * _MOST_COLUMNS // deepest, []).append(op)
@@ -78,6 +89,9 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
     def height(exponent: float) -> float:
         return round(100 * (high - exponent) / (high - low), 1)
 
+    def across(depth: float) -> float:
+        return round(100 * (depth - 0.5) / deepest, 2)
+
     columns = []
     for _, ops in sorted(buckets.items()):
         span = min(map(depths.__getitem__, ops)), max(map(depths.__getitem__, ops))
@@ -86,8 +100,9 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
         node = picks[1] if picks else ops[-1]
         columns.append(
             Column(
-                x=round(100 * (sum(span) - 1) / (2 * deepest), 2),
+                x=across(sum(span) / 2),
                 depths=span,
+                name=f"{results[node].type} {layers.name(results[node])}".strip(),
                 node=table.number[node],
                 size=known[node],
                 heights=[height(math.log10(known[op])) for op in picks],
@@ -96,12 +111,36 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
             )
         )
     ticks = [(f"1e{each}" if each else "1", height(each)) for each in range(low, high + 1, step)]
-    return GradientPlot(columns, ticks, deepest)
+    on_scale = {op: math.log10(size) for op, size in known.items() if 0 < size < math.inf}
+    points: dict[int, list[int]] = {}
+    for stage in _stages(table.figure.items):
+        if ops := [op for op in stage if op in on_scale]:
+            column = (median_low(map(depths.__getitem__, ops)) - 1) * _MOST_COLUMNS // deepest
+            points.setdefault(column, []).extend(ops)
+    line = [
+        (
+            across(median(map(depths.__getitem__, ops))),
+            height(median(map(on_scale.__getitem__, ops))),
+        )
+        for _, ops in sorted(points.items())
+    ]
+    return GradientPlot(columns, line, ticks, deepest)
 
 
-def _depths(table: NodeTable) -> list[int]:
+def _stages(items: Sequence[Item]) -> Iterator[list[int]]:
+    """The ops of each instance at the top level. Within one, branches differ by design."""
+    for item in items:
+        if isinstance(item, int):
+            yield [item]
+        elif item.template is None:
+            yield from _stages(item.instances[0].items)
+        else:
+            yield from (ops_in(instance.items) for instance in item.instances)
+
+
+def _depths(table: NodeTable, counted: Container[int]) -> list[int]:
     """Counted back from the output, so that a side branch stands where it joins the rest."""
-    behind = longest_paths(reversed(table.ops), table.graph.consumers())
+    behind = longest_paths(reversed(table.ops), table.graph.consumers(), counted.__contains__)
     longest = max(map(behind.__getitem__, table.ops))
     return [longest + 1 - steps for steps in behind]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from dotgrad.model.measures import Range
 from dotgrad.page.bodies import Body, BodyTable
+from dotgrad.page.layer_bodies import LayerBody
 from dotgrad.page.nodes import Numbering
 from dotgrad.view.measures import Scale, measured
 from dotgrad.view.parts import Box
@@ -66,10 +67,16 @@ class ShadingTable:
                 for each in body.inside.get(box, ()):
                     inner.append(self._instance(each, at))
                     at += each.size
+                if box in body.layers:
+                    inner.append(self._layer(body.layers[box], nodes))
                 inside.append(tuple(inner))
             instance = _Instance(self._number(everything, False), tuple(boxes), tuple(inside))
             self._known[key] = self._instances[instance]
         return self._known[key]
+
+    def _layer(self, body: LayerBody, nodes: list[int]) -> int:
+        boxes = [self._number([nodes[at] for at in each], True) for each in body.positions]
+        return self._instances[_Instance(self._number(nodes, True), tuple(boxes), ())]
 
     def _moved(self, box: Box, body: Body, start: int) -> list[int]:
         """The nodes of a box in the instance of `body` whose first op is `start`."""

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import nlargest
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
-from dotgrad.page.nodes import NodeTable
+from dotgrad.page.nodes import NodeTable, display_text
+from dotgrad.wording import byte_size
 
 _MOST_ROWS = 1500
 _DEEPEST_MODULE = 32
@@ -26,6 +27,7 @@ class ModuleRow:
     kind: str | None
     ops: int = 0
     parameters: int = 0
+    frozen: int = 0
     saved: int = 0
 
 
@@ -41,10 +43,23 @@ class Tables:
 
     def __init__(self, table: NodeTable) -> None:
         parameters, modules = _parameters(table), _modules(table)
+        self._all_modules = modules
         self.parameter_count, self.module_count = len(parameters), len(modules)
         self.parameters = _largest(parameters, lambda row: row.node.elements)
         self.modules = _largest(modules, lambda row: row.parameters + row.ops)
         self.elements = sum(row.node.elements for row in parameters if "removed" not in row.status)
+
+    def module_data(self) -> list[dict[str, Any]]:
+        """Every module, for search and for the details of one."""
+        return [
+            {
+                "name": display_text(row.name),
+                "kind": row.kind and display_text(row.kind),
+                "ops": row.ops,
+                "saved": byte_size(row.saved) if row.saved else None,
+            }
+            for row in self._all_modules
+        ]
 
     @staticmethod
     def filled(rows: list[Row], *columns: str) -> list[bool]:
@@ -78,6 +93,7 @@ def _modules(table: NodeTable) -> list[ModuleRow]:
                 row.ops += count
             elif node.is_parameter:
                 row.parameters += count * node.elements
+                row.frozen += count * node.elements * (node.status == "frozen")
     return list(rows.values())
 
 

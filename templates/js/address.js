@@ -1,40 +1,56 @@
-// A link to a place, such as `#open=5.2&select=5.2:3`. Counts that a person may edit start at 1.
+// All that a report shows follows from its address, such as `#open=5.2&select=5.2:3`. Controls only
+// change the address. Counts that a person may edit start at 1.
+//
+//   report, graph                  which report of the document, and which of its pages
+//   open, select, node, module,    what the picture shows; see scene.js
+//   item, find, color
+//   sort                           see tables.js
+//   view, scroll, width, focus     where the reader was; see position.js
 
-/** What a page shows, as the fields of a link. */
-export function addressOf(page) {
-  const { place, selected, item, colorBy, root } = page;
-  const isApart = selected && !selected.place.parent && selected.place.key !== root.key;
-  return {
-    open: place.path,
-    select: selected && !isApart && `${selected.place.path}:${selected.box}`,
-    node: selected?.node ?? (isApart ? selected.place.nodes(selected.box)[0] : null),
-    item: item === null ? null : item + 1,
-    color: Object.keys(page.data.measures).length > 0 && colorBy !== page.firstColorBy && colorBy,
-  };
+function parsed(text) {
+  return Object.fromEntries(new URLSearchParams(text));
 }
 
-export function spelledAddress(fields) {
+export function spelled(fields) {
   const known = Object.entries(fields).filter(([, value]) => value || value === 0);
-  return known.map(([name, value]) => `${name}=${value}`).join("&");
+  const encoded = (value) => encodeURIComponent(value).replace(/%2C|%3A/g, decodeURIComponent);
+  return known.map(([name, value]) => `${name}=${encoded(value)}`).join("&");
 }
 
-/** Go where a link says. Invalid fields are ignored. */
-export function followAddress(page, fields) {
-  page.colorBy = fields.get("color") ?? page.firstColorBy;
-  const place = page.root.along(fields.get("open"));
-  const number = (name) => Number.parseInt(fields.get(name), 10);
-  const node = number("node") >= 0 && number("node") < page.graph.size ? number("node") : undefined;
-  page.open(place, null);
-  page.mark([]);
-  page.showItem(number("item") - 1);
-  const [path, box] = fields.get("select")?.split(":") ?? [];
-  if (path === undefined) {
-    if (node !== undefined) page.showNode(node);
-    return;
+/**
+ * A report on a page of its own keeps its address in the browser's. An embedded one, which has a
+ * `name`, follows the links that name it, and leaves the history to its host.
+ */
+export class Address {
+  fields = {};
+
+  constructor(name, onArrival) {
+    this.name = name;
+    this.isLinked = this.#read();
+    addEventListener("popstate", () => this.#read() && onArrival());
+    if (!name) history.scrollRestoration = "manual";
   }
-  page.open(place, null);
-  const home = page.root.along(path);
-  if (page.picture.panelOf(home) && home.boxes[Number(box)]) {
-    page.open(place, { place: home, box: Number(box), node });
+
+  get link() {
+    const fields = spelled({ report: this.name, ...this.fields });
+    return location.href.split("#")[0] + (fields && `#${fields}`);
+  }
+
+  /** A jump gets an entry of its own in the history. */
+  write(fields, isJump = false) {
+    this.fields = parsed(spelled(fields));
+    if (this.name || this.link === location.href) return;
+    try {
+      history[isJump ? "pushState" : "replaceState"](null, "", this.link);
+    } catch {
+      // A browser refuses in a sandboxed frame, or while a key is held down. `link` still holds.
+    }
+  }
+
+  #read() {
+    const { report, ...fields } = parsed(location.hash.slice(1));
+    const isOurs = !this.name || report === this.name;
+    if (isOurs) this.fields = fields;
+    return isOurs;
   }
 }

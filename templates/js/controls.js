@@ -1,10 +1,10 @@
+import { makePressable } from "./dom.js";
 import { downloadPicture } from "./download.js";
 import { followGestures } from "./gestures.js";
 import { handleKey } from "./keyboard.js";
-import { Search } from "./search.js";
-import { linkFigures } from "./tables.js";
+import { back, goToInstance, press, stepItem, steppable } from "./moves.js";
+import { fieldsOf } from "./scene.js";
 import { toggleTheme } from "./theme.js";
-import { steppable } from "./toolbar.js";
 
 const ZOOM_STEP = 1.3;
 const TOAST_MILLISECONDS = 2500;
@@ -12,50 +12,51 @@ const TOAST_MILLISECONDS = 2500;
 /** Connect a page's buttons, fields, keys and gestures to it. */
 export function connectControls(report, page) {
   const { section, canvas } = page;
-  const search = new Search(page, section.querySelector(".search"));
-  page.actions = actionsOf(report, page, search);
+  page.actions = actionsOf(report, page);
   canvas.tabIndex = 0;
   canvas.setAttribute("role", "application");
   canvas.setAttribute("aria-label", "Graph. Arrow keys select, Enter opens, Escape goes back.");
   followGestures(canvas, page.viewport, () => report.isStandalone || canvas.matches(":focus"));
-  linkFigures(page, section);
+  section.querySelectorAll(".bars [data-module]").forEach(makePressable);
 
   canvas.addEventListener("click", ({ target }) => {
-    if (!canvas.matches(".dragging")) page.press(page.picture.spotAt(target));
+    if (!canvas.matches(".dragging")) press(page, page.picture.spotAt(target));
   });
   section.addEventListener("keydown", (event) => handleKey(page, event));
   section.addEventListener("click", ({ target }) => {
-    const { action, item, open, side } = target.closest("button")?.dataset ?? {};
+    const { action, item, open: path, side } = target.closest("button")?.dataset ?? {};
+    const { node, module } = target.closest("[data-node], [data-module]")?.dataset ?? {};
     if (action) page.actions[action]();
-    else if (item) page.showItem(Number(item));
-    else if (open) page.open(page.root.along(open));
+    else if (item) page.choose({ item: Number(item) + 1 });
+    else if (path) page.choose(fieldsOf(page.root.along(path), page.root.along(path).spot));
     else if (side) report.turnTo(Number(side), `[data-side="${side}"]`);
+    else if (node ?? module) {
+      page.choose({ node, module });
+      page.focus();
+    }
   });
   section.addEventListener("change", ({ target }) => {
-    if (target.matches(".stepper input")) page.showInstance(Math.round(target.value) - 1);
+    if (target.matches(".stepper input")) goToInstance(page, Math.round(target.value) - 1);
     else if (target.matches("[data-pages]")) report.turnTo(target.selectedIndex, "[data-pages]");
-    else if (target.matches("[data-color-by]")) {
-      page.colorBy = target.value;
-      page.onChange();
-    }
+    else if (target.matches("[data-color-by]")) page.adjust({ color: target.value });
   });
 }
 
-function actionsOf(report, page, search) {
-  const stepInstance = (step) => page.showInstance(steppable(page)?.index + step);
+function actionsOf(report, page) {
+  const { search } = page;
+  const stepInstance = (step) => goToInstance(page, steppable(page.scene)?.index + step);
   const deselect = () => {
-    page.select(null);
-    page.mark([]);
+    page.deselect();
     page.focus();
   };
   return {
-    back: () => page.back(),
+    back: () => back(page),
     deselect,
-    escape: () => (page.place.parent ? page.back() : deselect()),
+    escape: () => (page.scene.place.parent ? back(page) : deselect()),
     "previous-instance": () => stepInstance(-1),
     "next-instance": () => stepInstance(1),
-    "previous-item": () => page.stepItem(-1),
-    "next-item": () => page.stepItem(1),
+    "previous-item": () => stepItem(page, -1),
+    "next-item": () => stepItem(page, 1),
     "zoom-in": () => page.viewport.zoom(ZOOM_STEP, undefined, true),
     "zoom-out": () => page.viewport.zoom(1 / ZOOM_STEP, undefined, true),
     fit: () => page.viewport.fit(),
@@ -64,10 +65,11 @@ function actionsOf(report, page, search) {
       search.input.select();
     },
     theme: () => toggleTheme(report.element),
-    link: () => copyLink(report.link(), page.section.querySelector(".toast")),
+    link: () => copyLink(report.link, page.section.querySelector(".toast")),
     download: () => {
+      const { place } = page.scene;
       const title = page.section.querySelector(".titles > *").textContent;
-      downloadPicture(page, page.place.parent ? page.place.body.name : title);
+      downloadPicture(page, place.parent ? place.body.name : title);
     },
   };
 }

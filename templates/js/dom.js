@@ -32,8 +32,9 @@ export function setCurrent(target, isCurrent) {
 }
 
 /** Scroll a list to one of its items, and leave the page around it where it is. */
-export function scrollWithin(list, item) {
+export function scrollWithin(list, item, headerHeight = 0) {
   const outer = list.getBoundingClientRect();
   const inner = item.getBoundingClientRect();
-  list.scrollTop += Math.min(inner.top - outer.top, Math.max(inner.bottom - outer.bottom, 0));
+  const [above, below] = [inner.top - outer.top - headerHeight, inner.bottom - outer.bottom];
+  list.scrollTop += Math.min(above, Math.max(below, 0));
 }

@@ -1,9 +1,17 @@
 import { element, svgElement } from "./dom.js";
 
 const BORDER = 16;
-const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin"];
+const PAINT = [
+  "fill",
+  "stroke",
+  "stroke-width",
+  "stroke-opacity",
+  "stroke-dasharray",
+  "stroke-linejoin",
+];
 const TYPE = ["font-size", "font-weight", "font-style", "text-anchor", "paint-order"];
 const KEY_LINE = 18;
+const RAMP_WIDTH = 120;
 const LETTER_WIDTH = 5.6;
 
 /** Save what the picture shows, with its legend, as an SVG file that needs no stylesheet. */
@@ -17,7 +25,7 @@ export function downloadPicture(page, name) {
     for (const each of properties) copies[index].setAttribute(each, style.getPropertyValue(each));
     copies[index].removeAttribute("style");
   }
-  for (const ring of copy.querySelectorAll(".ring")) ring.remove();
+  for (const ring of copy.querySelectorAll('.ring[fill="none"][stroke="none"]')) ring.remove();
   const width = Math.max(bounds.width, 360) + 2 * BORDER;
   const key = [...legendOf(page), ...notesOf(page, width - 2 * BORDER)].map((parts, row) =>
     svgElement(
@@ -43,14 +51,30 @@ export function downloadPicture(page, name) {
 
 function legendOf({ section }) {
   return [...section.querySelectorAll("[data-key]:not([hidden]) li")].map((item) => {
+    if (item.querySelector(".ramp")) return rampOf(item);
     const swatch = item.querySelector(".swatch");
     const { backgroundColor: fill, borderTopColor: stroke } = getComputedStyle(swatch ?? item);
-    const words = [...item.childNodes].map((part) => part.textContent.trim()).filter(Boolean);
     return [
       swatch && svgElement("rect", { width: 12, height: 12, rx: 4, fill, stroke }),
-      svgElement("text", { x: swatch ? 18 : 0, y: 10 }, words.join(" to ")),
+      svgElement("text", { x: swatch ? 18 : 0, y: 10 }, item.textContent.trim()),
     ];
   });
+}
+
+/** The colours of a measure, between the words for its two ends. */
+function rampOf(item) {
+  const [low, ramp, high] = item.childNodes;
+  const colours = getComputedStyle(ramp).backgroundImage.match(/rgb\(.*?\)/g);
+  const stops = colours.map((colour, at) =>
+    svgElement("stop", { offset: at / (colours.length - 1), "stop-color": colour }),
+  );
+  const x = Math.ceil((low.textContent.length + 2) * LETTER_WIDTH);
+  return [
+    svgElement("linearGradient", { id: "ramp" }, ...stops),
+    svgElement("text", { y: 10 }, low.textContent),
+    svgElement("rect", { x, y: 1, width: RAMP_WIDTH, height: 10, rx: 3, fill: "url(#ramp)" }),
+    svgElement("text", { x: x + RAMP_WIDTH + 6, y: 10 }, high.textContent),
+  ];
 }
 
 /** What is guessed or left out stays with the picture. */

@@ -18,9 +18,11 @@ function pattern(term) {
 
 /** Finds modules and nodes by any words of their names, ops, shapes and places. */
 export class Finder {
+  #last = {};
+
   constructor(graph, root) {
     this.graph = graph;
-    const { facts, classes } = graph.data;
+    const { facts, modules } = graph.data;
     this.texts = facts.map(({ title, rows = [] }) =>
       normalised(
         [title, ...rows.filter(([, , isSearched]) => isSearched).map(([, text]) => text)].join(
@@ -28,28 +30,22 @@ export class Finder {
         ),
       ),
     );
-    const modules = new Set();
-    for (const { module } of facts) {
-      for (const dot of module ? `${module}.`.matchAll(/\./g) : [])
-        modules.add(module.slice(0, dot.index));
-    }
-    const kinds = new Map(classes);
-    this.modules = [...modules].map((module) => ({
-      module,
-      title: module,
-      kind: kinds.get(module),
-    }));
+    this.modules = modules.map(({ name, kind }) => ({ module: name, title: name, kind }));
     this.titles = new Array(graph.size);
+    this.results = new Array(graph.size);
     this.instanceNames = new Array(graph.size);
     this.#indexBoxes(root.body, 0, "");
   }
 
-  /** Note what each op's box is called, and the instance that it is in. */
+  /** Note what each op's box is called, the result of its layer, and the instance that it is in. */
   #indexBoxes(body, start, instance) {
     for (const { title, nodes, offset, bodies } of body.boxes) {
       if (nodes?.[0] >= 0) {
         this.titles[start + nodes[0]] = title;
-        this.instanceNames[start + nodes[0]] = instance;
+        for (const op of nodes.filter((code) => code >= 0)) {
+          this.results[start + op] = start + nodes[0];
+          this.instanceNames[start + op] = instance;
+        }
       }
       let at = start + offset;
       for (const inner of (bodies ?? []).map((number) => this.graph.data.bodies[number])) {
@@ -65,6 +61,12 @@ export class Finder {
 
   /** Hits are `{module}` or `{node}`. Those whose very name is the query come first. */
   find(query) {
+    if (this.#last.query !== query)
+      this.#last = { query, hits: query.trim() ? this.#hits(query) : [] };
+    return this.#last.hits;
+  }
+
+  #hits(query) {
     const wanted = normalised(query.trim());
     const terms = wanted.split(/\s+/);
     const whole = terms.map(pattern).map((each) => (text) => each.test(text));

@@ -76,11 +76,39 @@ export class Graph {
     return this.fact(source).kind === "parameter" ? source : null;
   }
 
-  /** The nodes of a module and of the modules inside it. */
+  /** A closed block knows only its ops, so a parameter is marked with the ops that use it. */
+  withUsers(nodes) {
+    const parameters = nodes.filter((node) => this.fact(node).kind === "parameter");
+    const users = parameters.flatMap((node) => this.consumers(node));
+    const prepared = users.filter((op) => this.prepared(op) !== null);
+    return new Set([...nodes, ...users, ...prepared.flatMap((op) => this.consumers(op))]);
+  }
+
+  /** Whether a node is in a module, or in one inside it. */
+  isIn(node, module) {
+    return Boolean(module) && `${this.fact(node).module ?? ""}.`.startsWith(`${module}.`);
+  }
+
   nodesOf(module) {
-    const { facts, factOf } = this.data;
-    const isInside = facts.map((fact) => `${fact.module ?? ""}.`.startsWith(`${module}.`));
-    return [...factOf.keys()].filter((node) => isInside[factOf[node]]);
+    return [...this.data.factOf.keys()].filter((node) => this.isIn(node, module));
+  }
+
+  /** The modules directly inside one. */
+  modulesIn(module) {
+    return this.data.modules.filter(
+      ({ name }) => name.startsWith(`${module}.`) && !name.includes(".", module.length + 1),
+    );
+  }
+
+  /** The values that some ops take from outside, and the nodes outside that read them. */
+  border(ops) {
+    const own = new Set(ops);
+    const beyond = (next) => [...new Set(ops.flatMap(next))].filter((node) => !own.has(node));
+    const isValue = (node) => this.fact(node).kind !== "parameter" && this.prepared(node) === null;
+    return {
+      inputs: beyond((op) => this.inputs(op)).filter(isValue),
+      consumers: beyond((op) => this.consumers(op)),
+    };
   }
 
   /** A second line that tells a node from others of its title. */

@@ -1,44 +1,60 @@
-import { button, element } from "./dom.js";
+import { element } from "./dom.js";
 import { shadingsOf } from "./measures.js";
 import { counted, joined, scientific, thousands } from "./wording.js";
 
 const MOST_LISTED = 24;
 
-/** Write all that is known of the page's selection into `section`. */
+/** Write all that is known of the scene's module or selection into `section`. */
 export function inspect(page, section) {
-  const { selected, graph } = page;
-  section.hidden = !selected;
-  if (!selected) return;
-  const box = selected.place.boxes[selected.box];
-  const nodes = selected.place.nodes(selected.box);
-  const isGroup =
-    !box.bodies && (nodes.length === 0 || !graph.isOp(nodes[0])) && nodes.length !== 1;
-  const node = selected.node ?? (box.bodies || isGroup ? null : nodes[0]);
-  let parts;
-  if (node !== null) parts = nodeParts(page, node);
-  else if (box.bodies) parts = blockParts(page, box, nodes);
-  else parts = nodes.length ? [nodeList(page, "Parameters", nodes)] : portParts(page);
-  const isOwnBox = node === null || (node === nodes[0] && graph.isOp(node));
-  section.querySelector("h3").textContent = isOwnBox ? box.title : graph.fact(node).title;
+  const { place, selected, module, item } = page.scene;
+  section.hidden = !selected && !module;
+  const spoken = page.section.querySelector(".spoken");
+  spoken.textContent = "";
+  if (section.hidden) return;
+  const [heading, parts] = module ? [module.name, moduleParts(page)] : selectionParts(page);
+  section.querySelector("h3").textContent = heading;
   section.querySelector(".inspector-body").replaceChildren(...parts.filter(Boolean));
+  spoken.textContent = `${heading}, in ${(selected?.place ?? place).body.name}`;
+  // In a narrow place the list is out of sight, so the details say which item they belong to.
+  const chosen = section.querySelector(".chosen");
+  if (!chosen) return;
+  chosen.hidden = item === undefined;
+  const words = [...(page.items[item]?.childNodes ?? [])].map((each) => each.cloneNode(true));
+  const paint = page.items[item]?.parentNode.className;
+  chosen.querySelector("p").replaceWith(element("p", { class: paint }, ...words));
 }
 
-function nodeParts(page, node) {
+function selectionParts(page) {
+  const { graph } = page;
+  const { selected } = page.scene;
+  const box = selected.place.boxes[selected.box];
+  const nodes = selected.place.nodes(selected.box);
+  const isGroup = nodes.length !== 1 && !graph.isOp(nodes[0]);
+  const node = selected.node ?? (box.bodies || isGroup ? null : nodes[0]);
+  if (node !== null) {
+    const isOwnBox = node === nodes[0] && graph.isOp(node);
+    const layer = isOwnBox && box.layer ? nodes.filter((each) => graph.isOp(each)) : null;
+    return [isOwnBox ? box.title : graph.fact(node).title, nodeParts(page, node, layer)];
+  }
+  if (box.bodies) return [box.title, blockParts(page, box, nodes)];
+  return [box.title, nodes.length ? [nodeList(page, "Parameters", nodes)] : portParts(page)];
+}
+
+/** With the ops of its `layer`, a node stands for that, and only its result is its own. */
+function nodeParts(page, node, layer) {
   const { graph, data } = page;
   const fact = graph.fact(node);
-  const { rms, norm, largest, zeros } = graph.gradient(node) ?? {};
-  const size = (value) => (value === null || value === undefined ? "" : scientific(value));
   const rows = [
     ["Change", joined(data.changes[node], data.remarks[node])],
-    ["Findings", findingsOn(page, (nodes) => nodes.includes(node))],
+    ["Findings", findingsOn(page, layer ?? [node])],
     ["Kind", graph.isOp(node) ? "" : fact.kind],
-    ...(fact.rows ?? []),
+    ["Ops", layer && thousands(layer.length)],
+    ...(fact.rows ?? []).filter(([term]) => !layer || !["Op", "Saves", "Part of"].includes(term)),
+    ...(layer ? savedRows(page) : []),
     ["Call", data.calls[node] === null ? "" : thousands(data.calls[node] + 1)],
-    ["Gradient RMS", size(rms)],
-    ["Gradient norm", size(norm)],
-    ["Largest", size(largest)],
-    ["Zeros", typeof zeros === "number" ? `${Number((100 * zeros).toFixed(1))}%` : ""],
+    ...gradientRows(graph, node),
   ];
+  if (layer) return [definitions(rows), ...borderParts(page, layer)];
   const isInferred = (from, to) => graph.inferred.has(`${from}>${to}`);
   return [
     definitions(rows),
@@ -49,65 +65,115 @@ function nodeParts(page, node) {
   ];
 }
 
+function savedRows({ data, scene: { selected } }) {
+  const { saved } = data.measures;
+  return saved ? [["Saves", shadingsOf(saved, selected.place).boxes[selected.box]?.text]] : [];
+}
+
+/** A hook may have measured only what an op hands back, which is the gradient of its input. */
+function gradientRows(graph, node) {
+  const [source] = graph.inputs(node);
+  const isMeasured = graph.data.grads[node]?.some((value) => value !== null);
+  const isBehind = !isMeasured && source >= 0 && graph.consumers(source).length === 1;
+  const { rms, norm, largest, zeros } = graph.gradient(isBehind ? source : node) ?? {};
+  const size = (value) => (value === null || value === undefined ? "" : scientific(value));
+  return [
+    ["Gradient RMS", size(rms)],
+    ["Gradient norm", size(norm)],
+    ["Largest", size(largest)],
+    ["Zeros", typeof zeros === "number" ? `${Number((100 * zeros).toFixed(1))}%` : ""],
+  ].map(([term, text]) => [isBehind ? `${term} at its input` : term, text]);
+}
+
 /** An open block tells of the instance in view, and a closed one of them all. */
 function blockParts(page, box, all) {
-  const { graph, selected } = page;
-  const open = page.openIn(selected);
-  const ops = open?.ops ?? all;
-  const isOutside = (node) => node < ops[0] || node > ops.at(-1);
-  const beyond = (next) => [...new Set(ops.flatMap(next))].filter(isOutside);
-  const parameters = graph.parametersOf(ops);
+  const { place, selected } = page.scene;
+  const open = place.through(selected);
+  const ops = open?.contents ?? all;
   const { params, ...others } = page.data.measures;
   const measured = Object.values(others).map((measure) => {
     const { whole, boxes } = shadingsOf(measure, open ?? selected.place);
     return [measure.title, (open ? whole : boxes[selected.box])?.text];
   });
-  // The parameters are listed below, so their row gives the exact count.
-  const elements = parameters.reduce((sum, node) => sum + (graph.fact(node).params ?? 0), 0);
   const rows = [
-    [
-      "Instance",
-      open?.repeats > 1 ? `${thousands(open.index + 1)} of ${thousands(open.repeats)}` : "",
-    ],
+    ["Instance", instanceText(open)],
     ["Name", open?.body.name === box.title ? "" : open?.body.name],
     ["Ops", thousands(ops.length)],
-    [
-      params?.title,
-      elements && `${thousands(elements)} in ${counted(parameters.length, "tensor")}`,
-    ],
+    ...parameterRows(page.graph, page.graph.parametersOf(ops)),
     ...measured,
-    ["Findings", findingsOn(page, (nodes) => !nodes.every(isOutside))],
+    ["Findings", findingsOn(page, ops)],
   ];
-  const isValue = (node) => graph.fact(node).kind !== "parameter" && graph.prepared(node) === null;
+  return [element("p", {}, joined(...box.about)), definitions(rows), ...borderParts(page, ops)];
+}
+
+/** The figures are those of the module's row, with the modules inside it. */
+function moduleParts(page) {
+  const { graph } = page;
+  const { place, module } = page.scene;
+  const nodes = graph.nodesOf(module.name);
+  const parameters = nodes.filter((node) => graph.fact(node).kind === "parameter");
+  const sizes = nodes
+    .filter((node) => graph.isOp(node))
+    .flatMap((op) => graph.gradient(op)?.rms ?? [])
+    .sort((a, b) => a - b);
+  const ends = new Set(sizes.length ? [sizes[0], sizes.at(-1)].map(scientific) : []);
+  const instance = place.body.module === module.name ? place : null;
+  const ops = module.ops || instance?.body.size;
+  const rows = [
+    ["Class", module.kind],
+    ["Instance", instanceText(instance)],
+    ["Ops", ops && thousands(ops)],
+    ...parameterRows(graph, parameters),
+    ["Gradient RMS", [...ends].join(" to ")],
+    ["Saved memory", module.saved],
+    ["Findings", findingsOn(page, nodes)],
+  ];
+  const link = ({ name, kind }) => [{ "data-module": name }, name, kind];
   return [
-    element("p", {}, joined(...box.about)),
     definitions(rows),
-    nodeList(page, "Inputs", beyond((op) => graph.inputs(op)).filter(isValue)),
-    nodeList(
-      page,
-      "Consumers",
-      beyond((op) => graph.consumers(op)),
-    ),
+    linkList("Modules", graph.modulesIn(module.name), link),
     nodeList(page, "Parameters", parameters),
   ];
 }
 
-/** A port is where values cross the edge of an instance. */
-function portParts(page) {
-  const { graph, selected } = page;
-  const { place } = selected;
-  const isOutside = (node) => node < place.start || node >= place.start + place.body.size;
-  const isIn = place.boxes[selected.box].title === "in";
-  const ends = place.ops.flatMap((op) => (isIn ? graph.inputs(op) : graph.consumers(op)));
-  const values = [...new Set(ends)].filter(
-    (node) => isOutside(node) && graph.fact(node).kind !== "parameter",
-  );
-  return [nodeList(page, `All that ${isIn ? "feeds" : "reads"} ${place.body.name}`, values)];
+function instanceText(place) {
+  return place?.repeats > 1 ? `${thousands(place.index + 1)} of ${thousands(place.repeats)}` : "";
 }
 
-function findingsOn({ data }, touches) {
-  const rules = data.findings.filter(({ nodes }) => touches(nodes)).map(({ rule }) => rule);
-  return [...new Set(rules)].join(", ");
+function parameterRows(graph, parameters) {
+  const tally = (some) => {
+    const elements = some.reduce((sum, node) => sum + (graph.fact(node).params ?? 0), 0);
+    return elements && `${thousands(elements)} in ${counted(some.length, "tensor")}`;
+  };
+  return [
+    ["Parameters", tally(parameters)],
+    ["Frozen", tally(parameters.filter((node) => graph.fact(node).frozen))],
+  ];
+}
+
+function borderParts(page, ops) {
+  const { inputs, consumers } = page.graph.border(ops);
+  const layers = (nodes) => [...new Set(nodes.map((node) => page.finder.results[node] ?? node))];
+  return [
+    nodeList(page, "Inputs", layers(inputs)),
+    nodeList(page, "Consumers", layers(consumers)),
+    nodeList(page, "Parameters", page.graph.parametersOf(ops)),
+  ];
+}
+
+/** A port is where values cross the edge of an instance or a layer. */
+function portParts(page) {
+  const { place, box } = page.scene.selected;
+  const border = page.graph.border(place.contents.filter((node) => page.graph.isOp(node)));
+  const [verb, nodes] =
+    place.boxes[box].title === "in" ? ["feeds", border.inputs] : ["reads", border.consumers];
+  return [nodeList(page, `All that ${verb} ${place.body.name}`, nodes)];
+}
+
+function findingsOn({ data }, some) {
+  const among = new Set(some);
+  const found = data.findings.filter(({ nodes }) => nodes.some((node) => among.has(node)));
+  return [...new Set(found.map(({ rule }) => rule))].join(", ");
 }
 
 function definitions(rows) {
@@ -116,22 +182,23 @@ function definitions(rows) {
   return element("dl", {}, ...cells);
 }
 
-function nodeList(page, heading, nodes, isInferred = () => false) {
-  if (!nodes.length) return null;
-  const { graph, data } = page;
-  const items = nodes.slice(0, MOST_LISTED).map((node) => {
-    const context = joined(
-      data.changes[node],
-      graph.context(node),
-      isInferred(node) && "inferred edge",
-    );
-    const follow = () => {
-      page.showNode(node);
-      page.focus();
-    };
-    return element("li", {}, button(follow, page.titleOf(node), element("small", {}, context)));
+function nodeList({ graph, data, finder }, heading, nodes, isInferred = () => false) {
+  return linkList(heading, nodes, (node) => [
+    { "data-node": node },
+    finder.titleOf(node),
+    joined(data.changes[node], graph.context(node), isInferred(node) && "inferred edge"),
+  ]);
+}
+
+/** `describe` gives the attributes, the title and the second line of an entry's button. */
+function linkList(heading, entries, describe) {
+  if (!entries.length) return null;
+  const items = entries.slice(0, MOST_LISTED).map((entry) => {
+    const [attributes, title, context] = describe(entry);
+    const words = [title, element("small", {}, context)];
+    return element("li", {}, element("button", { type: "button", ...attributes }, ...words));
   });
-  const rest = nodes.length - items.length;
+  const rest = entries.length - items.length;
   return element(
     "div",
     {},

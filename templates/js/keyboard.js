@@ -1,3 +1,5 @@
+import { enter } from "./moves.js";
+
 const PAN_STEP = 80;
 // A box straight ahead beats a nearer one off to the side.
 const SIDEWAYS_COST = 2.5;
@@ -23,26 +25,33 @@ export function handleKey(page, event) {
   // Ctrl and Alt together are AltGr, which some keyboards need for brackets.
   const isChord = event.metaKey || event.ctrlKey !== event.altKey;
   if (isTyping) event.stopPropagation();
-  const action = isTyping || isChord ? null : actionOf(page, event, target === page.canvas);
+  const action = isTyping || isChord ? null : actionOf(page, event, target);
   if (!action) return;
   event.preventDefault();
   event.stopPropagation();
   action();
   // What had the focus may be gone now.
-  if (!page.section.matches(":focus-within")) page.focus();
+  if (DIRECTIONS[event.key] || !page.section.matches(":focus-within")) page.focus();
 }
 
-function actionOf(page, { key, shiftKey }, isOnCanvas) {
-  const direction = DIRECTIONS[key];
-  if (isOnCanvas && direction && shiftKey) {
+function actionOf(page, { key, shiftKey }, target) {
+  const direction = steersPicture(page, target) && DIRECTIONS[key];
+  if (direction && shiftKey) {
     return () => page.viewport.pan(...direction.map((step) => -step * PAN_STEP), true);
   }
-  if (isOnCanvas && direction) return () => page.select(neighbour(page, direction));
-  if (isOnCanvas && (key === "Enter" || key === " ")) return () => page.enter();
+  if (direction) return () => page.moveTo(page.scene.place, neighbour(page, direction), false);
+  if (target === page.canvas && (key === "Enter" || key === " ")) return () => enter(page);
   return page.actions[SHORTCUTS[key]];
 }
 
-function neighbour({ picture, selected, place }, [dx, dy]) {
+/** Arrows are left to a list or a table, and to a document that has scrolled past the picture. */
+function steersPicture({ canvas }, target) {
+  const { top, height } = canvas.getBoundingClientRect();
+  const isInView = top + height / 2 > 0 && top < innerHeight;
+  return target === canvas || (isInView && !target.closest(".sidebar, .tables"));
+}
+
+function neighbour({ picture, scene: { selected, place } }, [dx, dy]) {
   if (!selected) return place.boxes.length ? { place, box: 0 } : null;
   const centre = (spot) => {
     const { x, y, width, height } = picture.rectangle(spot);

@@ -1,5 +1,4 @@
-// Where the script starts. Writing a report joins these modules into one, so their top-level names
-// must all differ, and imports keep to the one form that is used here.
+// Where the script starts. dotgrad/writers/html/script.py links the modules into one script.
 
 import { Report } from "./report.js";
 import { followHostTheme } from "./theme.js";

@@ -6,7 +6,7 @@ import { thousands } from "./wording.js";
 const MAX_RISE = 170;
 const STATES = ["selected", "input", "consumer", "opened", "marked"];
 
-/** Draws places side by side. Each is a panel: `{place, x, y, width, height, boxes, arrows}`. */
+/** Draws places side by side, as panels: `{place, x, y, width, height, axis, boxes, arrows}`. */
 export class Picture {
   panels = [];
 
@@ -37,6 +37,11 @@ export class Picture {
       }
       this.#fill(panel, cards, drawings);
       this.panels.push(panel);
+      // Where most boxes are. A panel that is wider than the canvas is centred there.
+      const middles = panel.boxes
+        .map((_, box) => this.rectangle({ place, box }))
+        .map(({ x, width }) => x + width / 2);
+      panel.axis = middles.sort((a, b) => a - b)[middles.length >> 1] ?? panel.x + width / 2;
     }
     this.bounds = union(this.panels);
     const { width, height } = this.bounds;
@@ -75,11 +80,12 @@ export class Picture {
     return this.panels.flatMap(({ place, boxes }) => boxes.map((_, box) => ({ place, box })));
   }
 
+  /** A list of its spot, if there is one. */
   firstChange(place) {
     const box = this.panelOf(place).boxes.findIndex((each) =>
       each.matches(".added, .removed, .changed"),
     );
-    return box < 0 ? null : { place, box };
+    return box < 0 ? [] : [{ place, box }];
   }
 
   rectangle({ place, box }) {

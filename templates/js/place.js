@@ -1,6 +1,6 @@
 /**
- * The top level of a graph, or one instance of a block. Equal instances share a body, so a place
- * adds its path from the top level and the number of its first op.
+ * The top level of a graph, one instance of a block, or the ops of a layer. Equal instances share a
+ * body, so a place adds its path from the top level and the number of its first op.
  *
  * A spot is `{place, box}`, perhaps with the `node` that is meant among those of the box.
  */
@@ -9,24 +9,40 @@ export class Place {
     Object.assign(this, { bodies, number, parent, box, index, start });
     this.body = bodies[number];
     this.boxes = this.body.boxes;
-    this.path = parent ? [parent.path, `${box}.${index}`].filter(Boolean).join("-") : "";
+    const steps = parent ? [parent.path, `${box}.${index}`] : [number && "apart"];
+    this.path = steps.filter(Boolean).join("-");
     this.key = `${number}/${this.path}`;
   }
 
   /** How many instances its run has. */
   get repeats() {
-    return this.parent ? this.parent.boxes[this.box].bodies.length : 1;
+    return this.parent?.boxes[this.box].bodies?.length ?? 1;
+  }
+
+  /** Its box in the place around it. */
+  get spot() {
+    return this.parent && { place: this.parent, box: this.box };
   }
 
   get trail() {
     return this.parent ? [...this.parent.trail, this] : [this];
   }
 
-  get ops() {
+  /** Its ops, at any depth. A layer also has its parameters. */
+  get contents() {
     return range(this.start, this.body.size);
   }
 
+  /** The place on the way to this one that a spot opens to, if there is one. */
+  through(spot) {
+    return this.trail.find(
+      ({ parent, box }) => parent && parent.key === spot?.place.key && box === spot.box,
+    );
+  }
+
   child(box, index = 0) {
+    const layer = this.boxes[box]?.layer;
+    if (layer) return new LayerPlace(this.bodies, layer, this, box);
     const numbers = this.boxes[box]?.bodies;
     if (numbers?.[index] === undefined) return null;
     let start = this.start + this.boxes[box].offset;
@@ -77,6 +93,18 @@ export class Place {
   }
 }
 
+/** Its boxes refer to nodes by their position in the layer's own box. */
+class LayerPlace extends Place {
+  get contents() {
+    return this.parent.nodes(this.box);
+  }
+
+  nodes(box) {
+    const { contents } = this;
+    return this.boxes[box].nodes.map((position) => contents[position]);
+  }
+}
+
 function range(start, size) {
   return Array.from({ length: size }, (_, index) => start + index);
 }
@@ -90,9 +118,17 @@ export function locate(graph, tops, node) {
   for (let step = 0; step < MAX_HOPS && host !== undefined; step++) {
     for (const place of graph.isOp(host) ? [tops[0].around(host)] : tops) {
       const box = [node, host].map((each) => place.boxOf(each)).find((each) => each >= 0);
-      if (box !== undefined) return { place, box, node };
+      if (box !== undefined) return withinLayer(graph, { place, box, node });
     }
     host = graph.consumers(host)[0] ?? graph.saversOf(host)[0];
   }
   return null;
+}
+
+/** A layer's box stands for its result and its parameters. Its other ops are inside it. */
+function withinLayer(graph, spot) {
+  const { place, box, node } = spot;
+  if (!place.boxes[box].layer || !graph.isOp(node) || place.nodes(box)[0] === node) return spot;
+  const layer = place.child(box);
+  return layer.boxOf(node) < 0 ? spot : { place: layer, box: layer.boxOf(node), node };
 }

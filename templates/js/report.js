@@ -1,104 +1,100 @@
-import { addressOf, followAddress, spelledAddress } from "./address.js";
+import { Address, spelled } from "./address.js";
 import { connectControls } from "./controls.js";
 import { element } from "./dom.js";
 import { handleKey } from "./keyboard.js";
 import { Page } from "./page.js";
+import { NO_POSITION, positionOf, resetPosition, restorePosition } from "./position.js";
 
-/** The pages of one report, and its part in the address of the document. */
+// Browsers limit how often the address may change.
+const NOTE_MILLISECONDS = 150;
+
+/** The pages of one report. It shows what its address says, and `go` is the way to change that. */
 export class Report {
-  pages = [];
-  number = 0;
-  #isQuiet = false;
-  #lastStop = "";
+  #pages = [];
+  #timer;
 
   /** `name` tells this report from others in the same document. */
   constructor(root, data, name) {
-    Object.assign(this, { element: root, data, name });
+    Object.assign(this, { element: root, data });
     this.isStandalone = root.matches(".standalone");
     this.sections = [...root.querySelectorAll(".page")];
+    this.address = new Address(!this.isStandalone && name, () => this.#arrive(true));
     root.classList.add("live");
-    if (!this.#follow()) this.#quietly(() => this.turnTo(0));
-    addEventListener("hashchange", () => this.#follow());
+    this.#arrive(false);
     if (!this.isStandalone) return;
+    for (const type of ["scroll", "focusin", "viewchange"]) {
+      document.addEventListener(type, () => this.#noteSoon(), { capture: true });
+    }
     document.addEventListener("keydown", (event) => {
       if (event.target === document.body) handleKey(this.page, event);
     });
   }
 
   get page() {
-    return this.pages[this.number];
+    const wanted = Number(this.address.fields.graph) - 1;
+    const number = this.sections[wanted] ? wanted : 0;
+    this.#pages[number] ??= this.#started(number);
+    return this.#pages[number];
+  }
+
+  get link() {
+    this.#note();
+    return this.address.link;
+  }
+
+  /** A jump is one entry in the history, unless it leads to where the reader is. */
+  go(fields, isJump) {
+    const [from, to] = [this.address.fields, fields].map((each) => ({ ...each, ...NO_POSITION }));
+    const sorted = (each) => spelled(each).split("&").sort().join();
+    if (isJump) this.#note();
+    this.address.write(to, isJump && sorted(from) !== sorted(to));
+    this.#show();
+    this.#noteSoon();
   }
 
   /** The sides of a diff are pages too, and stay on the same change. */
   turnTo(number, toFocus) {
-    const item = this.sections[number].querySelector(".sides") ? this.page?.item : null;
-    this.number = number;
-    for (const [index, section] of this.sections.entries()) section.hidden = index !== number;
-    if (!this.page) this.#quietly(() => this.#start());
-    const { section } = this.page;
-    for (const menu of section.querySelectorAll("[data-pages]")) menu.selectedIndex = number;
-    this.page.showItem(item);
-    if (toFocus) section.querySelector(toFocus).focus({ preventScroll: true });
-    this.#record();
+    const { item, color } = this.element.querySelector(".sides") ? this.address.fields : {};
+    this.go({ graph: number > 0 && number + 1, item, color }, true);
+    this.page.section.querySelector(toFocus).focus({ preventScroll: true });
   }
 
-  link() {
-    const own = {
-      report: !this.isStandalone && this.name,
-      graph: this.number > 0 && this.number + 1,
-    };
-    const fields = spelledAddress({ ...own, ...addressOf(this.page) });
-    return location.href.split("#")[0] + (fields && `#${fields}`);
-  }
-
-  #start() {
-    const page = new Page(this.sections[this.number], this.data[this.number], () => this.#record());
-    this.pages[this.number] = page;
+  #started(number) {
+    const page = new Page(this.sections[number], this.data[number], this);
     for (const menu of page.section.querySelectorAll("[data-pages]")) {
       menu.append(...this.data.map(({ name }) => element("option", {}, name)));
     }
-    page.firstColorBy = page.colorBy;
-    page.colorBy = page.firstColorBy;
     connectControls(this, page);
-    page.open(page.root);
+    return page;
   }
 
-  /** Go where the document's address says, if it speaks of this report. */
-  #follow() {
-    const fields = new URLSearchParams(location.hash.slice(1));
-    if (!this.isStandalone && fields.get("report") !== this.name) return false;
-    const number = Number(fields.get("graph")) - 1;
-    this.#quietly(() => {
-      this.turnTo(this.sections[number] ? number : 0);
-      followAddress(this.page, fields);
-    });
-    this.#lastStop = this.#stop();
-    if (!this.isStandalone) this.element.scrollIntoView();
-    return true;
-  }
-
-  /** On a page of its own, the browser's Back button retraces the blocks that were opened. */
-  #record() {
-    if (!this.isStandalone || this.#isQuiet) return;
-    const stop = this.#stop();
-    const method = stop === this.#lastStop ? "replaceState" : "pushState";
-    this.#lastStop = stop;
-    try {
-      if (this.link() !== location.href) history[method](null, "", this.link());
-    } catch {
-      // A browser refuses in a sandboxed frame, or while a key is held down. "Copy link" still works.
+  #show() {
+    const { page } = this;
+    for (const section of this.sections) section.hidden = section !== page.section;
+    for (const menu of page.section.querySelectorAll("[data-pages]")) {
+      menu.selectedIndex = this.sections.indexOf(page.section);
     }
+    page.show(this.address.fields);
   }
 
-  /** Steps through a run are one stop in the history. */
-  #stop() {
-    return [this.number, ...this.page.place.trail.map(({ box }) => box)].join();
+  /** By a link, or by the browser's Back and Forward. */
+  #arrive(takesFocus) {
+    clearTimeout(this.#timer);
+    resetPosition(this.page);
+    this.#show();
+    if (takesFocus) this.page.focus();
+    restorePosition(this.page, this.address.fields);
+    if (!this.isStandalone && (takesFocus || this.address.isLinked)) this.element.scrollIntoView();
   }
 
-  #quietly(action) {
-    const wasQuiet = this.#isQuiet;
-    this.#isQuiet = true;
-    action();
-    this.#isQuiet = wasQuiet;
+  #note() {
+    clearTimeout(this.#timer);
+    const { fields } = this.address;
+    this.address.write({ ...fields, ...positionOf(this.page, fields) });
+  }
+
+  #noteSoon() {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.#note(), NOTE_MILLISECONDS);
   }
 }

@@ -7,13 +7,17 @@ const MOST_SHOWN = 100;
 export class Search {
   hits = [];
   active = 0;
+  #query = "";
 
   constructor(page, holder) {
     this.page = page;
     this.input = holder.querySelector("input");
     this.popup = holder.querySelector(".hits");
     this.list = holder.querySelector("ul");
-    this.input.addEventListener("input", () => this.#update());
+    this.input.addEventListener("input", () => {
+      page.adjust({ find: this.input.value });
+      this.#expand(this.input.value.trim() !== "");
+    });
     this.input.addEventListener("focus", () => this.#expand(this.input.value.trim() !== ""));
     this.input.addEventListener("blur", () => this.#expand(false));
     this.input.addEventListener("keydown", (event) => this.#press(event));
@@ -21,10 +25,12 @@ export class Search {
     this.popup.addEventListener("mousedown", (event) => event.preventDefault());
   }
 
-  #update() {
+  show(query) {
+    if (query === this.#query) return;
+    this.#query = query;
+    if (this.input.value !== query) this.input.value = query;
     const { finder } = this.page;
-    const query = this.input.value.trim();
-    this.hits = query ? finder.find(query) : [];
+    this.hits = finder.find(query);
     const options = this.hits.slice(0, MOST_SHOWN).map((hit, index) => {
       const attributes = { role: "option", id: `${this.list.id}-${index}` };
       const option = element(
@@ -40,9 +46,7 @@ export class Search {
     const cut = this.hits.length > MOST_SHOWN ? `; these are the first ${MOST_SHOWN}` : "";
     const total = this.hits.length ? counted(this.hits.length, "hit") + cut : "Nothing matches";
     this.popup.querySelector("p").textContent = total;
-    this.#expand(query !== "");
     this.#activate(0);
-    this.page.mark(this.hits.flatMap(({ node }) => node ?? []));
   }
 
   #press(event) {
@@ -68,14 +72,12 @@ export class Search {
   #land(index) {
     const { node, module } = this.hits[index];
     this.#activate(index);
-    if (module === undefined) this.page.showNode(node);
-    else this.page.showModule(module);
+    this.page.choose({ node, module, find: this.#query });
     this.page.focus();
   }
 
   #cancel() {
-    this.input.value = "";
-    this.#update();
+    this.page.adjust({ find: null });
     this.page.focus();
   }
 

@@ -1,19 +1,13 @@
 import { button, element, setCurrent } from "./dom.js";
+import { open, steppable } from "./moves.js";
 import { thousands } from "./wording.js";
-
-/** The open instance of the selected run, or else of the innermost one. */
-export function steppable(page) {
-  const runs = page.place.trail.filter(({ repeats }) => repeats > 1);
-  const chosen = page.openIn(page.selected);
-  return runs.includes(chosen) ? chosen : runs.at(-1);
-}
 
 /** Bring the way back and the instance stepper up to date with the page's open place. */
 export function showTrail(page, toolbar) {
-  const { place } = page;
+  const { place } = page.scene;
   const crumbs = place.trail.flatMap((each) => {
     const goThere = () => {
-      page.open(each);
+      open(page, each);
       page.focus();
     };
     const crumb = button(goThere, each.body.name);
@@ -27,7 +21,7 @@ export function showTrail(page, toolbar) {
   const allow = (action, isAllowed) =>
     toolbar.querySelector(`[data-action="${action}"]`).setAttribute("aria-disabled", !isAllowed);
   allow("back", place.parent);
-  const run = steppable(page);
+  const run = steppable(page.scene);
   const stepper = toolbar.querySelector(".stepper");
   stepper.hidden = !run;
   if (run) {

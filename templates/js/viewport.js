@@ -1,7 +1,14 @@
-const MARGIN = 20;
+import { union } from "./picture.js";
+
+const MARGIN = 12;
+const SMALLEST = 0.001;
 const LARGEST = 4;
 const NATURAL = 1.1;
-const READABLE = 0.74;
+// The smallest type is 11 pixels at full size, and 9 at this scale.
+const READABLE = 0.82;
+// To see more at once is worth slightly smaller type, but not on a phone.
+const READABLE_IF_WIDE = 0.72;
+const WIDE = 600;
 // Panning always leaves this many pixels of the picture in view.
 const IN_SIGHT = 60;
 
@@ -10,6 +17,8 @@ export class Viewport {
   x = 0;
   y = 0;
   scale = 1;
+  /** The next scene is to be framed, whatever is in view now. */
+  isStale = true;
   #framing = null;
 
   constructor(canvas, picture) {
@@ -24,6 +33,26 @@ export class Viewport {
 
   get height() {
     return this.canvas.clientHeight;
+  }
+
+  /** The point in the middle and the scale; null for as long as the view is the automatic one. */
+  get view() {
+    if (this.#framing) return null;
+    const middle = [this.width / 2 - this.x, this.height / 2 - this.y];
+    return [
+      ...middle.map((each) => Math.round(each / this.scale)),
+      Number(this.scale.toPrecision(4)),
+    ];
+  }
+
+  set view([x, y, wanted]) {
+    const scale = Math.min(Math.max(wanted, SMALLEST), LARGEST);
+    this.#framing = null;
+    this.#move(this.width / 2 - x * scale, this.height / 2 - y * scale, scale, false);
+  }
+
+  reframe() {
+    this.isStale = true;
   }
 
   pan(dx, dy, glide = false) {
@@ -50,37 +79,37 @@ export class Viewport {
   }
 
   fit() {
-    this.#frameWith(true, () => {
-      const { bounds } = this.picture;
-      return this.#placed(bounds, Math.min(this.#fitting(bounds).whole, NATURAL));
-    });
+    const { bounds } = this.picture;
+    this.#framing = null;
+    this.#move(...this.#placed(bounds, Math.min(this.#fitting(bounds).whole, NATURAL)), true);
   }
 
-  /** Show the first of the `wanted` areas that can be read, and at any rate the `essential` one. */
-  frame(wanted, essential, glide) {
-    this.#frameWith(glide, () => {
-      const area = wanted.find((each) => this.#fitting(each).across >= READABLE) ?? wanted.at(-1);
-      const { whole, across } = this.#fitting(area);
-      const scale =
-        whole >= READABLE
-          ? Math.min(whole, NATURAL)
-          : Math.min(across, this.height < 560 ? 0.84 : 0.92);
-      const [x, y, chosen] = this.#placed(area, Math.max(scale, READABLE * 0.7));
-      // With more to the right, start at the left edge, so that some of it shows.
-      const hasMore = area.x + area.width < this.picture.bounds.width;
-      return this.#showing(essential, hasMore ? MARGIN / 2 : x, y, chosen);
-    });
+  /** Show the first `wanted` row of panels that can be read, and always the `essential` area. */
+  frame(wanted, essential) {
+    this.#framing = (glide) => this.width && this.#move(...this.#framed(wanted, essential), glide);
+    this.#framing(!this.isStale);
+    this.isStale = false;
   }
 
-  /** Pan no more than it takes to see an area. */
+  /** Pan no more than it takes to see an area, if any, and stay there. */
   reveal(area) {
-    const [x, y] = this.#showing(area, this.x, this.y, this.scale);
+    const [x, y] = area ? this.#showing(area, this.x, this.y, this.scale) : [this.x, this.y];
     this.pan(x - this.x, y - this.y, true);
   }
 
-  #frameWith(glide, view) {
-    this.#framing = (gliding) => this.width && this.#move(...view(), gliding);
-    this.#framing(glide);
+  #framed(wanted, essential) {
+    const least = this.width > WIDE ? READABLE_IF_WIDE : READABLE;
+    const fits = (panels) => this.#fitting(union(panels)).across >= least;
+    const panels = wanted.find(fits) ?? wanted.at(-1);
+    const area = union(panels);
+    const { whole, across } = this.#fitting(area);
+    const scale =
+      whole >= least ? Math.min(whole, NATURAL) : Math.max(Math.min(across, READABLE), least);
+    let [x, y] = this.#placed(area, scale);
+    if (!fits(panels)) x = this.width / 2 - panels[0].axis * scale;
+    // With more to the right, start at the left edge, so that some of it shows.
+    else if (area.x + area.width < this.picture.bounds.width) x = MARGIN / 2;
+    return this.#showing(essential, x, y, scale);
   }
 
   #fitting({ width, height }) {
@@ -112,6 +141,7 @@ export class Viewport {
     this.x = within(x, bounds.width, this.width);
     this.y = within(y, bounds.height, this.height);
     this.scale = scale;
+    this.canvas.dispatchEvent(new Event("viewchange"));
     svg.classList.toggle("gliding", glide);
     svg.style.transform = `translate(${this.x}px, ${this.y}px) scale(${scale})`;
   }

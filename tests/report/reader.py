@@ -1,11 +1,26 @@
 """What a person sees of a report and does to it, and graphs for them to look at."""
 
 import base64
+import re
 import struct
 import zlib
 from dataclasses import replace
 
 from dotgrad.model.node import Gradient, Time
+
+# Where a test serves a built site from, inside the browser and with no socket.
+SITE = "http://localhost/"
+LAPTOP, PHONE = {"width": 1440, "height": 900}, {"width": 390, "height": 800}
+CUT_NUMBERS = """(scrollers) => scrollers.flatMap((scroller) => {
+    const left = scroller.getBoundingClientRect().left;
+    return [...scroller.querySelectorAll("td:not(:first-child, .t)")].filter((cell) => {
+        const range = new Range();
+        range.selectNodeContents(cell);
+        const [text, ...more] = range.getClientRects();
+        const room = Math.min(cell.getBoundingClientRect().right, left + scroller.clientWidth);
+        return text && (more.length || text.left < left || text.right > room);
+    }).map((cell) => cell.textContent);
+})"""
 
 
 class Reader:
@@ -33,6 +48,29 @@ class Reader:
     def press(self, name):
         self.view.get_by_role("button", name=name, exact=True).first.click()
 
+    def row(self, name):
+        return self.view.locator("td button").filter(has_text=re.compile(f"^{re.escape(name)}$"))
+
+    def listed(self, heading):
+        """The titles in one list of the selection's details."""
+        buttons = self.view.locator(f'.inspector ul[aria-label="{heading}"] button')
+        return buttons.evaluate_all("(all) => all.map((each) => each.firstChild.textContent)")
+
+    def travel(self, steps):
+        """The browser's Back, or Forward."""
+        self.page.evaluate(
+            """(steps) => new Promise((done) => {
+                addEventListener("popstate", () => done(), { once: true });
+                history.go(steps);
+            })""",
+            steps,
+        )
+
+    def copied_address(self):
+        self.press("Copy link")
+        self.view.get_by_text("Link copied").wait_for()
+        return "#" + self.page.evaluate("navigator.clipboard.readText()").partition("#")[2]
+
     def keys(self, *keys):
         for key in keys:
             self.page.keyboard.press(key)
@@ -50,6 +88,30 @@ class Reader:
         return self.texts(".inspector h3")[0] if self.titles(".selected") else None
 
     @property
+    def heading(self):
+        """That of the details, which may be of a module that has no box."""
+        return next(iter(self.texts(".inspector:not([hidden]) h3")), None)
+
+    @property
+    def smallest_type(self):
+        """In pixels on the screen."""
+        return self.view.locator(".detail").first.evaluate(
+            "(text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"
+        )
+
+    @property
+    def position(self):
+        """Pan and zoom, the scroll of the page and the tables, their order, and the focus."""
+        return {
+            "picture": self.frame,
+            "scroll": self.page.locator("html, .scroller").evaluate_all(
+                "(all) => all.map((each) => each.scrollTop)"
+            ),
+            "rows": self.texts("td button"),
+            "focus": self.page.evaluate("document.activeElement.textContent"),
+        }
+
+    @property
     def details(self):
         return dict(zip(self.texts(".inspector dt"), self.texts(".inspector dd"), strict=True))
 
@@ -63,8 +125,12 @@ class Reader:
         area = self.canvas.bounding_box()
         return area["x"] + area["width"] / 2, area["y"] + area["height"] / 2
 
-    def sees(self, selector):
-        inner, outer = self.view.locator(selector).first.bounding_box(), self.canvas.bounding_box()
+    def has_on_screen(self, selector, below=0):
+        area = self.view.locator(selector).first.bounding_box()
+        return below <= area["y"] <= self.page.viewport_size["height"] - area["height"]
+
+    def sees(self, selector, within=".canvas"):
+        inner, outer = (self.view.locator(it).first.bounding_box() for it in (selector, within))
         return all(
             outer[start] - 1 <= inner[start]
             and inner[start] + inner[size] <= outer[start] + outer[size] + 1

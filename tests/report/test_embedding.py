@@ -31,10 +31,7 @@ def test_two_on_a_page_do_not_collide(visit, fragment):
     second.keys("]")
     assert (first.trail, second.trail) == (["Overview"], ["Overview", "layer1.1"])
     assert "#" not in reader.page.url
-    second.press("Copy link")
-    second.view.get_by_text("Link copied").wait_for()
-    link = reader.page.evaluate("navigator.clipboard.readText()")
-    again = visit(page, "#" + link.partition("#")[2])
+    again = visit(page, second.copied_address())
     assert (again.nth(0).trail, again.nth(1).trail) == (["Overview"], ["Overview", "layer1.1"])
 
 

@@ -70,7 +70,7 @@ def test_keyboard_alone_goes_in_and_out(visit, cnn):
     ("query", "place", "selection"),
     [
         ("layer2.3.bn2.weight", "layer2.3", "layer2.3.bn2.weight"),
-        ("layer1.2", "layer1.2", "Conv"),
+        ("layer1.2", "layer1.2", "layer1.2"),
         ("layer2.2 add", "layer2.2", "Add"),
         ("MaxPool2DWith", "Overview", "MaxPool"),
         ("(16, 16, 3, 3)", "layer2.0", "layer2.0.conv1.weight"),
@@ -132,18 +132,17 @@ def test_a_link_returns_to_the_place(visit, cnn):
     reader = visit(cnn)
     reader.search("layer2.3.bn2.bias")
     reader.keys("Enter")
-    reader.press("Copy link")
-    reader.view.get_by_text("Link copied").wait_for()
-    link = reader.page.evaluate("navigator.clipboard.readText()")
-    assert link == reader.page.url
-    other = visit(cnn, "#" + link.partition("#")[2])
+    address = reader.copied_address()
+    assert reader.page.url == reader.page.url.partition("#")[0] + address
+    other = visit(cnn, address)
     assert (other.trail[-1], other.selection) == ("layer2.3", "layer2.3.bn2.bias")
     reader.page.go_back()
     reader.view.locator(".trail button:only-child").wait_for()
 
 
 def test_a_link_that_makes_no_sense_gives_the_overview(visit, cnn):
-    reader = visit(cnn, "#graph=9&open=99.x-1&select=7.7:400&node=-4&item=3&color=constructor")
+    address = "#graph=9&open=99.x-1&select=7.7:400&node=-4&item=3&color=constructor"
+    reader = visit(cnn, f"{address}&view=1,x&sort=77,x&focus=-1&module=gone")
     assert (reader.trail, reader.selection) == (["Overview"], None)
 
 

@@ -45,7 +45,7 @@ def test_dragging_pans_and_selects_nothing(visit, alone):
 
 
 def test_buttons_and_keys_zoom_pan_and_fit(visit, alone):
-    reader = visit(alone)
+    reader = visit(alone, viewport={"width": 1280, "height": 600})
     first = reader.frame
     assert not reader.sees(".picture")
     reader.press("Zoom in")

@@ -11,21 +11,33 @@ from unittest.mock import Mock
 import pytest
 
 from tests.nets import torchviz_dot, unrolled_rnn
+from tests.report.reader import SITE, Reader
 from tests.support import CORPUS, ROOT, need_module
 
 BROKEN = 'digraph {\n  a -> b\n  c [label="never closed]\n}\n'
 
 
-def run(module, *arguments):
-    need_module(module)
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+def sphinx(*arguments):
+    """The exit code. The messages go to `capsys`."""
+    return need_module("sphinx.cmd.build").main(["-q", *map(str, arguments)])
 
 
-@pytest.fixture
-def examples(tmp_path):
-    shutil.copytree(CORPUS, tmp_path / "corpus")
-    return shutil.copytree(ROOT / "examples", tmp_path / "examples")
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sites")
+    shutil.copytree(CORPUS, folder / "corpus")
+    return shutil.copytree(ROOT / "examples", folder / "examples")
+
+
+@pytest.fixture(scope="module")
+def sphinx_site(examples):
+    """Built in a process of its own, since Sphinx forks to work in parallel."""
+    need_module("myst_parser")
+    options = ["-W", "-j2", "-d", examples / "doctrees", examples / "sphinx", examples / "html"]
+    command = [sys.executable, "-m", "sphinx", *options]
+    built = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+    assert built.returncode == 0, built.stderr
+    return examples / "html"
 
 
 def sphinx_project(folder, page):
@@ -33,65 +45,104 @@ def sphinx_project(folder, page):
     (folder / "index.rst").write_text(f"Title\n=====\n\n{page}\n")
 
 
-def mkdocs_project(folder, page):
+def mkdocs_config(path, **settings):
+    return need_module("mkdocs.config").load_config(str(path), **settings)
+
+
+def mkdocs_project(folder, page, **settings):
     (folder / "docs").mkdir()
     (folder / "docs" / "index.md").write_text(page)
-    settings = "site_name: s\nplugins: [dotgrad, search]\nmarkdown_extensions: [admonition]"
-    (folder / "mkdocs.yml").write_text(settings)
-    return need_module("mkdocs.config").load_config(str(folder / "mkdocs.yml"))
+    usual = "site_name: s\nplugins: [dotgrad, search]\nmarkdown_extensions: [admonition]"
+    (folder / "mkdocs.yml").write_text(usual)
+    return mkdocs_config(folder / "mkdocs.yml", **settings)
 
 
 def mkdocs_build(config):
     need_module("mkdocs.commands.build").build(config)
 
 
-def test_the_sphinx_example_builds_live_reports_from_rst_and_myst(examples, visit):
-    need_module("myst_parser")
-    built = run("sphinx", "-W", "-j2", examples / "sphinx", examples / "out")
-    assert built.returncode == 0, built.stderr
-    reader = visit(examples / "out" / "index.html")
+def test_the_sphinx_example_builds_live_reports_from_rst_and_myst(sphinx_site, visit):
+    reader = visit(sphinx_site / "index.html")
     reader.nth(0).view.locator(".block").first.click()
     assert len(reader.nth(0).trail) == 2
     assert reader.nth(1).texts(".items li")
-    assert visit(examples / "out" / "myst.html").titles(".block")
+    assert visit(sphinx_site / "myst.html").titles(".block")
 
 
-def test_latex_gets_a_still_picture(examples):
-    need_module("myst_parser")
-    built = run("sphinx", "-W", "-b", "latex", examples / "sphinx", examples / "out")
-    assert built.returncode == 0, built.stderr
-    tex = next((examples / "out").glob("*.tex")).read_text(encoding="utf-8")
+def test_sphinxs_search_knows_the_pages_words_and_not_the_reports(sphinx_site, visit):
+    page = visit(sphinx_site / "index.html").page
+    page.add_script_tag(path=sphinx_site / "_static" / "searchtools.js")
+    html = (sphinx_site / "index.html").read_text(encoding="utf-8")
+    excerpts = page.evaluate("(html) => Search.htmlToText(html)", html)
+    sources = [each.read_text(encoding="utf-8") for each in (sphinx_site / "_sources").iterdir()]
+    assert set() < set(excerpts.split()) <= set(" ".join(sources).split())
+    index = (sphinx_site / "searchindex.js").read_text(encoding="utf-8")
+    assert not re.search("trust|zoom|batchnorm", index)
+
+
+def test_latex_gets_a_still_picture(examples, sphinx_site):
+    out = examples / "latex"
+    assert sphinx("-W", "-b", "latex", "-d", examples / "doctrees", examples / "sphinx", out) == 0
+    tex = next(out.glob("*.tex")).read_text(encoding="utf-8")
     names = re.findall(r"sphinxincludegraphics\{\{(.*?)\}\.pdf\}", tex)
     assert len(names) == 3
-    picture = io.BytesIO((examples / "out" / f"{names[0]}.pdf").read_bytes())
+    picture = io.BytesIO((out / f"{names[0]}.pdf").read_bytes())
     assert "Conv" in need_module("pypdf").PdfReader(picture).pages[0].extract_text()
 
 
-def test_sphinx_rebuilds_for_a_changed_graph_and_keeps_failing_on_a_bad_one(tmp_path):
+def test_sphinx_rebuilds_for_a_changed_graph_and_keeps_failing_on_a_bad_one(tmp_path, capsys):
     sphinx_project(tmp_path, '.. dotgrad:: "my net.dot"')
     graph = tmp_path / "my net.dot"
-
-    def build(text):
-        if text is not None:
-            graph.write_text(text)
-        return run("sphinx", tmp_path, tmp_path / "out")
-
     for steps in (6, 9):
-        assert build(torchviz_dot(unrolled_rnn(steps))).returncode == 0
+        graph.write_text(torchviz_dot(unrolled_rnn(steps)))
+        assert sphinx(tmp_path, tmp_path / "out") == 0
         assert f"×{steps - 1}" in (tmp_path / "out" / "index.html").read_text(encoding="utf-8")
-    for failed in (build(BROKEN), build(None)):
-        assert failed.returncode == 1
-        assert re.search(r"index\.rst:4: .*my net\.dot:3: ", failed.stderr), failed.stderr
-        assert "Traceback" not in failed.stderr
+    graph.write_text(BROKEN)
+    for _ in range(2):
+        assert sphinx(tmp_path, tmp_path / "out") == 1
+        messages = capsys.readouterr().err
+        assert re.search(r"index\.rst:4: .*my net\.dot:3: ", messages), messages
+        assert "Traceback" not in messages
 
 
 def test_the_mkdocs_example_builds_live_reports(examples, visit):
-    built = run("mkdocs", "build", "--strict", "-f", examples / "mkdocs" / "mkdocs.yml")
-    assert built.returncode == 0, built.stderr
+    mkdocs_build(mkdocs_config(examples / "mkdocs" / "mkdocs.yml", strict=True))
     reader = visit(examples / "mkdocs" / "site" / "index.html")
     reader.nth(0).view.locator(".block").first.click()
     assert len(reader.nth(0).trail) == 2
     assert reader.nth(1).texts(".items li")
+
+
+def test_reports_survive_materials_instant_navigation(tmp_path, tabs):
+    need_module("material")
+    theme = {"name": "material", "font": False, "features": ["navigation.instant"]}
+    config = mkdocs_project(tmp_path, "# Home", theme=theme, site_url=SITE, plugins=["dotgrad"])
+    for name, steps in (("Short", 6), ("Long", 9)):
+        (tmp_path / f"{name}.dot").write_text(torchviz_dot(unrolled_rnn(steps)))
+        (tmp_path / "docs" / f"{name}.md").write_text(f"```dotgrad\n../{name}.dot\n```\n")
+    mkdocs_build(config)
+
+    def serve(route):
+        path = tmp_path / "site" / route.request.url.removeprefix(SITE)
+        route.fulfill(path=path / "index.html" if path.is_dir() else path)
+
+    page = tabs.opened({})
+    page.route(f"{SITE}**", serve)
+    page.goto(SITE, wait_until="networkidle")
+    page.evaluate("window.isSameDocument = true")
+    for name, repeats in (("Short", 5), ("Home", 0), ("Short", 5), ("Long", 8)):
+        page.locator(".md-nav--primary").get_by_role("link", name=name).click()
+        page.wait_for_function(
+            "(name) => document.querySelector('h1').textContent === name", arg=name
+        )
+        if repeats:
+            reader = Reader(page).nth(0)
+            reader.view.locator(".block", has_text=f"×{repeats}").click()
+            reader.keys("]", "n")
+            assert reader.view.get_by_role("spinbutton").input_value() == "2"
+    assert page.evaluate("window.isSameDocument")
+    page.context.close()
+    assert tabs.release() == []
 
 
 def test_mkdocs_leaves_examples_alone_and_watches_the_graph(tmp_path):
@@ -132,8 +183,7 @@ def test_mkdocs_fails_with_the_file_and_the_line(tmp_path, caplog, block, compla
 
 
 def test_the_manual_builds_as_a_site_with_live_reports(tmp_path, visit):
-    built = run("mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
-    assert built.returncode == 0, built.stderr
+    mkdocs_build(mkdocs_config(ROOT / "mkdocs.yml", strict=True, site_dir=str(tmp_path / "site")))
     # MkDocs' search needs a server.
     (tmp_path / "site" / "search" / "main.js").write_text("")
     reader = visit(tmp_path / "site" / "gallery.html")

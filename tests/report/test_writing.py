@@ -84,7 +84,8 @@ def test_each_distinct_body_is_laid_out_once(monkeypatch):
     sent, draw = [], layouts.draw
     monkeypatch.setattr(layouts, "draw", lambda jobs: sent.extend(jobs) or draw(jobs))
     html = dotgrad.render(large_nets.decoder(32), "html")
-    assert 0 < len(sent) < 8
+    # The spine, a block, and the ops of each kind of layer.
+    assert 0 < len(sent) < 12
     assert len(html) < 250_000
 
 

@@ -12,6 +12,7 @@ import hashlib
 import json
 import traceback
 import zlib
+from functools import partial
 
 import jinja2
 
@@ -20,10 +21,11 @@ from dotgrad.model.report import Report
 from dotgrad.page.bodies import BodyTable
 from dotgrad.page.nodes import NodeTable
 from dotgrad.view.measures import not_recorded
-from dotgrad.writers.html.layouts import layouts_of
+from dotgrad.writers.html.layouts import layouts_of, screen_share
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
-from dotgrad.writers.html.templates import environment, joined_script
+from dotgrad.writers.html.script import linked_script
+from dotgrad.writers.html.templates import environment, source
 from dotgrad.writers.labels import CHANGE_SIGNS
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import FAMILY_NAMES, THEMES
@@ -43,8 +45,9 @@ def write(result: Report, style: Style) -> str:
 
 
 def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
-    body_tables = [BodyTable(NodeTable(page.figure)) for page in report.pages]
-    panels = [body.panel for body_table in body_tables for body in body_table.bodies]
+    screen = partial(screen_share, rankdir=style.rankdir)
+    body_tables = [BodyTable(NodeTable(page.figure), screen) for page in report.pages]
+    panels = [body.panel for body_table in body_tables for body in body_table.with_layers]
     layouts = layouts_of(panels, style.rankdir)
     macros = jinja.get_template("parts/picture.svg").module
     pages = [
@@ -54,7 +57,7 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     if style.color_by != "op" and all(page.color_by == "op" for page in pages):
         raise not_recorded(style.color_by)
     data = json.dumps([page.data() for page in pages], separators=(",", ":")).encode()
-    script = joined_script(jinja)
+    script = linked_script(partial(source, jinja))
     graph_title = report.figure.graph.title if len(pages) == 1 else None
     return jinja.get_template("fragment.html" if style.fragment else "page.html").render(
         title=report.title or graph_title or ("Diff" if report.diff else "Autograd graph"),

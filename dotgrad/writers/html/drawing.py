@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
@@ -20,6 +21,7 @@ class BoxShape(NamedTuple):
     """
     Attributes:
         lines: Each text with its baseline, measured from the top left corner.
+        opens: It is a layer whose ops a click shows.
         stack: How far the cards behind a repeated block stick out below it.
     """
 
@@ -34,6 +36,7 @@ class BoxShape(NamedTuple):
     stack: int
     is_flagged: bool
     role: str
+    opens: bool
 
 
 class ArrowShape(NamedTuple):
@@ -61,10 +64,13 @@ class Drawing(NamedTuple):
     arrows: list[ArrowShape]
 
 
-def drawing_of(panel: Panel, layout: Layout, directed: bool) -> Drawing:
+def drawing_of(panel: Panel, layout: Layout, directed: bool, opening: Container[Box]) -> Drawing:
     index = {box: at for at, box in enumerate(panel.boxes())}
     return Drawing(
-        list(map(_box, index, layout.boxes.values())),
+        [
+            _box(box, area, box in opening)
+            for box, area in zip(index, layout.boxes.values(), strict=True)
+        ],
         [
             _frame(frame, area, layout.titles.get(model, area))
             for frame, (model, area) in zip(panel.frames(), layout.frames.items(), strict=True)
@@ -84,7 +90,7 @@ def _baselines(lines: list[str], first: float) -> list[tuple[str, int]]:
     return [(text, pixels(first + row * labels.DETAIL_LINE)) for row, text in enumerate(lines)]
 
 
-def _box(box: Box, area: Rectangle) -> BoxShape:
+def _box(box: Box, area: Rectangle, opens: bool) -> BoxShape:
     stack = labels.STACK_DEPTH * labels.is_stack(box)
     face, lines = area._replace(height=area.height - stack), labels.box_lines(box)
     top = (face.height - labels.text_size(lines).height) / 2
@@ -102,6 +108,7 @@ def _box(box: Box, area: Rectangle) -> BoxShape:
         pixels(stack),
         box.severity is not None,
         box.role,
+        opens,
     )
 
 

@@ -21,10 +21,13 @@ from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.geometry import Layout, Size
 from dotgrad.writers.graphviz import Job, draw
 from dotgrad.writers.plain_layout import needs_plain_layout, plain_layout
+from dotgrad.writers.ranks import expected_size
 from dotgrad.writers.titles import with_clear_titles
 
 # A report has many panels, so each gets less of Graphviz's time than a picture.
 _SHARE = 0.5
+# The points that a laptop's screen shows, at the smallest scale that can be read.
+_SCREEN = Size(1100, 800)
 _BATCH = 64
 _MOST_CHILDREN = 8
 
@@ -44,6 +47,12 @@ def layouts_of(panels: Sequence[Panel], rankdir: str) -> dict[Panel, Layout]:
     for group, emitter in zip(groups.values(), emitters, strict=True):
         layouts.update(dict.fromkeys(group, with_clear_titles(found[emitter], emitter)))
     return layouts
+
+
+def screen_share(panel: Panel, rankdir: str) -> float:
+    """How much of a screen a panel is expected to take along the flow of data."""
+    size = expected_size(panel, labels.sizes_in([panel]), rankdir)
+    return size.turned(rankdir).height / _SCREEN.turned(rankdir).height
 
 
 def _structure(panel: Panel) -> Hashable:

@@ -55,7 +55,8 @@ class PageContent:
         self.color_by = color_by if color_by in self.scales else "op"
         view = finished(graph, [body.panel for body in picture.body_table.bodies], "op")
         self.changes = view.changes()
-        found = {box.category for box in view.boxes()}
+        found = {box.category for box in view.boxes() if not box.frozen}
+        self.has_frozen = any(box.frozen for box in view.boxes())
         self.families = [each for each in get_args(Category) if each in found]
         self.notes = [*omissions(Steps(page.figure)), *view.notes]
         if any(layout.is_plain for layout in picture.layouts.values()):
@@ -125,6 +126,7 @@ class PageContent:
             **self.table.data(),
             **self.picture.data(),
             "measures": {name: each.data() for name, each in self.shadings.items()},
+            "modules": self.tables.module_data(),
             "name": display_text(self.name),
             "findings": [
                 {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings
@@ -134,14 +136,18 @@ class PageContent:
 
     def _statistics(self) -> Iterator[Statistic]:
         graph = self.graph
-        ops, elements = len(self.table.ops), graph.parameter_count()
+        ops, elements = graph.kind_counts()["op"], graph.parameter_count()
         if graph.facts.verbatim_labels:
             yield Statistic("Nodes", f"{len(graph.nodes):,}", len(graph.nodes))
             yield Statistic("Edges", f"{graph.edge_count():,}", graph.edge_count())
         else:
             yield Statistic("Ops", f"{ops:,}", ops)
+        if forward := len(self.table.layers.wiring.forward):
+            yield Statistic("Without gradient", f"{forward:,}", forward)
         if elements:
             yield Statistic("Parameters", rounded(elements), elements)
+        if frozen := sum(node.elements for node in graph.nodes if node.status == "frozen"):
+            yield Statistic("Trained", rounded(elements - frozen), elements - frozen)
         if self.page.depth is not None:
             yield Statistic("Depth", f"{self.page.depth:,}", self.page.depth)
         if not self.page.figure.changes:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from dotgrad.page.bodies import Body, BodyTable
+from dotgrad.page.layer_bodies import LayerBody
 from dotgrad.page.nodes import Numbering
 from dotgrad.page.shading import ShadingTable
 from dotgrad.progress import working_on
@@ -16,13 +18,13 @@ from dotgrad.writers import labels
 from dotgrad.writers.geometry import Layout
 from dotgrad.writers.html.drawing import drawing_of, pixels
 
-GAP = 44
+GAP = 36
 
-_PADDING = 22
-_HEADING = 54
+_PADDING = 16
+_HEADING = 44
 _ROOM_FOR_COUNT = 72
 _MOST_PREVIEWS = 3
-_PREVIEW_WIDTH = 1260
+_PREVIEW_WIDTH = 1400
 
 
 class Card(NamedTuple):
@@ -47,7 +49,7 @@ class Picture:
 
     def __init__(self, body_table: BodyTable, layouts: dict[Panel, Layout], macros: Any) -> None:
         self.body_table, self.macros = body_table, macros
-        self.layouts = {body: layouts[body.panel] for body in body_table.bodies}
+        self.layouts = {body: layouts[body.panel] for body in body_table.with_layers}
         self.spine = body_table.bodies[0]
         headings: dict[int, int] = {}
         for body, layout in self.layouts.items():
@@ -59,7 +61,7 @@ class Picture:
         self.previews = self._previews()
 
     def data(self) -> dict[str, Any]:
-        numbers = {body: number for number, body in enumerate(self.body_table.bodies)}
+        numbers = {body: number for number, body in enumerate(self.cards)}
         drawings: Numbering[str] = Numbering()
         bodies: list[dict[str, Any]] = []
         for body, card in self.cards.items():
@@ -88,7 +90,7 @@ class Picture:
             x += self.cards[body].width + GAP
         return Still(x - GAP, max(self.cards[body].height for body in shown), bodies)
 
-    def _card(self, body: Body, heading_width: int) -> Card:
+    def _card(self, body: Body | LayerBody, heading_width: int) -> Card:
         layout, is_spine = self.layouts[body], body is self.spine
         inner_width, inner_height = map(pixels, layout.size)
         width = max(inner_width, 0 if is_spine else heading_width) + 2 * _PADDING
@@ -97,30 +99,33 @@ class Picture:
         left = (width - inner_width) // 2
         return Card(width, height, left, top, *_heading(body))
 
-    def _frame(self, body: Body) -> Markup:
+    def _frame(self, body: Body | LayerBody) -> Markup:
         return Markup("" if body is self.spine else self.macros.card(self.cards[body]))
 
-    def _drawing(self, body: Body, shading: ShadingTable | None = None) -> Markup:
-        drawing = drawing_of(body.panel, self.layouts[body], self.body_table.graph.directed)
+    def _drawing(self, body: Body | LayerBody, shading: ShadingTable | None = None) -> Markup:
+        layers = body.layers if isinstance(body, Body) else {}
+        drawing = drawing_of(body.panel, self.layouts[body], self.body_table.graph.directed, layers)
         shadings = [shading and shading.of_box(box) for box in body.panel.boxes()]
         return Markup(self.macros.drawing(drawing, self.cards[body], shadings))
 
     def _previews(self) -> list[Box]:
         """Whose bodies the overview shows: the largest blocks, or in a diff those that changed."""
-        first: dict[int | None, Box] = {}
-        weights: Counter[int | None] = Counter()
+        first: dict[Hashable, Box] = {}
+        weights: Counter[Hashable] = Counter()
         is_diff = bool(self.body_table.table.figure.changes)
         for box, bodies in self.spine.inside.items():
             if box.block and bodies[0].size > 1 and (box.change or not is_diff):
-                first.setdefault(box.block.template, box)
-                weights[box.block.template] += sum(body.size for body in bodies)
-        chosen, width = set(), self.cards[self.spine].width
-        for template, _ in weights.most_common(_MOST_PREVIEWS):
-            width += GAP + self.cards[self.spine.inside[first[template]][0]].width
-            if width <= _PREVIEW_WIDTH:
-                chosen.add(template)
-        return [box for template, box in first.items() if template in chosen]
+                first.setdefault(box.block.body, box)
+                weights[box.block.body] += sum(each.size for each in bodies)
+        largest = [body for body, _ in weights.most_common(_MOST_PREVIEWS)]
+        chosen, room = [], _PREVIEW_WIDTH - self.cards[self.spine].width
+        for body in largest:
+            width = GAP + self.cards[self.spine.inside[first[body]][0]].width
+            if width <= room:
+                chosen.append(body)
+                room -= width
+        return [box for body, box in first.items() if body in (chosen or largest[:1])]
 
 
-def _heading(body: Body) -> list[str]:
+def _heading(body: Body | LayerBody) -> list[str]:
     return [labels.line(body.name), labels.line(body.about)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import cache, partial
 from pathlib import Path
 
 import jinja2
@@ -14,9 +15,7 @@ from dotgrad.errors import DotgradError
 from dotgrad.model.measures import MEASURES
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";$', re.MULTILINE)
-_EXPORT = re.compile(r"^export ", re.MULTILINE)
-_COMMENT = re.compile(r"^ *(?://.*|/\*(?:[^*]|\*(?!/))*\*/)\n", re.MULTILINE)
+_COMMENT = re.compile(r"^ */\*(?:[^*]|\*(?!/))*\*/\n", re.MULTILINE)
 
 
 def built_in_folder() -> Path:
@@ -35,6 +34,16 @@ def overriding_files(overrides: str | None) -> list[str]:
 
 def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
     """A name is looked up in `overrides` first. `dotgrad/NAME` is always the built-in one."""
+    return _built_in_environment() if overrides is None else _environment(overrides)
+
+
+@cache
+def _built_in_environment() -> jinja2.Environment:
+    """Compiling the templates takes longer than most reports do, and a site has many."""
+    return _environment(None)
+
+
+def _environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
     built_in = jinja2.FileSystemLoader(built_in_folder())
     loaders = [jinja2.PrefixLoader({"dotgrad": built_in}), built_in]
     if overrides is not None:
@@ -60,29 +69,21 @@ def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
         thousands="{:,}".format,
         gradient=MEASURES["grad"].number_text,
     )
-    jinja.globals["stylesheet"] = lambda name: Markup(_source(jinja, f"css/{name}"))
+    jinja.globals["stylesheet"] = partial(_stylesheet, jinja)
     return jinja
 
 
-def joined_script(jinja: jinja2.Environment) -> Markup:
-    return Markup(_joined_modules(jinja, "main.js", set()))
+def source(jinja: jinja2.Environment, name: str) -> tuple[str, str]:
+    """The text and the path of a file that is no Jinja template."""
+    assert jinja.loader is not None
+    text, path, _ = jinja.loader.get_source(jinja, name)
+    return text, path or name
+
+
+def _stylesheet(jinja: jinja2.Environment, name: str) -> Markup:
+    return Markup(_COMMENT.sub("", source(jinja, f"css/{name}")[0]))
 
 
 def _as_text(value: object) -> object:
     """Control characters would pass through escaping, and break the SVG."""
     return escape(wording.printable(value)) if type(value) is str else value
-
-
-def _source(jinja: jinja2.Environment, name: str) -> str:
-    """CSS or JavaScript, without the comments that have lines of their own."""
-    assert jinja.loader is not None
-    return _COMMENT.sub("", jinja.loader.get_source(jinja, name)[0])
-
-
-def _joined_modules(jinja: jinja2.Environment, name: str, seen: set[str]) -> str:
-    """A JavaScript module after those that it imports. All then share one scope."""
-    seen.add(name)
-    source = _source(jinja, f"js/{name}")
-    imports = _IMPORT.findall(source)
-    needed = [_joined_modules(jinja, each, seen) for each in imports if each not in seen]
-    return "\n".join([*needed, _EXPORT.sub("", _IMPORT.sub("", source)).strip()])
