@@ -94,7 +94,8 @@ class Layers:
         if wiring.labels[op] == "MatMul" and op in self.weights.of:
             return "Linear"
         kind = self.graph.classes.get(self.graph.nodes[op].module or "", "")
-        is_dropout = wiring.labels[op] == "Mul" and ops.label(kind) == "Dropout"
+        has_rate = "p" in dict(self.graph.nodes[op].attrs)
+        is_dropout = wiring.labels[op] == "Mul" and (has_rate or ops.label(kind) == "Dropout")
         return "Dropout" if is_dropout else wiring.labels[op]
 
     def steps(self, layer: Layer) -> list[int]:

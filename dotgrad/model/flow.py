@@ -45,13 +45,43 @@ def backward_graph(graph: Graph) -> Graph:
     """Autograd's graph alone, with the parameters that it does not reach. Nodes are renumbered."""
     if not has_forward_flow(graph):
         return graph
-    kept = [
-        index
-        for index, node in enumerate(graph.nodes)
-        if node.kind != "forward" and (node.kind != "value" or node.role in (None, "parameter"))
-    ]
+    gone = forward_only(graph)
+    kept = [index for index in range(len(graph.nodes)) if index not in gone]
     links = [link for link in graph.links if link.kind != "forward"]
     return renumbered(replace(graph, links=links), kept)
+
+
+def forward_only(graph: Graph) -> set[int]:
+    """The nodes that only the forward flow reaches: its ops, inputs and buffers."""
+    return {
+        index
+        for index, node in enumerate(graph.nodes)
+        if node.kind == "forward" or (node.kind == "value" and node.role in ("input", "buffer"))
+    }
+
+
+def stored_graph(graph: Graph, forward: Container[int]) -> Graph:
+    """The reverse of `forward_graph`, given the ops that need no gradient."""
+    targets = {target for (target, _), detail in graph.details.items() if detail.forward}
+    result = replace(
+        graph,
+        nodes=[
+            node._replace(kind="forward") if index in forward else node
+            for index, node in enumerate(graph.nodes)
+        ],
+        inputs=list(graph.inputs),
+        details=dict(graph.details),
+        links=list(graph.links),
+    )
+    for target in sorted(targets):
+        edges = _edges_into(graph, target)
+        result.links += [
+            Link(source, target, "forward", each.inferred, each.slot or 0, each.label, each.result)
+            for source, each in edges
+            if each.forward
+        ]
+        _set_edges(result, target, [edge for edge in edges if not edge[1].forward])
+    return result
 
 
 def without_edges(graph: Graph, nodes: Container[int]) -> Graph:

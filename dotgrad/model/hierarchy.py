@@ -15,6 +15,8 @@ BlockKind = Literal["run", "parallel", "module", "scope", "section", "stretch"]
 Level = Literal["layer", "op"]
 Params = Literal["inline", "module", "nodes"]
 Change = Literal["added", "removed", "changed"]
+# A rewired op is as it was. Its edges are marked, and the blocks that hold it.
+Mark = Change | Literal["rewired"]
 
 
 class Instance(NamedTuple):
@@ -124,7 +126,7 @@ class Figure(Drawable):
     open: tuple[str, ...] = ()
     params: Params = "inline"
     groups: list[Group] | None = None
-    changes: dict[int, Change] = field(default_factory=dict)
+    changes: dict[int, Mark] = field(default_factory=dict)
     edge_changes: dict[tuple[int, int], Change] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()

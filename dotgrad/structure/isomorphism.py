@@ -26,8 +26,12 @@ class Labelled(NamedTuple):
     unordered: Sequence[bool]
 
 
+class BudgetError(Exception):
+    """The search took too long, so the graphs may or may not be the same."""
+
+
 def isomorphism(first: Labelled, second: Labelled) -> list[int] | None:
-    """For each node of `first`, its twin. None if there are none, or the search took too long."""
+    """For each node of `first`, its twin, or None if there are none. May raise `BudgetError`."""
     if len(first.labels) != len(second.labels):
         return None
     return _Search(first, second).run()
@@ -58,6 +62,8 @@ class _Search:
                 if twins is not None:
                     return twins
                 guesses.append(self._guesses(colours))
+        if self.visits_left <= 0:
+            raise BudgetError
         return None
 
     def _refined(self, colours: list[int]) -> tuple[list[int], list[int] | None] | None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dotgrad.layers import layers_of
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.model.hierarchy import Change, Figure, Level
+from dotgrad.model.hierarchy import Figure, Level, Mark
 from dotgrad.model.report import Page, Report
 from dotgrad.progress import log
 from dotgrad.transforms.check import check
@@ -55,9 +56,10 @@ def report_of_graphs(
 def report_of_diff(diff: Diff, title: str | None = None) -> Report:
     forward = {a: b for a, b in enumerate(diff.partners) if b >= 0}
     backward = {b: a for a, b in forward.items()}
-    pairs = [*diff.changed, *diff.rewired]
-    old: dict[int, Change] = {a: "changed" for a, _ in pairs}
-    new: dict[int, Change] = {b: "changed" for _, b in pairs}
+    old: dict[int, Mark] = {a: "rewired" for a, _ in diff.rewired}
+    new: dict[int, Mark] = {b: "rewired" for _, b in diff.rewired}
+    old |= {a: "changed" for a, _ in diff.changed}
+    new |= {b: "changed" for _, b in diff.changed}
     old |= dict.fromkeys(diff.removed, "removed")
     new |= dict.fromkeys(diff.added, "added")
     before = [each.before or _bordering(diff.after, each.after, backward) for each in diff.changes]
@@ -78,8 +80,12 @@ def _page(name: str, figure: Figure, depth: int | None) -> Page:
     return Page(name, replace(figure, findings=checkup.findings), depth, checkup=checkup)
 
 
-def _side(name: str, graph: Graph, marks: dict[int, Change], places: list[tuple[int, ...]]) -> Page:
-    return Page(name, Figure(graph, fold(graph, marks), changes=marks), _depth(graph), places)
+def _side(name: str, graph: Graph, marks: dict[int, Mark], places: list[tuple[int, ...]]) -> Page:
+    figure = Figure(graph, fold(graph, marks, "layer"), changes=marks, level="layer")
+    inputs = layers_of(graph).graph.inputs
+    for node in (node for node, mark in marks.items() if mark == "rewired"):
+        figure.edge_changes |= {(node, at): "changed" for at in range(len(inputs[node]))}
+    return Page(name, figure, _depth(graph), places)
 
 
 def _bordering(other: Graph, nodes: Sequence[int], partners: dict[int, int]) -> tuple[int, ...]:

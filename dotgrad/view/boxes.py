@@ -142,6 +142,8 @@ class BoxMaker:
 
     def _trained_and_frozen(self, nodes: Sequence[int]) -> tuple[int, int]:
         held = self.layers.weights.carried.keys() & nodes
+        if self.change(nodes) == "changed":  # It is counted as it is now.
+            held = {leaf for leaf in held if self.figure.changes.get(leaf) != "removed"}
         frozen = [leaf for leaf in held if self.graph.nodes[leaf].status == "frozen"]
         count = self.graph.parameter_count
         return count(held.difference(frozen)), count(frozen)
@@ -153,17 +155,21 @@ class BoxMaker:
     def is_op(self, index: int) -> bool:
         return self.graph.nodes[index].kind == "op"
 
-    def change(self, nodes: Sequence[int]) -> Change | None:
+    def change(self, nodes: Sequence[int], *, is_block: bool = True) -> Change | None:
         """`added` or `removed` if all the ops are, and `changed` for any other difference."""
-        changes = self.figure.changes
+        changes, hidden = self.figure.changes, self.steps.hidden
         if not changes or changes.keys().isdisjoint(nodes):
             return None
-        states = {changes.get(node) for node in [n for n in nodes if self.is_op(n)] or nodes}
-        return states.pop() or "changed" if len(states) == 1 else "changed"
+        if not is_block and {changes.get(node) for node in nodes} <= {"rewired", None}:
+            return None
+        own = [n for n in nodes if self.is_op(n) and (n in changes or n not in hidden)]
+        states = {changes.get(node) for node in own or nodes}
+        whole: tuple[Change, ...] = ("added", "removed")
+        return next((state for state in whole if states == {state}), "changed")
 
     def _annotated(self, box: Box, nodes: list[int]) -> Box:
         box.nodes = nodes
-        box.change = self.change(nodes)
+        box.change = self.change(nodes, is_block=box.role == "block")
         if self.color_by != "op":
             measure = MEASURES[self.color_by]
             box.measure = measured(self.graph, nodes, measure, box.role == "op")

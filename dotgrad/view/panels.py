@@ -301,7 +301,7 @@ class _Drawing:
             if end.role != "block":
                 is_one_op = len(self.steps.layer(target).ops) == 1 if end.role == "op" else True
                 carried = (target, at) if is_one_op else self.graph.inputs[target][at]
-            self.connect(source, end, carried, detail, self.figure.edge_changes.get((target, at)))
+            self.connect(source, end, carried, detail, self.steps.change(target, at))
         self.panel.arrows = list(self.arrows.values())
         self.label_early_results()
         self.panel.path = longest_path(self.panel)

@@ -10,7 +10,7 @@ from itertools import chain
 from dotgrad.layers import Layer, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
-from dotgrad.model.hierarchy import Figure, Item, ops_in
+from dotgrad.model.hierarchy import Change, Figure, Item, ops_in
 
 
 class Steps:
@@ -23,7 +23,7 @@ class Steps:
     def __init__(self, figure: Figure) -> None:
         self.layers = layers = layers_of(figure.graph)
         self.graph, constants = layers.graph, layers.wiring.constants
-        self.by_layer = figure.level == "layer"
+        self.by_layer, self._edge_changes = figure.level == "layer", figure.edge_changes
         self._inlines = figure.params != "nodes" and not self.graph.facts.verbatim_labels
         self._grouped = layers.grouped if self.by_layer else {}
         if constants and not self.by_layer and figure.items:  # A mask is one box at either level.
@@ -83,6 +83,13 @@ class Steps:
     @cached_property
     def uses(self) -> Counter[int]:
         return Counter(chain.from_iterable(self.inputs)) if self.hidden else self.layers.wiring.uses
+
+    def change(self, target: int, at: int) -> Change | None:
+        """The mark of an edge, or of one behind its hidden moves."""
+        source, marks = self.graph.inputs[target][at], self._edge_changes
+        while marks and (target, at) not in marks and source in self.hidden:
+            target, at, source = source, 0, self.graph.inputs[source][0]
+        return marks.get((target, at))
 
     def detail(self, target: int, at: int) -> EdgeDetail:
         """That of an edge, together with those of the edges behind any hidden moves."""

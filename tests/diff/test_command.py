@@ -8,8 +8,9 @@ import pytest
 import dotgrad
 from dotgrad.model.node import Node
 from dotgrad.testing import assert_same_graph
+from dotgrad.view.build import view_of
 from tests.diff.test_sentences import linear, mlp
-from tests.nets import residual_cnn, torchviz_dot
+from tests.nets import Net, residual_cnn, torchviz_dot
 from tests.support import cli, graphviz, need_program
 
 SENTENCE = "skip connection removed in layer2.1 (1 op)"
@@ -56,6 +57,18 @@ def test_the_picture_opens_only_the_changed_block(files):
     assert "layer2.1.conv1" in svg
     assert "layer1.0.conv1" not in svg
     assert "layer3.1.conv1" not in svg
+
+
+def test_a_rewired_op_is_not_marked_but_its_edges_are():
+    def joined(index):
+        net = Net()
+        values = [net.linear(None, "a")]
+        values.append(net.op("Tanh", net.linear(values[0], "b")))
+        return net.finish(net.op("Sub", net.linear(values[1], "c"), values[index]))
+
+    view = view_of(dotgrad.diff(joined(0), joined(1)))
+    assert [box.title for box in view.boxes() if box.change and box.role == "op"] == []
+    assert sorted(arrow.change for arrow in view.arrows() if arrow.change) == ["added", "removed"]
 
 
 def test_names_stay_text():

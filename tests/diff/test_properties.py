@@ -9,11 +9,15 @@ import pytest
 
 import dotgrad
 from dotgrad import ops
+from dotgrad.layers import layers_of
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.node import Node
+from dotgrad.structure import isomorphism
 from dotgrad.transforms.diff.match import repair
+from dotgrad.view.build import view_of
 from tests.diff.edits import architecture, edited, shuffled
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer
+from tests.support import shared
 
 EDITS = {"insert": (1, 0, 0), "delete": (0, 1, 0), "replace": (0, 0, 1), "rewire": (0, 0, 0)}
 
@@ -91,6 +95,9 @@ def test_the_picture_holds_both_graphs(seed):
     assert figure.graph.edge_count() - gone == result.after.edge_count()
     assert len(result.places) == len(result.changes)
     assert all(result.places)
+    drawn = {node for box in view_of(result).boxes() if box.change for node in box.nodes}
+    hidden = layers_of(figure.graph).hosts
+    assert {n for n, mark in figure.changes.items() if mark != "rewired"} <= drawn | hidden.keys()
     assert json.loads(dotgrad.render(result, "json"))["equal"] == result.equal
 
 
@@ -137,6 +144,21 @@ def test_rings_that_colours_cannot_tell_apart():
 
     assert not dotgrad.diff(rings("abcdefa"), rings("abca", "defd")).equal
     assert dotgrad.diff(rings("abca", "defgd"), rings("gdfeg", "cbac")).equal
+
+
+def test_a_search_for_twins_that_gives_up_says_so(monkeypatch):
+    labels = "graph {node [label=n]; "
+    one = parse(labels + "a -- b -- c -- d -- e -- f -- a}")
+    two = parse(labels + "a -- b -- c -- a; d -- e -- f -- d}")
+    assert dotgrad.diff(one, two).minimal
+    monkeypatch.setattr(isomorphism, "BUDGET", -100)
+    assert not dotgrad.diff(one, two).minimal
+
+
+def test_symmetric_graphs_are_equal_or_in_doubt():
+    files = [shared(f"cases/folds/symmetric-{name}.json.gz") for name in "ab"]
+    result = dotgrad.diff(*map(dotgrad.read, files))
+    assert result.equal or not result.minimal
 
 
 def test_unrelated_graphs_have_little_in_common():

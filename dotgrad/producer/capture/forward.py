@@ -150,14 +150,27 @@ class ForwardPart:
         return makers is not None and (has_gradient or makers == nodes)
 
     def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
+        """In a call that torch spells out, each goes to the op that computes with it."""
         if call.site.function is not None or not calls.has_numbers(call.signature):
             return
-        index = self._draft.ops[main_node(nodes)]
-        node, op = self._graph.nodes[index], call.signature.op
-        if op == "aten::dropout" or ops.label(op) == ops.label(node.op or ""):
-            found = calls.settings(call.signature)
-            attrs = {name: found[name] for name in found.keys() & ops.SCALARS} | dict(node.attrs)
-            self._graph.nodes[index] = node._replace(attrs=tuple(sorted(attrs.items())))
+        indexes, op = [self._draft.ops[node] for node in nodes], call.signature.op
+        labels = [ops.label(self._graph.nodes[index].op or "") for index in indexes]
+        found, main = calls.settings(call.signature), nodes.index(main_node(nodes))
+        if op == "aten::dropout" or ops.label(op) == labels[main]:
+            self._set_scalars(
+                indexes[main], {name: found[name] for name in found.keys() & ops.SCALARS}
+            )
+        elif op == "aten::rms_norm" and "eps" in found and "Add" in labels:
+            self._set_scalars(indexes[labels.index("Add")], {"other": found["eps"]})
+        elif ops.label(op) == "Attention" and "Softmax" in labels and "dropout_p" in found:
+            for at in range(labels.index("Softmax"), len(labels)):
+                if labels[at] in ("Mul", "Dropout"):
+                    self._set_scalars(indexes[at], {"p": found["dropout_p"]})
+
+    def _set_scalars(self, index: int, scalars: dict[str, str]) -> None:
+        node = self._graph.nodes[index]
+        attrs = tuple(sorted((scalars | dict(node.attrs)).items()))
+        self._graph.nodes[index] = node._replace(attrs=attrs)
 
     def _link(
         self, value: Value, target: int, slot: int, label: str | None, user: Call | None = None

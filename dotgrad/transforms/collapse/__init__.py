@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import get_args
 
 from dotgrad.errors import require_choice
-from dotgrad.layers import layers_of
+from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Params
@@ -49,18 +49,26 @@ def fold(
     """The graph's ops in blocks. Ops with different `marks` count as different ops."""
     working_on("finding repeated blocks")
     layers = layers_of(graph)
-    sequence = OpSequence(layers, level, _marks_on_ops(graph, marks) if marks else {})
+    sequence = OpSequence(layers, level, _marks_on_ops(layers, level, marks) if marks else {})
     modules = ModuleSpans(sequence)
     folding = Folding(sequence, modules, *find_runs(sequence, modules))
     add_lone_blocks(folding)
     return [*sorted(layers.wiring.literals), *Assembler(folding).top_level()]
 
 
-def _marks_on_ops(graph: Graph, marks: Mapping[int, Hashable]) -> dict[int, Hashable]:
-    """Tensors are no part of a block, so their marks go to the ops that use them."""
-    combined = dict(marks)
+def _marks_on_ops(
+    layers: Layers, level: Level, marks: Mapping[int, Hashable]
+) -> dict[int, Hashable]:
+    """Tensors are no part of a block, so their marks go to the ops that use them.
+
+    Likewise, the marks of a layer's ops go to its last one.
+    """
+    graph, combined = layers.graph, dict(marks)
     tensors = {node for node in marks if graph.nodes[node].kind != "op"}
     for node in users_of(tensors, graph.inputs):
         used = (marks[each] for each in graph.inputs[node] if each in tensors)
         combined[node] = (marks.get(node), *used)
+    for op in sorted(combined.keys() - tensors) if level == "layer" else ():
+        if (last := layers.layer(op).ops[-1]) != op:
+            combined[last] = (combined.get(last), combined[op])
     return combined

@@ -1,17 +1,19 @@
 """Compares two graphs by their structure, and says what changed.
 
-The steps are: remove mere spelling (`normalise`), match the nodes and derive the edits (`match`),
-and put those into words (`describe`). What an op is called, and where it is, comes from `layers`.
+The steps are: choose what both files record (`scope`), remove mere spelling (`normalise`), set
+aside changes that are known as a whole (`refactorings`), match the nodes and derive the edits
+(`match`), and put those into words (`describe`). What an op is called, and where it is, comes from
+`layers`. Every step keeps the files' own node numbers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.diff import Diff, Difference
-from dotgrad.model.flow import backward_graph
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
@@ -23,9 +25,13 @@ from dotgrad.transforms.diff.describe.regions import structural_changes
 from dotgrad.transforms.diff.describe.summary import notes, summary, unrelated
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import fewest_edits
-from dotgrad.transforms.diff.normalise import normalised
+from dotgrad.transforms.diff.normalise import normalise
 from dotgrad.transforms.diff.picture import merge
-from dotgrad.transforms.diff.wrappers import without_wrappers
+from dotgrad.transforms.diff.refactorings import Refactoring, adapters
+from dotgrad.transforms.diff.refactorings.fusion import find_fusions
+from dotgrad.transforms.diff.refactorings.routing import find_routing
+from dotgrad.transforms.diff.scope import sides_of
+from dotgrad.transforms.diff.wrappers import without_prefix, without_wrappers, wrapper_prefix
 
 IGNORABLE = ("shapes", "names")
 
@@ -52,9 +58,16 @@ def diff(
     require_graph(before, "compare")
     require_graph(after, "compare")
     working_on("comparing the graphs")
-    first, second = normalised(
-        *[without_wrappers(backward_graph(each)) for each in (before, after)]
-    )
+    graphs = without_wrappers(before), without_wrappers(after)
+    prefixes = wrapper_prefix(*graphs), wrapper_prefix(*graphs[::-1])
+    earlier, later = map(without_prefix, graphs, prefixes)
+    earlier, lost_adapters = adapters.find_adapters(earlier, later)
+    later, new_adapters = adapters.find_adapters(later, earlier)
+    first, second = sides_of(earlier, later)
+    adapters.take_out(first, lost_adapters)
+    adapters.take_out(second, new_adapters)
+    normalise(first, second)
+    refactorings = find_fusions(first, second) + find_routing(first, second, ignore)
     edits = fewest_edits(first, second, ignore)
     old, new = Places(first), Places(second)
     details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)
@@ -65,19 +78,31 @@ def diff(
         *details.names(),
         *details.outputs(),
     ]
-    changes = unrelated(edits, len(changes)) or changes
+    for found, places in ((lost_adapters, old), (new_adapters, new)):
+        if found:
+            refactorings.insert(0, adapters.describe(found, places, changes, added=places is new))
+    changes = [each.change for each in refactorings] + (unrelated(edits, len(changes)) or changes)
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
-    return _result(edits, unconnected, changes, strict)
+    result = _result(edits, unconnected, refactorings, changes, strict)
+    for prefix in filter(None, prefixes):
+        result.notes.insert(0, f"one graph has {prefix} before every name, which is no change")
+    return replace(result, before=before, after=after)
 
 
 def _result(
-    edits: Edits, unconnected: UnconnectedParameters, changes: list[Difference], strict: bool
+    edits: Edits,
+    unconnected: UnconnectedParameters,
+    refactorings: list[Refactoring],
+    changes: list[Difference],
+    strict: bool,
 ) -> Diff:
     first, second = edits.first, edits.second
     partners = list(edits.forward)
     removed = {*first.with_parts(edits.removed), *unconnected.removed}
     added = {*second.with_parts(edits.added), *unconnected.added}
+    removed.update(*[each.removed for each in refactorings])
+    added.update(*[each.added for each in refactorings])
     changed = {*edits.replaced, *edits.reshaped, *edits.altered, *edits.renamed}
     for a, b in (*unconnected.connected_in_one, *unconnected.changed):
         partners[a] = b
@@ -90,20 +115,22 @@ def _result(
         )
     for a in first.absorbed:
         b = edits.forward[a]
-        if b != UNPAIRED and first.spelling(a) == second.spelling(b):
+        if a in removed or b in added:
+            partners[a] = UNPAIRED
+        elif b != UNPAIRED and first.spelling(a) == second.spelling(b):
             for part, twin in zip(first.absorbed[a], second.absorbed.get(b, ()), strict=False):
                 partners[part] = twin
     return Diff(
-        before=first.graph,
-        after=second.graph,
+        before=first.file,
+        after=second.file,
         partners=partners,
         added=sorted(added),
         removed=sorted(removed),
         changed=sorted(changed),
         rewired=edits.rewired,
         changes=changes,
-        summary=summary(edits, len(changes)),
-        notes=notes(edits, strict, len(changes)) + memory_notes(first.graph, second.graph),
+        summary=summary(edits, len(changes), removed, added),
+        notes=notes(edits, strict, len(changes)) + memory_notes(first.stored, second.stored),
         minimal=edits.matching.minimal or not changes,
         _merge=partial(merge, edits),
     )

@@ -6,52 +6,66 @@ from collections import Counter
 from itertools import chain
 
 from dotgrad import ops
-from dotgrad.model.graph import Graph
-from dotgrad.transforms.diff.idioms import Idioms
+from dotgrad.layers import Layer
 from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.spellings import kernels
+from dotgrad.transforms.diff.spellings.attention import fuse_attention
+from dotgrad.transforms.diff.spellings.masks import simplify_masks
 
 _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused")
+_AROUND_ATTENTION = ("Attention", "Unsqueeze", "ConstantPadNd", "Tril", "Triu")
+_RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell")
 
-# Modules of torch that run as one kernel on some devices, and as many ops on others.
-_DEVICE_BOUND_CLASSES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RMSNorm")
 
-
-def normalised(before: Graph, after: Graph) -> tuple[Side, Side]:
-    """Both graphs in one spelling, and without the kinds of node that only one can have."""
-    sides = Side(before), Side(after)
+def normalise(first: Side, second: Side) -> None:
+    """Bring both graphs to one spelling, without the kinds of node that only one can have."""
+    sides = first, second
     outputs = all(any(side.nodes[node].kind == "output" for node in side.tensors) for side in sides)
     is_computation = any(side.is_computation for side in sides)
-    across_devices = all(side.devices for side in sides) and sides[0].devices != sides[1].devices
-    both = [Idioms(side) for side in sides]
-    modules = _run_differently(*sides) if across_devices else set()
-    attention = [len(idioms.spelled(lambda op: ops.label(op) == "Attention")) for idioms in both]
-    for idioms, kernels in zip(both, attention, strict=True):
-        idioms.side.is_computation = is_computation
-        _leave_out_extras(idioms.side, outputs)
-        if modules:
-            idioms.fuse_calls(modules)
-        if kernels < max(attention):
-            idioms.fuse_attention()
-        idioms.drop_copies(everywhere=across_devices)
-        idioms.drop_expanded_biases()
-        idioms.rename_old_transposes()
-        idioms.fuse_biases()
-    return sides
+    across_devices = all(side.devices for side in sides) and first.devices != second.devices
+    recurrent = _recurrent_and_run_differently(*sides) if across_devices else set()
+    # Finding layers takes time, so it waits for a sign that they are spelled differently.
+    differing = (first.op_counts - second.op_counts) + (second.op_counts - first.op_counts)
+    families = {ops.family(op) for op in differing if "Backward" in op}
+    names = {name(op) for op in differing for name in (ops.label, ops.stem)}
+    has_kernel = any(side.has("Attention") for side in sides)
+    attention = "SafeSoftmax" in names or (has_kernel and not names.isdisjoint(_AROUND_ATTENTION))
+    for side in sides:
+        side.is_computation = is_computation
+        _leave_out_extras(side, outputs)
+        if recurrent:
+            kernels.fuse_calls(side, recurrent)
+        kernels.drop_copies(side, everywhere=across_devices)
+        kernels.drop_expanded_biases(side)
+        kernels.rename_old_transposes(side)
+        kernels.fuse_biases(side)
+        if "Linear" in families:
+            kernels.fuse_linears(side)
+        for layer in _layers(side, "RMSNorm") if "RMSNorm" in families else ():
+            kernels.fuse_rms_norm(side, layer)
+        for layer in _layers(side, "Attention") if attention else ():
+            fuse_attention(side, layer)
+        if attention and side.has_flow:
+            simplify_masks(side)
 
 
-def _run_differently(first: Side, second: Side) -> set[str]:
-    """The recurrent layers and RMS norms of torch's own whose ops differ between the graphs."""
+def _layers(side: Side, kind: str) -> list[Layer]:
+    grouped = side.layers_as_stored.grouped
+    return [layer for op, layer in grouped.items() if op == layer.main and layer.type == kind]
+
+
+def _recurrent_and_run_differently(first: Side, second: Side) -> set[str]:
+    """torch's recurrent modules are one kernel on some devices, and many ops on others."""
     found: list[dict[str, Counter[str]]] = [{}, {}]
     builtin = set()
     for side, inside in zip((first, second), found, strict=True):
         for node in side.nodes:
             module = node.owner
-            if module is None or side.graph.classes.get(module) not in _DEVICE_BOUND_CLASSES:
+            if module is None or side.graph.classes.get(module) not in _RECURRENT:
                 continue
             if node.kind == "op":
                 inside.setdefault(module, Counter())[node.op or ""] += 1
-            # A user's class of the same name has neither.
-            if "weight_ih" in (node.name or "") or ops.stem(node.op or "") == "FusedRmsNorm":
+            if "weight_ih" in (node.name or ""):  # A user's class of the same name has none.
                 builtin.add(module)
     shared = builtin.intersection(*found)
     return {module for module in shared if found[0][module] != found[1][module]}
@@ -65,7 +79,7 @@ def _leave_out_extras(side: Side, keep_outputs: bool) -> None:
     for tensor in side.tensors:
         node = side.nodes[tensor]
         if (
-            node.status
+            (node.status and not (side.has_flow and side.uses[tensor]))
             or (tensor in linked and node.kind in ("saved", "value"))
             or (node.kind == "output" and not keep_outputs)
         ):
@@ -108,6 +122,8 @@ def may_be_dropout(side: Side, mul: int) -> bool:
         return False
     if side.layers.label(mul) == "Dropout":
         return True
+    if "other" in dict(node.attrs):
+        return False
     if 0 < (node.saved_bytes or 0) < 2 * node.elements:
         return False
     if node.device is not None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.diff import Diff, Merged
-from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.model.hierarchy import Change, Figure
+from dotgrad.model.flow import forward_graph, stored_graph
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
+from dotgrad.model.hierarchy import Change, Figure, Mark
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
@@ -15,6 +16,7 @@ from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, counted, shape_text
 
 _CAPTIONED_CHANGES = 8
+_CHANGED: Mark = "changed"
 
 
 def merge(edits: Edits, result: Diff) -> Merged:
@@ -25,17 +27,22 @@ def merge(edits: Edits, result: Diff) -> Merged:
     order = list(range(len(graph.nodes))) if graph.scopes else walk_order(graph)
     new = {old: index for index, old in enumerate(order)}
     unbranched = replace(
-        graph, inputs=[overlay.spliced.get(*row) for row in enumerate(graph.inputs)]
+        graph,
+        inputs=[overlay.spliced.get(*row) for row in enumerate(graph.inputs)],
+        details={edge: at for edge, at in graph.details.items() if edge[0] not in overlay.spliced},
     )
-    graph = renumbered(graph, order)
+    graph, unbranched = (
+        renumbered(stored_graph(each, overlay.forward), order) for each in (graph, unbranched)
+    )
     changes = {new[node]: change for node, change in overlay.changes.items()}
     figure = Figure(
         graph,
-        fold(renumbered(unbranched, order), changes),
+        fold(unbranched, changes, "layer"),
         changes=changes,
         edge_changes={(new[node], at): kind for (node, at), kind in overlay.edge_changes.items()},
         remarks={new[node]: remark for node, remark in overlay.remarks.items()},
         caption=_caption(result),
+        level="layer",
     )
     places = []
     for change in result.changes:
@@ -51,6 +58,13 @@ def _caption(result: Diff) -> list[str]:
     return lines + [note for note in result.notes if not note.startswith("after: ")]
 
 
+def _lost_gradient(result: Diff) -> set[int]:
+    """The nodes of the first graph that no sentence tells of, other than by that loss."""
+    told = (change.before for change in result.changes if change.kind not in ("frozen", "cut"))
+    pairs = (*result.changed, *result.rewired)
+    return {*result.removed, *[a for a, _ in pairs]}.difference(*told)
+
+
 class _Overlay:
     """The second graph, followed by the nodes that only the first has.
 
@@ -61,18 +75,19 @@ class _Overlay:
     """
 
     def __init__(self, edits: Edits, result: Diff) -> None:
-        self.edits, self.before = edits, result.before
-        after = result.after
+        first, second = edits.first, edits.second
+        self.edits, self.before = edits, forward_graph(first.file)
+        self.after = after = forward_graph(second.file)
         self.graph = replace(
             after,
             nodes=list(after.nodes),
             inputs=list(after.inputs),
             details=dict(after.details),
             outputs=list(after.outputs),
-            classes=result.before.classes | after.classes,
+            classes=self.before.classes | after.classes,
             scopes={} if result.removed else after.scopes,
         )
-        self.changes: dict[int, Change] = dict.fromkeys(result.added, "added")
+        self.changes: dict[int, Mark] = dict.fromkeys(result.added, "added")
         self.edge_changes: dict[tuple[int, int], Change] = {
             (b, at): "added" for b in result.added for at in range(len(after.inputs[b]))
         }
@@ -84,11 +99,20 @@ class _Overlay:
                 if self.position[part] < 0:
                     self.position[part] = self.position[host]
         self._feeding_new_ops = {source for b in result.added for source in after.inputs[b]}
-        self._put_back(result.removed)
+        # What only lost its gradient is still in a second graph that holds the whole model.
+        frozen = _lost_gradient(result) if second.unseen and second.has_flow else set()
+        self._put_back([a for a in result.removed if a not in frozen])
         for a, b in edits.rewired:
-            self._rewire(a, b)
+            if a not in frozen:
+                self._rewire(a, b)
+        self.forward = {b for b, node in enumerate(second.file.nodes) if node.kind == "forward"}
+        self.forward |= {
+            self.position[a] for a in result.removed if first.file.nodes[a].kind == "forward"
+        }
         old = Places(edits.first)
         for a, b in result.changed:
+            if a in frozen:
+                continue
             self.changes[b] = "changed"
             if after.nodes[b].status and not self.before.nodes[a].status:
                 # It keeps its old edges here, so it is drawn in its op, whose remark tells all.
@@ -96,9 +120,11 @@ class _Overlay:
                 continue
             self.remarks[b] = clipped(f"was {_old_facts(old, a, edits.second, b)}", 60)
         for change in result.changes:
-            if change.kind in ("gradient", "respelled"):
-                for b in change.after:
-                    self.changes.setdefault(b, "changed")
+            if change.kind in ("gradient", "respelled", "routed", "values"):
+                self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
+            elif change.kind in ("frozen", "cut") and frozen:
+                self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
+                self.remarks |= dict.fromkeys(change.after, "an input lost its gradient")
 
     def _put_back(self, removed: list[int]) -> None:
         graph = self.graph
@@ -110,17 +136,17 @@ class _Overlay:
         for a in removed:
             for at, source in enumerate(self.before.inputs[a]):
                 detail = self.before.details.get((a, at), PLAIN_EDGE)
-                self._add_removed_edge(source, self.position[a], detail.inferred)
+                self._add_removed_edge(source, self.position[a], detail)
         gone = set(removed)
         graph.outputs += [self.position[a] for a in self.before.outputs if a in gone]
 
-    def _add_removed_edge(self, source: int, target: int, inferred: bool = False) -> None:
+    def _add_removed_edge(self, source: int, target: int, old: EdgeDetail) -> None:
         graph = self.graph
         if self.position[source] < 0:
             return
         at = len(graph.inputs[target])
         last_slot = graph.details.get((target, at - 1), PLAIN_EDGE).slot
-        detail = PLAIN_EDGE._replace(slot=last_slot and last_slot + 1, inferred=inferred)
+        detail = EdgeDetail(last_slot and last_slot + 1, old.inferred, forward=old.forward)
         if detail != PLAIN_EDGE:
             graph.details[target, at] = detail
         self.edge_changes[target, at] = "removed"
@@ -130,7 +156,7 @@ class _Overlay:
         lost, gained = self.edits.exchanged(a, b)
         second = self.edits.second
         for target in second.with_parts([b]):
-            for at, source in enumerate(second.graph.inputs[target]):
+            for at, source in enumerate(self.after.inputs[target]):
                 if source in gained or not (lost or gained):
                     self.edge_changes[target, at] = "added" if gained else "changed"
         first, gone = self.edits.first, [x for x in lost if self.edits.forward[x] < 0]
@@ -142,13 +168,10 @@ class _Overlay:
         is_insertion = any(self.edits.backward[x] < 0 for x in gained)
         for source in lost:
             if not (is_insertion and self.position[source] in self._feeding_new_ops):
-                self._add_removed_edge(source, b)
-        # An op beside an added or removed one is itself as it was.
-        if all(self.edits.forward[x] >= 0 for x in lost) and all(
-            self.edits.backward[x] >= 0 for x in gained
-        ):
-            self.changes[b] = "changed"
-            self.remarks[b] = "rewired" if lost or gained else "operands changed"
+                detail = first.details.get((a, first.inputs[a].index(source)), PLAIN_EDGE)
+                self._add_removed_edge(source, b, detail)
+        if not (gone or is_insertion):  # Otherwise the added or removed op is marked.
+            self.changes[b] = "rewired"
 
 
 def _old_facts(old: Places, a: int, new: Side, b: int) -> str:

@@ -2,44 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 
 from dotgrad import ops
 from dotgrad.layers import Layers, layers_of
-from dotgrad.model.graph import Graph
+from dotgrad.model.flow import forward_graph, stored_graph
+from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.model.node import Node
 from dotgrad.structure.order import linear_order
 
+# An edge, by its target and its position among the inputs there.
+Port = tuple[int, int]
+
 
 class Side:
-    """Edit it through `absorb`, `leave_out` and the two lists, and only then read its properties.
+    """Edit it through its methods and `nodes`, and only then read its other properties.
 
     Attributes:
+        file: The whole graph.
+        unseen: Its nodes that are not compared.
+        stored: The graph less those.
+        graph: The same, with the ops and edges that need no gradient as ordinary ones.
+        has_flow: Both graphs record what needs no gradient, and the scalars of ops.
         nodes: As in the graph, but an op that stands for several is named for what they do.
         present: Whether each node takes part.
         absorbed: For an op, the ops that are counted as part of it.
-        fused_calls: Ops that stand for a whole call of a module.
+        contracted: Those hosts that stand for ops of any kind, with any number of results.
+        explained: The nodes that a refactoring tells of.
+        fused_calls: The hosts that stand for a whole call of a module.
         vocabulary: The op names of the graph.
         is_export: The source tells parameters from inputs, and lists those without a gradient.
-        is_whole_model: It also recorded the data flow, and the scalars of ops.
         is_printout: The source is `print(model)`, so the attributes are the modules' settings.
         is_computation: Not so for a plain diagram, in which the order of edges means nothing.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(
+        self, file: Graph, stored: Graph, unseen: Collection[int] = (), *, has_flow: bool = False
+    ) -> None:
+        self.file, self.stored, self.unseen, self.has_flow = file, stored, unseen, has_flow
+        self.graph = graph = forward_graph(stored)
+        self.details = dict(graph.details)
         self.nodes = list(graph.nodes)
         self.inputs = list(graph.inputs)
         self.present = bytearray(b"\x01") * len(self.nodes)
         self.absorbed: dict[int, list[int]] = {}
+        self._hosts: dict[int, int] = {}
+        self.contracted: set[int] = set()
+        self.explained: set[int] = set()
         self.fused_calls: set[int] = set()
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
-        self.vocabulary = {node.op for node in self.nodes if node.op is not None}
+        self.op_counts = Counter([node.op for node in self.nodes if node.op is not None])
+        self.vocabulary = set(self.op_counts)
         self.is_export = any(self.nodes[index].role for index in self.tensors)
-        self.is_whole_model = graph.facts.idle_ops is not None
         self.is_printout = graph.facts.printed_settings
         self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (
@@ -47,14 +65,99 @@ class Side:
             or any("Backward" in op or ops.category(op) != "other" for op in self.vocabulary)
         )
 
+        for node in unseen:
+            self.present[node] = 0
+        for tensor in self.tensors if has_flow else ():
+            if self.nodes[tensor].status == "frozen":  # It is a weight like any other.
+                self.nodes[tensor] = self.nodes[tensor]._replace(kind="leaf")
+
     def leave_out(self, node: int) -> None:
         self.present[node] = 0
-        self.inputs[node] = ()
+        self._set_inputs(node, [])
 
-    def absorb(self, host: int, parts: Iterable[int]) -> None:
+    def set_aside(self, nodes: Iterable[int]) -> None:
+        for node in nodes:
+            self.leave_out(node)
+            self.explained.add(node)
+
+    def absorb(self, host: int, parts: Iterable[int], inputs: Sequence[Port]) -> None:
+        """Count `parts` as part of `host`, which then takes what arrived at `inputs`."""
+        self._set_inputs(host, inputs)
+        self.vocabulary.update(filter(None, [self.nodes[host].op]))
+        absorbed = self.absorbed.setdefault(host, [])
         for part in parts:
             self.leave_out(part)
-            self.absorbed.setdefault(host, []).extend([*self.absorbed.pop(part, ()), part])
+            self._hosts[part] = host
+            absorbed += [*self.absorbed.pop(part, ()), part]
+
+    def contract(self, members: Sequence[int], node: Node) -> None:
+        """Make one op of `members`, in the place of the last. It takes what they took."""
+        *parts, host = members
+        inside = set(members)
+        ports = [port for member in members for port in self.ports(member)]
+        taken = {self.source(port): port for port in ports if self.source(port) not in inside}
+        for user in self.users_of(parts):
+            self.redirect(user, inside, host)
+        self.nodes[host] = node
+        self.absorb(host, parts, list(taken.values()))
+        self.contracted.add(host)
+
+    def users_of(self, nodes: Iterable[int]) -> set[int]:
+        """The consumers that these nodes had in the file, or the ops that absorbed those."""
+        return {self.host_of(user) for node in nodes for user in self._first_consumers[node]}
+
+    def host_of(self, node: int) -> int:
+        while not self.present[node] and node in self._hosts:
+            node = self._hosts[node]
+        return node
+
+    def redirect(self, user: int, old: Collection[int], new: int) -> None:
+        self.inputs[user] = tuple(new if each in old else each for each in self.inputs[user])
+        self._first_consumers[new].append(user)
+
+    def _set_inputs(self, node: int, ports: Sequence[Port]) -> None:
+        edges = [(self.source(port), self.details.get(port, PLAIN_EDGE)) for port in ports]
+        for port in self.ports(node):
+            self.details.pop(port, None)
+        self.inputs[node] = tuple(source for source, _ in edges)
+        for at, (_, detail) in enumerate(edges):
+            if (detail := detail._replace(slot=None)) != PLAIN_EDGE:
+                self.details[node, at] = detail
+
+    def ports(self, node: int) -> list[Port]:
+        return [(node, at) for at in range(len(self.inputs[node]))]
+
+    def source(self, port: Port) -> int:
+        return self.inputs[port[0]][port[1]]
+
+    @cached_property
+    def _first_consumers(self) -> list[list[int]]:
+        return self.graph.consumers()
+
+    @cached_property
+    def uses(self) -> Counter[int]:
+        """How many edges leave each node in the file."""
+        return Counter(chain(self.graph.outputs, *self.graph.inputs))
+
+    def is_private(self, node: int, family: str | None = None) -> bool:
+        """Whether `node` is an op, of that family if one is given, and has one consumer."""
+        op = self.nodes[node].op
+        return op is not None and family in (None, ops.family(op)) and self.uses[node] == 1
+
+    def only_user(self, node: int) -> int | None:
+        return next(iter(self.users_of([node])), None) if self.is_private(node) else None
+
+    def has(self, *families: str) -> bool:
+        return any(ops.family(op) in families for op in self.vocabulary)
+
+    def spelled(self, accepts: Callable[[str], bool]) -> list[int]:
+        """The ops whose name passes the test."""
+        names = set(filter(accepts, self.vocabulary))
+        found = enumerate(self.nodes) if names else ()
+        return [index for index, node in found if node.op in names and self.present[index]]
+
+    def of_family(self, family: str) -> list[int]:
+        return self.spelled(lambda op: ops.family(op) == family)
 
     def with_parts(self, nodes: Iterable[int]) -> list[int]:
         """`nodes` and the ops that they absorbed, in the graph's order."""
@@ -67,9 +170,18 @@ class Side:
     def is_op(self, node: int) -> bool:
         return self.nodes[node].kind == "op"
 
+    def is_move(self, node: int) -> bool:
+        """Whether the op only reshapes its input or takes a part of it."""
+        op = self.nodes[node].op or ""
+        return ops.is_move(op) and ops.label(op) != "Cast"
+
+    def needs_gradient(self, node: int) -> bool:
+        record = self.stored.nodes[node]
+        return record.kind in ("op", "output") or (record.kind == "leaf" and not record.status)
+
     def is_unordered(self, node: int) -> bool:
         """Whether the order of the node's inputs is of no consequence."""
-        if not self.is_computation or node in self.fused_calls:
+        if not self.is_computation or node in self.contracted:
             return True
         record = self.nodes[node]
         if record.op not in self._commutative:
@@ -120,9 +232,20 @@ class Side:
     @cached_property
     def layers(self) -> Layers:
         """Those of the graph in its plain spelling, where a fused bias is its product's own."""
-        if not self.absorbed:
-            return layers_of(self.graph)
-        return layers_of(replace(self.graph, nodes=self.nodes, inputs=self.inputs))
+        if not (self.absorbed or self.explained):
+            return self.layers_as_stored
+        edited = replace(self.graph, nodes=self.nodes, inputs=self.inputs, details=self.details)
+        return layers_of(stored_graph(edited, self.forward))
+
+    @cached_property
+    def layers_as_stored(self) -> Layers:
+        return layers_of(self.stored)
+
+    @cached_property
+    def forward(self) -> set[int]:
+        """The ops that need no gradient."""
+        nodes = self.stored.nodes if self.has_flow else ()
+        return {index for index, node in enumerate(nodes) if node.kind == "forward"}
 
     @property
     def weights(self) -> dict[int, list[int]]:
@@ -139,10 +262,20 @@ class Side:
 
     @cached_property
     def names(self) -> set[str]:
-        return set(filter(None, [self.nodes[tensor].name for tensor in self.tensors]))
+        tensors = (tensor for tensor in self.tensors if tensor not in self.explained)
+        return set(filter(None, [self.nodes[tensor].name for tensor in tensors]))
 
     @cached_property
     def unconnected(self) -> dict[str, int]:
         """The parameters that have no edges, by name."""
+        return {
+            name: index
+            for name, index in self.idle.items()
+            if not self.present[index] and index not in self.explained
+        }
+
+    @cached_property
+    def idle(self) -> dict[str, int]:
+        """The parameters that get no gradient, by name."""
         found: Iterable[tuple[int, Node]] = ((index, self.nodes[index]) for index in self.tensors)
         return {node.name or f"#{index}": index for index, node in found if node.status}

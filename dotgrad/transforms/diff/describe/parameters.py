@@ -90,7 +90,7 @@ class UnconnectedParameters:
         if not (first.is_export and second.is_export):
             return
         old, new = dict(first.unconnected), dict(second.unconnected)
-        for side in (first, second) if first.is_whole_model != second.is_whole_model else ():
+        for side in () if first.has_flow else (first, second):
             for leaf in side.graph.facts.found_by_flow or ():
                 old.pop(side.nodes[leaf].name or "", None)
                 new.pop(side.nodes[leaf].name or "", None)

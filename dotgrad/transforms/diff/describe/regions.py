@@ -5,6 +5,12 @@ from __future__ import annotations
 from dotgrad import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import common_module, sorted_span_name
+from dotgrad.transforms.diff.describe.masks import (
+    is_causal,
+    mask_name,
+    masking,
+    trades_mask_for_flag,
+)
 from dotgrad.transforms.diff.describe.parameters import without_gradient
 from dotgrad.transforms.diff.describe.places import Location, Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
@@ -60,6 +66,8 @@ class _RegionDescriber:
     def describe(self) -> Sentence | UnmatchedNodes:
         """A sentence; or the unmatched, if that is only weights, which are told of together."""
         region, lost, gained = self.region, self.lost, self.gained
+        if mask := self._mask():
+            return mask
         if region.replaced or (lost.steps and gained.steps):
             return self._with_other_rewiring(self._bias() or self._replacement())
         for unmatched, opposite in ((lost, gained), (gained, lost)):
@@ -106,6 +114,37 @@ class _RegionDescriber:
         tail = f"{sentence.tail}, and {counted(len(unexplained), 'op')} rewired"
         return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(unexplained))
 
+    def _masking(self) -> tuple[list[int], list[int]]:
+        """The ops that apply a mask in only the first graph, and those in only the second."""
+        first, second, region = self.edits.first, self.edits.second, self.region
+        old, new = masking(first, region.removed), masking(second, region.added)
+        for a, b in (*region.replaced, *region.rewired):
+            had, has = masking(first, [a]), masking(second, [b])
+            if not (had and has):
+                old, new = old + had, new + has
+        return old, new
+
+    def _mask(self) -> Sentence | None:
+        """If the region is a mask that came or went, with the ops that make it."""
+        region, (old, new) = self.region, self._masking()
+        own, appliers = (self.lost, old) if old else (self.gained, new)
+        others = set(own.nodes).difference(appliers)
+        if bool(old) == bool(new) or region.replaced or (region.removed and region.added):
+            return None
+        if any(map(own.side.needs_gradient, others)):
+            return None
+        side, modules = own.side, [own.own.of([op]).name for op in appliers]
+        sources = [x for op in appliers for x in side.inputs[op] if not side.needs_gradient(x)]
+        what, tail = f"{mask_name(side, [*others, *sources])} {own.verb}", ""
+        if any(
+            trades_mask_for_flag(self.edits.first, self.edits.second, p) for p in region.rewired
+        ):
+            what = "mask replaced by is_causal" if old else "is_causal replaced by a mask"
+            tail = "; only --values can tell whether they agree"
+        place = Location("in", sorted_span_name(modules), layer="the Attention of ")
+        lines = excerpt(own.sign, own.nodes or sources[-1:], own.own.line)
+        return self._sentence("masked", what, place, lines, tail)
+
     def _bias(self) -> Sentence | None:
         """A linear layer without a bias is another op."""
         region, first, second = self.region, self.edits.first, self.edits.second
@@ -135,6 +174,14 @@ class _RegionDescriber:
         sizes = [side.op_count + len(region.replaced) for side in (self.lost, self.gained)]
         if (self.lost.op_count or self.gained.op_count) and sizes != [1, 1]:
             tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
+        masked = [
+            bool(appliers) or any(is_causal(places.side, op) for op in nodes)
+            for appliers, places, nodes in zip(
+                self._masking(), (old, new), (before, after), strict=True
+            )
+        ]
+        if masked[0] != masked[1] and self.edits.first.has_flow:
+            tail += f"; the attention {'loses its' if masked[0] else 'gains a'} mask"
         places = [new.of(after)]
         if places[0].preposition != "in" and not (self.edits.renamed or self.edits.renumbered):
             places.append(old.of(before))  # Its wiring may still imply the module.
@@ -198,6 +245,9 @@ class _RegionDescriber:
             return self._sentence("swapped", f"operands of {label} swapped", place, lines)
         what, was, now = change
         tail = f": {what} {was} → {now}"
+        if what == "gradient":
+            what = f"an input of {label} is {'now' if now else 'no longer'} detached"
+            return self._sentence("cut" if now else "reconnected", what, place, lines)
         if what == "result" and edits.second.nodes[b].kind == "output":
             source = Location("of", self.new.title(edits.second.inputs[b][0]))
             return self._sentence("rewired", "the graph returns another result", source, [], tail)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from dotgrad.model.diff import Difference
 from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.match.edits import Edits
@@ -36,11 +38,11 @@ def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
     return [Difference("unrelated", "the whole graph", text, before, after)]
 
 
-def summary(edits: Edits, changes: int) -> str:
+def summary(edits: Edits, changes: int, gone: Iterable[int], come: Iterable[int]) -> str:
+    """Ops are those of autograd, so the counts are the same whatever else the files hold."""
     first, second = edits.first, edits.second
-    sides = ((first, edits.removed), (second, edits.added))
-    removed, added = (sum(map(side.is_op, side.with_parts(nodes))) for side, nodes in sides)
-    old_ops, new_ops = (len(side.nodes) - len(side.tensors) for side in (first, second))
+    removed, added = _ops(first, gone), _ops(second, come)
+    old_ops, new_ops = (side.file.kind_counts()["op"] for side in (first, second))
     parts = [counted(new_ops, "op")]
     if old_ops != new_ops:
         parts[0] = f"{old_ops:,} → {parts[0]}"
@@ -53,6 +55,10 @@ def summary(edits: Edits, changes: int) -> str:
     elif new:
         parts.append(f"{rounded(new)} trained parameters")
     return f"{counted(changes, 'change') if changes else 'no differences'}: {', '.join(parts)}"
+
+
+def _ops(side: Side, nodes: Iterable[int]) -> int:
+    return sum(side.file.nodes[node].kind == "op" for node in nodes)
 
 
 def _trained(side: Side) -> int:
@@ -74,13 +80,24 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
     is_stated = first.is_export and second.is_export
     if first.is_computation and not is_stated and not changes and edits.outputs_reordered:
         found.append("the files list their outputs in another order, which may mean nothing")
+    unseen = sum(
+        side.file.nodes[x].kind == "forward" for side in (first, second) for x in side.unseen
+    )
+    if unseen and first.has_flow:
+        amount = counted(unseen, "op needs", "ops need")
+        found.append(f"{amount} a gradient in only one graph; those are not compared")
+    elif first.is_export and second.is_export and bool(first.unseen) != bool(second.unseen):
+        found.append("only one file records masks, constants and frozen layers; export both anew")
     if edits.renumbered:
         a, b = edits.renumbered[0]
         example = f"{edits.first.nodes[a].name} → {edits.second.nodes[b].name}"
         amount = counted(len(edits.renumbered), "parameter tensor is", "parameter tensors are")
         found.append(f"{amount} renumbered, which is no change ({example})")
     if changes and not edits.matching.minimal:
-        found.append("the search ran out of its budget: this diff is valid, but may not be minimal")
+        found.append(
+            "the search ran out of its budget: this diff is valid, but may not be minimal, "
+            "and the graphs may even be equal"
+        )
     for name, side in (("before", edits.first), ("after", edits.second)):
         found += [f"{name}: {caveat}" for caveat in side.graph.caveats]
     return found

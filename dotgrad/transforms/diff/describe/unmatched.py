@@ -86,6 +86,8 @@ class UnmatchedNodes:
     @cached_property
     def _is_cut(self) -> bool:
         """Whether the consumers simply lack an input in the other graph."""
+        if self.nodes and not any(map(self.side.needs_gradient, self.nodes)):
+            return False
         for node, partner in self.region.rewired:
             kept = [self.partners[x] for x in self.side.inputs[node] if x not in self.members]
             theirs = self.other.side.inputs[partner]
@@ -106,7 +108,9 @@ class UnmatchedNodes:
 
     def _ops(self) -> Sentence:
         what, tail = op_list(self.own, self.nodes), ""
-        if all(self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes):
+        if not self.side.has_flow and all(
+            self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes
+        ):
             tail = ": dropout, or a constant factor"
         return self._sentence(f"{what} {self.verb}", self._place(), tail)
 

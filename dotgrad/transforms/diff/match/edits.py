@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
+from typing import NamedTuple
 
 from dotgrad import ops
 from dotgrad.model.diff import Pair
@@ -96,8 +97,8 @@ class Edits:
                 self.rewired.append((a, b))
             elif first.is_computation:
                 self.respelled.append((a, b))
-        detailed = {a for a, _ in first.graph.details} | first.graph.scopes.keys()
-        detailed |= {self.backward[b] for b, _ in second.graph.details}
+        detailed = {a for a, _ in first.details} | first.graph.scopes.keys()
+        detailed |= {self.backward[b] for b, _ in second.details}
         detailed |= {self.backward[b] for b in second.graph.scopes}
         detailed -= {-1, *[a for a, _ in self.rewired]}
         pairs = [(a, forward[a]) for a in detailed if forward[a] >= 0]
@@ -109,6 +110,7 @@ class Edits:
     def _compare_spellings(self) -> None:
         first, second = self.first, self.second
         hosts = {*first.absorbed, *[self.backward[b] for b in second.absorbed]} - {-1}
+        hosts -= first.explained
         pairs = [(a, self.forward[a]) for a in hosts if self.forward[a] >= 0]
         found = [(a, b) for a, b in pairs if first.spelling(a) != second.spelling(b)]
         self.respelled = sorted({*self.respelled, *found}.difference(self.replaced))
@@ -127,24 +129,27 @@ class Edits:
     def port_change(self, a: int, b: int) -> tuple[str, object, object] | None:
         """How the same inputs are taken differently: what differs, and its two values."""
         first, second = self.first, self.second
-        if a in first.absorbed or b in second.absorbed or not first.graph.directed:
+        if a in first.contracted or b in second.contracted or not first.graph.directed:
             return None
         ours = _ports(first, a, [self.forward[source] for source in first.inputs[a]])
         theirs = _ports(second, b, second.inputs[b])
         free = first.is_unordered(a)
         if free:
             ours, theirs = sorted(ours), sorted(theirs)
-        exported = first.is_export and second.is_export
+        is_respelled = a in first.absorbed or b in second.absorbed
+        has_slots = first.is_export and second.is_export and not (free or is_respelled)
         has_results = first.records_results and second.records_results
-        for (_, result, label, slot), (source, new_result, new_label, new_slot) in zip(
-            ours, theirs, strict=False
-        ):
-            if result != new_result and has_results and source not in second.fused_calls:
-                return "result", result, new_result
-            if label and new_label and label != new_label:
-                return "label", label, new_label
-            if slot != new_slot and exported and not free and _same_stem(first, a, second, b):
-                return "slot", slot, new_slot
+        for old, new in zip(ours, theirs, strict=False):
+            if old.source != new.source:
+                continue
+            if old.result != new.result and has_results and new.source not in second.contracted:
+                return "result", old.result, new.result
+            if old.stops != new.stops:
+                return "gradient", old.stops, new.stops
+            if old.label and new.label and old.label != new.label:
+                return "label", old.label, new.label
+            if old.slot != new.slot and has_slots and _same_stem(first, a, second, b):
+                return "slot", old.slot, new.slot
         return None
 
     def left_scope(self, a: int, b: int) -> bool:
@@ -297,10 +302,24 @@ def _same_stem(first: Side, a: int, second: Side, b: int) -> bool:
     return ops.stem(first.nodes[a].op or "") == ops.stem(second.nodes[b].op or "")
 
 
-def _ports(side: Side, node: int, sources: Iterable[int]) -> list[tuple[int, int, str, int]]:
+class _Input(NamedTuple):
+    """`stops` says that the source has a gradient, and yet none comes back along this edge."""
+
+    source: int
+    result: int
+    stops: bool
+    label: str
+    slot: int
+
+
+def _ports(side: Side, node: int, sources: Iterable[int]) -> list[_Input]:
     ports = []
     for position, source in enumerate(sources):
-        detail = side.graph.details.get((node, position), PLAIN_EDGE)
+        detail = side.details.get((node, position), PLAIN_EDGE)
         slot = position if detail.slot is None else detail.slot
-        ports.append((source, detail.result, detail.label or "", slot))
+        stops = detail.forward and side.needs_gradient(side.inputs[node][position])
+        label = "" if detail.forward else detail.label or ""
+        ports.append(
+            _Input(source, detail.result, stops and side.needs_gradient(node), label, slot)
+        )
     return ports

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 from functools import lru_cache
 
 from dotgrad import ops
@@ -40,19 +41,40 @@ def attribute_changes(first: Side, a: int, second: Side, b: int) -> list[tuple[s
     changes = []
     if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
         changes.append(("dtype", ours.dtype, theirs.dtype))
+    if ours.status != theirs.status:
+        changes.append(("status", ours.status or "trained", theirs.status or "trained"))
     if ours.attrs != theirs.attrs:
         old, new = _attributes(ours.attrs), _attributes(theirs.attrs)
+        given = old.keys() | new.keys()
+        old, new = _defaults(first, a, given) | old, _defaults(second, b, given) | new
         if ours.op == theirs.op and all(map(_lists_every_attribute, (ours, theirs))):
-            has_scalars = first.is_whole_model and second.is_whole_model
-            unset = {key: "None" for key in old | new if has_scalars or key not in ops.SCALARS}
+            unset = {key: "None" for key in old | new if first.has_flow or key not in ops.SCALARS}
             old, new = unset | old, unset | new
         keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
         if "dropout_p" in keys:
             keys = [key for key in keys if key != "dropout"]
+        if a in first.forward and not first.inputs[a]:  # Such as the `end` of a range.
+            sizes = zip(ours.shape or (), theirs.shape or (), strict=False)
+            resized = {(str(was), str(now)) for was, now in sizes}
+            keys = [key for key in keys if (old[key], new[key]) not in resized]
+        if "mask" in keys and "None" in (old["mask"], new["mask"]):
+            keys.remove("mask")  # The wiring tells of a mask that came or went.
         if "groups" in keys and _is_depthwise(ours, old) and _is_depthwise(theirs, new):
             keys.remove("groups")
         changes += [(key, old[key], new[key]) for key in keys]
     return changes
+
+
+def _defaults(side: Side, op: int, wanted: Collection[str]) -> dict[str, str]:
+    """What a kernel computes with where its caller gave no value."""
+    node, label = side.nodes[op], ops.label(side.nodes[op].op or "")
+    if label == "Attention" and "scale" in wanted and node.device:
+        query = side.nodes[side.inputs[op][0]] if side.inputs[op] else node
+        if width := (query.shape or (None,))[-1]:
+            return {"scale": f"{width**-0.5:.12g}"}
+    if label == "RMSNorm" and "eps" in wanted and side.has_flow:
+        return {"eps": str(2.0 ** (-52 if node.dtype == "float64" else -23))}
+    return {}
 
 
 def _setting_changes(old: dict[str, str], new: dict[str, str]) -> list[tuple[str, str, str]]:

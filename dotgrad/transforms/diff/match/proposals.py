@@ -94,7 +94,7 @@ def _keys(side: Side, line: list[int], clue: Clue) -> list[Hashable]:
     known: dict[int, list[Hashable]] = {
         op: [clue(side.nodes[leaf]) for leaf in leaves] for op, leaves in side.weights.items()
     }
-    for (op, _), detail in side.graph.details.items():
+    for (op, _), detail in side.details.items():
         if detail.result:
             known.setdefault(op, []).append(detail.result)
     return [(side.tokens[op], *known[op]) if op in known else side.tokens[op] for op in line]

@@ -53,6 +53,10 @@ def disagreements(first: Side, second: Side, forward: list[int]) -> list[Pair]:
     ]
 
 
+def _is_input(side: Side, node: int) -> bool:
+    return side.nodes[node].kind == "value" and side.nodes[node].role == "input"
+
+
 class Repair:
     """Takes a matching of ops, and changes it in place.
 
@@ -140,11 +144,11 @@ class Repair:
         ]
 
     def _match_leftover_tensors(self) -> None:
-        """Pair the outputs that are left, and the tensors that have no edges, in order."""
+        """Pair the inputs and outputs that are left, and the tensors without edges, in order."""
 
         def leftovers(side: Side, partners: list[int]) -> list[int]:
             left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
-            return [node for node in left if not side.consumers[node]]
+            return [node for node in left if not side.consumers[node] or _is_input(side, node)]
 
         waiting: dict[str, deque[int]] = {}
         for b in leftovers(self.second, self.backward):
@@ -281,9 +285,9 @@ class Repair:
             return 0
         ours = self._slots_of(0, target)[source]
         in_place = ours == theirs or self.first.is_unordered(target)
-        if self.first.graph.details and self.second.graph.details:
-            result = self.first.graph.details.get((target, ours[0]), PLAIN_EDGE).result
-            other = self.second.graph.details.get((other_target, theirs[0]), PLAIN_EDGE).result
+        if self.first.details and self.second.details:
+            result = self.first.details.get((target, ours[0]), PLAIN_EDGE).result
+            other = self.second.details.get((other_target, theirs[0]), PLAIN_EDGE).result
             in_place &= result == other
         fans = len(self.first.consumers[source]), len(self.second.consumers[other_source])
         share = 0.5 / fans[0] + 0.5 / fans[1]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from itertools import compress
 
 from dotgrad.structure.alignment import UNPAIRED, inverted
-from dotgrad.structure.isomorphism import Labelled, isomorphism
+from dotgrad.structure.isomorphism import BudgetError, Labelled, isomorphism
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.proposals import Matching, proposals, quick_proposal
 from dotgrad.transforms.diff.side import Side
@@ -23,12 +23,19 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
     sides = (second, first) if flipped else (first, second)
     is_large = len(first.nodes) + len(second.nodes) > _LARGE
 
+    gave_up = False
+
     def edits_of(matching: Matching) -> Edits:
+        matching = matching._replace(minimal=matching.minimal and not gave_up)
         return Edits(first, second, matching.mirrored() if flipped else matching, ignore)
 
     quick = edits_of(quick_proposal(*sides))
-    if not quick.is_empty and (same_wiring := _isomorphic(*sides, ignore)):
-        quick = min(edits_of(same_wiring), quick, key=_size)
+    for same_wiring in () if quick.is_empty else _isomorphic(*sides, ignore):
+        if same_wiring is None:
+            gave_up = True
+            quick.matching = quick.matching._replace(minimal=False)
+        else:
+            quick = min(edits_of(same_wiring), quick, key=_size)
     if quick.is_shortest or (is_large and len(quick.regions) <= _FEW_REGIONS):
         return quick
     accounts = []
@@ -52,22 +59,31 @@ def _precedes(side: Side, other: Side) -> bool:
     return facts[0] < facts[1]
 
 
-def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> Matching | None:
-    """A matching under which the wiring is the same, and as much else as can be."""
+def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> Iterator[Matching | None]:
+    """A matching under which the wiring is the same, and as much else as can be.
+
+    None stands for a search that ran out of its budget.
+    """
     if len(first.ops) != len(second.ops) or _degrees(first) != _degrees(second):
-        return None
+        return
     members = [list(compress(range(len(side.nodes)), side.present)) for side in (first, second)]
     facts = [fact for fact in ("name", "shape") if f"{fact}s" not in ignore]
     best = None
     for chosen in dict.fromkeys([(), tuple(facts[-1:]), tuple(facts), (*facts, "attrs")]):
-        found = isomorphism(*map(_labelled, (first, second), members, (chosen, chosen)))
-        if found is None and best is None:
-            return None
+        try:
+            found = isomorphism(*map(_labelled, (first, second), members, (chosen, chosen)))
+        except BudgetError:
+            yield None  # More facts may yet tell the nodes apart.
+            continue
+        if found is None and not chosen:
+            break
         best = found or best
+    if best is None:
+        return
     forward = [UNPAIRED] * len(first.nodes)
-    for node, twin in zip(members[0], best or (), strict=True):
+    for node, twin in zip(members[0], best, strict=True):
         forward[node] = members[1][twin]
-    return Matching(forward, inverted(forward, len(second.nodes)))
+    yield Matching(forward, inverted(forward, len(second.nodes)))
 
 
 def _degrees(side: Side) -> Counter[tuple[str, int]]:

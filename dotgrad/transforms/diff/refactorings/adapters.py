@@ -1,0 +1,134 @@
+"""LoRA adapters that one graph has on layers which the other has bare.
+
+q_proj(x)        q_proj.base_layer(x) + scale * lora_B(lora_A(x))
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from dotgrad.layers import Layer, Layers, layers_of
+from dotgrad.model.diff import Difference, Kind
+from dotgrad.model.graph import Graph
+from dotgrad.model.names import sorted_span_name
+from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.refactorings import Refactoring
+from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.wrappers import parameter_names, with_paths
+from dotgrad.wording import listed
+
+_BLOCK = re.compile(r"(.*(?<![^.])[0-9]+)\.(.+)")
+
+
+class Adapter(NamedTuple):
+    """
+    Attributes:
+        nodes: Its ops and parameters, and last the sum.
+        base: What the adapter is added to, if that is in the graph.
+    """
+
+    module: str
+    rank: int
+    nodes: list[int]
+    base: int | None
+
+
+def find_adapters(graph: Graph, other: Graph) -> tuple[Graph, list[Adapter]]:
+    """Those that `other` lacks, and the graph with their bases named as they are in `other`."""
+    names, theirs = parameter_names(graph), parameter_names(other)
+    if len(names - theirs) < 2:
+        return graph, []
+    layers, bare = layers_of(graph), {name.rpartition(".")[0] for name in theirs - names}
+    bare |= {name.removesuffix(".weight") for name in theirs if name.endswith(".weight")}
+    found = [
+        adapter
+        for op, layer in layers.grouped.items()
+        if op == layer.main and layer.type == "LoRA" and layers.name(layer) in bare
+        if (adapter := _adapter(layers, layer))
+        and theirs.isdisjoint(graph.nodes[node].name for node in adapter.nodes)
+    ]
+    found.sort(key=lambda adapter: adapter.nodes[-1])
+    modules = {adapter.module for adapter in found}
+    renamed: dict[str, str] = {}
+    for name in names - theirs:
+        holder, _, role = name.rpartition(".")
+        if (module := holder.rpartition(".")[0]) in modules and f"{module}.{role}" in theirs:
+            renamed |= {name: f"{module}.{role}", holder: module}
+    adapters = {graph.nodes[node].name for adapter in found for node in adapter.nodes}
+    renamed = {
+        old: new for old, new in renamed.items() if adapters.isdisjoint([old, f"{old}.weight"])
+    }
+    return with_paths(graph, lambda path: renamed.get(path, path)) if renamed else graph, found
+
+
+def _adapter(layers: Layers, layer: Layer) -> Adapter | None:
+    graph, weights, total = layers.graph, layers.weights.of, layers.result(layer)
+    for branch in graph.inputs[total]:
+        nodes, stack = set(), [branch]
+        while stack:
+            op = stack.pop()
+            if op in layer.ops or (layers.wiring.is_reshape(op) and layers.wiring.uses[op] == 1):
+                nodes.add(op)
+                stack += graph.inputs[op]
+        products = [op for op in sorted(nodes) if op in weights]
+        matrices = [weights[op][0] for op in products if len(weights[op]) == 1]
+        if len(matrices) == len(products) == 2:
+            sizes = [size or 0 for leaf in matrices for size in (graph.nodes[leaf].shape or ())[:2]]
+            base = next((each for each in graph.inputs[total] if each != branch), None)
+            members = [*sorted(nodes), *matrices, total]
+            return Adapter(layers.name(layer), min(sizes, default=0), members, base)
+    return None
+
+
+def take_out(side: Side, adapters: list[Adapter]) -> None:
+    for _, _, nodes, base in adapters:
+        for user in side.users_of(nodes[-1:]):
+            if base is not None and side.present[base]:
+                side.redirect(user, nodes[-1:], base)
+            else:
+                ports = [port for port in side.ports(user) if side.source(port) != nodes[-1]]
+                side.absorb(user, [], ports)
+        side.set_aside(nodes)
+
+
+def describe(
+    adapters: list[Adapter], places: Places, changes: list[Difference], *, added: bool
+) -> Refactoring:
+    """Takes out of `changes` the freezing that came with the adapters, or went with them."""
+    side = places.side
+    nodes = sorted({node for adapter in adapters for node in adapter.nodes})
+    by_rank: dict[int, list[str]] = {}
+    for adapter in adapters:
+        by_rank.setdefault(adapter.rank, []).append(adapter.module)
+    verb = "added to" if added else "removed from"
+    text = "; ".join(f"LoRA r={rank} {verb} {_targets(names)}" for rank, names in by_rank.items())
+    kinds = ("frozen", "cut") if added else ("unfrozen", "reconnected")
+    rest = [leaf for leaf in set(side.tensors).difference(nodes) if side.nodes[leaf].is_parameter]
+    is_all_frozen = all(side.nodes[leaf].status in (None, "frozen") for leaf in rest)
+    freezing = [change for change in changes if change.kind in kinds and is_all_frozen]
+    if freezing and (side.idle or not side.is_export):
+        changes[:] = [change for change in changes if change not in freezing]
+        state = "is frozen" if side.is_export else "gets no gradient"
+        text += f"; the rest {state if added else 'is trained'}"
+        if trained := [leaf for leaf in rest if side.needs_gradient(leaf)]:
+            text += ", but for" if added else " too, not only"
+            text += f" {sorted_span_name(places.covering(trained)[0])}"
+    kind: Kind = "added" if added else "removed"
+    where = sorted_span_name(adapter.module for adapter in adapters)
+    before, after = ([], nodes) if added else (nodes, [])
+    return Refactoring(Difference(kind, where, text, tuple(before), tuple(after)), before, after)
+
+
+def _targets(modules: list[str]) -> str:
+    """
+    >>> _targets(["h.0.attn.q", "h.0.attn.v", "h.1.attn.q", "h.1.attn.v"]), _targets(["fc1", "fc2"])
+    ('q and v in h.0–1', 'fc1–2')
+    """
+    found = [match for module in modules if (match := _BLOCK.fullmatch(module))]
+    blocks, inner = (list(dict.fromkeys(match[at] for match in found)) for at in (1, 2))
+    if len(blocks) * len(inner) != len(set(modules)):
+        return sorted_span_name(modules)
+    lasts = [name.rpartition(".")[2] for name in inner]
+    names = lasts if len(set(lasts)) == len(lasts) else inner
+    return f"{listed(names, most=8)} in {sorted_span_name(blocks)}"

@@ -1,0 +1,138 @@
+"""A mixture of experts on two inputs: the same code ran, for other experts or other tokens.
+
+The experts' part is what lies between a router's choice and the ops that gather their results. It
+is set aside only if both graphs have the same parameters there, and the same kinds of step.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
+
+from dotgrad import ops
+from dotgrad.model.diff import Difference
+from dotgrad.model.names import lineage, sorted_span_name, without_indices
+from dotgrad.model.node import Node
+from dotgrad.transforms.diff.refactorings import Refactoring
+from dotgrad.transforms.diff.side import Side
+
+_CHOICES = ("Topk", "Argmax", "Max", "Multinomial", "Sort", "Argsort")
+_GATHERS = ("IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd")
+# Their settings are an expert's number, or a count of tokens.
+_PICKS = ("Select", "Slice", "Eq")
+
+_Call = tuple[str, int | None]
+
+
+def find_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Refactoring]:
+    old = _experts(first)
+    new = _experts(second) if old else {}
+    before: list[int] = []
+    after: list[int] = []
+    modules, others_ran = [], False
+    for call in [call for call in old if call in new]:
+        parts = (first, old[call]), (second, new[call])
+        steps, held = [_steps(*part) for part in parts], [_held(side, call[0]) for side, _ in parts]
+        if steps[0] != steps[1] or held[0].keys() != held[1].keys():
+            continue
+        ran, other = (_counted(*part, "module", "op", "attrs") for part in parts)
+        sizes, other_sizes = (_counted(*part, "module", "op", "shape") for part in parts)
+        if ran == other and ("shapes" in ignore or sizes == other_sizes):
+            continue
+        others_ran |= ran != other
+        modules.append(call[0] or "the model")
+        own = {side.nodes[leaf].name for side, nodes in parts for leaf in _weights(side, nodes)}
+        for (side, members), leaves, touched in zip(parts, held, (before, after), strict=True):
+            weights = [leaf for leaf in leaves.values() if side.nodes[leaf].name in own]
+            touched += side.with_parts([*members, *filter(side.present.__getitem__, weights)])
+            side.contract([*weights, *members], Node("op", "Experts", module=call[0]))
+            side.explained.update(side.with_parts(members[-1:]))
+    if not modules:
+        return []
+    where = sorted_span_name(modules)
+    text = (
+        f"other experts ran in {where}"
+        if others_ran
+        else f"the experts of {where} got other tokens"
+    )
+    change = Difference("routed", where, text, tuple(before), tuple(after))
+    return [
+        Refactoring(
+            change, _only_in(first, before, second, after), _only_in(second, after, first, before)
+        )
+    ]
+
+
+def _experts(side: Side) -> dict[_Call, list[int]]:
+    """The ops of the experts, by the call of the innermost module that also holds the router."""
+    gathers = side.spelled(lambda op: ops.label(op) in _GATHERS)
+    choices: dict[str, list[int]] = {}
+    for op in side.spelled(lambda op: ops.label(op) in _CHOICES) if gathers else ():
+        for module in _holders(side.nodes[op]):
+            choices.setdefault(module, []).append(op)
+    ends: dict[_Call, list[int]] = {}
+    for op in gathers:
+        holders = [module for module in _holders(side.nodes[op]) if module in choices]
+        if holders and (holders[-1] or not side.nodes[op].module):
+            ends.setdefault((holders[-1], side.nodes[op].call), []).append(op)
+    found = {
+        (module, call): sorted(_behind(side, last, module) - _behind(side, choices[module], module))
+        for (module, call), last in ends.items()
+    }
+    return {call: members for call, members in found.items() if members}
+
+
+def _holders(node: Node) -> list[str]:
+    return [] if node.module is None else ["", *lineage(node.module)]
+
+
+def _behind(side: Side, ends: list[int], module: str) -> set[int]:
+    """These ops, and those of the module that lead to them."""
+    found, stack = set(), list(ends)
+    while stack:
+        op = stack.pop()
+        if op not in found and side.is_op(op) and module in _holders(side.nodes[op]):
+            found.add(op)
+            stack += side.inputs[op]
+    return found
+
+
+def _steps(side: Side, members: list[int]) -> set[Hashable]:
+    """What is done to what, whichever expert does it and however often."""
+
+    def kind(index: int) -> Hashable:
+        node = side.nodes[index]
+        label = ops.label(node.op or "")
+        if label in _GATHERS or (node.op and not side.inputs[index]):
+            return "the sum so far"
+        attrs = () if label in _PICKS else node.attrs
+        return without_indices(node.name or node.module), node.op, node.dtype, attrs
+
+    return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in members}
+
+
+def _held(side: Side, module: str) -> dict[Hashable, int]:
+    nodes = ((leaf, side.nodes[leaf]) for leaf in side.tensors)
+    return {
+        (node.name, node.shape, node.dtype, node.status == "frozen"): leaf
+        for leaf, node in nodes
+        if node.is_parameter and module in _holders(node)
+    }
+
+
+def _weights(side: Side, members: list[int]) -> Iterable[int]:
+    """The parameters that only these ops use."""
+    uses = Counter(source for op in members for source in side.inputs[op])
+    return (
+        leaf for leaf in uses if side.nodes[leaf].is_parameter and uses[leaf] == side.uses[leaf]
+    )
+
+
+def _counted(side: Side, members: list[int], *facts: str) -> Counter[Hashable]:
+    return Counter(tuple(getattr(side.nodes[op], fact) for fact in facts) for op in members)
+
+
+def _only_in(side: Side, nodes: list[int], other: Side, others: list[int]) -> list[int]:
+    """The nodes of the expert modules that ran on one side only."""
+    modules = {other.graph.nodes[node].module for node in others}
+    return [node for node in nodes if side.graph.nodes[node].module not in modules]
