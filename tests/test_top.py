@@ -185,3 +185,9 @@ def test_record_times_a_step_and_leaves_its_gradients(tmp_path):
 def test_cuda_is_timed_by_events():
     graph = dotgrad.capture(Model().cuda(), TOKENS.cuda(), time=True)
     assert all(min(node.time) > 0 for node in graph.nodes if node.op == "AddmmBackward0")
+
+
+def test_frozen_layers_are_timed_too():
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Tanh(), nn.Linear(4, 2))
+    ranking = dotgrad.top(dotgrad.capture(model, torch.ones(3, 4), time=True), by="time")
+    assert {(row.types, row.repeats) for row in ranking.rows} == {(("Linear",), 2), (("Tanh",), 1)}

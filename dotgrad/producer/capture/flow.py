@@ -19,6 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
 from dotgrad.producer.capture.nodes import next_number
+from dotgrad.producer.capture.timing import Interval
 from dotgrad.producer.capture.values import Value, Values
 from dotgrad.producer.tensors import meta_of, named_tensors, written_by
 
@@ -40,6 +41,7 @@ class Site(NamedTuple):
     module: ModuleCall | None
     source: str | None
     function: int | None = None
+    interval: Interval | None = None
 
 
 @dataclass(eq=False, slots=True)

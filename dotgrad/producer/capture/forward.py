@@ -59,6 +59,8 @@ class ForwardPart:
                 )
             )
             self._link_forward_node(call)
+            if self._draft.timer and call.site.interval and call.serial is not None:
+                self._draft.timer.without_gradient[self._forward[call]] = call.site.interval
         for call, nodes in reach.nodes.items():
             self._link_autograd_nodes(call, nodes)
             self._add_scalars(call, nodes)

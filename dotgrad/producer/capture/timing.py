@@ -17,7 +17,7 @@ from dotgrad.model.node import Time
 from dotgrad.producer.capture.nodes import LiveNode
 
 
-class _Interval:
+class Interval:
     """From its making until `end`. CUDA runs ahead of Python, so there it takes events."""
 
     def __init__(self) -> None:
@@ -45,21 +45,30 @@ class _Call(NamedTuple):
     """A torch call, with the sequence numbers of the nodes that it made or that it is part of."""
 
     numbers: range
-    interval: _Interval
+    interval: Interval
 
 
 class Timer:
+    """
+    Attributes:
+        latest: The time of the torch call that has just returned.
+        without_gradient: That of each `forward` node, by its index.
+    """
+
     def __init__(self, next_number: Callable[[], int]) -> None:
         self._next_number = next_number
         self._calls: list[_Call] = []
-        self._backward: dict[int, _Interval] = {}
+        self._backward: dict[int, Interval] = {}
+        self.latest: Interval | None = None
+        self.without_gradient: dict[int, Interval] = {}
 
     def call(self, function: Callable[[], Any], inside: int | None) -> Any:
         """Run a torch call. `inside` is the number of the custom Function that makes it, if any."""
         first, count = self._next_number(), len(self._calls)
-        interval = _Interval()
+        interval = Interval()
         result = function()
         interval.end()
+        self.latest = interval
         if len(self._calls) == count:  # Otherwise the calls inside it have been timed.
             numbers = (
                 range(first, self._next_number()) if inside is None else range(inside, inside + 1)
@@ -70,10 +79,10 @@ class Timer:
     @contextmanager
     def hooked(self, indexes: Mapping[LiveNode, int]) -> Iterator[None]:
         """Time the backward of these ops. Pre-hooks of before and hooks of after are left out."""
-        running: dict[int, _Interval] = {}
+        running: dict[int, Interval] = {}
 
         def start(index: int, _: object) -> None:
-            running[index] = _Interval()
+            running[index] = Interval()
 
         def end(index: int, *_: object) -> None:
             running[index].end()
@@ -96,6 +105,7 @@ class Timer:
                 forward[min(made, key=lambda at: ops.rank(nodes[at].op or ""))] += (
                     interval.seconds()
                 )
+        forward |= {index: each.seconds() for index, each in self.without_gradient.items()}
         for index, seconds in forward.items():
             backward = self._backward[index].seconds() if index in self._backward else 0.0
             nodes[index] = nodes[index]._replace(time=Time(round(seconds, 9), round(backward, 9)))
