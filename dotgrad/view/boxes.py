@@ -169,6 +169,8 @@ class BoxMaker:
 
     def _annotated(self, box: Box, nodes: list[int]) -> Box:
         box.nodes = nodes
+        if nodes and box.block is None and self.graph.nodes[nodes[0]].role != "input":
+            box.is_constant = nodes[0] in self.layers.wiring.constants
         box.change = self.change(nodes, is_block=box.role == "block")
         if self.color_by != "op":
             measure = MEASURES[self.color_by]

@@ -104,6 +104,8 @@ class LayerText:
             made, origin = nodes[move].shape, layers.origins[move]
             if made is None or move in layers.weights.carried or move in layers.wiring.constants:
                 continue
+            if (nodes[move].module or "").startswith(f"{nodes[last].module}."):
+                continue  # The layer's own parts, as in LoRA, flatten their input.
             if origin in self.layer.ops:
                 after = made if origin == last else after
             elif made != nodes[origin].shape:

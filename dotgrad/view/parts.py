@@ -26,6 +26,7 @@ class Box:
         inferred: Only the wiring implies the layer's type, or in a grouping its module.
         record: In a view of a whole graph, the facts that make the node read back.
         frozen: It has parameters, and none of them is trained.
+        is_constant: It is a mask, a table or a buffer, which stands beside the main path.
     """
 
     id: str
@@ -42,6 +43,7 @@ class Box:
     inferred: bool = False
     record: Record | None = None
     frozen: bool = False
+    is_constant: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -42,6 +42,9 @@ class Steps:
         wiring = self.layers.wiring
         if not self._inlines or node in wiring.literals:
             return self._inlines and node not in self.graph.outputs
+        if self.graph.nodes[node].role == "buffer":  # What a table is made of needs no box.
+            user = wiring.last_user.get(node)
+            return user in wiring.constants and user in self._grouped
         is_last = node not in wiring.uses or node in self.graph.outputs
         is_layer = self.by_layer and wiring.names[node] is not None and node not in self.hidden
         return node in self.layers.weights.carried and not is_last and not is_layer

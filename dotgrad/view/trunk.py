@@ -11,7 +11,8 @@ def longest_path(panel: Panel) -> list[Box]:
     order = {box: at for at, box in enumerate(panel.boxes())}
     incoming: list[dict[int, Arrow]] = [{} for _ in order]
     for arrow in panel.arrows:
-        if order[arrow.source] < order[arrow.target] and arrow.kind == "data":
+        is_main = arrow.kind == "data" and not arrow.source.is_constant
+        if is_main and order[arrow.source] < order[arrow.target]:
             incoming[order[arrow.target]].setdefault(order[arrow.source], arrow)
     length = longest_paths(order.values(), incoming)
     path = [max(order, key=lambda box: length[order[box]])] if order else []

@@ -82,7 +82,7 @@ def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
         values = (scale.low ** (1 - share) * scale.high**share for share in steps)
         shades = {scale.measure.number_text(each): scale.shade(each) for each in values}
         return [(text, palette.fills[name], palette.fills[name]) for text, name in shades.items()]
-    families = {box.category for box in boxes}
+    families = {box.category for box in boxes if not box.frozen}
     if families <= {None, "other"}:
         return []
     used_families = [family for family in get_args(Category) if family in families]
