@@ -124,7 +124,9 @@ class Layers:
         if self.graph.facts.verbatim_labels:
             return "other"
         name = layer.type if layer.type in TYPES else self.wiring.names[layer.main]
-        return ops.category(name or "")
+        category = ops.category(name or "")
+        # A module that picks rows of its own parameter is a layer with weights.
+        return "linear" if category == "shape" and self.parameters(layer) else category
 
     def parameters(self, layer: Layer) -> list[int]:
         found = (self.weights.of.get(op, ()) for op in layer.ops)

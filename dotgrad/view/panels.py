@@ -22,7 +22,7 @@ from dotgrad.view.trunk import longest_path
 from dotgrad.view.variation import short_names
 from dotgrad.wording import counted, listed
 
-_MOST_PORTS = 4
+_MOST_PORTS = 5
 _SMALL_SCOPE = 8
 
 
@@ -254,11 +254,19 @@ class _Drawing:
             and not _is_held(graph.nodes[source])
             and not self.steps.is_inline(source)
         ]
-        ports = self.ports("in", outside)
+        # The values of one layer, such as a table of sines and cosines, share a port.
+        layer_of = {source: self.steps.layer(source).ops[-1] for source in outside}
+        layers = list(dict.fromkeys(layer_of.values()))
+        ports = self.ports("in", layers)
         if len(ports) == 1 and (last := self.outside_count(block.instances[-1])) > len(outside):
             ports[0].details = [f"{counted(len(outside), 'value')}, growing to {last:,}"]
-        self.panel.contents[:0] = ports
-        self.box_of.update(zip(outside, ports * len(outside), strict=False))
+        port_of = dict(zip(layers, ports * len(layers), strict=False))
+        self.box_of.update({source: port_of[layer] for source, layer in layer_of.items()})
+        for port in reversed(ports):
+            # A side input goes in the frame that uses it, or else edges run around the frame.
+            frames = [frame for each, *_, frame in self.incoming if self.box_of.get(each) is port]
+            is_aside = port is not ports[0] and all(frame is frames[0] for frame in frames)
+            (frames[0] if is_aside else self.panel).contents.insert(0, port)
 
         everything = ops_in(block.instances[index].items)
         inner_uses = Counter(chain.from_iterable(map(self.steps.inputs.__getitem__, everything)))
@@ -300,7 +308,9 @@ class _Drawing:
             carried: object = source
             if end.role != "block":
                 is_one_op = len(self.steps.layer(target).ops) == 1 if end.role == "op" else True
-                carried = (target, at) if is_one_op else self.graph.inputs[target][at]
+                carried = (target, at) if is_one_op else self.steps.value(target, at)
+            if source in self.steps.layers.wiring.constants:
+                carried = self.box_of[source]  # A table counts once, in however many parts.
             self.connect(source, end, carried, detail, self.steps.change(target, at))
         self.panel.arrows = list(self.arrows.values())
         self.label_early_results()

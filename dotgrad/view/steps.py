@@ -11,6 +11,7 @@ from dotgrad.layers import Layer, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Change, Figure, Item, ops_in
+from dotgrad.ops import SELECTIONS
 
 
 class Steps:
@@ -93,6 +94,13 @@ class Steps:
         while marks and (target, at) not in marks and source in self.hidden:
             target, at, source = source, 0, self.graph.inputs[source][0]
         return marks.get((target, at))
+
+    def value(self, target: int, at: int) -> int:
+        """The node whose value an edge carries. A reshape makes no new value, but a slice does."""
+        source, names = self.graph.inputs[target][at], self.layers.wiring.names
+        while source in self.hidden and names[source] not in SELECTIONS:
+            source = self.graph.inputs[source][0]
+        return source
 
     def detail(self, target: int, at: int) -> EdgeDetail:
         """That of an edge, together with those of the edges behind any hidden moves."""

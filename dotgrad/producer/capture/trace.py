@@ -213,7 +213,8 @@ class Trace(overrides.TorchFunctionMode):
 
     def _site(self, frame: FrameType) -> Site:
         function = self._function if _is_in_function(frame) else None
-        return Site(self._call, self._lines.nearest(frame), function, self.timer and self.timer.latest)
+        interval = self.timer.latest if self.timer else None
+        return Site(self._call, self._lines.nearest(frame), function, interval)
 
     def _made_in_module(self, node: LiveNode) -> bool:
         origin = self.origins.get(node._sequence_nr())
