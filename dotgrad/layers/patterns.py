@@ -228,8 +228,8 @@ def _attention() -> Tree:
     for _ in range(7):
         scores = either(
             op("Mul Div Add Sub MaskedFill Where Tanh Clamp Maximum", scores),
-            op("Add", scores, ANY),
             op("Mul Div Cat", scores, _weight()),
+            op("Add Mul", scores, ANY),
             product,
         )
     named = Value("scores", tree=scores)

@@ -32,7 +32,7 @@ class Wiring:
         self.forward: set[int] = set()
         self.constants: set[int] = set()
         self._used = graph.inputs
-        if graph is not stored:
+        if graph is not stored or any(node.role == "input" for node in graph.nodes):
             self._set_constants_apart(stored)
         self.nodes, self.inputs = graph.nodes, self.core.inputs
         facts = graph.facts
@@ -61,6 +61,8 @@ class Wiring:
         for index, node in enumerate(stored.nodes):
             if node.kind == "forward":
                 self.forward.add(index)
+            # A traced graph does not say which of its ops need a gradient.
+            if node.kind == "forward" or (node.op or "").startswith("aten::"):
                 if node.is_discrete or constants.issuperset(inputs[index]):
                     constants.add(index)
                     self._used[index] = tuple(filter(constants.__contains__, inputs[index]))

@@ -97,6 +97,18 @@ def test_parameters_are_named_leaves(texts, form):
     assert leaves == {name: tuple(each.shape) for name, each in Net().named_parameters()}
 
 
+class Rotated(nn.Linear):
+    def forward(self, x):
+        angles = torch.arange(4.0)
+        x = super().forward(x)
+        return x * angles.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * angles.sin()
+
+
+def test_constants_do_not_hide_a_layer():
+    graph = parse(str(torch.export.export(Rotated(4, 4), (torch.ones(2, 4),))))
+    assert sorted(layer.type for layer in layers_of(graph)) == ["Linear", "RoPE", "Table"]
+
+
 def test_a_log_has_a_forward_and_a_backward_graph(texts):
     forward, backward = dotgrad.read_all(io.StringIO(texts["log"]))
     assert dotgrad.info([forward, backward]).graphs[1].backward_of == 1
