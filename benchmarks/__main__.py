@@ -12,7 +12,17 @@ from pathlib import Path
 
 import dotgrad
 
-SUITES = ("collapse", "growth", "readers", "diff", "report", "capture", "gradients", "times")
+SUITES = (
+    "collapse",
+    "growth",
+    "readers",
+    "diff",
+    "report",
+    "capture",
+    "gradients",
+    "values",
+    "times",
+)
 
 
 def main(suites):

@@ -22,7 +22,7 @@ def rows(folder: Path):
             of_process([*DOTGRAD, "diff", before, after], runs, ok=(1,)),
             "`collapse`",
             of_process([*DOTGRAD, "collapse", before], runs),
-            at_most=3,
+            at_most=1.5,
         )
 
 

@@ -20,8 +20,9 @@ def assert_same_graph(
     *,
     ignore: Collection[str] = (),
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> None:
-    """Fail with the diff unless the two graphs are equal.
+    """Fail with the diff unless the two graphs are equal, in their values too if both hold any.
 
     With `DOTGRAD_UPDATE=1` in the environment, a baseline that is a path is written instead, if
     it is missing or differs.
@@ -29,21 +30,30 @@ def assert_same_graph(
     Args:
         actual: A graph, or anything that `dotgrad.read` takes.
         baseline: The same; usually the path of a committed `.dot` or `.json` file.
-        ignore, strict: As for `dotgrad.diff`.
+        ignore, strict, tolerance: As for `dotgrad.diff`.
     """
     __tracebackhide__ = True
     graph = dotgrad.read(actual)
     path = baseline if isinstance(baseline, str | os.PathLike) else None
     try:
-        result = dotgrad.diff(dotgrad.read(baseline), graph, ignore=ignore, strict=strict)
+        expected = dotgrad.read(baseline)
     except dotgrad.DotgradError:
         if path is None or os.path.lexists(path):
             raise
         trouble = f"the baseline {baseline} does not exist\n"
     else:
-        if result.equal:
-            return
-        trouble = f"the graph differs from its baseline\n{dotgrad.render(result, 'text').decode()}"
+        if "values" not in ignore and expected.has_values() and not graph.has_values():
+            raise AssertionError("the baseline holds values; capture the graph with values=True")
+        if "values" not in ignore and graph.has_values() and not expected.has_values():
+            trouble = "the baseline holds no values\n"
+        else:
+            result = dotgrad.diff(
+                expected, graph, ignore=ignore, strict=strict, tolerance=tolerance
+            )
+            if result.equal:
+                return
+            text = dotgrad.render(result, "text").decode()
+            trouble = f"the graph differs from its baseline\n{text}"
     if path is None:
         raise AssertionError(trouble)
     if os.environ.get(_UPDATE, "0") in ("", "0"):

@@ -14,12 +14,18 @@ from dotgrad.cli.options import INPUT, deliver, from_option, output_options, sty
 @click.argument("after", type=INPUT)
 @click.option(
     "--ignore",
-    type=click.Choice(["shapes", "names"]),
+    type=click.Choice(["shapes", "names", "values"]),
     multiple=True,
     help="Do not count these as changes. May be repeated.",
 )
 @click.option("--strict", is_flag=True, help="Count other spellings of the same computation too.")
 @click.option("--grads", is_flag=True, help="Also report gradients that changed tenfold or more.")
+@click.option(
+    "--tolerance",
+    type=float,
+    metavar="X",
+    help="Values agree within this relative distance. By default their dtype decides.",
+)
 @from_option
 @style_options()
 @output_options()
@@ -32,12 +38,14 @@ def command(
     ignore: tuple[str, ...],
     strict: bool,
     grads: bool,
+    tolerance: float | None,
     input_format: str | None,
     **output: Any,
 ) -> None:
     """Say what changed between two graphs. Exits with 1 if anything did.
 
     Nodes are matched by structure, so ids, devices and torch versions make no difference.
+    Of two files made with --values, it also says where their numbers first part.
 
     \b
     Examples:
@@ -45,6 +53,6 @@ def command(
       dotgrad diff before.dot after.dot -o changes.svg
     """
     graphs = read_pair(before, after, input_format)
-    result = dotgrad.diff(*graphs, ignore=ignore, strict=strict, grads=grads)
+    result = dotgrad.diff(*graphs, ignore=ignore, strict=strict, grads=grads, tolerance=tolerance)
     deliver(result, default="text", inputs=[before, after], **output)
     ctx.exit(0 if result.equal else 1)

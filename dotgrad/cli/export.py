@@ -12,6 +12,7 @@ from dotgrad.cli.measuring import (
     grads_option,
     save_grads_option,
     time_option,
+    values_option,
     write_gradients,
 )
 from dotgrad.cli.options import deliver, output_options, style_options
@@ -47,6 +48,7 @@ from dotgrad.signals import exit_on_ctrl_c
 )
 @click.option("--eval", "evaluate", is_flag=True, help="Run the model in evaluation mode.")
 @grads_option
+@values_option
 @time_option
 @click.option(
     "--loss",
@@ -65,6 +67,7 @@ def command(
     order: int,
     evaluate: bool,
     grads: bool,
+    sketch: bool,
     time: bool,
     loss: str | None,
     save_grads: Path | None,
@@ -107,6 +110,7 @@ def command(
         loss=loss,
         keep=gradients.update,
         time=time,
+        sketch=sketch,
     )
     output, arrays = (for_rank(name) if name else None for name in (output, save_grads))
     check_outputs([output, arrays], words, start)

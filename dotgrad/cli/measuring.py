@@ -23,6 +23,12 @@ def _array_path(_ctx: click.Context, _option: click.Parameter, path: str | None)
 grads_option = click.option(
     "--grads", is_flag=True, help="Measure the gradient at every op, for `dotgrad check`."
 )
+values_option = click.option(
+    "--values",
+    "sketch",
+    is_flag=True,
+    help="Store a sketch of every tensor, so that `dotgrad diff` finds where two runs part.",
+)
 time_option = click.option(
     "--time", is_flag=True, help="Time both passes of every op, for `dotgrad top --by time`."
 )

@@ -12,6 +12,7 @@ from dotgrad.cli.measuring import (
     grads_option,
     save_grads_option,
     time_option,
+    values_option,
     write_gradients,
 )
 from dotgrad.cli.options import deliver, output_options, style_options
@@ -35,6 +36,7 @@ from dotgrad.writers import format_of
 )
 @click.option("--continue", "keep_running", is_flag=True, help="Let the script run on to its end.")
 @grads_option
+@values_option
 @time_option
 @save_grads_option
 @style_options()
@@ -45,6 +47,7 @@ def command(
     step: int,
     keep_running: bool,
     grads: bool,
+    sketch: bool,
     time: bool,
     save_grads: Path | None,
     output: str | None,
@@ -85,6 +88,6 @@ def command(
         write_gradients(gradients, for_rank(str(save_grads)))
 
     if save_grads is None:
-        record(script, args, RecordOptions(step, keep_running, grads, save, None, time))
+        record(script, args, RecordOptions(step, keep_running, grads, save, None, time, sketch))
     else:
-        record(script, args, RecordOptions(step, keep_running, True, save, keep, time))
+        record(script, args, RecordOptions(step, keep_running, True, save, keep, time, sketch))

@@ -30,6 +30,7 @@ Kind = Literal[
     "attribute",
     "renamed",
     "gradient",
+    "values",
     "respelled",
     "unrelated",
 ]
@@ -56,6 +57,20 @@ class Difference(NamedTuple):
     lines: tuple[tuple[Sign, str], ...] = ()
 
 
+class Values(NamedTuple):
+    """Whether two runs computed the same numbers.
+
+    Attributes:
+        where: If not, the first layer that departs, or the inputs or weights that differ.
+        distances: By a node of the second graph, that of its layer's result; 0 where it agrees.
+    """
+
+    equal: bool
+    where: str | None
+    text: str
+    distances: dict[int, float]
+
+
 class Merged(NamedTuple):
     """Both graphs in one picture, and the nodes that each change touches in it."""
 
@@ -74,6 +89,7 @@ class Diff(Drawable):
         summary: One line that counts changes, ops and parameters.
         notes: What was not counted as a change, and what is in doubt.
         minimal: False if the search was cut short, so that fewer changes may suffice.
+        values: If both graphs hold sketches. Values that depart are also one of the `changes`.
     """
 
     before: Graph
@@ -88,6 +104,7 @@ class Diff(Drawable):
     notes: list[str]
     minimal: bool
     _merge: Callable[[Diff], Merged]
+    values: Values | None = None
 
     def __repr__(self) -> str:
         return f"<Diff: {self.summary}>"

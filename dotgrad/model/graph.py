@@ -136,6 +136,10 @@ class Graph(Drawable):
     def edge_count(self) -> int:
         return sum(map(len, self.inputs)) + len(self.links)
 
+    def has_values(self) -> bool:
+        """Whether the graph was captured with sketches of its tensors."""
+        return any(node.values for node in self.nodes)
+
     def kind_counts(self) -> Counter[str]:
         return Counter([node.kind for node in self.nodes])
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, cast
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import Graph
+from dotgrad.model.measures import MeasureName
 from dotgrad.model.names import letters, span_name
 
 BlockKind = Literal["run", "parallel", "module", "scope", "section", "stretch"]
@@ -118,6 +119,7 @@ class Figure(Drawable):
         remarks: A line of text for a node, such as what a changed op used to be.
         caption: Lines for the legend. The first takes the place of the graph's own summary.
         level: Whether a box is a layer or an op.
+        measure: What colours the boxes, unless another measure is asked for.
     """
 
     graph: Graph
@@ -132,6 +134,7 @@ class Figure(Drawable):
     findings: Sequence[Finding] = ()
     caption: list[str] = field(default_factory=list)
     level: Level = "op"
+    measure: MeasureName | None = None
 
     def __repr__(self) -> str:
         blocks = sum(isinstance(item, Block) for item in self.items)

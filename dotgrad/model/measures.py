@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from dotgrad.model.node import Node
 from dotgrad.wording import byte_size, duration, rounded
 
-MeasureName = Literal["grad", "params", "saved", "time"]
+MeasureName = Literal["grad", "params", "saved", "time", "distance"]
 
 
 class Range(NamedTuple):
@@ -101,5 +101,14 @@ MEASURES: dict[MeasureName, Measure] = {
         "this graph has no times; make one with `dotgrad export --time` or `record --time`",
         "seconds",
         "Forward and backward together. Not counted: Python between the ops, and the optimiser.",
+    ),
+    "distance": Measure(
+        "distance",
+        "{}",
+        lambda node: node.distance,
+        lambda size: "not finite" if size == math.inf else f"{size:.1e} off" if size else "agrees",
+        "only the diff of two files that were made with --values has distances",
+        adds_up=False,
+        least_span=100,
     ),
 }

@@ -9,6 +9,8 @@ Kind = Literal["op", "leaf", "output", "saved", "value", "forward"]
 Role = Literal["parameter", "input", "buffer"]
 Status = Literal["frozen", "unused", "detached", "hidden"]
 Shape = tuple[int | None, ...]
+# A tensor's norm, then its projections on fixed random directions. Infinity is "not finite".
+Sketch = tuple[float, ...]
 
 _MOST_DIMENSIONS = 64
 _USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
@@ -56,6 +58,8 @@ class Node(NamedTuple):
         status: Why no gradient reaches a parameter. `hidden` ones do get a gradient, inside an op
             that does not show them, such as a reentrant checkpoint.
         aliases: The other names of a tied parameter.
+        values: A sketch of the tensor, or of the op's result; `grad_values` is of its gradient.
+        distance: In the picture of a diff, how far that is from the other graph's; 0 if they agree.
     """
 
     kind: Kind
@@ -74,6 +78,9 @@ class Node(NamedTuple):
     status: Status | None = None
     aliases: tuple[str, ...] = ()
     time: Time | None = None
+    values: Sketch | None = None
+    grad_values: Sketch | None = None
+    distance: float | None = None
 
     @property
     def is_parameter(self) -> bool:

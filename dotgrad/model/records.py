@@ -17,7 +17,7 @@ from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
-from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Status, Time
+from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
 from dotgrad.model.run import Point, Run
 
 FORMAT = "dotgrad"
@@ -38,6 +38,9 @@ def node_record(graph: Graph, index: int) -> Record:
     if node.grad is not None:
         shape = None if node.grad.shape is None else list(node.grad.shape)
         record["grad"] = node.grad._asdict() | {"shape": shape}
+    for key in ("values", "grad_values") if node.values or node.grad_values else ():
+        if key in record:
+            record[key] = list(map(_statistic, record[key]))
     if node.time is not None:
         record["time"] = node.time._asdict()
     if index in graph.scopes:
@@ -263,6 +266,10 @@ def _gradient(record: Any) -> Gradient:
     )
 
 
+def _sketch(value: Any) -> Sketch:
+    return tuple(math.inf if x is None else x for x in map(_statistic, _typed(value, list)))
+
+
 def _time(record: Any) -> Time:
     return Time(*[max(_statistic(record.get(name)) or 0.0, 0.0) for name in Time._fields])
 
@@ -292,4 +299,6 @@ _NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "status": _choice(Status),
     "aliases": _texts,
     "time": _time,
+    "values": _sketch,
+    "grad_values": _sketch,
 }

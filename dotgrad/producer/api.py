@@ -20,6 +20,7 @@ def capture(
     grads: bool = False,
     loss: Callable[[Any], Any] | None = None,
     time: bool = False,
+    values: bool = False,
 ) -> Graph:
     """Run `model(*inputs, **kwargs)` once and return its autograd graph.
 
@@ -32,11 +33,13 @@ def capture(
         loss: A function from the model's output to a loss, which then ends the graph. Without
             one, the backward pass starts from a seeded random cotangent.
         time: Run both passes twice, and store each op's times from the second run.
+        values: Store a sketch of each parameter, input and result, for `diff` to compare. With
+            `grads`, of their gradients too.
     """
     require_torch()
     from dotgrad.producer import live
 
-    options = live.CaptureOptions(order, grads, loss, time=time)
+    options = live.CaptureOptions(order, grads, loss, time=time, values=values)
     return live.capture(model, inputs, dict(kwargs or {}), options)
 
 

@@ -43,6 +43,7 @@ class CaptureOptions(NamedTuple):
     loss: Callable[[Any], Any] | None = None
     keep: GradientReceiver | None = None
     time: bool = False
+    values: bool = False
 
 
 def capture(
@@ -107,7 +108,9 @@ def _run_once(
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
     snapshot = Snapshot()
-    trace = Trace(snapshot.before_write, Flow(inputs), timed=options.time)
+    trace = Trace(
+        snapshot.before_write, Flow(inputs, 0 if options.values else None), timed=options.time
+    )
     inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):

@@ -31,7 +31,8 @@ def view_of(result: Any, color_by: ColorBy = "op", page: PageShare | None = None
     """
     if isinstance(result, Graph):
         return _whole(result, color_by)
-    return _folded(result if isinstance(result, Figure) else result.figure, color_by, page)
+    figure = result if isinstance(result, Figure) else result.figure
+    return _folded(figure, (color_by == "op" and figure.measure) or color_by, page)
 
 
 def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:

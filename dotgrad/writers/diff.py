@@ -19,6 +19,7 @@ _SIGNS = {
     "cut": "-",
     "frozen": "-",
 }
+_VALUES = ("equal", "where", "text")
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 
 
@@ -51,6 +52,7 @@ def write_json(result: Diff, style: Style) -> str:
     def both(pair: Pair) -> Record:
         return {"before": _record(before, pair[0]), "after": _record(after, pair[1])}
 
+    values = result.values and {"values": {key: getattr(result.values, key) for key in _VALUES}}
     return json_text(
         {
             "equal": result.equal,
@@ -61,6 +63,7 @@ def write_json(result: Diff, style: Style) -> str:
                 {key: getattr(change, key) for key in ("kind", "where", "text", "before", "after")}
                 for change in result.changes
             ],
+            **(values or {}),
             "added": [_record(after, node) for node in result.added],
             "removed": [_record(before, node) for node in result.removed],
             "changed": list(map(both, result.changed)),

@@ -16,9 +16,11 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dotgrad import ops
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
 from dotgrad.producer.capture.nodes import next_number
+from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import Interval
 from dotgrad.producer.capture.values import Value, Values
 from dotgrad.producer.tensors import meta_of, named_tensors, written_by
@@ -72,6 +74,7 @@ class Flow:
     Args:
         inputs: Those of the run, by name. Without them it is a script, whose work on data alone
             is not recorded: the flow starts at the arguments of each model.
+        sketched_step: The step whose values are sketched, if any.
 
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
@@ -80,8 +83,14 @@ class Flow:
         step: How many backward calls the script has made. Its runner advances this.
     """
 
-    def __init__(self, inputs: Sequence[tuple[str, torch.Tensor]] | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[tuple[str, torch.Tensor]] | None = None,
+        sketched_step: int | None = None,
+    ) -> None:
         self.values = Values(self._merged)
+        self.sketcher = None if sketched_step is None else Sketcher()
+        self._sketched_step = sketched_step
         self.roots: list[Call] = []
         self.count = self.step = 0
         self.starts: dict[ModuleCall, int] = {}
@@ -164,7 +173,12 @@ class Flow:
     def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> Value:
         value = self.values.of(tensor)
         value.passed_as = value.passed_as or (module, path)
+        self._sketch(value, tensor)
         return value
+
+    def _sketch(self, value: Value, tensor: torch.Tensor) -> None:
+        if self.sketcher and self.step == self._sketched_step and value.sketch is None:
+            value.sketch = self.sketcher.add(tensor)
 
     def _read(
         self, taken: list[torch.Tensor], written: list[torch.Tensor], site: Callable[[], Site]
@@ -178,6 +192,8 @@ class Flow:
         for tensor, (value, _) in zip(taken, inputs, strict=True):
             if not (value.call or value.parameter or value.passed_as or value.kept_as):
                 value.kept_as = _keeper(tensor, site().module)  # It may soon keep another.
+            if not value.parameter and (value.call is None or value.call.step < self.step):
+                self._sketch(value, tensor)
         return inputs
 
     def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
@@ -205,6 +221,8 @@ class Flow:
         for position, tensor in enumerate(results):
             value = Value(meta_of(tensor), tensor.requires_grad, call, position)
             call.is_differentiable |= value.has_gradient
+            if self.sketcher and not position and not ops.is_move(signature.op):
+                self._sketch(value, tensor)
             self.values.set(tensor, value, written[position] if written else None)
 
     def _merged(self, tensor: torch.Tensor, old: Value, written: Value) -> Value:

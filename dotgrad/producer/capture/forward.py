@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from dotgrad import ops
+from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import calls
@@ -15,6 +16,7 @@ from dotgrad.producer.capture.flow import Call, kept_tensors
 from dotgrad.producer.capture.names import joined, positional_names
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
 from dotgrad.producer.capture.values import Value
 from dotgrad.wording import counted, listed
@@ -74,12 +76,34 @@ class ForwardPart:
         for value in reach.flow.inputs:
             self._source(value)
         graph.facts.idle_ops = reach.idle_count()
+        if reach.flow.sketcher:
+            self._add_sketches(reach.flow.sketcher)
         if self._unexplained:
             graph.caveats.append(
                 f"No torch call that was seen made {counted(len(self._unexplained), 'tensor')}, "
                 f"drawn as input to {listed([*dict.fromkeys(self._unexplained.values())])}. "
                 "Data is not followed through NumPy, extensions or other threads."
             )
+
+    def _add_sketches(self, sketcher: Sketcher) -> None:
+        """What a custom Function computes on the way is no result of its node."""
+        reach, nodes = self._reach, self._graph.nodes
+        if any(tensor.is_meta for tensor in self._draft.tensors.values()):
+            raise DotgradError("tensors on meta have no values to sketch; use --device cpu")
+        taken = [
+            value
+            for call in (*reach.nodes, *reach.others)
+            for value, _ in self._inputs(call)
+            if call.site.function is None
+            or not (value.call and value.call.site.function == call.site.function)
+        ]
+        values = dict.fromkeys([*reach.flow.inputs, *taken, *reach.outputs])
+        numbers = {self._source(value)[0]: value.sketch for value in values if value.sketch}
+        for index, tensor in self._draft.tensors.items():
+            if index not in numbers and (number := sketcher.add(tensor)):
+                numbers[index] = number
+        for index, number in numbers.items():
+            nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))
 
     def _used_values(self) -> list[Value]:
         reach = self._reach

@@ -34,6 +34,7 @@ class Value:
         node: The number of its `grad_fn`, if it has one and no call.
         passed_as: The outermost module that first took it, and the path among the arguments.
         kept_as: The module that kept it when it was first used, and the attribute.
+        sketch: Its number in the flow's `Sketcher`.
     """
 
     meta: TensorMeta
@@ -44,6 +45,7 @@ class Value:
     node: int | None = None
     passed_as: tuple[nn.Module | None, str] | None = None
     kept_as: tuple[nn.Module, str] | None = None
+    sketch: int | None = None
 
 
 class Region(NamedTuple):

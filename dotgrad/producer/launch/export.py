@@ -51,6 +51,7 @@ def export(
     loss: str | None = None,
     keep: GradientReceiver | None = None,
     time: bool = False,
+    sketch: bool = False,
 ) -> Graph:
     """Build the model that `target` names and run it once.
 
@@ -59,6 +60,7 @@ def export(
         values: The texts of `--arg`.
         loss: The text of `--loss`.
         keep: Is handed the gradients of the inputs.
+        sketch: Whether `--values` was given.
     """
     arguments = _arguments(values)
     device = find_device(device_name)
@@ -73,7 +75,9 @@ def export(
                 model.to(device)
                 if evaluate:
                     model.eval()
-            options = live.CaptureOptions(order, grads, _loss(loss, module, model), keep, time)
+            options = live.CaptureOptions(
+                order, grads, _loss(loss, module, model), keep, time, sketch
+            )
             return _run(model, specs, vars(module).get("example_inputs"), device, options)
     except SystemExit as stop:
         raise DotgradError(

@@ -58,6 +58,7 @@ class RecordOptions(NamedTuple):
     save: Callable[[Graph], None]
     keep: GradientReceiver | None
     time: bool = False
+    values: bool = False
 
     @property
     def watches_backward(self) -> bool:
@@ -112,7 +113,7 @@ class _Recorder:
         self.failure: Exception | None = None
         self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
-        self._flow = Flow()
+        self._flow = Flow(sketched_step=options.step - 1 if options.values else None)
         self._trace = Trace(flow=self._flow, timed=options.time)
         self._patches = ExitStack()
         self._tracing = ExitStack()

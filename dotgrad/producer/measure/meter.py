@@ -22,6 +22,7 @@ from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import require_timeable
 from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import Overflows, loss_scale
@@ -56,6 +57,8 @@ class GradientMeter:
         self._graph = draft.builder.graph
         self._statistics = StatisticsBuffer()
         self._seen: dict[int, list[PendingGradient]] = {}  # In the order of the backward pass.
+        self._sketcher = Sketcher()
+        self._sketches: dict[int, int | None] = {}
         self._sums: dict[int, torch.Tensor] = {}
         self._passed_on: dict[int, dict[int, int]] = {}
         self._unreadable: set[int] = set()
@@ -129,6 +132,8 @@ class GradientMeter:
             if not parts:  # autograd passes on None for zeros.
                 measured = measured._replace(shape=graph.nodes[index].shape)
             node = graph.nodes[index]._replace(grad=measured)
+            if number := self._sketches.get(index):
+                node = node._replace(grad_values=self._sketcher.fetch(number, self._factor(index)))
             if node.role == "parameter" and index not in in_graph:
                 node = node._replace(status="hidden", source=None)
             graph.nodes[index] = node
@@ -186,6 +191,8 @@ class GradientMeter:
             self._sums[index] = self._sums[index] + part if index in self._sums else part.clone()
 
     def _note(self, index: int, gradients: Gradients) -> None:
+        if self._graph.nodes[index].values and gradients and gradients[0] is not None:
+            self._sketches[index] = self._sketcher.add(gradients[0])
         try:
             self._seen[index] = [self._statistics.add(one) for one in gradients if one is not None]
         except _UNREADABLE:

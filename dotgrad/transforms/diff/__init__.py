@@ -8,6 +8,7 @@ aside changes that are known as a whole (`refactorings`), match the nodes and de
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -31,9 +32,10 @@ from dotgrad.transforms.diff.refactorings import Refactoring, adapters
 from dotgrad.transforms.diff.refactorings.fusion import find_fusions
 from dotgrad.transforms.diff.refactorings.routing import find_routing
 from dotgrad.transforms.diff.scope import sides_of
+from dotgrad.transforms.diff.values import compare_values
 from dotgrad.transforms.diff.wrappers import without_prefix, without_wrappers, wrapper_prefix
 
-IGNORABLE = ("shapes", "names")
+IGNORABLE = ("shapes", "names", "values")
 
 
 def diff(
@@ -43,13 +45,15 @@ def diff(
     ignore: Collection[str] = (),
     strict: bool = False,
     grads: bool = False,
+    tolerance: float | None = None,
 ) -> Diff:
     """Compare two graphs. Ids, devices and facts that only one of them records play no part.
 
     Args:
-        ignore: Any of `shapes` and `names`.
+        ignore: Any of `shapes`, `names` and `values`.
         strict: Count other spellings of the same computation as changes.
         grads: Report gradients that changed tenfold or more. Both graphs must be measured.
+        tolerance: The relative distance within which values agree. By default the dtype decides.
     """
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     for word in ignore:
@@ -57,6 +61,11 @@ def diff(
             raise DotgradError(f"cannot ignore {word!r}; choose from {', '.join(IGNORABLE)}")
     require_graph(before, "compare")
     require_graph(after, "compare")
+    sketched = before.has_values(), after.has_values()
+    if tolerance is not None and not all(sketched):
+        raise DotgradError("a tolerance needs values in both graphs; export them with --values")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise DotgradError(f"the tolerance must be a number from 0 up, not {tolerance}")
     working_on("comparing the graphs")
     graphs = without_wrappers(before), without_wrappers(after)
     prefixes = wrapper_prefix(*graphs), wrapper_prefix(*graphs[::-1])
@@ -82,12 +91,20 @@ def diff(
         if found:
             refactorings.insert(0, adapters.describe(found, places, changes, added=places is new))
     changes = [each.change for each in refactorings] + (unrelated(edits, len(changes)) or changes)
+    values = None
+    if all(sketched) and "values" not in ignore:
+        values, departure = compare_values(edits, tolerance, is_rewritten=bool(changes))
+        changes += departure
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
     result = _result(edits, unconnected, refactorings, changes, strict)
     for prefix in filter(None, prefixes):
         result.notes.insert(0, f"one graph has {prefix} before every name, which is no change")
-    return replace(result, before=before, after=after)
+    if values is not None and values.equal:
+        result.notes.insert(0, values.text)
+    elif sketched[0] != sketched[1] and "values" not in ignore:
+        result.notes.append("only one file holds values, so those are not compared")
+    return replace(result, before=before, after=after, values=values)
 
 
 def _result(

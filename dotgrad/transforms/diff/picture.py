@@ -24,6 +24,9 @@ def merge(edits: Edits, result: Diff) -> Merged:
 
     overlay = _Overlay(edits, result)
     graph = overlay.graph
+    distances = result.values.distances if result.values and not result.values.equal else {}
+    for node, distance in distances.items():
+        graph.nodes[node] = graph.nodes[node]._replace(distance=distance)
     order = list(range(len(graph.nodes))) if graph.scopes else walk_order(graph)
     new = {old: index for index, old in enumerate(order)}
     unbranched = replace(
@@ -35,14 +38,16 @@ def merge(edits: Edits, result: Diff) -> Merged:
         renumbered(stored_graph(each, overlay.forward), order) for each in (graph, unbranched)
     )
     changes = {new[node]: change for node, change in overlay.changes.items()}
+    departing = {new[node]: "departs" for node, distance in distances.items() if distance}
     figure = Figure(
         graph,
-        fold(unbranched, changes, "layer"),
+        fold(unbranched, departing | changes, "layer"),
         changes=changes,
         edge_changes={(new[node], at): kind for (node, at), kind in overlay.edge_changes.items()},
         remarks={new[node]: remark for node, remark in overlay.remarks.items()},
         caption=_caption(result),
         level="layer",
+        measure="distance" if distances else None,
     )
     places = []
     for change in result.changes:

@@ -1,0 +1,183 @@
+"""Says whether two runs computed the same numbers, and if not, where they first part.
+
+With equal structure, every difference counts. A rewrite may compute other values on the way to the
+same result, so there a difference counts only if it reaches an output without passing a layer that
+agrees.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from dotgrad import ops
+from dotgrad.model.diff import Difference, Values
+from dotgrad.model.names import sorted_span_name
+from dotgrad.transforms.diff.match.edits import Edits
+from dotgrad.transforms.diff.values.distances import Distances, is_rearranged
+from dotgrad.transforms.diff.values.pairs import Pairs
+from dotgrad.wording import counted, listed
+
+_RANDOM = (
+    *("Dropout", "AlphaDropout", "RreluWithNoise", "Bernoulli", "Multinomial", "Normal", "Uniform"),
+    *("Exponential", "Rand", "Randn", "Randint", "Randperm", "RandLike", "RandnLike"),
+)
+
+
+def compare_values(
+    edits: Edits, tolerance: float | None, *, is_rewritten: bool
+) -> tuple[Values, list[Difference]]:
+    """The verdict, and the change if the values do not agree."""
+    comparison = _Comparison(Pairs(edits), tolerance, is_rewritten)
+    found = comparison.forward() or comparison.backward()
+    distances = comparison.shown.by_layer()
+    if found is None:
+        return Values(True, None, comparison.agreement(), distances), []
+    return Values(False, found.where, found.text, distances), [found]
+
+
+class _Comparison:
+    """Nodes are those of the second graph."""
+
+    def __init__(self, pairs: Pairs, tolerance: float | None, is_rewritten: bool) -> None:
+        self.pairs, self.layers, self.is_rewritten = pairs, pairs.layers, is_rewritten
+        self.graph, self.nodes = self.layers.graph, self.layers.graph.nodes
+        self.results = self.shown = Distances(pairs, "values", tolerance)
+        self.gradients = Distances(pairs, "grad_values", tolerance)
+
+    def forward(self) -> Difference | None:
+        results, outputs = self.results, self.graph.outputs
+        if not any(output in results.of or output in results.not_finite for output in outputs):
+            text = "the values cannot be compared: the graphs have no output in common"
+            return Difference("values", "the outputs", text)
+        suspects = self._suspects(results, outputs, self.graph.inputs)
+        first = next((node for node in [*self.pairs.results, *outputs] if node in suspects), None)
+        given = [node for node in self.pairs.given if node in suspects]
+        if self.is_rewritten and first is not None:
+            # A port may store a weight in another layout. That explains only its own layer.
+            own = self._operands(first)
+            given = [x for x in given if x in own or not is_rearranged(*results.sketches[x])]
+        if inputs := [node for node in given if self.nodes[node].role == "input"]:
+            return self._given("inputs", inputs)
+        if weights := [node for node in given if self.nodes[node].is_parameter]:
+            return self._given("weights", weights)
+        return None if first is None else self._departure(first)
+
+    def backward(self) -> Difference | None:
+        """A wrong gradient spoils all that is before it, so the last one is its origin."""
+        gradients, consumers = self.gradients, self.graph.consumers()
+        suspects = self._suspects(gradients, self.pairs.given, consumers)
+        last = next(
+            (x for x in [*self.pairs.results[::-1], *self.pairs.given] if x in suspects), None
+        )
+        if last is None:
+            return None
+        self.shown, amount = gradients, gradients.text(last)
+        behind = self._reached(consumers[last], consumers, self.pairs.partners)
+        users = {self.layers.layer(op).main for op in behind if self._computes(op)}
+        users = users or {self.layers.layer(op).main for op in consumers[last]}
+        if len(users) == 1 and self.nodes[user := users.pop()].kind == "op":
+            text = (
+                f"the gradient that {self._title(user)} passes back to {self._title(last, False)}"
+            )
+            return self._change(user, f"the results agree, but {text} departs {amount}", [last])
+        text = f"the results agree, but the gradient of {self._title(last)} departs {amount}"
+        return self._change(last, text)
+
+    def agreement(self) -> str:
+        results, gradients, pairs = self.results, self.gradients, self.pairs
+        weights = [node for node in pairs.given if self.nodes[node].is_parameter]
+        counts = [
+            counted(sum(map(results.agrees, pairs.results)), "layer"),
+            counted(sum(map(results.agrees, weights)), "weight"),
+            *[counted(sum(map(gradients.agrees, gradients.of)), "gradient")] * bool(gradients.of),
+        ]
+        text = f"the values agree within {results.tolerance:g}: the outputs, {listed(counts)}"
+        if spoilt := results.not_finite | gradients.not_finite:
+            text += f"; not compared: {counted(len(spoilt), 'tensor')} not finite in both files"
+        return text
+
+    def _suspects(
+        self, distances: Distances, ends: Sequence[int], onward: Sequence[Sequence[int]]
+    ) -> set[int]:
+        departing = {node for node in distances.of if not distances.agrees(node)}
+        if not self.is_rewritten:
+            return departing
+        starts = [node for node in ends if node in departing]
+        return departing & self._reached(starts, onward, distances.of.keys() - departing)
+
+    @staticmethod
+    def _reached(
+        starts: Iterable[int], onward: Sequence[Sequence[int]], stops: Collection[int]
+    ) -> set[int]:
+        """The nodes that the edges lead to, up to and with `stops`."""
+        reached, stack = set(), list(starts)
+        while stack:
+            if (node := stack.pop()) not in reached:
+                reached.add(node)
+                stack += () if node in stops else onward[node]
+        return reached
+
+    def _operands(self, node: int) -> set[int]:
+        """A node, and all that leads to it from the layers and tensors that are compared."""
+        return {node} | self._reached(self.graph.inputs[node], self.graph.inputs, self.results.of)
+
+    def _computes(self, node: int) -> bool:
+        return self.nodes[node].kind == "op" and node not in self.layers.wiring.moves
+
+    def _given(self, noun: str, nodes: list[int]) -> Difference:
+        where = sorted_span_name(self.nodes[node].name or "a tensor" for node in nodes)
+        worst = max(nodes, key=self.results.of.__getitem__)
+        amount = self.results.text(worst, "by" if len(nodes) == 1 else "by up to")
+        text = f"the {noun} already differ, {amount}, so no layer is to blame: {where}"
+        return Difference("values", where, text, self.pairs.earlier(nodes), tuple(nodes))
+
+    def _departure(self, node: int) -> Difference:
+        operands = sorted(self._operands(node))
+        own = [op for op in operands if op == node or op not in self.results.of]
+        if random := [op for op in own if self._is_random(op)]:
+            is_dropout = self.layers.label(random[0]) in ("Dropout", "Attention")
+            cause = "dropout is active" if is_dropout else "random numbers are drawn"
+            text = f"{cause} in {self._title(random[0])}, so the values part there by chance"
+            return self._change(random[0], f"{text}; export both with --eval, or with one seed")
+        text = f"the values first part at {self._title(node)}, {self.results.text(node)}"
+        read = [x for x in operands if self.nodes[x].role == "buffer" and x in self.results.of]
+        if buffers := [self.nodes[x].name or "" for x in read if not self.results.agrees(x)]:
+            text += f"; it reads {listed(buffers)}, which differs"
+        elif new := [x for x in self.pairs.unpaired if x in own]:
+            text += f"; just before it is {self._title(new[-1])}, which only the second graph has"
+        elif (self.nodes[node].device or "").startswith("cuda") and self._is_tf32_conv(node):
+            text += "; CUDA runs convolutions in TF32 unless told not to, which needs --tolerance"
+        return self._change(node, text)
+
+    def _is_tf32_conv(self, node: int) -> bool:
+        is_float32 = self.nodes[node].dtype == "float32"
+        return (
+            is_float32 and self.layers.layer(node).type == "Conv" and self.results.of[node] < 0.01
+        )
+
+    def _is_random(self, op: int) -> bool:
+        node = self.nodes[op]
+        rate = dict(node.attrs).get("dropout_p", "0")
+        is_drawn = node.op is not None and self.layers.label(op) in _RANDOM
+        return is_drawn or rate not in ("0", "0.0") or ops.label(node.op or "") in _RANDOM
+
+    def _where(self, node: int) -> str:
+        if self.nodes[node].kind != "op":
+            return self.nodes[node].name or "the output"
+        layer = self.layers.layer(node)
+        return self.layers.name(layer) or layer.type
+
+    def _title(self, node: int, with_line: bool = True) -> str:
+        where = self._where(node)
+        if self.nodes[node].kind != "op":
+            return where
+        layer = self.layers.layer(node)
+        main = self.nodes[layer.main]
+        facts = [layer.type] * (layer.type != where)
+        facts += [f"call {main.call + 1}"] if main.call is not None else []
+        facts += [main.source] if main.source and with_line else []
+        return f"{where} ({', '.join(facts)})" if facts else where
+
+    def _change(self, node: int, text: str, others: Sequence[int] = ()) -> Difference:
+        before = self.pairs.earlier([node, *others])
+        return Difference("values", self._where(node), text, before, (node,))

@@ -1,0 +1,174 @@
+"""Where the numbers of two runs first part."""
+
+import json
+import re
+
+import pytest
+
+import dotgrad
+from dotgrad.producer.capture.sketches import Sketcher
+from dotgrad.testing import assert_same_graph
+from dotgrad.transforms.diff.values.distances import distance
+from dotgrad.view.build import view_of
+from tests.diff.models import Decoder, eager, exported, kernel, nn, torch
+from tests.support import cli
+
+
+def verdict(before, after, tolerance=None, **options):
+    graphs = [exported(model, values=True, **options) for model in (before, after)]
+    return dotgrad.diff(*graphs, tolerance=tolerance).values
+
+
+def off_by_one():
+    model = Decoder(5)
+    model.layers[3].attn.mask = torch.ones(6, 6).tril(1).bool()
+    return model
+
+
+@pytest.mark.parametrize("size", [7, 1021, 5000, 1_100_000])
+def test_a_sketch_estimates_the_true_distance(size):
+    sketcher, generator = Sketcher(), torch.Generator().manual_seed(0)
+    x, noise = torch.randn(2, size, generator=generator)
+    one_changed = x.index_fill(0, torch.tensor(size // 2), 50)
+    others = [x + 1e-3 * noise, x.flip(0), x.roll(1), one_changed]
+    own, *sketches = [sketcher.fetch(sketcher.add(each)) for each in (x, *others)]
+    for other, sketch in zip(others, sketches, strict=True):
+        true = (x - other).norm() / max(x.norm(), other.norm())
+        assert true / 3 < distance(own, sketch) < true * 3
+
+
+def test_a_sketch_ignores_strides_and_outlasts_writes():
+    sketcher, x = Sketcher(), torch.arange(6.0).view(2, 3)
+    numbers = [sketcher.add(each) for each in (x, x.T.contiguous().T, x.view(6))]
+    x.zero_()
+    assert len(set(map(sketcher.fetch, numbers))) == 1
+    assert sketcher.fetch(numbers[0])[0] == pytest.approx(55**0.5)
+
+
+def test_a_rewrite_agrees_although_its_structure_differs():
+    graphs = [
+        exported(Decoder(attend=attend), values=True, grads=True)
+        for attend in (eager(), kernel(is_causal=True))
+    ]
+    result = dotgrad.diff(*graphs)
+    assert result.values.equal
+    assert [change.kind for change in result.changes] == ["masked"]
+
+
+def test_a_rewrite_may_take_another_way_to_the_same_result():
+    fc, x = nn.Linear(4, 4, bias=False), torch.ones(2, 4)
+    early, late, wrong = (
+        dotgrad.capture(function, x, values=True)
+        for function in (
+            lambda x: fc(x * 2).sin(),
+            lambda x: (fc(x) * 2).sin(),
+            lambda x: (fc(x) * 3).sin(),
+        )
+    )
+    assert dotgrad.diff(early, late).values.equal
+    assert not dotgrad.diff(early, wrong).values.equal
+
+
+@pytest.mark.parametrize("attend", [eager(), kernel(is_causal=True)])
+def test_a_mask_that_is_off_by_one_is_placed_in_its_block(attend):
+    found = verdict(Decoder(5, attend=attend), off_by_one())
+    assert (found.equal, found.where) == (False, "layers.3.attn")
+    assert re.search(r"\(Attention, \S*models.py:\d+\), by 0\.\d+", found.text)
+
+
+def test_what_is_not_a_layers_fault():
+    assert "the weights already differ" in verdict(Decoder(), Decoder(seed=1)).text
+    nudged = Decoder()
+    nudged.layers[1].fc.bias.data[0] += 0.01
+    assert verdict(Decoder(), nudged).where == "layers.1.fc.bias"
+    other_inputs = dotgrad.diff(*[exported(Decoder(), shift, values=True) for shift in (0, 1)])
+    assert other_inputs.values.text.startswith("the inputs already differ")
+    model, first = Decoder(rate=0.5), exported(Decoder(rate=0.5), values=True)
+    torch.manual_seed(1)
+    text = dotgrad.diff(first, exported(model, values=True)).values.text
+    assert text.startswith("dropout is active in layers.0.drop")
+
+
+def test_tolerance_follows_the_dtype_and_can_be_set():
+    assert verdict(Decoder(), Decoder().bfloat16()).equal
+    assert not verdict(Decoder(), Decoder().bfloat16(), tolerance=1e-4).equal
+    close = [Decoder(eps=eps) for eps in (1e-5, 1.1e-5)]
+    assert verdict(*close).equal
+    assert verdict(*[model.double() for model in close]).where == "layers.0.norm"
+
+
+def test_a_wrong_backward_is_blamed_on_its_layer():
+    def activation(factor):
+        class Halve(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: x / 2)
+            backward = staticmethod(lambda _, gradient: gradient * factor)
+
+        model = Decoder()
+        model.layers[1].act.forward = Halve.apply
+        return model
+
+    assert verdict(activation(0.5), activation(0.6)).equal
+    found = verdict(activation(0.5), activation(0.6), grads=True)
+    assert found.where == "layers.1.act"
+    assert found.text.startswith("the results agree, but the gradient")
+
+
+def test_sketching_leaves_random_numbers_and_results_alone():
+    def run(**options):
+        model, seen = Decoder(rate=0.5), []
+        model.register_forward_hook(lambda *call: seen.extend([call[-1], torch.rand(3)]))
+        return exported(model, **options), seen
+
+    (plain, ours), (sketched, theirs) = run(), run(values=True)
+    assert all(map(torch.equal, ours, theirs))
+    assert dotgrad.diff(plain, sketched).equal
+
+
+def test_files_the_picture_and_the_assertion(tmp_path):
+    good, bad = (exported(model, values=True) for model in (Decoder(5), off_by_one()))
+    paths = tmp_path / "good.dot", tmp_path / "bad.json"
+    for graph, path in zip((good, bad), paths, strict=True):
+        dotgrad.write(graph, path)
+    run = cli("diff", *paths, "-f", "json")
+    assert (run.exit_code, json.loads(run.stdout)["values"]["where"]) == (1, "layers.3.attn")
+    assert cli("diff", *paths, "--ignore", "values").exit_code == 0
+    assert cli("diff", *paths, "--tolerance", "2").exit_code == 0
+    boxes = {box.title: box.measure for box in view_of(dotgrad.diff(good, bad)).boxes()}
+    assert boxes["Embedding"].high == 0 < boxes["Attention"].high
+    assert_same_graph(good, paths[0])
+    with pytest.raises(AssertionError, match=r"first part at layers\.3\.attn"):
+        assert_same_graph(bad, paths[0])
+    with pytest.raises(AssertionError, match="values=True"):
+        assert_same_graph(exported(Decoder(5)), paths[0])
+
+
+SCRIPT = """
+import sys, torch
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+for step in range(2):
+    net[1].eps = float(sys.argv[1])
+    net(torch.randn(3, 4)).exp().sum().backward()
+"""
+
+
+def test_record_and_export(tmp_path):
+    script, model = tmp_path / "train.py", tmp_path / "model.py"
+    script.write_text(SCRIPT)
+    model.write_text("import torch\nnet = torch.nn.Linear(4, 2)\n")
+    for name in ("0.1", "0.2"):
+        options = [
+            "--values",
+            "--grads",
+            "--step",
+            "2",
+            "--continue",
+            "-o",
+            tmp_path / f"{name}.json",
+        ]
+        assert cli("record", *options, script, name).exit_code == 0
+    result = dotgrad.diff(*[dotgrad.read(tmp_path / f"{name}.json") for name in ("0.1", "0.2")])
+    assert "first part at 1 (LayerNorm" in result.values.text
+    assert cli("export", model, tmp_path / "net.json", "--values").exit_code == 0
+    assert "the values agree" in cli("diff", *[tmp_path / "net.json"] * 2).stdout
+    assert "no values" in cli("export", model, "--values", "--device", "meta").stderr
