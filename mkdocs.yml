@@ -12,5 +12,5 @@ nav:
   - Home: index.md
   - gallery.md
   - Getting a graph: [export.md, inputs.md, listings.md]
-  - Using it: [pictures.md, layers.md, diff.md, gradients.md, top.md, reports.md, embedding.md]
+  - Using it: [pictures.md, layers.md, diff.md, gradients.md, watch.md, check.md, top.md, reports.md, embedding.md]
   - Reference: [formats.md, limits.md, performance.md, architecture.md]

@@ -21,6 +21,7 @@ SUITES = (
     "capture",
     "gradients",
     "values",
+    "watch",
     "times",
 )
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from dotgrad.transforms.group import group
     from dotgrad.transforms.info import info
     from dotgrad.transforms.top import top
+    from dotgrad.watching import watch
     from dotgrad.writers.exchange import to_networkx, to_pydot
 
 __version__ = "0.1.0"
@@ -62,6 +63,7 @@ __all__ = [
     "to_networkx",
     "to_pydot",
     "top",
+    "watch",
     "write",
 ]
 
@@ -92,6 +94,7 @@ _HOMES = {
     "to_networkx": "writers.exchange",
     "to_pydot": "writers.exchange",
     "top": "transforms.top",
+    "watch": "watching",
     "write": "api",
 }
 

@@ -50,6 +50,19 @@ def cleanup_on_signal() -> Iterator[None]:
         raise
 
 
+def on_termination(last_act: Callable[[int], None]) -> AbstractContextManager[None]:
+    """Call `last_act` with a SIGTERM or SIGHUP, which then ends the process as it would have."""
+
+    def handle(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            last_act(number)
+        finally:
+            signal.raise_signal(number)
+
+    return _handling(_TERMINATING, signal.SIG_DFL, handle)
+
+
 def exit_on_ctrl_c() -> AbstractContextManager[None]:
     """For imports that swallow a KeyboardInterrupt, as torch's import of NumPy does."""
     return _handling([signal.SIGINT], signal.default_int_handler, lambda *_: os._exit(INTERRUPTED))
@@ -66,4 +79,5 @@ def _handling(numbers: list[signal.Signals], default: _Handler, new: _Handler) -
         yield
     finally:
         for each in changed:
-            signal.signal(each, default)
+            if signal.getsignal(each) is new:  # The user's code may have set its own.
+                signal.signal(each, default)

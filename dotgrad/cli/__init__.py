@@ -25,8 +25,9 @@ _COMMANDS = (
     "report",
     "export",
     "record",
+    "watch",
 )
-_RUN_USER_CODE = ("export", "record")
+_RUN_USER_CODE = ("export", "record", "watch")
 
 
 class _Commands(click.Group):

@@ -5,25 +5,21 @@ from typing import Any
 import click
 
 import dotgrad
-from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
-from dotgrad.model.findings import WORST_FIRST, Severity
+from dotgrad.cli.options import (
+    INPUT,
+    deliver,
+    from_option,
+    judging_options,
+    output_options,
+    style_options,
+)
+from dotgrad.model.findings import Severity
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING
 
 
 @click.command("check")
 @click.argument("source", metavar="IN", type=INPUT)
-@click.option(
-    "--fail-on",
-    type=click.Choice(WORST_FIRST[::-1]),
-    default="warning",
-    help="The least severity that exits with 1 (default: warning).",
-)
-@click.option(
-    "--ignore",
-    multiple=True,
-    metavar="RULE[:GLOB]",
-    help="Leave out a rule, or its findings in some modules ('unused:aux*'). May be repeated.",
-)
+@judging_options
 @click.option(
     "--vanishing",
     type=float,

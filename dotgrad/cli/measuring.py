@@ -1,4 +1,4 @@
-"""What `export` and `record` share: the options for measuring, and the check of outputs."""
+"""What `export`, `record` and `watch` share: some options, and the check of outputs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from dotgrad.cli.options import Command
 from dotgrad.errors import DotgradError
 from dotgrad.writers.files import refuse_overwriting, write_whole
 
@@ -41,6 +42,14 @@ save_grads_option = click.option(
 )
 
 
+def script_arguments(command: Command) -> Command:
+    module = click.option(
+        "-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`."
+    )
+    script = click.argument("script", type=click.Path(readable=False))
+    return module(script(click.argument("args", nargs=-1, type=click.UNPROCESSED)(command)))
+
+
 def check_outputs(outputs: Iterable[str | Path | None], words: Iterable[str], start: Path) -> None:
     """Refuse outputs that would replace each other, Python code, or a file that `words` name.
 
@@ -60,8 +69,16 @@ def check_outputs(outputs: Iterable[str | Path | None], words: Iterable[str], st
         targets.add(target)
 
 
+def require_rank_in(outputs: Iterable[str | Path | None]) -> None:
+    for name in map(str, filter(None, outputs)):
+        if os.environ.get("WORLD_SIZE", "1") != "1" and "{rank}" not in name:
+            raise DotgradError(
+                "every rank would write this file; put {rank} in its name", file=name
+            )
+
+
 def for_rank(name: str | Path) -> str:
-    from dotgrad.producer.launch.ranks import rank
+    from dotgrad.producer.ranks import rank
 
     return str(name).replace("{rank}", str(rank()))
 

@@ -12,6 +12,7 @@ from dotgrad import api
 from dotgrad.cli import debug_option
 from dotgrad.cli.console import allows_color, stop_progress
 from dotgrad.errors import DotgradError
+from dotgrad.model.findings import WORST_FIRST
 from dotgrad.model.measures import MEASURES
 from dotgrad.readers import FORMATS
 from dotgrad.writers import OUTPUT_FORMATS, Result, format_of
@@ -48,6 +49,22 @@ level_option = click.option(
     type=click.Choice(["layer", "op"]),
     default="layer",
     help="Draw a box for each layer (default), or for each op.",
+)
+
+
+judging_options = _combined(
+    click.option(
+        "--fail-on",
+        type=click.Choice(WORST_FIRST[::-1]),
+        default="warning",
+        help="The least severity that exits with 1 (default: warning).",
+    ),
+    click.option(
+        "--ignore",
+        multiple=True,
+        metavar="RULE[:GLOB]",
+        help="Leave out a rule, or its findings in some modules ('unused:aux*'). May be repeated.",
+    ),
 )
 
 

@@ -10,13 +10,14 @@ from dotgrad.cli.measuring import (
     check_outputs,
     for_rank,
     grads_option,
+    require_rank_in,
     save_grads_option,
+    script_arguments,
     time_option,
     values_option,
     write_gradients,
 )
 from dotgrad.cli.options import deliver, output_options, style_options
-from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
 from dotgrad.progress import log
@@ -25,8 +26,7 @@ from dotgrad.writers import format_of
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
-@click.argument("script", type=click.Path(readable=False))
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@script_arguments
 @click.option(
     "--step",
     type=click.IntRange(min=1),
@@ -44,6 +44,7 @@ from dotgrad.writers import format_of
 def command(
     script: str,
     args: tuple[str, ...],
+    is_module: bool,
     step: int,
     keep_running: bool,
     grads: bool,
@@ -65,17 +66,16 @@ def command(
     """
     if output is None or output == "-":
         raise click.UsageError("name a file with -o OUT, before SCRIPT")
-    for name in map(str, filter(None, [output, save_grads])):
-        if os.environ.get("WORLD_SIZE", "1") != "1" and "{rank}" not in name:
-            raise DotgradError(
-                "every rank would write this file; put {rank} in its name", file=name
-            )
+    require_rank_in([output, save_grads])
     style["format"] = style["format"] or format_of(output, "dot")
     start = Path.cwd()
     check_outputs([output, save_grads], [script, *args], start)
     with exit_on_ctrl_c():
         require_torch()
     from dotgrad.producer.launch.record import RecordOptions, record
+    from dotgrad.producer.launch.script import Script
+
+    target = Script(script, args, is_module)
 
     def save(graph: Graph) -> None:
         # The script may have changed the working directory.
@@ -88,6 +88,6 @@ def command(
         write_gradients(gradients, for_rank(str(save_grads)))
 
     if save_grads is None:
-        record(script, args, RecordOptions(step, keep_running, grads, save, None, time, sketch))
+        record(target, RecordOptions(step, keep_running, grads, save, None, time, sketch))
     else:
-        record(script, args, RecordOptions(step, keep_running, True, save, keep, time, sketch))
+        record(target, RecordOptions(step, keep_running, True, save, keep, time, sketch))

@@ -42,6 +42,7 @@ class Checkup(Drawable):
         parts = [", ".join(counts) or "no findings"]
         if run := self.graph.run:
             parts[0] += f" in {counted(run.steps, 'step')}"
+            parts = parts if run.steps or counts else ["no step was seen"]
             parts += [f"the run {run.ending}"] if run.ending else []
         elif self.graph.facts.recorded and not self.fails():
             parts[0] += (

@@ -39,8 +39,8 @@ class Facts(Mapping[str, str]):
             or a tensor of `weights`. None if it may have started shortly before.
         non_finite_from: The ops that made a non-finite gradient from a finite one.
         zero_parameters: The parameters that may be all zeros; None if values were not read.
-        constant_terms: The additions to the loss of a term that is cut off from the parameters.
-        constant_cut: What cuts the first of those terms off.
+        adds_number: An op that adds a Python number, which `.item()` took at `number_from`.
+        diverged: In a run, the loss had grown far before it ceased to be finite.
         mixes_samples: The op that makes one sample's output depend on others; empty if none
             does, and None if that was not probed.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
@@ -70,8 +70,9 @@ class Facts(Mapping[str, str]):
     non_finite_cause: str | None = None
     non_finite_from: tuple[int, ...] | None = None
     zero_parameters: tuple[int, ...] | None = None
-    constant_terms: tuple[int, ...] | None = None
-    constant_cut: str | None = None
+    diverged: bool = False
+    adds_number: int | None = None
+    number_from: str | None = None
     mixes_samples: tuple[int, ...] | None = None
     verbatim_labels: bool = False
     printed_settings: bool = False
@@ -160,8 +161,9 @@ _STORED = {
     "carried_by": _Stored("carried_by", "text"),
     "steps": _Stored("recorded", "flag", "one"),
     "non_finite_cause": _Stored("non_finite_cause", "text"),
-    "constant_terms": _Stored("constant_terms", "nodes"),
-    "constant_cut": _Stored("constant_cut", "text"),
+    "adds_number": _Stored("adds_number", "node"),
+    "number_from": _Stored("number_from", "text"),
+    "loss": _Stored("diverged", "flag", "diverged"),
     "mixes_samples": _Stored("mixes_samples", "nodes"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import runpy
 import sys
 import sysconfig
 import traceback
@@ -32,6 +33,11 @@ _MODULE_CALL = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
 
 def is_user_file(filename: str) -> bool:
     return not filename.startswith(_INTERNAL)
+
+
+def is_own_file(filename: str) -> bool:
+    """Whether a frame in this file would not be there without dotgrad."""
+    return filename.startswith((_DOTGRAD, runpy.run_path.__code__.co_filename))
 
 
 def is_installed(filename: str) -> bool:
@@ -126,10 +132,19 @@ class SourceLines:
         for caller in callers(frame):
             filename = caller.f_code.co_filename
             if is_user_file(filename) and caller.f_code.co_name != "__torch_function__":
-                if filename not in self._paths:
-                    self._paths[filename] = _import_path(filename)
-                return sys.intern(f"{self._paths[filename]}:{caller.f_lineno}")
+                return self.spelled(filename, caller.f_lineno)
         return None
+
+    def of_error(self, error: BaseException) -> str | None:
+        """The innermost line of the user's in the error's traceback."""
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if is_user_file(frame.filename)]
+        return self.spelled(own[-1].filename, own[-1].lineno or 0) if own else None
+
+    def spelled(self, filename: str, line: int) -> str:
+        if filename not in self._paths:
+            self._paths[filename] = _import_path(filename)
+        return sys.intern(f"{self._paths[filename]}:{line}")
 
 
 def _import_path(filename: str) -> str:

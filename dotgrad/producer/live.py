@@ -20,7 +20,7 @@ from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
 from dotgrad.producer.capture.snapshot import Snapshot
-from dotgrad.producer.capture.trace import Trace
+from dotgrad.producer.capture.trace import ForwardPass, Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
@@ -199,12 +199,12 @@ def differentiable_outputs(output: Any, model: object, trace: Trace | None = Non
         )
     # Asking for `grad_fn` also renews that of a stale view, while the trace still watches.
     if not [tensor for _, tensor in outputs if tensor.grad_fn or tensor.requires_grad]:
-        cause = _why_no_graph([tensor for _, tensor in outputs], model, trace)
+        cause = why_no_graph([tensor for _, tensor in outputs], model, trace)
         raise DotgradError(f"the output has no grad_fn, so there is no graph: {cause}")
     return outputs
 
 
-def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None) -> str:
+def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None) -> str:
     if not any(one.is_floating_point() or one.is_complex() for one in outputs):
         return (
             f"it is {outputs[0].dtype}, as after argmax or a comparison, and only floating-point "
@@ -215,6 +215,11 @@ def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | Non
     if isinstance(model, nn.Module) and not any(one.requires_grad for one in model.parameters()):
         state = "every parameter is frozen" if [*model.parameters()] else "it has no parameters"
         return f"{state} and no input needs a gradient; call requires_grad_() on either"
+    if trace and any(map(_trains_only_inside_functions, trace.passes)):
+        return (
+            "the parameters are used only inside a reentrant checkpoint or another custom "
+            "Function, none of whose inputs needs a gradient; pass use_reentrant=False"
+        )
     if trace and (cuts := likeliest([cut for one in trace.passes for cut in one.cuts.values()])):
         return f"it is cut off by {describe_cuts(cuts[::-1])}"
     lines = [origin.source for origin in trace.origins.values() if origin.source] if trace else []
@@ -224,6 +229,12 @@ def _why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | Non
             ".data, .item(), torch.tensor(...) or torch.no_grad()"
         )
     return "most likely it was made under torch.no_grad(), or passed through .detach() or .data"
+
+
+def _trains_only_inside_functions(one: ForwardPass) -> bool:
+    trainable = {id(each) for each in one.calls[0].module.parameters() if each.requires_grad}
+    inside = trainable & set().union(*one.used_inside.values())
+    return bool(inside) and trainable.isdisjoint(one.used)
 
 
 def _walk(outputs: Named) -> AutogradGraph:

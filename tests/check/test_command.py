@@ -91,11 +91,18 @@ def test_a_legacy_hook():
 def test_what_was_not_looked_at_is_said():
     result = cli("check", "-", stdin=torchviz_dot(residual_cnn((1, 1))))
     assert result.exit_code == 0
-    assert "8 rules could not run" in result.stdout
+    assert "11 rules could not run" in result.stdout
     assert "clean" not in result.stdout
     _, data = checked((CORPUS / "unet.dot").read_text(encoding="utf-8"))
     skipped = {skip["rule"] for skip in data["skipped"]}
-    assert skipped == {"backward-failed", "non-finite", "zero", "exploding", "vanishing"}
+    assert skipped == {
+        "backward-failed",
+        "non-finite",
+        "zero",
+        "exploding",
+        "vanishing",
+        "batch-mixing",
+    }
 
 
 def test_double_softmax_in_a_torchviz_file():

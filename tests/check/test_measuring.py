@@ -284,7 +284,7 @@ def test_statistics_come_back_in_one_transfer(monkeypatch):
         spy = lambda self, name=name, original=original: reads.append(name) or original(self)  # noqa: E731
         monkeypatch.setattr(torch.Tensor, name, spy)
     dotgrad.capture(nn.Sequential(*(mlp() for _ in range(10))), torch.randn(5, 6), grads=True)
-    assert reads == ["__float__", "tolist"]  # The first asks whether the output is finite.
+    assert reads == ["tolist", "__float__"]  # The second asks whether the output is finite.
 
 
 def pixels(text):

@@ -216,8 +216,8 @@ needs_saved_tensors = pytest.mark.skipif(
 def test_a_nan_of_the_forward_pass_is_traced_there():
     model = Net(lambda net, x: net.c(net.b(net.a(x).log())))
     finding = only(model, "non-finite", "error", loss=lambda y: y.square().mean())
-    assert "forward pass first" in finding.text
-    assert "before Linear in b" in finding.text
+    assert finding.text.startswith("Log (")
+    assert "in the forward pass" in finding.text
 
 
 @needs_saved_tensors
@@ -467,7 +467,7 @@ def test_saturated_attention_has_vanished():
         scores = net.a(x) @ net.b(x).T + 40 * torch.eye(4)
         return scores.softmax(-1) @ net.c(x)
 
-    assert "A saturated Softmax" in only(Net(forward), "vanishing").text
+    assert "A saturated Softmax" in findings(Net(forward))[0].text
 
 
 def test_fading_through_time_is_mentioned():

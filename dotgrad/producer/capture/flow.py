@@ -78,6 +78,7 @@ class Flow:
 
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
+        numbers: By step and line, the floats that `.item()` took from computed tensors.
         count: How many calls were recorded.
         starts: The count at the start of each outermost module call.
         step: How many backward calls the script has made. Its runner advances this.
@@ -93,6 +94,7 @@ class Flow:
         self._sketched_step = sketched_step
         self.roots: list[Call] = []
         self.count = self.step = 0
+        self.numbers: dict[int, dict[str, list[float]]] = {}
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
         self._in_model = False
@@ -145,7 +147,8 @@ class Flow:
             with _Inside(partial(self.record, run=run, site=site)):
                 return _redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
         spelling = calls.spelling_of(func)
-        if spelling in _NO_OPS:
+        # The property `.grad` shares its name with a function, which cuts unless it makes a graph.
+        if spelling in _NO_OPS and (func is not torch.autograd.grad or kwargs.get("create_graph")):
             return run(func, args, kwargs)
         assigns = spelling == "__set__" and func.__self__.__name__ == "data"
         written = [args[0]] if assigns else written_by(spelling, args, kwargs)
@@ -155,6 +158,8 @@ class Flow:
         first = next_number()
         result = run(func, args, kwargs)
         if not written:
+            if type(result) is float and spelling in ("item", "__float__"):
+                self._note_number(result, args[0], site)
             if not (results := calls.tensors_in((result,))):
                 return result
             taken = calls.operands(spelling, args, kwargs)
@@ -169,6 +174,13 @@ class Flow:
             elif not _changes_no_data(signature, where, written[0]):
                 self._add(signature, inputs, where, first, written, _parts(spelling, args, written))
         return result
+
+    def _note_number(self, number: float, tensor: torch.Tensor, site: Callable[[], Site]) -> None:
+        with torch._C.DisableTorchFunction():
+            if (tensor.requires_grad or self.values.is_computed(tensor)) and (
+                line := site().source
+            ):
+                self.numbers.setdefault(self.step, {}).setdefault(line, []).append(number)
 
     def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> Value:
         value = self.values.of(tensor)

@@ -15,6 +15,7 @@ from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.flow import Call, kept_tensors
 from dotgrad.producer.capture.names import joined, positional_names
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.numbers import note_added_numbers
 from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
@@ -75,6 +76,7 @@ class ForwardPart:
                 self._link(value, leaf, 0, self._stop_behind(value))
         for value in reach.flow.inputs:
             self._source(value)
+        note_added_numbers(graph, reach.flow.numbers.get(reach.flow.step, {}))
         graph.facts.idle_ops = reach.idle_count()
         if reach.flow.sketcher:
             self._add_sketches(reach.flow.sketcher)

@@ -56,15 +56,20 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
 
 def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
     """What the op keeps for its backward. Checkpointed and freed tensors are not among them."""
-    for saved in _saved(node):
+    return (tensor for _, tensor in named_saved_tensors(node))
+
+
+def named_saved_tensors(node: LiveNode) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same, each with autograd's name for it, such as `self` or `result`."""
+    for name, saved in _saved(node):
         data = getattr(saved, "data", None)
         if isinstance(data, torch.Tensor):
-            yield data
+            yield name.removeprefix("_raw_saved_"), data
 
 
 def unpack_hooks(node: LiveNode) -> Iterator[Callable[..., Any]]:
     """The saved-tensor hooks that the op's backward will call, where torch shows them."""
-    return filter(None, (getattr(saved, "unpack_hook", None) for saved in _saved(node)))
+    return filter(None, (getattr(saved, "unpack_hook", None) for _, saved in _saved(node)))
 
 
 def checkpoint_inputs(node: LiveNode) -> Iterator[torch.Tensor]:
@@ -84,13 +89,14 @@ def checkpoint_frame(hook: Callable[..., Any]) -> Any:
     return closure_variables(hook).get("frame") if is_checkpoints else None
 
 
-def _saved(node: LiveNode) -> Iterator[Any]:
+def _saved(node: LiveNode) -> Iterator[tuple[str, Any]]:
     for name in _fields(node.__class__)[1]:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # A custom Function, after its backward.
             continue
-        yield from saved if isinstance(saved, tuple) else (saved,)
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            yield name, one
 
 
 def function_class(node: LiveNode) -> type | None:

@@ -150,6 +150,10 @@ class Trace(overrides.TorchFunctionMode):
             if had_mode:
                 insert_mode(self)
 
+    def leave_compilers_alone(self) -> None:
+        """For a trace that ends in the middle of a forward pass, perhaps within a checkpoint."""
+        self._compilers.is_retired = True
+
     @property
     def in_module(self) -> bool:
         return self._call is not None

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import runpy
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
-from pathlib import Path
+from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
+from dotgrad.producer import ranks
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.frames import callers, is_user_file
-from dotgrad.producer.interpreter import patched, warnings_at_callers
-from dotgrad.producer.launch import ranks
-from dotgrad.producer.launch.stopping import StopScript, halt, stop
-from dotgrad.producer.launch.user_code import as_program, reported
+from dotgrad.producer.interpreter import warnings_at_callers
+from dotgrad.producer.launch.script import Script
+from dotgrad.producer.launch.stopping import TROUBLE, StopScript, halt, stop
+from dotgrad.producer.launch.user_code import reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.measure.backward import GradientReceiver
+from dotgrad.producer.measure.failure import warn_of
 from dotgrad.producer.measure.meter import GradientMeter
+from dotgrad.producer.steps import script_variables, steps_handled
 from dotgrad.producer.tensors import differentiable
-from dotgrad.progress import working_on
+from dotgrad.progress import log, working_on
 from dotgrad.wording import counted
 
 # A graph can reach back past a backward call, as a GAN's does, so tracing starts this many steps
@@ -65,30 +61,27 @@ class RecordOptions(NamedTuple):
         return self.grads or self.time
 
 
-def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
+def record(script: Script, options: RecordOptions) -> None:
     """Run `script` as `__main__`, and save the graph of one of its backward calls."""
-    if not Path(script).is_file():
-        raise DotgradError("there is no such script", file=script)
-    importlib.import_module("torch._dynamo")  # So that compilation is off from the first line on.
+    script.require()
     working_on("")
     recorder = _Recorder(options)
     try:
         with (
-            as_program([script, *args], [str(Path(script).resolve().parent)]),
             warnings_at_callers(),
             recorder.installed(),
-            reported(f"running {script}"),
+            reported(f"running {script.name}"),
         ):
-            runpy.run_path(os.path.abspath(script), run_name="__main__")  # noqa: PTH100
+            script.run()
     except StopScript as stopped:
         stopped.mark_caught()
         if options.watches_backward and ranks.has_other_ranks():
-            halt(recorder.failure)  # Leaving the group would wait for the abandoned reduction.
+            halt(recorder.conclude)  # Leaving the group would wait for the abandoned reduction.
         else:
             ranks.leave_process_group()
     except SystemExit as end:
         if end.code and recorder.steps < options.step:
-            raise DotgradError(f"exited early with status {end.code}", file=script) from end
+            raise DotgradError(f"exited early with status {end.code}", file=script.name) from end
         if end.code and options.keep_running:
             raise
     if recorder.failure is not None:
@@ -100,7 +93,7 @@ def record(script: str, args: Sequence[str], options: RecordOptions) -> None:
             else "those of other threads and processes are not seen; `dotgrad export` needs none"
         )
         calls = counted(recorder.steps, "backward call")
-        raise DotgradError(f"ended after {calls}; {advice}", file=script)
+        raise DotgradError(f"ended after {calls}; {advice}", file=script.name)
 
 
 class _BackwardAbandoned(BaseException):
@@ -117,16 +110,12 @@ class _Recorder:
         self._trace = Trace(flow=self._flow, timed=options.time)
         self._patches = ExitStack()
         self._tracing = ExitStack()
-        self._thread = threading.get_ident()
-        self._in_backward = False
         self._delivered = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with self._patches, self._tracing:
-            for owner in (torch.Tensor, torch.autograd):
-                counting = self._counting(vars(owner)["backward"])
-                self._patches.enter_context(patched(owner, "backward", counting))
+            self._patches.enter_context(steps_handled(self._step))
             if self._options.step <= _STEPS_TRACED:
                 self._start_tracing()
             yield
@@ -141,22 +130,11 @@ class _Recorder:
         self._tracing.enter_context(self._trace.watching())
         self._tracing.enter_context(fast_paths_kept(self._trace))
 
-    def _counting(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            # `Tensor.backward` and reentrant checkpoints call backward again themselves.
-            if self._in_backward or threading.get_ident() != self._thread:
-                return original(*args, **kwargs)
-            self._in_backward = True
-            try:
-                loss = args[0] if args else kwargs.get("tensors")
-                caller = sys._getframe(2)  # Past the wrapper of `disable`.
-                return self._step(loss, caller, partial(original, *args, **kwargs))
-            finally:
-                self._in_backward = False
-
-        # A compiled training step must call this, and not compile it.
-        return cast("Callable[..., Any]", torch._dynamo.disable(backward))  # type: ignore[no-untyped-call]
+    def conclude(self) -> int:
+        if self.failure is None:
+            return 0
+        log.error(str(self.failure))
+        return TROUBLE
 
     def _step(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
         self.steps += 1
@@ -172,13 +150,13 @@ class _Recorder:
         elif remaining == 0:
             self._record(loss, caller, run)
         elif self._must_stop:
-            stop(caller, self.failure)
+            stop(caller, self.conclude)
         else:
             run()
 
     def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
         """In the recorded step, make the inputs of each model need a gradient."""
-        is_due = self.steps + 1 == self._options.step and not self._in_backward
+        is_due = self.steps + 1 == self._options.step and torch._C._current_graph_task_id() < 0
         if not is_due or self._trace.in_module or not torch.is_grad_enabled():
             return None
         if any(one.requires_grad for one in module.parameters()):
@@ -199,7 +177,7 @@ class _Recorder:
             self.failure = failure
             ranks.wait_for_other_ranks()
         if self._must_stop:
-            stop(caller, self.failure)
+            stop(caller, self.conclude)
         self._patches.close()
         if error is not None:
             raise error
@@ -217,6 +195,8 @@ class _Recorder:
 
         with suppress(_BackwardAbandoned):
             error = meter.watch(run, when_measured if ranks.has_other_ranks() else None)
+        if error is not None:
+            warn_of(error)
         if not self._delivered:
             self._deliver(partial(meter.finish, "loss", error), meter.input_gradients)
         return error
@@ -237,19 +217,10 @@ class _Recorder:
     def _draft(self, loss: Any, caller: FrameType) -> GraphDraft:
         outputs = differentiable_outputs(loss, None, self._trace)
         walk = AutogradGraph([tensor for _, tensor in outputs])
-        names = names_in_run(self._trace, walk, _variables(caller), self._inputs)
+        names = names_in_run(self._trace, walk, script_variables(caller), self._inputs)
         self._inputs.clear()
         draft = GraphDraft(outputs, walk, names, self._trace)
         if self._options.time and self.steps == 1:
             draft.builder.graph.caveats.append(_FIRST_STEP)
+        draft.builder.graph.facts.recorded = True
         return draft
-
-
-def _variables(caller: FrameType) -> dict[str, Any]:
-    """The variables of the script's open frames. Of two with one name, the inner one is kept."""
-    variables: dict[str, Any] = {}
-    for frame in callers(caller):
-        if is_user_file(frame.f_code.co_filename):
-            for name, value in frame.f_locals.items():
-                variables.setdefault(name, value)
-    return variables

@@ -27,7 +27,7 @@ from typing import NoReturn
 from dotgrad.producer.frames import callers
 from dotgrad.progress import log
 
-_TROUBLE = 2
+TROUBLE = 2
 _HANDLERS = "so that the script's except and finally blocks do not run"
 
 
@@ -38,11 +38,11 @@ class StopScript(BaseException):
         self.mark_caught = weakref.finalize(self, if_swallowed).detach
 
 
-def stop(caller: FrameType, failure: Exception | None) -> NoReturn:
-    """Leave the script, which stands at `caller`. `failure` is told if the process must end."""
+def stop(caller: FrameType, conclude: Callable[[], int]) -> NoReturn:
+    """Leave the script, which stands at `caller`. See `halt` for `conclude`."""
     if any(map(_would_handle_anything, callers(caller))):
-        halt(failure, _HANDLERS)
-    raise StopScript(if_swallowed=lambda: halt(failure, _HANDLERS))
+        halt(conclude, _HANDLERS)
+    raise StopScript(if_swallowed=lambda: halt(conclude, _HANDLERS))
 
 
 def _would_handle_anything(frame: FrameType) -> bool:
@@ -62,15 +62,14 @@ def _catches_all(handler: ast.ExceptHandler) -> bool:
     return handler.type is None or "BaseException" in ast.unparse(handler.type)
 
 
-def halt(failure: Exception | None, why: str | None = None) -> None:
-    """End the process on the spot."""
+def halt(conclude: Callable[[], int], why: str | None = None) -> None:
+    """End the process on the spot, after `conclude`, which returns the exit status."""
     if why is not None:
         log.info(f"ending the process, {why}")
-    if failure is not None:
-        log.error(str(failure))
+    status = conclude()
     for worker in multiprocessing.active_children():
         worker.terminate()
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()  # type: ignore[union-attr]
-    os._exit(0 if failure is None else _TROUBLE)
+    os._exit(status)

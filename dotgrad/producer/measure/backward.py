@@ -14,6 +14,7 @@ from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.interpreter import live_objects
 from dotgrad.producer.measure import safety
+from dotgrad.producer.measure.failure import warn_of
 from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.tensors import seeded_noise
 
@@ -63,6 +64,7 @@ def measured(
         error = meter.watch(partial(backward, retain_graph=gradients or bool(callers_ops)))
     if error is not None:
         safety.refuse_if_own_fault(error)
+        warn_of(error)
     result = meter.finish("loss" if losses else "random", error)
     if keep is not None:
         keep(meter.input_gradients)

@@ -6,8 +6,6 @@ mislead beside an in-place ReLU. No hook returns anything, so no gradient change
 
 from __future__ import annotations
 
-import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -18,25 +16,24 @@ import torch
 from dotgrad.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient, Node
-from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import require_timeable
+from dotgrad.producer.measure.failure import note_failure
+from dotgrad.producer.measure.forward_values import ForwardValues
+from dotgrad.producer.measure.mixing import note_mixing
 from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import Overflows, loss_scale
-from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer
-from dotgrad.producer.tensors import dense_values, gathered
-from dotgrad.progress import log
+from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer, floats
+from dotgrad.producer.tensors import gathered
 from dotgrad.wording import counted
 
 Gradients = Sequence[torch.Tensor | None]
 
 _MOST_MARKS = 100
 _UNREADABLE = (RuntimeError, TypeError)  # A tensor subclass may lack any op.
-# torch's advice is to use anomaly mode, or repeats what `check` says.
-_ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|\n).*", re.DOTALL)
 
 
 class GradientMeter:
@@ -44,9 +41,12 @@ class GradientMeter:
 
     Attributes:
         input_gradients: Those of the named tensors that are no parameters, by name.
+        running: The op whose backward has begun and not ended.
     """
 
-    def __init__(self, draft: GraphDraft, *, gradients: bool = True) -> None:
+    def __init__(
+        self, draft: GraphDraft, *, gradients: bool = True, probes_mixing: bool = True
+    ) -> None:
         """Without `gradients`, the pass is only timed."""
         if draft.timer is not None:
             require_timeable(draft.tensors)
@@ -62,13 +62,14 @@ class GradientMeter:
         self._sums: dict[int, torch.Tensor] = {}
         self._passed_on: dict[int, dict[int, int]] = {}
         self._unreadable: set[int] = set()
-        self._running: LiveNode | None = None
+        self.running: LiveNode | None = None
         self._uses = Counter(source for live in draft.ops for _, source in draft.sources(live))
         self._when_measured: Callable[[], None] | None = None
         self._scale = loss_scale(draft)
         self._overflows = self._scale and Overflows(draft, self._scale.factor, self._statistics)
-        if gradients:
-            self._note_forward_faults()
+        self._forward = ForwardValues(draft.walk) if gradients else None
+        if gradients and probes_mixing:
+            note_mixing(draft)
 
     @property
     def reenters(self) -> bool:
@@ -115,7 +116,10 @@ class GradientMeter:
         """
         graph, draft = self._graph, self._draft
         if error is not None:
-            self._note_error(error)
+            note_failure(draft, error, self.running)
+            graph.caveats.append(
+                "The backward pass failed, so some gradients are missing; `dotgrad check` says why."
+            )
         if not self._gradients:
             return draft.finish()
         for index, gradient in self._sums.items():
@@ -140,13 +144,7 @@ class GradientMeter:
         graph.facts.cotangent = cotangent
         graph.facts.loss_scale = self._scale.factor if self._scale else None
         graph.facts.untrained_batch_norm = _has_untrained_norms(draft.names)
-        if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
-            graph.facts.non_finite_from = tuple(makers[:_MOST_MARKS])
-        else:
-            graph.facts.non_finite_forward = None
-        if self._overflows and graph.facts.non_finite_forward is None:
-            spoilt = any(node.grad and not node.grad.finite for node in graph.nodes)
-            graph.facts.scaler_overflow = spoilt and self._overflows.explain(set(makers))
+        self._note_non_finite()
         for name, gradient in self.input_gradients.items():
             if picture := saliency_map(gradient):
                 graph.facts.saliency[name] = picture
@@ -162,13 +160,13 @@ class GradientMeter:
         if self._when_measured is not None:  # Callbacks run in the order in which they are queued.
             torch.autograd.Variable._execution_engine.queue_callback(self._when_measured)
             self._when_measured = None
-        self._running = live
+        self.running = live
         if self._gradients:
             self._note(self._draft.ops[live], gradients)
 
     def _after(self, live: LiveNode, gradients: Gradients, incoming: Gradients) -> None:
         """Where several ops feed one gradient, only their own parts tell which made a NaN."""
-        self._running = None
+        self.running = None
         if self._overflows:
             self._overflows.after_op(live, incoming)
         index = self._draft.ops[live]
@@ -198,6 +196,16 @@ class GradientMeter:
         except _UNREADABLE:
             self._unreadable.add(index)
 
+    def _note_non_finite(self) -> None:
+        graph, draft = self._graph, self._draft
+        if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
+            graph.facts.non_finite_from = tuple(makers[:_MOST_MARKS])
+        spoilt = any(node.grad and not node.grad.finite for node in graph.nodes)
+        if self._forward and (spoilt or not self._forward.is_loss_finite()):
+            self._forward.note(draft)
+        if self._overflows and graph.facts.non_finite_forward is None:
+            graph.facts.scaler_overflow = spoilt and self._overflows.explain(set(makers))
+
     def _makes_non_finite(self, index: int) -> bool:
         def is_finite(node: int) -> bool:
             return (self._graph.nodes[node].grad or Gradient()).finite
@@ -206,33 +214,6 @@ class GradientMeter:
             not is_finite(source) and (position < 0 or not self._statistics.is_finite(position))
             for source, position in self._passed_on[index].items()
         )
-
-    def _note_error(self, error: Exception) -> None:
-        message = _ADVICE.sub("", str(error).strip())
-        text = self._graph.facts.error = f"{type(error).__name__}: {message[:1000]}"
-        log.warning(f"the backward pass raised {text}")
-        self._graph.caveats.append(
-            "The backward pass failed, so some gradients are missing; `dotgrad check` says why."
-        )
-        if self._running is not None:
-            self._graph.facts.error_at = self._draft.ops[self._running]
-            if line := self._draft.overwriting_line(self._running):
-                self._graph.facts.overwritten_at = line
-
-    def _note_forward_faults(self) -> None:
-        """What the forward pass saved is gone after the backward, so this is asked first."""
-        draft = self._draft
-        if all(_is_finite(draft.tensors[output]) for output in self._graph.outputs):
-            return
-        self._graph.facts.non_finite_forward = ()
-        in_order = sorted(draft.ops, key=lambda live: live._sequence_nr())
-        # Masks hold infinities on purpose, so a NaN is looked for first.
-        for test in (torch.isnan, torch.isinf):
-            for live in in_order:
-                saved = map(_floats, nodes.saved_tensors(live))
-                if any(one is not None and test(one).any() for one in saved):
-                    self._graph.facts.non_finite_forward = (draft.ops[live],)
-                    return
 
     def _note_zero_parameters(self) -> None:
         """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
@@ -275,16 +256,6 @@ def _is_named_input(node: Node) -> bool:
     return node.name is not None and not node.is_parameter
 
 
-def _floats(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Only this rank's values: what is asked of them differs from rank to rank."""
-    return dense_values(tensor.detach()) if tensor.is_floating_point() else None
-
-
 def _may_be_zero(tensor: torch.Tensor) -> bool:
-    values = _floats(tensor)
+    values = floats(tensor)
     return values is None or not values.any()
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    values = _floats(tensor)
-    return values is None or math.isfinite(values.float().sum())

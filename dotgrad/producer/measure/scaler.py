@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,14 @@ from dotgrad.producer.tensors import named_tensors, storage_key
 _SINGULAR = re.compile(
     r"Sqrt|Rsqrt|Pow|Log(2|10|1P|it)?|Reciprocal|Std|Xlogy|Div|A(cos|sin|tan)h?|Atan2"
 )
+
+
+def is_singular(op: str) -> bool:
+    return _SINGULAR.fullmatch(ops.stem(op)) is not None
+
+
+def live_scalers() -> list[Any]:
+    return live_objects(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler)
 
 
 class LossScale(NamedTuple):
@@ -67,7 +75,7 @@ class Overflows:
 
     def after_op(self, live: LiveNode, incoming: Sequence[torch.Tensor | None]) -> None:
         """Run a singular op's backward again, unscaled, while it still has its saved tensors."""
-        if not (_SINGULAR.fullmatch(ops.stem(type(live).__name__)) and self._is_half(live)):
+        if not (is_singular(type(live).__name__) and self._is_half(live)):
             return
         self._unscaled[self._draft.ops[live]] = None
         if nodes.function_class(live) is None and not any(nodes.unpack_hooks(live)):
@@ -105,8 +113,7 @@ def _scaling_ops(draft: GraphDraft) -> dict[LiveNode, torch.Tensor]:
         for tensor in nodes.saved_tensors(live)
         if tensor.numel() == 1
     }
-    kind = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    scalers = live_objects(kind) if saved else []
+    scalers = live_scalers() if saved else []
     held = [vars(scaler).get("_scale") for scaler in scalers]
     scales = {storage_key(one): one for one in held if one is not None}
     return {live: scales[key] for live, key in saved.items() if key in scales}

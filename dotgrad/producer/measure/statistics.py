@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.producer.tensors import gathered, meta_of
+from dotgrad.producer.tensors import dense_values, gathered, meta_of
 
 
 class PendingGradient(NamedTuple):
@@ -47,7 +47,10 @@ class StatisticsBuffer:
 
     def add_sum(self, gradient: torch.Tensor) -> int:
         """Note only the sum, which is enough for `is_finite`."""
-        self._scalars.append(_stored_values(gradient).sum())
+        return self.add_scalar(_stored_values(gradient).sum())
+
+    def add_scalar(self, scalar: torch.Tensor) -> int:
+        self._scalars.append(scalar)
         return len(self._scalars) - 1
 
     def fetch(self) -> None:
@@ -58,6 +61,9 @@ class StatisticsBuffer:
         for positions in by_device.values():
             values = torch.stack([self._scalars[position] for position in positions]).tolist()
             self._values.update(zip(positions, values, strict=True))
+
+    def value(self, position: int) -> float:
+        return self._values[position]
 
     def is_finite(self, position: int) -> bool:
         return math.isfinite(self._values[position])
@@ -74,6 +80,18 @@ class StatisticsBuffer:
         peak = max((peak for peak, _, _ in rows), default=0) / scale
         rms = norm / math.sqrt(elements)
         return Gradient(_short(norm), shape, True, _short(rms), _short(abs(peak)), zero_share)
+
+
+def floats(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Only this rank's values: what is asked of them differs from rank to rank."""
+    with torch._C.DisableTorchFunction():
+        values = dense_values(tensor.detach()) if tensor.is_floating_point() else None
+    return values if values is not None and values.element_size() > 1 else None
+
+
+def total(values: torch.Tensor) -> torch.Tensor:
+    """The cheapest number that is finite only if all the values are. float16 would overflow."""
+    return values.sum(dtype=torch.float32 if values.dtype == torch.float16 else None)
 
 
 def _stored_values(gradient: torch.Tensor) -> torch.Tensor:

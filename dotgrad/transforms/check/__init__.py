@@ -1,46 +1,20 @@
-"""Says where gradients die, and why. A new rule is a function and a row of `RULES`."""
+"""Says where gradients die, and why."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from dotgrad.errors import DotgradError
 from dotgrad.model.checkup import Checkup
-from dotgrad.model.findings import WORST_FIRST, Finding, Skip
+from dotgrad.model.findings import WORST_FIRST, Finding
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.progress import working_on
-from dotgrad.transforms.check import drift, faults, needs, parameters, wiring, zeros
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
 from dotgrad.transforms.check.ignoring import is_ignored
-
-
-class Rule(NamedTuple):
-    """`lacks` says why the rule cannot run on a graph, or returns None."""
-
-    name: str
-    find: Callable[[CheckedGraph], Iterable[Finding]]
-    lacks: Callable[[CheckedGraph], str | None]
-
-
-# Findings of one severity are listed in this order: causes before what they may bring about.
-RULES = (
-    Rule("no-graph", wiring.no_graph, needs.outputs),
-    Rule("backward-failed", faults.backward_failed, needs.backward_pass),
-    Rule("non-finite", faults.non_finite, needs.gradients),
-    Rule("double-softmax", wiring.double_softmax, needs.loss),
-    Rule("detached", parameters.detached, needs.all_parameters),
-    Rule("unused", parameters.unused, needs.all_parameters),
-    Rule("zero", zeros.zero, needs.gradients),
-    Rule("exploding", drift.exploding, needs.gradients),
-    Rule("vanishing", drift.vanishing, needs.gradients),
-    Rule("legacy-hook", faults.legacy_hook, needs.telling_log),
-    Rule("frozen", parameters.frozen, needs.all_parameters),
-)
-_NAMES = [rule.name for rule in RULES]
+from dotgrad.transforms.check.rules import RULES, Rule, globs_by_rule, skips
 
 
 def check(
@@ -54,6 +28,7 @@ def check(
 
     Args:
         graph: One graph, or all those of a log. What recurs in them is reported once.
+            A run gives the findings that `watch` made.
         ignore: Each is `RULE`, or `RULE:GLOB` for its findings in some modules only.
         vanishing: A gradient has vanished below this multiple of the RMS at the output.
         exploding: It has exploded above this multiple.
@@ -63,7 +38,7 @@ def check(
             "the thresholds are multiples of the gradient at the output: "
             "vanishing must lie between 0 and 1, and exploding above 1"
         )
-    globs = _globs([ignore] if isinstance(ignore, str) else ignore)
+    globs = globs_by_rule([ignore] if isinstance(ignore, str) else ignore)
     graphs = list(graph) if isinstance(graph, list | tuple) else [graph]
     all_checked = [
         CheckedGraph(each, vanishing, exploding) for each in graphs if isinstance(each, Graph)
@@ -71,18 +46,22 @@ def check(
     if not all_checked or len(all_checked) < len(graphs):
         raise DotgradError("check takes a graph; make one with dotgrad.read or dotgrad.capture")
     working_on("checking")
-    found: list[tuple[int, Finding]] = []
-    skipped: dict[str, tuple[str, ...]] = {}
-    for rule in RULES:
-        reasons = [rule.lacks(checked) for checked in all_checked]
-        found += _first_occurrences(rule, all_checked, reasons)
-        if all(reasons) and "*" not in globs[rule.name]:
-            reason = str(reasons[-1])
-            skipped[reason] = (*skipped.get(reason, ()), rule.name)
+    run = all_checked[0].graph.run if len(all_checked) == 1 else None
+    if run is None:
+        found = [pair for rule in RULES for pair in _first_occurrences(rule, all_checked)]
+    elif (vanishing, exploding) == (VANISHING, EXPLODING):
+        found = [(0, finding) for finding in run.findings]
+    else:  # Other thresholds can only be applied to the one step that is stored.
+        drifts = {rule.name: rule for rule in RULES if rule.name in ("vanishing", "exploding")}
+        found = [(0, finding) for finding in run.findings if finding.rule not in drifts]
+        for rule in drifts.values():
+            found += [
+                (0, one._replace(step=run.shown_step)) for one in rule.findings(all_checked[0])
+            ]
     kept = [
         (number, finding)
         for number, finding in found
-        if not is_ignored(finding, all_checked[number], globs[finding.rule])
+        if not is_ignored(finding, all_checked[number], globs.get(finding.rule, []))
     ]
     kept.sort(key=lambda pair: WORST_FIRST.index(pair[1].severity))
     shown = kept[0][0] if kept else 0
@@ -91,33 +70,21 @@ def check(
             where=f"graph #{number + 1}, {finding.where}"
             if len(all_checked) > 1
             else finding.where,
-            places=finding.places or (finding.where,),
             nodes=finding.nodes if number == shown else (),
         )
         for number, finding in kept
     ]
-    skips = [Skip(rules, reason) for reason, rules in skipped.items()]
-    return Checkup(all_checked[shown].graph, findings, skips, len(found) - len(kept), _figure)
+    skipped = run.skipped if run else skips(RULES, all_checked, globs)
+    ignored = len(found) - len(kept) + (run.ignored if run else 0)
+    return Checkup(all_checked[shown].graph, findings, skipped, ignored, _figure)
 
 
-def _globs(ignore: Iterable[str]) -> dict[str, list[str]]:
-    globs: dict[str, list[str]] = {name: [] for name in _NAMES}
-    for text in ignore:
-        name, colon, glob = text.partition(":")
-        if name not in globs:
-            raise DotgradError(f"there is no rule {name!r}; choose from {', '.join(_NAMES)}")
-        globs[name].append(glob if colon else "*")
-    return globs
-
-
-def _first_occurrences(
-    rule: Rule, all_checked: list[CheckedGraph], reasons: list[str | None]
-) -> list[tuple[int, Finding]]:
+def _first_occurrences(rule: Rule, all_checked: list[CheckedGraph]) -> list[tuple[int, Finding]]:
     """The rule's findings, each with the number of the first graph that shows it."""
     found: list[tuple[int, Finding]] = []
     seen: set[tuple[str, str]] = set()
     for number, checked in enumerate(all_checked):
-        findings = [] if reasons[number] else list(rule.find(checked))
+        findings = list(rule.findings(checked))
         found += [(number, one) for one in findings if (one.severity, one.where) not in seen]
         seen.update((one.severity, one.where) for one in findings)
     return found

@@ -11,7 +11,7 @@ from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.weights import Weights
 from dotgrad.model.builder import walk_order
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.model.graph import Graph
+from dotgrad.model.graph import Graph, Link
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.wording import counted, rounded
 
@@ -21,9 +21,12 @@ EXPLODING = 1e4
 
 @dataclass
 class CheckedGraph:
+    """`excused` names the parameters that other steps of a run show to be well."""
+
     graph: Graph
-    vanishing: float
-    exploding: float
+    vanishing: float = VANISHING
+    exploding: float = EXPLODING
+    excused: frozenset[str] = frozenset()
 
     @property
     def is_log(self) -> bool:
@@ -37,6 +40,15 @@ class CheckedGraph:
     @cached_property
     def consumers(self) -> list[list[int]]:
         return self.graph.consumers()
+
+    @cached_property
+    def forward_links(self) -> dict[int, list[Link]]:
+        """By target, the edges along which data flows without a gradient."""
+        links: dict[int, list[Link]] = {}
+        for link in self.graph.links:
+            if link.kind == "forward":
+                links.setdefault(link.target, []).append(link)
+        return links
 
     @cached_property
     def backward_order(self) -> list[int]:
@@ -88,7 +100,9 @@ class CheckedGraph:
         for op, parameters in self.weights.of.items():
             for parameter in parameters if op in self.sizes else ():
                 users.setdefault(parameter, []).append(op)
-        return dict(sorted(users.items())) or {node: [node] for node in self.sizes}
+        users = dict(sorted(users.items())) or {node: [node] for node in self.sizes}
+        nodes = self.graph.nodes
+        return {node: each for node, each in users.items() if nodes[node].name not in self.excused}
 
     def op(self, node: int) -> str:
         """What the node computes, for rules to test. A person reads `layers.label` instead."""

@@ -10,13 +10,15 @@ from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.names import lineage
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
+_DETACH = (
+    "detach() what is carried over from the last step, such as a hidden state, or add the losses "
+    "and call backward() once."
+)
 _REMEDIES = {
     "in-?place": "A tensor that the op saved was overwritten before the backward pass. Write the "
     "change out of place (x = x + y for x += y, inplace=False), or clone() first. If the "
     "write is an optimizer step, take it after every backward that needs the old weights.",
-    "a second time": "An earlier backward pass freed this part of the graph. detach() what is "
-    "carried over from the last step, such as a hidden state, or add the losses and call "
-    "backward() once.",
+    "a second time": "An earlier backward pass freed this part of the graph. " + _DETACH,
     "No grad accumulator": "A leaf that the graph saved has lost its AccumulateGrad node. Keep "
     "the inputs and parameters alive, and try the same step without TorchScript.",
     "not implemented": "The op has no derivative. Replace it, or detach() its input.",
@@ -28,9 +30,14 @@ _SINGULARITIES = {
     "Div": "Look for a divisor of 0, and add a small epsilon to it.",
     "Acos|Asin|Atanh|Acosh|Log1P|Logit": "Clamp its input to just inside the function's domain.",
     "Exp|Expm1|Cosh|Sinh": "It overflows: clamp its input, or stay in log space.",
+    "NLLLoss|Mean": "Look for an empty batch or selection, or for targets that are all ignored.",
     "Softmax|LogSoftmax|Attention|Logsumexp": "Look for a row that is masked out entirely.",
     ".*": "Look at its inputs for infinities, and for values too large for their dtype.",
 }
+_DOMAINS = {
+    "Sqrt|Rsqrt|Pow|Log|Log2|Log10|Xlogy": "Its input is 0 or negative somewhere: clamp it to a "
+    "small positive number.",
+} | _SINGULARITIES
 
 
 def backward_failed(checked: CheckedGraph) -> Iterator[Finding]:
@@ -44,9 +51,24 @@ def backward_failed(checked: CheckedGraph) -> Iterator[Finding]:
         where = "the backward pass" if facts.cotangent else "the end of the log"
         yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
         return
-    culprit = f" The write is at {facts.overwritten_at}." if facts.overwritten_at else ""
-    text = f"The backward of {checked.described(node)} raised {error}.{culprit} {remedy}"
-    yield Finding("backward-failed", "error", checked.where(node), text, (node,))
+    text, line = f"The backward of {checked.described(node)} raised {error}.", facts.overwritten_at
+    if facts.overwritten_by is not None:
+        doubt = "" if line else "most likely "
+        text += f" The write is {doubt}that of {checked.described(facts.overwritten_by)}."
+    elif line:
+        text += f" The write is at {line}."
+    if facts.carried_into is not None:
+        code = f", in `{facts.carried_by}`" if facts.carried_by else ""
+        text += (
+            " The last step's graph is still part of this one: "
+            f"{checked.described(facts.carried_into)} takes a result of it that was not "
+            f"detached{code}."
+        )
+        remedy, line = _DETACH, checked.graph.nodes[facts.carried_into].source
+    nodes = tuple(at for at in (node, facts.overwritten_by, facts.carried_into) if at is not None)
+    yield Finding(
+        "backward-failed", "error", checked.where(node), f"{text} {remedy}", nodes, source=line
+    )
 
 
 def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
@@ -54,6 +76,9 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
     non_finite_nodes = [
         node for node in checked.backward_order if checked.sizes.get(node) == math.inf
     ]
+    if graph.facts.non_finite_forward:
+        yield _in_forward_pass(checked, graph.facts.non_finite_forward[0], non_finite_nodes)
+        return
     if not non_finite_nodes:
         return
     # A later mask can drop a NaN, so an op whose NaN does reach a leaf is the better answer.
@@ -90,6 +115,11 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
             f"{checked.described(first)} is the first op, in backward order, to make NaN or "
             f"infinity: the gradient that it gets is finite (RMS {checked.sizes[first]:.1e})."
         )
+    elif first not in checked.sizes and graph.facts.non_finite_from:
+        text = (
+            f"{checked.described(first)} is the first op, in backward order, that was seen to "
+            "make NaN or infinity."
+        )
     else:
         first = non_finite_nodes[0]
         text = f"The gradient is first seen to be NaN or infinite at {checked.described(first)}."
@@ -106,10 +136,27 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
     else:
         severity = "warning"
         text += " An op further back masks it before it reaches a parameter, at least this time."
-    nodes = tuple(dict.fromkeys([first, *(graph.facts.non_finite_forward or ())]))
-    yield Finding(
-        "non-finite", severity, checked.where(first), f"{text} {_remedy(checked, first)}", nodes
-    )
+    text = f"{text} {_remedy(checked, first)}"
+    yield Finding("non-finite", severity, checked.where(first), text, (first,))
+
+
+def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[int]) -> Finding:
+    graph, place = checked.graph, checked.described(first)
+    parameters = [node for node in non_finite_nodes if graph.nodes[node].is_parameter]
+    remedy = _remedy(checked, first, _DOMAINS)
+    if graph.facts.non_finite_cause == "weights":
+        text = f"NaN was already in the weights, in {place}, before this forward pass."
+        remedy = "Look at how they were initialised or loaded, and at the last update."
+    elif graph.facts.non_finite_cause == "data":
+        text = f"NaN or infinity comes in with the data that {place} takes."
+        remedy = "Test the inputs and targets with torch.isfinite, and look at how they are scaled."
+    elif graph.facts.non_finite_cause == "op":
+        text = f"{place} is the first op to make NaN or infinity, in the forward pass."
+    else:
+        text = f"NaN or infinity starts in the forward pass, at or shortly before {place}."
+    if parameters:
+        text += f" It spreads to the gradients of {checked.amount(parameters)}."
+    return Finding("non-finite", "error", checked.where(first), f"{text} {remedy}", (first,))
 
 
 def _computed_from_parameters(checked: CheckedGraph) -> set[int]:
@@ -120,16 +167,15 @@ def _computed_from_parameters(checked: CheckedGraph) -> set[int]:
     return computed
 
 
-def _remedy(checked: CheckedGraph, first: int) -> str:
+def _remedy(checked: CheckedGraph, first: int, table: dict[str, str] = _SINGULARITIES) -> str:
     graph = checked.graph
-    if graph.facts.non_finite_forward is not None:
-        return "The output is not finite either, so mend the forward pass first." + "".join(
-            f" There the trouble starts at or shortly before {checked.described(node)}."
-            for node in graph.facts.non_finite_forward[:1]
-        )
-    remedy = next(
-        text for names, text in _SINGULARITIES.items() if re.fullmatch(names, checked.op(first))
-    )
+    if graph.facts.diverged:
+        return "The loss had been growing: lower the learning rate, or clip with clip_grad_norm_."
+    if graph.facts.non_finite_forward == ():
+        return "The output is not finite either, so mend the forward pass first."
+    if checked.op(first) == "CompiledFunction":
+        return "That is compiled code. To see the op, watch a run with TORCH_COMPILE_DISABLE=1."
+    remedy = next(text for names, text in table.items() if re.fullmatch(names, checked.op(first)))
     nodes = [graph.nodes[node] for node in (first, *graph.inputs[first])]
     if any(node.dtype == "float16" for node in nodes):
         remedy += (

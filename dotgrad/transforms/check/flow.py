@@ -59,6 +59,8 @@ def gradient_paths(checked: CheckedGraph) -> dict[int, GradientPath]:
         is_seed = checked.graph.nodes[node].kind == "output"
         if checked.graph.nodes[node].elements == 1 or is_seed:
             scale[node] = max(scale[previous], size)
+        elif previous is not None and _squares_error(checked, previous):
+            scale[previous] = max(scale[previous], size)
         level = min(max(size, _LEAST_LEVEL), scale.get(node, scale[previous]))
         sudden_fall = node if size < level * checked.vanishing**0.5 else None
         sudden_rise = node if size > level * checked.exploding**0.5 else None
@@ -76,7 +78,9 @@ def _continued(checked: CheckedGraph, path: GradientPath, previous: int, node: i
     if change < 1 and _attends(checked, previous):
         expected = max(change, _ATTENTION_FALL)
         level, change = level * expected, change / expected
-    if change < 1 and _is_learned_scale(checked, previous):
+    if (change > 1 and previous == start and _squares_error(checked, previous)) or (
+        change < 1 and _is_learned_scale(checked, previous)
+    ):
         level *= change
     elif sudden_fall is None and change < checked.vanishing**0.5:
         sudden_fall = node
@@ -107,6 +111,15 @@ def _attends(checked: CheckedGraph, op: int) -> bool:
     while len(checked.graph.inputs[user]) == 1 and checked.main_consumer.get(user, user) > user:
         user = checked.main_consumer[user]
     return checked.op(user) == "MatMul" and user not in checked.weights.of
+
+
+def _squares_error(checked: CheckedGraph, op: int) -> bool:
+    """The gradient of a squared error is the error itself, so it has the scale of the targets."""
+    sources = checked.graph.inputs[op]
+    is_square = checked.op(op) == "Pow" or (
+        checked.op(op) == "Mul" and len(sources) > len(set(sources))
+    )
+    return checked.op(op) == "MSELoss" or (is_square and checked.op(sources[0]) in ("Sub", "Rsub"))
 
 
 def _is_learned_scale(checked: CheckedGraph, op: int) -> bool:

@@ -18,6 +18,11 @@ def gradients(checked: CheckedGraph) -> str | None:
     return f"no gradient was measured; {_EXPORT}, with --grads"
 
 
+def values(checked: CheckedGraph) -> str | None:
+    """A forward pass can be at fault while every gradient is finite."""
+    return None if checked.graph.facts.non_finite_forward else gradients(checked)
+
+
 def backward_pass(checked: CheckedGraph) -> str | None:
     return None if checked.graph.facts.error or checked.is_log else gradients(checked)
 
@@ -51,6 +56,29 @@ def loss(checked: CheckedGraph) -> str | None:
             "the loss takes probabilities, or add it with `dotgrad export --loss`"
         )
     return None
+
+
+def loss_shapes(checked: CheckedGraph) -> str | None:
+    """A graph that does not end in one number has no loss that could be at fault."""
+    nodes = checked.graph.nodes
+    if checked.is_log or not any(node.kind == "op" and node.shape for node in nodes):
+        return f"the input does not give the shapes of a loss's ops; {_EXPORT}"
+    return None
+
+
+def loss_flow(checked: CheckedGraph) -> str | None:
+    if checked.graph.facts.idle_ops is None:
+        return f"the input does not show what needs no gradient; {_EXPORT}"
+    return None
+
+
+def probe(checked: CheckedGraph) -> str | None:
+    if checked.graph.facts.mixes_samples is not None:
+        return None
+    return gradients(checked) or (
+        "no sample could be followed through the model: that takes a batch of two or more as the "
+        "first axis of its input and output, and no checkpoint or custom Function between them"
+    )
 
 
 def telling_log(checked: CheckedGraph) -> str | None:

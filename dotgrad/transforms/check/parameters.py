@@ -47,7 +47,8 @@ def detached(checked: CheckedGraph) -> Iterator[Finding]:
         text = (
             f"The forward pass used {checked.amount(nodes)} here, but the result does not lead to "
             "the output. Look for a result that is dropped, one that is copied through Python or "
-            "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient."
+            "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient; give that "
+            "use_reentrant=False."
         )
         yield finding_in("detached", "warning", places, text, nodes)
     for line, nodes in by_line.items():
@@ -94,7 +95,9 @@ def _with_status(checked: CheckedGraph, status: str | None) -> list[int]:
     return [
         index
         for index, node in enumerate(checked.graph.nodes)
-        if node.status == status and (status or node.role == "parameter")
+        if node.status == status
+        and (status or node.role == "parameter")
+        and node.name not in checked.excused
     ]
 
 

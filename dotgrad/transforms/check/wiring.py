@@ -95,4 +95,11 @@ def _keeps_or_drops_values(checked: CheckedGraph, index: int) -> bool:
     op = checked.graph.nodes[index].op
     if op is None or ops.keeps_values(op):
         return True
-    return checked.op(index) in ("Mul", "Dropout") and checked.layers.label(index) == "Dropout"
+    if checked.op(index) not in ("Mul", "Dropout"):
+        return False
+    # On a CPU, F.dropout is a product with a mask, which it saves.
+    node = checked.graph.nodes[index]
+    is_masked = (
+        len(checked.graph.inputs[index]) == 1 and (node.saved_bytes or 0) >= node.elements > 8
+    )
+    return is_masked or checked.layers.label(index) == "Dropout"

@@ -78,6 +78,11 @@ def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severi
         )
     if _RANDOM_LAYER.search(graph.classes.get(graph.nodes[stop].module or "", "")):
         return "info", "The layer drops at random, and dropped everything in this batch."
+    if label == "Hardtanh" and dict(graph.nodes[stop].attrs).get("min_val") in ("0", "0.0"):
+        return "warning", (
+            "Every unit is dead: its input is negative throughout, or else above the upper limit. "
+            "Look at the bias and the initialisation of the layer before, and at the learning rate."
+        )
     if checked.category(stop) in ("linear", "norm"):
         return "warning", (
             "Look for an all-zero weight, which cannot learn while its input is zero too, and "

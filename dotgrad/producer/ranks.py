@@ -8,8 +8,6 @@ from datetime import timedelta
 
 from torch import distributed
 
-_LONGEST_WAIT = timedelta(seconds=30)
-
 
 def rank() -> int:
     return distributed.get_rank() if _is_distributed() else int(os.environ.get("RANK", "0"))
@@ -19,7 +17,7 @@ def has_other_ranks() -> bool:
     return _is_distributed() and distributed.get_world_size() > 1
 
 
-def wait_for_other_ranks() -> None:
+def wait_for_other_ranks(seconds: float = 30) -> None:
     """Wait until every rank has written its file, since one that ends can take the others along.
 
     This goes through the store. A barrier is a collective, and would be paired with whichever
@@ -30,7 +28,7 @@ def wait_for_other_ranks() -> None:
         keys = [f"dotgrad/written/{one}" for one in range(distributed.get_world_size())]
         with suppress(RuntimeError):
             store.set(keys[rank()], "")
-            store.wait(keys, _LONGEST_WAIT)
+            store.wait(keys, timedelta(seconds=seconds))
 
 
 def leave_process_group() -> None:

@@ -1,0 +1,117 @@
+"""Watching a script from its first line to its end, however that comes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType, TracebackType
+from typing import NoReturn
+
+from dotgrad.errors import DotgradError
+from dotgrad.model.graph import Graph
+from dotgrad.producer import ranks
+from dotgrad.producer.frames import is_own_file
+from dotgrad.producer.launch.script import Script
+from dotgrad.producer.launch.stopping import TROUBLE, StopScript, halt, stop
+from dotgrad.producer.watch.session import Session, WatchOptions
+from dotgrad.producer.watch.step import Judge
+from dotgrad.progress import log, working_on
+from dotgrad.signals import on_termination
+
+_SAVE_EVERY = 60.0  # Seconds, or a hundred times as long as saving takes.
+
+
+class ScriptWatch:
+    """
+    Args:
+        save: Stores the run so far. It is called now and then, since a process may be killed.
+        conclude: Tells the user of the finished run, and returns the exit status.
+    """
+
+    def __init__(
+        self,
+        judge: Judge,
+        steps: int | None,
+        keep_running: bool,
+        save: Callable[[Graph], None] | None,
+        conclude: Callable[[Graph], int],
+    ) -> None:
+        self._session = Session(
+            judge, WatchOptions(steps, keep_running, self._stop, self._save_if_due)
+        )
+        self._save, self._conclude = save, conclude
+        self._next_save = 0.0
+        self._process = os.getpid()
+
+    def run(self, script: Script) -> int:
+        """Returns the exit status."""
+        script.require()
+        working_on("")
+        status = 0
+        try:
+            with on_termination(self._terminated), self._session.watching():
+                script.run()
+        except StopScript as stopped:
+            stopped.mark_caught()
+            if ranks.has_other_ranks():
+                halt(self._finish)  # They may be waiting in a collective that will never end.
+        except SystemExit as end:
+            if end.code:
+                self._finish(f"exited with status {end.code}"[:100])
+                raise
+        except KeyboardInterrupt as interrupt:
+            self._session.explain(interrupt)
+            self._finish()
+            raise
+        except Exception as error:
+            _show_traceback(error)
+            status = 0 if self._session.explain(error) else TROUBLE
+        return max(self._finish(), status)
+
+    def _stop(self, caller: FrameType, _error: Exception | None) -> NoReturn:
+        stop(caller, self._finish)
+
+    def _terminated(self, number: int) -> None:
+        if os.getpid() == self._process:
+            self._finish(f"was ended by {signal.Signals(number).name}")
+
+    def _save_if_due(self) -> None:
+        if self._save is not None and (start := time.monotonic()) >= self._next_save:
+            with suppress(DotgradError):  # The last try will tell of it. The run comes first.
+                self._save(self._session.result("was still going when this was written"))
+            working_on("")
+            now = time.monotonic()
+            self._next_save = now + max(_SAVE_EVERY, 100 * (now - start))
+
+    def _finish(self, ending: str | None = None) -> int:
+        if os.getpid() != self._process:  # The script has forked.
+            return 0
+        self._session.finish(ending)
+        run = self._session.result()
+        status = self._conclude(run)
+        try:
+            if self._save is not None:
+                self._save(run)
+            self._session.require_success()
+        except DotgradError as error:
+            log.error(str(error))
+            status = TROUBLE
+        if run.run and run.run.ending:
+            ranks.wait_for_other_ranks(seconds=5)
+        return status
+
+
+def _show_traceback(error: Exception) -> None:
+    """As Python would have, without dotgrad's frames."""
+    entries, entry, shown = [], error.__traceback__, None
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        if not is_own_file(entry.tb_frame.f_code.co_filename):
+            shown = TracebackType(shown, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    sys.excepthook(type(error), error.with_traceback(shown), shown)

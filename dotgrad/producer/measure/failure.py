@@ -1,0 +1,59 @@
+"""What can be told about an error of a backward pass, from the graph that it leaves behind."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from dotgrad.producer.capture import nodes
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.progress import log
+
+# torch's advice is to use anomaly mode, or repeats what `check` says.
+_ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|This error indicates|\n).*", re.DOTALL)
+
+
+def error_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_ADVICE.sub('', str(error).strip())[:1000]}"
+
+
+def warn_of(error: Exception) -> None:
+    log.warning(f"the backward pass raised {error_text(error)}")
+
+
+def note_failure(draft: GraphDraft, error: Exception, failed: LiveNode | None) -> None:
+    """Write the error into the draft. `failed` is the op that was running."""
+    graph = draft.builder.graph
+    graph.facts.error = error_text(error)
+    if failed is not None:
+        graph.facts.error_at = draft.ops[failed]
+        line = graph.facts.overwritten_at = draft.overwriting_line(failed)
+        writer = draft.ops.get(_writer(draft, failed))
+        if writer is not None and line in (None, graph.nodes[writer].source):
+            graph.facts.overwritten_by = writer
+
+
+def overwritten(live: LiveNode) -> tuple[str, torch.Tensor] | None:
+    """The saved tensor that has been written to since, with its name."""
+    if not any(nodes.unpack_hooks(live)):  # Unpacking would run them.
+        for name, tensor in nodes.named_saved_tensors(live):
+            try:
+                getattr(live, f"_saved_{name}", None)
+            except RuntimeError:
+                return name, tensor
+    return None
+
+
+def _writer(draft: GraphDraft, failed: LiveNode) -> LiveNode | None:
+    """A write in place gives its tensor a new node, so it is the last op to use the old one."""
+    name, tensor = overwritten(failed) or ("", None)
+    if tensor is None:
+        return None
+    users = {tensor.grad_fn: None}
+    if name.startswith("result"):
+        index = draft.ops[failed]
+        users = {op: None for op in draft.ops if index in dict(draft.sources(op)).values()}
+    later = [op for op in users if op and op._sequence_nr() > failed._sequence_nr()]
+    return max(later, key=lambda op: op._sequence_nr(), default=None)

@@ -1,0 +1,115 @@
+"""Finding things in the user's code and variables, for a finding to name them."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dotgrad.producer.capture.names import ModelNames, joined
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.frames import SourceLines, callers, is_installed
+
+_MOST_ITEMS = 64
+_DEEPEST = 4
+_LONGEST_CONVERSION = 3  # Ops, as in `(0.1 * weight).to(device)`.
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+def own_line(lines: SourceLines, caller: FrameType) -> str | None:
+    """The innermost line outside installed packages, such as a trainer's; or else in them."""
+    own = (frame for frame in callers(caller) if not is_installed(frame.f_code.co_filename))
+    return lines.nearest(next(own, caller))
+
+
+def line_matching(lines: SourceLines, caller: FrameType, pattern: str) -> str | None:
+    """In the files of the user's open frames, the matching line that is nearest to one."""
+    for frame in callers(caller):
+        filename = frame.f_code.co_filename
+        if not is_installed(filename):
+            texts = enumerate(linecache.getlines(filename), 1)
+            found = [number for number, text in texts if re.search(pattern, text.split("#")[0])]
+            if found:
+                here = frame.f_lineno
+                return lines.spelled(
+                    filename, min(found, key=lambda at: (at < here, abs(at - here)))
+                )
+    return None
+
+
+def code_at(source: str | None) -> str | None:
+    path, _, number = (source or ":0").rpartition(":")
+    return linecache.getline(path, int(number)).strip() or None
+
+
+def held_by(variables: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in variables, containers and attributes, each with the last names on its way."""
+    level = [(name, value) for name, value in variables.items() if not name.startswith("_")]
+    seen = set()
+    for _ in range(_DEEPEST):
+        below: list[tuple[str, Any]] = []
+        for name, value in level:
+            kind = type(value)
+            if id(value) in seen or issubclass(kind, ModuleType | type):
+                continue
+            seen.add(id(value))
+            if issubclass(kind, torch.Tensor):
+                yield name, value
+            elif (items := _items(value)) is not None:
+                below += [(name, item) for _, item in items]
+            elif kind.__dictoffset__:
+                attributes = object.__getattribute__(value, "__dict__").items()
+                below += [
+                    (f"{name}.{key}", item) for key, item in islice(attributes, 4 * _MOST_ITEMS)
+                ]
+        level = below
+
+
+def name_strays(
+    names: ModelNames, walk: AutogradGraph, variables: Mapping[str, Any]
+) -> dict[int, str]:
+    """Name the leaves that no model registers, and tell of each how it is kept.
+
+    That is `unregistered` in a plain attribute or container, or `converted` if what is kept is only
+    a tensor made from it, as by `nn.Parameter(...).to(device)`.
+    """
+    unnamed = walk.leaves.keys() - names.tensors.keys()
+    kept = [
+        (joined(names.modules[id(module)], name), value)
+        for module in (names.members if unnamed else ())
+        for name, value in vars(module).items()
+        if name not in _MODULES_OWN
+    ]
+    kept += [(f"{path}.{key}", item) for path, value in kept for key, item in _items(value) or ()]
+    kept += [pair for pair in variables.items() if unnamed and type(pair[1]) is torch.Tensor]
+    strays: dict[int, str] = {}
+    for path, value in kept:
+        found, how = set(), "unregistered"
+        if issubclass(type(value), nn.Module):
+            if found := unnamed.intersection(map(id, value.parameters())):
+                names.add_model(value, path)
+        elif issubclass(type(value), torch.Tensor) and value.requires_grad:
+            made = AutogradGraph([value])
+            if len(made.leaves) == 1 and len(made.ops) <= _LONGEST_CONVERSION:
+                found = unnamed & made.leaves.keys()
+            if found:
+                how = how if value.is_leaf else "converted"
+                names.add_tensor(walk.leaves[min(found)], path)
+        strays |= dict.fromkeys(found, how)
+        unnamed -= found
+    return strays
+
+
+def _items(value: Any) -> list[tuple[object, Any]] | None:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return [*islice(dict.items(value), _MOST_ITEMS)]
+    if kind.__name__ in ("list", "tuple", "deque"):
+        return [*islice(enumerate(value), _MOST_ITEMS)]
+    return None

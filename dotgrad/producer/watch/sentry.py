@@ -1,0 +1,88 @@
+"""The cheap watch over one backward pass: enough to say afterwards what went wrong, if anything.
+
+It sums the gradients that leave each op which can make NaN, and reads the sums only on request.
+Hooks may run on autograd's device threads, so each does no more than one assignment.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+import torch
+
+from dotgrad import ops
+from dotgrad.model.node import Gradient
+from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.measure.forward_values import ForwardValues, is_tame
+from dotgrad.producer.measure.scaler import is_singular
+from dotgrad.producer.measure.statistics import floats, total
+
+Gradients = Sequence[torch.Tensor | None]
+
+_NOT_FINITE = Gradient(finite=False)
+
+
+class Sentry:
+    def __init__(self, walk: AutogradGraph) -> None:
+        self._walk = walk
+        self._forward = ForwardValues(walk)
+        self._sums: dict[LiveNode, list[torch.Tensor]] = {}
+        self.running: LiveNode | None = None
+
+    def watch(self, backward: Callable[[], object]) -> Exception | None:
+        """Run the backward pass, and return what it raises."""
+        handles = []
+        for live in self._walk.ops:
+            op = type(live).__name__
+            if not ops.is_move(op):
+                handles.append(live.register_prehook(partial(self._before, live)))
+            if not is_tame(op):
+                handles.append(live.register_hook(partial(self._after, live)))
+        try:
+            backward()
+        except Exception as error:
+            return error
+        finally:
+            for handle in handles:
+                handle.remove()
+        return None
+
+    def is_overflow(self) -> bool:
+        """Whether a loss scaler's factor can be all that made the gradients not finite."""
+        if self._forward.holds_nan() or not self._forward.is_loss_finite():
+            return False
+        first = max(self._spoilt(), key=lambda live: live._sequence_nr(), default=None)
+        if first is None or not is_singular(type(first).__name__):
+            return True
+        near = (first, *(source for source, _ in self._walk.ops[first] if source is not None))
+        return any(live._input_metadata[0].dtype == torch.float16 for live in near)
+
+    def note_non_finite(self, draft: GraphDraft, parameters: Collection[int]) -> None:
+        """Mark the gradients that are not finite: those of these nodes, and of ops as inferred."""
+        graph, spoilt = draft.builder.graph, self._spoilt()
+        self._forward.note(draft)
+        reached = set(parameters)
+        makers = []
+        for live, index in reversed(draft.ops.items()):
+            if live in spoilt and index not in reached:
+                makers.append(index)
+            if live in spoilt or (index in reached and live not in self._sums):
+                sources = (source for _, source in draft.sources(live))
+                reached.update(source for source in sources if graph.nodes[source].kind == "op")
+        graph.facts.non_finite_from = tuple(makers) or None
+        for index in reached:
+            graph.nodes[index] = graph.nodes[index]._replace(grad=_NOT_FINITE)
+
+    def _spoilt(self) -> set[LiveNode]:
+        return {live for live, sums in self._sums.items() if not all(map(math.isfinite, sums))}
+
+    def _before(self, live: LiveNode, _incoming: Gradients) -> None:
+        self.running = live
+
+    def _after(self, live: LiveNode, gradients: Gradients, _incoming: Gradients) -> None:
+        readable = (floats(one) for one in gradients if one is not None)
+        self._sums[live] = [total(one) for one in readable if one is not None]

@@ -1,0 +1,172 @@
+"""Losses that train, but not towards what was meant."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from dotgrad import ops
+from dotgrad.model.findings import Finding, Severity
+from dotgrad.model.graph import Link
+from dotgrad.transforms.check.checked_graph import CheckedGraph
+from dotgrad.wording import shape_text
+
+_SUMS = ("Add", "Sub", "Rsub")
+_REDUCTIONS = ("Mean", "Sum", "Norm", "LinalgVectorNorm")
+_SEQUENCE_MODULE = re.compile("LSTM|GRU|RNN|MultiheadAttention|Transformer(En|De)coderLayer")
+_BATCH_MODULE = re.compile("batch|std_?dev", re.IGNORECASE)
+_CUTS = {
+    "grad": "torch.autograd.grad gives it none unless you pass create_graph=True",
+    "no_grad": "it is computed under torch.no_grad()",
+    "inference_mode": "it is computed under torch.inference_mode()",
+}
+
+
+def broadcast(checked: CheckedGraph) -> Iterator[Finding]:
+    graph, seen = checked.graph, set()
+    for index, node in enumerate(graph.nodes):
+        shape = node.shape or ()
+        if len(shape) < 2 or not shape[0] == shape[1] != 1 or not _is_in_loss(checked, index):
+            continue
+        sources = [graph.nodes[source] for source in graph.inputs[index]]
+        is_spread = {one.elements * (shape[0] or 0) for one in sources} == {node.elements}
+        if (
+            is_spread
+            and not _is_pairing(checked, index)
+            and checked.kind_of_place(index) not in seen
+        ):
+            seen.add(checked.kind_of_place(index))
+            text = (
+                f"{checked.described(index)} broadcasts a prediction of shape "
+                f"{shape_text(sources[0].shape or ())} to {shape_text(shape)}, so the loss "
+                "pairs each prediction with every sample's target, and the model learns only "
+                "their mean. Give both one shape, with squeeze(1) or unsqueeze(1)."
+            )
+            yield Finding("broadcast", "warning", checked.where(index), text, (index,))
+
+
+def _is_in_loss(checked: CheckedGraph, op: int) -> bool:
+    """Whether the op's result goes, value by value, into a loss op or into one number."""
+    if checked.op(op) not in ("Expand", "Sub", "Rsub", "Mul"):
+        return False
+    while users := checked.consumers[op]:
+        user = max(users)
+        node = checked.graph.nodes[user]
+        if checked.category(user) == "loss" or (
+            checked.op(user) in _REDUCTIONS and node.elements == 1
+        ):
+            return True
+        if checked.category(user) != "arithmetic" or user <= op:
+            break
+        op = user
+    return False
+
+
+def _is_pairing(checked: CheckedGraph, op: int) -> bool:
+    """An axis that is added just before, as in `x[:, None] - y`, shows that all pairs are meant."""
+    graph = checked.graph
+    if checked.op(op) == "Expand":
+        return not any(checked.category(user) == "loss" for user in checked.consumers[op])
+    sources = [*graph.inputs[op], *(link.source for link in checked.forward_links.get(op, ()))]
+    line = graph.nodes[op].source
+    return any(
+        checked.op(source) in ("Unsqueeze", "Transpose", "Permute", "View")
+        and graph.nodes[source].source == line
+        and graph.nodes[source].module == graph.nodes[op].module
+        for source in sources
+    ) or len(graph.inputs[op]) > len(set(graph.inputs[op]))
+
+
+def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
+    graph, seen = checked.graph, set()
+    for op in _sums_of_terms(checked):
+        cuts = [_cut_behind(checked, link) for link in checked.forward_links.get(op, ())]
+        if op == graph.facts.adds_number:
+            cuts.append(f".item() makes it a Python number ({graph.facts.number_from})")
+        if (cut := next(filter(None, cuts), None)) and cut not in seen:
+            seen.add(cut)
+            text = (
+                f"A term that {checked.described(op)} adds to the loss is computed from the "
+                f"parameters, but has no graph: {cut}. It changes the number, and trains nothing."
+            )
+            yield Finding("constant-term", "warning", checked.where(op), text, (op,))
+
+
+def _sums_of_terms(checked: CheckedGraph) -> list[int]:
+    """The additions on which a loss depends linearly, so that a constant there does nothing."""
+    graph = checked.graph
+    stack = [output for output in graph.outputs if graph.nodes[output].elements == 1]
+    sums, seen = [], set(stack)
+    while stack:
+        node = stack.pop()
+        label, sources = checked.op(node), graph.inputs[node]
+        sums += [node] * (label in _SUMS)
+        scales = label in ("Mul", "Div") and len(sources) == 1 and graph.nodes[node].elements == 1
+        is_linear = label in (*_SUMS, "Mean", "Sum", "Neg", "Stack") or label in ops.RESHAPES
+        if scales or is_linear or graph.nodes[node].kind == "output":
+            stack += set(sources) - seen
+            seen.update(sources)
+    return sorted(sums)
+
+
+def _cut_behind(checked: CheckedGraph, term: Link) -> str | None:
+    """What cuts the term off from parameters that the loss trains, if any lie behind it."""
+    graph = checked.graph
+    stack: list[tuple[int, Link | None]] = [(term.source, term if term.label else None)]
+    seen, cut_off = set(), None
+    while stack:
+        index, cut = stack.pop()
+        node = graph.nodes[index]
+        # A straight-through estimator adds x to a constant that is made of x.
+        if (
+            index in graph.inputs[term.target]
+            and cut
+            and cut.label == "detach"
+            and node.elements > 1
+        ):
+            return None
+        if cut and node.is_parameter and node.kind == "leaf" and checked.consumers[index]:
+            cut_off = cut_off or cut
+        if index not in seen:
+            seen.add(index)
+            stack += [(source, cut) for source in graph.inputs[index]]
+            for link in checked.forward_links.get(index, ()):
+                stack.append((link.source, cut or (link if link.label else None)))
+    if cut_off is None:
+        return None
+    label = str(cut_off.label)
+    line = graph.nodes[cut_off.target].source
+    return _CUTS.get(label, f"{label}() passes on no gradient") + (f" ({line})" if line else "")
+
+
+def batch_mixing(checked: CheckedGraph) -> Iterator[Finding]:
+    for op in checked.graph.facts.mixes_samples or ():
+        severity, advice = _about_mixing(checked, op)
+        text = f"Through {checked.described(op)}, one sample's output depends on others. {advice}"
+        yield Finding("batch-mixing", severity, checked.where(op), text, (op,))
+
+
+def _about_mixing(checked: CheckedGraph, op: int) -> tuple[Severity, str]:
+    graph, label = checked.graph, checked.op(op)
+    kind = (
+        graph.classes.get(graph.nodes[op].module or "", "")
+        if graph.nodes[op].module is not None
+        else ""
+    )
+    inputs = (node for node in graph.nodes if node.role == "input" and node.shape)
+    if _SEQUENCE_MODULE.fullmatch(kind):
+        if any(len(node.shape or ()) + node.is_discrete > 2 for node in inputs):
+            return (
+                "warning",
+                f"{kind} takes the first axis for time, unless it has batch_first=True.",
+            )
+    elif label in ("View", "Reshape"):
+        return "warning", (
+            "It cuts the values up in the order in which they lie, and the batch is not their "
+            "first axis. Use transpose or permute to move an axis."
+        )
+    elif not _BATCH_MODULE.search(kind) and (
+        "Softmax" in label or checked.category(op) in ("pool", "norm")
+    ):
+        return "warning", "It runs over the batch's axis. Give it the dim of the features."
+    return "info", "That is right if the first axis holds no samples, but nodes or positions, say."

@@ -1,0 +1,366 @@
+"""Healthy runs that resemble faulty ones."""
+
+import copy
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.watch.runs import cross_entropy, data, expect, mlp, train
+
+
+@expect()
+def large_targets():
+    model = mlp(8, 1)
+    train(model, lambda step: F.mse_loss(model(data()[0]), torch.randn(12, 1) * 1e5 + 5e5))
+
+
+@expect()
+def large_targets_by_hand():
+    model = mlp(8, 1)
+    train(model, lambda step: ((model(data()[0]) - torch.randn(12, 1) * 1e5 - 5e5) ** 2).mean())
+
+
+@expect()
+def lbfgs():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5, lr=0.1)
+    x, y = data()
+
+    def c():
+        optimizer.zero_grad()
+        value = F.cross_entropy(model(x), y)
+        value.backward()
+        return value
+
+    for _ in range(5):
+        optimizer.step(c)
+
+
+@expect()
+def by_hand():
+    w = torch.randn(8, 3, requires_grad=True)
+    b = torch.zeros(3, requires_grad=True)
+    for _ in range(20):
+        x, y = data()
+        F.cross_entropy(x @ w + b, y).backward()
+        for p in (w, b):
+            p.data -= 0.1 * p.grad.data
+            p.grad.data.zero_()
+
+
+@expect()
+def loss_scaler():
+    model = mlp(8, 3, nn.LayerNorm(16))
+    optimizer = torch.optim.Adam(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, growth_interval=3)
+    for _ in range(20):
+        with torch.autocast("cpu", torch.float16):
+            value = cross_entropy(model)
+        optimizer.zero_grad()
+        scaler.scale(value).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@expect()
+def wgan():
+    g, d = mlp(4, 8), mlp(8, 1, nn.Dropout(0.1))
+    og, od = torch.optim.Adam(g.parameters()), torch.optim.Adam(d.parameters())
+    for step in range(10):
+        f = g(torch.randn(12, 4))
+        r = data()[0]
+        mix = (f.detach() + r).div(2).requires_grad_()
+        gp = (
+            (torch.autograd.grad(d(mix).sum(), mix, create_graph=True)[0].norm(dim=1) - 1)
+            .square()
+            .mean()
+        )
+        d.zero_grad()
+        d(f.detach()).mean().backward()
+        (gp - d(r).mean()).backward()
+        od.step()
+        if step % 5 == 4:
+            g.zero_grad()
+            (-d(g(torch.randn(12, 4))).mean()).backward()
+            og.step()
+
+
+@expect()
+def sparse_experts():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.g = nn.Linear(8, 16)
+            self.e = nn.ModuleList(nn.Linear(8, 3) for _ in range(16))
+
+        def forward(self, x):
+            w, k = self.g(x).softmax(1).topk(1)
+            out = torch.zeros(len(x), 3)
+            for i, e in enumerate(self.e):
+                at = (k[:, 0] == i).nonzero()[:, 0]
+                if len(at):
+                    out = out.index_add(0, at, e(x[at]) * w[at])
+            return out
+
+    model = Net()
+    model.g.bias.data[3] = -99
+    train(model, lambda i: cross_entropy(model), 6)
+
+
+@expect()
+def simclr():
+    model = mlp(8, 8, nn.BatchNorm1d(16))
+
+    def loss_at(step):
+        x = data()[0]
+        z = F.normalize(model(torch.cat([x, x + 0.1 * torch.randn_like(x)])), dim=1)
+        scores = (z @ z.T / 0.1).masked_fill(torch.eye(24).bool(), -math.inf)
+        mx = scores.max(1, keepdim=True).values
+        return F.cross_entropy(scores - mx.detach(), torch.arange(24).roll(12))
+
+    train(model, loss_at)
+
+
+@expect()
+def supcon():
+    model = mlp(8, 8)
+
+    def loss_at(step):
+        x, y = data()
+        z = F.normalize(model(x), dim=1)
+        scores = z @ z.T
+        scores = scores - scores.max(1, keepdim=True)[0].detach()
+        k = (y[:, None] == y).float()
+        lp = scores - scores.exp().sum(1, keepdim=True).log()
+        return -((k * lp).sum(1) / k.sum(1)).mean() + ((z[:, 0][:, None] - z[:, 0]) ** 2).mean()
+
+    train(model, loss_at)
+
+
+@expect()
+def target_network():
+    q = mlp()
+    t = copy.deepcopy(q)
+
+    def loss_at(step):
+        x, a = data()
+        if step % 5 == 0:
+            t.load_state_dict(q.state_dict())
+        with torch.no_grad():
+            y = 1 + 0.9 * t(x).gather(1, q(x).argmax(1, keepdim=True))
+        return (q(x).gather(1, a[:, None]) - y).pow(2).mean()
+
+    train(q, loss_at)
+
+
+@expect()
+def actor_critic():
+    q = mlp(8, 4)
+
+    def loss_at(step):
+        x, a = data()
+        out = q(x)
+        d = torch.distributions.Categorical(logits=out[:, :3])
+        adv = torch.randn(12) - out[:, 3]
+        return (
+            -(d.log_prob(a) * adv.detach()).mean() + adv.pow(2).mean() - 0.01 * d.entropy().mean()
+        )
+
+    train(q, loss_at)
+
+
+@expect()
+def straight_through():
+    model = nn.ModuleDict({"e": mlp(8, 4), "c": nn.Embedding(6, 4), "d": mlp(4, 8)})
+
+    def loss_at(step):
+        x = data()[0]
+        z = model.e(x)
+        q = model.c(torch.cdist(z, model.c.weight).argmin(1))
+        return (
+            F.mse_loss(model.d(z + (q - z).detach()), x)
+            + F.mse_loss(q, z.detach())
+            + 0.25 * F.mse_loss(z, q.detach())
+        )
+
+    train(model, loss_at)
+
+
+@expect()
+def self_distillation():
+    model = mlp()
+
+    def loss_at(step):
+        x = data()[0]
+        with torch.no_grad():
+            p = model(x).softmax(1)
+        return F.kl_div(model(x + 0.1).log_softmax(1), p, reduction="batchmean")
+
+    train(model, loss_at)
+
+
+@expect()
+def truncated_backpropagation():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.e = nn.Embedding(20, 8)
+            self.r = nn.LSTM(8, 8, 2, dropout=0.1)
+            self.h = nn.Linear(8, 20)
+
+        def forward(self, x, h):
+            optimizer, h = self.r(self.e(x), h)
+            return self.h(optimizer), h
+
+    model = Net()
+    h = None
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    for _ in range(10):
+        x = torch.randint(0, 20, (6, 6))
+        out, h = model(x, h)
+        h = tuple(v.detach() for v in h)
+        optimizer.zero_grad()
+        F.cross_entropy(out.flatten(0, 1), x.flatten()).backward()
+        optimizer.step()
+
+
+@expect()
+def graph_network():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = nn.Linear(8, 8)
+            self.b = nn.Linear(8, 3)
+
+        def forward(self, x, A):
+            return A @ self.b((A @ self.a(x)).relu())
+
+    model = Net()
+    train(model, lambda step: F.cross_entropy(model(data()[0], torch.rand(12, 12)), data()[1]))
+
+
+@expect()
+def cnn():
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(True),
+        nn.Dropout2d(0.1),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(36, 3),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(3):
+        model.train()
+        train(
+            model,
+            lambda step: F.cross_entropy(model(torch.randn(12, 1, 8, 8)), data()[1]),
+            5,
+            optimizer,
+        )
+        model.eval()
+        with torch.no_grad():
+            model(torch.randn(2, 1, 8, 8))
+
+
+@expect()
+def zero_initialised_with_warm_up():
+    model = mlp()
+    nn.init.zeros_(model[2].weight)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-8)
+    train(
+        model,
+        lambda step: (optimizer.param_groups[0].update(lr=1e-9 * step**3), cross_entropy(model))[1],
+        12,
+        optimizer,
+    )
+
+
+@expect()
+def compiled():
+    model = mlp(8, 3, nn.Dropout(0.3), nn.LayerNorm(16), nn.GELU())
+    c = torch.compile(model, backend="aot_eager")
+    train(model, lambda step: cross_entropy(c))
+
+
+@expect()
+def two_passes_an_update():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        cross_entropy(model).backward()
+        e = [0.05 * p.grad for p in model.parameters()]
+        for p, d in zip(model.parameters(), e, strict=False):
+            p.data += d
+        optimizer.zero_grad()
+        cross_entropy(model).backward()
+        for p, d in zip(model.parameters(), e, strict=False):
+            p.data -= d
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect()
+def adversarial_training():
+    model = mlp(8, 3, nn.Dropout(0.1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(8):
+        x, y = data()
+        model.eval()
+        for _ in range(3):
+            x = x.detach().requires_grad_()
+            F.cross_entropy(model(x), y).backward()
+            x = x + 0.01 * x.grad.sign()
+        model.train()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x.detach()), y).backward()
+        optimizer.step()
+
+
+@expect()
+def sparse_gradients():
+    model = nn.Embedding(50, 4, sparse=True)
+    train(
+        model,
+        lambda step: model(torch.randint(0, 50, (5,))).square().sum(),
+        10,
+        torch.optim.SparseAdam(model.parameters()),
+    )
+
+
+@expect()
+def checkpoints():
+    model = nn.ModuleList([mlp(8, 8), mlp(8, 8, nn.Dropout(0.2)), mlp(8, 3, nn.BatchNorm1d(16))])
+    train(
+        model,
+        lambda step: (
+            checkpoint(
+                model[2],
+                checkpoint(model[1], model[0](data()[0]), use_reentrant=True),
+                use_reentrant=False,
+            )
+            .square()
+            .mean()
+        ),
+    )
+
+
+@expect()
+def optimizer_in_backward():
+    model = mlp()
+    optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
+
+    def update(p):
+        optimizers[p].step()
+        optimizers[p].zero_grad()
+
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(update)
+    for _ in range(10):
+        cross_entropy(model).backward()
