@@ -145,7 +145,7 @@ class Layers:
 
     def beside(self, position: Mapping[int, int], by_layer: bool) -> list[Beside]:
         """The constants and moves that have no `position` on a line of layers or of ops."""
-        wiring, end = self.wiring, len(position)
+        wiring, constants, end = self.wiring, self.wiring.constants, len(position)
 
         def place(node: int) -> int:
             if wiring.names[node] is None:
@@ -153,15 +153,17 @@ class Layers:
             return position.get(node if node in position else self.layer(node).ops[-1], end)
 
         found = []
-        for op, consumers in consumers_of(wiring, self.grouped if by_layer else {}).items():
+        served = {op: each for op, each in self.grouped.items() if each.ops[-1] not in constants}
+        consumers = consumers_of(wiring, served if by_layer else {})
+        for op in consumers:
             members = self.grouped[op].ops if op in self.grouped else [op]
-            if members[-1] not in wiring.constants:  # It is part of a module's one layer.
+            if members[-1] not in constants:  # It is part of a module's one layer.
                 members = [] if by_layer else [op]
             if members[-1:] == [op] and wiring.names[op] is not None:
-                places = list(map(place, consumers)) or [end]
+                places = [place(user) for each in members for user in consumers[each]] or [end]
                 found.append(Beside(min(places), op, max(places), members))
         for move, host in self.hosts.items() if by_layer and wiring.has_frozen_flow else ():
-            if move not in wiring.constants:
+            if move not in constants:
                 # A move between two modules is part of neither's block.
                 ends = [host, wiring.last_user.get(move, host)]
                 ends += [] if move in self.weights.carried else [self.origins[move]]

@@ -39,6 +39,8 @@ class BoxMaker:
 
     def label(self, index: int) -> str:
         node = self.graph.nodes[index]
+        if node.kind == "leaf" and self.graph.inputs[index] and not node.name:
+            return "requires_grad_()"
         return self.steps.layer(index).type if node.op else node.name or node.kind
 
     def op(self, box_id: str, index: int, within: str | None) -> Box:

@@ -21,7 +21,7 @@ class LayerText:
     """
     Attributes:
         members: The layer's ops, with the moves that it hosts.
-        operands: The nodes that are written inside the box: parameters and literals.
+        operands: The nodes that are written inside the box: parameters, buffers and literals.
     """
 
     def __init__(self, steps: Steps, last: int, params: Params) -> None:
@@ -31,7 +31,8 @@ class LayerText:
         self.members = sorted(self.layer.ops + self.guests)
         self.operands = _operands(steps, self.layer)
         nodes = map(self.graph.nodes.__getitem__, self.operands)
-        self.leaves = [node for node in nodes if node.kind != "op"]
+        self.tensors = [node for node in nodes if node.kind != "op"]
+        self.leaves = [node for node in self.tensors if node.role != "buffer"]
         self.is_frozen = {leaf.status for leaf in self.leaves} == {"frozen"}
 
     def lines(self, within: str | None) -> list[str]:
@@ -56,7 +57,7 @@ class LayerText:
     def tooltip(self) -> str:
         nodes, last, main = self.graph.nodes, self.last, self.graph.nodes[self.layer.main]
         lines = [", ".join(nodes[op].op or "" for op in self.members), nodes[last].name]
-        lines += [nodes[last].module, main.source, *map(tensor_line, self.leaves)]
+        lines += [nodes[last].module, main.source, *map(tensor_line, self.tensors)]
         lines += [
             f"{key} = {value}"
             for op in self.layers.steps(self.layer) or [last]

@@ -231,13 +231,22 @@ class _Drawing:
             if node.kind == "saved" or (node.status and index not in uses):
                 continue
             if graph.inputs[index] or index not in uses or node.kind == "output":
-                self.tensor(index, self.panel, last=True)
+                box = self.tensor(index, self.panel, last=True)
+                if node.kind == "leaf" and graph.inputs[index]:
+                    self.move_behind(box, self.box_of.get(self.steps.inputs[index][0]))
                 sources = enumerate(self.steps.inputs[index])
                 self.incoming += [(source, index, at, self.panel) for at, source in sources]
         for link in graph.links:
             if link.kind == "view" and link.source in self.box_of and link.target in self.box_of:
                 ends = self.box_of[link.source], self.box_of[link.target]
                 self.arrows[link] = Arrow(*ends, "view", inferred=link.inferred)
+
+    def move_behind(self, box: Box, source: Box | None) -> None:
+        """An activation that is made to need a gradient is a leaf in the middle of the flow."""
+        for frame in (self.panel, *self.panel.frames()):
+            if source is not None and source in frame.contents:
+                self.panel.contents.remove(box)
+                frame.contents.insert(frame.contents.index(source) + 1, box)
 
     def tensor(self, index: int, frame: Frame, last: bool = False) -> Box:
         make = self.boxes.op if self.boxes.is_op(index) else self.boxes.tensor
@@ -358,7 +367,7 @@ class _Drawing:
         leaves: dict[str | int, dict[int, None]] = {}
         for box in list(self.panel.boxes()):
             for node in box.nodes[1:] if box.role == "op" else ():
-                if not self.boxes.is_op(node):
+                if not self.boxes.is_op(node) and self.graph.nodes[node].role != "buffer":
                     key = self.graph.nodes[node].owner or box.nodes[0]
                     users.setdefault(key, []).append(box)
                     leaves.setdefault(key, {})[node] = None

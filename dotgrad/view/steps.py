@@ -43,12 +43,25 @@ class Steps:
         wiring = self.layers.wiring
         if not self._inlines or node in wiring.literals:
             return self._inlines and node not in self.graph.outputs
-        if self.graph.nodes[node].role == "buffer":  # What a table is made of needs no box.
-            user = wiring.last_user.get(node)
-            return user in wiring.constants and user in self._grouped
+        if node in self._own_buffers:
+            return True
         is_last = node not in wiring.uses or node in self.graph.outputs
         is_layer = self.by_layer and wiring.names[node] is not None and node not in self.hidden
         return node in self.layers.weights.carried and not is_last and not is_layer
+
+    @cached_property
+    def _own_buffers(self) -> set[int]:
+        """Those that only go into a mask or a table, or into a layer of their own module."""
+        wiring, nodes = self.layers.wiring, self.graph.nodes
+        buffers = {node for node in wiring.constants if nodes[node].role == "buffer"}
+        for user in users_of(buffers, self.inputs):
+            layer = self._grouped.get(user)
+            if layer is None:
+                buffers.difference_update(self.inputs[user])
+            elif layer.ops[-1] not in wiring.constants:
+                module = nodes[user].module
+                buffers -= {each for each in self.inputs[user] if nodes[each].module != module}
+        return buffers
 
     def has_box(self, item: Item) -> bool:
         """A layer's box goes with its last op."""

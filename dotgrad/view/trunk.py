@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+from dotgrad.model.builder import walk_order
+from dotgrad.model.graph import Graph
 from dotgrad.model.paths import longest_paths
 from dotgrad.view.parts import Arrow, Box, Panel
 
 
 def longest_path(panel: Panel) -> list[Box]:
-    """Mark the arrows of the longest path as `trunk`, and return its boxes."""
+    """Mark the arrows of the longest path as `trunk`, and return its boxes.
+
+    A constant is on it only if it is made of the main flow, as a router's indices are.
+    """
     order = {box: at for at, box in enumerate(panel.boxes())}
     incoming: list[dict[int, Arrow]] = [{} for _ in order]
     for arrow in panel.arrows:
-        is_main = arrow.kind == "data" and not arrow.source.is_constant
-        if is_main and order[arrow.source] < order[arrow.target]:
+        # A router's indices may be listed before the router. No other edge back is followed.
+        is_onward = order[arrow.source] < order[arrow.target] or arrow.target.is_constant
+        if is_onward and arrow.kind == "data":
             incoming[order[arrow.target]].setdefault(order[arrow.source], arrow)
-    length = longest_paths(order.values(), incoming)
+    forward = walk_order(Graph(inputs=list(map(tuple, incoming))))
+    side = {order[box] for box in order if box.is_constant}
+    done: set[int] = set()
+    for at in forward:
+        steps = {step: arrow for step, arrow in incoming[at].items() if step in done}
+        if main := {step: arrow for step, arrow in steps.items() if step not in side}:
+            side.discard(at)
+        incoming[at] = main
+        done.add(at)
+    length = longest_paths(forward, incoming)
     path = [max(order, key=lambda box: length[order[box]])] if order else []
     while path and (steps := incoming[order[path[-1]]]):
         longest = [step for step in sorted(steps) if length[step] == length[order[path[-1]]] - 1]

@@ -133,10 +133,13 @@ class Emitter:
         parts = [f"weight={_TRUNK_WEIGHT}"] if arrow.trunk else []
         parts += self.arrow_look(arrow)
         # A real label takes a rank of its own, which is too much for a count or a sign.
-        label, position = ("label", "lp") if arrow.label else ("headlabel", "head_lp")
+        # Graphviz does not place one at all in a picture of several columns.
+        is_real = bool(arrow.label) and len(self.columns) == 1
+        label, position = ("label", "lp") if is_real else ("headlabel", "head_lp")
         if arrow in self.sizes:
             parts.append(f"{label}=<{self.arrow_label(arrow)}>")
-            if not arrow.label:  # Graphviz counts this distance in tens of points.
+            parts += ["minlen=2"] if arrow.label and not is_real else []
+            if not is_real:  # Graphviz counts this distance in tens of points.
                 parts.append(
                     f"labelangle=-62, labeldistance={0.7 + self.sizes[arrow].width / 20:g}"
                 )

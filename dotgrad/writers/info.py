@@ -98,7 +98,9 @@ def _ends(graph: Graph) -> list[int]:
 def _size(entry: Entry) -> str:
     graph = entry.graph
     parts = [counted(entry.ops, "op"), counted(entry.leaves, "leaf", "leaves")]
-    if others := len(graph.nodes) - entry.ops - entry.leaves:
+    if forward := graph.kind_counts()["forward"]:
+        parts.insert(1, f"{forward:,} more without a gradient")
+    if others := len(graph.nodes) - entry.ops - entry.leaves - forward:
         parts.append(counted(others, "other node"))
     inferred = sum(edge.inferred for edge in graph.details.values())
     inferred += sum(link.inferred for link in graph.links)
