@@ -274,7 +274,7 @@ def test_an_input_that_must_not_need_a_gradient_is_left_out_and_says_so():
         lambda x: model(torch.from_numpy(x.numpy())), torch.randn(5, 6), grads=True
     )
     assert by_name(graph)["0.weight"].rms > 0
-    assert "inputs are not measured" in graph.caveats[0]
+    assert "inputs are not measured" in graph.caveats[-1]
 
 
 def test_statistics_come_back_in_one_transfer(monkeypatch):

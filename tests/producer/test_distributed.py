@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import dotgrad
+from dotgrad.model.flow import backward_graph
 from tests.support import ROOT, cli, need_module
 
 torch = need_module("torch")
@@ -77,5 +78,6 @@ def test_a_rank_that_skips_a_module_does_not_hang_the_other(tmp_path):
     graphs = [dotgrad.read(path) for path in paths]
     found = [[one[:3] for one in dotgrad.check(graph).findings] for graph in graphs]
     assert found == [[], [("unused", "warning", "extra")]]
-    assert all(node.grad for graph in graphs for node in graph.nodes if not node.status)
+    nodes = [node for graph in graphs for node in backward_graph(graph).nodes]
+    assert all(node.grad for node in nodes if not node.status)
     assert "Tanh" in cli("diff", *paths).stdout

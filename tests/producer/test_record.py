@@ -170,3 +170,27 @@ def test_trouble_names_its_cause(record, script, options, message):
 def test_ranks_may_not_share_a_file(record, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "put {rank} in its name" in record(TRAIN).stderr
+
+
+CUT_OFF = """
+scorer, head, teacher = nn.Linear(4, 1), nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+state = torch.zeros(4)
+for step in range(3):
+    batch = torch.stack([row * 2 for row in torch.randn(8, 4)])
+    keep = scorer(input=batch).squeeze(1).topk(3).indices
+    state = head(batch[keep] + state.detach())
+    (state - teacher(batch)[:3]).sum().backward()
+"""
+
+
+def test_a_step_has_its_own_flow_and_the_modules_that_are_cut_off(record):
+    record(CUT_OFF, "--step", 3)
+    graph = dotgrad.read("out.json")
+    assert sorted(node.op for node in graph.nodes if node.kind == "forward") == [
+        f"aten::{op}" for op in ("add", "index", "linear", "linear", "slice", "squeeze", "topk")
+    ]
+    inputs = [node for node in graph.nodes if node.role == "input"]
+    assert {node.name: node.shape for node in inputs} == {"input": (8, 4), None: (3, 4)}
+    (finding,) = dotgrad.check(graph, ignore="frozen").findings
+    assert (finding.rule, finding.where) == ("detached", "scorer")
+    assert "topk(), of which only the indices are used" in finding.text

@@ -99,7 +99,8 @@ class CheckedGraph:
         users: dict[int, list[int]] = {}
         for op, parameters in self.weights.of.items():
             for parameter in parameters if op in self.sizes else ():
-                users.setdefault(parameter, []).append(op)
+                if not self.graph.nodes[parameter].status:
+                    users.setdefault(parameter, []).append(op)
         users = dict(sorted(users.items())) or {node: [node] for node in self.sizes}
         nodes = self.graph.nodes
         return {node: each for node, each in users.items() if nodes[node].name not in self.excused}
