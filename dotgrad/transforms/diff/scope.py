@@ -2,7 +2,8 @@
 
 Only a whole-model export holds what needs no gradient. Between two of those that is compared too,
 but for the modules that need a gradient in just one of them: autograd spells their ops otherwise,
-and the sentence about freezing or cutting tells of them.
+and the sentence about freezing or cutting tells of them. `--grads` makes inputs need a gradient,
+which is no change.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from collections import Counter
 from dataclasses import replace
 
 from dotgrad.layers.wiring import Wiring
-from dotgrad.model.flow import forward_only, has_forward_flow
+from dotgrad.model.builder import walk_order
+from dotgrad.model.flow import forward_graph, forward_only, has_forward_flow, without_edges
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.side import Side
@@ -21,24 +23,53 @@ _BLANK = Node("saved")
 
 def sides_of(before: Graph, after: Graph) -> tuple[Side, Side]:
     graphs = before, after
+    inputs = _probed_inputs(before, after) | _probed_inputs(after, before)
+    probed = [_before_training(graph, inputs) for graph in graphs]
     if all(map(_is_whole, graphs)):
+        left_out = map(set.union, probed, _graded_otherwise(*map(_without, graphs, probed)))
         first, second = (
             Side(graph, _without(graph, nodes), nodes, has_flow=True)
-            for graph, nodes in zip(graphs, _graded_otherwise(*graphs), strict=True)
+            for graph, nodes in zip(graphs, left_out, strict=True)
         )
     else:
-        first, second = map(_backward_side, graphs)
+        first, second = map(_backward_side, graphs, probed)
     return first, second
+
+
+def _probed_inputs(graph: Graph, other: Graph) -> set[str | None]:
+    """The names of the inputs that need a gradient only because `graph` alone was measured."""
+    is_export = any(node.role for node in other.nodes)
+    if graph.facts.cotangent is None or other.facts.cotangent is not None or not is_export:
+        return set()
+    ours, theirs = (
+        {node.name for node in each.nodes if node.kind == "leaf" and node.role == "input"}
+        for each in (graph, other)
+    )
+    return ours - theirs - {None}
+
+
+def _before_training(graph: Graph, inputs: set[str | None]) -> set[int]:
+    """These inputs, and the ops behind them that would need no gradient but for them."""
+    found: set[int] = set()
+    flow = forward_graph(graph).inputs if inputs else []
+    for index in walk_order(graph) if inputs else ():
+        node, sources = graph.nodes[index], graph.inputs[index]
+        if node.kind in ("op", "forward"):
+            if found.issuperset(sources) and not found.isdisjoint(flow[index]):
+                found.add(index)
+        elif node.role == "input" and node.name in inputs:
+            found.add(index)
+    return found
 
 
 def _is_whole(graph: Graph) -> bool:
     return graph.facts.idle_ops is not None or has_forward_flow(graph)
 
 
-def _backward_side(graph: Graph) -> Side:
-    if not has_forward_flow(graph):
+def _backward_side(graph: Graph, probed: set[int]) -> Side:
+    if not (probed or has_forward_flow(graph)):
         return Side(graph, graph)
-    nodes = forward_only(graph)
+    nodes = forward_only(graph) | probed
     links = [link for link in graph.links if link.kind != "forward"]
     return Side(graph, _without(replace(graph, links=links), nodes), nodes)
 
@@ -76,7 +107,7 @@ def _without(graph: Graph, nodes: set[int]) -> Graph:
     if not nodes:
         return graph
     return replace(
-        graph,
+        without_edges(graph, nodes),
         nodes=[
             _BLANK if index in nodes and not node.status else node
             for index, node in enumerate(graph.nodes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dotgrad.model.diff import Difference
+from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.side import Side
@@ -86,7 +87,11 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
     if unseen and first.has_flow:
         amount = counted(unseen, "op needs", "ops need")
         found.append(f"{amount} a gradient in only one graph; those are not compared")
-    elif first.is_export and second.is_export and bool(first.unseen) != bool(second.unseen):
+    elif (
+        first.is_export
+        and second.is_export
+        and has_forward_flow(first.file) != has_forward_flow(second.file)
+    ):
         found.append("only one file records masks, constants and frozen layers; export both anew")
     if edits.renumbered:
         a, b = edits.renumbered[0]
