@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from dotgrad.model.node import Node, Shape
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
     | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
@@ -38,13 +40,24 @@ def meta_of(tensor: Any) -> TensorMeta:
         shape = tuple([size if type(size) is int else None for size in tensor.shape])
     except RuntimeError:  # Nested and uninitialised tensors have no shape.
         shape = None
-    device = getattr(tensor, "device", None)
-    return TensorMeta(shape, str(tensor.dtype).removeprefix("torch."), device and str(device))
+    return _meta(shape, tensor.dtype, getattr(tensor, "device", None))
+
+
+@lru_cache(maxsize=4096)
+def _meta(shape: Shape | None, dtype: torch.dtype, device: torch.device | None) -> TensorMeta:
+    return TensorMeta(
+        shape, str(dtype).removeprefix("torch."), None if device is None else str(device)
+    )
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
     """Whether this is a DTensor. Importing that class to ask would take a second."""
-    return hasattr(type(tensor), "placements")
+    return type(tensor) not in _PLAIN and hasattr(type(tensor), "placements")
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """`isinstance` alone is slow, since `nn.Parameter` answers it in Python."""
+    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
 
 
 def local_part(tensor: Any) -> Any:
@@ -80,7 +93,8 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor | None:
 def storage_key(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, also on `meta`. None for sparse and opaque ones."""
     try:
-        return int(local_part(tensor).untyped_storage()._cdata)
+        local = tensor if type(tensor) in _PLAIN else local_part(tensor)
+        return int(local.untyped_storage()._cdata)
     except (RuntimeError, ValueError):
         return None
 

@@ -60,6 +60,7 @@ _NO_SETTINGS = frozenset(
     {"size", "sizes", "shape", "device", "inplace", "requires_grad", "non_blocking", "copy"}
     | {"cudnn_enable", "cudnn_enabled", "pin_memory", "data"}
 )
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 _TENSOR = object()
 
 
@@ -133,21 +134,25 @@ def _indexing(spelling: str, index: Any) -> str:
 
 
 def _setting(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, torch.Tensor):
         return _TENSOR
     if type(value) in (list, tuple, torch.Size):
         is_short = len(value) <= 8 and all(type(part) in (int, float) for part in value)
         return tuple(value) if is_short else None
-    return value if isinstance(value, int | float | str) else None
+    return float(value) if isinstance(value, float) else None  # NumPy's is one.
 
 
 def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     """Those among the values, and in those that are lists or tuples."""
     found = []
     for value in values:
+        if type(value) in _SCALARS:
+            continue
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += [part for part in value if isinstance(part, torch.Tensor)]
     return found
 
@@ -164,9 +169,11 @@ def operands(spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return tensors[::-1] if spelling in ("__rsub__", "__rmatmul__", "__rpow__") else tensors
 
 
-def has_numbers(signature: Signature) -> bool:
-    values = (*signature.args, *(value for _, value in signature.kwargs))
-    return any(type(value) in (int, float) for value in values)
+@lru_cache(maxsize=4096)
+def may_take(op: str, names: frozenset[str]) -> bool:
+    """Whether some overload of the op has an argument with one of these names."""
+    schemas = torch._C._jit_get_schemas_for_operator(op)
+    return any(one.name in names for schema in schemas for one in schema.arguments)
 
 
 def settings(signature: Signature) -> dict[str, str]:

@@ -23,7 +23,7 @@ from dotgrad.producer.capture.nodes import next_number
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import Interval
 from dotgrad.producer.capture.values import Value, Values
-from dotgrad.producer.tensors import meta_of, named_tensors, written_by
+from dotgrad.producer.tensors import TensorMeta, is_parameter, meta_of, named_tensors, written_by
 
 if TYPE_CHECKING:
     from dotgrad.producer.capture.trace import ModuleCall
@@ -56,6 +56,7 @@ class Call:
         mode: `no_grad` or `inference_mode`, if gradients were off.
         serial: How many calls were recorded before it; None for one that only stands for a write.
         step: How many backward calls came before it.
+        meta: That of its first result.
     """
 
     signature: Signature
@@ -65,6 +66,7 @@ class Call:
     mode: str | None
     serial: int | None
     step: int
+    meta: TensorMeta
     is_differentiable: bool = False
 
 
@@ -130,8 +132,8 @@ class Flow:
     def end_unseen(self, op: str, output: Any, site: Site) -> None:
         inputs, first = self._opaque.pop()
         with torch._C.DisableTorchFunction():
-            results = [one for _, one in named_tensors(output)]
-            self._add(Signature("", op), inputs, site, first, results)
+            if results := [one for _, one in named_tensors(output)]:
+                self._add(Signature("", op), inputs, site, first, results)
 
     def record(
         self,
@@ -163,7 +165,8 @@ class Flow:
             if not (results := calls.tensors_in((result,))):
                 return result
             taken = calls.operands(spelling, args, kwargs)
-            results = [one for one in results if not any(one is each for each in taken)]
+            given = set(map(id, taken))
+            results = [one for one in results if id(one) not in given]
             inputs = self._read(taken, written, site) if results else None
         if inputs is None:
             return result
@@ -210,7 +213,7 @@ class Flow:
 
     def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
         """Initialisers and optimizers handle parameters too, but with gradients off."""
-        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        is_weight = tensor.requires_grad or is_parameter(tensor)
         return (is_weight and torch.is_grad_enabled()) or self.values.is_computed(tensor)
 
     def _add(
@@ -226,12 +229,13 @@ class Flow:
         if not torch.is_grad_enabled() and site.function is None:
             mode = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
         numbers = range(first, next_number())
-        call = Call(signature, inputs, site, numbers, mode, self.count, self.step)
+        metas = list(map(meta_of, results))
+        call = Call(signature, inputs, site, numbers, mode, self.count, self.step, metas[0])
         self.count += 1
         if numbers or site.function is not None:
             self.roots.append(call)
         for position, tensor in enumerate(results):
-            value = Value(meta_of(tensor), tensor.requires_grad, call, position)
+            value = Value(metas[position], tensor.requires_grad, call, position)
             call.is_differentiable |= value.has_gradient
             if self.sketcher and not position and not ops.is_move(signature.op):
                 self._sketch(value, tensor)
@@ -242,10 +246,12 @@ class Flow:
         write = written.call
         assert write is not None
         inputs = [(old, old.has_gradient), (written, written.has_gradient)]
-        call = Call(_MERGE, inputs, write.site, write.numbers, None, None, write.step, True)
+        call = Call(
+            _MERGE, inputs, write.site, write.numbers, None, None, write.step, old.meta, True
+        )
         if call.numbers:
             self.roots.append(call)
-        return Value(meta_of(tensor), tensor.requires_grad, call)
+        return Value(old.meta, tensor.requires_grad, call)
 
 
 class _Inside(overrides.TorchFunctionMode):

@@ -25,6 +25,7 @@ from dotgrad.wording import counted, listed
 if TYPE_CHECKING:
     from dotgrad.producer.capture.draft import GraphDraft
 
+_SCALARS = ops.SCALARS | {"dropout_p"}
 _UNNAMED_INPUT = ("value", "input", None)
 _STATISTICS = ("running_mean", "running_var")
 
@@ -43,10 +44,6 @@ class ForwardPart:
 
     def add(self) -> None:
         reach, graph = self._reach, self._graph
-        metas = {
-            value.call: value.meta
-            for value in sorted(self._used_values(), key=lambda value: -value.position)
-        }
         for call in reach.others:
             module, number = self._draft.place_of(call.site.module)
             self._forward[call] = self._draft.builder.add(
@@ -54,7 +51,7 @@ class ForwardPart:
                     "forward",
                     call.signature.op,
                     None,
-                    *metas[call],
+                    *call.meta,
                     module=module,
                     call=number,
                     source=call.site.source,
@@ -106,11 +103,6 @@ class ForwardPart:
                 numbers[index] = number
         for index, number in numbers.items():
             nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))
-
-    def _used_values(self) -> list[Value]:
-        reach = self._reach
-        taken = [value for call in (*reach.nodes, *reach.others) for value, _ in call.inputs]
-        return [*reach.outputs, *reach.leaves, *taken]
 
     def _inputs(self, call: Call) -> list[tuple[Value, bool]]:
         if call.signature.op not in ("aten::batch_norm", "aten::instance_norm"):
@@ -179,7 +171,7 @@ class ForwardPart:
 
     def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
         """In a call that torch spells out, each goes to the op that computes with it."""
-        if call.site.function is not None or not calls.has_numbers(call.signature):
+        if call.site.function is not None or not calls.may_take(call.signature.op, _SCALARS):
             return
         indexes, op = [self._draft.ops[node] for node in nodes], call.signature.op
         labels = [ops.label(self._graph.nodes[index].op or "") for index in indexes]

@@ -92,7 +92,7 @@ class Reach:
         """Where only integers, such as the indices of a `topk`, lead on from some parameters."""
         taken = [value for call in (*self.nodes, *self.others) for value, _ in call.inputs]
         cuts, seen = [], set(self.nodes)
-        for value in dict.fromkeys([*self.outputs, *taken]):
+        for value in dict.fromkeys(one for one in (*self.outputs, *taken) if not one.has_gradient):
             call = self.maker(value)
             if call and call.site.source and call.mode is None and value.meta.is_discrete:
                 cut = Cut.by_integers(

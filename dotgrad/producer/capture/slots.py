@@ -16,6 +16,8 @@ from dotgrad.producer.tensors import TensorMeta
 
 # Their first input is added to the product of the others.
 _WITH_ADDEND = ("Addmm", "Baddbmm", "Addbmm", "Addmv")
+# Their weights and states enter at many ops. Which is not known, so the last product takes them.
+_RECURRENT = ("aten::lstm", "aten::gru", "aten::rnn")
 
 
 def main_node(nodes: Sequence[LiveNode]) -> LiveNode:
@@ -42,7 +44,12 @@ class Slots:
             if source is None and (node, slot) not in self._filled
         }
         found = {}
-        for position in sorted(operands, key=lambda at: operands[at].is_discrete):
+        if len(nodes) > 1 and op.startswith(_RECURRENT):
+            products = [node for node in nodes if _is_factor(node, 1)]
+            found = {at: self.append((products or nodes)[-1]) for at in operands if at > 0}
+        for position in sorted(
+            operands.keys() - found, key=lambda at: (operands[at].is_discrete, at)
+        ):
             meta = operands[position]
             if ops.stem(op) in _WITH_ADDEND:
                 is_factor = position > 0

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dotgrad.producer.tensors import TensorMeta, local_part, meta_of, storage_key
+from dotgrad.producer.tensors import TensorMeta, is_parameter, local_part, meta_of, storage_key
 
 if TYPE_CHECKING:
     from dotgrad.producer.capture.flow import Call
@@ -100,14 +100,14 @@ class Values:
     def is_computed(self, tensor: torch.Tensor) -> bool:
         """Whether a recorded call made or changed it."""
         memory = self._memories.get(_key(tensor))
-        if memory is None or isinstance(tensor, nn.Parameter):
+        if memory is None or is_parameter(tensor):
             return False
         value, _ = memory.values.get(id(tensor), (None, 0))
         return bool(memory.writes or (value and value.call)) and not memory.is_freed()
 
     def of(self, tensor: torch.Tensor) -> Value:
         """A parameter is always itself, whatever is written to it."""
-        if isinstance(tensor, nn.Parameter):
+        if is_parameter(tensor):
             if id(tensor) not in self._parameters:
                 value = Value(meta_of(tensor), tensor.requires_grad, parameter=id(tensor))
                 self._parameters[id(tensor)] = value
@@ -124,7 +124,7 @@ class Values:
 
     def set(self, tensor: torch.Tensor, value: Value, written: torch.Tensor | None = None) -> None:
         """`written` is the part of the tensor that was overwritten, if any."""
-        if isinstance(tensor, nn.Parameter):
+        if is_parameter(tensor):
             return
         memory = self._memory(tensor)
         if written is not None:
