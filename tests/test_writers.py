@@ -97,6 +97,28 @@ def test_version_1_files_still_open(format):
 
 
 @pytest.mark.parametrize("format", ["dot", "json"])
+def test_version_2_files_still_open(format):
+    graph = dotgrad.read(FROZEN / f"version-2.{format}")
+    names = [node.name or node.op for node in graph.nodes]
+    forward = [edge for edge in graph.edges() if edge.kind == "forward"]
+    assert {
+        (names[one.source], names[one.target], one.slot, one.label, one.result) for one in forward
+    } == {
+        ("x", "aten::linear", 0, None, 0),
+        ("router.weight", "aten::linear", 1, None, 0),
+        ("aten::linear", "aten::topk", 0, None, 0),
+        ("table", "aten::index", 0, None, 0),
+        ("aten::topk", "aten::index", 1, "topk", 1),
+        ("aten::index", "MulBackward0", 0, None, 0),
+    }
+    assert {node.name: node.role for node in graph.nodes if node.kind == "value"} == {
+        "x": "input",
+        "table": "buffer",
+    }
+    assert graph.facts.idle_ops == 1
+
+
+@pytest.mark.parametrize("format", ["dot", "json"])
 def test_a_newer_version_says_so(format):
     text = re.sub(r"(version['\"]: ?)1", r"\g<1>99", dotgrad.render(every_fact(), format).decode())
     with pytest.raises(dotgrad.DotgradError, match="newer dotgrad"):

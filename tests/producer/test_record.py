@@ -3,7 +3,7 @@ import os
 import pytest
 
 import dotgrad
-from tests.support import cli, need_module
+from tests.support import ROOT, cli, need_module
 
 torch = need_module("torch")
 
@@ -179,7 +179,7 @@ for step in range(3):
     batch = torch.stack([row * 2 for row in torch.randn(8, 4)])
     keep = scorer(input=batch).squeeze(1).topk(3).indices
     state = head(batch[keep] + state.detach())
-    (state - teacher(batch)[:3]).sum().backward()
+    (state - teacher(batch)[:3]).mul(0.5).sum().backward()
 """
 
 
@@ -194,3 +194,5 @@ def test_a_step_has_its_own_flow_and_the_modules_that_are_cut_off(record):
     (finding,) = dotgrad.check(graph, ignore="frozen").findings
     assert (finding.rule, finding.where) == ("detached", "scorer")
     assert "topk(), of which only the indices are used" in finding.text
+    released = dotgrad.read(ROOT / "tests" / "producer" / "baselines" / "cut-off.json")
+    assert dotgrad.diff(released, graph).changes == dotgrad.diff(graph, released).changes == []

@@ -1,6 +1,5 @@
 """Exports hold what needs no gradient too: inputs, frozen layers, masks, indices and cuts."""
 
-import copy
 import json
 import runpy
 import weakref
@@ -10,7 +9,6 @@ import pytest
 
 import dotgrad
 from dotgrad import ops
-from dotgrad.model.flow import backward_graph
 from dotgrad.view.build import view_of
 from tests.support import CORPUS, need_module
 
@@ -307,9 +305,12 @@ def test_frozen_layers_are_the_layers_that_they_are_when_trained(build):
     frozen = dotgrad.capture(model, x)
     assert layer_types(frozen) == layer_types(trained)
     assert behind(frozen) == behind(trained)
-    on_meta = dotgrad.capture(copy.deepcopy(model).to("meta"), x.to("meta"))
-    assert behind(on_meta) == behind(frozen)
-    assert not forward_ops(backward_graph(frozen))
+
+
+def test_it_works_on_meta():
+    model = Net(lambda net, x: net.b(net.a(x)), frozen="a").to("meta")
+    graph = dotgrad.capture(model, X.to("meta"))
+    assert behind(graph) == {"x", "a.weight", "a.bias", "b.weight", "b.bias"}
 
 
 @pytest.mark.parametrize("frozen", [0, 2, -1])

@@ -1,6 +1,7 @@
 """The models of the files here, which dotgrad 0.1.0 exported with `--input 2,3:int64`.
 
-That of `sharded.json` needs a process group, and is in `two_ranks.py`.
+That of `sharded.json` needs a process group, and is in `two_ranks.py`. `cut-off.json` is
+the third step of a script in `test_record.py`.
 """
 
 from torch import nn
