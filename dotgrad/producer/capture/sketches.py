@@ -11,12 +11,11 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from functools import cache
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch._C import DisableTorchFunction, _DisableAutocast, _DisableTorchDispatch
 
 from dotgrad.model.node import Sketch
 from dotgrad.producer.tensors import dense_values, is_distributed
@@ -25,82 +24,82 @@ from dotgrad.producer.tensors import dense_values, is_distributed
 _PROJECTIONS = 8
 _ROW = 1021
 _ROWS_AT_ONCE = 1024
-# Small tensors are projected together, since a torch call costs more than their arithmetic.
-_BATCH = 256
-_DIGITS = {torch.float32: 7, torch.float64: 15}
+# For a small tensor a torch call costs more than its arithmetic, so it is copied for a batch.
+_SMALL = 2**15
+_BATCH = 2**20
+_DIGITS = {torch.float32: "%.7g ", torch.float64: "%.15g "}
 
 
 class Sketcher:
-    """Computes where the tensors lie, and makes the host wait only in `fetch`."""
+    """Computes where the tensors lie, and makes the host wait only in `fetch`.
+
+    No mode sees its ops, so a selective checkpoint does not count them. Nor does autocast.
+    """
 
     def __init__(self) -> None:
-        self._count = 0
-        self._waiting: dict[tuple[torch.device, torch.dtype], list[_Reduced]] = {}
+        self._count = self._elements = 0
+        self._waiting: dict[Hashable, dict[int, torch.Tensor]] = {}
         self._batches: list[tuple[list[int], torch.Tensor]] = []
         self._fetched: dict[int, Sketch] = {}
 
     def add(self, tensor: torch.Tensor) -> int | None:
         """The number to `fetch` the sketch by; None if the tensor's values cannot be read."""
-        with _unobserved():
-            is_readable = not (is_distributed(tensor) or tensor.is_quantized)
-            values = dense_values(tensor) if is_readable else None
-            if values is None:
+        with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
+            if is_distributed(tensor) or tensor.is_quantized or dense_values(tensor) is None:
                 return None
             self._count += 1
-            row, squares = _reduced(values.detach())
-            waiting = self._waiting.setdefault((row.device, row.dtype), [])
-            waiting.append((self._count, row, squares))
-            if len(waiting) == _BATCH:
-                self._project(waiting)
+            values, size = tensor.detach(), tensor.numel()
+            if size > _SMALL:
+                self._batches.append(([self._count], _sketches(values[None])))
+                return self._count
+            key = values.shape, values.dtype, values.device
+            self._waiting.setdefault(key, {})[self._count] = values.clone()
+            self._elements += size
+            if self._elements > _BATCH:
+                self._flush()
             return self._count
 
     def fetch(self, number: int, divisor: float = 1) -> Sketch:
         if number not in self._fetched:
-            with _unobserved():
-                for waiting in filter(None, self._waiting.values()):
-                    self._project(waiting)
+            with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
+                self._flush()
                 for numbers, batch in self._batches:
-                    digits = _DIGITS[batch.dtype]
-                    for each, row in zip(numbers, batch.tolist(), strict=True):
-                        self._fetched[each] = tuple([_stored(value, digits) for value in row])
+                    form = _DIGITS[batch.dtype] * batch.shape[1]
+                    rows = batch.nan_to_num(math.inf, math.inf, math.inf).tolist()
+                    for each, row in zip(numbers, rows, strict=True):
+                        self._fetched[each] = tuple(map(float, (form % tuple(row)).split()))
                 self._batches.clear()
-        return tuple(value / divisor for value in self._fetched[number])
+        sketch = self._fetched[number]
+        return sketch if divisor == 1 else tuple(value / divisor for value in sketch)
 
-    def _project(self, waiting: list[_Reduced]) -> None:
-        rows = pad_sequence([row for _, row, _ in waiting], batch_first=True)
-        directions = _tables(rows.device, rows.dtype)[1][:, : rows.shape[1]]
-        squares = rows.square().sum(1)
-        if large := [at for at, (_, _, total) in enumerate(waiting) if total is not None]:
-            squares[large] = torch.stack([total for _, _, total in waiting if total is not None])
-        # A product of two matrices might run in TF32.
-        columns = [squares.sqrt(), *[rows.mv(direction) for direction in directions]]
-        self._batches.append(([number for number, _, _ in waiting], torch.stack(columns, 1)))
-        waiting.clear()
+    def _flush(self) -> None:
+        for alike in self._waiting.values():
+            self._batches.append(([*alike], _sketches(torch.stack([*alike.values()]))))
+        self._waiting.clear()
+        self._elements = 0
 
 
-# A tensor's number, its one row, and its sum of squares if that is not the row's.
-_Reduced = tuple[int, torch.Tensor, torch.Tensor | None]
-
-
-def _stored(value: float, digits: int) -> float:
-    return float(f"{value:.{digits}g}") if math.isfinite(value) else math.inf
-
-
-def _reduced(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    flat = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).ravel()
-    is_exact = flat.dtype == torch.float64 or not (flat.is_floating_point() or flat.is_mps)
-    dtype = torch.float64 if is_exact else torch.float32
-    if len(flat) <= _ROW:
-        return flat.to(dtype, copy=True), None
-    weights = _tables(flat.device, dtype)[0]
-    row, squares = flat.new_zeros(_ROW, dtype=dtype), []
-    for number, piece in enumerate(flat.split(_ROW * _ROWS_AT_ONCE)):  # type: ignore[no-untyped-call]
+def _sketches(batch: torch.Tensor) -> torch.Tensor:
+    """That of each `batch[i]`. It multiplies no two matrices, since that might run in TF32."""
+    if batch.is_complex():
+        batch = torch.view_as_real(batch.resolve_conj())
+    is_exact = batch.dtype == torch.float64 or not (batch.is_floating_point() or batch.is_mps)
+    dtype, count = torch.float64 if is_exact else torch.float32, len(batch)
+    weights, directions = _tables(batch.device, dtype)
+    sums, squares = batch.new_zeros(count, _ROW, dtype=dtype), batch.new_zeros(count, dtype=dtype)
+    pieces = batch.reshape(count, -1).split(_ROW * _ROWS_AT_ONCE, 1)  # type: ignore[no-untyped-call]
+    for number, piece in enumerate(pieces):
         part = piece.to(dtype)
-        (rows, rest), first = divmod(len(part), _ROW), number % _ROWS_AT_ONCE
-        row.addmv_(part[: rows * _ROW].view(rows, _ROW).T, weights[first : first + rows])
-        row[:rest].add_(part[rows * _ROW :])
-        squares.append(part.dot(part))
-    return row, squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+        (rows, rest), first = divmod(part.shape[1], _ROW), number % _ROWS_AT_ONCE
+        whole, factors = part[:, : rows * _ROW].view(count, rows, _ROW), weights[first:][:rows]
+        if count == 1:  # These make no copy.
+            sums[0].addmv_(whole[0].T, factors)
+            squares += part[0].dot(part[0])
+        else:
+            sums += (whole * factors[:, None]).sum(1)
+            squares += part.square().sum(1)
+        sums[:, :rest] += part[:, rows * _ROW :]
+    return torch.stack([squares.sqrt(), *map(sums.mv, directions)], 1)
 
 
 @cache
@@ -115,14 +114,3 @@ def _tables(device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, tor
     with torch.inference_mode(False):
         table = torch.tensor(numbers, dtype=dtype, device=device)
     return table[: 2 * _ROWS_AT_ONCE], table[2 * _ROWS_AT_ONCE :].view(_PROJECTIONS, _ROW)
-
-
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    """No mode sees the ops inside, so a selective checkpoint does not count them. Nor autocast."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableAutocast(),
-    ):
-        yield
