@@ -104,9 +104,9 @@ MEASURES: dict[MeasureName, Measure] = {
     ),
     "distance": Measure(
         "distance",
-        "{}",
+        "distance {}",
         lambda node: node.distance,
-        lambda size: "not finite" if size == math.inf else f"{size:.1e} off" if size else "agrees",
+        lambda size: "not finite" if size == math.inf else f"{size:.1e}" if size else "≈ 0",
         "only the diff of two files that were made with --values has distances",
         adds_up=False,
         least_span=100,

@@ -72,7 +72,7 @@ class Adapted(nn.Module):
         self.down, self.up = nn.Linear(WIDTH, rank, bias=False), nn.Linear(rank, WIDTH, bias=False)
 
     def forward(self, x):
-        return self.base(x) + self.up(self.down(x)) * 2
+        return (self.base(x) + self.up(self.down(x.float())) * 2).to(x.dtype)
 
 
 def with_lora(model, names="qv", rank=4):

@@ -8,6 +8,7 @@ import dotgrad
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.view.build import view_of
+from dotgrad.wording import rounded
 from tests.diff.models import (
     LENGTH,
     Decoder,
@@ -85,6 +86,24 @@ def test_a_frozen_part_is_compared_too():
     assert told(probed(), probed(act=nn.ReLU)) == ["GELU → ReLU in layers.0–2.act (3 places)"]
     result = dotgrad.diff(probed(), probed(eps=0.1))
     assert {result.after.nodes[b].op for _, b in result.changed} == {"aten::layer_norm"}
+
+
+def test_freezing_hides_no_other_change():
+    frozen = Decoder(act=nn.ReLU, eps=0.1).requires_grad_(False)
+    frozen.head.requires_grad_()
+    cut, *others = told(exported(Decoder()), exported(frozen))
+    assert "being frozen" in cut
+    assert others == [
+        "LayerNorm eps 1e-05 → 0.1 in layers.0–2.norm (3 places)",
+        "GELU → ReLU in layers.0–2.act (3 places)",
+    ]
+
+
+def test_a_block_counts_the_parameters_of_one_side():
+    result = dotgrad.diff(exported(Decoder(2)), exported(Decoder(2, fused=True)))
+    (run,) = [box for box in view_of(result).boxes() if box.role == "block"]
+    count = sum(parameter.numel() for parameter in Decoder(2).layers.parameters())
+    assert f"{rounded(count)} params" in " ".join(run.details)
 
 
 def test_a_detached_skip_connection():
@@ -194,12 +213,14 @@ class Wrapper(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids):
-        return self.model(ids)
+    def forward(self, *args):
+        return self.model(*args)
 
 
-def test_adapters():
-    bare, wrapped = exported(Decoder(6)), exported(Wrapper(with_lora(Decoder(6))))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adapters(dtype):
+    bare = exported(Decoder(6).to(dtype))
+    wrapped = exported(Wrapper(with_lora(Decoder(6).to(dtype))))
     sentence = "LoRA r=4 added to q and v in layers.0–5; the rest is frozen"
     result = dotgrad.diff(bare, wrapped)
     assert [change.text for change in result.changes] == [sentence]

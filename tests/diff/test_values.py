@@ -37,6 +37,13 @@ def test_a_sketch_estimates_the_true_distance(size):
         assert true / 3 < distance(own, sketch) < true * 3
 
 
+def test_stored_sketches_stay_comparable():
+    sketcher = Sketcher()
+    alone, *in_a_batch = [sketcher.add(torch.arange(size)) for size in (40_000, 3000, 3000)]
+    assert sketcher.fetch(alone)[1] == pytest.approx(1851029.42)
+    assert [sketcher.fetch(number)[1] for number in in_a_batch] == pytest.approx([59325.1345] * 2)
+
+
 def test_a_sketch_ignores_strides_and_outlasts_writes():
     sketcher, x = Sketcher(), torch.arange(6.0).view(2, 3)
     numbers = [sketcher.add(each) for each in (x, x.T.contiguous().T, x.view(6))]

@@ -24,6 +24,7 @@ from dotgrad.transforms.diff.describe.parameters import UnconnectedParameters
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.regions import structural_changes
 from dotgrad.transforms.diff.describe.summary import notes, summary, unrelated
+from dotgrad.transforms.diff.describe.ungraded import ungraded_changes
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import fewest_edits
 from dotgrad.transforms.diff.normalise import normalise
@@ -84,6 +85,7 @@ def diff(
         *details.with_shapes(structural_changes(edits, old, new)),
         *unconnected.describe(old, new),
         *details.attributes(),
+        *ungraded_changes(edits),
         *details.names(),
         *details.outputs(),
     ]

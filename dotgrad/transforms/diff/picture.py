@@ -10,6 +10,7 @@ from dotgrad.model.flow import forward_graph, stored_graph
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Change, Figure, Mark
 from dotgrad.transforms.diff.describe.places import Places
+from dotgrad.transforms.diff.describe.sentences import setting_text
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.side import Side
@@ -124,8 +125,10 @@ class _Overlay:
                 self.graph.nodes[b] = self.before.nodes[a]
                 continue
             self.remarks[b] = clipped(f"was {_old_facts(old, a, edits.second, b)}", 60)
+        unseen = {*second.unseen}
         for change in result.changes:
-            if change.kind in ("gradient", "respelled", "routed", "values"):
+            is_unmatched = change.kind in ("replaced", "attribute") and {*change.after} <= unseen
+            if change.kind in ("gradient", "respelled", "routed", "values") or is_unmatched:
                 self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
             elif change.kind in ("frozen", "cut") and frozen:
                 self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
@@ -188,5 +191,7 @@ def _old_facts(old: Places, a: int, new: Side, b: int) -> str:
         facts.append(shape_text(ours.shape))
     if ours.status != theirs.status:
         facts.append(ours.status or "trained")
-    facts += [f"{key} {was}" for key, was, _ in attribute_changes(old.side, a, new, b)]
+    for key, was, now in attribute_changes(old.side, a, new, b):
+        text, arrow, _ = setting_text(key, was, now).partition(" → ")
+        facts.append(text if arrow else f"{key} {was}")
     return ", ".join(facts) or old.label(a)

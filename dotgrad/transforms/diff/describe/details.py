@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from statistics import median
@@ -16,18 +15,16 @@ from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.describe.masks import trades_mask_for_flag
 from dotgrad.transforms.diff.describe.places import Places
-from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged, setting_text
 from dotgrad.transforms.diff.match.edits import MOST_KINDS, Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
-from dotgrad.wording import clipped, counted, listed, rounded, shape_text
+from dotgrad.wording import counted, listed, rounded, shape_text
 
 # A gradient that changed by less than this factor is within the noise of two batches.
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
 _NOISE = 1e-5
-_LONG_NUMBER = re.compile(r"[0-9]+\.[0-9]{6,}(?:e[-+][0-9]+)?")
-_SETTING_NAMES = {"other": "constant"}
 
 
 class Details:
@@ -136,7 +133,7 @@ class Details:
             changes = attribute_changes(self.edits.first, a, self.edits.second, b)
             if trades_mask_for_flag(self.edits.first, self.edits.second, (a, b)):
                 changes = [change for change in changes if change[0] != "is_causal"]
-            texts = [_setting_text(*change) for change in changes]
+            texts = [setting_text(*change) for change in changes]
             if changes and changes[0][0] == "dtype":
                 retyped.setdefault(texts.pop(0), []).append((a, b))
             if texts:
@@ -232,16 +229,6 @@ class Details:
             ("-", f"{self.old.label(a)}  {_size_text(self.before[a].grad)}"),
             ("+", f"{self.new.label(b)}  {_size_text(self.after[b].grad)}"),
         ]
-
-
-def _setting_text(key: str, was: str, now: str) -> str:
-    if key == "is_causal":
-        return "gains a causal mask" if now == "True" else "loses its causal mask"
-    short = [
-        _LONG_NUMBER.sub(lambda number: f"{float(number[0]):.4g}", text) for text in (was, now)
-    ]
-    was, now = short if short[0] != short[1] else (was, now)
-    return f"{_SETTING_NAMES.get(key, key)} {clipped(was, 40)} → {clipped(now, 40)}"
 
 
 def _resized(old: Shape, new: Shape) -> list[str]:

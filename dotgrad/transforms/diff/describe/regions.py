@@ -140,7 +140,7 @@ class _RegionDescriber:
             trades_mask_for_flag(self.edits.first, self.edits.second, p) for p in region.rewired
         ):
             what = "mask replaced by is_causal" if old else "is_causal replaced by a mask"
-            tail = "; only --values can tell whether they agree"
+            tail = "; only their values can tell whether they agree"
         place = Location("in", sorted_span_name(modules), layer="the Attention of ")
         lines = excerpt(own.sign, own.nodes or sources[-1:], own.own.line)
         return self._sentence("masked", what, place, lines, tail)

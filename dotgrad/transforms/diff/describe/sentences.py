@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -9,11 +10,12 @@ from typing import NamedTuple
 from dotgrad.model.diff import Difference, Kind, Sign
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
-from dotgrad.wording import counted
+from dotgrad.wording import clipped, counted
 
 Lines = list[tuple[Sign, str]]
 
 _MOST_LINES = 8
+_LONG_NUMBER = re.compile(r"[0-9]+\.[0-9]{6,}(?:e[-+][0-9]+)?")
 
 
 class Sentence(NamedTuple):
@@ -33,6 +35,22 @@ class Sentence(NamedTuple):
     tail: str = ""
     op_count: int = 0
     alone: bool = False
+
+
+def setting_text(key: str, was: str, now: str) -> str:
+    """
+    >>> setting_text("scale", "0.35355339", "1"), setting_text("other", "0.1000001", "0.1000002")
+    ('scale 0.3536 → 1', 'constant 0.1000001 → 0.1000002')
+    """
+    if key == "is_causal":
+        return "gains a causal mask" if now == "True" else "loses its causal mask"
+    if _short(was) != _short(now):
+        was, now = _short(was), _short(now)
+    return f"{'constant' if key == 'other' else key} {clipped(was, 40)} → {clipped(now, 40)}"
+
+
+def _short(text: str) -> str:
+    return _LONG_NUMBER.sub(lambda number: f"{float(number[0]):.4g}", text)
 
 
 def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lines:

@@ -14,6 +14,8 @@ from dotgrad.model.names import numbers_in, without_digits, without_indices
 from dotgrad.model.node import Node, Shape
 from dotgrad.transforms.diff.side import Side
 
+# The names that inputs get where a wrapper takes `*args`.
+_POSITIONAL = re.compile("input[0-9]*")
 _SYNONYMS = {"epsilon": "eps", "train": "training"}
 
 # These repeat the shapes, or describe a memory layout or a kernel's settings.
@@ -50,7 +52,7 @@ def attribute_changes(first: Side, a: int, second: Side, b: int) -> list[tuple[s
         if ours.op == theirs.op and all(map(_lists_every_attribute, (ours, theirs))):
             unset = {key: "None" for key in old | new if first.has_flow or key not in ops.SCALARS}
             old, new = unset | old, unset | new
-        keys = [key for key in old if key in new and not _same_value(old[key], new[key])]
+        keys = [key for key in old if key in new and not same_value(old[key], new[key])]
         if "dropout_p" in keys:
             keys = [key for key in keys if key != "dropout"]
         if a in first.forward and not first.inputs[a]:  # Such as the `end` of a range.
@@ -80,7 +82,7 @@ def _defaults(side: Side, op: int, wanted: Collection[str]) -> dict[str, str]:
 def _setting_changes(old: dict[str, str], new: dict[str, str]) -> list[tuple[str, str, str]]:
     """A printed module leaves out just the settings that have their default."""
     settings = [(key, old.get(key, "default"), new.get(key, "default")) for key in old | new]
-    return [(key, was, now) for key, was, now in settings if not _same_value(was, now)]
+    return [(key, was, now) for key, was, now in settings if not same_value(was, now)]
 
 
 def _is_depthwise(conv: Node, attributes: dict[str, str]) -> bool:
@@ -102,7 +104,7 @@ def _attributes(attrs: tuple[tuple[str, str], ...]) -> dict[str, str]:
     }
     if "dropout_p" in found:
         # Of attention that is spelled out, one can only tell whether it has dropout.
-        found["dropout"] = str(not _same_value(found["dropout_p"], "0"))
+        found["dropout"] = str(not same_value(found["dropout_p"], "0"))
     return found
 
 
@@ -111,7 +113,7 @@ def _signed(value: str) -> str:
     return re.sub(r"\b1844674407370955\d{4}\b", lambda match: str(int(match[0]) - 2**64), value)
 
 
-def _same_value(ours: str, theirs: str) -> bool:
+def same_value(ours: str, theirs: str) -> bool:
     try:
         return ours == theirs or math.isclose(float(ours), float(theirs), rel_tol=1e-7)
     except ValueError:
@@ -144,6 +146,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
     kin: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
     for old, new, pair in named:
         if not old or not new:
+            continue
+        if first.nodes[pair[0]].role == "input" and any(map(_POSITIONAL.fullmatch, (old, new))):
             continue
         is_leaf = first.nodes[pair[0]].kind == "leaf"
         if skeleton(old) != skeleton(new) or (is_leaf and is_same_model and old != new):

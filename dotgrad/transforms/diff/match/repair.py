@@ -150,6 +150,9 @@ class Repair:
             left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
             return [node for node in left if not side.consumers[node] or _is_input(side, node)]
 
+        for a, b in self._same_named_tensors():  # A buffer whose users only one side compares.
+            if self.first.nodes[a].role == "buffer" and max(self.forward[a], self.backward[b]) < 0:
+                self._set(a, b)
         waiting: dict[str, deque[int]] = {}
         for b in leftovers(self.second, self.backward):
             waiting.setdefault(self.second.tokens[b], deque()).append(b)

@@ -24,7 +24,7 @@ _BLOCK = re.compile(r"(.*(?<![^.])[0-9]+)\.(.+)")
 class Adapter(NamedTuple):
     """
     Attributes:
-        nodes: Its ops and parameters, and last the sum.
+        nodes: Its ops and parameters, and last the layer's result.
         base: What the adapter is added to, if that is in the graph.
     """
 
@@ -76,9 +76,17 @@ def _adapter(layers: Layers, layer: Layer) -> Adapter | None:
         if len(matrices) == len(products) == 2:
             sizes = [size or 0 for leaf in matrices for size in (graph.nodes[leaf].shape or ())[:2]]
             base = next((each for each in graph.inputs[total] if each != branch), None)
-            members = [*sorted(nodes), *matrices, total]
+            members = [*sorted(nodes), *matrices, total, *_cast_back(layers, total)]
             return Adapter(layers.name(layer), min(sizes, default=0), members, base)
     return None
+
+
+def _cast_back(layers: Layers, total: int) -> list[int]:
+    """An adapter on a half-precision layer computes in float32."""
+    user, nodes = layers.wiring.only_user(total), layers.graph.nodes
+    if user is None or layers.wiring.labels[user] != "Cast":
+        return []
+    return [user] if nodes[user].module == nodes[total].module is not None else []
 
 
 def take_out(side: Side, adapters: list[Adapter]) -> None:

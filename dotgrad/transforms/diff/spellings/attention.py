@@ -55,6 +55,7 @@ class _Attention(Chains):
             operands[:3] = [self.back(port, "ConstantPadNd ")[0] for port in operands[:3]]
             host = unpadded
         operands[1:3] = map(self._ungrouped, operands[1:3])
+        host = self._past_idle_view(host)
         if self.parts:
             side.nodes[host] = side.nodes[kernel]._replace(shape=side.nodes[host].shape)
             side.absorb(host, self.parts, operands)
@@ -74,10 +75,21 @@ class _Attention(Chains):
             operands, host = [self.back(port, "Cast ")[0] for port in operands], cast
             operands[1:] = map(self._ungrouped, operands[1:])
         self._note_scale()
+        host = self._past_idle_view(host)
         side.nodes[host] = side.nodes[host]._replace(
             op="ScaledDotProductAttentionBackward0", attrs=tuple(self.settings.items()), device=None
         )
         side.absorb(host, self.parts, [*operands, *mask])
+
+    def _past_idle_view(self, result: int) -> int:
+        """Code that serves several kernels reshapes the result to the shape that it may have."""
+        nodes, user = self.side.nodes, self.side.only_user(result)
+        if user is None or self.family(user) != "Reshape" or not nodes[user].shape:
+            return result
+        if nodes[user].shape != nodes[result].shape:
+            return result
+        self.parts.append(result)
+        return user
 
     def _take(self, port: Port) -> int:
         if not self.side.is_private(self.side.source(port)):
