@@ -55,7 +55,7 @@ class Body:
 class BodyTable:
     """The bodies of one figure. The first is the top level.
 
-    Given the share of a `screen` that a panel takes, a long one has its sub-modules closed.
+    Given the share of a `screen` that a panel takes, a large one has its sub-modules closed.
     """
 
     def __init__(self, table: NodeTable, screen: Callable[[Panel], float] | None = None) -> None:
@@ -112,10 +112,13 @@ class BodyTable:
 
     def _add(self, body: Body) -> Body:
         self.bodies.append(body)
-        own = set(self.table.ops[body.start : body.start + body.size])
+        own, number = range(body.start, body.start + body.size), self.table.number
         for box in body.panel.boxes():
-            if box.role == "op" and self._layers and (layer := self._layers.of(box, own)):
-                body.layers[box] = layer
+            if box.role == "op" and self._layers:
+                # A move that is outside the instance is another one in each that shares the body.
+                ops = sorted(node for node in box.nodes if number[node] in own)
+                if layer := self._layers.of(box, ops):
+                    body.layers[box] = layer
             if box.block is not None:
                 last = ops_in(box.block.instances[-1].items)
                 fan_in = sum(len(self.graph.inputs[op]) for op in last)

@@ -6,7 +6,7 @@ those of the layer's box. So every RMSNorm of a model can share one panel.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from dotgrad.model.hierarchy import Block, Figure, Instance
@@ -30,10 +30,9 @@ class LayerBodies:
         self._maker = PanelMaker(replace(figure, level="op", groups=None, params="inline"))
         self.distinct: dict[Hashable, LayerBody] = {}
 
-    def of(self, layer: Box, among: Container[int]) -> LayerBody | None:
-        """None for a layer of one op. Only ops `among` those of the body around it are drawn."""
+    def of(self, layer: Box, ops: list[int]) -> LayerBody | None:
+        """None if the layer's `ops` would be one box."""
         maker, steps = self._maker, self._maker.steps
-        ops = sorted(node for node in layer.nodes if maker.boxes.is_op(node) and node in among)
         if sum(map(steps.has_box, ops)) < 2:
             return None
         module = steps.layers.stated.get(steps.layers.layer(layer.nodes[0]).ops[-1], "")

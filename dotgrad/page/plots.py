@@ -111,24 +111,27 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
             )
         )
     ticks = [(f"1e{each}" if each else "1", height(each)) for each in range(low, high + 1, step)]
-    on_scale = {op: math.log10(size) for op, size in known.items() if 0 < size < math.inf}
-    points: dict[int, list[int]] = {}
-    for stage in _stages(table.figure.items):
-        if ops := [op for op in stage if op in on_scale]:
-            column = (median_low(map(depths.__getitem__, ops)) - 1) * _MOST_COLUMNS // deepest
-            points.setdefault(column, []).extend(ops)
-    line = [
-        (
-            across(median(map(depths.__getitem__, ops))),
-            height(median(map(on_scale.__getitem__, ops))),
-        )
-        for _, ops in sorted(points.items())
-    ]
+    line = [(across(depth), height(exponent)) for depth, exponent in _trend(table, known, depths)]
     return GradientPlot(columns, line, ticks, deepest)
 
 
+def _trend(
+    table: NodeTable, sizes: dict[int, float], depths: list[int]
+) -> Iterator[tuple[float, float]]:
+    """The median depth and exponent of each stage. Stages that share a column count as one."""
+    exponents = {op: math.log10(size) for op, size in sizes.items() if 0 < size < math.inf}
+    deepest = max(map(depths.__getitem__, sizes))
+    columns: dict[int, list[int]] = {}
+    for stage in _stages(table.figure.items):
+        if ops := [op for op in stage if op in exponents]:
+            column = (median_low(depths[op] for op in ops) - 1) * _MOST_COLUMNS // deepest
+            columns.setdefault(column, []).extend(ops)
+    for _, ops in sorted(columns.items()):
+        yield median(depths[op] for op in ops), median(exponents[op] for op in ops)
+
+
 def _stages(items: Sequence[Item]) -> Iterator[list[int]]:
-    """The ops of each instance at the top level. Within one, branches differ by design."""
+    """Each top-level op, and the ops of each instance, whose branches differ by design."""
     for item in items:
         if isinstance(item, int):
             yield [item]

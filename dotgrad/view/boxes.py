@@ -189,7 +189,7 @@ class BoxMaker:
                 rules = ", ".join(dict.fromkeys(each.rule for each in found))
                 if rules == box.title:
                     box.title = f"! {rules}"
-                else:
+                elif not (box.frozen and rules == "frozen"):  # The box says so already.
                     box.details.append(f"! {rules}")
         return box
 

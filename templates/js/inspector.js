@@ -3,6 +3,8 @@ import { shadingsOf } from "./measures.js";
 import { counted, joined, scientific, thousands } from "./wording.js";
 
 const MOST_LISTED = 24;
+// What is as true of a layer as of the op that makes its result.
+const LAYER_ROWS = ["Module", "Class", "Shape", "Type", "Device", "Gradient"];
 
 /** Write all that is known of the scene's module or selection into `section`. */
 export function inspect(page, section) {
@@ -49,7 +51,7 @@ function nodeParts(page, node, layer) {
     ["Findings", findingsOn(page, layer ?? [node])],
     ["Kind", graph.isOp(node) ? "" : fact.kind],
     ["Ops", layer && thousands(layer.length)],
-    ...(fact.rows ?? []).filter(([term]) => !layer || !["Op", "Saves", "Part of"].includes(term)),
+    ...(fact.rows ?? []).filter(([term]) => !layer || LAYER_ROWS.includes(term)),
     ...(layer ? savedRows(page) : []),
     ["Call", data.calls[node] === null ? "" : thousands(data.calls[node] + 1)],
     ...gradientRows(graph, node),

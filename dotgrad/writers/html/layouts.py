@@ -27,7 +27,7 @@ from dotgrad.writers.titles import with_clear_titles
 # A report has many panels, so each gets less of Graphviz's time than a picture.
 _SHARE = 0.5
 # The points that a laptop's screen shows, at the smallest scale that can be read.
-_SCREEN = Size(1100, 800)
+_SCREEN = Size(1180, 800)
 _BATCH = 64
 _MOST_CHILDREN = 8
 
@@ -50,9 +50,9 @@ def layouts_of(panels: Sequence[Panel], rankdir: str) -> dict[Panel, Layout]:
 
 
 def screen_share(panel: Panel, rankdir: str) -> float:
-    """How much of a screen a panel is expected to take along the flow of data."""
+    """How much of a screen a panel is expected to take, in width or in height."""
     size = expected_size(panel, labels.sizes_in([panel]), rankdir)
-    return size.turned(rankdir).height / _SCREEN.turned(rankdir).height
+    return max(size.width / _SCREEN.width, size.height / _SCREEN.height)
 
 
 def _structure(panel: Panel) -> Hashable:

@@ -59,6 +59,8 @@ class PageContent:
         self.has_frozen = any(box.frozen for box in view.boxes())
         self.families = [each for each in get_args(Category) if each in found]
         self.notes = [*omissions(Steps(page.figure)), *view.notes]
+        if any(body.layers for body in picture.body_table.bodies):
+            self.notes.append("A layer with a › opens to its ops and moves of data.")
         if any(layout.is_plain for layout in picture.layouts.values()):
             self.notes.append(PLAIN_NOTE)
         self.error = graph.facts.error
@@ -136,7 +138,7 @@ class PageContent:
 
     def _statistics(self) -> Iterator[Statistic]:
         graph = self.graph
-        ops, elements = graph.kind_counts()["op"], graph.parameter_count()
+        ops, elements = len(self.table.ops), graph.parameter_count()
         if graph.facts.verbatim_labels:
             yield Statistic("Nodes", f"{len(graph.nodes):,}", len(graph.nodes))
             yield Statistic("Edges", f"{graph.edge_count():,}", graph.edge_count())
