@@ -85,5 +85,7 @@ def test_reloading_one_graph_of_many_keeps_the_title_in_view(visit):
     reader = visit(dotgrad.report([unrolled_rnn(3)] * 7), "#graph=7")
     reader.page.reload()
     reader.page.locator(".live").wait_for()
+    reader.page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+    assert reader.page.evaluate("scrollY") == 0
     assert reader.view.get_by_role("combobox", name="Graph").input_value().startswith("#7")
     assert reader.has_on_screen("h1")
