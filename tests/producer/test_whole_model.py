@@ -17,6 +17,7 @@ nn, F = torch.nn, torch.nn.functional
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 SEES_INSIDE = hasattr(torch.overrides, "redispatch_function")
+sees_indexing = pytest.mark.skipif(torch.__version__ < "2.2", reason="modes miss `x[0]` here")
 
 
 class Net(nn.Module):
@@ -133,6 +134,7 @@ FLOWS = [
 ]
 
 
+@sees_indexing
 @pytest.mark.parametrize("trained", ["", "a", "b", "abc"])
 @pytest.mark.parametrize("function", FLOWS)
 def test_an_output_depends_on_the_inputs_that_change_it(function, trained):
@@ -165,6 +167,7 @@ SPELLINGS = [
 ]
 
 
+@sees_indexing
 @pytest.mark.parametrize("function", SPELLINGS)
 def test_a_forward_node_reads_as_autograds_node_for_the_same_call(function):
     def last_op(x):
@@ -231,6 +234,7 @@ def without_gradients(net, x):
     return net.b(hidden)
 
 
+@sees_indexing
 @pytest.mark.parametrize(
     ("function", "cut", "words"),
     [
