@@ -21,7 +21,7 @@ from tests.diff.models import (
     torch,
     with_lora,
 )
-from tests.diff.test_exports import applied
+from tests.diff.test_exports import Applied, applied
 from tests.diff.test_sentences import told
 
 
@@ -206,6 +206,38 @@ def test_kernels_of_other_devices(shape):
     for eps, count in (("0.001", 0), ("0.1", 1)):
         on_gpu = with_kernel(on_cpu(), "FusedRmsNormBackward0", "2", (("eps", eps),))
         assert len(told(on_cpu(), on_gpu)) == count
+
+
+def test_a_constant_that_is_moved_to_the_device():
+    def on(device, dtype=torch.float32):
+        model = Applied(lambda x: x * torch.ones(4).to(x.device, dtype)).to(device)
+        return dotgrad.capture(model, torch.ones(2, 4, device=device))
+
+    assert told(on("cpu"), on("meta")) == []
+    assert told(on("cpu"), on("meta", torch.float16))
+
+
+def mutants(graph):
+    """The graph with one recorded fact changed: a setting, an op, or the source of an edge."""
+    for at, node in enumerate(graph.nodes):
+        edits = [node._replace(op="aten::sin")] * (node.op is not None)
+        for key, value in node.attrs:
+            if key == "normalized_shape":  # It repeats the shape.
+                continue
+            other = {"True": "False", "False": "True"}.get(value, "5")
+            edits.append(node._replace(attrs=tuple((dict(node.attrs) | {key: other}).items())))
+        for edit in edits:
+            yield replace(graph, nodes=[*graph.nodes[:at], edit, *graph.nodes[at + 1 :]])
+        if len(set(sources := graph.inputs[at])) > 1:
+            row = (sources[1], *sources[1:])
+            yield replace(graph, inputs=[*graph.inputs[:at], row, *graph.inputs[at + 1 :]])
+
+
+def test_no_respelling_hides_a_recorded_difference():
+    by_hand, fused = (exported(Decoder(1, attend=each)) for each in (eager(), kernel(own_mask)))
+    for mutant in mutants(by_hand):
+        edited = [(x, y) for x, y in zip(by_hand.nodes, mutant.nodes, strict=True) if x != y]
+        assert not dotgrad.diff(mutant, fused).equal, edited
 
 
 class Wrapper(nn.Module):

@@ -33,6 +33,8 @@ def normalise(first: Side, second: Side) -> None:
     for side in sides:
         side.is_computation = is_computation
         _leave_out_extras(side, outputs)
+        if across_devices and side.has_flow:
+            kernels.drop_transfers(side)
         if recurrent:
             kernels.fuse_calls(side, recurrent)
         kernels.drop_copies(side, everywhere=across_devices)

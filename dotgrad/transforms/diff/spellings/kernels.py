@@ -18,6 +18,20 @@ def drop_copies(side: Side, *, everywhere: bool) -> None:
         _skip_first_input(side, hosts, "Clone")
 
 
+def drop_transfers(side: Side) -> None:
+    """`mask.to(x.device)` is an op only where the mask was on another device."""
+    for cast in side.of_family("Cast"):
+        if cast in side.forward and len(side.inputs[cast]) == 1:
+            ours, source = side.nodes[cast], side.nodes[side.inputs[cast][0]]
+            if ours.dtype == source.dtype and ours.device != source.device:
+                for user in side.users_of([cast]):
+                    ports = side.ports(user)
+                    side.absorb(
+                        user, [], [(cast, 0) if side.source(x) == cast else x for x in ports]
+                    )
+                side.set_aside([cast])
+
+
 def drop_expanded_biases(side: Side) -> None:
     if side.has("Expand"):
         _skip_first_input(side, side.of_family("Addmm"), "Expand")
@@ -114,6 +128,11 @@ def fuse_rms_norm(side: Side, layer: Layer) -> None:
     rank, dim = len(side.nodes[square].shape or ()), chains.setting(mean, "dim")
     is_plain = all(chains.family(op) == "Cast" for op in layer.ops if op not in steps)
     if not is_plain or dim not in (None, "(-1)", "(-1,)", f"({rank - 1})"):
+        return
+    if chains.setting(mean, "keepdim") == "False" or chains.setting(add, "alpha") not in (
+        None,
+        "1",
+    ):
         return
     ports = [port for op in layer.ops for port in side.ports(op)]
     taken = {side.source(port): port for port in ports if side.source(port) not in layer.ops}
