@@ -79,7 +79,9 @@ def diff(
     normalise(first, second)
     refactorings = find_fusions(first, second) + find_routing(first, second, ignore)
     edits = fewest_edits(first, second, ignore)
-    old, new = Places(first), Places(second)
+    pairs = [*edits.replaced, *edits.rewired, *edits.altered]
+    old = Places(first, [*edits.removed, *[a for a, _ in pairs]])
+    new = Places(second, [*edits.added, *[b for _, b in pairs]])
     details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)
     changes = unrelated(edits) or [
         *details.with_shapes(structural_changes(edits, old, new)),

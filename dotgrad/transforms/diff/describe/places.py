@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from dotgrad import ops
 from dotgrad.model.names import common_module, lineage, sorted_span_name
+from dotgrad.transforms.diff.describe.vicinity import Vicinity
 from dotgrad.transforms.diff.side import Side
 from dotgrad.wording import clipped, shape_text
 
@@ -42,8 +43,8 @@ class Location(NamedTuple):
 
 
 class Places:
-    def __init__(self, side: Side) -> None:
-        self.side = side
+    def __init__(self, side: Side, edited: Collection[int] = ()) -> None:
+        self.side, self.layers_at = side, Vicinity(side, edited).layers_at
 
     def label(self, node: int) -> str:
         """What a person calls the node."""
@@ -52,7 +53,7 @@ class Places:
             return clipped(
                 record.name or ("a parameter" if record.is_parameter else record.kind), 80
             )
-        return clipped(self.side.layers.label(node), 60)
+        return clipped(self.layers_at(node).label(node), 60)
 
     def line(self, node: int) -> str:
         """The node as a line of an excerpt."""
@@ -78,7 +79,7 @@ class Places:
     def module(self, node: int) -> str | None:
         """The module that the source names for the node, or for the weights of its layer."""
         if self.side.is_op(node):
-            return self.side.layers.stated.get(node) or None
+            return self.layers_at(node).stated.get(node) or None
         return self.side.nodes[node].owner or None
 
     def at(self, node: int) -> Location:
@@ -107,7 +108,7 @@ class Places:
 
     def _layer_around(self, nodes: Sequence[int]) -> str:
         """The words for a layer that holds all of these ops, and others too."""
-        layers = self.side.layers
+        layers = self.layers_at(nodes[0])
         layer = layers.grouped.get(nodes[0])
         if layer is None or set(nodes).issuperset(layers.steps(layer)):
             return ""
@@ -121,7 +122,7 @@ class Places:
         if above < 0 and below < 0:
             return Location("at", self.counted(first))
         before, after = self._layer_name(above), self._layer_name(below)
-        module = side.layers.module(last) if self._named and side.is_op(last) else ""
+        module = self.layers_at(last).module(last) if self._named and side.is_op(last) else ""
         parent, _, child = before.rpartition(".")
         is_beside_a_part = module == before or (module == parent and not child.isdigit())
         if module and (is_beside_a_part or self._is_join(last)):
@@ -161,7 +162,7 @@ class Places:
                 break
             (node,) = self.side.inputs[node]
             if self._is_join(node):
-                return self.side.layers.module(node)
+                return self.layers_at(node).module(node)
         return ""
 
     def _call(self, node: int) -> int | None:

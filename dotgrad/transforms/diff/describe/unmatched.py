@@ -31,11 +31,12 @@ def op_list(places: Places, nodes: Sequence[int], *, as_layers: bool = True) -> 
     Args:
         as_layers: A layer whose ops are all there is named in place of them.
     """
-    layers = places.side.layers
+    wiring = places.side.layers.wiring
     steps = list(filter(places.side.is_op, nodes))
-    telling = dict.fromkeys(op for op in steps if op not in layers.wiring.moves)
+    telling = dict.fromkeys(op for op in steps if op not in wiring.moves)
     labels = {node: places.label(node) for node in telling or steps or nodes}
     for op in telling if as_layers else ():
+        layers = places.layers_at(op)
         layer = layers.layer(op)
         if op == layer.main and layer.type in TYPES:
             members = layers.steps(layer)
