@@ -106,6 +106,12 @@ def test_a_block_counts_the_parameters_of_one_side():
     assert f"{rounded(count)} params" in " ".join(run.details)
 
 
+def test_inputs_that_trade_places():
+    fc, pair = nn.Linear(4, 4), (torch.ones(4), torch.zeros(4))
+    graphs = [dotgrad.capture(lambda *x, at=at: fc(x[at]) - x[1 - at], *pair) for at in (0, 1)]
+    assert told(*graphs)
+
+
 def test_a_detached_skip_connection():
     (text,) = told(applied(lambda x: x + x.sin()), applied(lambda x: x.detach() + x.sin()))
     assert "detach" in text.lower()

@@ -80,6 +80,8 @@ def _graded_otherwise(*graphs: Graph) -> list[set[int]]:
         {node.name for node in graph.nodes if node.kind == "leaf" and not node.status}
         for graph in graphs
     ]
+    if trained[0] == trained[1]:
+        return [set(), set()]
     idle = [
         {at for at, node in enumerate(graph.nodes) if node.status and node.name in names}
         for graph, names in zip(graphs, trained[::-1], strict=True)

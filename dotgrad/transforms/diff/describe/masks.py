@@ -6,14 +6,25 @@ from collections.abc import Iterable
 
 from dotgrad import ops
 from dotgrad.model.diff import Pair
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.side import Side
 
 _APPLY_MASKS = ("MaskedFill", "Where", "Add")
 
 
-def masking(side: Side, nodes: Iterable[int]) -> list[int]:
+def _masking(side: Side, nodes: Iterable[int]) -> list[int]:
     """The ops among these that bring a mask into an attention layer."""
     return [node for node in nodes if side.has_flow and side.is_op(node) and _masks(side, node)]
+
+
+def masks_exchanged(edits: Edits, region: EditRegion) -> tuple[list[int], list[int]]:
+    """The ops that apply a mask in only the first graph, and those in only the second."""
+    old, new = _masking(edits.first, region.removed), _masking(edits.second, region.added)
+    for a, b in (*region.replaced, *region.rewired):
+        had, has = _masking(edits.first, [a]), _masking(edits.second, [b])
+        if not (had and has):
+            old, new = old + had, new + has
+    return old, new
 
 
 def _masks(side: Side, op: int) -> bool:
@@ -34,7 +45,7 @@ def is_causal(side: Side, op: int) -> bool:
 def trades_mask_for_flag(first: Side, second: Side, pair: Pair) -> bool:
     """Whether one op has a mask where the other has `is_causal`."""
     forms = [
-        (is_causal(side, op), bool(masking(side, [op])))
+        (is_causal(side, op), bool(_masking(side, [op])))
         for side, op in zip((first, second), pair, strict=True)
     ]
     return sorted(forms) == [(False, True), (True, False)]

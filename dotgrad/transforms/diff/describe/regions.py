@@ -8,7 +8,7 @@ from dotgrad.model.names import common_module, sorted_span_name
 from dotgrad.transforms.diff.describe.masks import (
     is_causal,
     mask_name,
-    masking,
+    masks_exchanged,
     trades_mask_for_flag,
 )
 from dotgrad.transforms.diff.describe.parameters import without_gradient
@@ -114,19 +114,10 @@ class _RegionDescriber:
         tail = f"{sentence.tail}, and {counted(len(unexplained), 'op')} rewired"
         return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(unexplained))
 
-    def _masking(self) -> tuple[list[int], list[int]]:
-        """The ops that apply a mask in only the first graph, and those in only the second."""
-        first, second, region = self.edits.first, self.edits.second, self.region
-        old, new = masking(first, region.removed), masking(second, region.added)
-        for a, b in (*region.replaced, *region.rewired):
-            had, has = masking(first, [a]), masking(second, [b])
-            if not (had and has):
-                old, new = old + had, new + has
-        return old, new
-
     def _mask(self) -> Sentence | None:
         """If the region is a mask that came or went, with the ops that make it."""
-        region, (old, new) = self.region, self._masking()
+        region = self.region
+        old, new = masks_exchanged(self.edits, region)
         own, appliers = (self.lost, old) if old else (self.gained, new)
         others = set(own.nodes).difference(appliers)
         if bool(old) == bool(new) or region.replaced or (region.removed and region.added):
@@ -177,7 +168,7 @@ class _RegionDescriber:
         masked = [
             bool(appliers) or any(is_causal(places.side, op) for op in nodes)
             for appliers, places, nodes in zip(
-                self._masking(), (old, new), (before, after), strict=True
+                masks_exchanged(self.edits, region), (old, new), (before, after), strict=True
             )
         ]
         if masked[0] != masked[1] and self.edits.first.has_flow:

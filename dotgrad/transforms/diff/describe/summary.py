@@ -86,7 +86,7 @@ def notes(edits: Edits, strict: bool, changes: int) -> list[str]:
     )
     if unseen and first.has_flow:
         amount = counted(unseen, "op needs", "ops need")
-        found.append(f"{amount} a gradient in only one graph; those are not compared")
+        found.append(f"{amount} a gradient in only one graph: compared by activations and scalars")
     elif (
         first.is_export
         and second.is_export

@@ -147,7 +147,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
     for old, new, pair in named:
         if not old or not new:
             continue
-        if first.nodes[pair[0]].role == "input" and any(map(_POSITIONAL.fullmatch, (old, new))):
+        is_input = first.nodes[pair[0]].role == "input"
+        if is_input and bool(_POSITIONAL.fullmatch(old)) != bool(_POSITIONAL.fullmatch(new)):
             continue
         is_leaf = first.nodes[pair[0]].kind == "leaf"
         if skeleton(old) != skeleton(new) or (is_leaf and is_same_model and old != new):

@@ -68,10 +68,14 @@ def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> Iterator[
         return
     members = [list(compress(range(len(side.nodes)), side.present)) for side in (first, second)]
     facts = [fact for fact in ("name", "shape") if f"{fact}s" not in ignore]
-    best = None
+    best, kinds = None, -1
     for chosen in dict.fromkeys([(), tuple(facts[-1:]), tuple(facts), (*facts, "attrs")]):
+        ours, theirs = map(_labelled, (first, second), members, (chosen, chosen))
+        known, kinds = kinds, len({*ours.labels, *theirs.labels})
+        if kinds == known:
+            continue  # These facts tell no more nodes apart than the last ones did.
         try:
-            found = isomorphism(*map(_labelled, (first, second), members, (chosen, chosen)))
+            found = isomorphism(ours, theirs)
         except BudgetError:
             yield None  # More facts may yet tell the nodes apart.
             continue
