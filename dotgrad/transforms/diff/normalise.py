@@ -14,7 +14,6 @@ from dotgrad.transforms.diff.spellings.masks import simplify_masks
 
 _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused")
 _AROUND_ATTENTION = ("Attention", "Unsqueeze", "ConstantPadNd", "Tril", "Triu")
-_RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell")
 
 
 def normalise(first: Side, second: Side) -> None:
@@ -35,6 +34,7 @@ def normalise(first: Side, second: Side) -> None:
         _leave_out_extras(side, outputs)
         if across_devices and side.has_flow:
             kernels.drop_transfers(side)
+        kernels.drop_default_states(side)
         if recurrent:
             kernels.fuse_calls(side, recurrent)
         kernels.drop_copies(side, everywhere=across_devices)
@@ -63,7 +63,7 @@ def _recurrent_and_run_differently(first: Side, second: Side) -> set[str]:
     for side, inside in zip((first, second), found, strict=True):
         for node in side.nodes:
             module = node.owner
-            if module is None or side.graph.classes.get(module) not in _RECURRENT:
+            if module is None or side.graph.classes.get(module) not in kernels.RECURRENT:
                 continue
             if node.kind == "op":
                 inside.setdefault(module, Counter())[node.op or ""] += 1

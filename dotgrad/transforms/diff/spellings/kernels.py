@@ -8,6 +8,8 @@ from dotgrad.model.node import Node
 from dotgrad.transforms.diff.side import Port, Side
 from dotgrad.transforms.diff.spellings.chains import Chains
 
+RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell")
+
 _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
 
 
@@ -30,6 +32,15 @@ def drop_transfers(side: Side) -> None:
                         user, [], [(cast, 0) if side.source(x) == cast else x for x in ports]
                     )
                 side.set_aside([cast])
+
+
+def drop_default_states(side: Side) -> None:
+    """The zeros that a recurrent module starts from. An export cannot tell which op takes them."""
+    for zeros in side.of_family("Zeros"):
+        if side.graph.classes.get(side.nodes[zeros].module or "") in RECURRENT:
+            for user in side.users_of([zeros]):
+                side.absorb(user, [], [x for x in side.ports(user) if side.source(x) != zeros])
+            side.set_aside([zeros])
 
 
 def drop_expanded_biases(side: Side) -> None:
