@@ -116,5 +116,7 @@ def test_hooks_work_on_another_thread():
     loss = torch.zeros(3, requires_grad=True).sqrt().sum()
     sentry = Sentry(AutogradGraph([loss]))
     thread = threading.Thread(target=loss.backward)
-    assert sentry.watch(lambda: (thread.start(), thread.join())) is None
+    with sentry.hooked():
+        thread.start()
+        thread.join()
     assert not sentry.is_overflow()

@@ -201,6 +201,7 @@ class Flow:
         """None for a call that is not recorded."""
         with torch._C.DisableTorchFunction():
             is_wanted = self._in_model or not self.is_script
+            is_wanted |= not written and any(map(is_parameter, taken))
             if not (is_wanted or any(map(self._belongs_to_model, (*taken, *written)))):
                 return None
             inputs = [(self.values.of(one), one.requires_grad) for one in taken]
@@ -212,7 +213,7 @@ class Flow:
         return inputs
 
     def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
-        """Initialisers and optimizers handle parameters too, but with gradients off."""
+        """Initialisers and optimizers write to parameters, but with gradients off."""
         is_weight = tensor.requires_grad or is_parameter(tensor)
         return (is_weight and torch.is_grad_enabled()) or self.values.is_computed(tensor)
 

@@ -34,6 +34,7 @@ _TAME = re.compile(
 )
 # These save their input but not their result, which is then computed again.
 _REPEATED = re.compile("Log(2|10|1P|it)?|A(cos|sin|cosh|tanh)|Sinh|Cosh")
+_READ_ALL_DATA = ("linear", "loss")  # Other ops take masks, which may be infinite.
 
 Compute = Callable[[torch.Tensor], torch.Tensor]
 
@@ -77,8 +78,12 @@ class ForwardValues:
         readable = (floats(one.tensor) for one in self._outputs)
         return all(math.isfinite(total(one)) for one in readable if one is not None)
 
-    def holds_nan(self) -> bool:
-        return any(math.isnan(one.worst()) for one in self._evidence)
+    def is_finite_unscaled(self) -> bool:
+        """Whether all is well, but that a loss scaler may have made the loss infinite."""
+        if any(math.isnan(one.worst()) for one in self._evidence):
+            return False
+        inner = self._evidence[len(self._outputs) :]
+        return self.is_loss_finite() or not any(one.worst() for one in inner)
 
     def note(self, draft: GraphDraft) -> None:
         """Write into the draft's facts where the trouble starts, if the forward pass has any."""
@@ -87,8 +92,10 @@ class ForwardValues:
         data: dict[LiveNode, float] = {}
         for one in self._evidence:
             found = data if one.is_data else results
-            if one.op in draft.ops:
-                found[one.op] = found.get(one.op, 0) + one.worst()
+            worst = one.worst()
+            # A sound divisor does not vouch for the quotient.
+            if one.op in draft.ops and (worst or one.compute is not torch.reciprocal):
+                found[one.op] = found.get(one.op, 0) + worst
         # Masks hold infinities on purpose, so those count only if they reach the loss.
         starts = [op for found in (results, data) for op in found if math.isnan(found[op])]
         starts = starts or [one.op for one in self._outputs if one.op and one.worst()]
@@ -96,7 +103,8 @@ class ForwardValues:
             return
         for index, tensor in draft.tensors.items():
             node = draft.builder.graph.nodes[index]
-            if node.kind != "output" and math.isnan(_Evidence(None, True, tensor).worst()):
+            worst = 0 if node.kind == "output" else _Evidence(None, True, tensor).worst()
+            if math.isnan(worst) or (worst and node.is_parameter):
                 facts.non_finite_forward = (index,)
                 facts.non_finite_cause = "weights" if node.is_parameter else "data"
                 return
@@ -159,10 +167,8 @@ class ForwardValues:
                 yield one
             elif not is_tame(op) and (values := floats(tensor)) is not None:
                 summed = total(one.compute(values) if one.compute else values)
-                yield one._replace(tensor=summed, compute=None)
-
-
-_READ_ALL_DATA = ("linear", "loss")
+                is_divisor = one.compute is torch.reciprocal
+                yield one._replace(tensor=1 / summed) if is_divisor else _Evidence(*one[:2], summed)
 
 
 def _result_from(live: LiveNode, saved: str) -> Compute | None:

@@ -57,6 +57,8 @@ class _Probe:
         self._mixing_within: set[int] = set()
 
     def mixers(self) -> tuple[int, ...] | None:
+        if swapped := self._views_for_transposes():
+            return swapped[:1]
         if self._output not in self._path or not all(map(_can_call, self._path)):
             return None
         if all(map(self._keeps_samples_apart, self._path)):
@@ -68,6 +70,19 @@ class _Probe:
         if is_sequence and self._shape[1:] != (1,) and not self._spread(1, self._entries):
             return ()
         return (self._blamed(min(spread), self._spread(0, self._nodes_on_path())),)
+
+    def _views_for_transposes(self) -> tuple[int, ...]:
+        """As in `x.view(T, B, -1)` on an input, which no gradient reaches."""
+        found = []
+        for link in self._draft.builder.graph.links:
+            given, view = self._nodes[link.source], self._nodes[link.target]
+            if given.role == "input" and ops.label(view.op or "") == "View":
+                batch, other, *rest = (
+                    given.shape if len(given.shape or ()) > 1 and given.shape else (1, 1)
+                )
+                is_batch = batch == self._shape[0] and len({batch, other, 1}) == 3
+                found += [link.target] * (is_batch and view.shape == (other, batch, *rest))
+        return tuple(found)
 
     def _nodes_on_path(self) -> set[int]:
         return {*self._entries, *map(self._draft.ops.__getitem__, self._path)}
@@ -128,7 +143,7 @@ class _Probe:
         draft, size = self._draft, self._shape[axis] or 1
         meta = self._output._input_metadata[0]
         seed = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
-        sample = seed.select(axis, size // 2)
+        sample = seed.select(axis, min(1, size - 1))
         sample.copy_(seeded_noise([sample])[0])
         on_path = self._nodes_on_path()
         waiting: dict[int, dict[int, torch.Tensor]] = {draft.ops[self._output]: {0: seed}}

@@ -28,7 +28,7 @@ class Parameter:
 
     Attributes:
         get: Gives the tensor, or None once it is gone.
-        model: The outermost module that holds it.
+        model: The module around it that the script calls, or else the outermost one.
         stray: How it is kept, if no model registers it.
         is_held: An optimizer has it. `was_stepped` once that has taken a step.
         has_changed: Its values have been seen to change. Until then, `still_steps` and
@@ -106,10 +106,13 @@ class Ledger:
     ) -> dict[str, Parameter]:
         """Follow the draft's trainable parameters from now on. They are returned by name."""
         names, known = draft.names, len(self.all)
-        models: dict[int, nn.Module] = {}
+        passes = draft.trace.passes if draft.trace else []
+        called = (one.calls[0].module for one in passes)
+        models = {id(module): module for module in called if any(True for _ in module.children())}
         for module in names.members:  # A module comes before those inside it.
             outer = models.setdefault(id(module), module)
-            models.update((id(child), outer) for child in module.children())
+            for child in module.children():
+                models.setdefault(id(child), outer)
         found = {}
         order = dict(zip(names.parameters, count()))  # The model's own.
         for index, live in sorted(draft.tensors.items(), key=lambda one: order.get(id(one[1]), -1)):

@@ -7,7 +7,8 @@ Hooks may run on autograd's device threads, so each does no more than one assign
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -33,8 +34,8 @@ class Sentry:
         self._sums: dict[LiveNode, list[torch.Tensor]] = {}
         self.running: LiveNode | None = None
 
-    def watch(self, backward: Callable[[], object]) -> Exception | None:
-        """Run the backward pass, and return what it raises."""
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
         handles = []
         for live in self._walk.ops:
             op = type(live).__name__
@@ -43,17 +44,14 @@ class Sentry:
             if not is_tame(op):
                 handles.append(live.register_hook(partial(self._after, live)))
         try:
-            backward()
-        except Exception as error:
-            return error
+            yield
         finally:
             for handle in handles:
                 handle.remove()
-        return None
 
     def is_overflow(self) -> bool:
         """Whether a loss scaler's factor can be all that made the gradients not finite."""
-        if self._forward.holds_nan() or not self._forward.is_loss_finite():
+        if not self._forward.is_finite_unscaled():
             return False
         first = max(self._spoilt(), key=lambda live: live._sequence_nr(), default=None)
         if first is None or not is_singular(type(first).__name__):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from types import FrameType
 from typing import Any, Protocol
@@ -20,7 +21,7 @@ from dotgrad.producer.frames import SourceLines
 from dotgrad.producer.live import names_in_run, why_no_graph
 from dotgrad.producer.measure.failure import note_failure, overwritten
 from dotgrad.producer.measure.meter import GradientMeter
-from dotgrad.producer.measure.scaler import live_scalers
+from dotgrad.producer.measure.scaler import is_singular, live_scalers
 from dotgrad.producer.measure.statistics import floats
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.tensors import is_distributed, named_tensors
@@ -100,14 +101,19 @@ class Step:
         self._is_measured = seen.tracing.wants(self.form) and bool(self._walk.ops)
         if self._is_measured:
             self._start_measuring()
-        self._sentry = None if self._meter else Sentry(self._walk)
+        self._sentry = Sentry(self._walk) if seen.scalers or not self._meter else None
         seen.retention.before_step(self._walk, number, seen.ledger.iteration(number))
         seen.ledger.before_step(number)
 
     def run(self, backward: Callable[[], None]) -> Exception | None:
-        watcher = self._meter or self._sentry
-        assert watcher is not None
-        return watcher.watch(backward)
+        with self._sentry.hooked() if self._sentry else nullcontext():
+            if self._meter:
+                return self._meter.watch(backward)
+            try:
+                backward()
+            except Exception as error:
+                return error
+        return None
 
     def conclude(self, error: Exception | None) -> None:
         seen = self._seen
@@ -175,10 +181,11 @@ class Step:
         seen = self._seen
         if is_finite and not self._is_measured:
             return False
-        if not is_finite and is_scaled and self._sentry and self._sentry.is_overflow():
+        is_overflow = not is_finite and is_scaled and self._sentry and self._sentry.is_overflow()
+        if is_overflow and not self._meter:
             return True
         spoilt = [] if is_finite else self._spoilt_parameters()
-        if self._sentry and not is_finite:
+        if self._sentry and not self._meter and not is_finite:
             self._sentry.note_non_finite(self._draft, spoilt)
         graph = self._meter.finish("loss") if self._meter else self._draft.finish()
         facts = graph.facts
@@ -186,20 +193,28 @@ class Step:
             node.is_parameter and node.grad and not node.grad.finite for node in graph.nodes
         )
         has_origin = bool(facts.non_finite_forward or (facts.non_finite_from and arrives))
-        if not is_finite and is_scaled and (facts.scaler_overflow or not has_origin):
+        makers = (graph.nodes[at].op or "" for at in facts.non_finite_from or ())
+        is_overflow = facts.scaler_overflow or (is_overflow and not any(map(is_singular, makers)))
+        if not is_finite and is_scaled and (is_overflow or not has_origin):
+            facts.scaler_overflow, facts.non_finite_forward = True, None
+            self._judge_measured(graph)
             return True
         seen.has_non_finite = not is_finite and (bool(spoilt) or has_origin)
         facts.diverged = seen.has_non_finite and seen.history.has_diverged(self._line or "loss")
         if self._is_measured:
-            names = {name: one.name for name, one in self._parameters.items()}
-            fresh = names_of(one for one in seen.ledger.all if one.started_at_zero)
-            seen.judge.add_measured(graph, self._number, self._line, names, fresh)
+            self._judge_measured(graph)
         elif seen.has_non_finite and has_origin:
             seen.judge.add_failed(graph, self._number, self._line)
         if spoilt and not has_origin:
             places = tuple(self._draft.builder.graph.nodes[at].name or "a tensor" for at in spoilt)
             seen.judge.add(Symptom("non-finite-elsewhere", self._number, places, self._line))
         return False
+
+    def _judge_measured(self, graph: Graph) -> None:
+        if self._is_measured:
+            names = {name: one.name for name, one in self._parameters.items()}
+            fresh = names_of(one for one in self._seen.ledger.all if one.started_at_zero)
+            self._seen.judge.add_measured(graph, self._number, self._line, names, fresh)
 
     def _spoilt_parameters(self) -> list[int]:
         """The nodes of those whose gradient is not finite. A norm may merely have overflowed."""

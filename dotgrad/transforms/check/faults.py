@@ -145,7 +145,7 @@ def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[i
     parameters = [node for node in non_finite_nodes if graph.nodes[node].is_parameter]
     remedy = _remedy(checked, first, _DOMAINS)
     if graph.facts.non_finite_cause == "weights":
-        text = f"NaN was already in the weights, in {place}, before this forward pass."
+        text = f"NaN or infinity was already in the weights, in {place}, before this forward pass."
         remedy = "Look at how they were initialised or loaded, and at the last update."
     elif graph.facts.non_finite_cause == "data":
         text = f"NaN or infinity comes in with the data that {place} takes."

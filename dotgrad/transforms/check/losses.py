@@ -63,18 +63,23 @@ def _is_in_loss(checked: CheckedGraph, op: int) -> bool:
 
 
 def _is_pairing(checked: CheckedGraph, op: int) -> bool:
-    """An axis that is added just before, as in `x[:, None] - y`, shows that all pairs are meant."""
-    graph = checked.graph
-    if checked.op(op) == "Expand":
-        return not any(checked.category(user) == "loss" for user in checked.consumers[op])
+    """An axis that is added just before, as in `x[:, None] - y`, shows that all pairs are meant.
+
+    Not so for a plain squared error, whose only use would be to learn the targets' mean.
+    """
+    graph, users = checked.graph, checked.consumers[op]
+    if any(checked.category(user) == "loss" for user in users):
+        return False
+    if len(graph.inputs[op]) == 1 and [*map(checked.op, users)] == ["Pow"]:
+        return any(checked.op(each) not in _REDUCTIONS for each in checked.consumers[users[0]])
     sources = [*graph.inputs[op], *(link.source for link in checked.forward_links.get(op, ()))]
-    line = graph.nodes[op].source
-    return any(
+    return len(graph.inputs[op]) > len(set(graph.inputs[op])) or any(
         checked.op(source) in ("Unsqueeze", "Transpose", "Permute", "View")
-        and graph.nodes[source].source == line
+        and len(graph.nodes[source].shape or ()) > 1
+        and graph.nodes[source].source == graph.nodes[op].source
         and graph.nodes[source].module == graph.nodes[op].module
         for source in sources
-    ) or len(graph.inputs[op]) > len(set(graph.inputs[op]))
+    )
 
 
 def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
@@ -132,11 +137,29 @@ def _cut_behind(checked: CheckedGraph, term: Link) -> str | None:
             stack += [(source, cut) for source in graph.inputs[index]]
             for link in checked.forward_links.get(index, ()):
                 stack.append((link.source, cut or (link if link.label else None)))
-    if cut_off is None:
+    if cut_off is None or _is_target(checked, cut_off, term.target):
         return None
     label = str(cut_off.label)
     line = graph.nodes[cut_off.target].source
     return _CUTS.get(label, f"{label}() passes on no gradient") + (f" ({line})" if line else "")
+
+
+def _is_target(checked: CheckedGraph, cut: Link, addition: int) -> bool:
+    """Whether what is cut off also enters the loss elsewhere, as p does in p log p - p log q."""
+    graph = checked.graph
+    users: dict[int, list[int]] = {}
+    for link in graph.links:
+        users.setdefault(link.source, []).append(link.target)
+    stack = [cut.source if graph.nodes[cut.source].kind == "forward" else cut.target]
+    seen = set(stack)
+    while stack:
+        if graph.nodes[node := stack.pop()].kind == "op":
+            if node != addition and checked.op(node) not in _SUMS:
+                return True
+        else:
+            stack += set(users.get(node, ())) - seen
+            seen.update(users.get(node, ()))
+    return False
 
 
 def batch_mixing(checked: CheckedGraph) -> Iterator[Finding]:
@@ -162,8 +185,8 @@ def _about_mixing(checked: CheckedGraph, op: int) -> tuple[Severity, str]:
             )
     elif label in ("View", "Reshape"):
         return "warning", (
-            "It cuts the values up in the order in which they lie, and the batch is not their "
-            "first axis. Use transpose or permute to move an axis."
+            "It cuts the values up in the order in which they lie, across the borders of the "
+            "samples. Use transpose or permute to move an axis."
         )
     elif not _BATCH_MODULE.search(kind) and (
         "Softmax" in label or checked.category(op) in ("pool", "norm")
