@@ -27,10 +27,10 @@ def rows(folder):
     layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0, activation="gelu", batch_first=True)
     models = {
         "ResNet-50": (resnet50(), torch.randn(2, 3, 64, 64)),
-        "an 8-layer transformer": (nn.TransformerEncoder(layer, 8), torch.randn(4, 64, 128)),
+        "an 8-layer transformer": (nn.TransformerEncoder(layer, 8), torch.randn(6, 64, 128)),
     }
     for name, (model, batch) in models.items():
-        optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
         def step(model=model, batch=batch, optimizer=optimizer):
             start = time.process_time()

@@ -451,3 +451,37 @@ def penalty_on_a_plain_gradient():
         return cross_entropy(model) + torch.autograd.grad(model(x).sum(), x)[0].norm()
 
     train(model, loss_at)
+
+
+@expect("non-finite", "Exp", "overflows", "9")
+def softmax_by_hand_overflows():
+    model = mlp()
+
+    def loss_at(step):
+        weights = (model(data()[0]) * (1e3 if step == LATE else 1)).exp()
+        return -(weights / weights.sum(1, keepdim=True))[:, 0].mean()
+
+    train(model, loss_at)
+
+
+@expect("constant-term", "no_grad")
+def penalty_without_gradients():
+    model = mlp()
+    penalty = torch.no_grad()(lambda: sum(one.square().sum() for one in model.parameters()))
+    train(model, lambda step: cross_entropy(model) + penalty())
+
+
+@expect("broadcast", "12×12")
+def l1_loss_broadcast():
+    model = mlp(8, 1)
+    train(model, lambda step: F.l1_loss(model(data()[0]), torch.randn(12)))
+
+
+@expect("batch-mixing", "transpose")
+def view_in_place_of_transpose():
+    class Net(nn.GRU):
+        def forward(self, x):
+            return super().forward(x.view(5, 12, 4))[0][-1]
+
+    model = Net(4, 3)
+    train(model, lambda step: model(torch.randn(12, 5, 4)).square().mean(), 2)

@@ -364,3 +364,40 @@ def optimizer_in_backward():
         p.register_post_accumulate_grad_hook(update)
     for _ in range(10):
         cross_entropy(model).backward()
+
+
+@expect()
+def divergence_from_a_detached_target():
+    model = mlp()
+
+    def loss_at(step):
+        x = data()[0]
+        target = model(x).softmax(1).detach()
+        return (target * target.log() - target * model(x + 1).log_softmax(1)).sum(1).mean()
+
+    train(model, loss_at)
+
+
+@expect()
+def scaler_that_overflows_the_loss():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(10):
+        optimizer.zero_grad()
+        scaler.scale(8 * cross_entropy(model)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@expect()
+def teacher_in_the_optimizer():
+    model = nn.ModuleList([mlp(), mlp()])
+    student, teacher = model
+
+    def loss_at(step):
+        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+        x = data()[0]
+        return F.mse_loss(student(x), teacher(x).detach())
+
+    train(model, loss_at)

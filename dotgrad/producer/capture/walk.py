@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -24,18 +25,20 @@ class AutogradGraph:
         self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
         self.leaves: dict[int, torch.Tensor] = {}
         seen = set()
-        stack: list[tuple[LiveNode, bool]] = [(one.grad_fn, False) for one in reversed(outputs)]
+        stack: list[tuple[LiveNode, Any]] = [(one.grad_fn, None) for one in reversed(outputs)]
         while stack:
-            node, inputs_done = stack.pop()
-            if inputs_done:
-                self.ops[node] = node.next_functions
+            node, inputs = stack.pop()
+            if inputs is not None:  # They have been visited.
+                self.ops[node] = inputs
             elif node is not None and node not in seen:
                 seen.add(node)
-                if is_accumulator(node):
-                    self.leaves[id(node.variable)] = node.variable
+                if (inputs := node.next_functions) or not is_accumulator(node):
+                    stack.append((node, inputs))
+                    for source, _ in reversed(inputs):
+                        stack.append((source, None))
                 else:
-                    stack.append((node, True))
-                    stack += [(source, False) for source, _ in reversed(node.next_functions)]
+                    leaf = node.variable
+                    self.leaves[id(leaf)] = leaf
         self.leaves |= {id(one): one for one in outputs if one.is_leaf and one.requires_grad}
         if len(self.ops) > _SAFE_DEPTH:
             for node, inputs in self.ops.items():

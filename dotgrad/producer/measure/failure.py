@@ -46,6 +46,17 @@ def overwritten(live: LiveNode) -> tuple[str, torch.Tensor] | None:
     return None
 
 
+def is_freed(live: LiveNode) -> bool:
+    """Whether a backward pass has freed what the op saved."""
+    try:
+        for name in dir(live) if not any(nodes.unpack_hooks(live)) else ():
+            if name.startswith("_saved_"):
+                getattr(live, name)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _writer(draft: GraphDraft, failed: LiveNode) -> LiveNode | None:
     """A write in place gives its tensor a new node, so it is the last op to use the old one."""
     name, tensor = overwritten(failed) or ("", None)

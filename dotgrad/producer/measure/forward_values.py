@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -62,17 +62,32 @@ class _Evidence(NamedTuple):
 
 
 class ForwardValues:
-    """Make this before the backward pass."""
+    """Make this before the backward pass.
+
+    Attributes:
+        savers: The ops that had saved tensors then.
+    """
 
     def __init__(self, walk: AutogradGraph) -> None:
         self._walk = walk
-        self._room = _MOST_HELD
         self._outputs = [_Evidence(one.grad_fn, False, one.detach()) for one in walk.outputs]
-        self._evidence = [*self._outputs]
+        self._held: list[tuple[LiveNode, str, torch.Tensor]] = []
+        self._sums: list[_Evidence] = []
+        self.savers: set[LiveNode] = set()
+        room = _MOST_HELD
         for live in walk.ops:
             for name, tensor in nodes.named_saved_tensors(live):
-                with suppress(RuntimeError, TypeError):  # A tensor subclass may lack any op.
-                    self._evidence += self._evidence_in(live, name, tensor)
+                self.savers.add(live)
+                if (size := tensor.numel()) <= _SMALL and size <= room:
+                    room -= size
+                    self._held.append((live, name, tensor))
+                elif not tensor.requires_grad or not is_tame(type(live).__name__):
+                    self._keep_large(live, name, tensor)
+
+    @cached_property
+    def _evidence(self) -> list[_Evidence]:
+        held = (one for saved in self._held for one in _evidence_in(*saved))
+        return [*self._outputs, *self._sums, *held]
 
     def is_loss_finite(self) -> bool:
         readable = (floats(one.tensor) for one in self._outputs)
@@ -144,31 +159,31 @@ class ForwardValues:
                     stack.append(source)
         return sorted(found, key=_number)
 
-    def _evidence_in(self, live: LiveNode, name: str, tensor: torch.Tensor) -> Iterator[_Evidence]:
-        if not tensor.is_floating_point() or (tensor.requires_grad and tensor.is_leaf):
-            return
+    def _keep_large(self, live: LiveNode, name: str, tensor: torch.Tensor) -> None:
         op = type(live).__name__
-        is_small = tensor.numel() <= min(_SMALL, self._room)
-        self._room -= tensor.numel() * is_small
-        evidence = []
-        if name in ("result", "result0", "output"):
-            evidence.append(_Evidence(live, False, tensor))
-        elif tensor.requires_grad:
-            evidence.append(_Evidence(tensor.grad_fn, False, tensor))
-        elif not name.startswith(("result", "logsumexp", "total_weight", "running_")):
-            if ops.category(op) in _READ_ALL_DATA:  # The script holds its batch anyway.
-                yield _Evidence(live, True, tensor)
-            else:
-                evidence.append(_Evidence(live, True, tensor))
-        if compute := _result_from(live, name):
-            evidence.append(_Evidence(live, False, tensor, compute))
-        for one in evidence:
-            if is_small:
-                yield one
+        for one in _evidence_in(live, name, tensor):
+            if one.is_data and ops.category(op) in _READ_ALL_DATA:
+                self._sums.append(one)  # The script holds its batch anyway.
             elif not is_tame(op) and (values := floats(tensor)) is not None:
                 summed = total(one.compute(values) if one.compute else values)
                 is_divisor = one.compute is torch.reciprocal
-                yield one._replace(tensor=1 / summed) if is_divisor else _Evidence(*one[:2], summed)
+                self._sums.append(
+                    one._replace(tensor=1 / summed) if is_divisor else _Evidence(*one[:2], summed)
+                )
+
+
+def _evidence_in(live: LiveNode, name: str, tensor: torch.Tensor) -> Iterator[_Evidence]:
+    if not tensor.is_floating_point() or (tensor.requires_grad and tensor.is_leaf):
+        return
+    if name in ("result", "result0", "output"):
+        yield _Evidence(live, False, tensor)
+    elif tensor.requires_grad:
+        with suppress(RuntimeError):  # Some views refuse after a write to their base.
+            yield _Evidence(tensor.grad_fn, False, tensor)
+    elif not name.startswith(("result", "logsumexp", "total_weight", "running_")):
+        yield _Evidence(live, True, tensor)
+    if compute := _result_from(live, name):
+        yield _Evidence(live, False, tensor, compute)
 
 
 def _result_from(live: LiveNode, saved: str) -> Compute | None:

@@ -11,6 +11,8 @@ import torch
 from dotgrad.model.node import Gradient, Shape
 from dotgrad.producer.tensors import dense_values, gathered, meta_of
 
+_USUAL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class PendingGradient(NamedTuple):
     """A gradient whose three scalars stand at `position` of a `StatisticsBuffer`."""
@@ -87,6 +89,17 @@ def floats(tensor: torch.Tensor) -> torch.Tensor | None:
     with torch._C.DisableTorchFunction():
         values = dense_values(tensor.detach()) if tensor.is_floating_point() else None
     return values if values is not None and values.element_size() > 1 else None
+
+
+def gradient_values(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """The same for a gradient, which may be sparse or complex. This runs for each, in each step."""
+    if gradient is None:
+        return None
+    is_plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+    if is_plain and gradient.dtype in _USUAL_TYPES and not (gradient.is_nested or gradient.is_meta):
+        return gradient.detach() if gradient.requires_grad else gradient
+    values = gradient._values() if gradient.is_sparse else gradient
+    return floats(values.abs() if values.is_complex() else values)
 
 
 def total(values: torch.Tensor) -> torch.Tensor:

@@ -144,9 +144,7 @@ class Ledger:
     def before_step(self, step: int) -> None:
         left_over = []
         for parameter, tensor in self._alive():
-            if not parameter.has_changed and (
-                parameter.steps or _is_due(step - parameter.first_step)
-            ):
+            if not parameter.has_changed and _is_due(parameter, step):
                 self._compare(parameter, tensor)
             gradient, mark = tensor.grad, _mark(tensor.grad)
             if parameter.is_fresh and mark != parameter.mark:
@@ -251,13 +249,27 @@ def _reference(tensor: torch.Tensor, holder: nn.Module | None) -> Callable[[], t
     return lambda: held[0] if module() is not None else None
 
 
-def _is_due(age: int) -> bool:
-    """True for 0 and for the powers of two."""
-    return age & (age - 1) == 0
+def _is_due(parameter: Parameter, step: int) -> bool:
+    """Whether to look for a change. At the end of a script, its models may be gone.
+
+    An update by hand can come at any step. Otherwise the powers of two will do.
+    """
+    if parameter.steps and not parameter.is_held:
+        return True
+    age = step - parameter.first_step
+    is_updated = parameter.still_updates < min(parameter.updates, _CHECKED_UPDATES)
+    return is_updated or age <= _CHECKED_UPDATES or age & (age - 1) == 0
 
 
 def _mark(gradient: torch.Tensor | None) -> Mark:
-    return None if gradient is None else (id(gradient), local_part(gradient)._version)
+    return (
+        None
+        if gradient is None
+        else (
+            id(gradient),
+            (gradient if type(gradient) is torch.Tensor else local_part(gradient))._version,
+        )
+    )
 
 
 def _count_update(parameter: Parameter, tensor: torch.Tensor, rate: float | None) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from dotgrad.producer.measure.statistics import StatisticsBuffer, floats
+from dotgrad.producer.measure.statistics import StatisticsBuffer, floats, gradient_values
 
 Receiver = Callable[[float], None]
 
@@ -55,14 +55,6 @@ class Readings:
         buffer.fetch()
         for position, receiver in receivers:
             receiver(buffer.value(position))
-
-
-def gradient_values(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """This rank's values of a gradient, which may be sparse or complex."""
-    if gradient is None:
-        return None
-    values = gradient._values() if gradient.is_sparse else gradient
-    return floats(values.abs() if values.is_complex() else values)
 
 
 def _as_rms(receiver: Receiver, elements: int, norm: float) -> None:

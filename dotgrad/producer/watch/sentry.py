@@ -1,7 +1,7 @@
 """The cheap watch over one backward pass: enough to say afterwards what went wrong, if anything.
 
 It sums the gradients that leave each op which can make NaN, and reads the sums only on request.
-Hooks may run on autograd's device threads, so each does no more than one assignment.
+Hooks may run on autograd's device threads, so each does no more than one write to a dict.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ from functools import partial
 
 import torch
 
-from dotgrad import ops
 from dotgrad.model.node import Gradient
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.measure.failure import is_freed, overwritten
 from dotgrad.producer.measure.forward_values import ForwardValues, is_tame
 from dotgrad.producer.measure.scaler import is_singular
-from dotgrad.producer.measure.statistics import floats, total
+from dotgrad.producer.measure.statistics import gradient_values, total
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -32,22 +32,32 @@ class Sentry:
         self._walk = walk
         self._forward = ForwardValues(walk)
         self._sums: dict[LiveNode, list[torch.Tensor]] = {}
-        self.running: LiveNode | None = None
+        self._started: dict[LiveNode, None] = {}
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         handles = []
         for live in self._walk.ops:
-            op = type(live).__name__
-            if not ops.is_move(op):
+            if not is_tame(type(live).__name__):
                 handles.append(live.register_prehook(partial(self._before, live)))
-            if not is_tame(op):
                 handles.append(live.register_hook(partial(self._after, live)))
         try:
             yield
         finally:
             for handle in handles:
                 handle.remove()
+
+    def failed(self, error: Exception) -> LiveNode | None:
+        """The op that raised. One without hooks can only have failed to unpack what it saved."""
+        if unfinished := self._started.keys() - self._sums.keys():
+            return max(unfinished, key=lambda live: live._sequence_nr())
+        was_freed = "second time" in str(error)
+        for live in sorted(self._walk.ops, key=lambda live: -live._sequence_nr()):
+            if was_freed and live not in self._forward.savers and is_freed(live):
+                return live
+            if "inplace" in str(error) and overwritten(live):
+                return live
+        return None
 
     def is_overflow(self) -> bool:
         """Whether a loss scaler's factor can be all that made the gradients not finite."""
@@ -79,8 +89,8 @@ class Sentry:
         return {live for live, sums in self._sums.items() if not all(map(math.isfinite, sums))}
 
     def _before(self, live: LiveNode, _incoming: Gradients) -> None:
-        self.running = live
+        self._started[live] = None
 
     def _after(self, live: LiveNode, gradients: Gradients, _incoming: Gradients) -> None:
-        readable = (floats(one) for one in gradients if one is not None)
+        readable = map(gradient_values, gradients)
         self._sums[live] = [total(one) for one in readable if one is not None]

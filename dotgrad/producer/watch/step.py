@@ -22,14 +22,14 @@ from dotgrad.producer.live import names_in_run, why_no_graph
 from dotgrad.producer.measure.failure import note_failure, overwritten
 from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.measure.scaler import is_singular, live_scalers
-from dotgrad.producer.measure.statistics import floats
+from dotgrad.producer.measure.statistics import floats, gradient_values
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.tensors import is_distributed, named_tensors
 from dotgrad.producer.watch import symptoms
 from dotgrad.producer.watch.code import code_at, name_strays
 from dotgrad.producer.watch.history import History
 from dotgrad.producer.watch.parameters import Ledger, Parameter, names_of
-from dotgrad.producer.watch.readings import Readings, gradient_values
+from dotgrad.producer.watch.readings import Readings
 from dotgrad.producer.watch.retention import Retention
 from dotgrad.producer.watch.sentry import Sentry
 from dotgrad.producer.watch.tracing import Tracing, form_of
@@ -156,7 +156,8 @@ class Step:
         losses: list[float] = []
         scales: list[float] = []
         sizes: list[float] = []
-        unknown = (one for one in self._declared_leaves() if not seen.ledger.of(one))
+        unknown = [] if len(reached) == len(self._walk.leaves) else self._declared_leaves()
+        unknown = [one for one in unknown if not seen.ledger.of(one)]
         readings.sizes([(one.grad, sizes.append) for one in unknown if one.grad is not None])
         for _, loss in self._outputs:
             if (values := floats(loss)) is not None:
@@ -236,11 +237,10 @@ class Step:
         facts, joint = draft.builder.graph.facts, seen.retention.joint
         if joint is not None:
             facts.carried_into, facts.carried_by = draft.ops[joint], code_at(self._line_of(joint))
-        watcher = self._meter or self._sentry
-        assert watcher is not None
-        note_failure(draft, error, watcher.running)
-        if watcher.running is not None and draft.trace is None:
-            _, tensor = overwritten(watcher.running) or ("", None)
+        failed = self._meter.running if self._meter else self._sentry and self._sentry.failed(error)
+        note_failure(draft, error, failed)
+        if failed is not None and draft.trace is None:
+            _, tensor = overwritten(failed) or ("", None)
             base = tensor if tensor is None or tensor._base is None else tensor._base
             if base is not None and (parameter := seen.ledger.of(base)):
                 facts.overwritten_at, facts.overwritten_by = parameter.update_line, None

@@ -31,7 +31,7 @@ _MOST_TEMPLATES = 8
 def form_of(walk: AutogradGraph) -> Hashable:
     """Equal for steps with the same ops and parameters."""
     parameters = (key for key, leaf in walk.leaves.items() if isinstance(leaf, nn.Parameter))
-    return hash((*(type(live).__name__ for live in walk.ops), *parameters))
+    return hash((*[type(live).__name__ for live in walk.ops], *parameters))
 
 
 class Tracing:
