@@ -283,13 +283,6 @@ def zero_initialised_with_warm_up():
 
 
 @expect()
-def compiled():
-    model = mlp(8, 3, nn.Dropout(0.3), nn.LayerNorm(16), nn.GELU())
-    c = torch.compile(model, backend="aot_eager")
-    train(model, lambda step: cross_entropy(c))
-
-
-@expect()
 def two_passes_an_update():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import signal
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import dotgrad
 from dotgrad.model.run import Series
 from tests.producer.test_distributed import run_two_ranks
-from tests.support import ROOT, cli, cli_process
+from tests.support import ROOT, cli
 
 SCRIPT = """\
 import os, sys, torch
@@ -84,10 +85,14 @@ def test_another_exception_keeps_its_traceback_and_leaves_the_file(script):
     assert dotgrad.read("run.json").run.ending == "ended in AssertionError"
 
 
-def test_a_finally_block_does_not_save(script):
-    result = cli_process("watch", "-o", "run.json", script(handler="finally"), 2)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert dotgrad.read("run.json").run.steps == 2
+def test_the_process_ends_before_a_finally_block_can_save(script, monkeypatch):
+    def end(status):
+        print(f"exit {status} after {dotgrad.read('run.json').run.steps} steps")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "_exit", end)
+    result = cli("watch", "-o", "run.json", script(handler="finally"), 2)
+    assert result.stdout.startswith("exit 1 after 2 steps\n")
 
 
 def test_sigterm_leaves_the_file(script, monkeypatch):
