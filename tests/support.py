@@ -5,12 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from dotgrad.cli import main
+from dotgrad.model.builder import renumbered
+from dotgrad.model.flow import forward_only
 
 ROOT = Path(__file__).resolve().parent.parent
 CORPUS = ROOT / "corpus"
@@ -60,3 +63,11 @@ def graphviz(text, *arguments, program="dot"):
     data = text if isinstance(text, bytes) else text.encode()
     command = [need_program(program), *arguments]
     return subprocess.run(command, input=data, capture_output=True, check=True).stdout.decode()
+
+
+def backward_graph(graph):
+    """Autograd's graph alone, with the parameters that it does not reach."""
+    gone = forward_only(graph)
+    links = [link for link in graph.links if link.kind != "forward"]
+    kept = [index for index in range(len(graph.nodes)) if index not in gone]
+    return renumbered(replace(graph, links=links), kept)

@@ -294,6 +294,16 @@ def test_an_odd_module_of_a_runs_class_is_a_block():
     assert found == [("Unit", "net.0", "lacks Add"), ("Unit", "net.1–3", None)]
 
 
+def test_alternating_blocks_that_fill_a_module_are_a_run():
+    net, paths = Net(), [""]
+    x = net.op("Tanh", net.leaf("x", 8))
+    for stage, skips in (("a", [True, False] * 3), ("b", [True] * 2)):
+        for index, skip in enumerate(skips):
+            x = net.residual(x, f"{stage}.{index}", skip=skip)
+            paths += [f"{stage}.{index}"] * (7 if skip else 6)
+    assert runs(folded(exported(net.finish(x), paths, {})).items) == [(13, 3), (7, 2)]
+
+
 def test_another_outside_input_is_never_hidden():
     net = Net()
     usual, other, x = (net.op("Tanh", net.leaf(name, 8)) for name in ("usual", "other", "start"))

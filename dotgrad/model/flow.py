@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from dotgrad.model.builder import renumbered
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link
 
 
@@ -39,16 +38,6 @@ def forward_graph(graph: Graph) -> Graph:
         ]
         _set_edges(result, target, sorted(edges, key=lambda edge: edge[1].slot or 0))
     return result
-
-
-def backward_graph(graph: Graph) -> Graph:
-    """Autograd's graph alone, with the parameters that it does not reach. Nodes are renumbered."""
-    if not has_forward_flow(graph):
-        return graph
-    gone = forward_only(graph)
-    kept = [index for index in range(len(graph.nodes)) if index not in gone]
-    links = [link for link in graph.links if link.kind != "forward"]
-    return renumbered(replace(graph, links=links), kept)
 
 
 def forward_only(graph: Graph) -> set[int]:

@@ -110,8 +110,8 @@ class Steps:
 
     def value(self, target: int, at: int) -> int:
         """The node whose value an edge carries. A reshape makes no new value, but a slice does."""
-        source, names = self.graph.inputs[target][at], self.layers.wiring.names
-        while source in self.hidden and names[source] not in SELECTIONS:
+        source, labels = self.graph.inputs[target][at], self.layers.wiring.labels
+        while source in self.hidden and labels[source] not in SELECTIONS:
             source = self.graph.inputs[source][0]
         return source
 

@@ -7,12 +7,12 @@ import pytest
 
 import dotgrad
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.flow import backward_graph
 from dotgrad.model.graph import EdgeDetail, Link
 from dotgrad.model.hierarchy import ops_in
 from dotgrad.model.node import Node
 from dotgrad.view.build import view_of
 from tests.nets import parse
+from tests.support import backward_graph
 
 
 class Recorder:

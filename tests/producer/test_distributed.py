@@ -8,8 +8,7 @@ import sys
 import pytest
 
 import dotgrad
-from dotgrad.model.flow import backward_graph
-from tests.support import ROOT, cli, need_module
+from tests.support import ROOT, backward_graph, cli, need_module
 
 torch = need_module("torch")
 

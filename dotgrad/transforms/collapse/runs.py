@@ -2,7 +2,7 @@
 
 The longest repetition is not always the natural one. A network of stages `A A A B A A A B A A A
 A A` holds `(A A A B)` twice, but only by accident, so a run of few repeats gives way when the
-block inside it also runs elsewhere to another length.
+block inside it also runs elsewhere to another length, unless the run fills a module.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ class _Search:
                 yield self.extended(run)
 
     def is_accident(self, run: Run, lengths: list[int]) -> bool:
-        if run.repeats > _FEW_REPEATS:
+        if run.repeats > _FEW_REPEATS or (run.start, run.stop) in self.modules.extents.values():
             return False
         for length in takewhile(lambda length: length < run.period, lengths):
             for body, counts in self.inner_runs(run, length).items():
