@@ -485,3 +485,14 @@ def view_in_place_of_transpose():
 
     model = Net(4, 3)
     train(model, lambda step: model(torch.randn(12, 5, 4)).square().mean(), 2)
+
+
+@expect("batch-mixing", "Mean")
+def language_model_that_mixes_before_its_own_loss():
+    class Net(nn.Embedding):
+        def forward(self, tokens):
+            scores = super().forward(tokens)
+            return F.cross_entropy((scores - scores.mean()).view(-1, 9), tokens.view(-1))
+
+    model = Net(9, 9)
+    train(model, lambda step: model(torch.randint(0, 9, (4, 5))), 2)

@@ -27,7 +27,7 @@ def note_mixing(draft: GraphDraft) -> None:
     """Set the fact `mixes_samples`, unless the graph cannot be probed. Call it before backward."""
     # Older torch does not tell shapes, and a backward function may refuse to be called.
     with suppress(RuntimeError, TypeError, AttributeError), torch.no_grad():
-        if (output := _model_output(draft)) is not None:
+        if (output := _model_output(draft)) in draft.ops:
             draft.builder.graph.facts.mixes_samples = _Probe(draft, output).mixers()
 
 
@@ -43,8 +43,18 @@ def _model_output(draft: GraphDraft) -> LiveNode | None:
         is_own = nodes.function_class(live) is None  # DDP and FSDP end in Functions of theirs.
         is_result = is_own and draft.builder.graph.nodes[draft.ops[live]].elements > 1
         if call and is_result and any(True for _ in call.module.parameters()):
-            return live
+            return _before_flattening(live)
     return None
+
+
+def _before_flattening(output: LiveNode) -> LiveNode:
+    """A language model merges samples and positions for its loss, so look just before that."""
+    if ops.label(type(output).__name__) == "LogSoftmax":
+        view = output.next_functions[0][0]
+        if ops.label(type(view).__name__) == "View" and len(view._input_metadata[0].shape) == 2:
+            scores = view.next_functions[0][0]
+            return scores if len(scores._input_metadata[0].shape) == 3 else output
+    return output
 
 
 class _Probe:

@@ -82,7 +82,7 @@ _TEXTS: dict[str, tuple[str, Severity, str]] = {
     "never-stepped": (
         "not-updated",
         "warning",
-        "An optimizer holds {names} and they get gradients, but its step() has never used those, "
+        "Gradients reach {names}, but the optimizer that holds them has never taken a step, "
         "so they do not move. Call optimizer.step() after backward().",
     ),
     "erased": (
