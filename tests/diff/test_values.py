@@ -10,7 +10,7 @@ from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.testing import assert_same_graph
 from dotgrad.transforms.diff.values.distances import distance
 from dotgrad.view.build import view_of
-from tests.diff.models import Decoder, eager, exported, kernel, nn, torch
+from tests.diff.models import Decoder, eager, exported, kernel, nn, torch, with_lora
 from tests.support import cli
 
 
@@ -81,6 +81,14 @@ def test_a_mask_that_is_off_by_one_is_placed_in_its_block(attend):
     found = verdict(Decoder(5, attend=attend), off_by_one())
     assert (found.equal, found.where) == (False, "layers.3.attn")
     assert re.search(r"\(Attention, \S*models.py:\d+\), by 0\.\d+", found.text)
+
+
+def test_an_adapter_is_compared_with_its_bare_layer():
+    adapted = with_lora(Decoder(), names="v")
+    assert verdict(Decoder(), adapted).where == "layers.0.attn.v"
+    for block in adapted.layers:
+        nn.init.zeros_(block.attn.v.up.weight)
+    assert verdict(Decoder(), adapted).equal
 
 
 def test_what_is_not_a_layers_fault():

@@ -138,7 +138,7 @@ def _result(
         b = edits.forward[a]
         if a in removed or b in added:
             partners[a] = UNPAIRED
-        elif b != UNPAIRED and first.spelling(a) == second.spelling(b):
+        elif b != UNPAIRED and a not in first.explained and first.spelling(a) == second.spelling(b):
             for part, twin in zip(first.absorbed[a], second.absorbed.get(b, ()), strict=False):
                 partners[part] = twin
     return Diff(

@@ -102,7 +102,7 @@ class _Overlay:
         self.position = list(result.partners)
         for host, parts in edits.first.absorbed.items():
             for part in parts:
-                if self.position[part] < 0:
+                if self.position[part] < 0 and part not in first.explained:
                     self.position[part] = self.position[host]
         self._feeding_new_ops = {source for b in result.added for source in after.inputs[b]}
         # What only lost its gradient is still in a second graph that holds the whole model.

@@ -79,5 +79,6 @@ def _results(layers: Layers) -> dict[int, int]:
 
 
 def _name_and_type(layers: Layers, node: int) -> Hashable:
+    """A layer with an adapter has the type of its base."""
     layer = layers.layer(node)
-    return layers.name(layer), layer.type
+    return layers.name(layer), "Linear" if layer.type in ("LoRA", "Conv") else layer.type
