@@ -1,6 +1,7 @@
 """What `--values` adds to a capture: with many small tensors, and with a few large ones."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import dotgrad
@@ -24,6 +25,8 @@ def rows(folder):
 
 
 def _row(name, model, x):
-    plain = of_call(lambda: dotgrad.capture(model, x))
-    sketched = of_call(lambda: dotgrad.capture(model, x, values=True))
+    """In turn, so that a slow spell hits both."""
+    calls = [partial(dotgrad.capture, model, x, values=values) for values in (False, True)]
+    runs = [[of_call(call, runs=1) for call in calls] for _ in range(7)]
+    plain, sketched = map(min, zip(*runs, strict=True))
     return Row(f"`capture` of {name} with `values`", sketched, "without", plain, at_most=1.3)

@@ -14,7 +14,7 @@ from tests.report.reader import measured
 GRAPH = measured(residual_cnn((3, 3)))
 
 
-@pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.parametrize("name", sorted(MEASURES.keys() - {"distance"}))  # Only a diff has that.
 def test_the_scale_holds_every_box_and_ignores_what_is_open(name):
     results = [GRAPH, dotgrad.collapse(GRAPH, depth=0), dotgrad.group(GRAPH, depth=1)]
     views = [view_of(result, name) for result in results]

@@ -51,7 +51,7 @@ def test_the_script_colours_as_the_still_picture_does(visit, measure):
     assert "log scale" in live.texts("[data-key]:not([hidden])")[0]
 
 
-@pytest.mark.parametrize("measure", MEASURES)
+@pytest.mark.parametrize("measure", sorted(MEASURES.keys() - {"distance"}))  # Only a diff has that.
 def test_a_report_and_a_file_give_a_box_the_same_colour(visit, measure):
     figure = dotgrad.collapse(measured(residual_cnn((3, 3))), depth=0)
     dot = dotgrad.render(figure, "dot", color_by=measure).decode()

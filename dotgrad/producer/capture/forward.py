@@ -99,7 +99,7 @@ class ForwardPart:
         values = dict.fromkeys([*reach.flow.inputs, *taken, *reach.outputs])
         numbers = {self._source(value)[0]: value.sketch for value in values if value.sketch}
         for index, tensor in self._draft.tensors.items():
-            if index not in numbers and (number := sketcher.add(tensor)):
+            if index not in numbers and (number := sketcher.add(tensor, may_change=False)):
                 numbers[index] = number
         for index, number in numbers.items():
             nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))

@@ -26,7 +26,7 @@ _ROW = 1021
 _ROWS_AT_ONCE = 1024
 # For a small tensor a torch call costs more than its arithmetic, so it is copied for a batch.
 _SMALL = 2**15
-_BATCH = 2**20
+_BATCH = 2**18
 _DIGITS = {torch.float32: "%.7g ", torch.float64: "%.15g "}
 
 
@@ -37,12 +37,12 @@ class Sketcher:
     """
 
     def __init__(self) -> None:
-        self._count = self._elements = 0
+        self._count = 0
         self._waiting: dict[Hashable, dict[int, torch.Tensor]] = {}
         self._batches: list[tuple[list[int], torch.Tensor]] = []
         self._fetched: dict[int, Sketch] = {}
 
-    def add(self, tensor: torch.Tensor) -> int | None:
+    def add(self, tensor: torch.Tensor, *, may_change: bool = True) -> int | None:
         """The number to `fetch` the sketch by; None if the tensor's values cannot be read."""
         with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
             if is_distributed(tensor) or tensor.is_quantized or dense_values(tensor) is None:
@@ -53,16 +53,17 @@ class Sketcher:
                 self._batches.append(([self._count], _sketches(values[None])))
                 return self._count
             key = values.shape, values.dtype, values.device
-            self._waiting.setdefault(key, {})[self._count] = values.clone()
-            self._elements += size
-            if self._elements > _BATCH:
-                self._flush()
+            alike = self._waiting.setdefault(key, {})
+            alike[self._count] = values.clone() if may_change else values
+            if len(alike) * size > _BATCH:
+                self._flush(key)
             return self._count
 
     def fetch(self, number: int, divisor: float = 1) -> Sketch:
         if number not in self._fetched:
             with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
-                self._flush()
+                for key in list(self._waiting):
+                    self._flush(key)
                 for numbers, batch in self._batches:
                     form = _DIGITS[batch.dtype] * batch.shape[1]
                     rows = batch.nan_to_num(math.inf, math.inf, math.inf).tolist()
@@ -72,11 +73,9 @@ class Sketcher:
         sketch = self._fetched[number]
         return sketch if divisor == 1 else tuple(value / divisor for value in sketch)
 
-    def _flush(self) -> None:
-        for alike in self._waiting.values():
-            self._batches.append(([*alike], _sketches(torch.stack([*alike.values()]))))
-        self._waiting.clear()
-        self._elements = 0
+    def _flush(self, key: Hashable) -> None:
+        alike = self._waiting.pop(key)
+        self._batches.append(([*alike], _sketches(torch.stack([*alike.values()]))))
 
 
 def _sketches(batch: torch.Tensor) -> torch.Tensor:
@@ -97,7 +96,7 @@ def _sketches(batch: torch.Tensor) -> torch.Tensor:
             squares += part[0].dot(part[0])
         else:
             sums += (whole * factors[:, None]).sum(1)
-            squares += part.square().sum(1)
+            squares += torch.linalg.vector_norm(part, dim=1).square()
         sums[:, :rest] += part[:, rows * _ROW :]
     return torch.stack([squares.sqrt(), *map(sums.mv, directions)], 1)
 
