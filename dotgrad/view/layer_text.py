@@ -47,9 +47,9 @@ class LayerText:
             # A norm's vectors say nothing that the shape of its result does not.
             is_plain = result and ops.category(self.layer.type) == "norm"
             sizes = [] if is_plain else [*filter(None, [weights]), *sizes]
-        facts = " · ".join(
-            filter(None, [*map(short_path, filter(None, names)), *sizes, "frozen" * self.is_frozen])
-        )
+        # A bare index, as in a Sequential, would read as a size.
+        paths = [f"[{name}]" if name.isdigit() else short_path(name) for name in names if name]
+        facts = " · ".join(filter(None, [*dict.fromkeys(paths), *sizes, "frozen" * self.is_frozen]))
         is_short = result.startswith("→") and not sizes
         details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
         return [*self._title().split("\n"), *details]
