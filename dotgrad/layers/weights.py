@@ -64,7 +64,7 @@ class Weights:
         """The features that a prepared weight takes and gives, as a product's second factor."""
         wiring, is_transposed = self._wiring, False
         while node in wiring.moves:
-            is_transposed ^= wiring.labels[node] == "Transpose"
+            is_transposed ^= wiring.labels[node] in ("Transpose", "Permute")  # `weight.T` permutes.
             node = wiring.moves[node]
         shape = wiring.nodes[node].shape or ()
         if len(shape) < 2 or not (shape[0] and shape[1]):

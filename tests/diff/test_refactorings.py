@@ -11,6 +11,7 @@ from dotgrad.view.build import view_of
 from dotgrad.wording import rounded
 from tests.diff.models import (
     LENGTH,
+    Adapted,
     Decoder,
     Mixture,
     eager,
@@ -284,6 +285,31 @@ def test_fused_and_split_projections():
         "qkv split into q, k and v in layers.0–2.attn",
         "GELU → ReLU in layers.0–2.act (3 places)",
     ]
+
+
+def test_experts_that_write_through_a_mask():
+    class Masked(Mixture):
+        def forward(self, x):
+            scores, out = self.router(x).softmax(-1), torch.zeros_like(x)
+            chosen = scores.argmax(-1)
+            for number in chosen.unique().tolist():
+                rows = chosen == number
+                out[rows] += self.experts[number](x[rows]) * scores[rows, number, None]
+            return out
+
+    model = nn.Sequential(nn.LayerNorm(6), Masked())
+    graphs = [dotgrad.capture(model, torch.eye(6)[each]) for each in ([0, 1, 1, 2], [3, 3, 5, 5])]
+    assert told(*graphs) == ["other experts ran in 1"]
+
+
+def test_an_adapter_of_plain_matrices():
+    class Plain(Adapted):
+        def forward(self, x):
+            return self.base(x) + x @ self.down.weight.T @ self.up.weight.T
+
+    adapted = Decoder()
+    adapted.layers[1].fc = Plain(adapted.layers[1].fc, 2)
+    assert told(exported(Decoder()), exported(adapted)) == ["LoRA r=2 added to fc in layers.1"]
 
 
 def test_other_experts():

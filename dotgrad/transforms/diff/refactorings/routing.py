@@ -100,7 +100,15 @@ def _behind(side: Side, ends: list[int], module: str) -> set[int]:
 def _steps(side: Side, members: list[int]) -> set[Hashable]:
     """What is done to what, whichever expert does it and however often."""
 
+    def is_view(index: int) -> bool:
+        """torch adds one where an expert has a single token."""
+        sources = side.inputs[index]
+        has_one_source = len(sources) == 1 and sources[0] < index
+        return has_one_source and ops.family(side.nodes[index].op or "") == "Reshape"
+
     def kind(index: int) -> Hashable:
+        while is_view(index):
+            (index,) = side.inputs[index]
         node = side.nodes[index]
         label = ops.label(node.op or "")
         if label in _GATHERS or (node.op and not side.inputs[index]):
@@ -108,7 +116,8 @@ def _steps(side: Side, members: list[int]) -> set[Hashable]:
         attrs = () if label in _PICKS else node.attrs
         return without_indices(node.name or node.module), node.op, node.dtype, attrs
 
-    return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in members}
+    steps = (op for op in members if not is_view(op))
+    return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in steps}
 
 
 def _held(side: Side, module: str) -> dict[Hashable, int]:
