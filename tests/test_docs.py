@@ -33,7 +33,7 @@ def script_of(page):
 def test_examples_run(page, tmp_path):
     need_program("bash")
     script = script_of(page)
-    if re.search(r"import torch|dotgrad (export|record)", script):
+    if re.search(r"import torch|dotgrad (export|record|watch)", script):
         need_module("torch")
     shutil.copytree(CORPUS, tmp_path / "corpus")
     (tmp_path / "page_examples.py").write_text(script, encoding="utf-8")

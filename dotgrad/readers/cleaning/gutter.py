@@ -25,6 +25,7 @@ _FEW_LINES = 3
 _CLOSING_MARKS = (":", "|", "]", ">")
 # The tags that follow a stamp may differ from message to message: `[0/0] [__aot_graphs]`.
 _TAGS = re.compile(r"(?: ?\[[^\s\[\],]{1,80}\](?=[ \[])){1,8}")
+_SIZES = re.compile(r"\([\d,\s]*\)")
 
 # One field of each line of a group, or None for a line that has ended.
 Column = list[Field | None]
@@ -186,9 +187,8 @@ class _Group:
         if last.kind in ("stamp", "mark"):
             return True
         shapes = {field.shape for field in self._columns[count - 1] if field}
-        is_shared = is_whole and (
-            len(self._rows) > 1 or last.kind == "tag" or last.text.isdecimal()
-        )
+        is_tag = last.kind == "tag" and not _SIZES.fullmatch(last.text)
+        is_shared = is_whole and (len(self._rows) > 1 or is_tag or last.text.isdecimal())
         return len(shapes) == 1 and (is_shared or last.text[0] == "[")
 
 
