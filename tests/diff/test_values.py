@@ -48,8 +48,9 @@ def test_a_sketch_ignores_strides_and_outlasts_writes():
     sketcher, x = Sketcher(), torch.arange(6.0).view(2, 3)
     numbers = [sketcher.add(each) for each in (x, x.T.contiguous().T, x.view(6))]
     x.zero_()
-    assert len(set(map(sketcher.fetch, numbers))) == 1
-    assert sketcher.fetch(numbers[0])[0] == pytest.approx(55**0.5)
+    first, *others = map(sketcher.fetch, numbers)
+    assert others == [pytest.approx(first, abs=1e-5)] * 2  # Kernels differ in their rounding.
+    assert first[0] == pytest.approx(55**0.5)
 
 
 def test_a_rewrite_agrees_although_its_structure_differs():
