@@ -64,18 +64,16 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         new[old] = index
     renumber = new.__getitem__
     nodes, inputs = graph.nodes, graph.inputs
-    links = [
-        link._replace(source=new[link.source], target=new[link.target]) for link in graph.links
-    ]
     return replace(
         graph,
         nodes=[nodes[old] for old in order],
         inputs=[tuple(map(renumber, inputs[old])) for old in order],
         details={(new[target], at): detail for (target, at), detail in graph.details.items()},
-        links=sorted(links, key=_place),
+        links=sorted([link.renumbered(renumber) for link in graph.links], key=_place),
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
+        unmeasured=graph.unmeasured and graph.unmeasured.renumbered(new),
         run=None,  # Its findings name the old numbers.
     )
 

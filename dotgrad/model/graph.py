@@ -7,7 +7,7 @@ What most edges lack is stored sparsely, so that a million nodes stay cheap.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -57,6 +57,9 @@ class Link(NamedTuple):
     label: str | None = None
     result: int = 0
 
+    def renumbered(self, new: Callable[[int], int]) -> Link:
+        return Link(new(self.source), new(self.target), *self[2:])
+
 
 class Edge(NamedTuple):
     """A data edge or a link, with all its details."""
@@ -77,6 +80,27 @@ class Scope(NamedTuple):
     branch: int
 
 
+class UnmeasuredPart(NamedTuple):
+    """The `forward` nodes and edges that an export with `--grads` would have had without it.
+
+    Attributes:
+        inputs: The names of those that need a gradient only so as to be measured.
+        places: For each of `nodes`, the node of the graph that it stands for.
+        links: Between nodes of the graph and `nodes`, whose numbers here are -1, -2 and so on.
+    """
+
+    inputs: tuple[str, ...]
+    nodes: list[Node]
+    places: list[int]
+    links: list[Link]
+
+    def renumbered(self, new: list[int]) -> UnmeasuredPart:
+        return self._replace(
+            places=[new[place] for place in self.places],
+            links=[link.renumbered(lambda at: at if at < 0 else new[at]) for link in self.links],
+        )
+
+
 @dataclass(repr=False)
 class Graph(Drawable):
     """A computation graph. Treat it as read-only: transforms share it.
@@ -90,6 +114,7 @@ class Graph(Drawable):
         facts: Statements about the whole graph, such as the `error` that ended a log.
         caveats: What is guessed or missing. Every output repeats these.
         run: What `watch` saw of the training run that the graph is a step of.
+        unmeasured: Lets `diff` compare a measured export with one that is not.
         reader: The format that the graph came from. It is no part of the graph's identity.
     """
 
@@ -106,6 +131,7 @@ class Graph(Drawable):
     directed: bool = True
     reader: str | None = field(default=None, compare=False)
     run: Run | None = None
+    unmeasured: UnmeasuredPart | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.facts, Facts):  # Callers may pass a dict of the stored strings.

@@ -16,7 +16,7 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
-from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope
+from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope, UnmeasuredPart
 from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
 from dotgrad.model.run import Point, Run
 
@@ -28,7 +28,13 @@ Record = dict[str, Any]
 
 def node_record(graph: Graph, index: int) -> Record:
     """The known facts of one node."""
-    node = graph.nodes[index]
+    record = _node_record(graph.nodes[index], index)
+    if index in graph.scopes:
+        record["scope"] = list(graph.scopes[index])
+    return record
+
+
+def _node_record(node: Node, index: int) -> Record:
     record: Record = {"id": index}
     for key, value in zip(Node._fields, node, strict=True):
         if value is not None and (value != () or key == "shape"):
@@ -43,8 +49,6 @@ def node_record(graph: Graph, index: int) -> Record:
             record[key] = list(map(_statistic, record[key]))
     if node.time is not None:
         record["time"] = node.time._asdict()
-    if index in graph.scopes:
-        record["scope"] = list(graph.scopes[index])
     return record
 
 
@@ -67,12 +71,22 @@ def graph_record(graph: Graph) -> Record:
         "caveats": graph.caveats,
         "undirected": not graph.directed,
         "run": graph.run and _run_record(graph.run),
+        "unmeasured": graph.unmeasured and _unmeasured_record(graph.unmeasured),
     }
     return {key: value for key, value in record.items() if value}
 
 
 def finding_record(finding: Finding) -> Record:
     return {key: value for key, value in finding._asdict().items() if value is not None}
+
+
+def _unmeasured_record(part: UnmeasuredPart) -> Record:
+    return {
+        "inputs": list(part.inputs),
+        "nodes": [_node_record(node, ~index) for index, node in enumerate(part.nodes)],
+        "places": part.places,
+        "edges": [[link.source, link.target, link.slot, link.result] for link in part.links],
+    }
 
 
 def _run_record(run: Run) -> Record:
@@ -92,7 +106,7 @@ def _run_record(run: Run) -> Record:
 
 def version_of(graph: Graph) -> int:
     """The oldest version that holds the graph, so that older releases read what they can."""
-    return 2 if graph.run or has_forward_flow(graph) else 1
+    return 2 if graph.run or graph.unmeasured or has_forward_flow(graph) else 1
 
 
 def graph_to_data(graph: Graph) -> Record:
@@ -182,6 +196,21 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     graph.caveats = list(_texts(record.get("caveats", [])))
     graph.directed = not record.get("undirected")
     graph.run = _run(record["run"], ids) if "run" in record else None
+    graph.unmeasured = _unmeasured(record["unmeasured"], ids) if "unmeasured" in record else None
+
+
+def _unmeasured(record: Record, ids: dict[object, int]) -> UnmeasuredPart:
+    pairs = list(zip(record["nodes"], record["places"], strict=True))
+    ends = ids | {node["id"]: ~index for index, (node, _) in enumerate(pairs)}
+    return UnmeasuredPart(
+        _texts(record["inputs"]),
+        [_node(node) for node, _ in pairs],
+        [ids[place] for _, place in pairs],
+        [
+            Link(ends[source], ends[target], "forward", slot=_count(slot), result=_count(result))
+            for source, target, slot, result in record["edges"]
+        ],
+    )
 
 
 def _run(record: Record, ids: dict[object, int]) -> Run:

@@ -21,6 +21,7 @@ from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import ForwardPass, Trace
+from dotgrad.producer.capture.unmeasured import add_unmeasured_part
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
@@ -36,6 +37,7 @@ class CaptureOptions(NamedTuple):
     Attributes:
         loss: Makes the graph's output of the model's.
         keep: Is handed the gradients of the inputs.
+        probed: The names of the inputs that need a gradient only so as to be measured.
     """
 
     order: int = 1
@@ -44,6 +46,7 @@ class CaptureOptions(NamedTuple):
     keep: GradientReceiver | None = None
     time: bool = False
     values: bool = False
+    probed: tuple[str, ...] = ()
 
 
 def capture(
@@ -70,11 +73,13 @@ def capture(
             return _run(model, differentiable((args, kwargs)), options)
         if not options.grads:
             return _run(model, (args, kwargs), options)
+        named = named_inputs(model, args, kwargs)
+        probed = tuple(name for name, tensor in named if not tensor.requires_grad)
         # Inputs that need a gradient can change how a model behaves. A copy may be written to.
         for copied in (False, True):
             try:
                 given = differentiable((args, kwargs), copied=copied)
-                graph = _run(model, given, options)
+                graph = _run(model, given, options._replace(probed=probed))
             except RuntimeError as error:
                 if not re.search("requires.grad", str(error)):
                     raise
@@ -123,6 +128,8 @@ def _run_once(
                 outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
         walk = _walk(outputs)
         draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
+        if options.probed:
+            add_unmeasured_part(draft, options.probed)
         if options.grads or options.time:
             return measured(draft, snapshot, options.keep, gradients=options.grads)
         return draft.finish()
@@ -222,6 +229,8 @@ def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None
         )
     if trace and (cuts := likeliest([cut for one in trace.passes for cut in one.cuts.values()])):
         return f"it is cut off by {describe_cuts(cuts[::-1])}"
+    if trace and (idle := _idle_if_all(trace)):
+        return f"the forward pass uses no parameter that needs a gradient, such as {idle}"
     lines = [origin.source for origin in trace.origins.values() if origin.source] if trace else []
     if lines:
         return (
@@ -229,6 +238,19 @@ def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None
             ".data, .item(), torch.tensor(...) or torch.no_grad()"
         )
     return "most likely it was made under torch.no_grad(), or passed through .detach() or .data"
+
+
+def _idle_if_all(trace: Trace) -> str | None:
+    """The name of a trainable parameter, if torch calls were seen and none of them used one."""
+    used = set().union(*(one.used for one in trace.passes))
+    trainable = {
+        id(parameter): name
+        for one in trace.passes
+        for name, parameter in one.calls[0].module.named_parameters()
+        if parameter.requires_grad
+    }
+    is_seen = used and not (trace.threaded or trace.origins)
+    return next(iter(trainable.values()), None) if is_seen and used.isdisjoint(trainable) else None
 
 
 def _trains_only_inside_functions(one: ForwardPass) -> bool:

@@ -345,3 +345,9 @@ def test_a_frozen_script_module_is_one_op():
     model = Net(lambda net, x: net.b(net.a(x.exp())), frozen="a")
     model.a = torch.jit.script(model.a)
     assert behind(dotgrad.capture(model, X)) == {"x", "a.weight", "a.bias", "b.weight", "b.bias"}
+
+
+def test_trainable_parameters_that_never_run_are_named():
+    model = Net(lambda net, x: net.b(net.a(x)), frozen="ab")
+    with pytest.raises(dotgrad.DotgradError, match=r"uses no parameter .* such as c\.weight"):
+        dotgrad.capture(model, X)

@@ -69,8 +69,9 @@ class GraphDraft:
             self._add_output(name, tensor)
         self._add_unreached(traced=trace is not None and not trace.threaded)
         self._describe(walk, threaded=trace is not None and trace.threaded)
-        if reach:
-            ForwardPart(self, reach).add()
+        self.forward_part = ForwardPart(self, reach) if reach else None
+        if self.forward_part:
+            self.forward_part.add()
 
     def finish(self) -> Graph:
         if self.timer is not None:
@@ -81,7 +82,7 @@ class GraphDraft:
         """The slot and the index of each input of an op."""
         for slot, (source, _) in enumerate(self.walk.ops[live]):
             if source is not None:
-                yield slot, self._index_of(source)
+                yield slot, self.index_of(source)
 
     def overwriting_line(self, live: LiveNode) -> str | None:
         """Where a tensor that the op saved was later written in place."""
@@ -134,12 +135,12 @@ class GraphDraft:
             for slot, (source, result) in enumerate(inputs):
                 if source is not None:
                     detail = EdgeDetail(slot, result=result)
-                    self.builder.connect(self._index_of(source), index, detail)
+                    self.builder.connect(self.index_of(source), index, detail)
 
     def place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
         return ("", None) if call is None else self._places.get(call, (None, None))
 
-    def _index_of(self, live: LiveNode) -> int:
+    def index_of(self, live: LiveNode) -> int:
         return self.leaves[id(live.variable)] if is_accumulator(live) else self.ops[live]
 
     def _newly_saved(self, live: LiveNode) -> int:

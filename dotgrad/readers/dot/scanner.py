@@ -76,10 +76,11 @@ class Scanner:
         parts = [self._single_id(wanted)]
         while self.text[self.position - 1] in '">' and self.accept("+"):
             parts.append(self._single_id("a string after `+`"))
-        value = parts[0] if len(parts) == 1 else "".join(parts)
-        if len(value) > _ORDINARY_LENGTH and len(value) > limits.LABEL_LENGTH.value:
+        # The limit is on each part, since dotgrad's own record of a graph is as large as that is.
+        longest = max(map(len, parts))
+        if longest > _ORDINARY_LENGTH and longest > limits.LABEL_LENGTH.value:
             raise limits.LABEL_LENGTH.refusal(self.line())
-        return value
+        return parts[0] if len(parts) == 1 else "".join(parts)
 
     def line(self) -> int:
         last = len(self.text.rstrip()) - 1

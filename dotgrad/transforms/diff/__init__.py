@@ -9,12 +9,12 @@ aside changes that are known as a whole (`refactorings`), match the nodes and de
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from dotgrad.errors import DotgradError
-from dotgrad.model.diff import Diff, Difference
+from dotgrad.model.diff import Diff, Difference, Pair
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
@@ -32,7 +32,7 @@ from dotgrad.transforms.diff.picture import merge
 from dotgrad.transforms.diff.refactorings import Refactoring, adapters
 from dotgrad.transforms.diff.refactorings.fusion import find_fusions
 from dotgrad.transforms.diff.refactorings.routing import find_routing
-from dotgrad.transforms.diff.scope import sides_of
+from dotgrad.transforms.diff.scope import measured_like, sides_of
 from dotgrad.transforms.diff.values import compare_values
 from dotgrad.transforms.diff.wrappers import without_prefix, without_wrappers, wrapper_prefix
 
@@ -68,7 +68,9 @@ def diff(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise DotgradError(f"the tolerance must be a number from 0 up, not {tolerance}")
     working_on("comparing the graphs")
-    graphs = without_wrappers(before), without_wrappers(after)
+    ours, old_numbers = measured_like(before, after)
+    theirs, new_numbers = measured_like(after, before)
+    graphs = without_wrappers(ours), without_wrappers(theirs)
     prefixes = wrapper_prefix(*graphs), wrapper_prefix(*graphs[::-1])
     earlier, later = map(without_prefix, graphs, prefixes)
     earlier, lost_adapters = adapters.find_adapters(earlier, later)
@@ -108,7 +110,45 @@ def diff(
         result.notes.insert(0, values.text)
     elif sketched[0] != sketched[1] and "values" not in ignore:
         result.notes.append("only one file holds values, so those are not compared")
-    return replace(result, before=before, after=after, values=values)
+    result = replace(result, values=values)
+    if ours is before and theirs is after:
+        return replace(result, before=before, after=after)
+    if changes:
+        result.notes.append(
+            "only one file was made with --grads; code that asks requires_grad may notice"
+        )
+    return _in_files(result, before, after, old_numbers, new_numbers)
+
+
+def _in_files(
+    result: Diff, before: Graph, after: Graph, old: Sequence[int], new: Sequence[int]
+) -> Diff:
+    """The result with the files' own node numbers, which `old` and `new` give."""
+
+    def each(numbers: Sequence[int], nodes: Iterable[int]) -> list[int]:
+        return list(dict.fromkeys(numbers[node] for node in nodes))
+
+    def pairs(found: Iterable[Pair]) -> list[Pair]:
+        return sorted({(old[a], new[b]) for a, b in found if b != UNPAIRED})
+
+    partners, values = dict(pairs(enumerate(result.partners))), result.values
+    return replace(
+        result,
+        before=before,
+        after=after,
+        partners=[partners.get(node, UNPAIRED) for node in range(len(before.nodes))],
+        added=sorted(each(new, result.added)),
+        removed=sorted(each(old, result.removed)),
+        changed=pairs(result.changed),
+        rewired=pairs(result.rewired),
+        changes=[
+            one._replace(before=(*each(old, one.before),), after=(*each(new, one.after),))
+            for one in result.changes
+        ],
+        values=values
+        and values._replace(distances={new[b]: far for b, far in values.distances.items()}),
+        _merge=lambda _: result._merge(result),
+    )
 
 
 def _result(

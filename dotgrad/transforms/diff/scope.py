@@ -3,28 +3,40 @@
 Only a whole-model export holds what needs no gradient. Between two of those that is compared too,
 but for the modules that need a gradient in just one of them: autograd spells their ops otherwise,
 and the sentence about freezing or cutting tells of them. `--grads` makes inputs need a gradient,
-which is no change.
+which is no change: such an export also holds the calls that a plain one would.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dotgrad.layers.wiring import Wiring
-from dotgrad.model.builder import walk_order
-from dotgrad.model.flow import forward_graph, forward_only, has_forward_flow, without_edges
+from dotgrad.model.flow import forward_only, has_forward_flow, without_edges
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
+from dotgrad.model.unmeasured import before_training, unmeasured_graph
 from dotgrad.transforms.diff.side import Side
 
 _BLANK = Node("saved")
 
 
+def measured_like(graph: Graph, other: Graph) -> tuple[Graph, Sequence[int]]:
+    """`graph` as it was exported, or as it would be without `--grads` if `other` is so.
+
+    The second result gives the node of `graph` that each node stands for.
+    """
+    part = graph.unmeasured
+    if part and _is_whole(other) and _probed_inputs(graph, other) == set(part.inputs):
+        return unmeasured_graph(graph)
+    return graph, range(len(graph.nodes))
+
+
 def sides_of(before: Graph, after: Graph) -> tuple[Side, Side]:
     graphs = before, after
     inputs = _probed_inputs(before, after) | _probed_inputs(after, before)
-    probed = [_before_training(graph, inputs) for graph in graphs]
+    probed = [before_training(graph, inputs) for graph in graphs]
     if all(map(_is_whole, graphs)):
         left_out = map(set.union, probed, _graded_otherwise(*map(_without, graphs, probed)))
         first, second = (
@@ -46,20 +58,6 @@ def _probed_inputs(graph: Graph, other: Graph) -> set[str | None]:
         for each in (graph, other)
     )
     return ours - theirs - {None}
-
-
-def _before_training(graph: Graph, inputs: set[str | None]) -> set[int]:
-    """These inputs, and the ops behind them that would need no gradient but for them."""
-    found: set[int] = set()
-    flow = forward_graph(graph).inputs if inputs else []
-    for index in walk_order(graph) if inputs else ():
-        node, sources = graph.nodes[index], graph.inputs[index]
-        if node.kind in ("op", "forward"):
-            if found.issuperset(sources) and not found.isdisjoint(flow[index]):
-                found.add(index)
-        elif node.role == "input" and node.name in inputs:
-            found.add(index)
-    return found
 
 
 def _is_whole(graph: Graph) -> bool:

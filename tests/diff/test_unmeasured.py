@@ -1,0 +1,120 @@
+"""An export with `--grads` against one without, where the first layers are frozen."""
+
+import random
+
+import pytest
+
+import dotgrad
+from tests.support import need_module
+
+torch = need_module("torch")
+nn, F = torch.nn, torch.nn.functional
+
+X = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return (x + x).abs()
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient
+
+
+def written_in_part(block, x):
+    y = block.fc(x) * 1
+    y[:, 0] = x[:, 1]
+    return y
+
+
+STEPS = {
+    "plain": lambda block, x: block.fc(x),
+    "skip": lambda block, x: x + block.fc(x),
+    "difference": lambda block, x: x - block.fc(x),
+    "swapped": lambda block, x: block.fc(x) - x,
+    "scaled": lambda block, x: block.fc(x) * 2,
+    "transposed": lambda block, x: block.fc(x).mT,
+    "in place": lambda block, x: block.fc(x).relu_(),
+    "product": lambda block, x: block.fc(x) @ x,
+    "attention": lambda block, x: F.scaled_dot_product_attention(x, block.fc(x), x),
+    "masked": lambda block, x: block.fc(x).masked_fill(x > 0, 0.0),
+    "second half": lambda block, x: block.fc(x.repeat(1, 1, 2).chunk(2, -1)[1]),
+    "function": lambda block, x: Twice.apply(block.fc(x)),
+    "written": written_in_part,
+}
+
+
+class Block(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.fc = STEPS[step], nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def exported(steps, frozen, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*map(Block, steps), nn.Linear(4, 2))
+    model[:frozen].requires_grad_(False)
+    return dotgrad.capture(model, X, **options)
+
+
+def told(before, after):
+    return [change.text for change in dotgrad.diff(before, after).changes]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_measuring_one_side_changes_no_sentence(seed):
+    rng = random.Random(seed)
+    steps, frozen = rng.choices([*STEPS], k=3), rng.randint(1, 3)
+    edited, at = steps.copy(), rng.randrange(frozen)
+    edited[at] = rng.choice([step for step in STEPS if step != steps[at]])
+    before, after = exported(steps, frozen), exported(edited, frozen)
+    measured = exported(edited, frozen, grads=True)
+    assert told(after, measured) == []
+    assert told(before, measured) == told(before, after) != []
+    assert told(measured, before) == told(after, before)
+
+
+@pytest.mark.parametrize("suffix", ["dot", "json"])
+def test_a_stored_file_tells_the_same_by_its_own_ids(tmp_path, suffix):
+    dotgrad.write(exported(["plain", "skip"], 2, grads=True), tmp_path / f"skip.{suffix}")
+    measured = dotgrad.read(tmp_path / f"skip.{suffix}")
+    result = dotgrad.diff(measured, exported(["plain", "plain"], 2))
+    assert [change.text for change in result.changes] == ["skip connection removed in 1 (1 op)"]
+    assert [measured.nodes[node].op for node in result.removed] == ["AddBackward0"]
+    assert set(result.removed) <= set(result.changes[0].before)
+    drawn = [result.figure.graph.nodes[node].op for node in result.places[0]]
+    assert "aten::add" in drawn
+    assert b"skip connection removed" in dotgrad.render(result, "html")
+
+
+def test_inputs_that_change_places_are_seen():
+    class Towers(nn.Module):
+        def __init__(self, crossed):
+            super().__init__()
+            self.crossed, self.left, self.right = crossed, nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x, y):
+            return self.left(y if self.crossed else x) - self.right(x if self.crossed else y)
+
+    straight = dotgrad.capture(Towers(False), X, -X)
+    crossed = [dotgrad.capture(Towers(True), X, -X, grads=grads) for grads in (False, True)]
+    assert told(straight, crossed[1]) == told(straight, crossed[0]) != []
+
+
+def test_values_are_compared_in_the_frozen_layers():
+    plain = exported(["plain", "skip"], 2, values=True)
+    assert dotgrad.diff(plain, exported(["plain", "skip"], 2, values=True, grads=True)).values.equal
+    other = exported(["plain", "difference"], 2, values=True, grads=True)
+    assert dotgrad.diff(plain, other).values.where.startswith("1")
+
+
+def test_the_record_of_a_graph_may_be_longer_than_a_label(tmp_path, monkeypatch):
+    graph = exported(["skip"] * 40, 40, grads=True)
+    dotgrad.write(graph, tmp_path / "long.dot")
+    monkeypatch.setenv("DOTGRAD_MAX_LABEL", "9000")
+    assert dotgrad.read(tmp_path / "long.dot") == graph
