@@ -29,6 +29,12 @@ def written_in_part(block, x):
     return y
 
 
+def by_an_extension(block, x):
+    with torch._C.DisableTorchFunction():
+        x = x * 2
+    return block.fc(x)
+
+
 STEPS = {
     "plain": lambda block, x: block.fc(x),
     "skip": lambda block, x: x + block.fc(x),
@@ -104,6 +110,12 @@ def test_inputs_that_change_places_are_seen():
     straight = dotgrad.capture(Towers(False), X, -X)
     crossed = [dotgrad.capture(Towers(True), X, -X, grads=grads) for grads in (False, True)]
     assert told(straight, crossed[1]) == told(straight, crossed[0]) != []
+
+
+def test_an_op_that_no_call_shows(monkeypatch):
+    monkeypatch.setitem(STEPS, "extension", by_an_extension)
+    plain, measured = (exported(["extension"], 1, grads=grads) for grads in (False, True))
+    assert told(plain, measured) == []
 
 
 def test_values_are_compared_in_the_frozen_layers():

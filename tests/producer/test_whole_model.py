@@ -9,11 +9,13 @@ import pytest
 
 import dotgrad
 from dotgrad import ops
+from dotgrad.collector import collector_paused
 from dotgrad.view.build import view_of
 from tests.support import CORPUS, need_module
 
 torch = need_module("torch")
 nn, F = torch.nn, torch.nn.functional
+StorageWeakRef = need_module("torch.multiprocessing.reductions").StorageWeakRef
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 SEES_INSIDE = hasattr(torch.overrides, "redispatch_function")
@@ -351,3 +353,16 @@ def test_trainable_parameters_that_never_run_are_named():
     model = Net(lambda net, x: net.b(net.a(x)), frozen="ab")
     with pytest.raises(dotgrad.DotgradError, match=r"uses no parameter .* such as c\.weight"):
         dotgrad.capture(model, X)
+
+
+@pytest.mark.parametrize("grads", [False, True])
+def test_activations_are_freed_without_the_cycle_collector(grads):
+    def function(net, x):
+        hidden = net.a(x).tanh()
+        storages.append(StorageWeakRef(hidden.untyped_storage()))
+        return net.b(hidden)
+
+    storages = []
+    with collector_paused():
+        dotgrad.capture(Net(function, frozen="a"), X, grads=grads)
+        assert [storage.expired() for storage in storages] == [True]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import torch
 from torch import nn
@@ -33,6 +32,7 @@ class GraphDraft:
         ops: The index in `builder` of each live op.
         leaves: The same for each tensor that needs a gradient, by its id.
         tensors: The live tensor of each leaf and output, by its index.
+        shown: The index of the node that shows each recorded call, input or buffer.
     """
 
     def __init__(
@@ -69,9 +69,7 @@ class GraphDraft:
             self._add_output(name, tensor)
         self._add_unreached(traced=trace is not None and not trace.threaded)
         self._describe(walk, threaded=trace is not None and trace.threaded)
-        self.forward_part = ForwardPart(self, reach) if reach else None
-        if self.forward_part:
-            self.forward_part.add()
+        self.shown = ForwardPart(self, reach).add() if reach else {}
 
     def finish(self) -> Graph:
         if self.timer is not None:
@@ -146,7 +144,7 @@ class GraphDraft:
     def _newly_saved(self, live: LiveNode) -> int:
         """The bytes that this op is the first to keep alive."""
         size = 0
-        for tensor in chain(nodes.saved_tensors(live), nodes.checkpoint_inputs(live)):
+        for tensor in nodes.kept_for_backward(live):
             key = storage_key(tensor)
             if key is not None and key not in self._counted:
                 self._counted.add(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,7 +39,7 @@ class ForwardPart:
     """
 
     def __init__(self, draft: GraphDraft, reach: Reach, ungraded: Container[Value] = ()) -> None:
-        self._draft, self.reach, self._ungraded = draft, reach, ungraded
+        self._draft, self._reach, self._ungraded = draft, reach, ungraded
         self._graph = draft.builder.graph
         self._slots = Slots(draft.walk.ops)
         self._forward: dict[Call, int] = {}
@@ -48,8 +49,9 @@ class ForwardPart:
         self._holds_weights: set[Call] = set()  # Calls with gradients off, behind trainable ones.
         self._unexplained: dict[int, str] = {}
 
-    def add(self) -> None:
-        reach, graph = self.reach, self._graph
+    def add(self) -> dict[Call | Value, int]:
+        """Returns the node that shows each call, input and buffer."""
+        reach, graph = self._reach, self._graph
         for call in reach.others:
             module, number = self._draft.place_of(call.site.module)
             self._forward[call] = self._draft.builder.add(
@@ -89,18 +91,12 @@ class ForwardPart:
                 f"drawn as input to {listed([*dict.fromkeys(self._unexplained.values())])}. "
                 "Data is not followed through NumPy, extensions or other threads."
             )
-
-    def places_in(self, other: ForwardPart) -> dict[int, int]:
-        """For each node added here, the one that shows the same call or tensor in `other`."""
-        places = {index: other._source(value)[0] for value, index in self._tensors.items()}
-        for call, index in self._forward.items():
-            nodes = other.reach.nodes.get(call)
-            places[index] = other._draft.ops[main_node(nodes)] if nodes else other._forward[call]
-        return places
+        graded = {call: self._draft.ops[main_node(nodes)] for call, nodes in reach.nodes.items()}
+        return dict(chain(graded.items(), self._forward.items(), self._tensors.items()))
 
     def _add_sketches(self, sketcher: Sketcher) -> None:
         """What a custom Function computes on the way is no result of its node."""
-        reach, nodes = self.reach, self._graph.nodes
+        reach, nodes = self._reach, self._graph.nodes
         if any(tensor.is_meta for tensor in self._draft.tensors.values()):
             raise DotgradError("tensors on meta have no values to sketch; use --device cpu")
         taken = [
@@ -137,7 +133,7 @@ class ForwardPart:
 
     def _stop_behind(self, value: Value) -> str | None:
         """What has kept the gradient from a value, if no earlier edge can say so."""
-        call = self.reach.maker(value)
+        call = self._reach.maker(value)
         if call is None:
             return None
         if call in self._holds_weights:
@@ -177,10 +173,10 @@ class ForwardPart:
 
     def _is_in_graph(self, value: Value, has_gradient: bool, nodes: list[LiveNode]) -> bool:
         """Whether autograd has the edge from a value into `nodes`, or it lies within them."""
-        call = self.reach.maker(value)
-        if call is None or value in self.reach.leaves:
+        call = self._reach.maker(value)
+        if call is None or value in self._reach.leaves:
             return has_gradient and value not in self._ungraded
-        makers = self.reach.nodes.get(call)
+        makers = self._reach.nodes.get(call)
         return makers is not None and (has_gradient or makers == nodes)
 
     def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
@@ -218,7 +214,7 @@ class ForwardPart:
 
     def _source(self, value: Value) -> tuple[int, int]:
         """The node that stands for a value, and which of its results that is."""
-        reach, draft = self.reach, self._draft
+        reach, draft = self._reach, self._draft
         if call := reach.maker(value):
             if call in self._forward:
                 return self._forward[call], value.position
@@ -257,7 +253,7 @@ class ForwardPart:
     def _kept(self) -> dict[Value, tuple[torch.nn.Module, str]]:
         with torch._C.DisableTorchFunction():
             return {
-                self.reach.flow.values.of(tensor): (module, name)
+                self._reach.flow.values.of(tensor): (module, name)
                 for module in reversed(self._draft.names.members)
                 for name, tensor in kept_tensors(module)
             }
@@ -266,6 +262,6 @@ class ForwardPart:
     def _variables(self) -> dict[Value, str]:
         with torch._C.DisableTorchFunction():
             return {
-                self.reach.flow.values.of(tensor): name
+                self._reach.flow.values.of(tensor): name
                 for name, tensor in reversed(self._draft.names.variables.items())
             }

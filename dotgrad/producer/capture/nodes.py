@@ -72,9 +72,14 @@ def unpack_hooks(node: LiveNode) -> Iterator[Callable[..., Any]]:
     return filter(None, (getattr(saved, "unpack_hook", None) for _, saved in _saved(node)))
 
 
-def checkpoint_inputs(node: LiveNode) -> Iterator[torch.Tensor]:
-    """What a non-reentrant checkpoint keeps, in order to compute again what the op has saved."""
-    hooks = {id(hook): hook for hook in unpack_hooks(node)}
+def kept_for_backward(node: LiveNode) -> Iterator[torch.Tensor]:
+    """Its saved tensors, and what a non-reentrant checkpoint keeps to compute the others again."""
+    hooks = {}
+    for _, saved in _saved(node):
+        if isinstance(data := getattr(saved, "data", None), torch.Tensor):
+            yield data
+        elif hook := getattr(saved, "unpack_hook", None):
+            hooks[id(hook)] = hook
     for frame in filter(None, map(checkpoint_frame, hooks.values())):
         if saver := getattr(getattr(frame, "input_saver", None), "grad_fn", None):
             yield from saved_tensors(saver)

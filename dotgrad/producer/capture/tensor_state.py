@@ -69,13 +69,19 @@ def saved_values(tensors: list[torch.Tensor]) -> Undo:
         if now.numel() > before.numel():
             now = now[: before.numel()]
         # Memory that has not changed may be mapped read-only. FSDP2 frees that of its weights.
-        if now.numel() == before.numel() and not now.equal(before):
+        if now.numel() == before.numel() and not _are_equal(now, before):
             now.copy_(before)
         for tensor, version, preserved in versions:
             if tensor._version != version:
                 preserved.__exit__()
 
     return restore
+
+
+def _are_equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Of two runs of bytes. `equal` takes one element at a time, so wide ones go faster."""
+    wide = torch.uint8 if ours.numel() % 8 else torch.int64
+    return ours.view(wide).equal(theirs.view(wide))
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

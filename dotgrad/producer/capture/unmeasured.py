@@ -15,25 +15,33 @@ from dotgrad.producer.capture.reach import Reach
 
 def add_unmeasured_part(draft: GraphDraft, inputs: Collection[str]) -> None:
     """`inputs` are the names of those that were made to need a gradient."""
-    graph, measured = draft.builder.build(keep_order=True), draft.forward_part
-    leaves = (node for node in graph.nodes if node.kind == "leaf" and node.role == "input")
-    names = tuple(node.name for node in leaves if node.name and node.name in inputs)
-    if measured is None or not names:
+    graph, flow = draft.builder.build(keep_order=True), draft.trace.flow if draft.trace else None
+    leaves = {
+        node.name: index
+        for index, node in enumerate(graph.nodes)
+        if node.kind == "leaf" and node.role == "input" and node.name and node.name in inputs
+    }
+    if not (flow and draft.shown and leaves):
         return
-    plain = _without(draft, before_training(graph, names))
-    flow = measured.reach.flow
-    probed = {value for value in flow.inputs if value.passed_as and value.passed_as[1] in names}
-    part = ForwardPart(plain, Reach(flow, plain.walk), probed)
-    part.add()
-    count, places, found = len(graph.nodes), part.places_in(measured), plain.builder.graph
-    links = (
-        link.renumbered(lambda at: at if at < count else ~(at - count)) for link in found.links
-    )
+    plain = _without(draft, before_training(graph, leaves))
+    probed = {
+        value: leaves[value.passed_as[1]]
+        for value in flow.inputs
+        if value.passed_as and value.passed_as[1] in leaves
+    }
+    shown = ForwardPart(plain, Reach(flow, plain.walk), probed).add()
+    count, found = len(graph.nodes), plain.builder.graph
+    added = sorted((index, key) for key, index in shown.items() if index >= count)
+    # What an extension made of an input is shown by no call, so an input stands for it.
+    places, first = draft.shown | probed, min(leaves.values())
     graph.unmeasured = UnmeasuredPart(
-        names,
+        tuple(leaves),
         found.nodes[count:],
-        [places[index] for index in range(count, len(found.nodes))],
-        [link._replace(label=None) for link in links],
+        [places.get(key, first) for _, key in added],
+        [
+            link._replace(label=None).renumbered(lambda at: at if at < count else ~(at - count))
+            for link in found.links
+        ],
     )
 
 
