@@ -286,6 +286,42 @@ def lstm_without_batch_first():
 
 
 @expect("batch-mixing", "batch_first")
+def rows_of_a_flat_input_without_batch_first():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.r, self.h = nn.GRU(2, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.h(self.r(x.view(-1, 4, 2))[0][:, -1])
+
+    model = Net()
+    train(model, lambda step: cross_entropy(model))
+
+
+@expect("not-updated", "scheduler")
+def decay_at_every_batch():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.1)
+    for _ in range(20):
+        optimizer.zero_grad()
+        cross_entropy(model).backward()
+        optimizer.step()
+        scheduler.step()
+
+
+@expect("non-finite", "weights", "eps")
+def adam_in_half_precision():
+    model = mlp().half()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(data()[0].half()).mean() / 100).backward()
+        optimizer.step()
+
+
+@expect("batch-mixing", "batch_first")
 def encoder_without_batch_first():
     class Net(nn.Module):
         def __init__(self):

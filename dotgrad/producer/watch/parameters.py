@@ -18,6 +18,8 @@ from dotgrad.producer.tensors import local_part
 from dotgrad.producer.watch.readings import Readings
 
 _CHECKED_UPDATES = 4  # So many are checked for a gradient that was zeroed in place.
+# A rate this far below its peak is as good as 0. A decay that is stepped too often gets there.
+_NO_RATE = torch.finfo(torch.float32).eps / 2
 
 Mark = tuple[int, int] | None
 
@@ -64,6 +66,7 @@ class Parameter:
     started_at_zero: bool = False
     size: float = 0
     rate: float | None = None
+    peak_rate: float = 0
     rate_has_risen: bool = False
     zero_rate_streak: int = 0
     updates: int = 0
@@ -278,7 +281,9 @@ def _count_update(parameter: Parameter, tensor: torch.Tensor, rate: float | None
     parameter.stale_updates += bool(parameter.is_stale and is_same)
     parameter.rate_has_risen = (rate or 0) > (parameter.rate or 0) and parameter.updates > 1
     parameter.rate = rate
-    parameter.zero_rate_streak = parameter.zero_rate_streak + 1 if rate == 0 else 0
+    parameter.peak_rate = max(parameter.peak_rate, rate or 0)
+    is_zero = rate is not None and rate <= _NO_RATE * parameter.peak_rate
+    parameter.zero_rate_streak = parameter.zero_rate_streak + 1 if is_zero else 0
     parameter.was_trained_in_training_mode |= not parameter.is_in_eval
     is_left = parameter.is_in_eval and parameter.was_trained_in_training_mode
     parameter.eval_streak = parameter.eval_streak + 1 if is_left else 0

@@ -147,6 +147,11 @@ def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[i
     if graph.facts.non_finite_cause == "weights":
         text = f"NaN or infinity was already in the weights, in {place}, before this forward pass."
         remedy = "Look at how they were initialised or loaded, and at the last update."
+        if graph.nodes[first].dtype == "float16":
+            remedy += (
+                " In float16, Adam's eps of 1e-8 is 0: keep the weights in float32, and compute "
+                "under torch.autocast."
+            )
     elif graph.facts.non_finite_cause == "data":
         text = f"NaN or infinity comes in with the data that {place} takes."
         remedy = "Test the inputs and targets with torch.isfinite, and look at how they are scaled."

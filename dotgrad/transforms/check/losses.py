@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from dotgrad import ops
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.model.graph import Link
+from dotgrad.model.graph import Graph, Link
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 from dotgrad.wording import shape_text
 
@@ -176,9 +176,8 @@ def _about_mixing(checked: CheckedGraph, op: int) -> tuple[Severity, str]:
         if graph.nodes[op].module is not None
         else ""
     )
-    inputs = (node for node in graph.nodes if node.role == "input" and node.shape)
     if _SEQUENCE_MODULE.fullmatch(kind):
-        if any(len(node.shape or ()) + node.is_discrete > 2 for node in inputs):
+        if _has_several_sequences(graph, graph.nodes[op].module):
             return (
                 "warning",
                 f"{kind} takes the first axis for time, unless it has batch_first=True.",
@@ -193,3 +192,17 @@ def _about_mixing(checked: CheckedGraph, op: int) -> tuple[Severity, str]:
     ):
         return "warning", "It runs over the batch's axis. Give it the dim of the features."
     return "info", "That is right if the first axis holds no samples, but nodes or positions, say."
+
+
+def _has_several_sequences(graph: Graph, module: str | None) -> bool:
+    """Whether the model is given a batch of sequences, or makes one for `module`."""
+    nodes = graph.nodes
+    inputs = (node for node in nodes if node.role == "input" and node.shape)
+    taken = (
+        nodes[edge.source].shape or ()
+        for edge in graph.edges()
+        if nodes[edge.target].module == module != nodes[edge.source].module
+    )
+    return any(len(node.shape or ()) + node.is_discrete > 2 for node in inputs) or any(
+        len(shape) == 3 and 1 not in shape[:2] for shape in taken
+    )

@@ -94,8 +94,9 @@ _TEXTS: dict[str, tuple[str, Severity, str]] = {
     "zero-rate": (
         "not-updated",
         "warning",
-        "The learning rate of {names} has been 0 for the last {count:,} updates, so they do not "
-        "move. Look at the optimizer's lr, and at how often the scheduler's step() is called.",
+        "The learning rate of {names} has been 0, or next to it, for the last {count:,} updates, "
+        "so they do not move. Look at the optimizer's lr, and at how often the scheduler's step() "
+        "is called.",
     ),
     "rounded": (
         "not-updated",
