@@ -12,7 +12,7 @@ import dotgrad
 from benchmarks.gradients import resnet50
 from benchmarks.measure import Cost, Row
 
-_ROUNDS, _TRACED, _TIMED = 2, 5, 6
+_ROUNDS, _TRACED, _TIMED = 6, 5, 6
 
 
 def rows(folder):
