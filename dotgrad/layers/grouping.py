@@ -175,7 +175,8 @@ class _Grouping:
             if step.type in TYPES or ops.category(wiring.names[step.main] or "") == "linear"
         ]
         is_torchs_own = ops.category(kind) not in ("other", "attention")
-        if not is_torchs_own and (len(typed) > 1 or len(steps) > _FEW_STEPS):
+        is_long = len(steps) > _FEW_STEPS and not all(map(self.is_elementwise, steps))
+        if not is_torchs_own and (len(typed) > 1 or is_long):
             return None
         # InstanceNorm runs as a BatchNorm.
         is_other_norm = ops.category(kind) == "norm" and label not in TYPES
@@ -184,6 +185,11 @@ class _Grouping:
             if all(map(self.is_adjustment, others)):
                 return typed[0].type
         return label if label in TYPES and kind.startswith(label) else kind
+
+    def is_elementwise(self, step: Layer) -> bool:
+        """As every step of an activation function is. A discrete result is a comparison's."""
+        node = self.wiring.nodes[step.main]
+        return node.is_discrete or ops.category(step.type) in ("activation", "arithmetic")
 
     def is_adjustment(self, op: int) -> bool:
         wiring = self.wiring

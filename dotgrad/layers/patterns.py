@@ -199,7 +199,8 @@ def _rope() -> Tree:
 
     def rotation(value: Tree) -> Tree:
         half = part(value)
-        swapped = op("Cat Stack", op("Neg", half), half)
+        negated = op("Neg", half)
+        swapped = either(op("Cat Stack", negated, half), op("Cat Stack", half, negated))
         product = op("Mul", half)
         return either(
             op("Add", op("Mul", value), op("Mul", swapped)),

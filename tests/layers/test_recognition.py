@@ -123,6 +123,7 @@ SPELLINGS = {
         lambda x, *_: x * 0.6 + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * 0.8,
         lambda x, *_: torch.cat([paired(x[..., :4]), x[..., 4:]], -1),
         lambda x, *_: paired(x),
+        lambda x, *_: x * 0.6 + torch.cat([x[..., 4:], -x[..., :4]], -1) * 0.8,
         lambda x, *_: as_complex(x),
     ],
     "Attention": [
@@ -221,6 +222,15 @@ def test_a_small_module_is_one_layer_and_a_large_one_is_not():
     )
     expected = ["InstanceNorm1d", "Dropout", "Spelled", "GRUCell", "Linear", "ReLU", "Linear"]
     assert types(inner, "export") == expected
+
+
+def test_an_activation_of_many_steps_is_one_layer():
+    def activation(x, *_):
+        return torch.where(x > 0, x * x * 0.8 + x / 2, (x.clamp(max=-1).expm1() - x) * 0.8 + x / 2)
+
+    assert types(nn.Sequential(Spelled(activation)), "export") == ["Spelled"]
+    longer = Spelled(lambda x, *_: activation(x).mean(-1))
+    assert len(types(nn.Sequential(longer), "export")) > 8
 
 
 def test_a_model_of_one_class_is_never_one_layer():
