@@ -10,6 +10,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 # An underscore inside a word is no markup. The last two start a list or a heading.
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]|^\d+[.)](?= |$)")
 _GITHUB_LINK = re.compile(r"[@#](?=\w)|:(?=//)|www(?=\.)")
+_LONG_NUMBER = r"[0-9]+\.[0-9]{6,}(?:e[-+][0-9]+)?"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -30,6 +31,16 @@ def rounded(count: float) -> str:
         if value >= size:
             return f"{value / size:g}{suffix}"
     return f"{value:g}"
+
+
+def short_numbers(texts: list[str]) -> list[str]:
+    """The texts with four digits for each long fraction, unless they then cannot be told apart.
+
+    >>> short_numbers(["0.35355339", "(1, 0.5)"]), short_numbers(["0.1000001", "0.1000002"])
+    (['0.3536', '(1, 0.5)'], ['0.1000001', '0.1000002'])
+    """
+    short = {text: re.sub(_LONG_NUMBER, lambda x: f"{float(x[0]):.4g}", text) for text in {*texts}}
+    return [short[text] for text in texts] if len({*short.values()}) == len(short) else texts
 
 
 def byte_size(count: float) -> str:

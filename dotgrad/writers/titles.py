@@ -55,13 +55,22 @@ class _Fitter:
 
     def crossings(self, area: Rectangle) -> dict[Arrow, list[float]]:
         """The arrows that come too near an area, and how far to the right they do."""
-        area, routes = area.grown(_CLEARANCE), self.layout.routes
+        area = area.grown(_CLEARANCE)
         found = {
-            arrow: [x for curve in routes[arrow].curves for x, _ in points_inside(curve, area)]
+            arrow: self._inside(arrow, area)
             for arrow in self.arrows
             if self.bounds[arrow].top < area.bottom and self.bounds[arrow].bottom > area.top
         }
         return {arrow: xs for arrow, xs in found.items() if xs}
+
+    def _inside(self, arrow: Arrow, area: Rectangle) -> list[float]:
+        """Where its line or its text lies in an area, as distances from the left."""
+        route = self.layout.routes[arrow]
+        xs = [x for curve in route.curves for x, _ in points_inside(curve, area)]
+        text = route.text and Rectangle.around(route.text, self.sizes[arrow])
+        if text and text.top < area.bottom and text.bottom > area.top:
+            xs += range(int(max(text.left, area.left)), int(min(text.right, area.right)))
+        return xs
 
     def fit(self, frame: Frame, limit: float) -> Rectangle:
         """Make a frame as wide as its contents and title need, but start no farther left than

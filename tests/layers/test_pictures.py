@@ -253,6 +253,19 @@ def test_a_run_takes_no_part_of_another_module():
     ]
 
 
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_like_part_of_the_next_module_breaks_no_run(at_the_end):
+    net = Net()
+    x = net.op("Tanh", net.leaf("x", 8))
+    if not at_the_end:
+        x = net.residual(net.op("Tanh", net.conv(x, "blocks.0.conv")), "blocks.0.local")
+    for index in (1, 2, 3):
+        x = net.residual(x, f"blocks.{index}")
+    if at_the_end:
+        x = net.conv(net.residual(x, "blocks.4.local"), "blocks.4.conv")
+    assert "blocks.1–3" in [one.name for one in blocks_in(dotgrad.collapse(net.finish(x)).items)]
+
+
 def many_kinds(count):
     """Modules that all differ, so that none folds, in lists of four."""
     net, paths = Net(), [""]

@@ -71,11 +71,17 @@ class ModuleSpans:
             if not cuts or not self._straddles(start, stop):
                 pieces.append((start, stop))
                 continue
-            depths = [self._depths[bisect_left(self._places, cut)] for cut in cuts]
+            depths = list(map(self._depth, cuts))
             least = min(depths)
             outermost = [cut for cut, depth in zip(cuts, depths, strict=True) if depth == least]
+            if len(outermost) == len(cuts):  # Siblings stay together. Only an end can straddle.
+                ends = (cuts[0], start), (cuts[-1], stop)
+                outermost = sorted({cut for cut, end in ends if self._depth(end) > least} or cuts)
             pending += reversed(list(pairwise([start, *outermost, stop])))
         return pieces
+
+    def _depth(self, cut: int) -> int:
+        return self._depths[bisect_left(self._places, cut)]
 
     def _straddles(self, start: int, stop: int) -> bool:
         """Whether a stretch holds part of a module together with something outside it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -10,12 +9,11 @@ from typing import NamedTuple
 from dotgrad.model.diff import Difference, Kind, Sign
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
-from dotgrad.wording import clipped, counted
+from dotgrad.wording import clipped, counted, short_numbers
 
 Lines = list[tuple[Sign, str]]
 
 _MOST_LINES = 8
-_LONG_NUMBER = re.compile(r"[0-9]+\.[0-9]{6,}(?:e[-+][0-9]+)?")
 
 
 class Sentence(NamedTuple):
@@ -44,13 +42,8 @@ def setting_text(key: str, was: str, now: str) -> str:
     """
     if key == "is_causal":
         return "gains a causal mask" if now == "True" else "loses its causal mask"
-    if _short(was) != _short(now):
-        was, now = _short(was), _short(now)
+    was, now = short_numbers([was, now])
     return f"{'constant' if key == 'other' else key} {clipped(was, 40)} → {clipped(now, 40)}"
-
-
-def _short(text: str) -> str:
-    return _LONG_NUMBER.sub(lambda number: f"{float(number[0]):.4g}", text)
 
 
 def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lines:
