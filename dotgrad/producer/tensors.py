@@ -99,40 +99,53 @@ def storage_key(tensor: torch.Tensor) -> int | None:
         return None
 
 
-def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
-    """Each tensor inside `value` once, in order, with a path such as `hidden_states.2`."""
+def named_tensors(value: Any, *, passively: bool = False) -> list[tuple[str, torch.Tensor]]:
+    """Each tensor inside `value` once, in order, with a path such as `hidden_states.2`.
+
+    Args:
+        passively: Call no method of a mapping, which may load its items when it is asked for them.
+    """
     found = []
     seen = {}  # Holds what it has seen, or an id could be reused.
-    stack = [(name, value)]
+    stack = [("", value)]
     while stack:
         path, item = stack.pop()
         if id(item) in seen:
             continue
         seen[id(item)] = item
-        if isinstance(item, torch.Tensor):
+        if issubclass(type(item), torch.Tensor):
             found.append((path, item))
         else:
-            parts = [(f"{path}.{key}" if path else str(key), part) for key, part in _parts(item)]
-            stack += reversed(parts)
+            parts = reversed([*_parts(item, passively=passively)])
+            stack += [(f"{path}.{key}" if path else str(key), part) for key, part in parts]
     return found
 
 
-def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
-    if isinstance(value, Mapping):
+def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, Any]]:
+    """An object's own `__getattribute__` is not asked: that of a configuration may raise."""
+    kind = type(value)
+    if issubclass(kind, dict if passively else Mapping):
         # The text of any other key could hold a memory address.
         return [
             (key if isinstance(key, str | int) else position, part)
-            for position, (key, part) in enumerate(value.items())
+            for position, (key, part) in enumerate((dict if passively else kind).items(value))
         ]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return zip(value._fields, value, strict=True)
-    if isinstance(value, tuple | list):
+    if issubclass(kind, tuple | list):
         return enumerate(value)
-    if dataclasses.is_dataclass(value):
-        return [(part.name, getattr(value, part.name, None)) for part in dataclasses.fields(value)]
-    if isinstance(value, SimpleNamespace | torch.distributions.Distribution):
-        return vars(value).items()
+    if dataclasses.is_dataclass(kind):
+        return [(part.name, _field(value, part.name)) for part in dataclasses.fields(kind)]
+    if issubclass(kind, SimpleNamespace | torch.distributions.Distribution):
+        return [*vars(value).items()]
     return ()
+
+
+def _field(record: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(record, name)
+    except AttributeError:
+        return None
 
 
 def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -9,6 +9,7 @@ import random
 import threading
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import pytest
@@ -241,6 +242,28 @@ def test_what_the_model_does_not_own_is_left_to_itself():
     model.act = act
     dotgrad.capture(model, torch.randn(3, 4))
     assert (outside, model.logger.level, model.loader.batches) == ([1], logging.ERROR, [1])
+
+
+def test_a_models_attributes_are_searched_without_running_their_code():
+    @dataclasses.dataclass
+    class Config:
+        width: int = 4
+
+        def __getattribute__(self, name):
+            return refuse() if name == "width" else super().__getattribute__(name)
+
+    class Lazy(Mapping):
+        __getitem__ = __iter__ = __len__ = refuse
+
+    class Net(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.config, self.registry, self.tables = Config(), Lazy(), {"scale": torch.ones(4)}
+
+        def forward(self, x):
+            return super().forward(x) * self.tables["scale"]
+
+    assert "tables.scale" in [node.name for node in dotgrad.capture(Net(), torch.ones(4)).nodes]
 
 
 def gradients(model):

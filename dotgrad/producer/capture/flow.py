@@ -305,7 +305,7 @@ def _keeper(tensor: torch.Tensor, call: ModuleCall | None) -> tuple[nn.Module, s
 def kept_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """A module's buffers, and the tensors in its other attributes, each with its path."""
     own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
-    yield from named_tensors({**dict(module._buffers.items()), **own})
+    yield from named_tensors({**dict(module._buffers.items()), **own}, passively=True)
 
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
