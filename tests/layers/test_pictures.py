@@ -14,7 +14,7 @@ from dotgrad.model.hierarchy import blocks_in
 from dotgrad.view.build import view_of
 from tests.large_nets import decoder
 from tests.nets import Net, parse, residual_cnn
-from tests.support import cli, graphviz, shared
+from tests.support import cli, graphviz, need_module, shared
 from tests.test_collapse import exported, runs
 
 
@@ -264,6 +264,28 @@ def test_a_like_part_of_the_next_module_breaks_no_run(at_the_end):
     if at_the_end:
         x = net.conv(net.residual(x, "blocks.4.local"), "blocks.4.conv")
     assert "blocks.1–3" in [one.name for one in blocks_in(dotgrad.collapse(net.finish(x)).items)]
+
+
+def test_layers_that_run_twice_fold_where_their_calls_begin():
+    torch = need_module("torch")
+    nn = torch.nn
+
+    class Looped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)
+            self.layers = nn.Sequential(
+                *[nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 4)) for _ in "abcd"]
+            )
+
+        def forward(self, x):
+            return self.layers(self.norm(self.layers(x.exp())).sin())
+
+    figure = dotgrad.collapse(dotgrad.capture(Looped(), torch.ones(2, 4, requires_grad=True)))
+    runs = [block for block in blocks_in(figure.items) if len(block.instances) == 4]
+    assert [[each.name for each in run.instances] for run in runs] == [
+        [f"layers.{index}" for index in range(4)]
+    ] * 2
 
 
 def many_kinds(count):

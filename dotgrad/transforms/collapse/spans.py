@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -22,22 +23,24 @@ class ModuleSpans:
     def __init__(self, sequence: OpSequence) -> None:
         self._sequence = sequence
         self._places = [at for at, op in enumerate(sequence.ops) if op in sequence.modules]
-        spans = _unbroken_modules([sequence.modules[sequence.ops[at]] for at in self._places])
+        paths = [sequence.modules[sequence.ops[at]] for at in self._places]
+        spans = _unbroken_modules(paths)
+        calls = [*spans.values(), *(_repeated_calls(paths, spans) if sequence.is_recorded else ())]
         self.extents = {
             module: (self._places[first], self._places[last] + 1)
             for module, (first, last) in spans.items()
         }
         steps = [0] * (len(self._places) + 1)
-        for first, last in spans.values():
+        for first, last in calls:
             steps[first + 1] += 1
             steps[last + 1] -= 1
         # How many modules a cut would split, before each of `_places` and after the last.
         self._depths = list(accumulate(steps))
         self._starts: set[int] = set()
         self._stops: set[int] = set()
-        for start, stop in self.extents.values() if sequence.is_recorded else ():
-            self._starts.add(start)
-            self._stops.add(stop)
+        for first, last in calls if sequence.is_recorded else ():
+            self._starts.add(self._places[first])
+            self._stops.add(self._places[last] + 1)
 
     def is_whole(self, start: int, stop: int) -> bool:
         """Whether a stretch may be a block."""
@@ -111,3 +114,19 @@ def _unbroken_modules(paths: list[str]) -> dict[str, Interval]:
         for module, (first, last) in spans.items()
         if 1 < last - first + 1 == members[module]
     }
+
+
+def _repeated_calls(paths: list[str], unbroken: Container[str]) -> Iterator[Interval]:
+    """The same for each call of a module that runs again later, as in a loop over all layers."""
+    stretches: dict[str, list[list[int]]] = {}
+    for at, path in enumerate(paths):
+        for module in lineage(path):
+            if module not in unbroken:
+                found = stretches.setdefault(module, [])
+                if found and found[-1][1] == at - 1:
+                    found[-1][1] = at
+                else:
+                    found.append([at, at])
+    for found in stretches.values():
+        if len({tuple(paths[first : last + 1]) for first, last in found}) == 1:
+            yield from ((first, last) for first, last in found if first < last)
