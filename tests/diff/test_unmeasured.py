@@ -5,7 +5,7 @@ import random
 import pytest
 
 import dotgrad
-from tests.support import need_module
+from tests.support import ROOT, need_module
 
 torch = need_module("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -96,6 +96,13 @@ def test_a_stored_file_tells_the_same_by_its_own_ids(tmp_path, suffix):
     drawn = [result.figure.graph.nodes[node].op for node in result.places[0]]
     assert "aten::add" in drawn
     assert b"skip connection removed" in dotgrad.render(result, "html")
+
+
+@pytest.mark.parametrize("suffix", ["dot", "json"])
+def test_measured_files_of_version_2_still_compare(suffix):
+    stored = dotgrad.read(ROOT / f"tests/frozen/measured-2.{suffix}")
+    assert told(stored, exported(["skip"], 1)) == []
+    assert told(stored, exported(["plain"], 1)) == ["skip connection removed in 0 (1 op)"]
 
 
 def test_inputs_that_change_places_are_seen():
