@@ -89,7 +89,8 @@ MEASURES: dict[MeasureName, Measure] = {
         "{} saved",
         lambda node: node.saved_bytes or None,
         byte_size,
-        "this graph does not record saved memory; make one with `dotgrad export`",
+        "this graph does not record saved memory; make one with `dotgrad export`, "
+        "on torch 2.10 or later",
         "bytes",
         "Not counted: parameters, gradients, optimiser state, and the workspaces of kernels.",
     ),

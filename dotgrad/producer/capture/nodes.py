@@ -13,8 +13,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 
-from dotgrad.producer.interpreter import closure_variables
+from dotgrad.producer.interpreter import closure_variables, live_objects
 from dotgrad.producer.tensors import TensorMeta, meta_of, named_tensors
 
 LiveNode = Any
@@ -117,6 +118,11 @@ def is_compiled(node: LiveNode) -> bool:
 
 def shows_saved_tensors() -> bool:
     return hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def may_hide_checkpoints() -> bool:
+    """Older torch shows no unpack hooks, so any op may belong to a checkpoint that is alive."""
+    return not shows_saved_tensors() and bool(live_objects(checkpoint._CheckpointFrame))
 
 
 @lru_cache(maxsize=1024)

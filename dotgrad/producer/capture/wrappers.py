@@ -113,8 +113,8 @@ def _resharding(module: Any) -> Iterator[None]:
         yield
     finally:
         state = _state(module)
-        if state._is_root and _was_interrupted(state) and hasattr(module, "reset_iter_state"):
-            module.reset_iter_state()
+        if state._is_root and _was_interrupted(state):
+            _end_pass(module)
         if was_gathered:
             module.unshard()
         else:
@@ -123,6 +123,18 @@ def _resharding(module: Any) -> Iterator[None]:
 
 def _was_interrupted(root: Any) -> bool:
     return any(state._training_state.name != "IDLE" for state in root._state_ctx.all_states)
+
+
+def _end_pass(root: Any) -> None:
+    """After an exception. Older torch has no method for it, and would skip the next gather."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    context = _state(root)._state_ctx
+    context.iter_forward_root = None
+    groups = [group for module in root.modules() for group in _parameter_groups(module)]
+    for each in (*context.all_states, *groups):
+        each._training_state = type(each._training_state).IDLE
 
 
 def _is_sharded(module: nn.Module) -> bool:

@@ -69,7 +69,8 @@ class _Probe:
     def mixers(self) -> tuple[int, ...] | None:
         if swapped := self._views_for_transposes():
             return swapped[:1]
-        if self._output not in self._path or not all(map(_can_call, self._path)):
+        can_call = all(map(_can_call, self._path)) and not nodes.may_hide_checkpoints()
+        if self._output not in self._path or not can_call:
             return None
         if all(map(self._keeps_samples_apart, self._path)):
             return ()

@@ -70,6 +70,7 @@ class Overflows:
         self._draft = draft
         self._factor = factor
         self._statistics = statistics
+        self._may_hide_checkpoints = nodes.may_hide_checkpoints()
         # For each op that may be to blame, the sums of what it passes on without the scaler.
         self._unscaled: dict[int, list[int] | None] = {}
 
@@ -78,7 +79,8 @@ class Overflows:
         if not (is_singular(type(live).__name__) and self._is_half(live)):
             return
         self._unscaled[self._draft.ops[live]] = None
-        if nodes.function_class(live) is None and not any(nodes.unpack_hooks(live)):
+        has_hooks = self._may_hide_checkpoints or any(nodes.unpack_hooks(live))
+        if nodes.function_class(live) is None and not has_hooks:
             with suppress(RuntimeError, TypeError), torch.no_grad():
                 results = live(*(None if one is None else one / self._factor for one in incoming))
                 self._unscaled[self._draft.ops[live]] = [

@@ -20,6 +20,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.run import Run, Symptom
 from dotgrad.producer import ranks
 from dotgrad.producer.capture.compilers import is_compiling
+from dotgrad.producer.capture.nodes import shows_saved_tensors
 from dotgrad.producer.frames import SourceLines
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.measure.failure import error_text
@@ -42,6 +43,10 @@ _ERRORS = {
 _COMPILED = (
     "Code that Inductor compiled was left compiled, so the ops inside it were not seen and no step "
     "was traced. To see them, watch a run with TORCH_COMPILE_DISABLE=1."
+)
+_OLD_TORCH = (
+    "This torch does not show what ops save, so a NaN or a write in place may be blamed on the "
+    "wrong op, and some faults in a loss go unseen. torch 2.10 and later show it."
 )
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -138,7 +143,8 @@ class Session:
         history = self._seen.history
         ending = "was not watched to its end" if self.failure else self._ending or ending
         run = Run(self.steps, 0, ending, history.losses, history.gradients)
-        return self._judge.result(run, [_COMPILED] if self._seen.tracing.is_compiled else [])
+        caveats = [_COMPILED] * self._seen.tracing.is_compiled
+        return self._judge.result(run, caveats + [_OLD_TORCH] * (not shows_saved_tensors()))
 
     def require_success(self) -> None:
         """Raise unless the run was really watched, since "no findings" would then mislead."""
