@@ -44,8 +44,8 @@ class _Console(logging.Handler):
             threading.Thread(target=self._show_progress, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        heading = "warning: " if record.levelno >= logging.WARNING else ""
-        self.say(record.getMessage(), heading, "yellow")
+        heading = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        self.say(record.getMessage(), heading, "red" if heading == "error: " else "yellow")
 
     def say(self, message: str, heading: str, colour: str) -> None:
         text = "\n".join(map(printable, message.split("\n")))

@@ -40,6 +40,13 @@ def script(tmp_path, monkeypatch):
     return write
 
 
+def test_a_script_that_never_trains_is_an_error(tmp_path):
+    (tmp_path / "idle.py").write_text("print('done')")
+    result = cli("watch", tmp_path / "idle.py")
+    assert result.exit_code == 2
+    assert "error: no backward call was seen" in result.stderr
+
+
 def test_a_clean_run_says_how_many_steps_were_seen(script):
     result = cli("watch", script())
     assert (result.exit_code, result.stdout) == (0, "finished\n")

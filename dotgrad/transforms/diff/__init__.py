@@ -115,7 +115,7 @@ def diff(
         return replace(result, before=before, after=after)
     if changes:
         result.notes.append(
-            "only one file was made with --grads; code that asks requires_grad may notice"
+            "only one file was made with --grads; that matters if the model tests requires_grad"
         )
     return _in_files(result, before, after, old_numbers, new_numbers)
 
