@@ -33,6 +33,11 @@ def rounded(count: float) -> str:
     return f"{value:g}"
 
 
+def setting_name(attribute: str) -> str:
+    """torch calls the number in `x * 2` its `other`."""
+    return "constant" if attribute == "other" else attribute
+
+
 def short_numbers(texts: list[str]) -> list[str]:
     """The texts with four digits for each long fraction, unless they then cannot be told apart.
 

@@ -101,7 +101,7 @@ def _run(
     options: CaptureOptions,
 ) -> Graph:
     if options.time:  # The first run pays for allocations and the choice of kernels.
-        _run_once(model, given, options._replace(keep=None))
+        _run_once(model, given, options._replace(keep=None, probed=()))
     return _run_once(model, given, options)
 
 

@@ -15,7 +15,7 @@ from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Block, Instance, ops_in
 from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
-from dotgrad.wording import counted, listed, shape_text, short_numbers
+from dotgrad.wording import counted, listed, setting_name, shape_text, short_numbers
 
 # These attributes restate a size, so they go unsaid where a size that varies alike is said.
 _SIZES = frozenset(
@@ -205,8 +205,7 @@ def _settings(label: str, row: list[Node]) -> Iterator[_Varying]:
         if _differ(texts) and key in ("training", "train"):
             yield _Varying(label, [_MODES.get(text, text) for text in texts])
         elif _differ(texts):
-            subject = f"{label} {'constant' if key == 'other' else key}"
-            yield _Varying(subject, short_numbers(texts), key in _SIZES)
+            yield _Varying(f"{label} {setting_name(key)}", short_numbers(texts), key in _SIZES)
 
 
 def _phrase(varying: _Varying, names: list[str]) -> str:

@@ -5,6 +5,7 @@ import random
 import pytest
 
 import dotgrad
+from tests.diff.test_sentences import told
 from tests.support import ROOT, need_module
 
 torch = need_module("torch")
@@ -66,10 +67,6 @@ def exported(steps, frozen, **options):
     model = nn.Sequential(*map(Block, steps), nn.Linear(4, 2))
     model[:frozen].requires_grad_(False)
     return dotgrad.capture(model, X, **options)
-
-
-def told(before, after):
-    return [change.text for change in dotgrad.diff(before, after).changes]
 
 
 @pytest.mark.parametrize("seed", range(25))

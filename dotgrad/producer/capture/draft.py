@@ -32,7 +32,8 @@ class GraphDraft:
         ops: The index in `builder` of each live op.
         leaves: The same for each tensor that needs a gradient, by its id.
         tensors: The live tensor of each leaf and output, by its index.
-        shown: The index of the node that shows each recorded call, input or buffer.
+        reach: The recorded calls behind the graph, if they were recorded.
+        shown: The index of each input and buffer, and of each call that needs no gradient.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class GraphDraft:
         self._writes = trace.writes if trace else {}
         self._origins = trace.origins if trace and not trace.threaded else {}
         self._passes = trace.passes_since(walk.first_number()) if trace else []
-        reach = trace and trace.reach(walk)
+        reach = self.reach = trace.reach(walk) if trace else None
         self._cuts = [cut for one in self._passes for cut in one.cuts.values()]
         self._earlier: list[ForwardPass] = []  # Those that only the data flow leads to.
         if trace and reach:

@@ -50,7 +50,7 @@ class ForwardPart:
         self._unexplained: dict[int, str] = {}
 
     def add(self) -> dict[Call | Value, int]:
-        """Returns the node that shows each call, input and buffer."""
+        """Returns the node of each input and buffer, and of each call that needs no gradient."""
         reach, graph = self._reach, self._graph
         for call in reach.others:
             module, number = self._draft.place_of(call.site.module)
@@ -91,8 +91,7 @@ class ForwardPart:
                 f"drawn as input to {listed([*dict.fromkeys(self._unexplained.values())])}. "
                 "Data is not followed through NumPy, extensions or other threads."
             )
-        graded = {call: self._draft.ops[main_node(nodes)] for call, nodes in reach.nodes.items()}
-        return dict(chain(graded.items(), self._forward.items(), self._tensors.items()))
+        return dict(chain(self._forward.items(), self._tensors.items()))
 
     def _add_sketches(self, sketcher: Sketcher) -> None:
         """What a custom Function computes on the way is no result of its node."""
@@ -109,7 +108,8 @@ class ForwardPart:
         values = dict.fromkeys([*reach.flow.inputs, *taken, *reach.outputs])
         numbers = {self._source(value)[0]: value.sketch for value in values if value.sketch}
         for index, tensor in self._draft.tensors.items():
-            if index not in numbers and (number := sketcher.add(tensor, may_change=False)):
+            is_sketched = index in numbers or nodes[index].values
+            if not is_sketched and (number := sketcher.add(tensor, may_change=False)):
                 numbers[index] = number
         for index, number in numbers.items():
             nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))

@@ -120,6 +120,12 @@ def shows_saved_tensors() -> bool:
     return hasattr(torch._C._autograd.SavedTensor, "data")
 
 
+def can_call(node: LiveNode) -> bool:
+    """The backward of a custom op may do anything, and a checkpoint runs its segment again."""
+    is_custom = function_class(node) is not None or type(node).__name__ == "CppFunction"
+    return not is_custom and not any(unpack_hooks(node))
+
+
 def may_hide_checkpoints() -> bool:
     """Older torch shows no unpack hooks, so any op may belong to a checkpoint that is alive."""
     return not shows_saved_tensors() and bool(live_objects(checkpoint._CheckpointFrame))

@@ -10,30 +10,34 @@ from dotgrad.model.graph import UnmeasuredPart
 from dotgrad.model.unmeasured import before_training
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.forward import ForwardPart
+from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.slots import main_node
+from dotgrad.producer.capture.walk import AutogradGraph
 
 
 def add_unmeasured_part(draft: GraphDraft, inputs: Collection[str]) -> None:
     """`inputs` are the names of those that were made to need a gradient."""
-    graph, flow = draft.builder.build(keep_order=True), draft.trace.flow if draft.trace else None
+    graph, reach = draft.builder.build(keep_order=True), draft.reach
     leaves = {
         node.name: index
         for index, node in enumerate(graph.nodes)
         if node.kind == "leaf" and node.role == "input" and node.name and node.name in inputs
     }
-    if not (flow and draft.shown and leaves):
+    if reach is None or not leaves:
         return
     plain = _without(draft, before_training(graph, leaves))
     probed = {
         value: leaves[value.passed_as[1]]
-        for value in flow.inputs
+        for value in reach.flow.inputs
         if value.passed_as and value.passed_as[1] in leaves
     }
-    shown = ForwardPart(plain, Reach(flow, plain.walk), probed).add()
+    shown = ForwardPart(plain, Reach(reach.flow, plain.walk), probed).add()
     count, found = len(graph.nodes), plain.builder.graph
     added = sorted((index, key) for key, index in shown.items() if index >= count)
+    graded = {call: draft.ops[main_node(nodes)] for call, nodes in reach.nodes.items()}
     # What an extension made of an input is shown by no call, so an input stands for it.
-    places, first = draft.shown | probed, min(leaves.values())
+    places, first = draft.shown | graded | probed, min(leaves.values())
     graph.unmeasured = UnmeasuredPart(
         tuple(leaves),
         found.nodes[count:],
@@ -51,12 +55,23 @@ def _without(draft: GraphDraft, gone: set[int]) -> GraphDraft:
     plain.timer, plain.builder = None, GraphBuilder()
     for node in draft.builder.graph.nodes:
         plain.builder.add(node)
-    plain.walk = draft.walk.without(lambda live: draft.index_of(live) in gone)
-    plain.walk.leaves = {
-        key: leaf for key, leaf in draft.walk.leaves.items() if draft.leaves[key] not in gone
-    }
+    plain.walk = _walk_without(draft, gone)
     plain.tensors = {at: tensor for at, tensor in draft.tensors.items() if at not in gone}
     for output in draft.builder.graph.outputs:
         if gone.issuperset(draft.builder.graph.inputs[output]):
             plain.tensors[output] = draft.tensors[output].detach()
     return plain
+
+
+def _walk_without(draft: GraphDraft, gone: set[int]) -> AutogradGraph:
+    def kept(live: LiveNode | None) -> LiveNode | None:
+        return None if live is None or draft.index_of(live) in gone else live
+
+    walk = copy.copy(draft.walk)
+    walk.ops = {
+        live: tuple((kept(source), result) for source, result in inputs)
+        for live, inputs in walk.ops.items()
+        if draft.ops[live] not in gone
+    }
+    walk.leaves = {key: leaf for key, leaf in walk.leaves.items() if draft.leaves[key] not in gone}
+    return walk

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,16 +43,6 @@ class AutogradGraph:
         if len(self.ops) > _SAFE_DEPTH:
             for node, inputs in self.ops.items():
                 hold_inputs(node, inputs)
-
-    def without(self, is_gone: Callable[[LiveNode], bool]) -> AutogradGraph:
-        """The graph as it would be if these nodes needed no gradient."""
-        rest = copy.copy(self)
-        rest.ops = {
-            node: tuple((None if one is None or is_gone(one) else one, at) for one, at in inputs)
-            for node, inputs in self.ops.items()
-            if not is_gone(node)
-        }
-        return rest
 
     def first_number(self) -> int:
         """The sequence number of the oldest op."""

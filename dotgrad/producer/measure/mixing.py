@@ -69,8 +69,11 @@ class _Probe:
     def mixers(self) -> tuple[int, ...] | None:
         if swapped := self._views_for_transposes():
             return swapped[:1]
-        can_call = all(map(_can_call, self._path)) and not nodes.may_hide_checkpoints()
-        if self._output not in self._path or not can_call:
+        if (
+            self._output not in self._path
+            or not all(map(nodes.can_call, self._path))
+            or nodes.may_hide_checkpoints()
+        ):
             return None
         if all(map(self._keeps_samples_apart, self._path)):
             return ()
@@ -211,12 +214,6 @@ def _is_batch(shape: Shape, size: int | None) -> bool:
     """A shape such as T×1×F is one sequence."""
     is_sequence = len(shape) == 3 and shape[1] == 1
     return shape[0] == size != 1 and len(shape) > 1 and not is_sequence
-
-
-def _can_call(live: LiveNode) -> bool:
-    """The backward of a custom op may do anything, and a checkpoint runs its segment again."""
-    is_custom = nodes.function_class(live) is not None or type(live).__name__ == "CppFunction"
-    return not is_custom and not any(nodes.unpack_hooks(live))
 
 
 def _passed_on(live: LiveNode, incoming: dict[int, torch.Tensor]) -> Sequence[torch.Tensor | None]:

@@ -79,8 +79,7 @@ class Overflows:
         if not (is_singular(type(live).__name__) and self._is_half(live)):
             return
         self._unscaled[self._draft.ops[live]] = None
-        has_hooks = self._may_hide_checkpoints or any(nodes.unpack_hooks(live))
-        if nodes.function_class(live) is None and not has_hooks:
+        if nodes.can_call(live) and not self._may_hide_checkpoints:
             with suppress(RuntimeError, TypeError), torch.no_grad():
                 results = live(*(None if one is None else one / self._factor for one in incoming))
                 self._unscaled[self._draft.ops[live]] = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dotgrad.model.diff import Difference, Kind, Sign
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
-from dotgrad.wording import clipped, counted, short_numbers
+from dotgrad.wording import clipped, counted, setting_name, short_numbers
 
 Lines = list[tuple[Sign, str]]
 
@@ -43,7 +43,7 @@ def setting_text(key: str, was: str, now: str) -> str:
     if key == "is_causal":
         return "gains a causal mask" if now == "True" else "loses its causal mask"
     was, now = short_numbers([was, now])
-    return f"{'constant' if key == 'other' else key} {clipped(was, 40)} → {clipped(now, 40)}"
+    return f"{setting_name(key)} {clipped(was, 40)} → {clipped(now, 40)}"
 
 
 def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lines:
