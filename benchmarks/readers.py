@@ -5,7 +5,7 @@ import logging
 
 import dotgrad
 from benchmarks.measure import Row, of_call
-from dotgrad.collector import collector_paused
+from dotgrad.base.collector import collector_paused
 
 
 def lines(template, count):

@@ -12,8 +12,10 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # Importing `typing` here would take 15 ms in which Ctrl-C is not handled.
 if TYPE_CHECKING:
-    from dotgrad.api import read, read_all, render, write
-    from dotgrad.errors import DotgradError
+    from dotgrad.api.files import read, read_all, render, write
+    from dotgrad.api.reporting import report
+    from dotgrad.api.watching import watch
+    from dotgrad.base.errors import DotgradError
     from dotgrad.model.checkup import Checkup
     from dotgrad.model.diff import Diff, Difference
     from dotgrad.model.findings import Finding
@@ -24,14 +26,12 @@ if TYPE_CHECKING:
     from dotgrad.model.ranking import Ranking
     from dotgrad.model.report import Report
     from dotgrad.producer.api import capture, from_tensor
-    from dotgrad.reporting import report
     from dotgrad.transforms.check import check
     from dotgrad.transforms.collapse import collapse
     from dotgrad.transforms.diff import diff
     from dotgrad.transforms.group import group
     from dotgrad.transforms.info import info
     from dotgrad.transforms.top import top
-    from dotgrad.watching import watch
     from dotgrad.writers.exchange import to_networkx, to_pydot
 
 __version__ = "0.1.0"
@@ -71,7 +71,7 @@ _HOMES = {
     "Checkup": "model.checkup",
     "Diff": "model.diff",
     "Difference": "model.diff",
-    "DotgradError": "errors",
+    "DotgradError": "base.errors",
     "Edge": "model.graph",
     "Figure": "model.hierarchy",
     "Finding": "model.findings",
@@ -87,15 +87,15 @@ _HOMES = {
     "from_tensor": "producer.api",
     "group": "transforms.group",
     "info": "transforms.info",
-    "read": "api",
-    "read_all": "api",
-    "render": "api",
-    "report": "reporting",
+    "read": "api.files",
+    "read_all": "api.files",
+    "render": "api.files",
+    "report": "api.reporting",
     "to_networkx": "writers.exchange",
     "to_pydot": "writers.exchange",
     "top": "transforms.top",
-    "watch": "watching",
-    "write": "api",
+    "watch": "api.watching",
+    "write": "api.files",
 }
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 
 import dotgrad
-from dotgrad.api import GraphSource
+from dotgrad.api.files import GraphSource
 from dotgrad.writers import format_of
 
 __all__ = ["assert_same_graph"]

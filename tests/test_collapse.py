@@ -9,7 +9,7 @@ import networkx as nx
 import pytest
 
 import dotgrad
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, blocks_in, ops_in
 from tests import large_nets
 from tests.nets import Net, residual_cnn, transformer, unrolled_rnn

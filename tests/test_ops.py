@@ -1,6 +1,6 @@
 import pytest
 
-from dotgrad import ops
+from dotgrad.model import ops
 
 SPELLINGS = [
     "ConvolutionBackward0 ThnnConv2DBackward ConvNdBackward MkldnnConvolutionBackward "

@@ -3,7 +3,7 @@
 import pytest
 
 import dotgrad
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, ops_in
 from dotgrad.transforms.collapse import phase
 from tests.nets import Net

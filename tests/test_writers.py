@@ -14,10 +14,10 @@ from markdown_it import MarkdownIt
 from pypdf import PdfReader
 
 import dotgrad
+from dotgrad.base.wording import printable
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Link, Scope
 from dotgrad.model.node import Gradient, Node
-from dotgrad.wording import printable
 from tests.nets import one_inferred_edge, parse, residual_cnn, torchviz_dot
 from tests.support import graphviz
 

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from dotgrad import __version__
+from dotgrad.base.collector import collector_paused
 from dotgrad.cli.console import TROUBLE, errors_reported
 from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
-from dotgrad.collector import collector_paused
 
 _COMMANDS = (
     "collapse",

@@ -13,11 +13,11 @@ from typing import TextIO
 
 import click
 
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import current_activity, log
+from dotgrad.base.signals import INTERRUPTED
+from dotgrad.base.wording import printable
 from dotgrad.cli.streams import flush_or_discard
-from dotgrad.errors import DotgradError
-from dotgrad.progress import current_activity, log
-from dotgrad.signals import INTERRUPTED
-from dotgrad.wording import printable
 
 TROUBLE = 2
 _PIPE_CLOSED = 141

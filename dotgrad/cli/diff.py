@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import dotgrad
-from dotgrad.api import read_pair
+from dotgrad.api.files import read_pair
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
 
 

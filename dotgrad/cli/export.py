@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dotgrad.base.signals import exit_on_ctrl_c
 from dotgrad.cli.measuring import (
     check_outputs,
     for_rank,
@@ -17,7 +18,6 @@ from dotgrad.cli.measuring import (
 )
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.producer.api import require_torch
-from dotgrad.signals import exit_on_ctrl_c
 
 
 @click.command("export")

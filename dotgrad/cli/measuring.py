@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from dotgrad.base.errors import DotgradError
 from dotgrad.cli.options import Command
-from dotgrad.errors import DotgradError
 from dotgrad.writers.files import refuse_overwriting, write_whole
 
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from dotgrad import api
+from dotgrad.api.files import render, split_number, write
+from dotgrad.base.errors import DotgradError
 from dotgrad.cli import debug_option
 from dotgrad.cli.console import allows_color, stop_progress
-from dotgrad.errors import DotgradError
 from dotgrad.model.findings import WORST_FIRST
 from dotgrad.model.measures import MEASURES
 from dotgrad.readers import FORMATS
@@ -118,17 +118,17 @@ def deliver(
 ) -> None:
     """Write a command's result to `-o` or to standard output. `inputs` are never overwritten."""
     output = "-" if output is None else output
-    refuse_overwriting(output, [api.split_number(source)[0] for source in inputs])
+    refuse_overwriting(output, [split_number(source)[0] for source in inputs])
     format = format or (default if output == "-" else format_of(output, default))
     if format == "html":
-        from dotgrad.reporting import titled
+        from dotgrad.api.reporting import titled
 
         result = titled(result, inputs)
     if output != "-":
-        api.write(result, output, format=format, **style)
+        write(result, output, format=format, **style)
         return
     if format in ("png", "pdf") and sys.stdout is not None and sys.stdout.isatty():
         raise DotgradError(f"{format} is binary; write it to a file with -o OUT.{format}")
-    data = api.render(result, format, color=allows_color(sys.stdout), **style)
+    data = render(result, format, color=allows_color(sys.stdout), **style)
     stop_progress()
     write_standard_output(data)

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from dotgrad.base.progress import log
+from dotgrad.base.signals import exit_on_ctrl_c
 from dotgrad.cli.measuring import (
     check_outputs,
     for_rank,
@@ -20,8 +22,6 @@ from dotgrad.cli.measuring import (
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
-from dotgrad.progress import log
-from dotgrad.signals import exit_on_ctrl_c
 from dotgrad.writers import format_of
 
 

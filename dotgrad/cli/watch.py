@@ -8,16 +8,16 @@ from typing import Any
 import click
 
 import dotgrad
+from dotgrad.api.watching import Printer
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.signals import exit_on_ctrl_c
 from dotgrad.cli.console import allows_color
 from dotgrad.cli.measuring import check_outputs, for_rank, require_rank_in, script_arguments
 from dotgrad.cli.options import deliver, judging_options, output_options, style_options
-from dotgrad.errors import DotgradError
 from dotgrad.model.findings import Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
-from dotgrad.signals import exit_on_ctrl_c
 from dotgrad.transforms.check.runs import RunJudge
-from dotgrad.watching import Printer
 from dotgrad.writers import format_of
 from dotgrad.writers.style import Style
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
 import dotgrad
-from dotgrad.api import split_number
-from dotgrad.errors import DotgradError
+from dotgrad.api.files import split_number
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.hierarchy import Level
 from dotgrad.view.parts import ColorBy
 

@@ -18,7 +18,7 @@ from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 
 from dotgrad import __version__
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.integrations.embedding import OPTIONS, Embedding
 
 if TYPE_CHECKING:

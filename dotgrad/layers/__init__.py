@@ -18,7 +18,6 @@ from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
-from dotgrad import ops
 from dotgrad.layers.constants import consumers_of
 from dotgrad.layers.contraction import Contraction, contract, contract_by_type
 from dotgrad.layers.grouping import group_ops
@@ -26,6 +25,7 @@ from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.modules import ImpliedModules, stated_modules
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from dotgrad import ops
 from dotgrad.layers.constants import constant_layers
 from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.matcher import Matcher, Pattern
 from dotgrad.layers.patterns import PATTERNS
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
+from dotgrad.model import ops
 from dotgrad.model.names import lineage
 from dotgrad.structure.order import own_order
 

@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from dotgrad import ops
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
+from dotgrad.model import ops
 
 Test = Callable[["Matcher", int], bool]
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Mapping
 
-from dotgrad import ops
 from dotgrad.layers.layer import Layer
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_module
 from dotgrad.structure.order import Line

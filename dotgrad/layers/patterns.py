@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import re
 
-from dotgrad import ops
 from dotgrad.layers.matcher import Matcher, Pattern, Test, Tree, Value, either, maybe, op
+from dotgrad.model import ops
 
 _INTEGER = re.compile("-?[0-9]{1,9}")
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, compress
 from operator import not_
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.flow import forward_graph, without_edges
 from dotgrad.model.graph import Graph
 

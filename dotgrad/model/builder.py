@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dotgrad import limits
+from dotgrad.base import limits
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link, Scope
 from dotgrad.model.node import Node
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from dotgrad.base.wording import counted
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.findings import WORST_FIRST, Finding, Severity, Skip
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
-from dotgrad.wording import counted
 
 
 @dataclass(repr=False, eq=False)

@@ -10,5 +10,5 @@ class Drawable:
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         # By name and on demand, since the writers import the model.
-        bundle: dict[str, str] = import_module("dotgrad.api").notebook_bundle(self)
+        bundle: dict[str, str] = import_module("dotgrad.api.files").notebook_bundle(self)
         return bundle

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from dotgrad.wording import listed
+from dotgrad.base.wording import listed
 
 Severity = Literal["info", "warning", "error"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.wording import counted
 
 
 class Entry(NamedTuple):

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
+from dotgrad.base.wording import byte_size, duration, rounded
 from dotgrad.model.node import Node
-from dotgrad.wording import byte_size, duration, rounded
 
 MeasureName = Literal["grad", "params", "saved", "time", "distance"]
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
-from dotgrad import limits
-from dotgrad.wording import listed
+from dotgrad.base import limits
+from dotgrad.base.wording import listed
 
 # Classes that say nothing about what a module does.
 CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip

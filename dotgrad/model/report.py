@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.hierarchy import Figure
-from dotgrad.wording import counted
 
 
 class Page(NamedTuple):

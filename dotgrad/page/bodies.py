@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from dotgrad.base.wording import counted
 from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
 from dotgrad.page.layer_bodies import LayerBodies, LayerBody
 from dotgrad.page.nodes import NodeTable, Numbering, display_text
@@ -21,7 +22,6 @@ from dotgrad.view.fitting import fitting_plan
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import Opens, PanelMaker
 from dotgrad.view.parts import Box, Panel
-from dotgrad.wording import counted
 
 # Layout slows down, and a reader gets lost, in a level with more items than this.
 _MOST_ITEMS = 160

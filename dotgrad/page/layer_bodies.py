@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from dotgrad.base.wording import counted
 from dotgrad.model.hierarchy import Block, Figure, Instance
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Box, Panel
-from dotgrad.wording import counted
 
 
 @dataclass(eq=False)

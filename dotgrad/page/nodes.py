@@ -12,10 +12,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
+from dotgrad.base.wording import byte_size, clipped, printable, shape_text
 from dotgrad.layers import layers_of
 from dotgrad.model.hierarchy import Figure, ops_in
 from dotgrad.model.node import Gradient, Node
-from dotgrad.wording import byte_size, clipped, printable, shape_text
 
 _LONGEST_FACT = 2000
 # An input farther back is probably read by every step, so its number repeats and its distance not.

@@ -9,13 +9,13 @@ from collections.abc import Container, Iterator, Sequence
 from statistics import median, median_low
 from typing import NamedTuple
 
+from dotgrad.base.progress import log
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Item, ops_in
 from dotgrad.model.measures import MEASURES
 from dotgrad.model.paths import longest_paths
 from dotgrad.page.nodes import NodeTable
-from dotgrad.progress import log
 
 _MOST_COLUMNS = 100
 _MOST_TICKS = 6

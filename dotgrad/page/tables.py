@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from heapq import nlargest
 from typing import Any, NamedTuple, TypeVar
 
+from dotgrad.base.wording import byte_size
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
 from dotgrad.page.nodes import NodeTable, display_text
-from dotgrad.wording import byte_size
 
 _MOST_ROWS = 1500
 _DEEPEST_MODULE = 32

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from dotgrad.collector import collector_paused
-from dotgrad.errors import DotgradError
+from dotgrad.base.collector import collector_paused
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.activations import mark_activations
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
@@ -26,7 +27,6 @@ from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
-from dotgrad.wording import listed
 
 Named = list[tuple[str, torch.Tensor]]
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 from importlib import import_module
 from typing import NamedTuple, Protocol, cast
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.model.graph import Graph
-from dotgrad.progress import working_on
 from dotgrad.readers.cleaning import cleaned
 from dotgrad.readers.source import Source
 

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import numbers_in, without_digits
 from dotgrad.model.node import Gradient, Node
@@ -23,7 +24,6 @@ from dotgrad.readers.chains import Chain, op_of_module
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.hook_log.values import NUMERIC, unread_norm, value_at
 from dotgrad.readers.source import Source
-from dotgrad.wording import listed
 
 _NORM = (
     r"(?<![a-z])(?:grad(?:ient)?s?(?:[_ .-]{0,2}(?:l2|2\.0|data))?[_ .-]{0,2}norms?(?:\(2?\))?"

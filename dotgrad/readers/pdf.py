@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import logging
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.source import Source
 

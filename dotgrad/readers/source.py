@@ -9,8 +9,8 @@ import json
 from collections.abc import Sequence
 from typing import IO
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**24

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.records import FORMAT, graph_from_data
 from dotgrad.readers.source import Source

@@ -11,8 +11,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import CONTAINERS
 from dotgrad.model.node import Node, Shape

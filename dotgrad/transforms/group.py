@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
-from dotgrad.errors import DotgradError, require_choice
+from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.base.progress import working_on
 from dotgrad.layers import Layers, layers_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Block, Figure, Group, Instance, Item, Level
 from dotgrad.model.names import common_modules, lineage
-from dotgrad.progress import working_on
 from dotgrad.transforms.collapse import fold
 
 _BOXES_ON_A_PAGE = 40

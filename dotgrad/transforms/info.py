@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.inventory import Entry, Inventory

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dotgrad.base.progress import log
 from dotgrad.layers import layers_of
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
@@ -12,7 +13,6 @@ from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, Level, Mark
 from dotgrad.model.report import Page, Report
-from dotgrad.progress import log
 from dotgrad.transforms.check import check
 from dotgrad.transforms.collapse import collapse, fold
 from dotgrad.transforms.info import info

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import get_args
 
-from dotgrad.errors import DotgradError, require_choice
+from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.measures import MEASURES

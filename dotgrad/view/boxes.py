@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast, get_args
 
+from dotgrad.base.wording import counted, listed, rounded, shape_text
 from dotgrad.layers import TYPES
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure
@@ -16,7 +17,6 @@ from dotgrad.view.layer_text import LayerText, tensor_line
 from dotgrad.view.measures import measured
 from dotgrad.view.parts import Box, ColorBy, Role
 from dotgrad.view.steps import Steps
-from dotgrad.wording import counted, listed, rounded, shape_text
 
 _DIFFERENCES_SHOWN = 2
 

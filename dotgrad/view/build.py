@@ -6,11 +6,12 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from dotgrad import limits
+from dotgrad.base import limits
+from dotgrad.base.progress import log
+from dotgrad.base.wording import counted, listed
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
 from dotgrad.model.records import graph_record, node_record, version_of
-from dotgrad.progress import log
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.fitting import PageShare, Plan, fits, fitting_plan
@@ -19,7 +20,6 @@ from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Arrow, ColorBy, Frame, Panel, View
 from dotgrad.view.trunk import longest_path
-from dotgrad.wording import counted, listed
 
 _SECTIONS_ON_A_PAGE = 40
 

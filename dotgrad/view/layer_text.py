@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from dotgrad import ops
+from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import Layer
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import Params
 from dotgrad.model.names import lineage, relative, short_path
 from dotgrad.model.node import Node
 from dotgrad.view.steps import Steps
-from dotgrad.wording import clipped, listed, shape_text
 
 _OPERANDS_LISTED = 3
 _LITERALS_WIDTH = 40

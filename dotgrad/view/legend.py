@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Hashable
 
+from dotgrad.base.wording import counted, listed
 from dotgrad.model.graph import Graph
 from dotgrad.view.parts import Panel, View
 from dotgrad.view.steps import Steps
-from dotgrad.wording import counted, listed
 
 
 def summary(graph: Graph) -> str:

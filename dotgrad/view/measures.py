@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MEASURES, Measure, MeasureName, Range
 

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted, listed
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
@@ -20,7 +21,6 @@ from dotgrad.view.opening import Globs, split
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
 from dotgrad.view.trunk import longest_path
 from dotgrad.view.variation import short_names
-from dotgrad.wording import counted, listed
 
 _MOST_PORTS = 5
 _SMALL_SCOPE = 8

@@ -9,8 +9,8 @@ from typing import Literal
 from dotgrad.model.findings import Severity
 from dotgrad.model.hierarchy import Block, Change
 from dotgrad.model.measures import MeasureName, Range
+from dotgrad.model.ops import Category
 from dotgrad.model.records import Record
-from dotgrad.ops import Category
 from dotgrad.view.measures import Scale
 
 Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"]

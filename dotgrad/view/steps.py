@@ -11,7 +11,7 @@ from dotgrad.layers import Layer, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Change, Figure, Item, ops_in
-from dotgrad.ops import SELECTIONS
+from dotgrad.model.ops import SELECTIONS
 
 
 class Steps:

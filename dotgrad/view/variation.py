@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted, listed, setting_name, shape_text, short_numbers
 from dotgrad.layers import Layers
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Block, Instance, ops_in
 from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
-from dotgrad.wording import counted, listed, setting_name, shape_text, short_numbers
 
 # These attributes restate a size, so they go unsaid where a size that varies alike is said.
 _SIZES = frozenset(

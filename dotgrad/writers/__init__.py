@@ -10,9 +10,9 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.model.drawable import Drawable
-from dotgrad.progress import working_on
 from dotgrad.writers.style import Style
 
 Result = Drawable

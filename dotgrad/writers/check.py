@@ -6,10 +6,10 @@ import textwrap
 
 import click
 
+from dotgrad.base.wording import markdown_text, printable
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.findings import Finding
 from dotgrad.model.records import finding_record
-from dotgrad.wording import markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 

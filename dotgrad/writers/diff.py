@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
+from dotgrad.base.wording import markdown_text, printable
 from dotgrad.model.diff import Diff, Difference, Pair
 from dotgrad.model.graph import Graph
 from dotgrad.model.records import Record, node_record
-from dotgrad.wording import markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 

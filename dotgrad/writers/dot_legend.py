@@ -5,9 +5,9 @@ from __future__ import annotations
 from textwrap import wrap
 from typing import NamedTuple, get_args
 
-from dotgrad.ops import Category
+from dotgrad.base.wording import printable
+from dotgrad.model.ops import Category
 from dotgrad.view.parts import View
-from dotgrad.wording import printable
 from dotgrad.writers.dot_text import font, markup, table
 from dotgrad.writers.geometry import Size
 from dotgrad.writers.labels import CHANGE_SIGNS, DETAIL_SIZE, TITLE_SIZE, line, width_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from dotgrad.wording import clipped, printable
+from dotgrad.base.wording import clipped, printable
 
 _TOOLTIP_LENGTH = 1500
 # Graphviz cannot read a quoted string of more than about 16,000 characters.

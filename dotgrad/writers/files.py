@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from dotgrad.errors import DotgradError
-from dotgrad.signals import cleanup_on_signal
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.signals import cleanup_on_signal
 
 # Where /dev/stdout and its like lead, on macOS and on Linux.
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d{1,9})")

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dotgrad import limits, signals
-from dotgrad.errors import DotgradError
-from dotgrad.wording import clipped
+from dotgrad.base import limits, signals
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped
 
 
 class Job(NamedTuple):

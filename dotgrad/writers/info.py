@@ -6,12 +6,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from dotgrad import ops
+from dotgrad.base.wording import byte_size, clipped, counted, listed, printable, shape_text
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.inventory import Entry, Inventory
 from dotgrad.model.node import Node
 from dotgrad.model.records import Record
-from dotgrad.wording import byte_size, clipped, counted, listed, printable, shape_text
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from unicodedata import east_asian_width
 
+from dotgrad.base.wording import clipped, printable
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
-from dotgrad.wording import clipped, printable
 from dotgrad.writers.geometry import Size, Sizes
 
 CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}

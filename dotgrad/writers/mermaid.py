@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
+from dotgrad.base.progress import log
+from dotgrad.base.wording import markdown_text
 from dotgrad.model.drawable import Drawable
-from dotgrad.progress import log
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, View
-from dotgrad.wording import markdown_text
 from dotgrad.writers import labels
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES, Palette

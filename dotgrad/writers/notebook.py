@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.report import Report
 from dotgrad.writers import render

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import click
 
+from dotgrad.base.wording import printable
 from dotgrad.model.drawable import Drawable
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
-from dotgrad.wording import printable
 from dotgrad.writers.style import Style
 
 _INDENT = "    "

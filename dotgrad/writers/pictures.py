@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log, working_on
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.progress import log, working_on
 from dotgrad.view.parts import Box, View
 from dotgrad.writers import layout
 from dotgrad.writers.columns import PAGE

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dotgrad import limits
+from dotgrad.base import limits
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
 from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.geometry import (

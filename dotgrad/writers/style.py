@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
-from dotgrad.errors import DotgradError, require_choice
+from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.model.measures import MEASURES
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dotgrad.base.wording import counted, listed, markdown_text, printable
 from dotgrad.model.ranking import Ranking, Row
-from dotgrad.wording import counted, listed, markdown_text, printable
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 

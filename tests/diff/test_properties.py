@@ -8,8 +8,8 @@ import networkx
 import pytest
 
 import dotgrad
-from dotgrad import ops
 from dotgrad.layers import layers_of
+from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.node import Node
 from dotgrad.structure import isomorphism

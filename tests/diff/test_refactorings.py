@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 import dotgrad
+from dotgrad.base.wording import rounded
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.view.build import view_of
-from dotgrad.wording import rounded
 from tests.diff.models import (
     LENGTH,
     Adapted,

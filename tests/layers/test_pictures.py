@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 import dotgrad
-from dotgrad import ops
 from dotgrad.layers import layers_of
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import blocks_in
 from dotgrad.view.build import view_of
 from tests.large_nets import decoder

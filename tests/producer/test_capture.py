@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import dotgrad
-from dotgrad.ops import label
+from dotgrad.model.ops import label
 from tests.support import CORPUS, ROOT, need_module
 
 torch = need_module("torch")

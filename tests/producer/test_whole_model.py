@@ -8,8 +8,8 @@ import networkx as nx
 import pytest
 
 import dotgrad
-from dotgrad import ops
-from dotgrad.collector import collector_paused
+from dotgrad.base.collector import collector_paused
+from dotgrad.model import ops
 from dotgrad.view.build import view_of
 from tests.support import CORPUS, need_module
 

@@ -8,8 +8,8 @@ import operator
 import pytest
 
 import dotgrad
-from dotgrad import ops
 from dotgrad.layers import layers_of
+from dotgrad.model import ops
 from tests.nets import parse
 from tests.readers.samples import SAMPLES
 from tests.support import need_module

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.walk import hold_inputs, is_accumulator
 from dotgrad.producer.frames import SourceLines, open_functions, switching_call

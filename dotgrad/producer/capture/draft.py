@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
+from dotgrad.base.wording import counted, listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Role, Status
@@ -20,7 +21,6 @@ from dotgrad.producer.capture.trace import ForwardPass, ModuleCall, OpOrigin, Tr
 from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
 from dotgrad.producer.capture.wrappers import unwrapped
 from dotgrad.producer.tensors import TensorMeta, local_part, meta_of, storage_key
-from dotgrad.wording import counted, listed
 
 _UNKNOWN_ORIGIN = OpOrigin(None, None)
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn, overrides
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
 from dotgrad.producer.capture.nodes import next_number

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import calls
@@ -22,7 +23,6 @@ from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
 from dotgrad.producer.capture.values import Value
-from dotgrad.wording import counted, listed
 
 if TYPE_CHECKING:
     from dotgrad.producer.capture.draft import GraphDraft

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 
 _ROUND_DIGITS = 2

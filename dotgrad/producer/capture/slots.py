@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.tensors import TensorMeta
 

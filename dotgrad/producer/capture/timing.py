@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Time
 from dotgrad.producer.capture.nodes import LiveNode

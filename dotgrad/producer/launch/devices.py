@@ -6,9 +6,9 @@ import re
 
 import torch
 
-from dotgrad.errors import DotgradError
-from dotgrad.progress import log
-from dotgrad.wording import counted
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
+from dotgrad.base.wording import counted
 
 _INSTEAD = "use --device cpu, or meta for a model that is too large"
 

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log, working_on
 from dotgrad.model.graph import Graph
 from dotgrad.producer import live
 from dotgrad.producer.launch import inputs
@@ -25,7 +26,6 @@ from dotgrad.producer.launch.finding import Arguments, built_model, model_name
 from dotgrad.producer.launch.loading import loaded
 from dotgrad.producer.launch.user_code import UserCodeError, as_program, prints_to_stderr, reported
 from dotgrad.producer.measure.backward import GradientReceiver
-from dotgrad.progress import log, working_on
 
 _PASS_INPUTS = "pass --input with the shape of each input, such as 1,3,224,224 or 2,16:int64"
 _WRITE_FACTORY = (

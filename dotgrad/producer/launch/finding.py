@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
+from dotgrad.base.wording import listed
 from dotgrad.producer.launch.factories import (
     MODEL_NAME,
     builds_model,
@@ -24,8 +26,6 @@ from dotgrad.producer.launch.factories import (
     passes_model_on,
 )
 from dotgrad.producer.launch.user_code import reported
-from dotgrad.progress import log
-from dotgrad.wording import listed
 
 _LOSS_NAME = re.compile(
     r"(?<!with)(?<!with_)(loss|criterion)(_?(fn|func|function))?$", re.IGNORECASE

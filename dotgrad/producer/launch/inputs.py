@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
 from dotgrad.producer.capture.names import positional_names
 from dotgrad.producer.launch.finding import Arguments
 from dotgrad.producer.tensors import with_tensors
-from dotgrad.progress import log
 
 _SPEC = re.compile(r"(?:(\w+)=)?[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
 _TORCHS_MASKS = ("src_mask", "tgt_mask", "memory_mask", "attn_mask", "padding_mask")

@@ -16,9 +16,9 @@ from types import ModuleType
 
 import torch
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
 from dotgrad.producer.launch.user_code import as_program, reported
-from dotgrad.progress import log
 
 _MODULE_CLASS = re.compile(r"^class \w+\(.*\):.*\n(?:[ \t].*\n|\n)*", re.MULTILINE)
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log, working_on
+from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
 from dotgrad.producer import ranks
 from dotgrad.producer.capture.draft import GraphDraft
@@ -29,8 +31,6 @@ from dotgrad.producer.measure.failure import warn_of
 from dotgrad.producer.measure.meter import GradientMeter
 from dotgrad.producer.steps import script_variables, steps_handled
 from dotgrad.producer.tensors import differentiable
-from dotgrad.progress import log, working_on
-from dotgrad.wording import counted
 
 # A graph can reach back past a backward call, as a GAN's does, so tracing starts this many steps
 # before the recorded one. Until then the script runs untouched, and compiled if it asks for that.

@@ -24,8 +24,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
+from dotgrad.base.progress import log
 from dotgrad.producer.frames import callers
-from dotgrad.progress import log
 
 TROUBLE = 2
 _HANDLERS = "so that the script's except and finally blocks do not run"

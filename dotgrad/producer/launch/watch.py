@@ -11,7 +11,9 @@ from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import NoReturn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log, working_on
+from dotgrad.base.signals import on_termination
 from dotgrad.model.graph import Graph
 from dotgrad.producer import ranks
 from dotgrad.producer.frames import is_own_file
@@ -19,8 +21,6 @@ from dotgrad.producer.launch.script import Script
 from dotgrad.producer.launch.stopping import TROUBLE, StopScript, halt, stop
 from dotgrad.producer.watch.session import Session, WatchOptions
 from dotgrad.producer.watch.step import Judge
-from dotgrad.progress import log, working_on
-from dotgrad.signals import on_termination
 
 _SAVE_EVERY = 60.0  # Seconds, or a hundred times as long as saving takes.
 

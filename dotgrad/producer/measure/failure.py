@@ -6,10 +6,10 @@ import re
 
 import torch
 
+from dotgrad.base.progress import log
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.progress import log
 
 # torch's advice is to use anomaly mode, or repeats what `check` says.
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|This error indicates|\n).*", re.DOTALL)

@@ -13,7 +13,8 @@ from functools import partial
 
 import torch
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient, Node
 from dotgrad.producer.capture.draft import GraphDraft
@@ -28,7 +29,6 @@ from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import Overflows, loss_scale
 from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer, floats
 from dotgrad.producer.tensors import gathered
-from dotgrad.wording import counted
 
 Gradients = Sequence[torch.Tensor | None]
 

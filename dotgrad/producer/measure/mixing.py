@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import torch
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.node import Shape
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft

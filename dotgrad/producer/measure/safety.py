@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode

@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 import torch
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 
 _LONGEST_SIDE = 96
 _SHORTEST_SIDE = 5

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode

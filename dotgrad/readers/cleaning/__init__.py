@@ -10,10 +10,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from dotgrad.progress import log
+from dotgrad.base.progress import log
+from dotgrad.base.wording import clipped, counted, listed, printable
 from dotgrad.readers.cleaning.documents import is_bare_document
 from dotgrad.readers.source import Source
-from dotgrad.wording import clipped, counted, listed, printable
 
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[mKA-Ghl]|\(B)")
 # The escape character as editors and consoles show it.

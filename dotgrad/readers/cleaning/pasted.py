@@ -12,9 +12,9 @@ import re
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from dotgrad.progress import log
+from dotgrad.base.progress import log
+from dotgrad.base.wording import counted
 from dotgrad.readers.source import Source
-from dotgrad.wording import counted
 
 
 class PastedLine(NamedTuple):

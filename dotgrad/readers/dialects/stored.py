@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cache
 from operator import itemgetter
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped
 from dotgrad.model.graph import Graph
 from dotgrad.model.packing import ATTRIBUTE, unpacked
 from dotgrad.model.records import Record, check_version, graph_from_data
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import generic
-from dotgrad.wording import clipped
 
 PICTURE_CAVEAT = (
     "read from a folded picture, so detail is missing; "

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
+from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
-from dotgrad.progress import log
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import interpret
 from dotgrad.readers.dot.parser import parse_graph
 from dotgrad.readers.dot.scanner import Scanner
 from dotgrad.readers.source import Source
-from dotgrad.wording import counted
 
 _NAME = r'(?:[\w.]{1,200}|"[^"\n]{0,200}")'
 _REST_OF_HEADER = rf"\b\s{{0,200}}(?:{_NAME}\s{{0,200}})?\{{"

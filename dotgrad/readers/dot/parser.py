@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from dotgrad import limits
+from dotgrad.base import limits
 from dotgrad.readers.diagram import Attributes, Diagram, Html
 from dotgrad.readers.dot.scanner import ID, KEYWORDS, STRING_BODY, Scanner, unquoted
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped, printable
 from dotgrad.readers.diagram import Html
-from dotgrad.wording import clipped, printable
 
 KEYWORDS = frozenset({"node", "edge", "graph", "digraph", "subgraph", "strict"})
 

@@ -8,7 +8,7 @@ aot         what the forward and backward graphs of a log say of each other
 
 from __future__ import annotations
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.readers.cleaning import pasted

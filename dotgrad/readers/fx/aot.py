@@ -8,12 +8,12 @@ So the backward graph, where the log has it, tells the outputs and the parameter
 
 from __future__ import annotations
 
-from dotgrad import ops
+from dotgrad.base.wording import counted
+from dotgrad.model import ops
 from dotgrad.model.node import Role
 from dotgrad.readers.fx.assembly import Assembler, Operand
 from dotgrad.readers.fx.statements import split
 from dotgrad.readers.fx.tensors import is_numbered
-from dotgrad.wording import counted
 
 # The positions of the weight and the bias among the arguments of an op.
 _WEIGHT_SLOTS = {

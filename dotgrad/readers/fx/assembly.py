@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Link
 from dotgrad.model.node import Node
@@ -16,7 +17,6 @@ from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.fx import tensors
 from dotgrad.readers.fx.statements import Program, Statement, split
 from dotgrad.readers.mutations import Mutations, NodeResult
-from dotgrad.wording import counted, listed
 
 _NAME = re.compile(r"(?<![\w.])%?(?!_+\b)([A-Za-z_]\w*)(?![\w.(])(?! ?=(?!=))")
 _KEYWORD = re.compile(r"(\w+) ?= ?(?!=)(.*)")

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, outermost, without_strings
 from dotgrad.readers.cleaning.pasted import PastedLine, portable
 

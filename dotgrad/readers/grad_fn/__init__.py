@@ -6,7 +6,7 @@ address often names several ops. Merging on them would invent sharing and even c
 
 from __future__ import annotations
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.grad_fn import calls, trees, tuples

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Shape
-from dotgrad.wording import counted, listed
 
 LEAF = "AccumulateGrad"
 OP_NAME = r"(?:[A-Z_]\w{0,200}?Backward\w{0,100}|AccumulateGrad|CopySlices)\b"

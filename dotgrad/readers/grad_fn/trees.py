@@ -6,8 +6,9 @@ import re
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
+from dotgrad.model import ops
 from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import (
     IS_OP,
@@ -18,7 +19,6 @@ from dotgrad.readers.grad_fn.printed import (
     Input,
     PrintedNode,
 )
-from dotgrad.wording import listed
 
 NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
 UNCONNECTED = "printed with no tie to the graph, and left out: {}"

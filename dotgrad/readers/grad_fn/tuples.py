@@ -13,12 +13,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
+from dotgrad.model import ops
 from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED, UNCONNECTED
-from dotgrad.wording import listed
 
 _ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
 OPENING = re.compile(rf"\((?={_ENTRY.pattern})")

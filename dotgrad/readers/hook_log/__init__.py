@@ -19,8 +19,9 @@ from __future__ import annotations
 
 import re
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import shape_text
+from dotgrad.model import ops
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.readers.chains import Chain
@@ -29,7 +30,6 @@ from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
 from dotgrad.readers.hook_log.values import NUMERIC, value_at
 from dotgrad.readers.modules.printout import layers
 from dotgrad.readers.source import Source
-from dotgrad.wording import shape_text
 
 GRAD_INPUT = ("hook", "grad_input")
 

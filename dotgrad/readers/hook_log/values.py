@@ -6,9 +6,9 @@ import math
 import re
 from decimal import Decimal
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.wording import clipped
 
 _NUMBER = r"[-+]?(?:(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?|nan\b|inf\b)"
 # Until torch 0.4 a common factor stood on a line of its own: `1.00000e-10 *`.

@@ -15,16 +15,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import counted, listed
 from dotgrad.layers import layers_of
+from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.dialects import torchviz
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox, find_boxes
 from dotgrad.readers.listing.recovery import Recovery, budget_for, recover
 from dotgrad.readers.source import Source
-from dotgrad.wording import counted, listed
 
 _NO_LABELS = "the text has no labels of a torchviz picture, such as AddmmBackward0"
 _LINES_AT_ONCE = 2000

@@ -16,7 +16,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from dotgrad import limits, ops
+from dotgrad.base import limits
+from dotgrad.model import ops
 from dotgrad.readers.cleaning.pasted import PastedLine
 
 ACCUMULATOR = "AccumulateGrad"

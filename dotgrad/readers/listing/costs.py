@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.readers.listing import signatures
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
 from dotgrad.readers.listing.priors import Priors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.signatures import is_padding, signature_of
 from dotgrad.readers.listing.values import Operand

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.costs import Costs
 from dotgrad.readers.listing.grammar import Event, Grammar

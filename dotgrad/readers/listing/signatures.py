@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from dotgrad import ops
+from dotgrad.model import ops
 
 Family = Literal["conv", "matrix", "norm", "concat", "elementwise", "unary", "other"]
 

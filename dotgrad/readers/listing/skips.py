@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad import limits
+from dotgrad.base import limits
 from dotgrad.readers.listing.costs import GATES
 from dotgrad.readers.listing.residuals import Residuals
 from dotgrad.readers.listing.wiring import REACH, Candidate, PartialGraph

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.chains import Chain
 from dotgrad.readers.cleaning import pasted

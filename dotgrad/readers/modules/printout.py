@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from dotgrad import limits, ops
+from dotgrad.base import limits
+from dotgrad.model import ops
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments
 from dotgrad.readers.cleaning.pasted import portable

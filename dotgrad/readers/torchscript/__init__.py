@@ -17,8 +17,9 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
@@ -27,7 +28,6 @@ from dotgrad.readers.mutations import Mutations, NodeResult
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
 from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
-from dotgrad.wording import listed
 
 _COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
 # A traced module that ran again has `forward1` and so on.

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, without_strings
 from dotgrad.readers.cleaning.pasted import PastedLine
 

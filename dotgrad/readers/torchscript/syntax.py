@@ -6,13 +6,13 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments, outermost
 from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.torchscript.statements import Statement
-from dotgrad.wording import clipped
 
 _DTYPES = {
     "Float": "float32",

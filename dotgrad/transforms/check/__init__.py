@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.findings import WORST_FIRST, Finding
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
-from dotgrad.progress import working_on
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
 from dotgrad.transforms.check.ignoring import is_ignored
 from dotgrad.transforms.check.rules import RULES, Rule, globs_by_rule, skips

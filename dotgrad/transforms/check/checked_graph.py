@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, rounded
 from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.weights import Weights
+from dotgrad.model import ops
 from dotgrad.model.builder import walk_order
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.graph import Graph, Link
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
-from dotgrad.wording import counted, rounded
 
 VANISHING = 1e-6
 EXPLODING = 1e4

@@ -13,10 +13,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.flow import GradientPath, gradient_paths, has_vanished, ratio, step
-from dotgrad.wording import counted
 
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
 _SATURATED = "A saturated {} is the first thing to look at: print its input, and scale the data."

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from fnmatch import fnmatchcase
 
+from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding
 from dotgrad.model.names import lineage, numbered_series, span_name
 from dotgrad.transforms.check.checked_graph import CheckedGraph
-from dotgrad.wording import listed
 
 
 def is_ignored(finding: Finding, checked: CheckedGraph, globs: list[str]) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dotgrad import ops
+from dotgrad.base.wording import shape_text
+from dotgrad.model import ops
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.graph import Graph, Link
 from dotgrad.transforms.check.checked_graph import CheckedGraph
-from dotgrad.wording import shape_text
 
 _SUMS = ("Add", "Sub", "Rsub")
 _REDUCTIONS = ("Mean", "Sum", "Norm", "LinalgVectorNorm")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.findings import Finding, Skip
 from dotgrad.transforms.check import drift, faults, losses, needs, parameters, wiring, zeros
 from dotgrad.transforms.check.checked_graph import CheckedGraph

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.run import Symptom
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
-from dotgrad.wording import listed
 
 _NEVER_LEARNS = "Gradients reach {names}, but no optimizer holds them and they never change. "
 _ZERO_GRAD = "Each update then follows the sum of all gradients so far. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in

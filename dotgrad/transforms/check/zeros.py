@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import get_args
 
-from dotgrad.errors import require_choice
+from dotgrad.base.errors import require_choice
+from dotgrad.base.progress import working_on
 from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Params
-from dotgrad.progress import working_on
 from dotgrad.transforms.collapse.assembly import Assembler
 from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.runs import find_runs

@@ -7,15 +7,15 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import count
 
-from dotgrad import ops
+from dotgrad.base.wording import listed
 from dotgrad.layers import Beside
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
 from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.naming import Coverage, Namer, difference
 from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING
 from dotgrad.transforms.collapse.sequence import Pattern
 from dotgrad.transforms.collapse.verification import Run, boxes_saved
-from dotgrad.wording import listed
 
 
 class Assembler:

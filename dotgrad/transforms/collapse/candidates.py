@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.structure.nesting import Interval
 from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.sequence import OpSequence

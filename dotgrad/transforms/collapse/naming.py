@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from typing import NamedTuple
 
+from dotgrad.base.wording import listed
 from dotgrad.layers import Layers
 from dotgrad.model.names import CONTAINERS, common_modules, lineage, span_name
 from dotgrad.transforms.collapse.sequence import OpSequence
-from dotgrad.wording import listed
 
 _LONGEST_TITLE = 3
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.sequence import OpSequence
 from dotgrad.transforms.collapse.spans import ModuleSpans

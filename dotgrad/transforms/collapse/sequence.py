@@ -14,10 +14,10 @@ from itertools import accumulate, repeat
 from typing import NamedTuple
 from zlib import crc32
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.layers import Layers
 from dotgrad.layers.contraction import contract
+from dotgrad.model import ops
 from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise

@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.model.diff import Diff, Difference, Pair
 from dotgrad.model.graph import Graph, require_graph
-from dotgrad.progress import working_on
 from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.describe.details import Details
 from dotgrad.transforms.diff.describe.memory import memory_notes

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from itertools import chain
 
-from dotgrad import ops
 from dotgrad.layers import Layer
+from dotgrad.model import ops
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.spellings import kernels
 from dotgrad.transforms.diff.spellings.attention import fuse_attention

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dotgrad.base.wording import clipped, counted, shape_text
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.diff import Diff, Merged
 from dotgrad.model.flow import forward_graph, stored_graph
@@ -14,7 +15,6 @@ from dotgrad.transforms.diff.describe.sentences import setting_text
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.side import Side
-from dotgrad.wording import clipped, counted, shape_text
 
 _CAPTIONED_CHANGES = 8
 _CHANGED: Mark = "changed"

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, compress
 
-from dotgrad import ops
 from dotgrad.layers import Layers, layers_of
+from dotgrad.model import ops
 from dotgrad.model.flow import forward_graph, stored_graph
 from dotgrad.model.graph import PLAIN_EDGE, Graph
 from dotgrad.model.node import Node

@@ -16,7 +16,7 @@ from functools import partial
 
 import jinja2
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.report import Report
 from dotgrad.page.bodies import BodyTable
 from dotgrad.page.nodes import NodeTable

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 
-from dotgrad import limits
-from dotgrad.errors import DotgradError
-from dotgrad.progress import working_on
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.view.parts import Panel
 from dotgrad.writers import labels, layout
 from dotgrad.writers.dot_emitter import Emitter

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
+from dotgrad.base.wording import byte_size, rounded
 from dotgrad.model.measures import MEASURES
+from dotgrad.model.ops import Category
 from dotgrad.model.report import Page
-from dotgrad.ops import Category
 from dotgrad.page import plots
 from dotgrad.page.bodies import Body
 from dotgrad.page.nodes import display_text
@@ -21,7 +22,6 @@ from dotgrad.view.legend import omissions
 from dotgrad.view.measures import scale_of
 from dotgrad.view.parts import ColorBy
 from dotgrad.view.steps import Steps
-from dotgrad.wording import byte_size, rounded
 from dotgrad.writers.html.picture import Picture, Still
 from dotgrad.writers.plain_layout import PLAIN_NOTE
 

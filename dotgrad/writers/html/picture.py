@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from dotgrad.base.progress import working_on
 from dotgrad.page.bodies import Body, BodyTable
 from dotgrad.page.layer_bodies import LayerBody
 from dotgrad.page.nodes import Numbering
 from dotgrad.page.shading import ShadingTable
-from dotgrad.progress import working_on
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
 from dotgrad.writers.geometry import Layout

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 
 _KEYWORD = re.compile(r"^(?:import|export)\b(?![(.])", re.MULTILINE)
 _IMPORT = re.compile(r"""import \{([\w$,\s]*)\} from (["'])\./([\w-]+\.js)\2;?""")

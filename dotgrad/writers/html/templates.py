@@ -10,8 +10,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from dotgrad import wording
-from dotgrad.errors import DotgradError
+from dotgrad.base import wording
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.measures import MEASURES
 
 _PACKAGE = Path(__file__).resolve().parents[2]

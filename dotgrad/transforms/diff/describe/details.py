@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from statistics import median
 
-from dotgrad import ops
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import counted, listed, rounded, shape_text
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import sorted_span_name
 from dotgrad.model.node import Gradient, Node, Shape
@@ -19,7 +20,6 @@ from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged, 
 from dotgrad.transforms.diff.match.edits import MOST_KINDS, Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
-from dotgrad.wording import counted, listed, rounded, shape_text
 
 # A gradient that changed by less than this factor is within the noise of two batches.
 _LARGE_FACTOR = 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.side import Side

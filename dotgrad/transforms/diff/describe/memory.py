@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
+from dotgrad.base.wording import byte_size, listed
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MEASURES
-from dotgrad.wording import byte_size, listed
 
 # Less than this is the noise of a few scalars or indices.
 _LEAST_CHANGE = 0.01

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dotgrad.base.wording import counted, shape_text
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Places
@@ -13,7 +14,6 @@ from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import shapes_differ
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.wrappers import lists_sharded_twice
-from dotgrad.wording import counted, shape_text
 
 
 def without_gradient(regions: list[UnmatchedNodes]) -> list[Difference]:

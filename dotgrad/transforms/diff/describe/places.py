@@ -13,11 +13,11 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.base.wording import clipped, shape_text
+from dotgrad.model import ops
 from dotgrad.model.names import common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.describe.vicinity import Vicinity
 from dotgrad.transforms.diff.side import Side
-from dotgrad.wording import clipped, shape_text
 
 # A name further away than this many ops helps nobody, and each edit would search the whole graph.
 FARTHEST = 400

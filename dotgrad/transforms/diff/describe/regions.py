@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import common_module, sorted_span_name
 from dotgrad.transforms.diff.describe.masks import (
@@ -16,7 +17,6 @@ from dotgrad.transforms.diff.describe.places import Location, Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
 from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes, op_list
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
-from dotgrad.wording import counted, listed
 
 
 def structural_changes(edits: Edits, old: Places, new: Places) -> list[Difference]:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from dotgrad.base.wording import clipped, counted, setting_name, short_numbers
 from dotgrad.model.diff import Difference, Kind, Sign
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
-from dotgrad.wording import clipped, counted, setting_name, short_numbers
 
 Lines = list[tuple[Sign, str]]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from dotgrad.base.wording import counted, rounded
 from dotgrad.model.diff import Difference
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.side import Side
-from dotgrad.wording import counted, rounded
 
 # Graphs have little in common if a share of their ops below this is untouched, and it would
 # take more sentences than this to list the rest.

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad import ops
+from dotgrad.base.wording import listed
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference
 from dotgrad.transforms.diff.describe.places import Location
 from dotgrad.transforms.diff.describe.sentences import Sentence, merged, setting_text
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import same_value
 from dotgrad.transforms.diff.side import Side
-from dotgrad.wording import listed
 
 _SETTINGS = ops.SCALARS | {"scale", "dropout_p", "is_causal", "negative_slope", "approximate"}
 _SETTINGS |= {"stride", "padding", "dilation", "groups", "exponent"}

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, listed
 from dotgrad.layers.layer import TYPES
+from dotgrad.model import ops
 from dotgrad.model.diff import Kind, Sign
 from dotgrad.model.names import common_module, sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import FARTHEST, FEWEST_CALLS, Location, Places
@@ -19,7 +20,6 @@ from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt
 from dotgrad.transforms.diff.match.edits import EditRegion
 from dotgrad.transforms.diff.normalise import may_be_dropout
 from dotgrad.transforms.diff.side import Side
-from dotgrad.wording import counted, listed
 
 # A convolution with its norm is a layer, or the projection of a skip; more makes a block.
 _MOST_WEIGHTED_OPS_OF_A_LAYER = 2

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.names import without_indices

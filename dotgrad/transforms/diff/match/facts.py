@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.names import numbers_in, without_digits, without_indices
 from dotgrad.model.node import Node, Shape

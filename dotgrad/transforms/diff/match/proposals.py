@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.names import without_indices
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide

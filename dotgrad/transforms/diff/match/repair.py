@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.names import without_digits, without_indices
 from dotgrad.structure.alignment import UNPAIRED, inverted

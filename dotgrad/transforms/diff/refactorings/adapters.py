@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from dotgrad.base.wording import listed
 from dotgrad.layers import Layer, Layers, layers_of
 from dotgrad.model.diff import Difference, Kind
 from dotgrad.model.graph import Graph
@@ -16,7 +17,6 @@ from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.wrappers import parameter_names, with_paths
-from dotgrad.wording import listed
 
 _BLOCK = re.compile(r"(.*(?<![^.])[0-9]+)\.(.+)")
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from dotgrad import ops
+from dotgrad.base.wording import listed
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind
 from dotgrad.model.names import numbers_in, sorted_span_name
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.wrappers import parameter_names
-from dotgrad.wording import listed
 
 
 class _Group(NamedTuple):

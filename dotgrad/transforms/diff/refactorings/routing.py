@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference
 from dotgrad.model.names import lineage, sorted_span_name, without_indices
 from dotgrad.model.node import Node

@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from dotgrad import ops
 from dotgrad.layers import Layer
+from dotgrad.model import ops
 from dotgrad.transforms.diff.side import Port, Side
 from dotgrad.transforms.diff.spellings.chains import Chains
 from dotgrad.transforms.diff.spellings.masks import ADDS, HIDES

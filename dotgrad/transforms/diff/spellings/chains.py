@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.transforms.diff.side import Port, Side
 
 _LONGEST = 12

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dotgrad import ops
 from dotgrad.layers import Layer
+from dotgrad.model import ops
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.side import Port, Side
 from dotgrad.transforms.diff.spellings.chains import Chains

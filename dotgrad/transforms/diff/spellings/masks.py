@@ -6,7 +6,7 @@ The values of a mask that is a buffer or an input are not recorded, so that stay
 
 from __future__ import annotations
 
-from dotgrad import ops
+from dotgrad.model import ops
 from dotgrad.transforms.diff.side import Side
 
 KEEPS, HIDES, ADDS = "keeps where true", "hides where true", "is added"

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from dotgrad import ops
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Values
 from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.values.distances import Distances, is_rearranged
 from dotgrad.transforms.diff.values.pairs import Pairs
-from dotgrad.wording import counted, listed
 
 _RANDOM = (
     *("Dropout", "AlphaDropout", "RreluWithNoise", "Bernoulli", "Multinomial", "Normal", "Uniform"),

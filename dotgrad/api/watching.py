@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import NoReturn
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch

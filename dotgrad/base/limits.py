@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from dotgrad.errors import DotgradError
+from dotgrad.base.errors import DotgradError
 
 
 class Limit(NamedTuple):

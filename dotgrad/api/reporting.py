@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import cast
 
-from dotgrad.api import GraphSource, read_all, read_pair
-from dotgrad.errors import DotgradError
+from dotgrad.api.files import GraphSource, read_all, read_pair
+from dotgrad.base.errors import DotgradError
 from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable

@@ -8,14 +8,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dotgrad import limits, writers
-from dotgrad.errors import DotgradError
+from dotgrad import writers
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
+from dotgrad.base.signals import cleanup_on_signal
+from dotgrad.base.wording import printable
 from dotgrad.model.graph import Graph
-from dotgrad.progress import log
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
-from dotgrad.signals import cleanup_on_signal
-from dotgrad.wording import printable
 from dotgrad.writers.files import write_whole
 from dotgrad.writers.style import StyleOptions, checked_style
 

@@ -1,0 +1,1 @@
+"""What every part needs: errors, limits, notes, signals and the spelling of numbers."""
