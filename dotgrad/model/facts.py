@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from dotgrad.base.wording import listed
+
 
 @dataclass(eq=False, slots=True)
 class Facts(Mapping[str, str]):
@@ -47,6 +49,7 @@ class Facts(Mapping[str, str]):
         printed_settings: The nodes' attributes come from a printed model.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
         found_by_flow: The parameters that only the forward flow shows to have taken part.
+        stand_ins: The arguments of the model that `export` made up, each as `name=value`.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
 
@@ -78,6 +81,7 @@ class Facts(Mapping[str, str]):
     printed_settings: bool = False
     idle_ops: int | None = None
     found_by_flow: tuple[int, ...] | None = None
+    stand_ins: tuple[str, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -102,6 +106,10 @@ class Facts(Mapping[str, str]):
             if kind in ("node", "nodes") and (old := getattr(self, name)) is not None:
                 changes[name] = new[old] if kind == "node" else tuple(new[node] for node in old)
         return replace(self, **changes)
+
+    def stand_in_note(self) -> str:
+        """What must stand beside a count of parameters; empty if no size was made up."""
+        return f"with stand-in {listed(self.stand_ins, most=3)}" if self.stand_ins else ""
 
     def _strings(self) -> dict[str, str]:
         strings: dict[str, str] = {}
@@ -165,6 +173,7 @@ _STORED = {
     "number_from": _Stored("number_from", "text"),
     "loss": _Stored("diverged", "flag", "diverged"),
     "mixes_samples": _Stored("mixes_samples", "nodes"),
+    "stand_ins": _Stored("stand_ins", "words"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")
 _FLOAT = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")

@@ -21,6 +21,8 @@ def summary(graph: Graph) -> str:
         parts[0] += f", and {kinds['forward']:,} without a gradient"
     if elements := sum(node.elements for node in parameters):
         parts.append(f"{counted(elements, 'parameter')} in {counted(len(parameters), 'tensor')}")
+        if note := graph.facts.stand_in_note():
+            parts[-1] += f", {note}"
         if frozen := sum(node.elements for node in parameters if node.status == "frozen"):
             parts.append(f"{elements - frozen:,} trained, {frozen:,} frozen")
     elif kinds["leaf"]:

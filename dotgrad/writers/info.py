@@ -33,6 +33,7 @@ def _record(entry: Entry) -> Record:
         "repeats": entry.repeats,
         "error": graph.facts.error,
         "caveats": graph.caveats,
+        "stand_ins": graph.facts.stand_ins,
     }
     return {
         "title": graph.title,
@@ -121,6 +122,8 @@ def _parameters(entry: Entry) -> str:
         node.name is None and node.role is None for node in tensors
     )
     text = f"{entry.parameters:,} in {counted(len(tensors), 'tensor')}"
+    if stand_ins := entry.graph.facts.stand_in_note():
+        text += f", {stand_ins}"
     return "; ".join([text, *(f"{count:,} {note}" for note, count in notes.items() if count)])
 
 

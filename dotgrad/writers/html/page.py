@@ -147,7 +147,8 @@ class PageContent:
         if forward := len(self.table.layers.wiring.forward):
             yield Statistic("Without gradient", f"{forward:,}", forward)
         if elements:
-            yield Statistic("Parameters", rounded(elements), elements)
+            label = ", ".join(filter(None, ["Parameters", graph.facts.stand_in_note()]))
+            yield Statistic(label, rounded(elements), elements)
         if frozen := sum(node.elements for node in graph.nodes if node.status == "frozen"):
             yield Statistic("Trained", rounded(elements - frozen), elements - frozen)
         if self.page.depth is not None:

@@ -55,6 +55,11 @@ def summary(edits: Edits, changes: int, gone: Iterable[int], come: Iterable[int]
         parts.append(f"{rounded(old)} → {rounded(new)} trained parameters ({change})")
     elif new:
         parts.append(f"{rounded(new)} trained parameters")
+    old_note, new_note = (side.file.facts.stand_in_note() for side in (first, second))
+    if old_note == new_note:
+        parts += [new_note] * bool(new_note)
+    else:
+        parts += [f"before {old_note}"] * bool(old_note) + [f"after {new_note}"] * bool(new_note)
     return f"{counted(changes, 'change') if changes else 'no differences'}: {', '.join(parts)}"
 
 
