@@ -58,7 +58,7 @@ def canonical(graph: Graph) -> Graph:
 
 
 def renumbered(graph: Graph, order: list[int]) -> Graph:
-    """The same graph with node `order[i]` as node `i`."""
+    """The same graph with node `order[i]` as node `i`. A part of a graph has no calls."""
     new = [0] * len(graph.nodes)
     for index, old in enumerate(order):
         new[old] = index
@@ -73,6 +73,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
+        calls=[call.renumbered(new) for call in graph.calls if len(order) == len(new)],
         unmeasured=graph.unmeasured and graph.unmeasured.renumbered(new),
         run=None,  # Its findings name the old numbers.
     )

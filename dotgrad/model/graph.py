@@ -7,14 +7,14 @@ What most edges lack is stored sparsely, so that a million nodes stay cheap.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.facts import Facts
-from dotgrad.model.node import Node
+from dotgrad.model.node import Node, Shape
 from dotgrad.model.run import Run
 
 LinkKind = Literal["saved", "view", "forward"]
@@ -80,6 +80,43 @@ class Scope(NamedTuple):
     branch: int
 
 
+class Operand(NamedTuple):
+    """A tensor that a call takes.
+
+    Attributes:
+        source: A tensor's node, or `~i` for call `i`.
+        slot: Its place among the function's arguments. Each item of a list has one.
+        result: Which result of that call it is.
+    """
+
+    source: int
+    slot: int = 0
+    result: int = 0
+
+
+class Call(NamedTuple):
+    """An outermost torch call. It is the same whether or not it needs a gradient.
+
+    Attributes:
+        node: The function as `op`, its arguments, its place and its first result. For an output,
+            which takes its value as a call does, just the kind.
+        ops: The nodes that it made, oldest first. Where autograd has one node for several calls,
+            as for a write into a view or the inside of a custom Function, each of them lists it.
+        shapes: Those of its results, if it has several.
+        mode: `no_grad` or `inference_mode`, if gradients were off.
+    """
+
+    node: Node
+    operands: tuple[Operand, ...]
+    ops: tuple[int, ...]
+    shapes: tuple[Shape | None, ...] = ()
+    mode: str | None = None
+
+    def renumbered(self, new: Sequence[int]) -> Call:
+        operands = [one if one[0] < 0 else Operand(new[one[0]], *one[1:]) for one in self.operands]
+        return Call(self.node, tuple(operands), tuple([new[op] for op in self.ops]), *self[3:])
+
+
 class UnmeasuredPart(NamedTuple):
     """The `forward` nodes and edges that an export with `--grads` would have had without it.
 
@@ -114,6 +151,7 @@ class Graph(Drawable):
         facts: Statements about the whole graph, such as the `error` that ended a log.
         caveats: What is guessed or missing. Every output repeats these.
         run: What `watch` saw of the training run that the graph is a step of.
+        calls: In an export, the torch calls behind the outputs, each after those that feed it.
         unmeasured: Lets `diff` compare a measured export with one that is not.
         reader: The format that the graph came from. It is no part of the graph's identity.
     """
@@ -131,6 +169,7 @@ class Graph(Drawable):
     directed: bool = True
     reader: str | None = field(default=None, compare=False)
     run: Run | None = None
+    calls: list[Call] = field(default_factory=list)
     unmeasured: UnmeasuredPart | None = None
 
     def __post_init__(self) -> None:
@@ -207,6 +246,11 @@ class Graph(Drawable):
         for index, node in enumerate(self.nodes):
             if node.kind in ("op", "forward") and node.op is None:
                 yield f"op {index} has no name"
+        for index, call in enumerate(self.calls):
+            if not call.ops or any(op not in ids for op in call.ops):
+                yield f"call {index} made no node"
+            if any(not -index <= source < len(ids) for source, _, _ in call.operands):
+                yield f"an operand of call {index} is no node and no earlier call"
         yield from self._scope_faults()
 
     def _slot(self, target: int, position: int) -> int:

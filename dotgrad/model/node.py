@@ -12,6 +12,9 @@ Shape = tuple[int | None, ...]
 # A tensor's norm, then its projections on fixed random directions. Infinity is "not finite".
 Sketch = tuple[float, ...]
 
+# Stands for an argument or attribute that may come from the data, and so is never stored.
+DATA = "<data>"
+
 _MOST_DIMENSIONS = 64
 _USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
 
@@ -43,6 +46,28 @@ class Time(NamedTuple):
     backward: float = 0.0
 
 
+class Constant(NamedTuple):
+    """A tensor that depends on no parameter, input or random draw, such as a mask or a table.
+
+    Attributes:
+        shape: Without the axes along which it only repeats.
+        sketch: Of its values; None where they were not read, as on `meta`. Values that hide a
+            position (-1e4 and below) count as 0 here.
+        mask: If it is boolean, holds only 0 and 1, or hides positions: which positions are set
+            (true, 1, or not hidden), such as `causal`, `causal, window 4` or `not causal`. Any
+            other pattern is `pattern` and a digest.
+        recipe: The calls that built it. A long one is cut short, and ends in a digest.
+        buffers: The buffers and attributes that it is made of.
+    """
+
+    shape: Shape = ()
+    dtype: str | None = None
+    sketch: Sketch | None = None
+    mask: str | None = None
+    recipe: str = ""
+    buffers: tuple[str, ...] = ()
+
+
 class Node(NamedTuple):
     """An op or a tensor. None means that the source did not say.
 
@@ -60,6 +85,9 @@ class Node(NamedTuple):
         aliases: The other names of a tied parameter.
         values: A sketch of the tensor, or of the op's result; `grad_values` is of its gradient.
         distance: In the picture of a diff, how far that is from the other graph's; 0 if they agree.
+        defaults: For a recorded call, the arguments that it left at their defaults. `attrs` then
+            has all the others. None for anything but a call.
+        constants: A call's constant tensors, by argument. A buffer has its content under "".
     """
 
     kind: Kind
@@ -81,6 +109,13 @@ class Node(NamedTuple):
     values: Sketch | None = None
     grad_values: Sketch | None = None
     distance: float | None = None
+    defaults: tuple[tuple[str, str], ...] | None = None
+    constants: tuple[tuple[str, Constant], ...] = ()
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """The attributes, with those that a call left at their defaults."""
+        return dict((*(self.defaults or ()), *self.attrs))
 
     @property
     def is_parameter(self) -> bool:

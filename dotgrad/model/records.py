@@ -16,14 +16,25 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
-from dotgrad.model.graph import Edge, EdgeDetail, Graph, Link, Scope, UnmeasuredPart
-from dotgrad.model.node import Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
+from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope, UnmeasuredPart
+from dotgrad.model.node import Constant, Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
 from dotgrad.model.run import Point, Run
 
 FORMAT = "dotgrad"
 VERSION = 2
 
 Record = dict[str, Any]
+
+_SHARED_WITH_CALLS = ("shape", "dtype", "device", "module", "call", "source")
+
+
+def node_records(graph: Graph) -> list[Record]:
+    """Those of all nodes. A call stands in the record of the last node that it made."""
+    records = [node_record(graph, index) for index in range(len(graph.nodes))]
+    for index, call in enumerate(graph.calls):
+        record = _call_record(call, index, graph.nodes[call.ops[-1]])
+        records[call.ops[-1]].setdefault("calls", []).append(record)
+    return records
 
 
 def node_record(graph: Graph, index: int) -> Record:
@@ -49,6 +60,34 @@ def _node_record(node: Node, index: int) -> Record:
             record[key] = list(map(_statistic, record[key]))
     if node.time is not None:
         record["time"] = node.time._asdict()
+    if node.constants:
+        record["constants"] = {name: _constant_record(each) for name, each in node.constants}
+    return record
+
+
+def _constant_record(constant: Constant) -> Record:
+    record = constant._asdict() | {"sketch": [*map(_statistic, constant.sketch or ())]}
+    return {key: list(x) if type(x) is tuple else x for key, x in record.items() if x}
+
+
+def _call_record(call: Call, index: int, last: Node) -> Record:
+    """It leaves out what the record of its `last` node says."""
+    node = call.node
+    record = {
+        "id": index,
+        "function": node.op,
+        "arguments": dict(node.attrs),
+        "defaults": dict(node.defaults or ()),
+        "constants": {name: _constant_record(each) for name, each in node.constants},
+        "operands": [list(operand) for operand in call.operands],
+        "ops": list(call.ops[:-1]),
+        "shapes": [None if shape is None else list(shape) for shape in call.shapes],
+        "mode": call.mode,
+    }
+    record = {key: value for key, value in record.items() if value or key == "id"}
+    for key in _SHARED_WITH_CALLS if node.kind != "output" else ():
+        if (value := getattr(node, key)) != getattr(last, key):
+            record[key] = list(value) if type(value) is tuple else value
     return record
 
 
@@ -116,7 +155,7 @@ def graph_to_data(graph: Graph) -> Record:
         "directed": True,
         "multigraph": True,
         "graph": graph_record(graph),
-        "nodes": [node_record(graph, index) for index in range(len(graph.nodes))],
+        "nodes": node_records(graph),
         "edges": [edge_record(edge) for edge in graph.edges()],
     }
 
@@ -149,6 +188,8 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
             if "scope" in record:
                 owner, branch = record["scope"]
                 builder.graph.scopes[index] = Scope(ids[owner], _count(branch))
+        place = "a call"
+        builder.graph.calls = _calls(nodes, builder.graph.nodes, ids)
         place = "an edge"
         for record in sorted(edges, key=lambda record: _count(record.get("slot", 0))):
             _add_edge(builder, ids[record["source"]], ids[record["target"]], record)
@@ -169,6 +210,47 @@ def _node(record: Record) -> Node:
         known.pop("module", None)
     fields = {key: _NODE_FIELDS[key](known[key]) for key in known if key in _NODE_FIELDS}
     return Node(_choice(Kind)(record["kind"]), **fields)
+
+
+def _calls(records: list[Record], nodes: list[Node], ids: dict[object, int]) -> list[Call]:
+    calls = {}
+    for last, record in enumerate(records):
+        for each in record.get("calls", ()):
+            operands = (
+                Operand(source if source < 0 else ids[source], _count(slot), _count(result))
+                for source, slot, result in each.get("operands", ())
+            )
+            calls[_count(each["id"])] = Call(
+                _call_node(each, nodes[last]),
+                tuple(operands),
+                (*[ids[op] for op in each.get("ops", ())], last),
+                tuple(None if shape is None else _shape(shape) for shape in each.get("shapes", ())),
+                _text(each["mode"]) if "mode" in each else None,
+            )
+    return [calls[index] for index in range(len(calls))]
+
+
+def _call_node(record: Record, last: Node) -> Node:
+    if last.kind == "output":
+        return Node("output")
+    shared = {key: getattr(last, key) for key in _SHARED_WITH_CALLS}
+    for key in shared.keys() & record.keys():
+        shared[key] = None if record[key] is None else _NODE_FIELDS[key](record[key])
+    return Node(
+        "op",
+        _text(record["function"]),
+        attrs=_pairs(record.get("arguments", {})),
+        defaults=_pairs(record.get("defaults", {})),
+        constants=_constants(record.get("constants", {})),
+        **shared,
+    )
+
+
+def _constants(table: Any) -> tuple[tuple[str, Constant], ...]:
+    return tuple(
+        (_text(name), Constant(**{key: read(each[key]) for key, read in _CONSTANT if key in each}))
+        for name, each in _typed(table, dict).items()
+    )
 
 
 def _add_edge(builder: GraphBuilder, source: int, target: int, record: Record) -> None:
@@ -330,4 +412,8 @@ _NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "time": _time,
     "values": _sketch,
     "grad_values": _sketch,
+    "constants": _constants,
 }
+_CONSTANT: list[tuple[str, Callable[[Any], Any]]] = list(
+    zip(Constant._fields, (_shape, _text, _sketch, _text, _text, _texts), strict=True)
+)

@@ -11,7 +11,7 @@ from dotgrad.base.progress import log
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
-from dotgrad.model.records import graph_record, node_record, version_of
+from dotgrad.model.records import graph_record, node_records, version_of
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.fitting import PageShare, Plan, fits, fitting_plan
@@ -56,8 +56,8 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
     ]
     panel = Panel()
     frames: dict[str | None, Frame] = {None: panel}
-    for index, box in enumerate(boxes):
-        box.record = node_record(graph, index)
+    for index, (box, record) in enumerate(zip(boxes, node_records(graph), strict=True)):
+        box.record = record
         del box.record["id"]
         cluster = graph.nodes[index].module if maker.verbatim else None
         if cluster not in frames:
