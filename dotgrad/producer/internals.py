@@ -1,0 +1,123 @@
+"""Every private name of torch's that dotgrad uses, and every patch that it makes to torch.
+
+Write each name in full, as `torch._C.Name`, and put each private attribute of an object into a
+function. `tests/producer/test_internals.py` then names whichever one a new torch has dropped.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
+
+import torch
+
+Function = Callable[..., Any]
+
+_MISSING = object()
+
+without_torch_function = torch._C.DisableTorchFunction
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def sequence_number(node: Any) -> int:
+    """Each thread numbers the autograd nodes that it makes, in rising order."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def result_layouts(node: Any) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each result of an autograd node."""
+    return node._input_metadata  # type: ignore[no-any-return]
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """What a node saved, or None. For a tensor this runs its unpack hook, and may raise."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the writes to the tensor, apart from those through `.data` or a raw pointer."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `values()`, this does not need the tensor to be coalesced."""
+    return tensor._values()
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    """One kernel for dense tensors of one device and type."""
+    return torch._foreach_norm(tensors, 2, dtype)
+
+
+def scaler_factor(scaler: Any) -> torch.Tensor | None:
+    """`get_scale()` would wait for the device. There is no factor before the first `scale()`."""
+    return getattr(scaler, "_scale", None)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this after the last op. Callbacks run in the order of queueing."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def never_compiled(function: Function) -> Function:
+    """Compiled code calls the result as it is, and does not trace into it."""
+    importlib.import_module("torch._dynamo")
+    return cast("Function", torch._dynamo.disable(function))  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a while. If other code replaces it meanwhile, that stays."""
+    original = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is value:
+            if original is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+@contextmanager
+def backward_wrapped(wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Wrap both ways to call backward."""
+    with (
+        patched(torch.Tensor, "backward", wrap(torch.Tensor.backward)),
+        patched(torch.autograd, "backward", wrap(torch.autograd.backward)),
+    ):
+        yield
+
+
+def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `announce` at each call of code under `torch.compile`, before any of it runs."""
+    importlib.import_module("torch._dynamo")
+    original = torch._dynamo.eval_frame._callback_from_stance
+
+    def callback_from_stance(requested: Any) -> Any:
+        if callback := original(requested):
+            announce()
+        return callback
+
+    return patched(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
