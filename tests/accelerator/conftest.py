@@ -1,0 +1,2 @@
+# Importing this registers a device with torch.
+collect_ignore = ["sim.py"]
