@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from dotgrad.model.drawable import Drawable
+
 TYPE_CHECKING = False  # Importing `typing` here would take 15 ms in which Ctrl-C is not handled.
 if TYPE_CHECKING:
     from dotgrad.api.files import read, read_all, render, write
@@ -109,3 +111,13 @@ if not TYPE_CHECKING:  # A type checker would take it to allow any name.
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _repr_mimebundle_(self: Drawable, include: object = None, exclude: object = None) -> object:
+    from dotgrad.api.files import notebook_bundle
+
+    return notebook_bundle(self)
+
+
+# Set here, since the model may not import the code that draws it.
+Drawable._repr_mimebundle_ = _repr_mimebundle_  # type: ignore[attr-defined]

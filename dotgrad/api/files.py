@@ -114,7 +114,7 @@ def notebook_bundle(result: writers.Result) -> dict[str, str]:
     from dotgrad.writers.notebook import bundle
 
     with cleanup_on_signal():
-        return bundle(result, as_report(result))
+        return bundle(result, as_report)
 
 
 def write(

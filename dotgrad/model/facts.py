@@ -47,6 +47,7 @@ class Facts(Mapping[str, str]):
             does, and None if that was not probed.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
+        unordered: The ops for which the file does not show the order of the operands.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
         found_by_flow: The parameters that only the forward flow shows to have taken part.
         stand_ins: The arguments of the model that `export` made up, each as `name=value`.
@@ -79,6 +80,7 @@ class Facts(Mapping[str, str]):
     mixes_samples: tuple[int, ...] | None = None
     verbatim_labels: bool = False
     printed_settings: bool = False
+    unordered: tuple[int, ...] | None = None
     idle_ops: int | None = None
     found_by_flow: tuple[int, ...] | None = None
     stand_ins: tuple[str, ...] | None = None
@@ -172,6 +174,7 @@ _STORED = {
     "adds_number": _Stored("adds_number", "node"),
     "number_from": _Stored("number_from", "text"),
     "loss": _Stored("diverged", "flag", "diverged"),
+    "unordered": _Stored("unordered", "nodes"),
     "mixes_samples": _Stored("mixes_samples", "nodes"),
     "stand_ins": _Stored("stand_ins", "words"),
 }

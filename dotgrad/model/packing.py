@@ -9,15 +9,26 @@ DOT parsers disagree about quotes and backslashes, so a packed record is JSON wi
 from __future__ import annotations
 
 import json
+import re
+import zlib
+from functools import lru_cache
 from typing import Any
 
 ATTRIBUTE = "dotgrad"
+CHECKSUM = "crc"
 
+_NOT_WORDS = re.compile(r"<[^<>]*>|[^\w<]+")
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-def packed(record: dict[str, Any]) -> str:
-    text = _encode(record)
+@lru_cache(maxsize=4096)
+def checksum(label: str) -> int:
+    """Of a label's words, without its markup. It lets the reader notice a label that was edited."""
+    return zlib.crc32(_NOT_WORDS.sub("", label).encode()) % 2**16
+
+
+def packed(record: dict[str, Any], label: str = "") -> str:
+    text = _encode(record | {CHECKSUM: checksum(label)} if label else record)
     return text.replace("%", "%25").replace("'", "%27").replace("\\", "%5C").replace('"', "'")
 
 

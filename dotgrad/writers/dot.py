@@ -21,7 +21,8 @@ from dotgrad.writers.ranks import expected_size
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES, Palette
 
-_FONT = '"Helvetica,Arial,sans-serif"'
+# One name: a Graphviz without fonts, such as viz.js, would measure a list of names as Times.
+_FONT = "Helvetica"
 _PICTURE_NOTICE = (
     "// Only a picture: folded blocks hide detail, so it does not read back as the whole graph.\n"
     "// For that, use `dotgrad convert`, or JSON from any command."
@@ -110,7 +111,8 @@ class StyledEmitter(Emitter):
             title = font(f"<i>{title}</i>", TITLE_SIZE, self.theme.faint)
         elif labels.is_bold(box):
             title = f"<b>{title}</b>"
-        yield f"label=<{table([title, *self._details(details)]) if details else title}>"
+        label = table([title, *self._details(details)]) if details else title
+        yield f"label=<{label}>"
         if box.role == "port":
             yield 'shape=plaintext, style=""'
         else:
@@ -127,7 +129,7 @@ class StyledEmitter(Emitter):
         if box.tooltip:
             yield f"tooltip={tooltip(box.tooltip)}"
         if box.record is not None:
-            yield f"{ATTRIBUTE}={quoted(packed(box.record))}"
+            yield f"{ATTRIBUTE}={quoted(packed(box.record, label))}"
 
     def arrow_look(self, arrow: Arrow) -> Iterator[str]:
         if arrow.kind != "data":
@@ -141,7 +143,8 @@ class StyledEmitter(Emitter):
         if arrow.change == "removed":
             yield "arrowhead=onormal"
         if arrow.record is not None:
-            yield f"{ATTRIBUTE}={quoted(packed(arrow.record))}"
+            label = self.arrow_label(arrow) if arrow in self.sizes else ""
+            yield f"{ATTRIBUTE}={quoted(packed(arrow.record, label))}"
 
     def arrow_label(self, arrow: Arrow) -> str:
         return "<br/>".join(f" {markup(line)} " for line in labels.arrow_lines(arrow))

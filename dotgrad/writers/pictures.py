@@ -19,8 +19,9 @@ from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout, plain_l
 from dotgrad.writers.style import Style
 from dotgrad.writers.titles import with_clear_titles
 
-# Sharp on a dense screen, and never past the 32,767 pixels that a PNG can be drawn at.
-_PNG_SETTINGS = 'graph [dpi=144, size="200,200"];'
+# `size` scales a larger picture down, to so many inches. A PNG can be drawn at up to 32,767 pixels
+# a side. A PDF page may have 14,400 points, of which Graphviz's margins take 72.
+_SETTINGS = {"png": 'graph [dpi=144, size="200,200"];', "pdf": 'graph [size="198,198"];'}
 
 
 class _Attempt(NamedTuple):
@@ -53,8 +54,8 @@ def _picture(result: Drawable, style: Style, format: str) -> bytes:
     working_on(f"laying out {boxes:,} boxes")
 
     def drawn(text: str, *also: str) -> list[bytes]:
-        if format == "png":
-            text = f"{text.rstrip().removesuffix('}')}{_PNG_SETTINGS}}}"
+        if format in _SETTINGS:
+            text = f"{text.rstrip().removesuffix('}')}{_SETTINGS[format]}}}"
         return draw([Job(text, (format, *also))], advice)[0]
 
     if needs_plain_layout(view.panels):

@@ -1,5 +1,6 @@
 // Where the script starts. dotgrad/writers/html/script.py links the modules into one script.
 
+import { keepingLinkTarget } from "./host.js";
 import { Report } from "./report.js";
 import { followHostTheme } from "./theme.js";
 
@@ -24,7 +25,8 @@ async function startReport(host) {
   const twins = document.querySelectorAll(`[data-started^="${root.dataset.id}"]`).length;
   host.dataset.started = root.dataset.id + (twins ? `.${twins + 1}` : "");
   if (host.shadowRoot && !root.dataset.theme) followHostTheme(root, host);
-  new Report(root, await unpacked(root.querySelector(".data").textContent), host.dataset.started);
+  const data = await unpacked(root.querySelector(".data").textContent);
+  keepingLinkTarget(() => new Report(root, data, host.dataset.started));
 }
 
 // Fragments of different releases may share a document, so a script starts only its own kind.

@@ -1,6 +1,7 @@
 import { Address, spelled } from "./address.js";
 import { connectControls } from "./controls.js";
 import { element } from "./dom.js";
+import { reveal } from "./host.js";
 import { handleKey } from "./keyboard.js";
 import { Page } from "./page.js";
 import { NO_POSITION, positionOf, resetPosition, restorePosition } from "./position.js";
@@ -80,11 +81,13 @@ export class Report {
   /** By a link, or by the browser's Back and Forward. */
   #arrive(takesFocus) {
     clearTimeout(this.#timer);
+    const isLinked = !this.isStandalone && (takesFocus || this.address.isLinked);
+    if (isLinked) reveal(this.element.getRootNode().host);
     resetPosition(this.page);
     this.#show();
     if (takesFocus) this.page.focus();
     restorePosition(this.page, this.address.fields);
-    if (!this.isStandalone && (takesFocus || this.address.isLinked)) this.element.scrollIntoView();
+    if (isLinked) this.element.scrollIntoView();
   }
 
   #note() {

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from unittest.mock import Mock
 
 import pytest
@@ -143,6 +144,40 @@ def test_reports_survive_materials_instant_navigation(tmp_path, tabs):
     assert page.evaluate("window.isSameDocument")
     page.context.close()
     assert tabs.release() == []
+
+
+@pytest.fixture(scope="module")
+def material_page(tmp_path_factory):
+    need_module("material")
+    folder = tmp_path_factory.mktemp("material")
+    block, text = "```dotgrad\n../net.dot\n```\n\n", "Text.\n\n" * 60
+    tabs = '=== "One"\n    Text.\n\n=== "Two"\n' + textwrap.indent(block, "    ")
+    config = mkdocs_project(
+        folder,
+        f"# Home\n\n{block}{block}## Below\n\n{text}{tabs}{text}",
+        theme={"name": "material", "font": False},
+        plugins=["dotgrad"],
+        markdown_extensions=[{"pymdownx.tabbed": {"alternate_style": True}}],
+    )
+    (folder / "net.dot").write_text(torchviz_dot(unrolled_rnn(6)))
+    mkdocs_build(config)
+    return folder / "site" / "index.html"
+
+
+def test_a_link_to_a_heading_below_reports_lands_on_it(material_page, visit):
+    page = visit(material_page, "#below").page
+    page.locator(".report.live").nth(2).wait_for(state="attached")
+    assert 0 <= page.locator("#below").bounding_box()["y"] < 120
+
+
+def test_a_link_to_a_report_in_a_closed_tab_opens_the_tab(material_page, visit):
+    page = visit(material_page).page
+    host = page.locator(".tabbed-block [data-started]")
+    assert not host.is_visible()
+    name = host.get_attribute("data-started")
+    page = visit(material_page, f"#report={name}").page
+    page.locator(".tabbed-block .report.live .block").first.wait_for()
+    assert abs(page.locator(".tabbed-block .report").bounding_box()["y"]) < 120
 
 
 def test_mkdocs_leaves_examples_alone_and_watches_the_graph(tmp_path):

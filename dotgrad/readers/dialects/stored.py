@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache
 from operator import itemgetter
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.base.wording import clipped
+from dotgrad.base.wording import clipped, listed
 from dotgrad.model.graph import Graph
-from dotgrad.model.packing import ATTRIBUTE, unpacked
+from dotgrad.model.packing import ATTRIBUTE, CHECKSUM, checksum, unpacked
 from dotgrad.model.records import Record, check_version, graph_from_data
-from dotgrad.readers.diagram import Diagram
+from dotgrad.readers.diagram import Attributes, Diagram
 from dotgrad.readers.dialects import generic
 
 PICTURE_CAVEAT = (
@@ -20,28 +19,45 @@ PICTURE_CAVEAT = (
 
 
 def interpret(diagram: Diagram) -> Graph:
-    record = cache(_record)
-    data = _record(diagram.attributes.get(ATTRIBUTE))
+    data = _record(diagram.attributes, "the graph")
     check_version(data.get("version"))
     if data.get("picture"):
         graph = generic.interpret(diagram)
         graph.title = None
         graph.caveats.append(PICTURE_CAVEAT)
         return graph
-    ids = [_numbered(name) for name in diagram.ids]
-    nodes = [
-        record(attributes.get(ATTRIBUTE)) | {"id": number}
-        for number, attributes in zip(ids, diagram.nodes, strict=True)
+    names = diagram.ids
+    nodes = [(f"node {name}", each) for name, each in zip(names, diagram.nodes, strict=True)]
+    ends = list(zip(diagram.tails, diagram.heads, strict=True))
+    edges = [
+        (f"the edge {names[tail]} -> {names[head]}", diagram.edge_attributes.get(edge, {}))
+        for edge, (tail, head) in enumerate(ends)
     ]
+    parts = nodes + edges
+    records = [_record(attributes, part) for part, attributes in parts]
+    ids = list(map(_numbered, names))
     # Graphviz's tools may have reordered the statements.
-    data["nodes"] = sorted(nodes, key=itemgetter("id"))
+    data["nodes"] = sorted(
+        (record | {"id": number} for number, record in zip(ids, records, strict=False)),
+        key=itemgetter("id"),
+    )
     data["edges"] = [
-        record(diagram.edge_attributes.get(edge, {}).get(ATTRIBUTE))
-        | {"source": ids[tail], "target": ids[head]}
-        for edge, (tail, head) in enumerate(zip(diagram.tails, diagram.heads, strict=True))
+        record | {"source": ids[tail], "target": ids[head]}
+        for record, (tail, head) in zip(records[len(ids) :], ends, strict=True)
     ]
     graph = graph_from_data(data)
     graph.reader = "dotgrad"
+    if any(CHECKSUM in record for record in records):  # Files of release 0.1 have none.
+        edited = [
+            part
+            for (part, attributes), record in zip(parts, records, strict=True)
+            if record.get(CHECKSUM, 0) != checksum(attributes.get("label", ""))
+        ]
+        if edited:
+            graph.caveats.append(
+                f"the label of {listed(edited)} was edited, and the edit is ignored: "
+                f"the graph is read from the `{ATTRIBUTE}` attributes"
+            )
     return graph
 
 
@@ -51,15 +67,15 @@ def _numbered(name: str) -> int:
     return int(name)
 
 
-def _record(text: str | None) -> Record:
+def _record(attributes: Attributes, part: str) -> Record:
     try:
-        return unpacked(text or "")
+        return unpacked(attributes.get(ATTRIBUTE, ""))
     except ValueError:
-        raise _edited(f"`{clipped(text, 60)}`" if text else "a node or an edge") from None
+        raise _edited(part) from None
 
 
-def _edited(what: str) -> DotgradError:
+def _edited(part: str) -> DotgradError:
     return DotgradError(
-        f"{what} is not as dotgrad wrote it; write the file again, or delete the graph's "
-        f"`{ATTRIBUTE}` attribute to read it as plain DOT"
+        f"{clipped(part, 80)} is not as dotgrad wrote it; write the file again, or delete the "
+        f"graph's `{ATTRIBUTE}` attribute to read it as plain DOT"
     )

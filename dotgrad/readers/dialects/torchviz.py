@@ -14,6 +14,7 @@ from dotgrad.model.graph import Graph, Link
 from dotgrad.model.node import Kind, Node
 from dotgrad.readers.diagram import Attributes, Diagram
 from dotgrad.readers.dialects.labels import node_lines
+from dotgrad.readers.dialects.operands import restore_order
 
 _SIZE = re.compile(r"(?:torch\.Size)?\(\[?((?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?)\]?\)")
 _AUTOGRAD_OP = re.compile(r"\w+Backward\d*|AccumulateGrad")
@@ -54,6 +55,7 @@ def interpret(diagram: Diagram) -> Graph | None:
             nodes[index] = node._replace(op="?" if unlabelled.isdigit() else unlabelled)
     graph = Graph(nodes, outputs=sorted(outputs), reader="torchviz")
     merged = _wire(graph, diagram)
+    restore_order(graph, diagram)
     graph.outputs = [merged.get(output, output) for output in graph.outputs]
     return renumbered(graph, [node for node in walk_order(graph) if node not in merged])
 

@@ -91,7 +91,11 @@ class Edits:
 
     def _compare_wiring(self) -> None:
         first, second, forward = self.first, self.second, self.forward
+        unknown = {*(first.graph.facts.unordered or ())}
+        unknown.update(self.backward[b] for b in second.graph.facts.unordered or ())
         for a, b in disagreements(first, second, forward):
+            if a in unknown and not any(self.exchanged(a, b)):
+                continue
             free = first.is_unordered(a) and second.is_unordered(b)
             if not free or any(self.exchanged(a, b)):
                 self.rewired.append((a, b))

@@ -1,0 +1,89 @@
+"""The order of operands in a torchviz file that another tool has printed again.
+
+torchviz walks depth first from the output, and writes an op's edges in the order of its operands.
+Graphviz and networkx write them by source instead. The sources still come in the order of the walk,
+which orders the operands that the walk first met at their op. If it had met `q` before,
+`p - q` and `q - p` are printed alike.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from dotgrad.base.wording import counted, listed
+from dotgrad.model import ops
+from dotgrad.model.graph import Graph
+from dotgrad.readers.diagram import Diagram
+
+_ADDMM_BIAS, _DATA, _MATRIX, _VECTOR = range(4)
+
+
+def restore_order(graph: Graph, diagram: Diagram) -> None:
+    """Reorder the inputs of `graph`, which has the diagram's numbers, and note what is unknown."""
+    if not _is_reprint(graph, diagram):
+        return
+    unknown = [op for op in _in_doubt(graph, diagram) if not _order_by_role(graph, op)]
+    graph.facts.unordered = tuple(unknown) or None
+    names = [graph.nodes[op].op or "" for op in unknown]
+    if labels := [ops.label(name) for name in names if not ops.is_commutative(name)]:
+        graph.caveats.append(
+            f"another tool reordered the edges, so the order of operands is unknown for "
+            f"{counted(len(labels), 'op')} ({listed(sorted(set(labels)))}) and is not compared"
+        )
+
+
+def _is_reprint(graph: Graph, diagram: Diagram) -> bool:
+    """The file starts at an output, as torchviz does, but has each node's edges together."""
+    tails, heads = diagram.tails, diagram.heads
+    return (
+        0 in tails[:1] + heads[:1]
+        and sum(1 for _ in groupby(tails)) == len(set(tails))
+        and not any(0 in sources for sources in graph.inputs)
+    )
+
+
+def _in_doubt(graph: Graph, diagram: Diagram) -> list[int]:
+    """The ops whose operands could have been in another order, and be printed the same."""
+    inputs, sources = graph.inputs, {source for each in graph.inputs for source in each}
+    printed = [node for node in dict.fromkeys(diagram.tails) if node in sources]
+    met_at: dict[int, int] = {}
+    doubtful = set()
+    for root in [node for node in range(len(inputs)) if node not in sources]:
+        stack = [(source, root) for source in reversed(inputs[root])]
+        while stack:
+            node, consumer = stack.pop()
+            if node not in met_at:
+                met_at[node] = consumer
+                if any(source in met_at for source in inputs[node]):
+                    doubtful.add(node)
+                stack += [(source, node) for source in reversed(inputs[node])]
+            elif len(inputs[consumer]) > 2:
+                doubtful.add(consumer)
+    # Printing it a second time loses the order of the walk as well.
+    suspects = doubtful if list(met_at) == printed else range(len(inputs))
+    return sorted(node for node in suspects if len(set(inputs[node])) > 1)
+
+
+def _order_by_role(graph: Graph, op: int) -> bool:
+    """Put a layer's data before its weights, as torch has them. True if that leaves no doubt."""
+    name = graph.nodes[op].op or ""
+    if ops.category(name) not in ("linear", "norm"):
+        return False
+
+    places = {source: _place(graph, source, name) for source in graph.inputs[op]}
+    graph.inputs[op] = tuple(sorted(graph.inputs[op], key=places.__getitem__))
+    # `x @ w` is the usual product, but `w @ x` exists too.
+    return list(places.values()).count(_DATA) == 1 and ops.label(name) != "MatMul"
+
+
+def _place(graph: Graph, operand: int, op: str) -> int:
+    """Addmm takes its bias first. A weight may be cast and transposed on its way."""
+    for _ in range(2):
+        if ops.is_move(graph.nodes[operand].op or "") and graph.inputs[operand]:
+            operand = graph.inputs[operand][0]
+    tensor = graph.nodes[operand]
+    if not tensor.is_parameter:
+        return _DATA
+    if len(tensor.shape or ()) > 1:
+        return _MATRIX
+    return _ADDMM_BIAS if ops.label(op) == "Linear" else _VECTOR
