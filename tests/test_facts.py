@@ -39,6 +39,7 @@ STRINGS = {
     "adds_number": "2",
     "number_from": "net.py:7",
     "loss": "diverged",
+    "unordered": "3",
     "mixes_samples": "",
     "later:key": "unknown",
 }
