@@ -6,9 +6,9 @@ import re
 import pytest
 
 import dotgrad
+from dotgrad.model.sketches import distance
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.testing import assert_same_graph
-from dotgrad.transforms.diff.values.distances import distance
 from dotgrad.view.build import view_of
 from tests.diff.models import Decoder, eager, exported, kernel, nn, torch, with_lora
 from tests.support import cli

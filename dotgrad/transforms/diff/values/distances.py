@@ -1,4 +1,4 @@
-"""How far apart two tensors are, as estimated from their sketches, and how far they may be."""
+"""The distances between the tensors of two runs, and whether each is within its tolerance."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from statistics import median
 from typing import Literal
 
 from dotgrad.model.node import Node, Sketch
+from dotgrad.model.sketches import TOLERANCES, distance, norm, tolerance_of
 from dotgrad.transforms.diff.values.pairs import Pairs
 
-# Well above what other kernels or another order of summing do to a deep model.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
-_EXACT = 1e-11
 _REARRANGED = 1e-3
 
 
@@ -29,7 +27,9 @@ class Distances:
         self._pairs, self._is_set, self._are_given = pairs, tolerance is not None, field == "values"
         old, new = (graph.nodes for graph in pairs.files)
         dtypes = {node.dtype for node in (*old, *new) if node.op is not None}
-        self.tolerance = max(map(_tolerance, dtypes), default=0) if tolerance is None else tolerance
+        self.tolerance = (
+            max(map(tolerance_of, dtypes), default=0) if tolerance is None else tolerance
+        )
         self._nodes = {b: (old[a], new[b]) for b, a in pairs.partners.items()}
         found = {b: (getattr(x, field), getattr(y, field)) for b, (x, y) in self._nodes.items()}
         self.sketches: dict[int, tuple[Sketch, Sketch]] = {b: x for b, x in found.items() if all(x)}
@@ -42,7 +42,7 @@ class Distances:
     def _noise(self) -> set[int]:
         """Gradients that would be zero but for rounding, as that of a bias before a norm."""
         sizes = {
-            b: max(map(_size, self.sketches[b])) / math.sqrt(self._nodes[b][1].elements or 1)
+            b: max(map(norm, self.sketches[b])) / math.sqrt(self._nodes[b][1].elements or 1)
             for b, apart in self.of.items()
             if apart < math.inf
         }
@@ -58,7 +58,7 @@ class Distances:
         """What was only loaded has been through no arithmetic, but for a cast."""
         if self._is_set or not self._are_given or theirs.kind not in ("leaf", "value"):
             return self.tolerance
-        allowed = max(_tolerance(ours.dtype), _tolerance(theirs.dtype))
+        allowed = max(tolerance_of(ours.dtype), tolerance_of(theirs.dtype))
         is_cast = ours.dtype != theirs.dtype
         is_mps = any((node.device or "").startswith("mps") for node in (ours, theirs))
         allowed = max(allowed, TOLERANCES["float32"] * is_mps)  # It sketches integers in float32.
@@ -85,27 +85,3 @@ class Distances:
 def is_rearranged(ours: Sketch, theirs: Sketch) -> bool:
     """Whether the tensors may hold the same values in another order."""
     return math.isclose(ours[0], theirs[0], rel_tol=_REARRANGED)
-
-
-def _tolerance(dtype: str | None) -> float:
-    name = {"complex64": "float32", "complex128": "float64"}.get(dtype or "", dtype or "")
-    return TOLERANCES.get(name, TOLERANCES["bfloat16"] if "float" in name else _EXACT)
-
-
-def distance(ours: Sketch, theirs: Sketch) -> float:
-    finite = [all(map(math.isfinite, sketch[1:])) for sketch in (ours, theirs)]
-    if not all(finite) or len(ours) != len(theirs):
-        return math.inf if any(finite) else math.nan
-    apart = _rms([a - b for a, b in zip(ours[1:], theirs[1:], strict=True)])
-    if 0 < ours[0] < math.inf and 0 < theirs[0] < math.inf:
-        apart = max(apart, abs(ours[0] - theirs[0]))
-    return apart and apart / max(_size(ours), _size(theirs))
-
-
-def _size(sketch: Sketch) -> float:
-    """The norm. Where its square left the range of a float, the projections tell it."""
-    return sketch[0] if 0 < sketch[0] < math.inf else _rms(sketch[1:])
-
-
-def _rms(numbers: list[float] | Sketch) -> float:
-    return math.hypot(*numbers) / math.sqrt(len(numbers) or 1)

@@ -1,0 +1,199 @@
+"""Says how two matched nodes differ in their settings. `diff` reports it, and a run marks it.
+
+    aten::conv2d                aten::conv2d  stride=2          stride 1 → 2
+    aten::mul  other=<table>    aten::mul  other=<table>        rotary.inv_freq has other values
+
+A fact that one of the two could not record is no difference.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from dotgrad.base.wording import clipped, listed, setting_name, shape_text, short_numbers
+from dotgrad.model import ops
+from dotgrad.model.indices import compare_indices
+from dotgrad.model.node import DATA, Constant, Node
+from dotgrad.model.sketches import TOLERANCES, distance, tolerance_of
+
+# The `new` of a constant whose content changed in a way that has no words.
+OTHER_VALUES = "other values"
+UNSET = "None"
+
+_SYNONYMS = {"epsilon": "eps", "train": "training"}
+# Attributes of autograd's ops that repeat the shapes, or describe a layout or a kernel's settings.
+_INCIDENTAL = re.compile(
+    r".*(sizes|sizes_opt|strides|numel|argsize_\d+|storage_offset|layout|device|options)"
+    r"|normalized_shape|input_size|output_size|max_[qk]|N|C|HxW|weight_stride0"
+    r"|benchmark|deterministic|allow_tf32"
+)
+# Arguments of calls that say where or how the result is computed, not what it is.
+_NO_SETTINGS = frozenset({"input_size", "device", "non_blocking", "memory_format", "inplace"})
+_SIZES = re.compile(
+    r"(output_|split_)?sizes?|split_size_or_sections|(normalized_)?shape|repeats|num_classes"
+    r"|embed_dim_to_check|dim_size|minlength"
+)
+_WORD = re.compile(r"[^\s,()\[\]]+")
+
+
+class Change(NamedTuple):
+    """
+    Attributes:
+        name: An argument, `dtype`, a property of a mask, or the buffers that a constant is made of.
+        is_size: It only restates a change of shape.
+    """
+
+    name: str
+    old: str
+    new: str
+    is_size: bool = False
+
+    @property
+    def text(self) -> str:
+        """
+        >>> Change("scale", "0.35355339", "1").text, Change("other", "0.1000001", "0.1000002").text
+        ('scale 0.3536 → 1', 'constant 0.1000001 → 0.1000002')
+        """
+        if self.new == OTHER_VALUES:
+            return f"{self.name} has {OTHER_VALUES}"
+        if self.name == "is_causal":
+            return "gains a causal mask" if self.new == "True" else "loses its causal mask"
+        texts = short_numbers([self.old, self.new])
+        old, new = (f"[{text}]" if self.name == "index" else text for text in texts)
+        return f"{setting_name(self.name)} {clipped(old, 40)} → {clipped(new, 40)}"
+
+
+def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> list[Change]:
+    """The dtype, then the arguments, then the constants. `ignore` takes `shapes`, `constants`."""
+    changes = []
+    if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
+        changes.append(Change("dtype", ours.dtype, theirs.dtype))
+    if ours.attrs != theirs.attrs or ours.constants != theirs.constants:
+        changes += _argument_changes(ours, theirs)
+    if ours.constants != theirs.constants and "constants" not in ignore:
+        others = dict(theirs.constants)
+        pairs = [(name, one, others[name]) for name, one in ours.constants if name in others]
+        changes += filter(None, [constant_change(*pair) for pair in pairs])
+    return [change for change in changes if not (change.is_size and "shapes" in ignore)]
+
+
+def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
+    old, new = _given(ours), _given(theirs)
+    # Then one that is missing was None, as the upper bound of `clamp(min=0)` is.
+    is_complete = ours.op == theirs.op and all(map(_lists_every_argument, (ours, theirs)))
+    defaults = dict(ours.defaults or ()), dict(theirs.defaults or ())
+    for name in old | new:
+        was, now = old.get(name, defaults[0].get(name)), new.get(name, defaults[1].get(name))
+        if None in (was, now) and not is_complete:
+            continue
+        was, now = UNSET if was is None else was, UNSET if now is None else now
+        if name == "index" and ours.defaults is not None:
+            sizes = [dict(node.attrs).get("input_size", "") for node in (ours, theirs)]
+            if (likeness := compare_indices(was, sizes[0], now, sizes[1])) != "same":
+                yield Change(name, was, now, likeness == "resized")
+        elif not same_value(was, now) and not (name == "dtype" and ours.dtype and theirs.dtype):
+            yield Change(name, was, now, _is_size(name, ours, was, theirs, now))
+
+
+def _given(node: Node) -> dict[str, str]:
+    """The arguments that are not at their default. A constant tensor is just said to be one."""
+    if node.defaults is None:
+        return _op_attributes(node.attrs)
+    given = {name: value for name, value in node.attrs if name not in _NO_SETTINGS}
+    return dict.fromkeys(dict(node.constants), "a tensor") | given
+
+
+@lru_cache(maxsize=4096)
+def _op_attributes(attrs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {
+        _SYNONYMS.get(name, name): _signed(value)
+        for name, value in attrs
+        if not _INCIDENTAL.fullmatch(name) and not value.startswith("[saved tensor")
+    }
+
+
+def _signed(value: str) -> str:
+    """Some torch versions print dimension -1 as 2⁶⁴ - 1."""
+    return re.sub(r"\b1844674407370955\d{4}\b", lambda match: str(int(match[0]) - 2**64), value)
+
+
+def _lists_every_argument(node: Node) -> bool:
+    return node.defaults is not None or node.device is not None or ops.is_constant(node.op or "")
+
+
+def _is_size(name: str, ours: Node, was: str, theirs: Node, now: str) -> bool:
+    if name == "groups":  # A depthwise convolution has as many as it has channels.
+        channels = [str(size) for node in (ours, theirs) for size in (node.shape or ())[1:2]]
+        return channels == [was, now]
+    return bool(_SIZES.fullmatch(name)) and len(_WORD.findall(was)) == len(_WORD.findall(now))
+
+
+def same_value(ours: str, theirs: str) -> bool:
+    """Numbers may differ by the rounding of float32, and what came from the data matches anything.
+
+    >>> same_value("(0.1, 2)", "(0.10000000149, 2.0)"), same_value("100000000", "100000001")
+    (True, False)
+    """
+    if ours == theirs or DATA in (ours, theirs):
+        return True
+    old, new = _WORD.findall(ours), _WORD.findall(theirs)
+    return _WORD.sub("", ours) == _WORD.sub("", theirs) and (
+        len(old) == len(new) and all(map(_same_word, old, new))
+    )
+
+
+def _same_word(ours: str, theirs: str) -> bool:
+    if ours == theirs or DATA in (ours, theirs):
+        return True
+    try:
+        is_whole = ours.lstrip("-").isdigit() and theirs.lstrip("-").isdigit()
+        return not is_whole and math.isclose(float(ours), float(theirs), rel_tol=1e-7)
+    except ValueError:
+        return False
+
+
+def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change | None:
+    """A mask is compared by what it lets through. Without values, how they were built decides."""
+    kind = "mask" if ours.mask and theirs.mask else "the constant"
+    name = listed(theirs.buffers) or ("the mask" if kind == "mask" else kind)
+    masks = [one.mask for one in (ours, theirs) if one.mask and not one.mask.startswith("pattern")]
+    if len(set(masks)) == 2:
+        return _mask_change(*masks)
+    shapes = _without_leading_ones(ours), _without_leading_ones(theirs)
+    if shapes[0] != shapes[1]:
+        is_size = [size == 1 for size in shapes[0]] == [size == 1 for size in shapes[1]]
+        return Change(name, shape_text(ours.shape), shape_text(theirs.shape), is_size)
+    if ours.sketch is None or theirs.sketch is None:
+        is_same = ours.recipe == theirs.recipe or not (ours.recipe and theirs.recipe)
+    else:
+        is_near = not distance(ours.sketch, theirs.sketch) > _tolerance(ours, theirs)
+        is_same = is_near and ours.mask == theirs.mask
+    return None if is_same else Change(name, argument, OTHER_VALUES)
+
+
+def _mask_change(old: str, new: str) -> Change:
+    """
+    >>> _mask_change("causal, window 4", "causal, window 8").text
+    'window 4 → 8'
+    """
+    (start, _, was), (other_start, _, now) = old.rpartition(" "), new.rpartition(" ")
+    if start == other_start != "":
+        return Change(start.rpartition(", ")[2], was, now)
+    return Change("mask", old, new)
+
+
+def _without_leading_ones(constant: Constant) -> tuple[int | None, ...]:
+    first = next((at for at, size in enumerate(constant.shape) if size != 1), len(constant.shape))
+    return constant.shape[first:]
+
+
+def _tolerance(ours: Constant, theirs: Constant) -> float:
+    """Two spellings of one table differ as float32 rounds, and by more only if one was cast."""
+    if ours.dtype != theirs.dtype:
+        return max(tolerance_of(ours.dtype), tolerance_of(theirs.dtype))
+    is_exact = tolerance_of(ours.dtype) < TOLERANCES["float64"]
+    return tolerance_of(ours.dtype) if is_exact else TOLERANCES["float32"]
