@@ -2,6 +2,7 @@
 
 import gc
 import gzip
+import json
 import os
 import signal
 import subprocess
@@ -107,6 +108,7 @@ def test_a_truncated_file_names_its_line():
         ("DOTGRAD_MAX_EDGES", "digraph { {a b c d e f g h} -> {a b c d e f g h} }"),
         ("DOTGRAD_MAX_NESTING", "digraph " + "{" * 70),
         ("DOTGRAD_MAX_LABEL", f'digraph {{ a [label="{"x" * 200}"] }}'),
+        ("DOTGRAD_MAX_LABEL", "digraph { a [label=" + " + ".join(['"xxxxx"'] * 99) + "] }"),
         ("DOTGRAD_MAX_DRAWN", TEXT),
     ],
     ids=lambda value: value if value[:3] == "DOT" else "",
@@ -114,6 +116,22 @@ def test_a_truncated_file_names_its_line():
 def test_a_refusal_names_its_limit(variable, text, monkeypatch):
     monkeypatch.setenv(variable, "50")
     assert_trouble(cli("convert", "-", "-o", "old.svg", stdin=text), variable)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"grad": {"rms": -1.0}}, "in `grad`, in `rms`, -1 is negative"),
+        ({"grad": {"zero_share": 7}}, "in `zero_share`, 7 is above 1"),
+        ({"time": {"forward": -2}}, "in `forward`, -2 is negative"),
+        ({"saved_bytes": -4}, "in `saved_bytes`, -4 cannot be a count"),
+        ({"shape": "wide"}, "in `shape`, expected list, found str"),
+    ],
+)
+def test_an_impossible_value_is_named(fields, message):
+    data = json.loads(cli("convert", "-", "-f", "json", stdin=TEXT).stdout)
+    data["nodes"][1] |= fields
+    assert_trouble(cli("info", "-", stdin=json.dumps(data)), message)
 
 
 @POSIX_ONLY

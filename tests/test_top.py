@@ -7,6 +7,7 @@ import pytest
 import dotgrad
 from dotgrad.model.node import Time
 from dotgrad.view.measures import scale_of
+from tests.accelerator import on_device
 from tests.nets import parse, residual_cnn
 from tests.support import cli, need_module
 
@@ -178,6 +179,19 @@ def test_record_times_a_step_and_leaves_its_gradients(tmp_path):
     assert result.exit_code == 0
     assert all(min(node.time) > 0 for node in graph.nodes if node.op == "AddmmBackward0")
     assert "first step" in dotgrad.top(graph, by="time").notes[-1]
+
+
+@on_device
+def test_an_accelerator_is_timed_by_its_own_clock_and_the_cpu_beside_it_is_not(sim):
+    def tanh_times(device):
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device), torch.ones(3, 4).to(device)
+        graph = dotgrad.capture(model, x, time=True)
+        return next(node.time for node in graph.nodes if node.op == "TanhBackward0")
+
+    assert tanh_times("sim") == (0.001, 0.001)  # One kernel in each pass.
+    waits = sim.counters.waits
+    assert min(tanh_times("cpu")) > 0
+    assert sim.counters.waits == waits
 
 
 @pytest.mark.cuda

@@ -44,6 +44,8 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         reserve_closed_streams()
+        # On Windows click expands patterns, also in the arguments that are the script's.
+        kwargs.setdefault("windows_expand_args", set(sys.argv[1:3]).isdisjoint(_RUN_USER_CODE))
         try:
             return super().main(*args, **kwargs)
         except OSError:  # Click could not print a usage error.

@@ -205,11 +205,21 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
 
 
 def _node(record: Record) -> Node:
-    known = {key: value for key, value in record.items() if value is not None}
-    if "inferred" in known:  # `group` added this module; the graph itself has none.
-        known.pop("module", None)
-    fields = {key: _NODE_FIELDS[key](known[key]) for key in known if key in _NODE_FIELDS}
-    return Node(_choice(Kind)(record["kind"]), **fields)
+    is_grouped = record.get("inferred") is not None  # `group` added the module.
+    known = record | {"module": None} if is_grouped else record
+    return Node(_choice(Kind)(record["kind"]), **_fields(known, _NODE_FIELDS))
+
+
+def _fields(record: Record, readers: Mapping[str, Callable[[Any], Any]]) -> Record:
+    """The fields that have a value and a reader. An error names its field."""
+    fields = {}
+    for key, value in record.items():
+        if value is not None and key in readers:
+            try:
+                fields[key] = readers[key](value)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise ValueError(f"in `{key}`, {error}") from None
+    return fields
 
 
 def _calls(records: list[Record], nodes: list[Node], ids: dict[object, int]) -> list[Call]:
@@ -353,7 +363,7 @@ def _pairs(value: Any) -> tuple[tuple[str, str], ...]:
 
 def _count(value: Any) -> int:
     if not 0 <= _typed(value, int) < 2**63:
-        raise ValueError("a count is out of range")
+        raise ValueError(f"{value} cannot be a count")
     return int(value)
 
 
@@ -365,16 +375,15 @@ def _statistic(value: Any) -> float | None:
     return None if value is None or not math.isfinite(value) else float(value)
 
 
+def _magnitude(value: Any, most: float = math.inf) -> float | None:
+    number = _statistic(value)
+    if number is not None and not 0 <= number <= most:
+        raise ValueError(f"{number:g} is {'negative' if number < 0 else f'above {most:g}'}")
+    return number
+
+
 def _gradient(record: Any) -> Gradient:
-    shape = record.get("shape")
-    return Gradient(
-        norm=_statistic(record.get("norm")),
-        shape=None if shape is None else _shape(shape),
-        finite=_typed(record.get("finite", True), bool),
-        rms=_statistic(record.get("rms")),
-        max_abs=_statistic(record.get("max_abs")),
-        zero_share=_statistic(record.get("zero_share")),
-    )
+    return Gradient(**_fields(record, _GRADIENT_FIELDS))
 
 
 def _sketch(value: Any) -> Sketch:
@@ -382,7 +391,8 @@ def _sketch(value: Any) -> Sketch:
 
 
 def _time(record: Any) -> Time:
-    return Time(*[max(_statistic(record.get(name)) or 0.0, 0.0) for name in Time._fields])
+    seconds = _fields(record, dict.fromkeys(Time._fields, _magnitude))
+    return Time(**{name: value or 0.0 for name, value in seconds.items()})
 
 
 def _choice(literal: Any) -> Callable[[Any], Any]:
@@ -394,6 +404,14 @@ def _choice(literal: Any) -> Callable[[Any], Any]:
     return check
 
 
+_GRADIENT_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "norm": _magnitude,
+    "shape": _shape,
+    "finite": lambda value: _typed(value, bool),
+    "rms": _magnitude,
+    "max_abs": _magnitude,
+    "zero_share": lambda value: _magnitude(value, 1),
+}
 _NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "op": _text,
     "name": _text,

@@ -147,6 +147,8 @@ Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
   return copy_from(source, target, false);
 }
 
+Tensor& set_storage(Tensor& tensor, at::Storage storage) { return at::native::set_(tensor, storage); }
+
 at::Scalar item(const Tensor& tensor) {
   count_wait();
   return cpu_alias(tensor).item();
@@ -197,6 +199,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view", at::native::view);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("set_.source_Storage", set_storage);
+  library.impl("set_.source_Tensor", at::native::set_tensor_);
   library.impl("set_.source_Storage_storage_offset", at::native::set_storage_cpu_);
 
   // torch has a slow default for these, which the fallback would never be asked about.

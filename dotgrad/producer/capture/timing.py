@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,30 +15,59 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Time
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.internals import sequence_number, without_torch_function
+from dotgrad.producer.tensors import named_tensors
+
+_ON_HOST = ("cpu", "meta")
 
 
 class Interval:
-    """From its making until `end`. CUDA runs ahead of Python, so there it takes events."""
+    """From its making until `end`. An accelerator runs behind Python, so it times its own work."""
 
-    def __init__(self) -> None:
-        self._events = [_recorded_event()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-        self._seconds = -perf_counter()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._now()
 
     def end(self) -> None:
-        self._seconds += perf_counter()
-        if self._events:
-            self._events.append(_recorded_event())
+        self._end = self._now()
 
     def seconds(self) -> float:
-        return (
-            self._events[0].elapsed_time(self._events[1]) / 1e3 if self._events else self._seconds
-        )
+        if isinstance(self._end, float):
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1e3
+
+    def _now(self) -> Any:
+        if self._device.type in _ON_HOST:
+            return perf_counter()
+        if _has_timed_events(self._device):
+            return _recorded_event(self._device)
+        torch.accelerator.synchronize(self._device)
+        return perf_counter()
 
 
-def _recorded_event() -> Any:
-    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-    event.record()
+def _recorded_event(device: torch.device) -> torch.Event:
+    event = torch.Event(device, enable_timing=True)
+    event.record(torch.accelerator.current_stream(device))
     return event
+
+
+@cache
+def _has_timed_events(device: torch.device) -> bool:
+    try:
+        start, end = _recorded_event(device), _recorded_event(device)
+        end.synchronize()
+        start.elapsed_time(end)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _device_of(values: Any) -> torch.device:
+    """Where an op on these tensors runs. It may take numbers from the CPU as well."""
+    with without_torch_function():
+        devices = [tensor.device for _, tensor in named_tensors(values)]
+    return next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
 
 
 class _Call(NamedTuple):
@@ -62,10 +91,10 @@ class Timer:
         self.latest: Interval | None = None
         self.without_gradient: dict[int, Interval] = {}
 
-    def call(self, function: Callable[[], Any], inside: int | None) -> Any:
+    def call(self, function: partial[Any], inside: int | None) -> Any:
         """Run a torch call. `inside` is the number of the custom Function that makes it, if any."""
         first, count = self._next_number(), len(self._calls)
-        interval = Interval()
+        interval = Interval(_device_of([function.args, function.keywords]))
         result = function()
         interval.end()
         self.latest = interval
@@ -81,8 +110,8 @@ class Timer:
         """Time the backward of these ops. Pre-hooks of before and hooks of after are left out."""
         running: dict[int, Interval] = {}
 
-        def start(index: int, _: object) -> None:
-            running[index] = Interval()
+        def start(index: int, gradients: object) -> None:
+            running[index] = Interval(_device_of(gradients))
 
         def end(index: int, *_: object) -> None:
             running[index].end()
@@ -96,9 +125,7 @@ class Timer:
 
     def add_times(self, graph: Graph, indexes: Mapping[LiveNode, int]) -> None:
         """A call that made several nodes, as `linear` does, gives its time to the telling one."""
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
-        nodes, by_number = graph.nodes, {live._sequence_nr(): at for live, at in indexes.items()}
+        nodes, by_number = graph.nodes, {sequence_number(live): at for live, at in indexes.items()}
         forward = dict.fromkeys(indexes.values(), 0.0)
         for numbers, interval in self._calls:
             if made := [by_number[number] for number in numbers if number in by_number]:
@@ -112,6 +139,5 @@ class Timer:
 
 
 def require_timeable(tensors: Mapping[int, torch.Tensor]) -> None:
-    for tensor in tensors.values():
-        if tensor.device.type not in ("cpu", "cuda"):
-            raise DotgradError(f"ops on {tensor.device.type} cannot be timed; use cpu or cuda")
+    if any(tensor.is_meta for tensor in tensors.values()):
+        raise DotgradError("ops on meta cannot be timed; use --device cpu or an accelerator")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from dotgrad.base import limits
+from dotgrad.model.packing import ATTRIBUTE
 from dotgrad.readers.diagram import Attributes, Diagram, Html
 from dotgrad.readers.dot.scanner import ID, KEYWORDS, STRING_BODY, Scanner, unquoted
 
@@ -151,7 +152,7 @@ class _Parser:
         if kind == ID:
             start, key = scanner.position, scanner.take_id("a name")
             if scanner.accept("="):
-                scope.attributes[key] = scanner.take_id(f"a value for `{key}`")
+                scope.attributes[key] = self.value(key)
                 return
             scanner.position = start
         ends = [self.end(scope, depth, "a statement or `}`")]
@@ -216,6 +217,9 @@ class _Parser:
             attributes |= self.pairs()
         return attributes
 
+    def value(self, key: str) -> str:
+        return self.scanner.take_id(f"a value for `{key}`", is_record=key == ATTRIBUTE)
+
     def pairs(self) -> dict[str, str]:
         """The inside of an attribute list, and its closing bracket."""
         scanner = self.scanner
@@ -234,7 +238,7 @@ class _Parser:
         while not scanner.accept("]"):
             key = scanner.take_id("an attribute or `]`")
             has_value = scanner.accept("=")
-            attributes[key] = scanner.take_id(f"a value for `{key}`") if has_value else "true"
+            attributes[key] = self.value(key) if has_value else "true"
             if not scanner.accept(","):
                 scanner.accept(";")
         return attributes

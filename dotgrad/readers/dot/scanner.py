@@ -71,13 +71,15 @@ class Scanner:
         if not self.accept(kind):
             raise self.unexpected(f"`{kind}`")
 
-    def take_id(self, wanted: str) -> str:
-        """An id, with any `+` continuations. `wanted` names it in the error."""
+    def take_id(self, wanted: str, *, is_record: bool = False) -> str:
+        """An id, with any `+` continuations. `wanted` names it in the error.
+
+        dotgrad's own record of a graph grows with the graph, so only its parts have a limit.
+        """
         parts = [self._single_id(wanted)]
         while self.text[self.position - 1] in '">' and self.accept("+"):
             parts.append(self._single_id("a string after `+`"))
-        # The limit is on each part, since dotgrad's own record of a graph is as large as that is.
-        longest = max(map(len, parts))
+        longest = max(map(len, parts)) if is_record else sum(map(len, parts))
         if longest > _ORDINARY_LENGTH and longest > limits.LABEL_LENGTH.value:
             raise limits.LABEL_LENGTH.refusal(self.line())
         return parts[0] if len(parts) == 1 else "".join(parts)
