@@ -23,6 +23,8 @@ from dotgrad.model.sketches import TOLERANCES, distance, tolerance_of
 # The `new` of a constant whose content changed in a way that has no words.
 OTHER_VALUES = "other values"
 UNSET = "None"
+# Ends the words for a mask that is added to the scores.
+ADDED = ", added"
 
 _SYNONYMS = {"epsilon": "eps", "train": "training"}
 # Attributes of autograd's ops that repeat the shapes, or describe a layout or a kernel's settings.
@@ -31,12 +33,8 @@ _INCIDENTAL = re.compile(
     r"|normalized_shape|input_size|output_size|max_[qk]|N|C|HxW|weight_stride0"
     r"|benchmark|deterministic|allow_tf32"
 )
-# Arguments of calls that say where or how the result is computed, not what it is.
-_NO_SETTINGS = frozenset({"input_size", "device", "non_blocking", "memory_format", "inplace"})
-_SIZES = re.compile(
-    r"(output_|split_)?sizes?|split_size_or_sections|(normalized_)?shape|repeats|num_classes"
-    r"|embed_dim_to_check|dim_size|minlength"
-)
+# A constant of one value is stored with seven digits, and may have been a float32.
+_ROUNDING, _ROUNDED_FROM = 6e-7, 1e7
 _WORD = re.compile(r"[^\s,()\[\]]+")
 
 
@@ -88,23 +86,25 @@ def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
     defaults = dict(ours.defaults or ()), dict(theirs.defaults or ())
     for name in old | new:
         was, now = old.get(name, defaults[0].get(name)), new.get(name, defaults[1].get(name))
-        if None in (was, now) and not is_complete:
-            continue
-        was, now = UNSET if was is None else was, UNSET if now is None else now
-        if name == "index" and ours.defaults is not None:
+        if was is None or now is None:
+            if is_complete and name != "sizes":
+                yield Change(name, was or UNSET, now or UNSET)
+            elif is_complete:
+                yield Change(name, was or "equal", now or "equal", is_size=True)
+        elif name == "index" and ours.defaults is not None:
             sizes = [dict(node.attrs).get("input_size", "") for node in (ours, theirs)]
             if (likeness := compare_indices(was, sizes[0], now, sizes[1])) != "same":
                 yield Change(name, was, now, likeness == "resized")
-        elif not same_value(was, now) and not (name == "dtype" and ours.dtype and theirs.dtype):
+        elif not same_value(was, now):
             yield Change(name, was, now, _is_size(name, ours, was, theirs, now))
 
 
 def _given(node: Node) -> dict[str, str]:
-    """The arguments that are not at their default. A constant tensor is just said to be one."""
+    """The arguments that are not at their default. A constant is just said to be a tensor."""
     if node.defaults is None:
         return _op_attributes(node.attrs)
-    given = {name: value for name, value in node.attrs if name not in _NO_SETTINGS}
-    return dict.fromkeys(dict(node.constants), "a tensor") | given
+    given = {name: "a tensor" if is_read(each) else DATA for name, each in node.constants}
+    return given | {name: value for name, value in node.attrs if name != "input_size"}
 
 
 @lru_cache(maxsize=4096)
@@ -129,13 +129,13 @@ def _is_size(name: str, ours: Node, was: str, theirs: Node, now: str) -> bool:
     if name == "groups":  # A depthwise convolution has as many as it has channels.
         channels = [str(size) for node in (ours, theirs) for size in (node.shape or ())[1:2]]
         return channels == [was, now]
-    return bool(_SIZES.fullmatch(name)) and len(_WORD.findall(was)) == len(_WORD.findall(now))
+    return name == "sizes"
 
 
 def same_value(ours: str, theirs: str) -> bool:
-    """Numbers may differ by the rounding of float32, and what came from the data matches anything.
+    """Fractions may differ as seven digits round, and what came from the data matches anything.
 
-    >>> same_value("(0.1, 2)", "(0.10000000149, 2.0)"), same_value("100000000", "100000001")
+    >>> same_value("(0.1, 2)", "(0.10000000149, 2.0)"), same_value("1", "0.9999999")
     (True, False)
     """
     if ours == theirs or DATA in (ours, theirs):
@@ -150,45 +150,51 @@ def _same_word(ours: str, theirs: str) -> bool:
     if ours == theirs or DATA in (ours, theirs):
         return True
     try:
-        is_whole = ours.lstrip("-").isdigit() and theirs.lstrip("-").isdigit()
-        return not is_whole and math.isclose(float(ours), float(theirs), rel_tol=1e-7)
+        numbers = float(ours), float(theirs)
     except ValueError:
         return False
+    is_exact = any(number.is_integer() and abs(number) < _ROUNDED_FROM for number in numbers)
+    return math.isclose(*numbers, rel_tol=1e-12 if is_exact else _ROUNDING)
 
 
 def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change | None:
     """A mask is compared by what it lets through. Without values, how they were built decides."""
-    kind = "mask" if ours.mask and theirs.mask else "the constant"
-    name = listed(theirs.buffers) or ("the mask" if kind == "mask" else kind)
-    masks = [one.mask for one in (ours, theirs) if one.mask and not one.mask.startswith("pattern")]
+    name = listed(theirs.buffers) or ("the mask" if ours.mask and theirs.mask else "the constant")
+    masks = [one.mask for one in (ours, theirs) if one.mask and "pattern" not in one.mask]
     if len(set(masks)) == 2:
         return _mask_change(*masks)
-    shapes = _without_leading_ones(ours), _without_leading_ones(theirs)
-    if shapes[0] != shapes[1]:
-        is_size = [size == 1 for size in shapes[0]] == [size == 1 for size in shapes[1]]
+    if ours.shape != theirs.shape and is_read(ours) == is_read(theirs):
+        is_size = [size == 1 for size in ours.shape] == [size == 1 for size in theirs.shape]
         return Change(name, shape_text(ours.shape), shape_text(theirs.shape), is_size)
-    if ours.sketch is None or theirs.sketch is None:
+    if not (is_read(ours) and is_read(theirs)):
         is_same = ours.recipe == theirs.recipe or not (ours.recipe and theirs.recipe)
-    else:
+    elif ours.sketch and theirs.sketch:
         is_near = not distance(ours.sketch, theirs.sketch) > _tolerance(ours, theirs)
         is_same = is_near and ours.mask == theirs.mask
+    else:
+        is_same = (ours.mask, ours.sketch) == (theirs.mask, theirs.sketch)
     return None if is_same else Change(name, argument, OTHER_VALUES)
+
+
+def is_read(constant: Constant) -> bool:
+    """Whether its values were known, which they are not on `meta`."""
+    return bool(constant.sketch or constant.mask)
 
 
 def _mask_change(old: str, new: str) -> Change:
     """
-    >>> _mask_change("causal, window 4", "causal, window 8").text
+    >>> _mask_change("causal, window 4, added", "causal, window 8, added").text
     'window 4 → 8'
     """
-    (start, _, was), (other_start, _, now) = old.rpartition(" "), new.rpartition(" ")
-    if start == other_start != "":
-        return Change(start.rpartition(", ")[2], was, now)
+    if old.endswith(ADDED) and new.endswith(ADDED):
+        old, new = old.removesuffix(ADDED), new.removesuffix(ADDED)
+    (start, is_window, was), (other_start, _, now) = (
+        old.partition("window "),
+        new.partition("window "),
+    )
+    if is_window and start == other_start and (ADDED in was) == (ADDED in now):
+        return Change("window", was, now)
     return Change("mask", old, new)
-
-
-def _without_leading_ones(constant: Constant) -> tuple[int | None, ...]:
-    first = next((at for at, size in enumerate(constant.shape) if size != 1), len(constant.shape))
-    return constant.shape[first:]
 
 
 def _tolerance(ours: Constant, theirs: Constant) -> float:

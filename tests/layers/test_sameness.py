@@ -18,19 +18,19 @@ def texts(ours, theirs, *ignore):
 
 def test_a_default_gives_its_words_but_is_no_change():
     assert texts(call((("stride", "1"),)), call(stride="2")) == ["stride 1 → 2"]
-    assert texts(call((("new", "False"),), dim="1"), call(dim="1", inplace="True")) == []
+    assert texts(call((("new", "False"),), dim="1"), call(dim="1")) == []
     assert texts(call(), call(flag="True")) == ["flag None → True"]
 
 
 def test_what_came_from_the_data_matches_anything():
     assert texts(call(other=DATA), call(other="3")) == []
+    assert texts(call(other=DATA), call())
     assert texts(call(pad=f"({DATA}, 1)"), call(pad="(3, 1)")) == []
     assert texts(call(pad=f"({DATA}, 1)"), call(pad="(3, 2)"))
 
 
 def test_only_sizes_are_ignored_as_shapes():
-    assert texts(call(size="(2, 4)"), call(size="(3, 4)"), "shapes") == []
-    assert texts(call(normalized_shape="(4,)"), call(normalized_shape="(4, 4)"), "shapes")
+    assert texts(call(sizes="(2, 4)"), call(sizes="(3, 4)"), "shapes") == []
     assert texts(call(k="1"), call(k="2"), "shapes") == ["k 1 → 2"]
 
 
@@ -55,3 +55,4 @@ def test_constants():
     assert texts(table(recipe="ones(4)"), table(recipe="arange(4)"))
     assert texts(table(mask="causal"), table(mask="not causal")) == ["mask causal → not causal"]
     assert texts(call(other="2"), table(2, 1, 1), "constants") == ["constant 2 → a tensor"]
+    assert texts(call(other="2"), table(recipe="full(4, 2)")) == []
