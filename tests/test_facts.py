@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import pytest
 
@@ -79,12 +79,6 @@ def test_any_strings_are_written_back_unchanged(strings):
     again = dotgrad.read(io.BytesIO(dotgrad.render(graph, "dot")))
     written = json.loads(dotgrad.render(again, "json"))["graph"]["facts"]
     assert list(written.items()) == list(strings.items())
-
-
-def test_facts_can_be_passed_and_read_as_a_dict():
-    facts = replace(stored_with({}), facts={"error": "no"}).facts
-    assert facts.error == facts["error"] == facts.get("error") == "no"
-    assert "cotangent" not in facts
 
 
 def test_facts_follow_renumbered_nodes():

@@ -1,23 +1,22 @@
 """What is known about a graph as a whole, and the strings that stored files hold for it.
 
->>> dict(Facts(all_parameters=True, cuts={"net.py:9": "detach()"}, non_finite_from=(3, 5)))
+>>> Facts(all_parameters=True, cuts={"net.py:9": "detach()"}, non_finite_from=(3, 5)).strings()
 {'cut:net.py:9': 'detach()', 'parameters': 'all', 'non_finite_from': '3 5'}
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from dotgrad.base.wording import listed
 
 
-@dataclass(eq=False, slots=True)
-class Facts(Mapping[str, str]):
-    """Typed fields. As a read-only mapping, it holds the strings of a stored file.
-
+@dataclass(slots=True)
+class Facts:
+    """
     Attributes:
         cuts: By source line, the calls there that cut parameters off from the output.
         all_parameters: The model's parameters are all nodes, even those that no edge reaches.
@@ -88,7 +87,7 @@ class Facts(Mapping[str, str]):
 
     @classmethod
     def from_strings(cls, strings: Mapping[str, str], node_count: int) -> Facts:
-        """The reverse of `dict(facts)`, for a graph of `node_count` nodes. Any strings will do."""
+        """The reverse of `strings`, for a graph of `node_count` nodes. Any strings will do."""
         facts = cls()
         for key, text in strings.items():
             prefix, colon, name = key.partition(":")
@@ -113,7 +112,8 @@ class Facts(Mapping[str, str]):
         """What must stand beside a count of parameters; empty if no size was made up."""
         return f"with stand-in {listed(self.stand_ins, most=3)}" if self.stand_ins else ""
 
-    def _strings(self) -> dict[str, str]:
+    def strings(self) -> dict[str, str]:
+        """As a stored file holds them."""
         strings: dict[str, str] = {}
         for key, (name, kind, word) in _STORED.items():
             value = getattr(self, name)
@@ -126,15 +126,6 @@ class Facts(Mapping[str, str]):
             else:
                 strings[key] = word or str(value)
         return strings | {key: text for key, text in self.other.items() if key not in strings}
-
-    def __getitem__(self, key: str) -> str:
-        return self._strings()[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._strings())
-
-    def __len__(self) -> int:
-        return len(self._strings())
 
 
 class _Stored(NamedTuple):

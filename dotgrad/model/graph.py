@@ -172,10 +172,6 @@ class Graph(Drawable):
     calls: list[Call] = field(default_factory=list)
     unmeasured: UnmeasuredPart | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.facts, Facts):  # Callers may pass a dict of the stored strings.
-            self.facts = Facts.from_strings(self.facts, len(self.nodes))
-
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"
 

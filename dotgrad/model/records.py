@@ -106,7 +106,7 @@ def graph_record(graph: Graph) -> Record:
         "title": graph.title,
         "outputs": graph.outputs,
         "classes": graph.classes,
-        "facts": dict(graph.facts),
+        "facts": graph.facts.strings(),
         "caveats": graph.caveats,
         "undirected": not graph.directed,
         "run": graph.run and _run_record(graph.run),

@@ -11,6 +11,7 @@ import pytest
 
 import dotgrad
 from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.facts import Facts
 from dotgrad.model.node import Gradient, Node
 from tests.nets import Net, legacy_hook_log, parse, residual_cnn, torchviz_dot
 from tests.support import CORPUS, cli, shared
@@ -199,7 +200,7 @@ def random_graph(rng):
         builder.connect(rng.randrange(count), rng.randrange(count))
     keys = ["error", "error_at", "non_finite_from", "records", "legacy_hook", "cotangent"]
     facts = {key: rng.choice([" ", "2", "99 x"]) for key in rng.sample(keys, 2)}
-    return replace(builder.build(keep_order=True), facts=facts)
+    return replace(builder.build(keep_order=True), facts=Facts.from_strings(facts, count))
 
 
 def test_any_graph_can_be_checked():

@@ -304,8 +304,8 @@ def test_the_saliency_map_is_bright_where_the_first_sample_matters(channels_last
     facts = dotgrad.capture(model, image, torch.rand(2, 9), grads=True).facts
     expected = torch.zeros(48, 96, dtype=torch.int64)
     expected[:24, 48:] = 255
-    assert torch.equal(pixels(facts["saliency:image"]), expected)
-    assert "saliency:other" not in facts
+    assert torch.equal(pixels(facts.saliency["image"]), expected)
+    assert "other" not in facts.saliency
 
 
 MODEL = """

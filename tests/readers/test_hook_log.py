@@ -41,7 +41,7 @@ def test_records_are_chained_last_first():
     assert [tanh.module, linear.module] == ["Tanh_1", "Sequential_2.0"]
     assert (value.grad.norm, value.grad.finite, value.shape) == (None, False, (4, 6))
     assert (linear.grad.norm, softmax.grad.norm, softmax.grad.shape) == (2.5e-9, None, (4, 2))
-    assert graph.facts == {
+    assert graph.facts.strings() == {
         "records": "Tanh_1 Sequential_2",
         "legacy_hook": "Sequential_2 takes 6 features, but its grad_input is 4×2",
         "error": "ValueError: no",
@@ -107,7 +107,7 @@ def test_full_hooks_give_the_gradient_by_each_modules_input(printer, seed):
     graphs = read_all(text)
     assert len(graphs) == 1 + seed % 3
     assert_match(input_gradients(graphs[-1]), truths[::2])
-    assert "legacy_hook" not in graphs[-1].facts
+    assert graphs[-1].facts.legacy_hook is None
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -115,7 +115,7 @@ def test_legacy_hooks_give_the_gradient_by_the_result_of_the_layer_before_the_la
     text, truths = logged(seed, print_sizes, "register_backward_hook")
     graph = parse(text)
     assert_match([node.grad for node in graph.nodes if node.op == "Linear"], truths[1::2])
-    assert "legacy_hook" in graph.facts
+    assert graph.facts.legacy_hook
 
 
 @pytest.mark.parametrize("start", ["Inside Conv2d backward\n", "conv1 | "])
@@ -135,7 +135,7 @@ def test_a_bias_gradient_stays_out_of_the_chain():
     graph = parse(
         "Linear(in_features=5, out_features=5)\ngrad_output size: (8, 5)\ngrad_input size: (5,)"
     )
-    assert "legacy_hook" in graph.facts
+    assert graph.facts.legacy_hook
     assert [node.shape for node in graph.nodes] == [(5,), (8, 5)]
 
 
@@ -144,7 +144,7 @@ def test_a_forward_record_can_show_a_legacy_hook():
         "Inside Block forward\ninput size: (1, 3)\noutput size: (1, 9)\n"
         "Inside Block backward\ngrad_input size: (1, 9)\ngrad_output size: (1, 9)"
     )
-    assert graph.facts["legacy_hook"] == "Block_1 takes 1×3, but its grad_input is 1×9"
+    assert graph.facts.legacy_hook == "Block_1 takes 1×3, but its grad_input is 1×9"
 
 
 def test_like_records_are_steps_only_where_the_log_shows_it():
@@ -174,14 +174,14 @@ def test_the_cnn3d_sample():
     graph = dotgrad.read(shared("samples/hook-log-cnn3d.txt"))
     norms = [gradient.norm for gradient in input_gradients(graph)]
     assert norms == [3.1152e-12, 8.4753e-12, 1.4033e-11, 1.3390e-10]
-    assert len(graph.facts["records"].split()) == 4
+    assert len(graph.facts.records) == 4
     assert (len(graph.nodes), graph.nodes[-1].op) == (17, "Softmax")
-    assert "legacy_hook" in graph.facts
+    assert graph.facts.legacy_hook
 
 
 def test_published_logs():
     tutorial = dotgrad.read(shared("wild/hook-logs/tutorial-hooks-markdown.txt"))
     assert [node.shape for node in tutorial.nodes] == [(1, 10, 12, 12), (1, 20, 8, 8)]
-    assert "legacy_hook" not in tutorial.facts
+    assert tutorial.facts.legacy_hook is None
     raw = dotgrad.read(shared("wild/hook-logs/full-backward-hook.txt"))
     assert [node.grad.norm for node in raw.nodes] == pytest.approx([1.10027, 2**0.5], rel=1e-5)

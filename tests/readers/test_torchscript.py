@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import dotgrad
+from dotgrad.model.facts import Facts
 from dotgrad.model.graph import Scope
 from tests.nets import parse
 from tests.readers.wrappings import WRAPPINGS
@@ -120,8 +121,8 @@ def test_limits_hold(limit, monkeypatch):
 def test_only_an_error_after_the_last_graph_ends_the_log():
     log = f"KeyError: 1\n{BRANCHING}{BRANCHING}Traceback:\nOSError: no '/home/me/a.pt' at 0x7f00\n"
     first, last = dotgrad.read_all(io.StringIO(log))
-    assert (first.facts, last.facts) == ({}, {"error": "OSError: no 'a.pt'"})
-    assert parse(f"KeyError: 1\n{BRANCHING}").facts == {}
+    assert (first.facts, last.facts) == (Facts(), Facts(error="OSError: no 'a.pt'"))
+    assert parse(f"KeyError: 1\n{BRANCHING}").facts == Facts()
 
 
 def random_body(rng, depth):
@@ -184,7 +185,7 @@ def test_the_double_backward_sample():
     graphs = dotgrad.read_all(shared("samples/torchscript-double-backward.txt"))
     assert [len(ops_of(graph)) for graph in graphs] == [7, 186, 17, 48] * 2
     assert [graph.title for graph in graphs] == ["Forward code", "Backward code"] * 4
-    assert graphs[-1].facts["error"] == "RuntimeError: No grad accumulator for a saved leaf!"
+    assert graphs[-1].facts.error == "RuntimeError: No grad accumulator for a saved leaf!"
     forward_ops = [
         dict(node.attrs)["name"] for node in graphs[1].nodes if node.op == "prim::GradOf"
     ]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import dotgrad
+from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding
 from dotgrad.model.measures import MEASURES
 from dotgrad.model.node import Gradient, Node
@@ -138,7 +139,7 @@ def test_plots_show_gradient_and_memory_and_lead_to_the_picture(visit):
     ids=["markup", "not ASCII", "empty", "not a PNG", "huge"],
 )
 def test_a_saliency_map_that_is_no_small_png_is_left_out(text, caplog):
-    graph = replace(residual_cnn((1,)), facts={"saliency:x": text})
+    graph = replace(residual_cnn((1,)), facts=Facts(saliency={"x": text}))
     assert b"<img" not in dotgrad.render(graph, "html")
     assert "saliency map of x is left out" in caplog.text
 

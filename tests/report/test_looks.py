@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import dotgrad
+from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding
 from tests.nets import Net, one_inferred_edge, residual_cnn, transformer
 from tests.report.reader import measured
@@ -117,7 +118,7 @@ def test_labels_stay_text(visit, fragment):
     x = net.op(f"{nasty}Backward0", net.leaf(f"{nasty}.w", 2))
     for step in range(3):
         x = net.op("Relu", net.op("Sin", net.conv(x, f"{nasty}.{step}")))
-    graph = replace(net.finish(x), caveats=[nasty + "\x00\x1b"], facts={"error": nasty})
+    graph = replace(net.finish(x), caveats=[nasty + "\x00\x1b"], facts=Facts(error=nasty))
     figure = replace(
         dotgrad.collapse(graph), findings=[Finding(nasty, "error", nasty, nasty, (1,))]
     )
