@@ -47,6 +47,12 @@ def is_installed(filename: str) -> bool:
     return in_package or filename.startswith((*_INTERNAL, *_LIBRARIES))
 
 
+def is_own_class(kind: type) -> bool:
+    """Whether the user wrote the class, and did not install it."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or (file is not None and not is_installed(file))
+
+
 def is_control_flow(filename: str) -> bool:
     """Whether a file implements `torch.cond`, `flex_attention` or another higher-order op."""
     return filename.startswith(_CONTROL_FLOW)

@@ -55,6 +55,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
     """One kernel for dense tensors of one device and type."""
     return torch._foreach_norm(tensors, 2, dtype)
@@ -121,3 +125,10 @@ def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextMan
         return callback
 
     return patched(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
+
+
+def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole batch behind a tensor that `vmap` or its kin have wrapped; any other as it is."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

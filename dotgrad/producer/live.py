@@ -24,9 +24,16 @@ from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import ForwardPass, Trace
 from dotgrad.producer.capture.unmeasured import add_unmeasured_part
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.frames import is_own_class
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
-from dotgrad.producer.tensors import differentiable, named_tensors, origin_of, seeded_noise
+from dotgrad.producer.tensors import (
+    any_class,
+    differentiable,
+    named_tensors,
+    origin_of,
+    seeded_noise,
+)
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -113,9 +120,8 @@ def _run_once(
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
     snapshot = Snapshot()
-    trace = Trace(
-        snapshot.before_write, Flow(inputs, 0 if options.values else None), timed=options.time
-    )
+    flow = Flow(inputs, 0 if options.values else None, given=given, reads_constants=True)
+    trace = Trace(snapshot.before_write, flow, timed=options.time)
     inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
@@ -123,11 +129,17 @@ def _run_once(
             output = model(*args, **kwargs)
             if options.loss is not None:
                 output = {"loss": _checked_loss(options.loss(output))}
-            outputs = differentiable_outputs(output, model, trace)
+            outputs, lack = _outputs(output), None
+            if options.grads or options.time or options.order == 2 or not flow.count:
+                differentiable_outputs(output, model, trace)
+            elif not _have_graph(outputs):
+                lack = why_no_graph([tensor for _, tensor in outputs], model, trace)
             if options.order == 2:
                 outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
         walk = _walk(outputs)
         draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
+        if lack:
+            draft.builder.graph.caveats.append(f"No output needs a gradient: {lack}.")
         if options.probed:
             add_unmeasured_part(draft, options.probed)
         if options.grads or options.time:
@@ -198,17 +210,24 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
 
 def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> Named:
     """The tensors in `output`, of which at least one must have a graph."""
-    outputs = named_tensors(output)
-    if not outputs:
-        raise DotgradError(
-            f"the output is a {type(output).__name__} that holds no tensor; "
-            "return a tensor, or a tuple, dict or dataclass of tensors"
-        )
-    # Asking for `grad_fn` also renews that of a stale view, while the trace still watches.
-    if not [tensor for _, tensor in outputs if tensor.grad_fn or tensor.requires_grad]:
+    outputs = _outputs(output)
+    if not _have_graph(outputs):
         cause = why_no_graph([tensor for _, tensor in outputs], model, trace)
         raise DotgradError(f"the output has no grad_fn, so there is no graph: {cause}")
     return outputs
+
+
+def _outputs(output: Any) -> Named:
+    """A library's objects beside a model's results, such as a cache, are not among them."""
+    for objects in (is_own_class, any_class):
+        if outputs := named_tensors(output, objects=objects, repeats=True):
+            return outputs
+    raise DotgradError(f"the output is a {type(output).__name__} that holds no tensor")
+
+
+def _have_graph(outputs: Named) -> bool:
+    # Asking for `grad_fn` also renews that of a stale view, while the trace still watches.
+    return bool([tensor for _, tensor in outputs if tensor.grad_fn or tensor.requires_grad])
 
 
 def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None) -> str:
@@ -310,7 +329,7 @@ def named_inputs(
 ) -> Named:
     """Input tensors, called as the model's `forward` calls them."""
     names = positional_names(model, len(args))
-    return named_tensors({**dict(zip(names, args, strict=False)), **kwargs})
+    return named_tensors({**dict(zip(names, args, strict=False)), **kwargs}, objects=any_class)
 
 
 def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:

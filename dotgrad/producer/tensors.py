@@ -7,7 +7,7 @@ import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from types import SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map
 from dotgrad.model.node import Node, Shape
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Objects in objects soon lead to a trainer, a data set or the whole program.
+_DEEPEST_OBJECT = 3
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
     | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
@@ -99,26 +101,60 @@ def storage_key(tensor: torch.Tensor) -> int | None:
         return None
 
 
-def named_tensors(value: Any, *, passively: bool = False) -> list[tuple[str, torch.Tensor]]:
-    """Each tensor inside `value` once, in order, with a path such as `hidden_states.2`.
+def named_tensors(
+    value: Any,
+    *,
+    passively: bool = False,
+    objects: Callable[[type], bool] | None = None,
+    repeats: bool = False,
+) -> list[tuple[str, torch.Tensor]]:
+    """Each tensor inside `value`, in order, with a path such as `hidden_states.2`.
 
     Args:
         passively: Call no method of a mapping, which may load its items when it is asked for them.
+        objects: Says of which other classes the attributes are searched too.
+        repeats: List a tensor under each of its paths, and not only the first.
     """
     found = []
     seen = {}  # Holds what it has seen, or an id could be reused.
-    stack = [("", value)]
+    stack = [("", value, 0)]
     while stack:
-        path, item = stack.pop()
-        if id(item) in seen:
+        path, item, depth = stack.pop()
+        is_tensor = issubclass(type(item), torch.Tensor)
+        if id(item) in seen and not (repeats and is_tensor):
             continue
         seen[id(item)] = item
-        if issubclass(type(item), torch.Tensor):
+        if is_tensor:
             found.append((path, item))
-        else:
-            parts = reversed([*_parts(item, passively=passively)])
-            stack += [(f"{path}.{key}" if path else str(key), part) for key, part in parts]
+            continue
+        parts = [*_parts(item, passively=passively or depth > 0)]
+        if not parts and objects and depth < _DEEPEST_OBJECT and objects(type(item)):
+            parts, depth = [*attributes_of(item).items()], depth + 1
+        stack += [(f"{path}.{key}" if path else str(key), part, depth) for key, part in parts[::-1]]
     return found
+
+
+def any_class(_: type) -> bool:
+    return True
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those of an object that holds data, and so not of a module, a class or a function."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module | type | ModuleType | FunctionType):
+        return {}
+    slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
+    held = _field(value, "__dict__")
+    return {name: _field(value, name) for name in slots if name[:2] != "__"} | dict(held or {})
+
+
+def is_from_numpy(tensor: torch.Tensor) -> bool:
+    """Whether its memory is another library's, which torch cannot resize."""
+    return (
+        type(tensor) is torch.Tensor
+        and bool(storage_key(tensor))
+        and not tensor.untyped_storage().resizable()
+    )
 
 
 def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, Any]]:

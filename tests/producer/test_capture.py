@@ -361,12 +361,15 @@ def test_ops_of_other_threads_are_not_misplaced():
         (Net(in_no_grad), r"by torch.no_grad\(\) at"),
         (Net(lambda net, x: torch.inference_mode()(net.a)(x)), "inference_mode"),
         (Net(lambda net, x: net.a(x)).requires_grad_(False), "frozen"),
-        (Net(lambda net, x: 3), "holds no tensor"),
     ],
 )
 def test_an_output_without_a_graph_names_the_cause(model, cause):
+    graph = dotgrad.capture(model, X)
+    assert re.search(f"No output needs a gradient: .*{cause}", graph.caveats[0])
+    assert graph.kind_counts()["forward"]
+    assert not graph.kind_counts()["op"]
     with pytest.raises(dotgrad.DotgradError, match=cause):
-        dotgrad.capture(model, X)
+        dotgrad.capture(model, X, time=True)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -407,10 +410,27 @@ def test_lazy_modules_are_initialised():
 def test_a_lazy_module_keeps_nothing_of_the_probe():
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
     dotgrad.capture(model, X + 5, grads=True)
-    torch.testing.assert_close(model[1].state_dict(), nn.BatchNorm1d(4).state_dict())
+    assert [type(each) for each in model] == [nn.LazyLinear, nn.LazyBatchNorm1d]
+    assert all(each.has_uninitialized_params() for each in model)
+    twin = nn.Sequential(nn.Linear(7, 4), nn.BatchNorm1d(4))
+    model.load_state_dict(twin.state_dict())
+    x = torch.randn(3, 7)
+    assert torch.equal(model(x), twin(x))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert not model[1]._forward_pre_hooks
-    model(X)
-    assert model[1].num_batches_tracked == 1
+
+
+def test_flags_in_closures_are_put_back_and_logs_stay():
+    is_first, flags, log = True, {"warm": False}, []
+
+    def function(net, x):
+        nonlocal is_first
+        is_first, flags["warm"] = False, True
+        log.append(1)
+        return net.a(x)
+
+    dotgrad.capture(Net(function), X)
+    assert (is_first, flags, log) == (True, {"warm": False}, [1])
 
 
 @pytest.mark.parametrize("held", [lambda one: nn.Parameter(one, requires_grad=False), torch.clone])
@@ -470,3 +490,8 @@ def test_fake_cuda_tensors_keep_their_device():
         graph = dotgrad.capture(model, torch.randn(2, 3, 8, 8))
     assert {node.device for node in graph.nodes} == {"cuda:0"}
     assert [label(node.op) for node in ops(graph)] == ["Conv", "BatchNorm"]
+
+
+def test_an_output_without_a_tensor_is_refused():
+    with pytest.raises(dotgrad.DotgradError, match="holds no tensor"):
+        dotgrad.capture(Net(lambda net, x: 3), X)

@@ -268,7 +268,8 @@ def test_work_that_reaches_no_output_is_counted():
 def test_a_tensor_from_numpy_is_said_to_be_unexplained():
     pytest.importorskip("numpy")
     graph = dotgrad.capture(Net(lambda net, x: net.a(torch.from_numpy(x.numpy() * 2))), X)
-    assert "1 tensor, drawn as input to a" in graph.caveats[0]
+    assert "No torch call leads from x to an output" in graph.caveats[0]
+    assert "1 tensor, drawn as input to a. Data is not followed through NumPy" in graph.caveats[1]
 
 
 def test_scalars_are_attributes_and_differ_in_a_diff():
@@ -351,8 +352,7 @@ def test_a_frozen_script_module_is_one_op():
 
 def test_trainable_parameters_that_never_run_are_named():
     model = Net(lambda net, x: net.b(net.a(x)), frozen="ab")
-    with pytest.raises(dotgrad.DotgradError, match=r"uses no parameter .* such as c\.weight"):
-        dotgrad.capture(model, X)
+    assert "needs a gradient, such as c.weight" in dotgrad.capture(model, X).caveats[0]
 
 
 @pytest.mark.parametrize("grads", [False, True])

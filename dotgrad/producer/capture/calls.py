@@ -54,7 +54,7 @@ _NOT_FROM_FIRST = frozenset(
     {"new", "copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "set_"}
     | {"exponential_", "__set__"}
 )
-_ONLY_FROM_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as", "resize_as_"})
+ONLY_FROM_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as", "resize_as_"})
 # Sizes repeat the shape, and the others say how to compute, not what.
 _NO_SETTINGS = frozenset(
     {"size", "sizes", "shape", "device", "inplace", "requires_grad", "non_blocking", "copy"}
@@ -79,17 +79,27 @@ def spelling_of(func: Any) -> str:
     return func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
+def namespace_of(func: Any) -> str:
+    """`torchvision` for `torch.ops.torchvision.nms`, and `aten` for torch's own functions."""
+    module = getattr(func, "__module__", None) or ""
+    return module.rpartition(".")[2] if module.startswith("torch._ops.") else "aten"
+
+
+def bare_name(spelling: str) -> str:
+    """`add` for `add_` and `__add__`."""
+    name = spelling.strip("_") if spelling.startswith("__") else spelling.rstrip("_")
+    return {"__rand__": "bitwise_and", "__set__": "copy"}.get(spelling, name)
+
+
 def signature_of(
     func: Any, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Signature:
     if spelling in ("__getitem__", "__setitem__"):
         return Signature(spelling, f"aten::{_indexing(spelling, args[1])}")
-    module = getattr(func, "__module__", None) or ""
+    namespace = namespace_of(func)
     return Signature(
         spelling,
-        f"{module.rpartition('.')[2]}::{spelling}"
-        if module.startswith("torch._ops.") and module != "torch._ops.aten"
-        else f"aten::{_op(spelling, args)}",
+        f"aten::{_op(spelling, args)}" if namespace == "aten" else f"{namespace}::{spelling}",
         (_TENSOR, 2) if spelling == "square" else tuple(map(_setting, args)),
         tuple([(key, _setting(value)) for key, value in kwargs.items()]) if kwargs else (),
     )
@@ -111,8 +121,8 @@ def _op(spelling: str, args: Sequence[Any]) -> str:
 
 @lru_cache(maxsize=4096)
 def _plain(spelling: str) -> str:
-    name = spelling.strip("_") if spelling.startswith("__") else spelling.rstrip("_")
-    return {"__rand__": "bitwise_and", "__set__": "copy"}.get(spelling) or _OPS.get(name, name)
+    name = bare_name(spelling)
+    return _OPS.get(name, name)
 
 
 def is_basic_index(index: Any) -> bool:
@@ -157,14 +167,19 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return found
 
 
+@lru_cache(maxsize=4096)
+def ignores_first(spelling: str) -> bool:
+    return spelling in _NOT_FROM_FIRST or spelling.startswith("new_") or spelling.endswith("_like")
+
+
 def operands(spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The tensors whose values the result depends on, in the order of autograd's inputs."""
     tensors = tensors_in(args)
     if kwargs:
         tensors += tensors_in([value for key, value in kwargs.items() if key != "out"])
-    if spelling in _NOT_FROM_FIRST or spelling.startswith("new_") or spelling.endswith("_like"):
+    if ignores_first(spelling):
         return tensors[1:]
-    if spelling in _ONLY_FROM_FIRST:
+    if spelling in ONLY_FROM_FIRST:
         return tensors[:1]
     return tensors[::-1] if spelling in ("__rsub__", "__rmatmul__", "__rpow__") else tensors
 

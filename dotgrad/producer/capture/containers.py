@@ -11,8 +11,9 @@ import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
-from types import MemberDescriptorType
+from types import CellType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ import torch
 Undo = Callable[[], object]
 
 _MISSING = object()
+_MOST_FLAGS = 64
 
 
 def saved_content(value: Any) -> tuple[Collection[Any], Undo] | None:
@@ -55,6 +57,28 @@ def saved_slots(value: Any) -> tuple[Collection[Any], Undo]:
         if isinstance(slot, MemberDescriptorType)
     }
     return slots.values(), partial(_restore_slots, value, slots)
+
+
+def saved_cells(cells: Sequence[CellType]) -> Undo:
+    """Restores the variables that a function closes over, and flags in their lists and dicts.
+
+    One that has grown is a log or a cache, which the caller may want to read.
+    """
+    held = []
+    for cell in cells:
+        with suppress(ValueError):  # It has no value yet.
+            value = cell.cell_contents
+            is_small = type(value) in (list, dict) and len(value) <= _MOST_FLAGS
+            held.append((cell, value, saved_content(value) if is_small else None))
+    sizes = [content and len(value) for _, value, content in held]
+
+    def restore() -> None:
+        for (cell, value, content), size in zip(held, sizes, strict=True):
+            cell.cell_contents = value
+            if content and len(value) == size:
+                content[1]()
+
+    return restore
 
 
 def saved_generator(value: Any) -> Undo | None:

@@ -66,8 +66,11 @@ class GraphDraft:
         self.tensors: dict[int, torch.Tensor] = {}
         self._add_leaves(walk)
         self._add_ops(walk)
+        returned: dict[int, list[str]] = {}
         for name, tensor in outputs:
-            self._add_output(name, tensor)
+            returned.setdefault(id(tensor), []).append(name)
+        for tensor in walk.outputs:
+            self._add_output(tensor, *returned[id(tensor)])
         self._add_unreached(traced=trace is not None and not trace.threaded)
         self._describe(walk, threaded=trace is not None and trace.threaded)
         self.shown = ForwardPart(self, reach).add() if reach else {}
@@ -152,8 +155,10 @@ class GraphDraft:
                 size += int(local_part(tensor).untyped_storage().nbytes())
         return size
 
-    def _add_output(self, name: str, tensor: torch.Tensor) -> None:
-        index = self.builder.add(Node("output", None, name or None, *meta_of(tensor)))
+    def _add_output(self, tensor: torch.Tensor, name: str, *aliases: str) -> None:
+        index = self.builder.add(
+            Node("output", None, name or None, *meta_of(tensor), aliases=aliases)
+        )
         self.tensors[index] = tensor
         if tensor.grad_fn is not None:
             detail = EdgeDetail(result=tensor.output_nr)

@@ -9,21 +9,44 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn, overrides
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from dotgrad.model import ops
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
+from dotgrad.producer.capture.constants import Contents
+from dotgrad.producer.capture.data_numbers import TO_PYTHON, DataNumbers
 from dotgrad.producer.capture.nodes import next_number
+from dotgrad.producer.capture.outer import (
+    OuterCall,
+    applied_function,
+    frozen_call,
+    is_random,
+    unnamed_form,
+)
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import Interval
 from dotgrad.producer.capture.values import Value, Values
-from dotgrad.producer.tensors import TensorMeta, is_parameter, meta_of, named_tensors, written_by
+from dotgrad.producer.internals import (
+    BatchNorm,
+    outside_transforms,
+    own_buffers,
+    without_torch_function,
+)
+from dotgrad.producer.tensors import (
+    TensorMeta,
+    any_class,
+    is_from_numpy,
+    is_parameter,
+    meta_of,
+    named_tensors,
+    written_by,
+)
 
 if TYPE_CHECKING:
     from dotgrad.producer.capture.trace import ModuleCall
@@ -33,8 +56,9 @@ _redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 _COMPOSED_IN = ("torch.nn.functional", "torch.functional")
 # These return a tensor, but compute none.
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
+_IS_CONSTANT = attrgetter("is_constant")
 Runner = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
-_MERGE = Signature("", "aten::copy_slices")
+_MERGE, _SCRIPT = Signature("", "aten::copy_slices"), Signature("", "prim::CallMethod")
 
 
 class Site(NamedTuple):
@@ -57,6 +81,7 @@ class Call:
         serial: How many calls were recorded before it; None for one that only stands for a write.
         step: How many backward calls came before it.
         meta: That of its first result.
+        outer: The outermost call, which this one is or is a part of.
     """
 
     signature: Signature
@@ -67,7 +92,18 @@ class Call:
     serial: int | None
     step: int
     meta: TensorMeta
+    outer: OuterCall
     is_differentiable: bool = False
+
+
+class _Open(NamedTuple):
+    """The outermost call that is running."""
+
+    func: Any
+    spelling: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    frame: FrameType
 
 
 class Flow:
@@ -77,10 +113,14 @@ class Flow:
         inputs: Those of the run, by name. Without them it is a script, whose work on data alone
             is not recorded: the flow starts at the arguments of each model.
         sketched_step: The step whose values are sketched, if any.
+        given: The run's arguments, with whatever they hold beside tensors.
+        reads_constants: Without this, recording launches no kernel and never waits for a device.
 
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
+        functions: The calls of custom Functions, by the number of their node.
         numbers: By step and line, the floats that `.item()` took from computed tensors.
+        left_torch: The first call by which data left torch as a list or an array, and its line.
         count: How many calls were recorded.
         starts: The count at the start of each outermost module call.
         step: How many backward calls the script has made. Its runner advances this.
@@ -90,50 +130,69 @@ class Flow:
         self,
         inputs: Sequence[tuple[str, torch.Tensor]] | None = None,
         sketched_step: int | None = None,
+        *,
+        given: Any = None,
+        reads_constants: bool = False,
     ) -> None:
         self.values = Values(self._merged)
         self.sketcher = None if sketched_step is None else Sketcher()
         self._sketched_step = sketched_step
+        self._contents = Contents() if reads_constants else None
+        self._data = DataNumbers(given)
         self.roots: list[Call] = []
+        self.functions: dict[int | None, OuterCall] = {}
         self.count = self.step = 0
         self.numbers: dict[int, dict[str, list[float]]] = {}
+        self.left_torch: str | None = None
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
         self._in_model = False
-        self._opaque: list[tuple[list[tuple[Value, bool]], int]] = []
-        with torch._C.DisableTorchFunction():
+        self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
+        self._open: _Open | None = None
+        self._outer: OuterCall | None = None
+        with without_torch_function():
             self.inputs = [self._passed(None, name, tensor) for name, tensor in inputs or ()]
 
     def enter(self, call: ModuleCall, args: Any, frame: FrameType) -> None:
         """A global hook is not given the keyword arguments, so they are read from its caller."""
         module = call.module
+        if self._data.are_in(call.parent):
+            self._data.note((args, frame.f_locals.get("kwargs")), call, is_new=not call.parent)
         if call.parent is None and self.is_script:
             self._in_model = any(True for _ in module.parameters())
-            with torch._C.DisableTorchFunction():
-                given = named_tensors({**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})})
+            with without_torch_function():
+                arguments = {**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})}
+                given = named_tensors(arguments, objects=any_class)
                 if self._in_model or any(self.values.is_computed(one) for _, one in given):
                     self.starts[call] = self.count
                     for path, tensor in given:
                         self._passed(module, path, tensor)
         if isinstance(module, torch.jit.ScriptModule):
-            self.begin_unseen([args, frame.f_locals.get("kwargs"), [*module.parameters()]])
+            with without_torch_function():
+                given = named_tensors([args, frame.f_locals.get("kwargs"), [*module.parameters()]])
+                inputs = [(self.values.of(one), one.requires_grad) for _, one in given]
+            self._scripted.append((inputs, next_number()))
 
     def leave(self, call: ModuleCall, output: Any, site: Callable[[], Site]) -> None:
+        """The torch calls of TorchScript cannot be seen, so they count as one."""
         if isinstance(call.module, torch.jit.ScriptModule):
-            self.end_unseen("prim::CallMethod", output, site())
+            inputs, first = self._scripted.pop()
+            with without_torch_function():
+                if results := [one for _, one in named_tensors(output)]:
+                    outer = _unnamed(_SCRIPT, inputs, site(), *map(meta_of, results))
+                    self._add(_SCRIPT, inputs, outer.site, first, results, outer)
+        if call.has_data:
+            self._data.note(output, call.parent, is_new=False)
         self._in_model &= call.parent is not None
 
-    def begin_unseen(self, given: Any) -> None:
-        """Code whose torch calls cannot be seen is about to run. It counts as one call."""
-        with torch._C.DisableTorchFunction():
-            inputs = [(self.values.of(one), one.requires_grad) for _, one in named_tensors(given)]
-        self._opaque.append((inputs, next_number()))
-
-    def end_unseen(self, op: str, output: Any, site: Site) -> None:
-        inputs, first = self._opaque.pop()
-        with torch._C.DisableTorchFunction():
-            if results := [one for _, one in named_tensors(output)]:
-                self._add(Signature("", op), inputs, site, first, results)
+    def enter_function(self, number: int, forward: FrameType, site: Site) -> None:
+        """A custom Function's `forward` has begun to run in that frame."""
+        if (applied := applied_function(forward)) and (self._in_model or not self.is_script):
+            function, args = applied
+            with without_torch_function():
+                outer = self._outer_call(_Open(function, "apply", args, {}, forward), site)
+                outer.mode = None
+            self.functions[number] = outer
 
     def record(
         self,
@@ -143,10 +202,38 @@ class Flow:
         kwargs: Mapping[str, Any],
         run: Runner,
         site: Callable[[], Site],
+        frame: FrameType,
     ) -> Any:
-        """Have `run` make the call, or each of those that it is composed of."""
+        """Have `run` make an outermost call."""
+        spelling = calls.spelling_of(func)
+        self._open, self._outer = _Open(func, spelling, args, kwargs, frame), None
+        try:
+            result = self._record(func, types, args, kwargs, run, site)
+        finally:
+            outer, self._open, self._outer = self._outer, None, None
+        if spelling in TO_PYTHON:
+            self._note_exit(spelling, result, args[0], site())
+        elif outer is not None and not outer.results:
+            with without_torch_function():
+                values = list(map(self.values.of, calls.tensors_in((result,))))
+            outer.results = tuple([value.meta for value in values])
+            for position, value in enumerate(values):
+                if value.call and value.call.outer is outer:
+                    value.result = position
+        return result
+
+    def _record(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        run: Runner,
+        site: Callable[[], Site],
+    ) -> Any:
+        """Make the call, or each of those that it is composed of."""
         if _is_composed(func, types):
-            with _Inside(partial(self.record, run=run, site=site)):
+            with _Inside(partial(self._record, run=run, site=site)):
                 return _redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
         spelling = calls.spelling_of(func)
         # The property `.grad` shares its name with a function, which cuts unless it makes a graph.
@@ -154,40 +241,46 @@ class Flow:
             return run(func, args, kwargs)
         assigns = spelling == "__set__" and func.__self__.__name__ == "data"
         written = [args[0]] if assigns else written_by(spelling, args, kwargs)
-        taken = calls.operands(spelling, args, kwargs) if written else None
         # What is written to must be read first. Most other calls only ask for a size or the like.
-        inputs = None if taken is None else self._read(taken, written, site)
+        inputs = (
+            self._read(calls.operands(spelling, args, kwargs), written, site) if written else None
+        )
         first = next_number()
         result = run(func, args, kwargs)
+        results = written
         if not written:
-            if type(result) is float and spelling in ("item", "__float__"):
-                self._note_number(result, args[0], site)
             if not (results := calls.tensors_in((result,))):
                 return result
             taken = calls.operands(spelling, args, kwargs)
             given = set(map(id, taken))
             results = [one for one in results if id(one) not in given]
             inputs = self._read(taken, written, site) if results else None
-        if inputs is None:
+        if inputs is None or (outer := self._outer) is None:
             return result
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             signature, where = calls.signature_of(func, spelling, args, kwargs), site()
-            if not written:
-                self._add(signature, inputs, where, first, results)
-            elif not _changes_no_data(signature, where, written[0]):
-                self._add(signature, inputs, where, first, written, _parts(spelling, args, written))
+            if not (written and _changes_no_data(signature, where, written[0])):
+                parts = _parts(spelling, args, written) if written else ()
+                call = self._add(signature, inputs, where, first, results, outer, parts)
+                if self._open and func is self._open.func and (written or len(results) == 1):
+                    outer.results = (call.meta,)
         return result
 
-    def _note_number(self, number: float, tensor: torch.Tensor, site: Callable[[], Site]) -> None:
-        with torch._C.DisableTorchFunction():
-            if (tensor.requires_grad or self.values.is_computed(tensor)) and (
-                line := site().source
-            ):
-                self.numbers.setdefault(self.step, {}).setdefault(line, []).append(number)
+    def _note_exit(self, spelling: str, result: Any, tensor: torch.Tensor, site: Site) -> None:
+        """A tensor's values have become Python's or NumPy's."""
+        with without_torch_function():
+            value = self.values.of(tensor)
+            if value.is_constant and value.call:
+                return
+            self._data.note(result, site.module)
+            if type(result) is float and site.source and (tensor.requires_grad or value.call):
+                self.numbers.setdefault(self.step, {}).setdefault(site.source, []).append(result)
+        if spelling in ("tolist", "numpy", "__array__") and site.source and not self.left_torch:
+            self.left_torch = f"{'.tolist()' if spelling == 'tolist' else 'NumPy'} at {site.source}"
 
     def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> Value:
         value = self.values.of(tensor)
-        value.passed_as = value.passed_as or (module, path)
+        value.passed_as, value.is_constant = value.passed_as or (module, path), False
         self._sketch(value, tensor)
         return value
 
@@ -199,18 +292,50 @@ class Flow:
         self, taken: list[torch.Tensor], written: list[torch.Tensor], site: Callable[[], Site]
     ) -> list[tuple[Value, bool]] | None:
         """None for a call that is not recorded."""
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             is_wanted = self._in_model or not self.is_script
             is_wanted |= not written and any(map(is_parameter, taken))
             if not (is_wanted or any(map(self._belongs_to_model, (*taken, *written)))):
                 return None
+            if self._outer is None and self._open is not None:
+                self._outer = self._outer_call(self._open, site())
+                for value in map(self.values.of, written):
+                    value.is_scratch = value.call is None
             inputs = [(self.values.of(one), one.requires_grad) for one in taken]
-        for tensor, (value, _) in zip(taken, inputs, strict=True):
-            if not (value.call or value.parameter or value.passed_as or value.kept_as):
-                value.kept_as = _keeper(tensor, site().module)  # It may soon keep another.
-            if not value.parameter and (value.call is None or value.call.step < self.step):
-                self._sketch(value, tensor)
+            for tensor, (value, _) in zip(taken, inputs, strict=True) if self.sketcher else ():
+                if not value.parameter and _is_sketched_on_use(value, site(), self.step):
+                    self._sketch(value, tensor)
         return inputs
+
+    def _outer_call(self, call: _Open, site: Site) -> OuterCall:
+        given, tensors = frozen_call(call.spelling, call.args, call.kwargs)
+        given = self._data.marked(given, tensors, site.module, call.frame)
+        values = list(map(self.values.of, tensors))
+        for tensor, value in zip(tensors, values, strict=True):
+            if not (value.call or value.parameter or value.passed_as or value.kept_as):
+                self._find_keeper(tensor, value, site.module, call.frame)
+        is_mixed = isinstance(call.func, type) or not all(map(_IS_CONSTANT, values))
+        if self._contents and (site.module or not self.is_script):
+            for tensor, value in zip(tensors, values, strict=True):
+                if value.is_constant and value.content is None and (is_mixed or not value.call):
+                    value.content = self._contents.of(outside_transforms(tensor))
+        return OuterCall(call.func, given, values, site, _mode(site))
+
+    def _find_keeper(
+        self, tensor: torch.Tensor, value: Value, call: ModuleCall | None, frame: FrameType
+    ) -> None:
+        """Now, since the module may soon keep another tensor under that name."""
+        value.is_foreign = is_from_numpy(tensor)
+        if call is None:
+            return
+        for name, kept in kept_tensors(call.module):
+            if kept is tensor:
+                value.kept_as = call.module, name
+                value.is_constant &= not is_learned(call.module, name)
+                return
+        for name in () if self.is_script else frame.f_code.co_names:
+            if frame.f_globals.get(name) is tensor and value.is_constant:
+                value.kept_as = None, name
 
     def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
         """Initialisers and optimizers write to parameters, but with gradients off."""
@@ -224,35 +349,46 @@ class Flow:
         site: Site,
         first: int,
         results: list[torch.Tensor],
+        outer: OuterCall,
         written: Sequence[torch.Tensor] = (),
-    ) -> None:
-        mode = None
-        if not torch.is_grad_enabled() and site.function is None:
-            mode = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
-        numbers = range(first, next_number())
-        metas = list(map(meta_of, results))
-        call = Call(signature, inputs, site, numbers, mode, self.count, self.step, metas[0])
+    ) -> Call:
+        results = list(map(outside_transforms, results))
+        numbers, metas = range(first, next_number()), list(map(meta_of, results))
+        call = Call(
+            signature, inputs, site, numbers, _mode(site), self.count, self.step, metas[0], outer
+        )
         self.count += 1
         if numbers or site.function is not None:
             self.roots.append(call)
+        is_constant = all(value.is_constant for value, _ in inputs)
+        if is_constant and is_random(signature.op):
+            is_constant, outer.is_random = False, True
         for position, tensor in enumerate(results):
             value = Value(metas[position], tensor.requires_grad, call, position)
+            value.result, value.is_constant = position, is_constant and not value.has_gradient
             call.is_differentiable |= value.has_gradient
-            if self.sketcher and not position and not ops.is_move(signature.op):
+            if self.sketcher and not (
+                position or ops.is_move(signature.op) or _is_unfinished(call)
+            ):
                 self._sketch(value, tensor)
-            self.values.set(tensor, value, written[position] if written else None)
+            self.values.set(
+                tensor, value, outside_transforms(written[position]) if written else None
+            )
+        return call
 
     def _merged(self, tensor: torch.Tensor, old: Value, written: Value) -> Value:
         """If the write made a `CopySlices`, this call shares that node."""
         write = written.call
         assert write is not None
         inputs = [(old, old.has_gradient), (written, written.has_gradient)]
+        site, outer = write.site, _unnamed(_MERGE, inputs, write.site, old.meta)
         call = Call(
-            _MERGE, inputs, write.site, write.numbers, None, None, write.step, old.meta, True
+            _MERGE, inputs, site, write.numbers, None, None, write.step, old.meta, outer, True
         )
         if call.numbers:
             self.roots.append(call)
-        return Value(old.meta, tensor.requires_grad, call)
+        is_constant = old.is_constant and written.is_constant
+        return Value(old.meta, tensor.requires_grad, call, is_constant=is_constant)
 
 
 class _Inside(overrides.TorchFunctionMode):
@@ -265,6 +401,31 @@ class _Inside(overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self._record(func, types, args, kwargs or {})
+
+
+def _unnamed(
+    signature: Signature, inputs: list[tuple[Value, bool]], site: Site, *results: TensorMeta
+) -> OuterCall:
+    form = unnamed_form(signature.op, len(inputs))
+    return OuterCall(form, ((), ()), [value for value, _ in inputs], site, None, results)
+
+
+def _mode(site: Site) -> str | None:
+    if torch.is_grad_enabled() or site.function is not None:
+        return None
+    return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+
+
+def _is_unfinished(call: Call) -> bool:
+    """Whether a kernel may yet fill the result through a pointer, which no torch call shows."""
+    return call.site.function is not None or "empty" in call.signature.op
+
+
+def _is_sketched_on_use(value: Value, user: Site, step: int) -> bool:
+    call = value.call
+    if call is None or call.step < step:
+        return True
+    return _is_unfinished(call) and (user.function is None or user.function != call.site.function)
 
 
 def _is_composed(func: Any, types: Any) -> bool:
@@ -283,7 +444,7 @@ def _changes_no_data(signature: Signature, site: Site, target: torch.Tensor) -> 
         settings = calls.settings(signature)
         return "False" in settings.values() or float(settings.get("p", 1)) == 0
     module = site.module and site.module.module
-    return isinstance(module, _BatchNorm) and target is module.num_batches_tracked
+    return isinstance(module, BatchNorm) and target is module.num_batches_tracked
 
 
 def _parts(spelling: str, args: Sequence[Any], written: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -294,18 +455,16 @@ def _parts(spelling: str, args: Sequence[Any], written: list[torch.Tensor]) -> l
     return written
 
 
-def _keeper(tensor: torch.Tensor, call: ModuleCall | None) -> tuple[nn.Module, str] | None:
-    if call is not None:
-        for name, kept in kept_tensors(call.module):
-            if kept is tensor:
-                return call.module, name
-    return None
+def is_learned(module: nn.Module | None, name: str) -> bool:
+    """Whether a buffer is a weight or a running statistic, by torch's own names for those."""
+    is_norm = module is not None and "running_mean" in own_buffers(module)
+    return is_norm or name.startswith(("running_", "weight")) or name in ("_u", "_v")
 
 
 def kept_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """A module's buffers, and the tensors in its other attributes, each with its path."""
     own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
-    yield from named_tensors({**dict(module._buffers.items()), **own}, passively=True)
+    yield from named_tensors({**dict(own_buffers(module).items()), **own}, passively=True)
 
 
 _MODULES_OWN = frozenset(vars(nn.Module()))

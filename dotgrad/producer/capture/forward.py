@@ -7,21 +7,20 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import torch
-
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted, listed
 from dotgrad.model import ops
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import calls
-from dotgrad.producer.capture.flow import Call, kept_tensors
-from dotgrad.producer.capture.names import joined, positional_names
+from dotgrad.producer.capture.flow import Call
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.numbers import note_added_numbers
+from dotgrad.producer.capture.outer_graph import add_calls
 from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
+from dotgrad.producer.capture.tensor_nodes import TensorNodes
 from dotgrad.producer.capture.values import Value
 
 if TYPE_CHECKING:
@@ -43,11 +42,9 @@ class ForwardPart:
         self._graph = draft.builder.graph
         self._slots = Slots(draft.walk.ops)
         self._forward: dict[Call, int] = {}
-        self._tensors = {value: draft.leaves[key] for value, key in reach.leaves.items()}
-        self._parameters = {id(tensor): index for index, tensor in draft.tensors.items()}
-        self._parameters |= draft.leaves
+        self._tensors = TensorNodes(draft, reach, self._forward)
         self._holds_weights: set[Call] = set()  # Calls with gradients off, behind trainable ones.
-        self._unexplained: dict[int, str] = {}
+        self._unexplained: dict[Value, str] = {}
 
     def add(self) -> dict[Call | Value, int]:
         """Returns the node of each input and buffer, and of each call that needs no gradient."""
@@ -79,19 +76,35 @@ class ForwardPart:
             leaf = self._draft.leaves[key]
             if reach.maker(value) and graph.nodes[leaf].role == "input":
                 self._link(value, leaf, 0, self._stop_behind(value))
-        for value in reach.flow.inputs:
-            self._source(value)
+        self._add_unused_inputs()
         note_added_numbers(graph, reach.flow.numbers.get(reach.flow.step, {}))
         graph.facts.idle_ops = reach.idle_count()
         if reach.flow.sketcher:
             self._add_sketches(reach.flow.sketcher)
-        if self._unexplained:
-            graph.caveats.append(
-                f"No torch call that was seen made {counted(len(self._unexplained), 'tensor')}, "
-                f"drawn as input to {listed([*dict.fromkeys(self._unexplained.values())])}. "
-                "Data is not followed through NumPy, extensions or other threads."
+        self._note_unexplained()
+        if not self._ungraded:
+            add_calls(self._draft, reach, self._forward, self._tensors)
+        return dict(chain(self._forward.items(), self._tensors.shown.items()))
+
+    def _add_unused_inputs(self) -> None:
+        flow = self._reach.flow
+        unused = [value for value in flow.inputs if self._tensors.known(value) is None]
+        names = [self._graph.nodes[self._tensors.source(value)[0]].name or "" for value in unused]
+        if names and flow.left_torch:
+            self._graph.caveats.append(
+                f"No torch call leads from {listed(names)} to an output. Data is not followed "
+                f"through {flow.left_torch}."
             )
-        return dict(chain(self._forward.items(), self._tensors.items()))
+
+    def _note_unexplained(self) -> None:
+        if unexplained := self._unexplained:
+            is_numpy = any(value.is_foreign for value in unexplained)
+            way = "NumPy" if is_numpy else "torch.Tensor(...), extensions or other threads"
+            self._graph.caveats.append(
+                f"No torch call that was seen made {counted(len(unexplained), 'tensor')}, drawn as "
+                f"input to {listed([*dict.fromkeys(unexplained.values())])}. Data is not followed "
+                f"through {way}."
+            )
 
     def _add_sketches(self, sketcher: Sketcher) -> None:
         """What a custom Function computes on the way is no result of its node."""
@@ -106,7 +119,7 @@ class ForwardPart:
             or not (value.call and value.call.site.function == call.site.function)
         ]
         values = dict.fromkeys([*reach.flow.inputs, *taken, *reach.outputs])
-        numbers = {self._source(value)[0]: value.sketch for value in values if value.sketch}
+        numbers = {self._tensors.source(value)[0]: value.sketch for value in values if value.sketch}
         for index, tensor in self._draft.tensors.items():
             is_sketched = index in numbers or nodes[index].values
             if not is_sketched and (number := sketcher.add(tensor, may_change=False)):
@@ -205,63 +218,9 @@ class ForwardPart:
     def _link(
         self, value: Value, target: int, slot: int, label: str | None, user: Call | None = None
     ) -> None:
-        source, result = self._source(value)
+        source, result = self._tensors.source(value)
         node = self._graph.nodes[source]
         is_unknown = value.call is None and (node.kind, node.role, node.name) == _UNNAMED_INPUT
         if is_unknown and user and user.site.module:
-            self._unexplained[source] = self._graph.nodes[target].module or "the model"
+            self._unexplained[value] = self._graph.nodes[target].module or "the model"
         self._graph.links.append(Link(source, target, "forward", False, slot, label, result))
-
-    def _source(self, value: Value) -> tuple[int, int]:
-        """The node that stands for a value, and which of its results that is."""
-        reach, draft = self._reach, self._draft
-        if call := reach.maker(value):
-            if call in self._forward:
-                return self._forward[call], value.position
-            nodes = [draft.ops[node] for node in reach.nodes[call]]
-            if len(nodes) == 1:
-                return nodes[0], value.position if call.site.function is None else 0
-            alike = (
-                at for at in reversed(nodes) if self._graph.nodes[at].shape == value.meta.shape
-            )
-            return next(alike, nodes[-1]), 0
-        if value in self._tensors:
-            return self._tensors[value], 0
-        if value.node in reach.by_number:
-            return draft.ops[reach.by_number[value.node]], value.position
-        if value.parameter in self._parameters:
-            return self._parameters[value.parameter], 0
-        self._tensors[value] = draft.builder.add(self._tensor(value))
-        return self._tensors[value], 0
-
-    def _tensor(self, value: Value) -> Node:
-        names = self._draft.names
-        if value.passed_as:
-            model, path = value.passed_as
-            position, dot, rest = path.partition(".")
-            if model is not None and position.isdigit():
-                path = positional_names(model, int(position) + 1)[int(position)] + dot + rest
-            return Node("value", None, path, *value.meta, role="input")
-        holder, name = value.kept_as or self._kept.get(value) or (None, None)
-        if name is None and value.parameter is None:
-            return Node("value", None, self._variables.get(value), *value.meta, role="input")
-        module = names.modules.get(id(holder))
-        name = name and joined(module or "", name)
-        return Node("value", None, name, *value.meta, module=module, role="buffer")
-
-    @cached_property
-    def _kept(self) -> dict[Value, tuple[torch.nn.Module, str]]:
-        with torch._C.DisableTorchFunction():
-            return {
-                self._reach.flow.values.of(tensor): (module, name)
-                for module in reversed(self._draft.names.members)
-                for name, tensor in kept_tensors(module)
-            }
-
-    @cached_property
-    def _variables(self) -> dict[Value, str]:
-        with torch._C.DisableTorchFunction():
-            return {
-                self._reach.flow.values.of(tensor): name
-                for name, tensor in reversed(self._draft.names.variables.items())
-            }

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -30,11 +31,15 @@ _BATCH = 2**18
 _DIGITS = {torch.float32: "%.7g ", torch.float64: "%.15g "}
 
 
-class Sketcher:
-    """Computes where the tensors lie, and makes the host wait only in `fetch`.
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode sees these ops, so a selective checkpoint does not count them. Nor does autocast."""
+    with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
+        yield
 
-    No mode sees its ops, so a selective checkpoint does not count them. Nor does autocast.
-    """
+
+class Sketcher:
+    """Computes where the tensors lie, and makes the host wait only in `fetch`."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -44,7 +49,7 @@ class Sketcher:
 
     def add(self, tensor: torch.Tensor, *, may_change: bool = True) -> int | None:
         """The number to `fetch` the sketch by; None if the tensor's values cannot be read."""
-        with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
+        with unobserved():
             if is_distributed(tensor) or tensor.is_quantized or dense_values(tensor) is None:
                 return None
             self._count += 1
@@ -59,9 +64,13 @@ class Sketcher:
                 self._flush(key)
             return self._count
 
+    def of(self, tensor: torch.Tensor) -> Sketch | None:
+        number = self.add(tensor, may_change=False)
+        return None if number is None else self.fetch(number)
+
     def fetch(self, number: int, divisor: float = 1) -> Sketch:
         if number not in self._fetched:
-            with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
+            with unobserved():
                 for key in list(self._waiting):
                     self._flush(key)
                 for numbers, batch in self._batches:
@@ -93,7 +102,9 @@ def _sketches(batch: torch.Tensor) -> torch.Tensor:
         whole, factors = part[:, : rows * _ROW].view(count, rows, _ROW), weights[first:][:rows]
         if count == 1:  # These make no copy.
             sums[0].addmv_(whole[0].T, factors)
-            squares += part[0].dot(part[0])
+            # A float32 sum of many squares drifts, so each row has its own.
+            squares += torch.linalg.vector_norm(whole[0], dim=1).square().sum()
+            squares += part[0, rows * _ROW :].square().sum()
         else:
             sums += (whole * factors[:, None]).sum(1)
             squares += torch.linalg.vector_norm(part, dim=1).square()

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import sys
 import threading
 from collections import OrderedDict, UserDict, UserList
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from torch import nn
 from dotgrad.producer.capture import containers, tensor_state, wrappers
 from dotgrad.producer.capture.compilers import is_compiling
 from dotgrad.producer.capture.hooks import module_hooks
-from dotgrad.producer.frames import is_installed
+from dotgrad.producer.frames import is_installed, is_own_class
 from dotgrad.producer.tensors import dense_values, storage_key
 
 # Kernels such as batch_norm write to running statistics, and no call shows it. Those are small.
@@ -102,41 +101,29 @@ class Snapshot:
         self._packages |= {_package(type(module)) for module in modules} - {"torch"}
         held: list[Any] = []
         for module in modules:
-            if _is_lazy(module):
-                self._keep_once_initialised(module)
-            else:
-                held += self._keep_module(module)
+            held += self._keep_module(module)
         # Children first, since closing runs backwards and FSDP2's root resets its children.
         for module in reversed(modules):
             if (undo := wrappers.out_of_training(module)) is not None:
                 self._wrappers.enter_context(undo)
         return held
 
-    def _keep_once_initialised(self, module: nn.Module) -> None:
-        """A lazy module cannot be made lazy again. Its own hook initialises it, before this one."""
-
-        def keep(*_: Any) -> None:
-            hook.remove()
-            if not _is_lazy(module):
-                del self._seen[id(module)]
-                self.keep(module)
-
-        hook = self._undo.enter_context(module.register_forward_pre_hook(keep))
-
     def _keep_module(self, module: nn.Module) -> list[Any]:
         attributes = vars(module)
         self._undo.callback(_restore_class, module, type(module))
         self._keep_object(attributes)
-        held = [*module._parameters.values(), *module._buffers.values()]
+        held: list[Any] = [*module._parameters.values(), *module._buffers.values()]
+        is_lazy = any(nn.parameter.is_lazy(one) for one in held if one is not None)
+        held += self._methods(type(module))
         for name, buffer in [*module._buffers.items()]:
-            if buffer is not None and not buffer.requires_grad:
+            if buffer is not None and not (nn.parameter.is_lazy(buffer) or buffer.requires_grad):
                 if id(buffer) not in self._buffer_copies:
                     self._buffer_copies[id(buffer)] = buffer.clone()
                 # The table itself is noted later, with the copies in it, and so is restored first.
                 self._undo.callback(module._buffers.__setitem__, name, buffer)
                 module._buffers[name] = self._buffer_copies[id(buffer)]
         for name, value in attributes.items():
-            if name in _HOOKS_THAT_STAY or type(value) in _IMMUTABLE:
+            if type(value) in _IMMUTABLE or (name in _HOOKS_THAT_STAY and not is_lazy):
                 continue
             if type(value) in _PLAIN_CONTAINERS and not value and id(value) not in self._seen:
                 self._empty.append(value)
@@ -144,9 +131,20 @@ class Snapshot:
                 held.append(value)
         return [*held, *wrappers.gathered_parameters(module)]
 
+    def _methods(self, kind: type) -> list[Any]:
+        """Those of a class that has not been seen yet. They may keep state in a closure."""
+        classes = [each for each in kind.__mro__ if id(each) not in self._seen]
+        self._seen |= {id(each): each for each in classes}
+        return [one for each in classes for one in vars(each).values() if type(one) is FunctionType]
+
     def _keep_object(self, value: Any) -> list[Any]:
         """Note a container, a record or a generator, and return what it holds."""
         kind = type(value)
+        if kind in (FunctionType, MethodType):
+            cells = getattr(value, "__closure__", None)
+            if cells and not is_installed(value.__code__.co_filename):
+                self._undo.callback(containers.saved_cells(cells))
+            return []
         held: Collection[Any] = value if issubclass(kind, tuple) else ()
         if content := containers.saved_content(value):
             held, undo = content
@@ -177,11 +175,11 @@ class Snapshot:
             return True
         if dataclasses.is_dataclass(kind):
             return _package(kind) != "torch"
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        return kind.__module__ == "__main__" or (file is not None and not is_installed(file))
+        return is_own_class(kind)
 
     def _keep_tensor(self, tensor: torch.Tensor, copy_now: bool) -> list[Any]:
         if nn.parameter.is_lazy(tensor):
+            self._undo.callback(tensor_state.saved_laziness(tensor))
             return []
         if tensor.is_leaf or tensor.retains_grad:
             self._undo.callback(tensor_state.set_gradient_aside(tensor))
@@ -197,11 +195,6 @@ class Snapshot:
 
 def _package(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    held = (*module._parameters.values(), *module._buffers.values())
-    return any(nn.parameter.is_lazy(one) for one in held if one is not None)
 
 
 def _restore_class(module: nn.Module, kind: type[nn.Module]) -> None:

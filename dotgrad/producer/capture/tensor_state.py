@@ -38,6 +38,16 @@ def set_gradient_aside(tensor: Any) -> Undo:
     return restore
 
 
+def saved_laziness(tensor: torch.Tensor) -> Undo:
+    """A lazy module's first pass gives its tensors their data and another class."""
+    kind, data = type(tensor), tensor.data
+
+    def restore() -> None:
+        tensor.grad, tensor.data, tensor.__class__ = None, data, kind
+
+    return restore
+
+
 def saved_view(tensor: torch.Tensor) -> Undo:
     """Undoes `.data = ...`, `resize_` and the like."""
     before = tensor.data

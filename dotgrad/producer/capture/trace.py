@@ -49,10 +49,11 @@ _NODES_HAVE_META = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), 
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:
-    """One call of a module."""
+    """One call of a module. With `has_data`, its code may hold numbers from the data."""
 
     module: nn.Module
     parent: ModuleCall | None
+    has_data: bool = False
 
 
 @dataclass(eq=False)
@@ -190,7 +191,8 @@ class Trace(overrides.TorchFunctionMode):
         if self.flow is None or is_own_work(frame):
             result = run(func, args, kwargs)
         else:
-            result = self.flow.record(func, types, args, kwargs, run, partial(self._site, frame))
+            site = partial(self._site, frame)
+            result = self.flow.record(func, types, args, kwargs, run, site, frame)
         self._cuts.follow_mode(frame)
         if (
             call is not None
@@ -248,7 +250,8 @@ class Trace(overrides.TorchFunctionMode):
             self._call = self._call.parent
             if self._call is None:
                 self.passes[-1].end = next_number()
-                if not _is_trainable(module, output):
+                is_script = self.flow is None or self.flow.is_script
+                if is_script and not _is_trainable(module, output):
                     self.passes.pop()
 
     def _place(self, frame: FrameType | None, end: int | None = None) -> None:
@@ -271,6 +274,9 @@ class Trace(overrides.TorchFunctionMode):
         fresh = functions[: end - self._placed]
         if fresh and fresh == functions:
             self._function = end - len(fresh)
+            if self.flow is not None:
+                site = Site(self._call, self._lines.nearest(functions[-1].f_back))
+                self.flow.enter_function(self._function, functions[-1], site)
         scripted = self._call is not None and isinstance(self._call.module, torch.jit.ScriptModule)
         self._place(frame if scripted else None, end - len(fresh))
         for function in reversed(fresh):

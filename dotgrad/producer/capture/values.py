@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,9 +19,11 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from dotgrad.producer.internals import outside_transforms
 from dotgrad.producer.tensors import TensorMeta, is_parameter, local_part, meta_of, storage_key
 
 if TYPE_CHECKING:
+    from dotgrad.producer.capture.constants import Content
     from dotgrad.producer.capture.flow import Call
 
 
@@ -33,8 +36,13 @@ class Value:
         parameter: The id of the `nn.Parameter` that it is.
         node: The number of its `grad_fn`, if it has one and no call.
         passed_as: The outermost module that first took it, and the path among the arguments.
-        kept_as: The module that kept it when it was first used, and the attribute.
+        kept_as: The module that kept it when it was first used and the attribute, or a global.
         sketch: Its number in the flow's `Sketcher`.
+        result: Which result of the outermost call it is.
+        is_constant: It is not yet known to depend on a parameter, an input or a random draw.
+        content: What a constant held when other data first met it.
+        is_scratch: No call made it, and its first use was to be overwritten.
+        is_foreign: No call made it, and its memory is NumPy's.
     """
 
     meta: TensorMeta
@@ -44,8 +52,13 @@ class Value:
     parameter: int | None = None
     node: int | None = None
     passed_as: tuple[nn.Module | None, str] | None = None
-    kept_as: tuple[nn.Module, str] | None = None
+    kept_as: tuple[nn.Module | None, str] | None = None
     sketch: int | None = None
+    result: int = 0
+    is_constant: bool = False
+    content: Content | None = None
+    is_scratch: bool = False
+    is_foreign: bool = False
 
 
 class Region(NamedTuple):
@@ -107,6 +120,7 @@ class Values:
 
     def of(self, tensor: torch.Tensor) -> Value:
         """A parameter is always itself, whatever is written to it."""
+        tensor = outside_transforms(tensor)
         if is_parameter(tensor):
             if id(tensor) not in self._parameters:
                 value = Value(meta_of(tensor), tensor.requires_grad, parameter=id(tensor))
@@ -128,6 +142,8 @@ class Values:
             return
         memory = self._memory(tensor)
         if written is not None:
+            for earlier, _ in () if memory.writes else memory.values.values():
+                earlier.is_constant &= earlier.call is not None  # A buffer that changes is data.
             memory.writes.append((value, Region.of(written)))
         memory.values[id(tensor)] = value, len(memory.writes)
 
@@ -159,9 +175,10 @@ def _unseen(tensor: torch.Tensor, memory: _Memory) -> Value:
     """The value of a tensor that no recorded call returned. It may be an alias of one."""
     meta = meta_of(tensor)
     # Asking a stale view for its node makes a new one, or raises.
-    if not tensor._is_view() and tensor.grad_fn is not None:
-        return Value(meta, True, None, tensor.output_nr, node=tensor.grad_fn._sequence_nr())
+    with suppress(RuntimeError):
+        if not (memory.writes and tensor._is_view()) and (node := tensor.grad_fn) is not None:
+            return Value(meta, True, None, tensor.output_nr, node=node._sequence_nr())
     made = (value for value, _ in reversed(memory.values.values()) if value.call)
     return next((one for one in made if one.meta == meta), None) or Value(
-        meta, tensor.requires_grad
+        meta, tensor.requires_grad, is_constant=not (tensor.requires_grad or memory.writes)
     )

@@ -21,7 +21,7 @@ class AutogradGraph:
     """
 
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
-        self.outputs = outputs
+        self.outputs = list({id(one): one for one in outputs}.values())
         self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
         self.leaves: dict[int, torch.Tensor] = {}
         seen = set()

@@ -1,0 +1,126 @@
+"""Tells the model's own Python numbers from those that may come from the data.
+
+    h / x.max().item() * 0.125         the divisor is data, and 0.125 is the model's
+
+A number cannot be followed through arithmetic. So once data has reached a module's Python code,
+through its arguments or through `item()` and the like, a number there counts as data unless the
+code spells it out, the module holds it, or it is the size of a tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from dotgrad.producer.capture.arguments import FROM_DATA, Frozen, with_numbers
+from dotgrad.producer.frames import callers, is_user_file
+from dotgrad.producer.tensors import attributes_of
+
+if TYPE_CHECKING:
+    from dotgrad.producer.capture.trace import ModuleCall
+
+TO_PYTHON = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__complex__"}
+)
+_MOST_ITEMS = 1024
+
+
+class DataNumbers:
+    """
+    Args:
+        given: The arguments of the run. Without them it is a script, which has data anywhere.
+    """
+
+    def __init__(self, given: Any = None) -> None:
+        self._taken = set(_numbers_in(given))
+        self._is_outside = given is None or bool(self._taken)
+
+    def are_in(self, call: ModuleCall | None) -> bool:
+        """Whether that call's code may hold numbers from the data."""
+        return self._is_outside if call is None else call.has_data
+
+    def note(self, found: Any, call: ModuleCall | None, *, is_new: bool = True) -> None:
+        """Any numbers inside `found` have reached the code of `call`.
+
+        They are data if they are new. Otherwise they come from code that may hold data.
+        """
+        if numbers := set(_numbers_in(found)):
+            if is_new:
+                self._taken = self._taken | numbers if len(self._taken) < _MOST_ITEMS else numbers
+            if call is None:
+                self._is_outside = True
+            else:
+                call.has_data = True
+
+    def marked(
+        self, given: Frozen, tensors: list[torch.Tensor], call: ModuleCall | None, frame: FrameType
+    ) -> Frozen:
+        """The frozen arguments of a torch call, with `FROM_DATA` on each number that may be."""
+        if not self.are_in(call):
+            return given
+        frames = [one for one in callers(frame) if is_user_file(one.f_code.co_filename)]
+        literals = frozenset[float]().union(*[_literals(one.f_code) for one in frames])
+        held: set[float] = set()
+
+        def mark(number: float) -> Frozen:
+            if number in literals or number in (0, 1, -1, math.inf, -math.inf):
+                return number
+            if not held:
+                held.update(_held(call.module if call else None, frames, tensors), literals)
+            # A scale is often the root of a size.
+            is_own = number in held or any(_near(number, power) in held for power in (2, -2))
+            return number if is_own and number not in self._taken else (FROM_DATA, number)
+
+        return with_numbers(mark, given)
+
+
+def _near(number: float, power: int) -> int | None:
+    raised = number**power if 1e-6 < abs(number) < 1e6 else 0.5
+    return round(raised) if math.isclose(raised, round(raised)) else None
+
+
+def _held(
+    module: nn.Module | None, frames: list[FrameType], tensors: list[torch.Tensor]
+) -> Iterator[float]:
+    """The sizes of the tensors, the module's settings, and the code's upper-case globals."""
+    for tensor in tensors:
+        yield from () if tensor.is_nested else tensor.shape
+    named = ((name, frame.f_globals) for frame in frames for name in frame.f_code.co_names)
+    yield from _numbers_in([scope.get(name) for name, scope in named if name.isupper()])
+    yield from _numbers_in(vars(module) if module is not None else None)
+
+
+@lru_cache(maxsize=1024)
+def _literals(code: CodeType) -> frozenset[float]:
+    return frozenset(_numbers_in(code.co_consts))
+
+
+def _numbers_in(value: Any) -> Iterator[float]:
+    """Some of those in containers, objects and arrays. NaN stands for those of an array."""
+    seen: set[int] = set()
+    stack = [value]
+    while stack and len(seen) < _MOST_ITEMS:
+        item = stack.pop()
+        kind = type(item)
+        if issubclass(kind, int | float) and kind is not bool:
+            yield item
+        elif kind.__module__ == "numpy":
+            yield math.nan
+        elif id(item) not in seen and not issubclass(kind, torch.Tensor | nn.Module | str):
+            seen.add(id(item))
+            stack += islice(_items(item), _MOST_ITEMS)
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if issubclass(type(value), dict):
+        return dict.values(value)
+    if type(value) is not torch.Size and issubclass(type(value), list | tuple | set | range):
+        return value  # type: ignore[no-any-return]
+    return attributes_of(value).values()
