@@ -12,7 +12,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from dotgrad.readers.cleaning.pasted import pasted_lines
+from dotgrad.readers.lines import lines_in
 from dotgrad.readers.listing.boxes import ACCUMULATOR, find_boxes
 from dotgrad.readers.listing.recovery import recover
 from tests import nets
@@ -44,7 +44,7 @@ def score(dot, named):
     place = {id_: index for index, id_ in enumerate(ids)}
     arrows = re.findall(r"<title>(\w+)&#45;&gt;(\w+)</title>", svg)
     true = Counter((place[tail], place[head]) for tail, head in arrows)
-    boxes, _ = find_boxes(pasted_lines(listings.text_of(svg)))
+    boxes, _ = find_boxes(lines_in(listings.text_of(svg)))
     if len(boxes) != len(ids):
         sys.exit(f"found {len(boxes)} of the picture's {len(ids)} labels; is it torchviz's?")
     if not named:

@@ -1,19 +1,21 @@
-"""The table of input formats.
+"""The table of input formats, and the steps that all of them share.
 
 A reader is a module with two functions:
 
     recognises(source: Source) -> bool      a quick look at the content
-    read(source: Source) -> list[Graph]     at least one graph, or a DotgradError
+    read(source: Source) -> list[Graph]     its graphs, or a DotgradError
+
+A reader of printed text tells `Source.account_for` which lines each graph was read from.
 """
 
 from __future__ import annotations
 
 from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, Protocol, cast
 
 from dotgrad.base import limits
-from dotgrad.base.errors import DotgradError
-from dotgrad.base.progress import working_on
+from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.base.progress import log, working_on
 from dotgrad.model.graph import Graph
 from dotgrad.readers.cleaning import cleaned
 from dotgrad.readers.source import Source
@@ -27,64 +29,91 @@ class Reader(Protocol):
 class Format(NamedTuple):
     """
     Attributes:
-        marker: Text that every such file holds. Without it, the reader is not imported.
-        is_printed: It has no grammar that bounds its labels and tells an empty graph from a
-            misreading, so `read_graphs` sees to both.
+        kind: A `document` has a grammar, and its reader enforces the limits. A `printout` has
+            none. A `log` is a printout that may end in the exception that stopped the program.
+        markers: Every such file holds one of these. Without any, the reader is not imported.
     """
 
     name: str
     module: str
+    kind: Literal["document", "printout", "log"]
+    markers: str
     description: str
-    marker: str = ""
-    is_printed: bool = True
 
     def reader(self) -> Reader:
         return cast(Reader, import_module(f"{__name__}.{self.module}"))
 
+    def recognises(self, source: Source) -> bool:
+        is_marked = any(marker in source.text for marker in self.markers.split() or [""])
+        return is_marked and self.reader().recognises(source)
 
+
+_GRAD = "rad RAD"
 # The first that recognises a file reads it, so the most distinctive formats come first.
 FORMATS = (
-    Format("json", "stored_json", "dotgrad's JSON", is_printed=False),
-    Format("pdf", "pdf", "a PDF that torchviz drew", marker="%PDF"),
-    Format("svg", "svg", "an SVG that Graphviz drew", marker="svg", is_printed=False),
-    Format("dot", "dot", "DOT from torchviz, dotgrad or any other tool", is_printed=False),
-    Format("fx", "fx", "torch.fx graphs, also from torch.export and torch.compile"),
-    Format("torchscript", "torchscript", "TorchScript IR"),
-    Format("hook-log", "hook_log", "what backward hooks printed"),
-    Format("grad-fn", "grad_fn", "printed grad_fn and next_functions"),
-    Format("anomaly", "anomaly", "a traceback of anomaly mode"),
-    Format("grad-norms", "grad_norms", "gradient norms by parameter"),
-    Format("torchinfo", "torchinfo", "the table of torchinfo's summary", marker="(type"),
-    Format("modules", "modules", "print(model), or a list of layers"),
-    Format("listing", "listing", "the text copied out of a torchviz picture"),
+    Format("json", "stored_json", "document", '"format"', "dotgrad's JSON"),
+    Format("pdf", "pdf", "printout", "%PDF", "a PDF that torchviz drew"),
+    Format("svg", "svg", "document", "svg", "an SVG with Graphviz's titled group for each node"),
+    Format("dot", "dot", "document", "", "DOT, which begins with `digraph {`"),
+    Format("fx", "fx", "log", "users= None torch.ops. opcode", "a printed torch.fx graph"),
+    Format("torchscript", "torchscript", "log", "%", "TorchScript IR"),
+    Format("hook-log", "hook_log", "log", _GRAD, "a hook's log, such as `grad_input norm: 0.25`"),
+    Format("grad-fn", "grad_fn", "printout", "Backward Accumulate autograd", "a printed grad_fn"),
+    Format("anomaly", "anomaly", "printout", "forward nan", "a traceback of anomaly mode"),
+    Format("grad-norms", "grad_norms", "log", "", "norms, such as `fc.weight: grad_norm=0.25`"),
+    Format("torchinfo", "torchinfo", "printout", "(type", "a table of torchinfo or torchsummary"),
+    Format("modules", "modules", "printout", "(", "a printed model, or a list of layers"),
+    Format("listing", "listing", "printout", "", "the text of a torchviz picture"),
 )
 
 
 def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     """Every graph in `source`."""
     working_on(f"reading {source.name}")
-    named = None if format_name is None else _named(format_name)
-    parts = [source] if source.is_pdf else cleaned(source)
-    found = [(part, _detect(part, named)) for part in parts]
+    formats = {each.name: each for each in FORMATS}
+    if format_name is not None:
+        require_choice("the input format", format_name, formats)
+    named = formats.get(format_name or "")
+    if '"cell_type"' in source.text:
+        from dotgrad.readers import notebook
+
+        if notebook.recognises(source):
+            return notebook.read(source, lambda output: _graphs_in(output, named))
+    if graphs := _graphs_in(source, named):
+        return graphs
+    if named:
+        return _read(cleaned(source)[0], named)
+    from dotgrad.readers.refusal import refusal
+
+    raise refusal(source)
+
+
+def _graphs_in(source: Source, named: Format | None) -> list[Graph]:
+    """The graphs of each worker that printed any."""
     graphs = []
-    # Some workers may have printed no graph.
-    for part, chosen in [pair for pair in found if pair[1]] or [(parts[0], named)]:
-        try:
+    for part in [source] if source.is_pdf else cleaned(source):
+        candidates = (each for each in ([named] if named else FORMATS) if each.recognises(part))
+        if chosen := next(candidates, None):
             graphs += _read(part, chosen)
-        except DotgradError as error:
-            _locate(error, part)
-            raise
+    for note in source.notes if graphs else ():
+        log.info(f"{source.name}: {note}")
     return graphs
 
 
-def _read(source: Source, chosen: Format | None) -> list[Graph]:
-    if chosen is None:
-        cause = "no graph was recognised" if source.text.strip() else "the input is empty"
-        known = "".join(f"\n  {each.name:12} {each.description}" for each in FORMATS)
-        raise DotgradError(f"{cause}. dotgrad reads:{known}")
-    graphs = chosen.reader().read(source)
-    if chosen.is_printed:
-        _vet(graphs, chosen)
+def _read(source: Source, chosen: Format) -> list[Graph]:
+    try:
+        graphs = chosen.reader().read(source)
+        is_printed = chosen.kind != "document"
+        if not graphs or (is_printed and not any(each.kind_counts()["op"] for each in graphs)):
+            raise DotgradError(f"no op was found when this was read as {chosen.description}")
+        if is_printed:
+            _enforce_limits(graphs)
+    except DotgradError as error:
+        source.locate(error)
+        raise
+    if chosen.kind == "log":
+        graphs[-1].facts.error = source.closing_error()
+    source.note_skipped()
     for graph in graphs:
         graph.reader = graph.reader or chosen.name
         if source.worker:
@@ -92,10 +121,8 @@ def _read(source: Source, chosen: Format | None) -> list[Graph]:
     return graphs
 
 
-def _vet(graphs: list[Graph], chosen: Format) -> None:
+def _enforce_limits(graphs: list[Graph]) -> None:
     nodes = {node for graph in graphs for node in graph.nodes}
-    if not any(node.kind == "op" for node in nodes):
-        raise DotgradError(f"this looks like {chosen.description}, but no op was found in it")
     texts = (
         text or ""
         for node in nodes
@@ -104,27 +131,3 @@ def _vet(graphs: list[Graph], chosen: Format) -> None:
     limits.EDGES.enforce(max(graph.edge_count() for graph in graphs))
     limits.LABEL_LENGTH.enforce(max(map(len, texts)))
     limits.NESTING.enforce(max((node.owner or "").count(".") + 1 for node in nodes))
-
-
-def _locate(error: DotgradError, source: Source) -> None:
-    """Make an error speak of the file, and not of its cleaned text."""
-    if error.line and source.numbers:
-        error.line = source.numbers[min(error.line, len(source.numbers)) - 1]
-    if source.gutter:
-        whose = f"the lines of {source.worker}" if source.worker else "the lines"
-        error.cause += f"\n{whose} were read without a prefix like `{source.gutter}`"
-
-
-def _named(name: str) -> Format:
-    for candidate in FORMATS:
-        if candidate.name == name:
-            return candidate
-    names = ", ".join(candidate.name for candidate in FORMATS)
-    raise DotgradError(f"there is no input format {name!r}; choose from {names}")
-
-
-def _detect(source: Source, named: Format | None) -> Format | None:
-    for candidate in [named] if named else FORMATS:
-        if candidate.marker in source.text and candidate.reader().recognises(source):
-            return candidate
-    return None

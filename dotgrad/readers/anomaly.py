@@ -11,11 +11,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node
-from dotgrad.readers.cleaning import pasted
+from dotgrad.readers.lines import portable
 from dotgrad.readers.source import Source
 
 _DETECTED = re.compile(r"Error detected in ([\w:<>]{1,200})\. (?:Traceback of|No) forward")
@@ -39,20 +38,14 @@ class _Fault:
 
 
 def recognises(source: Source) -> bool:
-    if (
-        "forward call" not in source.text
-        and "nan" not in source.text
-        and "Error detected" not in source.text
-    ):
-        return False
     signs = (_DETECTED, _FORWARD, _NAN)
-    return any(sign.search(line.text) for line in pasted.lines_of(source) for sign in signs)
+    return any(sign.search(line.text) for line in source.lines for sign in signs)
 
 
 def read(source: Source) -> list[Graph]:
     faults: list[_Fault] = []
     in_forward = False
-    for line in pasted.lines_of(source):
+    for line in source.lines:
         text = line.text
         detected, nan = _DETECTED.search(text), _NAN.search(text)
         if detected or _FORWARD.search(text):
@@ -65,15 +58,13 @@ def read(source: Source) -> list[Graph]:
                 faults.append(_Fault())
             faults[-1].op, faults[-1].error, faults[-1].nan_slot = nan[1], text, int(nan[2])
             in_forward = False
-        elif faults and not faults[-1].error and (error := pasted.closing_error([line])):
-            faults[-1].error, in_forward = error, False
+        elif faults and not faults[-1].error and line.is_error:
+            faults[-1].error, in_forward = portable(text), False
         elif in_forward:
             faults[-1].frames += _FRAME.findall(text)
         elif "Previous calculation was induced by" in text and faults:
             # The op is itself part of a backward pass, and the forward call behind that follows.
             in_forward = True
-    if not faults:
-        raise DotgradError("no traceback of torch.autograd.detect_anomaly() is here")
     return list(map(_graph, faults))
 
 
@@ -87,8 +78,8 @@ def _graph(fault: _Fault) -> Graph:
         graph.facts.error = fault.error or "an error that the text does not show"
         graph.facts.error_at = op
     else:
-        spoilt = Node("value", name=f"input {fault.nan_slot}", grad=Gradient(finite=False))
-        builder.connect(builder.add(spoilt), op, EdgeDetail(fault.nan_slot))
+        non_finite = Node("value", name=f"input {fault.nan_slot}", grad=Gradient(finite=False))
+        builder.connect(builder.add(non_finite), op, EdgeDetail(fault.nan_slot))
         graph.facts.non_finite_from = (op,)
     graph.caveats = [_ONE_OP] if source else [_ONE_OP, _NO_LINE]
     return builder.build()

@@ -6,7 +6,7 @@ The DOT and SVG readers both make one, and `dialects.interpret` turns it into a 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Attributes = Mapping[str, str]
 
@@ -38,3 +38,18 @@ class Diagram:
     heads: list[int] = field(default_factory=list)
     edge_attributes: dict[int, Attributes] = field(default_factory=dict)
     clusters: dict[int, tuple[tuple[str, str], ...]] = field(default_factory=dict)
+
+    def part(self, nodes: list[int], edges: list[int]) -> Diagram:
+        """A diagram of only these nodes and edges."""
+        new = {old: index for index, old in enumerate(nodes)}
+        styled = self.edge_attributes
+        return replace(
+            self,
+            ids=[self.ids[node] for node in nodes],
+            nodes=[self.nodes[node] for node in nodes],
+            restyled={new[node]: each for node, each in self.restyled.items() if node in new},
+            tails=[new[self.tails[edge]] for edge in edges],
+            heads=[new[self.heads[edge]] for edge in edges],
+            edge_attributes={at: styled[edge] for at, edge in enumerate(edges) if edge in styled},
+            clusters={new[node]: each for node, each in self.clusters.items() if node in new},
+        )

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dotgrad.model.graph import Graph
+from dotgrad.model.packing import ATTRIBUTE, packed
 from dotgrad.model.records import FORMAT, VERSION, graph_from_data
-from dotgrad.readers.diagram import Attributes, Diagram, Html
+from dotgrad.readers.diagram import Diagram, Html
 from dotgrad.readers.dialects import interpret
+from dotgrad.readers.dot.scanner import STRING_BODY, Scanner
+
+_STRINGS = re.compile(rf'"{STRING_BODY}"(?: \+ "{STRING_BODY}")*', re.DOTALL)
+_NO_HEADER = "networkx dropped the graph's title, classes and other facts; read the DOT file itself"
 
 
 def from_networkx(source: Any) -> Graph:
@@ -25,11 +31,14 @@ def from_networkx(source: Any) -> Graph:
     if source.is_directed():
         # `edges` goes by source. Only `in_edges` keeps the order of a node's inputs.
         edges = list(source.in_edges(data=True))
-    defaults = source.graph.get("node", {})
+    defaults, attributes = source.graph.get("node", {}), source.graph.get("graph", {})
+    # pydot's reader in networkx skips `graph [...]` statements.
+    if ATTRIBUTE not in attributes and any(ATTRIBUTE in data for _, data in nodes):
+        attributes = {ATTRIBUTE: packed({"version": VERSION, "graph": {"caveats": [_NO_HEADER]}})}
     return interpret(
         Diagram(
             directed=source.is_directed(),
-            attributes=dict(_attributes(source.graph.get("graph", {}))),
+            attributes=_attributes(attributes),
             ids=[str(node) for node, _ in nodes],
             nodes=[_attributes(defaults | data) for _, data in nodes],
             tails=[index[tail] for tail, _, _ in edges],
@@ -39,12 +48,13 @@ def from_networkx(source: Any) -> Graph:
     )
 
 
-def _attributes(data: dict[Any, Any]) -> Attributes:
-    return {str(key): _value(str(value)) for key, value in data.items()}
+def _attributes(data: dict[Any, Any]) -> dict[str, str]:
+    return {str(key): _value(str(value), ATTRIBUTE in data) for key, value in data.items()}
 
 
-def _value(text: str) -> str:
+def _value(text: str, is_dot: bool) -> str:
     """Graphs that came through pydot keep DOT's quotes and angle brackets."""
-    if len(text) > 1 and text[0] == text[-1] == '"':
-        return text[1:-1].replace('\\"', '"')
-    return Html(text[1:-1]) if text.startswith("<<") and text.endswith(">>") else text
+    if _STRINGS.fullmatch(text):
+        return Scanner(text).take_id("a string")
+    is_html = text[:1] + text[-1:] == "<>" and (is_dot or text[1] == "<")
+    return Html(text[1:-1]) if is_html else text

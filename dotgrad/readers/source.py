@@ -1,16 +1,19 @@
-"""An input's bytes, and its text however it was saved."""
+"""An input's text, however it was saved, and the account of which of its lines were read."""
 
 from __future__ import annotations
 
 import codecs
-import copy
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import IO
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import clipped, counted
+from dotgrad.model.graph import Graph
+from dotgrad.readers.lines import Line, lines_in, portable
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**24
@@ -35,6 +38,8 @@ class Source:
         gutter: An example of what cleaning took off the start of the lines.
         worker: The process whose lines these are, in a file that several wrote to.
         numbers: For such lines, their numbers in the file.
+        understood: The positions in `lines` that the reader has made sense of.
+        notes: What to tell the user about the reading, if it gives a graph.
     """
 
     def __init__(self, data: bytes, name: str = "<input>") -> None:
@@ -46,17 +51,80 @@ class Source:
         self.text = text
         self.gutter = self.worker = ""
         self.numbers: Sequence[int] = ()
+        self.understood: set[int] = set()
+        self.notes: list[str] = []
 
     @property
     def is_pdf(self) -> bool:
         return self.data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
 
+    @cached_property
+    def lines(self) -> list[Line]:
+        return lines_in(self.text)
+
+    @cached_property
+    def joined(self) -> str:
+        """The texts of `lines` as one string, for what may span several."""
+        return "\n".join(line.text for line in self.lines)
+
     def with_text(
         self, text: str, gutter: str = "", worker: str = "", numbers: Sequence[int] = ()
     ) -> Source:
-        other = copy.copy(self)
-        other.text, other.gutter, other.worker, other.numbers = text, gutter, worker, numbers
+        other = Source(b"", self.name)
+        other.text, other.notes = text, self.notes
+        other.gutter, other.worker, other.numbers = gutter, worker, numbers
         return other
+
+    def account_for(self, graph: Graph, positions: Collection[int]) -> None:
+        """Note the lines that `graph` was read from. It gets a caveat if others lie among them.
+
+        A line beside them counts too, if it says that something was cut out.
+        """
+        self.understood.update(positions)
+        first, last = min(positions, default=0), max(positions, default=-2)
+        gaps = [
+            line
+            for line in self.lines[max(first - 1, 0) : last + 2]
+            if line.position not in self.understood and not line.is_rule
+            if line.marks_a_cut or first < line.position < last
+        ]
+        if any(line.marks_a_cut for line in gaps):
+            graph.caveats.append("the text is an excerpt: it marks a part as cut out")
+        elif gaps:
+            amount = counted(len(gaps), "line inside was", "lines inside were")
+            graph.caveats.append(f"{amount} not understood, so the graph may be incomplete")
+        # Only the note quotes the line, which could hold a path or training data.
+        if gaps and not any(note.startswith("not understood") for note in self.notes):
+            number = self._number_in_file(gaps[0].number)
+            self.notes.append(f"not understood: line {number}, `{clipped(gaps[0].text, 60)}`")
+
+    def closing_error(self) -> str | None:
+        """The last exception after the lines that were understood."""
+        rest = self.lines[max(self.understood, default=0) + 1 :]
+        return next((portable(line.text) for line in reversed(rest) if line.is_error), None)
+
+    def note_skipped(self) -> None:
+        if self.understood and (skipped := len(self.lines) - len(self.understood)):
+            self.notes.append(f"skipped {counted(skipped, 'line')} of other text")
+
+    def locate(self, error: DotgradError) -> None:
+        """Make an error speak of the file, and not of its cleaned text."""
+        error.line = error.line and self._number_in_file(error.line)
+        if self.gutter:
+            whose = f"the lines of {self.worker}" if self.worker else "the lines"
+            error.cause += f"\n{whose} were read without a prefix like `{self.gutter}`"
+
+    def _number_in_file(self, number: int) -> int:
+        return self.numbers[min(number, len(self.numbers)) - 1] if self.numbers else number
+
+
+def check_total(graph: Graph, what: str, found: float, stated: float, tolerance: float) -> None:
+    """Give `graph` a caveat if a total that its file states is not what was read."""
+    if abs(found - stated) > tolerance:
+        graph.caveats.append(
+            f"{what} add up to {found:,.10g}, but the total is {stated:,.10g}, "
+            "so a part may be cut out"
+        )
 
 
 def read_bounded(stream: IO[bytes] | io.BufferedIOBase) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from typing import Any
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
@@ -12,21 +13,28 @@ from dotgrad.model.records import FORMAT, graph_from_data
 from dotgrad.readers.source import Source
 
 _START = re.compile(r'\{\s*"')
-_OWN_START = re.compile(rf'\{{\s*"format"\s*:\s*"{FORMAT}"')
-_FIRST = re.compile(r'\s*(?:```\w*\s*)?\{\s*"')
 _MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
+_OWN_START = re.compile(rf"\{{\s*{_MARK.pattern}")
 
 
 def recognises(source: Source) -> bool:
-    """Any JSON, so that its refusal says why; among other text, only dotgrad's."""
-    return bool(_FIRST.match(source.text) or _MARK.search(source.text))
+    return _MARK.search(source.text) is not None
 
 
 def read(source: Source) -> list[Graph]:
-    text = source.text
-    start = _OWN_START.search(text) or _START.search(text)
+    start = _OWN_START.search(source.text) or _START.search(source.text)
+    data = json_at(source.text, start.start() if start else 0)
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise DotgradError(
+            "this JSON is not a dotgrad graph; write one with `dotgrad convert IN -o graph.json`"
+        )
+    return [graph_from_data(data)]
+
+
+def json_at(text: str, position: int) -> Any:
+    """The JSON value that starts at `position`."""
     try:
-        data, _ = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
+        return json.JSONDecoder().raw_decode(text, position)[0]
     except json.JSONDecodeError as error:
         raise DotgradError(
             f"the JSON is damaged or cut short: {error.msg}", line=error.lineno
@@ -35,8 +43,3 @@ def read(source: Source) -> list[Graph]:
         raise limits.NESTING.refusal() from None
     except ValueError:
         raise DotgradError("the JSON holds a number that is too long") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise DotgradError(
-            "this JSON is not a dotgrad graph; write one with `dotgrad convert IN -o graph.json`"
-        )
-    return [graph_from_data(data)]

@@ -11,156 +11,133 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from typing import NamedTuple
+from xml.etree import ElementTree
+from xml.parsers.expat import ErrorString
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import interpret
-from dotgrad.readers.source import Source
+from dotgrad.readers.source import Source, check_total
 
-_ROOT = re.compile(r"<(?:\w{1,20}:)?svg[\s>]")
-_ROOT_END = re.compile(r"</(?:\w{1,20}:)?svg\s*>")
-_XML_START = re.compile(r"\s*<(?:\?xml|!DOCTYPE svg|svg[\s>])")
+_ELEMENT = re.compile(r"<(?:\w{1,20}:)?svg[\s>].*?(?:</(?:\w{1,20}:)?svg\s*>|\Z)", re.DOTALL)
 _GRAPH_GROUP = re.compile(r"""<(?:\w{1,20}:)?g\s[^<>]{0,500}class\s*=\s*["']graph["' ]""")
 _POINT = re.compile(r"(-?\d{1,9}(?:\.\d{1,20})?),(-?\d{1,9}(?:\.\d{1,20})?)")
 _SERIAL = re.compile(r"(?:node|edge)(\d{1,9})$")
 _ARROW = re.compile(r"(?=(->|--))")
+_KINDS = ("node", "edge", "cluster", "graph")
 _SHAPES = ("polygon", "ellipse", "path")
 # An id can hold `->` and `:` itself, so an edge's title is tried at this many places at most.
 _MOST_CUTS = 20
 
 
-@dataclass
-class _SvgGroup:
-    """The drawing of one graph, cluster, node or edge."""
+class _Group(NamedTuple):
+    """The drawing of one graph, cluster, node or edge. `label` is escaped as in DOT."""
 
-    kind: str
     serial: int
-    line: int
-    title: str = ""
-    texts: list[str] = field(default_factory=list)
-    shapes: list[tuple[str, dict[str, str]]] = field(default_factory=list)
+    title: str
+    label: str
+    shapes: list[ElementTree.Element]
 
-    @property
-    def label(self) -> str:
-        """The text, escaped as in DOT."""
-        return "\n".join(self.texts).replace("\\", "\\\\").replace("&", "&amp;")
-
-    def points(self) -> list[tuple[float, float]]:
-        """Points on the first shape, or its centre."""
-        shape = self.shapes[0][1] if self.shapes else {}
+    def bounds(self) -> list[tuple[float, float]]:
+        """The least and the greatest x, and the same for y."""
+        shape = self.shapes[0].attrib if self.shapes else {}
         text = shape.get("points") or shape.get("d") or f"{shape.get('cx')},{shape.get('cy')}"
-        return [(float(x), float(y)) for x, y in _POINT.findall(text)]
+        points = [(float(x), float(y)) for x, y in _POINT.findall(text)]
+        return [(min(axis), max(axis)) for axis in zip(*points, strict=True)]
 
 
 def recognises(source: Source) -> bool:
-    text = source.text
-    return bool(_ROOT.search(text) and (_XML_START.match(text) or _GRAPH_GROUP.search(text)))
+    return _GRAPH_GROUP.search(source.text) is not None
 
 
 def read(source: Source) -> list[Graph]:
-    text = source.text
-    graphs = []
-    position, line = 0, 1
-    while root := _ROOT.search(text, position):
-        end = _ROOT_END.search(text, root.end())
-        line += text.count("\n", position, root.start())
-        position = end.end() if end else len(text)
-        element = text[root.start() : position]
-        if _GRAPH_GROUP.search(element):
-            graphs.append(interpret(_diagram(_GroupCollector(line).groups_of(element))))
-        line += element.count("\n")
-    if not graphs:
-        raise DotgradError(
-            "this is not an SVG as Graphviz writes it, with a titled group for each node; "
-            "make one with `dot -Tsvg`, and do not pass it through an editor or optimiser"
+    return [
+        _graph(found) for found in _ELEMENT.finditer(source.text) if _GRAPH_GROUP.search(found[0])
+    ]
+
+
+def _graph(element: re.Match[str]) -> Graph:
+    try:
+        # Browsers write this entity when they save a page.
+        root = ElementTree.fromstring(
+            element[0].replace("&nbsp;", "&#160;").encode("utf-8", "replace")
         )
-    return graphs
-
-
-class _GroupCollector:
-    """Gathers groups from the events of the XML parser."""
-
-    def __init__(self, first_line: int) -> None:
-        from xml.parsers import expat
-
-        self._parser = expat.ParserCreate()
-        self._offset = first_line - 1
-        self._groups: list[_SvgGroup] = []
-        self._owners: list[_SvgGroup | None] = [None]
-        self._characters: list[str] = []
-        self._most_nesting = limits.NESTING.value
-        self._longest_label = limits.LABEL_LENGTH.value
-
-    def groups_of(self, element: str) -> list[_SvgGroup]:
-        from xml.parsers import expat
-
-        parser = self._parser
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
-        parser.CharacterDataHandler = self._characters.append
-        try:
-            # Browsers write this entity when they save a page.
-            parser.Parse(element.replace("&nbsp;", "&#160;").encode("utf-8", "replace"), True)
-        except expat.ExpatError as error:
-            raise DotgradError(
-                f"the SVG is damaged or cut short: {expat.ErrorString(error.code)}",
-                line=error.lineno + self._offset,
-            ) from None
-        return self._groups
-
-    def _start(self, tag: str, attributes: dict[str, str]) -> None:
-        tag = tag.rpartition(":")[2]
-        line = self._parser.CurrentLineNumber + self._offset
-        if len(self._owners) > self._most_nesting:
-            raise limits.NESTING.refusal(line)
-        owner = self._owners[-1]
-        kind = attributes.get("class", "").partition(" ")[0]
-        if tag == "g" and kind in ("graph", "cluster", "node", "edge"):
-            serial = _SERIAL.search(attributes.get("id", "")[-20:])
-            owner = _SvgGroup(kind, int(serial[1]) if serial else 0, line)
-            self._groups.append(owner)
-        elif tag in _SHAPES and owner:
-            owner.shapes.append((tag, attributes))
-        elif tag in ("title", "text"):
-            self._characters.clear()
-        self._owners.append(owner)
-
-    def _end(self, tag: str) -> None:
-        tag = tag.rpartition(":")[2]
-        owner = self._owners.pop()
-        if owner and tag in ("title", "text"):
-            text = "".join(self._characters).replace("\xa0", " ")
-            if len(text) > self._longest_label:
-                raise limits.LABEL_LENGTH.refusal(owner.line)
-            if tag == "text":
-                owner.texts.append(" ".join(text.split("\n")))
-            else:
-                owner.title = owner.title or text.strip()
-
-
-def _diagram(groups: list[_SvgGroup]) -> Diagram:
-    nodes, edges, clusters, wholes = (
-        sorted((group for group in groups if group.kind == kind), key=lambda group: group.serial)
-        for kind in ("node", "edge", "cluster", "graph")
-    )
+    except ElementTree.ParseError as error:
+        raise DotgradError(
+            f"the SVG is damaged or cut short: {ErrorString(error.code)}",
+            line=element.string.count("\n", 0, element.start()) + error.position[0],
+        ) from None
+    nodes, edges, clusters, wholes = _groups(root)
     if wholes and wholes[0].title == "dotgrad":
         raise DotgradError(
             "dotgrad drew this picture, which leaves detail out; "
             "read the original file, or the JSON of the same command"
         )
+    diagram = _diagram(nodes, edges)
+    diagram.clusters = _memberships(nodes, clusters)
+    diagram.attributes["label"] = wholes[0].label if wholes else ""
+    graph = interpret(diagram)
+    # Graphviz numbers nodes and edges. It draws no invisible ones, but still writes their comments.
+    present = max(len(nodes) + len(edges), element[0].count("<!--"))
+    # Its oldest versions count edges in twos.
+    step = 2 if len(edges) > 1 and not any(edge.serial % 2 for edge in edges) else 1
+    numbered = (nodes[-1].serial if nodes else 0) + (edges[-1].serial // step if edges else 0)
+    check_total(graph, "the SVG's nodes and edges", present, max(numbered, present), 0)
+    return graph
+
+
+def _groups(root: ElementTree.Element) -> list[list[_Group]]:
+    """The groups of each of the `_KINDS`, in the order of the DOT."""
+    parts: dict[tuple[str, ElementTree.Element], list[ElementTree.Element]] = {}
+    stack = [(root, list[ElementTree.Element](), 0)]
+    while stack:
+        element, own, depth = stack.pop()
+        limits.NESTING.enforce(depth if len(element) else 0)
+        element.tag, kind = (
+            element.tag.rpartition("}")[2],
+            element.get("class", "").partition(" ")[0],
+        )
+        if element.tag == "g" and kind in _KINDS:
+            own = parts[kind, element] = []
+        own.append(element)
+        stack += [(child, own, depth + 1) for child in reversed(element)]
+    return [
+        sorted(
+            (_group(own) for key, own in parts.items() if key[0] == kind), key=lambda g: g.serial
+        )
+        for kind in _KINDS
+    ]
+
+
+def _group(elements: list[ElementTree.Element]) -> _Group:
+    titles, texts = (
+        ["".join(each.itertext()).replace("\xa0", " ") for each in elements if each.tag == tag]
+        for tag in ("title", "text")
+    )
+    limits.LABEL_LENGTH.enforce(max(map(len, titles + texts), default=0))
+    label = "\n".join(text.replace("\n", " ") for text in texts)
+    serial = _SERIAL.search(elements[0].get("id", "")[-20:])
+    return _Group(
+        int(serial[1]) if serial else 0,
+        titles[0].strip() if titles else "",
+        label.replace("\\", "\\\\").replace("&", "&amp;"),
+        [each for each in elements if each.tag in _SHAPES],
+    )
+
+
+def _diagram(nodes: list[_Group], edges: list[_Group]) -> Diagram:
     limits.NODES.enforce(len(nodes))
     limits.EDGES.enforce(len(edges))
     diagram = Diagram(ids=[node.title for node in nodes])
-    if wholes and wholes[0].texts:
-        diagram.attributes["label"] = wholes[0].label
     for node in nodes:
-        fill = node.shapes[0][1].get("fill", "none") if node.shapes else "none"
+        fill = node.shapes[0].get("fill", "none") if node.shapes else "none"
         diagram.nodes.append({"label": node.label, "fillcolor": fill})
     numbers = {title: index for index, title in enumerate(diagram.ids)}
     for index, edge in enumerate(edges):
-        tail, arrow, head = _ends(edge, numbers)
+        tail, arrow, head = _ends(edge.title, numbers)
         diagram.directed = arrow == "->"
         for title, ends in ((tail, diagram.tails), (head, diagram.heads)):
             if title not in numbers:  # An invisible node is not drawn, though its edges are.
@@ -170,21 +147,18 @@ def _diagram(groups: list[_SvgGroup]) -> Diagram:
             ends.append(numbers[title])
         if attributes := _edge_attributes(edge):
             diagram.edge_attributes[index] = attributes
-    diagram.clusters = _memberships(nodes, clusters)
     return diagram
 
 
-def _ends(edge: _SvgGroup, known: dict[str, int]) -> tuple[str, str, str]:
+def _ends(title: str, known: dict[str, int]) -> tuple[str, str, str]:
     """Split `a:port->b` so that as many of its ends as possible are nodes."""
-    title = edge.title
     readings = [
         (_node(title[: cut.start()], known), cut[1], _node(title[cut.start() + 2 :], known))
         for _, cut in zip(range(_MOST_CUTS), _ARROW.finditer(title), strict=False)
     ]
     if not readings:
         raise DotgradError(
-            "an edge has lost the title that names its ends; use the SVG as Graphviz wrote it",
-            line=edge.line,
+            "an edge has lost the title that names its ends; use the SVG as Graphviz wrote it"
         )
     return max(readings, key=lambda ends: ((ends[0] in known) + (ends[2] in known), ends[1]))
 
@@ -194,38 +168,29 @@ def _node(end: str, known: dict[str, int]) -> str:
     return next((candidate for candidate in candidates if candidate in known), end)
 
 
-def _edge_attributes(edge: _SvgGroup) -> dict[str, str]:
-    attributes = {"label": edge.label} if edge.texts else {}
-    if all(tag == "path" for tag, _ in edge.shapes):
+def _edge_attributes(edge: _Group) -> dict[str, str]:
+    attributes = {"label": edge.label} if edge.label else {}
+    if all(shape.tag == "path" for shape in edge.shapes):
         attributes["dir"] = "none"
-    if any(shape.get("stroke-dasharray") == "1,5" for _, shape in edge.shapes):
+    if any(shape.get("stroke-dasharray") == "1,5" for shape in edge.shapes):
         attributes["style"] = "dotted"
     return attributes
 
 
 def _memberships(
-    nodes: list[_SvgGroup], clusters: list[_SvgGroup]
+    nodes: list[_Group], clusters: list[_Group]
 ) -> dict[int, tuple[tuple[str, str], ...]]:
     """Only position tells which clusters hold a node. Outer clusters are painted first."""
-    if not clusters:
-        return {}
-    centres = {}
-    for index, node in enumerate(nodes):
-        if points := node.points():
-            centres[index] = [(min(axis) + max(axis)) / 2 for axis in zip(*points, strict=True)]
-    axes = [sorted((centre[axis], index) for index, centre in centres.items()) for axis in (0, 1)]
+    centres = sorted(
+        (sum(bounds[1]) / 2, sum(bounds[0]) / 2, index)
+        for index, node in enumerate(nodes if clusters else ())
+        if (bounds := node.bounds())
+    )
     inside: dict[int, tuple[tuple[str, str], ...]] = {}
     for cluster in clusters:
-        bounds = [(min(axis), max(axis)) for axis in zip(*cluster.points(), strict=True)]
-        strips = [
-            (range(bisect_left(axis, (low, 0)), bisect_right(axis, (high, len(nodes)))), axis)
-            for axis, (low, high) in zip(axes, bounds, strict=False)
-        ]
-        strip, axis = min(strips, key=lambda strip: len(strip[0]), default=(range(0), []))
-        for _, index in axis[strip.start : strip.stop]:
-            if all(
-                low <= at <= high for at, (low, high) in zip(centres[index], bounds, strict=True)
-            ):
+        (left, right), (top, bottom) = cluster.bounds() or [(1, 0), (1, 0)]
+        for _, x, index in centres[bisect_left(centres, (top,)) : bisect_right(centres, (bottom,))]:
+            if left <= x <= right:
                 inside[index] = (*inside.get(index, ()), (cluster.title, cluster.label))
-                limits.NESTING.enforce(len(inside[index]), cluster.line)
+                limits.NESTING.enforce(len(inside[index]))
     return inside

@@ -1,133 +1,146 @@
-"""The table of torchinfo's `summary`, as a chain of its innermost rows.
+"""The table of torchinfo or torchsummary, as a chain of its innermost rows.
 
 Layer (type (var_name):depth-idx)    Output Shape    Param #
 ├─Sequential (body): 1-1             [1, 8]          --
 │    └─Linear (0): 2-1               [1, 8]          40
+
+torchsummary has no hierarchy. Its rows read `Linear-2`.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
+from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import CONTAINERS
 from dotgrad.model.node import Node, Shape
 from dotgrad.readers.chains import Chain
-from dotgrad.readers.cleaning import pasted
-from dotgrad.readers.source import Source
+from dotgrad.readers.lines import Line
+from dotgrad.readers.source import Source, check_total
 
 _HEADER = re.compile(r"Layer \(type(?: \(var_name\))?(?::depth-idx)?\)")
 _COLUMN = re.compile(
-    r"Input Shape|Output Shape|Param #|Param %|Kernel Shape|Groups|Mult-Adds|Trainable"
+    r"Input Shape|Output Shape|(?:Tr\. )?Param #|Param %|Kernel Shape|Groups|Mult-Adds|Trainable"
 )
-_NAME = re.compile(
-    r"(?P<branch>\W{0,999}?)(?P<class>[^\W\d][\w.]*)(?: \((?P<name>[^()]{1,200})\))?"
-    r"(?:: (?P<depth>\d{1,4})(?:-\d{1,9})?)?(?=\s|$)"
+_AFTER_BRANCH = (
+    r"(?P<class>[^\W\d][\w.]*)(?: \((?P<name>[^()]{1,200})\))?"
+    r"(?:: (?P<depth>\d{1,4})(?:-\d{1,9})?|(?P<flat>-\d{1,9}))?(?=\s|$)"
 )
+# Saved in the wrong encoding, a branch turns into letters, though not into those of ASCII.
+_NAME = re.compile(rf"(?P<branch>\W{{0,999}}?){_AFTER_BRANCH}")
+_GARBLED_NAME = re.compile(rf"(?P<branch>[^A-Za-z_]{{0,999}}){_AFTER_BRANCH}")
 _CELL = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,999}\]|\S+")
-_COUNT = re.compile(r"(\()?(-?\d{1,3}(?:,?\d{3}){0,5})\)?")
-_TOTAL = re.compile(r"Total params: (\d{1,3}(?:,?\d{3}){0,5})$")
-_BRANCH_MARK = re.compile(r"[│|├└+]")
+_DIGITS = r"\d{1,3}(?:,?\d{3}){0,5}"
+_COUNT = re.compile(rf"(\()?(-?{_DIGITS})\)?|--|\(recursive\)")
+_TOTAL = re.compile(
+    rf"Total params(?: \((?:Units\.)?([KMGT])\w*\))?: (?:tensor\()?({_DIGITS}(?:\.\d+)?)"
+)
+_PARAMETER_ROW = re.compile(r"\s(?:[^\s\w]|[^\x00-~]){2,6}\d[\d,]*$")
 _CHAIN = (
     "the layers are chained in the table's order, which is a guess: it shows no skip connections "
     "or functional calls, and of a layer's parameters only their number"
 )
+_BLOCKS = "torchsummary lists a block after its layers, so these may be blocks and no layers: {}"
 
 
-@dataclass
-class _Row:
-    """`count` is the number of its parameters, or 0 for a module that has run before."""
+class _Row(NamedTuple):
+    """`parameters` is their number, or 0 for a module that has run before."""
 
     depth: int
     class_name: str
     name: str | None
     shape: Shape | None
-    count: int
+    parameters: int
     is_frozen: bool
+    is_flat: bool
 
 
 def recognises(source: Source) -> bool:
-    """torchsummary's table has the plain heading too, but no branches."""
-    lines = pasted.lines_of(source)
-    heading = next(filter(None, (_HEADER.match(line.text) for line in lines)), None)
-    return heading is not None and (
-        heading[0] != "Layer (type)" or "─" in source.text or "+ " in source.text
-    )
+    """Keras has the same heading, but writes its shapes in parentheses."""
+    return "(None" not in source.text and any(_HEADER.search(line.text) for line in source.lines)
 
 
 def read(source: Source) -> list[Graph]:
-    tables: list[tuple[list[_Row], list[int]]] = []
-    columns: list[str] = []
-    is_open, used = False, 0
-    for line in pasted.lines_of(source):
-        if _HEADER.match(line.text):
-            tables.append(([], []))
-            columns, is_open = _COLUMN.findall(line.text), True
-        elif tables and (total := _TOTAL.match(line.text)):
-            tables[-1][1].append(int(total[1].replace(",", "")))
-            is_open = False
-        elif not is_open:
-            continue
-        elif not line.text.strip("=-_"):
-            is_open = not tables[-1][0]
-        elif row := _row(line, columns):
-            tables[-1][0].append(row)
-        else:
-            continue
-        used += 1
-    graphs = [_graph(rows, totals) for rows, totals in tables if rows]
-    if not graphs:
-        raise DotgradError("no table of torchinfo is here, under `Layer (type:depth-idx)`")
-    pasted.note_skipped(source, used)
-    return graphs
+    starts = [line.position for line in source.lines if _HEADER.search(line.text)]
+    tables = (source.lines[start:stop] for start, stop in pairwise([*starts, None]))
+    return [graph for lines in tables if (graph := _table(source, lines)).nodes]
 
 
-def _row(line: pasted.PastedLine, columns: list[str]) -> _Row | None:
-    found = _NAME.match(line.text)
-    if found is None:
+def _table(source: Source, lines: list[Line]) -> Graph:
+    """`lines` run from the heading to the next table, or to the end."""
+    columns = _COLUMN.findall(lines[0].text)
+    name = _NAME if any("─" in line.text for line in lines) else _GARBLED_NAME
+    rows: list[_Row] = []
+    understood, unread = [lines[0].position], None
+    for line in lines[1:]:
+        row = None if line.is_rule else _row(line, name, columns)
+        if unread and (row or line.is_rule):
+            raise _broken(unread)
+        if row or line.is_rule or _PARAMETER_ROW.search(line.text):  # As `verbose=2` adds them.
+            understood.append(line.position)
+        elif not line.marks_a_cut:
+            unread = unread or line
+        if (line.is_rule and rows) or _TOTAL.match(line.text):
+            break
+        rows += [row] if row else []
+    graph = _graph(rows)
+    source.account_for(graph, understood)
+    total = next(filter(None, (_TOTAL.match(line.text) for line in lines)), None)
+    if total is None:
+        graph.caveats.append("the table stops before its totals, so layers may be missing")
+    elif "Param #" in columns:
+        unit = 1000 ** " KMGT".index(total[1] or " ")
+        stated = float(total[2].replace(",", "")) * unit
+        # A total in such a unit is rounded to two decimals.
+        check_total(graph, "the rows' parameters", graph.parameter_count(), stated, unit / 199)
+    return graph
+
+
+def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
+    found = name.match(line.text)
+    if found is None or _PARAMETER_ROW.search(line.text):
         return None
-    rest = line.text[found.end() :]
-    if "─" in rest or "|-" in rest:  # `verbose=2` lists each parameter below its layer.
+    cells = _CELL.findall(line.text, found.end())
+    by_column = dict(zip(columns, cells, strict=False))
+    count, output = _COUNT.fullmatch(by_column.get("Param #", "--")), by_column.get("Output Shape")
+    if len(cells) != len(columns) or count is None or (output or "--")[0] not in "[-":
+        if found["depth"] or found["flat"]:
+            raise _broken(line)
         return None
-    cells = _CELL.findall(rest)
-    if len(cells) != len(columns):
-        if not found["depth"]:
-            return None
-        raise DotgradError(
-            f"this row has {len(cells)} values for {len(columns)} columns; is it cut short?",
-            line=line.number,
-        )
-    by_column = dict(zip(columns, cells, strict=True))
-    parameters, output = by_column.get("Param #", "--"), by_column.get("Output Shape", "--")
-    count = _COUNT.fullmatch(parameters)
-    if count is None and parameters not in ("--", "(recursive)"):
-        raise DotgradError(
-            f"cannot read {parameters[:40]!r} as a count of parameters", line=line.number
-        )
-    depth = int(found["depth"] or len(_BRANCH_MARK.findall(found["branch"])))
-    limits.NESTING.enforce(depth, line.number)
-    sizes = re.findall(r"-?\d{1,18}", output.partition("]")[0])
+    sizes = re.findall(r"-?\d{1,18}", (output or "").partition("]")[0])
     return _Row(
-        depth,
+        int(found["depth"] or bool(found["flat"]) or len(found["branch"])),
         found["class"],
         found["name"],
         tuple(None if size[0] == "-" else int(size) for size in sizes) if sizes else None,
-        max(0, int(count[2].replace(",", ""))) if count else 0,
-        bool(count and count[1]),
+        max(0, int((count[2] or "0").replace(",", ""))),
+        is_frozen=bool(count[1]),
+        is_flat=bool(found["flat"]),
     )
 
 
-def _graph(rows: list[_Row], totals: list[int]) -> Graph:
+def _broken(line: Line) -> DotgradError:
+    return DotgradError(
+        "this line does not fit the table's columns, as if it was cut short or a terminal had "
+        "wrapped it; write the summary to a file",
+        line=line.number,
+    )
+
+
+def _graph(rows: list[_Row]) -> Graph:
     chain = Chain()
     graph = chain.graph
     above: list[tuple[int, str]] = []
     siblings: Counter[tuple[str, str]] = Counter()
     calls: Counter[str] = Counter()
-    for row, following in zip(rows, [*rows[1:], None], strict=True):
+    for row, following in zip_longest(rows, rows[1:]):
         while above and above[-1][0] >= row.depth:
             above.pop()
         parent = above[-1][1] if above else ""
@@ -135,10 +148,11 @@ def _graph(rows: list[_Row], totals: list[int]) -> Graph:
         name = row.name or f"{row.class_name}_{siblings[parent, row.class_name]}"
         path = f"{parent}.{name}".lstrip(".") if row.depth else ""
         above.append((row.depth, path))
+        limits.NESTING.enforce(len(above))
         graph.classes[path] = row.class_name
-        parameters = [_parameters(row, path)] if row.count else []
+        parameters = [_parameters(row, path)] if row.parameters else []
         is_innermost = following is None or following.depth <= row.depth
-        if is_innermost and (row.class_name not in CONTAINERS or row.shape or row.count):
+        if is_innermost and (row.class_name not in CONTAINERS or row.shape or row.parameters):
             op = Node("op", row.class_name, shape=row.shape, module=path, call=calls[path] or None)
             chain.append(op, *parameters)
             calls[path] += 1
@@ -147,15 +161,13 @@ def _graph(rows: list[_Row], totals: list[int]) -> Graph:
     graph.title = graph.classes.get("")
     graph.facts.printed_settings = True
     graph.caveats = [_CHAIN]
-    built = chain.build()
-    if not totals:
-        built.caveats.append("the table stops before its totals, so layers may be missing")
-    elif (count := built.parameter_count()) != totals[0] and count:
-        built.caveats.append(f"the rows hold {count:,} parameters, but the total is {totals[0]:,}")
-    return built
+    unknown = {row.class_name for row in rows if row.is_flat and not row.parameters}
+    if blocks := sorted(name for name in unknown if ops.category(name) == "other"):
+        graph.caveats.append(_BLOCKS.format(listed(blocks)))
+    return chain.build()
 
 
 def _parameters(row: _Row, path: str) -> Node:
     name = f"{path}.parameters".lstrip(".")
-    status = "frozen" if row.is_frozen else None
-    return Node("leaf", name=name, shape=(row.count,), role="parameter", status=status)  # type: ignore[arg-type]
+    node = Node("leaf", name=name, shape=(row.parameters,), role="parameter")
+    return node._replace(status="frozen") if row.is_frozen else node

@@ -9,6 +9,7 @@ import pytest
 
 import dotgrad
 from dotgrad.readers import dot
+from dotgrad.readers.source import Source
 from tests.nets import parse, residual_cnn, torchviz_dot
 from tests.support import graphviz, shared
 
@@ -76,9 +77,11 @@ def test_published_grammar_samples():
     with shared("dot-grammar/COUNTS.tsv").open() as table:
         rows = list(csv.DictReader(table, delimiter="\t"))
     for row in rows:
-        graph = dotgrad.read_all(shared(f"dot-grammar/{row['file']}"))[0]
+        path = shared(f"dot-grammar/{row['file']}")
+        diagram = dot.parse(Source(path.read_bytes()).text)[0]
         expected = row["file"], int(row["nodes"]), int(row["edges"])
-        assert (row["file"], len(graph.nodes), graph.edge_count()) == expected
+        assert (row["file"], len(diagram.nodes), len(diagram.tails)) == expected
+        graph = dotgrad.read_all(path)[0]
         assert parse(dotgrad.render(graph, "dot")) == graph
         dotgrad.render(dotgrad.collapse(graph), "dot")
 

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import operator
+import subprocess
 
 import pytest
 
@@ -12,7 +13,7 @@ from dotgrad.layers import layers_of
 from dotgrad.model import ops
 from tests.nets import parse
 from tests.readers.samples import SAMPLES
-from tests.support import need_module
+from tests.support import need_module, need_program
 
 torch = need_module("torch")
 nn = torch.nn
@@ -204,3 +205,42 @@ def test_nothing_is_executed(tmp_path):
 def test_a_persons_source_code_is_no_graph():
     with pytest.raises(dotgrad.DotgradError, match="no graph was recognised"):
         parse("def forward(self, x):\n    y = self.fc(x)\n    z = None\n    return y")
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value_projection, self.gate_projection = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        gate = torch.sigmoid(self.gate_projection(x)).flatten(start_dim=2).view(x.shape)
+        both = torch.cat([self.value_projection(x) * gate, nn.functional.relu(x)[:, :2]], dim=1)
+        return nn.functional.interpolate(nn.functional.max_pool2d(both, 2), 3, mode="nearest") - 1
+
+
+def both_ways():
+    return torch.fx.symbolic_trace(Gated()), torch.export.export(Gated(), (X,)).graph_module
+
+
+@pytest.mark.parametrize("width", [40, 88])
+def test_code_that_a_formatter_has_wrapped(width):
+    for module in both_ways():
+        text = module.print_readable(print_output=False)
+        command = [need_program("ruff"), "format", "--isolated", f"--line-length={width}", "-"]
+        formatted = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
+        graph, expected = parse(formatted.stdout), parse(text)
+        assert (graph.inputs, graph.caveats) == (expected.inputs, expected.caveats)
+        assert dotgrad.diff(graph, expected).equal
+
+
+def test_print_tabular_gives_what_the_listing_does():
+    for module in both_ways():
+        rows = [("opcode", "name", "target", "args", "kwargs"), ("-" * 9,) * 5]
+        rows += [(n.op, n.name, n.target, n.args, n.kwargs) for n in module.graph.nodes]
+        graph = parse("\n".join("  ".join(f"{cell!s:20}" for cell in row) for row in rows))
+        expected = parse(str(module.graph))
+        assert (graph.inputs, graph.caveats) == (expected.inputs, expected.caveats)
+        assert [ops.label(node.op or "") for node in graph.nodes] == [
+            ops.label(node.op or "") for node in expected.nodes
+        ]
+        assert dotgrad.diff(graph, expected).equal

@@ -157,7 +157,7 @@ def test_two_printouts_are_two_graphs():
 
 
 def test_lines_that_were_left_out_are_noted():
-    assert "may be missing" in parse(TREE.replace("None", "...")).caveats[-1]
+    assert "excerpt" in parse(TREE.replace("None", "...")).caveats[-1]
 
 
 def test_depth_needs_no_recursion():

@@ -1,4 +1,7 @@
+import csv
 import io
+import json
+import re
 
 import pytest
 
@@ -95,3 +98,118 @@ def test_a_decimal_comma_is_refused():
 def test_other_norms_are_not_read(text):
     with pytest.raises(dotgrad.DotgradError, match="no graph was recognised"):
         parse(text)
+
+
+STEPS = {10: {"stem.weight": 0.5, "stem.bias": 2e-07, "head.weight": 3.0}}
+STEPS[20] = {name: norm / 2 for name, norm in STEPS[10].items()}
+
+
+def table(heading, cells, separator=",", **options):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator, **options).writerows([heading, *cells])
+    return stream.getvalue()
+
+
+def wide(caption, **options):
+    heading = ["time", "step", *map(caption.format, STEPS[10]), "weight_norm/stem.weight", "loss"]
+    cells = [["2025-01-02 10:00:01", step, *at.values(), 9.5, ""] for step, at in STEPS.items()]
+    return table(heading, cells, **options)
+
+
+LONG = [(step, name, norm) for step, at in STEPS.items() for name, norm in at.items()]
+RECORDS = [{"step": step, "loss": 2.5, "grad_norms": at} for step, at in STEPS.items()]
+STRUCTURED = {
+    "Lightning's CSV": wide("grad_2.0_norm/{}_step"),
+    "name first": wide("{}_grad_norm"),
+    "quoted": wide("fine-dawn-3 - grad_norm/{}", quoting=csv.QUOTE_ALL),
+    "tabs": wide("grad_norm/{}", separator="\t"),
+    "a title": "Run 7, second try\n\n" + wide("grad_norm/{}"),
+    "decimal commas": re.sub(r"(?<=;\d)\.", ",", wide("grad_norm/{}", separator=";")),
+    "a row for each": table(["step", "layer", "grad_norm"], LONG),
+    "the name last": table(["grad_norm", "step", "name"], [(x, at, name) for at, name, x in LONG]),
+    "tags": table(["step", "tag", "value"], [(at, f"grad_norm/{n}", x) for at, n, x in LONG]),
+    "JSON lines": "\n".join(map(json.dumps, RECORDS)),
+    "dicts": "\n".join(map(str, RECORDS)),
+    "behind a logger": "\n".join(f"10:00:01 INFO {json.dumps(each)}" for each in RECORDS),
+    "flat JSON lines": "\n".join(
+        json.dumps({"grad_norm": x, "name": name, "global_step": at}) for at, name, x in LONG
+    ),
+    "an array": json.dumps(RECORDS),
+    "indented": json.dumps({"log_history": RECORDS}, indent=2),
+    "by parameter": "\n".join(
+        json.dumps({"step": step} | {k: {"grad_norm": x, "norm": 1} for k, x in at.items()})
+        for step, at in STEPS.items()
+    ),
+    "columns": json.dumps(
+        {"step": [*STEPS], "grad_norm": {k: [at[k] for at in STEPS.values()] for k in STEPS[10]}}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_csv_and_json(name):
+    graphs = dotgrad.read_all(io.StringIO(STRUCTURED[name]))
+    assert {each.title: read_norms(each) for each in graphs} == {
+        f"step {step}": at for step, at in STEPS.items()
+    }
+    assert [len(each.caveats) for each in graphs] == [1, 1]
+
+
+def test_bare_names_are_norms_if_the_option_or_the_files_name_says_so(tmp_path):
+    text = table(["step", *STEPS[10]], [[10, *STEPS[10].values()]])
+    with pytest.raises(dotgrad.DotgradError, match="no graph was recognised"):
+        parse(text)
+    (tmp_path / "grad_norms.csv").write_text(text)
+    assert read_norms(dotgrad.read(tmp_path / "grad_norms.csv")) == STEPS[10]
+    assert read_norms(parse(text, format="grad-norms")) == STEPS[10]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"grad_norm/a.weight": NaN}',
+        '{"grad_norm/a.weight": Infinity}',
+        "grad_norm/a.bias,x\nnan,1",
+    ],
+)
+def test_a_norm_that_is_not_finite_in_a_record(text):
+    assert [each.rule for each in dotgrad.check(parse(text)).findings] == ["non-finite"]
+
+
+def test_a_row_that_does_not_fit_its_columns_is_refused():
+    with pytest.raises(dotgrad.DotgradError, match="4 values for 3 columns"):
+        parse("step,grad_norm/a.weight,grad_norm/b.weight\n1,0,5,2")
+
+
+@pytest.mark.parametrize(("total", "caveats"), [(5.01, 1), (9, 2)])
+def test_the_stated_total_is_checked(total, caveats):
+    graph = parse(f"step,grad_norm/a.weight,grad_norm/b.weight,grad_norm_total\n1,3,4,{total}")
+    assert len(graph.caveats) == caveats
+
+
+@pytest.mark.parametrize(
+    ("heading", "template"),
+    [
+        ("{} gradients:\n", "  {name}: grad_norm={x}"),
+        ("===== {} =====\n", "{name}: grad_norm={x}"),
+        ("Gradient norms ({}):\n", "{name}: {x}"),
+        ("{}\n-----\n", "{name} grad norm {x}"),
+        ("", "[MODEL] {name}: grad_norm={x}"),
+        ("", "MODEL | {name}: grad_norm={x}"),
+        ("", "grad_norm/MODEL/{name} {x}"),
+    ],
+)
+@pytest.mark.parametrize("second", ["up", "down"], ids=["other names", "the same names"])
+def test_two_models_in_one_step_are_two_graphs(heading, template, second):
+    text = "step 5\n"
+    for model, stem, count in (("Critic", "down", 3), ("Actor", second, 2)):
+        values = {f"{stem}{at}.weight": torch.tensor(0.5) for at in range(count)}
+        text += heading.format(model) + rows(template.replace("MODEL", model), values)
+    graphs = dotgrad.read_all(io.StringIO(text))
+    assert [len(each.facts.records) for each in graphs] == [3, 2]
+    assert "Actor" in graphs[1].title
+
+
+def test_a_heading_for_each_layer_is_one_model():
+    text = "".join(f"fc{at}:\n  fc{at}.weight: grad_norm=0.5\n" for at in range(3))
+    assert parse(text).facts.records == ("fc0", "fc1", "fc2")

@@ -296,7 +296,7 @@ def test_prose_is_no_listing(text):
 
 
 def test_text_without_labels_is_an_error():
-    with pytest.raises(dotgrad.DotgradError, match="no labels of a torchviz picture"):
+    with pytest.raises(dotgrad.DotgradError, match=r"no op was found .* a torchviz picture"):
         read("Dear diary")
 
 
@@ -319,3 +319,21 @@ def test_a_caveat_calls_an_old_relu_what_the_picture_does():
     caveats = " ".join(read(text + "a.bias (2) TBackward a.weight (2, 2)").caveats)
     assert "ReLU" in caveats
     assert "Threshold" not in caveats
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "torch::autograd::CopySlices",
+        "torch::autograd::CppNode<vision::ops::ROIAlignFunction>",
+        "torch::jit::(anonymous namespace)::DifferentiableGraphBackward",
+        "struct torch::autograd::CopyBackwards",
+        "CppFunction",
+        "Identity",
+    ],
+)
+@pytest.mark.parametrize("leaf", ["AccumulateGrad", "torch::autograd::AccumulateGrad"])
+def test_the_names_of_ops_from_cpp(op, leaf):
+    graph = parse(f"(2)\nReluBackward0\n{op}\nTanhBackward0\n{leaf}\nw\n(2)")
+    assert [node.op for node in graph.nodes] == [None, "TanhBackward0", op, "ReluBackward0", None]
+    assert graph.inputs == [(), (0,), (1,), (2,), (3,)]

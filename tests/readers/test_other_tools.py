@@ -90,6 +90,25 @@ def test_dot_and_svg_give_ops_and_shapes(name):
     assert parse(graphviz(dot, "-Tsvg")) == graph
 
 
+@pytest.mark.parametrize(
+    ("label", "norm"),
+    [
+        ("{ a | data: 2.0000 | grad: -3.0000 }", 3),
+        ("{ a | data=2 | grad=-3e0 }", 3),
+        ("{ a | grad 3.0 | value 2.0 }", 3),
+        ("a\\ndata = 2.00, grad = 3.00", 3),
+        ("{ a | data 2.0000 }", None),
+    ],
+)
+def test_the_labels_that_people_give_micrograd(label, norm):
+    graph = parse(
+        f"""digraph {{ 1 [label="{label}" shape=record]; 2 [label="{label}" shape=record]
+        op_2 [label="**2"]; 1 -> op_2 -> 2 }}"""
+    )
+    assert [(node.op, node.name) for node in graph.nodes] == [(None, "a"), ("**2", "a")]
+    assert getattr(graph.nodes[0].grad, "norm", None) == norm
+
+
 def test_a_live_fx_drawing():
     torch = need_module("torch")
     from torch.fx.passes.graph_drawer import FxGraphDrawer

@@ -1,9 +1,10 @@
+import io
 import logging
 
 import pytest
 
+import dotgrad
 from dotgrad.readers import cleaning
-from dotgrad.readers.cleaning.pasted import lines_of, note_skipped
 from dotgrad.readers.source import Source
 from tests.readers.wrappings import WRAPPINGS
 
@@ -20,7 +21,7 @@ TEXT = """\
 
 def cleaned(text):
     (source,) = cleaning.cleaned(Source(text.encode()))
-    return lines_of(source)
+    return source.lines
 
 
 @pytest.mark.parametrize("name", WRAPPINGS)
@@ -43,6 +44,6 @@ def test_numbers_before_only_some_lines_are_data():
 
 def test_skipped_lines_are_counted_without_the_blank_ones(caplog):
     with caplog.at_level(logging.INFO, "dotgrad"):
-        note_skipped(Source(b"a\n\nb\nc\n", "log.txt"), used=1)
-        note_skipped(Source(b"a\n", "clean.txt"), used=1)
-    assert caplog.messages == ["log.txt: skipped 2 lines of other text"]
+        dotgrad.read_all(io.StringIO("a\n\nb\nReLU()\nTanh()\n"))
+        dotgrad.read_all(io.StringIO("ReLU()\nTanh()\n"))
+    assert caplog.messages == ["<input>: skipped 2 lines of other text"]

@@ -76,7 +76,7 @@ def test_damage_is_refused_with_its_line():
 
 
 def test_another_programs_picture_is_refused():
-    with pytest.raises(dotgrad.DotgradError, match="not an SVG as Graphviz writes it"):
+    with pytest.raises(dotgrad.DotgradError, match="an SVG without Graphviz's titled groups"):
         parse("<svg><text>AddBackward0</text></svg>")
 
 

@@ -66,3 +66,27 @@ def test_missing_rows_are_said():
     lines = SAMPLES["torchinfo"].splitlines()
     assert "the total is 130" in parse("\n".join(lines[:5] + lines[6:])).caveats[-1]
     assert "stops before" in parse("\n".join(lines[:6])).caveats[-1]
+
+
+@pytest.mark.parametrize("units", ["AUTO", "MEGABYTES", "GIGABYTES"])
+def test_a_rounded_total_is_no_disagreement(units):
+    summary = torchinfo.summary(nn.Sequential(nn.Linear(4, 300_007), nn.ReLU()), (2, 4), verbose=0)
+    summary.formatting.params_units = torchinfo.Units[units]
+    assert len(parse(str(summary)).caveats) == 1
+
+
+def test_the_table_of_torchsummary():
+    rows = [("Linear-1", [-1, 400], 2000), ("ReLU-2", [-1, 400], 0), ("Block-3", [-1, 400], 0)]
+    rows += [("LSTM-4", [[-1, 8], [-1, 2]], 0), ("Linear-5", [-1, 2], 18)]
+    lines = ["-" * 64, f"{'Layer (type)':>20}  {'Output Shape':>25} {'Param #':>15}", "=" * 64]
+    lines += [f"{name:>20}  {shape!s:>25} {count:>15,}" for name, shape, count in rows]
+    graph = parse("\n".join([*lines, "=" * 64, "Total params: 2,018"]))
+    assert [(node.module, node.shape) for node in graph.nodes if node.op] == [
+        ("Linear_1", (None, 400)),
+        ("ReLU_1", (None, 400)),
+        ("Block_1", (None, 400)),
+        ("LSTM_1", (None, 8)),
+        ("Linear_2", (None, 2)),
+    ]
+    assert graph.parameter_count() == 2018
+    assert graph.caveats[1:] == [graph.caveats[-1].partition(":")[0] + ": Block"]

@@ -6,7 +6,7 @@ import dotgrad
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
-from tests.support import shared
+from tests.support import need_module, shared
 
 
 @pytest.mark.parametrize(
@@ -90,3 +90,18 @@ def test_published_pairs_give_equal_bytes(one, other):
     figures = [dotgrad.collapse(dotgrad.read(shared(name))) for name in (one, other)]
     for format in ("dot", "json", "text"):
         assert dotgrad.render(figures[0], format) == dotgrad.render(figures[1], format)
+
+
+@pytest.mark.parametrize("layer", ["Linear", "Conv1d", "LayerNorm", "BatchNorm1d"])
+@pytest.mark.parametrize("named", ["", "1."])
+def test_an_unnamed_leaf_is_an_input_where_it_is_a_layers_data(layer, named):
+    torch, torchviz = need_module("torch"), need_module("torchviz")
+    first = getattr(torch.nn, layer)(*[4] * {"Linear": 2, "Conv1d": 3}.get(layer, 1))
+    model = torch.nn.Sequential(first, torch.nn.LazyLinear(2))
+    y = model((torch.ones(3, 16, requires_grad=True) * 2).view(3, 4, 4))
+    names = {name: each for name, each in model.named_parameters() if name.startswith(named)}
+    graph = parse(torchviz.make_dot(y, names).source)
+    assert graph.parameter_count() == sum(each.numel() for each in model.parameters())
+    assert graph.caveats == [
+        "the unnamed 3×16 tensor is taken for an input, since it is a layer's data"
+    ]

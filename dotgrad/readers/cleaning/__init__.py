@@ -1,8 +1,8 @@
 """The one step before every reader: text as it was before a logger or a terminal wrapped it.
 
-`cleaned` removes colour codes and the `gutter` of the lines, and parts the lines of different
-`workers`. That is safe for any format. `lines` then takes off what would be data in DOT or SVG,
-such as `&lt;` and `# `, for the readers of printed text.
+`cleaned` removes colour codes and the `gutter` of the lines, undoes a terminal's `wrapping`, and
+separates the lines of different `workers`. That is safe for any format. `Source.lines` then takes
+off what would be data in DOT or SVG, such as `&lt;` and `# `.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from dotgrad.base.progress import log
 from dotgrad.base.wording import clipped, counted, listed, printable
-from dotgrad.readers.cleaning.documents import is_bare_document
+from dotgrad.readers.cleaning.documents import OPENING, is_bare_document
 from dotgrad.readers.source import Source
 
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[mKA-Ghl]|\(B)")
@@ -22,27 +21,29 @@ _CURLED = re.compile("[“”″]")
 
 
 def cleaned(source: Source) -> list[Source]:
-    """The text of each worker that wrote to `source`, or else the one text. Says what it took."""
+    """The text of each worker that wrote to `source`, or else the one text."""
     text = source.text
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
     if "[0m" in text:
         text = _SHOWN_COLOUR.sub("", text)
     if len(text) < len(source.text):
-        log.info(f"{source.name}: removed colour codes")
+        source.notes.append("removed colour codes")
     if '"' not in text:  # A word processor may have made all quotes typographic.
         text = _CURLED.sub('"', text)
     if is_bare_document(text):
         return [source.with_text(text)]
 
     from dotgrad.readers.cleaning.gutter import without_gutters
+    from dotgrad.readers.cleaning.wrapping import rejoined
 
-    rows = without_gutters(text.split("\n"))
+    texts = text.split("\n")
+    rows = without_gutters(texts if OPENING.search(text) else rejoined(texts))
     gutters = [row.gutter for row in rows if row.gutter]
     gutter = printable(clipped(max(gutters[:9], key=len, default=""), 80).expandtabs(1))
     if gutters:
         lines = counted(len(gutters), "line")
-        log.info(f"{source.name}: removed a prefix like `{gutter}` from {lines}")
+        source.notes.append(f"removed a prefix like `{gutter}` from {lines}")
     # A line that names no worker continues the message above it.
     worker = next((row.worker for row in rows if row.worker), None)
     numbers: dict[str | None, list[int]] = defaultdict(list)
@@ -52,7 +53,7 @@ def cleaned(source: Source) -> list[Source]:
     workers = sorted(filter(None, numbers), key=lambda name: (len(name), name))
     if len(workers) < 2:
         return [source.with_text("\n".join(row.text for row in rows), gutter)]
-    log.info(f"{source.name}: read the lines of {listed(workers)} apart")
+    source.notes.append(f"read the lines of {listed(workers)} apart")
     return [
         source.with_text(
             "\n".join(rows[number - 1].text for number in numbers[name]),

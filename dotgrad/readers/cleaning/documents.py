@@ -1,4 +1,4 @@
-"""Where DOT, JSON or SVG begins. Their labels may look like anything, even like a log."""
+"""Where DOT, JSON, SVG or CSV begins. Their content may look like anything, even like a log."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _OPENING = (
 # In the middle of a line, "graph {" is as likely to be prose.
 OPENING = re.compile(rf"(?<!\w)(?<![a-z] (?=graph))(?:{_OPENING})")
 _BARE_OPENING = re.compile(rf"^[^\S\n]{{0,200}}(?:{_OPENING})", re.MULTILINE)
+_CSV_HEADING = re.compile(r'(?=.*\w"?[,;\t]"?\w)(?=.*(?:norm|value|weight))[^:=()]*', re.I)
+_TITLE_ROWS = 5
 _CLOSING_BEHIND_TIME = re.compile(r'^[^\n"]{0,80}\d:\d\d:\d\d[^\n"]{0,200}\}\s*\Z', re.MULTILINE)
 
 
@@ -21,4 +23,5 @@ def is_bare_document(text: str) -> bool:
     (True, False)
     """
     is_cut = _CLOSING_BEHIND_TIME.search(text, max(0, len(text) - 300))
-    return not is_cut and _BARE_OPENING.search(text) is not None
+    is_csv = any(map(_CSV_HEADING.fullmatch, text[:100_000].split("\n")[:_TITLE_ROWS]))
+    return is_csv or (not is_cut and _BARE_OPENING.search(text) is not None)

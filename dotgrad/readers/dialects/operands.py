@@ -1,4 +1,4 @@
-"""The order of operands in a torchviz file that another tool has printed again.
+"""Which operand is which, where a torchviz file does not say.
 
 torchviz walks depth first from the output, and writes an op's edges in the order of its operands.
 Graphviz and networkx write them by source instead. The sources still come in the order of the walk,
@@ -8,14 +8,16 @@ which orders the operands that the walk first met at their op. If it had met `q`
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import groupby
 
-from dotgrad.base.wording import counted, listed
+from dotgrad.base.wording import counted, listed, shape_text
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.readers.diagram import Diagram
 
 _ADDMM_BIAS, _DATA, _MATRIX, _VECTOR = range(4)
+_MOST_OPS_PASSED = 8
 
 
 def restore_order(graph: Graph, diagram: Diagram) -> None:
@@ -77,13 +79,43 @@ def _order_by_role(graph: Graph, op: int) -> bool:
 
 
 def _place(graph: Graph, operand: int, op: str) -> int:
-    """Addmm takes its bias first. A weight may be cast and transposed on its way."""
-    for _ in range(2):
-        if ops.is_move(graph.nodes[operand].op or "") and graph.inputs[operand]:
-            operand = graph.inputs[operand][0]
-    tensor = graph.nodes[operand]
+    """Addmm takes its bias first."""
+    tensor = graph.nodes[_origin(graph, operand, ops.is_move)]
     if not tensor.is_parameter:
         return _DATA
     if len(tensor.shape or ()) > 1:
         return _MATRIX
     return _ADDMM_BIAS if ops.label(op) == "Linear" else _VECTOR
+
+
+def name_inputs(graph: Graph) -> None:
+    """torchviz draws an input that needs a gradient as it does a parameter that has no name.
+
+    It is told by its place: it comes before the weight of a layer, and is no vector.
+    """
+    for op, sources in enumerate(graph.inputs):
+        category = ops.category(graph.nodes[op].op or "") if len(sources) > 1 else None
+        if category not in ("linear", "norm"):
+            continue
+        origins = [_origin(graph, source, _has_no_weights) for source in sources]
+        first, *rest = [at for at in origins if len(graph.nodes[at].shape or (0, 0)) > 1] or [op]
+        weights = [graph.nodes[at] for at in (origins[1:] if category == "norm" else rest)]
+        data = graph.nodes[first]
+        if data.is_parameter and not data.name and weights and weights[0].is_parameter:
+            graph.nodes[first] = data._replace(name="input")
+            graph.caveats.append(
+                f"the unnamed {shape_text(data.shape or ())} tensor is taken for an input, "
+                "since it is a layer's data"
+            )
+
+
+def _has_no_weights(op: str) -> bool:
+    return ops.category(op) not in ("linear", "other")
+
+
+def _origin(graph: Graph, node: int, is_passed: Callable[[str], bool]) -> int:
+    """Where a value comes from, behind a few ops that have no other input."""
+    for _ in range(_MOST_OPS_PASSED):
+        if len(graph.inputs[node]) == 1 and is_passed(graph.nodes[node].op or ""):
+            node = graph.inputs[node][0]
+    return node

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Kind, Node, Shape
-from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects.labels import label_lines, node_lines
+from dotgrad.readers.lines import portable
 
 _TUPLE = re.compile(r"[(\[]((?:[\w?*]{1,40},? ?(?<![\w?*](?=[\w?*])))*)[)\]]")
 _TORCHVIEW_TENSORS: dict[str, Kind] = {
@@ -30,7 +30,10 @@ _FX_ATEN = re.compile(r"(?:torch\.ops\.)?(aten|prims?)\.(\w+)(?:\.\w+)?")
 _KERAS_HEAD = re.compile(r"(?:([^\s:(]+)(?::? | ?\())?([A-Z]\w*(?:\(\w+\))?)\)?(?: ([a-z]\w*))?")
 _KERAS_DETAILS = re.compile(r" (?=input:|(?:Input|Output) (?:shape|dtype):|Activation:)")
 _KERAS_ID = re.compile(r"\d{8,}")
-_MICROGRAD_VALUE = re.compile(r"(?:(.*)\n)?data \S+\ngrad (-?(?:\d+\.\d+|nan|inf))")
+_MICROGRAD_FIELD = re.compile(
+    r"\b(data|val(?:ue)?|grad(?:ient)?)(?: ?[:=] ?|\s)(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)|None)",
+    re.IGNORECASE,
+)
 _HIDDENLAYER_ID = re.compile(r"\d{10,}|.*/outputs/[\d/]+")
 _HIDDENLAYER_FILLS = ("#e8e8e8", "#bcd6fc")
 _HIDDENLAYER_SHAPE = re.compile(r"\d{1,18}(?:x\d{1,18})*")
@@ -220,12 +223,15 @@ def _micrograd(diagram: Diagram) -> Graph | None:
 
 
 def _micrograd_node(lines: list[str], node_id: str, fill: str) -> Node | None:
-    if value := _MICROGRAD_VALUE.fullmatch("\n".join(lines)):
-        size = abs(float(value[2]))
-        grad = Gradient(size, ()) if math.isfinite(size) else Gradient(None, (), finite=False)
-        return Node("leaf", name=value[1], shape=(), grad=grad)
-    is_op = len(lines) == 1 and node_id != lines[0] and node_id.endswith(lines[0])
-    return Node("op", lines[0]) if is_op else None
+    """People retype this label from a lecture, so its punctuation and its fields vary."""
+    text = "\n".join(lines)
+    fields = {key[0].lower(): value for key, value in _MICROGRAD_FIELD.findall(text)}
+    if not fields:
+        return Node("op", text) if len(lines) == 1 and node_id != text else None
+    name = " ".join(_MICROGRAD_FIELD.sub("", text).replace("|", " ").split()).strip(" ,;:")
+    size = abs(float(fields["g"])) if fields.get("g", "None") != "None" else None
+    grad = Gradient(size, ()) if math.isfinite(size or 0) else Gradient(None, (), finite=False)
+    return Node("leaf", name=name or None, shape=(), grad=None if size is None else grad)
 
 
 def _hiddenlayer(diagram: Diagram) -> Graph | None:

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import re
 
+from dotgrad.base.wording import counted
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.graph import Graph, Link
 from dotgrad.model.node import Kind, Node
 from dotgrad.readers.diagram import Attributes, Diagram
 from dotgrad.readers.dialects.labels import node_lines
-from dotgrad.readers.dialects.operands import restore_order
+from dotgrad.readers.dialects.operands import name_inputs, restore_order
 
 _SIZE = re.compile(r"(?:torch\.Size)?\(\[?((?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?)\]?\)")
 _AUTOGRAD_OP = re.compile(r"\w+Backward\d*|AccumulateGrad")
@@ -32,8 +33,11 @@ _KINDS: dict[str, Kind] = {
 _ACCUMULATOR = Node("leaf")
 
 
-def interpret(diagram: Diagram) -> Graph | None:
-    """The autograd graph, or None if torchviz did not write the diagram."""
+def interpret(diagram: Diagram, *, is_from_file: bool = True) -> Graph | None:
+    """The autograd graph, or None if torchviz did not write the diagram.
+
+    In a file, another tool may have reordered the edges.
+    """
     styles = dict(zip(map(id, diagram.nodes), diagram.nodes, strict=True))
     meanings = {key: _meaning(attributes) for key, attributes in styles.items()}
     if not diagram.directed or not any(
@@ -49,15 +53,27 @@ def interpret(diagram: Diagram) -> Graph | None:
                 nodes[index] = _meaning(attributes)
             if _colour_kind(attributes) == "output":
                 outputs.add(index)
-    for index, node in enumerate(nodes):
-        if node.op == "":
-            unlabelled = " ".join(node_lines(diagram.nodes[index], diagram.ids[index]))
-            nodes[index] = node._replace(op="?" if unlabelled.isdigit() else unlabelled)
     graph = Graph(nodes, outputs=sorted(outputs), reader="torchviz")
+    if any(meaning.op == "" for meaning in meanings.values()):
+        _label_by_id(graph, diagram)
     merged = _wire(graph, diagram)
-    restore_order(graph, diagram)
+    if is_from_file:
+        restore_order(graph, diagram)
+    names = {node.name for node in meanings.values() if node.kind == "leaf" and node.shape}
+    if None in names and len(names) > 1:
+        name_inputs(graph)
     graph.outputs = [merged.get(output, output) for output in graph.outputs]
     return renumbered(graph, [node for node in walk_order(graph) if node not in merged])
+
+
+def _label_by_id(graph: Graph, diagram: Diagram) -> None:
+    """torchviz labels every node, so one that is known only by its address has lost its line."""
+    for index, node in enumerate(graph.nodes):
+        if node.op == "":
+            name = " ".join(node_lines(diagram.nodes[index], diagram.ids[index]))
+            graph.nodes[index] = node._replace(op="?" if name.isdigit() else name)
+    if lost := graph.nodes.count(Node("op", "?")):
+        graph.caveats.append(f"no label is given for {counted(lost, 'node')}: a part is cut out")
 
 
 def _colour_kind(attributes: Attributes) -> Kind | None:
@@ -72,7 +88,7 @@ def _meaning(attributes: Attributes) -> Node:
         shape = tuple(map(int, re.findall(r"\d+", size[1])))
         name = first if rest and first not in ("Variable", "None") else None
         return Node(kind or "leaf", name=name, shape=shape)
-    if first == "AccumulateGrad":
+    if first.rpartition("::")[2] == "AccumulateGrad":
         return _ACCUMULATOR
     if first == "NoneType":
         return Node("output")

@@ -8,13 +8,12 @@ aot         what the forward and backward graphs of a log say of each other
 
 from __future__ import annotations
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.fx import aot, tensors
 from dotgrad.readers.fx.assembly import Assembler
-from dotgrad.readers.fx.statements import SURE, programs
+from dotgrad.readers.fx.statements import is_printed_by_fx, programs
+from dotgrad.readers.lines import Line
 from dotgrad.readers.modules.printout import layers, modules_in
 from dotgrad.readers.source import Source
 
@@ -24,21 +23,19 @@ _LOOK_BACK = 200
 
 
 def recognises(source: Source) -> bool:
-    """One such line may also be a frame of a traceback."""
-    if not any(sign in source.text for sign in ("users=", "None", "torch.ops.")):
+    """A single statement may also be a frame of a traceback."""
+    if "def forward(" not in source.text and "Traceback" in source.text:
         return False
-    sure = sum(1 for line in pasted.lines_of(source) if SURE.match(line.text))
-    return sure > 0 and ("def forward(" in source.text or "Traceback" not in source.text)
+    return is_printed_by_fx(source.lines)
 
 
 def read(source: Source) -> list[Graph]:
-    lines = pasted.lines_of(source)
+    lines = source.lines
     found = programs(lines)
-    if not found:
-        raise DotgradError("no torch.fx graph is here; print one with `print_readable()`")
+    source.understood.update(at for program in found for at in program.understood)
     starts = [program.start for program in found[1:]] + [len(lines)]
     assemblies, classes, above = [], [], 0
-    for program, following in zip(found, starts, strict=True):
+    for program, following in zip(found, starts, strict=False):
         classes.append(dict[str, str]())
         modules = _printed_modules(lines[above : program.start], classes[-1])
         signature = tensors.signature_in(_text(lines[program.stop : following]))
@@ -53,9 +50,7 @@ def read(source: Source) -> list[Graph]:
     for index, assembly in enumerate(assemblies):
         graphs.append(_graph(assembly, backwards.get(index)))
         graphs[-1].classes = classes[index]
-    if error := pasted.closing_error(lines[above:]):
-        graphs[-1].facts.error = error
-    pasted.note_skipped(source, sum(program.used for program in found))
+        source.account_for(graphs[-1], assembly.program.understood)
     return graphs
 
 
@@ -69,11 +64,11 @@ def _graph(assembly: Assembler, backward: Assembler | None) -> Graph:
     return assembly.graph(aot.outputs(assembly, backward) if is_forward else assembly.returned())
 
 
-def _text(lines: list[pasted.PastedLine]) -> str:
+def _text(lines: list[Line]) -> str:
     return "\n".join(line.text for line in lines)
 
 
-def _printed_modules(lines: list[pasted.PastedLine], classes: dict[str, str]) -> dict[str, Node]:
+def _printed_modules(lines: list[Line], classes: dict[str, str]) -> dict[str, Node]:
     """`print(traced)` lists the modules right above the code. `classes` gains their classes."""
     text = _text(lines)
     for found in modules_in(text):

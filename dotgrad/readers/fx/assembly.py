@@ -13,9 +13,9 @@ from dotgrad.model.graph import EdgeDetail, Graph, Link
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import without_strings
 from dotgrad.readers.chains import op_of_module
-from dotgrad.readers.cleaning.pasted import portable
 from dotgrad.readers.fx import tensors
 from dotgrad.readers.fx.statements import Program, Statement, split
+from dotgrad.readers.lines import portable
 from dotgrad.readers.mutations import Mutations, NodeResult
 
 _NAME = re.compile(r"(?<![\w.])%?(?!_+\b)([A-Za-z_]\w*)(?![\w.(])(?! ?=(?!=))")

@@ -1,28 +1,39 @@
-"""Cuts text into the programs of torch.fx, in either of the two ways that it prints them.
+"""Cuts text into the programs of torch.fx, in any of the three ways that it prints them.
 
     %mul : [num_users=1] = call_function[target=operator.mul](args = (%x, 2), kwargs = {})
+    call_function  mul  <built-in function mul>  (x, 2)  {}
     mul: "f32[2, 3]" = x * 2;  x = None
 
-The second is Python, but a line is only ever one call, so patterns take it apart.
+The last is Python, but a statement is only ever one call, so patterns take it apart.
 """
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from itertools import pairwise
+from typing import Literal, NamedTuple, cast, get_args
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, outermost, without_strings
-from dotgrad.readers.cleaning.pasted import PastedLine, portable
+from dotgrad.readers.lines import Line, portable
 
 # What no person's source code has: a count of users, a freed value, or a type in a string.
-SURE = re.compile(
+_ONLY_IN_FX = re.compile(
     r"%\w+ : \S{0,200} ?\[(?:num_|#)users=\d+\] = |[^;]+; +(?:\w+ = )+None$"
     r'|\w+: "?[a-z]+\d*\[[^=]{0,999} = torch\.ops\.'
 )
-_HEADER = re.compile(r"(?<![\w.])(?:graph\([\w, ]{0,999}\):$|def forward\(self\b)")
+_FREEING = re.compile(r"\(?(\w+)\)? = (?:\(?\w+\)? = )*\(?None\)?$")
+_TABLE_HEADER = re.compile(r"opcode\s+name\s+target\s+args\s+kwargs$")
+_HEADER = re.compile(
+    rf"(?<![\w.])(?:graph\([\w, ]{{0,999}}\):$|def forward\((?:self\b|$)|{_TABLE_HEADER.pattern})"
+)
+_TABLE_ROW = re.compile(r"(\w+)\s+(\w+)\s+(<.{1,999}?>|\S+)\s+\((.*)\)\s+\{(.*)\}$")
+_FUNCTION = re.compile(r"<((?:built-in )?\w+) '?([\w.<>]+)'?(?: .*)?>")
+# A formatter breaks lines inside brackets, and adds a comma before the closing one.
+_FORMATTING = re.compile(r"(?<=[(\[{])\n|,?\n(?=[)\]}])")
 _CLASS = re.compile(r"class ([\w<>]+)\(torch\.nn\.Module\):$")
 _TITLE = re.compile(r"={3,9} (.{1,200}?)(?:_[0-9a-f_]{36})? ={3,9}$")
 _POSITION = re.compile(r"File: (.{1,999}?:\d{1,9})(?: in |, |$)")
@@ -33,7 +44,7 @@ _NODE_ARGUMENTS = re.compile(r"args = \((.*)\), kwargs = \{(.*)\}")
 _ASSIGNMENT = re.compile(r"(\w+) ?(?:: ?([^=]{1,999}?))? = (?!None$)(.+)")
 _ITEM_ASSIGNMENT = re.compile(r"(\w+)\[(.*)\] = (.+)")
 _DECLARATION = re.compile(r"""(\w+)(?: ?: ?("[^"]*"|\w+\[[^\[\]]*\]))?""")
-_UNPACKING = re.compile(r"([\w, ]+) = fx_pytree\.tree_flatten_spec\(")
+_UNPACKING = re.compile(r"\(?([\w, ]+)\)? = \(?fx_pytree\.tree_flatten_spec\(")
 _KEY = re.compile(r"""(?<=[{ ])(?:'[^']{0,200}'|\w+): """)
 _GETATTR = re.compile(r'getattr\(([\w.]+), "([\w.-]+)"\)')
 _CALL = re.compile(r"([\w.-]+)\((_*)\)")
@@ -84,8 +95,8 @@ class Program:
     """
     Attributes:
         start, stop: The bounds of its lines.
+        understood: The positions of the lines that it was read from.
         returned: None if the text stops early.
-        is_sure: It is no person's source code.
         is_listing: It comes from `print(graph)`, and is not Python.
         is_flattened: Its inputs are what the arguments of `forward` hold.
     """
@@ -95,50 +106,63 @@ class Program:
     stop: int = 0
     statements: list[Statement] = field(default_factory=list)
     returned: str | None = None
-    is_sure: bool = False
     is_listing: bool = False
     is_flattened: bool = False
-    used: int = 0
+    understood: list[int] = field(default_factory=list)
 
 
-def programs(lines: list[PastedLine]) -> list[Program]:
+def is_printed_by_fx(lines: list[Line]) -> bool:
+    """A formatter moves the freeing of a value to the line below its last use.
+
+    People free a value that way too, but hardly twice.
+    """
+    if any(_ONLY_IN_FX.match(line.text) or _TABLE_HEADER.match(line.text) for line in lines):
+        return True
+    freed = ((_FREEING.match(line.text), above.text) for above, line in pairwise(lines))
+    return sum(found[1] in re.findall(r"\w+", above)[1:] for found, above in freed if found) > 1
+
+
+def programs(lines: list[Line]) -> list[Program]:
     found: list[Program] = []
     program = title = source = None
     index = 0
     while index < len(lines):
-        start, text = index, lines[index].text
+        start, line = index, lines[index]
         index += 1
-        if titled := _TITLE.search(text) or _CLASS.search(text):
+        if titled := _TITLE.search(line.text) or _CLASS.search(line.text):
             title = title if titled.re is _CLASS and title else titled[1]
             continue
-        header = _HEADER.search(text)
-        if header or (program is None and SURE.match(text)):
+        header = _HEADER.search(line.text)
+        if header or (program is None and _ONLY_IN_FX.match(line.text)):
             program, title, source = Program(title, start), None, None
             found.append(program)
         if program is None:
             continue
-        if position := _POSITION.search(text, 0, 1200):
+        is_understood = True
+        if position := _POSITION.search(line.text, 0, 1200):
             source = portable(position[1].replace("\\", "/").rpartition("/")[2])
-        elif text.startswith("No stacktrace found"):
+        elif line.text.startswith("No stacktrace found"):
             source = None
         else:
             text, index = _joined(lines, start)
-            _take(program, text[header.start() :] if header else text, source)
-        program.stop, program.used = index, program.used + index - start
+            is_taken = _take(program, text[header.start() :] if header else text, source)
+            is_understood = is_taken or bool(header) or line.is_comment or line.is_rule
+        program.stop = index
+        program.understood += range(start, index) if is_understood else ()
         if program.returned is not None:
             program = None
-    return [each for each in found if each.is_sure]
+    return [each for each in found if is_printed_by_fx(lines[each.start : each.stop])]
 
 
-def _joined(lines: list[PastedLine], start: int) -> tuple[str, int]:
+def _joined(lines: list[Line], start: int) -> tuple[str, int]:
     """A statement that an editor has wrapped, and where it stops. One cut short is empty."""
     pieces: list[str] = []
     depth = 0
     first = lines[start].text
-    is_statement = first.startswith(("%", "return", "def forward")) or " = torch." in first
+    is_statement = first.startswith(("%", "return", "def forward")) or first.endswith(("(", "["))
     for index in range(start, len(lines)):
         text = lines[index].text
-        if pieces and SURE.match(text) and (text[0] == "%" or _ASSIGNMENT.match(text)):
+        if pieces and _ONLY_IN_FX.match(text) and (text[0] == "%" or _ASSIGNMENT.match(text)):
             raise DotgradError(
                 f"this statement is still open where line {lines[index].number} starts another; "
                 "part of it is missing",
@@ -146,28 +170,34 @@ def _joined(lines: list[PastedLine], start: int) -> tuple[str, int]:
             )
         pieces.append(text)
         depth += depth_change(without_strings(text))
-        if depth <= 0 or not is_statement:
-            return " ".join(pieces), index + 1
+        if depth <= 0 or not (is_statement or " = torch." in first):
+            return _FORMATTING.sub("", "\n".join(pieces)).replace("\n", " "), index + 1
     return "", len(lines)
 
 
-def _take(program: Program, text: str, source: str | None) -> None:
-    program.is_sure = program.is_sure or SURE.match(text) is not None
+def _take(program: Program, text: str, source: str | None) -> bool:
+    """Add a statement to the program. False if the text is none."""
     program.is_listing = program.is_listing or text.startswith("%")
-    if text.startswith("return"):
-        program.returned = _KEY.sub("", text[len("return") :])
+    row = _TABLE_ROW.match(text)
+    if text.startswith("return") or (row and row[1] == "output"):
+        program.returned = _KEY.sub("", row[4] if row else text[len("return") :])
     elif text.startswith("def forward("):
-        program.statements += _declared(text[len("def forward(self") :].rpartition(")")[0], ",")
+        blanked = outermost(text)
+        parameters = text[blanked.index("(") + 1 : blanked.find(")")]
+        program.statements += list(_declared(parameters, ","))[1:]
     elif unpacking := _UNPACKING.match(text):
         program.is_flattened = True
         types = {each.name: each.type for each in program.statements}
         program.statements = [
             each._replace(type=types.get(each.name, "")) for each in _declared(unpacking[1], ",")
         ]
-    elif text.endswith('";'):
+    elif text.endswith('";') or re.fullmatch(r'\w+: "[^"]*"', text):
         program.statements += _declared(text, ";")
-    elif statement := _node(text) if text.startswith("%") else _code(text.replace("'", '"')):
-        program.statements.append(statement._replace(source=source))
+    elif not _FREEING.match(text):
+        statement = _row(row) if row else _node(text) if text[:1] == "%" else _code(text)
+        program.statements += [statement._replace(source=source)] if statement else []
+        return statement is not None
+    return True
 
 
 def _declared(text: str, separator: str) -> Iterator[Statement]:
@@ -190,17 +220,35 @@ def split(text: str, separator: str = ",") -> Iterator[str]:
 
 def _node(text: str) -> Statement | None:
     found = _NODE.match(text)
-    if found is None or found[2] not in get_args(Kind):
+    if found is None or (found[2].startswith("call") and found[4] is None):
         return None
-    name, kind, target, rest = found.groups()
-    arguments = ""
-    if parts := _NODE_ARGUMENTS.fullmatch(rest or ""):
-        keywords = (each.replace(": ", " = ", 1) for each in split(parts[2]))
-        arguments = ", ".join([*split(parts[1]), *keywords])
-    return Statement(kind, name, target, arguments)  # type: ignore[arg-type]
+    parts = _NODE_ARGUMENTS.fullmatch(found[4] or "")
+    return _statement(found[2], found[1], found[3], *(parts.groups() if parts else ("", "")))
+
+
+def _row(found: re.Match[str]) -> Statement | None:
+    """A table shows a function's `repr`, which names no module. Most are torch's or operators."""
+    kind, name, target, arguments, keywords = found.groups()
+    if function := _FUNCTION.fullmatch(target):
+        # A function that torch makes at run time is only named by its node.
+        target = name.rstrip("0123456789_") if "<" in function[2] else function[2].split(".")[-1]
+        is_operator = function[1] == "built-in function" and hasattr(operator, target)
+        space = "operator" if is_operator else "builtins" if target == "getattr" else "torch"
+        target = f"{space}.{target}"
+    elif kind == "call_function" and target.count(".") == 2:
+        target = f"torch.ops.{target}"
+    keywords = re.sub(r"'(\w+)': ", r"\1: ", keywords)
+    return _statement(kind, name, target, arguments.replace("'", '"'), keywords.replace("'", '"'))
+
+
+def _statement(kind: str, name: str, target: str, args: str, kwargs: str) -> Statement | None:
+    keywords = (each.replace(": ", " = ", 1) for each in split(kwargs))
+    arguments = ", ".join([*split(args), *keywords])
+    return Statement(cast(Kind, kind), name, target, arguments) if kind in get_args(Kind) else None
 
 
 def _code(text: str) -> Statement | None:
+    text = text.replace("'", '"')
     if found := _AUGMENTED.match(text):
         target = f"operator.{_OPERATORS[found[2]]}"
         return Statement(
@@ -222,6 +270,9 @@ def _expression(name: str, text: str) -> Statement:
         if not count:
             break
     blanked = outermost(text)
+    if re.fullmatch(r"\(_*\)", blanked):  # A formatter has put it on a line of its own.
+        text = text[1:-1]
+        blanked = outermost(text)
     if found := _CALL.fullmatch(blanked):
         callee, arguments = found[1], text[found.start(2) : found.end(2)]
         if callee.startswith("self."):

@@ -6,18 +6,14 @@ address often names several ops. Merging on them would invent sharing and even c
 
 from __future__ import annotations
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.grad_fn import calls, trees, tuples
-from dotgrad.readers.grad_fn.printed import LEAF, graph_of
+from dotgrad.readers.grad_fn.printed import graph_of
 from dotgrad.readers.source import Source
 
 
 def recognises(source: Source) -> bool:
-    if not any(word in source.text for word in ("Backward", LEAF, "torch.autograd")):
-        return False
-    lines = pasted.lines_of(source)
+    lines = source.lines
     if any(tuples.OPENING.search(line.text) or calls.OPENING.search(line.text) for line in lines):
         return True
     rows = trees.rows_in(lines)
@@ -29,20 +25,10 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> list[Graph]:
-    lines = pasted.lines_of(source)
-    if any(tuples.OPENING.search(line.text) for line in lines):
-        dumps, used = tuples.dumps_of(lines)
-    elif any(calls.OPENING.search(line.text) for line in lines):
-        dumps, used = calls.dumps_of(lines)
+    if any(tuples.OPENING.search(line.text) for line in source.lines):
+        dumps = tuples.dumps_of(source)
+    elif any(calls.OPENING.search(line.text) for line in source.lines):
+        dumps = calls.dumps_of(source)
     else:
-        rows = trees.rows_in(lines)
-        dumps, used = trees.dumps_of(rows), len({row.line for row in rows})
-    if not dumps:
-        raise DotgradError("no printed grad_fn is here, such as <AddBackward0 object at 0x…>")
-    if any(map(trees.is_elided, lines)):
-        for dump in dumps:
-            dump.caveats.append(
-                "the text has `...` in place of some lines, so nodes may be missing"
-            )
-    pasted.note_skipped(source, used)
-    return [graph_of(dump) for dump in dumps]
+        dumps = trees.dumps_of(source)
+    return [graph_of(dump, source) for dump in dumps]

@@ -5,33 +5,32 @@ from __future__ import annotations
 import re
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import OP_NAME, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED
+from dotgrad.readers.lines import Line
+from dotgrad.readers.source import Source
 
 OPENING = re.compile(rf"""(?:^|(?<=['"])|(?<=[:=] )){OP_NAME}\((?=(?:None, ?)*{OP_NAME}\(|$)""")
 _TOKEN = re.compile(r"[\s,]*(?:(?P<none>None\b(?!\()|NoneType\(\))|(?P<op>\w+)\(|\)|(?P<end>$))")
 
 
-def dumps_of(lines: list[PastedLine]) -> tuple[list[Dump], int]:
-    """The graphs, and how many lines they took."""
+def dumps_of(source: Source) -> list[Dump]:
     dumps: list[Dump] = []
     unclosed: list[PrintedNode] = []
-    used = 0
-    for line in lines:
+    for line in source.lines:
         opening = None if unclosed else OPENING.search(line.text)
         if opening:
-            unclosed.append(PrintedNode(opening[0][:-1]))
+            unclosed.append(PrintedNode(opening[0][:-1], line.position))
             dumps.append(Dump([unclosed[0]], [NOT_SHARED]))
         if unclosed:
-            used += 1
+            source.understood.add(line.position)
             _read_calls(line, opening.end() if opening else 0, unclosed)
     if unclosed:
-        raise DotgradError(f"the text ends inside {unclosed[-1].op}(…)", line=lines[-1].number)
-    return dumps, used
+        raise DotgradError(f"the text ends inside {unclosed[-1].op}(…)", line=line.number)
+    return dumps
 
 
-def _read_calls(line: PastedLine, position: int, unclosed: list[PrintedNode]) -> None:
+def _read_calls(line: Line, position: int, unclosed: list[PrintedNode]) -> None:
     while unclosed:
         token = _TOKEN.match(line.text, position)
         if token is None:
@@ -43,7 +42,7 @@ def _read_calls(line: PastedLine, position: int, unclosed: list[PrintedNode]) ->
         if token.lastgroup is None:
             unclosed.pop()
             continue
-        node = PrintedNode(token["op"]) if token["op"] else None
+        node = PrintedNode(token["op"], line.position) if token["op"] else None
         unclosed[-1].inputs.append(Input(node))
         if node:
             unclosed.append(node)

@@ -11,6 +11,7 @@ from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Shape
+from dotgrad.readers.source import Source
 
 LEAF = "AccumulateGrad"
 OP_NAME = r"(?:[A-Z_]\w{0,200}?Backward\w{0,100}|AccumulateGrad|CopySlices)\b"
@@ -28,7 +29,10 @@ class Input(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class PrintedNode:
+    """`position` is that of its line."""
+
     op: str
+    position: int
     id: str | None = None
     name: str | None = None
     shape: Shape | None = None
@@ -42,26 +46,25 @@ class Dump(NamedTuple):
     caveats: list[str]
 
 
-def graph_of(dump: Dump) -> Graph:
+def graph_of(dump: Dump, source: Source) -> Graph:
     builder = GraphBuilder()
     numbers: dict[PrintedNode, int] = {}
     pending: list[PrintedNode] = []
 
     def number(printed: PrintedNode) -> int:
         if printed not in numbers:
-            kind, op = ("leaf", None) if printed.op == LEAF else ("op", printed.op)
-            node = Node(kind, op, printed.name, printed.shape)  # type: ignore[arg-type]
-            numbers[printed] = builder.add(node)
+            node = Node("leaf") if printed.op == LEAF else Node("op", printed.op)
+            numbers[printed] = builder.add(node._replace(name=printed.name, shape=printed.shape))
             pending.append(printed)
         return numbers[printed]
 
     builder.graph.outputs = [number(root) for root in dump.roots]
     while pending:
         printed = pending.pop()
-        for slot, (source, result, inferred) in enumerate(printed.inputs):
-            if source is not None:
+        for slot, (operand, result, inferred) in enumerate(printed.inputs):
+            if operand is not None:
                 detail = EdgeDetail(slot, inferred, result=result)
-                builder.connect(number(source), numbers[printed], detail)
+                builder.connect(number(operand), numbers[printed], detail)
     builder.graph.caveats = list(dump.caveats)
     if ends := [printed.op for printed in numbers if printed.op != LEAF and not printed.inputs]:
         builder.graph.caveats.append(
@@ -73,6 +76,7 @@ def graph_of(dump: Dump) -> Graph:
             f"expect wrong edges: {listed(sorted(crowded))} cannot have so many inputs; "
             "was the indentation lost?"
         )
+    source.account_for(builder.graph, [printed.position for printed in numbers])
     return builder.build()
 
 

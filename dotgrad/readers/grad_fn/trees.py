@@ -9,16 +9,9 @@ from typing import NamedTuple
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model import ops
-from dotgrad.readers.cleaning.pasted import PastedLine
-from dotgrad.readers.grad_fn.printed import (
-    IS_OP,
-    LEAF,
-    OP_NAME,
-    REPR,
-    Dump,
-    Input,
-    PrintedNode,
-)
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, Input, PrintedNode
+from dotgrad.readers.lines import Line
+from dotgrad.readers.source import Source
 
 NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
 UNCONNECTED = "printed with no tie to the graph, and left out: {}"
@@ -41,27 +34,26 @@ _SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
 class Row(NamedTuple):
     """`is_distinctive` means that neither prose nor the text of a picture would hold the row."""
 
-    line: PastedLine
+    line: Line
     column: int
     input: Input
     is_distinctive: bool
 
 
-def rows_in(lines: list[PastedLine]) -> list[Row]:
+def rows_in(lines: list[Line]) -> list[Row]:
     rows = []
     for line, following in zip_longest(lines, lines[1:]):
         if row := _row(line) or (following and _captioned_root(line, following)):
             # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
-            others = [Input(PrintedNode(op)) for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
-            rows += [row, *(row._replace(input=other) for other in others)]
+            others = [op for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
+            rows += [
+                row,
+                *(row._replace(input=Input(PrintedNode(op, line.position))) for op in others),
+            ]
     return rows
 
 
-def is_elided(line: PastedLine) -> bool:
-    return _BRANCH.sub("", line.text, count=1) == "..."
-
-
-def _captioned_root(line: PastedLine, following: PastedLine) -> Row | None:
+def _captioned_root(line: Line, following: Line) -> Row | None:
     """`print("graph:", tree)` puts its caption before the first node."""
     caption = _CAPTION.match(line.text)
     below = caption and _row(following)
@@ -70,7 +62,7 @@ def _captioned_root(line: PastedLine, following: PastedLine) -> Row | None:
     return _row(line._replace(text=line.text[caption.end() :]))
 
 
-def _row(line: PastedLine) -> Row | None:
+def _row(line: Line) -> Row | None:
     text = _BRANCH.sub("", line.text, count=1)
     branch = len(line.text) - len(text)
     column = line.indent + branch
@@ -80,7 +72,7 @@ def _row(line: PastedLine) -> Row | None:
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
             return None
-        node, is_distinctive = PrintedNode(found[1]), True
+        node, is_distinctive = PrintedNode(found[1], line.position), True
     else:
         found = _BARE.match(text)
         if not found or not (branch > 1 or IS_OP(found[1])):
@@ -88,10 +80,8 @@ def _row(line: PastedLine) -> Row | None:
         if text[found.end() :].lstrip(":)] ")[:1].islower() and "Size(" not in text:
             return None
         drawn = line.text[:branch].strip() not in ("", "-", "*")
-        node, is_distinctive = (
-            PrintedNode(found[1], _stable_id(found[2])),
-            drawn and bool(IS_OP(found[1])),
-        )
+        node = PrintedNode(found[1], line.position, _stable_id(found[2]))
+        is_distinctive = drawn and bool(IS_OP(found[1]))
     if size := _SIZE.search(text, found.end()):
         node.shape = tuple(map(int, re.findall(r"\d{1,18}", size[1])))
     if node.op == LEAF and (name := _NAME.search(text, found.end())):
@@ -106,7 +96,9 @@ def _stable_id(printed_id: str | None) -> str | None:
     return printed_id if short else None
 
 
-def dumps_of(rows: list[Row]) -> list[Dump]:
+def dumps_of(source: Source) -> list[Dump]:
+    rows = rows_in(source.lines)
+    source.understood.update(row.line.position for row in rows)
     roots = _nested(rows)
     if not any(root.inputs for root in roots):
         return [Dump(_guessed(roots), [_FLAT] * (len(roots) > 1))] if roots else []

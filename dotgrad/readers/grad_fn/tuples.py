@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model import ops
-from dotgrad.readers.cleaning.pasted import PastedLine
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
 from dotgrad.readers.grad_fn.trees import NOT_SHARED, UNCONNECTED
+from dotgrad.readers.lines import Line
+from dotgrad.readers.source import Source
 
 _ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
 OPENING = re.compile(rf"\((?={_ENTRY.pattern})")
@@ -31,42 +32,38 @@ _LOOK_BACK = 50
 Path = tuple[int, ...]
 
 
-def dumps_of(lines: list[PastedLine]) -> tuple[list[Dump], int]:
-    """The graphs, and how many lines they took."""
+def dumps_of(source: Source) -> list[Dump]:
     walk = _TupleLinker()
     path = None
-    used = 0
-    remaining = iter(lines)
+    remaining = iter(source.lines)
     for line in remaining:
         if expression := _PATH.search(line.text):
             path = tuple(map(int, re.findall(r"s\[(\d+)", expression[1])))
             # A caption such as `y.grad_fn` over a tuple does not give the tuple's path.
             path = path if expression[2] or path else None
-        if opening := OPENING.search(line.text):
-            if (found := _REPR.search(line.text, 0, opening.start())) and IS_OP(found[1]):
-                walk.mention(PrintedNode(found[1], found[2]), path)
+            source.understood.add(line.position)
+        opening, length = OPENING.search(line.text), 1
+        found = _REPR.search(line.text, 0, opening.start() if opening else len(line.text))
+        if found and IS_OP(found[1]):
+            walk.mention(PrintedNode(found[1], line.position, found[2]), path)
+        elif not opening and line.text != "()":
+            continue
+        if opening:
             entries, length = _tuple(line, opening.end(), remaining)
             walk.expand(entries, path)
-            used, path = used + length, None
-        elif (found := _REPR.search(line.text)) and IS_OP(found[1]):
-            walk.mention(PrintedNode(found[1], found[2]), path)
-            used, path = used + 1, None
-        elif line.text == "()":
-            used, path = used + 1, None
-    return walk.finish(), used
+        source.understood.update(range(line.position, line.position + length))
+        path = None
+    return walk.finish()
 
 
-def _tuple(
-    line: PastedLine, position: int, remaining: Iterator[PastedLine]
-) -> tuple[list[Input], int]:
-    """A notebook prints one entry to a line."""
+def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[list[Input], int]:
+    """Its entries, and how many lines it takes. A notebook prints one entry to a line."""
     entries = []
     text, length = line.text, 1
     while not text.startswith(")", position):
         if entry := _ENTRY.match(text, position):
-            entries.append(
-                Input(PrintedNode(entry[1], entry[2]) if entry[1] else None, int(entry[3]))
-            )
+            node = PrintedNode(entry[1], line.position, entry[2]) if entry[1] else None
+            entries.append(Input(node, int(entry[3])))
             position = entry.end()
         elif following := next(remaining, None) if length <= 2 * len(entries) + 1 else None:
             text, position, length = f"{text[position:]} {following.text}".lstrip(), 0, length + 1

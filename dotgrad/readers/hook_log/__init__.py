@@ -18,14 +18,13 @@ some `grad_input` does not fit the input of its module.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import shape_text
 from dotgrad.model import ops
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.readers.chains import Chain
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
 from dotgrad.readers.hook_log.values import NUMERIC, value_at
 from dotgrad.readers.modules.printout import layers
@@ -46,11 +45,12 @@ _MAYBE_STEPS = "the records repeat, so this may be several steps of a shorter ch
 _GUESS = EdgeDetail(inferred=True)
 _CONVOLUTION = re.compile(r"Conv(?:Transpose)?([123])d")
 
+# What forward hooks saw a module take, by its class and the shape of its output.
+_InputShapes = dict[tuple[str | None, Shape | None], set[Shape]]
+
 
 def recognises(source: Source) -> bool:
-    if "grad" not in source.text.lower():
-        return False
-    text = "\n".join(line.text for line in pasted.lines_of(source))
+    text = source.joined
     return any(_has_value(found, text) for found in FIELD.finditer(text) if found["grad"])
 
 
@@ -62,34 +62,23 @@ def _has_value(field: re.Match[str], text: str) -> bool:
 
 
 def read(source: Source) -> list[Graph]:
-    lines = pasted.lines_of(source)
-    log = Log(lines)
     graphs = []
-    for records in log.passes:
+    for records in Log(source).passes:
         backward = [record for record in records if record.is_backward]
-        seen_inputs: dict[tuple[str | None, Shape | None], set[Shape]] = {}
+        seen_inputs: _InputShapes = defaultdict(set)
         for record in records:
             if shape := record.shape("input"):
-                seen_inputs.setdefault((record.class_name, record.shape("output")), set()).add(
-                    shape
-                )
+                seen_inputs[record.class_name, record.shape("output")].add(shape)
         for step, doubtful in split_steps(backward) if backward else ():
             graphs.append(_chain(step[::-1], seen_inputs))
             graphs[-1].caveats += [_MAYBE_STEPS] * doubtful
-    if not graphs:
-        raise DotgradError("no backward hook's record is here, such as `grad_input norm: 0.25`")
-    if len(graphs) > 1:
-        for number, graph in enumerate(graphs, 1):
-            graph.title = f"backward pass {number}"
-    if error := pasted.closing_error(lines[log.end :]):
-        graphs[-1].facts.error = error
-    pasted.note_skipped(source, log.used)
+            source.account_for(graphs[-1], [at for record in step for at in record.positions])
+    for number, graph in enumerate(graphs, 1) if len(graphs) > 1 else ():
+        graph.title = f"backward pass {number}"
     return graphs
 
 
-def _chain(
-    records: list[Record], seen_inputs: dict[tuple[str | None, Shape | None], set[Shape]]
-) -> Graph:
+def _chain(records: list[Record], seen_inputs: _InputShapes) -> Graph:
     builder = Chain()
     graph = builder.graph
     names = [

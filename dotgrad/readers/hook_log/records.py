@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.readers.cleaning.pasted import PastedLine
-from dotgrad.readers.hook_log.values import NUMERIC, unread_norm, value_at
+from dotgrad.readers.hook_log.values import norm_at, value_at
 from dotgrad.readers.modules.printout import ModuleMatch, PrintedModule, is_torch_layer, modules_in
+from dotgrad.readers.source import Source
 
 FIELD = re.compile(
     r"\b(?P<grad>grad(?:ient)?[_ ]?)?(?P<side>in|out)(?:puts?)?(?:\[(?P<index>\d+)\])?"
@@ -36,6 +36,7 @@ class Record:
     module: PrintedModule | None = None
     headed: bool = False
     tensors: dict[str, Gradient] = field(default_factory=dict)
+    positions: list[int] = field(default_factory=list)
 
     def shape(self, key: str) -> Shape | None:
         return self.tensors.get(key, Gradient()).shape
@@ -48,24 +49,20 @@ class Record:
 class Log:
     """The records of a log, in passes: a new one starts wherever the text shows a new step."""
 
-    def __init__(self, lines: list[PastedLine]) -> None:
+    def __init__(self, source: Source) -> None:
         self.passes: list[list[Record]] = [[]]
-        self.used = 0
-        self.end = 0
         self._record = Record()
         self._step: list[str] = []
-        self._number = 0
-        self._text = "\n".join(line.text for line in lines)
+        self._text = source.joined
         self._modules = modules_in(self._text)
         self._next_module = next(self._modules, None)
         start = done = 0
-        for index, line in enumerate(lines):
-            stop, self._number = start + len(line.text), line.number
-            done = max(done, self._read(line.text, start) if start >= done else 0)
+        for self._line in source.lines:
+            if start >= done:
+                done = self._read(self._line.text, start)
             if done > start:
-                self.used += 1
-                self.end = index + 1
-            start = stop + 1
+                source.understood.add(self._line.position)
+            start += len(self._line.text) + 1
         self._close()
 
     def _read(self, line: str, start: int) -> int:
@@ -102,9 +99,11 @@ class Log:
         end = 0
         for found in FIELD.finditer(self._text, start, stop + 1):
             aspect = found["aspect"] and found["aspect"].lower()
-            value = value_at(self._text, found.end(), aspect)
+            if found["grad"] and aspect == "norm":
+                value = norm_at(self._text, found.end(), self._line.number)
+            else:
+                value = value_at(self._text, found.end(), aspect)
             if value is None:
-                self._refuse_unread_norm(found, stop)
                 continue
             key = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put"
             is_first = not (found["index"] or "").strip("0")
@@ -117,12 +116,6 @@ class Log:
             end = value[1]
         return end
 
-    def _refuse_unread_norm(self, found: re.Match[str], stop: int) -> None:
-        """Without its norms a log would pass every check."""
-        is_norm = found["grad"] and (found["aspect"] or "").lower() == "norm"
-        if is_norm and NUMERIC.match(self._text, found.end(), stop):
-            raise unread_norm(self._text[found.end() : stop], self._number)
-
     def _make_room(self, key: str, new: Gradient) -> None:
         record = self._record
         old = record.tensors.get(key, Gradient())
@@ -132,6 +125,7 @@ class Log:
 
     def _store(self, key: str, new: Gradient) -> None:
         old = self._record.tensors.get(key, Gradient())
+        self._record.positions.append(self._line.position)
         self._record.tensors[key] = Gradient(
             old.norm if new.norm is None else new.norm,
             old.shape if new.shape is None else new.shape,

@@ -25,15 +25,20 @@ _PLAIN_SIZE = re.compile(rf"{_TUPLE}[(\[]({_SIZES})[)\]]")
 _TENSOR = re.compile(rf"{_TUPLE}tensor\({_FACTOR}(?P<body>(?:[\s\[\],]|\.\.\.|{_NUMBER}(?!\d))+)")
 _TENSOR_PART = re.compile(rf"[\[\]]|\.\.\.|{_NUMBER}")
 _NO_GRADIENT = re.compile(rf"{_TUPLE}None\b")
-NUMERIC = re.compile(r"\W{0,3}(?:\w{1,20}[.(]\W{0,3}){0,3}\d")
+NUMERIC = re.compile(r"[^\w\n]{0,3}(?:\w{1,20}[.(]\W{0,3}){0,3}\d")
 
 
-def unread_norm(text: str, line: int) -> DotgradError:
-    return DotgradError(
-        f"cannot read the norm in {clipped(text, 40)!r}; is it cut short? "
-        "It takes a decimal point, as in 0.25 or 1.5e-07",
-        line=line,
-    )
+def norm_at(text: str, position: int, line: int) -> tuple[Gradient, int] | None:
+    """A number that is not read is an error, since a log without its norms would pass any check."""
+    value = value_at(text, position, "norm")
+    if value is None and NUMERIC.match(text, position):
+        shown = clipped(text[position : position + 80].partition("\n")[0], 40)
+        raise DotgradError(
+            f"cannot read the norm in {shown!r}; is it cut short? "
+            "It takes a decimal point, as in 0.25 or 1.5e-07",
+            line=line,
+        )
+    return value
 
 
 def value_at(text: str, position: int, aspect: str | None) -> tuple[Gradient, int] | None:

@@ -15,51 +15,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted, listed
 from dotgrad.layers import layers_of
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE, Graph
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.dialects import torchviz
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox, find_boxes
 from dotgrad.readers.listing.recovery import Recovery, budget_for, recover
 from dotgrad.readers.source import Source
 
-_NO_LABELS = "the text has no labels of a torchviz picture, such as AddmmBackward0"
 _LINES_AT_ONCE = 2000
 _PLACES_NAMED = 3
 
 
 def recognises(source: Source) -> bool:
     """Labels must be on nearby lines, which rules out prose that names a few ops."""
-    lines = pasted.lines_of(source)
-    for start in range(0, len(lines), _LINES_AT_ONCE):
-        boxes, _ = find_boxes(lines[start : start + _LINES_AT_ONCE])
-        if any(
-            _is_distinctive(run)
-            for run in _unbroken_runs(boxes, lines[start : start + _LINES_AT_ONCE])
-        ):
-            return True
-    return False
+    lines = source.lines
+    pieces = (lines[at : at + _LINES_AT_ONCE] for at in range(0, len(lines), _LINES_AT_ONCE))
+    runs = (run for piece in pieces for run in _unbroken_runs(find_boxes(piece)[0]))
+    return any(map(_is_distinctive, runs))
 
 
 def read(source: Source) -> list[Graph]:
-    boxes, used = find_boxes(pasted.lines_of(source))
+    boxes, positions = find_boxes(source.lines)
     if not any(box.op for box in boxes):
-        raise DotgradError(_NO_LABELS)
-    pasted.note_skipped(source, used)
-    return [_graph(boxes, recover(boxes))]
+        return []
+    recovery = recover(boxes)
+    graph = torchviz.interpret(recovery.picture.diagram(boxes), is_from_file=False)
+    if graph is None:
+        return []
+    _mark_inferred(graph)
+    graph.caveats += _caveats(boxes, recovery, _labels(graph))
+    graph.reader = None
+    source.account_for(graph, positions)
+    return [graph]
 
 
-def _unbroken_runs(
-    boxes: list[ListedBox], lines: list[pasted.PastedLine]
-) -> Iterator[list[ListedBox]]:
-    rows = {line.number: row for row, line in enumerate(lines)}
+def _unbroken_runs(boxes: list[ListedBox]) -> Iterator[list[ListedBox]]:
     run: list[ListedBox] = []
     for box in boxes:
         # Between two labels stand at most a name, and the first one's attributes and rule.
-        if run and rows[box.line] - rows[run[-1].line] > 2 + 2 * len(run[-1].attrs):
+        if run and box.position - run[-1].position > 2 + 2 * len(run[-1].attrs):
             yield run
             run = []
         run.append(box)
@@ -75,10 +71,7 @@ def _is_distinctive(run: list[ListedBox]) -> bool:
     return tensors >= 2 and all(box.op for box in run[:3])
 
 
-def _graph(boxes: list[ListedBox], recovery: Recovery) -> Graph:
-    graph = torchviz.interpret(recovery.picture.diagram(boxes))
-    if graph is None:
-        raise DotgradError(_NO_LABELS)
+def _mark_inferred(graph: Graph) -> None:
     inferred = PLAIN_EDGE._replace(inferred=True)
     graph.details = {
         (target, position): inferred
@@ -86,9 +79,6 @@ def _graph(boxes: list[ListedBox], recovery: Recovery) -> Graph:
         for position in range(len(sources))
     }
     graph.links = [link._replace(inferred=True) for link in graph.links]
-    graph.caveats = list(_caveats(boxes, recovery, _labels(graph)))
-    graph.reader = None
-    return graph
 
 
 def _labels(graph: Graph) -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 A label takes several lines, and in a PDF's text neighbouring labels share one:
 
->>> from dotgrad.readers.cleaning.pasted import pasted_lines
->>> lines = pasted_lines("Comments\\nTBackward0TBackward0\\nfc.weight\\n(8, 4) (8)")
->>> boxes, used = find_boxes(lines)
->>> [(box.op, box.name, box.shape) for box in boxes[1:]], used
-([('TBackward0', None, None), (None, 'fc.weight', (8, 4)), (None, None, (8,))], 3)
+>>> from dotgrad.readers.lines import lines_in
+>>> lines = lines_in("Comments\\nTBackward0TBackward0\\nfc.weight\\n(8, 4) (8)")
+>>> boxes, positions = find_boxes(lines)
+>>> [(box.op, box.name, box.shape) for box in boxes[1:]], positions
+([('TBackward0', None, None), (None, 'fc.weight', (8, 4)), (None, None, (8,))], {1, 2, 3})
 """
 
 from __future__ import annotations
@@ -18,15 +18,16 @@ from typing import Literal, NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.model import ops
-from dotgrad.readers.cleaning.pasted import PastedLine
+from dotgrad.readers.lines import Line
 
 ACCUMULATOR = "AccumulateGrad"
 
 _SIZE = r"[0-9]{1,18}L?"
 _SHAPE = rf"\( ?(?:{_SIZE}(?: ?, ?{_SIZE}){{0,31}},? ?)?\)"
-# An op ends at its `Backward`, unless it is the derivative of a derivative.
+# An op from C++ has its namespace. Any other ends at its last `Backward`.
 _OP = (
-    rf"{ACCUMULATOR}|CopySlices|CopyBackwards|NoneType"
+    r"(?:struct )?(?:(?:\w{1,40}|\(anonymous namespace\))::){1,9}\w{1,80}(?:<[\w:<>, ]{1,200}>)?|"
+    rf"{ACCUMULATOR}|CppFunction|CopySlices|CopyBackwards|NoneType"
     r"|[A-Za-z_][A-Za-z0-9_]{0,80}?Backward(?:(?:Data|Input|Overrideable)?Backward){0,8}[0-9]?"
 )
 _PIECE = re.compile(rf"\s*(?:(?P<shape>{_SHAPE})|(?P<op>{_OP})|(?P<word>\w[\w.:/\[\]-]*))")
@@ -39,9 +40,9 @@ _Kind = Literal["op", "shape", "word", "rule", "attribute", "prose"]
 
 
 class ListedBox(NamedTuple):
-    """An op with its attributes, or a tensor."""
+    """An op with its attributes, or a tensor. `position` is that of its line."""
 
-    line: int
+    position: int
     op: str | None = None
     name: str | None = None
     shape: tuple[int, ...] | None = None
@@ -54,17 +55,16 @@ class _LabelPart(NamedTuple):
     row: int
 
 
-def find_boxes(lines: list[PastedLine]) -> tuple[list[ListedBox], int]:
-    """The boxes in the order of the text, and how many of the lines they took."""
+def find_boxes(lines: list[Line]) -> tuple[list[ListedBox], set[int]]:
+    """The boxes in the order of the text, and the positions of their lines."""
     pieces = list(_pieces(lines))
     modern = any(piece.text == ACCUMULATOR for piece in pieces)
     boxes: list[ListedBox] = []
     attributes: dict[int, list[tuple[str, str]]] = {}
     used = set()
     for index, (kind, text, row) in enumerate(pieces):
-        line = lines[row].number
-        if kind == "op" or (kind == "word" and not modern and _is_plain_op(pieces, index)):
-            boxes.append(ListedBox(line, text))
+        if kind == "op" or (kind == "word" and _is_plain_op(pieces, index, modern)):
+            boxes.append(ListedBox(row, text))
         elif kind == "shape":
             name = None
             before = pieces[index - 1] if index else None
@@ -72,7 +72,7 @@ def find_boxes(lines: list[PastedLine]) -> tuple[list[ListedBox], int]:
                 name = before.text
                 used.add(before.row)
             shape = tuple(map(int, re.findall("[0-9]+", text)))
-            boxes.append(ListedBox(line, None, name, shape))
+            boxes.append(ListedBox(row, None, name, shape))
         elif kind == "attribute":
             key, _, value = text.partition(":")
             attributes.setdefault(len(boxes) - 1, []).append((key.strip(), value.strip()))
@@ -82,13 +82,14 @@ def find_boxes(lines: list[PastedLine]) -> tuple[list[ListedBox], int]:
     limits.NODES.enforce(len(boxes))
     for index, attrs in attributes.items():
         boxes[index] = boxes[index]._replace(attrs=tuple(attrs))
-    return boxes, len(used)
+    return boxes, used
 
 
-def _pieces(lines: list[PastedLine]) -> Iterator[_LabelPart]:
+def _pieces(lines: list[Line]) -> Iterator[_LabelPart]:
     last = _LabelPart("prose", "", 0)
     key = ""
-    for row, line in enumerate(lines):
+    for line in lines:
+        row = line.position
         # PDF fonts join the letters of "classifier" into a ligature.
         text = line.text if line.text.isascii() else unicodedata.normalize("NFKC", line.text)
         attribute = last.kind in ("rule", "attribute") and _ATTRIBUTE.fullmatch(text)
@@ -122,7 +123,8 @@ def _labels(text: str, row: int) -> list[_LabelPart]:
         if is_call or (after_name and not match["shape"]):
             return []
         kind: _Kind = "word" if match["word"] else "op" if match["op"] else "shape"
-        found.append(_LabelPart(kind, match[0].strip(), row))
+        label = ACCUMULATOR if match[0].endswith(f"::{ACCUMULATOR}") else match[0].strip()
+        found.append(_LabelPart(kind, label, row))
     return found
 
 
@@ -130,15 +132,15 @@ def _is_known_op(word: str) -> bool:
     return _CAPITALISED.fullmatch(word) is not None and ops.category(word) != "other"
 
 
-def _is_plain_op(pieces: list[_LabelPart], index: int) -> bool:
-    """Until 2018 an op could lack its `Backward`. An unknown one must stand between others."""
+def _is_plain_op(pieces: list[_LabelPart], index: int, modern: bool) -> bool:
+    """An op without `Backward` must stand between others, unless it is one known before 2018."""
 
     def is_op(at: int) -> bool:
         if not 0 <= at < len(pieces):
             return False
         return pieces[at].kind == "op" or _is_known_op(pieces[at].text)
 
-    if is_op(index):
+    if is_op(index) and not modern:
         return True
     return (
         bool(_CAPITALISED.fullmatch(pieces[index].text)) and is_op(index - 1) and is_op(index + 1)

@@ -6,12 +6,13 @@ A printout gives the order in which modules were assigned, and nothing of `forwa
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.chains import Chain
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.modules.printout import (
     ModuleMatch,
     PrintedModule,
@@ -26,26 +27,38 @@ _CHAIN = (
     "skip connections, functional calls, reuse or parameters"
 )
 _CUT_SHORT = "the printout is only an excerpt, so layers may be missing"
+_PIECE_OF_A_LAYER = re.compile(r"\w\s?\)\s?:\s?[\w\s.]+\(")
 _COMMA = re.compile(r",\s*")
 
 
 def recognises(source: Source) -> bool:
-    return "(" in source.text and next(_printouts(_text(source)), None) is not None
+    return next(_printouts(source.joined), None) is not None
 
 
 def read(source: Source) -> list[Graph]:
-    text = _text(source)
-    printouts = list(_printouts(text))
-    graphs = [graph for graph in map(_chain, printouts) if graph.nodes]
-    if not graphs:
-        raise DotgradError("no printed layers are here, such as `(0): Linear(in_features=…)`")
-    used = sum(text.count("\n", found.start, found.end) + 1 for found in printouts)
-    pasted.note_skipped(source, used)
+    text = source.joined
+    starts = [0, *accumulate(len(line.text) + 1 for line in source.lines)]
+
+    def positions(start: int, end: int) -> range:
+        return range(bisect_right(starts, start) - 1, bisect_left(starts, end))
+
+    graphs = []
+    for found in _printouts(text):
+        understood = set(positions(found.start, found.end))
+        for start, end in found.strays:
+            stray = text[start:end].lstrip()
+            lines = positions(end - len(stray), end - len(stray) + len(stray.rstrip()))
+            understood.difference_update(lines)
+            if _PIECE_OF_A_LAYER.search(stray):
+                raise DotgradError(
+                    "this printed model has a broken line, as if a terminal had wrapped or "
+                    "garbled it; write `str(model)` to a file",
+                    line=source.lines[lines[0]].number,
+                )
+        if (graph := _chain(found)).nodes:
+            source.account_for(graph, understood)
+            graphs.append(graph)
     return graphs
-
-
-def _text(source: Source) -> str:
-    return "\n".join(line.text for line in pasted.lines_of(source))
 
 
 def _printouts(text: str) -> Iterator[ModuleMatch]:

@@ -11,18 +11,19 @@ from dotgrad.base import limits
 from dotgrad.model import ops
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments
-from dotgrad.readers.cleaning.pasted import portable
+from dotgrad.readers.lines import portable
 
-_KEY = r"\((?P<key>[^\s()]{1,200})\): "
+_KEY = r"\((?P<key>[^\s()]{1,200})\):\s"
 _PACKAGE = r"(?:\w{1,80}\.){0,8}"
-_CHILD = re.compile(rf"{_KEY}(?:(?P<repeats>\d{{1,9}}) x )?{_PACKAGE}(?P<class>\w{{1,200}}) ?\(")
+_CHILD = re.compile(rf"{_KEY}(?:(?P<repeats>\d{{1,9}})\sx\s)?{_PACKAGE}(?P<class>\w{{1,200}})\s?\(")
 # An excerpt may start at a child. `nn.Linear(…)` is source code, unless a child follows.
 _ROOT = re.compile(
     rf"(?P<child>{_CHILD.pattern})"
     r"|(?:(?<![\w.])|(?<=\.)(?=\w{1,200}\(\s{1,80}\(\w{1,200}\): ))(?P<root>\w{1,200}) ?\("
 )
-_OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\): )(?:[^()]|\([^()]*\))*\)){0,5000}")
+_OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\):\s)(?:[^()]|\([^()]*\))*\)){0,5000}")
 _OTHER_CHILD = re.compile(_KEY)
+_MORE = re.compile(rf"\n(?:{_KEY}|\)$)", re.MULTILINE)
 
 
 @dataclass(repr=False, eq=False)
@@ -39,57 +40,63 @@ class PrintedModule:
 
 @dataclass
 class ModuleMatch:
-    """An outermost module, where it stands in the text, and whether all of it is there."""
+    """An outermost module, where it stands in the text, and whether all of it is there.
+
+    `strays` are the spans between its modules that are neither settings nor parameters.
+    """
 
     module: PrintedModule
     start: int
     end: int
-    complete: bool
+    complete: bool = False
+    strays: list[tuple[int, int]] = field(default_factory=list)
 
 
 def modules_in(text: str) -> Iterator[ModuleMatch]:
     position = 0
     while root := _ROOT.search(text, position):
         module = PrintedModule(root["root"] or "")
-        end, complete = _read_inside(module, text, root.start() if root["child"] else root.end())
+        found = ModuleMatch(module, root.start(), root.start() if root["child"] else root.end())
+        _read_inside(found, text)
         is_code = not module.class_name[:1].isupper() or text.endswith("= ", 0, root.start())
-        if module.children or (complete and not is_code):
-            whole = complete and not root["child"] and text.find("\n...\n", root.end(), end) < 0
-            yield ModuleMatch(module, root.start(), end, whole)
-            position = end
-        else:
-            position = root.end()
+        position = root.end()
+        if module.children or (found.complete and not is_code):
+            # More of a printout follows if a line that opened a module was cut out.
+            found.complete &= not (root["child"] or _MORE.match(text, found.end))
+            position = found.end
+            yield found
 
 
-def _read_inside(root: PrintedModule, text: str, position: int) -> tuple[int, bool]:
-    unclosed = [root]
+def _read_inside(found: ModuleMatch, text: str) -> None:
+    """Read on from `found.end`, until the module closes or the text stops making sense."""
+    unclosed = [found.module]
+    is_entry = False
     while unclosed:
         module = unclosed[-1]
-        own = _OWN_TEXT.match(text, position)
+        own = _OWN_TEXT.match(text, found.end)
         assert own is not None
-        if text.startswith(")", own.end()):
-            position = own.end() + 1
+        child, entry = _CHILD.match(text, own.end()), _OTHER_CHILD.match(text, own.end())
+        if not (entry or text.startswith(")", own.end())):
+            for inner, outer in pairwise(reversed(unclosed)):
+                outer.size += inner.size * inner.repeats
+            return
+        # A module's settings come before its children.
+        if module.children or (entry and not re.search("[=,]", own[0])):
+            found.strays += [own.span()] if own[0].strip(", \n") and not is_entry else []
+        elif not is_entry:
+            module.arguments = own[0]
+        found.end = (child or entry or own).end() + (entry is None)
+        is_entry = bool(entry and not child)  # Such as an item of a ParameterList.
+        if child:
+            repeats = max(1, int(child["repeats"] or 1))
+            unclosed.append(PrintedModule(child["class"], child["key"], repeats))
+            module.children.append(unclosed[-1])
+            limits.NESTING.enforce(len(unclosed))
+        elif not entry:
             unclosed.pop()
             if unclosed:
                 unclosed[-1].size += module.size * module.repeats
-        elif child := _CHILD.match(text, own.end()):
-            position = child.end()
-            unclosed.append(
-                PrintedModule(child["class"], child["key"], max(1, int(child["repeats"] or 1)))
-            )
-            module.children.append(unclosed[-1])
-            limits.NESTING.enforce(len(unclosed))
-        elif other := _OTHER_CHILD.match(text, own.end()):
-            # An entry of a ParameterList. Its text is no argument either.
-            position = other.end()
-            module.arguments = module.arguments or " "
-            continue
-        else:
-            for inner, outer in pairwise(reversed(unclosed)):
-                outer.size += inner.size * inner.repeats
-            return position, False
-        module.arguments = module.arguments or own[0] or " "
-    return position, True
+    found.complete = True
 
 
 def is_torch_layer(module: PrintedModule) -> bool:

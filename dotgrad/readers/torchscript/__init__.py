@@ -23,7 +23,6 @@ from dotgrad.base.wording import listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
-from dotgrad.readers.cleaning import pasted
 from dotgrad.readers.mutations import Mutations, NodeResult
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
@@ -36,37 +35,27 @@ _SUBGRAPH_CALL = re.compile(r"\w+::[A-Z]\w*_\d+|prim::fork_\d+|fusion_group_\d+"
 
 
 def recognises(source: Source) -> bool:
-    return "%" in source.text and any(
+    return any(
         SURE_NODE.match(line.text) or ("graph(%" in line.text and HEADER.search(line.text))
-        for line in pasted.lines_of(source)
+        for line in source.lines
     )
 
 
 def read(source: Source) -> list[Graph]:
-    lines = pasted.lines_of(source)
-    graphs: list[Graph] = []
-    assembly = None
-    used = end = 0
-    for statement in statements(lines):
-        used += statement.stop - statement.start
-        end = statement.stop
-        if statement.kind == "brace":
-            continue
-        if assembly is not None and statement.kind == "graph":
-            graphs.append(assembly.finish(complete=False))
-            assembly = None
-        assembly = assembly or _GraphAssembler()
-        assembly.take(statement)
-        if statement.kind == "return":
-            graphs.append(assembly.finish(complete=True))
-            assembly = None
-    if assembly is not None:
-        graphs.append(assembly.finish(complete=False))
-    if not graphs:
-        raise DotgradError("no TorchScript graph is here, or it is cut short in its first lines")
-    if error := pasted.closing_error(lines[end:]):
-        graphs[-1].facts.error = error
-    pasted.note_skipped(source, used)
+    bodies: list[list[Statement]] = []
+    for statement in statements(source.lines):
+        source.understood.update(statement.positions)
+        if statement.kind != "brace":
+            if not bodies or statement.kind == "graph" or bodies[-1][-1].kind == "return":
+                bodies.append([])
+            bodies[-1].append(statement)
+    graphs = []
+    for body in bodies:
+        assembler = _GraphAssembler()
+        for statement in body:
+            assembler.take(statement)
+        graphs.append(assembler.finish(complete=body[-1].kind == "return"))
+        source.account_for(graphs[-1], [at for each in body for at in each.positions])
     return graphs
 
 

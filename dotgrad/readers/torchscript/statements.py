@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
 from dotgrad.readers.brackets import depth_change, without_strings
-from dotgrad.readers.cleaning.pasted import PastedLine
+from dotgrad.readers.lines import Line
 
 Kind = Literal["graph", "node", "block", "yield", "return", "stage", "brace"]
 
@@ -27,17 +27,16 @@ _CAPTION = re.compile(r"(?:with )?(\w[\w :.,()'+-]{0,100}?) ?[:=]")
 
 
 class Statement(NamedTuple):
-    """`start` and `stop` bound its lines. The `remark` is a graph's title or a node's comment."""
+    """`positions` are those of its lines. The `remark` is a graph's title or a node's comment."""
 
     kind: Kind
     text: str
     remark: str
     line: int
-    start: int
-    stop: int
+    positions: range
 
 
-def statements(lines: list[PastedLine]) -> Iterator[Statement]:
+def statements(lines: list[Line]) -> Iterator[Statement]:
     """Every statement of every graph. One that the end of the file cuts short is dropped."""
     inside = False
     start = previous_stop = 0
@@ -61,10 +60,10 @@ def statements(lines: list[PastedLine]) -> Iterator[Statement]:
         yield statement
         if statement.kind != "brace":
             inside = statement.kind != "return"
-        start = previous_stop = statement.stop
+        start = previous_stop = statement.positions.stop
 
 
-def _joined(kind: Kind, lines: list[PastedLine], start: int, column: int) -> Statement | None:
+def _joined(kind: Kind, lines: list[Line], start: int, column: int) -> Statement | None:
     """Take lines until the brackets close and, for a node, until its call has been seen."""
     pieces: list[str] = []
     depth = 0
@@ -87,7 +86,7 @@ def _joined(kind: Kind, lines: list[PastedLine], start: int, column: int) -> Sta
             whole = " ".join(pieces)
             limits.LABEL_LENGTH.enforce(len(whole) if kind == "node" else 0, lines[start].number)
             comment = text[len(code) :].strip(" #")
-            return Statement(kind, whole, comment, lines[start].number, start, index + 1)
+            return Statement(kind, whole, comment, lines[start].number, range(start, index + 1))
     return None
 
 

@@ -11,7 +11,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import clipped
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments, outermost
-from dotgrad.readers.cleaning.pasted import portable
+from dotgrad.readers.lines import portable
 from dotgrad.readers.torchscript.statements import Statement
 
 _DTYPES = {

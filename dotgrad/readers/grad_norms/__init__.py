@@ -1,0 +1,169 @@
+"""A log of gradient norms by parameter, as a chain of their modules. Each step is one graph.
+
+    step 3 | stem.weight: grad_norm=3.1e-12
+    Gradient norm of head.weight: tensor(0.41)
+    grad_norm/head.bias 0.02
+
+A parameter is a leaf with its norm. Its module is an op, with the norm of all of its parameters.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from dotgrad.base.wording import listed
+from dotgrad.model.graph import Graph
+from dotgrad.model.names import numbers_in, without_digits
+from dotgrad.model.node import Gradient, Node
+from dotgrad.readers.chains import Chain, op_of_module
+from dotgrad.readers.grad_norms import sentences
+from dotgrad.readers.grad_norms.sentences import MENTION, PARAMETER, TOTAL, Norm
+from dotgrad.readers.grad_norms.tables import NUMBER, respelled
+from dotgrad.readers.source import Source, check_total
+
+_STEP = re.compile(
+    r"""(?<![\w.])(epoch|step|iter(?:ation)?|batch)['"]?[ :=#\[]{1,3}(\d{1,12})""", re.I
+)
+_HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,5})\W*")
+_ROUNDING = 0.1
+_CHAIN = (
+    "a log of norms has no edges: the modules are chained in {} order, and each one's gradient "
+    "is the norm over its parameters"
+)
+
+
+class _Entry(NamedTuple):
+    """One norm. `model` is the heading above it, with the words before its name."""
+
+    step: str
+    model: str
+    name: str
+    gradient: Gradient
+    position: int
+
+    @property
+    def module(self) -> str:
+        return (self.name.rpartition(".")[0] if PARAMETER.search(self.name) else "") or self.name
+
+
+def recognises(source: Source) -> bool:
+    """A single norm under a plain word is that of the whole model."""
+    names = set()
+    is_named_so = MENTION.search(source.name) is not None
+    if is_named_so or MENTION.search(source.text):
+        for entry in _entries(source.with_text(source.text), all_are_norms=is_named_so):
+            names.add(entry.name)
+            if PARAMETER.search(entry.name) or len(names - {TOTAL}) > 1:
+                return True
+    return False
+
+
+def read(source: Source) -> list[Graph]:
+    entries = list(_entries(source, all_are_norms=not MENTION.search(source.text)))
+    source.understood.update(entry.position for entry in entries)
+    totals = {each.step: each.gradient.norm for each in entries if each.name == TOTAL and each.step}
+    chains = [
+        chain
+        for step in _steps([entry for entry in entries if entry.name != TOTAL])
+        for chain in _models(step)
+    ]
+    graphs_of_step = Counter(chain[0].step for chain in chains)
+    has_models = len({chain[0].model for chain in chains}) > 1
+    graphs = list(map(_graph, chains))
+    for number, (graph, chain) in enumerate(zip(graphs, chains, strict=True), 1):
+        step, model = chain[0].step, chain[0].model * has_models
+        numbered = f"backward pass {number}" if len(graphs) > 1 else None
+        graph.title = ", ".join(filter(None, [step, model])) or numbered
+        source.account_for(graph, [entry.position for entry in chain])
+        found, total = _together(chain).norm, totals.get(step)
+        if found and total and total > found and graphs_of_step[step] == 1:
+            check_total(graph, "the norms", float(f"{found:.3g}"), total, _ROUNDING * total)
+    return graphs
+
+
+def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
+    counters: dict[str, str] = {}
+    heading, is_list = "", False
+    for line, text in respelled(source, all_are_norms=all_are_norms):
+        counters |= {word.lower(): number for word, number in _STEP.findall(text)}
+        step = ", ".join(f"{word} {number}" for word, number in counters.items())
+        text = _STEP.sub("", text)
+        norms: list[Norm] = []
+        if NUMBER.search(text):
+            norms += sentences.norms_in(text, line.number)
+            if not norms and (is_list or all_are_norms):
+                norms += sentences.listed_norm(text, line.number)
+        elif "norm" in text.lower():
+            is_list = MENTION.search(text) is not None
+        for name, gradient, model in norms:
+            yield _Entry(step, f"{heading} {model}".strip(), name, gradient, line.position)
+        if not (norms or line.marks_a_cut) and (words := _HEADING.fullmatch(text)):
+            heading = " ".join(re.findall(r"\w+", words[1]))
+            source.understood.add(line.position)
+
+
+def _steps(entries: list[_Entry]) -> list[list[_Entry]]:
+    """A step ends where the counters change, or where a name comes again."""
+    steps: list[dict[str, _Entry]] = []
+    for before, entry in zip([None, *entries], entries, strict=False):
+        if before is None or before.step != entry.step or entry.name in steps[-1]:
+            steps.append({})
+        steps[-1][entry.name] = entry
+    return [list(step.values()) for step in steps]
+
+
+def _models(step: list[_Entry]) -> list[list[_Entry]]:
+    """Split a step at headings, unless those are of single layers, or only mark some of them."""
+    parts = [list(part) for _, part in groupby(step, lambda entry: entry.model)]
+    labels = {part[0].model for part in parts}
+    sizes = [len({entry.module for entry in part}) for part in parts]
+    are_models = len(labels) == len(parts) and (max(sizes) if all(labels) else min(sizes)) > 1
+    return parts if are_models else [step]
+
+
+def _graph(entries: list[_Entry]) -> Graph:
+    modules: dict[str, list[_Entry]] = {}
+    for entry in entries:
+        modules.setdefault(entry.module, []).append(entry)
+    is_reversed = _counts_down(list(modules))
+    paths = list(modules)[:: -1 if is_reversed else 1]
+    chain = Chain()
+    for path in paths:
+        leaves = [
+            Node("leaf", name=each.name, grad=_if_known(each.gradient), role="parameter")
+            for each in modules[path]
+        ]
+        grad = _if_known(_together(modules[path]))
+        chain.append(Node("op", op_of_module(path), module=path, grad=grad), *leaves)
+    graph = chain.graph
+    graph.facts.records = tuple(paths)
+    graph.caveats = [_CHAIN.format("reverse printed" if is_reversed else "printed")]
+    if missing := [entry.name for entry in entries if entry.gradient == Gradient()]:
+        graph.caveats.append(f"frozen or unused, since the gradient is None: {listed(missing)}")
+    return chain.build()
+
+
+def _if_known(gradient: Gradient) -> Gradient | None:
+    return None if gradient == Gradient() else gradient
+
+
+def _together(entries: list[_Entry]) -> Gradient:
+    known = [entry.gradient for entry in entries if entry.gradient != Gradient()]
+    norm = math.hypot(*(math.inf if each.norm is None else each.norm for each in known))
+    if not math.isfinite(norm):
+        return Gradient(finite=False)
+    return Gradient(norm if known else None)
+
+
+def _counts_down(paths: list[str]) -> bool:
+    """Hooks print the last layer first, which shows in the numbers of like modules."""
+    series: dict[str, list[tuple[int, ...]]] = {}
+    for path in paths:
+        series.setdefault(without_digits(path), []).append(numbers_in(path))
+    falls = [later < earlier for numbers in series.values() for earlier, later in pairwise(numbers)]
+    return 2 * sum(falls) > len(falls)
