@@ -8,7 +8,7 @@ from dotgrad.readers.brackets import depth_change
 
 _NARROWEST_TERMINAL = 30
 # The end of a full row and the start of the next.
-_BROKEN_WORD = re.compile(r"[\w.=\[-]\n\S")
+_BROKEN_WORD = re.compile(r"[\w%.=\[-]\n\S")
 _BROKEN_CLASS_OR_RULE = re.compile(r"\): [\w.]+\n[\w.]*\(|[=_ -]{20}\n[=_ -]+$")
 _ROW_OF_A_TABLE = re.compile(r"[│├└|]|==")
 
