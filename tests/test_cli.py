@@ -83,7 +83,7 @@ def test_every_style_option_is_typed():
     [
         (["absent.dot"], "absent.dot: cannot be read: No such file"),
         (["."], "cannot be read"),
-        (["old.svg"], "dotgrad reads:"),
+        (["old.svg"], "looks like plain text"),
         (["net.dot", "-o", "no/such/x.dot"], "does not exist"),
         (["net.dot", "-o", "./net.dot"], "is also an input"),
         (["net.dot#1", "-o", "net.dot"], "is also an input"),
