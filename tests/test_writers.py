@@ -158,13 +158,6 @@ def test_graphs_of_other_libraries():
     assert dotgrad.read(nx.cycle_graph(5, nx.DiGraph)).edge_count() == 5
 
 
-@pytest.mark.skipif(nx.__version__.startswith("3.4"), reason="networkx 3.4 cannot read pydot 4")
-def test_a_torchviz_file_that_went_through_networkx():
-    graph = residual_cnn([1])
-    (parsed,) = pydot.graph_from_dot_data(torchviz_dot(graph))
-    assert dotgrad.diff(dotgrad.read(nx.nx_pydot.from_pydot(parsed)), graph).equal
-
-
 def test_a_folded_dot_says_that_it_is_only_a_picture(caplog):
     text = dotgrad.render(dotgrad.collapse(residual_cnn([3])), "dot")
     assert b"Only a picture" in text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,7 +18,7 @@ from dotgrad.base.wording import printable
 from dotgrad.model.graph import Graph
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
-from dotgrad.writers.files import write_whole
+from dotgrad.writers.files import note_piped, write_whole
 from dotgrad.writers.style import StyleOptions, checked_style
 
 if TYPE_CHECKING:
@@ -51,8 +52,9 @@ def read(source: GraphSource, *, format: str | None = None) -> Graph:
     """Read one graph.
 
     Args:
-        source: A path, `-` for standard input, a file object, a `pydot.Dot`, a networkx graph
-            or the `Digraph` that torchviz returns. `"log.txt#2"` is a file's second graph.
+        source: A path, `-` for standard input, a file object, a graph of pydot, networkx or
+            pygraphviz, or the `Digraph` that torchviz returns.
+            `"log.txt#2"` is a file's second graph.
         format: The name of an input format, to skip detection.
     """
     graphs = read_all(source, format=format)
@@ -148,24 +150,24 @@ def _name_of(source: GraphSource) -> str:
     if isinstance(source, str | os.PathLike):
         return "<stdin>" if source == "-" else os.fsdecode(source)
     name = getattr(source, "name", None)
-    return name if isinstance(name, str) and hasattr(source, "read") else "<input>"
+    return name if isinstance(name, str) and hasattr(source, "fileno") else "<input>"
 
 
 def _content(source: Any) -> bytes:
     if isinstance(source, str | os.PathLike):
         return _file_content(source)
-    if hasattr(source, "read"):
+    if hasattr(source, "to_string"):  # An `AGraph` also has a `read`, which is no file's.
+        text = source.to_string()
+    elif hasattr(source, "read"):
         if isinstance(source.read(0), bytes):
             return read_bounded(source)
         text = source.read(limits.FILE_BYTES.value + 1)
-    elif hasattr(source, "to_string"):
-        text = source.to_string()
     elif isinstance(getattr(source, "source", None), str):
         text = source.source
     else:
         raise DotgradError(
             f"cannot read a {type(source).__name__}; pass a path, a file object, "
-            "or a graph of pydot, networkx or graphviz"
+            "or a graph of pydot, networkx, graphviz or pygraphviz"
         )
     limits.FILE_BYTES.enforce(len(text))
     return str(text).encode("utf-8", "replace")
@@ -177,10 +179,12 @@ def _file_content(path: str | os.PathLike[str]) -> bytes:
     if "\n" in os.fspath(path):
         raise DotgradError("this is text, not a path; wrap it in io.StringIO", file="<input>")
     try:
-        if path == "-":
-            return read_bounded(sys.stdin.buffer)
-        with Path(path).open("rb") as stream:
-            limits.FILE_BYTES.enforce(os.fstat(stream.fileno()).st_size)
-            return read_bounded(stream)
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
+            size = 0 if path == "-" else os.fstat(stream.fileno()).st_size
+            limits.FILE_BYTES.enforce(size)
+            data = read_bounded(stream)
     except OSError as error:
         raise DotgradError(f"cannot be read: {error.strerror}") from None
+    if size != len(data):
+        note_piped(os.fspath(path), data)
+    return data

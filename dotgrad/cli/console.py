@@ -17,7 +17,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import current_activity, log
 from dotgrad.base.signals import INTERRUPTED
 from dotgrad.base.wording import printable
-from dotgrad.cli.streams import flush_or_discard
+from dotgrad.cli.streams import flush_or_discard, takes_escape_codes
 
 TROUBLE = 2
 _PIPE_CLOSED = 141
@@ -28,7 +28,7 @@ _ERASE_LINE = "\r\x1b[K"
 def allows_color(stream: TextIO | None) -> bool:
     """Whether colour and progress may be shown on `stream`."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return stream is not None and stream.isatty() and not plain
+    return stream is not None and stream.isatty() and not plain and takes_escape_codes(stream)
 
 
 class _Console(logging.Handler):

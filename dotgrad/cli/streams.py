@@ -1,10 +1,12 @@
-"""Standard streams that are closed or cannot be written."""
+"""Standard streams that are closed, cannot be written, or are a console of Windows."""
 
 from __future__ import annotations
 
 import os
 import sys
 from typing import TextIO
+
+_VIRTUAL_TERMINAL_PROCESSING = 4
 
 
 def reserve_closed_streams() -> None:
@@ -25,3 +27,21 @@ def flush_or_discard(stream: TextIO | None) -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def takes_escape_codes(terminal: TextIO) -> bool:
+    """The classic console of Windows shows them as text, unless it can be switched over."""
+    if sys.platform == "win32":
+        try:
+            import ctypes
+            import msvcrt
+
+            kernel, mode = ctypes.windll.kernel32, ctypes.c_ulong()
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(terminal.fileno()))
+            return bool(
+                kernel.GetConsoleMode(handle, ctypes.byref(mode))
+                and kernel.SetConsoleMode(handle, mode.value | _VIRTUAL_TERMINAL_PROCESSING)
+            )
+        except (ImportError, AttributeError, OSError):
+            return False
+    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -39,6 +40,11 @@ class Embedding(NamedTuple):
         if "templates" in options:
             options = {**options, "templates": str(resolve(options["templates"]))}
         return cls([str(resolve(name)) for name in names], options)
+
+    @property
+    def key(self) -> str:
+        """The same for equal embeddings, and fit for a file's name."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
 
     def files(self) -> list[Path]:
         """All that the report is made from."""

@@ -28,17 +28,24 @@ from dotgrad.integrations.embedding import Embedding
 
 # Any fenced block, so that an example inside another block stays an example.
 _FENCE = re.compile(
-    r"^(?P<indent>[ \t]*)(?P<fence>(?P<mark>[`~])(?P=mark){2,})(?!(?P=mark))(?P<info>[^`\n]*)\n"
-    r"(?P<body>.*?)^[ \t]*(?P=fence)(?P=mark)*[ \t]*$",
+    r"^(?P<quote>(?:[ \t]*>)*)(?P<indent>[ \t]*)"
+    r"(?P<fence>(?P<mark>[`~])(?P=mark){2,})(?!(?P=mark))(?P<info>[^`\n]*)\n"
+    r"(?P<body>.*?)^(?P=quote)[ \t]*(?P=fence)(?P=mark)*[ \t]*$",
     re.MULTILINE | re.DOTALL,
 )
+# `dotgrad`, `dotgrad title="A"` or `{ .dotgrad title="A" }`.
+_INFO = re.compile(r"\s*\{?\s*\.?dotgrad(?![\w.-])\}?(?P<options>.*?)\}?\s*")
+_SLOT = re.compile(r'(<p>)?<div data-dotgrad-slot="(?P<key>\w+)"></div>(?(1)</p>)')
 
 
 class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
-    """A report goes in last, so that neither Markdown nor the search index sees its script."""
+    """A block first becomes an empty slot, which keeps the report from Markdown and the search.
+
+    Any finished page may hold any slot, since a blog shows its posts on other pages too.
+    """
 
     def __init__(self) -> None:
-        self._reports: dict[str, list[str]] = {}
+        self._reports: dict[str, str] = {}
         self._files: set[Path] = set()
         self._server: LiveReloadServer | None = None
 
@@ -55,7 +62,6 @@ class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
     def on_page_markdown(
         self, markdown: str, /, *, page: Page, config: MkDocsConfig, files: Files
     ) -> str:
-        reports = self._reports[page.file.src_uri] = []
         docs = Path(config.docs_dir)
 
         def resolve(name: str) -> Path:
@@ -63,26 +69,26 @@ class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
             return Path(os.path.realpath(folder / name.lstrip("/")))  # `resolve` raises on a loop.
 
         def replace(block: re.Match[str]) -> str:
-            if block["info"].strip() != "dotgrad":
+            info = _INFO.fullmatch(block["info"])
+            if info is None:
                 return block[0]
+            body = re.sub(f"(?m)^{block['quote']}", "", block["body"])
             try:
-                embedding = _embedding(block["body"], resolve)
+                embedding = _embedding(info["options"], body, resolve)
                 self._watch([file for file in embedding.files() if file not in self._files])
-                reports.append(embedding.html())
+                self._reports[embedding.key] = embedding.html()
             except DotgradError as error:
                 # Counted from the end, since `markdown` lacks the page's front matter.
                 below = markdown[block.start() :].count("\n")
                 line = page.file.content_string.count("\n") - below + 1
                 raise PluginError(f"{page.file.src_uri}:{line}: {error}") from None
-            return f"\n{block['indent']}{_slot(len(reports) - 1)}\n"
+            lines = "", f'<div data-dotgrad-slot="{embedding.key}"></div>', ""
+            return "\n".join(block["quote"] + block["indent"] + line for line in lines)
 
         return _FENCE.sub(replace, markdown)
 
     def on_post_page(self, output: str, /, *, page: Page, config: MkDocsConfig) -> str:
-        for number, html in enumerate(self._reports.pop(page.file.src_uri, ())):
-            output = output.replace(f"<p>{_slot(number)}</p>", _slot(number))
-            output = output.replace(_slot(number), html)
-        return output
+        return _SLOT.sub(lambda slot: self._reports.get(slot["key"], slot[0]), output)
 
     def _watch(self, files: list[Path]) -> None:
         for file in filter(Path.exists, files):
@@ -91,11 +97,7 @@ class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
                 self._server.watch(str(file))
 
 
-def _slot(number: int) -> str:
-    return f'<div data-dotgrad-slot="{number}"></div>'
-
-
-def _embedding(body: str, resolve: Callable[[str], Path]) -> Embedding:
+def _embedding(info: str, body: str, resolve: Callable[[str], Path]) -> Embedding:
     try:
         options = yaml.load(textwrap.dedent(body), yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -105,5 +107,7 @@ def _embedding(body: str, resolve: Callable[[str], Path]) -> Embedding:
     is_flat = isinstance(options, dict) and all(isinstance(v, str) for v in options.values())
     if not is_flat or "graph" not in options:
         raise DotgradError("the block needs a line `graph: FILE`, and one value for each option")
+    for key, *quoted in re.findall(r"""([\w-]+)(?:=(?:"(.*?)"|'(.*?)'|(\S*)))?""", info):
+        options.setdefault(key, "".join(quoted))
     names = [options.pop(key) for key in ("graph", "after") if key in options]
     return Embedding.of(names, options, resolve)

@@ -6,8 +6,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import shlex
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,8 +88,7 @@ def _write_report(translator: HTML5Translator, node: ReportNode) -> None:
 
 def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
     format = "pdf" if "application/pdf" in app.builder.supported_image_types else "png"
-    digest = hashlib.sha256(repr(embedding).encode()).hexdigest()[:12]
-    path = Path(app.doctreedir, "dotgrad", f"dotgrad-{digest}.{format}")
+    path = Path(app.doctreedir, "dotgrad", f"dotgrad-{embedding.key}.{format}")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(embedding.render(format))
     app.env.images.add_file(docname, str(path))
@@ -104,4 +103,10 @@ def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_node(ReportNode, html=(_write_report, None))
     app.add_directive("dotgrad", DotgradDirective)
     app.connect("doctree-resolved", _replace_reports)
-    return {"version": __version__, "parallel_read_safe": True, "parallel_write_safe": True}
+    return {
+        "version": __version__,
+        # Sphinx keeps the reports among its parsed pages, until this number changes.
+        "env_version": zlib.crc32(__version__.encode()),
+        "parallel_read_safe": True,
+        "parallel_write_safe": True,
+    }

@@ -13,6 +13,7 @@ from dotgrad.readers.dialects import interpret
 from dotgrad.readers.dot.scanner import STRING_BODY, Scanner
 
 _STRINGS = re.compile(rf'"{STRING_BODY}"(?: \+ "{STRING_BODY}")*', re.DOTALL)
+_HTML = re.compile(r"<[^<>]*(?:<[^<>]*>[^<>]*)*>")
 _NO_HEADER = "networkx dropped the graph's title, classes and other facts; read the DOT file itself"
 
 
@@ -56,5 +57,5 @@ def _value(text: str, is_dot: bool) -> str:
     """Graphs that came through pydot keep DOT's quotes and angle brackets."""
     if _STRINGS.fullmatch(text):
         return Scanner(text).take_id("a string")
-    is_html = text[:1] + text[-1:] == "<>" and (is_dot or text[1] == "<")
+    is_html = _HTML.fullmatch(text) and (is_dot or text[1] == "<")
     return Html(text[1:-1]) if is_html else text

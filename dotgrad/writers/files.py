@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -17,23 +18,42 @@ from dotgrad.base.signals import cleanup_on_signal
 # Where /dev/stdout and its like lead, on macOS and on Linux.
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d{1,9})")
 
+# The fingerprint of what was last read from each pipe, by the name that was given for it.
+_piped: dict[str, tuple[int, int]] = {}
 
-def refuse_overwriting(output: str, inputs: Iterable[str]) -> None:
+
+def note_piped(name: str, data: bytes) -> None:
+    """A pipe does not tell which file feeds it, as in `cat x.dot | dotgrad collapse - -o x.dot`."""
+    _piped[name] = len(data), hash(data)
+
+
+def refuse_overwriting(output: str, inputs: Collection[str]) -> None:
     """Raise if `output` is one of the `inputs`, by any name. `-` is a standard stream."""
     written = _identity(sys.stdout if output == "-" else output)
-    if written and any(_identity(sys.stdin if each == "-" else each) == written for each in inputs):
+    if written and any(
+        _identity(sys.stdin if each == "-" else each) == written or _was_piped(output, each)
+        for each in inputs
+    ):
         name = "<stdout>" if output == "-" else output
         raise DotgradError("is also an input; choose another name for the output", file=name)
 
 
-def _identity(file: str | TextIO | None) -> tuple[int, int] | None:
-    """Device and inode of a path or a stream. None for a terminal, a pipe or no file at all."""
+def _was_piped(output: str, pipe: str) -> bool:
+    size, digest = _piped.get(pipe, (None, None))
+    with suppress(OSError):
+        return Path(output).stat().st_size == size and hash(Path(output).read_bytes()) == digest
+    return False
+
+
+def _identity(file: str | TextIO | None) -> object:
+    """Equal for the names and streams of one file. None for a terminal, a pipe or no file."""
     if file is None:
         return None
     with suppress(OSError, ValueError):
         status = os.stat(file if isinstance(file, str) else file.fileno())  # noqa: PTH116
         if stat.S_ISREG(status.st_mode):
-            return status.st_dev, status.st_ino
+            # Some volumes on Windows give every file the number 0.
+            return status.st_dev, status.st_ino or os.path.realpath(str(file))
     return None
 
 
@@ -65,10 +85,9 @@ def _link_target(name: str) -> Path:
     """
     while True:
         folder, file = os.path.split(name)
-        try:  # Strictly, or `absent/../input.dot` would be the input.
-            target = Path(folder).resolve(strict=True) / file
-        except FileNotFoundError as error:
-            raise OSError(error.errno, f"the folder {folder or '.'} does not exist") from None
+        if not os.path.isdir(folder or "."):  # noqa: PTH112 (`absent/..` is no folder either)
+            raise OSError(errno.ENOENT, f"the folder {folder} does not exist")
+        target = Path(os.path.realpath(folder), file)
         if _DESCRIPTOR.fullmatch(str(target)) or not target.is_symlink():
             return target
         name = str(target.parent / target.readlink())
@@ -127,7 +146,7 @@ def write_standard_output(data: bytes) -> None:
         while rest:
             rest = rest[sys.stdout.buffer.write(rest) :]
         sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        raise
     except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows has the latter for a closed pipe.
+            raise BrokenPipeError from None
         raise DotgradError(f"standard output cannot be written: {error.strerror}") from None

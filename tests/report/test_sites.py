@@ -180,6 +180,47 @@ def test_a_link_to_a_report_in_a_closed_tab_opens_the_tab(material_page, visit):
     assert abs(page.locator(".tabbed-block .report").bounding_box()["y"]) < 120
 
 
+def test_a_blog_shows_each_posts_own_report_on_every_page(tmp_path):
+    need_module("material")
+    block = "```dotgrad\ngraph: /net.dot\ntitle: {}\n```\n"
+    theme = {"name": "material", "font": False}
+    posts = tmp_path / "docs" / "blog" / "posts"
+    config = mkdocs_project(tmp_path, "# Home", theme=theme, plugins=["material/blog", "dotgrad"])
+    posts.mkdir(parents=True)
+    (tmp_path / "docs" / "net.dot").write_text("digraph { a -> b }")
+    (posts.parent / "index.md").write_text("# Blog\n\n" + block.format("OfTheIndex"))
+    (posts / "p.md").write_text("---\ndate: 2024-01-01\n---\n# P\n\n" + block.format("OfThePost"))
+    mkdocs_build(config)
+    for page, titles in (("", ["Index", "Post"]), ("archive/2024", ["Post"])):
+        html = (tmp_path / "site" / "blog" / page / "index.html").read_text(encoding="utf-8")
+        assert list(dict.fromkeys(re.findall(r"OfThe(\w+)", html))) == titles
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        '```dotgrad title="My net"\nnet.dot\n```',
+        "``` { .dotgrad title='My net' height=300 }\ngraph: net.dot\n```",
+        "> Text.\n> ```dotgrad\n> graph: net.dot\n>\n> title: My net\n> ```\n> More.",
+    ],
+)
+def test_a_block_with_options_on_its_fence_or_in_a_quote(tmp_path, block):
+    config = mkdocs_project(tmp_path, f"# Home\n\n{block}\n")
+    (tmp_path / "docs" / "net.dot").write_text("digraph { a -> b }")
+    mkdocs_build(config)
+    html = (tmp_path / "site" / "index.html").read_text(encoding="utf-8")
+    assert re.search(r"<h2[^>]*>\s*My net", html)
+    assert html.count("<blockquote>") == block.startswith(">")
+    assert '<p><div class="dotgrad' not in html
+
+
+def test_sphinx_reads_its_pages_again_after_an_upgrade(monkeypatch):
+    extension = need_module("dotgrad.integrations.sphinx")
+    before = extension.setup(Mock())["env_version"]
+    monkeypatch.setattr(extension, "__version__", "9.9")
+    assert extension.setup(Mock())["env_version"] != before
+
+
 def test_mkdocs_leaves_examples_alone_and_watches_the_graph(tmp_path):
     example = "````text\n```dotgrad\ngraph: absent.dot\n```\n````\n"
     config = mkdocs_project(

@@ -10,7 +10,8 @@ _NARROWEST_TERMINAL = 30
 # The end of a full row and the start of the next.
 _BROKEN_WORD = re.compile(r"[\w%.=\[-]\n\S")
 _BROKEN_CLASS_OR_RULE = re.compile(r"\): [\w.]+\n[\w.]*\(|[=_ -]{20}\n[=_ -]+$")
-_ROW_OF_A_TABLE = re.compile(r"[│├└|]|==")
+# A row of a table, or a statement, that fills the width by chance.
+_WHOLE = re.compile(r"\n[│├└|]|[^=]\n==|(?:\)|None)\n {2,}[%\w]")
 
 
 def rejoined(rows: list[str]) -> list[str]:
@@ -25,8 +26,7 @@ def rejoined(rows: list[str]) -> list[str]:
         return rows
     rows = list(rows)
     for at in reversed(full):
-        # A row of a table can fill the width by chance.
-        if not _ROW_OF_A_TABLE.match(rows[at + 1]) or rows[at].endswith("=="):
+        if not _WHOLE.search(f"{rows[at][-4:]}\n{rows[at + 1]}"):
             rows[at : at + 2] = rows[at] + rows[at + 1], ""
     return rows
 

@@ -40,7 +40,7 @@ _POSITION = re.compile(r"File: (.{1,999}?:\d{1,9})(?: in |, |$)")
 _NODE = re.compile(
     r"%(\w+) : [^=]{0,200}(?:users=\d+\] )?= (\w+)\[target=(.{1,999}?)\](?:\((.*)\))?$"
 )
-_NODE_ARGUMENTS = re.compile(r"args = \((.*)\), kwargs = \{(.*)\}")
+_NODE_ARGUMENTS = re.compile(r"args ?= ?\((.*)\) ?, ?kwargs ?= ?\{(.*)\}")
 _ASSIGNMENT = re.compile(r"(\w+) ?(?:: ?([^=]{1,999}?))? = (?!None$)(.+)")
 _ITEM_ASSIGNMENT = re.compile(r"(\w+)\[(.*)\] = (.+)")
 _DECLARATION = re.compile(r"""(\w+)(?: ?: ?("[^"]*"|\w+\[[^\[\]]*\]))?""")
@@ -220,9 +220,9 @@ def split(text: str, separator: str = ",") -> Iterator[str]:
 
 def _node(text: str) -> Statement | None:
     found = _NODE.match(text)
-    if found is None or (found[2].startswith("call") and found[4] is None):
+    parts = found and _NODE_ARGUMENTS.fullmatch(found[4] or "")
+    if found is None or (found[2].startswith("call") and not parts):
         return None
-    parts = _NODE_ARGUMENTS.fullmatch(found[4] or "")
     return _statement(found[2], found[1], found[3], *(parts.groups() if parts else ("", "")))
 
 
