@@ -30,7 +30,6 @@ STRINGS = {
     "labels": "verbatim",
     "settings": "printed",
     "idle_ops": "2",
-    "found_by_flow": "1",
     "overwritten_by": "2",
     "carried_into": "2",
     "carried_by": "h = cell(x, h)",
@@ -41,6 +40,7 @@ STRINGS = {
     "loss": "diverged",
     "unordered": "3",
     "mixes_samples": "",
+    "stand_ins": "depth=2",
     "later:key": "unknown",
 }
 UNREADABLE = [

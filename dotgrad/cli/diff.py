@@ -14,7 +14,7 @@ from dotgrad.cli.options import INPUT, deliver, from_option, output_options, sty
 @click.argument("after", type=INPUT)
 @click.option(
     "--ignore",
-    type=click.Choice(["shapes", "names", "values"]),
+    type=click.Choice(["shapes", "names", "values", "constants"]),
     multiple=True,
     help="Do not count these as changes. May be repeated.",
 )

@@ -23,6 +23,8 @@ from dotgrad.model.sketches import TOLERANCES, distance, tolerance_of
 # The `new` of a constant whose content changed in a way that has no words.
 OTHER_VALUES = "other values"
 UNSET = "None"
+# Stands for a rate of which a file shows only that it is not 0.
+POSITIVE = "above 0"
 # Ends the words for a mask that is added to the scores.
 ADDED = ", added"
 
@@ -35,6 +37,7 @@ _INCIDENTAL = re.compile(
 )
 # A constant of one value is stored with seven digits, and may have been a float32.
 _ROUNDING, _ROUNDED_FROM = 6e-7, 1e7
+_AXIS, _NUMBER = re.compile("dim[01]?"), re.compile(r"(?<![-0-9])[0-9]{1,9}")
 _WORD = re.compile(r"[^\s,()\[\]]+")
 
 
@@ -60,6 +63,14 @@ class Change(NamedTuple):
             return f"{self.name} has {OTHER_VALUES}"
         if self.name == "is_causal":
             return "gains a causal mask" if self.new == "True" else "loses its causal mask"
+        if self.name == "mask" and UNSET in (self.old, self.new):
+            words = self.new if self.old == UNSET else self.old
+            mask = "mask" if words in ("a tensor", DATA) else f"mask ({words})"
+            return f"{'gains a' if self.old == UNSET else 'loses its'} {mask}".replace(
+                "mask (causal)", "causal mask"
+            )
+        if self.name == "applied":
+            return f"mask {self.old} → {self.new}"
         texts = short_numbers([self.old, self.new])
         old, new = (f"[{text}]" if self.name == "index" else text for text in texts)
         return f"{setting_name(self.name)} {clipped(old, 40)} → {clipped(new, 40)}"
@@ -84,7 +95,8 @@ def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
     # Then one that is missing was None, as the upper bound of `clamp(min=0)` is.
     is_complete = ours.op == theirs.op and all(map(_lists_every_argument, (ours, theirs)))
     defaults = dict(ours.defaults or ()), dict(theirs.defaults or ())
-    for name in old | new:
+    shared = dict(ours.constants).keys() & dict(theirs.constants)
+    for name in [name for name in old | new if name not in shared]:
         was, now = old.get(name, defaults[0].get(name)), new.get(name, defaults[1].get(name))
         if was is None or now is None:
             if is_complete and name != "sizes":
@@ -100,11 +112,17 @@ def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
 
 
 def _given(node: Node) -> dict[str, str]:
-    """The arguments that are not at their default. A constant is just said to be a tensor."""
+    """The arguments that are not at their default."""
     if node.defaults is None:
         return _op_attributes(node.attrs)
-    given = {name: "a tensor" if is_read(each) else DATA for name, each in node.constants}
+    given = {name: _in_words(each) for name, each in node.constants}
     return given | {name: value for name, value in node.attrs if name != "input_size"}
+
+
+def _in_words(constant: Constant) -> str:
+    if constant.mask and "pattern" not in constant.mask:
+        return constant.mask
+    return "a tensor" if is_read(constant) else DATA
 
 
 @lru_cache(maxsize=4096)
@@ -129,6 +147,10 @@ def _is_size(name: str, ours: Node, was: str, theirs: Node, now: str) -> bool:
     if name == "groups":  # A depthwise convolution has as many as it has channels.
         channels = [str(size) for node in (ours, theirs) for size in (node.shape or ())[1:2]]
         return channels == [was, now]
+    if _AXIS.fullmatch(name) and ours.shape is not None and theirs.shape is not None:
+        # With one more batch axis, the last axis has another number.
+        shift = len(theirs.shape) - len(ours.shape)
+        return _NUMBER.sub(lambda axis: str(int(axis[0]) + shift), was) == now
     return name == "sizes"
 
 
@@ -140,6 +162,8 @@ def same_value(ours: str, theirs: str) -> bool:
     """
     if ours == theirs or DATA in (ours, theirs):
         return True
+    if POSITIVE in (ours, theirs):
+        return not any(same_value(each, "0") for each in {ours, theirs} - {POSITIVE})
     old, new = _WORD.findall(ours), _WORD.findall(theirs)
     return _WORD.sub("", ours) == _WORD.sub("", theirs) and (
         len(old) == len(new) and all(map(_same_word, old, new))

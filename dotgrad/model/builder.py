@@ -74,7 +74,6 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
         calls=[call.renumbered(new) for call in graph.calls if len(order) == len(new)],
-        unmeasured=graph.unmeasured and graph.unmeasured.renumbered(new),
         run=None,  # Its findings name the old numbers.
     )
 

@@ -48,7 +48,6 @@ class Facts:
         printed_settings: The nodes' attributes come from a printed model.
         unordered: The ops for which the file does not show the order of the operands.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
-        found_by_flow: The parameters that only the forward flow shows to have taken part.
         stand_ins: The arguments of the model that `export` made up, each as `name=value`.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
@@ -81,7 +80,6 @@ class Facts:
     printed_settings: bool = False
     unordered: tuple[int, ...] | None = None
     idle_ops: int | None = None
-    found_by_flow: tuple[int, ...] | None = None
     stand_ins: tuple[str, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
 
@@ -156,7 +154,6 @@ _STORED = {
     "labels": _Stored("verbatim_labels", "flag", "verbatim"),
     "settings": _Stored("printed_settings", "flag", "printed"),
     "idle_ops": _Stored("idle_ops", "count"),
-    "found_by_flow": _Stored("found_by_flow", "nodes"),
     "overwritten_by": _Stored("overwritten_by", "node"),
     "carried_into": _Stored("carried_into", "node"),
     "carried_by": _Stored("carried_by", "text"),

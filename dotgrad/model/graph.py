@@ -117,27 +117,6 @@ class Call(NamedTuple):
         return Call(self.node, tuple(operands), tuple([new[op] for op in self.ops]), *self[3:])
 
 
-class UnmeasuredPart(NamedTuple):
-    """The `forward` nodes and edges that an export with `--grads` would have had without it.
-
-    Attributes:
-        inputs: The names of those that need a gradient only so as to be measured.
-        places: For each of `nodes`, the node of the graph that it stands for.
-        links: Between nodes of the graph and `nodes`, whose numbers here are -1, -2 and so on.
-    """
-
-    inputs: tuple[str, ...]
-    nodes: list[Node]
-    places: list[int]
-    links: list[Link]
-
-    def renumbered(self, new: list[int]) -> UnmeasuredPart:
-        return self._replace(
-            places=[new[place] for place in self.places],
-            links=[link.renumbered(lambda at: at if at < 0 else new[at]) for link in self.links],
-        )
-
-
 @dataclass(repr=False)
 class Graph(Drawable):
     """A computation graph. Treat it as read-only: transforms share it.
@@ -152,7 +131,6 @@ class Graph(Drawable):
         caveats: What is guessed or missing. Every output repeats these.
         run: What `watch` saw of the training run that the graph is a step of.
         calls: In an export, the torch calls behind the outputs, each after those that feed it.
-        unmeasured: Lets `diff` compare a measured export with one that is not.
         reader: The format that the graph came from. It is no part of the graph's identity.
     """
 
@@ -170,7 +148,6 @@ class Graph(Drawable):
     reader: str | None = field(default=None, compare=False)
     run: Run | None = None
     calls: list[Call] = field(default_factory=list)
-    unmeasured: UnmeasuredPart | None = None
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"

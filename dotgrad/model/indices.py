@@ -26,6 +26,8 @@ def compare_indices(old: str, old_size: str, new: str, new_size: str) -> Likenes
     >>> compare_indices(":, :-1", "(2, 8)", ":, 1:", "(2, 8)")
     'other'
     """
+    if DATA in (old, new):
+        return "same"
     pairs = zip_longest(_parts(old, old_size), _parts(new, new_size))
     found = {
         _compare_parts(*(ours or (":", theirs[1])), *(theirs or (":", ours[1])))
@@ -46,7 +48,7 @@ def _parts(index: str, size: str) -> list[tuple[str, int]]:
 
 
 def _compare_parts(old: str, length: int, new: str, new_length: int) -> Likeness:
-    if old == new or DATA in old + new:
+    if old == new:
         return "same"
     if not (length and new_length):
         return "other"

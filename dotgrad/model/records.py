@@ -1,7 +1,7 @@
 """The stored form of a graph: networkx node-link data, shared by JSON and by whole-graph DOT.
 
 Stored files must open in every later release. Add fields freely; to change the meaning of one,
-raise `VERSION` and migrate older data in `graph_from_data`.
+raise `VERSION` and migrate older graphs in `migration`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
-from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope, UnmeasuredPart
+from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope
+from dotgrad.model.migration import migrated
 from dotgrad.model.node import Constant, Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
 from dotgrad.model.run import Point, Run
 
@@ -110,22 +111,12 @@ def graph_record(graph: Graph) -> Record:
         "caveats": graph.caveats,
         "undirected": not graph.directed,
         "run": graph.run and _run_record(graph.run),
-        "unmeasured": graph.unmeasured and _unmeasured_record(graph.unmeasured),
     }
     return {key: value for key, value in record.items() if value}
 
 
 def finding_record(finding: Finding) -> Record:
     return {key: value for key, value in finding._asdict().items() if value is not None}
-
-
-def _unmeasured_record(part: UnmeasuredPart) -> Record:
-    return {
-        "inputs": list(part.inputs),
-        "nodes": [_node_record(node, ~index) for index, node in enumerate(part.nodes)],
-        "places": part.places,
-        "edges": [[link.source, link.target, link.slot, link.result] for link in part.links],
-    }
 
 
 def _run_record(run: Run) -> Record:
@@ -145,7 +136,7 @@ def _run_record(run: Run) -> Record:
 
 def version_of(graph: Graph) -> int:
     """The oldest version that holds the graph, so that older releases read what they can."""
-    return 2 if graph.run or graph.unmeasured or has_forward_flow(graph) else 1
+    return 2 if graph.run or has_forward_flow(graph) else 1
 
 
 def graph_to_data(graph: Graph) -> Record:
@@ -201,7 +192,7 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
         raise DotgradError(f"{place} is damaged: {error}") from None
     graph = builder.build(keep_order=True)
     graph.validate()
-    return graph
+    return migrated(graph)
 
 
 def _node(record: Record) -> Node:
@@ -288,21 +279,6 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     graph.caveats = list(_texts(record.get("caveats", [])))
     graph.directed = not record.get("undirected")
     graph.run = _run(record["run"], ids) if "run" in record else None
-    graph.unmeasured = _unmeasured(record["unmeasured"], ids) if "unmeasured" in record else None
-
-
-def _unmeasured(record: Record, ids: dict[object, int]) -> UnmeasuredPart:
-    pairs = list(zip(record["nodes"], record["places"], strict=True))
-    ends = ids | {node["id"]: ~index for index, (node, _) in enumerate(pairs)}
-    return UnmeasuredPart(
-        _texts(record["inputs"]),
-        [_node(node) for node, _ in pairs],
-        [ids[place] for _, place in pairs],
-        [
-            Link(ends[source], ends[target], "forward", slot=_count(slot), result=_count(result))
-            for source, target, slot, result in record["edges"]
-        ],
-    )
 
 
 def _run(record: Record, ids: dict[object, int]) -> Run:

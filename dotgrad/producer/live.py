@@ -22,7 +22,6 @@ from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import ForwardPass, Trace
-from dotgrad.producer.capture.unmeasured import add_unmeasured_part
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.frames import is_own_class
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
@@ -44,7 +43,6 @@ class CaptureOptions(NamedTuple):
     Attributes:
         loss: Makes the graph's output of the model's.
         keep: Is handed the gradients of the inputs.
-        probed: The names of the inputs that need a gradient only so as to be measured.
     """
 
     order: int = 1
@@ -53,7 +51,6 @@ class CaptureOptions(NamedTuple):
     keep: GradientReceiver | None = None
     time: bool = False
     values: bool = False
-    probed: tuple[str, ...] = ()
 
 
 def capture(
@@ -80,13 +77,11 @@ def capture(
             return _run(model, differentiable((args, kwargs)), options)
         if not options.grads:
             return _run(model, (args, kwargs), options)
-        named = named_inputs(model, args, kwargs)
-        probed = tuple(name for name, tensor in named if not tensor.requires_grad)
         # Inputs that need a gradient can change how a model behaves. A copy may be written to.
         for copied in (False, True):
             try:
                 given = differentiable((args, kwargs), copied=copied)
-                graph = _run(model, given, options._replace(probed=probed))
+                graph = _run(model, given, options)
             except RuntimeError as error:
                 if not re.search("requires.grad", str(error)):
                     raise
@@ -108,7 +103,7 @@ def _run(
     options: CaptureOptions,
 ) -> Graph:
     if options.time:  # The first run pays for allocations and the choice of kernels.
-        _run_once(model, given, options._replace(keep=None, probed=()))
+        _run_once(model, given, options._replace(keep=None))
     return _run_once(model, given, options)
 
 
@@ -140,8 +135,6 @@ def _run_once(
         draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
         if lack:
             draft.builder.graph.caveats.append(f"No output needs a gradient: {lack}.")
-        if options.probed:
-            add_unmeasured_part(draft, options.probed)
         if options.grads or options.time:
             return measured(draft, snapshot, options.keep, gradients=options.grads)
         return draft.finish()

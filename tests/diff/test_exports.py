@@ -63,9 +63,7 @@ def test_an_export_knows_why_there_is_no_gradient():
     model = cnn()
     frozen = copy.deepcopy(model)
     frozen[3].requires_grad_(False)
-    assert told(of_cnn(model), of_cnn(frozen)) == [
-        "the 2 parameter tensors of 3 get no gradient, being frozen (no op gone)"
-    ]
+    assert told(of_cnn(model), of_cnn(frozen)) == ["3 frozen (2 parameter tensors)"]
     assert told(of_cnn(model), of_cnn(cnn(bias=False))) == ["0.bias removed"]
     spare = copy.deepcopy(model)
     spare[2].extra = nn.Parameter(torch.ones(3))
@@ -129,7 +127,7 @@ def test_another_branch_is_no_renumbering():
 
 def test_a_longer_sequence():
     graphs = [dotgrad.capture(nn.Sequential(nn.GRU(4, 8)), torch.ones(n, 2, 4)) for n in (10, 14)]
-    assert [change.kind for change in dotgrad.diff(*graphs).changes] == ["added", "shape"]
+    assert [change.kind for change in dotgrad.diff(*graphs).changes] == ["shape"]
 
 
 def test_spelled_out_attention_equals_the_kernel_but_keeps_its_differences():

@@ -13,11 +13,10 @@ from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.node import Node
 from dotgrad.structure import isomorphism
-from dotgrad.transforms.diff.describe import vicinity
 from dotgrad.transforms.diff.match import repair
 from dotgrad.view.build import view_of
 from tests.diff.edits import architecture, edited, shuffled
-from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
+from tests.nets import parse, residual_cnn, torchviz_dot, transformer
 from tests.support import shared
 
 EDITS = {"insert": (1, 0, 0), "delete": (0, 1, 0), "replace": (0, 0, 1), "rewire": (0, 0, 0)}
@@ -160,18 +159,6 @@ def test_symmetric_graphs_are_equal_or_in_doubt():
     files = [shared(f"cases/folds/symmetric-{name}.json.gz") for name in "ab"]
     result = dotgrad.diff(*map(dotgrad.read, files))
     assert result.equal or not result.minimal
-
-
-def test_the_layers_around_an_edit_give_the_same_sentence(monkeypatch):
-    monkeypatch.setattr(vicinity, "AROUND", 160)
-    for before in (transformer(40), unrolled_rnn(200)):
-        for seed, kind in enumerate([*EDITS] * 2):
-            after = edited(before, kind, random.Random(seed)) or before
-            texts = []
-            for large in (0, 10**9):
-                monkeypatch.setattr(vicinity, "LARGE", large)
-                texts.append([change.text for change in dotgrad.diff(before, after).changes])
-            assert texts[0] == texts[1]
 
 
 def test_unrelated_graphs_have_little_in_common():

@@ -51,13 +51,14 @@ def by_einsum(_, q, k, v):
         (eager(rate=0.1), eager(rate=0.9), "Dropout p 0.1 → 0.9"),
         (kernel(dropout_p=0.1), kernel(dropout_p=0.9), "p 0.1 → 0.9"),
         (eager(), eager(masked=False), "mask removed in the Attention of layers.0–2.attn"),
-        (eager(), kernel(), "mask removed in the Attention of layers.0–2.attn"),
+        (eager(), kernel(), "Attention loses its causal mask in layers.0–2.attn"),
         (kernel(), kernel(triangle(0)), "Attention gains a causal mask"),
         (kernel(is_causal=True), eager(masked=False), "Attention loses its causal mask"),
         (kernel(is_causal=True), by_einsum, "the attention loses its mask"),
-        (kernel(triangle(0)), kernel(triangle(1)), "Tril diagonal 0 → 1"),
-        (eager(), kernel(lambda module: ~module.mask), "keeps where true → hides where true"),
-        (eager(), kernel(is_causal=True), "mask replaced by is_causal"),
+        (kernel(triangle(0)), kernel(triangle(1)), "mask causal → up to diagonal 1"),
+        (eager(), kernel(lambda module: ~module.mask), "mask causal → not causal"),
+        (eager(), kernel(lambda module: module.mask.float()), "mask causal → 1 where causal"),
+        (kernel(is_causal=True), kernel(lambda module: module.mask.triu(-1)), "causal, window 2"),
     ],
 )
 def test_a_setting_of_attention(before, after, words):
@@ -67,8 +68,8 @@ def test_a_setting_of_attention(before, after, words):
 
 def test_scalars_of_other_layers():
     assert between({"rate": 0.1}, {"rate": 0.9, "eps": 1e-6}) == [
-        "LayerNorm eps 1e-05 → 1e-06 in layers.0–2.norm (3 places)",
-        "Dropout p 0.1 → 0.9 in layers.0–2.drop (3 places)",
+        "in all 3 blocks: LayerNorm eps 1e-05 → 1e-06 in layers.0–2.norm",
+        "in all 3 blocks: Dropout p 0.1 → 0.9 in layers.0–2.drop",
     ]
     norms = [
         applied(lambda x, eps=eps: functional.rms_norm(x, (4,), eps=eps)) for eps in (0.1, 0.2)
@@ -84,7 +85,7 @@ def test_a_frozen_part_is_compared_too():
         return exported(model)
 
     assert told(probed(), probed()) == []
-    assert told(probed(), probed(act=nn.ReLU)) == ["GELU → ReLU in layers.0–2.act (3 places)"]
+    assert told(probed(), probed(act=nn.ReLU)) == ["in all 3 blocks: GELU → ReLU in layers.0–2.act"]
     result = dotgrad.diff(probed(), probed(eps=0.1))
     assert {result.after.nodes[b].op for _, b in result.changed} == {"aten::layer_norm"}
 
@@ -92,11 +93,10 @@ def test_a_frozen_part_is_compared_too():
 def test_freezing_hides_no_other_change():
     frozen = Decoder(act=nn.ReLU, eps=0.1).requires_grad_(False)
     frozen.head.requires_grad_()
-    cut, *others = told(exported(Decoder()), exported(frozen))
-    assert "being frozen" in cut
-    assert others == [
-        "LayerNorm eps 1e-05 → 0.1 in layers.0–2.norm (3 places)",
-        "GELU → ReLU in layers.0–2.act (3 places)",
+    assert told(exported(Decoder()), exported(frozen)) == [
+        "in all 3 blocks: GELU → ReLU in layers.0–2.act",
+        "in all 3 blocks: LayerNorm eps 1e-05 → 0.1 in layers.0–2.norm",
+        "embed and layers frozen (37 parameter tensors)",
     ]
 
 
@@ -221,30 +221,35 @@ def test_a_constant_that_is_moved_to_the_device():
         return dotgrad.capture(model, torch.ones(2, 4, device=device))
 
     assert told(on("cpu"), on("meta")) == []
-    assert told(on("cpu"), on("meta", torch.float16))
+    assert told(on("cpu"), on("meta", torch.float64))
 
 
 def mutants(graph):
-    """The graph with one recorded fact changed: a setting, an op, or the source of an edge."""
-    for at, node in enumerate(graph.nodes):
-        edits = [node._replace(op="aten::sin")] * (node.op is not None)
+    """The graph with one fact of one call changed: its function, an argument, or an operand."""
+    for at, call in enumerate(graph.calls):
+        node, edits = call.node, []
+        if node.op:
+            edits.append(call._replace(node=node._replace(op="aten::sin")))
         for key, value in node.attrs:
-            if key == "normalized_shape":  # It repeats the shape.
-                continue
             other = {"True": "False", "False": "True"}.get(value, "5")
-            edits.append(node._replace(attrs=tuple((dict(node.attrs) | {key: other}).items())))
+            attrs = tuple((dict(node.attrs) | {key: other}).items())
+            edits.append(call._replace(node=node._replace(attrs=attrs)))
+        for name, constant in node.constants:
+            constants = ((name, constant._replace(mask="window ±1")),)
+            edits.append(call._replace(node=node._replace(constants=constants)))
+        if len(call.operands) > 1:
+            first, second, *rest = call.operands
+            edits.append(call._replace(operands=(second._replace(slot=first.slot), second, *rest)))
         for edit in edits:
-            yield replace(graph, nodes=[*graph.nodes[:at], edit, *graph.nodes[at + 1 :]])
-        if len(set(sources := graph.inputs[at])) > 1:
-            row = (sources[1], *sources[1:])
-            yield replace(graph, inputs=[*graph.inputs[:at], row, *graph.inputs[at + 1 :]])
+            yield edit, replace(graph, calls=[*graph.calls[:at], edit, *graph.calls[at + 1 :]])
 
 
 def test_no_respelling_hides_a_recorded_difference():
     by_hand, fused = (exported(Decoder(1, attend=each)) for each in (eager(), kernel(own_mask)))
-    for mutant in mutants(by_hand):
-        edited = [(x, y) for x, y in zip(by_hand.nodes, mutant.nodes, strict=True) if x != y]
-        assert not dotgrad.diff(mutant, fused).equal, edited
+    assert dotgrad.diff(by_hand, fused).equal
+    for graph, other in ((by_hand, fused), (fused, by_hand)):
+        for edit, mutant in mutants(graph):
+            assert not dotgrad.diff(mutant, other).equal, edit
 
 
 class Wrapper(nn.Module):
@@ -273,7 +278,7 @@ def test_adapters_hide_no_other_change():
     bare, adapted = exported(Decoder()), exported(with_lora(Decoder(act=nn.ReLU)))
     assert told(adapted, bare) == [
         "LoRA r=4 removed from q and v in layers.0–2; the rest is trained",
-        "ReLU → GELU in layers.0–2.act (3 places)",
+        "in all 3 blocks: ReLU → GELU in layers.0–2.act",
     ]
     (text,) = told(adapted, exported(with_lora(Decoder(act=nn.ReLU), rank=2)))
     assert "4 → 2" in text
@@ -283,7 +288,7 @@ def test_fused_and_split_projections():
     assert between({}, {"fused": True}) == ["q, k and v fused into qkv in layers.0–2.attn"]
     assert between({"fused": True}, {"act": nn.ReLU}) == [
         "qkv split into q, k and v in layers.0–2.attn",
-        "GELU → ReLU in layers.0–2.act (3 places)",
+        "in all 3 blocks: GELU → ReLU in layers.0–2.act",
     ]
 
 

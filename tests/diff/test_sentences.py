@@ -70,7 +70,7 @@ def test_one_activation_and_all_of_them():
     base = transformer(32)
     assert told(base, transformer(32, odd={17: "Silu"})) == ["GELU → SiLU in layers.17.mlp"]
     assert told(base, transformer(32, odd=dict.fromkeys(range(32), "Silu"))) == [
-        "GELU → SiLU in layers.0–31.mlp (32 places)"
+        "in all 32 layers: GELU → SiLU in layers.0–31.mlp"
     ]
 
 

@@ -53,14 +53,14 @@ def test_a_sketch_ignores_strides_and_outlasts_writes():
     assert first[0] == pytest.approx(55**0.5)
 
 
-def test_a_rewrite_agrees_although_its_structure_differs():
+def test_attention_by_hand_agrees_with_the_kernel():
     graphs = [
         exported(Decoder(attend=attend), values=True, grads=True)
         for attend in (eager(), kernel(is_causal=True))
     ]
     result = dotgrad.diff(*graphs)
     assert result.values.equal
-    assert [change.kind for change in result.changes] == ["masked"]
+    assert result.equal
 
 
 def test_a_rewrite_may_take_another_way_to_the_same_result():
@@ -147,8 +147,9 @@ def test_files_the_picture_and_the_assertion(tmp_path):
         dotgrad.write(graph, path)
     run = cli("diff", *paths, "-f", "json")
     assert (run.exit_code, json.loads(run.stdout)["values"]["where"]) == (1, "layers.3.attn")
-    assert cli("diff", *paths, "--ignore", "values").exit_code == 0
-    assert cli("diff", *paths, "--tolerance", "2").exit_code == 0
+    assert cli("diff", *paths, "--ignore", "values").exit_code == 1
+    assert cli("diff", *paths, "--ignore", "values", "--ignore", "constants").exit_code == 0
+    assert cli("diff", *paths, "--tolerance", "2", "--ignore", "constants").exit_code == 0
     boxes = {box.title: box.measure for box in view_of(dotgrad.diff(good, bad)).boxes()}
     assert boxes["Embedding"].high == 0 < boxes["Attention"].high
     assert_same_graph(good, paths[0])

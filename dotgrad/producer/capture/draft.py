@@ -33,7 +33,6 @@ class GraphDraft:
         leaves: The same for each tensor that needs a gradient, by its id.
         tensors: The live tensor of each leaf and output, by its index.
         reach: The recorded calls behind the graph, if they were recorded.
-        shown: The index of each input and buffer, and of each call that needs no gradient.
     """
 
     def __init__(
@@ -73,7 +72,8 @@ class GraphDraft:
             self._add_output(tensor, *returned[id(tensor)])
         self._add_unreached(traced=trace is not None and not trace.threaded)
         self._describe(walk, threaded=trace is not None and trace.threaded)
-        self.shown = ForwardPart(self, reach).add() if reach else {}
+        if reach:
+            ForwardPart(self, reach).add()
 
     def finish(self) -> Graph:
         if self.timer is not None:
@@ -177,7 +177,6 @@ class GraphDraft:
             for number in one.used_inside.keys() & in_graph:
                 uses |= dict.fromkeys(one.used_inside[number], "hidden")
         used_earlier = set().union(*(one.used for one in self._earlier))
-        found_by_flow = []
         for key, (parameter, holder) in self.names.parameters.items():
             if key in self.leaves:
                 continue
@@ -190,10 +189,7 @@ class GraphDraft:
                 )
             if node.status == "detached":
                 node = node._replace(source=self._cut_line(key))
-            self.tensors[index := self.builder.add(node)] = parameter
-            if key in self.names.cut_off or (key in used_earlier and key not in uses):
-                found_by_flow.append(index)
-        self.builder.graph.facts.found_by_flow = tuple(found_by_flow) or None
+            self.tensors[self.builder.add(node)] = parameter
 
     def _cut_line(self, leaf: int) -> str | None:
         """The line that cuts a leaf off. A fact under that line says how, and names any rivals."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from dotgrad.base.errors import DotgradError
@@ -32,13 +30,8 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class ForwardPart:
-    """
-    Args:
-        ungraded: The inputs that count as if they needed no gradient.
-    """
-
-    def __init__(self, draft: GraphDraft, reach: Reach, ungraded: Container[Value] = ()) -> None:
-        self._draft, self._reach, self._ungraded = draft, reach, ungraded
+    def __init__(self, draft: GraphDraft, reach: Reach) -> None:
+        self._draft, self._reach = draft, reach
         self._graph = draft.builder.graph
         self._slots = Slots(draft.walk.ops)
         self._forward: dict[Call, int] = {}
@@ -46,8 +39,7 @@ class ForwardPart:
         self._holds_weights: set[Call] = set()  # Calls with gradients off, behind trainable ones.
         self._unexplained: dict[Value, str] = {}
 
-    def add(self) -> dict[Call | Value, int]:
-        """Returns the node of each input and buffer, and of each call that needs no gradient."""
+    def add(self) -> None:
         reach, graph = self._reach, self._graph
         for call in reach.others:
             module, number = self._draft.place_of(call.site.module)
@@ -82,9 +74,7 @@ class ForwardPart:
         if reach.flow.sketcher:
             self._add_sketches(reach.flow.sketcher)
         self._note_unexplained()
-        if not self._ungraded:
-            add_calls(self._draft, reach, self._forward, self._tensors)
-        return dict(chain(self._forward.items(), self._tensors.shown.items()))
+        add_calls(self._draft, reach, self._forward, self._tensors)
 
     def _add_unused_inputs(self) -> None:
         flow = self._reach.flow
@@ -188,7 +178,7 @@ class ForwardPart:
         """Whether autograd has the edge from a value into `nodes`, or it lies within them."""
         call = self._reach.maker(value)
         if call is None or value in self._reach.leaves:
-            return has_gradient and value not in self._ungraded
+            return has_gradient
         makers = self._reach.nodes.get(call)
         return makers is not None and (has_gradient or makers == nodes)
 

@@ -3,40 +3,44 @@
 The steps are: choose what both files record (`scope`), remove mere spelling (`normalise`), set
 aside changes that are known as a whole (`refactorings`), match the nodes and derive the edits
 (`match`), and put those into words (`describe`). What an op is called, and where it is, comes from
-`layers`. Every step keeps the files' own node numbers.
+`layers`. Every step keeps the node numbers of the graphs that are compared, and `files` turns
+those of calls into the files' own.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import working_on
-from dotgrad.model.diff import Diff, Difference, Pair
+from dotgrad.model.diff import Diff, Difference
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.describe.details import Details
+from dotgrad.transforms.diff.describe.gradient import gradient_changes
 from dotgrad.transforms.diff.describe.memory import memory_notes
+from dotgrad.transforms.diff.describe.notes import notes
 from dotgrad.transforms.diff.describe.parameters import UnconnectedParameters
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.regions import structural_changes
-from dotgrad.transforms.diff.describe.summary import notes, summary, unrelated
-from dotgrad.transforms.diff.describe.ungraded import ungraded_changes
+from dotgrad.transforms.diff.describe.summary import summary, unrelated
+from dotgrad.transforms.diff.files import in_files
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import fewest_edits
 from dotgrad.transforms.diff.normalise import normalise
 from dotgrad.transforms.diff.picture import merge
 from dotgrad.transforms.diff.refactorings import Refactoring, adapters
 from dotgrad.transforms.diff.refactorings.fusion import find_fusions
+from dotgrad.transforms.diff.refactorings.modules import find_replaced_modules
 from dotgrad.transforms.diff.refactorings.routing import find_routing
-from dotgrad.transforms.diff.scope import measured_like, sides_of
+from dotgrad.transforms.diff.scope import sides_of, sources_of
 from dotgrad.transforms.diff.values import compare_values
 from dotgrad.transforms.diff.wrappers import without_prefix, without_wrappers, wrapper_prefix
 
-IGNORABLE = ("shapes", "names", "values")
+IGNORABLE = ("shapes", "names", "values", "constants")
 
 
 def diff(
@@ -51,7 +55,7 @@ def diff(
     """Compare two graphs. Ids, devices and facts that only one of them records play no part.
 
     Args:
-        ignore: Any of `shapes`, `names` and `values`.
+        ignore: Any of `shapes`, `names`, `values` and `constants`.
         strict: Count other spellings of the same computation as changes.
         grads: Report gradients that changed tenfold or more. Both graphs must be measured.
         tolerance: The relative distance within which values agree. By default the dtype decides.
@@ -68,28 +72,25 @@ def diff(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise DotgradError(f"the tolerance must be a number from 0 up, not {tolerance}")
     working_on("comparing the graphs")
-    ours, old_numbers = measured_like(before, after)
-    theirs, new_numbers = measured_like(after, before)
-    graphs = without_wrappers(ours), without_wrappers(theirs)
+    ours, theirs = sources_of(before, after)
+    graphs = without_wrappers(ours.graph), without_wrappers(theirs.graph)
     prefixes = wrapper_prefix(*graphs), wrapper_prefix(*graphs[::-1])
     earlier, later = map(without_prefix, graphs, prefixes)
     earlier, lost_adapters = adapters.find_adapters(earlier, later)
     later, new_adapters = adapters.find_adapters(later, earlier)
-    first, second = sides_of(earlier, later)
+    first, second = sides_of(ours._replace(graph=earlier), theirs._replace(graph=later))
     adapters.take_out(first, lost_adapters)
     adapters.take_out(second, new_adapters)
     normalise(first, second)
     refactorings = find_fusions(first, second) + find_routing(first, second, ignore)
+    refactorings += find_replaced_modules(first, second)
     edits = fewest_edits(first, second, ignore)
-    pairs = [*edits.replaced, *edits.rewired, *edits.altered]
-    old = Places(first, [*edits.removed, *[a for a, _ in pairs]])
-    new = Places(second, [*edits.added, *[b for _, b in pairs]])
+    old, new = Places(first), Places(second)
     details, unconnected = Details(edits, old, new), UnconnectedParameters(edits)
     changes = unrelated(edits) or [
-        *details.with_shapes(structural_changes(edits, old, new)),
+        *details.with_shapes([*structural_changes(edits, old, new), *details.attributes()]),
+        *gradient_changes(edits, old, new),
         *unconnected.describe(old, new),
-        *details.attributes(),
-        *ungraded_changes(edits),
         *details.names(),
         *details.outputs(),
     ]
@@ -111,44 +112,9 @@ def diff(
     elif sketched[0] != sketched[1] and "values" not in ignore:
         result.notes.append("only one file holds values, so those are not compared")
     result = replace(result, values=values)
-    if ours is before and theirs is after:
-        return replace(result, before=before, after=after)
-    if changes:
-        result.notes.append(
-            "only one file was made with --grads; that matters if the model tests requires_grad"
-        )
-    return _in_files(result, before, after, old_numbers, new_numbers)
-
-
-def _in_files(
-    result: Diff, before: Graph, after: Graph, old: Sequence[int], new: Sequence[int]
-) -> Diff:
-    """The result with the files' own node numbers, which `old` and `new` give."""
-
-    def each(numbers: Sequence[int], nodes: Iterable[int]) -> list[int]:
-        return list(dict.fromkeys(numbers[node] for node in nodes))
-
-    def pairs(found: Iterable[Pair]) -> list[Pair]:
-        return sorted({(old[a], new[b]) for a, b in found if b != UNPAIRED})
-
-    partners, values = dict(pairs(enumerate(result.partners))), result.values
-    return replace(
-        result,
-        before=before,
-        after=after,
-        partners=[partners.get(node, UNPAIRED) for node in range(len(before.nodes))],
-        added=sorted(each(new, result.added)),
-        removed=sorted(each(old, result.removed)),
-        changed=pairs(result.changed),
-        rewired=pairs(result.rewired),
-        changes=[
-            one._replace(before=(*each(old, one.before),), after=(*each(new, one.after),))
-            for one in result.changes
-        ],
-        values=values
-        and values._replace(distances={new[b]: far for b, far in values.distances.items()}),
-        _merge=lambda _: result._merge(result),
-    )
+    if ours.calls and theirs.calls:
+        return in_files(result, before, ours.calls, after, theirs.calls)
+    return replace(result, before=before, after=after)
 
 
 def _result(
@@ -164,7 +130,7 @@ def _result(
     added = {*second.with_parts(edits.added), *unconnected.added}
     removed.update(*[each.removed for each in refactorings])
     added.update(*[each.added for each in refactorings])
-    changed = {*edits.replaced, *edits.reshaped, *edits.altered, *edits.renamed}
+    changed = {*edits.replaced, *edits.reshaped, *edits.altered, *edits.renamed, *edits.restated}
     for a, b in (*unconnected.connected_in_one, *unconnected.changed):
         partners[a] = b
         removed.discard(a)
@@ -188,10 +154,10 @@ def _result(
         added=sorted(added),
         removed=sorted(removed),
         changed=sorted(changed),
-        rewired=edits.rewired,
+        rewired=sorted({*edits.rewired, *[stop.pair for stop in edits.stops]}),
         changes=changes,
         summary=summary(edits, len(changes), removed, added),
-        notes=notes(edits, strict, len(changes)) + memory_notes(first.stored, second.stored),
+        notes=[*notes(edits, strict, len(changes)), *memory_notes(first, second)],
         minimal=edits.matching.minimal or not changes,
         _merge=partial(merge, edits),
     )

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 
 from dotgrad.layers import Layer
 from dotgrad.model import ops
 from dotgrad.transforms.diff.side import Side
-from dotgrad.transforms.diff.spellings import kernels
+from dotgrad.transforms.diff.spellings import calls, kernels
 from dotgrad.transforms.diff.spellings.attention import fuse_attention
-from dotgrad.transforms.diff.spellings.masks import simplify_masks
 
 _CUDA_KERNELS = ("Cudnn", "Miopen", "NativeDropout", "FusedDropout", "ThnnFused")
-_AROUND_ATTENTION = ("Attention", "Unsqueeze", "ConstantPadNd", "Tril", "Triu")
+_AROUND_ATTENTION = ("Attention", "SafeSoftmax", "Unsqueeze", "ConstantPadNd")
 
 
 def normalise(first: Side, second: Side) -> None:
@@ -22,33 +22,60 @@ def normalise(first: Side, second: Side) -> None:
     outputs = all(any(side.nodes[node].kind == "output" for node in side.tensors) for side in sides)
     is_computation = any(side.is_computation for side in sides)
     across_devices = all(side.devices for side in sides) and first.devices != second.devices
-    recurrent = _recurrent_and_run_differently(*sides) if across_devices else set()
-    # Finding layers takes time, so it waits for a sign that they are spelled differently.
+    is_of_kernels = across_devices and not first.has_calls
+    recurrent = _recurrent_and_run_differently(*sides) if is_of_kernels else set()
+    # A rule waits for a sign that it is needed. That saves time, and keeps the author's words.
     differing = (first.op_counts - second.op_counts) + (second.op_counts - first.op_counts)
-    families = {ops.family(op) for op in differing if "Backward" in op}
     names = {name(op) for op in differing for name in (ops.label, ops.stem)}
-    has_kernel = any(side.has("Attention") for side in sides)
-    attention = "SafeSoftmax" in names or (has_kernel and not names.isdisjoint(_AROUND_ATTENTION))
     for side in sides:
         side.is_computation = is_computation
         _leave_out_extras(side, outputs)
-        if across_devices and side.has_flow:
-            kernels.drop_transfers(side)
-        kernels.drop_default_states(side)
-        if recurrent:
-            kernels.fuse_calls(side, recurrent)
-        kernels.drop_copies(side, everywhere=across_devices)
-        kernels.drop_expanded_biases(side)
-        kernels.rename_old_transposes(side)
-        kernels.fuse_biases(side)
-        if "Linear" in families:
-            kernels.fuse_linears(side)
-        for layer in _layers(side, "RMSNorm") if "RMSNorm" in families else ():
+        if side.has_calls:
+            _normalise_calls(side, names)
+        else:
+            _normalise_ops(side, differing, recurrent, across_devices)
+        for layer in _layers(side, "RMSNorm") if "RMSNorm" in names else ():
             kernels.fuse_rms_norm(side, layer)
-        for layer in _layers(side, "Attention") if attention else ():
-            fuse_attention(side, layer)
-        if attention and side.has_flow:
-            simplify_masks(side)
+        if side.is_export or not names.isdisjoint(_AROUND_ATTENTION):
+            fuse_attention(side, _attention(side, names))
+
+
+def _normalise_calls(side: Side, differing: set[str]) -> None:
+    calls.drop_detaches(side)
+    if "Linear" in differing:
+        calls.fuse_linears(side)
+    if "CrossEntropy" in differing:
+        calls.fuse_losses(side)
+    if "Add" in differing:
+        kernels.fuse_biases(side)
+
+
+def _normalise_ops(
+    side: Side, differing: Iterable[str], recurrent: set[str], across_devices: bool
+) -> None:
+    if across_devices and side.has_flow:
+        kernels.drop_transfers(side)
+    kernels.drop_default_states(side)
+    if recurrent:
+        kernels.fuse_calls(side, recurrent)
+    kernels.drop_copies(side, everywhere=across_devices)
+    kernels.drop_expanded_biases(side)
+    kernels.rename_old_transposes(side)
+    kernels.fuse_biases(side)
+    kernels.fill_default_eps(side)
+    if any(ops.family(op) == "Linear" and "Backward" in op for op in differing):
+        kernels.fuse_linears(side)
+
+
+def _attention(side: Side, differing: set[str]) -> list[int]:
+    """The kernels, and what the other graph may have as one: torch's own ops, or the author's."""
+    found = side.of_family("Attention")
+    is_wanted = "SafeSoftmax" in differing or (side.has_flow and "Attention" in differing)
+    for layer in _layers(side, "Attention") if is_wanted else ():
+        stems = [ops.stem(side.nodes[op].op or "") for op in layer.ops]
+        if side.family(layer.main) != "Attention" and (side.has_flow or "SafeSoftmax" in stems):
+            found.append(side.layers_as_stored.result(layer))
+    return found
 
 
 def _layers(side: Side, kind: str) -> list[Layer]:
@@ -94,6 +121,8 @@ def _leave_out_extras(side: Side, keep_outputs: bool) -> None:
 def same_computation(first: Side, a: int, second: Side, b: int) -> bool:
     """Whether two ops of one family do the same, as far as the two sources can tell."""
     names = first.nodes[a].op or "", second.nodes[b].op or ""
+    if first.has_calls and all("::" in name for name in names):
+        return {*names} == {"aten::dropout", "aten::native_dropout"}
     if all(map(_is_class_name, names)):
         return names[0].lower() == names[1].lower()
     if len(set(map(ops.dimensions, names)) - {""}) > 1:

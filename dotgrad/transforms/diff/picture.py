@@ -11,7 +11,6 @@ from dotgrad.model.flow import forward_graph, stored_graph
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Change, Figure, Mark
 from dotgrad.transforms.diff.describe.places import Places
-from dotgrad.transforms.diff.describe.sentences import setting_text
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.side import Side
@@ -64,13 +63,6 @@ def _caption(result: Diff) -> list[str]:
     return lines + [note for note in result.notes if not note.startswith("after: ")]
 
 
-def _lost_gradient(result: Diff) -> set[int]:
-    """The nodes of the first graph that no sentence tells of, other than by that loss."""
-    told = (change.before for change in result.changes if change.kind not in ("frozen", "cut"))
-    pairs = (*result.changed, *result.rewired)
-    return {*result.removed, *[a for a, _ in pairs]}.difference(*told)
-
-
 class _Overlay:
     """The second graph, followed by the nodes that only the first has.
 
@@ -105,34 +97,29 @@ class _Overlay:
                 if self.position[part] < 0 and part not in first.explained:
                     self.position[part] = self.position[host]
         self._feeding_new_ops = {source for b in result.added for source in after.inputs[b]}
-        # What only lost its gradient is still in a second graph that holds the whole model.
-        frozen = _lost_gradient(result) if second.unseen and second.has_flow else set()
-        self._put_back([a for a in result.removed if a not in frozen])
+        self._put_back(result.removed)
         for a, b in edits.rewired:
-            if a not in frozen:
-                self._rewire(a, b)
+            self._rewire(a, b)
         self.forward = {b for b, node in enumerate(second.file.nodes) if node.kind == "forward"}
         self.forward |= {
             self.position[a] for a in result.removed if first.file.nodes[a].kind == "forward"
         }
         old = Places(edits.first)
-        for a, b in result.changed:
-            if a in frozen:
-                continue
+        # The sentence about adapters says that the rest is frozen, so that needs no marks.
+        untold = {b for _, b in edits.restated}.difference(*[each.after for each in result.changes])
+        for a, b in (pair for pair in result.changed if pair[1] not in untold):
             self.changes[b] = "changed"
-            if after.nodes[b].status and not self.before.nodes[a].status:
+            if after.nodes[b].status and not (second.present[b] or self.before.nodes[a].status):
                 # It keeps its old edges here, so it is drawn in its op, whose remark tells all.
                 self.graph.nodes[b] = self.before.nodes[a]
                 continue
             self.remarks[b] = clipped(f"was {_old_facts(old, a, edits.second, b)}", 60)
-        unseen = {*second.unseen}
         for change in result.changes:
-            is_unmatched = change.kind in ("replaced", "attribute") and {*change.after} <= unseen
-            if change.kind in ("gradient", "respelled", "routed", "values") or is_unmatched:
+            if change.kind in ("gradient", "respelled", "routed", "values"):
                 self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
-            elif change.kind in ("frozen", "cut") and frozen:
-                self.changes = dict.fromkeys(change.after, _CHANGED) | self.changes
-                self.remarks |= dict.fromkeys(change.after, "an input lost its gradient")
+        for (_, b), _, is_new, _ in edits.stops:
+            self.changes.setdefault(b, _CHANGED)
+            self.remarks[b] = f"an input {'lost' if is_new else 'regained'} its gradient"
 
     def _put_back(self, removed: list[int]) -> None:
         graph = self.graph
@@ -191,7 +178,7 @@ def _old_facts(old: Places, a: int, new: Side, b: int) -> str:
         facts.append(shape_text(ours.shape))
     if ours.status != theirs.status:
         facts.append(ours.status or "trained")
-    for key, was, now in attribute_changes(old.side, a, new, b):
-        text, arrow, _ = setting_text(key, was, now).partition(" → ")
-        facts.append(text if arrow else f"{key} {was}")
+    for change in attribute_changes(old.side, a, new, b):
+        text, arrow, _ = change.text.partition(" → ")
+        facts.append(text if arrow else f"{change.name} {change.old}")
     return ", ".join(facts) or old.label(a)

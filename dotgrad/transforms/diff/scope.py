@@ -1,116 +1,98 @@
-"""Decides which part of each graph is compared: what both files can have recorded.
+"""Decides what is compared: the most that both files can have recorded.
 
-Only a whole-model export holds what needs no gradient. Between two of those that is compared too,
-but for the modules that need a gradient in just one of them: autograd spells their ops otherwise,
-and the sentence about freezing or cutting tells of them. `--grads` makes inputs need a gradient,
-which is no change: such an export also holds the calls that a plain one would.
+calls       Both are exports that hold their torch calls. Nothing depends on what is trained.
+forward     Both hold autograd's ops and the ops that need no gradient, and train the same.
+backward    Only autograd's ops, as in a torchviz file.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
-from dotgrad.layers.wiring import Wiring
-from dotgrad.model.flow import forward_only, has_forward_flow, without_edges
+from dotgrad.model.builder import walk_order
+from dotgrad.model.calls import call_graph
+from dotgrad.model.flow import forward_graph, forward_only, has_forward_flow, without_edges
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
-from dotgrad.model.unmeasured import before_training, unmeasured_graph
-from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.side import Side, Source
 
 _BLANK = Node("saved")
 
 
-def measured_like(graph: Graph, other: Graph) -> tuple[Graph, Sequence[int]]:
-    """`graph` as it was exported, or as it would be without `--grads` if `other` is so.
-
-    The second result gives the node of `graph` that each node stands for.
-    """
-    part = graph.unmeasured
-    if part and _is_whole(other) and _probed_inputs(graph, other) == set(part.inputs):
-        return unmeasured_graph(graph)
-    return graph, range(len(graph.nodes))
+def sources_of(before: Graph, after: Graph) -> tuple[Source, Source]:
+    if not (before.calls and after.calls):
+        return Source(before, replace(before, calls=[])), Source(after, replace(after, calls=[]))
+    old, new = call_graph(before), call_graph(after)
+    return Source(before, old.graph, old), Source(after, new.graph, new)
 
 
-def sides_of(before: Graph, after: Graph) -> tuple[Side, Side]:
-    graphs = before, after
-    inputs = _probed_inputs(before, after) | _probed_inputs(after, before)
-    probed = [before_training(graph, inputs) for graph in graphs]
-    if all(map(_is_whole, graphs)):
-        left_out = map(set.union, probed, _graded_otherwise(*map(_without, graphs, probed)))
-        first, second = (
-            Side(graph, _without(graph, nodes), nodes, has_flow=True)
-            for graph, nodes in zip(graphs, left_out, strict=True)
-        )
-    else:
-        first, second = map(_backward_side, graphs, probed)
+def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
+    if old.calls:
+        first, second = Side(old, old.graph, has_flow=True), Side(new, new.graph, has_flow=True)
+        first.seeds = second.seeds = _trained_inputs(old.file) & _trained_inputs(new.file)
+        return first, second
+    graphs = old.graph, new.graph
+    inputs = _probed_inputs(*graphs) | _probed_inputs(*graphs[::-1])
+    has_flow = all(map(is_whole, graphs)) and not _trained_in_one(*graphs)
+    first, second = (_side(source, inputs, has_flow) for source in (old, new))
     return first, second
+
+
+def is_whole(graph: Graph) -> bool:
+    """Whether the file is an export that also records what needs no gradient."""
+    return graph.facts.idle_ops is not None or has_forward_flow(graph)
+
+
+def _side(source: Source, probed: set[str | None], has_flow: bool) -> Side:
+    graph = source.graph
+    unseen = _before_training(graph, probed)
+    if not has_flow and has_forward_flow(graph):
+        unseen |= forward_only(graph)
+        graph = replace(graph, links=[link for link in graph.links if link.kind != "forward"])
+    return Side(source, _without(graph, unseen), unseen, has_flow=has_flow)
+
+
+def _trained_in_one(first: Graph, second: Graph) -> bool:
+    """Autograd spells a layer otherwise than the forward pass does, so those cannot be matched."""
+    ours, theirs = (
+        {(node.name, not node.status) for node in graph.nodes if node.is_parameter}
+        for graph in (first, second)
+    )
+    return any((name, not is_trained) in theirs for name, is_trained in ours if name)
+
+
+def _trained_inputs(graph: Graph) -> set[str | None]:
+    return {node.name for node in graph.nodes if node.kind == "leaf" and node.role == "input"}
 
 
 def _probed_inputs(graph: Graph, other: Graph) -> set[str | None]:
     """The names of the inputs that need a gradient only because `graph` alone was measured."""
-    is_export = any(node.role for node in other.nodes)
-    if graph.facts.cotangent is None or other.facts.cotangent is not None or not is_export:
+    if graph.facts.cotangent is None or other.facts.cotangent is not None:
         return set()
-    ours, theirs = (
-        {node.name for node in each.nodes if node.kind == "leaf" and node.role == "input"}
-        for each in (graph, other)
-    )
-    return ours - theirs - {None}
+    is_export = any(node.role for node in other.nodes)
+    return _trained_inputs(graph) - _trained_inputs(other) - {None} if is_export else set()
 
 
-def _is_whole(graph: Graph) -> bool:
-    return graph.facts.idle_ops is not None or has_forward_flow(graph)
-
-
-def _backward_side(graph: Graph, probed: set[int]) -> Side:
-    if not (probed or has_forward_flow(graph)):
-        return Side(graph, graph)
-    nodes = forward_only(graph) | probed
-    links = [link for link in graph.links if link.kind != "forward"]
-    return Side(graph, _without(replace(graph, links=links), nodes), nodes)
-
-
-def _graded_otherwise(*graphs: Graph) -> list[set[int]]:
-    """In each graph, the nodes without a gradient whose likes have one in the other."""
-    trained = [
-        {node.name for node in graph.nodes if node.kind == "leaf" and not node.status}
-        for graph in graphs
-    ]
-    if trained[0] == trained[1]:
-        return [set(), set()]
-    idle = [
-        {at for at, node in enumerate(graph.nodes) if node.status and node.name in names}
-        for graph, names in zip(graphs, trained[::-1], strict=True)
-    ]
-    kinds = [Counter([(node.kind, node.module) for node in graph.nodes]) for graph in graphs]
-    surplus = [kinds[0] - kinds[1], kinds[1] - kinds[0]]
-    modules = {
-        module
-        for ours, theirs in (surplus, surplus[::-1])
-        for kind, module in ours
-        if kind == "forward" and ("op", module) in theirs
-    }
-    for graph, leaves in zip(graphs, idle, strict=True):
-        modules |= {graph.nodes[leaf].module for leaf in leaves}
-    for graph, nodes in zip(graphs, idle, strict=True) if modules else ():
-        wiring = Wiring(graph)
-        for op in sorted(wiring.forward - wiring.constants):
-            if graph.nodes[op].module in modules or wiring.moves.get(op) in nodes:
-                nodes.add(op)
-    return idle
+def _before_training(graph: Graph, inputs: set[str | None]) -> set[int]:
+    """These inputs, and the ops behind them that would need no gradient but for them."""
+    found: set[int] = set()
+    flow = forward_graph(graph).inputs if inputs else []
+    for index in walk_order(graph) if inputs else ():
+        node, sources = graph.nodes[index], graph.inputs[index]
+        if node.kind in ("op", "forward"):
+            if found.issuperset(sources) and not found.isdisjoint(flow[index]):
+                found.add(index)
+        elif node.role == "input" and node.name in inputs:
+            found.add(index)
+    return found
 
 
 def _without(graph: Graph, nodes: set[int]) -> Graph:
-    """Numbers stay, and parameters stay listed."""
+    """Numbers stay."""
     if not nodes:
         return graph
     return replace(
         without_edges(graph, nodes),
-        nodes=[
-            _BLANK if index in nodes and not node.status else node
-            for index, node in enumerate(graph.nodes)
-        ],
+        nodes=[_BLANK if index in nodes else node for index, node in enumerate(graph.nodes)],
         links=[link for link in graph.links if nodes.isdisjoint((link.source, link.target))],
     )

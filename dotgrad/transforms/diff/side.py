@@ -7,27 +7,41 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, compress
+from typing import NamedTuple
 
 from dotgrad.layers import Layers, layers_of
+from dotgrad.layers.attention import Port
 from dotgrad.model import ops
+from dotgrad.model.calls import CallGraph
 from dotgrad.model.flow import forward_graph, stored_graph
-from dotgrad.model.graph import PLAIN_EDGE, Graph
-from dotgrad.model.node import Node
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
+from dotgrad.model.node import Constant, Node
 from dotgrad.structure.order import linear_order
 
-# An edge, by its target and its position among the inputs there.
-Port = tuple[int, int]
+
+class Source(NamedTuple):
+    """
+    Attributes:
+        file: As it was given.
+        graph: What is compared: the file's ops, or the graph of its `calls`.
+    """
+
+    file: Graph
+    graph: Graph
+    calls: CallGraph | None = None
 
 
 class Side:
     """Edit it through its methods and `nodes`, and only then read its other properties.
 
     Attributes:
-        file: The whole graph.
+        file: The whole graph of `origin`.
         unseen: Its nodes that are not compared.
         stored: The graph less those.
         graph: The same, with the ops and edges that need no gradient as ordinary ones.
         has_flow: Both graphs record what needs no gradient, and the scalars of ops.
+        has_calls: The ops are torch calls, with all their arguments.
+        seeds: The names of the inputs that need a gradient, where the graph does not say.
         nodes: As in the graph, but an op that stands for several is named for what they do.
         present: Whether each node takes part.
         absorbed: For an op, the ops that are counted as part of it.
@@ -41,9 +55,12 @@ class Side:
     """
 
     def __init__(
-        self, file: Graph, stored: Graph, unseen: Collection[int] = (), *, has_flow: bool = False
+        self, origin: Source, stored: Graph, unseen: Collection[int] = (), *, has_flow: bool = False
     ) -> None:
-        self.file, self.stored, self.unseen, self.has_flow = file, stored, unseen, has_flow
+        self.origin, self.file, self.stored, self.unseen = origin, origin.graph, stored, unseen
+        self.has_flow, self.has_calls = has_flow, origin.calls is not None
+        self.unit = "call" if self.has_calls else "op"
+        self.seeds: Collection[str | None] = ()
         self.graph = graph = forward_graph(stored)
         self.details = dict(graph.details)
         self.nodes = list(graph.nodes)
@@ -57,7 +74,7 @@ class Side:
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
         self.op_counts = Counter([node.op for node in self.nodes if node.op is not None])
         self.vocabulary = set(self.op_counts)
-        self.is_export = any(self.nodes[index].role for index in self.tensors)
+        self.is_export = self.has_calls or any(self.nodes[index].role for index in self.tensors)
         self.is_printout = graph.facts.printed_settings
         self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (
@@ -116,7 +133,7 @@ class Side:
         self._first_consumers[new].append(user)
 
     def _set_inputs(self, node: int, ports: Sequence[Port]) -> None:
-        edges = [(self.source(port), self.details.get(port, PLAIN_EDGE)) for port in ports]
+        edges = [(self.source(port), self.detail(port)) for port in ports]
         for port in self.ports(node):
             self.details.pop(port, None)
         self.inputs[node] = tuple(source for source, _ in edges)
@@ -126,6 +143,9 @@ class Side:
 
     def ports(self, node: int) -> list[Port]:
         return [(node, at) for at in range(len(self.inputs[node]))]
+
+    def detail(self, port: Port) -> EdgeDetail:
+        return self.details.get(port, PLAIN_EDGE)
 
     def source(self, port: Port) -> int:
         return self.inputs[port[0]][port[1]]
@@ -146,6 +166,9 @@ class Side:
 
     def only_user(self, node: int) -> int | None:
         return next(iter(self.users_of([node])), None) if self.is_private(node) else None
+
+    def family(self, node: int) -> str:
+        return ops.family(self.nodes[node].op or "")
 
     def has(self, *families: str) -> bool:
         return any(ops.family(op) in families for op in self.vocabulary)
@@ -176,8 +199,21 @@ class Side:
         return ops.is_move(op) and ops.label(op) != "Cast"
 
     def needs_gradient(self, node: int) -> bool:
+        if self.has_calls:
+            return node in self._trained
         record = self.stored.nodes[node]
         return record.kind in ("op", "output") or (record.kind == "leaf" and not record.status)
+
+    @cached_property
+    def _trained(self) -> set[int]:
+        """What needs a gradient among calls, which are in forward order."""
+        found: set[int] = set()
+        for index, node in enumerate(self.nodes):
+            flowing = (port for port in self.ports(index) if not self.detail(port).forward)
+            is_seed = node.status != "frozen" if node.is_parameter else node.name in self.seeds
+            if is_seed or (not node.is_discrete and any(self.source(x) in found for x in flowing)):
+                found.add(index)
+        return found
 
     def is_unordered(self, node: int) -> bool:
         """Whether the order of the node's inputs is of no consequence."""
@@ -264,6 +300,13 @@ class Side:
     def names(self) -> set[str]:
         tensors = (tensor for tensor in self.tensors if tensor not in self.explained)
         return set(filter(None, [self.nodes[tensor].name for tensor in tensors]))
+
+    @cached_property
+    def buffers(self) -> dict[str | None, Constant]:
+        """The content of the buffers that constants are made of, by name."""
+        return {
+            node.name: node.constants[0][1] for node in self.origin.file.nodes if node.constants
+        }
 
     @cached_property
     def unconnected(self) -> dict[str, int]:

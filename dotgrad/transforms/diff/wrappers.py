@@ -11,7 +11,7 @@ from dotgrad.model.node import Node
 
 
 def without_wrappers(graph: Graph) -> Graph:
-    """Exports leave torch's own wrappers out, but older files and torchviz have them."""
+    """Exports leave torch's own wrappers out, but the names in a torchviz file have them."""
     paths = graph.classes or {node.name for node in graph.nodes}
     if not any(path and _unwrapped(path) != path for path in paths):
         return graph
@@ -55,13 +55,6 @@ def with_paths(graph: Graph, rename: Callable[[str], str]) -> Graph:
     # A wrapper comes before the module in it, so that module's class is the one that stays.
     classes = {rename(path): name for path, name in graph.classes.items()}
     return replace(graph, nodes=[*map(renamed, graph.nodes)], classes=classes)
-
-
-def lists_sharded_twice(graph: Graph) -> bool:
-    """dotgrad 0.1 showed a parameter under FSDP2 without its name, and again as `unused`."""
-    return any(name.startswith("FSDP") for name in graph.classes.values()) and any(
-        node.role == "parameter" and node.name is None for node in graph.nodes
-    )
 
 
 def _unwrapped(path: str) -> str:

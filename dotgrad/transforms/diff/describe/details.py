@@ -9,14 +9,15 @@ from statistics import median
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted, listed, rounded, shape_text
+from dotgrad.layers.sameness import OTHER_VALUES
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind, Pair
-from dotgrad.model.names import sorted_span_name
+from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
-from dotgrad.transforms.diff.describe.masks import trades_mask_for_flag
+from dotgrad.transforms.diff.describe.notes import fusion_words
 from dotgrad.transforms.diff.describe.places import Places
-from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged, setting_text
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
 from dotgrad.transforms.diff.match.edits import MOST_KINDS, Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
@@ -25,6 +26,15 @@ from dotgrad.transforms.diff.names import changed_part
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
 _NOISE = 1e-5
+# The author wrote brackets, and none of these names.
+_INDEXING = ("Select", "Slice", "Index", "CopySlices", "IndexPut")
+# What the number of a step is to its layer.
+_ROLES = {
+    ("RMSNorm", "Add"): "eps",
+    ("LayerNorm", "Add"): "eps",
+    ("Attention", "Mul"): "scale",
+    ("LoRA", "Mul"): "scale",
+}
 
 
 class Details:
@@ -68,17 +78,19 @@ class Details:
             text = f"{subject} changed shape: {listed(changes)}"
             yield self._difference("shape", where, text, pairs, self._both_lines)
 
-    def with_shapes(self, structural: list[Difference]) -> list[Difference]:
-        """Adds the changes of shape. Behind a changed concatenation they are its consequence."""
-        changes = list(structural)
-        causes = {
-            op: index
-            for index, change in enumerate(structural)
-            if self._touches_concat(change)
-            for op in change.after
-        }
+    def with_shapes(self, others: list[Difference]) -> list[Difference]:
+        """Adds the changes of shape. One that follows from another change is told with that.
+
+        Results may follow from any change, and weights from that of a concatenation.
+        """
+        changes = list(others)
+        causes = {op: index for index, change in enumerate(others) for op in change.after}
         for shape in self._shapes():
-            cause = next((causes[op] for op in self._upstream(shape.after) if op in causes), None)
+            is_of_results = all(self.after[b].kind in ("op", "output") for b in shape.after)
+            near = (causes[op] for op in self._upstream(shape.after) if op in causes)
+            cause = next(
+                (x for x in near if is_of_results or self._touches_concat(others[x])), None
+            )
             if cause is None:
                 changes.append(shape)
                 continue
@@ -127,19 +139,34 @@ class Details:
         return where, " and ".join(parts)
 
     def attributes(self) -> list[Difference]:
-        sentences = []
+        edits, sentences = self.edits, []
         retyped: dict[str, list[Pair]] = {}
-        for a, b in self.edits.altered:
-            changes = attribute_changes(self.edits.first, a, self.edits.second, b)
-            if trades_mask_for_flag(self.edits.first, self.edits.second, (a, b)):
-                changes = [change for change in changes if change[0] != "is_causal"]
-            texts = [setting_text(*change) for change in changes]
-            if changes and changes[0][0] == "dtype":
-                retyped.setdefault(texts.pop(0), []).append((a, b))
+        refilled: dict[str, dict[Pair, str]] = {}
+        for a, b in edits.altered:
+            texts = []
+            for change in attribute_changes(edits.first, a, edits.second, b, edits.ignore):
+                if change.name == "dtype":
+                    retyped.setdefault(change.text, []).append((a, b))
+                elif change.new == OTHER_VALUES and not change.name.startswith("the "):
+                    refilled.setdefault(without_digits(change.name), {})[a, b] = change.name
+                elif change.name != "is_causal" or len(edits.first.inputs[a]) == len(
+                    edits.second.inputs[b]
+                ):
+                    texts.append(change.text)
             if texts:
-                what = f"{self.new.label(b)} {', '.join(texts)}"
+                what, label = ", ".join(texts), self.new.label(b)
+                role = _ROLES.get((edits.second.layers.layer(b).type, label))
+                if role and what.startswith("constant") and b not in edits.second.weights:
+                    what = role + what.removeprefix("constant")
+                elif label not in _INDEXING or not what.startswith("index"):
+                    what = f"{label}{':' * what.startswith('the ')} {what}"
                 sentences.append(Sentence("attribute", what, self.new.at(b), [a], [b], []))
-        found = merged(sentences)
+        found = merged(sentences, self.new.classes)
+        for names in refilled.values():
+            where = sorted_span_name(names.values())
+            users = sorted_span_name(self.new.at(b).name for _, b in names)
+            text = f"{where} has {OTHER_VALUES}; it is used in {users}"
+            found.append(self._difference("attribute", where, text, [*names], lambda _: []))
         for what, pairs in retyped.items():
             place = self.new.of([pairs[0][1]])
             text = f"{what} for {counted(len(pairs), 'tensor')}, the first {place}"
@@ -191,11 +218,12 @@ class Details:
         for a, b in self.edits.respelled:
             was, now = self.edits.first.spelling(a), self.edits.second.spelling(b)
             what = f"{listed(was)} is now spelled {listed(now)}"
+            what = fusion_words(self.edits, (a, b)) or what
             if was == now:
                 what = f"operands of {self.new.label(b)} swapped, to no effect,"
             before, after = self.edits.first.with_parts([a]), self.edits.second.with_parts([b])
             sentences.append(Sentence("respelled", what, self.new.of([b]), before, after, []))
-        return merged(sentences)
+        return merged(sentences, self.new.classes)
 
     def gradients(self) -> Iterator[Difference]:
         """Large changes, told by the parameters where those were measured."""

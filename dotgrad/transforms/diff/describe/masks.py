@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dotgrad.model import ops
-from dotgrad.model.diff import Pair
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.side import Side
 
@@ -30,29 +29,22 @@ def masks_exchanged(edits: Edits, region: EditRegion) -> tuple[list[int], list[i
 def _masks(side: Side, op: int) -> bool:
     label, layers = ops.label(side.nodes[op].op or ""), side.layers
     if label == "Attention":
-        return len(side.inputs[op]) > 3
+        return len(side.inputs[op]) > 3 or has_own_mask(side, op)
     if label not in _APPLY_MASKS or layers.layer(op).type != "Attention":
         return False
     members = layers.layer(op).ops
-    return any(each not in members and not side.needs_gradient(each) for each in side.inputs[op])
+    outside = (each for each in side.inputs[op] if each not in members)
+    return bool(side.nodes[op].constants) or not all(map(side.needs_gradient, outside))
 
 
-def is_causal(side: Side, op: int) -> bool:
-    """Whether the op is attention that masks the future by itself."""
-    return ("is_causal", "True") in side.nodes[op].attrs
+def has_own_mask(side: Side, op: int) -> bool:
+    """Whether attention has a mask that is no node: a constant, or `is_causal`."""
+    return bool(side.nodes[op].constants) or ("is_causal", "True") in side.nodes[op].attrs
 
 
-def trades_mask_for_flag(first: Side, second: Side, pair: Pair) -> bool:
-    """Whether one op has a mask where the other has `is_causal`."""
-    forms = [
-        (is_causal(side, op), bool(_masking(side, [op])))
-        for side, op in zip((first, second), pair, strict=True)
-    ]
-    return sorted(forms) == [(False, True), (True, False)]
-
-
-def mask_name(side: Side, nodes: Iterable[int]) -> str:
+def mask_name(side: Side, nodes: list[int]) -> str:
     """A mask is called causal if it is cut from a triangle, or has that word in its name."""
     words = [ops.label(side.nodes[node].op or side.nodes[node].name or "") for node in nodes]
+    words += [each.mask or "" for node in nodes for _, each in side.nodes[node].constants]
     is_triangle = any(word in ("Tril", "Triu") or "causal" in word for word in words)
     return "causal mask" if is_triangle else "mask"

@@ -6,14 +6,17 @@ from collections import Counter
 
 from dotgrad.base.wording import byte_size, listed
 from dotgrad.layers.totals import rows_of
-from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MEASURES
+from dotgrad.transforms.diff.side import Side
 
 # Less than this is the noise of a few scalars or indices.
 _LEAST_CHANGE = 0.01
 
 
-def memory_notes(before: Graph, after: Graph) -> list[str]:
+def memory_notes(first: Side, second: Side) -> list[str]:
+    before, after = first.origin.file, second.origin.file
+    if (before.facts.cotangent is None) != (after.facts.cotangent is None):
+        return []  # An op saves more for an input that is measured.
     measure = MEASURES["saved"]
     old, new = (sum(measure.values(graph.nodes)) for graph in (before, after))
     if not (old and new) or abs(new - old) < _LEAST_CHANGE * old:

@@ -1,4 +1,4 @@
-"""Describes parameters that start or stop getting a gradient while the ops stay."""
+"""Describes parameters that come or go while the ops stay, or that the ops do not use."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dotgrad.base.wording import counted, shape_text
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import sorted_span_name, without_digits
+from dotgrad.transforms.diff.describe.gradient import status_change
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.describe.sentences import excerpt
 from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.facts import shapes_differ
+from dotgrad.transforms.diff.scope import is_whole
 from dotgrad.transforms.diff.side import Side
-from dotgrad.transforms.diff.wrappers import lists_sharded_twice
 
 
 def without_gradient(regions: list[UnmatchedNodes]) -> list[Difference]:
@@ -39,6 +40,13 @@ def _sentence(regions: list[UnmatchedNodes], reason: str) -> Difference:
     first = regions[0]
     places, added = first.own, first.added
     leaves = [leaf for region in regions for leaf in region.leaves]
+    rewired = [pair for region in regions for pair in region.region.rewired]
+    ours = (*[node for region in regions for node in region.nodes], *[node for node, _ in rewired])
+    theirs = tuple(partner for _, partner in rewired)
+    before, after = (theirs, ours) if added else (ours, theirs)
+    if reason == "frozen" and not places.side.has_flow:
+        change = status_change(places, leaves, *(("frozen", None) if added else (None, "frozen")))
+        return change._replace(before=before, after=after)
     names, are_modules = places.covering(leaves)
     where = sorted_span_name(names)
     subject = counted(len(leaves), "input" if reason == "input" else "parameter tensor")
@@ -55,20 +63,22 @@ def _sentence(regions: list[UnmatchedNodes], reason: str) -> Difference:
     )
     if reason == "absent":
         kind, text = first.verb, f"{subject} {first.verb}"
+        owners, _, roles = zip(
+            *[(places.side.nodes[x].name or "").rpartition(".") for x in leaves], strict=True
+        )
+        if len(set(roles)) == 1 < len(leaves) and all(owners):
+            where = sorted_span_name(owners)
+            text = f"{roles[0]} {kind} in {where} ({counted(len(leaves), 'tensor')})"
+    elif places.side.has_flow:
+        text = f"{subject} {'is' if ending else 'are'} {'now' if added else 'no longer'} used"
     elif reason not in ("", "input"):
         text += f", no longer {reason}" if added else f", being {reason}"
     elif not reason and not are_modules and places.parameters:
         text += ": new or unfrozen" if added else ": frozen or removed"
     op_count = sum(region.op_count for region in regions)
-    if op_count or reason != "absent":
-        text += (
-            f" ({counted(op_count, 'op') if op_count else 'no op'} {'added' if added else 'gone'})"
-        )
-
-    rewired = [pair for region in regions for pair in region.region.rewired]
-    ours = (*[node for region in regions for node in region.nodes], *[node for node, _ in rewired])
-    theirs = tuple(partner for _, partner in rewired)
-    before, after = (theirs, ours) if added else (ours, theirs)
+    if not places.side.has_flow and (op_count or reason != "absent"):
+        amount = counted(op_count, "op") if op_count else "no op"
+        text += f" ({amount} {'added' if added else 'gone'})"
     lines = tuple(excerpt(first.sign, leaves, places.line))
     return Difference(kind, where, text, before, after, lines)
 
@@ -90,20 +100,12 @@ class UnconnectedParameters:
         if not (first.is_export and second.is_export):
             return
         old, new = dict(first.unconnected), dict(second.unconnected)
-        for side in () if first.has_flow else (first, second):
-            for leaf in side.graph.facts.found_by_flow or ():
-                old.pop(side.nodes[leaf].name or "", None)
-                new.pop(side.nodes[leaf].name or "", None)
         self.connected_in_one += [
             (a, new.pop(n)) for a, n in _names(first, edits.removed) if n in new
         ]
         self.connected_in_one += [
             (old.pop(n), b) for b, n in _names(second, edits.added) if n in old
         ]
-        for side, other, listed in ((first, second, old), (second, first, new)):
-            if lists_sharded_twice(side.graph):
-                for name in other.names.difference(other.unconnected):
-                    listed.pop(name, None)
         for a, b in edits.renamed:
             was, now = first.nodes[a].name or "", second.nodes[b].name or ""
             if was in new and now in old:  # One ran in place of the other, as the names tell.
@@ -112,8 +114,14 @@ class UnconnectedParameters:
         for a, b in pairs:
             ours, theirs = first.nodes[a], second.nodes[b]
             reshaped = "shapes" not in edits.ignore and shapes_differ(ours.shape, theirs.shape)
-            if reshaped or ours.status != theirs.status:
+            # Only the forward flow shows that a parameter behind a cut took part.
+            is_told = first.has_flow or "frozen" in (ours.status, theirs.status)
+            if reshaped or (ours.status != theirs.status and is_told):
                 self.changed.append((a, b))
+        for listed, other in () if first.has_flow else ((old, second), (new, first)):
+            # Nor does any other file know of a second model that only feeds this one.
+            for name in [name for name in listed if _is_of_another_model(name, other)]:
+                del listed[name]
         # What is left may have been renumbered, or renamed.
         spare: dict[object, list[int]] = {}
         for b in reversed(new.values()):
@@ -161,3 +169,7 @@ class UnconnectedParameters:
 
 def _names(side: Side, nodes: list[int]) -> list[tuple[int, str]]:
     return [(node, side.nodes[node].name or "") for node in nodes if not side.is_op(node)]
+
+
+def _is_of_another_model(name: str, side: Side) -> bool:
+    return not is_whole(side.file) and name.partition(".")[0] not in {*side.graph.classes, name}

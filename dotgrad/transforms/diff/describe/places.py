@@ -8,15 +8,16 @@ ops are counted: "after Conv #7".
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from dotgrad.base.wording import clipped, shape_text
+from dotgrad.base.wording import clipped, listed, shape_text
+from dotgrad.layers import TYPES
 from dotgrad.model import ops
-from dotgrad.model.names import common_module, lineage, sorted_span_name
-from dotgrad.transforms.diff.describe.vicinity import Vicinity
+from dotgrad.model.hierarchy import Block, blocks_in
+from dotgrad.model.names import CONTAINERS, common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.side import Side
 
 # A name further away than this many ops helps nobody, and each edit would search the whole graph.
@@ -43,8 +44,8 @@ class Location(NamedTuple):
 
 
 class Places:
-    def __init__(self, side: Side, edited: Collection[int] = ()) -> None:
-        self.side, self.layers_at = side, Vicinity(side, edited).layers_at
+    def __init__(self, side: Side) -> None:
+        self.side = side
 
     def label(self, node: int) -> str:
         """What a person calls the node."""
@@ -53,7 +54,7 @@ class Places:
             return clipped(
                 record.name or ("a parameter" if record.is_parameter else record.kind), 80
             )
-        return clipped(self.layers_at(node).label(node), 60)
+        return clipped(self.side.layers.label(node), 60)
 
     def line(self, node: int) -> str:
         """The node as a line of an excerpt."""
@@ -79,7 +80,7 @@ class Places:
     def module(self, node: int) -> str | None:
         """The module that the source names for the node, or for the weights of its layer."""
         if self.side.is_op(node):
-            return self.layers_at(node).stated.get(node) or None
+            return self.side.layers.stated.get(node) or None
         return self.side.nodes[node].owner or None
 
     def at(self, node: int) -> Location:
@@ -108,7 +109,7 @@ class Places:
 
     def _layer_around(self, nodes: Sequence[int]) -> str:
         """The words for a layer that holds all of these ops, and others too."""
-        layers = self.layers_at(nodes[0])
+        layers = self.side.layers
         layer = layers.grouped.get(nodes[0])
         if layer is None or set(nodes).issuperset(layers.steps(layer)):
             return ""
@@ -122,7 +123,7 @@ class Places:
         if above < 0 and below < 0:
             return Location("at", self.counted(first))
         before, after = self._layer_name(above), self._layer_name(below)
-        module = self.layers_at(last).module(last) if self._named and side.is_op(last) else ""
+        module = self.side.layers.module(last) if self._named and side.is_op(last) else ""
         parent, _, child = before.rpartition(".")
         is_beside_a_part = module == before or (module == parent and not child.isdigit())
         if module and (is_beside_a_part or self._is_join(last)):
@@ -162,7 +163,7 @@ class Places:
                 break
             (node,) = self.side.inputs[node]
             if self._is_join(node):
-                return self.layers_at(node).module(node)
+                return self.side.layers.module(node)
         return ""
 
     def _call(self, node: int) -> int | None:
@@ -190,10 +191,75 @@ class Places:
         return found
 
     @cached_property
-    def steps(self) -> tuple[dict[int, int], list[str]]:
-        """The position on the line of each op that does not only prepare, and their tokens."""
-        line = list(filter(self.side.is_step, self.side.line))
-        return {op: at for at, op in enumerate(line)}, [self.side.tokens[op] for op in line]
+    def classes(self) -> dict[str, str]:
+        """The class of each module, or "" where only the names of parameters tell of it."""
+        return dict.fromkeys(self.parameters, "") | self.side.graph.classes
+
+    @cached_property
+    def sizes(self) -> Counter[str]:
+        """How many ops each module has, with those of the modules inside it."""
+        own = Counter([self.side.nodes[op].module for op in self.side.ops])
+        sizes: Counter[str] = Counter()
+        for module, count in own.items():
+            sizes.update(dict.fromkeys(lineage(module or ""), count))
+        return sizes
+
+    @cached_property
+    def runs(self) -> list[Block]:
+        """The blocks that repeat in a row, outermost first."""
+        from dotgrad.transforms.collapse import fold  # Only graphs without names need it.
+
+        return [block for block in blocks_in(fold(self.side.stored)) if block.kind == "run"]
+
+    def listing(self, nodes: Sequence[int], *, whole: bool = True) -> str:
+        """Such as "Conv ×2, RMSNorm and SE". Moves are named only if there is nothing else.
+
+        Args:
+            whole: A layer or a module whose ops are all there is named in place of them.
+        """
+        layers = self.side.layers
+        steps = list(filter(self.side.is_op, nodes))
+        telling = [op for op in steps if op not in layers.wiring.moves]
+        labels = {node: self.label(node) for node in telling or steps or nodes}
+        for op in telling if whole else ():
+            layer = layers.layer(op)
+            if op == layer.main and layer.type in TYPES:
+                members = layers.steps(layer)
+                if all(map(labels.__contains__, members)):
+                    labels.update(dict.fromkeys(members, "") | {op: layer.type})
+        for module, members in self.whole_modules(steps).items() if whole else ():
+            named = [op for op in members if labels.get(op)]
+            is_scaling = any(
+                labels[op] in ("Mul", "Add") and op in self.side.weights for op in named
+            )
+            if len(named) > 1 or is_scaling:
+                labels.update(dict.fromkeys(members, "") | {members[-1]: self.classes[module]})
+        counts = Counter(filter(None, labels.values()))
+        names = [label if count == 1 else f"{label} ×{count:,}" for label, count in counts.items()]
+        return listed(names, 4 if len(names) == 4 else 3)
+
+    def after_edge(self, source: int, target: int) -> str:
+        """The outermost module that an edge enters, or else the op."""
+        ours, theirs = (lineage(self.module(node) or "") for node in (target, source))
+        entered = [module for module in ours if module not in theirs]
+        blocks = [x for x in entered if self.classes.get(x) not in CONTAINERS] or entered
+        return blocks[0] if blocks and self.side.is_op(source) else self.title(target)
+
+    def outermost(self, nodes: Sequence[int]) -> list[str]:
+        """The modules that these ops fill, or else those that they are in."""
+        return [*self.whole_modules(nodes)] or [self.module(op) or "the model" for op in nodes]
+
+    def whole_modules(self, nodes: Iterable[int]) -> dict[str, list[int]]:
+        """The outermost modules, of a class that says something, with all their ops among these."""
+        paths = {op: lineage(self.side.nodes[op].module or "") for op in nodes}
+        held = Counter(module for path in paths.values() for module in path)
+        found: dict[str, list[int]] = {}
+        for op, path in paths.items():
+            whole = (module for module in path if held[module] == self.sizes[module])
+            named = (x for x in whole if self.classes.get(x, "") not in ("", *CONTAINERS))
+            if module := next(named, None):
+                found.setdefault(module, []).append(op)
+        return found
 
     @cached_property
     def _named(self) -> bool:

@@ -6,16 +6,12 @@ from dotgrad.base.wording import counted, listed
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import common_module, sorted_span_name
-from dotgrad.transforms.diff.describe.masks import (
-    is_causal,
-    mask_name,
-    masks_exchanged,
-    trades_mask_for_flag,
-)
+from dotgrad.transforms.diff.describe.masks import mask_name, masks_exchanged
+from dotgrad.transforms.diff.describe.notes import FUSED, SPELLED_OUT
 from dotgrad.transforms.diff.describe.parameters import without_gradient
 from dotgrad.transforms.diff.describe.places import Location, Places
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
-from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes, op_list
+from dotgrad.transforms.diff.describe.unmatched import UnmatchedNodes
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 
 
@@ -23,12 +19,13 @@ def structural_changes(edits: Edits, old: Places, new: Places) -> list[Differenc
     sentences: list[Sentence] = []
     weights: list[UnmatchedNodes] = []
     for region in _with_ties_joined(edits):
-        found = _RegionDescriber(edits, region, old, new).describe()
+        describer = _RegionDescriber(edits, region, old, new)
+        found = describer.describe()
         if isinstance(found, UnmatchedNodes):
             weights.append(found)
         else:
-            sentences.append(found)
-    return merged(sentences) + without_gradient(weights)
+            sentences += describer.separately(found)
+    return merged(sentences, old.classes | new.classes) + without_gradient(weights)
 
 
 def _with_ties_joined(edits: Edits) -> list[EditRegion]:
@@ -86,6 +83,23 @@ class _RegionDescriber:
             )
         return self._rewiring()
 
+    def separately(self, sentence: Sentence) -> list[Sentence]:
+        """Like modules that only meet in the op behind them are one edit in several places."""
+        own = self.lost if self.lost.nodes else self.gained
+        modules = own.own.whole_modules(own.steps) if sentence.kind == own.verb else {}
+        names = {own.own.listing(members) for members in modules.values()}
+        if (
+            sentence.tail
+            or len(names) != 1
+            or sentence.what != f"{min(names)} ×{len(modules)} {own.verb}"
+        ):
+            return [sentence]
+        alike = sentence._replace(what=f"{min(names)} {own.verb}")
+        return [
+            alike._replace(place=Location("at", module), size=len(own.side.with_parts(members)))
+            for module, members in modules.items()
+        ]
+
     def _sentence(
         self, kind: Kind, what: str, place: Location, lines: Lines, tail: str = ""
     ) -> Sentence:
@@ -111,7 +125,7 @@ class _RegionDescriber:
                 unexplained.append((a, b))
         if not unexplained:
             return sentence
-        tail = f"{sentence.tail}, and {counted(len(unexplained), 'op')} rewired"
+        tail = f"{sentence.tail}, and {counted(len(unexplained), edits.first.unit)} rewired"
         return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(unexplained))
 
     def _mask(self) -> Sentence | None:
@@ -126,15 +140,10 @@ class _RegionDescriber:
             return None
         side, modules = own.side, [own.own.of([op]).name for op in appliers]
         sources = [x for op in appliers for x in side.inputs[op] if not side.needs_gradient(x)]
-        what, tail = f"{mask_name(side, [*others, *sources])} {own.verb}", ""
-        if any(
-            trades_mask_for_flag(self.edits.first, self.edits.second, p) for p in region.rewired
-        ):
-            what = "mask replaced by is_causal" if old else "is_causal replaced by a mask"
-            tail = "; only their values can tell whether they agree"
+        what = f"{mask_name(side, [*others, *sources, *appliers])} {own.verb}"
         place = Location("in", sorted_span_name(modules), layer="the Attention of ")
         lines = excerpt(own.sign, own.nodes or sources[-1:], own.own.line)
-        return self._sentence("masked", what, place, lines, tail)
+        return self._sentence("masked", what, place, lines)
 
     def _bias(self) -> Sentence | None:
         """A linear layer without a bias is another op."""
@@ -151,10 +160,10 @@ class _RegionDescriber:
         region, old, new = self.region, self.old, self.new
         before = sorted([*(self.lost.steps or region.removed), *[a for a, _ in region.replaced]])
         after = sorted([*(self.gained.steps or region.added), *[b for _, b in region.replaced]])
-        names = op_list(old, before), op_list(new, after)
+        names = old.listing(before), new.listing(after)
         lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
         if names[0] == names[1]:
-            names = op_list(old, before, as_layers=False), op_list(new, after, as_layers=False)
+            names = old.listing(before, whole=False), new.listing(after, whole=False)
         if names[0] == names[1]:
             was, now = _raw_names(old, before), _raw_names(new, after)
             if was and now and was != now:
@@ -164,20 +173,32 @@ class _RegionDescriber:
         tail = ""
         sizes = [side.op_count + len(region.replaced) for side in (self.lost, self.gained)]
         if (self.lost.op_count or self.gained.op_count) and sizes != [1, 1]:
-            tail = f", {sizes[0]:,} → {counted(sizes[1], 'op')}"
-        masked = [
-            bool(appliers) or any(is_causal(places.side, op) for op in nodes)
-            for appliers, places, nodes in zip(
-                masks_exchanged(self.edits, region), (old, new), (before, after), strict=True
-            )
-        ]
-        if masked[0] != masked[1] and self.edits.first.has_flow:
-            tail += f"; the attention {'loses its' if masked[0] else 'gains a'} mask"
+            tail = f", {sizes[0]:,} → {counted(sizes[1], new.side.unit)}"
+        had, has = masks_exchanged(self.edits, region)
+        if bool(had) != bool(has):
+            tail += f"; the attention {'loses its' if had else 'gains a'} mask"
+        what = " → ".join(names)
+        if words := self._fusion(before, after):
+            what, tail = words, f", perhaps not to the same effect: {what}{tail}"
         places = [new.of(after)]
         if places[0].preposition != "in" and not (self.edits.renamed or self.edits.renumbered):
             places.append(old.of(before))  # Its wiring may still imply the module.
         place = next((each for each in places if each.preposition == "in"), places[0])
-        return self._sentence("replaced", " → ".join(names), place, lines, tail)
+        return self._sentence("replaced", what, place, lines, tail)
+
+    def _fusion(self, before: list[int], after: list[int]) -> str:
+        """The words for attention that became a kernel, or ceased to be one."""
+        was, now = (
+            [
+                side.family(op)
+                for op in nodes
+                if side.is_op(op) and side.layers.layer(op).type == "Attention"
+            ]
+            for side, nodes in ((self.edits.first, before), (self.edits.second, after))
+        )
+        if "Softmax" in was and "Attention" in now:
+            return FUSED
+        return SPELLED_OUT if "Attention" in was and "Softmax" in now else ""
 
     def _rewiring(self) -> Sentence:
         edits, old, new, rewired = self.edits, self.old, self.new, self.region.rewired
@@ -236,9 +257,6 @@ class _RegionDescriber:
             return self._sentence("swapped", f"operands of {label} swapped", place, lines)
         what, was, now = change
         tail = f": {what} {was} → {now}"
-        if what == "gradient":
-            what = f"an input of {label} is {'now' if now else 'no longer'} detached"
-            return self._sentence("cut" if now else "reconnected", what, place, lines)
         if what == "result" and edits.second.nodes[b].kind == "output":
             source = Location("of", self.new.title(edits.second.inputs[b][0]))
             return self._sentence("rewired", "the graph returns another result", source, [], tail)
@@ -289,7 +307,7 @@ class _RegionDescriber:
         if _is_bypassed(old, a) != _is_bypassed(new, b):
             way = "into" if _is_bypassed(new, b) else "out of"
             tail = f": {way} the residual branch"
-        return self._sentence("moved", f"{op_list(new, nodes)} moved", new.of(nodes), lines, tail)
+        return self._sentence("moved", f"{new.listing(nodes)} moved", new.of(nodes), lines, tail)
 
     def _wiring_lines(self, pairs: list[Pair]) -> Lines:
         lines: Lines = []

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dotgrad.base.wording import clipped, counted, setting_name, short_numbers
+from dotgrad.base.wording import counted
 from dotgrad.model.diff import Difference, Kind, Sign
-from dotgrad.model.names import sorted_span_name, without_digits
+from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
 
 Lines = list[tuple[Sign, str]]
@@ -17,10 +18,10 @@ _MOST_LINES = 8
 
 
 class Sentence(NamedTuple):
-    """Reads "{what} {place}{tail} ({op_count} ops)".
+    """Reads "{what} {place}{tail} ({size} {unit}s)".
 
     Attributes:
-        op_count: Ops added or removed, where the sentence should say so.
+        size: The ops or calls added or removed, where the sentence should say so.
         alone: The sentence is not to be merged with others like it.
     """
 
@@ -31,19 +32,9 @@ class Sentence(NamedTuple):
     after: Sequence[int]
     lines: Lines
     tail: str = ""
-    op_count: int = 0
+    size: int = 0
+    unit: str = "op"
     alone: bool = False
-
-
-def setting_text(key: str, was: str, now: str) -> str:
-    """
-    >>> setting_text("scale", "0.35355339", "1"), setting_text("other", "0.1000001", "0.1000002")
-    ('scale 0.3536 → 1', 'constant 0.1000001 → 0.1000002')
-    """
-    if key == "is_causal":
-        return "gains a causal mask" if now == "True" else "loses its causal mask"
-    was, now = short_numbers([was, now])
-    return f"{setting_name(key)} {clipped(was, 40)} → {clipped(now, 40)}"
 
 
 def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lines:
@@ -54,37 +45,77 @@ def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lin
     return lines
 
 
-def merged(sentences: Iterable[Sentence]) -> list[Difference]:
-    """One sentence for an edit that was made thrice, or twice in like places."""
+def merged(sentences: Iterable[Sentence], classes: Mapping[str, str]) -> list[Difference]:
+    """One sentence for an edit that was made thrice, or twice in like places.
+
+    Args:
+        classes: The modules of the model. They tell whether an edit was made in all its layers.
+    """
     sentences = list(sentences)
-    times = Counter((sentence.kind, sentence.what, sentence.tail) for sentence in sentences)
+    edits = [
+        (each.kind, _relative(each.what, each), _relative(each.tail, each)) for each in sentences
+    ]
+    times = Counter(edits)
     groups: dict[object, list[Sentence]] = {}
-    for number, sentence in enumerate(sentences):
-        edit = sentence.kind, sentence.what, sentence.tail
-        key = edit if times[edit] > 2 else (edit, without_digits(sentence.place.name))
+    for number, (sentence, edit) in enumerate(zip(sentences, edits, strict=True)):
+        name = without_digits(sentence.place.name)
+        key = edit if times[edit] > 2 else (edit, name.rpartition(".")[2].strip("#") or name)
         groups.setdefault(number if sentence.alone else key, []).append(sentence)
-    return [_difference(group) for group in groups.values()]
+    sizes = Counter(map(without_digits, classes)) if len(groups) < len(sentences) else Counter()
+    return [_difference(group, sizes, classes) for group in groups.values()]
 
 
-def _difference(group: list[Sentence]) -> Difference:
+def _blocks(path: str) -> list[str]:
+    """
+    >>> _blocks("stages.1.blocks.0.conv")
+    ['stages.1', 'stages.1.blocks.0']
+    """
+    return [module for module in lineage(path) if module.rpartition(".")[2].isdigit()]
+
+
+def _relative(text: str, sentence: Sentence) -> str:
+    """The text as it reads in each repeat of the block that the sentence is about."""
+    for block in _blocks(sentence.place.name)[::-1] if "." in text else ():
+        if not block.isdigit():
+            alike = re.escape(without_digits(block)).replace(r"\#", "[0-9]+")
+            text = re.sub(rf"(?<![\w.]){re.escape(block)}\b", "this block", text)
+            text = re.sub(rf"(?<![\w.]){alike}\b(\.\S+\w)?", "another block", text)
+    return text.replace("this block.", "")
+
+
+def _everywhere(names: list[str], sizes: Counter[str], classes: Mapping[str, str]) -> str:
+    """Such as "in all 32 layers: ", if these places are in each block of a list."""
+    for level in reversed([*zip(*map(_blocks, names), strict=False)]):
+        kinds, count = set(map(without_digits, level)), len(set(level))
+        if len(kinds) == 1 and sizes[kinds.pop()] == count > 2:
+            words = f"{level[0].rpartition('.')[0].rpartition('.')[2]} {classes.get(level[0])}"
+            is_block = "block" in words.lower() or "layer" not in words.lower()
+            return f"in all {count:,} {'blocks' if is_block else 'layers'}: "
+    return ""
+
+
+def _difference(
+    group: list[Sentence], sizes: Counter[str], classes: Mapping[str, str]
+) -> Difference:
     first = group[0]
-    op_count = sum(sentence.op_count for sentence in group)
-    counts = [counted(op_count, "op")] if op_count else []
-    where, place, lines = first.place.name, str(first.place), first.lines
+    size = sum(sentence.size for sentence in group)
+    counts = [counted(size, first.unit)] if size else []
+    where, text, lines = first.place.name, f"{first.what} {first.place}{first.tail}", first.lines
     if len(group) > 1:
-        where = sorted_span_name(sentence.place.name for sentence in group)
+        names = [sentence.place.name for sentence in group]
+        where, start = sorted_span_name(names), _everywhere(names, sizes, classes)
+        place = f"in or next to {where}"
         if len({sentence.place.preposition for sentence in group}) == 1:
             is_alike = len({sentence.place.layer for sentence in group}) == 1
             place = f"{first.place.preposition} {first.place.layer * is_alike}{where}"
-        else:
-            place = f"in or next to {where}"
-        counts.insert(0, counted(len(group), "place"))
+        text = f"{start}{_relative(first.what, first)} {place}{_relative(first.tail, first)}"
+        if not start.startswith(f"in all {len(group):,} "):
+            counts.insert(0, counted(len(group), "place"))
         lines = [*lines, (" ", f"… and the like in {counted(len(group) - 1, 'more place')}")]
-    text = f"{first.what} {place}{first.tail}" + (f" ({', '.join(counts)})" if counts else "")
     return Difference(
         first.kind,
         where,
-        text,
+        text + (f" ({', '.join(counts)})" if counts else ""),
         tuple(dict.fromkeys(node for sentence in group for node in sentence.before)),
         tuple(dict.fromkeys(node for sentence in group for node in sentence.after)),
         tuple(lines),

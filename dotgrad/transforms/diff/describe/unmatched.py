@@ -6,12 +6,9 @@ An addition is a removal with the two graphs exchanged, so one class serves both
 from __future__ import annotations
 
 import heapq
-from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
 
-from dotgrad.base.wording import counted, listed
-from dotgrad.layers.layer import TYPES
+from dotgrad.base.wording import counted
 from dotgrad.model import ops
 from dotgrad.model.diff import Kind, Sign
 from dotgrad.model.names import common_module, sorted_span_name, without_digits
@@ -23,28 +20,6 @@ from dotgrad.transforms.diff.side import Side
 
 # A convolution with its norm is a layer, or the projection of a skip; more makes a block.
 _MOST_WEIGHTED_OPS_OF_A_LAYER = 2
-
-
-def op_list(places: Places, nodes: Sequence[int], *, as_layers: bool = True) -> str:
-    """Such as "Conv ×2, RMSNorm and ReLU". Moves of data are named only if there is nothing else.
-
-    Args:
-        as_layers: A layer whose ops are all there is named in place of them.
-    """
-    wiring = places.side.layers.wiring
-    steps = list(filter(places.side.is_op, nodes))
-    telling = dict.fromkeys(op for op in steps if op not in wiring.moves)
-    labels = {node: places.label(node) for node in telling or steps or nodes}
-    for op in telling if as_layers else ():
-        layers = places.layers_at(op)
-        layer = layers.layer(op)
-        if op == layer.main and layer.type in TYPES:
-            members = layers.steps(layer)
-            if all(map(labels.__contains__, members)):
-                labels.update(dict.fromkeys(members, "") | {op: layer.type})
-    counts = Counter(filter(None, labels.values()))
-    names = [label if count == 1 else f"{label} ×{count:,}" for label, count in counts.items()]
-    return listed(names) if len(names) != 4 else listed(names, 4)
 
 
 class UnmatchedNodes:
@@ -82,13 +57,19 @@ class UnmatchedNodes:
 
     @property
     def is_only_weights(self) -> bool:
-        return bool(self.leaves and self.region.rewired) and not self.steps and self._is_cut
+        """So it is too if the other graph has frozen them, and so lacks their ops."""
+        is_bare = not self.steps or (self.is_frozen and not self.side.has_flow)
+        return bool(self.leaves) and is_bare and self._is_cut
+
+    @property
+    def is_frozen(self) -> bool:
+        other = self.other.side
+        found = [other.unconnected.get(self.side.nodes[leaf].name or "") for leaf in self.leaves]
+        return all(node is not None and other.nodes[node].status == "frozen" for node in found)
 
     @cached_property
     def _is_cut(self) -> bool:
         """Whether the consumers simply lack an input in the other graph."""
-        if self.nodes and not any(map(self.side.needs_gradient, self.nodes)):
-            return False
         for node, partner in self.region.rewired:
             kept = [self.partners[x] for x in self.side.inputs[node] if x not in self.members]
             theirs = self.other.side.inputs[partner]
@@ -108,7 +89,7 @@ class UnmatchedNodes:
         )
 
     def _ops(self) -> Sentence:
-        what, tail = op_list(self.own, self.nodes), ""
+        what, tail = self.own.listing(self.nodes), ""
         if not self.side.has_flow and all(
             self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes
         ):
@@ -132,7 +113,16 @@ class UnmatchedNodes:
         theirs = [partner for _, partner in self.region.rewired]
         before, after = (theirs, ours) if self.added else (ours, theirs)
         return Sentence(
-            self.verb, what, place, before, after, self.lines(), tail, self.op_count, alone
+            self.verb,
+            what,
+            place,
+            before,
+            after,
+            self.lines(),
+            tail,
+            self.op_count,
+            self.side.unit,
+            alone,
         )
 
     def _place(self) -> Location:
@@ -187,27 +177,16 @@ class UnmatchedNodes:
     def _repeats(self) -> Sentence | None:
         """More of what comes just before or after, where no names say what a block is."""
         side = self.side
-        if len(self.steps) < 3 or (self.leaves and self.own.parameters):
+        if len(self.steps) < 3 or side.has_calls or (self.leaves and self.own.parameters):
             return None
-        position, tokens = self.own.steps
-        positions = sorted(position[op] for op in self.steps)
-        start, end = positions[0], positions[-1] + 1
-        if end - start != len(positions):
-            return None
-        for period in [size for size in range(2, end - start + 1) if (end - start) % size == 0]:
-            unit = tokens[start : start + period]
-            extra = (end - start) // period
-            if unit * extra != tokens[start:end]:
+        for run in self.own.runs:
+            steps = set(filter(side.is_step, run.ops()))
+            total = len(run.instances)
+            extra, rest = divmod(len(self.steps) * total, len(steps) or 1)
+            if rest or not 0 < extra < total or steps.isdisjoint(self.steps):
                 continue
-            low, high = start, end
-            while low >= period and tokens[low - period : low] == unit:
-                low -= period
-            while tokens[high : high + period] == unit:
-                high += period
-            total = (high - low) // period
             weighted = sum(op in side.weights for op in self.steps) // extra
-            is_layer = self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER
-            if total == extra or is_layer:
+            if self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER:
                 return None
             what = "a block" if extra == 1 else f"{extra:,} blocks"
             tail = f": {self._sizes(total, total - extra)} like it in a row"
@@ -233,7 +212,7 @@ class UnmatchedNodes:
 
     def _cut(self) -> Sentence | None:
         side = self.side
-        if not self._is_cut or not side.is_computation or self._left_the_model():
+        if side.has_flow or not self._is_cut or not side.is_computation or self._left_the_model():
             return None
         users = [node for node, _ in self.region.rewired]
         if not self.leaves and all(ops.is_concat(side.nodes[node].op or "") for node in users):
@@ -251,17 +230,10 @@ class UnmatchedNodes:
             what, tail = "the graph is cut", f"; {tensors} get{ending} no gradient"
         if not parameters:
             tail = ""
-        elif self._are_frozen(parameters):
-            tail += ", no longer frozen" if self.added else ", being frozen"
         ops_text = counted(self.op_count, "op") if self.op_count else "no op"
         tail += f" ({ops_text} {'back' if self.added else 'gone'})"
         kind: Kind = "reconnected" if self.added else "cut"
-        return self._sentence(what, place, tail)._replace(kind=kind, op_count=0)
-
-    def _are_frozen(self, leaves: list[int]) -> bool:
-        other = self.other.side
-        found = [other.unconnected.get(self.side.nodes[leaf].name or "") for leaf in leaves]
-        return all(node is not None and other.nodes[node].status == "frozen" for node in found)
+        return self._sentence(what, place, tail)._replace(kind=kind, size=0)
 
     def _left_the_model(self) -> bool:
         """An export lists every parameter, so one that it does not list is gone."""
@@ -298,7 +270,7 @@ class UnmatchedNodes:
             if place.preposition != "in" and len(set(map(self.own.module, bypassed)) - {None}) == 1:
                 place = self.own.of(bypassed)._replace(layer="")
             return self._sentence(f"skip connection {self.verb}", place)
-        tail = f": {op_list(self.own, self.steps[:-1])}"
+        tail = f": {self.own.listing(self.steps[:-1])}"
         return self._sentence(f"side branch {self.verb}", self.own.of([join]), tail)
 
 

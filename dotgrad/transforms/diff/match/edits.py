@@ -43,12 +43,29 @@ class EditRegion:
         return EditRegion(self.added, self.removed, replaced, rewired)
 
 
+class Stop(NamedTuple):
+    """An edge that stops a gradient.
+
+    Attributes:
+        pair: The op that takes it, in both graphs.
+        source: Its source, in the graph where it stops.
+        is_new: That is the second graph.
+        label: What stops it, such as `detach`.
+    """
+
+    pair: Pair
+    source: int
+    is_new: bool
+    label: str | None
+
+
 class Edits:
     """
     Attributes:
         rewired: Pairs that take other inputs, or the same in an order that matters.
         altered: Pairs of one op that differ in an attribute or in dtype.
         respelled: Pairs that compute the same in different words.
+        restated: Pairs of parameters with another `status`, such as frozen.
     """
 
     def __init__(
@@ -63,6 +80,7 @@ class Edits:
         self.reshaped: list[Pair] = []
         self.altered: list[Pair] = []
         self.respelled: list[Pair] = []
+        self.restated: list[Pair] = []
         self._compare_nodes()
         self._compare_wiring()
         self._compare_spellings()
@@ -86,7 +104,9 @@ class Edits:
                     self.replaced.append((a, b))
                     continue
                 self.respelled.append((a, b))
-            if attribute_changes(first, a, second, b):
+            if ours.status != theirs.status and {ours.status, theirs.status} != {None, "hidden"}:
+                self.restated.append((a, b))
+            if attribute_changes(first, a, second, b, self.ignore):
                 self.altered.append((a, b))
 
     def _compare_wiring(self) -> None:
@@ -148,13 +168,31 @@ class Edits:
                 continue
             if old.result != new.result and has_results and new.source not in second.contracted:
                 return "result", old.result, new.result
-            if old.stops != new.stops:
-                return "gradient", old.stops, new.stops
             if old.label and new.label and old.label != new.label:
                 return "label", old.label, new.label
             if old.slot != new.slot and has_slots and _same_stem(first, a, second, b):
                 return "slot", old.slot, new.slot
         return None
+
+    @cached_property
+    def stops(self) -> list[Stop]:
+        """The matched edges along which a gradient comes back in only one of the graphs."""
+        first, second, found = self.first, self.second, []
+        for side, other, partners in (
+            (first, second, self.forward),
+            (second, first, self.backward),
+        ):
+            for port, detail in side.details.items():
+                source, target = side.source(port), port[0]
+                twin, user = partners[source], partners[target]
+                if not detail.forward or min(twin, user) < 0 or side.nodes[target].is_discrete:
+                    continue
+                if not (side.needs_gradient(source) and other.needs_gradient(twin)):
+                    continue
+                if _flows(other, twin, user) > _flows(side, source, target):
+                    pair = (target, user) if side is first else (user, target)
+                    found.append(Stop(pair, source, side is second, detail.label))
+        return sorted(found, key=lambda stop: stop[:3])
 
     def left_scope(self, a: int, b: int) -> bool:
         """Whether the node now lies in another nested block."""
@@ -302,16 +340,18 @@ def _unmatched(side: Side, partners: list[int]) -> list[int]:
     return [node for node in compress(range(len(partners)), side.present) if partners[node] < 0]
 
 
+def _flows(side: Side, source: int, target: int) -> int:
+    """How many edges between the two carry a gradient."""
+    return sum(side.source(x) == source and not side.detail(x).forward for x in side.ports(target))
+
+
 def _same_stem(first: Side, a: int, second: Side, b: int) -> bool:
     return ops.stem(first.nodes[a].op or "") == ops.stem(second.nodes[b].op or "")
 
 
 class _Input(NamedTuple):
-    """`stops` says that the source has a gradient, and yet none comes back along this edge."""
-
     source: int
     result: int
-    stops: bool
     label: str
     slot: int
 
@@ -321,9 +361,6 @@ def _ports(side: Side, node: int, sources: Iterable[int]) -> list[_Input]:
     for position, source in enumerate(sources):
         detail = side.details.get((node, position), PLAIN_EDGE)
         slot = position if detail.slot is None else detail.slot
-        stops = detail.forward and side.needs_gradient(side.inputs[node][position])
         label = "" if detail.forward else detail.label or ""
-        ports.append(
-            _Input(source, detail.result, stops and side.needs_gradient(node), label, slot)
-        )
+        ports.append(_Input(source, detail.result, label, slot))
     return ports

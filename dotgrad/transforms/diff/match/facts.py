@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection
-from functools import lru_cache
 
+from dotgrad.base.wording import listed
+from dotgrad.layers.sameness import OTHER_VALUES, UNSET, Change, constant_change, setting_changes
 from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.names import numbers_in, without_digits, without_indices
-from dotgrad.model.node import Node, Shape
+from dotgrad.model.node import Constant, Shape
 from dotgrad.transforms.diff.side import Side
 
 # The names that inputs get where a wrapper takes `*args`.
 _POSITIONAL = re.compile("input[0-9]*")
-_SYNONYMS = {"epsilon": "eps", "train": "training"}
-
-# These repeat the shapes, or describe a memory layout or a kernel's settings.
-_INCIDENTAL = re.compile(
-    r".*(sizes|sizes_opt|strides|numel|argsize_\d+|storage_offset|layout|device|options)"
-    r"|normalized_shape|input_size|output_size|max_[qk]|N|C|HxW|weight_stride0"
-    r"|benchmark|deterministic|allow_tf32"
-)
 
 
 def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
@@ -35,89 +27,58 @@ def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
     )
 
 
-def attribute_changes(first: Side, a: int, second: Side, b: int) -> list[tuple[str, str, str]]:
-    """Each attribute that differs, with its old and its new value."""
+def attribute_changes(
+    first: Side, a: int, second: Side, b: int, ignore: Collection[str] = ()
+) -> list[Change]:
+    """The settings that differ, less those that the shapes or the wiring tell of."""
     ours, theirs = first.nodes[a], second.nodes[b]
     if first.is_printout and second.is_printout:
-        return _setting_changes(dict(ours.attrs), dict(theirs.attrs))
-    changes = []
-    if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
-        changes.append(("dtype", ours.dtype, theirs.dtype))
-    if ours.status != theirs.status:
-        changes.append(("status", ours.status or "trained", theirs.status or "trained"))
-    if ours.attrs != theirs.attrs:
-        old, new = _attributes(ours.attrs), _attributes(theirs.attrs)
-        given = old.keys() | new.keys()
-        old, new = _defaults(first, a, given) | old, _defaults(second, b, given) | new
-        if ours.op == theirs.op and all(map(_lists_every_attribute, (ours, theirs))):
-            unset = {key: "None" for key in old | new if first.has_flow or key not in ops.SCALARS}
-            old, new = unset | old, unset | new
-        keys = [key for key in old if key in new and not same_value(old[key], new[key])]
-        if "dropout_p" in keys:
-            keys = [key for key in keys if key != "dropout"]
-        if a in first.forward and not first.inputs[a]:  # Such as the `end` of a range.
-            sizes = zip(ours.shape or (), theirs.shape or (), strict=False)
-            resized = {(str(was), str(now)) for was, now in sizes}
-            keys = [key for key in keys if (old[key], new[key]) not in resized]
-        if "mask" in keys and "None" in (old["mask"], new["mask"]):
-            keys.remove("mask")  # The wiring tells of a mask that came or went.
-        if "groups" in keys and _is_depthwise(ours, old) and _is_depthwise(theirs, new):
-            keys.remove("groups")
-        changes += [(key, old[key], new[key]) for key in keys]
-    return changes
-
-
-def _defaults(side: Side, op: int, wanted: Collection[str]) -> dict[str, str]:
-    """What a kernel computes with where its caller gave no value."""
-    node, label = side.nodes[op], ops.label(side.nodes[op].op or "")
-    if label == "Attention" and "scale" in wanted and node.device:
-        query = side.nodes[side.inputs[op][0]] if side.inputs[op] else node
-        if width := (query.shape or (None,))[-1]:
-            return {"scale": f"{width**-0.5:.12g}"}
-    if label == "RMSNorm" and "eps" in wanted and side.has_flow:
-        return {"eps": str(2.0 ** (-52 if node.dtype == "float64" else -23))}
-    return {}
-
-
-def _setting_changes(old: dict[str, str], new: dict[str, str]) -> list[tuple[str, str, str]]:
-    """A printed module leaves out just the settings that have their default."""
-    settings = [(key, old.get(key, "default"), new.get(key, "default")) for key in old | new]
-    return [(key, was, now) for key, was, now in settings if not same_value(was, now)]
-
-
-def _is_depthwise(conv: Node, attributes: dict[str, str]) -> bool:
-    """Then the number of groups follows from the shapes."""
-    return [attributes["groups"]] == [str(size) for size in (conv.shape or ())[1:2]]
-
-
-def _lists_every_attribute(node: Node) -> bool:
-    """Whether an attribute that is missing was None, as the upper bound of `clamp(min=0)` is."""
-    return node.device is not None or ops.is_constant(node.op or "")
-
-
-@lru_cache(maxsize=4096)
-def _attributes(attrs: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    found = {
-        _SYNONYMS.get(key, key): _signed(value)
-        for key, value in attrs
-        if not _INCIDENTAL.fullmatch(key) and not value.startswith("[saved tensor")
+        # A printed module leaves out just the settings that have their default.
+        unset = tuple((name, "default") for name, _ in (*ours.attrs, *theirs.attrs))
+        ours, theirs = ours._replace(defaults=unset), theirs._replace(defaults=unset)
+    changes = setting_changes(ours, theirs, [*ignore, "constants"])
+    if ours.constants != theirs.constants and "constants" not in ignore:
+        others = dict(theirs.constants)
+        pairs = [(name, one, others[name]) for name, one in ours.constants if name in others]
+        changes += filter(None, [_constant_change(first, second, *pair) for pair in pairs])
+    if not changes:
+        return []
+    is_reshaped = "shapes" in ignore or shapes_differ(ours.shape, theirs.shape)
+    is_plain = a not in first.absorbed and b not in second.absorbed
+    slots = [
+        [side.detail(port).slot if is_plain else 0 for port in side.ports(op)]
+        for side, op in ((first, a), (second, b))
+    ]
+    # Such as the `end` of a range, which only a file of ops has as a node.
+    sizes = zip(ours.shape or (), theirs.shape or (), strict=False)
+    resized = {
+        (str(was), str(now)) for was, now in sizes if a in first.forward and not first.inputs[a]
     }
-    if "dropout_p" in found:
-        # Of attention that is spelled out, one can only tell whether it has dropout.
-        found["dropout"] = str(not same_value(found["dropout_p"], "0"))
-    return found
+
+    def is_told(change: Change) -> bool:
+        if UNSET in (change.old, change.new):
+            return slots[0] != slots[1] if first.has_flow else change.name in ops.SCALARS
+        return (change.is_size and is_reshaped) or (change.old, change.new) in resized
+
+    return [change for change in changes if not is_told(change)]
 
 
-def _signed(value: str) -> str:
-    """Some torch versions print dimension -1 as 2⁶⁴ - 1."""
-    return re.sub(r"\b1844674407370955\d{4}\b", lambda match: str(int(match[0]) - 2**64), value)
-
-
-def same_value(ours: str, theirs: str) -> bool:
-    try:
-        return ours == theirs or math.isclose(float(ours), float(theirs), rel_tol=1e-7)
-    except ValueError:
-        return False
+def _constant_change(
+    first: Side, second: Side, argument: str, ours: Constant, theirs: Constant
+) -> Change | None:
+    """Names just the buffers that differ. Those can be compared even if the input is longer."""
+    change = constant_change(argument, ours, theirs)
+    if change is None or not (change.is_size or change.new == OTHER_VALUES):
+        return change
+    own = {
+        name: constant_change(argument, first.buffers[old], second.buffers[name])
+        for old, name in zip(ours.buffers, theirs.buffers, strict=False)
+        if old in first.buffers and name in second.buffers
+    }
+    if names := [name for name, each in own.items() if each and not each.is_size]:
+        return Change(listed(names), argument, OTHER_VALUES)
+    is_derived = own and not any(own.values())
+    return change._replace(name=f"a constant made of {change.name}") if is_derived else change
 
 
 def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[Pair], list[Pair]]:

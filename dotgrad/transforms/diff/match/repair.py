@@ -144,15 +144,15 @@ class Repair:
         ]
 
     def _match_leftover_tensors(self) -> None:
-        """Pair the inputs and outputs that are left, and the tensors without edges, in order."""
+        """Pair what is left by name; then inputs, outputs and tensors without edges, in order."""
 
         def leftovers(side: Side, partners: list[int]) -> list[int]:
             left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
             return [node for node in left if not side.consumers[node] or _is_input(side, node)]
 
-        for a, b in self._same_named_tensors():  # A buffer whose users only one side compares.
-            if self.first.nodes[a].role == "buffer" and max(self.forward[a], self.backward[b]) < 0:
-                self._set(a, b)
+        for a, b in self._same_named_tensors():  # Such as the weight of a layer that moved far.
+            if max(self.forward[a], self.backward[b]) < 0:
+                self._try((a, b))
         waiting: dict[str, deque[int]] = {}
         for b in leftovers(self.second, self.backward):
             waiting.setdefault(self.second.tokens[b], deque()).append(b)
@@ -264,7 +264,7 @@ class Repair:
 
     @staticmethod
     def _computed(side: Side, node: int) -> list[int]:
-        return [source for source in side.inputs[node] if side.nodes[source].kind != "leaf"]
+        return [x for x in side.inputs[node][:_NEIGHBOURS] if side.nodes[x].kind != "leaf"]
 
     def _score(self, a: int, b: int) -> float:
         """What the pair is worth, with the edges that it preserves."""

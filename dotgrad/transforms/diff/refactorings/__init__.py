@@ -1,4 +1,4 @@
-"""Changes that touch many ops and are one thing to a person: adapters, fusion, routing.
+"""Changes of many ops that are one thing to a person: adapters, fusion, routing, a new class.
 
 Each is found before the graphs are matched, and its ops are taken out of both. What else changed is
 then found as if nothing had happened there.

@@ -65,7 +65,7 @@ def _groups(side: Side, other: Side) -> dict[Hashable, list[_Group]]:
         data = {layers.origins.get(each, each) for each in taken.difference(layer.ops)}
         matrix = max(weights, key=lambda node: node.elements)
         module, _, name = (matrix.name or "").removesuffix(".weight").rpartition(".")
-        key = (module, frozenset(data - layers.weights.carried.keys()))
+        key = (module, frozenset(each for each in data if each not in layers.weights.carried))
         group = groups.setdefault(key, _Group(module, [], [], []))
         group.names.append(name)
         group.ops.extend(_with_moves(side, [*layer.ops]))

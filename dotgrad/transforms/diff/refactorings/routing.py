@@ -19,7 +19,7 @@ from dotgrad.transforms.diff.side import Side
 _CHOICES = ("Topk", "Argmax", "Max", "Multinomial", "Sort", "Argsort")
 _GATHERS = ("IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd")
 # Their settings are an expert's number, or a count of tokens.
-_PICKS = ("Select", "Slice", "Eq")
+_PICKS = ("Select", "Slice", "Index", "Eq")
 
 _Call = tuple[str, int | None]
 
@@ -35,8 +35,11 @@ def find_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Ref
         steps, held = [_steps(*part) for part in parts], [_held(side, call[0]) for side, _ in parts]
         if steps[0] != steps[1] or held[0].keys() != held[1].keys():
             continue
-        ran, other = (_counted(*part, "module", "op", "attrs") for part in parts)
-        sizes, other_sizes = (_counted(*part, "module", "op", "shape") for part in parts)
+        ran, other = (_ran(*part) for part in parts)
+        sizes, other_sizes = (
+            Counter((side.nodes[op].module, side.nodes[op].shape) for op in own)
+            for side, own in parts
+        )
         if ran == other and ("shapes" in ignore or sizes == other_sizes):
             continue
         others_ran |= ran != other
@@ -114,7 +117,7 @@ def _steps(side: Side, members: list[int]) -> set[Hashable]:
         if label in _GATHERS or (node.op and not side.inputs[index]):
             return "the sum so far"
         attrs = () if label in _PICKS else node.attrs
-        return without_indices(node.name or node.module), node.op, node.dtype, attrs
+        return without_indices(node.name or node.module), node.op, node.dtype, attrs, node.constants
 
     steps = (op for op in members if not is_view(op))
     return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in steps}
@@ -137,8 +140,12 @@ def _weights(side: Side, members: list[int]) -> Iterable[int]:
     )
 
 
-def _counted(side: Side, members: list[int], *facts: str) -> Counter[Hashable]:
-    return Counter(tuple(getattr(side.nodes[op], fact) for fact in facts) for op in members)
+def _ran(side: Side, members: list[int]) -> Counter[Hashable]:
+    """The ops with their settings, less those that count tokens."""
+    return Counter(
+        (node.module, node.op, *[each for each in node.attrs if "size" not in each[0]])
+        for node in map(side.nodes.__getitem__, members)
+    )
 
 
 def _only_in(side: Side, nodes: list[int], other: Side, others: list[int]) -> list[int]:

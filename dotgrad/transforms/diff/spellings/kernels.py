@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dotgrad.layers import Layer
+from dotgrad.layers.attention import Port
 from dotgrad.model import ops
 from dotgrad.model.node import Node
-from dotgrad.transforms.diff.side import Port, Side
-from dotgrad.transforms.diff.spellings.chains import Chains
+from dotgrad.transforms.diff.side import Side
 
 RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell")
 
 _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
+_RMS_KERNEL = "FusedRmsNormBackward0"
 
 
 def drop_copies(side: Side, *, everywhere: bool) -> None:
@@ -65,7 +66,7 @@ def rename_old_transposes(side: Side) -> None:
 
 def fuse_biases(side: Side) -> None:
     """`Add(Conv, View(bias))` and `Add(Mm, bias)` become the one op that takes a bias."""
-    for add in side.of_family("Add") if side.has("Conv", "Mm") else ():
+    for add in side.of_family("Add") if side.has("Conv", "Mm", "Linear") else ():
         if len(side.inputs[add]) != 2 or not side.is_unordered(add):
             continue
         for at in (0, 1):
@@ -89,12 +90,22 @@ def _fuse_convolution(side: Side, add: int, conv: int, view: int) -> bool:
     (size,) = side.nodes[bias[-1]].shape or ()
     if not any(size in (side.nodes[operand].shape or ())[:2] for operand in operands[-1:]):
         return False
+    # The bias must run along the channels.
+    axes, rank = side.nodes[view].shape or (), len(side.nodes[conv].shape or ())
+    if side.has_calls and axes[1 - rank :] != (size, *[1] * (rank - 2)):
+        return False
     side.nodes[add] = side.nodes[conv]
     side.absorb(add, [conv, view], side.ports(conv) + side.ports(view))
     return True
 
 
 def _fuse_product(side: Side, add: int, product: int, bias: Port) -> bool:
+    if side.is_private(product, "Linear") and side.has_calls and len(side.inputs[product]) == 2:
+        if side.nodes[product].constants or side.nodes[product].attrs:
+            return False
+        side.nodes[add] = side.nodes[product]
+        side.absorb(add, [product], [*side.ports(product), bias])
+        return True
     # For a batch, `matmul` puts a view of its own between the product and the bias.
     is_batched = ops.stem(side.nodes[product].op or "") == "UnsafeView"
     mm = next(iter(side.inputs[product]), product) if is_batched else product
@@ -109,54 +120,83 @@ def _fuse_product(side: Side, add: int, product: int, bias: Port) -> bool:
 
 def fuse_linears(side: Side) -> None:
     """`View(Addmm(bias, View(x), T(weight)))` becomes `Linear(x, weight, bias)`, as on MPS."""
+    layers = side.layers_as_stored
     for product in side.of_family("Addmm") + side.of_family("Mm"):
-        chains, data = Chains(side), side.ports(product)
+        data = side.ports(product)
         if not data or any(value != "1" for _, value in side.nodes[product].attrs):
             continue
-        weight, transposes = chains.back(data[-1], "T ")
-        if not (transposes or side.nodes[side.source(weight)].status == "frozen"):
+        parts: list[int] = []
+        weight = _past(side, data.pop(), "T", parts)
+        if not (parts or side.nodes[side.source(weight)].status == "frozen"):
             continue
-        data.pop()
-        has_bias = data and side.source(data[0]) in side.layers_as_stored.weights.carried
-        bias = [data.pop(0)] if has_bias and chains.family(product) == "Addmm" else []
+        has_bias = data and side.source(data[0]) in layers.weights.carried
+        bias = [data.pop(0)] if has_bias and side.family(product) == "Addmm" else []
         if len(data) > 1:
             continue
-        host = chains.onward(product, "Reshape")
-        if host is not None:
-            data = [chains.back(port, "Reshape ")[0] for port in data]
-        host = product if host is None else host
+        host = _onward(side, product, "Reshape", parts)
+        data = [_past(side, port, "Reshape", parts) if host != product else port for port in data]
         side.nodes[host] = side.nodes[host]._replace(op="LinearBackward0", attrs=())
-        side.absorb(host, chains.parts, [*data, weight, *bias])
+        side.absorb(host, parts, [*data, weight, *bias])
+
+
+def _past(side: Side, port: Port, family: str, parts: list[int]) -> Port:
+    """The edge before the op that feeds this one, if that is of the family. It joins `parts`."""
+    op = side.source(port)
+    if not side.is_private(op, family) or len(side.inputs[op]) != 1:
+        return port
+    parts.append(op)
+    return op, 0
+
+
+def _onward(side: Side, op: int, family: str, parts: list[int]) -> int:
+    """The op's one consumer, if that is of the family and from the same line; or else the op."""
+    user = side.only_user(op)
+    if (
+        user is None
+        or side.family(user) != family
+        or side.nodes[user].source != side.nodes[op].source
+    ):
+        return op
+    parts.append(op)
+    return user
 
 
 def fuse_rms_norm(side: Side, layer: Layer) -> None:
     """The ops that `F.rms_norm` runs where it has no kernel become that kernel."""
-    layers, chains = side.layers_as_stored, Chains(side)
-    steps = layers.steps(layer)
-    if [layers.wiring.labels[op] for op in steps] not in (_RMS_NORM, [*_RMS_NORM, "Mul"]):
+    steps = side.layers_as_stored.steps(layer)
+    if [side.family(op).partition("/")[0] for op in steps] not in (_RMS_NORM, [*_RMS_NORM, "Mul"]):
         return
-    square, mean, add = steps[:3]
-    rank, dim = len(side.nodes[square].shape or ()), chains.setting(mean, "dim")
-    is_plain = all(chains.family(op) == "Cast" for op in layer.ops if op not in steps)
-    if not is_plain or dim not in (None, "(-1)", "(-1,)", f"({rank - 1})"):
-        return
-    if chains.setting(mean, "keepdim") == "False" or chains.setting(add, "alpha") not in (
-        None,
-        "1",
-    ):
+    square, mean, add = (side.nodes[op] for op in steps[:3])
+    last = str(len(square.shape or ()) - 1)
+    is_plain = (
+        all(side.family(op) == "Cast" for op in layer.ops if op not in steps)
+        and mean.arguments.get("dim", "-1").strip("(,)") in ("-1", last)
+        and mean.arguments.get("keepdim") != "False"
+        and add.arguments.get("alpha", "1") == "1"
+        and not add.constants
+    )
+    if not is_plain:
         return
     ports = [port for op in layer.ops for port in side.ports(op)]
     taken = {side.source(port): port for port in ports if side.source(port) not in layer.ops}
     *parts, host = layer.ops
     # In half precision torch computes in float32, between two casts.
-    cast = side.source((square, 0))
-    is_cast = cast in taken and chains.family(cast) == "Cast" and side.uses[cast] == 2
-    if is_cast and (last := chains.onward(host, "Cast")) is not None:
-        parts, host, taken[cast] = [cast, *layer.ops], last, (cast, 0)
-    eps = chains.setting(add, "other")
-    attrs = (("eps", eps),) if eps else ()
-    side.nodes[host] = side.nodes[host]._replace(op="FusedRmsNormBackward0", attrs=attrs)
+    cast = side.inputs[steps[0]][0]
+    is_cast = cast in taken and side.family(cast) == "Cast" and side.uses[cast] == 2
+    if is_cast and (result := _onward(side, host, "Cast", parts)) != host:
+        parts, host, taken[cast] = [cast, *parts], result, (cast, 0)
+    attrs = tuple(("eps", value) for name, value in add.attrs if name == "other")
+    op, axis = ("aten::rms_norm", [("dim", last)]) if side.has_calls else (_RMS_KERNEL, [])
+    side.nodes[host] = side.nodes[host]._replace(op=op, attrs=(*axis, *attrs))
     side.absorb(host, parts, list(taken.values()))
+
+
+def fill_default_eps(side: Side) -> None:
+    """Autograd does not record what the kernel takes where its caller gave no `eps`."""
+    for op in side.spelled(_RMS_KERNEL.__eq__) if side.has_flow else ():
+        node = side.nodes[op]
+        eps = str(2.0 ** (-52 if node.dtype == "float64" else -23))
+        side.nodes[op] = node._replace(attrs=(*({"eps": eps} | dict(node.attrs)).items(),))
 
 
 def fuse_calls(side: Side, modules: set[str]) -> None:

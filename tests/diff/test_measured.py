@@ -30,12 +30,6 @@ def written_in_part(block, x):
     return y
 
 
-def by_an_extension(block, x):
-    with torch._C.DisableTorchFunction():
-        x = x * 2
-    return block.fc(x)
-
-
 STEPS = {
     "plain": lambda block, x: block.fc(x),
     "skip": lambda block, x: x + block.fc(x),
@@ -87,7 +81,7 @@ def test_a_stored_file_tells_the_same_by_its_own_ids(tmp_path, suffix):
     dotgrad.write(exported(["plain", "skip"], 2, grads=True), tmp_path / f"skip.{suffix}")
     measured = dotgrad.read(tmp_path / f"skip.{suffix}")
     result = dotgrad.diff(measured, exported(["plain", "plain"], 2))
-    assert [change.text for change in result.changes] == ["skip connection removed in 1 (1 op)"]
+    assert [change.text for change in result.changes] == ["skip connection removed in 1 (1 call)"]
     assert [measured.nodes[node].op for node in result.removed] == ["AddBackward0"]
     assert set(result.removed) <= set(result.changes[0].before)
     drawn = [result.figure.graph.nodes[node].op for node in result.places[0]]
@@ -98,8 +92,11 @@ def test_a_stored_file_tells_the_same_by_its_own_ids(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["dot", "json"])
 def test_measured_files_of_version_2_still_compare(suffix):
     stored = dotgrad.read(ROOT / f"tests/frozen/measured-2.{suffix}")
-    assert told(stored, exported(["skip"], 1)) == []
-    assert told(stored, exported(["plain"], 1)) == ["skip connection removed in 0 (1 op)"]
+    result = dotgrad.diff(stored, exported(["skip"], 1))
+    assert result.equal
+    assert "the frozen layers that only --grads gave a gradient" in result.notes[-1]
+    edited = exported(["plain"], 1, grads=True)
+    assert told(stored, edited) == ["skip connection removed in 0 (1 op)"]
 
 
 def test_inputs_that_change_places_are_seen():
@@ -116,21 +113,8 @@ def test_inputs_that_change_places_are_seen():
     assert told(straight, crossed[1]) == told(straight, crossed[0]) != []
 
 
-def test_an_op_that_no_call_shows(monkeypatch):
-    monkeypatch.setitem(STEPS, "extension", by_an_extension)
-    plain, measured = (exported(["extension"], 1, grads=grads) for grads in (False, True))
-    assert told(plain, measured) == []
-
-
 def test_values_are_compared_in_the_frozen_layers():
     plain = exported(["plain", "skip"], 2, values=True)
     assert dotgrad.diff(plain, exported(["plain", "skip"], 2, values=True, grads=True)).values.equal
     other = exported(["plain", "difference"], 2, values=True, grads=True)
     assert dotgrad.diff(plain, other).values.where.startswith("1")
-
-
-def test_the_record_of_a_graph_may_be_longer_than_a_label(tmp_path, monkeypatch):
-    graph = exported(["skip"] * 40, 40, grads=True)
-    dotgrad.write(graph, tmp_path / "long.dot")
-    monkeypatch.setenv("DOTGRAD_MAX_LABEL", "9000")
-    assert dotgrad.read(tmp_path / "long.dot") == graph
