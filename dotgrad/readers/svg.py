@@ -27,6 +27,7 @@ _GRAPH_GROUP = re.compile(r"""<(?:\w{1,20}:)?g\s[^<>]{0,500}class\s*=\s*["']grap
 _POINT = re.compile(r"(-?\d{1,9}(?:\.\d{1,20})?),(-?\d{1,9}(?:\.\d{1,20})?)")
 _SERIAL = re.compile(r"(?:node|edge)(\d{1,9})$")
 _ARROW = re.compile(r"(?=(->|--))")
+_STRAY_TEXT = re.compile(r"(?:</g>|-->)\s*[^<\s]")
 _KINDS = ("node", "edge", "cluster", "graph")
 _SHAPES = ("polygon", "ellipse", "path")
 # An id can hold `->` and `:` itself, so an edge's title is tried at this many places at most.
@@ -81,11 +82,14 @@ def _graph(element: re.Match[str]) -> Graph:
     diagram.attributes["label"] = wholes[0].label if wholes else ""
     graph = interpret(diagram)
     # Graphviz numbers nodes and edges. It draws no invisible ones, but still writes their comments.
-    present = max(len(nodes) + len(edges), element[0].count("<!--"))
+    comments = 0 if graph.reader == "torchviz" else element[0].count("<!--")
+    present = max(len(nodes) + len(edges), comments)
     # Its oldest versions count edges in twos.
     step = 2 if len(edges) > 1 and not any(edge.serial % 2 for edge in edges) else 1
     numbered = (nodes[-1].serial if nodes else 0) + (edges[-1].serial // step if edges else 0)
     check_total(graph, "the SVG's nodes and edges", present, max(numbered, present), 0)
+    if _STRAY_TEXT.search(element[0]):
+        graph.caveats.append("text stands among the SVG's groups, so a part may be cut out")
     return graph
 
 

@@ -42,6 +42,7 @@ _COUNT = re.compile(rf"(\()?(-?{_DIGITS})\)?|--|\(recursive\)")
 _TOTAL = re.compile(
     rf"Total params(?: \((?:Units\.)?([KMGT])\w*\))?: (?:tensor\()?({_DIGITS}(?:\.\d+)?)"
 )
+_SUM = re.compile(r"[\w /-]+ (?:params|size|mult-adds)\b.*: [\d,.]+$", re.IGNORECASE)
 _PARAMETER_ROW = re.compile(r"\s(?:[^\s\w]|[^\x00-~]){2,6}\d[\d,]*$")
 _CHAIN = (
     "the layers are chained in the table's order, which is a guess: it shows no skip connections "
@@ -92,6 +93,9 @@ def _table(source: Source, lines: list[Line]) -> Graph:
         rows += [row] if row else []
     graph = _graph(rows)
     source.account_for(graph, understood)
+    source.understood.update(
+        line.position for line in lines if line.is_rule or _SUM.match(line.text)
+    )
     total = next(filter(None, (_TOTAL.match(line.text) for line in lines)), None)
     if total is None:
         graph.caveats.append("the table stops before its totals, so layers may be missing")

@@ -111,8 +111,14 @@ def table(heading, cells, separator=",", **options):
 
 
 def wide(caption, **options):
-    heading = ["time", "step", *map(caption.format, STEPS[10]), "weight_norm/stem.weight", "loss"]
-    cells = [["2025-01-02 10:00:01", step, *at.values(), 9.5, ""] for step, at in STEPS.items()]
+    heading = [
+        "time",
+        "step",
+        *map(caption.format, STEPS[10]),
+        "weight_norm/stem.weight",
+        "lr_step",
+    ]
+    cells = [["2025-01-02 10:00:01", step, *at.values(), "", 0.25] for step, at in STEPS.items()]
     return table(heading, cells, **options)
 
 

@@ -51,6 +51,7 @@ def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, st
         ):
             separator = next((mark for mark in "\t;," if mark in row.strip()), None)
             heading = _cells(row, separator)
+            source.understood.update([line.position] if MENTION.search(row) else [])
         elif not records and len(heading) > 1:
             records = _row_record(heading, _cells(row, separator), line, line is lines[-1])
         texts = [text for each in records for text in _sentences(each, all_are_norms)]
@@ -110,8 +111,8 @@ def _json_records(text: str) -> list[Fields]:
 def _sentences(fields: Fields, all_are_norms: bool) -> Iterator[str]:
     """In a table with a row for each parameter, a cell holds the name, or the whole caption."""
     names = " ".join(value for _, value in fields if value and not NUMBER.fullmatch(value))
-    counters = [(_COUNTER.fullmatch(caption), value) for caption, value in fields if value]
-    if step := " ".join(f"{found[1]} {value}" for found, value in counters if found):
+    counters = ((_COUNTER.fullmatch(key), value.removesuffix(".0")) for key, value in fields)
+    if step := " ".join(f"{key[1]} {value}" for key, value in counters if key and value.isdigit()):
         yield step
     for caption, value in fields:
         number = value.lower().removesuffix("inity") if value != "None" else value
