@@ -275,7 +275,8 @@ def exported(graph, modules, classes):
 
 
 def test_a_class_names_only_a_block_that_is_all_inside_its_module():
-    net, x = Net(), None
+    net = Net()
+    x = net.leaf("x", 8)
     for index in range(0, 10, 2):
         x = net.op("Relu", net.conv(x, f"net.{index}"))
     paths = [f"net.{index}" for index in range(10)]

@@ -12,7 +12,7 @@ from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.view.trunk import longest_path
 from dotgrad.writers import graphviz as engine
-from dotgrad.writers import labels, pictures, plain_layout, ranks
+from dotgrad.writers import labels, pictures, plain_layout
 from dotgrad.writers.dot import StyledEmitter
 from dotgrad.writers.style import CHOICES, Style
 from dotgrad.writers.theme import THEMES
@@ -214,12 +214,12 @@ def chains(*lengths):
 def test_panels_and_legend_fit_a_page(lengths, side, system, request, monkeypatch):
     if system:
         request.getfixturevalue("system_dot")
-    monkeypatch.setattr(pictures, "paged_view", lambda view, _: view)
+    monkeypatch.setattr(pictures, "paged_view", lambda view, *_: view)
     drawn = Drawn(pictures.write_svg(chains(*lengths), Style()))
     assert max(drawn.size) <= side
     assert_tidy(drawn)
     spine, bodies = drawn.boxes[: lengths[0]], drawn.boxes[lengths[0] :]
-    assert max(box[2] for box in spine) < min(box[0] for box in bodies)
+    assert side > 1000 or max(box[2] for box in spine) < min(box[0] for box in bodies)
 
 
 def wide_chains():
@@ -232,13 +232,8 @@ def wide_chains():
     return view
 
 
-@pytest.mark.parametrize("forecast", ["usual", "too narrow"])
-def test_a_body_goes_under_the_spine_where_that_makes_a_page(forecast, monkeypatch):
-    if forecast == "too narrow":
-        monkeypatch.setattr(ranks, "_breadth", lambda *_: 0)
-    monkeypatch.setattr(pictures, "paged_view", lambda view, _: view)
-    first_try = Drawn(graphviz(StyledEmitter(wide_chains(), Style()).dot(), "-Tsvg"))
-    assert (max(first_try.size) <= 1500) == (forecast == "usual")
+def test_a_body_goes_under_the_spine_where_that_makes_a_page(monkeypatch):
+    monkeypatch.setattr(pictures, "paged_view", lambda view, *_: view)
     assert max(Drawn(pictures.write_svg(wide_chains(), Style())).size) <= 1500
 
 

@@ -7,6 +7,8 @@ import click
 import dotgrad
 from dotgrad.cli.options import (
     INPUT,
+    control_options,
+    controls_in,
     deliver,
     from_option,
     level_option,
@@ -37,6 +39,7 @@ from dotgrad.model.hierarchy import Level, Params
     default="inline",
     help="Draw parameters inside their op (default), as a box for each module, or as nodes.",
 )
+@control_options
 @level_option
 @from_option
 @style_options()
@@ -56,8 +59,11 @@ def command(
     Examples:
       dotgrad collapse resnet.dot -o resnet.svg
       dotgrad collapse resnet.dot --open 'layer3.*' -o layer3.png
+      dotgrad collapse llama.json --focus self_attn --dim B=2 --no-legend -o attention.pdf
       dotgrad collapse resnet.dot -f text
     """
     graph = dotgrad.read(source, format=input_format)
-    figure = dotgrad.collapse(graph, level=level, depth=depth, open=globs, params=params)
+    figure = dotgrad.collapse(
+        graph, level=level, depth=depth, open=globs, params=params, **controls_in(output)
+    )
     deliver(figure, default="dot", inputs=[source], **output)

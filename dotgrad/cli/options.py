@@ -52,6 +52,35 @@ level_option = click.option(
 )
 
 
+# Pass their values on with `controls_in`.
+control_options = _combined(
+    click.option("--focus", metavar="GLOB", help="Draw only this module, opened."),
+    click.option(
+        "--close",
+        multiple=True,
+        metavar="GLOB",
+        help="Draw these modules as one box, with no panel.",
+    ),
+    click.option(
+        "--hide", multiple=True, metavar="GLOB", help="Leave out these layer types or modules."
+    ),
+    click.option(
+        "--rename", multiple=True, metavar="OLD=NEW", help="Rename a class, layer type or module."
+    ),
+    click.option(
+        "--dim", multiple=True, metavar="NAME=SIZE", help="Name a size in shapes, as in B=2."
+    ),
+    click.option("--legend/--no-legend", default=True, help="Draw the legend (default), or not."),
+)
+
+
+def controls_in(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the values of `control_options` out of a command's."""
+    return {
+        name: options.pop(name) for name in ("focus", "close", "hide", "rename", "dim", "legend")
+    }
+
+
 judging_options = _combined(
     click.option(
         "--fail-on",

@@ -20,8 +20,10 @@ from typing import NamedTuple
 
 from dotgrad.layers.constants import consumers_of
 from dotgrad.layers.contraction import Contraction, contract, contract_by_type
+from dotgrad.layers.experts import Mixture, mixtures_in
 from dotgrad.layers.grouping import group_ops
 from dotgrad.layers.layer import TYPES, Layer
+from dotgrad.layers.learned import learned_tensors
 from dotgrad.layers.modules import ImpliedModules, stated_modules
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
@@ -181,6 +183,26 @@ class Layers:
     def stated(self) -> dict[int, str]:
         """The modules that the file records, or that the names of parameters give."""
         return stated_modules(self.wiring, self.weights, self.grouped)
+
+    @cached_property
+    def consumers(self) -> list[list[int]]:
+        return self.graph.consumers()
+
+    @cached_property
+    def mixtures(self) -> list[Mixture]:
+        return mixtures_in(self)
+
+    @cached_property
+    def learned(self) -> set[int]:
+        return learned_tensors(self)
+
+    @cached_property
+    def has_modules(self) -> bool:
+        """Whether the file records the module of each op, as an export does."""
+        graph = self.graph
+        modules = {node.module for node in graph.nodes if node.kind == "op"}
+        is_recorded = any(modules) and (bool(graph.classes) or None not in modules)
+        return is_recorded and not graph.scopes and not graph.facts.verbatim_labels
 
     @cached_property
     def origins(self) -> dict[int, int]:

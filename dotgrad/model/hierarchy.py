@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
@@ -12,7 +12,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MeasureName
 from dotgrad.model.names import letters, span_name
 
-BlockKind = Literal["run", "parallel", "module", "scope", "section", "stretch"]
+BlockKind = Literal["run", "parallel", "module", "function", "routing", "scope", "section"]
 Level = Literal["layer", "op"]
 Params = Literal["inline", "module", "nodes"]
 Change = Literal["added", "removed", "changed"]
@@ -21,11 +21,15 @@ Mark = Change | Literal["rewired"]
 
 
 class Instance(NamedTuple):
-    """One repeat of a block: its ops and inner blocks in order, and the modules that they fill."""
+    """One repeat of a block: its ops and inner blocks in order, and the modules that they fill.
+
+    `invocation` is the number of the call that it is, among the graph's `invocations`.
+    """
 
     name: str | None
     items: Sequence[Item]
     modules: tuple[str, ...] = ()
+    invocation: int | None = None
 
 
 def name_of(instances: Sequence[Instance]) -> str | None:
@@ -39,13 +43,14 @@ class Block:
 
     Attributes:
         kind: A `run` repeats a body in sequence, perhaps only once; `parallel` repeats it side
-            by side. A `module` is one of the model, and a `scope` a nested block of the source.
-            A `section` is a piece of a long level with no repeats, and a `stretch` a list of
-            blocks or a row of nameless ops, which needs no frame when it is open.
+            by side. A `module` or a helper `function` is one of the model, `routing` is a router
+            or its experts, and a `scope` is a nested block of the source. A `section` is a piece
+            of a long level with no repeats.
         name: The place in the model, such as `layer3.1–5`.
         title: What the block is, such as a module's class.
         template: Blocks with one template have the same ops, wiring and inner blocks.
         note: How an odd block differs from its neighbours.
+        is_closed: The user asked for one box, with no panel.
     """
 
     kind: BlockKind
@@ -54,6 +59,7 @@ class Block:
     title: str | None = None
     template: int | None = None
     note: str | None = None
+    is_closed: bool = False
 
     @property
     def letter(self) -> str | None:
@@ -106,12 +112,29 @@ class Group(NamedTuple):
     parameters: int
 
 
+class Controls(NamedTuple):
+    """How the user has tidied a figure.
+
+    Attributes:
+        focus: The module that is drawn instead of the whole model.
+        hidden: The ops whose boxes are left out.
+        names: The new word for each class, layer type or module.
+        dimensions: The name of each size, in the shapes of results.
+    """
+
+    focus: str | None = None
+    hidden: frozenset[int] = frozenset()
+    names: Mapping[str, str] = {}
+    dimensions: Mapping[int, str] = {}
+    legend: bool = True
+
+
 @dataclass(repr=False)
 class Figure(Drawable):
     """A whole graph, with a hierarchy over it and the choice of what is open.
 
     Attributes:
-        items: The top level. Every op is in it once, perhaps inside blocks; tensors are not.
+        items: The top level. Every op in focus is in it once, perhaps inside blocks; no tensor is.
         depth: How many levels of blocks are drawn; None for all, or for all that fit on a page.
         open: Globs for the names of instances that are drawn in place.
         changes: From `diff`. Blocks that are only partly changed are drawn open.
@@ -135,6 +158,7 @@ class Figure(Drawable):
     caption: list[str] = field(default_factory=list)
     level: Level = "op"
     measure: MeasureName | None = None
+    controls: Controls = Controls()  # noqa: RUF009 (it is immutable)
 
     def __repr__(self) -> str:
         blocks = sum(isinstance(item, Block) for item in self.items)

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from dotgrad.base.wording import counted
-from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
+from dotgrad.model.hierarchy import Block, Item, blocks_in, ops_in
 from dotgrad.page.layer_bodies import LayerBodies, LayerBody
 from dotgrad.page.nodes import NodeTable, Numbering, display_text
 from dotgrad.view.fitting import fitting_plan
@@ -135,9 +135,7 @@ class BodyTable:
         key = (names, last_fan_in, self._wiring(ops, start))
         if key not in self._known:
             instances = list(block.instances)
-            instances[index] = Instance(
-                instance.name, self._with_sections(instance.items), instance.modules
-            )
+            instances[index] = instance._replace(items=self._with_sections(instance.items))
             alone = replace(block, instances=instances)
             panel = self._fitted(partial(self.maker.body, alone, index))
             kind = block.letter and f"Block {block.letter}"
@@ -147,8 +145,8 @@ class BodyTable:
             self._known[key] = self._add(body)
         return self._known[key]
 
-    def _fitted(self, draw: Callable[[Opens], Panel]) -> Panel:
-        panel, screen = draw(lambda _: True), self._screen
+    def _fitted(self, draw: Callable[[Opens | None], Panel]) -> Panel:
+        panel, screen = draw(None), self._screen
         if screen is None or not any(panel.frames()) or screen(panel) <= _MOST_SCREENS:
             return panel
 
@@ -156,8 +154,7 @@ class BodyTable:
             """No body needs room beside the panel, since a click opens it."""
             return screen(panels[0]) if len(panels) == 1 else math.inf
 
-        closed = fitting_plan(self.maker, draw, [], share).closed
-        return draw(lambda block: block not in closed)
+        return draw(fitting_plan(self.maker, draw, [], share).opens)
 
     def _with_sections(self, items: Sequence[Item]) -> Sequence[Item]:
         return sectioned(self.maker.steps, items, _MOST_ITEMS, _SECTION_ITEMS)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from dotgrad.model.hierarchy import Block, Figure, ops_in
-from dotgrad.model.names import without_digits
+from dotgrad.model.names import CONTAINERS, without_digits
 
 
 class Bodies:
@@ -17,43 +17,48 @@ class Bodies:
         self._drawn: dict[int, Block] = {}
         levels = [figure.items]
         for items in levels:
-            for block in [item for item in items if isinstance(item, Block)]:
+            for block in [item for item in items if isinstance(item, Block) and not item.is_closed]:
                 if block.template is None or block.template not in self._drawn:
                     levels.append(block.instances[0].items)
                 if block.template is not None:
                     self._drawn.setdefault(block.template, _typical(block, forward))
-        self._titles = Counter(block.title for block in self._drawn.values())
+        self._titles = Counter(map(class_of, self._drawn.values()))
 
     def drawn(self, block: Block) -> Block:
         """The block whose first instance stands for all of this template."""
-        return block if block.template is None else self._drawn[block.template]
+        return block if block.template is None else self._drawn.get(block.template, block)
 
     def title(self, block: Block) -> str:
         drawn = self.drawn(block)
-        return drawn.title or _own_name(drawn) or f"Block {drawn.letter}"
+        return class_of(drawn) or _own_name(drawn) or f"Block {drawn.letter}"
 
     def subtitle(self, block: Block) -> str:
         """A body shows the names and shapes of one instance, so it says which."""
-        drawn = self.drawn(block)
-        name = drawn.instances[0].name
+        name = block.instances[0].name
         origin = f"as in {name}" if name and name != self.title(block) else None
-        return " · ".join(filter(None, [self._letter(drawn), origin]))
+        return " · ".join(filter(None, [self._letter(self.drawn(block)), origin]))
 
     def pointer(self, block: Block, title: str) -> str | None:
         """Which panel has a block's body, where the `title` of its box does not say."""
         drawn = self.drawn(block)
         if letter := self._letter(drawn):
             return letter
-        if title == self.title(block) or self.title(block) in (
-            each.name for each in block.instances[:2]
+        if title == self.title(block) or any(
+            drawn.instances[0] is each for each in block.instances[:2]
         ):
             return None
         return f"like {self.title(block)}"
 
     def _letter(self, drawn: Block) -> str | None:
-        """Tells apart bodies with one title."""
-        is_ambiguous = drawn.letter and drawn.title and self._titles[drawn.title] > 1
-        return f"block {drawn.letter}" if is_ambiguous else None
+        """Tells apart bodies with one title, in a file that has no names for them."""
+        is_nameless = drawn.kind != "function" and drawn.kind != "routing" and not drawn.name
+        is_ambiguous = is_nameless and drawn.title and self._titles[drawn.title] > 1
+        return f"block {drawn.letter}" if is_ambiguous and drawn.letter else None
+
+
+def class_of(block: Block) -> str | None:
+    """Its title, unless that is one like `Sequential`, which says nothing."""
+    return None if block.title in CONTAINERS else block.title
 
 
 def _typical(block: Block, forward: set[int]) -> Block:
@@ -66,4 +71,5 @@ def _typical(block: Block, forward: set[int]) -> Block:
 
 def _own_name(block: Block) -> str | None:
     first = block.instances[0]
-    return first.name if len(set(map(without_digits, first.modules))) <= 1 else None
+    is_one = len(set(map(without_digits, first.modules))) <= 1
+    return first.name if is_one else None

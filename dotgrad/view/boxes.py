@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast, get_args
 
 from dotgrad.base.wording import counted, listed, rounded, shape_text
 from dotgrad.layers import TYPES
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.model.hierarchy import Block, Change, Figure
+from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, blocks_in, ops_in
 from dotgrad.model.measures import MEASURES
-from dotgrad.model.names import CONTAINERS, relative, span_name
+from dotgrad.model.names import CONTAINERS, relative, short_path, span_name
 from dotgrad.view import variation
-from dotgrad.view.bodies import Bodies
+from dotgrad.view.block_text import BlockText
+from dotgrad.view.bodies import Bodies, class_of
 from dotgrad.view.layer_text import LayerText, tensor_line
 from dotgrad.view.measures import measured
 from dotgrad.view.parts import Box, ColorBy, Role
@@ -24,11 +26,12 @@ _DIFFERENCES_SHOWN = 2
 class BoxMaker:
     """Names are shown relative to `within`, the module that the surrounding frame is."""
 
-    def __init__(self, figure: Figure, color_by: ColorBy) -> None:
-        self.figure, self.color_by = figure, color_by
+    def __init__(self, figure: Figure, color_by: ColorBy, is_tidied: bool = False) -> None:
+        self.figure, self.color_by, self.is_tidied = figure, color_by, is_tidied
         self.steps = Steps(figure)
         self.graph, self.layers = self.steps.graph, self.steps.layers
         self.bodies = Bodies(figure, self.layers.wiring.forward)
+        self.text = BlockText(self.steps)
         self.verbatim = self.graph.facts.verbatim_labels
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}
@@ -60,11 +63,17 @@ class BoxMaker:
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
         title = relative(node.name, within) or self.label(index)
-        facts = [None if node.shape is None else shape_text(node.shape)]
+        spelled = shape_text if node.is_parameter else self.steps.shape_text
+        facts = [None if node.shape is None else spelled(node.shape)]
+        is_learned = index in self.steps.learned
+        if is_learned:
+            title = ".".join(title.removesuffix(".weight").split(".")[-1:])
+            facts.append(None if node.status else "learned")
         facts += [node.dtype if node.shape is None or node.role == "input" else None, node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
         role = "idle" if node.status else cast("Role", node.kind)
         box = Box(box_id, role, title, details, tensor_line(node))
+        box.category = "linear" if is_learned and not node.status else None
         return self._annotated(box, [index])
 
     def parameters(self, box_id: str, leaves: list[int], within: str | None) -> Box:
@@ -97,36 +106,48 @@ class BoxMaker:
             title, other = (name, block.title) if is_grouping else (block.title, name)
             details = [other if title else None, *self.contents(block, nodes)]
             title = title or other or ""
+            if self.figure.groups is None:
+                details += [", ".join(self.text.words(block)), self.text.result(block)]
         else:
-            title = block.title or name or f"Block {block.letter}"
+            kind = class_of(block)
+            title = kind or name or block.title or f"Block {block.letter}"
             phrases, sharing = self._differences(block)
             # A diff draws only the bodies that changed, so other pointers would lead nowhere.
             has_body = not self.figure.changes or self.change(nodes) == "changed"
             facts = [
-                self.bodies.pointer(block, title) if has_body else None,
+                self.bodies.pointer(block, title) if has_body and not block.is_closed else None,
                 "in parallel" if block.kind == "parallel" else None,
                 _parameter_text(trained, frozen, sharing),
             ]
-            details = [name if block.title else None, " · ".join(filter(None, facts)), block.note]
+            words = [block.note, *self.text.words(block)]
+            summary = " ".join(
+                filter(None, [" · ".join(filter(None, facts)), self.text.result(block)])
+            )
+            details = [name and short_path(name) if kind else self.text.layer_types(block)]
+            details += [", ".join(filter(None, words)), summary]
             details += phrases[:_DIFFERENCES_SHOWN]
             if more := phrases[_DIFFERENCES_SHOWN:]:
                 details.append(more[0] if len(more) == 1 else f"and {len(more):,} more differences")
-            tooltip += [f"block {block.letter}", *phrases]
+            tooltip += [None if block.name else f"block {block.letter}", *phrases]
             if len(block.instances) > 1:
                 title = f"({title})" if " × " in title else title
                 title += f" ×{len(block.instances):,}"
         text = "\n".join(filter(None, tooltip)) or title
         box = Box(box_id, "block", title, list(filter(None, details)), text)
         box.block, box.frozen = block, bool(frozen and not trained)
+        box.is_constant = self.layers.wiring.constants.issuperset(block.ops())
         return self._annotated(box, nodes)
 
     def _differences(self, block: Block) -> tuple[list[str], str | None]:
         if block not in self._variation:
-            phrases, drawn = variation.differences(self.layers, block), self.bodies.drawn(block)
-            is_drawn = any(drawn.instances[0] is each for each in block.instances[:2])
-            if not is_drawn and not self.figure.changes:
-                phrases += variation.departures(self.layers, block, drawn)
-            self._variation[block] = phrases, variation.sharing(self.layers, block)
+            own, drawn = (_without_experts(each) for each in (block, self.bodies.drawn(block)))
+            phrases = variation.differences(self.layers, own)
+            is_drawn = any(drawn.instances[0] == each for each in own.instances[:2])
+            # A class's panel says which instance it shows, and claims nothing of the others.
+            is_told = self.is_tidied and self.layers.has_modules and class_of(block)
+            if not is_drawn and not is_told and not self.figure.changes:
+                phrases += variation.departures(self.layers, own, drawn)
+            self._variation[block] = phrases, variation.sharing(self.layers, own)
         return self._variation[block]
 
     def contents(self, block: Block, nodes: Sequence[int]) -> list[str]:
@@ -184,14 +205,29 @@ class BoxMaker:
             box.details += dict.fromkeys(filter(None, map(self.figure.remarks.get, nodes)))
         if self._findings:
             found = [finding for node in nodes for finding in self._findings.get(node, ())]
-            if found:
+            # A box says itself what is frozen, and an adapter beside frozen weights is trained.
+            if found := [each for each in found if each.rule != "frozen" or box.role == "idle"]:
                 box.severity = max((each.severity for each in found), key=get_args(Severity).index)
                 rules = ", ".join(dict.fromkeys(each.rule for each in found))
                 if rules == box.title:
                     box.title = f"! {rules}"
-                elif not (box.frozen and rules == "frozen"):  # The box says so already.
+                else:
                     box.details.append(f"! {rules}")
         return box
+
+
+def _without_experts(block: Block) -> Block:
+    """Which experts ran, and on how many tokens, is a matter of the data."""
+
+    def kept(items: Sequence[Item]) -> list[Item]:
+        routed = {op for each in blocks_in(items) if each.title == "Experts" for op in each.ops()}
+        return [op for op in ops_in(items) if op not in routed]
+
+    if block.title == "Experts" and block.kind == "routing":
+        return replace(block, instances=[Instance(None, [])])
+    return replace(
+        block, instances=[each._replace(items=kept(each.items)) for each in block.instances]
+    )
 
 
 def _parameter_text(trained: int, frozen: int, sharing: str | None = None) -> str | None:

@@ -14,11 +14,12 @@ from dotgrad.model.hierarchy import Block, Figure, Item
 from dotgrad.model.records import graph_record, node_records, version_of
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
-from dotgrad.view.fitting import PageShare, Plan, fits, fitting_plan
+from dotgrad.view.fitting import PageShare, Plan, fitting_plan
 from dotgrad.view.measures import not_recorded, scale_of
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Arrow, ColorBy, Frame, Panel, View
+from dotgrad.view.tidying import renamed
 from dotgrad.view.trunk import longest_path
 
 _SECTIONS_ON_A_PAGE = 40
@@ -42,9 +43,8 @@ def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
         view.scale = scale_of(graph, color_by)
         if view.scale is None:
             raise not_recorded(color_by)
-    view.notes = legend.conventions(view) + [
-        caveat[:1].upper() + caveat[1:] for caveat in graph.caveats
-    ]
+    view.notes = legend.conventions(view)
+    view.caveats = [caveat[:1].upper() + caveat[1:] for caveat in graph.caveats]
     return view
 
 
@@ -82,20 +82,18 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
 
 
 def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
-    maker = PanelMaker(figure, color_by)
+    maker = PanelMaker(figure, color_by, is_tidied=page is not None)
     most = limits.DRAWN_NODES.value
     notes = []
     items = sectioned(maker.steps, figure.items, most, _SECTIONS_ON_A_PAGE)
     if items is not figure.items:
         notes.append("Too little repeats to draw every op, so stretches of ops are single boxes.")
     apart = list(filter(None, [maker.apart()]))
-    panels, undrawn = _panels(maker, items, Plan(), most)
-    is_fitted = figure.level == "layer" and figure.depth is None and figure.groups is None
     plan = Plan()
-    if page and is_fitted and not fits(panels + apart, page):
+    if page and figure.level == "layer" and figure.depth is None and figure.groups is None:
         plan = fitting_plan(maker, partial(maker.spine, items, with_globs=False), apart, page)
-        panels, undrawn = _panels(maker, items, plan, most)
-    closed = legend.closed(panels, plan.undrawn)
+    panels, undrawn = _panels(maker, items, plan, most)
+    closed = legend.closed(maker, panels) if plan.bodies is not None else []
     if maker.globs.unmatched:
         log.warning(f"no block is named like {listed(sorted(maker.globs.unmatched))}")
     if undrawn:
@@ -103,9 +101,11 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     for note in notes:
         log.warning(f"{note} `dotgrad report` opens them all.")
     view = finished(figure.graph, panels + apart, color_by)
-    caption = iter(figure.caption)
-    view.summary = next(caption, view.summary)
-    view.notes = [*caption, *notes, *closed, *legend.omissions(maker.steps), *view.notes]
+    view.summary, *view.caption = figure.caption or [view.summary]
+    view.notes = [*notes, *closed, *legend.omissions(maker.steps), *view.notes]
+    view.has_legend, view.is_fitted = figure.controls.legend, plan.bodies is not None
+    view.title = view.title and renamed(view.title, figure.controls.names)
+    view.notes = [renamed(note, figure.controls.names) for note in view.notes]
     return view
 
 
@@ -113,11 +113,8 @@ def _panels(
     maker: PanelMaker, items: Sequence[Item], plan: Plan, room: int
 ) -> tuple[list[Panel], int]:
     """The spine and each body once, level by level while there is room; and how many had none."""
-    figure = maker.figure
-
-    def opens(module: Block) -> bool:
-        return module not in plan.closed
-
+    figure, opens = maker.figure, plan.opens
+    allowed = None if plan.bodies is None else {block.body for block in plan.bodies}
     level, depth = [maker.spine(items, opens)], 0
     panels = {level[0].body: level[0]}
     room -= len(list(level[0].boxes()))
@@ -125,11 +122,12 @@ def _panels(
         wanted: dict[Hashable, Block] = {}
         for box in [box for panel in level for box in panel.boxes()]:
             block = box.block
-            if block is None or block.body in panels or block.body in plan.undrawn:
+            if block is None or block.body in panels:
                 continue
             in_depth = figure.depth is None or depth < figure.depth
             is_wanted = box.change == "changed" if figure.changes else in_depth
-            if is_wanted and (block.template is not None or block in plan.closed):
+            is_planned = block.template is not None if allowed is None else block.body in allowed
+            if is_wanted and is_planned:
                 drawn = block if figure.changes else maker.bodies.drawn(block)
                 wanted.setdefault(block.body, drawn)
         room -= sum(len(maker.steps.split(each.instances[0].items)) for each in wanted.values())

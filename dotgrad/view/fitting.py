@@ -1,7 +1,7 @@
-"""Chooses what stays closed, where a model's layers do not all fit on a page.
+"""Chooses what a page shows, where a model's layers do not all fit on it.
 
-Starting with everything closed, it opens whatever hides the most ops, if the page has room: a
-module in place, or else as a panel of its own, and a repeated block by drawing its body.
+Starting with everything closed, it opens whatever hides the most, if the page has room: in place
+where a module only occurs there, and otherwise as a panel, each class before a variant of one.
 """
 
 from __future__ import annotations
@@ -11,11 +11,17 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from dotgrad.model.hierarchy import Block
-from dotgrad.model.names import CONTAINERS
+from dotgrad.view.bodies import class_of
 from dotgrad.view.panels import Opens, PanelMaker
-from dotgrad.view.parts import Box, Panel
+from dotgrad.view.parts import Panel
 
-MOST_BOXES = 80
+# Without modules there is less that can be closed, so such a picture gets more room.
+MOST_BOXES, MOST_BOXES_WITHOUT_MODULES = 50, 80
+_PAGES_WITHOUT_MODULES = 1.25
+# A spine with more boxes would leave no room for the blocks beside it.
+_LONGEST_SPINE = 26
+# A module without weights is mostly bookkeeping if it takes more boxes than this.
+_LARGEST_PLAIN_MODULE = 10
 
 # How much of a page's side some panels would take, by a writer's own sizes.
 PageShare = Callable[[list[Panel]], float]
@@ -24,82 +30,101 @@ PageShare = Callable[[list[Panel]], float]
 class Plan(NamedTuple):
     """
     Attributes:
-        closed: The modules and stretches that are boxes instead of frames.
-        undrawn: The bodies that get no panel, by `Block.body`.
+        opens: Whether a module is drawn in place. None leaves that to `opens_in_place`.
+        bodies: The blocks that get a panel. None for all.
     """
 
-    closed: frozenset[Block] = frozenset()
-    undrawn: frozenset[Hashable] = frozenset()
+    opens: Opens | None = None
+    bodies: list[Block] | None = None
 
 
-def fits(panels: list[Panel], page: PageShare, most: float = 1) -> bool:
-    return sum(len(list(panel.boxes())) for panel in panels) <= MOST_BOXES and page(panels) <= most
+def box_count(panels: list[Panel]) -> int:
+    return sum(1 for panel in panels for _ in panel.boxes())
 
 
 def fitting_plan(
     maker: PanelMaker, first: Callable[[Opens], Panel], others: list[Panel], page: PageShare
 ) -> Plan:
     """`first` draws the panel to start from, such as the spine. `others` are drawn in any case."""
+    has_modules = maker.steps.layers.has_modules
+    most_boxes = MOST_BOXES if has_modules else MOST_BOXES_WITHOUT_MODULES
     opened: set[Block] = set()
 
     def draw(body: Block | None) -> Panel:
-        if body is None:
-            return first(opened.__contains__)
-        return maker.body(body, 0, opened.__contains__)
+        return maker.body(body, 0, opened.__contains__) if body else first(opened.__contains__)
+
+    def fits(trial: dict[Block | None, Panel]) -> bool:
+        every = [*trial.values(), *others]
+        return box_count(every) <= most_boxes and page(every) <= most_share
 
     panels: dict[Block | None, Panel] = {None: draw(None)}
-    if len(list(panels[None].boxes())) > MOST_BOXES:
+    if box_count([panels[None]]) > MOST_BOXES_WITHOUT_MODULES:
         return Plan()
     # A spine that is too long however much is closed leaves room beside it.
-    most = max(1, page([panels[None], *others]))
+    most_share = max(1 if has_modules else _PAGES_WITHOUT_MODULES, page([panels[None], *others]))
+    repeats: dict[Block | None, int] = {None: 1}
     tried: set[Hashable] = set()
-    while boxes := _closed_boxes(panels, tried):
-        shown = {each.title for each in [*opened, *panels] if each} - {None, *CONTAINERS}
-        owner, block = _largest(boxes, shown)
-        tried.add(block.body)
-        if block.template is None:
+    while found := _most_telling(maker, panels, repeats, tried):
+        owner, block, uses = found
+        if maker.opens_in_place(block, owner is None) and block not in tried:
+            tried.add(block)
             opened.add(block)
             trial = panels | {owner: draw(owner)}
-            if fits([*trial.values(), *others], page, most):
+            if fits(trial) and (not has_modules or box_count([trial[owner]]) <= _LONGEST_SPINE):
                 panels = trial
                 continue
             opened.remove(block)
+        tried.add(block.body)
         if maker.has_body(block):
-            trial = panels | {(drawn := maker.bodies.drawn(block)): draw(drawn)}
-            if fits([*trial.values(), *others], page, most):
-                panels = trial
-    left = [box.block for _, box in _closed_boxes(panels, set()) if box.block]
-    drawn_bodies = {block.body for block in panels if block is not None}
-    return Plan(
-        frozenset(block for block in left if block.template is None),
-        frozenset(block.body for block in left if maker.has_body(block)) - drawn_bodies,
-    )
+            drawn = maker.bodies.drawn(block)
+            panel = draw(drawn)
+            if _is_worthwhile(maker, drawn, panel, panels) and fits(panels | {drawn: panel}):
+                panels[drawn], repeats[drawn] = panel, uses
+    return Plan(opened.__contains__, [block for block in panels if block])
 
 
-def _closed_boxes(
-    panels: dict[Block | None, Panel], tried: set[Hashable]
-) -> list[tuple[Block | None, Box]]:
-    return [
-        (owner, box)
-        for owner, panel in panels.items()
-        for box in panel.boxes()
-        if box.block is not None and box.block.body not in tried
-    ]
-
-
-def _largest(
-    boxes: list[tuple[Block | None, Box]], shown: set[str | None]
-) -> tuple[Block | None, Block]:
-    """The block that hides most. But every class comes once before another variant of one, and a
-    row of nameless ops comes last."""
-
-    def rank(block: Block) -> tuple[bool, bool]:
-        return block.kind != "stretch" or block.name is not None, block.title not in shown
-
+def _most_telling(
+    maker: PanelMaker,
+    panels: dict[Block | None, Panel],
+    repeats: dict[Block | None, int],
+    tried: set[Hashable],
+) -> tuple[Block | None, Block, int] | None:
+    """The next block to open, the body that has its box, and how often the model uses it."""
+    shown = {class_of(block) for block in panels if block} - {None}
     sizes: Counter[Hashable] = Counter()
-    first: dict[Hashable, tuple[Block | None, Block]] = {}
-    for owner, box in boxes:
-        if box.block is not None:
-            sizes[box.block.body] += len(box.nodes)
-            first.setdefault(box.block.body, (owner, box.block))
-    return first[max(sizes, key=lambda body: (*rank(first[body][1]), sizes[body]))]
+    uses: Counter[Hashable] = Counter()
+    waiting = []
+    for owner, panel in panels.items():
+        for box in panel.boxes():
+            if (block := box.block) and not block.is_closed:
+                is_in_place = block not in tried and maker.opens_in_place(block, owner is None)
+                sizes[block.body] += repeats[owner] * len(box.nodes)
+                uses[block.body] += repeats[owner] * len(block.instances)
+                if is_in_place or block.body not in tried:
+                    learned = maker.steps.learned.intersection(box.nodes)
+                    is_new = class_of(block) not in shown
+                    waiting.append(((is_in_place, is_new, bool(learned)), owner, block))
+    if not waiting:
+        return None
+    _, owner, block = max(
+        waiting, key=lambda each: (each[0][:2], sizes[each[2].body] * 4 ** each[0][2])
+    )
+    return owner, block, uses[block.body]
+
+
+def _is_worthwhile(
+    maker: PanelMaker, block: Block, panel: Panel, panels: dict[Block | None, Panel]
+) -> bool:
+    """Not so for a helper without weights, or a variant that reads like a panel on the page."""
+    if not maker.steps.layers.has_modules:
+        return True
+    has_weights = not maker.steps.layers.weights.of.keys().isdisjoint(block.ops())
+    if block.kind == "routing" or (block.kind == "function" and not has_weights):
+        return False
+    if not has_weights and box_count([panel]) > _LARGEST_PLAIN_MODULE:
+        return False
+
+    def outline(each: Panel) -> list[str | None]:
+        return [each.title, *[None if box.block else box.title for box in each.boxes()]]
+
+    return outline(panel) not in map(outline, panels.values())

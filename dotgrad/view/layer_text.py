@@ -6,6 +6,7 @@ import re
 
 from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import Layer
+from dotgrad.layers.words import split_of, words_of
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Params
 from dotgrad.model.names import lineage, relative, short_path
@@ -50,9 +51,21 @@ class LayerText:
         # A bare index, as in a Sequential, would read as a size.
         paths = [f"[{name}]" if name.isdigit() else short_path(name) for name in names if name]
         facts = " · ".join(filter(None, [*dict.fromkeys(paths), *sizes, "frozen" * self.is_frozen]))
+        words = words_of(self.layers, self.layer) if self.steps.by_layer else []
+        result = " ".join(filter(None, [", ".join(words), "" if self._keeps_shape() else result]))
         is_short = result.startswith("→") and not sizes
         details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
         return [*self._title().split("\n"), *details]
+
+    def _keeps_shape(self) -> bool:
+        """Whether a layer without matrices hands on the shape that it takes, which says nothing."""
+        layers, nodes, category = self.layers, self.graph.nodes, self.layers.category(self.layer)
+        if not self.steps.by_layer or category not in ("norm", "activation", "arithmetic"):
+            return False
+        sources = (each for op in self.layer.ops for each in self.graph.inputs[op])
+        made = [layers.origins.get(each, each) for each in sources if each not in self.layer.ops]
+        shapes = {nodes[op].shape for op in [self.last, *self._moves_after()]}
+        return any({nodes[op].shape} == shapes and nodes[op].op for op in made)
 
     def tooltip(self) -> str:
         nodes, last, main = self.graph.nodes, self.last, self.graph.nodes[self.layer.main]
@@ -71,8 +84,7 @@ class LayerText:
         if self.layer.type != "LoRA":
             return self.layer.type
         shapes = [self.graph.nodes[leaf].shape or () for leaf in self.layers.parameters(self.layer)]
-        rank = min(min(filter(None, shape[:2]), default=0) for shape in shapes if len(shape) > 1)
-        return f"{'Conv' if max(map(len, shapes)) > 2 else 'Linear'} + LoRA r={rank}"
+        return f"{'Conv' if max(map(len, shapes)) > 2 else 'Linear'} + LoRA"
 
     def _parameters(self, module: str | None, within: str | None) -> tuple[str | None, str]:
         """Such as `conv1` and `64×3×7×7 + bias`."""
@@ -92,27 +104,31 @@ class LayerText:
             name = relative(owner if is_inside else module or owner, within) or role
         shapes = [shape_text(leaf.shape) for leaf in shown if leaf.shape is not None]
         text = ", ".join(shapes[:_OPERANDS_LISTED]) + ", …" * (len(shapes) > _OPERANDS_LISTED)
+        others = [
+            each for leaf in shown for each in (leaf.name or "", *leaf.aliases) if leaf.aliases
+        ]
+        if tied := [each for each in others if module not in lineage(each)]:
+            text += f", tied to {short_path(tied[0].rpartition('.')[0])}"
         return name, text + " + bias" * has_bias
 
+    def _moves_after(self) -> list[int]:
+        """The hidden moves of its own that its result goes through."""
+        return [move for move in self.guests if self.layers.origins[move] == self.last]
+
     def _shapes(self) -> str:
-        """The result's shape, between those that hidden moves make before and after."""
-        layers, nodes, last = self.layers, self.graph.nodes, self.last
-        shape = nodes[last].shape
+        """The result's shape, and what hidden moves then make of it."""
+        steps, nodes, moves = self.steps, self.graph.nodes, self._moves_after()
+        shape, after = nodes[self.last].shape, nodes[moves[-1] if moves else self.last].shape
         if shape is None:
             return ""
-        before, after = shape, shape
-        for move in self.guests:
-            made, origin = nodes[move].shape, layers.origins[move]
-            if made is None or move in layers.weights.carried or move in layers.wiring.constants:
-                continue
-            if (nodes[move].module or "").startswith(f"{nodes[last].module}."):
-                continue  # The layer's own parts, as in LoRA, flatten their input.
-            if origin in self.layer.ops:
-                after = made if origin == last else after
-            elif made != nodes[origin].shape:
-                before = made
-        text = f"{shape_text(before) if before != shape else ''} → {shape_text(shape)}".lstrip()
-        return text if after == shape else f"{text}, as {shape_text(after)}"
+        text = f"→ {steps.shape_text(shape)}"
+        if split := split_of(self.layers, moves):
+            return f"{text}, {split}"
+        is_picked = any(self.layers.wiring.labels[move] in ops.SELECTIONS for move in moves)
+        is_one_view = len({self.graph.inputs[move][0] for move in moves}) == len(moves)
+        if after in (None, shape) or (is_picked and not is_one_view):
+            return text
+        return f"{text}, as {steps.shape_text(after or ())}"
 
     def _literals(self) -> list[str]:
         literals = self.layers.wiring.literals

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Hashable
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.graph import Graph
+from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Panel, View
 from dotgrad.view.steps import Steps
 
@@ -30,14 +30,17 @@ def summary(graph: Graph) -> str:
     return " · ".join(parts)
 
 
-def closed(panels: list[Panel], undrawn: Container[Hashable]) -> list[str]:
-    """What a full page leaves closed."""
-    blocks = [(box, box.block) for panel in panels for box in panel.boxes() if box.block]
-    titles = [block.title or box.title for box, block in blocks if block.body in undrawn]
-    if not titles:
-        return []
-    names = listed(list(dict.fromkeys(titles)))
-    return [f"Closed, to fit a page: {names}. See --open and --depth."]
+def closed(maker: PanelMaker, panels: list[Panel]) -> list[str]:
+    """The classes with weights that a full page leaves closed."""
+    drawn = {panel.title for panel in panels}
+    titles = [
+        title
+        for panel in panels
+        for box in panel.boxes()
+        if (block := box.block) and block.kind != "routing" and maker.has_body(block)
+        if (title := maker.bodies.title(block)) not in drawn and block.kind != "function"
+    ]
+    return [f"Closed, to fit a page: {listed([*dict.fromkeys(titles)], most=2)}."] if titles else []
 
 
 def omissions(steps: Steps) -> list[str]:
@@ -56,6 +59,10 @@ def omissions(steps: Steps) -> list[str]:
     if counts := Counter(map(wiring.labels.__getitem__, inlined)):
         kinds = [f"{count:,} {name}" for name, count in sorted(counts.items())]
         notes.append(f"Written inside the boxes that use them: {listed(kinds, most=6)}.")
+    hidden = {steps.layer(op).main: steps.layer(op).type for op in steps.controls.hidden}
+    if counts := Counter(hidden.values()):
+        kinds = [f"{count:,} {name}" for name, count in counts.most_common()]
+        notes.append(f"Hidden: {listed(kinds)}.")
     if idle := graph.facts.idle_ops:
         notes.append(f"Left out: {counted(idle, 'op')} that reached no output.")
     if saved := sum(link.kind == "saved" for link in graph.links):
@@ -65,20 +72,14 @@ def omissions(steps: Steps) -> list[str]:
 
 def conventions(view: View) -> list[str]:
     """What the marks in use mean."""
-    notes = []
-    arrows = view.arrows()
-    if any(arrow.count > 1 for arrow in arrows):
-        notes.append("×n on an edge: it carries n values.")
-    if any(arrow.inferred for arrow in arrows):
-        notes.append("A dashed edge is inferred: the input did not state it.")
-    if not all(arrow.has_gradient for arrow in arrows):
-        notes.append("An edge with a hollow head carries no gradient.")
-    if any(box.frozen for box in view.boxes()):
-        notes.append("A grey box is frozen.")
-    if any(arrow.kind != "data" for arrow in arrows):
-        notes.append("A dotted edge is not data flow: it marks a saved tensor or a view's base.")
-    if any(box.severity for box in view.boxes()):
-        notes.append("A heavy border and a ! mark a finding of dotgrad check.")
-    if any(box.inferred for box in view.boxes()):
-        notes.append("A dashed box is inferred from the wiring.")
-    return notes
+    arrows, boxes = view.arrows(), view.boxes()
+    marks = {
+        "×n on an edge: n values.": (arrow.count > 1 for arrow in arrows),
+        "Dashed edge: inferred.": (arrow.inferred for arrow in arrows),
+        "Hollow head: no gradient.": (not arrow.has_gradient for arrow in arrows),
+        "Dotted edge: a saved tensor, or a view's base.": (each.kind != "data" for each in arrows),
+        "Grey box: frozen.": (box.frozen for box in boxes),
+        "Dashed box: inferred from the wiring.": (box.inferred for box in boxes),
+        "Heavy border and !: a finding of dotgrad check.": (box.severity for box in boxes),
+    }
+    return [note for note, uses in marks.items() if any(uses)]

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count
 from typing import NamedTuple
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
-from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, ops_in
-from dotgrad.model.names import common_module, ranges, relative
+from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, blocks_in, ops_in
+from dotgrad.model.names import (
+    CONTAINERS,
+    common_module,
+    lineage,
+    ranges,
+    relative,
+    span_name,
+    without_digits,
+)
 from dotgrad.model.node import Node
+from dotgrad.view import tidying
+from dotgrad.view.bodies import class_of
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.frames import framed
 from dotgrad.view.opening import Globs, split
-from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
+from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel, Value
 from dotgrad.view.trunk import longest_path
 from dotgrad.view.variation import short_names
 
-_MOST_PORTS = 5
+_MOST_PORTS = 6
+_MOST_LIKE_OUTPUTS = 3
+_NEARLY_ALL = 0.85
 _SMALL_SCOPE = 8
 
 
@@ -42,18 +54,16 @@ def _is_held(node: Node) -> bool:
     return node.is_parameter or node.role == "buffer"
 
 
-def _always(block: Block) -> bool:
-    return True
-
-
 class PanelMaker:
     """Makes the panels of one figure, with box ids that are unique among them all.
 
-    `opens` says whether a sub-module is a frame, or else a box.
+    `opens` says whether a sub-module is drawn in place, or else as a box. Only a picture
+    `is_tidied`; text keeps every edge.
     """
 
-    def __init__(self, figure: Figure, color_by: ColorBy = "op") -> None:
-        self.boxes = BoxMaker(figure, color_by)
+    def __init__(self, figure: Figure, color_by: ColorBy = "op", is_tidied: bool = True) -> None:
+        self.is_tidied = is_tidied
+        self.boxes = BoxMaker(figure, color_by, is_tidied)
         self.figure, self.graph = figure, self.boxes.graph
         self.steps, self.bodies = self.boxes.steps, self.boxes.bodies
         self.globs = Globs(figure.open)
@@ -65,24 +75,82 @@ class PanelMaker:
         return next(self._ids)
 
     def spine(
-        self, items: Sequence[Item], opens: Opens = _always, with_globs: bool = True
+        self, items: Sequence[Item], opens: Opens | None = None, with_globs: bool = True
     ) -> Panel:
-        """The top level, with the graph's inputs and outputs."""
+        """The top level, with the graph's inputs and outputs; or the module in focus."""
+        opens = opens or partial(self.opens_in_place, on_spine=True)
+        if self.figure.controls.focus and isinstance(items[0], Block):
+            return replace(self.body(items[0], 0, opens, with_globs), body=None)
         drawing = _Drawing(self, Panel(), opens, with_globs)
         drawing.place(self.framed(items, is_spine=True), drawing.panel, None, level=0)
         drawing.add_tensors()
         return drawing.finish()
 
-    def body(self, block: Block, index: int = 0, opens: Opens = _always) -> Panel:
+    def body(
+        self, block: Block, index: int = 0, opens: Opens | None = None, with_globs: bool = False
+    ) -> Panel:
         """One instance of a block, with ports where it meets the outside."""
         instance, bodies = block.instances[index], self.bodies
         panel = Panel(bodies.title(block), bodies.subtitle(block), body=block.body)
         within = instance.name if len(instance.modules) == 1 else self._around(instance)
-        drawing = _Drawing(self, panel, opens, False, within)
+        drawing = _Drawing(self, panel, opens or self.opens_in_place, with_globs, within)
         items = instance.items if block.template is None else self.framed(instance.items)
         drawing.place(items, panel, within, level=1)
         drawing.add_ports(block, index)
         return drawing.finish()
+
+    def opens_in_place(self, block: Block, on_spine: bool = False) -> bool:
+        """Whether a module reads better spelled out than as a box with a panel of its own.
+
+        That is so for a list of blocks, for a Sequential that has no like, and on the spine for a
+        part that only occurs there and holds a stack of blocks, such as an encoder.
+        """
+        if block.kind != "module" or block.is_closed or block.template is None:
+            return block.kind == "module" and not block.is_closed
+        items = block.instances[0].items
+        if class_of(block) is None:
+            is_list = all(isinstance(item, Block) for item in items if self.steps.has_box(item))
+            return is_list or self._uses[block.template] == 1 or not on_spine
+        return on_spine and block in self._main_parts
+
+    @cached_property
+    def wrappers(self) -> list[Block]:
+        """The modules that hold nearly all of the model, outermost first."""
+        found, level = [], self.figure.items
+        least = _NEARLY_ALL * len(ops_in(level))
+        while inner := [
+            item
+            for item in level
+            if isinstance(item, Block) and item.kind == "module" and len(item.ops()) >= least
+        ]:
+            found += inner
+            level = inner[0].instances[0].items
+        return found
+
+    @cached_property
+    def _main_parts(self) -> set[Block]:
+        """Those, and the modules of the first level that are the only ones to stack some blocks."""
+        levels = [self.figure.items, *[block.instances[0].items for block in self.wrappers]]
+        weights = self.steps.layers.weights.of.keys()
+        return {*self.wrappers} | {
+            item
+            for level in levels
+            for item in level
+            if isinstance(item, Block) and self._uses[item.title] == 1
+            if not (item.name or "").rpartition(".")[2].isdigit()
+            if any(
+                self._uses[inner.title] > 1
+                and class_of(inner)
+                and not weights.isdisjoint(inner.ops())
+                for inner in blocks_in([item])
+            )
+        }
+
+    @cached_property
+    def _uses(self) -> Counter[int | str | None]:
+        """How often each template and each class occurs."""
+        blocks = [each for each in blocks_in(self.figure.items) for _ in each.instances]
+        return Counter(key for each in blocks for key in (each.template, each.title))
 
     def _around(self, instance: Instance) -> str | None:
         stated = self.steps.layers.stated
@@ -95,11 +163,13 @@ class PanelMaker:
         is_single = (
             all(isinstance(item, int) for item in items) and len(self.steps.split(items)) == 1
         )
-        return block.kind != "section" and not (is_single and block.title is not None)
+        is_told = is_single and block.title is not None
+        return block.kind != "section" and not is_told and not block.is_closed
 
     def framed(self, items: Sequence[Item], is_spine: bool = False) -> Sequence[Item]:
         """The same blocks each time, so that a plan can name them. `group` frames its own spine."""
-        if not self.steps.by_layer or (is_spine and self.figure.groups is not None):
+        is_grouped = is_spine and self.figure.groups is not None
+        if not self.steps.by_layer or self.steps.layers.has_modules or is_grouped:
             return items
         if id(items) not in self._framed:
             self._framed[id(items)] = items, framed(self.steps, items, is_spine)
@@ -118,6 +188,7 @@ class PanelMaker:
                 if _is_held(graph.nodes[node])
                 or (node in graph.scopes and graph.scopes[node].owner in held)
             }
+            own -= self.learned_outside(block)
             outside -= own
             edges = [
                 (source, op, at)
@@ -128,10 +199,17 @@ class PanelMaker:
             self._closed[block] = _Closed(inside, inside + sorted(own), edges)
         return self._closed[block]
 
+    def learned_outside(self, block: Block) -> set[int]:
+        """The learned tensors that belong to no module of a block, and so enter it as data."""
+        nodes, own = self.graph.nodes, {name for each in block.instances for name in each.modules}
+        return {
+            leaf for leaf in self.steps.learned if own.isdisjoint(lineage(nodes[leaf].name or ""))
+        }
+
     def apart(self) -> Panel | None:
         """The parameters that have no edges, by the reason."""
         by_status: dict[str, list[int]] = {}
-        for index in self.steps.layers.wiring.tensors:
+        for index in () if self.figure.controls.focus else self.steps.layers.wiring.tensors:
             if (status := self.graph.nodes[index].status) and not self.steps.uses[index]:
                 by_status.setdefault(status, []).append(index)
         boxes = [self.boxes.idle(self.new_id(), *each) for each in sorted(by_status.items())]
@@ -159,6 +237,7 @@ class _Drawing:
         self.arrows: dict[tuple[object, ...], Arrow] = {}
         # For each arrow, the source of each value that it carries.
         self.carried: dict[Arrow, dict[object, int]] = {}
+        self.values: dict[Arrow, set[Hashable]] = {}
 
     def place(self, items: Sequence[Item], frame: Frame, within: str | None, level: int) -> None:
         for item in items:
@@ -171,20 +250,27 @@ class _Drawing:
                 if isinstance(part, Block):
                     self.place_closed(part, frame, within)
                     continue
-                name, inside, _ = part[1]
-                if item.kind == "stretch":
+                name, inside = part[1].name, part[1].items
+                if self.is_frameless(item):
                     self.place(inside, frame, within, level + 1)
                     continue
                 frame.contents.append(inner := self.frame(item, *part, within))
                 inside = inside if item.template is None else self.maker.framed(inside)
                 self.place(inside, inner, name or within, level + 1)
 
+    def is_frameless(self, block: Block) -> bool:
+        """A list needs no frame, nor does a wrapper around all of a model but its head."""
+        is_recorded = block.kind == "module" and block.template is not None
+        return is_recorded and (block.title in CONTAINERS or block in self.maker.wrappers)
+
     def opens(self, block: Block, index: int, level: int) -> bool:
         figure, items = self.figure, block.instances[index].items
-        if block.kind == "module" and figure.groups is not None:
+        if block.kind == "module" and figure.groups is not None and block.template is None:
             is_layer = not self.maker.has_body(replace(block, title=""))
             return figure.depth is None or (level < figure.depth and not is_layer)
-        if block.kind in ("module", "stretch") and self.opens_module(block):
+        if block.is_closed:
+            return False
+        if block.kind == "module" and self.opens_module(block):
             return True
         if block.kind == "scope" and self.panel.body is not None:
             return len(ops_in(items)) <= _SMALL_SCOPE
@@ -202,7 +288,9 @@ class _Drawing:
             return Frame(title, self.boxes.contents(block, ops_in(instance.items))[0])
         if block.kind == "scope":
             return Frame(block.title or "")
-        return Frame(name or f"{block.letter}.{index}", block.title or "")
+        if name or block.kind not in ("function", "routing"):
+            return Frame(name or f"{block.letter}.{index}", block.title or "")
+        return Frame(block.title or "")
 
     def place_op(self, op: int, frame: Frame, within: str | None) -> None:
         members = self.steps.layer(op).ops
@@ -226,6 +314,7 @@ class _Drawing:
     def add_tensors(self) -> None:
         """Outputs, and whatever else no op's edge would bring into view."""
         graph, uses = self.graph, self.steps.uses
+        alike: dict[Hashable, list[int]] = {}
         for index in self.steps.layers.wiring.tensors:
             node = graph.nodes[index]
             if node.kind == "saved" or (node.status and index not in uses):
@@ -236,10 +325,26 @@ class _Drawing:
                     self.move_behind(box, self.box_of.get(self.steps.inputs[index][0]))
                 sources = enumerate(self.steps.inputs[index])
                 self.incoming += [(source, index, at, self.panel) for at, source in sources]
+                if node.kind == "output" and graph.inputs[index]:
+                    maker = self.box_of.get(self.steps.inputs[index][0])
+                    alike.setdefault((maker, without_digits(node.name or "")), []).append(index)
+        for outputs in alike.values():
+            if len(outputs) > _MOST_LIKE_OUTPUTS:
+                self.join_outputs(outputs)
         for link in graph.links:
             if link.kind == "view" and link.source in self.box_of and link.target in self.box_of:
                 ends = self.box_of[link.source], self.box_of[link.target]
                 self.arrows[link] = Arrow(*ends, "view", inferred=link.inferred)
+
+    def join_outputs(self, outputs: list[int]) -> None:
+        """The results of a stack of heads, or of every layer, are one box."""
+        box, *others = boxes = [self.box_of[output] for output in outputs]
+        if len({tuple(each.details) for each in boxes}) > 1:
+            box.details = []
+        box.title = f"{span_name(each.title for each in boxes)} ×{len(boxes):,}"
+        box.nodes, gone = outputs, set(others)
+        self.panel.contents = [part for part in self.panel.contents if part not in gone]
+        self.box_of.update(dict.fromkeys(outputs, box))
 
     def move_behind(self, box: Box, source: Box | None) -> None:
         """An activation that is made to need a gradient is a leaf in the middle of the flow."""
@@ -256,11 +361,12 @@ class _Drawing:
 
     def add_ports(self, block: Block, index: int) -> None:
         graph, inside = self.graph, list(self.box_of)
+        entering = self.maker.learned_outside(block)
         outside = [
             source
             for source in dict.fromkeys(source for source, *_ in self.incoming)
             if source not in self.box_of
-            and not _is_held(graph.nodes[source])
+            and (source in entering or not _is_held(graph.nodes[source]))
             and not self.steps.is_inline(source)
         ]
         # The values of one layer, such as a table of sines and cosines, share a port.
@@ -272,6 +378,10 @@ class _Drawing:
         port_of = dict(zip(layers, ports * len(layers), strict=False))
         self.box_of.update({source: port_of[layer] for source, layer in layer_of.items()})
         for port in reversed(ports):
+            sources = (source for source in outside if self.box_of[source] is port)
+            port.is_constant = len(ports) > 1 and self.steps.layers.wiring.constants.issuperset(
+                sources
+            )
             # A side input goes in the frame that uses it, or else edges run around the frame.
             frames = [frame for each, *_, frame in self.incoming if self.box_of.get(each) is port]
             is_aside = port is not ports[0] and all(frame is frames[0] for frame in frames)
@@ -311,7 +421,8 @@ class _Drawing:
             if source not in self.box_of:
                 if self.steps.is_inline(source) and end.role in ("op", "block"):
                     continue
-                self.tensor(source, self.panel if self.steps.uses[source] > 1 else frame)
+                is_local = self.steps.uses[source] == 1 and self.graph.nodes[source].role != "input"
+                self.tensor(source, frame if is_local else self.panel)
             detail = self.steps.detail(target, at)
             # An op shows each use of a value, as in `x * x`. Anything larger shows each value once.
             carried: object = source
@@ -320,11 +431,48 @@ class _Drawing:
                 carried = (target, at) if is_one_op else self.steps.value(target, at)
             if source in self.steps.layers.wiring.constants:
                 carried = self.box_of[source]  # A table counts once, in however many parts.
-            self.connect(source, end, carried, detail, self.steps.change(target, at))
-        self.panel.arrows = list(self.arrows.values())
+            arrow = self.connect(source, end, carried, detail, self.steps.change(target, at))
+            is_whole = (
+                self.box_of[source].role != "block" and source in self.steps.layers.wiring.constants
+            )
+            value = (
+                None if is_whole or arrow.source.role == "port" else self.steps.value(target, at)
+            )
+            self.values.setdefault(arrow, set()).add(value)
+        panel = self.panel
+        panel.arrows = list(self.arrows.values())
+        for arrow, values in self.values.items():
+            arrow.value = Value(frozenset(values), self.value_name(arrow))
         self.label_early_results()
-        self.panel.path = longest_path(self.panel)
-        return self.panel
+        tidying.leave_out(panel, [box for box in panel.boxes() if self.is_left_out(box)])
+        panel.path = longest_path(panel, self.elements())
+        if self.maker.is_tidied and self.steps.layers.has_modules and self.figure.groups is None:
+            tidying.name_shared_values(panel)
+            tidying.bend_into_u(panel)
+        tidying.rename(panel, self.figure.controls.names)
+        return panel
+
+    def elements(self) -> Counter[Box]:
+        """The size of the largest tensor that leaves each box."""
+        sizes: Counter[Box] = Counter()
+        for arrow, carried in self.carried.items():
+            largest = max(self.graph.nodes[source].elements for source in carried.values())
+            sizes[arrow.source] = max(sizes[arrow.source], largest)
+        return sizes
+
+    def value_name(self, arrow: Arrow) -> str:
+        source = arrow.source
+        module = (
+            self.steps.layers.stated.get(source.nodes[-1 if source.block else 0], "")
+            if source.nodes
+            else ""
+        )
+        module = (source.block.name or "") if source.block else module
+        return module.rpartition(".")[2] if not module[-1:].isdigit() and module else source.title
+
+    def is_left_out(self, box: Box) -> bool:
+        own = box.block.ops() if box.block else box.nodes[:1]
+        return box.role in ("op", "block") and self.steps.left_out.issuperset(own)
 
     def connect(
         self,
@@ -333,9 +481,10 @@ class _Drawing:
         carried: object,
         detail: EdgeDetail = PLAIN_EDGE,
         change: Change | None = None,
-    ) -> None:
+    ) -> Arrow:
         start = self.box_of[source]
         label = detail.label if detail.forward or end.role != "block" else None
+        label = None if end.block and end.block.kind == "routing" else label
         key = (start, end, detail.inferred, label, change)
         if key not in self.arrows:
             self.arrows[key] = Arrow(start, end, "data", 0, label, detail.inferred, change)
@@ -343,6 +492,7 @@ class _Drawing:
         self.arrows[key].has_gradient |= not detail.forward
         self.carried.setdefault(self.arrows[key], {})[carried] = source
         self.arrows[key].count = len(self.carried[self.arrows[key]])
+        return self.arrows[key]
 
     def label_early_results(self) -> None:
         """An edge out of a run comes from its last instance, or from all, unless it says which."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dotgrad.model.findings import Severity
 from dotgrad.model.hierarchy import Block, Change
@@ -46,9 +46,21 @@ class Box:
     is_constant: bool = False
 
 
+class Value(NamedTuple):
+    """What an arrow carries: a `key` that is equal for the same tensors, and a name for them."""
+
+    key: Hashable
+    name: str
+
+
 @dataclass(eq=False, slots=True)
 class Arrow:
-    """`count` edges between two boxes. `trunk` ones lie on the panel's longest path."""
+    """`count` edges between two boxes.
+
+    Attributes:
+        trunk: It lies on the panel's longest path.
+        span: How many rows it goes down, or up if negative. None leaves that to the layout.
+    """
 
     source: Box
     target: Box
@@ -60,6 +72,8 @@ class Arrow:
     trunk: bool = False
     record: Record | None = None
     has_gradient: bool = True
+    value: Value | None = None
+    span: int | None = None
 
     @property
     def text(self) -> str:
@@ -97,11 +111,13 @@ class Panel(Frame):
 
     Attributes:
         path: The boxes along its longest path.
+        second_path: Those of a second straight line, such as the way up in a U.
         body: The `Block.body` that it shows, if any.
     """
 
     arrows: list[Arrow] = field(default_factory=list)
     path: list[Box] = field(default_factory=list)
+    second_path: list[Box] = field(default_factory=list)
     body: Hashable = None
 
 
@@ -110,7 +126,10 @@ class View:
     """
     Attributes:
         panels: The spine comes first.
-        notes: For the legend: what is left out or guessed.
+        notes: For the legend: what is left out, and what its marks mean.
+        caption: Lines under the summary, such as the changes of a diff.
+        caveats: What the graph itself guesses or lacks.
+        is_fitted: It was planned to fit a page, and could show less.
         scale: Where a measure colours the boxes, its scale.
         record: In a view of a whole graph, its graph-level facts; None in a mere picture.
         version: The version of the stored format that those need.
@@ -120,10 +139,19 @@ class View:
     title: str | None = None
     summary: str = ""
     notes: list[str] = field(default_factory=list)
+    caption: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    has_legend: bool = True
+    is_fitted: bool = False
     scale: Scale | None = None
     directed: bool = True
     record: Record | None = None
     version: int = 1
+
+    @property
+    def remarks(self) -> list[str]:
+        """All of the legend but its summary, for an output that has room for it."""
+        return [*self.caption, *self.notes, *self.caveats] if self.has_legend else []
 
     def boxes(self) -> list[Box]:
         return [box for panel in self.panels for box in panel.boxes()]

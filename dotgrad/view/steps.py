@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
+from dotgrad.base.wording import shape_text
 from dotgrad.layers import Layer, layers_of
+from dotgrad.layers.bookkeeping import bookkeeping
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
 from dotgrad.model.hierarchy import Change, Figure, Item, ops_in
+from dotgrad.model.node import Shape
 from dotgrad.model.ops import SELECTIONS
 
 
@@ -32,6 +35,16 @@ class Steps:
                 op: each for op, each in layers.grouped.items() if each.ops[-1] in constants
             }
         self.hidden: Mapping[int, int] = self.layers.hosts if self.by_layer else {}
+        self.learned = layers.learned if self.by_layer else set()
+        self.controls = figure.controls
+
+    def shape_text(self, shape: Shape) -> str:
+        """That of a result, with the user's names for sizes."""
+        sizes = zip(shape, shape_text(shape).split("×"), strict=False)
+        return (
+            "×".join(self.controls.dimensions.get(size or 0, text) for size, text in sizes)
+            or "scalar"
+        )
 
     def layer(self, op: int) -> Layer:
         if self.by_layer or op in self._grouped:
@@ -43,8 +56,8 @@ class Steps:
         wiring = self.layers.wiring
         if not self._inlines or node in wiring.literals:
             return self._inlines and node not in self.graph.outputs
-        if node in self._own_buffers:
-            return True
+        if node in self._own_buffers or node in self.learned:
+            return node not in self.learned
         is_last = node not in wiring.uses or node in self.graph.outputs
         is_layer = self.by_layer and wiring.names[node] is not None and node not in self.hidden
         return node in self.layers.weights.carried and not is_last and not is_layer
@@ -62,6 +75,12 @@ class Steps:
                 module = nodes[user].module
                 buffers -= {each for each in self.inputs[user] if nodes[each].module != module}
         return buffers
+
+    @cached_property
+    def left_out(self) -> frozenset[int]:
+        """The ops whose boxes are taken out of a panel: what the user hides, and bookkeeping."""
+        idle = bookkeeping(self.layers) if self.by_layer and self.layers.has_modules else ()
+        return self.controls.hidden.union(idle)
 
     def has_box(self, item: Item) -> bool:
         """A layer's box goes with its last op."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
-from dotgrad.model.paths import longest_paths
 from dotgrad.view.parts import Arrow, Box, Panel
 
 
-def longest_path(panel: Panel) -> list[Box]:
+def longest_path(panel: Panel, sizes: Mapping[Box, int] = {}) -> list[Box]:
     """Mark the arrows of the longest path as `trunk`, and return its boxes.
 
-    A constant is on it only if it is made of the main flow, as a router's indices are.
+    Where the `sizes` of boxes' results are known, it is the path with most data, and so not that
+    of a time embedding. A constant is on it only if it is made of the main flow.
     """
     order = {box: at for at, box in enumerate(panel.boxes())}
     incoming: list[dict[int, Arrow]] = [{} for _ in order]
@@ -22,18 +24,19 @@ def longest_path(panel: Panel) -> list[Box]:
             incoming[order[arrow.target]].setdefault(order[arrow.source], arrow)
     forward = walk_order(Graph(inputs=list(map(tuple, incoming))))
     side = {order[box] for box in order if box.is_constant}
-    done: set[int] = set()
+    boxes, length = list(order), dict[int, int]()
     for at in forward:
-        steps = {step: arrow for step, arrow in incoming[at].items() if step in done}
+        steps = {step: arrow for step, arrow in incoming[at].items() if step in length}
         if main := {step: arrow for step, arrow in steps.items() if step not in side}:
             side.discard(at)
         incoming[at] = main
-        done.add(at)
-    length = longest_paths(forward, incoming)
+        longest = max(map(length.__getitem__, main), default=0)
+        length[at] = longest + 1 + (0 if at in side else sizes.get(boxes[at], 0))
     path = [max(order, key=lambda box: length[order[box]])] if order else []
     while path and (steps := incoming[order[path[-1]]]):
-        longest = [step for step in sorted(steps) if length[step] == length[order[path[-1]]] - 1]
-        arrow = steps[longest[len(longest) // 2]]  # Of equal branches, the middle one.
+        most = max(map(length.__getitem__, steps))
+        equal = [step for step in sorted(steps) if length[step] == most]
+        arrow = steps[equal[len(equal) // 2]]  # Of equal branches, the middle one.
         arrow.trunk = True
         path.append(arrow.source)
     return path[::-1]

@@ -1,15 +1,16 @@
-"""Where a cubic Bézier curve meets a rectangle."""
+"""Where a cubic Bézier curve meets a rectangle, or another curve."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import combinations, groupby, pairwise, product
 
-from dotgrad.writers.geometry import Curve, Point, Rectangle
+from dotgrad.writers.geometry import Curve, Point, Rectangle, Route
 
 # The greatest distance between two samples of a curve.
 RESOLUTION = 3
+_CHORDS = 4
 
 
 def points_inside(curve: Curve, area: Rectangle) -> list[Point]:
@@ -27,6 +28,26 @@ def parts_outside(curve: Curve, area: Rectangle) -> Iterator[Curve]:
         a, b = times[0], times[-1]
         if not is_inside and a < b:
             yield _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
+
+
+def crossings(routes: Iterable[Route]) -> int:
+    """How many pairs of arrows cross."""
+
+    def side(a: Point, b: Point, c: Point) -> float:
+        return (b.x - a.x) * (c.y - a.y) - (b.y - a.y) * (c.x - a.x)
+
+    times = [step / _CHORDS for step in range(_CHORDS + 1)]
+    lines = [
+        list(pairwise(_at(curve, time, time, time) for curve in route.curves for time in times))
+        for route in routes
+    ]
+    return sum(
+        any(
+            side(a, b, c) * side(a, b, d) < 0 > side(c, d, a) * side(c, d, b)
+            for (a, b), (c, d) in product(one, other)
+        )
+        for one, other in combinations(lines, 2)
+    )
 
 
 def _samples(curve: Curve) -> Iterator[tuple[float, Point]]:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.packing import ATTRIBUTE, packed
 from dotgrad.model.records import FORMAT, Record
 from dotgrad.view.build import view_of
-from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
+from dotgrad.view.parts import Arrow, Box, Frame, View
 from dotgrad.writers import labels
-from dotgrad.writers.columns import arranged, page_share
 from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.dot_legend import legend_of
 from dotgrad.writers.dot_text import font, markup, quoted, table, tooltip
-from dotgrad.writers.geometry import Size
 from dotgrad.writers.labels import DETAIL_SIZE, TITLE_SIZE
-from dotgrad.writers.ranks import expected_size
+from dotgrad.writers.packing import Measured, columns_of, page_share
 from dotgrad.writers.style import Style
 from dotgrad.writers.theme import THEMES, Palette
 
 # One name: a Graphviz without fonts, such as viz.js, would measure a list of names as Times.
-_FONT = "Helvetica"
+# pygraphviz's own would replace Helvetica with a much wider font.
+_FONT = "Arial"
 _PICTURE_NOTICE = (
     "// Only a picture: folded blocks hide detail, so it does not read back as the whole graph.\n"
     "// For that, use `dotgrad convert`, or JSON from any command."
@@ -33,38 +32,20 @@ def write(result: Drawable, style: Style) -> str:
     return StyledEmitter(paged_view(result, style), style).dot()
 
 
-def paged_view(result: Drawable, style: Style) -> View:
-    return view_of(result, style.color_by, partial(page_share, rankdir=style.rankdir))
+def paged_view(result: Drawable, style: Style, known: Mapping[Hashable, Measured] = {}) -> View:
+    return view_of(result, style.color_by, partial(page_share, rankdir=style.rankdir, known=known))
 
 
 class StyledEmitter(Emitter):
-    """
-    Args:
-        panel_sizes: As an earlier layout had them, to arrange the panels better than by a forecast.
-        in_a_row: No panel is stacked on another, and the legend is below them all.
-    """
+    """One that `is_placed` is only written with a layout, so its panels need no columns."""
 
-    def __init__(
-        self,
-        view: View,
-        style: Style,
-        panel_sizes: dict[Panel, Size] | None = None,
-        in_a_row: bool = False,
-    ) -> None:
-        self.view, self.theme, self.directed = view, THEMES[style.theme], view.directed
+    def __init__(self, view: View, style: Style, is_placed: bool = False) -> None:
+        self.view, self.theme = view, THEMES[style.theme]
         self.palette = Palette(view, self.theme)
         self.legend = legend_of(view, self.palette)
-        sizes = labels.sizes_in(view.panels)
-        columns, host = [[panel] for panel in view.panels], None
-        if len(columns) > 1 and not in_a_row:
-            room = panel_sizes or {
-                panel: expected_size(panel, sizes, style.rankdir) for panel in view.panels
-            }
-            columns, host, _ = arranged(room, self.legend.size, style.rankdir)
-        super().__init__(columns, sizes, style.rankdir)
-        self.legend_host = None if host is None else [*self.columns][host]
-        if self.legend_host is not None:
-            self.sizes[self.legend_host] = self.legend.size
+        is_alone = is_placed or len(view.panels) == 1
+        columns = [view.panels] if is_alone else columns_of(view.panels, style.rankdir)
+        super().__init__(columns, labels.sizes_in(view.panels), style.rankdir, view.directed)
 
     def opening(self) -> Iterator[str]:
         view, theme = self.view, self.theme
@@ -86,16 +67,14 @@ class StyledEmitter(Emitter):
         )
 
     def closing(self) -> Iterator[str]:
-        if self.legend_host is None:  # Last, so that clusters do not inherit it.
+        if self.view.has_legend:  # Last, so that clusters do not inherit it.
             yield f"  graph [labelloc=b, labeljust=l, label=<{self.legend.markup}>];"
 
     def frame_look(self, frame: Frame, padding: float) -> Iterator[str]:
         # Packed clusters are turned over with the picture, labels and all.
         is_flipped = self.rankdir == "BT" and len(self.columns) > 1
-        theme, (top, bottom) = self.theme, ("b", "t") if is_flipped else ("t", "b")
-        if frame is self.legend_host:
-            yield f"peripheries=0, labelloc={bottom}, label=<{self.legend.markup}>"
-        elif frame.title:
+        theme, top = self.theme, "b" if is_flipped else "t"
+        if frame.title:
             title, *details = map(markup, labels.frame_lines(frame))
             rows = [font(f"<b>{title}</b>", TITLE_SIZE, theme.text), *self._details(details)]
             width = f' width="{self.sizes[frame].width + padding:.0f}"'

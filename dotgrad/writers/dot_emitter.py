@@ -35,9 +35,10 @@ class Emitter:
         clusters: The name of the cluster of each frame that needs one.
     """
 
-    directed = True
-
-    def __init__(self, columns: Sequence[Sequence[Panel]], sizes: Sizes, rankdir: str) -> None:
+    def __init__(
+        self, columns: Sequence[Sequence[Panel]], sizes: Sizes, rankdir: str, directed: bool = True
+    ) -> None:
+        self.directed = directed
         self.columns = {Frame(contents=[*column]): column for column in columns}
         self.sizes, self.rankdir = sizes | dict.fromkeys(self.columns, Size(0, 0)), rankdir
         self.panels = [panel for column in columns for panel in column]
@@ -45,7 +46,8 @@ class Emitter:
         frames += [panel for panel in self.panels if panel.title]
         frames += [frame for panel in self.panels for frame in panel.frames()]
         self.clusters = {frame: f"cluster_{number}" for number, frame in enumerate(frames)}
-        self._trunks = {box: at for at, panel in enumerate(self.panels) for box in panel.path}
+        paths = [path for panel in self.panels for path in (panel.path, panel.second_path) if path]
+        self._trunks = {box: at for at, path in enumerate(paths) for box in path}
 
     def dot(self, layout: Layout | None = None) -> str:
         """With a `layout`, Graphviz draws every part where that has it, and places none itself."""
@@ -59,6 +61,7 @@ class Emitter:
     def opening(self) -> Iterable[str]:
         yield "digraph {"
         yield '  node [fixedsize=true, label=""];'
+        yield f"  edge [dir={'forward' if self.directed else 'none'}];"
 
     def closing(self) -> Iterable[str]:
         return ()
@@ -97,6 +100,8 @@ class Emitter:
         for panel in self.panels:
             yield from (self._arrow(arrow, layout) for arrow in panel.arrows)
         yield from self.closing()
+        if layout is not None and layout.legend is not None:
+            yield f'  graph [lp="{_spelled(layout.legend, layout)}"];'
         yield "}\n"
 
     def _frame(self, frame: Frame, indent: str, layout: Layout | None) -> Iterator[str]:
@@ -132,13 +137,19 @@ class Emitter:
     def _arrow(self, arrow: Arrow, layout: Layout | None) -> str:
         parts = [f"weight={_TRUNK_WEIGHT}"] if arrow.trunk else []
         parts += self.arrow_look(arrow)
+        start, end = arrow.source, arrow.target
+        if arrow.span is not None and layout is None:
+            parts.append(f"minlen={abs(arrow.span)}")
+            if is_turned(arrow):
+                start, end = end, start
+                parts.append(f"dir=back, arrowtail={'normal' if arrow.has_gradient else 'onormal'}")
         # A real label takes a rank of its own, which is too much for a count or a sign.
         # Graphviz does not place one at all in a picture of several columns.
-        is_real = bool(arrow.label) and len(self.columns) == 1
+        is_real = bool(arrow.label) and len(self.columns) == 1 and arrow.span is None
         label, position = ("label", "lp") if is_real else ("headlabel", "head_lp")
         if arrow in self.sizes:
             parts.append(f"{label}=<{self.arrow_label(arrow)}>")
-            parts += ["minlen=2"] if arrow.label and not is_real else []
+            parts += ["minlen=2"] if arrow.label and not is_real and arrow.span is None else []
             if not is_real:  # Graphviz counts this distance in tens of points.
                 parts.append(
                     f"labelangle=-62, labeldistance={0.7 + self.sizes[arrow].width / 20:g}"
@@ -152,7 +163,12 @@ class Emitter:
             if route.text is not None:
                 parts.append(f'{position}="{_spelled(route.text, layout)}"')
         attributes = f" [{', '.join(parts)}]" if parts else ""
-        return f"  {arrow.source.id} -> {arrow.target.id}{attributes};"
+        return f"  {start.id} -> {end.id}{attributes};"
+
+
+def is_turned(arrow: Arrow) -> bool:
+    """Graphviz only ranks downward, so an arrow that goes up is given to it the other way round."""
+    return (arrow.span or 0) < 0
 
 
 def _blank(width: float, height: float) -> str:

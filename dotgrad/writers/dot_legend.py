@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from textwrap import wrap
+from textwrap import shorten, wrap
 from typing import NamedTuple, get_args
 
 from dotgrad.base.wording import printable
@@ -14,8 +14,8 @@ from dotgrad.writers.labels import CHANGE_SIGNS, DETAIL_SIZE, TITLE_SIZE, line, 
 from dotgrad.writers.theme import FAMILY_NAMES, Palette
 
 # In letters and in points: about as wide as a spine, under which it often stands.
-_LINE_LETTERS, _SWATCHES_WIDTH = 74, 350
-_MOST_NOTES, _MOST_NOTE_LINES = 12, 6
+_LINE_LETTERS, _SWATCHES_WIDTH = 84, 400
+_MOST_NOTE_LINES = 8
 _SCALE_SWATCHES = 5
 _SWATCH = Size(14, 22)
 _LEADING = 2
@@ -33,22 +33,33 @@ def legend_of(view: View, palette: Palette) -> Legend:
         inner = f"<b>{markup(text)}</b>" if bold else markup(text)
         return Legend(font(inner, size, colour), Size(width_of(text, size, bold), size + _LEADING))
 
-    notes = view.notes[:_MOST_NOTES]
-    if len(view.notes) > len(notes):
-        notes.append(f"{len(view.notes) - len(notes):,} more notes are in the text output.")
+    if not view.has_legend:
+        return Legend("", Size(0, 0))
+    notes = view.notes
     if view.scale is not None:
-        notes.insert(0, f"Colour is {view.scale.measure.noun}, on a log scale.")
+        notes = [f"Colour is {view.scale.measure.noun}, on a log scale.", *notes]
+    lines = [part for text in (*view.caption, " ".join(notes)) for part in _wrapped(text)]
     rows = [row(" ", DETAIL_SIZE, theme.text), *_swatch_rows(_swatches(view, palette), theme.text)]
     if view.title:
         rows.append(row(line(view.title), TITLE_SIZE, theme.text, bold=True))
     rows += [row(text, DETAIL_SIZE + 1, theme.text) for text in _wrapped(view.summary)]
-    rows += [row(text, DETAIL_SIZE, theme.faint) for note in notes for text in _wrapped(note)]
+    rows += [row(text, DETAIL_SIZE, theme.faint) for text in (*lines, *_one_line(view.caveats))]
     size = Size(max(each.size.width for each in rows), sum(each.size.height for each in rows))
     return Legend(table([each.markup for each in rows], "left"), size)
 
 
 def _wrapped(text: str) -> list[str]:
     return wrap(printable(text), _LINE_LETTERS, max_lines=_MOST_NOTE_LINES, placeholder=" …")
+
+
+def _one_line(caveats: list[str]) -> list[str]:
+    """The start of the first one. `read` has spelled them all out on standard error."""
+    more = f" (+{len(caveats) - 1} more)" * (len(caveats) > 1)
+    first = (printable(text).partition(". ")[0] for text in caveats[:1])
+    return [
+        shorten(f"Caveat: {text}", _LINE_LETTERS - len(more), placeholder=" …") + more
+        for text in first
+    ]
 
 
 def _swatch_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[Legend]:

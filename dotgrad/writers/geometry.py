@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from dotgrad.view.parts import Arrow, Box, Frame, Panel
+from dotgrad.view.parts import Arrow, Box, Frame
 
 # Between neighbours in a rank, between ranks, and from a frame to what it holds.
 BOX_GAP, RANK_GAP, FRAME_MARGIN = 14, 15, 8
 PANEL_GAP = 12
+
+Part = TypeVar("Part", Box, Frame)
 
 
 class Point(NamedTuple):
@@ -92,7 +94,10 @@ class Route(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The parts come in the order of their panels. `titles` are those of the frames."""
+    """The parts come in the order of their panels. `titles` are those of the frames.
+
+    `legend` is the centre of the picture's legend.
+    """
 
     size: Size
     boxes: dict[Box, Rectangle]
@@ -100,15 +105,25 @@ class Layout(NamedTuple):
     titles: dict[Frame, Rectangle]
     routes: dict[Arrow, Route]
     is_plain: bool = False
+    legend: Point | None = None
 
-    def size_of(self, panel: Panel) -> Size:
-        areas = [self.frames[each] for each in (panel, *panel.frames()) if each in self.frames]
-        areas += [self.boxes[box] for box in panel.boxes()]
-        areas += [self.routes[arrow].bounds() for arrow in panel.arrows]
-        if not areas:
-            return Size(0, 0)
-        width = max(each.right for each in areas) - min(each.left for each in areas)
-        return Size(width, max(each.bottom for each in areas) - min(each.top for each in areas))
+    def moved(self, right: float, down: float) -> Layout:
+        def move(areas: dict[Part, Rectangle]) -> dict[Part, Rectangle]:
+            return {
+                part: area._replace(left=area.left + right, top=area.top + down)
+                for part, area in areas.items()
+            }
+
+        routes = {
+            arrow: route.mapped(lambda at: Point(at.x + right, at.y + down))
+            for arrow, route in self.routes.items()
+        }
+        return self._replace(
+            boxes=move(self.boxes),
+            frames=move(self.frames),
+            titles=move(self.titles),
+            routes=routes,
+        )
 
 
 # The room that each box needs, and the title of each frame, and the text of each arrow with any.

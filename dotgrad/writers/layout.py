@@ -1,19 +1,45 @@
-"""Reads the positions that Graphviz gave to the parts of an emitter's DOT."""
+"""Has Graphviz place the parts of panels, and reads the positions that it gave them."""
 
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from dotgrad.writers.dot_emitter import POINTS_PER_INCH, Emitter
+from dotgrad.base.progress import working_on
+from dotgrad.writers.dot_emitter import POINTS_PER_INCH, Emitter, is_turned
 from dotgrad.writers.geometry import Layout, Point, Rectangle, Route, Size
+from dotgrad.writers.graphviz import Job, draw
+from dotgrad.writers.plain_layout import needs_plain_layout, plain_layout
+from dotgrad.writers.titles import with_clear_titles
 
-FORMAT = "json0"
+_BATCH = 64
+_MOST_CHILDREN = 8
 
 
-def layout_from(output: bytes, emitter: Emitter) -> Layout:
-    """`output` is Graphviz's, in `FORMAT`, for `emitter.dot()`."""
+def laid_out(emitters: Sequence[Emitter], share: float, advice: str) -> Iterator[Layout]:
+    """Each emitter has one panel, which may take a `share` of the work of one picture."""
+    plain = {each for each in emitters if needs_plain_layout(each.panels, share)}
+    jobs = [Job(each.dot(), ("json0",)) for each in emitters if each not in plain]
+    batches = [jobs[at : at + _BATCH] for at in range(0, len(jobs), _BATCH)]
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_CHILDREN))
+    try:
+        spread = pool.map if len(batches) > 1 else map
+        outputs = chain.from_iterable(spread(partial(draw, advice=advice), batches))
+        for number, each in enumerate(emitters, 1):
+            working_on(f"laying out piece {number:,} of {len(emitters):,}")
+            found = plain_layout(each) if each in plain else _layout_from(next(outputs)[0], each)
+            yield with_clear_titles(found, each)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _layout_from(output: bytes, emitter: Emitter) -> Layout:
     drawn = json.loads(output, strict=False)
     left, bottom, right, top = _numbers(drawn.get("bb", "0,0,0,0"))
     layout = Layout(Size(right - left, top - bottom), {}, {}, {}, {})
@@ -22,9 +48,9 @@ def layout_from(output: bytes, emitter: Emitter) -> Layout:
         *_, x, y = text.split(",")
         return Point(float(x) - left, top - float(y))
 
-    def route(edge: dict[str, Any], ends: list[Point]) -> Route:
-        words = edge.get("pos", "").partition(";")[0].split()
-        tip = next((point(word) for word in words if word.startswith("e,")), None)
+    def route(edge: dict[str, Any], ends: list[Point], step: int) -> Route:
+        words = edge.get("pos", "").partition(";")[0].split()[::step]
+        tip = next((point(word) for word in words if word[0] in "es"), None)
         # Where Graphviz fails to route an edge it leaves it out. A straight line keeps it.
         at = [point(word) for word in words if word[0] not in "es"] or sorted(
             ends * 2, key=ends.index
@@ -51,9 +77,10 @@ def layout_from(output: bytes, emitter: Emitter) -> Layout:
             size = Size(*[float(part[side]) * POINTS_PER_INCH for side in Size._fields])
             layout.boxes[box] = Rectangle.around(point(part["pos"]), size)
         for arrow in panel.arrows:
-            edge = edges[parts[arrow.source.id]["_gvid"], parts[arrow.target.id]["_gvid"]].popleft()
+            step = -1 if is_turned(arrow) else 1
+            tail, head = (parts[box.id]["_gvid"] for box in (arrow.source, arrow.target)[::step])
             ends = [layout.boxes[box].centre for box in (arrow.source, arrow.target)]
-            layout.routes[arrow] = route(edge, ends)
+            layout.routes[arrow] = route(edges[tail, head].popleft(), ends, step)
     return layout
 
 

@@ -24,7 +24,8 @@ def write(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     if len(view.arrows()) > _MERMAID_MOST_EDGES:
         log.warning(f"Mermaid draws at most {_MERMAID_MOST_EDGES} edges; write SVG or HTML")
-    words = [*filter(None, [view.title]), view.summary, *view.notes]
+    words = [*filter(None, [view.title]), view.summary, *view.remarks]
+    words *= view.has_legend
     lines = ["```mermaid", *_flowchart(view, style), "```", ""]
     return "\n".join(lines) + "\n" + "\n\n".join(map(markdown_text, words)) + "\n"
 

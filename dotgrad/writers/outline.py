@@ -19,7 +19,7 @@ def write(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     lines = [*filter(None, [view.title]), view.summary, ""]
     lines = [*map(printable, lines), *_Outline(view, style.color).lines()]
-    lines += ["", *map(printable, view.notes)] if view.notes else []
+    lines += ["", *map(printable, view.remarks)] if view.remarks else []
     return "\n".join(lines) + "\n"
 
 

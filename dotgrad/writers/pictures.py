@@ -1,8 +1,8 @@
-"""SVG, PNG and PDF, all drawn by Graphviz from the same DOT."""
+"""SVG, PNG and PDF, all drawn by Graphviz. Each panel is laid out alone, and then placed."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Hashable
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
@@ -10,26 +10,21 @@ from dotgrad.base.progress import log, working_on
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.view.parts import Box, View
-from dotgrad.writers import layout
-from dotgrad.writers.columns import PAGE
+from dotgrad.writers.curves import crossings
 from dotgrad.writers.dot import StyledEmitter, paged_view
-from dotgrad.writers.geometry import Layout
+from dotgrad.writers.dot_emitter import Emitter
+from dotgrad.writers.geometry import Layout, Size
 from dotgrad.writers.graphviz import Job, draw
-from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout, plain_layout
+from dotgrad.writers.labels import sizes_in
+from dotgrad.writers.layout import laid_out
+from dotgrad.writers.packing import Measured, extent, key_of, packed, page_share
+from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout
 from dotgrad.writers.style import Style
-from dotgrad.writers.titles import with_clear_titles
 
 # `size` scales a larger picture down, to so many inches. A PNG can be drawn at up to 32,767 pixels
 # a side. A PDF page may have 14,400 points, of which Graphviz's margins take 72.
 _SETTINGS = {"png": 'graph [dpi=144, size="200,200"];', "pdf": 'graph [size="198,198"];'}
-
-
-class _Attempt(NamedTuple):
-    """`picture` is None if Graphviz's own layout had to be changed, so that it must draw again."""
-
-    emitter: StyledEmitter
-    layout: Layout
-    picture: bytes | None
+_MOST_PLANS = 5
 
 
 def write_svg(result: Drawable, style: Style) -> bytes:
@@ -47,38 +42,50 @@ def write_pdf(result: Drawable, style: Style) -> bytes:
 def _picture(result: Drawable, style: Style, format: str) -> bytes:
     if isinstance(result, Graph):
         _check_size(len(result.nodes), "fold it with `dotgrad collapse`")
-    view = paged_view(result, style)
-    advice = _ways_to_draw_less(view)
-    boxes = len(view.boxes())
-    _check_size(boxes, advice)
-    working_on(f"laying out {boxes:,} boxes")
-
-    def drawn(text: str, *also: str) -> list[bytes]:
-        if format in _SETTINGS:
-            text = f"{text.rstrip().removesuffix('}')}{_SETTINGS[format]}}}"
-        return draw([Job(text, (format, *also))], advice)[0]
-
-    if needs_plain_layout(view.panels):
+    known: dict[Hashable, Measured] = {}
+    for _ in range(_MOST_PLANS):
+        view = paged_view(result, style, known)
+        advice, (spine, *bodies) = _ways_to_draw_less(view), view.panels
+        _check_size(len(view.boxes()), advice)
+        working_on(f"laying out {len(view.boxes()):,} boxes")
+        is_simple = not (bodies or spine.second_path or any(spine.frames()) or view.is_fitted)
+        if is_simple and not needs_plain_layout([spine]):
+            return _painted(StyledEmitter(view, style).dot(), format, advice)
+        sizes = sizes_in(view.panels)
+        emitters = [
+            Emitter([[panel]], sizes, style.rankdir, view.directed) for panel in view.panels
+        ]
+        layouts = list(laid_out(emitters, 1, advice))
+        keys = list(map(key_of, view.panels))
+        if not view.is_fitted or known.keys() >= set(keys):
+            break
+        # What fits was only a forecast. Where that was wrong, the page is planned again.
+        for key, each in zip(keys, layouts, strict=True):
+            known[key] = Measured(each.size, crossings(each.routes.values()))
+        if page_share(view.panels, style.rankdir, known) <= 1:
+            break
+    if any(each.is_plain for each in layouts):
         log.warning(f"{PLAIN_NOTE} To wait for the usual one, raise {limits.LAYOUT_WORK.variable}.")
-        view.notes.insert(0, PLAIN_NOTE)
-        emitter = StyledEmitter(view, style, in_a_row=True)
-        return drawn(emitter.dot(with_clear_titles(plain_layout(emitter), emitter)))[0]
-    if len(view.panels) == 1 and not any(view.panels[0].frames()):
-        return drawn(StyledEmitter(view, style).dot())[0]
+        view.caption.append(PLAIN_NOTE)
+    emitter = StyledEmitter(view, style, is_placed=True)
+    return _painted(emitter.dot(_page(layouts, emitter.legend.size)), format, advice)
 
-    def attempt(emitter: StyledEmitter) -> _Attempt:
-        picture, positions = drawn(emitter.dot(), layout.FORMAT)
-        first = layout.layout_from(positions, emitter)
-        cleared = with_clear_titles(first, emitter)
-        return _Attempt(emitter, cleared, picture if cleared is first else None)
 
-    best = attempt(StyledEmitter(view, style))
-    if max(best.layout.size) > PAGE:
-        measured = {panel: best.layout.size_of(panel) for panel in view.panels}
-        again = StyledEmitter(view, style, measured)
-        if list(again.columns.values()) != list(best.emitter.columns.values()):
-            best = min(best, attempt(again), key=lambda each: max(each.layout.size))
-    return best.picture or drawn(best.emitter.dot(best.layout))[0]
+def _page(layouts: list[Layout], legend: Size) -> Layout:
+    *areas, below = every = packed([*[each.size for each in layouts], legend])
+    page = Layout(extent(every), {}, {}, {}, {}, legend=below.centre)
+    for layout, area in zip(layouts, areas, strict=True):
+        moved = layout.moved(area.left, area.top)
+        page.boxes.update(moved.boxes)
+        page.frames.update(moved.frames)
+        page.titles.update(moved.titles)
+        page.routes.update(moved.routes)
+    return page
+
+
+def _painted(text: str, format: str, advice: str) -> bytes:
+    text = f"{text.rstrip().removesuffix('}')}{_SETTINGS.get(format, '')}}}"
+    return draw([Job(text, (format,))], advice)[0][0]
 
 
 def _ways_to_draw_less(view: View) -> str:

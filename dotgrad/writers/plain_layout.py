@@ -13,7 +13,6 @@ from dotgrad.view.parts import Arrow, Box, Frame, Panel
 from dotgrad.writers.dot_emitter import Emitter
 from dotgrad.writers.geometry import (
     FRAME_MARGIN,
-    PANEL_GAP,
     RANK_GAP,
     Layout,
     Point,
@@ -49,11 +48,9 @@ def needs_plain_layout(panels: Sequence[Panel], share: float = 1) -> bool:
 
 
 def plain_layout(emitter: Emitter) -> Layout:
-    """For an emitter with one panel in each column."""
+    """For an emitter of one panel."""
     line = _Line(emitter)
-    for column, (panel,) in emitter.columns.items():
-        line.add_panel(panel)
-        line.areas[column] = line.areas[panel]
+    line.add_panel(emitter.panels[0])
     return line.layout()
 
 
@@ -67,9 +64,8 @@ class _Line:
         self.width = self.height = 0.0
 
     def add_panel(self, panel: Panel) -> None:
-        half = self._half_width(panel)
-        middle = self.width + half
-        self.height = max(self.height, self._place(panel, middle, 0))
+        middle = half = self._half_width(panel)
+        self.height = self._place(panel, middle, 0)
         index = {box: at for at, box in enumerate(panel.boxes())}
         joined: set[tuple[int, int]] = set()
         lanes = [0] * len(index)  # Beside each box, the outermost lane that an arc has taken.
@@ -84,9 +80,8 @@ class _Line:
                 lane = max(lanes[first:stop]) + 1
                 lanes[first:stop] = [lane] * (stop - first)
                 self.routes[arrow] = self._arc(arrow, middle + half + lane * _LANE_GAP)
-        right = middle + half + max(lanes, default=0) * _LANE_GAP
-        self.areas[panel] = self.areas[panel]._replace(width=right - self.width + FRAME_MARGIN)
-        self.width = self.areas[panel].right + PANEL_GAP
+        self.width = middle + half + max(lanes, default=0) * _LANE_GAP + FRAME_MARGIN
+        self.areas[panel] = self.areas[panel]._replace(width=self.width)
 
     def layout(self) -> Layout:
         emitter = self.emitter

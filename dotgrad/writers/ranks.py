@@ -9,10 +9,11 @@ from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
 from dotgrad.model.paths import longest_paths
 from dotgrad.view.parts import Box, Frame, Panel
+from dotgrad.writers.dot_emitter import is_turned
 from dotgrad.writers.geometry import BOX_GAP, FRAME_MARGIN, RANK_GAP, Size, Sizes
 
 # Widths are harder to forecast than heights, so they get some room to spare.
-_SPARE_WIDTH = 1.15
+_SPARE_WIDTH = 1.05
 
 
 def ranks_in(panel: Panel) -> dict[Box, int]:
@@ -21,8 +22,10 @@ def ranks_in(panel: Panel) -> dict[Box, int]:
     sources: list[list[int]] = [[] for _ in index]
     consumers: list[list[int]] = [[] for _ in index]
     for arrow in panel.arrows:
-        sources[index[arrow.target]].append(index[arrow.source])
-        consumers[index[arrow.source]].append(index[arrow.target])
+        upper, lower = (index[arrow.source], index[arrow.target])[:: -1 if is_turned(arrow) else 1]
+        if arrow.span != 0:
+            sources[lower].append(upper)
+            consumers[upper].append(lower)
     order = walk_order(Graph(inputs=[tuple(each) for each in sources]))
     ranks = longest_paths(order, sources)
     for at in reversed(order):

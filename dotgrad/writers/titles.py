@@ -18,39 +18,32 @@ from collections.abc import Iterable
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
 from dotgrad.writers.curves import RESOLUTION, parts_outside, points_inside
 from dotgrad.writers.dot_emitter import Emitter
-from dotgrad.writers.geometry import FRAME_MARGIN, PANEL_GAP, Layout, Rectangle, flows_vertically
+from dotgrad.writers.geometry import FRAME_MARGIN, Layout, Rectangle
 
 # The least distance from a title to an edge. No curve can slip through between two samples.
 _CLEARANCE = RESOLUTION
 
 
 def with_clear_titles(layout: Layout, emitter: Emitter) -> Layout:
-    """`layout` itself if no edge crosses a title."""
+    """For an emitter of one panel. `layout` itself if no edge crosses a title."""
     fitter = _Fitter(layout, emitter)
     framed = [frame for panel in emitter.panels for frame in panel.frames() if frame.title]
     if not any(fitter.crossings(layout.titles[frame]) for frame in framed):
         return layout
-    left = width = 0.0
-    for column, panels in emitter.columns.items():
-        area = fitter.fit(column, -math.inf)
-        fitter.shift(column, [arrow for each in panels for arrow in each.arrows], left - area.left)
-        width = max(width, left + area.width)
-        left += (area.width + PANEL_GAP) * flows_vertically(emitter.rankdir)
-    return fitter.layout._replace(size=layout.size._replace(width=width))
+    area = fitter.fit(emitter.panels[0], -math.inf)
+    return fitter.layout.moved(-area.left, 0)._replace(size=layout.size._replace(width=area.width))
 
 
 class _Fitter:
     """Changes a copy of a layout, and only from side to side."""
 
     def __init__(self, layout: Layout, emitter: Emitter) -> None:
-        size, boxes, frames, titles, routes, is_plain = layout
-        self.layout = Layout(size, dict(boxes), dict(frames), dict(titles), dict(routes), is_plain)
-        self.columns = emitter.columns
+        frames, titles, routes = dict(layout.frames), dict(layout.titles), dict(layout.routes)
+        self.layout = layout._replace(frames=frames, titles=titles, routes=routes)
         self.bounds = {arrow: route.bounds() for arrow, route in routes.items()}
         self.incoming: defaultdict[Box, list[Arrow]] = defaultdict(list)
         for arrow in routes:
             self.incoming[arrow.target].append(arrow)
-        self.arrows = list(routes)
         self.sizes = emitter.sizes
 
     def crossings(self, area: Rectangle) -> dict[Arrow, list[float]]:
@@ -58,7 +51,7 @@ class _Fitter:
         area = area.grown(_CLEARANCE)
         found = {
             arrow: self._inside(arrow, area)
-            for arrow in self.arrows
+            for arrow in self.bounds
             if self.bounds[arrow].top < area.bottom and self.bounds[arrow].bottom > area.top
         }
         return {arrow: xs for arrow, xs in found.items() if xs}
@@ -76,9 +69,7 @@ class _Fitter:
         """Make a frame as wide as its contents and title need, but start no farther left than
         `limit`. Returns its area, also where it is not drawn."""
         layout = self.layout
-        if isinstance(frame, Panel):
-            self.arrows = frame.arrows
-        margin = FRAME_MARGIN if frame in layout.frames and frame not in self.columns else 0
+        margin = FRAME_MARGIN if frame in layout.frames else 0
         before = {part: self._area(part) for part in frame.contents}
         areas = [
             self.fit(part, _limit(before[part], before.values(), limit + margin))
@@ -104,17 +95,6 @@ class _Fitter:
         if frame in layout.frames:
             layout.frames[frame] = area
         return area
-
-    def shift(self, column: Frame, arrows: list[Arrow], distance: float) -> None:
-        layout = self.layout
-        for box in column.boxes():
-            layout.boxes[box] = layout.boxes[box].shifted(distance)
-        for areas in (layout.frames, layout.titles):
-            for frame in filter(areas.__contains__, [column, *column.frames()]):
-                areas[frame] = areas[frame].shifted(distance)
-        for arrow in arrows:
-            route = layout.routes[arrow]
-            layout.routes[arrow] = route.mapped(lambda at: at._replace(x=at.x + distance))
 
     def _area(self, part: Box | Frame) -> Rectangle:
         if isinstance(part, Box):

@@ -271,7 +271,7 @@ def test_adapters(dtype):
     added = [wrapped.nodes[node].name for node in result.added if wrapped.nodes[node].name]
     assert sorted(added) == sorted(node.name for node in wrapped.nodes if node.kind == "leaf")
     marked = {box.title: box.change for box in view_of(result).boxes() if box.role == "op"}
-    assert {title for title, change in marked.items() if change} == {"Linear + LoRA r=4"}
+    assert {title for title, change in marked.items() if change} == {"Linear + LoRA"}
 
 
 def test_adapters_hide_no_other_change():

@@ -88,7 +88,7 @@ def test_a_fine_tuned_model_is_one_run_with_one_body():
     spine, body = ([box.title for box in panel.boxes()] for panel in view.panels)
     assert sorted(spine) == ["Embedding", "Layer ×6", "Linear", "Mask", "output", "tokens"]
     assert [title for title in body if title not in ("in", "out")] == [
-        *("LayerNorm", "Linear + LoRA r=4", "Linear", "Linear", "Attention", "Linear", "Add")
+        *("LayerNorm", "Linear + LoRA", "Linear", "Linear", "Attention", "Linear", "Add")
     ]
     (run,) = [box for box in view.boxes() if box.block]
     assert run.details[-1] == "0 differs: the gradient misses 3 layers"

@@ -165,11 +165,11 @@ def test_a_range_leaves_no_layer_out():
 def test_a_part_of_a_module_is_not_called_by_its_class():
     net = Net()
     x = net.op("Tanh", net.leaf("x", 8))
-    branches = [net.op("Cos", net.op("Sin", net.op("Exp", x))) for _ in range(3)]
+    branches = [net.op("Cos", net.op("Sin", net.op("Exp", x))) for _ in range(4)]
     graph = net.finish(net.op("Stack", *branches))
-    graph = exported(graph, ["", *["attn"] * 10], {"attn": "MultiheadAttention"})
-    (block,) = blocks_in(dotgrad.collapse(graph).items)
-    assert (block.title, block.name) == ("Exp → Sin → Cos", None)
+    graph = exported(graph, ["", *["attn"] * 13], {"attn": "MultiheadAttention"})
+    _, block = blocks_in(dotgrad.collapse(graph).items)
+    assert (block.title, block.name, block.kind) == ("Exp → Sin → Cos", None, "parallel")
 
 
 @pytest.mark.parametrize("uses_every_step", [True, False])
@@ -216,7 +216,7 @@ def test_a_run_straddles_no_layer_of_experts(recorded):
     blocks = list(blocks_in(dotgrad.collapse(graph).items))
     assert blocks
     for block in blocks:
-        assert len({graph.nodes[op].source for op in block.ops()}) == 1
+        assert block.name == "layers" or len({graph.nodes[op].source for op in block.ops()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import get_args
+from functools import partial
+from typing import TYPE_CHECKING, get_args
 
 from dotgrad.base.errors import require_choice
 from dotgrad.base.progress import working_on
@@ -12,11 +13,16 @@ from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Params
 from dotgrad.transforms.collapse.assembly import Assembler
+from dotgrad.transforms.collapse.controls import ControlOptions, controlled
 from dotgrad.transforms.collapse.folding import Folding
+from dotgrad.transforms.collapse.modules import module_hierarchy
 from dotgrad.transforms.collapse.runs import find_runs
 from dotgrad.transforms.collapse.sequence import OpSequence
 from dotgrad.transforms.collapse.sharing import add_lone_blocks
 from dotgrad.transforms.collapse.spans import ModuleSpans
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def collapse(
@@ -26,6 +32,7 @@ def collapse(
     depth: int | None = None,
     open: str | Iterable[str] = (),
     params: Params = "inline",
+    **controls: Unpack[ControlOptions],
 ) -> Figure:
     """Find the repeated blocks of a graph. Every instance is checked against its template.
 
@@ -35,12 +42,16 @@ def collapse(
             all drawn, or at the level of layers as many as fit on a page.
         open: Globs for instances to draw in place, such as `layer3.*`.
         params: Draw parameters `inline` in their op, as one box for each `module`, or as `nodes`.
+        controls: `focus` is a glob for the one module to draw. `close` has globs for modules to
+            draw as one box, and `hide` for layer types or modules to leave out. `rename` maps old
+            names to new ones, and `dim` names sizes, as in `{"B": 2}`. `legend=False` drops that.
     """
     require_graph(graph, "collapse")
     require_choice("level", level, get_args(Level))
     require_choice("params", params, get_args(Params))
     globs = (open,) if isinstance(open, str) else tuple(open)
-    return Figure(graph, fold(graph, level=level), depth, globs, params, level=level)
+    items, chosen = controlled(layers_of(graph), partial(fold, graph, level=level), **controls)
+    return Figure(graph, items, depth, globs, params, level=level, controls=chosen)
 
 
 def fold(
@@ -49,6 +60,8 @@ def fold(
     """The graph's ops in blocks. Ops with different `marks` count as different ops."""
     working_on("finding repeated blocks")
     layers = layers_of(graph)
+    if layers.has_modules:
+        return module_hierarchy(layers, _marks_on_ops(layers, "layer", marks) if marks else {})
     sequence = OpSequence(layers, level, _marks_on_ops(layers, level, marks) if marks else {})
     modules = ModuleSpans(sequence)
     folding = Folding(sequence, modules, *find_runs(sequence, modules))

@@ -58,7 +58,7 @@ class PageContent:
         found = {box.category for box in view.boxes() if not box.frozen}
         self.has_frozen = any(box.frozen for box in view.boxes())
         self.families = [each for each in get_args(Category) if each in found]
-        self.notes = [*omissions(Steps(page.figure)), *view.notes]
+        self.notes = [*omissions(Steps(page.figure)), *view.remarks]
         if any(body.layers for body in picture.body_table.bodies):
             self.notes.append("A layer with a › opens to its ops and moves of data.")
         if any(layout.is_plain for layout in picture.layouts.values()):

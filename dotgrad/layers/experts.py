@@ -1,0 +1,133 @@
+"""Finds mixtures of experts, whether they are written as a loop or as grouped products.
+
+    Linear to 16 scores → … → Topk        the router
+    Index → weights of 16 experts → …     the experts, up to the sum of their results
+
+The weights are those of a list of 16 modules, or tensors with 16 matrices each.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from dotgrad.model import ops
+from dotgrad.model.names import common_module, lineage, without_digits
+
+if TYPE_CHECKING:
+    from dotgrad.layers import Layers
+
+_CHOICES = frozenset({"Topk", "Argmax", "Max"})
+# The experts are this near to their router among the modules.
+_LEVELS_UP = 3
+
+
+class Mixture(NamedTuple):
+    """`router` and `experts` are ops. Each token goes to `chosen` of `total` experts."""
+
+    router: list[int]
+    experts: list[int]
+    router_module: str
+    experts_module: str
+    chosen: int
+    total: int
+
+
+def mixtures_in(layers: Layers) -> list[Mixture]:
+    graph = layers.graph
+    choices: dict[int, int] = {}
+    for choice in layers.wiring.labelled(_CHOICES) if graph.classes else ():
+        if (scores := _scoring_op(layers, choice)) is not None:
+            choices[scores] = choice  # Groups of experts are chosen before the experts are.
+    found = (_mixture(layers, scores, choice) for scores, choice in choices.items())
+    return [mixture for mixture in found if mixture]
+
+
+def _width(layers: Layers, node: int) -> int | None:
+    return (layers.graph.nodes[node].shape or (None,))[-1]
+
+
+def _scoring_op(layers: Layers, choice: int) -> int | None:
+    """The product with weights that gives one score for each thing to choose from."""
+    inputs, seen = layers.graph.inputs, {choice}
+    queue = [choice]
+    for op in queue:
+        if op in layers.weights.of and ops.category(layers.wiring.names[op] or "") == "linear":
+            return op if _width(layers, op) == _width(layers, inputs[choice][0]) else None
+        queue += [source for source in inputs[op] if source not in seen]
+        seen.update(inputs[op])
+    return None
+
+
+def _expert_weights(layers: Layers, holder: str, count: int) -> dict[int, str]:
+    """The parameters of `count` experts inside a module, each with the module of them all."""
+    nodes, prefix = layers.graph.nodes, f"{holder}." if holder else ""
+    inside = (module for module in layers.graph.classes if module.startswith(prefix))
+    lists = Counter((module.rpartition(".")[0], without_digits(module)) for module in inside)
+    found = {}
+    for leaf in layers.wiring.tensors:
+        node, name = nodes[leaf], nodes[leaf].name or ""
+        if node.is_parameter and name.startswith(prefix):
+            for module in lineage(name)[len(lineage(holder)) : -1]:
+                if lists[outer := module.rpartition(".")[0], without_digits(module)] == count:
+                    found[leaf] = outer
+            if node.shape and len(node.shape) == 3 and node.shape[0] == count:
+                found[leaf] = node.owner or ""
+    # Biases may be stacked as well.
+    owners = set(found.values()) - {holder}
+    return {
+        leaf: nodes[leaf].owner or ""
+        for leaf in layers.wiring.tensors
+        if nodes[leaf].owner in owners
+    } | found
+
+
+def _mixture(layers: Layers, scores: int, choice: int) -> Mixture | None:
+    nodes, inputs, wiring = layers.graph.nodes, layers.graph.inputs, layers.wiring
+    count, gate = _width(layers, scores) or 0, nodes[scores].module or ""
+    for holder in ["", *lineage(gate)][::-1][:_LEVELS_UP] if count > 1 else ():
+        if weights := _expert_weights(layers, holder, count):
+            break
+    else:
+        return None
+    inside = {
+        op
+        for op, node in enumerate(nodes)
+        if node.kind == "op" and f"{node.module}.".startswith(f"{holder}." if holder else "")
+    }
+
+    def ancestors(start: Iterable[int], is_allowed: Callable[[int], bool]) -> set[int]:
+        found = set(queue := list(start))
+        for op in queue:
+            new = {each for each in inputs[op] if each in inside and is_allowed(each)} - found
+            queue += new
+            found |= new
+        return found
+
+    before = ancestors([scores], lambda _: True) - set(layers.layer(scores).ops)
+    router = ancestors([choice], lambda op: op not in before)
+    routed: set[int] = set()
+    foreign: set[int] = set()
+    for op in sorted(inside - before - router):
+        own = layers.weights.of.get(op, ())
+        data = {
+            each for each in inputs[op] if each not in layers.weights.carried
+        } - wiring.constants
+        is_chosen = not routed.isdisjoint(inputs[op])
+        # The experts end where a shared expert or the residual stream is added.
+        is_joined = wiring.labels[op] == "Add" and is_chosen and not data <= routed | router
+        if is_joined or any(leaf not in weights for leaf in own) or not foreign.isdisjoint(data):
+            foreign.add(op)
+        elif own or is_chosen:
+            routed.add(op)
+        elif not router.isdisjoint(inputs[op]):
+            is_weighting = data <= router and (op in wiring.moves or not nodes[op].is_discrete)
+            (router if is_weighting else routed).add(op)
+    router = ancestors(router, lambda op: op not in before)
+    experts = ancestors(routed, lambda op: op not in before and op not in router)
+    if experts.isdisjoint(layers.weights.of):
+        return None
+    chosen = _width(layers, choice) if wiring.labels[choice] == "Topk" else 1
+    module = common_module(weights.values())
+    return Mixture(sorted(router), sorted(experts), gate, module, chosen or 1, count)

@@ -1,0 +1,120 @@
+"""Makes a drawn panel easier to read: fewer boxes, fewer long edges, and a U where there is one."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from itertools import pairwise
+
+from dotgrad.view.parts import Arrow, Box, Frame, Panel
+
+# A value that this many boxes take on the side is named instead of drawn.
+_MANY_TAKERS = 3
+_LEAST_SKIPS = 3
+
+
+def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
+    """Remove some boxes, and join the edges through them."""
+    for box in boxes:
+        into = [arrow for arrow in panel.arrows if arrow.target is box]
+        arrows: dict[tuple[Box, Box], Arrow] = {}
+        for arrow in panel.arrows:
+            joined = [replace(arrow, source=each.source, value=each.value) for each in into]
+            for each in joined if arrow.source is box else [arrow] * (arrow.target is not box):
+                arrows.setdefault((each.source, each.target), each)
+        panel.arrows = list(arrows.values())
+    for frame in [*panel.frames(), panel][::-1] if boxes else ():
+        frame.contents = [part for part in frame.contents if part not in boxes]
+    for frame in [panel, *panel.frames()][::-1] if boxes else ():
+        frame.contents = [
+            part for part in frame.contents if not isinstance(part, Frame) or part.contents
+        ]
+
+
+def name_shared_values(panel: Panel) -> None:
+    """A time embedding or a mask keeps its first edge. The other boxes say that they take it."""
+    order = {box: at for at, box in enumerate(panel.boxes())}
+    fed = {arrow.target for arrow in panel.arrows if arrow.trunk}
+    inputs = Counter(arrow.target for arrow in panel.arrows if not arrow.source.is_constant)
+    by_value: dict[tuple[Box, Hashable], list[Arrow]] = {}
+    for arrow in panel.arrows:
+        is_aside = arrow.target in fed or inputs[arrow.target] > 1 or arrow.source.is_constant
+        if arrow.value and is_aside and not arrow.trunk and arrow.target.role in ("op", "block"):
+            by_value.setdefault((arrow.source, arrow.value.key), []).append(arrow)
+    taken: dict[Box, list[str]] = {}
+    used: Counter[str] = Counter()
+    for (source, _), arrows in by_value.items():
+        if len(arrows) < _MANY_TAKERS or any(arrow.change for arrow in arrows):
+            continue
+        name = source.title
+        if source.role in ("op", "block"):
+            name = Counter(each.value.name for each in arrows if each.value).most_common()[0][0]
+            used[name] += 1
+            name += f" {used[name]}" * (used[name] > 1)
+            source.details.append(f"as {name}")
+        arrows.sort(key=lambda arrow: order[arrow.target])
+        for arrow in arrows:
+            taken.setdefault(arrow.target, []).append(name)
+        panel.arrows = [arrow for arrow in panel.arrows if arrow not in arrows[1:]]
+    for box, names in taken.items():
+        box.details.append(f"takes {', '.join(names)}")
+
+
+def bend_into_u(panel: Panel) -> None:
+    """Where skip connections nest, the way down and the way up stand side by side.
+
+    down.0 ------> up.1
+      down.1 --> up.0
+          middle
+    """
+    place = {box: at for at, box in enumerate(panel.path)}
+    skips = sorted(
+        (place[arrow.source], -place[arrow.target])
+        for arrow in panel.arrows
+        if place.get(arrow.source, len(place)) + 1 < place.get(arrow.target, 0)
+    )
+    nested: list[tuple[int, int]] = []
+    for start, negated in skips:
+        if not nested or (nested[-1][0] < start and -negated < nested[-1][1]):
+            nested.append((start, -negated))
+        elif start >= nested[-1][1] and len(nested) < _LEAST_SKIPS:
+            nested = [(start, -negated)]
+    if len(nested) < _LEAST_SKIPS or any(panel.frames()):
+        return
+    turn = sum(nested[-1]) // 2
+    rungs = [*nested, (turn, turn + 1)]
+    first, last = nested[0]
+    ranks = {at: at - first for at in range(first + 1)}
+    ranks |= {at: last - at for at in range(last, len(place))}
+    for (down, up), (next_down, next_up) in pairwise(rungs):
+        below = ranks[down] + max(next_down - down, up - next_up)
+        ranks |= {at: ranks[down] + at - down for at in range(down, next_down)}
+        ranks |= {at: ranks[up] + up - at for at in range(up, next_up, -1)}
+        ranks[next_down] = ranks[next_up] = below
+    panel.second_path = panel.path[turn + 1 :]
+    panel.path = panel.path[: turn + 1]
+    rank = {box: ranks[at] for box, at in place.items()}
+    for arrow in panel.arrows:
+        if arrow.source in rank and arrow.target in rank:
+            arrow.span = rank[arrow.target] - rank[arrow.source]
+        elif arrow.source in panel.second_path:
+            arrow.span = -1
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """
+    >>> renamed("LlamaMLP ×2 · mlp, 4 heads", {"LlamaMLP": "FFN", "heads": "x", "ml": "y"})
+    'FFN ×2 · mlp, 4 heads'
+    """
+    words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    pattern = rf"(?<!\w)(?<!\d )(?:{words})(?!\w)"
+    return re.sub(pattern, lambda found: names[found[0]], text) if names else text
+
+
+def rename(panel: Panel, names: Mapping[str, str]) -> None:
+    for frame in (panel, *panel.frames()):
+        frame.title, frame.subtitle = renamed(frame.title, names), renamed(frame.subtitle, names)
+    for box in panel.boxes():
+        box.title, *box.details = (renamed(text, names) for text in (box.title, *box.details))

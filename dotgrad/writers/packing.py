@@ -1,0 +1,119 @@
+"""Arranges a view's panels and legend so that the picture's longer side is short.
+
+    spine  | body A | body B
+    legend | body C
+
+Bodies go under the spine only to make a page.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from dotgrad.view.parts import Panel
+from dotgrad.writers.geometry import PANEL_GAP, Rectangle, Size
+from dotgrad.writers.labels import sizes_in
+from dotgrad.writers.ranks import expected_size
+
+# A page's side is 1,200 points, less its margins.
+PAGE = 1176
+MOST_CROSSINGS = 3
+_USUAL_LEGEND = Size(400, 100)
+_MOST_TRIES = 24
+
+
+class Measured(NamedTuple):
+    """What the layout of a panel turned out to be."""
+
+    size: Size
+    crossings: int = 0
+
+
+def key_of(panel: Panel) -> Hashable:
+    """The same for a panel and its like in a later view of the same figure."""
+    return tuple((box.title, *box.details) for box in panel.boxes())
+
+
+def page_share(panels: list[Panel], rankdir: str, known: Mapping[Hashable, Measured]) -> float:
+    """How much of a page's side some panels take. Too many crossings count as too large."""
+    each = [
+        known.get(key_of(panel)) or Measured(expected_size(panel, sizes_in([panel]), rankdir))
+        for panel in panels
+    ]
+    share = max(extent(packed([*[size for size, _ in each], _USUAL_LEGEND]))) / PAGE
+    excess = sum(crossings for _, crossings in each) - MOST_CROSSINGS
+    return max(share, 1) + excess * 1e-6 if excess > 0 else share
+
+
+def extent(areas: Sequence[Rectangle]) -> Size:
+    return Size(max(area.right for area in areas), max(area.bottom for area in areas))
+
+
+def packed(sizes: Sequence[Size]) -> list[Rectangle]:
+    """A place for each size. The first is the spine's, top left, and the last the legend's."""
+    *panels, legend = range(len(sizes))
+    by_height = [0, *sorted(panels[1:], key=lambda at: -sizes[at].height)]
+    found = []
+    for order in (panels, by_height):
+        sums = list(accumulate(sizes[at].width + PANEL_GAP for at in order))
+        for width in (PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]):
+            areas = _filled([sizes[at] for at in (*order, legend)], width)
+            found.append([area for _, area in sorted(zip((*order, legend), areas, strict=True))])
+
+    def cost(areas: list[Rectangle]) -> tuple[float, bool, float]:
+        width, height = extent(areas)
+        is_under_spine = any(area.left < areas[0].right for area in areas[1:-1])
+        return max(width, height, PAGE), is_under_spine, max(width, height) ** 2 + width * height
+
+    return min(found, key=cost)
+
+
+def _filled(sizes: list[Size], width: float) -> list[Rectangle]:
+    """Each size as high up as there is room within `width`, and then as far left."""
+    areas: list[Rectangle] = []
+    for size in sizes:
+        places = []
+        for left in {0, *[area.right + PANEL_GAP for area in areas]}:
+            if not left or left + size.width <= width:
+                right = left + size.width
+                above = [area for area in areas if left <= area.right and area.left <= right]
+                places.append((max((area.bottom + PANEL_GAP for area in above), default=0), left))
+        if size is sizes[-1] and len(areas) == len(sizes) - 1:  # A legend belongs at the bottom.
+            lowest = extent(areas).height - size.height
+            places = [(max(top, lowest), left) for top, left in places]
+        top, left = min(places)
+        areas.append(Rectangle(left, top, *size))
+    return areas
+
+
+def columns_of(panels: Sequence[Panel], rankdir: str) -> list[list[Panel]]:
+    """For a DOT file, which holds no places: the spine, and the bodies in columns beside it."""
+    sizes = sizes_in(panels)
+    room = {panel: expected_size(panel, sizes, rankdir).turned(rankdir) for panel in panels}
+
+    def filled(limit: float, under_spine: bool) -> list[list[Panel]]:
+        columns, free = [[panels[0]]], [(limit - room[panels[0]].height) * under_spine]
+        for panel in panels[1:]:
+            needed = room[panel].height if panel.path else limit  # No edge stacks an empty one.
+            at = next((at for at, left in enumerate(free) if needed <= left), len(free))
+            if at == len(free):
+                columns.append([])
+                free.append(limit)
+            columns[at].append(panel)
+            free[at] -= needed
+        return columns
+
+    def longer_side(columns: list[list[Panel]]) -> float:
+        width = sum(max(room[panel].width for panel in column) for column in columns)
+        return max(width, *[sum(room[panel].height for panel in column) for column in columns])
+
+    tallest = max(size.height for size in room.values())
+    limits = [tallest * 1.15**step for step in range(_MOST_TRIES)]
+    beside, anywhere = (
+        min((filled(limit, under_spine) for limit in limits), key=longer_side)
+        for under_spine in (False, True)
+    )
+    return beside if longer_side(beside) <= PAGE else min(beside, anywhere, key=longer_side)
