@@ -121,7 +121,8 @@ class _Reader:
             operands[1:] = map(self._ungrouped, operands[1:])
         details = self.wiring.graph.details
         modes = {details.get((op, 0), PLAIN_EDGE).label for op in (*self.parts, self.last)}
-        _require(len(modes) == 1 or not self.is_call)
+        dtypes = {self.nodes[op].dtype for op in self.parts} - {self.nodes[result].dtype, "float32"}
+        _require((len(modes) == 1 and not dtypes) or not self.is_call)
         return self._past_idle_view(result), operands + mask
 
     def _factors(self, product: int) -> list[Port]:
@@ -156,17 +157,27 @@ class _Reader:
     def _masked(self, masked: Port, is_torchs_own: bool) -> tuple[Port, list[Port]]:
         """The scores before the mask, and the mask if it is a node."""
         op = self._source(masked)
-        if self._family(op) not in ("Add", "MaskedFill"):
+        if self._family(op) not in ("Add", "MaskedFill", "Where"):
             self._note_causal("False")
             return masked, []
-        scores, *mask = self._ports(self._take(masked)) or [masked]
+        ports = self._ports(self._take(masked)) or [masked]
+        if self._family(op) != "MaskedFill":
+            ports.sort(key=self._is_of_scores, reverse=True)
+        scores, *mask = ports
         if self.wiring.graph.facts.idle_ops is not None or self.wiring.forward:
             self._note_causal(str(is_torchs_own and not mask))  # torch makes it out of sight.
         if self._family(op) == "MaskedFill":
             _require(self._number(op, "value") <= _MASKED)
             return scores, self._mask(op, "mask", mask, HIDES)
+        if self._family(op) == "Where":
+            _require(self._number(op, "other") <= _MASKED)
+            return scores, self._mask(op, "condition", mask, KEEPS)
         _require(self.nodes[op].arguments.get("alpha", "1") == "1")
         return scores, self._mask(op, "other", mask, KEEPS if is_torchs_own else ADDS)
+
+    def _is_of_scores(self, port: Port) -> bool:
+        first = [port, *[(op, 0) for op in self._chain(port, _CASTS + _SCALED)]][-1]
+        return self._family(self._source(first)) == "Matmul"
 
     def _mask(self, op: int, argument: str, ports: list[Port], meaning: str) -> list[Port]:
         """Notes the mask that an op takes. `meaning` is that of booleans."""

@@ -33,6 +33,8 @@ from dotgrad.producer.capture.arguments import (
 from dotgrad.producer.capture.calls import bare_name, namespace_of, spelling_of
 from dotgrad.producer.tensors import TensorMeta
 
+_ALSO_SPECIAL = ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "logsumexp", "softmax")
+_INVERSE = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 _ALIASES = {
     alias: name
     for name, aliases in {
@@ -54,7 +56,9 @@ _ALIASES = {
         "lt": "less",
         "le": "less_equal",
         "sigmoid": "special_expit",
-        "erf": "special_erf",
+        **{name: f"special_{name}" for name in _ALSO_SPECIAL},
+        **{f"a{name}": f"arc{name}" for name in _INVERSE},
+        **{f"max_pool{n}d": f"max_pool{n}d_with_indices" for n in (1, 2, 3)},
         "detach": "data",
         "threshold": "_threshold",
         "bitwise_and": "and iand",
@@ -82,7 +86,7 @@ _LEFT_OUT = frozenset(
     {"size", "shape", "output_size", "dtype", "embed_dim_to_check", "running_mean", "running_var"}
     | {"device", "layout", "memory_format", "pin_memory", "requires_grad", "out", "inplace"}
     | {"generator", "cudnn_enable", "cudnn_enabled", "_stacklevel", "implicit", "enable_gqa"}
-    | {"need_weights", "average_attn_weights", "return_indices"}
+    | {"return_indices", "need_weights", "average_attn_weights"}
 )
 AXIS = re.compile("(start_|end_)?dims?[0-2]?|axis[01]|source|destination")
 # One number stands for the same along each axis.
@@ -345,6 +349,32 @@ def _bound(call: _Call) -> None:
     call.name = "clamp"
 
 
+def _extreme(call: _Call) -> None:
+    if "other" in call.arguments:
+        call.name += "imum"
+
+
+def _hardtanh(call: _Call) -> None:
+    """`nn.ReLU6` calls it."""
+    if (call["min_val"], call["max_val"]) == (0, 6):
+        call.become("relu6")
+
+
+def _stacked(call: _Call) -> None:
+    """`hstack` and `vstack` of matrices are `cat`."""
+    if all(len(each.shape or ()) > 1 for each in call.taken):
+        call.arguments["dim"] = Argument(int(call.name == "hstack"), 0)
+        call.name = "cat"
+
+
+def _vector_norm(call: _Call) -> None:
+    order, axes = call["p"] if call.name == "norm" else call["ord"], call["dim"]
+    is_of_matrix = len(axes) > 1 if is_list(axes) else axes is None and order is not None
+    if order != "nuc" and not (call.name == "linalg_norm" and is_of_matrix):
+        given = {"ord": 2 if order in (None, "fro") else order, "dim": axes}
+        call.become("linalg_vector_norm", **given, keepdim=call["keepdim"])
+
+
 _RULES: dict[str, Callable[[_Call], None]] = {
     name: rule
     for names, rule in {
@@ -355,6 +385,10 @@ _RULES: dict[str, Callable[[_Call], None]] = {
         "einsum": _einsum,
         "layer_norm rms_norm": _norm_over,
         "var std var_mean std_mean": _variance,
+        "max min": _extreme,
+        "hardtanh": _hardtanh,
+        "hstack vstack": _stacked,
+        "norm linalg_norm linalg_vector_norm": _vector_norm,
         "clamp_min clamp_max": _bound,
         "multi_head_attention_forward": _multi_head_attention,
         "pad": lambda call: call.set_default("value", 0),

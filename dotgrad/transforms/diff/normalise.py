@@ -38,16 +38,20 @@ def normalise(first: Side, second: Side) -> None:
             kernels.fuse_rms_norm(side, layer)
         if side.is_export or not names.isdisjoint(_AROUND_ATTENTION):
             fuse_attention(side, _attention(side, names))
+        if side.has_calls:  # Last, so that no rule takes in a value that was detached.
+            calls.drop_detaches(side)
 
 
 def _normalise_calls(side: Side, differing: set[str]) -> None:
-    calls.drop_detaches(side)
+    if "Add" in differing:
+        kernels.fuse_biases(side)
+        calls.fuse_biases(side)
     if "Linear" in differing:
         calls.fuse_linears(side)
     if "CrossEntropy" in differing:
         calls.fuse_losses(side)
-    if "Add" in differing:
-        kernels.fuse_biases(side)
+    if {"AdaptiveAvgPool", "Mean"} <= differing:
+        calls.rename_global_pools(side)
 
 
 def _normalise_ops(

@@ -193,6 +193,10 @@ class Side:
     def is_op(self, node: int) -> bool:
         return self.nodes[node].kind == "op"
 
+    def is_vector(self, node: int) -> bool:
+        record = self.nodes[node]
+        return (record.kind == "leaf" or record.is_parameter) and len(record.shape or ()) == 1
+
     def is_move(self, node: int) -> bool:
         """Whether the op only reshapes its input or takes a part of it."""
         op = self.nodes[node].op or ""

@@ -133,7 +133,8 @@ class Details:
         elif steps:
             place = new.of(steps[:1])
             where = place.name
-            parts.append(f"{counted(len(steps), 'result')}, the first {place},")
+            many = f"{len(steps):,} results, the first {place},"
+            parts.append(many if len(steps) > 1 else f"a result {place}")
         if kinds["output"]:
             parts.append("the output" if kinds["output"] == 1 else f"{kinds['output']} outputs")
         return where, " and ".join(parts)

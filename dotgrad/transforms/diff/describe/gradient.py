@@ -42,11 +42,13 @@ def _cut(places: Places, stops: list[Stop], mode: str | None, behind: list[Pair]
         where = sorted_span_name(places.outermost(inside))
         text = f"{mode} {'added' if is_new else 'removed'} around {where}"
     else:
-        where = sorted_span_name(
-            places.after_edge(stop.source, stop.pair[is_new]) for stop in stops
-        )
-        text = f"the graph is {'cut' if is_new else 'no longer cut'} before {where}"
-        text += f" by {stops[0].label}" if stops[0].label else ""
+        where = sorted_span_name(places.after_edge(x.source, x.pair[is_new]) for x in stops)
+        place = f"before {where}"
+        if not any(side.is_op(stop.source) for stop in stops):
+            where = sorted_span_name(places.label(stop.source) for stop in stops)
+            place = f"at {where}"
+        text = f"the graph is {'cut' if is_new else 'no longer cut'} {place}"
+        text += f" by {stops[0].label}" if stops[0].label and is_new else ""
     if behind:
         verb = "gets" if len(behind) == 1 else "get"
         text += f"; {counted(len(behind), 'parameter tensor')} "

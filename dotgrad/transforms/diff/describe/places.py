@@ -243,7 +243,7 @@ class Places:
         ours, theirs = (lineage(self.module(node) or "") for node in (target, source))
         entered = [module for module in ours if module not in theirs]
         blocks = [x for x in entered if self.classes.get(x) not in CONTAINERS] or entered
-        return blocks[0] if blocks and self.side.is_op(source) else self.title(target)
+        return blocks[0] if blocks else self.title(target)
 
     def outermost(self, nodes: Sequence[int]) -> list[str]:
         """The modules that these ops fill, or else those that they are in."""

@@ -231,7 +231,8 @@ class _RegionDescriber:
             return self._sentence(
                 "rewired", f"input of {label}{others} rewired", place, lines, tail
             )
-        what = f"input of {label}{others} {'removed or detached' if lost else 'added'}"
+        what = f"input of {label}{others} {'removed' if lost else 'added'}"
+        what += " or detached" if lost and not edits.first.has_flow else ""
         return self._sentence("rewired", what, place, lines, f": from {was or now}")
 
     def _other_weights(self, lines: Lines) -> Sentence:

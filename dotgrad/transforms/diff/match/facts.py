@@ -56,7 +56,7 @@ def attribute_changes(
     }
 
     def is_told(change: Change) -> bool:
-        if UNSET in (change.old, change.new):
+        if UNSET in (change.old, change.new) and change.name != "mask":
             return slots[0] != slots[1] if first.has_flow else change.name in ops.SCALARS
         return (change.is_size and is_reshaped) or (change.old, change.new) in resized
 

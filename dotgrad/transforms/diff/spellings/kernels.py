@@ -66,7 +66,7 @@ def rename_old_transposes(side: Side) -> None:
 
 def fuse_biases(side: Side) -> None:
     """`Add(Conv, View(bias))` and `Add(Mm, bias)` become the one op that takes a bias."""
-    for add in side.of_family("Add") if side.has("Conv", "Mm", "Linear") else ():
+    for add in side.of_family("Add") if side.has("Conv", "Mm") else ():
         if len(side.inputs[add]) != 2 or not side.is_unordered(add):
             continue
         for at in (0, 1):
@@ -74,18 +74,13 @@ def fuse_biases(side: Side) -> None:
             if side.is_private(product, "Conv") and side.is_private(bias, "Reshape"):
                 if _fuse_convolution(side, add, product, bias):
                     break
-            elif _is_vector(side, bias) and _fuse_product(side, add, product, (add, 1 - at)):
+            elif side.is_vector(bias) and _fuse_product(side, add, product, (add, 1 - at)):
                 break
-
-
-def _is_vector(side: Side, node: int) -> bool:
-    record = side.nodes[node]
-    return (record.kind == "leaf" or record.is_parameter) and len(record.shape or ()) == 1
 
 
 def _fuse_convolution(side: Side, add: int, conv: int, view: int) -> bool:
     operands, bias = side.inputs[conv], side.inputs[view]
-    if [_is_vector(side, node) for node in (*operands, *bias)] != [False] * len(operands) + [True]:
+    if [side.is_vector(node) for node in (*operands, *bias)] != [False] * len(operands) + [True]:
         return False
     (size,) = side.nodes[bias[-1]].shape or ()
     if not any(size in (side.nodes[operand].shape or ())[:2] for operand in operands[-1:]):
@@ -100,12 +95,6 @@ def _fuse_convolution(side: Side, add: int, conv: int, view: int) -> bool:
 
 
 def _fuse_product(side: Side, add: int, product: int, bias: Port) -> bool:
-    if side.is_private(product, "Linear") and side.has_calls and len(side.inputs[product]) == 2:
-        if side.nodes[product].constants or side.nodes[product].attrs:
-            return False
-        side.nodes[add] = side.nodes[product]
-        side.absorb(add, [product], [*side.ports(product), bias])
-        return True
     # For a batch, `matmul` puts a view of its own between the product and the bias.
     is_batched = ops.stem(side.nodes[product].op or "") == "UnsafeView"
     mm = next(iter(side.inputs[product]), product) if is_batched else product
