@@ -4,7 +4,8 @@
     Pow, Mean, Add, Rsqrt, Mul, Mul(weight)          RMSNorm   input_layernorm
 
 1. `weights` finds the ops that only prepare a parameter.
-2. `grouping` matches the table of `patterns`, and merges the small module calls of an export.
+2. `grouping` matches the table of `patterns`: among an export's calls if it has any, where
+   `formulas` checks the numbers too. It then merges the small module calls of an export.
 3. Any other op is a layer of its own, but a move of data joins a neighbour.
 4. `modules` says where each layer is in the model, and `contraction` makes a graph of them.
 """
@@ -21,13 +22,15 @@ from typing import NamedTuple
 from dotgrad.layers.constants import consumers_of
 from dotgrad.layers.contraction import Contraction, contract, contract_by_type
 from dotgrad.layers.experts import Mixture, mixtures_in
-from dotgrad.layers.grouping import group_ops
+from dotgrad.layers.grouping import group_ops, matched_layers
 from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.learned import learned_tensors
 from dotgrad.layers.modules import ImpliedModules, stated_modules
+from dotgrad.layers.recorded import recorded_layers
 from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
+from dotgrad.model.calls import CallGraph, call_graph
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise
@@ -164,7 +167,7 @@ class Layers:
             if members[-1:] == [op] and wiring.names[op] is not None:
                 places = [place(user) for each in members for user in consumers[each]] or [end]
                 found.append(Beside(min(places), op, max(places), members))
-        for move, host in self.hosts.items() if by_layer and wiring.has_frozen_flow else ():
+        for move, host in self.hosts.items() if by_layer and wiring.is_compared_by_type else ():
             if move not in constants:
                 # A move between two modules is part of neither's block.
                 ends = [host, wiring.last_user.get(move, host)]
@@ -177,7 +180,20 @@ class Layers:
     @cached_property
     def grouped(self) -> dict[int, Layer]:
         """The layer of each op, but for hosted moves and ops that are layers as they stand."""
-        return group_ops(self.wiring, self.weights)
+        return group_ops(self.wiring, self.weights, self.matched)
+
+    @cached_property
+    def calls(self) -> CallGraph | None:
+        """An export's recorded calls. `layers_of` takes their graph too."""
+        return call_graph(self.stored) if self.stored.calls else None
+
+    @cached_property
+    def matched(self) -> list[Layer]:
+        """The layers that are a pattern or a recorded call."""
+        known: list[Layer] = []
+        if self.calls is not None:
+            known = recorded_layers(self.wiring, self.calls, layers_of(self.calls.graph).matched)
+        return matched_layers(self.wiring, self.weights, known)
 
     @cached_property
     def stated(self) -> dict[int, str]:
@@ -242,7 +258,7 @@ class Layers:
 
     @cached_property
     def contraction(self) -> Contraction:
-        if self.wiring.has_frozen_flow:
+        if self.wiring.is_compared_by_type:
             origins = {move: self.origins[move] for move in self.hosts}
             return contract_by_type(self.wiring, self.weights, self.grouped, origins)
         return contract(self.wiring, self.grouped)

@@ -36,7 +36,7 @@ def contract(wiring: Wiring, layers: Mapping[int, Layer]) -> Contraction:
     numbers: dict[Hashable, int] = {}
     stand_ins: dict[str | None, Node] = {}
     spellings: dict[int, int] = {}
-    for last, (kind, members, main, _) in layers.items():
+    for last, (kind, members, main, *_) in layers.items():
         if last != members[-1] or last in constants:
             continue
         spelling, sources = _spelled_out(graph, members)
@@ -78,14 +78,14 @@ def contract_by_type(
         if index in wiring.constants or (node.kind == "op" and last_op(index) != index):
             nodes[index], inputs[index] = _UNUSED, ()
             continue
-        kind, members, main, _ = layers.get(index) or Layer(wiring.labels[index], [index], index)
+        kind, members, main, *_ = layers.get(index) or Layer(wiring.labels[index], [index], index)
         taken = list(map(last_op, _taken_by(graph, members)))
         data = [each for each in taken if each != index and each not in weights.carried]
         leaves = sorted(set(taken) & weights.carried.keys(), key=weights.sort_key)
         inputs[index] = (*(dict.fromkeys(data) if len(members) > 1 else data), *leaves)
         if node.kind == "op":
-            nodes[index] = Node("op", kind if kind in TYPES else wiring.labels[main])
-        if leaves or kind != wiring.labels[index]:
+            nodes[index] = Node("op", kind if kind in TYPES or graph.calls else wiring.labels[main])
+        if leaves or (kind != wiring.labels[index] and not graph.calls):
             spelling = kind, *[graph.nodes[leaf].status == "frozen" for leaf in leaves]
             spellings[index] = numbers.setdefault(spelling, len(numbers))
     return Contraction(replace(graph, nodes=nodes, inputs=inputs, details={}), spellings)

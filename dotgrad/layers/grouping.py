@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from dotgrad.layers.constants import constant_layers
 from dotgrad.layers.layer import TYPES, Layer
@@ -24,12 +25,42 @@ _WITH_HEADS = ("Attention", "RoPE")
 _FUNCTION = re.compile("(.+)(?:Function|Func|Fn)")
 
 
-def group_ops(wiring: Wiring, weights: Weights) -> dict[int, Layer]:
-    """The layer of each op, but for moves and for the ops that are layers as they stand."""
-    grouping = _Grouping(wiring, weights)
+def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()) -> list[Layer]:
+    """`known`, and the patterns among the other ops.
+
+    They are tried from the outputs back, so that a norm takes its weight and LoRA its base.
+    """
+    found = list(known)
     # A nested program has an order of its own, in which a layer need not be one stretch.
+    if not wiring.is_of_ops or wiring.graph.scopes:
+        return found
+    taken = {op for layer in found for op in layer.ops}
+    matcher = Matcher(wiring, weights, taken)
+    by_label: dict[str, list[Pattern]] = {}
+    for pattern in PATTERNS:
+        for label in matcher.last_labels(pattern):
+            by_label.setdefault(label, []).append(pattern)
+    for root in reversed(wiring.labelled(frozenset(by_label))):
+        for pattern in () if root in taken else by_label[wiring.labels[root]]:
+            if match := matcher.match(pattern, root):
+                main, members = _main_op(wiring, match.ops), tuple(match.ops)
+                is_inferred = wiring.labels[main] != pattern.type and not pattern.is_stated
+                found.append(
+                    Layer(pattern.type, match.ops, main, is_inferred, members, match.operands)
+                )
+                taken.update(members)
+                break
+    return found
+
+
+def _main_op(wiring: Wiring, members: list[int]) -> int:
+    return min(members, key=lambda op: ops.rank(wiring.names[op] or ""))
+
+
+def group_ops(wiring: Wiring, weights: Weights, matched: list[Layer]) -> dict[int, Layer]:
+    """The layer of each op, but for moves and for the ops that are layers as they stand."""
+    grouping = _Grouping(wiring, weights, [each._replace(ops=[*each.ops]) for each in matched])
     if wiring.is_of_ops and not wiring.graph.scopes:
-        grouping.match_patterns()
         grouping.name_custom_functions()
         grouping.add_operands()
     if wiring.graph.classes and not wiring.graph.facts.verbatim_labels:
@@ -40,10 +71,9 @@ def group_ops(wiring: Wiring, weights: Weights) -> dict[int, Layer]:
 
 
 class _Grouping:
-    def __init__(self, wiring: Wiring, weights: Weights) -> None:
-        self.wiring, self.weights = wiring, weights
-        self.layers: dict[int, Layer] = {}
-        self.matched: list[Layer] = []
+    def __init__(self, wiring: Wiring, weights: Weights, matched: list[Layer]) -> None:
+        self.wiring, self.weights, self.matched = wiring, weights, matched
+        self.layers = {op: layer for layer in matched for op in layer.ops}
 
     def add(self, layer: Layer) -> None:
         for op in layer.ops:
@@ -52,40 +82,19 @@ class _Grouping:
     def layer(self, op: int) -> Layer:
         return self.layers.get(op) or Layer(self.wiring.labels[op], [op], op)
 
-    def main_op(self, members: list[int]) -> int:
-        names = self.wiring.names
-        return min(members, key=lambda op: ops.rank(names[op] or ""))
-
-    def match_patterns(self) -> None:
-        """From the outputs back, so that a norm takes its weight and LoRA its base."""
-        wiring = self.wiring
-        matcher = Matcher(wiring, self.weights, self.layers)
-        by_label: dict[str, list[Pattern]] = {}
-        for pattern in PATTERNS:
-            for label in matcher.last_labels(pattern):
-                by_label.setdefault(label, []).append(pattern)
-        for root in reversed(wiring.labelled(frozenset(by_label))):
-            for pattern in () if root in self.layers else by_label[wiring.labels[root]]:
-                if members := matcher.match(pattern, root):
-                    main = self.main_op(members)
-                    is_inferred = wiring.labels[main] != pattern.type and not pattern.is_stated
-                    self.matched.append(Layer(pattern.type, members, main, is_inferred))
-                    self.add(self.matched[-1])
-                    break
-
     def name_custom_functions(self) -> None:
         """By custom, the `autograd.Function` behind an RMSNorm is `RMSNormFunction`."""
-        for name in self.wiring.vocabulary:
-            found = _FUNCTION.fullmatch(ops.stem(name))
+        named = [name for name in self.wiring.vocabulary if _FUNCTION.fullmatch(ops.stem(name))]
+        for layer in [*self.matched, *map(self.layer, self.wiring.named({*named}))]:
+            found = _FUNCTION.fullmatch(layer.type)
             if found and ops.label(found[1]) in TYPES:
-                for op in self.wiring.named({name}):
-                    self.add(Layer(ops.label(found[1]), [op], op, inferred=True))
+                self.add(layer._replace(type=ops.label(found[1]), inferred=True))
 
     def add_operands(self) -> None:
         """Give layers the moves that belong to their spelling. All others are left over."""
         wiring, weights = self.wiring, self.weights
         for op in weights.of:
-            if preparation := weights.preparation(op):
+            if preparation := [x for x in weights.preparation(op) if x not in self.layers]:
                 self.extend(self.layer(op), before=preparation)
         products = [each.main for each in self.matched if each.type == "Linear"]
         for op in [*products, *wiring.labelled(frozenset(["Linear"]))]:
@@ -164,7 +173,7 @@ class _Grouping:
         if found is not None:
             constants = [op for op in members if op in wiring.constants]
             ordered = constants + own_order(own, wiring.inputs, wiring.labels)
-            self.add(Layer(found, ordered, self.main_op([step.main for step in steps])))
+            self.add(Layer(found, ordered, _main_op(wiring, [step.main for step in steps])))
 
     def type_of_call(self, steps: list[Layer], kind: str) -> str | None:
         """None if the call is more than one layer."""

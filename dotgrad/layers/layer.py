@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 # These are called by their type, however they are spelled and whatever their class is.
@@ -18,9 +20,13 @@ class Layer(NamedTuple):
         ops: Each after those that feed it. The last one stands for the layer.
         main: The op that is most typical of it: the product of a Linear, not its reshapes.
         inferred: Only the wiring implies the type.
+        formula: The ops that its pattern matched, without the reshapes that it was given later.
+        operands: The values that its pattern names, such as `x`, or `query`, `key` and `value`.
     """
 
     type: str
     ops: list[int]
     main: int
     inferred: bool = False
+    formula: tuple[int, ...] = ()
+    operands: Mapping[str, int] = MappingProxyType({})

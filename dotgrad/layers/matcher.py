@@ -55,16 +55,34 @@ class Either(NamedTuple):
 Tree = Op | Value | Either
 
 
+class Match(NamedTuple):
+    """The ops that fit a pattern, in forward order, and the values that it names."""
+
+    wiring: Wiring
+    weights: Weights
+    ops: list[int]
+    operands: dict[str, int]
+
+    @property
+    def steps(self) -> list[int]:
+        return [op for op in self.ops if op not in self.wiring.moves]
+
+    def inputs(self, op: int) -> tuple[int, ...]:
+        return self.wiring.inputs[op]
+
+
 class Pattern(NamedTuple):
     """One way to spell a type of layer.
 
     Attributes:
+        check: Says whether recorded calls that fit the tree also compute what they should.
         spans_modules: Its ops may be recorded in modules inside that of its last op.
         is_stated: Its test reads what a file records, so a match is no inference.
     """
 
     type: str
     tree: Tree
+    check: Callable[[Match], bool] | None = None
     spans_modules: bool = False
     is_stated: bool = False
 
@@ -115,15 +133,15 @@ class Matcher:
         for move, source in wiring.moves.items():
             if wiring.labels[move] in ops.RESHAPES:
                 self._origin[move] = self._origin[source]
-        self._root, self._spans_modules = 0, False
+        self._root, self._pattern = 0, Pattern("", Value())
 
     def last_labels(self, pattern: Pattern) -> set[str]:
         """What the last op of a match can be in this graph. Empty if the graph lacks some op."""
         return {label for label in self._choices_of(pattern.tree) if label is not None}
 
-    def match(self, pattern: Pattern, root: int) -> list[int] | None:
-        """The ops of the first match that ends in `root`, in forward order."""
-        self._root, self._spans_modules = root, pattern.spans_modules
+    def match(self, pattern: Pattern, root: int) -> Match | None:
+        """The first match that ends in `root`."""
+        self._root, self._pattern = root, pattern
         return self._solve((self._choices[id(pattern.tree)], root, None), None, {})
 
     def _choices_of(self, tree: Tree) -> _Choices:
@@ -145,26 +163,32 @@ class Matcher:
             self._choices[id(tree)] = choices
         return self._choices[id(tree)]
 
-    def _solve(self, goals: _Goals, found: _Found, bound: dict[str, int]) -> list[int] | None:
+    def _solve(self, goals: _Goals, found: _Found, bound: dict[str, int]) -> Match | None:
         """Fit each goal's node to its choices, given the ops `found` and the values `bound`."""
         if goals is None:
-            return self._members(found)
+            members = self._members(found)
+            match = Match(self.wiring, self.weights, members, bound) if members else None
+            return match if match and self._holds(match) else None
         choices, source, rest = goals
         node = self._origin[source]
         for tree, inputs in choices.get(self.wiring.labels[node]) or choices.get(None) or ():
             if isinstance(tree, Op):
                 for more in self._input_goals(tree, inputs, node, rest):
-                    if members := self._solve(more, (source, tree.is_shown, found), bound):
-                        return members
+                    if match := self._solve(more, (source, tree.is_shown, found), bound):
+                        return match
             elif bound.get(tree.name or "", node) == node:
                 if tree.test is not None and not tree.test(self, source):
                     continue
                 more = (inputs[0], source, rest) if inputs else rest
-                if members := self._solve(
+                if match := self._solve(
                     more, found, {**bound, tree.name: node} if tree.name else bound
                 ):
-                    return members
+                    return match
         return None
+
+    def _holds(self, match: Match) -> bool:
+        check = self._pattern.check
+        return check is None or not all(map(self.wiring.is_call, match.ops)) or check(match)
 
     def _input_goals(
         self, tree: Op, inputs: list[_Choices], node: int, rest: _Goals
@@ -197,7 +221,7 @@ class Matcher:
         if ours.module == last.module:
             return ours.call == last.call
         outer = f"{last.module}." if last.module else ""
-        return self._spans_modules and (ours.module or "").startswith(outer)
+        return self._pattern.spans_modules and (ours.module or "").startswith(outer)
 
     def _members(self, found: _Found) -> list[int] | None:
         """The ops found with the reshapes between them, unless one is also used elsewhere."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 
+from dotgrad.layers import formulas
 from dotgrad.layers.matcher import Matcher, Pattern, Test, Tree, Value, either, maybe, op
 from dotgrad.model import ops
 
@@ -60,17 +61,16 @@ def _dimensions(matcher: Matcher, node: int) -> tuple[set[int], int] | None:
 
 def _over_features(matcher: Matcher, node: int) -> bool:
     """A statistic over the batch, or over each channel's pixels, belongs to another norm."""
-    if matcher.wiring.names[node] == "MeanBackward0":  # The mean of everything.
-        return False
     found = _dimensions(matcher, node)
-    if found is None:
-        return True
+    if found is None:  # Where the axes would be known, it is the mean of everything.
+        return not (matcher.wiring.is_call(node) or matcher.wiring.names[node] == "MeanBackward0")
     dimensions, rank = found
     return dimensions in ({rank - 1}, {1}, set(range(1, rank)))
 
 
 def _over_keys(matcher: Matcher, node: int) -> bool:
-    found = _dimensions(matcher, node)
+    """Among recorded calls, the keys are followed along whichever axis they lie."""
+    found = None if matcher.wiring.is_call(node) else _dimensions(matcher, node)
     return found is None or found[0] == {found[1] - 1}
 
 
@@ -118,8 +118,8 @@ def _power(base: Tree, exponent: str) -> Tree:
 def _linear() -> Tree:
     matrix = _weight(2)
     product = either(
-        op("MatMul", Value(test=_may_be_data), matrix),
-        op("MatMul", matrix, COMPUTED),
+        op("MatMul Einsum Linear", Value(test=_may_be_data), matrix),
+        op("MatMul Einsum", matrix, COMPUTED),
         op("MatMul", matrix),
         op("MatMul", COMPUTED, test=_has_frozen_matrix),
     )
@@ -214,8 +214,9 @@ def _rope() -> Tree:
 
 
 # A scale, or the concatenation with a cache that needs no gradient.
-_QUERY, _KEY = maybe("Mul Div", COMPUTED), maybe("Mul Div", maybe("Cat", COMPUTED))
-_VALUE = maybe("Cat", COMPUTED)
+_QUERY = maybe("Mul Div", Value("query", _is_computed))
+_KEY = maybe("Mul Div", maybe("Cat", Value("key", _is_computed)))
+_VALUE = maybe("Cat", Value("value", _is_computed))
 
 
 def _attention() -> Tree:
@@ -257,13 +258,13 @@ def _fused_attention() -> Tree:
 # Where several end in one op, the first that fits is taken.
 PATTERNS = (
     Pattern("LoRA", _lora(), spans_modules=True),
-    Pattern("LayerNorm", _layer_norm()),
-    Pattern("RMSNorm", _normalised(X, _mean_square(X))),
-    Pattern("GELU", _gelu()),
-    Pattern("RoPE", _rope()),
-    Pattern("Attention", _attention(), spans_modules=True),
+    Pattern("LayerNorm", _layer_norm(), formulas.is_layer_norm),
+    Pattern("RMSNorm", _normalised(X, _mean_square(X)), formulas.is_rms_norm),
+    Pattern("GELU", _gelu(), formulas.is_gelu),
+    Pattern("RoPE", _rope(), formulas.is_rope),
+    Pattern("Attention", _attention(), formulas.is_attention, spans_modules=True),
     Pattern("Attention", _fused_attention()),
-    Pattern("Linear", _linear()),
+    Pattern("Linear", _linear(), formulas.is_linear),
     Pattern("Dropout", op("Mul", ANY, test=_has_rate), is_stated=True),
     Pattern("ReLU", op("Threshold", ANY, test=_is_old_relu)),
 )

@@ -71,9 +71,11 @@ class Wiring:
         self.core = without_edges(self.graph, constants)
 
     @cached_property
-    def has_frozen_flow(self) -> bool:
-        """Whether data or weights flow where autograd does not see them, constants apart."""
-        return any(detail.forward for detail in self.core.details.values())
+    def is_compared_by_type(self) -> bool:
+        """Whether like layers may have unlike ops: if calls say the rest, or some are frozen."""
+        return bool(self.graph.calls) or any(
+            detail.forward for detail in self.core.details.values()
+        )
 
     def named(self, names: set[str]) -> list[int]:
         """The ops that are spelled in one of these ways."""
@@ -82,6 +84,10 @@ class Wiring:
 
     def labelled(self, labels: frozenset[str]) -> list[int]:
         return self.named({name for name in self.vocabulary if ops.label(name) in labels})
+
+    def is_call(self, node: int) -> bool:
+        """Whether the node is a recorded torch call, which has all its arguments."""
+        return self.nodes[node].defaults is not None and "::" in (self.names[node] or "")
 
     def is_reshape(self, node: int) -> bool:
         """Whether the node is a move that keeps all of its input."""

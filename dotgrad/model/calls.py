@@ -30,12 +30,14 @@ class CallGraph(NamedTuple):
         held: For each of its nodes, those of the export that it stands for, oldest first.
         places: For each of its nodes, the one among those that stands for it best.
         shapes: For the calls that have several results, the shape of each.
+        ending_in: By a node of the export, the calls whose last node it is.
     """
 
     graph: Graph
     held: list[list[int]]
     places: list[int]
     shapes: dict[int, tuple[Shape | None, ...]]
+    ending_in: dict[int, list[int]]
 
     def operand_shapes(self, node: int) -> list[Shape | None]:
         graph, found = self.graph, []
@@ -52,6 +54,7 @@ def call_graph(stored: Graph) -> CallGraph:
     held: list[list[int]] = []
     places: list[int] = []
     shapes = {}
+    ending_in: dict[int, list[int]] = {}
     numbers: dict[int, int] = {}
 
     def number(source: int) -> int:
@@ -68,6 +71,7 @@ def call_graph(stored: Graph) -> CallGraph:
         places.append(next(computing, made[-1]))
         held.append(list(call.ops))
         target = numbers[~index] = builder.add(_measured(call, stored))
+        ending_in.setdefault(made[-1], []).append(target)
         if call.shapes:
             shapes[target] = call.shapes
         for source, (_, slot, result) in zip(sources, call.operands, strict=True):
@@ -81,7 +85,7 @@ def call_graph(stored: Graph) -> CallGraph:
     graph = builder.build(keep_order=True)
     facts = Facts(all_parameters=stored.facts.all_parameters, cuts=stored.facts.cuts)
     graph = replace(graph, classes=stored.classes, facts=facts, title=stored.title)
-    return CallGraph(graph, held, places, shapes)
+    return CallGraph(graph, held, places, shapes, ending_in)
 
 
 def _simplified(stored: Graph) -> dict[int, Call]:

@@ -36,11 +36,27 @@ def compare_indices(old: str, old_size: str, new: str, new_size: str) -> Likenes
     return "other" if "other" in found else "resized" if "resized" in found else "same"
 
 
+def explicit_index(index: str, size: str) -> str:
+    """With both bounds of each slice.
+
+    >>> explicit_index(":, :4", "(2, 8)")
+    '0:2:1, 0:4:1'
+    """
+    spans = (
+        (part, _range(part, length) if length else None) for part, length in _parts(index, size)
+    )
+    return ", ".join(part if x is None else f"{x.start}:{x.stop}:{x.step}" for part, x in spans)
+
+
+def index_parts(index: str) -> list[str]:
+    return [part.strip() for part in _PART.findall(index)]
+
+
 def _parts(index: str, size: str) -> list[tuple[str, int]]:
     """Each part of the index with the length of its axis, or 0 where that is not known."""
     lengths = map(int, _INTEGER.findall(size))
     parts = []
-    for part in map(str.strip, _PART.findall(index)):
+    for part in index_parts(index):
         parts.append((part, 0 if part in _NEW_AXES else next(lengths, 0)))
         if part == "tensor":  # A mask may take several axes.
             lengths = map(int, "")

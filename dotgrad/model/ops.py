@@ -49,9 +49,12 @@ _LABELS = _inverted(
         "ScaledDotProductFlashAttentionForCpu ScaledDotProductEfficientAttention "
         "ScaledDotProductCudnnAttention ScaledDotProductFusedAttentionOverrideable "
         "ScaledDotProductAttentionMathForMps FlashAttention EfficientAttention CudnnAttention",
-        "RNN": "CudnnRnn MkldnnRnnLayer MiopenRnn LstmMps",
-        "LSTMCell": "ThnnFusedLstmCell",
-        "GRUCell": "ThnnFusedGruCell",
+        "LSTM": "Lstm",
+        "GRU": "Gru",
+        "ReLU6": "Relu6",
+        "RNN": "RnnTanh RnnRelu CudnnRnn MkldnnRnnLayer MiopenRnn LstmMps",
+        "LSTMCell": "LstmCell ThnnFusedLstmCell",
+        "GRUCell": "GruCell ThnnFusedGruCell",
         "ReLU": "Relu",
         "LeakyReLU": "LeakyRelu",
         "PReLU": "Prelu PreluKernel",

@@ -1,28 +1,34 @@
 """Says what differs between the instances of one body, which folding would otherwise hide.
 
-Such as "4 differs: BatchNorm in evaluation mode", or "width 64 → 512".
+Such as "4 differs: BatchNorm in evaluation mode", or "widths 64, 128, 256". Whatever `diff` would
+report between two instances is said here, but for the index of a loop.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
-from dotgrad.base.wording import counted, listed, setting_name, shape_text, short_numbers
+from dotgrad.base.wording import clipped, listed, setting_name, shape_text, short_numbers
 from dotgrad.layers import Layers
+from dotgrad.layers.instances import Table, lined_up
+from dotgrad.layers.sameness import OTHER_VALUES, UNSET, Change, setting_changes
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Block, Instance, ops_in
+from dotgrad.model.indices import explicit_index
 from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
 
-# These attributes restate a size, so they go unsaid where a size that varies alike is said.
+# These attributes of autograd's ops restate a size, and go unsaid where that size is said.
 _SIZES = frozenset(
-    {"normalized_shape", "groups", "group", "N", "C", "HxW", "size", "output_size", "repeats"}
-    | {"split_size", "split_sizes", "start", "end", "source_dim"}
+    {"groups", "group", "size", "repeats", "split_size", "start", "end", "source_dim"}
 )
 _MODES = {"True": "in training mode", "False": "in evaluation mode"}
+_NUMBER = re.compile(r"(-?[0-9]{1,18}(?:\.[0-9]+)?)")
+_MOST_LISTED = 4
 
 
 class _Varying(NamedTuple):
@@ -69,109 +75,63 @@ def sharing(layers: Layers, block: Block) -> str | None:
 
 
 def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying]:
-    wiring = layers.wiring
-    bodies = [ops_in(instance.items) for instance in instances]
-    if layers.graph is not layers.stored:
-        yield from _gradient_reach(layers, bodies)
-        yield from _constants_taken(layers, bodies)
-        bodies = [[op for op in body if op not in wiring.constants] for body in bodies]
-    if not wiring.has_frozen_flow:
-        yield from _op_by_op(layers, bodies, layers.weights.of)
-        return
-    # Such instances have the same layers, but not always the same ops.
-    steps = [[op for op in body if op not in layers.hosts] for body in bodies]
-    mains = [[op for op in body if op == layers.layer(op).main] for body in steps]
-    weights = {
-        op: sorted(layers.parameters(layers.layer(op)), key=layers.weights.sort_key)
-        for op in chain.from_iterable(mains)
-    }
-    yield from _op_by_op(layers, mains, weights)
-    yield from _spellings(layers, bodies)
-
-
-def _spellings(layers: Layers, bodies: list[list[int]]) -> Iterator[_Varying]:
-    """Compares the ops of the instances that have gradients in the usual places."""
-    labels, inputs, details = layers.wiring.labels, layers.graph.inputs, layers.graph.details
-    gaps = [
-        sum(
-            details.get((op, at), PLAIN_EDGE).forward
-            for op in body
-            for at in range(len(inputs[op]))
-        )
-        for body in bodies
-    ]
-    keys = [
-        (gap, tuple(map(labels.__getitem__, body))) for gap, body in zip(gaps, bodies, strict=True)
-    ]
-    usual = max(keys, key=Counter(keys).__getitem__)
-    texts = []
-    for key in keys:
-        extra, missing = (
-            Counter(key[1]) - Counter(usual[1]),
-            Counter(usual[1]) - Counter(key[1]),
-        )
-        text = f"extra {listed([*extra])}" if extra else f"no {listed([*missing])}" * bool(missing)
-        texts.append(text if text and key[0] == usual[0] else "the usual ops")
-    if _differ(texts):
-        yield _Varying("has", texts)
-    model = bodies[keys.index(usual)]
-    alike = [body if key == usual else model for key, body in zip(keys, bodies, strict=True)]
-    yield from (each for each in _op_by_op(layers, alike, {}) if not each.is_size)
-
-
-def _op_by_op(
-    layers: Layers, bodies: list[list[int]], weights: Mapping[int, list[int]]
-) -> Iterator[_Varying]:
-    """Widths come first, since they explain most shapes."""
-    nodes = layers.graph.nodes
-    places = list(zip(*bodies, strict=False))
-    for ops in [ops for ops in places if ops[0] in weights]:
-        for leaves in zip(*[weights.get(op, ()) for op in ops], strict=False):
-            if len({nodes[leaf].shape for leaf in set(leaves)}) > 1:
+    """Widths come before shapes, since they explain most of those."""
+    table = lined_up(layers, instances)
+    nodes, weights = table.layers.graph.nodes, table.layers.weights
+    if any(table.structure):
+        yield _Varying("has", [text or "the usual ops" for text in table.structure])
+    yield from _gradients(table)
+    yield from _inputs(table)
+    for column in [column for column in table.columns if column[0] in weights.of]:
+        for leaves in zip(*[weights.of.get(op, ()) for op in column], strict=False):
+            is_alike = not _differ([nodes[op].op for op in column])
+            if is_alike and len({nodes[leaf].shape for leaf in set(leaves)}) > 1:
                 yield _width([nodes[leaf] for leaf in leaves])
-    rows = [(ops[0], row) for ops in places if _differ(row := list(map(nodes.__getitem__, ops)))]
+    rows = [(ops, row) for ops in table.columns if _differ(row := [*map(nodes.__getitem__, ops)])]
     for _, row in rows:
-        if _differ([node.op for node in row]):  # A product flattens its batch; `linear` does not.
-            continue
-        shapes = ["?" if node.shape is None else shape_text(node.shape) for node in row]
-        if _differ(shapes):
+        # A product flattens its batch, and a frozen `linear` does not.
+        if _differ([node.shape for node in row]) and not _differ([node.op for node in row]):
+            shapes = ["?" if node.shape is None else shape_text(node.shape) for node in row]
             yield _Varying("shape", shapes, is_size=True)
-    for op, row in rows:
-        yield from _settings(layers.label(op), row)
+    for column, row in rows:
+        yield from _settings(table, column[0], row)
 
 
-def _gradient_reach(layers: Layers, bodies: list[list[int]]) -> Iterator[_Varying]:
-    wiring = layers.wiring
-    missed = (
-        [op for op in body if op in wiring.forward and op not in wiring.constants]
-        for body in bodies
-    )
-    counts = [sum(op == layers.result(layers.layer(op)) for op in ops) for ops in missed]
-    if _differ(counts):
-        texts = [
-            f"misses {counted(count, 'layer')}" if count else "reaches all" for count in counts
-        ]
-        yield _Varying("the gradient", texts)
+def _gradients(table: Table) -> Iterator[_Varying]:
+    """That a frozen layer or an input needs no gradient is no difference."""
+    graph, weights = table.layers.graph, table.layers.weights.of
+    missed, modes = [], []
+    for body in table.bodies if table.layers.wiring.graph.details else ():
+        leaves = (graph.nodes[leaf] for op in body for leaf in weights.get(op, ()))
+        cut_off = {
+            (x.module or "").rpartition(".")[2]: None for x in leaves if x.status == "detached"
+        }
+        missed.append(listed([*cut_off]) or "none of them")
+        labels = (graph.details.get((op, 0), PLAIN_EDGE).label for op in body)
+        modes.append(next((x for x in labels if x in ("no_grad", "inference_mode")), "autograd"))
+    for subject, values in (("runs under", modes), ("no gradient reaches", missed)):
+        if values and _differ(values):
+            yield _Varying(subject, values)
 
 
-def _constants_taken(layers: Layers, bodies: list[list[int]]) -> Iterator[_Varying]:
-    """The masks and tables that each instance takes from outside, numbered by their type."""
-    wiring, inputs = layers.wiring, layers.graph.inputs
-    names: dict[int, str] = {}
-    numbers: Counter[str] = Counter()
-    taken = []
-    for body in bodies:
-        sources = {layers.origins.get(source, source) for op in body for source in inputs[op]}
-        made = sorted(sources.difference(body) & wiring.constants & wiring.forward)
-        found = {layer.main: layer.type for layer in map(layers.layer, made)}
-        for main, kind in found.items():
-            if main not in names:
-                numbers[kind] += 1
-                names[main] = f"{kind} {numbers[kind]}"
-        taken.append(set(map(names.__getitem__, found)))
-    common = set.intersection(*taken)
-    if _differ(taken):
-        yield _Varying("takes", [listed(sorted(each - common)) or "no mask" for each in taken])
+def _inputs(table: Table) -> Iterator[_Varying]:
+    """Instances take one value, or each its own. Otherwise it is said which takes which."""
+    layers, inputs = table.layers, table.layers.graph.inputs
+    for taken in table.inputs():
+        origins = []
+        for source, result in taken:
+            while layers.wiring.labels[source] in ("Slice", "Select", "View") and inputs[source]:
+                source, result = inputs[source][0], 0
+            origins.append((source, result))
+        distinct = list(dict.fromkeys(origins))
+        is_mask = all(x in layers.wiring.constants and not result for x, result in distinct)
+        if 1 < len(distinct) < len(origins) + is_mask:
+            kinds = (layers.layer(x).type or layers.graph.nodes[x].name for x, _ in distinct)
+            names = {
+                x: f"{kind} {at}"
+                for at, (x, kind) in enumerate(zip(distinct, kinds, strict=True), 1)
+            }
+            yield _Varying("takes", [names[each] for each in origins])
 
 
 def _differ(row: Sequence[object]) -> bool:
@@ -189,36 +149,79 @@ def _width(leaves: list[Node]) -> _Varying:
     return _Varying("weight", list(map(shape_text, shapes)), is_size=True)
 
 
-def _settings(label: str, row: list[Node]) -> Iterator[_Varying]:
-    for subject, values in (
-        ("dtype", [node.dtype for node in row]),
-        ("device", [node.device for node in row]),
-    ):
-        if _differ(values):
-            yield _Varying(subject, list(map(str, values)))
-    attributes = [dict(node.attrs) for node in row] if _differ([node.attrs for node in row]) else []
-    for key in dict.fromkeys(key for each in attributes for key in each):
-        # An op that needs no gradient may record other attributes than autograd's node for it.
-        usual = next(each[key] for each in attributes if key in each)
-        missing = usual if _differ([node.op for node in row]) else "unset"
-        texts = [each.get(key, missing) for each in attributes]
-        if _differ(texts) and key in ("training", "train"):
+def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
+    if _differ(devices := [node.device for node in row]):
+        yield _Varying("device", list(map(str, devices)))
+    keys = [(node.dtype, node.attrs, *[each[:4] for _, each in node.constants]) for node in row]
+    if not (_differ(keys) or any(node.constants for node in row)):
+        return
+    usual = row[keys.index(max(keys, key=Counter(keys).__getitem__))]
+    found: dict[str, dict[int, Change]] = {}
+    for at, node in enumerate(row):
+        for change in setting_changes(usual, node):
+            if not (at == 0 and table.starts_constant and UNSET in change[1:3]):
+                name = change.old if change.new == OTHER_VALUES else change.name
+                found.setdefault(name, {})[at] = change
+    label, has_weights = table.layers.label(op), op in table.layers.weights.of
+    for name, changes in found.items():
+        first = next(iter(changes.values()))
+        texts = [changes[at].new if at in changes else first.old for at in range(len(row))]
+        if first.new == OTHER_VALUES:
+            if not _steps(
+                [dict(x.constants)[name].recipe for x in row if name in dict(x.constants)]
+            ):
+                yield _Varying(f"{first.name.rpartition('.')[2]} has", texts)
+        elif name == "index" or (name in ("start", "end") and usual.defaults is None):
+            sizes = (dict(node.attrs).get("input_size", "") for node in row)
+            if not _steps(list(map(explicit_index, texts, sizes))):
+                yield _Varying(f"{label} {name}", [f"[{x}]" for x in texts], first.is_size)
+        elif name in ("training", "train"):
             yield _Varying(label, [_MODES.get(text, text) for text in texts])
-        elif _differ(texts):
-            yield _Varying(f"{label} {setting_name(key)}", short_numbers(texts), key in _SIZES)
+        elif has_weights or len(row) < 3 or not _steps(texts, by_one=True):
+            subject = name if name == "dtype" else f"{label} {setting_name(name)}"
+            is_size = first.is_size or (name in _SIZES and usual.defaults is None)
+            yield _Varying(subject, [clipped(x, 40) for x in short_numbers(texts)], is_size)
+
+
+def _steps(texts: list[str], *, by_one: bool = False) -> bool:
+    """Whether only whole numbers differ, each by the same step from one text to the next.
+
+    Any two numbers do that, so of two, one must follow the other, or one slice the other.
+
+    >>> _steps([":, 0", ":, 2", ":, 4"]), _steps(["0:4", "4:8"]), _steps([":, 0", ":, -1"])
+    (True, True, False)
+    """
+    parts = [_NUMBER.split(text) for text in texts]
+    if not texts or _differ([each[::2] for each in parts]):
+        return False
+    columns = [column for column in zip(*[x[1::2] for x in parts], strict=True) if _differ(column)]
+    if not columns or any("." in text for column in columns for text in column):
+        return False
+    numbers = [list(map(int, column)) for column in columns]
+    steps = [{after - before for before, after in pairwise(each)} for each in numbers]
+    if len(texts) == 2:
+        is_next = len(numbers) == 2 and numbers[0][1] == numbers[1][0]
+        return is_next or all(each == {1} for each in steps)
+    return all(each in ({1}, {-1}) if by_one else len(each) == 1 for each in steps)
 
 
 def _phrase(varying: _Varying, names: list[str]) -> str:
     subject, values, is_size = varying
     counts = Counter(values)
     is_trend = len(list(groupby(values))) == len(counts)
-    if is_trend and (is_size or len(counts) > 2):
-        return f"{subject} {values[0]} → {values[-1]}"
-    if len(counts) > 2:
+    if is_trend and is_size:
+        shown = [*counts] if len(counts) <= _MOST_LISTED else [*[*counts][:2], "…", values[-1]]
+        return f"{subject}{'s' * (subject in ('width', 'shape'))} {', '.join(shown)}"
+    if is_trend and len(counts) > 2 and " " not in values[0]:
+        return f"{subject} from {values[0]} to {values[-1]}"
+    usual = counts.most_common()[0][0]
+    if len(counts) > 3:
         return f"{subject} varies: {listed(list(counts))}"
-    odd = counts.most_common()[1][0]
-    which = [name for name, value in zip(names, values, strict=True) if value == odd]
-    return f"{listed(ranges(which))} differ{'s' * (len(which) == 1)}: {subject} {odd}"
+    phrases = []
+    for odd in [value for value in counts if value != usual]:
+        which = [name for name, value in zip(names, values, strict=True) if value == odd]
+        phrases.append(f"{listed(ranges(which))} differ{'s' * (len(which) == 1)}: {subject} {odd}")
+    return "; ".join(phrases)
 
 
 def short_names(instances: Sequence[Instance]) -> list[str]:

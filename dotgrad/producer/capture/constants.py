@@ -60,6 +60,8 @@ def _sparse(tensor: torch.Tensor) -> Content:
 
 
 def _content(values: torch.Tensor) -> Content:
+    if not values.numel():
+        return "empty"
     if values.element_size() == 1 and values.is_floating_point():  # Few ops take 8-bit floats.
         values = values.float()
     for axis, size in enumerate(values.shape):
