@@ -50,9 +50,10 @@ def differences(layers: Layers, block: Block) -> list[str]:
         pattern = tuple(map({value: at for at, value in enumerate(each.values)}.get, each.values))
         # Of sizes that are all over the place, such as each expert's share, one says it.
         irregular = each.subject if len(set(pattern)) > 2 else None
-        if not (each.is_size and (pattern in said or irregular in said)):
+        values = tuple(each.values)  # One number may be the argument of several calls.
+        if not (values in said or (each.is_size and (pattern in said or irregular in said))):
             phrases.setdefault(_phrase(each, names), each.is_size)
-            said |= {pattern, irregular} - {None}
+            said |= {pattern, irregular, values} - {None}
     return sorted(phrases, key=phrases.__getitem__)
 
 
@@ -178,7 +179,7 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
         elif name in ("training", "train"):
             yield _Varying(label, [_MODES.get(text, text) for text in texts])
         elif has_weights or len(row) < 3 or not _steps(texts, by_one=True):
-            subject = name if name == "dtype" else f"{label} {setting_name(name)}"
+            subject = name if name in ("dtype", "mask", "window") else f"{label} {setting_name(name)}"
             is_size = first.is_size or (name in _SIZES and usual.defaults is None)
             yield _Varying(subject, [clipped(x, 40) for x in short_numbers(texts)], is_size)
 
@@ -197,12 +198,14 @@ def _steps(texts: list[str], *, by_one: bool = False) -> bool:
     columns = [column for column in zip(*[x[1::2] for x in parts], strict=True) if _differ(column)]
     if not columns or any("." in text for column in columns for text in column):
         return False
-    numbers = [list(map(int, column)) for column in columns]
+    # Parallel instances come in any order.
+    rows = [*zip(*[map(int, column) for column in columns], strict=True)]
+    numbers = [*zip(*(sorted(rows) if len(rows) > 2 else rows), strict=True)]
     steps = [{after - before for before, after in pairwise(each)} for each in numbers]
     if len(texts) == 2:
         is_next = len(numbers) == 2 and numbers[0][1] == numbers[1][0]
         return is_next or all(each == {1} for each in steps)
-    return all(each in ({1}, {-1}) if by_one else len(each) == 1 for each in steps)
+    return all(each == {1} if by_one else len(each) == 1 for each in steps)
 
 
 def _phrase(varying: _Varying, names: list[str]) -> str:

@@ -1,0 +1,4 @@
+from tests.support import need_module
+
+need_module("torch")
+need_module("numpy")
