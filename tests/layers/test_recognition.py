@@ -14,6 +14,7 @@ torchviz = need_module("torchviz")
 nn, functional = torch.nn, torch.nn.functional
 
 WIDTH = 8
+ROOT = math.sqrt(2 / math.pi)
 
 
 class Spelled(nn.Module):
@@ -70,17 +71,31 @@ def attend(x, scores=lambda s: s / 2, weights=lambda p: p, repeat=lambda k: k):
     return weights(scores(q @ k.transpose(-1, -2)).softmax(-1)) @ k
 
 
+def angles(x):
+    return torch.arange(4.0)[:, None] * torch.linspace(1, 0.1, x.shape[-1])
+
+
+def cos(x):
+    return angles(x).cos()
+
+
+def sin(x):
+    return angles(x).sin()
+
+
 def swapped(x):
     return torch.cat([-x[..., WIDTH // 2 :], x[..., : WIDTH // 2]], -1)
 
 
 def paired(x):
     a, b = x.chunk(2, -1)
-    return torch.cat([a * 0.6 - b * 0.8, b * 0.6 + a * 0.8], -1)
+    return torch.cat([a * cos(a) - b * sin(a), b * cos(a) + a * sin(a)], -1)
 
 
 def as_complex(x):
-    turned = torch.view_as_complex(x.view(2, 4, -1, 2)) * torch.tensor(1j)
+    turned = torch.view_as_complex(x.view(2, 4, -1, 2)) * torch.polar(
+        torch.ones(()), angles(x)[:, ::2]
+    )
     return torch.view_as_real(turned).flatten(2)
 
 
@@ -114,16 +129,18 @@ SPELLINGS = {
         lambda x, w, b, m: functional.layer_norm(x, [WIDTH], w, b),
     ],
     "GELU": [
-        lambda x, *_: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3))),
-        lambda x, *_: 0.5 * x * (1 + torch.tanh(x * 0.8 * (1 + 0.044715 * x * x))),
+        lambda x, *_: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.044715 * x**3))),
+        lambda x, *_: 0.5 * x * (1 + torch.tanh(x * ROOT * (1 + 0.044715 * x * x))),
         lambda x, *_: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
     ],
     "RoPE": [
-        lambda x, *_: x * 0.6 + swapped(x) * 0.8,
-        lambda x, *_: x * 0.6 + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * 0.8,
+        lambda x, *_: x * cos(x) + swapped(x) * sin(x),
+        lambda x, *_: (
+            x * cos(x) + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin(x)
+        ),
         lambda x, *_: torch.cat([paired(x[..., :4]), x[..., 4:]], -1),
         lambda x, *_: paired(x),
-        lambda x, *_: x * 0.6 + torch.cat([x[..., 4:], -x[..., :4]], -1) * 0.8,
+        lambda x, *_: x * cos(x) + torch.cat([x[..., 4:], -x[..., :4]], -1) * sin(x),
         lambda x, *_: as_complex(x),
     ],
     "Attention": [
@@ -146,8 +163,8 @@ LOOKALIKES = [
     lambda x, w, b, m: w * x * torch.rsqrt(x.pow(2).mean() + 1e-6),
     lambda x, *_: x * torch.tanh(functional.softplus(x)),
     lambda x, *_: 0.5 * x * (1 + torch.tanh(x)),
-    lambda x, *_: x * 0.6 + torch.cat([x[..., 4:], x[..., :4]], -1) * 0.8,
-    lambda x, *_: x * 0.6 + swapped(x.exp()) * 0.8,
+    lambda x, *_: x * cos(x) + torch.cat([x[..., 4:], x[..., :4]], -1) * sin(x),
+    lambda x, *_: x * cos(x) + swapped(x.exp()) * sin(x),
     lambda x, *_: (x @ x.transpose(1, 2)).sigmoid() @ x,
     lambda x, *_: x * 0.5,
     lambda x, *_: functional.threshold(x * 1, 0.5, 3, inplace=True),
@@ -156,8 +173,25 @@ LOOKALIKES = [
 OTHER_SETTINGS = [
     lambda x, w, b, m: w * x * torch.rsqrt(mean(x.pow(4)) + 1e-6),
     lambda x, w, b, m: w * x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6),
-    lambda x, *_: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**2))),
+    lambda x, *_: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.044715 * x**2))),
     lambda x, *_: (x @ x.transpose(1, 2)).softmax(0) @ x,
+    lambda x, *_: (x @ x.mT).softmax(-1).mT @ x,
+    lambda x, *_: (1 / (x @ x.mT)).softmax(-1) @ x,
+    lambda x, *_: torch.einsum("bqk,bqd->bkd", (x @ x.mT).softmax(-1), x),
+    lambda x, *_: x * 0.5 * (1 + torch.erf(x / 2)),
+    lambda x, *_: x * 0.5 * (2 + torch.erf(x / math.sqrt(2))),
+    lambda x, *_: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.05 * x**3))),
+    lambda x, w, b, m: w * x * torch.rsqrt(mean(x.pow(2)) + 1),
+    lambda x, w, b, m: w * x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6),
+    lambda x, w, b, m: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6),
+    lambda x, w, b, m: w * x * torch.rsqrt(mean(x.mT.reshape(x.shape).pow(2)) + 1e-6),
+    lambda x, w, b, m: (x - x.mean(1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6),
+    lambda x, *_: x * 0.6 + swapped(x) * 0.8,
+    lambda x, *_: x * cos(x) + swapped(x) * cos(x),
+    lambda x, *_: x * cos(x) + torch.cat([-x[..., :4], x[..., 4:]], -1) * sin(x),
+    lambda x, *_: x * cos(x) + torch.cat([-x[..., 4:], x[..., 4:]], -1) * sin(x),
+    lambda x, *_: x * cos(x) + torch.cat([-x[:, 2:], x[:, :2]], 1) * sin(x),
+    lambda x, w, b, m: torch.einsum("btd,ed->btde", x, m),
 ]
 SOURCES = pytest.mark.parametrize("source", ["export", "named", "nameless"])
 
@@ -171,8 +205,22 @@ def test_every_spelling_is_one_layer(kind, source):
 
 @SOURCES
 def test_a_lookalike_is_not_given_the_name(source):
-    for function in LOOKALIKES + OTHER_SETTINGS * (source == "export"):
-        assert {*SPELLINGS, "Dropout", "ReLU"}.isdisjoint(types(Spelled(function), source))
+    found = [
+        {*SPELLINGS, "Dropout", "ReLU"}.intersection(types(Spelled(function), source))
+        for function in LOOKALIKES + OTHER_SETTINGS * (source == "export")
+    ]
+    assert found == [set()] * len(found)
+
+
+def test_attention_is_followed_along_any_axes():
+    for function in (
+        lambda x, *_: (x @ x.mT).softmax(-2).mT @ x,
+        lambda x, *_: x.mT @ (x @ x.mT).softmax(-1).mT,
+        lambda x, *_: torch.einsum(
+            "bkq,bkd->bqd", torch.einsum("bkd,bqd->bkq", x, x).softmax(1), x
+        ),
+    ):
+        assert types(Spelled(function), "export") == ["Attention"]
 
 
 def test_a_value_that_is_used_elsewhere_is_not_hidden_in_a_layer():

@@ -1,0 +1,250 @@
+"""What an export's recorded calls hold, and what they must never hold."""
+
+import copy
+import ctypes
+import io
+import math
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import dotgrad
+from dotgrad.model.calls import call_graph
+from dotgrad.model.node import DATA
+
+X = torch.linspace(-1, 1, 24).view(2, 3, 4)
+
+
+class Net(nn.Module):
+    def __init__(self, function, **buffers):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.fc, self.factor = function, nn.Linear(4, 4), math.pi
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, x, *others):
+        return self.function(self, self.fc(x), *others)
+
+
+def calls(function, *others, x=X, **buffers):
+    graph = call_graph(dotgrad.capture(Net(function, **buffers), x, *others)).graph
+    return [node for node in graph.nodes if node.op][1:]
+
+
+def constant(tensor):
+    (call,) = calls(lambda net, h: h.sum() * net.held, held=tensor)[1:]
+    return call.arguments.get("other") or dict(call.constants)["other"]
+
+
+def test_a_call_has_its_arguments_by_name_and_keeps_its_defaults_apart():
+    (call,) = calls(lambda _, h: h.topk(2, -2, False).values)
+    assert (call.op, dict(call.attrs)) == ("aten::topk", {"k": "2", "dim": "1", "largest": "False"})
+    assert dict(call.defaults) == {"sorted": "True"}
+
+
+def test_a_function_written_in_python_is_one_call():
+    assert [call.op for call in calls(lambda _, h: functional.normalize(h))] == ["aten::normalize"]
+
+
+@pytest.mark.parametrize("format", ["json", "dot"])
+def test_calls_are_stored_whole(format):
+    def function(net, h):
+        first, second = h.split([1, 3], -1)
+        with torch.no_grad():
+            scale = first.abs().masked_fill(net.mask, 1)
+        return {"a": second * scale * torch.arange(3), "b": first}
+
+    graph = dotgrad.capture(Net(function, mask=torch.tensor([[True], [False], [True]])), X)
+    assert dotgrad.read(io.BytesIO(dotgrad.render(graph, format))) == graph
+    assert dotgrad.read(dotgrad.to_networkx(graph)) == graph
+
+
+OFFSETS = torch.arange(5) - torch.arange(5)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "words"),
+    [
+        (OFFSETS <= 0, "causal"),
+        (OFFSETS > 0, "not causal"),
+        ((OFFSETS <= 0).float().repeat(2, 1, 1, 1), "causal"),
+        ((OFFSETS <= 0) & (OFFSETS > -3), "causal, window 3"),
+        (OFFSETS.abs() <= 1, "window ±1"),
+        (OFFSETS <= 1, "up to diagonal 1"),
+        (torch.full((5, 5), -math.inf).triu(1), "causal, added"),
+        (torch.full((5, 5), torch.finfo().min).triu(1).expand(3, 5, 5), "causal, added"),
+    ],
+)
+def test_a_mask_is_said_in_words(tensor, words):
+    assert constant(tensor).mask == words
+
+
+def test_a_constant_is_its_number_or_its_sketch():
+    assert constant(torch.full((2, 3), 0.1)) == "0.1"
+    slopes = constant((OFFSETS * 0.5).masked_fill(OFFSETS > 0, -math.inf))
+    assert (slopes.mask, slopes.buffers) == ("causal, added", ("held",))
+    assert slopes.sketch[0] == pytest.approx((OFFSETS * 0.5).tril().norm().item())
+
+
+def test_on_meta_a_constant_is_the_calls_that_built_it():
+    def graph(base):
+        with torch.device("meta"):
+            return dotgrad.capture(Net(lambda _, h: h * base ** torch.arange(4)), X.to("meta"))
+
+    assert dotgrad.diff(graph(2), graph(2)).equal
+    assert not dotgrad.diff(graph(2), graph(3)).equal
+
+
+def updated(net, h):
+    net.held.mul_(0.9).add_(h.detach().mean((0, 1)))
+    return h - net.held
+
+
+def replaced(net, h):
+    result, net.held = h - net.held, h.detach().mean((0, 1))
+    return result
+
+
+def counted(net, h):
+    result = h * net.held
+    net.held += 1
+    return result
+
+
+@pytest.mark.parametrize("function", [updated, replaced, counted])
+def test_a_buffer_that_the_pass_changes_is_data(function):
+    model = Net(function, held=torch.zeros(4))
+    before = dotgrad.capture(model, X)
+    model(X)
+    assert dotgrad.render(dotgrad.capture(model, X), "json") == dotgrad.render(before, "json")
+
+
+def test_what_is_drawn_is_no_constant():
+    def graph(seed):
+        model = Net(lambda _, h: h * (torch.rand(4) > 0.5) + torch.empty(4).normal_())
+        torch.manual_seed(seed)
+        return dotgrad.render(dotgrad.capture(model, X), "json")
+
+    assert graph(1) == graph(2)
+
+
+class Divide(nn.Module):
+    def forward(self, h, number):
+        return h / number
+
+
+class Largest(nn.Module):
+    def forward(self, x):
+        return x.max().item()
+
+
+def kept(net, h, x, _):
+    net.factor = x.max().item()
+    return h * net.factor
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, h, x, n: h / x.max().item(),
+        lambda net, h, x, n: h * (1 / (x.max().item() + 1e-6)),
+        lambda net, h, x, n: h.clamp(max=math.sqrt(float(x.max()))),
+        lambda net, h, x, n: h * torch.tensor(x.flatten().tolist()[-4:]),
+        lambda net, h, x, n: h * torch.full((4,), float(x.numpy().max())),
+        lambda net, h, x, n: h + torch.arange(9000.0)[:, None][x.max().long()],
+        lambda net, h, x, n: h.sum().expand(9000)[x.max().long()],
+        lambda net, h, x, n: Divide()(h, x.max().item() * 3),
+        lambda net, h, x, n: h / Largest()(x),
+        lambda net, h, x, n: h ** n["rate"],
+        lambda net, h, x, n: h * torch.as_tensor(n["values"]),
+        lambda net, h, x, n: h.sum().expand(9000)[n["ids"]],
+        kept,
+    ],
+)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_no_output_depends_on_the_data(function, is_frozen):
+    def export(size):
+        numbers = {"rate": size / 7, "values": numpy.arange(4.0) * size, "ids": [size, size + 5]}
+        model = Net(function).requires_grad_(not is_frozen)
+        return dotgrad.render(dotgrad.capture(model, X, X * size, numbers), "json")
+
+    assert export(4321) == export(5678)
+
+
+def test_the_models_own_numbers_stay_beside_data():
+    found = calls(lambda net, h: h / h.max().item() * 0.125 * net.factor / math.sqrt(h.shape[1]))
+    numbers = [call.arguments["other"] for call in found]
+    assert numbers == [DATA, "0.125", str(math.pi), str(math.sqrt(3))]
+
+
+class Holder:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def test_tensors_are_found_in_objects_going_in_and_coming_out():
+    model = Net(lambda _, h, batch: (h, Holder(scores=h[batch.inner.rows], same=h)))
+    graph = dotgrad.capture(model, X, Holder(inner=Holder(rows=torch.tensor([1]))))
+    assert {node.name for node in graph.nodes if node.role == "input"} == {"x", "input1.inner.rows"}
+    outputs = [(graph.nodes[at].name, graph.nodes[at].aliases) for at in graph.outputs]
+    assert outputs == [("0", ("1.same",)), ("1.scores", ())]
+    assert not graph.caveats
+
+
+def filled(_, h):
+    result = torch.FloatTensor(2, 3, 4)
+    result[:] = h
+    return result
+
+
+@pytest.mark.parametrize("function", [filled, lambda net, h: torch.vmap(net.fc, 1)(h.detach())])
+def test_no_input_is_invented(function):
+    graph = dotgrad.capture(Net(function), X)
+    assert [node.name for node in graph.nodes if node.role == "input"] == ["x"]
+    assert not graph.caveats
+    found = call_graph(graph).graph
+    reached = {*found.outputs}
+    for node in reversed(range(len(found.nodes))):
+        reached.update(found.inputs[node] if node in reached else ())
+    assert "x" in {found.nodes[node].name for node in reached}
+
+
+def test_numpy_is_blamed_only_where_it_was_used():
+    (caveat,) = dotgrad.capture(Net(lambda _, h: h * torch.Tensor([2.0])), X).caveats
+    assert "NumPy" not in caveat
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = torch.full_like(x, math.nan)
+        doubled = (x * 2).contiguous()
+        ctypes.memmove(result.data_ptr(), doubled.data_ptr(), doubled.numel() * 4)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def test_a_kernel_that_writes_through_a_pointer_is_sketched_when_it_is_done():
+    model = Net(lambda _, h: Doubled.apply(h).sin())
+    graph = dotgrad.capture(model, X, values=True)
+    (node,) = [each for each in graph.nodes if each.op == "DoubledBackward"]
+    assert node.values[0] == pytest.approx(2 * model.fc(X).norm().item())
+
+
+def test_a_large_weight_equals_its_copy_however_it_lies_in_memory():
+    model = nn.Embedding(20_000, 500)
+    steps = model.weight.detach().round().clamp(-1, 1) * 0.02
+    model.weight.data = torch.stack([steps, steps], -1)[..., 0]
+    graphs = [
+        dotgrad.capture(x, torch.tensor([1]), values=True) for x in (model, copy.deepcopy(model))
+    ]
+    assert dotgrad.diff(*graphs).equal
+    (weight,) = [node for node in graphs[0].nodes if node.role == "parameter"]
+    assert weight.values[0] == pytest.approx(steps.double().norm().item(), rel=1e-6)
