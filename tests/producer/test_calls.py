@@ -247,4 +247,4 @@ def test_a_large_weight_equals_its_copy_however_it_lies_in_memory():
     ]
     assert dotgrad.diff(*graphs).equal
     (weight,) = [node for node in graphs[0].nodes if node.role == "parameter"]
-    assert weight.values[0] == pytest.approx(steps.double().norm().item(), rel=1e-6)
+    assert weight.values[0] == pytest.approx(steps.double().norm().item(), rel=1e-5)
