@@ -71,8 +71,8 @@ def test_the_rows_add_up_to_what_torch_saves(per, checkpointed):
 @pytest.mark.parametrize("per", ["layer", "module"])
 def test_repeats_are_one_row_and_the_loss_has_a_name(graph, per):
     first, *rest = dotgrad.top(graph, per=per).rows
-    assert first.where.startswith("LogSoftmax at ")
-    assert first.value == 100 * 300 * 4
+    assert first.where.startswith("CrossEntropy at ")
+    assert first.value == 100 * 300 * 4 + 4
     assert ("layers.*.act ×3", 3 * 100 * 64 * 4) in [(row.label, row.value) for row in rest]
 
 

@@ -116,10 +116,8 @@ def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict
 
 def _other_structure(layers: Layers, model: list[int], body: list[int]) -> str:
     """Autograd has other ops for a layer than a frozen one has, which is no difference."""
-    forward = layers.wiring.forward
-    if len({sum(map(forward.__contains__, each)) for each in (model, body)}) > 1 or (
-        forward and _edges_without_gradient(layers, model) != _edges_without_gradient(layers, body)
-    ):
+    gaps = {_edges_without_gradient(layers, each) for each in (model, body)}
+    if len(gaps) > 1 and not layers.wiring.is_call(model[0]):
         return ""
     ours, theirs = (Counter(map(layers.wiring.labels.__getitem__, each)) for each in (model, body))
     extra, missing = listed([*(theirs - ours)]), listed([*(ours - theirs)])

@@ -167,11 +167,13 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
     for name, changes in found.items():
         first = next(iter(changes.values()))
         texts = [changes[at].new if at in changes else first.old for at in range(len(row))]
-        if first.new == OTHER_VALUES:
-            if not _steps(
-                [dict(x.constants)[name].recipe for x in row if name in dict(x.constants)]
-            ):
-                yield _Varying(f"{first.name.rpartition('.')[2]} has", texts)
+        recipes = [each.recipe for node in row for key, each in node.constants if key == name]
+        # A loop may take a table row by row, and the first row may hold one value alone.
+        if len(recipes) >= max(len(row) - 1, 2) and _steps(recipes):
+            continue
+        if OTHER_VALUES in texts:
+            subject = next(each.name for each in changes.values() if each.new == OTHER_VALUES)
+            yield _Varying(f"{subject.rpartition('.')[2]} has", texts)
         elif name == "index" or (name in ("start", "end") and usual.defaults is None):
             sizes = (dict(node.attrs).get("input_size", "") for node in row)
             if not _steps(list(map(explicit_index, texts, sizes))):
@@ -179,7 +181,9 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
         elif name in ("training", "train"):
             yield _Varying(label, [_MODES.get(text, text) for text in texts])
         elif has_weights or len(row) < 3 or not _steps(texts, by_one=True):
-            subject = name if name in ("dtype", "mask", "window") else f"{label} {setting_name(name)}"
+            subject = (
+                name if name in ("dtype", "mask", "window") else f"{label} {setting_name(name)}"
+            )
             is_size = first.is_size or (name in _SIZES and usual.defaults is None)
             yield _Varying(subject, [clipped(x, 40) for x in short_numbers(texts)], is_size)
 

@@ -91,7 +91,7 @@ def test_a_fine_tuned_model_is_one_run_with_one_body():
         *("LayerNorm", "Linear + LoRA", "Linear", "Linear", "Attention", "Linear", "Add")
     ]
     (run,) = [box for box in view.boxes() if box.block]
-    assert run.details[-1] == "0 differs: the gradient misses 3 layers"
+    assert "differ" not in " ".join(run.details)
     assert {box.title for box in view.boxes() if box.frozen} == {"Embedding", "LayerNorm", "Linear"}
     assert "384 trained, 2,384 frozen" in view.summary
     without = {arrow.source.title for arrow in view.panels[0].arrows if not arrow.has_gradient}

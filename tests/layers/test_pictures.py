@@ -112,6 +112,8 @@ def test_a_run_says_which_instance_differs(fields, usual, expected):
     graph = residual_cnn([6])
     if usual:
         graph = changed(graph, users(graph, "layer1."), attrs=(("training", usual),))
+    else:
+        graph = changed(graph, users(graph, "layer1."), dtype="float32")
     assert len(run_box(graph).details) == 1
     assert run_box(changed(graph, users(graph, "layer1.4.bn1"), **fields)).details[1:] == [expected]
 
@@ -121,7 +123,7 @@ def test_a_run_says_how_its_width_grows():
     x = net.op("Tanh", net.leaf("x", 8))
     for index, width in enumerate([64, 128, 256, 512]):
         x = net.op("Relu", net.conv(x, f"down.{index}", width))
-    assert "width 64 → 512" in run_box(net.finish(x)).details
+    assert "widths 64, 128, 256, 512" in run_box(net.finish(x)).details
 
 
 def test_a_block_says_how_it_differs_from_the_body_that_is_drawn():

@@ -182,7 +182,7 @@ S = numpy.s_
 FAMILIES = {
     "index": [
         lambda x, at=at: x[at]
-        for at in (S[:, 0], S[:, -1], S[:, :1], S[:, -1:], S[:, ::2], S[:, 1::2], S[:, [0, 1]])
+        for at in (S[:, 0], S[:, -1], S[:, 1:2], S[:, -2:], S[:, ::2], S[:, 1::2], S[:, [0, 1]])
     ],
     "write": [written(S[:, 0], 0), written(S[:, 1], 0), written(S[:, 0], 1), written(S[[0]], 0)],
     "fill a view": [filled(S[:, 0]), filled(S[:, 1])],
@@ -229,7 +229,6 @@ SPELLINGS = {
     "scale": [
         lambda x: x * 2,
         lambda x: 2.0 * x,
-        lambda x: torch.tensor(2.0) * x,
         lambda x: x.clone().mul_(2),
     ],
     "square": [lambda x: x**2, lambda x: x.square(), lambda x: torch.pow(x, 2.0)],

@@ -248,3 +248,8 @@ def test_a_large_weight_equals_its_copy_however_it_lies_in_memory():
     assert dotgrad.diff(*graphs).equal
     (weight,) = [node for node in graphs[0].nodes if node.role == "parameter"]
     assert weight.values[0] == pytest.approx(steps.double().norm().item(), rel=1e-5)
+
+
+def test_a_tensor_of_one_value_is_that_number():
+    spellings = (lambda _, h: torch.full((4,), 0.1) * h, lambda _, h: h * 0.1)
+    assert dotgrad.diff(*(dotgrad.capture(Net(each), X) for each in spellings)).equal

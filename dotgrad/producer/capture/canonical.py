@@ -83,7 +83,7 @@ _TOLD_BY_RESULT = {
 }
 # These restate the result's shape or dtype, or say how to compute and not what.
 _LEFT_OUT = frozenset(
-    {"size", "shape", "output_size", "dtype", "embed_dim_to_check", "running_mean", "running_var"}
+    {"dtype", "embed_dim_to_check", "running_mean", "running_var"}
     | {"device", "layout", "memory_format", "pin_memory", "requires_grad", "out", "inplace"}
     | {"generator", "cudnn_enable", "cudnn_enabled", "_stacklevel", "implicit", "enable_gqa"}
     | {"return_indices", "need_weights", "average_attn_weights"}
@@ -167,7 +167,7 @@ def form_of(
             _told_by_result(call)
         elif name in _RULES:
             _RULES[name](call)
-    return _form(f"{namespace}::{call.name}", call)
+    return _form(f"{namespace}::{call.name}", call, as_given=namespace != "aten")
 
 
 def function_form(name: str, forward: Any, args: tuple[Frozen, ...]) -> Form:
@@ -180,7 +180,7 @@ def _form(function: str, call: _Call, *, as_given: bool = False) -> Form:
     attrs, defaults, operands = {}, {}, []
     slot = 0
     for name, (value, default) in call.arguments.items():
-        if name in _LEFT_OUT and not as_given:
+        if not as_given and (name in _LEFT_OUT or _restates_shape(call, name)):
             slot += 1
             continue
         if not as_given:
@@ -207,6 +207,19 @@ def _form(function: str, call: _Call, *, as_given: bool = False) -> Form:
         tuple(operands),
         DATA in texts.values(),
     )
+
+
+def _restates_shape(call: _Call, name: str) -> bool:
+    """The `size` of `interpolate` does, and that of `local_response_norm` does not."""
+    if name not in ("size", "shape", "output_size") or not call.results:
+        return False
+    value = revealed(call[name])
+    pairs = zip(
+        reversed(value if is_list(value) else (value,)),
+        reversed(call.results[0].shape or ()),
+        strict=False,
+    )
+    return all(given in (size, None, -1) for given, size in pairs)
 
 
 def _plain(call: _Call, name: str, value: Frozen) -> Frozen:

@@ -101,7 +101,9 @@ def _pattern(is_set: torch.Tensor) -> str:
             return f"not {inverted}"
         if plain:
             return plain
-    return f"pattern {digest(str(Sketcher().of(is_set)))}"
+    # A pattern and its opposite share a digest, since one may hide what the other keeps.
+    first = bool(is_set.flatten()[0])
+    return f"{'' if first else 'not '}pattern {digest(str(Sketcher().of(is_set == first)))}"
 
 
 def _band(is_set: torch.Tensor) -> str | None:

@@ -1,0 +1,97 @@
+"""A run says how its odd block differs, and is silent about what is no difference."""
+
+import pytest
+import torch
+from torch import nn
+
+import dotgrad
+from dotgrad.view.build import view_of
+from tests.oracle.functions import band, table
+
+X = torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(1))
+
+
+class Block(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.second = function, nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, state, x):
+        return self.second(self.function(self.first(state), x)).tanh() + state
+
+
+class Stack(nn.Module):
+    def __init__(self, functions, start=torch.sin, given=lambda x, _: x):
+        super().__init__()
+        self.start, self.given = start, given
+        self.blocks, self.head = nn.ModuleList(map(Block, functions)), nn.Linear(6, 1)
+
+    def forward(self, x):
+        state = self.start(x)
+        for index, block in enumerate(self.blocks):
+            state = block(state, self.given(x, index))
+        return self.head(state)
+
+
+def marks(model):
+    (run,) = [
+        box for box in view_of(dotgrad.collapse(dotgrad.capture(model, X))).boxes() if box.block
+    ]
+    assert len(run.block.instances) == len(model.blocks)
+    return [each for each in run.details[1:] if "params" not in each and "→" not in each]
+
+
+def window(size):
+    return lambda h, _: h @ (h.mT @ h).masked_fill(~band(1 - size, 0), 0)
+
+
+def without_gradient(h, x):
+    with torch.no_grad():
+        return h * x
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "words"),
+    [
+        (lambda h, x: h * x[:, :1], lambda h, x: h * x[:, -1:], "Slice index [:, -1:]"),
+        (lambda h, x: h.softmax(-1), lambda h, x: h.softmax(1), "Softmax dim 1"),
+        (lambda h, x: h * table(9), lambda h, x: h * table(10), "the constant has other values"),
+        (window(3), window(2), "window 2"),
+        (
+            lambda h, x: h @ x[0].T @ x,
+            lambda h, x: h @ x[0].view(6, 4) @ x,
+            "has View for Transpose",
+        ),
+        (lambda h, x: h * x, lambda h, x: h.detach() * x, "has extra Detach"),
+        (lambda h, x: h * x, without_gradient, "runs under no_grad"),
+    ],
+)
+def test_the_odd_block_is_named_in_words(usual, odd, words):
+    assert marks(Stack([usual, usual, usual, odd, usual]))[0] == f"3 differs: {words}"
+
+
+def test_what_the_caller_picks_for_a_block_counts_too():
+    model = Stack([torch.mul] * 5, given=lambda x, index: x[:, -1:] if index == 2 else x[:, :1])
+    assert marks(model) == ["2 differs: Slice index [:, -1:]"]
+
+
+def test_a_setting_that_grows_is_said():
+    assert marks(Stack([lambda h, x, at=at: h * 2**at for at in range(1, 5)])) == [
+        "Mul constant from 2 to 16"
+    ]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Stack([torch.mul] * 4, given=lambda x, index: x[:, index : index + 1]),
+        Stack([lambda h, x, at=at: h * x[:, at, None] for at in range(4)]),
+        Stack([lambda h, x, at=at: h * table(9)[at] for at in range(4)]),
+        Stack([lambda h, x, at=at: h + at for at in range(4)]),
+        Stack([torch.mul] * 4, start=torch.zeros_like),
+    ],
+)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_what_is_no_difference_is_not_marked(model, is_frozen):
+    model.blocks.requires_grad_(not is_frozen)
+    assert marks(model) == []
