@@ -56,7 +56,7 @@ class Constant(NamedTuple):
         mask: If it is boolean, holds only 0 and 1, or hides positions: which positions are set
             (true, 1, or not hidden), such as `causal`, `causal, window 4` or `not causal`. Any
             other pattern is `pattern` and a digest.
-        recipe: The calls that built it. A long one is cut short, and ends in a digest.
+        recipe: The calls that built it. The earlier ones may be cut short, with a digest.
         buffers: The buffers and attributes that it is made of.
     """
 

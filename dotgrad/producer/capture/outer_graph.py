@@ -216,9 +216,10 @@ class _CallGraph:
             buffers |= built.buffers
         if form.function in _SAME_VALUES and len(parts) == 1:
             return _Built(parts[0], buffers)
+        parts = [shortened(", ".join(parts))] if parts else []
         parts += [f"{name}={text}" for name, text in form.attrs if name not in _SIZES]
         name = form.function.removeprefix("aten::")
-        return _Built(shortened(f"{name}({', '.join(parts)})"), buffers)
+        return _Built(f"{name}({', '.join(parts)})", buffers)
 
     def _constant(self, user: Item, taken: _Input) -> Content | None:
         """What an output or an op takes has no argument to be stored under."""
