@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -49,7 +50,29 @@ def shared(relative):
 
 def cli(*arguments, stdin=None):
     """Run a command in this process; the result has `exit_code`, `stdout` and `stderr`."""
-    return CliRunner().invoke(main, list(map(str, arguments)), input=stdin)
+    runs_script = not {"record", "watch"}.isdisjoint(arguments[:1])
+    return CliRunner().invoke(_InProcess if runs_script else main, [*map(str, arguments)], stdin)
+
+
+class _Ended(BaseException):
+    pass
+
+
+class _InProcess:
+    """The program, but stopping a script raises, where it would end the process of the tests."""
+
+    name = main.name
+
+    @staticmethod
+    def main(**options):
+        def end_process(status):
+            raise _Ended(status)
+
+        try:
+            with mock.patch("dotgrad.producer.launch.stopping.end_process", end_process):
+                main.main(**options)
+        except _Ended as ended:
+            sys.exit(*ended.args)
 
 
 def cli_process(*arguments, **options):

@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from types import FrameType
 from typing import NoReturn
 
-from dotgrad.base.errors import DotgradError
-from dotgrad.model.findings import Finding
+from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.model.findings import WORST_FIRST, Finding, Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
 from dotgrad.transforms.check import check
@@ -26,30 +25,38 @@ class _LeaveBlock(BaseException):
 
 @contextmanager
 def watch(
-    *, steps: int | None = None, keep_running: bool = False, ignore: str | Iterable[str] = ()
+    *,
+    steps: int | None = None,
+    keep_running: bool = False,
+    stop_on: Severity | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Iterator[Graph]:
     """Watch the training inside a `with` block, and print what is wrong with it.
 
-    The block is left at the first error. An exception of its own code, autograd's included, is
-    raised as ever. The value is empty until then; afterwards it is the graph of one step with the
-    whole run attached, for `check`, `report` and `write`.
+    The block runs and raises as it would alone. The value is empty until it ends; afterwards it is
+    the graph of one step with the whole run attached, for `check`, `report` and `write`.
 
     Args:
         steps: Leave the block after so many backward calls.
-        keep_running: Never leave the block early.
+        keep_running: Let the block run on after those, unwatched.
+        stop_on: Raise a `DotgradError` out of the block at the first finding that is this severe.
         ignore: As for `check`.
     """
     if steps is not None and steps < 1:
         raise DotgradError(f"steps must be at least 1, not {steps}")
+    if stop_on is not None:
+        require_choice("stop_on", stop_on, WORST_FIRST)
     printer = Printer(Style())
     judge = RunJudge([ignore] if isinstance(ignore, str) else ignore, printer.finding)
     require_torch()
     from dotgrad.producer.watch.session import Session, WatchOptions
 
-    session, graph = Session(judge, WatchOptions(steps, keep_running, _leave_block)), Graph()
+    session, graph = Session(judge, WatchOptions(steps, keep_running, stop_on, _leave)), Graph()
     try:
-        with suppress(_LeaveBlock), session.watching():
+        with session.watching():
             yield graph
+    except _LeaveBlock:
+        pass
     except BaseException as error:
         session.explain(error)
         raise
@@ -57,11 +64,16 @@ def watch(
         session.finish()
         vars(graph).update(vars(session.result()))
         printer.summary(graph)
-    session.require_success()
+    session.require_steps()
+    if stop_on is not None and (result := check(graph)).fails(stop_on):
+        worst = result.findings[0]
+        raise DotgradError(
+            f"{worst.severity}[{worst.rule}] {worst.where}{worst.when}: {worst.text}"
+        )
 
 
-def _leave_block(_caller: FrameType, error: Exception | None) -> NoReturn:
-    raise error or _LeaveBlock
+def _leave() -> NoReturn:
+    raise _LeaveBlock
 
 
 class Printer:

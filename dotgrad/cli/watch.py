@@ -14,7 +14,7 @@ from dotgrad.base.signals import exit_on_ctrl_c
 from dotgrad.cli.console import allows_color
 from dotgrad.cli.measuring import check_outputs, for_rank, require_rank_in, script_arguments
 from dotgrad.cli.options import deliver, judging_options, output_options, style_options
-from dotgrad.model.findings import Severity
+from dotgrad.model.findings import WORST_FIRST, Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
 from dotgrad.transforms.check.runs import RunJudge
@@ -31,7 +31,12 @@ from dotgrad.writers.style import Style
     "--continue",
     "keep_running",
     is_flag=True,
-    help="Let the script run on after an error, and after --steps.",
+    help="Let the script run on after --steps, unwatched.",
+)
+@click.option(
+    "--stop-on",
+    type=click.Choice(WORST_FIRST[::-1]),
+    help="Stop the script at the first finding that is this severe.",
 )
 @judging_options
 @style_options()
@@ -45,6 +50,7 @@ def command(
     is_module: bool,
     steps: int | None,
     keep_running: bool,
+    stop_on: Severity | None,
     fail_on: Severity,
     ignore: tuple[str, ...],
     output: str | None,
@@ -52,7 +58,7 @@ def command(
 ) -> None:
     """Run a training script, and say what is wrong with the run. This runs your code.
 
-    Findings go to standard error as they arise, and the script is stopped at the first error.
+    Findings go to standard error as they arise, and the script runs as it would alone.
     Options go before SCRIPT. OUT stores the run; {rank} in it stands for the rank of the process.
 
     \b
@@ -89,5 +95,5 @@ def command(
         printer.summary(run)
         return int(dotgrad.check(run).fails(fail_on))
 
-    watch = ScriptWatch(judge, steps, keep_running, save if output else None, conclude)
+    watch = ScriptWatch(judge, steps, keep_running, stop_on, save if output else None, conclude)
     ctx.exit(watch.run(Script(script, args, is_module)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,30 +28,31 @@ class Series:
     """
 
     def __init__(self, points: Iterable[tuple[int, float]] = ()) -> None:
-        self._buckets: dict[int, tuple[Point, Point]] = {}
+        self._buckets: dict[int, list[float]] = {}  # The step and the value of each of the two.
         self._width = 1
         for step, value in points:
             self.add(step, value)
 
     def add(self, step: int, value: float) -> None:
-        self._put(Point(step, value if math.isfinite(value) else math.inf))
-        while len(self._buckets) > _MOST_BUCKETS:
-            points, self._buckets = self.points, {}
-            self._width *= 2
-            for point in points:
-                self._put(point)
+        """This runs for each layer in each step."""
+        value = value if math.isfinite(value) else math.inf
+        bucket = self._buckets.get(key := (step - 1) // self._width)
+        if bucket is None:
+            self._buckets[key] = [step, value, step, value]
+            if len(self._buckets) > _MOST_BUCKETS:
+                points, self._buckets = self.points, {}
+                self._width *= 2
+                for point in points:
+                    self.add(*point)
+        elif value < bucket[1]:
+            bucket[:2] = step, value
+        elif value > bucket[3]:
+            bucket[2:] = step, value
 
     @property
     def points(self) -> list[Point]:
-        return sorted({point for pair in self._buckets.values() for point in pair})
-
-    def _put(self, point: Point) -> None:
-        key = (point.step - 1) // self._width
-        least, most = self._buckets.get(key, (point, point))
-        self._buckets[key] = (
-            point if point.value < least.value else least,
-            point if point.value > most.value else most,
-        )
+        ends = (end for bucket in self._buckets.values() for end in (bucket[:2], bucket[2:]))
+        return sorted({Point(int(step), float(f"{value:.4g}")) for step, value in ends})
 
 
 @dataclass
@@ -75,19 +76,3 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     ignored: int = 0
-
-
-class Symptom(NamedTuple):
-    """What `watch` saw across steps, before `check` has put it into words.
-
-    Attributes:
-        cause: A key of the table in `transforms/check/training.py`.
-        places: The parameters, modules or variables concerned.
-        details: What that table's sentence needs.
-    """
-
-    cause: str
-    step: int
-    places: tuple[str, ...]
-    source: str | None = None
-    details: Mapping[str, object] = {}

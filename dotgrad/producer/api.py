@@ -9,7 +9,7 @@ from typing import Any
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 
-_OLDEST_TORCH = (2, 1)
+_OLDEST_TORCH = (2, 6)
 
 
 def capture(

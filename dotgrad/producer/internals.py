@@ -9,9 +9,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any, cast
 
 import torch
+
+from dotgrad.base.errors import DotgradError
 
 Function = Callable[..., Any]
 
@@ -19,6 +22,14 @@ _MISSING = object()
 
 without_torch_function = torch._C.DisableTorchFunction
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def require_torch_for_measuring() -> None:
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+        raise DotgradError(
+            f"measuring gradients needs PyTorch 2.10 or later, since {torch.__version__} hides "
+            "what ops save and would give wrong answers; run `pip install --upgrade torch`"
+        )
 
 
 def sequence_number(node: Any) -> int:
@@ -49,6 +60,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Unlike `values()`, this does not need the tensor to be coalesced."""
     return tensor._values()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order."""
+    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -112,6 +128,19 @@ def backward_wrapped(wrap: Callable[[Function], Function]) -> Iterator[None]:
         patched(torch.autograd, "backward", wrap(torch.autograd.backward)),
     ):
         yield
+
+
+def scaling_announced(announce: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Call `announce` with each `GradScaler` that has scaled a loss."""
+    original = torch.amp.GradScaler.scale
+
+    @wraps(original)
+    def scale(scaler: Any, outputs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            announce(scaler)
+        return original(scaler, outputs)
+
+    return patched(torch.amp.GradScaler, "scale", scale)
 
 
 def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextManager[None]:

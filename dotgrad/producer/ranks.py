@@ -8,6 +8,8 @@ from datetime import timedelta
 
 from torch import distributed
 
+from dotgrad.producer import internals
+
 
 def rank() -> int:
     return distributed.get_rank() if _is_distributed() else int(os.environ.get("RANK", "0"))
@@ -24,16 +26,11 @@ def wait_for_other_ranks(seconds: float = 30) -> None:
     collective another rank is waiting in.
     """
     if has_other_ranks():
-        store = distributed.distributed_c10d._get_default_store()
+        store = internals.default_store()
         keys = [f"dotgrad/written/{one}" for one in range(distributed.get_world_size())]
         with suppress(RuntimeError):
             store.set(keys[rank()], "")
             store.wait(keys, timedelta(seconds=seconds))
-
-
-def leave_process_group() -> None:
-    if _is_distributed():
-        distributed.destroy_process_group()
 
 
 def _is_distributed() -> bool:

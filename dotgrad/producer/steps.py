@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 import threading
@@ -10,12 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
-import torch
-
+from dotgrad.producer import internals
 from dotgrad.producer.frames import callers, is_user_file
-from dotgrad.producer.interpreter import patched
 
 _UNSHARED = 3  # References: the frame's, ours and the call's. A script may hold `locals()` too.
 
@@ -26,7 +23,6 @@ StepHandler = Callable[[Any, FrameType, Callable[[], None]], None]
 @contextmanager
 def steps_handled(handler: StepHandler) -> Iterator[None]:
     """Hand each backward call of this thread to `handler`, instead of running it."""
-    importlib.import_module("torch._dynamo")  # So that a trace can turn compilation off at once.
     thread, is_inside = threading.get_ident(), False
 
     def handled(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,18 +35,14 @@ def steps_handled(handler: StepHandler) -> Iterator[None]:
             is_inside = True
             try:
                 loss = args[0] if args else kwargs.get("tensors")
-                caller = sys._getframe(2)  # Past the wrapper of `disable`.
+                caller = sys._getframe(2)  # Past the wrapper of `never_compiled`.
                 return handler(loss, caller, partial(original, *args, **kwargs))
             finally:
                 is_inside = False
 
-        # A compiled training step must call this, and not compile it.
-        return cast("Callable[..., Any]", torch._dynamo.disable(backward))  # type: ignore[no-untyped-call]
+        return internals.never_compiled(backward)
 
-    with (
-        patched(torch.Tensor, "backward", handled(torch.Tensor.backward)),
-        patched(torch.autograd, "backward", handled(torch.autograd.backward)),
-    ):
+    with internals.backward_wrapped(handled):
         yield
 
 

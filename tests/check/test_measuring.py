@@ -11,6 +11,7 @@ import zlib
 import pytest
 
 import dotgrad
+from tests.accelerator import on_device
 from tests.support import CORPUS, cli, need_module, shared
 
 torch = need_module("torch")
@@ -97,10 +98,6 @@ def test_gradients_whose_squares_leave_float32(scale):
     assert_leaves_agree(mlp(), torch.randn(5, 6), lambda output: loss_of(output) * scale)
 
 
-needs_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
-
-
-@needs_scaler
 @pytest.mark.parametrize("traced", [True, False])
 def test_a_loss_scalers_factor_is_divided_out(traced):
     model, x = mlp(), torch.randn(5, 6, requires_grad=True)
@@ -120,7 +117,6 @@ def test_a_loss_scalers_factor_is_divided_out(traced):
     assert dotgrad.read(io.BytesIO(dotgrad.render(graph, "dot"))).facts.loss_scale == 4096
 
 
-@needs_scaler
 @pytest.mark.parametrize("factor", [1e-9, 1, 1e7])
 def test_thresholds_mean_the_same_under_a_loss_scaler(factor):
     model, x = nn.Sequential(mlp(), nn.Linear(6, 6)), torch.randn(5, 6)
@@ -133,7 +129,6 @@ def test_thresholds_mean_the_same_under_a_loss_scaler(factor):
     assert bool(verdicts[0]) == (factor != 1)
 
 
-@needs_scaler
 @pytest.mark.parametrize(
     ("loss", "scale", "severity"),
     [
@@ -153,7 +148,6 @@ def test_only_an_overflow_that_the_scaler_will_mend_is_info(loss, scale, severit
     assert found == [("non-finite", severity)]
 
 
-@pytest.mark.skipif(not hasattr(torch, "jagged"), reason="needs torch 2.2")
 def test_nested_tensors():
     x = torch.nested.nested_tensor([torch.randn(4, 6), torch.randn(2, 6)], layout=torch.jagged)
     graph = dotgrad.capture(lambda x: x * 3, x, grads=True)
@@ -277,14 +271,15 @@ def test_an_input_that_must_not_need_a_gradient_is_left_out_and_says_so():
     assert "inputs are not measured" in graph.caveats[-1]
 
 
-def test_statistics_come_back_in_one_transfer(monkeypatch):
-    reads = []
-    for name in ("item", "tolist", "__float__", "__bool__", "cpu"):
-        original = getattr(torch.Tensor, name)
-        spy = lambda self, name=name, original=original: reads.append(name) or original(self)  # noqa: E731
-        monkeypatch.setattr(torch.Tensor, name, spy)
-    dotgrad.capture(nn.Sequential(*(mlp() for _ in range(10))), torch.randn(5, 6), grads=True)
-    assert reads == ["tolist", "__float__"]  # The second asks whether the output is finite.
+@on_device
+def test_statistics_come_back_in_one_transfer(sim):
+    def waits(grads):
+        before = sim.counters.waits
+        dotgrad.capture(model, torch.ones(5, 6).to("sim"), grads=grads)
+        return sim.counters.waits - before
+
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(10))).to("sim")
+    assert waits(True) == waits(False) + 1
 
 
 def pixels(text):
@@ -381,7 +376,6 @@ def test_record_saves_input_gradients(folder):
     assert torch.load("g.pt")["x"].tolist() == [[5, 10, 15]] * 2
 
 
-@needs_scaler
 def test_record_saves_unscaled_input_gradients(folder):
     text = "torch.amp.GradScaler('cpu').scale(objective(Net()(example_inputs))).backward()"
     (folder / "train.py").write_text(MODEL + text)

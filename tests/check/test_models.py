@@ -186,7 +186,7 @@ def test_a_nan_that_is_masked_is_told_from_one_that_spreads():
     def both(net, x):
         return net.c(net.b((net.a(x) * torch.arange(8)).abs() ** 0.5).relu().sqrt())
 
-    assert "masks it" in only(Net(masked), "non-finite", "warning").text
+    assert "masks it" in only(Net(masked), "non-finite", "info").text
     assert only(Net(both), "non-finite", "error").text.startswith("Pow")
 
 

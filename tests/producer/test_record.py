@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 import dotgrad
@@ -64,30 +62,6 @@ def test_records_the_first_loss_and_stops(record):
     assert unused(graph) == {"right"}
     assert {node.call for node in graph.nodes} == {None}
     assert torch.Tensor.backward is backward
-
-
-@pytest.mark.parametrize(("out", "status"), [("out.json", 0), ("missing/out.json", 2)])
-@pytest.mark.parametrize(
-    "guard",
-    [
-        "try: step()\nexcept: save()",
-        "try: step()\nexcept (OSError, BaseException): save()",
-        "try: step()\nfinally: save()",
-        "import contextlib\nwith contextlib.suppress(BaseException): step()\nsave()",
-    ],
-)
-def test_a_script_cannot_run_on_past_the_stop(record, tmp_path, monkeypatch, guard, out, status):
-    exits = []  # Each with the files that a real exit would have left.
-    monkeypatch.setattr(
-        os, "_exit", lambda code: exits.append((code, {one.name for one in tmp_path.iterdir()}))
-    )
-    script = """
-def step(): Net()(x).sum().backward()
-def save(): torch.save(x, "best.pt")
-"""
-    result = record(script + guard, "--grads", "-o", out)
-    assert exits[0] == (status, {"train.py"} if status else {"train.py", "out.json"})
-    assert ("does not exist" in result.stderr) == bool(status)
 
 
 def test_a_later_step_and_going_on(record):

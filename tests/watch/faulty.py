@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.watch.runs import LATE, cross_entropy, data, expect, mlp, train
+from tests.watch.runs import LATE, cross_entropy, data, expect, mlp, step_in_backward, train
 
 
 @expect("non-finite", "data", "9")
@@ -50,15 +50,11 @@ def nan_weights():
 
 
 @expect("non-finite", "Log", "forward", "9")
-def log_of_a_negative():
+def square_of_a_log_of_a_negative():
     model = mlp()
-    train(model, lambda step: -(model(data()[0]).sigmoid() - float(step == LATE)).log().mean())
-
-
-@expect("non-finite", "Log", "forward", "9")
-def log_of_a_large_tensor():
-    model = mlp()
-    train(model, lambda step: -(model(data(40000)[0]).sigmoid() - float(step == LATE)).log().mean())
+    train(
+        model, lambda step: (model(data()[0]).sigmoid() - float(step == LATE)).log().square().mean()
+    )
 
 
 @expect("non-finite", "Div", "9")
@@ -71,17 +67,6 @@ def zero_over_zero():
         return (F.cross_entropy(model(x), y, reduction="none") * k).sum() / k.sum()
 
     train(model, loss_at)
-
-
-@expect("non-finite", "ignored", "9")
-def all_targets_ignored():
-    model = mlp()
-    train(
-        model,
-        lambda step: F.cross_entropy(
-            model(data()[0]), torch.full((12,), -100 if step == LATE else 1)
-        ),
-    )
 
 
 @expect("non-finite", "Softmax", "9")
@@ -377,7 +362,7 @@ def dead_relu6():
     train(model, lambda step: cross_entropy(model))
 
 
-@expect("zero", "dead")
+@expect("zero", "dead", "step 5 ")
 def relu_that_dies():
     model = mlp()
 
@@ -473,7 +458,7 @@ def root_of_zero():
 
 @expect("non-finite", "hooks", "9")
 def nan_from_a_hook():
-    model, factors = mlp(), iter([1] * (LATE - 1) + [math.nan])
+    model, factors = mlp(), iter([1] * (LATE - 1) + [math.nan, 1])
     model[0].bias.register_hook(lambda gradient: gradient * next(factors))
     train(model, lambda step: cross_entropy(model))
 
@@ -532,3 +517,73 @@ def language_model_that_mixes_before_its_own_loss():
 
     model = Net(9, 9)
     train(model, lambda step: model(torch.randint(0, 9, (4, 5))), 2)
+
+
+@expect("non-finite", "Sqrt", "6")
+def nan_in_a_micro_batch():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(1, 13):
+        (model(data()[0]).square() * (step != 6)).sqrt().sum().backward()
+        if step % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@expect("non-finite", "Sqrt", "9")
+def nan_that_is_skipped_only_the_first_time():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(1, 13):
+        optimizer.zero_grad()
+        (model(data()[0]).square() * (step not in (LATE - 1, LATE))).sqrt().sum().backward()
+        if step != LATE - 1:
+            optimizer.step()
+
+
+@expect("non-finite", "Sqrt", "9")
+def nan_in_the_gradient_of_a_script_without_an_optimizer():
+    weight = torch.ones(3, requires_grad=True)
+    for step in range(1, LATE + 1):
+        (weight * (step != LATE)).sqrt().sum().backward()
+        weight.data -= 0.01 * weight.grad.nan_to_num()
+        weight.grad = None
+
+
+@expect("non-finite", "Sqrt", "9")
+def nan_that_an_optimizer_takes_inside_backward():
+    model = mlp()
+    step_in_backward(model)
+    for step in range(1, 12):
+        (model(data()[0]).square() * (step != LATE)).sqrt().sum().backward()
+
+
+@expect("not-updated", "all skipped", "step 1")
+def every_step_is_skipped():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(6):
+        optimizer.zero_grad()
+        (model(data()[0]) * 0).sqrt().sum().backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+            optimizer.step()
+
+
+@expect("not-updated", "has been 0")
+def rate_of_zero_in_a_tensor():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.0))
+    train(model, lambda step: cross_entropy(model), 10, optimizer)
+
+
+@expect("non-finite", "learning rate")
+def late_divergence_on_finite_data():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def loss_at(step):
+        optimizer.param_groups[0]["lr"] = 0.01 if step < 20 else 2.0
+        x = data()[0]
+        return (model(x) - 3 * x[:, :1]).square().mean()
+
+    train(model, loss_at, 40, optimizer)

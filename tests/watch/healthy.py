@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.watch.runs import cross_entropy, data, expect, mlp, train
+from tests.watch.runs import cross_entropy, data, expect, mlp, step_in_backward, train
 
 
 @expect()
@@ -347,14 +347,7 @@ def checkpoints():
 @expect()
 def optimizer_in_backward():
     model = mlp()
-    optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
-
-    def update(p):
-        optimizers[p].step()
-        optimizers[p].zero_grad()
-
-    for p in model.parameters():
-        p.register_post_accumulate_grad_hook(update)
+    step_in_backward(model)
     for _ in range(10):
         cross_entropy(model).backward()
 
@@ -394,3 +387,121 @@ def teacher_in_the_optimizer():
         return F.mse_loss(student(x), teacher(x).detach())
 
     train(model, loss_at)
+
+
+@expect()
+def master_weights():
+    model = mlp(8, 3, nn.LayerNorm(16)).bfloat16()
+    master = nn.utils.parameters_to_vector(model.parameters()).detach().float().requires_grad_()
+    optimizer = torch.optim.Adam([master], 1e-5)
+    for _ in range(12):
+        model(data()[0].bfloat16()).float().square().mean().backward()
+        master.grad = torch.cat([one.grad.flatten() for one in model.parameters()]).float()
+        optimizer.step()
+        model.zero_grad()
+        nn.utils.vector_to_parameters(master.detach().bfloat16(), model.parameters())
+
+
+@expect()
+def loss_scaler_by_hand():
+    model, factor = mlp(), 2.0**22
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(20):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            (cross_entropy(model) * factor).backward()
+        if all(one.grad.div_(factor).isfinite().all() for one in model.parameters()):
+            optimizer.step()
+        else:
+            factor /= 2
+    assert factor < 2**22
+
+
+@expect()
+def fused_optimizer_that_skips_by_itself():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(14):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = cross_entropy(model)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@expect()
+def nan_that_is_mended_in_every_step():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (cross_entropy(model) + (model[2].bias * 0).sqrt().sum()).backward()
+        model[2].bias.grad.data.nan_to_num_()
+        optimizer.step()
+
+
+@expect()
+def offloaded_layer():
+    model = mlp(8, 3, nn.Linear(16, 16, bias=False).requires_grad_(False))
+    kept = model[2].weight.data
+
+    def move(device):
+        model[2].weight = nn.Parameter(kept.to(device), requires_grad=False)
+
+    model[2].register_forward_pre_hook(lambda *_: move("cpu"))
+    model[2].register_forward_hook(lambda *_: move("meta"))
+    train(model, lambda step: cross_entropy(model))
+
+
+@expect()
+def kernel_that_overwrites_what_it_saved():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, torch.full((4,), math.nan))  # Scratch memory.
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].detach().numpy()[:] = math.nan
+            return 2 * gradient
+
+    model = mlp()
+    train(model, lambda step: F.cross_entropy(Double.apply(model(data()[0])), data()[1]))
+
+
+@expect()
+def stages_of_a_pipeline():
+    first, last = mlp(8, 8), mlp()
+    optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], 0.1)
+    for _ in range(8):
+        sent = [first(data()[0]) for _ in range(4)]
+        for hidden in sent:
+            received = hidden.detach().requires_grad_()
+            F.cross_entropy(last(received), data()[1]).backward()
+            hidden.backward(received.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect()
+def accumulation_by_hand():
+    model = mlp()
+    for step in range(1, 25):
+        cross_entropy(model).backward()
+        if step % 6 == 0:
+            for one in model.parameters():
+                one.data -= 0.1 * one.grad
+            model.zero_grad()
+
+
+@expect()
+def episodes_of_any_length():
+    policy = mlp()
+
+    def loss_at(step):
+        choices = [torch.distributions.Categorical(logits=policy(data(1)[0])) for _ in range(step)]
+        return sum(one.log_prob(one.sample()) * torch.randn(1) for one in choices).sum()
+
+    train(policy, loss_at, 12)

@@ -34,3 +34,14 @@ def train(model, loss_at, steps=10, optimizer=None):
 def cross_entropy(model):
     x, y = data()
     return F.cross_entropy(model(x), y)
+
+
+def step_in_backward(model):
+    optimizers = {one: torch.optim.Adam([one]) for one in model.parameters()}
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(update)

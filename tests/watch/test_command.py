@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import signal
 import sys
 
@@ -61,7 +60,7 @@ def test_a_clean_run_says_how_many_steps_were_seen(script):
 @pytest.mark.parametrize("name", ["run.json", "run.dot"])
 def test_the_stored_run_gives_the_same_findings(script, name, tmp_path):
     result = cli("watch", "-o", name, script(), 10)
-    assert (result.exit_code, result.stdout) == (1, "")
+    assert (result.exit_code, result.stdout) == (1, "finished\n")
     assert result.stderr.count("error[non-finite] Sqrt, step 10 (train.py:8)") == 1
     checked = cli("check", name, "-f", "json")
     (finding,) = json.loads(checked.stdout)["findings"]
@@ -70,7 +69,7 @@ def test_the_stored_run_gives_the_same_findings(script, name, tmp_path):
     data = json.loads(cli("convert", name, "-f", "json").stdout)
     graph = networkx.node_link_graph(data, edges="edges")
     assert (data["version"], graph.nodes[finding["nodes"][0]]["op"]) == (2, "SqrtBackward0")
-    assert data["graph"]["run"]["gradients"]["0"][-1] == [10, None]
+    assert data["graph"]["run"]["gradients"]["0"][9] == [10, None]
 
 
 def test_the_report_plots_the_run_and_marks_the_finding():
@@ -79,9 +78,14 @@ def test_the_report_plots_the_run_and_marks_the_finding():
     assert page.count('class="step-mark paint-error"') == 2
 
 
-def test_with_continue_the_script_finishes(script):
-    result = cli("watch", "--continue", script(), 10)
+def test_the_script_is_stopped_only_on_request(script):
+    result = cli("watch", script(), 10)
     assert (result.exit_code, result.stdout) == (1, "finished\n")
+    result = cli("watch", "--stop-on", "error", script("print(step)"), 3)
+    assert (result.exit_code, result.stdout) == (1, "1\n2\n")
+    assert "1 error in 3 steps; the run was stopped at a finding" in result.stderr
+    result = cli("watch", "--steps", 2, "--continue", script(), 10)
+    assert (result.exit_code, result.stdout) == (0, "finished\n")
 
 
 def test_another_exception_keeps_its_traceback_and_leaves_the_file(script):
@@ -90,16 +94,6 @@ def test_another_exception_keeps_its_traceback_and_leaves_the_file(script):
     assert 'train.py", line 10, in <module>' in result.stderr
     assert "dotgrad/" not in result.stderr
     assert dotgrad.read("run.json").run.ending == "ended in AssertionError"
-
-
-def test_the_process_ends_before_a_finally_block_can_save(script, monkeypatch):
-    def end(status):
-        print(f"exit {status} after {dotgrad.read('run.json').run.steps} steps")
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(os, "_exit", end)
-    result = cli("watch", "-o", "run.json", script(handler="finally"), 2)
-    assert result.stdout.startswith("exit 1 after 2 steps\n")
 
 
 def test_sigterm_leaves_the_file(script, monkeypatch):
@@ -141,7 +135,10 @@ def test_two_ranks(tmp_path):
     for rank in "01":
         assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == {
             "ddp": [],
+            "ddp_with_own_parameters": [],
             "fsdp": [],
+            "fsdp1": [],
+            "pipeline": [],
             "fsdp_never_cleared": ["stale-gradient"],
             "past_the_wrapper": ["out-of-sync"],
             "unused": ["backward-failed"],

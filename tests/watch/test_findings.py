@@ -1,11 +1,14 @@
+import math
 import runpy
 from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import dotgrad
+from dotgrad.transforms.check.runs import RunJudge
 from tests.support import SHARED, shared
 from tests.watch import faulty, healthy, runs
 
@@ -68,12 +71,87 @@ def test_a_finding_that_later_steps_disprove_is_withdrawn(capsys):
     assert "disproved 1" in run.caveats[-1]
 
 
-def test_an_error_ends_the_block_unless_it_is_ignored_or_the_run_kept_going():
-    assert watched(faulty.root_of_zero).run.steps == runs.LATE
-    kept = watched(faulty.root_of_zero, keep_running=True)
-    assert (kept.run.steps, len(kept.run.findings)) == (10, 1)
-    ignored = dotgrad.check(watched(faulty.root_of_zero, ignore="non-finite"))
+def test_the_block_runs_to_its_end_unless_a_stop_is_asked_for():
+    whole = watched(faulty.root_of_zero)
+    assert (whole.run.steps, len(whole.run.findings), whole.run.ending) == (10, 1, None)
+    message = r"error\[non-finite\] Sqrt, step 9"
+    with pytest.raises(dotgrad.DotgradError, match=message), dotgrad.watch(stop_on="error") as run:
+        faulty.root_of_zero()
+    assert run.run.steps == runs.LATE
+    ignored = dotgrad.check(watched(faulty.root_of_zero, stop_on="info", ignore="non-finite"))
     assert ignored.summary.startswith("no findings in 10 steps; 1 ignored")
+
+
+def test_a_stop_on_errors_passes_over_warnings():
+    assert watched(faulty.never_cleared, stop_on="error").run.steps == 5
+    with (
+        pytest.raises(dotgrad.DotgradError, match="stale"),
+        dotgrad.watch(stop_on="warning") as run,
+    ):
+        faulty.never_cleared()
+    assert run.run.steps == 3
+
+
+@pytest.mark.parametrize(
+    ("bad_loss", "where", "words"),
+    [
+        (lambda out: (out * 0).sqrt().sum(), "Sqrt", "skipped the update"),
+        (lambda out: -(out - 99).log().mean(), "Log", "reached no .grad"),
+        (lambda out: F.cross_entropy(out, torch.full((12,), -100)), "NLLLoss", "all ignored"),
+        (
+            lambda out: out.masked_fill(out < 99, -math.inf).softmax(1).nan_to_num().sum(),
+            "Softmax",
+            "row",
+        ),
+    ],
+)
+def test_a_nan_that_reaches_no_weight_is_info_with_a_count(bad_loss, where, words):
+    def train():
+        model = runs.mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(1, 21):
+            optimizer.zero_grad()
+            out = model(runs.data()[0])
+            (bad_loss(out) if step in (2, 14, 15) else out.square().mean()).backward()
+            if all(one.grad.isfinite().all() for one in model.parameters()):
+                optimizer.step()
+
+    (finding,) = watched(train).run.findings
+    assert (finding.severity, finding.where, finding.step) == ("info", where, 2)
+    assert "In 3 of 20 steps" in finding.text
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        healthy.loss_scaler,
+        healthy.fused_optimizer_that_skips_by_itself,
+        healthy.kernel_that_overwrites_what_it_saved,
+        healthy.master_weights,
+    ],
+)
+def test_these_tricks_are_not_even_info(function):
+    assert watched(function).run.findings == []
+
+
+def test_graphs_that_differ_only_in_length_are_measured_twice(monkeypatch):
+    measured = []
+    monkeypatch.setattr(RunJudge, "add_graph", lambda _, step: measured.append(step.number))
+    watched(healthy.episodes_of_any_length)
+    assert measured == [1, 2]
+
+
+def test_a_model_that_trains_rarely_is_followed_too():
+    assert "g.0" in watched(healthy.wgan).run.gradients
+
+
+def test_old_torch_is_refused_before_anything_runs(monkeypatch):
+    monkeypatch.setattr(torch._C._autograd, "SavedTensor", object)
+    with pytest.raises(dotgrad.DotgradError, match=r"2\.10 or later"), dotgrad.watch():
+        pytest.fail("the block ran")
+    with pytest.raises(dotgrad.DotgradError, match=r"2\.10 or later"):
+        dotgrad.capture(runs.mlp(), runs.data()[0], grads=True)
 
 
 def test_a_block_without_a_backward_call_is_no_all_clear():

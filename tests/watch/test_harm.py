@@ -1,18 +1,13 @@
 """A watched run is the run that it would have been."""
 
 import gc
-import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dotgrad
-from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.watch.parameters import Ledger
-from dotgrad.producer.watch.sentry import Sentry
 from tests.watch import healthy, runs
 
 
@@ -42,39 +37,36 @@ def test_weights_and_random_numbers_are_bit_identical(function, monkeypatch):
     assert all(torch.equal(*pair) for pair in pairs)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("other", 7), ("inductor", 10)])
-def test_compiled_code_runs_compiled_after_the_traced_steps(name, expected):
-    """Inductor's code does so throughout, since its results differ from torch's own kernels'."""
-    calls = []
+def test_compiled_code_stays_compiled_and_is_compiled_once():
+    graphs, calls = [], []
 
     def backend(graph, _inputs):
+        graphs.append(graph)
         return lambda *inputs: (calls.append(None), graph(*inputs))[1]
 
-    backend.__name__ = name
     torch._dynamo.reset()
     model = torch.compile(runs.mlp(), backend=backend)
     with dotgrad.watch() as run:
         runs.train(model, lambda step: runs.cross_entropy(model))
-    assert len(calls) == expected
-    assert any("Inductor" in caveat for caveat in run.caveats) == (name == "inductor")
+    assert (len(graphs), len(calls)) == (1, 10)
+    assert any("compiled code" in caveat for caveat in run.caveats)
 
 
-def test_an_untraced_step_reads_from_the_device_once(monkeypatch):
-    reads, tolist = [], torch.Tensor.tolist
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            reads.extend([func] * ("_local_scalar_dense" in str(func)))
-            return func(*args, **(kwargs or {}))
-
-    model = runs.mlp(8, 3, nn.LayerNorm(16))
+def test_a_nan_is_found_behind_a_compiled_optimizer():
+    torch._dynamo.reset()
+    model = runs.mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with dotgrad.watch():
-        runs.train(model, lambda step: runs.cross_entropy(model), 4, optimizer)
-        with monkeypatch.context() as patch, Counting():
-            patch.setattr(torch.Tensor, "tolist", lambda one: (reads.append(one), tolist(one))[1])
-            runs.train(model, lambda step: runs.cross_entropy(model), 5, optimizer)
-    assert len(reads) == 5
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    with dotgrad.watch() as run:
+        runs.train(
+            model,
+            lambda step: (model(runs.data()[0]).abs() * (step != 5)).sqrt().sum(),
+            7,
+            optimizer,
+        )
+    assert [(one.severity, one.where, one.step) for one in run.run.findings] == [
+        ("error", "Sqrt", 5)
+    ]
 
 
 def test_the_users_hooks_run_as_often_as_ever():
@@ -103,20 +95,40 @@ def test_no_model_is_kept_alive_and_nothing_stays_patched():
     assert before == (torch.Tensor.backward, torch.autograd.backward, torch.compile)
 
 
-def test_a_fault_of_dotgrad_lets_the_run_finish_and_is_no_all_clear(monkeypatch):
-    monkeypatch.setattr(Ledger, "after_step", None)
-    model, steps = runs.mlp(), []
-    with pytest.raises(dotgrad.DotgradError, match="not watched from step 1"), dotgrad.watch():
-        runs.train(model, lambda step: (steps.append(step), runs.cross_entropy(model))[1])
-    assert len(steps) == 10
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "capture.trace.Trace._note_use",  # After a torch call.
+        "capture.cuts.CutDetector.before",  # Before one.
+        "capture.flow.Flow.enter",  # In a module's hook.
+        "watch.parameters.Parameters.register",
+        "measure.meter.GradientMeter._before",  # In the backward pass.
+        "measure.non_finite.NanFinder.keep_wiring",
+        "watch.session.read_update",
+        "watch.rules.Erased.on_step",
+        "watch.rules.CutOff.review",
+    ],
+)
+def test_a_bug_of_dotgrad_ends_the_watching_and_not_the_training(broken, monkeypatch, caplog):
+    alone = state_after(healthy.cnn, monkeypatch)
+    monkeypatch.setattr(f"dotgrad.producer.{broken}", None)
+    with dotgrad.watch() as run:
+        watched = state_after(healthy.cnn, monkeypatch)
+    assert all(map(torch.equal, watched, alone))
+    (message,) = caplog.messages
+    assert "dotgrad has a bug" in message
+    assert "was not watched to its end" in dotgrad.check(run).summary
 
 
-def test_hooks_work_on_another_thread():
-    """A GPU's backward pass runs on a thread of its own."""
-    loss = torch.zeros(3, requires_grad=True).sqrt().sum()
-    sentry = Sentry(AutogradGraph([loss]))
-    thread = threading.Thread(target=loss.backward)
-    with sentry.hooked():
-        thread.start()
-        thread.join()
-    assert not sentry.is_overflow()
+def test_the_scripts_own_errors_pass_as_they_are(caplog):
+    def fail(_gradient):
+        raise KeyError("own")
+
+    with dotgrad.watch():
+        model = runs.mlp()
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model(torch.ones(2, 5))
+        with model[0].bias.register_hook(fail), pytest.raises(KeyError, match="own"):
+            runs.cross_entropy(model).backward()
+        runs.train(model, lambda step: runs.cross_entropy(model))
+    assert caplog.messages == []

@@ -115,6 +115,7 @@ class Flow:
         sketched_step: The step whose values are sketched, if any.
         given: The run's arguments, with whatever they hold beside tensors.
         reads_constants: Without this, recording launches no kernel and never waits for a device.
+        looks_inside: Also record the calls that a function of torch's makes in Python.
 
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
@@ -133,12 +134,14 @@ class Flow:
         *,
         given: Any = None,
         reads_constants: bool = False,
+        looks_inside: bool = True,
     ) -> None:
         self.values = Values(self._merged)
         self.sketcher = None if sketched_step is None else Sketcher()
         self._sketched_step = sketched_step
         self._contents = Contents() if reads_constants else None
         self._data = DataNumbers(given)
+        self._looks_inside = looks_inside
         self.roots: list[Call] = []
         self.functions: dict[int | None, OuterCall] = {}
         self.count = self.step = 0
@@ -232,7 +235,7 @@ class Flow:
         site: Callable[[], Site],
     ) -> Any:
         """Make the call, or each of those that it is composed of."""
-        if _is_composed(func, types):
+        if self._looks_inside and _is_composed(func, types):
             with _Inside(partial(self._record, run=run, site=site)):
                 return _redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
         spelling = calls.spelling_of(func)

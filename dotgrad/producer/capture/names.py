@@ -136,7 +136,16 @@ def positional_names(model: Callable[..., Any], least: int) -> list[str]:
 
 def _owners(wanted: set[int]) -> list[nn.Module]:
     """Outermost live modules that between them hold the modules and parameters with these ids."""
-    gc.collect()
+    owners = _holders(wanted)
+    # Any other than a module that was called may be garbage. Collecting that takes a while.
+    if not wanted.issuperset(map(id, owners)):
+        del owners
+        gc.collect()
+        owners = _holders(wanted)
+    return owners
+
+
+def _holders(wanted: set[int]) -> list[nn.Module]:
     live = [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
     children = {id(child) for module in live for child in module._modules.values()}
     candidates = [

@@ -15,7 +15,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -26,7 +26,7 @@ from torch import nn, overrides
 
 from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
-from dotgrad.producer.capture.flow import Flow, Site
+from dotgrad.producer.capture.flow import Flow, Runner, Site
 from dotgrad.producer.capture.hooks import insert_mode, module_hooks, remove_mode
 from dotgrad.producer.capture.nodes import LiveNode, next_number
 from dotgrad.producer.capture.reach import Reach
@@ -44,6 +44,7 @@ from dotgrad.producer.tensors import (
 
 Watcher = Callable[[list[torch.Tensor]], None]
 
+_RUNNING = object()
 _NODES_HAVE_META = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
 
 
@@ -93,10 +94,19 @@ class Trace(overrides.TorchFunctionMode):
         loss_scales: The factor of each multiplication by a `GradScaler`, by its number.
         watcher: Is told which tensors a torch call is about to overwrite.
         flow: Records the data flow too, if there is one.
+
+    Args:
+        on_failure: Makes the trace passive, for a run that must go as it would alone. Compilers and
+            autograd's threads then stay as they are, and an error of the trace's own goes here.
     """
 
     def __init__(
-        self, watcher: Watcher | None = None, flow: Flow | None = None, *, timed: bool = False
+        self,
+        watcher: Watcher | None = None,
+        flow: Flow | None = None,
+        *,
+        timed: bool = False,
+        on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         self.flow = flow
         self.origins: dict[int, OpOrigin] = {}
@@ -107,7 +117,9 @@ class Trace(overrides.TorchFunctionMode):
         self.watcher = watcher
         self.timer = Timer(next_number) if timed else None
         self._compilers = EagerSwitch(self.paused)
-        self._hooked = False
+        self._compilers.is_retired = on_failure is not None
+        self._on_failure = on_failure
+        self._hooked = self._has_failed = False
         self._lines = SourceLines()
         self._cuts = CutDetector(self._lines)
         self._thread = threading.get_ident()
@@ -120,10 +132,10 @@ class Trace(overrides.TorchFunctionMode):
         """Trace this thread, with compilation off."""
         self._placed = next_number()
         with (
-            module_hooks(self._enter, self._leave),
+            module_hooks(partial(self._hook, self._enter), partial(self._hook, self._leave)),
             self._compilers.eager(),
             # Each thread numbers its nodes on its own, and a backward pass may make nodes.
-            torch.autograd.set_multithreading_enabled(False),
+            nullcontext() if self._on_failure else torch.autograd.set_multithreading_enabled(False),
         ):
             insert_mode(self)
             self._hooked = True
@@ -151,10 +163,6 @@ class Trace(overrides.TorchFunctionMode):
             if had_mode:
                 insert_mode(self)
 
-    def leave_compilers_alone(self) -> None:
-        """For a trace that ends in the middle of a forward pass, perhaps within a checkpoint."""
-        self._compilers.is_retired = True
-
     @property
     def in_module(self) -> bool:
         return self._call is not None
@@ -178,16 +186,43 @@ class Trace(overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling():
+        if is_compiling() or self._has_failed:
             return func(*args, **kwargs)
         frame = sys._getframe(1)
         while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
             frame = frame.f_back
+        if self._on_failure is None:
+            return self._follow(frame, func, types, args, kwargs, partial(self._run, frame))
+        results: list[Any] = []
+
+        def run(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            results.append(_RUNNING)
+            results[0] = func(*args, **kwargs)
+            return results[0]
+
+        try:
+            return self._follow(frame, func, types, args, kwargs, run)
+        except Exception as error:
+            if results and results[0] is _RUNNING:  # The call itself has raised.
+                raise
+            self._fail(error)
+            return results[0] if results else func(*args, **kwargs)
+        finally:
+            results.clear()
+
+    def _follow(
+        self,
+        frame: FrameType,
+        func: Any,
+        types: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        run: Runner,
+    ) -> Any:
         self._place_unseen(frame)
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
         call = self._cuts.before(func, args, kwargs, frame, in_module=self.in_module)
-        run = partial(self._run, frame)
         if self.flow is None or is_own_work(frame):
             result = run(func, args, kwargs)
         else:
@@ -226,27 +261,39 @@ class Trace(overrides.TorchFunctionMode):
         origin = self.origins.get(node._sequence_nr())
         return origin is not None and origin.call is not None
 
-    def _enter(self, module: nn.Module, inputs: Any) -> None:
-        if is_compiling() or not self._hooked or threading.get_ident() != self._thread:
+    def _hook(self, handle: Callable[..., None], module: nn.Module, *given: Any) -> None:
+        if is_compiling() or not self._hooked or self._has_failed:
             return
-        self._place_unseen(sys._getframe(1))
-        self._cuts.follow_mode(sys._getframe(1))
+        try:
+            handle(sys._getframe(1), module, *given)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._on_failure is None:
+            raise error
+        self._has_failed = True
+        self._on_failure(error)
+
+    def _enter(self, frame: FrameType, module: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        self._place_unseen(frame)
+        self._cuts.follow_mode(frame)
         if self._call is None:
             self.passes.append(ForwardPass(torch.is_grad_enabled()))
         self._call = ModuleCall(module, self._call)
         self.passes[-1].calls.append(self._call)
         if self.flow is not None:
-            self.flow.enter(self._call, inputs, sys._getframe(1))
+            self.flow.enter(self._call, inputs, frame)
 
-    def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
-        if is_compiling() or not self._hooked:
-            return
+    def _leave(self, frame: FrameType, module: nn.Module, _inputs: Any, output: Any) -> None:
         if threading.get_ident() != self._thread:
             self.threaded |= any(tensor.requires_grad for _, tensor in named_tensors(output))
         elif self._call is not None and self._call.module is module:
-            self._place_unseen(sys._getframe(1))
+            self._place_unseen(frame)
             if self.flow is not None:
-                self.flow.leave(self._call, output, partial(self._site, sys._getframe(1)))
+                self.flow.leave(self._call, output, partial(self._site, frame))
             self._call = self._call.parent
             if self._call is None:
                 self.passes[-1].end = next_number()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log, working_on
 from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
-from dotgrad.producer import ranks
+from dotgrad.producer import internals, ranks
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
@@ -23,7 +23,7 @@ from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import TROUBLE, StopScript, halt, stop
+from dotgrad.producer.launch.stopping import TROUBLE, stop
 from dotgrad.producer.launch.user_code import reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.measure.backward import GradientReceiver
@@ -64,6 +64,8 @@ class RecordOptions(NamedTuple):
 def record(script: Script, options: RecordOptions) -> None:
     """Run `script` as `__main__`, and save the graph of one of its backward calls."""
     script.require()
+    if options.grads:
+        internals.require_torch_for_measuring()
     working_on("")
     recorder = _Recorder(options)
     try:
@@ -73,12 +75,6 @@ def record(script: Script, options: RecordOptions) -> None:
             reported(f"running {script.name}"),
         ):
             script.run()
-    except StopScript as stopped:
-        stopped.mark_caught()
-        if options.watches_backward and ranks.has_other_ranks():
-            halt(recorder.conclude)  # Leaving the group would wait for the abandoned reduction.
-        else:
-            ranks.leave_process_group()
     except SystemExit as end:
         if end.code and recorder.steps < options.step:
             raise DotgradError(f"exited early with status {end.code}", file=script.name) from end
@@ -96,17 +92,15 @@ def record(script: Script, options: RecordOptions) -> None:
         raise DotgradError(f"ended after {calls}; {advice}", file=script.name)
 
 
-class _BackwardAbandoned(BaseException):
-    """Leaves a backward pass whose gradients are all measured."""
-
-
 class _Recorder:
     def __init__(self, options: RecordOptions) -> None:
         self.steps = 0
         self.failure: Exception | None = None
         self._options = options
         self._inputs: list[tuple[str, torch.Tensor]] = []
-        self._flow = Flow(sketched_step=options.step - 1 if options.values else None)
+        self._flow = Flow(
+            sketched_step=options.step - 1 if options.values else None, reads_constants=True
+        )
         self._trace = Trace(flow=self._flow, timed=options.time)
         self._patches = ExitStack()
         self._tracing = ExitStack()
@@ -130,10 +124,11 @@ class _Recorder:
         self._tracing.enter_context(self._trace.watching())
         self._tracing.enter_context(fast_paths_kept(self._trace))
 
-    def conclude(self) -> int:
+    def _conclude(self) -> int:
         if self.failure is None:
             return 0
-        log.error(str(self.failure))
+        is_known = isinstance(self.failure, DotgradError)
+        log.error(str(self.failure) if is_known else f"dotgrad has a bug ({self.failure!r})")
         return TROUBLE
 
     def _step(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
@@ -149,14 +144,12 @@ class _Recorder:
                     self._start_tracing()
         elif remaining == 0:
             self._record(loss, caller, run)
-        elif self._must_stop:
-            stop(caller, self.conclude)
         else:
             run()
 
     def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
         """In the recorded step, make the inputs of each model need a gradient."""
-        is_due = self.steps + 1 == self._options.step and torch._C._current_graph_task_id() < 0
+        is_due = self.steps + 1 == self._options.step and not internals.is_in_backward()
         if not is_due or self._trace.in_module or not torch.is_grad_enabled():
             return None
         if any(one.requires_grad for one in module.parameters()):
@@ -177,7 +170,7 @@ class _Recorder:
             self.failure = failure
             ranks.wait_for_other_ranks()
         if self._must_stop:
-            stop(caller, self.conclude)
+            stop(self._conclude)
         self._patches.close()
         if error is not None:
             raise error
@@ -186,15 +179,14 @@ class _Recorder:
 
     def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
         """Run the script's backward pass, and return what it raises."""
-        meter, error = GradientMeter(draft, gradients=self._options.grads), None
+        meter = GradientMeter(draft, gradients=self._options.grads)
 
         def when_measured() -> None:
             self._deliver(partial(meter.finish, "loss"), meter.input_gradients)
             if self._must_stop:
-                raise _BackwardAbandoned
+                stop(self._conclude)
 
-        with suppress(_BackwardAbandoned):
-            error = meter.watch(run, when_measured if ranks.has_other_ranks() else None)
+        error = meter.watch(run, when_measured if ranks.has_other_ranks() else None)
         if error is not None:
             warn_of(error)
         if not self._delivered:

@@ -1,75 +1,77 @@
-"""Stopping a script in its middle, whatever it catches.
+"""Stopping a script in its middle, so that no more of its code runs.
 
-    try:
-        loss.backward()
-    except:                    would swallow an exception
-        continue
-    finally:                   would save untrained weights over trained ones
-        torch.save(...)
-
-Raising an exception is preferred, since `with` blocks then close their files. That is done only
-where no handler would catch it. Otherwise the process ends on the spot.
+An exception would not do: `finally`, `with` and `atexit` may all save untrained weights over good
+ones. So the process ends on the spot, after those parts of Python's exit that are not the script's.
 """
 
 from __future__ import annotations
 
-import ast
-import linecache
+import ctypes
+import gc
+import io
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
-import weakref
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import NoReturn
 
-from dotgrad.base.progress import log
-from dotgrad.producer.frames import callers
+from dotgrad.producer.interpreter import live_objects
 
 TROUBLE = 2
-_HANDLERS = "so that the script's except and finally blocks do not run"
+_COMPRESSORS = ("gzip", "bz2", "lzma")  # Their files can be read only once they are closed.
+_GRACE = 2.0  # Seconds for a program that the script writes to, such as `tee`.
 
 
-class StopScript(BaseException):
-    """Unwinds the script, past its `except Exception`. dotgrad calls `mark_caught` on it."""
-
-    def __init__(self, if_swallowed: Callable[[], None]) -> None:
-        self.mark_caught = weakref.finalize(self, if_swallowed).detach
-
-
-def stop(caller: FrameType, conclude: Callable[[], int]) -> NoReturn:
-    """Leave the script, which stands at `caller`. See `halt` for `conclude`."""
-    if any(map(_would_handle_anything, callers(caller))):
-        halt(conclude, _HANDLERS)
-    raise StopScript(if_swallowed=lambda: halt(conclude, _HANDLERS))
-
-
-def _would_handle_anything(frame: FrameType) -> bool:
+def stop(conclude: Callable[[], int]) -> NoReturn:
+    """End the process after `conclude`, which returns the exit status."""
+    status = TROUBLE
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except (SyntaxError, ValueError):
-        return False
-    return any(
-        node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
-        and (node.finalbody or any(map(_catches_all, node.handlers)))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Try)
-    )
+        status = conclude()
+    finally:
+        end_process(status)
 
 
-def _catches_all(handler: ast.ExceptHandler) -> bool:
-    return handler.type is None or "BaseException" in ast.unparse(handler.type)
+def end_process(status: int) -> NoReturn:
+    try:
+        gc.unfreeze()  # Frozen objects cannot be found.
+        _flush_files()
+        _end_workers()
+    finally:
+        os._exit(status)
 
 
-def halt(conclude: Callable[[], int], why: str | None = None) -> None:
-    """End the process on the spot, after `conclude`, which returns the exit status."""
-    if why is not None:
-        log.info(f"ending the process, {why}")
-    status = conclude()
+def _flush_files() -> None:
+    """From the outermost layer inwards. The methods of the script's own classes are its code."""
+    texts = [sys.stdout, sys.stderr, *live_objects(io.TextIOWrapper)]
+    layers = [
+        one for one in live_objects(io.BufferedIOBase) if type(one).__module__ in _COMPRESSORS
+    ]
+    buffers = [*live_objects(io.BufferedWriter), *live_objects(io.BufferedRandom)]
+    for files, method in ((texts, "flush"), (layers, "close"), (buffers, "flush")):
+        for file in files:
+            with suppress(Exception):  # It may be closed or missing, or its disk full.
+                getattr(file, method)()
+    with suppress(OSError, TypeError):  # Windows has no such handle to its C library.
+        ctypes.CDLL(None).fflush(None)
+
+
+def _end_workers() -> None:
+    """They are killed, since their handlers of SIGTERM are the script's code too."""
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A data loader raises when a worker dies.
+    # A pool's thread would replace its workers.
+    multiprocessing.process.BaseProcess.start = lambda self: threading.Event().wait()  # type: ignore
     for worker in multiprocessing.active_children():
-        worker.terminate()
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()  # type: ignore[union-attr]
-    os._exit(status)
+        worker.kill()
+        worker.join()
+    for program in live_objects(subprocess.Popen):
+        with suppress(OSError, AttributeError, subprocess.TimeoutExpired):
+            program.stdin.close()  # type: ignore[union-attr]
+            program.wait(_GRACE)
+        with suppress(OSError, AttributeError):
+            program.kill()
+            program.wait()

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from types import FrameType, TracebackType
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import TracebackType
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log, working_on
 from dotgrad.base.signals import on_termination
+from dotgrad.model.findings import Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer import ranks
 from dotgrad.producer.frames import is_own_file
 from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import TROUBLE, StopScript, halt, stop
+from dotgrad.producer.launch.stopping import TROUBLE, stop
 from dotgrad.producer.watch.session import Session, WatchOptions
-from dotgrad.producer.watch.step import Judge
+from dotgrad.producer.watch.state import Judge
 
 _SAVE_EVERY = 60.0  # Seconds, or a hundred times as long as saving takes.
 
@@ -37,12 +39,14 @@ class ScriptWatch:
         judge: Judge,
         steps: int | None,
         keep_running: bool,
+        stop_on: Severity | None,
         save: Callable[[Graph], None] | None,
         conclude: Callable[[Graph], int],
     ) -> None:
-        self._session = Session(
-            judge, WatchOptions(steps, keep_running, self._stop, self._save_if_due)
+        options = WatchOptions(
+            steps, keep_running, stop_on, partial(stop, self._finish), self._save_if_due
         )
+        self._session = Session(judge, options)
         self._save, self._conclude = save, conclude
         self._next_save = 0.0
         self._process = os.getpid()
@@ -53,12 +57,8 @@ class ScriptWatch:
         working_on("")
         status = 0
         try:
-            with on_termination(self._terminated), self._session.watching():
+            with on_termination(self._terminated), self._session.watching(), _imports_frozen():
                 script.run()
-        except StopScript as stopped:
-            stopped.mark_caught()
-            if ranks.has_other_ranks():
-                halt(self._finish)  # They may be waiting in a collective that will never end.
         except SystemExit as end:
             if end.code:
                 self._finish(f"exited with status {end.code}"[:100])
@@ -71,9 +71,6 @@ class ScriptWatch:
             _show_traceback(error)
             status = 0 if self._session.explain(error) else TROUBLE
         return max(self._finish(), status)
-
-    def _stop(self, caller: FrameType, _error: Exception | None) -> NoReturn:
-        stop(caller, self._finish)
 
     def _terminated(self, number: int) -> None:
         if os.getpid() == self._process:
@@ -96,13 +93,23 @@ class ScriptWatch:
         try:
             if self._save is not None:
                 self._save(run)
-            self._session.require_success()
+            self._session.require_steps()
         except DotgradError as error:
             log.error(str(error))
             status = TROUBLE
         if run.run and run.run.ending:
             ranks.wait_for_other_ranks(seconds=5)
-        return status
+        return TROUBLE if self._session.has_failed else status
+
+
+@contextmanager
+def _imports_frozen() -> Iterator[None]:
+    """Measured steps search the heap for the script's objects. None of those exists yet."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _show_traceback(error: Exception) -> None:

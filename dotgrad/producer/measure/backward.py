@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from dotgrad.model.graph import Graph
+from dotgrad.producer import internals
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
@@ -79,6 +80,6 @@ def _keep_backward_state(ops: list[LiveNode], snapshot: Snapshot) -> None:
         if function is not None and not function.__module__.startswith("torch."):
             snapshot.keep(vars(live), *nodes.saved_tensors(live), copy_now=True)
     if ops:
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             retaining = [tensor for tensor in live_objects(torch.Tensor) if tensor.retains_grad]
         snapshot.keep(*retaining)

@@ -10,6 +10,7 @@ from dotgrad.base.progress import log
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.internals import saved_value, sequence_number
 
 # torch's advice is to use anomaly mode, or repeats what `check` says.
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|This error indicates|\n).*", re.DOTALL)
@@ -40,7 +41,7 @@ def overwritten(live: LiveNode) -> tuple[str, torch.Tensor] | None:
     if not any(nodes.unpack_hooks(live)):  # Unpacking would run them.
         for name, tensor in nodes.named_saved_tensors(live):
             try:
-                getattr(live, f"_saved_{name}", None)
+                saved_value(live, name)
             except RuntimeError:
                 return name, tensor
     return None
@@ -66,5 +67,5 @@ def _writer(draft: GraphDraft, failed: LiveNode) -> LiveNode | None:
     if name.startswith("result"):
         index = draft.ops[failed]
         users = {op: None for op in draft.ops if index in dict(draft.sources(op)).values()}
-    later = [op for op in users if op and op._sequence_nr() > failed._sequence_nr()]
-    return max(later, key=lambda op: op._sequence_nr(), default=None)
+    later = [op for op in users if op and sequence_number(op) > sequence_number(failed)]
+    return max(later, key=sequence_number, default=None)

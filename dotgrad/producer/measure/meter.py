@@ -1,15 +1,12 @@
 """Measuring the gradient at every node while a backward pass runs.
 
 Hooks go on autograd nodes, not on modules: module hooks add nodes of their own, and fail or
-mislead beside an in-place ReLU. No hook returns anything, so no gradient changes.
+mislead beside an in-place ReLU.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Callable
 
 import torch
 
@@ -17,27 +14,29 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient, Node
+from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import require_timeable
 from dotgrad.producer.measure.failure import note_failure
-from dotgrad.producer.measure.forward_values import ForwardValues
+from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.measure.mixing import note_mixing
+from dotgrad.producer.measure.non_finite import Gradients, NanFinder
+from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.measure.saliency import saliency_map
-from dotgrad.producer.measure.scaler import Overflows, loss_scale
-from dotgrad.producer.measure.statistics import PendingGradient, StatisticsBuffer, floats
+from dotgrad.producer.measure.scaler import loss_scale
+from dotgrad.producer.measure.statistics import PendingGradient, combined, pending_gradient
 from dotgrad.producer.tensors import gathered
-
-Gradients = Sequence[torch.Tensor | None]
-
-_MOST_MARKS = 100
-_UNREADABLE = (RuntimeError, TypeError)  # A tensor subclass may lack any op.
 
 
 class GradientMeter:
     """Watches one backward pass over a draft's graph, and writes what it saw into the draft.
+
+    Args:
+        gradients: Without it, the pass is only timed.
+        readings: Those of a watched run, whose gradients are never copied.
 
     Attributes:
         input_gradients: Those of the named tensors that are no parameters, by name.
@@ -45,30 +44,27 @@ class GradientMeter:
     """
 
     def __init__(
-        self, draft: GraphDraft, *, gradients: bool = True, probes_mixing: bool = True
+        self, draft: GraphDraft, *, gradients: bool = True, readings: Readings | None = None
     ) -> None:
-        """Without `gradients`, the pass is only timed."""
         if draft.timer is not None:
             require_timeable(draft.tensors)
-        if any(tensor.is_meta for tensor in draft.tensors.values()):
+        if gradients:
+            internals.require_torch_for_measuring()
+        if any(output.is_meta for output in draft.walk.outputs):
             raise DotgradError("tensors on meta have no values to measure; use --device cpu")
         self.input_gradients: dict[str, torch.Tensor] = {}
-        self._draft, self._gradients = draft, gradients
-        self._graph = draft.builder.graph
-        self._statistics = StatisticsBuffer()
+        self.running: LiveNode | None = None
+        self._draft, self._graph = draft, draft.builder.graph
+        self._readings, self._may_copy = readings or Readings(), readings is None
         self._seen: dict[int, list[PendingGradient]] = {}  # In the order of the backward pass.
         self._sketcher = Sketcher()
         self._sketches: dict[int, int | None] = {}
         self._sums: dict[int, torch.Tensor] = {}
-        self._passed_on: dict[int, dict[int, int]] = {}
         self._unreadable: set[int] = set()
-        self.running: LiveNode | None = None
-        self._uses = Counter(source for live in draft.ops for _, source in draft.sources(live))
         self._when_measured: Callable[[], None] | None = None
         self._scale = loss_scale(draft)
-        self._overflows = self._scale and Overflows(draft, self._scale.factor, self._statistics)
-        self._forward = ForwardValues(draft.walk) if gradients else None
-        if gradients and probes_mixing:
+        self.finder = NanFinder(draft.walk, self._readings, is_thorough=True) if gradients else None
+        if gradients and readings is None:
             note_mixing(draft)
 
     @property
@@ -87,25 +83,33 @@ class GradientMeter:
         which may never answer. It is not called if the pass fails, or has no op.
         """
         self._when_measured = when_measured
-        reenters = self.reenters
-        with ExitStack() as hooks:
-            for live in self._draft.ops:
-                hooks.callback(live.register_prehook(partial(self._before, live)).remove)
-            if self._draft.timer is not None:
-                hooks.enter_context(self._draft.timer.hooked(self._draft.ops))
-            for live in self._draft.ops if self._gradients else ():
-                hooks.callback(live.register_hook(partial(self._after, live)).remove)
-            for index, tensor in self._draft.tensors.items():
-                if tensor.requires_grad and self._gradients:
-                    node = self._graph.nodes[index]
-                    whole = node.kind == "leaf" and (reenters or _is_named_input(node))
-                    hook = partial(self._keep if whole else self._note_tensor, index)
-                    hooks.callback(tensor.register_hook(hook).remove)  # type: ignore[no-untyped-call]
+        error = None
+        with Hooks() as hooks:
+            self.attach(hooks)
             try:
                 backward()
-            except Exception as error:
-                return error
-        return None
+            except Exception as raised:
+                error = raised
+        hooks.require_success()
+        return error
+
+    def attach(self, hooks: Hooks) -> None:
+        draft, reenters = self._draft, self.reenters
+        for live in draft.ops:
+            hooks.add(live.register_prehook, self._before, live)
+        if draft.timer is not None:
+            hooks.enter_context(draft.timer.hooked(draft.ops))
+        if self.finder is None:
+            return
+        for live in draft.ops:
+            hooks.add(live.register_hook, self._after)
+        self.finder.attach(draft.walk, hooks)
+        for index, tensor in draft.tensors.items():
+            if tensor.requires_grad and not tensor.is_meta:
+                node = self._graph.nodes[index]
+                is_whole = node.kind == "leaf" and (reenters or _is_named_input(node))
+                hook = self._keep if is_whole and self._may_copy else self._note_tensor
+                hooks.add(tensor.register_hook, hook, index)
 
     def finish(self, cotangent: str, error: Exception | None = None) -> Graph:
         """The draft's graph, with the gradients.
@@ -120,7 +124,7 @@ class GradientMeter:
             graph.caveats.append(
                 "The backward pass failed, so some gradients are missing; `dotgrad check` says why."
             )
-        if not self._gradients:
+        if self.finder is None:
             return draft.finish()
         for index, gradient in self._sums.items():
             self._note(index, [gradient])
@@ -129,10 +133,10 @@ class GradientMeter:
                 if name in self.input_gradients:
                     name = f"{name}_{len(self.input_gradients)}"
                 self.input_gradients[name] = gathered(gradient) / self._factor(index)
-        self._statistics.fetch()
+        self._readings.fetch()
         in_graph = set(draft.leaves.values())
         for index, parts in self._seen.items():
-            measured = self._statistics.gradient(parts, self._factor(index))
+            measured = combined(parts, self._factor(index))
             if not parts:  # autograd passes on None for zeros.
                 measured = measured._replace(shape=graph.nodes[index].shape)
             node = graph.nodes[index]._replace(grad=measured)
@@ -144,7 +148,7 @@ class GradientMeter:
         graph.facts.cotangent = cotangent
         graph.facts.loss_scale = self._scale.factor if self._scale else None
         graph.facts.untrained_batch_norm = _has_untrained_norms(draft.names)
-        self._note_non_finite()
+        self._note_non_finite(self.finder)
         for name, gradient in self.input_gradients.items():
             if picture := saliency_map(gradient):
                 graph.facts.saliency[name] = picture
@@ -158,25 +162,14 @@ class GradientMeter:
 
     def _before(self, live: LiveNode, gradients: Gradients) -> None:
         if self._when_measured is not None:  # Callbacks run in the order in which they are queued.
-            torch.autograd.Variable._execution_engine.queue_callback(self._when_measured)
+            internals.call_after_backward(self._when_measured)
             self._when_measured = None
         self.running = live
-        if self._gradients:
+        if self.finder is not None:
             self._note(self._draft.ops[live], gradients)
 
-    def _after(self, live: LiveNode, gradients: Gradients, incoming: Gradients) -> None:
-        """Where several ops feed one gradient, only their own parts tell which made a NaN."""
+    def _after(self, _outgoing: Gradients, _incoming: Gradients) -> None:
         self.running = None
-        if self._overflows:
-            self._overflows.after_op(live, incoming)
-        index = self._draft.ops[live]
-        parts = self._passed_on[index] = {}
-        for slot, source in self._draft.sources(live):
-            gradient = gradients[slot] if slot < len(gradients) else None
-            if gradient is not None and index not in self._unreadable:
-                with suppress(*_UNREADABLE):
-                    shared = self._uses[source] > 1
-                    parts[source] = self._statistics.add_sum(gradient) if shared else -1
 
     def _note_tensor(self, index: int, gradient: torch.Tensor | None) -> None:
         self._note(index, [gradient])
@@ -192,40 +185,38 @@ class GradientMeter:
         if self._graph.nodes[index].values and gradients and gradients[0] is not None:
             self._sketches[index] = self._sketcher.add(gradients[0])
         try:
-            self._seen[index] = [self._statistics.add(one) for one in gradients if one is not None]
-        except _UNREADABLE:
+            self._seen[index] = [
+                pending_gradient(one, self._readings) for one in gradients if one is not None
+            ]
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):  # A tensor subclass may lack any op.
             self._unreadable.add(index)
 
-    def _note_non_finite(self) -> None:
-        graph, draft = self._graph, self._draft
-        if makers := [index for index in self._passed_on if self._makes_non_finite(index)]:
-            graph.facts.non_finite_from = tuple(makers[:_MOST_MARKS])
-        spoilt = any(node.grad and not node.grad.finite for node in graph.nodes)
-        if self._forward and (spoilt or not self._forward.is_loss_finite()):
-            self._forward.note(draft)
-        if self._overflows and graph.facts.non_finite_forward is None:
-            graph.facts.scaler_overflow = spoilt and self._overflows.explain(set(makers))
-
-    def _makes_non_finite(self, index: int) -> bool:
-        def is_finite(node: int) -> bool:
-            return (self._graph.nodes[node].grad or Gradient()).finite
-
-        return is_finite(index) and any(
-            not is_finite(source) and (position < 0 or not self._statistics.is_finite(position))
-            for source, position in self._passed_on[index].items()
-        )
+    def _note_non_finite(self, finder: NanFinder) -> None:
+        graph, draft, facts = self._graph, self._draft, self._graph.facts
+        finder.keep_wiring(draft.walk)
+        finder.note(graph, dict(enumerate(draft.ops.values())) | draft.leaves)
+        non_finite = [node for node in graph.nodes if node.grad and not node.grad.finite]
+        if non_finite and self._scale and self._scale.factor > 1 and finder.is_overflow:
+            facts.scaler_overflow = True
+        is_masked = finder.is_loss_finite and not any(node.is_parameter for node in non_finite)
+        if facts.scaler_overflow or is_masked:
+            facts.non_finite_forward = facts.non_finite_cause = None
 
     def _note_zero_parameters(self) -> None:
         """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
         draft, known = self._draft, self._graph.nodes
         hidden = [index for index in draft.tensors if known[index].status == "hidden"]
         if any((known[at].grad or Gradient()).size == 0 for at in (*draft.ops.values(), *hidden)):
-            self._graph.facts.zero_parameters = tuple(
-                index
+            parameters = {
+                index: draft.names.sharded.get(id(tensor), tensor)
                 for index, tensor in draft.tensors.items()
                 if known[index].role == "parameter"
-                and _may_be_zero(draft.names.sharded.get(id(tensor), tensor))
-            )
+            }
+            norms = self._readings.norms(parameters)
+            self._readings.fetch()
+            self._graph.facts.zero_parameters = tuple(at for at in parameters if not norms.get(at))
 
     def _note_gaps(self) -> None:
         graph = self._graph
@@ -247,15 +238,10 @@ def _has_untrained_norms(names: ModelNames) -> bool:
     variances = [
         module.running_var
         for _, module in names.parameters.values()
-        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and not module.training
+        if isinstance(module, internals.BatchNorm) and not module.training
     ]
     return bool(variances) and all(one is not None and (one == 1).all() for one in variances)
 
 
 def _is_named_input(node: Node) -> bool:
     return node.name is not None and not node.is_parameter
-
-
-def _may_be_zero(tensor: torch.Tensor) -> bool:
-    values = floats(tensor)
-    return values is None or not values.any()

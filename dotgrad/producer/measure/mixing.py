@@ -14,6 +14,7 @@ import torch
 
 from dotgrad.model import ops
 from dotgrad.model.node import Shape
+from dotgrad.producer import accelerators
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
@@ -23,12 +24,13 @@ from dotgrad.producer.tensors import is_distributed, seeded_noise
 _PER_SAMPLE = ("Conv", "Linear", "BatchNorm", "GroupNorm", "View", "Reshape", "Mean", "Add", "Mul")
 
 
-def note_mixing(draft: GraphDraft) -> None:
-    """Set the fact `mixes_samples`, unless the graph cannot be probed. Call it before backward."""
+def note_mixing(draft: GraphDraft) -> bool:
+    """Set the fact `mixes_samples`, if the graph can be probed. Call it before backward."""
     # Older torch does not tell shapes, and a backward function may refuse to be called.
     with suppress(RuntimeError, TypeError, AttributeError), torch.no_grad():
         if (output := _model_output(draft)) in draft.ops:
             draft.builder.graph.facts.mixes_samples = _Probe(draft, output).mixers()
+    return draft.builder.graph.facts.mixes_samples is not None
 
 
 def _model_output(draft: GraphDraft) -> LiveNode | None:
@@ -69,14 +71,14 @@ class _Probe:
     def mixers(self) -> tuple[int, ...] | None:
         if swapped := self._views_for_transposes():
             return swapped[:1]
-        if (
-            self._output not in self._path
-            or not all(map(nodes.can_call, self._path))
-            or nodes.may_hide_checkpoints()
-        ):
+        if self._output not in self._path or not all(map(nodes.can_call, self._path)):
             return None
         if all(map(self._keeps_samples_apart, self._path)):
             return ()
+        metas = [meta for live in self._path for meta in live._input_metadata]
+        largest = max(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in metas)
+        if 6 * largest > accelerators.spare_bytes(metas[0].device):
+            return None
         if not (spread := self._spread(0, self._entries)):
             return ()
         # Sequences may have the batch as their second axis.

@@ -15,6 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.producer import internals
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
@@ -70,7 +71,9 @@ def _refusal(cause: str) -> DotgradError:
 
 def _causes(draft: GraphDraft, callers_ops: list[LiveNode], reenters: bool) -> Iterator[str]:
     for live in draft.ops:
-        if type(live).__name__.startswith(("CudnnRnn", "MiopenRnn")) and not live._saved_train:
+        if type(live).__name__.startswith(("CudnnRnn", "MiopenRnn")) and not internals.saved_value(
+            live, "train"
+        ):
             yield _CUDNN_RNN
         if _has_donated_buffers(live):
             yield _DONATED

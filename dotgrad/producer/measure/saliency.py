@@ -80,7 +80,7 @@ def array_file(gradients: Mapping[str, torch.Tensor], path: str) -> bytes:
     except (RuntimeError, TypeError) as error:
         raise DotgradError(
             f"torch {torch.__version__} cannot pass the gradients to numpy {numpy.__version__} "
-            f"({error}); write a .pt file, or with a torch before 2.3, install 'numpy<2'",
+            f"({error}); write a .pt file",
             file=path,
         ) from None
     if suffix == ".npz":

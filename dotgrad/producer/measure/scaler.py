@@ -1,35 +1,18 @@
-"""The factor by which a `GradScaler` multiplied the loss, and the overflows that it causes."""
+"""The factor by which a `GradScaler` multiplied the loss."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from dotgrad.model import ops
+from dotgrad.producer import internals
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.interpreter import live_objects
-from dotgrad.producer.measure.statistics import StatisticsBuffer
-from dotgrad.producer.tensors import named_tensors, storage_key
-
-# Their derivatives are infinite somewhere, which no smaller scale mends.
-_SINGULAR = re.compile(
-    r"Sqrt|Rsqrt|Pow|Log(2|10|1P|it)?|Reciprocal|Std|Xlogy|Div|A(cos|sin|tan)h?|Atan2"
-)
-
-
-def is_singular(op: str) -> bool:
-    return _SINGULAR.fullmatch(ops.stem(op)) is not None
-
-
-def live_scalers() -> list[Any]:
-    return live_objects(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler)
+from dotgrad.producer.tensors import storage_key
 
 
 class LossScale(NamedTuple):
@@ -63,49 +46,11 @@ def loss_scale(draft: GraphDraft) -> LossScale | None:
     return LossScale(min(factors), frozenset(unscaled))
 
 
-class Overflows:
-    """Tells an overflow that a smaller scale would avoid from a real NaN or infinity."""
-
-    def __init__(self, draft: GraphDraft, factor: float, statistics: StatisticsBuffer) -> None:
-        self._draft = draft
-        self._factor = factor
-        self._statistics = statistics
-        self._may_hide_checkpoints = nodes.may_hide_checkpoints()
-        # For each op that may be to blame, the sums of what it passes on without the scaler.
-        self._unscaled: dict[int, list[int] | None] = {}
-
-    def after_op(self, live: LiveNode, incoming: Sequence[torch.Tensor | None]) -> None:
-        """Run a singular op's backward again, unscaled, while it still has its saved tensors."""
-        if not (is_singular(type(live).__name__) and self._is_half(live)):
-            return
-        self._unscaled[self._draft.ops[live]] = None
-        if nodes.can_call(live) and not self._may_hide_checkpoints:
-            with suppress(RuntimeError, TypeError), torch.no_grad():
-                results = live(*(None if one is None else one / self._factor for one in incoming))
-                self._unscaled[self._draft.ops[live]] = [
-                    self._statistics.add_sum(one) for _, one in named_tensors(results)
-                ]
-
-    def explain(self, makers: Collection[int]) -> bool:
-        """Whether the scale accounts for all these ops' having made a gradient not finite."""
-        sums = [self._unscaled.get(index, []) for index in makers]
-        return (
-            self._factor > 1
-            and all(self._is_half(live) for live, at in self._draft.ops.items() if at in makers)
-            and all(one is not None and all(map(self._statistics.is_finite, one)) for one in sums)
-        )
-
-    def _is_half(self, live: LiveNode) -> bool:
-        """Whether the op takes or passes on a gradient in float16."""
-        draft = self._draft
-        indices = (draft.ops[live], *(source for _, source in draft.sources(live)))
-        return any(draft.builder.graph.nodes[index].dtype == "float16" for index in indices)
-
-
 def _scaling_ops(draft: GraphDraft) -> dict[LiveNode, torch.Tensor]:
     if draft.trace is not None:
         traced = draft.trace.loss_scales
-        return {live: traced[n] for live in draft.ops if (n := live._sequence_nr()) in traced}
+        numbers = ((live, internals.sequence_number(live)) for live in draft.ops)
+        return {live: traced[number] for live, number in numbers if number in traced}
     # Without a trace, the multiplication is known by the tensor that it saved: a scaler's own.
     saved = {
         live: storage_key(tensor)
@@ -114,7 +59,6 @@ def _scaling_ops(draft: GraphDraft) -> dict[LiveNode, torch.Tensor]:
         for tensor in nodes.saved_tensors(live)
         if tensor.numel() == 1
     }
-    scalers = live_scalers() if saved else []
-    held = [vars(scaler).get("_scale") for scaler in scalers]
+    held = map(internals.scaler_factor, live_objects(torch.amp.GradScaler) if saved else [])
     scales = {storage_key(one): one for one in held if one is not None}
     return {live: scales[key] for live, key in saved.items() if key in scales}

@@ -1,7 +1,7 @@
 """Watching a whole training run.
 
-`session` sees each backward call. A few are traced and measured in full (`tracing`). The others
-get only cheap checks (`sentry`), which cost one transfer from the device (`readings`). Across all
-steps, `parameters` follows gradients and updates, `retention` old graphs, `replicas` the other
-ranks, and `history` the values for plots. All that goes to a `Judge`, which `check` provides.
+`session` sees each backward call (`backward`) and each optimizer step. It turns them into `events`,
+whose numbers may arrive from the device some steps later, and hands those to the `rules`. A few
+steps are also traced and measured in full (`tracing`). Findings go to a `Judge`, which `check`
+provides, and the values for plots to `history`.
 """

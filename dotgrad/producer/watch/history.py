@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
-from dotgrad.model.names import lineage
 from dotgrad.model.run import Point, Series
+from dotgrad.producer.watch.events import Step
 
 _MOST_LOSSES = 8
-_MOST_LAYERS = 48
-_OTHERS = "others"
 
 
 class History:
     def __init__(self) -> None:
         self._losses: dict[str, Series] = defaultdict(Series)
-        self._gradients: dict[str, Series] = {}
-        self._layers: dict[str, str] = {}
+        self._gradients: dict[str, Series] = defaultdict(Series)
 
     @property
     def losses(self) -> dict[str, list[Point]]:
@@ -26,40 +22,29 @@ class History:
 
     @property
     def gradients(self) -> dict[str, list[Point]]:
-        return {name: points for name, each in self._gradients.items() if (points := each.points)}
+        return {layer: series.points for layer, series in self._gradients.items()}
 
-    def add_parameters(self, names: Iterable[str]) -> None:
-        """A layer is a parameter's module, or in a large model the block that holds it."""
-        paths = {name: lineage(name)[:-1] or [name] for name in names if name not in self._layers}
-        for depth in range(max(map(len, paths.values()), default=0), 0, -1):
-            layers = {name: path[:depth][-1] for name, path in paths.items()}
-            if len(set(layers.values())) <= _MOST_LAYERS:
-                break
-        for name in paths:
-            has_room = layers[name] in self._gradients or len(self._gradients) < 2 * _MOST_LAYERS
-            self._layers[name] = layers[name] if has_room else _OTHERS
-            self._gradients.setdefault(self._layers[name], Series())
-
-    def add_loss(self, step: int, line: str, loss: float) -> None:
-        has_room = line in self._losses or len(self._losses) < _MOST_LOSSES
-        self._losses[line if has_room else _OTHERS].add(step, _short(loss))
-
-    def add_gradients(self, step: int, sizes: Iterable[tuple[str, int, float]]) -> None:
-        """`sizes` has the name, the element count and the gradient's RMS of some parameters."""
+    def add_step(self, step: Step) -> None:
+        if step.loss is not None:
+            line = step.line or "loss"
+            has_room = line in self._losses or len(self._losses) < _MOST_LOSSES
+            self._losses[line if has_room else "others"].add(step.number, step.loss)
+        if step.scale > 1 and not step.is_finite and step.finder.is_overflow:
+            return
         squares: dict[str, float] = defaultdict(float)
         counts: dict[str, int] = defaultdict(int)
-        for name, elements, rms in sizes:
-            squares[self._layers[name]] += rms * rms * elements
-            counts[self._layers[name]] += elements
+        for parameter in step.reached:
+            if (norm := step.after.get(parameter)) is not None:
+                squares[parameter.layer] += norm * norm
+                counts[parameter.layer] += parameter.elements
         for layer, count in counts.items():
-            self._gradients[layer].add(step, _short(math.sqrt(squares[layer] / (count or 1))))
+            rms = math.sqrt(squares[layer] / (count or 1)) / step.scale
+            self._gradients[layer].add(step.number, rms)
 
-    def has_diverged(self, line: str) -> bool:
-        """Whether the loss had grown a thousandfold before it ceased to be finite."""
-        points = self._losses[line].points if line in self._losses else []
-        values = [abs(value) for _, value in points if value < math.inf]
+    def has_diverged(self, step: Step) -> bool:
+        """Whether the loss had grown a thousandfold before this step."""
+        points = self._losses.get(step.line or "loss", Series()).points
+        values = [
+            abs(value) for number, value in points if number < step.number and value < math.inf
+        ]
         return len(values) > 1 and values[-1] > 1e3 * max(values[0], 1)
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.4g}")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -16,38 +16,30 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import log
+from dotgrad.model.findings import Severity
 from dotgrad.model.graph import Graph
-from dotgrad.model.run import Run, Symptom
-from dotgrad.producer import ranks
-from dotgrad.producer.capture.compilers import is_compiling
-from dotgrad.producer.capture.nodes import shows_saved_tensors
-from dotgrad.producer.frames import SourceLines
+from dotgrad.model.run import Run
+from dotgrad.producer import accelerators, internals
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.measure.failure import error_text
+from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.steps import steps_handled
-from dotgrad.producer.watch import symptoms
-from dotgrad.producer.watch.code import line_matching, own_line
-from dotgrad.producer.watch.parameters import Parameter, names_of
-from dotgrad.producer.watch.replicas import Replicas
-from dotgrad.producer.watch.step import Judge, Observers, Step
+from dotgrad.producer.watch.backward import BackwardCall
+from dotgrad.producer.watch.code import own_line
+from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.rules import RULES
+from dotgrad.producer.watch.state import Judge, RunState
+from dotgrad.producer.watch.updates import read_update
 
+_STEPS_FOR_A_WAIT = 12
 _FIRST_REVIEW = 128  # The step at which to say what has not happened yet; then at 4 times each.
-# Errors of autograd that no backward call raises, by the cause that explains each.
-_ERRORS = {
-    "Expected to have finished reduction": "ddp-unused",
-    "leaf Variable that requires grad|is a view.* modified inplace": "illegal-write",
-    "on Tensor that requires grad": "to-numpy",
-    "not have been used in the graph|does not require grad": "grad-of-constant",
-    "modified by an inplace operation|through the graph a second time": "grad-failed",
-}
 _COMPILED = (
-    "Code that Inductor compiled was left compiled, so the ops inside it were not seen and no step "
-    "was traced. To see them, watch a run with TORCH_COMPILE_DISABLE=1."
+    "The script runs compiled code, so no step was traced and the ops inside that code were not "
+    "seen. To see them, watch a run with TORCH_COMPILE_DISABLE=1."
 )
-_OLD_TORCH = (
-    "This torch does not show what ops save, so a NaN or a write in place may be blamed on the "
-    "wrong op, and some faults in a loss go unseen. torch 2.10 and later show it."
-)
+_FAILED = "was not watched to its end"
+_CAPTURED = "A step was captured as a device graph. Neither it nor its replays were seen."
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -56,207 +48,242 @@ class WatchOptions(NamedTuple):
     """
     Attributes:
         steps: Watch only so many.
-        keep_running: Let the script run on after an error, or after those steps.
-        stop: Leaves the script, which stands at the given frame and may have raised an error.
+        keep_running: Let the script run on after those.
+        stop_on: Stop at the first finding that is this severe.
+        stop: Leaves the script.
         after_step: Is told of each step.
     """
 
     steps: int | None
     keep_running: bool
-    stop: Callable[[FrameType, Exception | None], NoReturn]
+    stop_on: Severity | None
+    stop: Callable[[], NoReturn]
     after_step: Callable[[], None] = lambda: None
 
 
 class Session:
     """
     Attributes:
-        failure: What went wrong in dotgrad itself. The script then runs on unwatched.
+        has_failed: Something went wrong in dotgrad's own work. The script then runs on unwatched.
     """
 
     def __init__(self, judge: Judge, options: WatchOptions) -> None:
-        self.steps = 0
-        self.failure: Exception | None = None
+        internals.require_torch_for_measuring()
+        self.has_failed = False
         self._judge, self._options = judge, options
-        self._seen = Observers(SourceLines(), judge)
+        self._run = RunState(judge, self._fail)
+        self._rules = [rule(self._run) for rule in RULES]
         self._undo = ExitStack()
-        self._replicas: Replicas | None = None
-        self._line: str | None = None
         self._ending: str | None = None
-        self._next_review = _FIRST_REVIEW
-        self._is_in_eval = False
-        self._explained: Exception | None = None
+        self._is_watching = self._was_captured = False
+        self._step: Step | None = None  # The one whose backward pass is running.
+        self._scaler: Any = None
+        self._last_wait, self._next_review = 0, _FIRST_REVIEW
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         _sessions.add(self)
         with self._undo as undo:
             undo.enter_context(warnings_at_callers())
-            undo.enter_context(steps_handled(self._step))
-            undo.enter_context(
-                optimizers.register_optimizer_step_pre_hook(partial(self._update, False))
-            )
-            undo.enter_context(
-                optimizers.register_optimizer_step_post_hook(partial(self._update, True))
-            )
-            undo.callback(self._seen.tracing.stop)
-            self._seen.tracing.start(0)
+            undo.enter_context(steps_handled(self._backward))
+            undo.enter_context(internals.scaling_announced(partial(setattr, self, "_scaler")))
+            before, after = partial(self._update, False), partial(self._update, True)
+            undo.enter_context(optimizers.register_optimizer_step_pre_hook(before))
+            undo.enter_context(optimizers.register_optimizer_step_post_hook(after))
+            undo.callback(self._run.tracing.stop)
+            self._is_watching = True
+            self._run.tracing.before_forward(1)
             yield
 
     def detach(self) -> None:
+        self._is_watching = False
         self._undo.close()
 
     def explain(self, error: BaseException) -> bool:
         """Take note of what ended the script. True if a finding, not ignored, explains it."""
-        if error is not self._explained:
-            causes = (cause for sign, cause in _ERRORS.items() if re.search(sign, str(error)))
-            if not isinstance(error, RuntimeError) or (cause := next(causes, None)) is None:
-                is_interrupt = isinstance(error, KeyboardInterrupt)
-                self._ending = (
-                    "was interrupted" if is_interrupt else f"ended in {type(error).__name__}"
-                )
-                return False
-            unreached = names_of(one for one in self._seen.ledger.all if not one.was_reached)
-            places = unreached if cause == "ddp-unused" else ()
-            line = self._seen.lines.of_error(error)
-            details = {"error": error_text(error).rstrip(".")}
-            self._judge.add(Symptom(cause, self.steps + 1, places or ("autograd",), line, details))
-        self._ending = self._ending or "ended in an error"
-        return self._judge.has_error
+        is_explained = False
+        with self._guarded():
+            is_explained = any(rule.explains(error) for rule in self._rules)
+        ending = "ended in an error" if is_explained else f"ended in {type(error).__name__}"
+        self._ending = "was interrupted" if isinstance(error, KeyboardInterrupt) else ending
+        return is_explained and self._judge.has_found("error")
 
     def finish(self, ending: str | None = None) -> None:
         """Stop watching, and judge the run as a whole."""
         self.detach()
         self._ending = self._ending or ending
         with self._guarded():
-            if self._replicas and self._ending is None:
-                self._replicas.before_step(self.steps + 1, is_last=True)
-            self._seen.ledger.compare_all()
-            self._seen.readings.fetch()
-            self._add(self._seen.retention.at_end())
-            self._add(symptoms.at_once(self._seen.ledger, self.steps, self._line))
-            if self._replicas and self._ending is None:
-                self._add(self._replicas.symptoms(self._line, is_last=True))
-            self._review(is_last=True)
+            if not self.has_failed and not accelerators.is_capturing():
+                self._compare_parameters(None)
+                self._run.catch_up(may_wait=True)
+                for rule in self._rules:
+                    rule.at_end(is_over=self._ending is None)
+                self._run.catch_up(may_wait=True)
+                self._review(is_over=self._ending is None and not self._was_captured)
 
     def result(self, ending: str | None = None) -> Graph:
         """The run so far."""
-        history = self._seen.history
-        ending = "was not watched to its end" if self.failure else self._ending or ending
-        run = Run(self.steps, 0, ending, history.losses, history.gradients)
-        caveats = [_COMPILED] * self._seen.tracing.is_compiled
-        return self._judge.result(run, caveats + [_OLD_TORCH] * (not shows_saved_tensors()))
+        history = self._run.history
+        ending = self._ending or (_FAILED if self.has_failed else ending)
+        run = Run(self._run.steps, 0, ending, history.losses, history.gradients)
+        caveats = [_COMPILED] * self._run.tracing.is_compiled + [_CAPTURED] * self._was_captured
+        with self._guarded():
+            return self._judge.result(run, caveats)
+        return Graph(run=replace(run, ending=_FAILED))
 
-    def require_success(self) -> None:
-        """Raise unless the run was really watched, since "no findings" would then mislead."""
-        if self.failure is not None:
-            raise DotgradError(
-                f"dotgrad has a bug ({type(self.failure).__name__}: {self.failure}), so the run "
-                f"was not watched from step {self.steps} on"
-            ) from self.failure
-        if not self.steps and not self._judge.has_error:
+    def require_steps(self) -> None:
+        """Raise if nothing was watched, since "no findings" would then mislead."""
+        if not (self._run.steps or self.has_failed or self._judge.has_found("error")):
             raise DotgradError(
                 "no backward call was seen, so nothing was checked; those of other threads and "
                 "processes are not seen"
             )
 
-    def _step(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
-        if self.steps == self._options.steps:
-            self._leave(caller, "was watched no further")
-        if self._ending is not None or self.failure is not None:
-            if self._ending is not None and not self._options.keep_running:
-                self._options.stop(caller, None)  # The script caught the first try.
-            self._seen.tracing.stop()
-            return run()
-        self.steps += 1
-        tracing, step = self._seen.tracing, None
-        with tracing.trace.paused(caller) if tracing.trace else nullcontext():
-            tracing.is_paused = True
-            try:
-                with self._guarded():
-                    step = self._prepare(loss, caller)
-                if step is None:
-                    return run()
-                error = step.run(run)
-                with self._guarded():
-                    self._conclude(step, error, caller)
-            finally:
-                tracing.is_paused = False
-        tracing.after_step(self.steps, step.form)
-        if step.needs_closer_look:
-            tracing.measure_again(self.steps)
-        self._options.after_step()
-        self._explained = error if step.is_explained else None
-        if self._judge.has_error and not self._options.keep_running:
-            self._leave(caller, "was stopped at its first error", error)
-        if error is not None:
-            raise error
+    def _backward(self, loss: Any, caller: FrameType, backward: Callable[[], None]) -> None:
+        run, tracing = self._run, self._run.tracing
+        self._stop_if_asked(is_last_step=run.steps == self._options.steps)
+        if self.has_failed or not self._is_watching:
+            self.detach()
+            return backward()
+        run.steps += 1
+        if accelerators.is_capturing():  # Even a kernel would become part of every replay.
+            self._was_captured = True
+            tracing.stop()
+            return backward()
+        try:
+            with tracing.paused(caller):
+                self._observe(loss, caller, backward)
+        finally:
+            with self._guarded():
+                tracing.before_forward(run.steps + 1)
+                self._options.after_step()
+            self._stop_if_asked()
         return None
 
-    def _prepare(self, loss: Any, caller: FrameType) -> Step:
-        self._line = own_line(self._seen.lines, caller)
-        step = Step(self._seen, self.steps, loss, caller, self._line)
-        if self._replicas is None and self._seen.ledger.all and ranks.has_other_ranks():
-            self._replicas = Replicas(self._seen.ledger, self._seen.readings)
-        if self._replicas:
-            self._replicas.before_step(self.steps)
-        return step
+    def _observe(self, loss: Any, caller: FrameType, backward: Callable[[], None]) -> None:
+        call = None
+        with Hooks() as hooks:
+            with self._guarded():
+                call = self._prepare(loss, caller)
+                call.attach(hooks)
+            try:
+                backward()
+            except Exception as error:
+                self._conclude(call, hooks, error)
+                raise
+            finally:
+                self._step = None
+            self._conclude(call, hooks, None)
 
-    def _conclude(self, step: Step, error: Exception | None, caller: FrameType) -> None:
-        step.conclude(error)
-        self._add(symptoms.at_once(self._seen.ledger, self.steps, self._line))
-        if not self._is_in_eval and (left := symptoms.left_in_eval(self._seen.ledger)):
-            self._is_in_eval = True
-            line = line_matching(self._seen.lines, caller, r"\.eval\(\)|\.train\(False\)")
-            first = self.steps - left[0].eval_streak
-            self._judge.add(Symptom("eval-mode", first, names_of(left), line or self._line))
-        if self._replicas:
-            self._add(self._replicas.symptoms(self._line))
-        if self.steps == self._next_review:
+    def _prepare(self, loss: Any, caller: FrameType) -> BackwardCall:
+        call = BackwardCall(self._run, loss, caller, self._scaler)
+        self._step, self._scaler = call.step, None
+        self._compare_parameters(self._run.steps)
+        for rule in self._rules:
+            rule.before_backward(call)
+        # An optimizer may step inside the pass, and that must come after this.
+        self._run.when_read(partial(self._judge_step, call.step))
+        return call
+
+    def _conclude(self, call: BackwardCall | None, hooks: Hooks, error: Exception | None) -> None:
+        with self._guarded():
+            hooks.require_success()
+            if call is not None and not self.has_failed:
+                if error is None:
+                    call.conclude()
+                for rule in self._rules:
+                    rule.after_backward(call, error)
+                self._read_if_due()
+
+    def _read_if_due(self) -> None:
+        run = self._run
+        run.readings.pack()
+        waits = len(run.readings.waiting_devices)
+        is_due = run.steps >= self._last_wait + _STEPS_FOR_A_WAIT * waits
+        may_wait = is_due or self._options.stop_on is not None
+        self._last_wait = run.steps if may_wait else self._last_wait
+        run.catch_up(may_wait=may_wait)
+        if may_wait and run.steps >= self._next_review:
             self._next_review *= 4
-            self._review(is_last=False)
+            self._review(is_over=False)
 
     def _update(self, is_after: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """With a closure, the gradients are computed inside the step."""
-        if is_compiling() or self.failure is not None:
+        if torch.compiler.is_compiling() or not self._is_watching or self.has_failed:
             return
-        if is_after == any(map(callable, (*args[1:], *kwargs.values()))):
-            with self._guarded(), torch._C.DisableTorchFunction():
-                self._seen.ledger.note_update(
-                    optimizer, own_line(self._seen.lines, sys._getframe(1))
+        run = self._run
+        with self._guarded():
+            if accelerators.is_capturing():
+                return
+            # With a closure, the gradients are computed inside the step.
+            if is_after == any(map(callable, (*args[1:], *kwargs.values()))):
+                update = read_update(
+                    run, optimizer, own_line(run.lines, sys._getframe(1)), self._step
                 )
+                run.when_read(partial(self._judge_update, update))
+            if is_after and self._step is None:
+                for rule in self._rules:
+                    rule.after_update()
+                run.catch_up(may_wait=self._options.stop_on is not None)
+        if is_after and self._step is None:
+            self._stop_if_asked()
 
-    def _review(self, *, is_last: bool) -> None:
-        ledger = self._seen.ledger
+    def _compare_parameters(self, step: int | None) -> None:
+        run = self._run
+        if due := run.parameters.to_compare(step):
+            counts = {one: (one.steps, one.updates) for one in due}
+            run.when_read(partial(run.parameters.compare, counts, run.readings.checksums(due)))
 
-        def names(test: Callable[[Parameter], bool]) -> set[str]:
-            return {one.name for one in ledger.all if test(one)}
+    def _judge_step(self, step: Step) -> None:
+        if not step.is_complete:
+            return
+        self._run.history.add_step(step)
+        if step.measured is not None:
+            self._judge.add_graph(step.measured)
+        for rule in () if self._run.is_ruined else self._rules:
+            rule.on_step(step)
 
-        is_over = is_last and self._ending is None
-        found = [*symptoms.so_far(ledger, self.steps, self._line, is_over=is_over)]
-        # After an error, parameters may only have been waiting for their turn.
-        is_cut_short = self._judge.has_error and not is_over
-        cut_off = set() if is_cut_short else names(partial(symptoms.is_cut_off, ledger=ledger))
-        self._judge.review(found, cut_off, names(symptoms.is_dead), is_last=is_last)
+    def _judge_update(self, update: Update) -> None:
+        for rule in () if self._run.is_ruined else self._rules:
+            rule.on_update(update)
 
-    def _leave(self, caller: FrameType, ending: str, error: Exception | None = None) -> None:
-        self._ending = self._ending or ending
-        self._seen.tracing.stop()
-        if self._options.keep_running:
-            self.detach()
-        else:
-            self._options.stop(caller, error)
+    def _review(self, *, is_over: bool) -> None:
+        is_over = is_over and not self._run.is_ruined
+        self._judge.review(
+            [found for rule in self._rules for found in rule.review(is_over=is_over)]
+        )
 
-    def _add(self, found: Iterable[Symptom]) -> None:
-        for symptom in found:
-            self._judge.add(symptom)
+    def _stop_if_asked(self, *, is_last_step: bool = False) -> None:
+        stop_on = self._options.stop_on
+        if stop_on is not None and self._judge.has_found(stop_on):
+            self._ending = "was stopped at a finding"
+            self._options.stop()
+        if is_last_step:
+            self._ending = "was watched no further"
+            if not self._options.keep_running:
+                self._options.stop()
+            self._is_watching = False
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A fault of dotgrad's must not end the user's run."""
+        """For dotgrad's own work, which the script's modes do not see and which must not end it."""
         try:
-            yield
+            with internals.without_torch_function():
+                yield
         except Exception as error:
-            self.failure = self.failure or error
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self.has_failed:
+            return
+        self.has_failed = True
+        if device_error := accelerators.pending_error():
+            cause = f"the script's work on the device has failed ({error_text(device_error)})"
+        elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+            cause = "there is no memory left for watching"
+        else:
+            cause = f"dotgrad has a bug ({error_text(error)})"
+        log.error(f"{cause}, so the run is not watched from step {max(self._run.steps, 1)} on")
+        log.debug("where it happened", exc_info=error)
 
 
 def _detach_all() -> None:

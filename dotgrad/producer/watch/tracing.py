@@ -1,103 +1,106 @@
-"""Which steps are traced: the first few, and a few more whenever the graph takes a new form."""
+"""Which steps are traced and measured in full: the first few, and a few more when needed.
+
+A line that calls backward is measured twice, and again once it has a new kind of op or a new
+parameter. A graph that only differs in length, as in reinforcement learning, is nothing new.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from difflib import SequenceMatcher
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
+from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
-from dotgrad.producer.capture.compilers import is_compiling
+from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.interpreter import patched
+from dotgrad.producer.tensors import is_parameter
 
-_WINDOW = 3  # Steps that are traced in a row.
-_FREE_WINDOWS = 3  # After these, each takes a doubling of the step count.
-_MEASUREMENTS = 2  # Of each form.
+_MEASUREMENTS = 2
+_LONGEST_WINDOW = 6  # Steps that are traced in a row.
+_FREE_WINDOWS = 4  # After these, there is at most one each time that the step count doubles.
 _MOST_PASSES = 2_000  # A script may run a model for long before it trains.
-_MOST_FORMS = 256
 _MOST_TEMPLATES = 8
-
-
-def form_of(walk: AutogradGraph) -> Hashable:
-    """Equal for steps with the same ops and parameters."""
-    parameters = (key for key, leaf in walk.leaves.items() if isinstance(leaf, nn.Parameter))
-    return hash((*[type(live).__name__ for live in walk.ops], *parameters))
 
 
 class Tracing:
     """
     Attributes:
         trace: That of the current step, if there is one.
-        is_compiled: The script runs generated kernels, so nothing is traced.
-        is_paused: Set this while the trace is paused.
+        is_compiled: The script runs compiled code, so nothing is traced.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
         self.trace: Trace | None = None
-        self.is_compiled = self.is_paused = False
+        self.is_compiled = self._is_paused = False
+        self._on_failure = on_failure
         self._undo = ExitStack()
-        self._steps_left = self._windows = self._last_start = 0
-        self._measured: Counter[Hashable] = Counter()
+        self._windows, self._window_start, self._window_end = 1, 0, _LONGEST_WINDOW
+        self._known: dict[str | None, set[object]] = defaultdict(set)
+        self._owed: dict[str | None, int] = {}
         self._templates: list[list[Node]] = []
 
-    def start(self, step: int) -> None:
-        """Begin a window with the step after `step`, if the budget allows one."""
-        if self._steps_left or (self._windows > _FREE_WINDOWS and step < 2 * self._last_start):
-            return
-        self._steps_left, self._last_start = _WINDOW, step
-        self._windows += 1
-        self._attach()
+    def wants(self, step: int, line: str | None, walk: AutogradGraph) -> bool:
+        """Whether this step is to be measured in full."""
+        parts: set[object] = {*map(type, walk.ops)}
+        parts.update(key for key, leaf in walk.leaves.items() if is_parameter(leaf))
+        if not parts <= self._known[line] and self._open_window(step):
+            self._known[line] |= parts
+            self._owed[line] = _MEASUREMENTS
+        return step <= self._window_end and line in self._owed and bool(walk.ops)
 
     def measure_again(self, step: int) -> None:
-        self._measured.clear()
-        self.start(step)
+        """Measure the steps after this one, if the budget allows."""
+        if self._open_window(step):
+            self._owed = dict.fromkeys(self._known, _MEASUREMENTS)
+
+    def note_measured(self, line: str | None, draft: GraphDraft) -> None:
+        if draft.trace is not None:
+            template = [draft.builder.graph.nodes[index] for index in draft.ops.values()]
+            self._templates = [*self._templates[1 - _MOST_TEMPLATES :], template]
+        if draft.trace is not None or self.is_compiled:
+            self._owed[line] -= 1
+            self._owed = {line: count for line, count in self._owed.items() if count}
+
+    def before_forward(self, step: int) -> None:
+        """Start or stop the trace for the forward pass of `step`. Call this while not paused."""
+        if self.trace is not None and self.trace.flow is not None:
+            self.trace.flow.step += 1
+        if step > self._window_end or (self._known and not self._owed):
+            self._window_end, self._owed = 0, {}
+            self.stop()
+        elif self.trace is None and not self.is_compiled:
+            trace = self.trace = Trace(flow=Flow(looks_inside=False), on_failure=self._on_failure)
+            self._undo.enter_context(trace.watching())
+            self._undo.enter_context(fast_paths_kept(trace))
+            self._undo.enter_context(module_hooks(self._limit_passes))
+            self._undo.enter_context(internals.compiled_calls_announced(self._leave_to_compiler))
+
+    @contextmanager
+    def paused(self, caller: FrameType) -> Iterator[None]:
+        with self.trace.paused(caller) if self.trace else nullcontext():
+            self._is_paused = True
+            try:
+                yield
+            finally:
+                self._is_paused = False
 
     def stop(self) -> None:
         self._undo.close()
         self.trace = None
 
-    def wants(self, form: Hashable) -> bool:
-        """Whether this step is to be measured in full."""
-        can_measure = self._steps_left and (
-            self.trace is not None or self.is_compiled or not self._measured
-        )
-        return bool(can_measure) and self._measured[form] < _MEASUREMENTS
-
-    def is_new(self, form: Hashable) -> bool:
-        return not self._measured[form]
-
-    def note_measured(self, form: Hashable, draft: GraphDraft) -> None:
-        if len(self._measured) < _MOST_FORMS:
-            self._measured[form] += 1
-        if draft.trace is not None:
-            nodes = draft.builder.graph.nodes
-            template = [nodes[index] for index in draft.ops.values()]
-            self._templates = [*self._templates[1 - _MOST_TEMPLATES :], template]
-
-    def after_step(self, step: int, form: Hashable) -> None:
-        if self.trace is not None and self.trace.flow is not None:
-            self.trace.flow.step += 1
-        self._steps_left = max(self._steps_left - 1, 0)
-        if self._steps_left:
-            self._attach()
-        else:
-            self.stop()
-            if self.is_new(form):
-                self.start(step)
-
-    def place_ops(self, draft: GraphDraft) -> None:
-        """Give the ops of an untraced step the modules and lines of their like in a traced one."""
-        graph, indices = draft.builder.graph, [*draft.ops.values()]
+    def place_ops(self, graph: Graph, indices: list[int]) -> None:
+        """Copy the modules and lines of these ops from the traced step that is most like theirs."""
         names = [graph.nodes[index].op for index in indices]
         matchers = {
             SequenceMatcher(None, names, [node.op for node in template], autojunk=False): template
@@ -112,53 +115,28 @@ class Tracing:
             for index, like in zip(indices[start : start + length], template[other:], strict=False):
                 node = graph.nodes[index]
                 graph.nodes[index] = node._replace(
-                    module=like.module, call=like.call, source=like.source
+                    module=like.module, call=like.call, source=like.source, dtype=like.dtype
                 )
         graph.caveats.append(
-            "This step was not traced. The modules and lines of its ops are those of their like in "
-            "an earlier step, and its gradients were only tested for being finite."
+            "Module names and line numbers are copied from an earlier step that was traced."
         )
 
-    def _attach(self) -> None:
-        if self.trace is not None or self.is_compiled:
-            return
-        trace = self.trace = Trace(flow=Flow())
-        self._undo.enter_context(trace.watching())
-        self._undo.enter_context(fast_paths_kept(trace))
-        self._undo.enter_context(module_hooks(self._limit_passes))
-        frames = torch._dynamo.eval_frame
-        if original := getattr(frames, "_callback_from_stance", None):
-            self._undo.enter_context(patched(frames, original.__name__, self._heeding(original)))
+    def _open_window(self, step: int) -> bool:
+        if step > self._window_end:
+            if self._windows >= _FREE_WINDOWS and step < 2 * self._window_start:
+                return False
+            self._windows += 1
+            self._window_start, self._window_end = step, step + _LONGEST_WINDOW
+        return True
 
     def _limit_passes(self, _module: nn.Module, _inputs: Any) -> None:
-        if is_compiling() or self.trace is None or self.is_paused:
+        if torch.compiler.is_compiling() or self.trace is None or self._is_paused:
             return
         if len(self.trace.passes) > _MOST_PASSES:
-            self._give_up(self.trace)
+            self.stop()
 
-    def _heeding(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """`original` is asked at each call of compiled code, before any of it runs.
-
-        Inductor's kernels round otherwise and draw other random numbers. To run even one step
-        without them would change the weights.
-        """
-
-        def callback_from_stance(callback: Any) -> Any:
-            if self.trace and not self.is_paused and _is_inductor(callback):
-                self.is_compiled = True
-                self._give_up(self.trace)
-            return original(callback)
-
-        return callback_from_stance
-
-    def _give_up(self, trace: Trace) -> None:
-        trace.leave_compilers_alone()
-        self.stop()
-
-
-def _is_inductor(callback: Any) -> bool:
-    while inner := getattr(callback, "_torchdynamo_orig_backend", None) or getattr(
-        callback, "_torchdynamo_orig_callable", None
-    ):
-        callback = inner
-    return getattr(callback, "compiler_name", None) == "inductor"
+    def _leave_to_compiler(self) -> None:
+        """The compiler would see the trace's hooks, and compile again once they are gone."""
+        if not self._is_paused:
+            self.is_compiled = True
+            self.stop()

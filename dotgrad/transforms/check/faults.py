@@ -101,7 +101,8 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
         )
         yield Finding("non-finite", "info", checked.where(first), text, (first,))
         return
-    if graph.facts.non_finite_from and checked.sizes.keys() == set(graph.inputs[first]):
+    is_one_op = checked.sizes.keys() == set(graph.inputs[first]) and not checked.ran_backward
+    if graph.facts.non_finite_from and is_one_op:
         # Anomaly mode names the op and measures nothing. It stops at NaN, but not at infinity.
         text = (
             f"The backward of {checked.described(first)} is the first to return NaN. "
@@ -134,7 +135,7 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
             "made need a gradient. It matters only if you use theirs."
         )
     else:
-        severity = "warning"
+        severity = "info"
         text += " An op further back masks it before it reaches a parameter, at least this time."
     text = f"{text} {_remedy(checked, first)}"
     yield Finding("non-finite", severity, checked.where(first), text, (first,))
@@ -143,8 +144,8 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
 def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[int]) -> Finding:
     graph, place = checked.graph, checked.described(first)
     parameters = [node for node in non_finite_nodes if graph.nodes[node].is_parameter]
-    remedy = _remedy(checked, first, _DOMAINS)
-    if graph.facts.non_finite_cause == "weights":
+    remedy, cause = _remedy(checked, first, _DOMAINS), graph.facts.non_finite_cause
+    if cause == "weights":
         text = f"NaN or infinity was already in the weights, in {place}, before this forward pass."
         remedy = "Look at how they were initialised or loaded, and at the last update."
         if graph.nodes[first].dtype == "float16":
@@ -152,10 +153,11 @@ def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[i
                 " In float16, Adam's eps of 1e-8 is 0: keep the weights in float32, and compute "
                 "under torch.autocast."
             )
-    elif graph.facts.non_finite_cause == "data":
-        text = f"NaN or infinity comes in with the data that {place} takes."
+    elif cause == "data" or (cause == "unseen data" and not graph.facts.diverged):
+        doubt = "" if cause == "data" else "most likely "
+        text = f"NaN or infinity {doubt}comes in with the data that {place} takes."
         remedy = "Test the inputs and targets with torch.isfinite, and look at how they are scaled."
-    elif graph.facts.non_finite_cause == "op":
+    elif cause == "op":
         text = f"{place} is the first op to make NaN or infinity, in the forward pass."
     else:
         text = f"NaN or infinity starts in the forward pass, at or shortly before {place}."

@@ -44,7 +44,7 @@ RULES = (
     Rule("legacy-hook", faults.legacy_hook, needs.telling_log),
     Rule("frozen", parameters.frozen, needs.all_parameters),
 )
-# These need a whole run; `training.py` has their words.
+# These need a whole run; they are in `producer/watch/rules/`.
 _RUN_RULES = (
     "not-optimized",
     "not-updated",

@@ -1,0 +1,30 @@
+"""Hooks into a backward pass that cannot make it fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dotgrad.producer.internals import without_torch_function
+
+
+class Hooks(ExitStack):
+    """Leaving the `with` block removes them. None returns anything, so no gradient changes."""
+
+    _failure: Exception | None = None
+
+    def add(self, register: Callable[..., Any], hook: Callable[..., None], *bound: Any) -> None:
+        def guarded(*gradients: Any) -> None:
+            try:
+                with without_torch_function():
+                    hook(*bound, *gradients)
+            except Exception as error:
+                self._failure = self._failure or error
+
+        self.callback(register(guarded).remove)
+
+    def require_success(self) -> None:
+        """Raise what a hook would have raised."""
+        if self._failure is not None:
+            raise self._failure

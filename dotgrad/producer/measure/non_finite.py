@@ -1,0 +1,293 @@
+"""Finds the op at which NaN or infinity starts, in either pass.
+
+    Linear     Log            Mean
+    finite     not saved      not finite, since the loss is          so Log made it
+
+The forward pass is judged by the norms of what it saved. They are taken before the backward pass,
+which frees those tensors and may overwrite them. The backward pass is judged by the norms of the
+gradients that enter and leave an op. No tensor is held, so the answer can be worked out much later.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Literal
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from dotgrad.model import ops
+from dotgrad.model.graph import Graph
+from dotgrad.producer import internals
+from dotgrad.producer.capture import nodes
+from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
+from dotgrad.producer.measure.hooks import Hooks
+from dotgrad.producer.measure.readings import Readings, are_finite, readable_values
+from dotgrad.producer.tensors import is_parameter
+
+Gradients = Sequence[torch.Tensor | None]
+# An op's position in the walk or a leaf's id, what the tensor is to it, and a name for the tensor.
+Place = tuple[int, Literal["result", "data", "weights", "leaf"], str]
+
+_SAFE = re.compile(
+    "Add|Sub|Rsub|Neg|Mul|Sum|Mean|Dropout|Linear|MatMul|Baddbmm|Conv|Embedding|.*Pool|Where"
+    "|MaskedFill|Clamp.*|.*ReLU|GELU|SiLU|Sigmoid|Tanh|Hard.*"
+)
+# Their derivatives are infinite somewhere: those of the first kind where what they saved is 0.
+_SINGULAR = re.compile(
+    r"(Sqrt|Rsqrt|Pow|Log|Log2|Log10|Reciprocal|Div)|Log1P|Logit|Std|Xlogy|A(cos|sin|tan)h?|Atan2"
+)
+# These save their input but not their result, which can be computed again.
+_REPEATED = re.compile("Log(2|10|1P|it)?|A(cos|sin|cosh|tanh)|Sinh|Cosh")
+_READ_ALL_DATA = ("linear", "loss")  # Other ops take masks, which may be infinite.
+_NO_DATA = ("result", "logsumexp", "total_weight", "running_")
+_OPS_FOR_A_HOOK = 32  # On an accelerator, where each hook costs a kernel.
+_MOST_MARKS = 100
+
+
+class NanFinder:
+    """Make it and `attach` it before the backward pass.
+
+    Args:
+        is_thorough: Look at every op. Otherwise those that cannot make NaN are left out.
+
+    Attributes:
+        ops: The name of each op of the walk.
+        wiring: The inputs of each, as positions or as the ids of leaves. See `keep_wiring`.
+    """
+
+    def __init__(self, walk: AutogradGraph, readings: Readings, *, is_thorough: bool) -> None:
+        self.ops = [type(live).__name__ for live in walk.ops]
+        self.wiring: list[list[int]] = []
+        self._readings, self._is_thorough = readings, is_thorough
+        self._is_on_cpu = all(output.is_cpu for output in walk.outputs)
+        self._backward: dict[int, dict[tuple[bool, int], float]] = {}  # In the order of the pass.
+        self._least: dict[int, float] = {}
+        positions = {live: position for position, live in enumerate(walk.ops)}
+        outputs: dict[Place, torch.Tensor] = {
+            (positions[one.grad_fn], "result", "loss"): one for one in walk.outputs if one.grad_fn
+        }
+        # On the CPU this tells at once whether the rest of the graph is worth a look.
+        has_failed = self._is_on_cpu and not are_finite(readings.norms(outputs).values())
+        saved = dict(self._saved(walk, positions, has_failed))
+        if is_thorough or has_failed:
+            saved |= {(key, "leaf", ""): leaf for key, leaf in walk.leaves.items()}
+        self._forward = readings.norms(saved | outputs)
+
+    def attach(self, walk: AutogradGraph, hooks: Hooks) -> None:
+        wanted = [*enumerate(walk.ops)]
+        if not self._is_thorough:
+            custom = [(at, live) for at, live in wanted if isinstance(live, BackwardCFunction)]
+            singular = [(at, live) for at, live in wanted if is_singular(self.ops[at])]
+            wanted = custom + [(at, live) for at, live in singular if not _is_polynomial(live)]
+        if not (self._is_thorough or self._is_on_cpu):  # Those nearest to the loss are kept.
+            wanted = wanted[-max(len(self.ops) // _OPS_FOR_A_HOOK, 2) :]
+        for position, live in wanted:
+            hooks.add(live.register_hook, self._after_op, position)
+
+    def keep_wiring(self, walk: AutogradGraph) -> None:
+        """`note` needs this. A pass that is already known to be finite can do without."""
+        positions = {live: position for position, live in enumerate(walk.ops)}
+        self.wiring = [
+            [
+                id(source.variable) if is_accumulator(source) else positions[source]
+                for source, _ in sources
+                if source is not None
+            ]
+            for sources in walk.ops.values()
+        ]
+
+    def _after_op(self, position: int, outgoing: Gradients, incoming: Gradients) -> None:
+        """This may run on one of autograd's device threads."""
+        gradients = {(True, slot): one for slot, one in enumerate(outgoing)}
+        gradients |= {(False, slot): one for slot, one in enumerate(incoming)}
+        self._backward[position] = self._readings.norms(gradients)
+
+    # Fetch the readings before you use what follows.
+
+    @property
+    def is_loss_finite(self) -> bool:
+        return are_finite(norm for (_, _, name), norm in self._forward.items() if name == "loss")
+
+    @property
+    def has_seen_any(self) -> bool:
+        """Infinities in the forward pass do not count, since masks hold them on purpose."""
+        backward = (norm for norms in self._backward.values() for norm in norms.values())
+        return self._forward_starts() != [] or not are_finite(backward)
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether a smaller factor of a loss scaler may mend all that was seen."""
+        forward = [
+            (name, norm) for (_, kind, name), norm in self._forward.items() if kind != "data"
+        ]
+        infinite = {name == "loss" for name, norm in forward if norm == math.inf}
+        if len(infinite) == 2 or any(map(math.isnan, self._forward.values())):
+            return False
+        return not any(
+            is_singular(self.ops[at]) and not self._least.get(at) for at in self._makers()
+        )
+
+    def note(self, graph: Graph, index: Mapping[int, int]) -> None:
+        """Write what was found into the graph's facts.
+
+        Args:
+            index: The node of each op's position, and of each leaf's id.
+        """
+        facts = graph.facts
+        facts.non_finite_from = tuple(index[at] for at in self._makers()[:_MOST_MARKS]) or None
+        if not (starts := self._forward_starts()):
+            return
+        known: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for (at, kind, _), norm in self._forward.items():
+            known[kind][at] += 0 if norm < math.inf else norm
+        for at, worst in (known["leaf"] | known["weights"]).items():
+            is_weight = at in known["weights"] or graph.nodes[index[at]].is_parameter
+            if math.isnan(worst) or (worst and is_weight):
+                facts.non_finite_forward = (index[at],)
+                facts.non_finite_cause = "weights" if is_weight else "data"
+                return
+        at, facts.non_finite_cause = self._origin(min(starts), known["result"], known["data"])
+        facts.non_finite_forward = (index[at],)
+
+    def _origin(
+        self, start: int, results: dict[int, float], data: dict[int, float]
+    ) -> tuple[int, str | None]:
+        """The op to blame, with the fact `non_finite_cause`. The dicts hold 0, NaN or infinity."""
+        suspects = self._back_to_finite(start, results)
+        first = next((at for at in suspects if data.get(at) or results.get(at)), start)
+        reads_all = ops.category(self.ops[first]) in _READ_ALL_DATA
+        if data.get(first) and (math.isnan(data[first]) or reads_all):
+            return first, "data"
+        unknown = self._back_to_finite(first, results)
+        if unsafe := [at for at in unknown if not cannot_make_nan(self.ops[at])]:
+            likeliest = max(unsafe, key=lambda at: (at == first, is_singular(self.ops[at]), at))
+            return likeliest, "op" if len(unsafe) == 1 else None
+        for at in reversed(unknown) if math.isnan(results.get(first, 0)) else ():
+            label = ops.label(self.ops[at])  # These save nothing, so their data is not seen.
+            if label == "Cat" or (label == "Sub" and len(self.wiring[at]) == 1):
+                return at, "unseen data"
+        computing = [at for at in unknown if not ops.is_move(self.ops[at])] or [first]
+        return computing[-1], "op" if len(computing) == 1 else None
+
+    def _back_to_finite(self, start: int, results: dict[int, float]) -> list[int]:
+        """`start` and the ops before it that are not known to be finite, in forward order."""
+        found, stack = {start}, [start]
+        while stack:
+            for source in self.wiring[stack.pop()]:
+                if source < len(self.ops) and source not in found and results.get(source) != 0:
+                    found.add(source)
+                    stack.append(source)
+        return sorted(found)
+
+    def _forward_starts(self) -> list[int]:
+        """An infinity counts only if it reaches the loss."""
+        norms = [(place, norm) for place, norm in self._forward.items() if place[1] != "leaf"]
+        return [at for (at, _, _), norm in norms if math.isnan(norm)] or [
+            at for (at, _, name), norm in norms if name == "loss" and norm == math.inf
+        ]
+
+    def _makers(self) -> list[int]:
+        """The ops that got finite gradients, and passed on others."""
+        return [
+            position
+            for position, norms in self._backward.items()
+            if not are_finite(norms.values())
+            and are_finite(norm for (is_outgoing, _), norm in norms.items() if not is_outgoing)
+        ]
+
+    def _saved(
+        self, walk: AutogradGraph, positions: Mapping[LiveNode, int], has_failed: bool
+    ) -> Iterator[tuple[Place, torch.Tensor]]:
+        # A finite loss leaves only NaN that is masked on the way, which few kinds of op make.
+        is_loss_sound = self._is_on_cpu and not has_failed
+        is_skipped = _leaves_no_masked_nan if is_loss_sound else cannot_make_nan
+        activations = set()
+        for position, (live, sources) in enumerate(walk.ops.items()):
+            op = self.ops[position]
+            # A first layer takes the batch, and else only weights.
+            is_first = activations.isdisjoint([source for source, _ in sources])
+            if is_first and ops.is_move(op):
+                continue
+            activations.add(live)
+            if is_skipped(op) and not (is_first or has_failed or self._is_thorough):
+                continue
+            # What a custom Function saves may be scratch memory that was never written.
+            for name, tensor in (
+                () if nodes.function_class(live) else nodes.named_saved_tensors(live)
+            ):
+                if place := self._place_of(tensor, name, position, positions):
+                    yield place, tensor
+                if has_failed and (result := _result_again(live, name, tensor)) is not None:
+                    yield (position, "result", "again"), result
+                if self._is_thorough:
+                    self._note_least(position, name, tensor)
+
+    def _place_of(
+        self, tensor: torch.Tensor, name: str, position: int, positions: Mapping[LiveNode, int]
+    ) -> Place | None:
+        if not tensor.is_floating_point() or (tensor.is_cpu and not self._is_on_cpu):
+            return None
+        if not (self._is_on_cpu or self._is_thorough or internals.is_dense(tensor)):
+            return None  # It would cost a kernel for each of the other tensors too.
+        if name in ("result", "result0", "output"):
+            return position, "result", ""
+        if tensor.requires_grad:
+            with suppress(RuntimeError, KeyError):  # Some views refuse after a write to their base.
+                return positions[tensor.grad_fn], "result", ""
+        elif not name.startswith(_NO_DATA):
+            return position, "weights" if is_parameter(internals.base_of(tensor)) else "data", name
+        return None
+
+    def _note_least(self, position: int, name: str, tensor: torch.Tensor) -> None:
+        """A singular op that is not at its pole can still overflow float16."""
+        match = _SINGULAR.fullmatch(ops.stem(self.ops[position]))
+        if match and match[1] and (name == "other") == (match[1] == "Div"):
+            values = readable_values(tensor) if tensor.dtype == torch.float16 else None
+            if values is not None and values.numel():
+                least = torch.linalg.vector_norm(values, -math.inf).float()
+                self._readings.elements([least], [position], self._least)
+
+
+@lru_cache(maxsize=1024)
+def cannot_make_nan(op: str) -> bool:
+    """Whether the op makes only finite values of finite ones, short of an overflow."""
+    return ops.category(op) == "shape" or _SAFE.fullmatch(ops.label(op)) is not None
+
+
+@lru_cache(maxsize=1024)
+def _leaves_no_masked_nan(op: str) -> bool:
+    return not (is_singular(op) or ops.label(op) == "Softmax")
+
+
+@lru_cache(maxsize=1024)
+def is_singular(op: str) -> bool:
+    return _SINGULAR.fullmatch(ops.stem(op)) is not None
+
+
+def _is_polynomial(live: LiveNode) -> bool:
+    is_power = type(live).__name__ == "PowBackward0"
+    return is_power and internals.saved_value(live, "exponent") in (1, 2, 3, 4)
+
+
+def _result_again(live: LiveNode, saved: str, tensor: torch.Tensor) -> torch.Tensor | None:
+    """The result of an op that does not save it; for a quotient, only if the divisor has a 0."""
+    label, values = ops.label(type(live).__name__), readable_values(tensor)
+    compute: Callable[[torch.Tensor], torch.Tensor]
+    if values is None:
+        return None
+    if label == "Div" and saved == "other" and not values.all():
+        compute = torch.reciprocal
+    elif type(live).__name__ == "PowBackward0":
+        compute = partial(torch.pow, exponent=internals.saved_value(live, "exponent"))
+    elif saved == "self" and _REPEATED.fullmatch(label):
+        compute = getattr(torch, label.lower())
+    else:
+        return None
+    return compute(values)

@@ -1,0 +1,146 @@
+"""Numbers that are computed on a device, and reach the host together and later.
+
+Each request returns a dict. Numbers of the CPU are in it at once, and those of an accelerator after
+the next `fetch`, which is the only call that waits for the device. Nothing here makes a temporary
+of a tensor's size on an accelerator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from dotgrad.producer import internals
+from dotgrad.producer.tensors import dense_values
+
+K = TypeVar("K")
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_USUAL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PRIME = 2**24 - 3  # The largest that float32 holds exactly.
+
+
+class _Request(NamedTuple):
+    """The elements of `tensors`, in order, are the values of `keys`."""
+
+    tensors: Sequence[torch.Tensor]
+    keys: Sequence[Any]
+    into: dict[Any, float]
+
+
+class Readings:
+    """Hooks on any thread may make requests. Call `pack` and `fetch` outside a backward pass."""
+
+    def __init__(self) -> None:
+        self._requests: list[_Request] = []
+        self._packs: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+        self._packed: dict[torch.device, list[_Request]] = defaultdict(list)
+
+    @property
+    def waiting_devices(self) -> set[torch.device]:
+        return {*self._packs, *(request.tensors[0].device for request in self._requests)}
+
+    def numbers(self, scalars: Mapping[K, torch.Tensor]) -> dict[K, float]:
+        """The value of each tensor of one element."""
+        found: dict[K, float] = {}
+        for key, scalar in scalars.items():
+            self.elements([scalar if scalar.is_cpu else _wide(scalar)], [key], found)
+        return found
+
+    def norms(
+        self, tensors: Mapping[K, torch.Tensor | None], into: dict[K, float] | None = None
+    ) -> dict[K, float]:
+        """The L2 norm of each tensor that can be read, with one kernel for each device and type."""
+        found: dict[K, float] = {} if into is None else into
+        for (device, dtype), group in _grouped(tensors).items():
+            # The CPU would copy a tensor to widen it, and only float16 needs that for its range.
+            is_kept = dtype == torch.float64 or (device.type, dtype) == ("cpu", torch.bfloat16)
+            norms = internals.foreach_norm([*group.values()], dtype if is_kept else torch.float32)
+            self.elements(norms, [*group], found)
+            for key, values in group.items() if device.type == "cpu" else ():
+                if found[key] == math.inf:  # Squares overflow from 1e19 on.
+                    found[key] = float(torch.linalg.vector_norm(values, dtype=torch.float64))
+        return found
+
+    def checksums(self, tensors: Mapping[K, torch.Tensor | None]) -> dict[K, float]:
+        """A sum of each tensor's bits, which shows the least change of any value."""
+        found: dict[K, float] = {}
+        for (_, dtype), group in _grouped(tensors).items():
+            kind = _INTEGERS[dtype.itemsize]
+            # A sum in a wider type would copy the tensor.
+            sums = torch.stack([one.view(kind).sum(dtype=kind) for one in group.values()])
+            self.elements([(sums.long() % _PRIME).float()], [*group], found)
+        return found
+
+    def elements(
+        self, tensors: Sequence[torch.Tensor], keys: Sequence[K], into: dict[K, float]
+    ) -> None:
+        """Put the elements of scalars, or of vectors, of one device under these keys."""
+        if tensors[0].is_cpu:
+            values = torch.stack([*tensors]) if len(tensors) > 1 else tensors[0]
+            into.update(zip(keys, values.reshape(-1).tolist(), strict=True))
+        else:
+            self._requests.append(_Request(tensors, keys, into))
+
+    def pack(self) -> None:
+        """Copy what was asked for into one tensor on each device. Each scalar takes a block."""
+        by_device: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+        for request in self._requests:
+            by_device[request.tensors[0].device] += request.tensors
+            self._packed[request.tensors[0].device].append(request._replace(tensors=()))
+        self._requests = []
+        for device, tensors in by_device.items():
+            self._packs[device].append(torch.hstack(tensors))
+
+    def fetch(self) -> None:
+        """Wait once for each device."""
+        self.pack()
+        for device in [*self._packs]:
+            values = iter(torch.cat(self._packs.pop(device)).tolist())
+            for _, keys, into in self._packed.pop(device):
+                into.update(zip(keys, values, strict=False))
+
+
+def are_finite(numbers: Iterable[float]) -> bool:
+    return math.isfinite(sum(numbers))
+
+
+def readable_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """This rank's values as a plain real tensor, or None. This runs often in each step."""
+    if tensor is None:
+        return None
+    if type(tensor) in _PLAIN and tensor.dtype in _USUAL_TYPES and tensor.layout is torch.strided:
+        # FSDP frees the memory of a gathered weight between its uses.
+        if tensor.is_meta or tensor.is_nested or not tensor.untyped_storage().nbytes():
+            return None
+        return tensor.detach() if tensor.requires_grad else tensor
+    with internals.without_torch_function():
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+        values = internals.sparse_values(tensor.detach()) if tensor.is_sparse else tensor.detach()
+        values = dense_values(
+            torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        )
+        if values is None or not values.is_floating_point() or values.element_size() == 1:
+            return None
+        return values.as_subclass(torch.Tensor)
+
+
+def _grouped(
+    tensors: Mapping[K, torch.Tensor | None],
+) -> dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if (values := readable_values(tensor)) is not None and values.numel():
+            groups[values.device, values.dtype][key] = values
+    return groups
+
+
+def _wide(scalar: torch.Tensor) -> torch.Tensor:
+    """A pack has the widest type of its parts, which must hold a checksum."""
+    return scalar.reshape(()).to(torch.promote_types(scalar.dtype, torch.float32))

@@ -1,0 +1,134 @@
+"""`out-of-sync`: the ranks of a distributed run no longer hold equal parameters.
+
+Each rank leaves checksums in the process group's store, and compares them with its neighbour's
+once they are there. A collective would hang a run whose ranks take different numbers of steps.
+"""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from dotgrad.producer import internals, ranks
+from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.tensors import is_distributed
+from dotgrad.producer.watch.backward import BackwardCall
+from dotgrad.producer.watch.rules.rule import Message, Rule
+from dotgrad.producer.watch.state import RunState
+
+_EVERY = 256  # Steps. Before that, at each power of two.
+_LAST_WAIT = timedelta(seconds=5)
+_IN_DDP = Message(
+    "out-of-sync",
+    "warning",
+    "Ranks {ranks} hold different values of {names}, which DistributedDataParallel should keep "
+    "equal. Call the wrapper and not its .module, end each accumulation outside no_sync(), and "
+    "give every rank the same learning rate and the same updates.",
+)
+_OUTSIDE_DDP = Message(
+    "out-of-sync",
+    "warning",
+    "Ranks {ranks} began with equal values of {names}, and now hold different ones, so their "
+    "gradients are not averaged. Put them inside DistributedDataParallel before it is made.",
+)
+
+
+class OutOfSync(Rule):
+    def __init__(self, run: RunState) -> None:
+        super().__init__(run)
+        self._store: Any = None  # Until it is known that there are other ranks.
+        self._in_ddp: set[str] = set()
+        self._ignored: set[str] = set()
+        self._replicated: set[str] | None = None
+        self._is_stage = False
+        self._line: str | None = None
+        self._sent: dict[int, dict[str, Any]] = {}
+
+    def before_backward(self, call: BackwardCall) -> None:
+        if self._store is None and self.run.parameters.all and ranks.has_other_ranks():
+            self._connect()
+        # A stage of a pipeline starts from the gradient that the next stage has sent.
+        self._is_stage |= any(output.numel() > 1 for output in call.walk.outputs)
+        step, self._line = call.step.number, call.step.line
+        if step & (step - 1) == 0 or step % _EVERY == 0:
+            self._read(step, is_last=False)
+        elif self._sent:
+            self._receive(is_last=False)
+
+    def at_end(self, *, is_over: bool) -> None:
+        if is_over:
+            self._read(self.run.steps + 1, is_last=True)
+
+    def _connect(self) -> None:
+        self._store, size = internals.default_store(), distributed.get_world_size()
+        self._rank, self._other = ranks.rank(), (ranks.rank() + 1) % size
+        self._session = self._store.add(f"dotgrad/sessions/{self._rank}", 1)
+        for wrapper in live_objects(DistributedDataParallel):
+            for name, tensor in (
+                wrapper.module.named_parameters() if "reducer" in vars(wrapper) else ()
+            ):
+                is_equal = (
+                    wrapper.process_group.size() == size
+                    and name not in wrapper.parameters_to_ignore
+                )
+                if parameter := self.run.parameters.of(tensor):
+                    (self._in_ddp if is_equal else self._ignored).add(parameter.name)
+
+    def _read(self, step: int, *, is_last: bool) -> None:
+        if self._store is not None:
+            tensors = {
+                one.name: tensor
+                for one, tensor in self.run.parameters.alive()
+                if tensor.requires_grad
+                and not is_distributed(tensor)
+                and one.name not in self._ignored
+            }
+            sums = self.run.readings.checksums(tensors)
+            record = {"updates": self.run.updates, "is_stage": self._is_stage, "sums": sums}
+            self.run.when_read(partial(self._send, step, record, is_last))
+
+    def _send(self, step: int, record: dict[str, Any], is_last: bool) -> None:
+        with suppress(RuntimeError):  # The store is gone with the rank that held it.
+            self._store.set(self._key(self._rank, step), json.dumps(record))
+            self._sent[step] = record
+        self._receive(is_last=is_last)
+
+    def _receive(self, *, is_last: bool) -> None:
+        with suppress(RuntimeError):
+            for step in [*self._sent]:
+                key = self._key(self._other, step)
+                if is_last:
+                    self._store.wait([key], _LAST_WAIT)
+                elif not self._store.check([key]):
+                    break
+                ours, theirs = self._sent.pop(step), json.loads(self._store.get(key))
+                self._store.delete_key(key)
+                if ours["updates"] == theirs["updates"]:
+                    self._compare(
+                        step, ours["sums"], theirs["sums"], self._is_stage or theirs["is_stage"]
+                    )
+
+    def _compare(
+        self, step: int, ours: dict[str, float], theirs: dict[str, float], are_stages: bool
+    ) -> None:
+        equal = {name for name in ours if theirs.get(name) == ours[name]}
+        differing = [name for name in ours if name in theirs and name not in equal]
+        if self._replicated is None:
+            # Without DDP, ranks that start apart hold different parts of a model, or other models.
+            is_replica = self._in_ddp or not (differing or are_stages)
+            self._replicated = self._in_ddp | equal if is_replica else set()
+        if apart := [name for name in differing if name in self._replicated]:
+            self._replicated = set()
+            message = _IN_DDP if self._in_ddp.issuperset(apart) else _OUTSIDE_DDP
+            self.run.judge.add(
+                message.at(step, self._line, apart, ranks=f"{self._rank} and {self._other}")
+            )
+
+    def _key(self, rank: int, step: int) -> str:
+        return f"dotgrad/checksums/{self._session}/{rank}/{step}"

@@ -1,0 +1,70 @@
+"""What the parts of `watch` share from step to step."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol
+
+from dotgrad.model.findings import Severity
+from dotgrad.model.graph import Graph
+from dotgrad.model.run import Run
+from dotgrad.model.run_findings import RunFinding, StepGraph
+from dotgrad.producer.frames import SourceLines
+from dotgrad.producer.measure.readings import Readings
+from dotgrad.producer.watch.history import History
+from dotgrad.producer.watch.parameters import Parameter, Parameters
+from dotgrad.producer.watch.tracing import Tracing
+
+
+class Judge(Protocol):
+    """Keeps the findings, and runs the rules for one graph. See `transforms/check/runs.py`."""
+
+    graphs: list[StepGraph]
+
+    def check(
+        self, rule: str, step: StepGraph, excused: Collection[str] = ()
+    ) -> list[RunFinding]: ...
+
+    def add_graph(self, step: StepGraph) -> None: ...
+
+    def add(self, found: RunFinding) -> None: ...
+
+    def review(self, provisional: Iterable[RunFinding]) -> None: ...
+
+    def has_found(self, severity: Severity) -> bool: ...
+
+    def result(self, run: Run, caveats: list[str]) -> Graph: ...
+
+
+class RunState:
+    """
+    Attributes:
+        steps: How many backward calls there have been; `updates` counts the optimizer steps.
+        gradient_ids: The id of each `.grad` after the last step that reached it.
+        has_master_weights: An optimizer has used gradients of tensors that are in no graph.
+        is_ruined: NaN has reached the weights. All that follows is only a result of that.
+    """
+
+    def __init__(self, judge: Judge, on_failure: Callable[[Exception], None]) -> None:
+        self.judge = judge
+        self.lines = SourceLines()
+        self.readings = Readings()
+        self.parameters = Parameters()
+        self.tracing = Tracing(on_failure)
+        self.history = History()
+        self.steps = self.updates = 0
+        self.gradient_ids: dict[Parameter, int] = {}
+        self.probed_lines: set[str | None] = set()
+        self.has_master_weights = self.is_ruined = False
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def when_read(self, work: Callable[[], None]) -> None:
+        """Do this once all readings so far have arrived, after what was queued before."""
+        self._waiting.append(work)
+
+    def catch_up(self, *, may_wait: bool) -> None:
+        if may_wait:
+            self.readings.fetch()
+        while self._waiting and not self.readings.waiting_devices:
+            self._waiting.popleft()()
