@@ -208,7 +208,7 @@ class NanFinder:
         # A finite loss leaves only NaN that is masked on the way, which few kinds of op make.
         is_loss_sound = self._is_on_cpu and not has_failed
         is_skipped = _leaves_no_masked_nan if is_loss_sound else cannot_make_nan
-        activations = set()
+        activations: set[LiveNode] = set()
         for position, (live, sources) in enumerate(walk.ops.items()):
             op = self.ops[position]
             # A first layer takes the batch, and else only weights.

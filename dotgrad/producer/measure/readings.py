@@ -122,10 +122,8 @@ def readable_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     with internals.without_torch_function():
         if torch.nn.parameter.is_lazy(tensor):
             return None
-        values = internals.sparse_values(tensor.detach()) if tensor.is_sparse else tensor.detach()
-        values = dense_values(
-            torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-        )
+        stored = internals.sparse_values(tensor.detach()) if tensor.is_sparse else tensor.detach()
+        values = dense_values(stored.abs() if stored.is_complex() else stored)
         if values is None or not values.is_floating_point() or values.element_size() == 1:
             return None
         return values.as_subclass(torch.Tensor)
