@@ -7,7 +7,10 @@ from collections.abc import Iterator
 import click
 
 from dotgrad.base.wording import printable
+from dotgrad.layers.digest import digest_of
 from dotgrad.model.drawable import Drawable
+from dotgrad.model.graph import Graph
+from dotgrad.model.hierarchy import Figure
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.writers.style import Style
@@ -19,7 +22,12 @@ def write(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     lines = [*filter(None, [view.title]), view.summary, ""]
     lines = [*map(printable, lines), *_Outline(view, style.color).lines()]
-    lines += ["", *map(printable, view.remarks)] if view.remarks else []
+    remarks = list(map(printable, view.remarks))
+    # With this, `git diff` on two outlines shows every change, also one that they leave out.
+    graph = result.graph if isinstance(result, Figure) else result
+    if isinstance(graph, Graph):
+        remarks.append(f"Digest of the whole graph: {digest_of(graph)}")
+    lines += ["", *remarks] if remarks else []
     return "\n".join(lines) + "\n"
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import dotgrad
 from dotgrad.layers import layers_of
+from dotgrad.layers.digest import digest_of
 from tests.oracle import functions
 from tests.oracle.functions import FAMILIES, FUNCTIONS, SPELLINGS
 
@@ -62,7 +63,9 @@ def marks(mode, *used):
 
 
 def assert_told_apart(first, second, mode):
-    assert not dotgrad.diff(graph(mode, first), graph(mode, second)).equal
+    graphs = graph(mode, first), graph(mode, second)
+    assert not dotgrad.diff(*graphs).equal
+    assert digest_of(graphs[0]) != digest_of(graphs[1])
     plain = marks(mode, *[first] * 4)
     assert "×4" in plain
     assert "differ" not in plain

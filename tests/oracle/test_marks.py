@@ -95,3 +95,27 @@ def test_a_setting_that_grows_is_said():
 def test_what_is_no_difference_is_not_marked(model, is_frozen):
     model.blocks.requires_grad_(not is_frozen)
     assert marks(model) == []
+
+
+@pytest.mark.parametrize("with_calls", [True, False])
+def test_the_outline_differs_where_only_long_edges_are_crossed(with_calls):
+    class Skips(nn.Module):
+        def __init__(self, order):
+            super().__init__()
+            self.order = order
+            self.down, self.up = (nn.ModuleList(nn.Linear(6, 6) for _ in order) for _ in range(2))
+
+        def forward(self, x):
+            skips = [x := layer(x).relu() for layer in self.down]
+            for layer, at in zip(self.up, self.order, strict=True):
+                x = layer(x).relu() * skips[at]
+            return x
+
+    def outline(order):
+        model = Skips(order)
+        graph = dotgrad.capture(model, X) if with_calls else dotgrad.from_tensor(model(X), model)
+        return dotgrad.render(dotgrad.collapse(graph), "text")
+
+    usual = [*reversed(range(30))]
+    assert outline(usual) == outline(usual)
+    assert outline([usual[1], usual[0], *usual[2:]]) != outline(usual)
