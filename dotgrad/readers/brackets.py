@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 # An unclosed string runs to the end, so that no match is ever tried twice.
 _STRING = re.compile(r'"(?:[^"\\]+|\\.?)*"?')
@@ -41,21 +42,35 @@ def outermost(text: str) -> str:
     return "".join(pieces) + ("_" * (len(text) - done) if depth else text[done:])
 
 
+def split(text: str, separator: str = ",") -> Iterator[str]:
+    """
+    >>> list(split('a, [1, 2], "b, c",'))
+    ['a', '[1, 2]', '"b, c"']
+    """
+    start = 0
+    for blanked in outermost(text).split(separator):
+        if part := text[start : start + len(blanked)].strip():
+            yield part
+        start += len(blanked) + 1
+
+
+def parenthesised(text: str) -> str:
+    """What the first pair of parentheses holds."""
+    blanked = outermost(text)
+    return text[blanked.find("(") + 1 : blanked.find(")")]
+
+
 def arguments(text: str, unnamed: str) -> dict[str, str]:
     """The arguments of a call, by keyword. Those without one go together under `unnamed`.
 
     >>> arguments("3, 8, kernel_size=(3, 3)", "args")
     {'args': '3, 8', 'kernel_size': '(3, 3)'}
     """
-    positional = []
-    named = {}
-    start = 0
-    for blanked in outermost(text).split(","):
-        argument = " ".join(text[start : start + len(blanked)].split())
-        start += len(blanked) + 1
+    positional, named = [], {}
+    for argument in split(" ".join(text.split())):
         key, equals, value = argument.partition("=")
         if equals and key.strip().isidentifier():
             named[key.strip()] = value.strip()
-        elif argument:
+        else:
             positional.append(argument)
     return ({unnamed: ", ".join(positional)} if positional else {}) | named

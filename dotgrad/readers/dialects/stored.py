@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from operator import itemgetter
 
 from dotgrad.base.errors import DotgradError
@@ -9,7 +10,7 @@ from dotgrad.base.wording import clipped, listed
 from dotgrad.model.graph import Graph
 from dotgrad.model.packing import ATTRIBUTE, CHECKSUM, checksum, unpacked
 from dotgrad.model.records import Record, check_version, graph_from_data
-from dotgrad.readers.diagram import Attributes, Diagram
+from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import generic
 
 PICTURE_CAVEAT = (
@@ -19,46 +20,51 @@ PICTURE_CAVEAT = (
 
 
 def interpret(diagram: Diagram) -> Graph:
-    data = _record(diagram.attributes, "the graph")
+    data = _record(diagram.attributes.get(ATTRIBUTE, ""))
+    if data is None:
+        raise _edited("the graph's description")
     check_version(data.get("version"))
     if data.get("picture"):
         graph = generic.interpret(diagram)
         graph.title = None
         graph.caveats.append(PICTURE_CAVEAT)
         return graph
-    names = diagram.ids
-    nodes = [(f"node {name}", each) for name, each in zip(names, diagram.nodes, strict=True)]
-    ends = list(zip(diagram.tails, diagram.heads, strict=True))
-    edges = [
-        (f"the edge {names[tail]} -> {names[head]}", diagram.edge_attributes.get(edge, {}))
-        for edge, (tail, head) in enumerate(ends)
+    # The nodes, and then the edges.
+    parts = diagram.nodes + [
+        diagram.edge_attributes.get(at, {}) for at in range(len(diagram.tails))
     ]
-    parts = nodes + edges
-    records = [_record(attributes, part) for part, attributes in parts]
-    ids = list(map(_numbered, names))
+    unpack = cache(_record)
+    records = [unpack(attributes.get(ATTRIBUTE, "")) or {} for attributes in parts]
+    if {} in records:
+        raise _edited(_place(diagram, records.index({})))
+    ids = list(map(_numbered, diagram.ids))
+    nodes = [record | {"id": number} for number, record in zip(ids, records, strict=False)]
     # Graphviz's tools may have reordered the statements.
-    data["nodes"] = sorted(
-        (record | {"id": number} for number, record in zip(ids, records, strict=False)),
-        key=itemgetter("id"),
-    )
+    data["nodes"] = sorted(nodes, key=itemgetter("id"))
     data["edges"] = [
         record | {"source": ids[tail], "target": ids[head]}
-        for record, (tail, head) in zip(records[len(ids) :], ends, strict=True)
+        for record, tail, head in zip(
+            records[len(ids) :], diagram.tails, diagram.heads, strict=True
+        )
     ]
     graph = graph_from_data(data)
     graph.reader = "dotgrad"
-    if any(CHECKSUM in record for record in records):  # Files of release 0.1 have none.
-        edited = [
-            part
-            for (part, attributes), record in zip(parts, records, strict=True)
-            if record.get(CHECKSUM, 0) != checksum(attributes.get("label", ""))
-        ]
-        if edited:
-            graph.caveats.append(
-                f"the label of {listed(edited)} was edited, and the edit is ignored: "
-                f"the graph is read from the `{ATTRIBUTE}` attributes"
-            )
+    stored = [record.get(CHECKSUM, 0) for record in records]
+    found = [checksum(attributes.get("label", "")) for attributes in parts]
+    if any(stored) and stored != found:  # Files of release 0.1 have no checksums.
+        edited = [_place(diagram, at) for at, each in enumerate(found) if each != stored[at]]
+        graph.caveats.append(
+            f"the label of {listed(edited)} was edited, and the edit is ignored: "
+            f"the graph is read from the `{ATTRIBUTE}` attributes"
+        )
     return graph
+
+
+def _place(diagram: Diagram, part: int) -> str:
+    names, edge = diagram.ids, part - len(diagram.ids)
+    if edge < 0:
+        return f"node {names[part]}"
+    return f"the edge {names[diagram.tails[edge]]} -> {names[diagram.heads[edge]]}"
 
 
 def _numbered(name: str) -> int:
@@ -67,11 +73,11 @@ def _numbered(name: str) -> int:
     return int(name)
 
 
-def _record(attributes: Attributes, part: str) -> Record:
+def _record(text: str) -> Record | None:
     try:
-        return unpacked(attributes.get(ATTRIBUTE, ""))
+        return unpacked(text)
     except ValueError:
-        raise _edited(part) from None
+        return None
 
 
 def _edited(part: str) -> DotgradError:

@@ -1,6 +1,7 @@
 """torch.fx graphs, as `symbolic_trace`, `torch.export` and the logs of `torch.compile` print them.
 
-statements  text -> programs, whichever way they were printed
+programs    text -> programs
+statements  one of their lines, whichever way it was printed
 tensors     names and types -> parameters, buffers and shapes
 assembly    a program -> a graph
 aot         what the forward and backward graphs of a log say of each other
@@ -12,7 +13,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.readers.fx import aot, tensors
 from dotgrad.readers.fx.assembly import Assembler
-from dotgrad.readers.fx.statements import is_printed_by_fx, programs
+from dotgrad.readers.fx.programs import is_printed_by_fx, programs
 from dotgrad.readers.lines import Line
 from dotgrad.readers.modules.printout import layers, modules_in
 from dotgrad.readers.source import Source

@@ -11,8 +11,8 @@ from __future__ import annotations
 from dotgrad.base.wording import counted
 from dotgrad.model import ops
 from dotgrad.model.node import Role
+from dotgrad.readers.brackets import split
 from dotgrad.readers.fx.assembly import Assembler, Operand
-from dotgrad.readers.fx.statements import split
 from dotgrad.readers.fx.tensors import is_numbered
 
 # The positions of the weight and the bias among the arguments of an op.

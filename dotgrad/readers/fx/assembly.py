@@ -11,10 +11,11 @@ from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Link
 from dotgrad.model.node import Node
-from dotgrad.readers.brackets import without_strings
+from dotgrad.readers.brackets import split, without_strings
 from dotgrad.readers.chains import op_of_module
 from dotgrad.readers.fx import tensors
-from dotgrad.readers.fx.statements import Program, Statement, split
+from dotgrad.readers.fx.programs import Program
+from dotgrad.readers.fx.statements import Statement
 from dotgrad.readers.lines import portable
 from dotgrad.readers.mutations import Mutations, NodeResult
 

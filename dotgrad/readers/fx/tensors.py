@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dotgrad.model.node import Node, Role
-from dotgrad.readers.fx.statements import split
+from dotgrad.readers.brackets import split
 
 _TYPE = re.compile(r'"?(bf|f|i|u|c|b)(\d{1,3})(\w{0,20})\[([^\[\]]*)\](?:\[[^\[\]]*\])?([\w:]*)"?')
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}

@@ -23,6 +23,7 @@ from dotgrad.base.wording import listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
+from dotgrad.readers.brackets import parenthesised
 from dotgrad.readers.mutations import Mutations, NodeResult
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
@@ -100,7 +101,7 @@ class _GraphAssembler:
             case "graph" | "block":
                 if statement.kind == "graph":
                     self._builder.graph.title = statement.remark or None
-                for name, type_text in syntax.declared_values(syntax.parenthesised(statement.text)):
+                for name, type_text in syntax.declared_values(parenthesised(statement.text)):
                     self._declare(name, type_text, numbered=statement.kind == "graph")
             case "node":
                 call = self._with_module(syntax.call(statement))
@@ -181,7 +182,7 @@ class _GraphAssembler:
             raise DotgradError(
                 "the graph returns inside a block; a `->` line is missing", line=statement.line
             )
-        for name in syntax.used_values(syntax.parenthesised(statement.text)):
+        for name in syntax.used_values(parenthesised(statement.text)):
             source = self._input(name)
             output = syntax.typed(self._types[name])._replace(kind="output", name=_shown(name))
             self._connect(source, self._add(output))

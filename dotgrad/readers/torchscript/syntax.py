@@ -51,12 +51,6 @@ class OpCall(NamedTuple):
     classes: tuple[tuple[str, str], ...]
 
 
-def parenthesised(text: str) -> str:
-    """What the first pair of parentheses holds."""
-    blanked = outermost(text)
-    return text[blanked.find("(") + 1 : blanked.find(")")]
-
-
 def used_values(text: str) -> list[str]:
     return _VALUE.findall(text)
 
