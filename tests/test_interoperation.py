@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,12 +13,13 @@ import networkx as nx
 import pydot
 import pypdf
 import pytest
+from packaging.requirements import Requirement
 
 import dotgrad
 from dotgrad.cli.console import allows_color
 from dotgrad.writers.files import write_standard_output
 from tests.nets import parse, residual_cnn, torchviz_dot
-from tests.support import cli, graphviz, need_module
+from tests.support import ROOT, cli, graphviz, need_module
 
 GRAPH = residual_cnn([2])
 RESULTS = {
@@ -111,3 +113,20 @@ def test_colour_on_windows_needs_a_console_that_can_be_switched(monkeypatch, can
         is_allowed = allows_color(Mock(**{"fileno.return_value": 1}))
     assert is_allowed == can_switch
     assert kernel.SetConsoleMode.call_args[0][1] & 4
+
+
+@pytest.mark.parametrize(
+    ("platform", "machine", "release", "has_wheel"),
+    [
+        ("linux", "x86_64", "6.8.0-45-generic", True),
+        ("linux", "x86_64", "3.10.0-1160.el7.x86_64", False),
+        ("linux", "ppc64le", "6.8.0", False),
+        ("win32", "AMD64", "11", True),
+        ("win32", "ARM64", "11", False),
+        ("darwin", "arm64", "24.1.0", True),
+    ],
+)
+def test_pygraphviz_is_required_only_where_it_has_a_wheel(platform, machine, release, has_wheel):
+    line = re.search(r'"(pygraphviz>.*)"', (ROOT / "pyproject.toml").read_text())[1]
+    system = {"sys_platform": platform, "platform_machine": machine, "platform_release": release}
+    assert Requirement(line).marker.evaluate(system) == has_wheel
