@@ -64,6 +64,7 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        ctx.meta["words"] = [*args]
         if args[0] not in _RUN_USER_CODE:
             ctx.with_resource(collector_paused())
         else:

@@ -1,6 +1,10 @@
 from __future__ import annotations
 
 import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,7 @@ from dotgrad.cli.measuring import (
 )
 from dotgrad.cli.options import deliver, output_options, style_options
 from dotgrad.producer.api import require_torch
+from dotgrad.producer.launch.target import Target
 
 
 @click.command("export")
@@ -28,17 +33,17 @@ from dotgrad.producer.api import require_torch
     "specs",
     multiple=True,
     metavar="SPEC",
-    help="An input, as [name=]1,3,224,224[:dtype]. Repeat for several.",
+    help="An input, as [name=]1,3,224,224[:dtype] or name=none. Repeat for several.",
 )
 @click.option(
     "--arg",
     "values",
     multiple=True,
     metavar="VALUE",
-    help="An argument of the class or factory, as [key=] and a Python literal.",
+    help="An argument of the class or factory, as depth=7, config.depth=7 or config=@FILE.",
 )
 @click.option(
-    "--device", default="cpu", metavar="D", help="cpu (default), cuda[:N], mps, meta or auto."
+    "--device", metavar="D", help="cpu (default, if it fits), cuda[:N], mps, meta or auto."
 )
 @click.option(
     "--order",
@@ -63,7 +68,7 @@ def command(
     out: str | None,
     specs: tuple[str, ...],
     values: tuple[str, ...],
-    device: str,
+    device: str | None,
     order: int,
     evaluate: bool,
     grads: bool,
@@ -76,9 +81,9 @@ def command(
 ) -> None:
     """Run a model once and write its graph. This runs your code.
 
-    TARGET is model.py, model.py:Name or package.module:name. Without --input, the inputs are
-    the file's example_inputs, or else a guess from the first layer. {rank} in OUT stands for
-    the rank of the process.
+    TARGET is model.py, model.py:Name or package.module:name. Arguments and inputs that you do
+    not give are guessed, and a note shows them as a command. {rank} in OUT stands for the rank
+    of the process.
 
     \b
     Examples:
@@ -91,19 +96,19 @@ def command(
         raise click.UsageError("give the output as OUT or with -o, not both")
     with exit_on_ctrl_c():
         require_torch()
-    from dotgrad.producer.launch.export import export, split_target
+    from dotgrad.producer.launch.export import Request, export
 
     start, output = Path.cwd(), out or output
-    words = [split_target(target)[0], *values]
+    words = [Target.parse(target).place, *(value.replace("=@", "=") for value in values)]
     check_outputs([output, save_grads], words, start)
     if output is not None and output != "-":  # The user's code may change the working directory.
         output = os.path.join(start, output)  # noqa: PTH118 (Path drops a final slash)
     gradients: dict[str, Any] = {}
-    graph = export(
-        target,
+    request = Request(
+        partial(_repeated, target),
         specs=specs,
         values=values,
-        device_name=device,
+        device=device,
         order=order,
         evaluate=evaluate,
         grads=grads or save_grads is not None,
@@ -112,8 +117,18 @@ def command(
         time=time,
         sketch=sketch,
     )
+    graph = export(Target.parse(target), request)
     output, arrays = (for_rank(name) if name else None for name in (output, save_grads))
     check_outputs([output, arrays], words, start)
     deliver(graph, default="dot", output=output, **style)
     if arrays is not None:
         write_gradients(gradients, arrays)
+
+
+def _repeated(typed: str, target: Target, options: Sequence[str]) -> str:
+    """The user's own command, with `target` in place of the one that was typed, and `options`."""
+    words = [*click.get_current_context().meta["words"]]
+    words[words.index(typed, 1)] = str(target)
+    end = words.index("--") if "--" in words else len(words)
+    words[end:end] = options
+    return f"dotgrad {subprocess.list2cmdline(words) if os.name == 'nt' else shlex.join(words)}"

@@ -174,7 +174,7 @@ def test_named_targets(export):
     assert depth(export(NET + "a, b = Net(2), Net(3)", target="model.py:b")) == 3
     result = export("", "--arg", "3", "--arg", "5", target="torch.nn:Linear")
     assert nodes(result)[-1]["shape"] == [2, 5]
-    assert "guessing --input 2,3" in result.stderr
+    assert "--arg 3 --arg 5 --input input=2,3" in result.stderr
 
 
 @pytest.mark.parametrize("statement", ["from sibling_a import", "from .sibling_b import"])
@@ -249,20 +249,22 @@ def test_meta_allocates_nothing(export):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (NET + "a, b = Net(), Net()", [], "any of a and b; choose one, as in model.py:b"),
-        (NET + TWO_INPUTS, [], "any of Net and Two"),
+        (NET + TWO_INPUTS, [], "any of Net and Two; choose one:\n  dotgrad export model.py:Net"),
         (NET + "teacher = nn.Linear(4, 4)", [], "any of teacher and Net"),
         (NET + "def head():\n    return nn.Sequential()", [], "any of head and Net"),
         ("x = 1", [], "found no nn.Module"),
         ("x = (", [], "model.py:1: not valid Python"),
         ("raise SystemExit(0)", [], "__main__"),
-        (NET.replace("depth=1", "depth"), [], "'depth'; pass its arguments with --arg"),
-        (NET, ["--arg", "depth=two"], "needs its own quotes"),
+        (NET, ["--arg", "depth=two"], "check this command"),
+        (NET, ["--arg", "depth=[1,"], "no Python literal"),
+        (NET, ["--arg", "depth=1", "--arg", "depth=2"], "depth is given twice"),
+        (NET, ["--arg", "depth=@none.json"], "none.json: cannot be read"),
         (NET, ["--arg", "Config()"], "write a factory function"),
-        (NET, ["--arg", "act=nn.GELU"], "write a factory function"),
+        (NET, ["--arg", "act=nn.GELU"], "it takes depth"),
+        (NET + "net = Net(None)", [], "line 18, in <module>"),
+        (NET + "example_inputs = int('x')", [], "there are no example_inputs, as model.py:18"),
         (NET, ["--input", "2;4"], "write it like"),
         (NET, ["--input", "2,4:real"], "no dtype"),
-        (TWO_INPUTS, [], "was a guess; pass --input"),
         (NET, ["--device", "cuda:99"], "CUDA"),
         (NET, ["--device", "tpu"], "choose cpu"),
         (NET, ["-o", "model.py"], "is also an input"),

@@ -1,16 +1,23 @@
-"""The device that the user asked for, or the reason why it is not there."""
+"""The device that the user asked for, and keeping the model on it and within its memory."""
 
 from __future__ import annotations
 
+import math
 import re
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.base.wording import counted
+from dotgrad.producer.tensors import storage_key
+
+META = torch.device("meta")
 
 _INSTEAD = "use --device cpu, or meta for a model that is too large"
+_ALLOCATORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 
 def find_device(name: str) -> torch.device:
@@ -34,3 +41,59 @@ def find_device(name: str) -> torch.device:
 
 def _has_mps() -> bool:
     return torch.backends.mps.is_available()
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    weights = (one for one in model.parameters() if not torch.nn.parameter.is_lazy(one))
+    return sum(one.numel() * one.element_size() for one in weights)
+
+
+class WithoutCuda(TorchFunctionMode):
+    """Code that names a GPU, as in `.cuda()` or `device="cuda:0"`, gets `device` instead."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0].to(self._device)
+        kwargs = {key: self._replaced(value) for key, value in (kwargs or {}).items()}
+        return func(*(args if func is torch.device else map(self._replaced, args)), **kwargs)
+
+    def _replaced(self, value: Any) -> Any:
+        is_cuda = type(value) in (str, torch.device) and re.fullmatch(r"cuda(:\d+)?", str(value))
+        return self._device if is_cuda else value
+
+
+class TooLarge(BaseException):
+    """More memory would be needed than was allowed. `except Exception` does not swallow it."""
+
+
+class MemoryLimit(TorchFunctionMode):
+    """Raises `TooLarge` when the tensors that are made add up to more than `most` bytes."""
+
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self._most = most
+        self._sizes: dict[int | None, int] = {}  # A storage that is freed hands its key on.
+        self.total = 0
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALLOCATORS:
+            shape = kwargs.get("size", args[0] if args and not isinstance(args[0], int) else args)
+            if isinstance(shape, tuple | list) and all(type(size) is int for size in shape):
+                self._require(math.prod(shape) * (kwargs.get("dtype") or torch.float32).itemsize)
+        result = func(*args, **kwargs)
+        is_plain = type(result) in (torch.Tensor, torch.nn.Parameter)
+        if is_plain and (key := storage_key(result)):
+            size = result.untyped_storage().nbytes()
+            self.total += size - self._sizes.get(key, 0)
+            self._sizes[key] = size
+            self._require(0)
+        return result
+
+    def _require(self, more: int) -> None:
+        if self.total + more > self._most:
+            raise TooLarge

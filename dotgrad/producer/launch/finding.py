@@ -1,222 +1,233 @@
-"""Finding the model in a file: an instance, else a factory, else the outermost class.
+"""Finding the model in a file.
 
-In a file with `Block`, `Net` (which uses `Block`), a helper `conv3x3()` and `def small(): return
-Net(2)`, the model is `small`. Without that function it is `Net`. An instance that `Net` uses
-is only a part, and a loss is taken only if there is nothing else.
+The candidates are the instances, the functions that return a model, and the classes that no other
+class uses. A loss or a building block is taken only if there is nothing else. Candidates that come
+to the same class are one family, such as `ResNet`, `resnet18()` and `resnet50()`, of which an
+instance is taken, or else the smallest that needs no arguments.
 """
 
 from __future__ import annotations
 
 import ast
-import inspect
+import math
 import re
-from collections.abc import Iterable
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import nn
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.base.progress import log
 from dotgrad.base.wording import listed
-from dotgrad.producer.launch.factories import (
-    MODEL_NAME,
-    builds_model,
-    is_module_class,
-    passes_model_on,
+from dotgrad.producer.launch import arguments
+from dotgrad.producer.launch.guessing.repository import Repository
+from dotgrad.producer.launch.loading import Program, is_module_class
+from dotgrad.producer.launch.statements import MODEL_NAME, definitions_in, trains, used_by
+
+_LOADS_MODEL = re.compile(r"(?i)model[\w.]*\(|Sequential\(|-> (torch\.)?nn\.")
+_LOSS = re.compile(r"(?i)(?<!with)(?<!with_)(loss|criterion)(_?(fn|func|function))?$|smoothing$")
+_BLOCK = re.compile(
+    r"(?i)(block|layer|norm|attention|attn|embed|embedding|encoding|head|conv|cell|pool|pooling"
+    r"|neck|unit|sample|sampler|feed_?forward|drop_?path|dropout|linear|elu|swish)(_?[1-3]d)?$"
 )
-from dotgrad.producer.launch.user_code import reported
-
-_LOSS_NAME = re.compile(
-    r"(?<!with)(?<!with_)(loss|criterion)(_?(fn|func|function))?$", re.IGNORECASE
-)
+_SIZE = re.compile(r"(?i)\d+|tiny|small|base|medium|large|huge|_")
+_BUILDS = re.compile("(build|make|create)_")
+_MOST_MEASURED = 32
 
 
-class Arguments(NamedTuple):
-    args: list[Any]
-    kwargs: dict[str, Any]
-
-    def mismatch(self, function: Any) -> str | None:
-        """Why `function` cannot be called with these."""
-        try:
-            inspect.signature(function).bind(*self.args, **self.kwargs)
-        except TypeError as error:
-            return str(error)
-        except ValueError:  # It has no signature, so only calling it will tell.
-            pass
-        return None
+class AmbiguityError(DotgradError):
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(f"the model could be any of {listed(names, most=20)}")
+        self.names = names
 
 
-def model_name(module: ModuleType, tree: ast.Module, arguments: Arguments, file: str) -> str:
-    """The one name in the file that gives its model."""
-    definitions = _Definitions(module, tree, indirect=True)
-    candidates = definitions.likeliest(arguments)
-    if len(candidates) != 1:  # A function that only passes a model on never causes an ambiguity.
-        candidates = _Definitions(module, tree, indirect=False).likeliest(arguments) or candidates
-    if not candidates:
-        raise DotgradError(
-            f"found no nn.Module instance, factory or class; name the model as {file}:NAME",
-            file=file,
-        )
-    if len(candidates) > 1:
-        raise DotgradError(
-            f"the model could be any of {listed(candidates, most=20)}; "
-            f"choose one, as in {file}:{candidates[-1]}",
-            file=file,
-        )
-    (name,) = candidates
-    if others := [other for other in definitions.names if other != name]:
-        log.info(
-            f"taking {name} as the model; the file also has {listed(others, most=6)}, "
-            f"which you can choose as in {file}:{others[0]}"
-        )
-    return name
+class Candidates:
+    """
+    Args:
+        given: The texts of `--arg`.
+        size_of: Tries a name, as `Builder.measure` does.
 
-
-class _Definitions:
-    """The instances, factories and classes of a file.
-
-    With `indirect`, a function that returns what another function makes is a factory too.
+    Attributes:
+        names: All that could be meant, without losses and building blocks.
+        count: How many there are with those.
+        smallest: The name that was chosen for its size, if any.
     """
 
-    def __init__(self, module: ModuleType, tree: ast.Module, *, indirect: bool) -> None:
-        values = self._values = vars(module)
-        self._definitions = {
-            node.name: node
-            for node in tree.body
-            if isinstance(node, ast.ClassDef | ast.FunctionDef)
-        }
-        makers = [name for name, value in values.items() if is_module_class(value)]
-        self._classes = self._distinct(
-            name for name in makers if values[name].__module__ == module.__name__
-        )
-        self._parts = _used_by(self._classes, self._definitions)
-        self._instances = self._distinct(_instances(values))
-        functions = {
-            name: node
-            for name, node in self._definitions.items()
-            if name not in self._parts and isinstance(node, ast.FunctionDef)
-        }
-        direct = {
-            name for name, one in functions.items() if builds_model(one, {*makers, "Sequential"})
-        }
-        # What each indirect factory uses. One that only loads or copies a model adds nothing.
-        self._indirect: dict[str, set[str]] = {}
-        for name in functions.keys() - direct if indirect else ():
-            used = _used_by([name], self._definitions)
-            uses_model = not used.isdisjoint({*direct, *self._instances})
-            if passes_model_on(functions[name], values, wrapped=uses_model):
-                self._indirect[name] = used
-        self._factories = [name for name in functions if name in direct or name in self._indirect]
-        self.names = [*self._instances, *self._factories, *self._classes]
-
-    def likeliest(self, arguments: Arguments) -> list[str]:
-        models = [name for name in self.names if not self._is_loss(name)] or self.names
-        parts = self._parts.copy()
+    def __init__(
+        self,
+        program: Program,
+        given: Mapping[str, str],
+        size_of: Callable[[str, float], float | None],
+    ) -> None:
+        self._program, self._given, self._size_of = program, given, size_of
+        self.smallest: str | None = None
+        values = self._values = program.scope
+        self._definitions = definitions_in(program.tree)
+        self._classes = [name for name in self._definitions if self._is_class(name)]
+        self._parts = used_by(self._classes, self._definitions)
+        self._instances = [] if given else _instances(values)
+        self._factories = [name for name in self._definitions if self._is_factory(name)]
+        names = [*self._instances, *self._factories, *self._classes]
+        self.count = len(names)
+        names = _preferring(names, lambda name: not self._is_loss(name))
         for name in self._instances:
             held = self._classes_in(name)
-            if name in _used_by({*models} - held, self._definitions):
-                parts |= {name, *held}
+            if name in used_by({*names} - held, self._definitions):
+                self._parts |= {name, *held}
             else:
-                parts.discard(name)
-        for name, used in self._indirect.items():
-            if not arguments.mismatch(self._values[name]):
-                parts |= used.intersection(self._factories)
-        wholes = [name for name in models if name not in parts]
-        outermost = [name for name in wholes if name in self._classes]
-        ready = [name for name in wholes if name in self._instances and not any(arguments)] or [
-            name
-            for name in wholes
-            if name in self._factories and not arguments.mismatch(self._values[name])
-        ]
-        if not ready:
-            classes = [name for name in models if name in self._classes]
-            return outermost or classes or [name for name in models if name in self._factories]
-        if any(map(MODEL_NAME.fullmatch, ready)):
-            return ready
-        # A class with layers of its own that no instance or factory uses is a candidate too.
-        held = set().union(*map(self._classes_in, ready))
-        return ready + [
-            name
-            for name in outermost
-            if name not in held and self._values[name].__init__ is not nn.Module.__init__
-        ]
+                self._parts.discard(name)
+        ready = filter(self.is_ready, self._factories)
+        self._parts |= used_by(ready, self._definitions).difference(self._classes)
+        self.names = _preferring(names, lambda name: name not in self._parts)
+        self.names = _preferring(self.names, lambda name: not self._is_block(name))
 
-    def _distinct(self, names: Iterable[str]) -> list[str]:
-        """The first name of each value."""
-        first: dict[int, str] = {}
-        for name in names:
-            first.setdefault(id(self._values[name]), name)
-        return list(first.values())
+    def likeliest(self, repository: Repository) -> list[str]:
+        """The members of one family, in the order in which to try them."""
+        families: dict[frozenset[str], list[str]] = {}
+        for name in self.names:
+            families.setdefault(self._family(name), []).append(name)
+        # A class that a factory or an instance puts together with others is a part of that.
+        kept = [names for key, names in families.items() if not any(key < one for one in families)]
+        stem = _SIZE.sub("", self._program.path.stem.lower())
+        # What marks the main model among unlike ones, the surest first.
+        signs: tuple[Callable[[str], Any], ...] = (
+            lambda name: MODEL_NAME.fullmatch(name) and name not in self._classes,
+            lambda name: _SIZE.sub("", name.lower()) == stem,
+            lambda name: name in self._classes and repository.calls(name),
+            lambda name: all(name.lower() in others[-1].lower() for others in kept),
+            lambda name: re.search(rf"(?i)\b{name}\b", repository.title()),
+        )
+        for sign in signs:
+            if len(kept) > 1:
+                kept = [names for names in kept if any(map(sign, names))] or kept
+        if len(kept) > 1:
+            raise AmbiguityError([self._by_readiness(names)[0] for names in kept])
+        if not kept:
+            reason = next(iter(self._program.undefined.values()), None)
+            raise DotgradError(
+                "found no nn.Module instance, factory or class outside `if __name__ == "
+                f"'__main__'`; {reason or f'name the model as {self._program.path}:NAME'}",
+                file=str(self._program.path),
+            )
+        names = self._smallest_first(self._by_readiness(kept[0]))
+        # A class that only passes its arguments on does not show what they are. Its base does.
+        bases = getattr(self._values.get(names[0]), "__mro__", ())[1:]
+        whole = [one.__name__ for one in bases if "forward" in vars(one)]
+        return names + [name for name in whole if name in self._classes]
+
+    def _by_readiness(self, names: list[str]) -> list[str]:
+        return sorted(names, key=self._readiness)
+
+    def _readiness(self, name: str) -> tuple[float, int]:
+        """How many arguments would have to be guessed; then instances, factories, classes."""
+        kind = (name not in self._instances) + (name in self._classes)
+        if name in self._instances or name not in self._values:
+            return 0, kind
+        maker = self._values[name]
+        texts = arguments.named(maker, self._given)
+        if not arguments.accepts(maker, texts):
+            return math.inf, kind
+        required = [one for one in arguments.parameters(maker).values() if one.default is one.empty]
+        unknown = sum(one.name not in texts for one in required)
+        # A function's arguments may be anything, such as the path of a checkpoint.
+        return unknown and unknown + 100 * (kind == 1 and not _BUILDS.match(name)), kind
+
+    def is_ready(self, name: str) -> bool:
+        return not self._readiness(name)[0]
+
+    def _smallest_first(self, names: list[str]) -> list[str]:
+        tied = [name for name in names if self._readiness(name) == self._readiness(names[0])]
+        best, least = names[0], math.inf
+        for name in tied[:_MOST_MEASURED] if len(tied) > 1 else ():
+            if (size := self._size_of(name, least)) is not None and size < least:
+                best, least = name, size
+                self.smallest = name
+        return [best, *(name for name in names if name not in tied)]
+
+    def _is_class(self, name: str) -> bool:
+        """A class that could not be defined counts too, or a part would be taken for the model."""
+        definition = self._definitions[name]
+        if not isinstance(definition, ast.ClassDef):
+            return False
+        has_forward = any(getattr(one, "name", "") == "forward" for one in definition.body)
+        is_undefined = name not in self._values and name in self._program.undefined
+        return is_module_class(self._values.get(name)) or (is_undefined and has_forward)
+
+    def _is_factory(self, name: str) -> bool:
+        """Where its source does not tell, a function that has to do with models is tried."""
+        function = self._definitions[name]
+        if not (isinstance(function, ast.FunctionDef) and callable(self._values.get(name))):
+            return False
+        nodes = list(ast.walk(function))
+        results = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
+        is_private = name.startswith(("_", "main", "train", "test")) or name in self._parts
+        if is_private or not results or trains(function, self._definitions):
+            return False
+        returned = set(map(ast.unparse, results))
+        assignments = (node for node in nodes if isinstance(node, ast.Assign))
+        results += [one.value for one in assignments if ast.unparse(one.targets[0]) in returned]
+        if MODEL_NAME.fullmatch(name) or any(map(self._instantiates, results)):
+            return True
+        used = used_by([name], self._definitions)
+        values = [self._values.get(one) for one in used]
+        uses_model = any(is_module_class(one) or isinstance(one, nn.Module) for one in values)
+        loads_model = bool(_LOADS_MODEL.search(ast.unparse(function)))
+        is_likely = uses_model or (loads_model and not (self._classes or self._instances))
+        if not (is_likely and self.is_ready(name)):
+            return False
+        # One that lacks a package cannot be tried, and must not be passed over in silence.
+        is_incomplete = loads_model and any(one in self._program.undefined for one in used)
+        return is_incomplete or self._size_of(name, math.inf) is not None
+
+    def _instantiates(self, value: ast.expr) -> bool:
+        """Whether this is `Class(...)`, perhaps followed by the like of `.to(device)`."""
+        while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
+            if value.func.attr == "Sequential":
+                return True
+            value = value.func.value
+        callee = ast.unparse(value.func) if isinstance(value, ast.Call) else ""
+        return is_module_class(self._values.get(callee))
 
     def _is_loss(self, name: str) -> bool:
-        return any(map(_LOSS_NAME.search, (name, type(self._values[name]).__name__)))
+        return any(map(_LOSS.search, (name, type(self._values.get(name)).__name__)))
+
+    def _is_block(self, name: str) -> bool:
+        """By its name, or as it has no layers of its own, or needs to be told what to build."""
+        if name in self._classes:
+            constructor = getattr(self._values.get(name), "__init__", None)
+            return bool(_BLOCK.search(name)) or constructor is nn.Module.__init__
+        if name in self._instances:
+            return False
+        held = self._classes_in(name) - self._parts
+        return all(map(self._is_block, held)) if held else not self.is_ready(name)
+
+    def _family(self, name: str) -> frozenset[str]:
+        """The outermost classes that a name comes to, without the words that give their size."""
+        held = {name} if name in self._classes else self._classes_in(name)
+        outermost = _preferring(sorted(held), lambda one: one in self.names) or [name]
+        return frozenset(_SIZE.sub("", self._with_forward(one).lower()) for one in outermost)
+
+    def _with_forward(self, name: str) -> str:
+        """The name of the file's class from which a class has its `forward`."""
+        bases = getattr(self._values.get(name), "__mro__", ())
+        owner = next((base.__name__ for base in bases if "forward" in vars(base)), name)
+        return owner if owner in self._classes else name
 
     def _classes_in(self, name: str) -> set[str]:
         """The file's classes that an instance holds, or that a factory mentions."""
         if name not in self._instances:
-            return _used_by([name], self._definitions).intersection(self._classes)
+            return used_by([name], self._definitions).intersection(self._classes)
         types = {base for part in self._values[name].modules() for base in type(part).__mro__}
-        return {one for one in self._classes if self._values[one] in types}
+        return {one for one in self._classes if self._values.get(one) in types}
 
 
-def built_model(module: ModuleType, name: str, arguments: Arguments) -> nn.Module:
-    """The instance called `name`, or what the class or factory of that name makes."""
-    found: Any = module
-    for part in name.split("."):
-        if not hasattr(found, part):
-            from difflib import get_close_matches
-
-            close = get_close_matches(part, dir(found), cutoff=0.5)
-            advice = f"; the nearest names are {listed(close)}" if close else ""
-            raise DotgradError(f"there is no {name} in {module.__name__}{advice}")
-        found = getattr(found, part)
-    if isinstance(found, nn.Module):
-        if any(arguments):
-            raise DotgradError(f"{name} is already built, so --arg has no use; name its class")
-        return found
-    if not callable(found):
-        raise DotgradError(f"{name} is a {type(found).__name__}, not a model, class or factory")
-    if mismatch := arguments.mismatch(found):
-        raise DotgradError(f"cannot call {name}: {mismatch}; pass its arguments with --arg")
-    with reported(f"building {name}"):
-        model = found(*arguments.args, **arguments.kwargs)
-    if not isinstance(model, nn.Module):
-        raise DotgradError(f"{name} returns a {type(model).__name__}, not an nn.Module")
-    return model
+def _preferring(names: list[str], is_better: Callable[[str], bool]) -> list[str]:
+    return list(filter(is_better, names)) or names
 
 
 def _instances(values: dict[str, Any]) -> list[str]:
-    """Modules that are part of no other. One without parameters is most likely a loss."""
+    """The first name of each module that is part of no other. One with no state is no model."""
     modules = {name: value for name, value in values.items() if isinstance(value, nn.Module)}
     inner = {id(part) for one in modules.values() for part in one.modules() if part is not one}
-    return [name for name, one in modules.items() if id(one) not in inner and [*one.parameters()]]
-
-
-def _used_by(
-    users: Iterable[str], definitions: dict[str, ast.ClassDef | ast.FunctionDef]
-) -> set[str]:
-    """The global names that one of `users` mentions, directly or through other definitions."""
-    used: set[str] = set()
-    pending = list(users)
-    while pending:
-        if (user := pending.pop()) in definitions:
-            fresh = _globals_in(definitions[user]) - used - {user}
-            used |= fresh
-            pending += fresh
-    return used
-
-
-def _globals_in(definition: ast.AST) -> set[str]:
-    nodes = list(ast.walk(definition))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    defaults = {  # As in `def __init__(self, backbone=backbone)`.
-        default.id
-        for node in nodes
-        if isinstance(node, ast.arguments)
-        for default in (*node.defaults, *node.kw_defaults)
-        if isinstance(default, ast.Name)
-    }
-    return ({node.id for node in names} - local) | defaults
+    first = {id(one): name for name, one in reversed(modules.items())}
+    wholes = {name: one for name, one in modules.items() if first[id(one)] == name}
+    return [name for name, one in wholes.items() if id(one) not in inner and one.state_dict()]

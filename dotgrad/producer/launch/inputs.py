@@ -1,9 +1,10 @@
-"""A model's inputs: from `--input`, from the file's `example_inputs`, or by a guess."""
+"""A model's inputs: from the texts of `--input`, or from the file's `example_inputs`."""
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,42 +13,76 @@ from torch import nn
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.producer.capture.names import positional_names
-from dotgrad.producer.launch.finding import Arguments
+from dotgrad.producer.capture.wrappers import unwrapped
+from dotgrad.producer.launch import arguments
+from dotgrad.producer.launch.arguments import Arguments, Config, value_of
 from dotgrad.producer.tensors import with_tensors
 
-_SPEC = re.compile(r"(?:(\w+)=)?[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
+_SPEC = re.compile(r"[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
 _TORCHS_MASKS = ("src_mask", "tgt_mask", "memory_mask", "attn_mask", "padding_mask")
-_BATCH = 2  # BatchNorm refuses to train on one sample.
-_STEPS = 16
-_SIDES = {1: (128,), 2: (224, 32, 28), 3: (32,)}
 
 
-def from_specs(specs: Sequence[str], model: nn.Module, device: torch.device) -> Arguments:
-    """Random tensors for texts such as `1,3,224,224` and `tokens=2,16:int64`."""
+def forward_parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
+    """None are known of TorchScript."""
+    return arguments.parameters(getattr(unwrapped(model), "forward", model))
+
+
+def named(model: nn.Module, specs: Mapping[str, str]) -> dict[str, str]:
+    """`specs`, with names in place of the positions that have one."""
+    return arguments.named(getattr(unwrapped(model), "forward", model), specs)
+
+
+def from_specs(
+    specs: Mapping[str, str], model: nn.Module, device: torch.device, scope: Mapping[str, Any]
+) -> Arguments:
+    """The arguments of `forward`, for keys such as `x` and `state.0`, and texts such as `2,16`."""
+    tree: dict[str, Any] = {}
+    for key, spec in specs.items():
+        *path, last = key.split(".")
+        owner = tree
+        for part in path:
+            owner = owner.setdefault(part, {})
+        if not isinstance(owner, dict) or last in owner:
+            raise DotgradError(f"--input {key}={spec}: it is given both whole and in parts")
+        value = _value(key, spec, model, scope)
+        owner[last] = with_tensors(lambda tensor: _moved(tensor, device), value)
+    values = {name: _assembled(value, name) for name, value in tree.items()}
+    args = []
+    for position, name in enumerate(positional_names(model, len(values))):
+        if (key := name if name in values else str(position)) not in values:
+            break
+        args.append(values.pop(key))
+    return Arguments(args, values)
+
+
+def _assembled(value: Any, path: str) -> Any:
+    """Parts with numbers as their keys make a tuple."""
+    if type(value) is not dict:
+        return value
+    parts = {key: _assembled(part, f"{path}.{key}") for key, part in value.items()}
+    if parts and all(str(key).isdigit() for key in parts):
+        return tuple(parts.get(str(at)) for at in range(max(map(int, parts)) + 1))
+    return Config.of(parts, path)
+
+
+def _value(key: str, spec: str, model: nn.Module, scope: Mapping[str, Any]) -> Any:
+    if spec.startswith("py:") or spec.lower() in ("none", "true", "false"):
+        return value_of(spec if spec.startswith("py:") else spec.lower(), scope)
+    match = _SPEC.fullmatch(spec.replace(" ", ""))
+    if match is None:
+        raise DotgradError(
+            f"--input {spec}: write it like 1,3,224,224, ids=2,16:int64 or mask=none"
+        )
+    sizes, dtype_name = match.groups()
     floats = (one.dtype for one in model.parameters() if one.is_floating_point())
     usual = next(floats, torch.get_default_dtype())
-    inputs = Arguments([], {})
-    for spec in specs:
-        match = _SPEC.fullmatch(spec.replace(" ", ""))
-        if match is None:
-            raise DotgradError(f"--input {spec}: write it like 1,3,224,224 or ids=2,16:int64")
-        name, sizes, dtype_name = match.groups()
-        dtype = getattr(torch, dtype_name, None) if dtype_name else usual
-        if not isinstance(dtype, torch.dtype):
-            raise DotgradError(f"--input {spec}: {dtype_name} is no dtype like float32 or int64")
-        if name in inputs.kwargs:
-            raise DotgradError(f"--input {spec}: {name} is given twice")
-        try:
-            shape = [int(size) for size in re.findall(r"\d+", sizes)]
-            called = name or positional_names(model, len(inputs.args) + 1)[len(inputs.args)]
-            tensor = _sample(shape, dtype, called, model)
-        except RuntimeError as error:
-            raise DotgradError(f"--input {spec}: {error}") from None
-        if name:
-            inputs.kwargs[name] = tensor.to(device)
-        else:
-            inputs.args.append(tensor.to(device))
-    return inputs
+    dtype = getattr(torch, dtype_name, None) if dtype_name else usual
+    if not isinstance(dtype, torch.dtype):
+        raise DotgradError(f"--input {spec}: {dtype_name} is no dtype like float32 or int64")
+    try:
+        return _sample([int(size) for size in re.findall(r"\d+", sizes)], dtype, key, model)
+    except RuntimeError as error:
+        raise DotgradError(f"--input {spec}: {error}") from None
 
 
 def _sample(shape: list[int], dtype: torch.dtype, name: str, model: nn.Module) -> torch.Tensor:
@@ -108,21 +143,3 @@ def _moved(value: torch.Tensor, device: torch.device) -> torch.Tensor:
     if value.device == device:
         return value
     return value.detach().to(device).requires_grad_(value.requires_grad)
-
-
-def guesses(model: nn.Module) -> list[str]:
-    """Specs that would suit the model's first layer, the likeliest first."""
-    for layer in model.modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            return [f"{_BATCH},{_STEPS}:int64"]
-        if isinstance(layer, nn.modules.conv._ConvNd):
-            rank, channels = len(layer.kernel_size), layer.in_channels or 3
-            return [f"{_BATCH},{channels}{f',{side}' * rank}" for side in _SIDES[rank]]
-        if isinstance(layer, nn.RNNBase):
-            return [f"{_BATCH},{_STEPS},{layer.input_size}"]
-        if isinstance(layer, nn.MultiheadAttention):
-            return [f"{_BATCH},{_STEPS},{layer.embed_dim}"]
-        if isinstance(layer, nn.Linear | nn.RNNCellBase):
-            width = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
-            return [f"{_BATCH},{width or _STEPS}", f"{_BATCH},{_STEPS},{width or _STEPS}"]
-    return []

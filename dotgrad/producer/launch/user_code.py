@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import ctypes
+import io
+import linecache
+import logging
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.frames import is_user_file
+from dotgrad.producer.interpreter import warning_filter
 
 
 class UserCodeError(DotgradError):
     """The user's code raised. The message is a traceback of the user's own frames."""
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hide what a trial prints, warns and logs."""
+    logging.disable()
+    try:
+        hidden = io.StringIO()
+        with redirect_stdout(hidden), redirect_stderr(hidden), warning_filter("ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager
@@ -57,3 +73,19 @@ def prints_to_stderr() -> Iterator[None]:
             ctypes.CDLL(None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
+
+
+def user_lines(error: BaseException | None) -> list[int]:
+    """The numbers of the user's lines in a traceback, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    return [line for frame, line in frames if is_user_file(frame.f_code.co_filename)]
+
+
+def failing_lines(error: BaseException) -> str:
+    """The user's lines in a traceback, each with those around it, as a call may be split."""
+    return "".join(
+        linecache.getline(frame.f_code.co_filename, line + step)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_user_file(frame.f_code.co_filename)
+        for step in (-1, 0, 1)
+    )

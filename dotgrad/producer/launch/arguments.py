@@ -1,0 +1,262 @@
+"""From the texts of `--arg` to the call that builds a model."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dotgrad.base.errors import DotgradError
+from dotgrad.base.wording import listed
+from dotgrad.producer.launch.user_code import reported
+
+Maker = Callable[..., Any]
+
+CONFIG_NAME = re.compile(r"(?i)conf|cfg|args|^opts?$|options|params|dimensions|^hps?$")
+_EXPRESSION = re.compile(r"py:|[\w.]+\(|(torch|nn|F)\.\w|lambda\b.*:")
+_NOT_THE_AUTHORS = sys.stdlib_module_names | {"torch", "numpy", "omegaconf"}
+_WORDS = {"none": None, "true": True, "false": False}
+_WRITE_FACTORY = (
+    "for an object that takes more code, write a factory function that returns the model, "
+    "and export model.py:FUNCTION"
+)
+
+
+class Arguments(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class MissingFieldError(AttributeError, KeyError):
+    """The argument is the field's whole path, such as `config.depth`."""
+
+
+class Config(dict[str, Any]):
+    """Fields that can be read by attribute and by key."""
+
+    _path = ""
+
+    @classmethod
+    def of(cls, value: Any, path: str) -> Any:
+        if not isinstance(value, dict):
+            return value
+        config = cls({key: cls.of(part, f"{path}.{key}") for key, part in value.items()})
+        vars(config)["_path"] = path
+        return config
+
+    def __missing__(self, name: str) -> Any:
+        raise MissingFieldError(f"{self._path}.{name}")
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def by_key(texts: Iterable[str], option: str) -> dict[str, str]:
+    """The value of each `[key=]value`. One without a key gets its position as the key."""
+    found: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (equals and re.fullmatch(r"\w+(\.\w+)*", key.strip())):
+            key, value = str(sum(map(str.isdigit, found))), text
+        if key.strip() in found:
+            raise DotgradError(f"{option} {text}: {key} is given twice")
+        found[key.strip()] = value.strip()
+    return found
+
+
+def value_of(text: str, scope: Mapping[str, Any]) -> Any:
+    """A literal, the content of `@file`, an expression in `scope`, or else the text itself."""
+    if text.startswith("@"):
+        return read_config(Path(text[1:]))
+    with suppress(SyntaxError, ValueError, TypeError):
+        return ast.literal_eval(text)
+    if _EXPRESSION.match(text):
+        with reported(f"computing {text}", _WRITE_FACTORY):
+            return eval(text.removeprefix("py:"), with_torch(scope))
+    if text.startswith(tuple("[({'\"")):
+        raise DotgradError(f"{text} is no Python literal")
+    return _WORDS.get(text, text)
+
+
+def with_torch(scope: Mapping[str, Any]) -> dict[str, Any]:
+    return {"torch": torch, "nn": nn, "F": nn.functional, **scope}
+
+
+def read_config(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".yaml", ".yml", ".toml"):
+        raise DotgradError("a config must be a .json, .yaml or .toml file", file=str(path))
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if suffix == ".json":
+            return json.loads(text)
+        if suffix == ".toml":
+            return import_module("tomllib" if sys.version_info >= (3, 11) else "tomli").loads(text)
+        # PyYAML takes 1e-5 for a string.
+        return import_module("yaml").safe_load(re.sub(r"(?<=\s)(\d+)(e-\d)", r"\1.0\2", text))
+    except Exception as error:  # Each parser has its own.
+        cause = getattr(error, "strerror", None) or error
+        raise DotgradError(f"cannot be read: {cause}", file=str(path)) from None
+
+
+def parameters(maker: Maker) -> dict[str, inspect.Parameter]:
+    """The named parameters. A class that takes `**kwargs` has those of its bases too."""
+    found: dict[str, inspect.Parameter] = {}
+    for each in getattr(maker, "__mro__", [maker]):
+        try:
+            declared = inspect.signature(each).parameters.values()
+        except (TypeError, ValueError):
+            break
+        named = [one for one in declared if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        found |= {one.name: one for one in named if one.name not in found}
+        if named or not declared:
+            break
+    return found
+
+
+def named(maker: Maker, texts: Mapping[str, str]) -> dict[str, str]:
+    """`texts`, with names in place of the positions that have one."""
+    names = dict(enumerate(parameters(maker)))
+    return {names.get(int(key), key) if key.isdigit() else key: text for key, text in texts.items()}
+
+
+def accepts(maker: Maker, texts: Mapping[str, str]) -> bool:
+    """Whether `maker` has a parameter for each of these keys."""
+    keys = {key.partition(".")[0] for key in texts} - parameters(maker).keys()
+    try:
+        kinds = {one.kind.name for one in inspect.signature(maker).parameters.values()}
+    except (TypeError, ValueError):  # It has no signature, so only calling it will tell.
+        return True
+    return all(("VAR_POSITIONAL" if key.isdigit() else "VAR_KEYWORD") in kinds for key in keys)
+
+
+@lru_cache(maxsize=64)
+def source_of(maker: Any) -> str:
+    try:
+        return inspect.getsource(maker)
+    except (OSError, TypeError, SyntaxError):
+        return ""
+
+
+def fields_read(name: str, source: str) -> set[str]:
+    """What `source` reads of the object `name`, by attribute or by key."""
+    return set(re.findall(rf"""\b{re.escape(name)}(?:\.(?=\w+\b(?!\())|\[["'])(\w+)""", source))
+
+
+def is_config(name: str, maker: Maker) -> bool:
+    source = source_of(maker)
+    is_called = re.search(rf"\b{re.escape(name)}\(", source)
+    return bool(CONFIG_NAME.search(name) or fields_read(name, source)) and not is_called
+
+
+def class_for(name: str, maker: Maker) -> Any:
+    """The class of a parameter that takes an object: as annotated, or else one of the file's."""
+    scope = getattr(sys.modules.get(getattr(maker, "__module__", "")), "__dict__", {})
+    annotation = getattr(parameters(maker).get(name), "annotation", "")
+    classes: dict[str, Any] = {
+        key: one
+        for key, one in scope.items()
+        if isinstance(one, type) and one.__module__.partition(".")[0] not in _NOT_THE_AUTHORS
+    }
+    words = re.findall(r"\w+", str(annotation)) + [key for key in classes if key.lower() == name]
+    if found := [classes[word] for word in words if classes.get(word, maker) is not maker]:
+        return found[0]
+    if not is_config(name, maker) or re.search(rf"\b{re.escape(name)}\[", source_of(maker)):
+        return None
+    read = fields_read(name, source_of(maker))
+    shared = {
+        one: len(read & {*parameters(one), *dir(one), *fields_read("self", source_of(one))})
+        for key, one in classes.items()
+        if CONFIG_NAME.search(key) and not issubclass(one, nn.Module)
+    }
+    best = max(shared, key=shared.__getitem__, default=None)
+    return best if best and 2 * shared[best] >= len(read) else None
+
+
+def missing(maker: Maker, texts: Mapping[str, str]) -> dict[str, Maker]:
+    """The keys that need a value, each with the class or function that takes it."""
+    keys: dict[str, Maker] = {}
+    for name, one in parameters(maker).items():
+        if one.default is not one.empty or name in texts:
+            continue
+        if kind := class_for(name, maker):
+            inner = missing(kind, _inside(name, texts))
+            keys |= {f"{name}.{key}": taker for key, taker in inner.items()}
+        elif not is_config(name, maker) and not _inside(name, texts):
+            keys[name] = maker
+    return keys
+
+
+def call(maker: Maker, texts: Mapping[str, str], scope: Mapping[str, Any]) -> Any:
+    values = {key: value_of(text, scope) for key, text in texts.items()}
+    files = [key for key, text in texts.items() if text.startswith("@")]
+    return _call(maker, values | {key: Config.of(values[key], key) for key in files})
+
+
+def _call(maker: Maker, values: Mapping[str, Any]) -> Any:
+    declared = parameters(maker)
+    given = {key: value for key, value in values.items() if "." not in key}
+    required = [name for name, one in declared.items() if one.default is one.empty]
+    for name in dict.fromkeys([*required, *(key.partition(".")[0] for key in values)]):
+        fields = _inside(name, values)
+        if fields or name not in given or isinstance(given[name], Config):
+            default = declared[name].default if name in declared.keys() - required else None
+            given[name] = _object(name, maker, given.get(name, copy.deepcopy(default)), fields)
+    # A position that has no name goes to `*args`, and all before it must then be positional too.
+    last = max((int(key) for key in given if key.isdigit()), default=-1)
+    only = [name for name, one in declared.items() if one.kind == one.POSITIONAL_ONLY]
+    order = [*declared, *map(str, range(len(declared), last + 1))][: max(last + 1, len(only))]
+    return maker(*[given.pop(key) for key in order if key in given], **given)
+
+
+def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> Any:
+    """The argument `name`: `base`, or else a new object, with `fields` set."""
+    kind = class_for(name, maker) if base is None or isinstance(base, Config) else None
+    if kind is not None:
+        values, takes = {**(base or {}), **fields}, parameters(kind)
+        made = _call(kind, {key: values[key] for key in values if key.partition(".")[0] in takes})
+        for key in (base or {}).keys() - takes.keys():
+            object.__setattr__(made, key, values[key])
+        base, fields = made, {key: fields[key] for key in fields if key.split(".")[0] not in takes}
+    elif base is None or isinstance(base, dict):
+        base = Config.of(base or {}, name)
+    for key, value in fields.items():
+        owner, (*path, last) = base, key.split(".")
+        for part in path:
+            is_new = isinstance(owner, Config) and part not in owner
+            if is_new:
+                owner[part] = Config.of({}, f"{owner._path}.{part}")
+            owner = getattr(owner, part)
+        if not (isinstance(owner, Config) or hasattr(owner, last) or kind is None):
+            raise DotgradError(f"--arg {name}.{key}: {no_such(last, owner, kind.__name__)}")
+        setattr(owner, last, value)
+    return base
+
+
+def no_such(name: str, owner: Any, title: str) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, dir(owner), cutoff=0.5)
+    return f"there is no {name} in {title}" + f"; the nearest names are {listed(close)}" * bool(
+        close
+    )
+
+
+def _inside(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): one for key, one in values.items() if key.startswith(prefix)}

@@ -1,0 +1,128 @@
+"""Building a model from its file: on `meta` for a trial, or on the device for the export."""
+
+from __future__ import annotations
+
+import math
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from dotgrad.base.errors import DotgradError
+from dotgrad.producer.launch import arguments
+from dotgrad.producer.launch.devices import META, MemoryLimit, TooLarge, WithoutCuda, weight_bytes
+from dotgrad.producer.launch.effects import Refused, effects_refused
+from dotgrad.producer.launch.loading import Program
+from dotgrad.producer.launch.meta import MetaValues, needs_values
+from dotgrad.producer.launch.target import Target
+from dotgrad.producer.launch.user_code import UserCodeError, reported, silenced
+
+# Filling more weights than this takes seconds, which are lost if the model is then too large.
+_QUICK_BYTES = 768 * 2**20
+
+
+class Builder(ExitStack):
+    """The file stays loaded until this is closed.
+
+    Args:
+        limit: The bytes of weights at which `TooLarge` is raised.
+    """
+
+    def __init__(self, target: Target, device: torch.device, limit: float) -> None:
+        super().__init__()
+        self._target, self._device, self._limit = target, device, limit
+        self.meta = MetaValues()
+        self._is_fresh = False
+
+    def load(self) -> None:
+        """Run the file. It runs again after a trial, which may change its globals and defaults."""
+        self.close()
+        _seed()
+        self.program = Program(self._target.place, self._target.name or "", self._device)
+        with self._on(self._device), MemoryLimit(self._limit):
+            self.enter_context(self.program.loaded())
+        self._is_fresh = True
+
+    def find(self, name: str) -> Any:
+        found: Any = self.program.module
+        for part in name.split("."):
+            if not hasattr(found, part):
+                reason = self.program.undefined.get(part)
+                raise DotgradError(reason or arguments.no_such(part, found, self._target.place))
+            found = getattr(found, part)
+        return found
+
+    def measure(self, name: str, texts: Mapping[str, str], most: float = math.inf) -> float | None:
+        """The bytes of the weights of what `name` makes; None if that is no model.
+
+        They are infinite if they are far more than `most`, or if only a real run could tell.
+        """
+        try:
+            # Temporaries count against the limit too, so it leaves room for those.
+            with (
+                silenced(),
+                effects_refused(but_for_models=False),
+                self._on(META),
+                MemoryLimit(2 * most),
+            ):
+                model = self._call(name, texts)
+        except (Refused, TooLarge):
+            return math.inf
+        except UserCodeError as error:
+            if needs_values(error.__cause__ or error):
+                return math.inf
+            raise
+        return weight_bytes(model) if isinstance(model, nn.Module) else None
+
+    def build(self, name: str, texts: Mapping[str, str]) -> nn.Module:
+        if self._limit < math.inf and not isinstance(self.find(name), nn.Module):
+            with suppress(TooLarge):
+                return self._build(name, texts, _QUICK_BYTES)
+            if self._limit < (self.measure(name, texts) or 0) < math.inf:
+                raise TooLarge
+        return self._build(name, texts, self._limit)
+
+    def _build(self, name: str, texts: Mapping[str, str], limit: float) -> nn.Module:
+        if not self._is_fresh:
+            with silenced():
+                self.load()
+        with self._on(self._device), MemoryLimit(limit):
+            model = self._call(name, texts)
+        if not isinstance(model, nn.Module):
+            raise UserCodeError(f"{name} returns a {type(model).__name__}, not an nn.Module")
+        with self.running(), reported(f"moving {name} to {self._device}"):
+            model.to(self._device)
+        return model
+
+    def _call(self, name: str, texts: Mapping[str, str]) -> Any:
+        if isinstance(found := self.find(name), nn.Module):
+            return found
+        self._is_fresh = False
+        with reported(f"building {name}"):
+            return arguments.call(found, texts, self.program.scope)
+
+    def running(self) -> AbstractContextManager[None]:
+        """Around a forward pass, which is not slowed down where there is nothing to redirect."""
+        return self._on(self._device, redirects=self.program.mentions_cuda)
+
+    @contextmanager
+    def _on(self, device: torch.device, *, redirects: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            if device == META:
+                stack.enter_context(device)
+                stack.enter_context(self.meta)
+            if redirects and device.type != "cuda":
+                stack.enter_context(WithoutCuda(device))
+            yield
+
+
+def _seed() -> None:
+    """Models that skip layers at random should still give the same graph each time."""
+    random.seed(0)
+    torch.manual_seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)

@@ -1,0 +1,192 @@
+"""Values for the arguments that the user did not give: the repository's own, or else stand-ins."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+from dotgrad.base.errors import DotgradError
+from dotgrad.producer.launch import arguments
+from dotgrad.producer.launch.arguments import Maker, MissingFieldError
+from dotgrad.producer.launch.guessing.repository import (
+    CONFIG_SUFFIXES,
+    Repository,
+    Text,
+    shown,
+    spelled,
+)
+from dotgrad.producer.launch.loading import is_module_class
+from dotgrad.producer.launch.user_code import failing_lines
+
+Guess = tuple[tuple[str, str], ...]  # Each key with the text of its value.
+
+# The first that matches a name. The sizes divide one another, as widths, heads and patches must.
+_STAND_INS = {
+    r"^(is|use|with|has|add|no)_|bias|bidir|pretrained|_first$|affine|verbose": "False",
+    r"device": "cpu",
+    r"drop|prob|^p$|alpha|momentum|(^|_)lr$": "0.1",
+    r"(^|_)eps": "1e-05",
+    r"(idx|index|_id)$|^pad": "0",
+    r"stride|dilation|groups": "1",
+    r"kernel|^ksize|^(in|input|img|image|n)_?(c|ch|chans?|channels?|nc)$|^nc$": "3",
+    r"patch": "8",
+    r"dim|size|width|resol": "64",
+    r"head|layer|depth|block|stack|expert|top_?k|ratio|factor|scale|mult|expan|batch": "2",
+    r"class|label": "10",
+}
+_COMPARED_WITH = r"""(?:["']\])? *(?:==|(?:not )?in) *[\[({]?["']([A-Za-z][\w-]*)["']"""
+_NOT_THE_MODEL = re.compile("pretrained|checkpoint|ckpt|path")
+
+
+class ArgumentGuesses:
+    """Guesses for one class or function."""
+
+    def __init__(
+        self,
+        maker: Maker,
+        given: Mapping[str, str],
+        repository: Repository,
+        scope: Mapping[str, Any],
+    ) -> None:
+        self._maker, self._given, self._repository, self._scope = maker, given, repository, scope
+        self._origins: dict[tuple[str, str], str] = {}
+        self._sources: dict[str, Text] = {}
+
+    def origins(self, guess: Guess) -> dict[str, str]:
+        """Where the repository states each value. The others are stand-ins."""
+        return {one[0]: self._origins[one] for one in guess if one in self._origins}
+
+    def first(self) -> Guess:
+        takers = arguments.missing(self._maker, self._given)
+        found: dict[str, str] = {}
+        for name, one in arguments.parameters(self._maker).items():
+            is_open = one.default is one.empty and name not in (*self._given, *takers)
+            if is_open and not arguments.class_for(name, self._maker):
+                found |= self._config(name)
+        objects = {key[: key.rfind(".") + 1]: taker for key, taker in takers.items()}
+        for prefix, taker in objects.items():
+            wanted = [key for key in takers if key[: key.rfind(".") + 1] == prefix]
+            found |= self._from_call(taker, prefix, wanted)
+            rest = [key for key in wanted if key not in found]
+            self._choose_source(prefix, [key.removeprefix(prefix) for key in rest])
+            found |= {key: next(self._values(key, taker)) for key in rest}
+        return tuple(found.items())
+
+    def changes(self, guess: Guess, error: BaseException) -> Iterator[Guess]:
+        """Other guesses, first for the arguments that the failing lines name."""
+        if isinstance(error, MissingFieldError) and (key := error.args[0]) not in dict(guess):
+            if f".{key.rpartition('.')[2]}(" not in failing_lines(error):  # That is a method.
+                yield (*guess, (key, next(self._values(key, self._maker))))
+            return
+        words = re.findall(r"\w+", f"{error} {failing_lines(error)}")
+        keys = [key for key, text in guess if not text.startswith("@")]
+        named = [key for key in (*keys, *self._unset()) if key.rpartition(".")[2] in words]
+        stand_ins = [key for key in keys if key not in self.origins(guess)]
+        for group in (named, stand_ins, keys):
+            values = [self._alternatives(key, dict(guess).get(key, "")) for key in group]
+            for turn in zip_longest(*values):
+                for key, text in zip(group, turn, strict=True):
+                    yield tuple((dict(guess) | {key: text}).items()) if text else guess
+
+    def _alternatives(self, key: str, text: str) -> list[str]:
+        several = [f"({text}, {text})", _as_list(text)] if text.isdigit() else []
+        several += [f"[{text[1:-1]}]"] * bool(re.fullmatch(r"'[\d, ]+'", text))  # An option's list.
+        return [*self._values(key, self._maker), *several, "None", "2", "64", "3", "256", "0.1"]
+
+    def _unset(self) -> Iterator[str]:
+        """The keys whose default only says that there is no value yet."""
+        makers = {"": self._maker}
+        for name in arguments.parameters(self._maker).keys() - self._given.keys():
+            if kind := arguments.class_for(name, self._maker):
+                makers[f"{name}."] = kind
+        for prefix, maker in sorted(makers.items()):
+            for name, one in arguments.parameters(maker).items():
+                if repr(one.default) in ("None", "-1") and prefix + name not in self._given:
+                    yield prefix + name
+
+    def _from_call(self, maker: Maker, prefix: str, wanted: list[str]) -> dict[str, str]:
+        """The arguments of the call of `maker` that states most of those `wanted`."""
+        declared, best, most = arguments.parameters(maker), {}, 0
+        given = {key.removeprefix(prefix).partition(".")[0] for key in self._given}
+        for text, call, at in self._repository.calls(getattr(maker, "__name__", "?")):
+            nodes = dict(zip(declared, call.args, strict=False))
+            nodes |= {one.arg: one.value for one in call.keywords if one.arg}
+            if len(call.args) > len(declared) or not nodes.keys() <= declared.keys():
+                continue
+            nodes.pop("device", None)
+            # Of an optional argument, only a literal is surely meant for this model.
+            values = {
+                key: text.value(node, at if prefix + key in wanted else None, self._scope)
+                for key, node in nodes.items()
+                if prefix + key in wanted or not (key in given or _NOT_THE_MODEL.search(key))
+            }
+            stated = {
+                (prefix + key, value): text.place(at)
+                for key, value in values.items()
+                if value and value != spelled(declared[key].default)
+            }
+            if (count := sum(key in wanted for key, _ in stated)) > most:
+                best, most = stated, count
+        self._origins |= best
+        return dict(best.keys())
+
+    def _config(self, name: str) -> dict[str, str]:
+        """A whole config file, if one has the fields. Otherwise they come as they are missed."""
+        read = arguments.fields_read(name, arguments.source_of(self._maker))
+        source = self._choose_source(f"{name}.", sorted(read))
+        with suppress(DotgradError, TypeError):  # It is code, or no table.
+            if source and 2 * len(read & {*arguments.read_config(source.path)}) > len(read):
+                text = f"@{os.path.relpath(source.path)}"
+                self._origins[name, text] = shown(source.path)
+                return {name: text}
+        return {}
+
+    def _choose_source(self, prefix: str, names: list[str]) -> Text | None:
+        """The text that sets most of `names`, if it has to do with this model."""
+        title, scores = getattr(self._maker, "__name__", ""), {}
+        for text in self._repository.texts if names else ():
+            path, has_options = text.path, "add_argument" in text.text
+            is_config = path.suffix in CONFIG_SUFFIXES or arguments.CONFIG_NAME.search(path.stem)
+            is_about = bool(is_config and re.search(rf"\b{title}\b", text.text))
+            there = [name for name in names if has_options or (is_config and name in text.text)]
+            count = sum(text.setting(name) is not None for name in there)
+            if count >= (1 if is_about else max(2, len(names) / 2)):
+                scores[text] = count, is_about
+        if scores:
+            self._sources[prefix] = max(scores, key=scores.__getitem__)
+        return self._sources.get(prefix)
+
+    def _values(self, key: str, maker: Maker) -> Iterator[str]:
+        """What suits an argument, by the repository, by how the source uses it, and by its name."""
+        name = key.rpartition(".")[2]
+        text = self._sources.get(key[: key.find(".") + 1])
+        if text and (value := text.setting(name)) and value != "None" and "device" not in name:
+            self._origins[key, value] = shown(text.path)
+            yield value
+        source = arguments.source_of(maker)
+        if "." in key and arguments.fields_read(name, source.replace("']", "").replace('"]', "")):
+            yield "{}"
+        annotation = str(getattr(arguments.parameters(maker).get(name), "annotation", ""))
+        compared = re.findall(rf"\b{name}{_COMPARED_WITH}", source)
+        yield from (compared + re.findall(r"\['(\w+)'", annotation))[:4]
+        if re.search(rf"\b{name}\(", source) and "act" in name:
+            yield "py:nn.ReLU"
+        elif re.search(rf"(?<!\.)\b{name}\(", source):
+            classes = [key for key, one in self._scope.items() if is_module_class(one)]
+            yield from (f"py:{one}" for one in classes if name.lower() in one.lower())
+        by_name = (one for words, one in _STAND_INS.items() if re.search(words, name.lower()))
+        value = next(by_name, "64")
+        is_iterated = re.search(rf"\b{name}\[|(?:\bin|len\(|enumerate\() *[\w.]*\b{name}\b", source)
+        if is_iterated or re.search("(?i)list|sequence", annotation):
+            yield _as_list(value)
+        is_tested = value == "64" and re.search(rf"\b(if|not) [\w.]*\b{name}(:| else)", source)
+        yield "False" if "bool" in annotation or is_tested else value
+
+
+def _as_list(value: str) -> str:
+    """Widths grow from stage to stage."""
+    return "[16, 32, 64, 128]" if value == "64" else f"[{', '.join([value] * 4)}]"

@@ -1,0 +1,187 @@
+"""What a repository says about a model, in code, READMEs and config files. Nothing here is run.
+
+The files are read as text, so one way serves Python, Markdown, comments, JSON, YAML and TOML.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dotgrad.producer.interpreter import warning_filter
+
+Shown = tuple[tuple[int, ...], bool]  # The shape of a tensor, and whether it holds integers.
+
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+
+_MOST_FILES = 1500
+_MOST_BYTES = 300_000
+_LONGEST_EXPRESSION = 3000
+_END_OF_VALUE = r"(?=[,)}#\n]|$)"
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv)
+_WORDS = {"true": "True", "false": "False", "null": "None"}
+_RANDOM_TENSOR = re.compile(
+    r"torch\.(?:(randint\([^()\[]*)|(?:randn?|zeros|ones)\()[(\[]?((?:\s*\d+\s*,)+\s*\d+)\s*[)\],]"
+)
+
+
+class Text(NamedTuple):
+    path: Path
+    text: str
+
+    def place(self, offset: int) -> str:
+        return f"{shown(self.path)}:{self.text.count(chr(10), 0, offset) + 1}"
+
+    def calls(self, name: str) -> Iterator[tuple[ast.Call, int]]:
+        """Each call of `name`, with its offset."""
+        for match in re.finditer(rf"(?<!class )(?<!def )\b{name}\(", self.text):
+            if isinstance(call := self._expression(match.start(), r"(?<=\))"), ast.Call):
+                yield call, match.start()
+
+    def setting(self, name: str) -> str | None:
+        """The default of an option, or else the first value that a key or variable is given."""
+        option = (
+            rf"""["']-+{name.replace("_", "[-_]")}["'](?:(?!add_argument)[\s\S])*?default\s*="""
+        )
+        if re.search(rf"--{name}\W[^\n]*store_true", self.text):
+            return "False"
+        sign = r"(?::[\w\[\]., |]+)?=(?!=)|(?<=[\"']):" if self._is_code() else "[=:]"
+        for pattern in (option, rf"""\b{name}["']?[ \t]*(?:{sign})"""):
+            for match in re.finditer(rf"{pattern}[ \t]*", self.text):
+                if value := self.value(self._expression(match.end(), _END_OF_VALUE)):
+                    return value
+        return None
+
+    def _variable(self, name: str, at: int) -> str | None:
+        """The value that a variable was last given above an offset."""
+        pattern = re.compile(rf"(?<![\w.]){name} *(?::[\w\[\]. ]+)?=(?!=) *")
+        last = [*pattern.finditer(self.text, 0, at)][-1:]
+        values = (
+            self.value(self._expression(one.end(), _END_OF_VALUE), one.start()) for one in last
+        )
+        return next(values, None)
+
+    def value(
+        self, node: ast.expr | None, at: int | None = None, scope: Mapping[str, Any] = {}
+    ) -> str | None:
+        """An expression as a text for `--arg`. Variables are looked up from an offset `at`."""
+        if node is None:
+            return None
+        text = ast.unparse(node)
+        with suppress(ValueError, TypeError):
+            return spelled(ast.literal_eval(node))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, _ARITHMETIC):
+            sides = [self.value(side, at) or "" for side in (node.left, node.right)]
+            if all(map(str.isdigit, sides)) and sides[1] != "0":
+                node = ast.BinOp(ast.Constant(int(sides[0])), node.op, ast.Constant(int(sides[1])))
+                return str(eval(ast.unparse(node)))
+        if not (match := re.fullmatch(r"(?:(\w+)[\w.]*(?:\.|\['))?(\w+)(?:'\])?", text)):
+            return None
+        if not self._is_code():
+            return _WORDS.get(text, text)
+        if match[1] in ("nn", "F") or isinstance(scope.get(text), type):
+            return f"py:{text}"
+        if at is None:
+            return None
+        value = self.setting(match[2]) if match[1] else self._variable(text, at)
+        return None if value == "None" else value
+
+    def shapes(self, near: int) -> list[Shown]:
+        """The random tensors that are made near an offset."""
+        matches = _RANDOM_TENSOR.finditer(self.text, max(near - 300, 0), near + 800)
+        nearest = sorted(matches, key=lambda match: match.start() < near)
+        return [(tuple(map(int, match[2].split(","))), bool(match[1])) for match in nearest]
+
+    def _is_code(self) -> bool:
+        return self.path.suffix not in CONFIG_SUFFIXES
+
+    def _expression(self, start: int, ends: str) -> ast.expr | None:
+        """The shortest expression from `start` to one of the `ends`."""
+        text = self.text[start : start + _LONGEST_EXPRESSION]
+        for end in islice(re.finditer(ends, text), 100):
+            with suppress(SyntaxError, ValueError), warning_filter("ignore"):
+                return ast.parse(text[: end.start()], mode="eval").body
+        return None
+
+
+class Repository:
+    """The texts around a model's file, those that speak for it best first."""
+
+    def __init__(self, file: Path, root: Path) -> None:
+        self._file, self._root = file, root
+
+    @cached_property
+    def texts(self) -> list[Text]:
+        texts = []
+        for path in sorted(set(islice(self._paths(), _MOST_FILES)), key=self._rank):
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size < _MOST_BYTES:
+                    texts.append(Text(path, path.read_text("utf-8", "replace")))
+        return texts
+
+    def calls(self, name: str) -> list[tuple[Text, ast.Call, int]]:
+        """Each call of the model's `name`. Those just below a mention of its file come first."""
+        texts = [one for one in self.texts if name in one.text]
+        # A folder with its own definition of that name speaks of another model.
+        rivals = {one.path for one in texts if re.search(rf"(?m)^(class|def) {name}\b", one.text)}
+        foreign = {path.parent for path in rivals} - {*self._file.parents} | rivals - {self._file}
+        texts = [one for one in texts if foreign.isdisjoint([one.path, one.path.parent])]
+        found = [(one, call, at) for one in texts for call, at in one.calls(name)]
+        imported = re.compile(rf"\b{re.escape(self._file.stem)} import\b")
+        return sorted(
+            found,
+            key=lambda one: (
+                one[0].path != self._file
+                and not imported.search(
+                    one[0].text, 0 if one[0].path.suffix == ".py" else one[2] - 400, one[2]
+                )
+            ),
+        )
+
+    def title(self) -> str:
+        """The name of the repository, and the first line of its README."""
+        readme = (one.text for one in self.texts if one.path.stem.lower() == "readme")
+        return f"{self._root.name} {next(readme, '').strip().partition(chr(10))[0]}"
+
+    def shapes_beside(self, *names: str) -> list[Shown]:
+        """The random tensors near the first call of one of `names` that has any."""
+        shapes = (text.shapes(at) for name in names for text, _, at in self.calls(name))
+        return next(filter(None, shapes), [])
+
+    def _paths(self) -> Iterator[Path]:
+        """Breadth first from the model's folder, so that a limit cuts off the furthest."""
+        folders = [self._file.parent]
+        yield self._file
+        for folder in islice(folders, _MOST_FILES):
+            found = [folder.parent] * (folder != self._root and folder in self._file.parents)
+            _, inside, files = next(os.walk(folder), ("", [], []))
+            if "pyvenv.cfg" not in files:
+                found += [folder / name for name in sorted(inside) if name[0] not in "._"]
+                paths = (folder / name for name in sorted(files))
+                yield from (one for one in paths if one.suffix in (".py", ".md", *CONFIG_SUFFIXES))
+            folders += [one for one in found if one not in folders and not one.is_symlink()]
+
+    def _rank(self, path: Path) -> tuple[Any, ...]:
+        shared = len(Path(os.path.commonpath([path, self._file])).parts)
+        is_named = self._file.stem.lower() in path.stem.lower()
+        is_example = (
+            path.stem.lower() in ("hubconf", "readme") and path.parent in self._file.parents
+        )
+        return path != self._file, not is_example, -shared, not is_named, len(path.parts), path
+
+
+def spelled(value: Any) -> str:
+    """A literal as `--arg` takes it. A word needs no quotes."""
+    is_word = isinstance(value, str) and value.isidentifier()
+    return value if is_word and value.lower() not in ("none", "true", "false") else repr(value)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
