@@ -244,7 +244,7 @@ def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> An
             owner = getattr(owner, part)
         if not (isinstance(owner, Config) or hasattr(owner, last) or kind is None):
             raise DotgradError(f"--arg {name}.{key}: {no_such(last, owner, kind.__name__)}")
-        setattr(owner, last, value)
+        setattr(owner, last, Config.of(value, f"{name}.{key}"))
     return base
 
 
