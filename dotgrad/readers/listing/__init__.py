@@ -101,8 +101,8 @@ def _caveats(boxes: list[ListedBox], recovery: Recovery, labels: dict[str, str])
     yield "the text has no edges; all are inferred from the order of its labels, and may be wrong"
     if recovery.untraced:
         yield (
-            "the text does not show where a skip connection starts, so this is a guess from "
-            f"names and shapes at {places(recovery.untraced)}"
+            "the text does not show where a skip connection starts, so this guess from names and "
+            f"shapes may be wrong at {places(recovery.untraced)}"
         )
     if recovery.ambiguous:
         yield f"several graphs fit, so this one may be wrong at {places(recovery.ambiguous)}"
