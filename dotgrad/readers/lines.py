@@ -16,6 +16,7 @@ _LOOKALIKES = str.maketrans(
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d", '"')
     | {"\u2212": "-", "\u2026": "..."}
+    | {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # Full-width forms.
 )
 _ENTITIES = {"lt": "<", "gt": ">", "quot": '"', "#39": "'", "nbsp": " ", "#160": " ", "amp": "&"}
 _ENTITY = re.compile(f"&({'|'.join(_ENTITIES)});")

@@ -134,6 +134,8 @@ STRUCTURED = {
     "a row for each": table(["step", "layer", "grad_norm"], LONG),
     "the name last": table(["grad_norm", "step", "name"], [(x, at, name) for at, name, x in LONG]),
     "tags": table(["step", "tag", "value"], [(at, f"grad_norm/{n}", x) for at, n, x in LONG]),
+    "spaces": wide("Grad 2.0 Norm/{}").replace(",", ", "),
+    "tensors": "\n".join(re.sub(r"(?<=t': )[\d.]+", r"tensor(\g<0>)", str(it)) for it in RECORDS),
     "JSON lines": "\n".join(map(json.dumps, RECORDS)),
     "dicts": "\n".join(map(str, RECORDS)),
     "behind a logger": "\n".join(f"10:00:01 INFO {json.dumps(each)}" for each in RECORDS),
@@ -176,6 +178,8 @@ def test_bare_names_are_norms_if_the_option_or_the_files_name_says_so(tmp_path):
         '{"grad_norm/a.weight": NaN}',
         '{"grad_norm/a.weight": Infinity}',
         "grad_norm/a.bias,x\nnan,1",
+        "{'grad_norms': {'a.bias': nan,}}",
+        "{'grad_norms': {'a.bias': tensor(inf, device='cuda:0')}}",
     ],
 )
 def test_a_norm_that_is_not_finite_in_a_record(text):
@@ -219,3 +223,18 @@ def test_two_models_in_one_step_are_two_graphs(heading, template, second):
 def test_a_heading_for_each_layer_is_one_model():
     text = "".join(f"fc{at}:\n  fc{at}.weight: grad_norm=0.5\n" for at in range(3))
     assert parse(text).facts.records == ("fc0", "fc1", "fc2")
+
+
+def test_a_cell_that_is_no_number_is_refused():
+    with pytest.raises(dotgrad.DotgradError, match="is '#DIV/0!', not a number"):
+        parse("step,grad_norm/a.weight,grad_norm/b.weight\n1,#DIV/0!,2")
+
+
+def test_layers_that_a_logger_has_sorted_as_text_are_put_back_in_order():
+    names = [f"h.{at}" for at in range(12)]
+    text = table(sorted(f"grad_norm/{name}.weight" for name in names), [[1] * 12])
+    assert parse(text).facts.records == tuple(names)
+
+
+def test_full_width_punctuation():
+    assert read_norms(parse("a.weight grad_norm\uff1a0\uff0e25")) == {"a.weight": 0.25}

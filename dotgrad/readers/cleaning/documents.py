@@ -11,7 +11,7 @@ _OPENING = (
 # In the middle of a line, "graph {" is as likely to be prose.
 OPENING = re.compile(rf"(?<!\w)(?<![a-z] (?=graph))(?:{_OPENING})")
 _BARE_OPENING = re.compile(rf"^[^\S\n]{{0,200}}(?:{_OPENING})", re.MULTILINE)
-_CSV_HEADING = re.compile(r'(?=.*\w"?[,;\t]"?\w)(?=.*(?:norm|value|weight))[^:=()]*', re.I)
+_CSV_HEADING = re.compile(r'(?=.*\w"?[,;\t] ?"?\w)(?=.*(?:norm|value|weight))[^:=()]*', re.I)
 _TITLE_ROWS = 5
 _CLOSING_BEHIND_TIME = re.compile(r'^[^\n"]{0,80}\d:\d\d:\d\d[^\n"]{0,200}\}\s*\Z', re.MULTILINE)
 

@@ -9,7 +9,7 @@ from dotgrad.readers.brackets import depth_change
 _NARROWEST_TERMINAL = 30
 # The end of a full row and the start of the next.
 _BROKEN_WORD = re.compile(r"[\w%.=\[-]\n\S")
-_BROKEN_CLASS_OR_RULE = re.compile(r"\): [\w.]+\n[\w.]*\(|[=_ -]{20}\n[=_ -]+$")
+_BROKEN_CLASS_OR_RULE = re.compile(r"\): [\w.]+\n[\w.]*\(|[=_ -]{20}\n *[=_-][=_ -]*$")
 # A row of a table, or a statement, that fills the width by chance.
 _WHOLE = re.compile(r"\n[│├└|]|[^=]\n==|(?:\)|None)\n {2,}[%\w]")
 

@@ -23,12 +23,11 @@ from dotgrad.model.node import Gradient, Node
 from dotgrad.readers.chains import Chain, op_of_module
 from dotgrad.readers.grad_norms import sentences
 from dotgrad.readers.grad_norms.sentences import MENTION, PARAMETER, TOTAL, Norm
-from dotgrad.readers.grad_norms.tables import NUMBER, respelled
+from dotgrad.readers.grad_norms.tables import respelled
 from dotgrad.readers.source import Source, check_total
 
-_STEP = re.compile(
-    r"""(?<![\w.])(epoch|step|iter(?:ation)?|batch)['"]?[ :=#\[]{1,3}(\d{1,12})""", re.I
-)
+_COUNTERS = ("epoch", "step", "iter", "iteration", "batch")
+_STEP = re.compile(rf"""(?<![\w.])({"|".join(_COUNTERS)})['"]?[ :=#\[]{{1,3}}(\d{{1,12}})""", re.I)
 _HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,5})\W*")
 _ROUNDING = 0.1
 _CHAIN = (
@@ -76,7 +75,8 @@ def read(source: Source) -> list[Graph]:
     has_models = len({chain[0].model for chain in chains}) > 1
     graphs = list(map(_graph, chains))
     for number, (graph, chain) in enumerate(zip(graphs, chains, strict=True), 1):
-        step, model = chain[0].step, chain[0].model * has_models
+        step = chain[0].step
+        model = chain[0].model if has_models and graphs_of_step[step] > 1 else ""
         numbered = f"backward pass {number}" if len(graphs) > 1 else None
         graph.title = ", ".join(filter(None, [step, model])) or numbered
         source.account_for(graph, [entry.position for entry in chain])
@@ -91,10 +91,10 @@ def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
     heading, is_list = "", False
     for line, text in respelled(source, all_are_norms=all_are_norms):
         counters |= {word.lower(): number for word, number in _STEP.findall(text)}
-        step = ", ".join(f"{word} {number}" for word, number in counters.items())
+        step = ", ".join(f"{word} {counters[word]}" for word in _COUNTERS if word in counters)
         text = _STEP.sub("", text)
         norms: list[Norm] = []
-        if NUMBER.search(text):
+        if sentences.has_number(text):
             norms += sentences.norms_in(text, line.number)
             if not norms and (is_list or all_are_norms):
                 norms += sentences.listed_norm(text, line.number)
@@ -130,8 +130,7 @@ def _graph(entries: list[_Entry]) -> Graph:
     modules: dict[str, list[_Entry]] = {}
     for entry in entries:
         modules.setdefault(entry.module, []).append(entry)
-    is_reversed = _counts_down(list(modules))
-    paths = list(modules)[:: -1 if is_reversed else 1]
+    order, paths = _forward_order(list(modules))
     chain = Chain()
     for path in paths:
         leaves = [
@@ -142,7 +141,7 @@ def _graph(entries: list[_Entry]) -> Graph:
         chain.append(Node("op", op_of_module(path), module=path, grad=grad), *leaves)
     graph = chain.graph
     graph.facts.records = tuple(paths)
-    graph.caveats = [_CHAIN.format("reverse printed" if is_reversed else "printed")]
+    graph.caveats = [_CHAIN.format(order)]
     if missing := [entry.name for entry in entries if entry.gradient == Gradient()]:
         graph.caveats.append(f"frozen or unused, since the gradient is None: {listed(missing)}")
     return chain.build()
@@ -160,10 +159,16 @@ def _together(entries: list[_Entry]) -> Gradient:
     return Gradient(norm if known else None)
 
 
-def _counts_down(paths: list[str]) -> bool:
-    """Hooks print the last layer first, which shows in the numbers of like modules."""
+def _forward_order(paths: list[str]) -> tuple[str, list[str]]:
+    """Hooks print the last layer first, and some loggers sort `10` before `2`."""
     series: dict[str, list[tuple[int, ...]]] = {}
     for path in paths:
         series.setdefault(without_digits(path), []).append(numbers_in(path))
     falls = [later < earlier for numbers in series.values() for earlier, later in pairwise(numbers)]
-    return 2 * sum(falls) > len(falls)
+    if 2 * sum(falls) > len(falls):
+        return "reverse printed", paths[::-1]
+    if paths == sorted(paths) and (any(falls) or len(series) > 2):
+        return "alphabetical", sorted(
+            paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path)
+        )
+    return "printed", paths

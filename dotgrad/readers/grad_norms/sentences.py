@@ -14,7 +14,8 @@ MENTION = re.compile(
     r"|norms? of (?:the )?grad(?:ient)?s?|gnorm|\|\|? ?grad ?\|?\|)",
     re.IGNORECASE,
 )
-PARAMETER = re.compile(r"(?:^|\.)\w{0,40}(?:weight|bias|gamma|beta)\w{0,40}$")
+PARAMETER = re.compile(r"(?:^|\.)\w{0,40}(?:weight|bias|gamma|beta)\w{0,40}$", re.IGNORECASE)
+NUMBER = re.compile(r"(?<![\w.-])[-+]?(?:\.?\d[\d.e+-]*|nan|inf(?:inity)?|none)(?![\w.])", re.I)
 TOTAL = "total"
 
 _WORD = re.compile(r"\w[\w.]{0,500}")
@@ -78,6 +79,11 @@ def listed_norm(text: str, number: int) -> Iterator[Norm]:
     row = _BARE_ROW.match(text)
     if row and is_path(row[1]) and (value := norm_at(text, row.end(), number)):
         yield Norm(row[1], value[0])
+
+
+def has_number(text: str) -> bool:
+    """The 2.0 in `grad 2.0 norm` does not count."""
+    return NUMBER.search(MENTION.sub("", text)) is not None
 
 
 def is_path(text: str) -> bool:

@@ -15,14 +15,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.readers.grad_norms.sentences import MENTION, is_path
+from dotgrad.base.wording import clipped
+from dotgrad.readers.grad_norms.sentences import MENTION, NUMBER, has_number, is_path
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
-NUMBER = re.compile(r"(?<![\w.-])[-+]?(?:\.?\d[\d.e+-]*|nan|inf(?:inity)?|none)(?![\w.])", re.I)
 _COUNTER = re.compile(r"(?:\w+[/_]){0,2}(epoch|step|iter|iteration|batch)", re.IGNORECASE)
 _COLUMN_GAP = re.compile(r"\s*[|│]\s*|\s{2,}")
 _VALUE_COLUMN = re.compile(r"\bvalue\b", re.IGNORECASE)
+_NAME_COLUMN = re.compile(r"name|layer|param|module|model|net|tag|key|metric|^$", re.IGNORECASE)
+_NO_VALUE = ("", "-", "--", "n/a", "na")
+# What a printed dict has that JSON has not.
+_PYTHON = re.compile(
+    r"""\b(?:tensor|np\.float\d+)\(([^,()]*)[^()]*\)|(?<=[ \[])(-?\w+)(?=[,}\]])|,(?=\s*[}\]])"""
+)
+_WORDS = {"nan": "NaN", "inf": "Infinity", "None": "null", "True": "true", "False": "false"}
 
 Fields = list[tuple[str, str]]
 
@@ -36,7 +43,9 @@ def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, st
     if len(lines) > 1 and (records := _json_records(source.joined)):
         source.understood.update(range(len(lines)))
         yield from (
-            (lines[0], text) for each in records for text in _sentences(each, all_are_norms)
+            (lines[0], text)
+            for each in records
+            for text in _sentences(each, lines[0], all_are_norms)
         )
         return
     rows = source.text.split("\n")
@@ -46,7 +55,7 @@ def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, st
         # Stripping a line takes its empty cells too, if tabs separate them.
         row = rows[line.number - 1] if "\t" in rows[line.number - 1] else line.text
         records = _json_records(line.text)
-        if not NUMBER.search(row) and (
+        if not has_number(row) and (
             MENTION.search(row) or _VALUE_COLUMN.search(row) or not heading[1:]
         ):
             separator = next((mark for mark in "\t;," if mark in row.strip()), None)
@@ -54,7 +63,7 @@ def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, st
             source.understood.update([line.position] if MENTION.search(row) else [])
         elif not records and len(heading) > 1:
             records = _row_record(heading, _cells(row, separator), line, line is lines[-1])
-        texts = [text for each in records for text in _sentences(each, all_are_norms)]
+        texts = [text for each in records for text in _sentences(each, line, all_are_norms)]
         if texts:
             source.understood.add(line.position)
         yield from ((line, text) for text in texts or [line.text])
@@ -91,12 +100,15 @@ def _json_records(text: str) -> list[Fields]:
 
     Lists of numbers are columns: their first items make one record, their second the next.
     """
+    if text[0] not in "{[":
+        return []
+    text = _PYTHON.sub(lambda found: _WORDS.get(word := found[1] or found[2] or "", word), text)
     try:
-        data = json.loads(text if '"' in text else text.replace("'", '"')) if text[0] in "{[" else 0
+        data = json.loads(text.rstrip(",") if '"' in text else text.replace("'", '"'))
     except (ValueError, RecursionError):
         return []
     records: dict[object, Fields] = defaultdict(list)
-    stack: list[tuple[object, str, Any]] = [((), "", data)] if data else []
+    stack: list[tuple[object, str, Any]] = [((), "", data)]
     while stack:
         record, path, value = stack.pop()
         if isinstance(value, dict):
@@ -108,17 +120,27 @@ def _json_records(text: str) -> list[Fields]:
     return list(records.values())
 
 
-def _sentences(fields: Fields, all_are_norms: bool) -> Iterator[str]:
+def _sentences(fields: Fields, line: Line, all_are_norms: bool) -> Iterator[str]:
     """In a table with a row for each parameter, a cell holds the name, or the whole caption."""
-    names = " ".join(value for _, value in fields if value and not NUMBER.fullmatch(value))
+    names = " ".join(
+        value
+        for key, value in fields
+        if _NAME_COLUMN.search(key) and not (NUMBER.fullmatch(value) or MENTION.search(key))
+    )
     counters = ((_COUNTER.fullmatch(key), value.removesuffix(".0")) for key, value in fields)
     if step := " ".join(f"{key[1]} {value}" for key, value in counters if key and value.isdigit()):
         yield step
     for caption, value in fields:
+        if value.lower() in _NO_VALUE:
+            continue
         number = value.lower().removesuffix("inity") if value != "None" else value
         if MENTION.search(caption):
-            yield from [f"{names} {caption}: {number}"] if value else []
+            if is_path(caption.rpartition("/")[2]) and not NUMBER.fullmatch(value):
+                raise DotgradError(
+                    f"{caption} is {clipped(value, 40)!r}, not a number", line=line.number
+                )
+            yield f"{names} {caption}: {number}"
         elif _VALUE_COLUMN.fullmatch(caption) and MENTION.search(names):
             yield f"{names}: {number}"
-        elif all_are_norms and value and is_path(name := caption.rpartition("/")[2]):
+        elif all_are_norms and is_path(name := caption.rpartition("/")[2]):
             yield f"{name} grad_norm: {number}"
