@@ -1,8 +1,8 @@
 """Decides what is compared: the most that both files can have recorded.
 
-calls       Both are exports that hold their torch calls. Nothing depends on what is trained.
-forward     Both hold autograd's ops and the ops that need no gradient, and train the same.
-backward    Only autograd's ops, as in a torchviz file.
+- Calls: both are exports that hold their torch calls. Nothing depends on what is trained.
+- The forward flow: both hold autograd's ops and the ops that need no gradient.
+- Otherwise only autograd's ops, as in a torchviz file.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
     graphs = old.graph, new.graph
     inputs = _probed_inputs(*graphs) | _probed_inputs(*graphs[::-1])
     has_flow = all(map(is_whole, graphs)) and not _trained_in_one(*graphs)
+    has_flow = has_flow and _untraced(old.graph) == _untraced(new.graph)
     first, second = (_side(source, inputs, has_flow) for source in (old, new))
     return first, second
 
@@ -59,6 +60,13 @@ def _trained_in_one(first: Graph, second: Graph) -> bool:
         for graph in (first, second)
     )
     return any((name, not is_trained) in theirs for name, is_trained in ours if name)
+
+
+def _untraced(graph: Graph) -> int:
+    """How many tensors the export could not follow to their source. A later release may."""
+    return sum(
+        node.role == "input" and node.kind == "value" and not node.name for node in graph.nodes
+    )
 
 
 def _trained_inputs(graph: Graph) -> set[str | None]:

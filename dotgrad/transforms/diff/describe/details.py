@@ -213,6 +213,12 @@ class Details:
             before, after = tuple(first.graph.outputs), tuple(second.graph.outputs)
             text = "the outputs come in another order"
             yield Difference("swapped", "the outputs", text, before, after)
+        for a in first.graph.outputs if first.has_calls else ():
+            b = self.edits.forward[a]
+            if b >= 0 and len(was := self.before[a].aliases) != len(now := self.after[b].aliases):
+                where = self.new.label(b)
+                text = f"the value of {where} is returned {len(was) + 1} → {len(now) + 1} times"
+                yield Difference("rewired", where, text, (a,), (b,))
 
     def spellings(self) -> list[Difference]:
         sentences = []
