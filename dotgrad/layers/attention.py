@@ -12,7 +12,7 @@ import math
 import re
 from typing import NamedTuple
 
-from dotgrad.layers.sameness import ADDED, POSITIVE
+from dotgrad.layers.sameness import ADDED, POSITIVE, UNSET
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
@@ -76,7 +76,7 @@ def _require(condition: object) -> None:
 
 class _Reader:
     def __init__(self, wiring: Wiring, last: int) -> None:
-        self.wiring, self.last, self.is_call = wiring, last, wiring.nodes[last].defaults is not None
+        self.wiring, self.last, self.is_call = wiring, last, wiring.is_call(last)
         self.nodes, self.inputs = wiring.nodes, wiring.graph.inputs
         self.parts: list[int] = []
         self.settings: dict[str, str] = {}
@@ -186,6 +186,8 @@ class _Reader:
             self.nodes[op].arguments.get(argument),
         )
         _require(number in (None, {KEEPS: "True", HIDES: "False"}.get(meaning), "0"))
+        if number is not None:  # It hides nothing, but may be what another file could not read.
+            self.settings["mask"] = UNSET
         if constant is not None:
             self.mask = _as_kept(constant, meaning)
         if not (ports and self.is_call):

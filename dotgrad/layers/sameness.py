@@ -99,10 +99,9 @@ def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
     for name in [name for name in old | new if name not in shared]:
         was, now = old.get(name, defaults[0].get(name)), new.get(name, defaults[1].get(name))
         if was is None or now is None:
-            if is_complete and name != "sizes":
-                yield Change(name, was or UNSET, now or UNSET)
-            elif is_complete:
-                yield Change(name, was or "equal", now or "equal", is_size=True)
+            if is_complete and UNSET not in (was, now):
+                missing = "equal" if name == "sizes" else UNSET
+                yield Change(name, was or missing, now or missing, name == "sizes")
         elif name == "index" and ours.defaults is not None:
             sizes = [dict(node.attrs).get("input_size", "") for node in (ours, theirs)]
             if (likeness := compare_indices(was, sizes[0], now, sizes[1])) != "same":

@@ -14,7 +14,7 @@ from tests.diff.test_sentences import told
 X = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0))
 SDPA = "F.scaled_dot_product_attention(h, h.sin(), h.cos()"
 SCORES = "h @ h.sin().mT / 2"
-RMS = "h * torch.rsqrt({}.pow(2).mean(-1, keepdim=True) + 0.1) * w"
+RMS = "h * torch.rsqrt({}.pow(2).mean(-1, keepdim=True) + 1e-3) * w"
 
 
 class Coded(nn.Module):
@@ -56,9 +56,9 @@ def behaviour(code):
         ("F.cross_entropy(h, ids)", "F.nll_loss(h.log_softmax(1), ids)"),
         ("F.cross_entropy(h, ids)", "F.nll_loss(h.log_softmax(2), ids)"),
         ("F.cross_entropy(h, ids, label_smoothing=0.5)", "F.nll_loss(h.log_softmax(1), ids)"),
-        ("F.rms_norm(h, (4,), w, 0.1)", RMS.format("h")),
-        ("F.rms_norm(h, (4,), w, 0.2)", RMS.format("h")),
-        ("F.rms_norm(h, (4,), w, 0.1)", RMS.format("h.detach()")),
+        ("F.rms_norm(h, (4,), w, 1e-3)", RMS.format("h")),
+        ("F.rms_norm(h, (4,), w, 1e-2)", RMS.format("h")),
+        ("F.rms_norm(h, (4,), w, 1e-3)", RMS.format("h.detach()")),
         ("F.adaptive_avg_pool2d(h, 1)", "h.mean((-1, -2), keepdim=True)"),
         ("F.adaptive_avg_pool1d(h, 1)", "h.mean(1, keepdim=True).mT"),
         ("F.relu6(9 * h)", "F.hardtanh(9 * h, 0, 6)"),

@@ -30,7 +30,6 @@ class ModelNames:
         members: Every module of the models.
         gathered: For each parameter that FSDP2 shards, the form that ops use, which has the name.
         sharded: The reverse.
-        cut_off: The parameters of the models that only the data flow leads to.
         variables: The tensors that a script's variables hold, by name.
     """
 
@@ -45,7 +44,6 @@ class ModelNames:
         self.members: list[nn.Module] = []
         self.gathered: dict[int, torch.Tensor] = {}
         self.sharded: dict[int, torch.Tensor] = {}
-        self.cut_off: set[int] = set()
         self.variables: dict[str, torch.Tensor] = {}
 
     def add_model(self, model: nn.Module, prefix: str = "") -> None:
@@ -105,9 +103,7 @@ def discovered(
 def add_cut_off(names: ModelNames, called: list[nn.Module], variables: Mapping[str, Any]) -> None:
     """Add the models that only the data flow leads to. All other names stay as they are."""
     if wanted := set(map(id, called)) - names.modules.keys():
-        known = set(names.parameters)
         _add_by_variable(names, _owners(wanted), variables)
-        names.cut_off = names.parameters.keys() - known
 
 
 def _add_by_variable(

@@ -8,6 +8,7 @@ from itertools import chain
 
 from dotgrad.layers import Layer
 from dotgrad.model import ops
+from dotgrad.transforms.diff.scope import on_other_devices
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.spellings import calls, kernels
 from dotgrad.transforms.diff.spellings.attention import fuse_attention
@@ -21,9 +22,8 @@ def normalise(first: Side, second: Side) -> None:
     sides = first, second
     outputs = all(any(side.nodes[node].kind == "output" for node in side.tensors) for side in sides)
     is_computation = any(side.is_computation for side in sides)
-    across_devices = all(side.devices for side in sides) and first.devices != second.devices
-    is_of_kernels = across_devices and not first.has_calls
-    recurrent = _recurrent_and_run_differently(*sides) if is_of_kernels else set()
+    across_devices = not first.has_calls and on_other_devices(first.file, second.file)
+    recurrent = _recurrent_and_run_differently(*sides) if across_devices else set()
     # A rule waits for a sign that it is needed. That saves time, and keeps the author's words.
     differing = (first.op_counts - second.op_counts) + (second.op_counts - first.op_counts)
     names = {name(op) for op in differing for name in (ops.label, ops.stem)}
@@ -57,16 +57,12 @@ def _normalise_calls(side: Side, differing: set[str]) -> None:
 def _normalise_ops(
     side: Side, differing: Iterable[str], recurrent: set[str], across_devices: bool
 ) -> None:
-    if across_devices and side.has_flow:
-        kernels.drop_transfers(side)
-    kernels.drop_default_states(side)
     if recurrent:
         kernels.fuse_calls(side, recurrent)
     kernels.drop_copies(side, everywhere=across_devices)
     kernels.drop_expanded_biases(side)
     kernels.rename_old_transposes(side)
     kernels.fuse_biases(side)
-    kernels.fill_default_eps(side)
     if any(ops.family(op) == "Linear" and "Backward" in op for op in differing):
         kernels.fuse_linears(side)
 

@@ -33,8 +33,12 @@ def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
         return first, second
     graphs = old.graph, new.graph
     inputs = _probed_inputs(*graphs) | _probed_inputs(*graphs[::-1])
-    has_flow = all(map(is_whole, graphs)) and not _trained_in_one(*graphs)
-    has_flow = has_flow and _untraced(old.graph) == _untraced(new.graph)
+    has_flow = (
+        all(map(is_whole, graphs))
+        and not _trained_in_one(*graphs)
+        and _untraced(old.graph) == _untraced(new.graph)
+        and not on_other_devices(*graphs)  # They move their constants with other ops.
+    )
     first, second = (_side(source, inputs, has_flow) for source in (old, new))
     return first, second
 
@@ -42,6 +46,14 @@ def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
 def is_whole(graph: Graph) -> bool:
     """Whether the file is an export that also records what needs no gradient."""
     return graph.facts.idle_ops is not None or has_forward_flow(graph)
+
+
+def on_other_devices(first: Graph, second: Graph) -> bool:
+    ours, theirs = (
+        {device.partition(":")[0] for device in {node.device for node in graph.nodes} if device}
+        for graph in (first, second)
+    )
+    return bool(ours and theirs) and ours != theirs
 
 
 def _side(source: Source, probed: set[str | None], has_flow: bool) -> Side:

@@ -76,7 +76,6 @@ class Side:
         self.vocabulary = set(self.op_counts)
         self.is_export = self.has_calls or any(self.nodes[index].role for index in self.tensors)
         self.is_printout = graph.facts.printed_settings
-        self.devices = {(self.nodes[x].device or "").partition(":")[0] for x in self.tensors} - {""}
         self.is_computation = graph.directed and (
             bool(self.tensors)
             or any("Backward" in op or ops.category(op) != "other" for op in self.vocabulary)

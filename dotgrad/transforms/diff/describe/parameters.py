@@ -140,19 +140,16 @@ class UnconnectedParameters:
         return name, node.status, None if "shapes" in edits.ignore else node.shape
 
     def describe(self, old: Places, new: Places) -> Iterator[Difference]:
-        for places, leaves, kind in ((old, self.removed, "removed"), (new, self.added, "added")):
+        for places, leaves in ((old, self.removed), (new, self.added)):
+            kind: Kind = "added" if places is new else "removed"
             if leaves:
                 nodes = [places.side.nodes[leaf] for leaf in leaves]
                 status = " or ".join(sorted({node.status or "" for node in nodes}))
                 where = sorted_span_name(node.name or "" for node in nodes)
                 text = f"{counted(len(leaves), f'{status} parameter tensor')} {kind}: {where}"
-                touched = tuple(leaves)
-                if kind == "added":
-                    lines = excerpt("+", leaves, places.line)
-                    yield Difference("added", where, text, (), touched, tuple(lines))
-                else:
-                    lines = excerpt("-", leaves, places.line)
-                    yield Difference("removed", where, text, touched, (), tuple(lines))
+                before, after = ((), (*leaves,)) if kind == "added" else ((*leaves,), ())
+                lines = excerpt("+" if after else "-", leaves, places.line)
+                yield Difference(kind, where, text, before, after, tuple(lines))
         groups: dict[str, list[Pair]] = {}
         for a, b in self.changed:
             ours, theirs = old.side.nodes[a], new.side.nodes[b]

@@ -11,7 +11,6 @@ from dotgrad.transforms.diff.side import Side
 RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell")
 
 _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
-_RMS_KERNEL = "FusedRmsNormBackward0"
 
 
 def drop_copies(side: Side, *, everywhere: bool) -> None:
@@ -19,29 +18,6 @@ def drop_copies(side: Side, *, everywhere: bool) -> None:
     if side.has("Clone"):
         hosts = side.spelled(lambda op: everywhere or ops.family(op) == "Reshape")
         _skip_first_input(side, hosts, "Clone")
-
-
-def drop_transfers(side: Side) -> None:
-    """`mask.to(x.device)` is an op only where the mask was on another device."""
-    for cast in side.of_family("Cast"):
-        if cast in side.forward and len(side.inputs[cast]) == 1:
-            ours, source = side.nodes[cast], side.nodes[side.inputs[cast][0]]
-            if ours.dtype == source.dtype and ours.device != source.device:
-                for user in side.users_of([cast]):
-                    ports = side.ports(user)
-                    side.absorb(
-                        user, [], [(cast, 0) if side.source(x) == cast else x for x in ports]
-                    )
-                side.set_aside([cast])
-
-
-def drop_default_states(side: Side) -> None:
-    """The zeros that a recurrent module starts from. An export cannot tell which op takes them."""
-    for zeros in side.of_family("Zeros"):
-        if side.graph.classes.get(side.nodes[zeros].module or "") in RECURRENT:
-            for user in side.users_of([zeros]):
-                side.absorb(user, [], [x for x in side.ports(user) if side.source(x) != zeros])
-            side.set_aside([zeros])
 
 
 def drop_expanded_biases(side: Side) -> None:
@@ -116,7 +92,7 @@ def fuse_linears(side: Side) -> None:
             continue
         parts: list[int] = []
         weight = _past(side, data.pop(), "T", parts)
-        if not (parts or side.nodes[side.source(weight)].status == "frozen"):
+        if not parts:
             continue
         has_bias = data and side.source(data[0]) in layers.weights.carried
         bias = [data.pop(0)] if has_bias and side.family(product) == "Addmm" else []
@@ -175,17 +151,11 @@ def fuse_rms_norm(side: Side, layer: Layer) -> None:
     if is_cast and (result := _onward(side, host, "Cast", parts)) != host:
         parts, host, taken[cast] = [cast, *parts], result, (cast, 0)
     attrs = tuple(("eps", value) for name, value in add.attrs if name == "other")
-    op, axis = ("aten::rms_norm", [("dim", last)]) if side.has_calls else (_RMS_KERNEL, [])
+    op, axis = (
+        ("aten::rms_norm", [("dim", last)]) if side.has_calls else ("FusedRmsNormBackward0", [])
+    )
     side.nodes[host] = side.nodes[host]._replace(op=op, attrs=(*axis, *attrs))
     side.absorb(host, parts, list(taken.values()))
-
-
-def fill_default_eps(side: Side) -> None:
-    """Autograd does not record what the kernel takes where its caller gave no `eps`."""
-    for op in side.spelled(_RMS_KERNEL.__eq__) if side.has_flow else ():
-        node = side.nodes[op]
-        eps = str(2.0 ** (-52 if node.dtype == "float64" else -23))
-        side.nodes[op] = node._replace(attrs=(*({"eps": eps} | dict(node.attrs)).items(),))
 
 
 def fuse_calls(side: Side, modules: set[str]) -> None:
