@@ -44,10 +44,12 @@ def test_a_long_record_passes_through_pydot():
 
 def test_our_dot_comes_back_through_networkx():
     graph = replace(residual_cnn([1]), classes={"": "Net"})
-    loaded = nx.nx_pydot.read_dot(io.StringIO(dotgrad.render(graph, "dot").decode()))
-    again = dotgrad.read(loaded)
+    text = dotgrad.render(graph, "dot").decode()
+    assert dotgrad.read(nx.nx_pydot.read_dot(io.StringIO(text))) == graph
+    as_in_release_1 = re.sub(r"(?m)^  (dotgrad=.*);$", r"graph [\1];", text)
+    again = dotgrad.read(nx.nx_pydot.read_dot(io.StringIO(as_in_release_1)))
     assert (again.nodes, again.inputs, again.outputs) == (graph.nodes, graph.inputs, graph.outputs)
-    assert again == graph or "networkx dropped" in again.caveats[0]
+    assert "networkx dropped" in again.caveats[0]
     (parsed,) = pydot.graph_from_dot_data(torchviz_dot(graph))
     assert dotgrad.diff(dotgrad.read(nx.nx_pydot.from_pydot(parsed)), graph).equal
 

@@ -33,7 +33,7 @@ def from_networkx(source: Any) -> Graph:
         # `edges` goes by source. Only `in_edges` keeps the order of a node's inputs.
         edges = list(source.in_edges(data=True))
     defaults, attributes = source.graph.get("node", {}), source.graph.get("graph", {})
-    # pydot's reader in networkx skips `graph [...]` statements.
+    # `nx_pydot` skips `graph [...]`, where the files of release 0.1 describe their graph.
     if ATTRIBUTE not in attributes and any(ATTRIBUTE in data for _, data in nodes):
         attributes = {ATTRIBUTE: packed({"version": VERSION, "graph": {"caveats": [_NO_HEADER]}})}
     return interpret(

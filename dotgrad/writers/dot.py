@@ -54,7 +54,8 @@ class StyledEmitter(Emitter):
             yield _PICTURE_NOTICE
         header |= {"picture": True} if view.record is None else {"graph": view.record}
         yield "digraph dotgrad {"
-        yield f"  graph [{ATTRIBUTE}={quoted(packed(header))}];"
+        # Not in `graph [...]`, which networkx would skip.
+        yield f"  {ATTRIBUTE}={quoted(packed(header))};"
         yield f'  graph [bgcolor="{theme.background}", pad=0.15, fontname={_FONT}, tooltip=" "];'
         # A box grows past its size only where a font is wider than Helvetica.
         yield (
