@@ -250,6 +250,16 @@ def test_modules_are_named_by_their_class():
     ]
 
 
+def test_a_setting_with_another_value_in_each_layer():
+    model = Decoder(rate=0.5)
+    before = exported(model)
+    for at, block in enumerate(model.layers):
+        block.drop.p = (at + 1) / 10
+    (change,) = dotgrad.diff(before, exported(model)).changes
+    assert change.text == "in all 3 blocks: Dropout p changed in layers.0–2.drop"
+    assert change.lines[-1] == (" ", "Dropout p 0.5 → 0.3 in layers.2.drop")
+
+
 def test_attention_that_becomes_fused_says_so():
     result = dotgrad.diff(*(exported(Decoder(attend=x)) for x in (eager(), kernel(is_causal=True))))
     assert result.equal

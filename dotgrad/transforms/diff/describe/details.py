@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from statistics import median
@@ -17,7 +18,7 @@ from dotgrad.model.node import Gradient, Node, Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
 from dotgrad.transforms.diff.describe.notes import fusion_words
 from dotgrad.transforms.diff.describe.places import Places
-from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, merged
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
 from dotgrad.transforms.diff.match.edits import MOST_KINDS, Edits
 from dotgrad.transforms.diff.match.facts import attribute_changes
 from dotgrad.transforms.diff.names import changed_part
@@ -28,6 +29,7 @@ _LARGE_FACTOR = 10
 _NOISE = 1e-5
 # The author wrote brackets, and none of these names.
 _INDEXING = ("Select", "Slice", "Index", "CopySlices", "IndexPut")
+_NUMBERS = re.compile(r" [-+.0-9e]+ → [-+.0-9e]+$")
 # What the number of a step is to its layer.
 _ROLES = {
     ("RMSNorm", "Add"): "eps",
@@ -162,7 +164,7 @@ class Details:
                 elif label not in _INDEXING or not what.startswith("index"):
                     what = f"{label}{':' * what.startswith('the ')} {what}"
                 sentences.append(Sentence("attribute", what, self.new.at(b), [a], [b], []))
-        found = merged(sentences, self.new.classes)
+        found = merged(_with_values_apart(sentences), self.new.classes)
         for names in refilled.values():
             where = sorted_span_name(names.values())
             users = sorted_span_name(self.new.at(b).name for _, b in names)
@@ -264,6 +266,21 @@ class Details:
             ("-", f"{self.old.label(a)}  {_size_text(self.before[a].grad)}"),
             ("+", f"{self.new.label(b)}  {_size_text(self.after[b].grad)}"),
         ]
+
+
+def _with_values_apart(sentences: list[Sentence]) -> Iterator[Sentence]:
+    """A setting that got another value in each layer, as a rate that grows does, is one edit."""
+    alike: dict[tuple[str, str], list[Sentence]] = {}
+    for each in sentences:
+        setting = _NUMBERS.sub("", each.what)
+        alike.setdefault((setting, without_digits(each.place.name)), []).append(each)
+    for (setting, _), group in alike.items():
+        if len({each.what for each in group}) < 3:
+            yield from group
+            continue
+        texts = [f"{each.what} {each.place}" for each in group]
+        lines = excerpt(" ", range(len(texts)), texts.__getitem__)
+        yield from (each._replace(what=f"{setting} changed", lines=lines) for each in group)
 
 
 def _resized(old: Shape, new: Shape) -> list[str]:

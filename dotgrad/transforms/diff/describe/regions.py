@@ -125,7 +125,13 @@ class _RegionDescriber:
                 unexplained.append((a, b))
         if not unexplained:
             return sentence
-        tail = f"{sentence.tail}, and {counted(len(unexplained), edits.first.unit)} rewired"
+        moved = (
+            self.new.listing(sorted(b for _, b in self._moved())) if len(unexplained) > 2 else ""
+        )
+        rest = (
+            f"{moved} moved" if moved else f"{counted(len(unexplained), edits.first.unit)} rewired"
+        )
+        tail = f"{sentence.tail}, and {rest}"
         return sentence._replace(tail=tail, lines=sentence.lines + self._wiring_lines(unexplained))
 
     def _mask(self) -> Sentence | None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dotgrad.base.wording import counted
+from dotgrad.base.wording import counted, listed
 from dotgrad.model.diff import Difference, Kind, Sign
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.places import Location
@@ -104,6 +104,9 @@ def _difference(
     if len(group) > 1:
         names = [sentence.place.name for sentence in group]
         where, start = sorted_span_name(names), _everywhere(names, sizes, classes)
+        patterns = [*dict.fromkeys(without_digits(name).replace("#", "*") for name in names)]
+        if start and where.endswith(" more"):  # Lists of different lengths have no one range.
+            where = listed(patterns)
         place = f"in or next to {where}"
         if len({sentence.place.preposition for sentence in group}) == 1:
             is_alike = len({sentence.place.layer for sentence in group}) == 1
@@ -111,7 +114,8 @@ def _difference(
         text = f"{start}{_relative(first.what, first)} {place}{_relative(first.tail, first)}"
         if not start.startswith(f"in all {len(group):,} "):
             counts.insert(0, counted(len(group), "place"))
-        lines = [*lines, (" ", f"… and the like in {counted(len(group) - 1, 'more place')}")]
+        if not all(sentence.lines is lines for sentence in group[1:]) or not lines:
+            lines = [*lines, (" ", f"… and the like in {counted(len(group) - 1, 'more place')}")]
     return Difference(
         first.kind,
         where,

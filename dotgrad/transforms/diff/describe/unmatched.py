@@ -45,6 +45,7 @@ class UnmatchedNodes:
         self.members = set(self.nodes)
         self.verb: Kind = "added" if added else "removed"
         self.sign: Sign = "+" if added else "-"
+        self.op_nodes = list(filter(side.is_op, self.nodes))
         self.steps = list(filter(side.is_step, self.nodes))
         self.leaves = [node for node in self.nodes if side.nodes[node].kind == "leaf"]
         self.op_count = sum(map(side.is_op, side.with_parts(self.nodes)))
@@ -252,6 +253,8 @@ class UnmatchedNodes:
         join = self.steps[-1] if self.steps else -1
         if join < 0 or self.own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
             return None
+        if [self.op_nodes] == [*self.own.whole_modules(self.op_nodes).values()] and self.leaves:
+            return None  # Its class says more.
         theirs = {x for _, partner in self.region.rewired for x in self.other.side.inputs[partner]}
         trunk = [source for source in side.inputs[join] if self.partners[source] in theirs]
         fork, between = _branches(side, join)
