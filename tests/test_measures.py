@@ -14,21 +14,24 @@ from tests.report.reader import measured
 GRAPH = measured(residual_cnn((3, 3)))
 
 
-@pytest.mark.parametrize("name", sorted(MEASURES.keys() - {"distance"}))  # Only a diff has that.
+@pytest.mark.parametrize(
+    "name", sorted(MEASURES.keys() - {"distance", "flops"})
+)  # These need more.
 def test_the_scale_holds_every_box_and_ignores_what_is_open(name):
     results = [GRAPH, dotgrad.collapse(GRAPH, depth=0), dotgrad.group(GRAPH, depth=1)]
     views = [view_of(result, name) for result in results]
-    (scale,) = {view.scale for view in views}
+    (_,) = {view.scale[:3] for view in views}
+    scale = views[0].scale
     values = [end for view in views for box in view.boxes() for end in box.measure or ()]
     assert min(values) < max(values) <= scale.high
-    assert (
-        sum(value for value in MEASURES[name].values(GRAPH.nodes) if value < scale.low)
-        < 0.005 * scale.high
-    )
+    assert sum(value for value in scale.values.values() if value < scale.low) < 0.005 * scale.high
 
 
 def test_a_new_measure_is_one_entry(monkeypatch):
-    letters = Measure("letters", "{} long", lambda node: len(node.op or ""), "{:.0f}".format, "")
+    def lengths(graph):
+        return {at: len(node.op or "") for at, node in enumerate(graph.nodes)}
+
+    letters = Measure("letters", "{} long", lengths, "{:.0f}".format, "")
     monkeypatch.setitem(MEASURES, "letters", letters)
     monkeypatch.setitem(CHOICES, "color_by", ("op", *MEASURES))
     figure = dotgrad.collapse(GRAPH)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from dotgrad.api.files import GraphSource, read_all, read_pair
 from dotgrad.base.errors import DotgradError
@@ -15,7 +15,11 @@ from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.hierarchy import Figure, Level
 from dotgrad.model.report import Report
+from dotgrad.transforms.collapse.controls import ControlOptions, wording
 from dotgrad.transforms.report import as_report, report_of_diff, report_of_graphs
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def report(
@@ -25,6 +29,7 @@ def report(
     format: str | None = None,
     title: str | None = None,
     level: Level = "layer",
+    **controls: Unpack[ControlOptions],
 ) -> Report:
     """Prepare the interactive page of every graph in `source`, or of its diff with `after`.
 
@@ -35,14 +40,22 @@ def report(
             `collapse`, `group`, `diff` or `check`.
         format: The name of an input format, to skip detection.
         title: The page's heading. By default it is made from the files' names.
-        level: Whether a box is a `layer` or an `op`. A diff is drawn op by op.
+        level: Whether a box is a `layer` or an `op`.
+        controls: `focus`, `close`, `hide`, `rename`, `dim` and `legend`, as for `collapse`. A diff
+            takes the last three.
     """
     if after is not None:
         from dotgrad.transforms.diff import diff
 
         result = diff(*read_pair(cast("GraphSource", source), after, format))
-        return report_of_diff(result, title or _title_of([source, after]))
-    if isinstance(source, Figure | Diff | Checkup):
+        return report_of_diff(
+            result, title or _title_of([source, after]), level, wording(**controls)
+        )
+    if isinstance(source, Diff):
+        return report_of_diff(source, title, level, wording(**controls))
+    if isinstance(source, Figure | Checkup):
+        if controls:
+            raise DotgradError(f"{next(iter(controls))} is for a graph; pass it to `collapse`")
         return replace(cast("Report", as_report(source)), title=title)
     sources = (
         source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
@@ -50,7 +63,7 @@ def report(
     graphs = [graph for each in sources for graph in read_all(each, format=format)]
     if not graphs:
         raise DotgradError("a report needs at least one graph")
-    return report_of_graphs(graphs, title or _title_of([source]), level)
+    return report_of_graphs(graphs, title or _title_of([source]), level, **controls)
 
 
 def titled(result: Drawable, sources: Sequence[str]) -> Drawable:

@@ -59,6 +59,16 @@ def byte_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def flop_count(count: float) -> str:
+    """
+    >>> flop_count(640), flop_count(3_628_000_000)
+    ('640 FLOPs', '3.63 GFLOPs')
+    """
+    value = float(f"{count:.3g}")
+    power = min(max(len(f"{value:.0f}") - 1, 0) // 3, 5)
+    return f"{value / 1000**power:g} {' kMGTP'[power].strip()}FLOPs"
+
+
 def duration(seconds: float) -> str:
     """
     >>> duration(0.0000421), duration(0.12345), duration(12)

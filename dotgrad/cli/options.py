@@ -21,6 +21,7 @@ from dotgrad.writers.style import CHOICES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_DRAWN_FORMATS = tuple(name for name in OUTPUT_FORMATS if name not in ("csv", "latex"))
 INPUT = click.Path(allow_dash=True, readable=False)
 
 
@@ -97,7 +98,7 @@ judging_options = _combined(
 )
 
 
-def output_options(formats: Sequence[str] = tuple(OUTPUT_FORMATS)) -> Callable[[Command], Command]:
+def output_options(formats: Sequence[str] = _DRAWN_FORMATS) -> Callable[[Command], Command]:
     """`-o`, `-f` and `--debug`. Pass their values on to `deliver`."""
     return _combined(
         click.option(

@@ -7,6 +7,8 @@ import click
 import dotgrad
 from dotgrad.cli.options import (
     INPUT,
+    control_options,
+    controls_in,
     deliver,
     from_option,
     level_option,
@@ -28,6 +30,7 @@ from dotgrad.writers.html.templates import overriding_files
     metavar="DIR",
     help="Prefer the templates in this folder to the built-in ones.",
 )
+@control_options
 @level_option
 @from_option
 @style_options()
@@ -48,6 +51,8 @@ def command(
       dotgrad report before.dot after.dot -o changes.html
       dotgrad report model.dot --fragment -o piece.html
     """
-    result = dotgrad.report(source, after, format=input_format, title=title, level=level)
+    result = dotgrad.report(
+        source, after, format=input_format, title=title, level=level, **controls_in(output)
+    )
     inputs = [*filter(None, [source, after]), *overriding_files(output["templates"])]
     deliver(result, default="html", inputs=inputs, **output)

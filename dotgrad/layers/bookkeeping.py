@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dotgrad.layers import Layers
-from dotgrad.model import ops
+
+_WRITES = ("Copy", "CopySlices", "IndexPut", "IndexCopy")
 
 
-def bookkeeping(layers: Layers) -> set[int]:
-    """The ops of empty tensors, of blank ones that are written into, and of mere counting.
-
-    Also those of a concatenation with an empty tensor, as with a cache at its first step.
+class Bookkeeping(NamedTuple):
     """
-    nodes, inputs, wiring = layers.graph.nodes, layers.graph.inputs, layers.wiring
-    empty = {at for at, node in enumerate(nodes) if node.kind == "op" and 0 in (node.shape or ())}
-    found = {op for op in empty if op == layers.layer(op).ops[-1]}
-    for op in wiring.named(set(filter(ops.is_concat, wiring.vocabulary))) if empty else ():
-        if (
-            len([each for each in inputs[op] if each not in empty]) == 1
-            and op not in layers.grouped
-        ):
-            found.add(op)
-    for op in sorted(wiring.constants & wiring.forward):
-        layer = layers.layer(op)
-        if op != layer.ops[-1] or layers.graph.classes.get(nodes[op].module or "") == layer.type:
-            continue
-        sources = {layers.origins.get(each, each) for own in layer.ops for each in inputs[own]}
-        users = {layers.layer(each).ops[-1] for each in layers.consumers[op]} - {op}
-        is_blank = "Empty" in layer.type or all(
-            wiring.labels[user] in ("CopySlices", "IndexPut", "IndexCopy") for user in users
-        )
-        is_counting = layer.type != "Mask" and wiring.constants.issuperset(users)
-        if users and (is_blank or is_counting) and found.issuperset(sources.difference(layer.ops)):
-            found.add(op)
-    return {op for last in found for op in layers.layer(last).ops}
+    Attributes:
+        ops: Those of empty tensors, of blank ones that are written into, and of mere counting.
+            Also those that concatenate with an empty tensor, as a cache does at its first step.
+        joins: The last of several writes that fill a blank tensor, which is a concatenation.
+    """
+
+    ops: set[int]
+    joins: set[int]
+
+
+def bookkeeping(layers: Layers) -> Bookkeeping:
+    nodes, inputs, constants = layers.graph.nodes, layers.graph.inputs, layers.wiring.constants
+    every = {layers.layer(each.main).ops[-1]: layers.layer(each.main) for each in layers}
+    taken: dict[int, set[int]] = {}
+    users: dict[int, list[int]] = {last: [] for last in every}
+    for last, layer in every.items():
+        made = (layers.origins.get(each, each) for op in layer.ops for each in inputs[op])
+        taken[last] = {layers.layer(each).ops[-1] for each in made} - {last}
+        for source in taken[last] & users.keys():
+            users[source].append(last)
+    empty = {last for last in every if 0 in (nodes[last].shape or ())}
+    found, filled, joins = set(empty), set[int](), set[int]()
+    for last in sorted(every):
+        kind, sources = every[last].type, taken[last]
+        types = {every[user].type for user in users[last]}
+        if kind == "Cat" and len(sources - empty) == 1 < len(sources):
+            found.add(last)
+        elif kind in _WRITES and (earlier := sources & filled):
+            filled.add(last)
+            joins |= {last} if earlier - found else set()
+            found |= earlier
+        elif last in constants and types and found.issuperset(sources):
+            is_module = layers.graph.classes.get(nodes[last].module or "") == kind
+            is_counting = kind != "Mask" and constants.issuperset(users[last]) and not is_module
+            if is_counting or "Empty" in kind or types.issubset(_WRITES):
+                found.add(last)
+                filled |= {last} if "Empty" in kind else set()
+    return Bookkeeping({op for last in found for op in every[last].ops}, joins)

@@ -33,7 +33,13 @@ _EACH: dict[str, Callable[..., float]] = {
     "Tanh": math.tanh,
     "Erf": math.erf,
 }
-_STATISTICS: dict[str, Callable[[Vector], float]] = {"Mean": fmean, "Var": pvariance, "Std": pstdev}
+_STATISTICS: dict[str, Callable[[Vector], float]] = {
+    "Mean": fmean,
+    "Var": pvariance,
+    "Std": pstdev,
+    "Sum": math.fsum,
+    **dict.fromkeys(("Norm", "LinalgNorm", "LinalgVectorNorm"), lambda x: math.hypot(*x)),
+}
 _PERMUTATIONS = ("Transpose", "Permute")
 _INTEGER = re.compile("-?[0-9]{1,9}")
 
@@ -51,6 +57,10 @@ def is_rms_norm(match: Match) -> bool:
 
 def is_layer_norm(match: Match) -> bool:
     return _is_norm(match, [x - fmean(_SAMPLE) for x in _SAMPLE])
+
+
+def is_unit_length(match: Match) -> bool:
+    return _computes(match, [[x / math.hypot(*_SAMPLE) for x in _SAMPLE]], 1e-3)
 
 
 def _is_norm(match: Match, values: Vector) -> bool:

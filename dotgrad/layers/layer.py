@@ -9,7 +9,7 @@ from typing import NamedTuple
 # These are called by their type, however they are spelled and whatever their class is.
 TYPES = (
     *("Linear", "Conv", "Embedding", "BatchNorm", "LayerNorm", "RMSNorm"),
-    *("Attention", "RoPE", "GELU", "Dropout", "LoRA"),
+    *("Attention", "RoPE", "GELU", "Dropout", "LoRA", "ConvTranspose", "Normalize"),
 )
 
 

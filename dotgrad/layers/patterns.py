@@ -172,6 +172,19 @@ def _layer_norm() -> Tree:
     return maybe("Add", _normalised(centred, variance, deviation), _weight())
 
 
+def _unit_length() -> Tree:
+    """`x` over its Euclidean norm."""
+    total = maybe("Add", op("Sum", either(_power(X, "2"), op("Mul", X, X))))
+    named = op("Norm LinalgNorm LinalgVectorNorm", X, test=_is_euclidean)
+    length = maybe("Add", either(op("Sqrt", total), _power(total, "0.5"), named))
+    return either(op("Div", X, length), op("Mul", X, op("Rsqrt", total)))
+
+
+def _is_euclidean(matcher: Matcher, node: int) -> bool:
+    orders = {_attribute(matcher, node, name) for name in ("p", "ord")}
+    return orders <= {None, "2", "2.0", "fro"}
+
+
 def _gelu() -> Tree:
     cube = either(
         op("Mul", _power(X, "3")),
@@ -260,6 +273,7 @@ PATTERNS = (
     Pattern("LoRA", _lora(), spans_modules=True),
     Pattern("LayerNorm", _layer_norm(), formulas.is_layer_norm),
     Pattern("RMSNorm", _normalised(X, _mean_square(X)), formulas.is_rms_norm),
+    Pattern("Normalize", _unit_length(), formulas.is_unit_length),
     Pattern("GELU", _gelu(), formulas.is_gelu),
     Pattern("RoPE", _rope(), formulas.is_rope),
     Pattern("Attention", _attention(), formulas.is_attention, spans_modules=True),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dotgrad.layers import TYPES, Layer, Layers, layers_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.measures import Measure
-from dotgrad.model.names import lineage, without_indices
+from dotgrad.model.names import lineage, without_digits, without_indices
 from dotgrad.model.ranking import RankPer, Row
 
 _NUMBER = re.compile("([0-9]+)")
@@ -36,14 +36,19 @@ class _Sum:
     types: Counter[str] = field(default_factory=Counter)
 
 
-def rows_of(graph: Graph, measure: Measure, per: RankPer) -> list[Row]:
-    """Largest first."""
-    sums: dict[tuple[str, str, str, str], _Sum] = {}
+def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = None) -> list[Row]:
+    """Largest first. With a `depth`, a row is one module at that level, with all that is in it."""
+    series = _numbered_modules(graph)
+    sums: dict[tuple[str, Hashable, str, str], _Sum] = {}
     for part in _parts(layers_of(graph), measure, per):
+        if depth is not None:
+            part = part._replace(module="".join(lineage(part.module)[:depth][-1:]))
         before, module, after = _name(part, per)
         kind = graph.classes.get(module, part.type) if per == "module" and module else part.type
         # In a Sequential, neighbours have like names but other types.
-        key = before, without_indices(module), after, kind if module else ""
+        steps = zip(lineage(module), without_indices(module).split("."), strict=False)
+        repeated = tuple(without_digits(step) if path in series else step for path, step in steps)
+        key = before, repeated if depth is None else (module,), after, kind if module else ""
         found = sums.setdefault(key, _Sum())
         found.value += part.value
         found.units.add(part.module if per == "module" and module else part.unit)
@@ -64,10 +69,23 @@ def rows_of(graph: Graph, measure: Measure, per: RankPer) -> list[Row]:
     return sorted(rows, key=lambda row: -row.value)
 
 
+def _numbered_modules(graph: Graph) -> set[str]:
+    """Those like `encoder_layer_3`: one of several blocks of a class, though in no list."""
+    holders = {module.rpartition(".")[0] for module in graph.classes}
+    families: dict[Hashable, list[str]] = {}
+    for module in holders & graph.classes.keys():
+        parent, _, name = module.rpartition(".")
+        if re.fullmatch(".*_[0-9]+", name):
+            families.setdefault((parent, without_digits(name), graph.classes[module]), []).append(
+                module
+            )
+    return {module for family in families.values() if len(family) > 1 for module in family}
+
+
 def _parts(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Part]:
     """A parameter goes to the first op that computes with it."""
     nodes = layers.graph.nodes
-    values = {at: value for at, node in enumerate(nodes) if (value := measure.of_node(node))}
+    values = dict(measure.of_graph(layers.stored))
     every = list(layers) if values else []
     neighbours = Counter((layers.name(each), nodes[each.main].call) for each in every)
     holders = {"", *(outer for module, _ in neighbours for outer in lineage(module)[:-1])}

@@ -1,80 +1,181 @@
 """What a researcher says of a layer: `8 heads`, `causal`, `rank 4`, `3×3, stride 2`.
 
-Every word comes from the recorded shapes and arguments. Where those do not tell, there is none.
+Every word comes from the recorded calls and shapes. Where those do not tell, there is none.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
 from dotgrad.base.wording import counted
-from dotgrad.layers import Layer, Layers
+from dotgrad.layers import Layer, Layers, layers_of
+from dotgrad.layers.sameness import ADDED
+from dotgrad.model.names import lineage
+from dotgrad.model.node import Node
 
 _NUMBER = re.compile("[0-9]{1,9}")
 _SPLITS = ("Split", "Chunk", "Unbind")
+_MOST_PARTS = 12
+_REPEATS = ("Expand", "Repeat", "RepeatInterleave")
+# Through these, a position that one mask hides stays hidden.
+_NARROWING = ("BitwiseAnd", "LogicalAnd", "Add", "Mul", "Where", "MaskedFill", "Minimum")
+_SIGNS = {"Add": "+", "Sub": "−", "Mul": "×", "Div": "/", "Pow": "^"}
+_TORCHS_OWN = "aten::multi_head_attention_forward"
 
 
-def words_of(layers: Layers, layer: Layer) -> list[str]:
-    if layer.type == "Attention":
-        return _attention(layers, layer)
-    if layer.type == "LoRA":
-        shapes = [layers.graph.nodes[leaf].shape or () for leaf in layers.parameters(layer)]
-        ranks = [min(filter(None, shape[:2]), default=0) for shape in shapes if len(shape) > 1]
-        return [f"rank {min(ranks)}"] if ranks else []
-    if layers.wiring.labels[layer.main].startswith(("Conv", "MaxPool", "AvgPool")):
-        return _window(layers, layer)
-    return []
+class Words:
+    """It reads an export's calls. A file without any has only its ops."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers, self._calls = layers, layers.calls
+        self._recorded = layers if self._calls is None else layers_of(self._calls.graph)
+        self._graph, self._labels = self._recorded.graph, self._recorded.wiring.labels
+        held = enumerate(self._calls.held if self._calls else ())
+        self._call_of = {op: call for call, made in held for op in made}
+
+    def of(self, layer: Layer) -> list[str]:
+        main = self._call_of.get(layer.main) if self._calls else layer.main
+        shapes = [self._layers.graph.nodes[at].shape or () for at in self._layers.parameters(layer)]
+        if layer.type == "LoRA":
+            ranks = [min(filter(None, shape[:2]), default=0) for shape in shapes if len(shape) > 1]
+            return [f"rank {min(ranks)}"] if ranks else []
+        if main is not None and layer.type == "Attention":
+            return self._attention(main)
+        if main is not None and self._labels[main].startswith(("Conv", "MaxPool", "AvgPool")):
+            return _window(self._graph.nodes[main], max((each[2:] for each in shapes), default=()))
+        if main is not None and layer.type in _SIGNS and self._calls:
+            given = dict(self._graph.nodes[main].attrs)
+            number = given.get("other") or given.get("exponent") or ""
+            is_number = re.fullmatch("-?[0-9][-+.e0-9]*", number)
+            return [f"{_SIGNS[layer.type]} {float(number):.4g}"] if is_number else []
+        return []
+
+    def split(self, moves: Iterable[int]) -> str | None:
+        """Such as `split in 3`, if one of some moves cuts a result into a few parts."""
+        for call in (self._call_of.get(move) for move in moves):
+            if self._calls and call is not None and self._labels[call] in _SPLITS:
+                parts = len(self._calls.shapes.get(call, ()))
+                sizes = _NUMBER.findall(dict(self._graph.nodes[call].attrs).get("sizes", ""))
+                uneven = f": {', '.join(sizes)}" * (len(set(sizes)) > 1)
+                return f"split in {parts}{uneven}" if 1 < parts <= _MOST_PARTS else None
+        return None
+
+    def _attention(self, main: int) -> list[str]:
+        nodes, inputs, labels = self._graph.nodes, self._graph.inputs, self._labels
+        steps = self._recorded.layer(main).ops
+        products = [op for op in steps if labels[op] in ("MatMul", "Einsum", "Baddbmm")]
+        core = next((op for op in steps if labels[op] in ("Attention", "Softmax")), main)
+        if labels[core] == "Softmax" and products:
+            query = inputs[products[0]][-2:][0]
+            value = next((it for it in inputs[products[-1]] if not self._follows(it, core)), core)
+        else:
+            query, value = inputs[core][0], inputs[core][:3][-1]
+        heads = self._heads(core, query)
+        words = [counted(heads, "head")] if heads else []
+        if heads and (shared := self._value_heads(value, heads)) < heads:
+            words.append(counted(shared, "KV head"))
+        is_causal = any(nodes[op].arguments.get("is_causal") == "True" for op in steps)
+        words += dict.fromkeys(["causal"] * is_causal + self._masks(steps, query, value))
+        return words + ["cross"] * self._is_cross(core, query, value)
+
+    def _follows(self, op: int, earlier: int) -> bool:
+        while op > earlier and self._graph.inputs[op]:
+            op = self._graph.inputs[op][0]
+        return op == earlier
+
+    def _heads(self, core: int, query: int) -> int | None:
+        nodes, moves = self._graph.nodes, self._recorded.wiring.moves
+        if count := nodes[core].arguments.get("num_heads", ""):
+            return int(count) if count.isdecimal() else None
+        batch, *axes = (nodes[core].shape or (0,))[:-2] or (0,)
+        if axes:
+            return math.prod(size or 0 for size in axes)
+        # `bmm` has the heads in its batch, and a view before it has them apart.
+        while query in moves or self._labels[query] in ("Mul", "Div"):
+            shape = nodes[query := self._graph.inputs[query][0]].shape or ()
+            if len(shape) == 4 and (shape[0] or 0) * (shape[1] or 0) == batch:
+                return shape[1]
+        return None
+
+    def _value_heads(self, value: int, heads: int) -> int:
+        """Fewer than the queries', if a kernel takes them so or they are repeated on the way."""
+        nodes, inputs = self._graph.nodes, self._graph.inputs
+        shape = nodes[value].shape or ()
+        if len(shape) == 4 and self._labels[self._recorded.consumers[value][-1]] == "Attention":
+            heads = shape[1] or heads
+        while value in self._recorded.wiring.moves or self._labels[value] in _REPEATS:
+            made, taken = nodes[value], nodes[inputs[value][0]]
+            is_repeated = self._labels[value] in _REPEATS and taken.elements
+            if is_repeated and (made.shape or ())[:1] == (taken.shape or ())[:1]:
+                times = made.elements // taken.elements
+                heads = heads if heads % times else heads // times
+            value = inputs[value][0]
+        return heads
+
+    def _masks(self, steps: list[int], query: int, value: int) -> list[str]:
+        """Also those that are first combined with a padding mask or with a position bias."""
+        nodes, inputs, words = self._graph.nodes, self._graph.inputs, []
+        queue = list(steps)
+        for op in queue:
+            for _, constant in nodes[op].constants:
+                mask = constant.mask or ""
+                is_hidden = self._labels[op] == "MaskedFill" or nodes[op].op == _TORCHS_OWN
+                if mask.startswith("not ") == (is_hidden and not mask.endswith(ADDED)):
+                    parts = mask.removeprefix("not ").split(", ")
+                    words += [each for each in parts if each.startswith(("causal", "window"))]
+            for source in inputs[op]:
+                is_mask = nodes[source].is_discrete or self._is_square(source)
+                is_on_the_way = self._labels[source] in (*_NARROWING, "Eq")
+                is_on_the_way |= source in self._recorded.wiring.moves
+                if is_mask and is_on_the_way and source not in (*queue, query, value):
+                    queue.append(source)
+        return words
+
+    def _is_square(self, op: int) -> bool:
+        shape = self._graph.nodes[op].shape or ()
+        return len(shape) > 1 and shape[-1] == shape[-2]
+
+    def _is_cross(self, core: int, query: int, value: int) -> bool:
+        """Whether the values come from other arguments of the module than the queries do."""
+        nodes, inputs, weights = self._graph.nodes, self._graph.inputs, self._recorded.weights
+        holders = ["", *lineage(nodes[core].module or "")]
+
+        def sources(start: int, module: str) -> tuple[set[int], bool]:
+            found, queue = set(), {start: None}
+            pending = [start]
+            for op in pending:
+                if nodes[op].op and (not module or module in lineage(nodes[op].module or "")):
+                    pending += [each for each in inputs[op] if each not in queue]
+                    queue.update(dict.fromkeys(inputs[op]))
+                elif op not in weights.carried:
+                    found.add(self._recorded.origins.get(op, op))
+            return found, any(op in weights.of and op not in found for op in pending)
+
+        # The module that counts has the projections, but torch's own only gets them as arguments.
+        for module in holders[::-1][nodes[core].op == _TORCHS_OWN :]:
+            theirs, is_projected = sources(value, module)
+            if is_projected or nodes[core].op == _TORCHS_OWN:
+                return bool(theirs) and theirs.isdisjoint(sources(query, module)[0])
+        return False
 
 
-def split_of(layers: Layers, moves: Iterable[int]) -> str | None:
-    """Such as `split in 3`, if one of some moves cuts a result into a few parts."""
-    for move in moves:
-        if layers.wiring.labels[move] in _SPLITS:
-            users = layers.consumers[move]
-            details, inputs = layers.graph.details, layers.graph.inputs
-            edges = [(op, at) for op in users for at, each in enumerate(inputs[op]) if each == move]
-            parts = 1 + max((details[edge].result for edge in edges if edge in details), default=0)
-            return f"split in {parts}" if parts > 1 else None
-    return None
-
-
-def _arguments(layers: Layers, layer: Layer) -> dict[str, str]:
-    return layers.graph.nodes[layer.main].arguments
-
-
-def _window(layers: Layers, layer: Layer) -> list[str]:
-    arguments = _arguments(layers, layer)
+def _window(node: Node, weight: tuple[int | None, ...]) -> list[str]:
+    """The kernel of a convolution or a pool, and the settings that are not 1."""
 
     def sizes(name: str) -> list[str]:
-        return _NUMBER.findall(arguments.get(name, ""))
+        return _NUMBER.findall(node.arguments.get(name, ""))
 
-    shapes = [layers.graph.nodes[leaf].shape or () for leaf in layers.parameters(layer)]
-    rank = len(layers.graph.nodes[layer.main].shape or ()) - 2
-    kernel = sizes("kernel_size") or [*map(str, max(shapes, key=_elements, default=())[2:])]
+    rank = len(node.shape or ()) - 2
+    kernel = [str(size) for size in weight] or sizes("kernel_size")
     if not kernel or rank < 1:
         return []
     kernel *= rank if len(kernel) == 1 else 1
     words = ["×".join(kernel) if len(kernel) > 1 else f"kernel {kernel[0]}"]
     for name in ("stride", "dilation", "groups"):
-        values = sizes(name) or (kernel if name == "stride" and not shapes else [])
+        values = sizes(name) or (kernel if name == "stride" and not weight else [])
         if set(values) - {"1"}:
             text = values[0] if len(set(values)) == 1 else "×".join(values)
             words.append(f"{text} groups" if name == "groups" else f"{name} {text}")
-    return words
-
-
-def _elements(shape: tuple[int | None, ...]) -> int:
-    return sum(filter(None, shape[2:]))
-
-
-def _attention(layers: Layers, layer: Layer) -> list[str]:
-    nodes, labels = layers.graph.nodes, layers.wiring.labels
-    core = next((op for op in layer.ops if labels[op] in ("Attention", "Softmax")), None)
-    shape = (nodes[core].shape or ()) if core is not None else ()
-    words = []
-    if len(shape) == 4 and shape[1]:
-        words.append(counted(shape[1], "head"))
-    if _arguments(layers, layer).get("is_causal") == "True":
-        words.append("causal")
     return words

@@ -74,6 +74,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
         calls=[call.renumbered(new) for call in graph.calls if len(order) == len(new)],
+        invocations=[it.renumbered(renumber) for it in graph.invocations if len(order) == len(new)],
         run=None,  # Its findings name the old numbers.
     )
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.model.hierarchy import Figure
+from dotgrad.model.hierarchy import Figure, Level
 
 Kind = Literal[
     "added",
@@ -71,13 +71,6 @@ class Values(NamedTuple):
     distances: dict[int, float]
 
 
-class Merged(NamedTuple):
-    """Both graphs in one picture, and the nodes that each change touches in it."""
-
-    figure: Figure
-    places: list[tuple[int, ...]]
-
-
 @dataclass(repr=False, eq=False)
 class Diff(Drawable):
     """The differences between two graphs. Pairs hold a node of `before`, then one of `after`.
@@ -103,7 +96,7 @@ class Diff(Drawable):
     summary: str
     notes: list[str]
     minimal: bool
-    _merge: Callable[[Diff], Merged]
+    _draw: Callable[[Diff, Level], Figure]
     values: Values | None = None
 
     def __repr__(self) -> str:
@@ -113,16 +106,10 @@ class Diff(Drawable):
     def equal(self) -> bool:
         return not self.changes
 
-    @property
-    def figure(self) -> Figure:
-        """The second graph with what was removed put back, folded where nothing changed."""
-        return self._merged.figure
-
-    @property
-    def places(self) -> list[tuple[int, ...]]:
-        """For each change, the nodes that it touches in `figure`."""
-        return self._merged.places
-
     @cached_property
-    def _merged(self) -> Merged:
-        return self._merge(self)
+    def figure(self) -> Figure:
+        """That of the second graph, with the first one's as its `before`."""
+        return self.figure_at("layer")
+
+    def figure_at(self, level: Level) -> Figure:
+        return self._draw(self, level)

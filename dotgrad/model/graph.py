@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.facts import Facts
+from dotgrad.model.invocations import Invocation
 from dotgrad.model.node import Node, Shape
 from dotgrad.model.run import Run
 
@@ -131,6 +132,7 @@ class Graph(Drawable):
         caveats: What is guessed or missing. Every output repeats these.
         run: What `watch` saw of the training run that the graph is a step of.
         calls: In an export, the torch calls behind the outputs, each after those that feed it.
+        invocations: In an export, the runs of modules and helper functions that made its ops.
         reader: The format that the graph came from. It is no part of the graph's identity.
     """
 
@@ -148,6 +150,7 @@ class Graph(Drawable):
     reader: str | None = field(default=None, compare=False)
     run: Run | None = None
     calls: list[Call] = field(default_factory=list)
+    invocations: list[Invocation] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes):,} nodes and {self.edge_count():,} edges>"

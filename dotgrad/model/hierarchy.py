@@ -16,7 +16,7 @@ BlockKind = Literal["run", "parallel", "module", "function", "routing", "scope",
 Level = Literal["layer", "op"]
 Params = Literal["inline", "module", "nodes"]
 Change = Literal["added", "removed", "changed"]
-# A rewired op is as it was. Its edges are marked, and the blocks that hold it.
+# A rewired op is as it was, but has other neighbours. Only the blocks that hold it are marked.
 Mark = Change | Literal["rewired"]
 
 
@@ -137,11 +137,11 @@ class Figure(Drawable):
         items: The top level. Every op in focus is in it once, perhaps inside blocks; no tensor is.
         depth: How many levels of blocks are drawn; None for all, or for all that fit on a page.
         open: Globs for the names of instances that are drawn in place.
-        changes: From `diff`. Blocks that are only partly changed are drawn open.
-        edge_changes: The same for edges, by (target, position in its inputs).
-        remarks: A line of text for a node, such as what a changed op used to be.
+        changes: From `diff`. A block that is partly changed is drawn beside what it was.
+        remarks: A line of text for a node, such as a setting that changed.
         caption: Lines for the legend. The first takes the place of the graph's own summary.
         level: Whether a box is a layer or an op.
+        before: In a diff, the figure of the first graph. `partners` has its node for each of ours.
         measure: What colours the boxes, unless another measure is asked for.
     """
 
@@ -152,13 +152,14 @@ class Figure(Drawable):
     params: Params = "inline"
     groups: list[Group] | None = None
     changes: dict[int, Mark] = field(default_factory=dict)
-    edge_changes: dict[tuple[int, int], Change] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     caption: list[str] = field(default_factory=list)
     level: Level = "op"
     measure: MeasureName | None = None
     controls: Controls = Controls()  # noqa: RUF009 (it is immutable)
+    before: Figure | None = None
+    partners: Mapping[int, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         blocks = sum(isinstance(item, Block) for item in self.items)

@@ -7,7 +7,7 @@ model                      input_ids → logits
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dotgrad.model.names import lineage
@@ -41,6 +41,13 @@ class Invocation(NamedTuple):
     ops: tuple[int, ...] = ()
     arguments: tuple[Named, ...] = ()
     results: tuple[Named, ...] = ()
+
+    def renumbered(self, new: Callable[[int], int]) -> Invocation:
+        arguments, results = (
+            tuple(Named(name, new(node), result) for name, node, result in names)
+            for names in (self.arguments, self.results)
+        )
+        return Invocation(*self[:3], tuple(sorted(map(new, self.ops))), arguments, results)
 
 
 def implied_invocations(nodes: Sequence[Node], classes: Mapping[str, str]) -> list[Invocation]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from dotgrad.base.wording import byte_size, duration, rounded
+from dotgrad.base.wording import byte_size, duration, flop_count, rounded
+from dotgrad.model.flops import flops_of
+from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 
-MeasureName = Literal["grad", "params", "saved", "time", "distance"]
+MeasureName = Literal["grad", "params", "saved", "time", "flops", "distance"]
 
 
 class Range(NamedTuple):
@@ -24,7 +26,7 @@ class Measure(NamedTuple):
     Attributes:
         noun: Its name in a sentence.
         phrase: Its value on a box, with `{}` for the number.
-        of_node: None where the node has no value.
+        of_graph: The value of each node that has one.
         missing: What a graph without it lacks, and how to record that.
         unit: Of its numbers in JSON.
         leaves_out: What a reader might expect in its total, but which is not there.
@@ -34,7 +36,7 @@ class Measure(NamedTuple):
 
     noun: str
     phrase: str
-    of_node: Callable[[Node], float | None]
+    of_graph: Callable[[Graph], Mapping[int, float]]
     number_text: Callable[[float], str]
     missing: str
     unit: str = ""
@@ -46,15 +48,13 @@ class Measure(NamedTuple):
     def title(self) -> str:
         return self.noun[0].upper() + self.noun[1:]
 
-    def values(self, nodes: Iterable[Node]) -> list[float]:
-        return [value for value in map(self.of_node, nodes) if value is not None]
-
-    def over(self, nodes: list[Node]) -> Range | None:
-        """The total, or else the range: that of the ops, if any has a value."""
+    def over(self, graph: Graph, values: Mapping[int, float], nodes: Iterable[int]) -> Range | None:
+        """The total of some nodes, or else the range: that of the ops, if any has a value."""
+        known = [node for node in nodes if node in values]
         if self.adds_up:
-            total = sum(self.values(nodes))
+            total = sum(values[node] for node in known)
             return Range(total, total) if total else None
-        found = self.values(node for node in nodes if node.kind == "op") or self.values(nodes)
+        found = [values[at] for at in known if graph.nodes[at].op] or [values[at] for at in known]
         return Range(min(found), max(found)) if found else None
 
     def text(self, measured: Range) -> str:
@@ -65,11 +65,20 @@ class Measure(NamedTuple):
         return " to ".join(dict.fromkeys(map(self.number_text, measured)))
 
 
+def _each(of_node: Callable[[Node], float | None]) -> Callable[[Graph], dict[int, float]]:
+    def of_graph(graph: Graph) -> dict[int, float]:
+        return {
+            at: value for at, value in enumerate(map(of_node, graph.nodes)) if value is not None
+        }
+
+    return of_graph
+
+
 MEASURES: dict[MeasureName, Measure] = {
     "grad": Measure(
         "gradient RMS",
         "grad {}",
-        lambda node: node.grad.size if node.grad else None,
+        _each(lambda node: node.grad.size if node.grad else None),
         lambda size: "not finite" if size == math.inf else f"{size:.1e}" if size else "0",
         "this graph has no gradients; make one with `dotgrad export --grads`",
         adds_up=False,
@@ -79,7 +88,11 @@ MEASURES: dict[MeasureName, Measure] = {
     "params": Measure(
         "parameters",
         "{} params",
-        lambda node: (node.elements or None) if node.kind != "op" and node.is_parameter else None,
+        _each(
+            lambda node: (
+                (node.elements or None) if node.kind != "op" and node.is_parameter else None
+            )
+        ),
         rounded,
         "this graph has no parameter shapes",
         "parameters",
@@ -87,7 +100,7 @@ MEASURES: dict[MeasureName, Measure] = {
     "saved": Measure(
         "saved memory",
         "{} saved",
-        lambda node: node.saved_bytes or None,
+        _each(lambda node: node.saved_bytes or None),
         byte_size,
         "this graph does not record saved memory; make one with `dotgrad export`, "
         "on torch 2.10 or later",
@@ -97,16 +110,25 @@ MEASURES: dict[MeasureName, Measure] = {
     "time": Measure(
         "time",
         "{}",
-        lambda node: (node.time and sum(node.time)) or None,
+        _each(lambda node: (node.time and sum(node.time)) or None),
         duration,
         "this graph has no times; make one with `dotgrad export --time` or `record --time`",
         "seconds",
         "Forward and backward together. Not counted: Python between the ops, and the optimiser.",
     ),
+    "flops": Measure(
+        "FLOPs",
+        "{}",
+        lambda graph: {node: count for node, count in flops_of(graph).by_node.items() if count},
+        flop_count,
+        "this graph records no call that multiplies matrices; make one with `dotgrad export`",
+        "FLOPs",
+        "The forward pass: 2 for each multiply-add of matrix products, convolutions and attention.",
+    ),
     "distance": Measure(
         "distance",
         "distance {}",
-        lambda node: node.distance,
+        _each(lambda node: node.distance),
         lambda size: "not finite" if size == math.inf else f"{size:.1e}" if size else "≈ 0",
         "only the diff of two files that were made with --values has distances",
         adds_up=False,

@@ -125,6 +125,11 @@ class Node(NamedTuple):
         return self.kind == "leaf" and self.name not in _USUAL_INPUT_NAMES
 
     @property
+    def is_trained(self) -> bool:
+        """Whether it is a parameter that gets a gradient."""
+        return self.kind != "op" and self.is_parameter and self.status in (None, "hidden")
+
+    @property
     def is_discrete(self) -> bool:
         return self.dtype is not None and ("int" in self.dtype or "bool" in self.dtype)
 

@@ -143,7 +143,7 @@ _CATEGORIES = _inverted(
         "LSTMCell GRUCell LoRA",
         "attention": "Attention MultiheadAttention RoPE",
         "norm": "BatchNorm SyncBatchNorm LayerNorm GroupNorm InstanceNorm RMSNorm "
-        "LocalResponseNorm WeightNormInterface",
+        "LocalResponseNorm WeightNormInterface Normalize",
         "activation": "ReLU ReLU6 LeakyReLU PReLU RReLU RreluWithNoise GELU SiLU ELU SELU CELU "
         "Mish GLU Sigmoid Tanh Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Softplus "
         "Softmax MaskedSoftmax LogSoftmax LogSigmoid Threshold",

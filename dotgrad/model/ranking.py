@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.measures import Measure
 
-RankBy = Literal["saved", "time", "params"]
+RankBy = Literal["saved", "time", "params", "flops"]
 RankPer = Literal["layer", "module", "line", "op"]
 
 

@@ -17,6 +17,7 @@ from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding, Severity, Skip
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope
+from dotgrad.model.invocations import Invocation, Named
 from dotgrad.model.migration import migrated
 from dotgrad.model.node import Constant, Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
 from dotgrad.model.run import Point, Run
@@ -109,10 +110,30 @@ def graph_record(graph: Graph) -> Record:
         "classes": graph.classes,
         "facts": graph.facts.strings(),
         "caveats": graph.caveats,
+        "invocations": list(map(_invocation_record, graph.invocations)),
         "undirected": not graph.directed,
         "run": graph.run and _run_record(graph.run),
     }
     return {key: value for key, value in record.items() if value}
+
+
+def _invocation_record(invocation: Invocation) -> Record:
+    parent, name, is_module, ops, arguments, results = invocation
+    names = {"arguments": [*map(list, arguments)], "results": [*map(list, results)]}
+    record = {"parent": parent, "module" if is_module else "function": name}
+    return record | {key: value for key, value in ({"ops": list(ops)} | names).items() if value}
+
+
+def _invocation(record: Record, ids: dict[object, int]) -> Invocation:
+    arguments, results = (
+        tuple(Named(_text(name), ids[node], _count(result)) for name, node, result in each)
+        for each in (record.get("arguments", ()), record.get("results", ()))
+    )
+    name = _text(record["module" if "module" in record else "function"])
+    ops = tuple(ids[op] for op in record.get("ops", ()))
+    return Invocation(
+        _typed(record["parent"], int), name, "module" in record, ops, arguments, results
+    )
 
 
 def finding_record(finding: Finding) -> Record:
@@ -277,6 +298,9 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     graph.classes = dict(_pairs(record.get("classes", {})))
     graph.facts = Facts.from_strings(dict(_pairs(record.get("facts", {}))), len(graph.nodes))
     graph.caveats = list(_texts(record.get("caveats", [])))
+    graph.invocations = [_invocation(each, ids) for each in record.get("invocations", ())]
+    if any(not 0 <= each.parent < at for at, each in enumerate(graph.invocations) if at):
+        raise ValueError("an invocation does not follow its caller")
     graph.directed = not record.get("undirected")
     graph.run = _run(record["run"], ids) if "run" in record else None
 

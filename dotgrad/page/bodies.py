@@ -22,6 +22,7 @@ from dotgrad.view.fitting import fitting_plan
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import Opens, PanelMaker
 from dotgrad.view.parts import Box, Panel
+from dotgrad.view.tidying import renamed
 
 # Layout slows down, and a reader gets lost, in a level with more items than this.
 _MOST_ITEMS = 160
@@ -61,7 +62,8 @@ class BodyTable:
     def __init__(self, table: NodeTable, screen: Callable[[Panel], float] | None = None) -> None:
         self.table, self.graph, figure = table, table.graph, table.figure
         # `group` and `diff` have their own rules for what is open.
-        self._screen = screen if figure.level == "layer" and figure.groups is None else None
+        is_fitted = figure.level == "layer" and figure.groups is None and not figure.before
+        self._screen = screen if is_fitted else None
         if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.groups and figure.depth is None:
             figure = replace(figure, depth=0)
         self.maker = PanelMaker(figure)
@@ -96,6 +98,8 @@ class BodyTable:
     ) -> dict[str, Any]:
         data: dict[str, Any] = {"title": display_text(box.title)}
         if box in body.layers:
+            last = self.graph.nodes[self.table.layers.layer(box.nodes[0]).ops[-1]]
+            data["shape"] = last.shape and self.maker.steps.shape_text(last.shape)
             data["layer"] = numbers[body.layers[box]]
         if box.block is not None:
             inside = body.inside[box]
@@ -105,6 +109,10 @@ class BodyTable:
                 "size": sum(each.size for each in inside),
                 "bodies": [numbers[each] for each in inside],
             }
+        if not box.nodes:  # A port, or in a diff a box of the first graph.
+            is_fed = any(arrow.target is box for arrow in body.panel.arrows)
+            data["port"] = box.role == "port" and ("out" if is_fed else "in")
+            data["about"] = [*filter(None, [box.change]), *map(display_text, box.details)]
         own = range(body.start, body.start + body.size)
         nodes = self.table.numbers(box.nodes)
         # An offset for the instance's own ops; `~number` for other nodes, such as a shared weight.
@@ -138,10 +146,15 @@ class BodyTable:
             instances[index] = instance._replace(items=self._with_sections(instance.items))
             alone = replace(block, instances=instances)
             panel = self._fitted(partial(self.maker.body, alone, index))
-            kind = block.letter and f"Block {block.letter}"
+            is_named = instance.name or self.table.layers.has_modules
+            kind = None if is_named else block.letter and f"Block {block.letter}"
             name, *facts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
             module = None if block.kind == "section" else instance.name
-            body = Body(panel, name, " · ".join(facts), start, len(ops), module)
+            name, about = (
+                renamed(each, self.table.figure.controls.names)
+                for each in (name, " · ".join(facts))
+            )
+            body = Body(panel, name, about, start, len(ops), module)
             self._known[key] = self._add(body)
         return self._known[key]
 
@@ -183,9 +196,8 @@ class BodyTable:
         for by_node in (figure.changes, figure.remarks):
             for node, mark in by_node.items():
                 marks[node].append(mark)
-        for by_edge in (figure.edge_changes, graph.details):
-            for (node, at), detail in by_edge.items():
-                marks[node].append((at, detail))
+        for (node, at), detail in graph.details.items():
+            marks[node].append((at, detail))
         for index, finding in enumerate(figure.findings):
             for node in finding.nodes:
                 marks[node].append((index, node == finding.nodes[0]))

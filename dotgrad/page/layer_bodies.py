@@ -27,7 +27,9 @@ class LayerBody:
 
 class LayerBodies:
     def __init__(self, figure: Figure) -> None:
-        self._maker = PanelMaker(replace(figure, level="op", groups=None, params="inline"))
+        self._maker = PanelMaker(
+            replace(figure, level="op", groups=None, params="inline", before=None)
+        )
         self.distinct: dict[Hashable, LayerBody] = {}
 
     def of(self, layer: Box, ops: list[int]) -> LayerBody | None:

@@ -1,4 +1,4 @@
-"""Gradient by depth, saved memory by module, and the saliency maps of image inputs."""
+"""Gradient by depth, memory, time and FLOPs by module, and the saliency maps of image inputs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dotgrad.base.progress import log
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Item, ops_in
-from dotgrad.model.measures import MEASURES
+from dotgrad.model.measures import Measure
 from dotgrad.model.paths import longest_paths
 from dotgrad.page.nodes import NodeTable
 
@@ -53,12 +53,12 @@ class GradientPlot(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """`module` is the one that saves most among those of the bar, or "" if there is none."""
+    """`module` is one among those of the bar, or "" if there is none."""
 
     module: str
     label: str
     kind: str | None
-    size: int
+    size: float
 
 
 class Saliency(NamedTuple):
@@ -148,15 +148,15 @@ def _depths(table: NodeTable, counted: Container[int]) -> list[int]:
     return [longest + 1 - steps for steps in behind]
 
 
-def memory_bars(graph: Graph) -> list[Bar]:
-    """What modules' own ops save, as `top` has it."""
-    bars = [
-        Bar(row.module, row.label, row.types[0] if row.module else None, round(row.value))
-        for row in rows_of(graph, MEASURES["saved"], "module")
+def bars(graph: Graph, measure: Measure) -> list[Bar]:
+    """For modules' own ops, as `top` has it."""
+    found = [
+        Bar(row.module, row.label, row.types[0] if row.module else None, row.value)
+        for row in rows_of(graph, measure, "module")
     ]
-    if rest := bars[_MOST_BARS:]:
-        bars[_MOST_BARS:] = [Bar("", "all others", None, sum(bar.size for bar in rest))]
-    return bars
+    if rest := found[_MOST_BARS:]:
+        found[_MOST_BARS:] = [Bar("", "all others", None, sum(bar.size for bar in rest))]
+    return found
 
 
 def saliency_maps(graph: Graph) -> Iterator[Saliency]:

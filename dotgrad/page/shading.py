@@ -13,7 +13,7 @@ from dotgrad.model.measures import Range
 from dotgrad.page.bodies import Body, BodyTable
 from dotgrad.page.layer_bodies import LayerBody
 from dotgrad.page.nodes import Numbering
-from dotgrad.view.measures import Scale, measured
+from dotgrad.view.measures import Scale
 from dotgrad.view.parts import Box
 
 
@@ -36,8 +36,7 @@ class _Instance(NamedTuple):
 class ShadingTable:
     def __init__(self, bodies: BodyTable, scale: Scale) -> None:
         self.bodies, self.table, self.scale = bodies, bodies.table, scale
-        nodes = self.table.graph.nodes
-        self._values = [scale.measure.of_node(nodes[op]) for op in self.table.ops]
+        self._values = list(map(scale.values.get, self.table.ops))
         self._shadings: Numbering[Shading | None] = Numbering()
         self._instances: Numbering[_Instance] = Numbering()
         self._known: dict[Hashable, int] = {}
@@ -53,7 +52,7 @@ class ShadingTable:
 
     def of_box(self, box: Box) -> Shading | None:
         """In the instance that its body was made from."""
-        return self._shading(self._measured(list(box.nodes), box.role == "op"))
+        return self._shading(self.scale.of(list(box.nodes), box.role == "op"))
 
     def _instance(self, body: Body, start: int) -> int:
         key = (body, *self._values[start : start + body.size])
@@ -85,10 +84,7 @@ class ShadingTable:
         return [self.table.order[each + shift if each in own else each] for each in numbers]
 
     def _number(self, nodes: list[int], is_op: bool) -> int:
-        return self._shadings[self._shading(self._measured(nodes, is_op))]
-
-    def _measured(self, nodes: list[int], is_op: bool) -> Range | None:
-        return measured(self.table.graph, nodes, self.scale.measure, is_op)
+        return self._shadings[self._shading(self.scale.of(nodes, is_op))]
 
     def _shading(self, ends: Range | None) -> Shading | None:
         shade = self.scale.shade

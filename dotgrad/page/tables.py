@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from heapq import nlargest
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
-from dotgrad.base.wording import byte_size
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
 from dotgrad.page.nodes import NodeTable, display_text
+from dotgrad.view.measures import Scale
 
 _MOST_ROWS = 1500
 _DEEPEST_MODULE = 32
@@ -21,14 +21,15 @@ Row = TypeVar("Row")
 
 @dataclass
 class ModuleRow:
-    """A module with all those inside it."""
+    """A module with all those inside it. `own_time` is without those."""
 
     name: str
     kind: str | None
     ops: int = 0
     parameters: int = 0
     frozen: int = 0
-    saved: int = 0
+    totals: list[float] = field(default_factory=list)
+    own_time: float = 0
 
 
 class ParameterRow(NamedTuple):
@@ -41,13 +42,14 @@ class ParameterRow(NamedTuple):
 class Tables:
     """A table that is too long keeps its largest rows; the counts are of all."""
 
-    def __init__(self, table: NodeTable) -> None:
-        parameters, modules = _parameters(table), _modules(table)
+    def __init__(self, table: NodeTable, scales: Sequence[Scale]) -> None:
+        parameters, modules = _parameters(table), _modules(table, scales)
+        self.measures = [scale.measure for scale in scales]
         self._all_modules = modules
         self.parameter_count, self.module_count = len(parameters), len(modules)
         self.parameters = _largest(parameters, lambda row: row.node.elements)
         self.modules = _largest(modules, lambda row: row.parameters + row.ops)
-        self.elements = sum(row.node.elements for row in parameters if "removed" not in row.status)
+        self.elements = sum(row.node.elements for row in parameters)
 
     def module_data(self) -> list[dict[str, Any]]:
         """Every module, for search and for the details of one."""
@@ -56,7 +58,11 @@ class Tables:
                 "name": display_text(row.name),
                 "kind": row.kind and display_text(row.kind),
                 "ops": row.ops,
-                "saved": byte_size(row.saved) if row.saved else None,
+                "totals": [
+                    [measure.title, measure.number_text(total)]
+                    for measure, total in zip(self.measures, row.totals, strict=True)
+                    if total
+                ],
             }
             for row in self._all_modules
         ]
@@ -78,22 +84,26 @@ def _parameters(table: NodeTable) -> list[ParameterRow]:
     return rows
 
 
-def _modules(table: NodeTable) -> list[ModuleRow]:
-    graph, changes = table.graph, table.figure.changes
-    present = [node for node in table.order if changes.get(node) != "removed"]
-    counts = Counter(map(table.fact_of.__getitem__, present))
-    examples = dict(zip(table.fact_of, graph.nodes, strict=True))
+def _modules(table: NodeTable, scales: Sequence[Scale]) -> list[ModuleRow]:
+    graph, members = table.graph, dict[str, list[int]]()
+    for index in table.order:
+        members.setdefault(graph.nodes[index].owner or "", []).append(index)
     rows: dict[str, ModuleRow] = {}
-    for fact, count in counts.items():
-        node = examples[fact]
-        for name in lineage(".".join((node.owner or "").split(".")[:_DEEPEST_MODULE])):
+    for module, indexes in members.items():
+        nodes = [graph.nodes[index] for index in indexes]
+        totals = [sum(scale.values.get(index, 0) for index in indexes) for scale in scales]
+        ops, elements = sum(node.kind == "op" for node in nodes), graph.parameter_count(indexes)
+        frozen = sum(node.elements for node in nodes if node.status == "frozen")
+        for name in lineage(".".join(module.split(".")[:_DEEPEST_MODULE])):
             row = rows.setdefault(name, ModuleRow(name, graph.classes.get(name)))
-            row.saved += count * (node.saved_bytes or 0)
-            if node.kind == "op":
-                row.ops += count
-            elif node.is_parameter:
-                row.parameters += count * node.elements
-                row.frozen += count * node.elements * (node.status == "frozen")
+            row.ops, row.parameters, row.frozen = (
+                row.ops + ops,
+                row.parameters + elements,
+                row.frozen + frozen,
+            )
+            row.totals = [*map(sum, zip_longest(row.totals, totals, fillvalue=0))]
+        if module in rows:
+            rows[module].own_time = sum(sum(node.time or ()) for node in nodes)
     return list(rows.values())
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from dotgrad.base.progress import log
 from dotgrad.layers import layers_of
@@ -11,10 +12,10 @@ from dotgrad.model.checkup import Checkup
 from dotgrad.model.diff import Diff
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
-from dotgrad.model.hierarchy import Figure, Level, Mark
+from dotgrad.model.hierarchy import Controls, Figure, Level
 from dotgrad.model.report import Page, Report
 from dotgrad.transforms.check import check
-from dotgrad.transforms.collapse import collapse, fold
+from dotgrad.transforms.collapse import collapse
 from dotgrad.transforms.info import info
 
 # A log can hold a graph for each of thousands of training steps.
@@ -35,7 +36,7 @@ def as_report(result: Drawable) -> Drawable:
 
 
 def report_of_graphs(
-    graphs: Sequence[Graph], title: str | None = None, level: Level = "layer"
+    graphs: Sequence[Graph], title: str | None = None, level: Level = "layer", **controls: Any
 ) -> Report:
     numbers = list(range(1, len(graphs) + 1))
     notes = []
@@ -49,25 +50,24 @@ def report_of_graphs(
     for number, entry in zip(numbers, entries, strict=True):
         name = f"#{number} {entry.graph.title or ''}".strip()
         name += f", same structure as #{numbers[entry.repeats - 1]}" if entry.repeats else ""
-        pages.append(_page(name, collapse(entry.graph, level=level), entry.depth))
+        pages.append(_page(name, collapse(entry.graph, level=level, **controls), entry.depth))
     return Report(pages, title, notes=notes)
 
 
-def report_of_diff(diff: Diff, title: str | None = None) -> Report:
-    forward = {a: b for a, b in enumerate(diff.partners) if b >= 0}
-    backward = {b: a for a, b in forward.items()}
-    old: dict[int, Mark] = {a: "rewired" for a, _ in diff.rewired}
-    new: dict[int, Mark] = {b: "rewired" for _, b in diff.rewired}
-    old |= {a: "changed" for a, _ in diff.changed}
-    new |= {b: "changed" for _, b in diff.changed}
-    old |= dict.fromkeys(diff.removed, "removed")
-    new |= dict.fromkeys(diff.added, "added")
+def report_of_diff(
+    diff: Diff, title: str | None = None, level: Level = "layer", controls: Controls | None = None
+) -> Report:
+    both = replace(diff.figure_at(level), controls=controls or Controls())
+    assert both.before is not None
+    backward = both.partners
+    forward = {a: b for b, a in backward.items()}
     before = [each.before or _bordering(diff.after, each.after, backward) for each in diff.changes]
     after = [each.after or _bordering(diff.before, each.before, forward) for each in diff.changes]
+    first = replace(both.before, controls=both.controls, partners=forward)
     pages = [
-        Page("Both", diff.figure, places=diff.places),
-        _side("Before", diff.before, old, before),
-        _side("After", diff.after, new, after),
+        Page("Both", both, places=after),
+        Page("Before", first, _depth(diff.before), before),
+        Page("After", replace(both, before=None), _depth(diff.after), after),
     ]
     return Report(pages, title, diff, diff.notes)
 
@@ -80,17 +80,10 @@ def _page(name: str, figure: Figure, depth: int | None) -> Page:
     return Page(name, replace(figure, findings=checkup.findings), depth, checkup=checkup)
 
 
-def _side(name: str, graph: Graph, marks: dict[int, Mark], places: list[tuple[int, ...]]) -> Page:
-    figure = Figure(graph, fold(graph, marks, "layer"), changes=marks, level="layer")
-    inputs = layers_of(graph).graph.inputs
-    for node in (node for node, mark in marks.items() if mark == "rewired"):
-        figure.edge_changes |= {(node, at): "changed" for at in range(len(inputs[node]))}
-    return Page(name, figure, _depth(graph), places)
-
-
-def _bordering(other: Graph, nodes: Sequence[int], partners: dict[int, int]) -> tuple[int, ...]:
+def _bordering(other: Graph, nodes: Sequence[int], partners: Mapping[int, int]) -> tuple[int, ...]:
     """Where nodes that only the other graph has would be: behind the ops that feed them."""
-    sources = {source for node in nodes for source in other.inputs[node]}
+    inputs = layers_of(other).graph.inputs
+    sources = {source for node in nodes for source in inputs[node]}
     return tuple(sorted(partners[each] for each in sources if each in partners))[-1:]
 
 

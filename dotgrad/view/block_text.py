@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 
 from dotgrad.base.wording import listed
-from dotgrad.layers.words import words_of
 from dotgrad.model.hierarchy import Block, ops_in
 from dotgrad.model.names import lineage, ranges
 from dotgrad.view.steps import Steps
@@ -26,7 +25,7 @@ class BlockText:
         for op, layer in self.layers.grouped.items():
             if op == layer.main and layer.type in ("Attention", "LoRA"):
                 prefix = "LoRA " * (layer.type == "LoRA")
-                found[op] = [prefix + word for word in words_of(self.layers, layer)]
+                found[op] = [prefix + word for word in self.steps.words.of(layer)]
         for mixture in self.layers.mixtures:
             found[next(op for op in mixture.experts if op in self.layers.weights.of)] = [
                 f"{mixture.chosen} of {mixture.total} experts"

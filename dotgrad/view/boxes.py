@@ -7,16 +7,15 @@ from dataclasses import replace
 from typing import cast, get_args
 
 from dotgrad.base.wording import counted, listed, rounded, shape_text
-from dotgrad.layers import TYPES
+from dotgrad.layers import TYPES, Layers
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, blocks_in, ops_in
-from dotgrad.model.measures import MEASURES
 from dotgrad.model.names import CONTAINERS, relative, short_path, span_name
 from dotgrad.view import variation
 from dotgrad.view.block_text import BlockText
 from dotgrad.view.bodies import Bodies, class_of
 from dotgrad.view.layer_text import LayerText, tensor_line
-from dotgrad.view.measures import measured
+from dotgrad.view.measures import scale_of
 from dotgrad.view.parts import Box, ColorBy, Role
 from dotgrad.view.steps import Steps
 
@@ -32,6 +31,8 @@ class BoxMaker:
         self.graph, self.layers = self.steps.graph, self.steps.layers
         self.bodies = Bodies(figure, self.layers.wiring.forward)
         self.text = BlockText(self.steps)
+        self._returned = self.steps.names(None, of_results=True)
+        self._scale = None if color_by == "op" else scale_of(figure.graph, color_by)
         self.verbatim = self.graph.facts.verbatim_labels
         self._groups = {group.module: group for group in figure.groups or ()}
         self._findings: dict[int, list[Finding]] = {}
@@ -63,6 +64,11 @@ class BoxMaker:
     def tensor(self, box_id: str, index: int, within: str | None) -> Box:
         node = self.graph.nodes[index]
         title = relative(node.name, within) or self.label(index)
+        if node.kind == "output" and (node.name or "0").isdigit() and self.figure.items:
+            returned = (
+                self._returned.get(self.steps.origin(each)) for each in self.graph.inputs[index]
+            )
+            title = next(returned, None) or f"output {node.name or ''}".strip()
         spelled = shape_text if node.is_parameter else self.steps.shape_text
         facts = [None if node.shape is None else spelled(node.shape)]
         is_learned = index in self.steps.learned
@@ -71,6 +77,7 @@ class BoxMaker:
             facts.append(None if node.status else "learned")
         facts += [node.dtype if node.shape is None or node.role == "input" else None, node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
+        details += [f"also {listed(node.aliases)}"] * bool(node.aliases and node.kind == "output")
         role = "idle" if node.status else cast("Role", node.kind)
         box = Box(box_id, role, title, details, tensor_line(node))
         box.category = "linear" if is_learned and not node.status else None
@@ -136,11 +143,14 @@ class BoxMaker:
         box = Box(box_id, "block", title, list(filter(None, details)), text)
         box.block, box.frozen = block, bool(frozen and not trained)
         box.is_constant = self.layers.wiring.constants.issuperset(block.ops())
+        box.repeats = len(block.instances)
         return self._annotated(box, nodes)
 
     def _differences(self, block: Block) -> tuple[list[str], str | None]:
         if block not in self._variation:
-            own, drawn = (_without_experts(each) for each in (block, self.bodies.drawn(block)))
+            own, drawn = (
+                _compared(each, self.layers) for each in (block, self.bodies.drawn(block))
+            )
             phrases = variation.differences(self.layers, own)
             is_drawn = any(drawn.instances[0] == each for each in own.instances[:2])
             # A class's panel says which instance it shows, and claims nothing of the others.
@@ -165,8 +175,6 @@ class BoxMaker:
 
     def _trained_and_frozen(self, nodes: Sequence[int]) -> tuple[int, int]:
         held = self.layers.weights.carried.keys() & nodes
-        if self.change(nodes) == "changed":  # It is counted as it is now.
-            held = {leaf for leaf in held if self.figure.changes.get(leaf) != "removed"}
         frozen = [leaf for leaf in held if self.graph.nodes[leaf].status == "frozen"]
         count = self.graph.parameter_count
         return count(held.difference(frozen)), count(frozen)
@@ -185,7 +193,7 @@ class BoxMaker:
             return None
         if not is_block and {changes.get(node) for node in nodes} <= {"rewired", None}:
             return None
-        own = [n for n in nodes if self.is_op(n) and (n in changes or n not in hidden)]
+        own = [n for n in nodes if self.is_op(n) and n not in hidden]
         states = {changes.get(node) for node in own or nodes}
         whole: tuple[Change, ...] = ("added", "removed")
         return next((state for state in whole if states == {state}), "changed")
@@ -195,9 +203,8 @@ class BoxMaker:
         if nodes and box.block is None and self.graph.nodes[nodes[0]].role != "input":
             box.is_constant = nodes[0] in self.layers.wiring.constants
         box.change = self.change(nodes, is_block=box.role == "block")
-        if self.color_by != "op":
-            measure = MEASURES[self.color_by]
-            box.measure = measured(self.graph, nodes, measure, box.role == "op")
+        if self._scale is not None:
+            measure, box.measure = self._scale.measure, self._scale.of(nodes, box.role == "op")
             shows_count = self.color_by == "params" and box.role in ("block", "idle")
             if box.measure is not None and not shows_count:
                 box.details.append(measure.phrase.format(measure.text(box.measure)))
@@ -216,12 +223,14 @@ class BoxMaker:
         return box
 
 
-def _without_experts(block: Block) -> Block:
-    """Which experts ran, and on how many tokens, is a matter of the data."""
+def _compared(block: Block, layers: Layers) -> Block:
+    """A block less its experts, which differ with the data, and less the moves of any learned
+    tensor, which the last of its users hosts."""
 
     def kept(items: Sequence[Item]) -> list[Item]:
         routed = {op for each in blocks_in(items) if each.title == "Experts" for op in each.ops()}
-        return [op for op in ops_in(items) if op not in routed]
+        own = (op for op in ops_in(items) if op not in routed)
+        return [op for op in own if layers.weights.carried.get(op) not in layers.learned]
 
     if block.title == "Experts" and block.kind == "routing":
         return replace(block, instances=[Instance(None, [])])

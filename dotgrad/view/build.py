@@ -9,6 +9,7 @@ from typing import Any
 from dotgrad.base import limits
 from dotgrad.base.progress import log
 from dotgrad.base.wording import counted, listed
+from dotgrad.model.flops import unknown_costs
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
 from dotgrad.model.records import graph_record, node_records, version_of
@@ -44,6 +45,8 @@ def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
         if view.scale is None:
             raise not_recorded(color_by)
     view.notes = legend.conventions(view)
+    if color_by == "flops" and (unknown := unknown_costs(graph)):
+        view.notes.insert(0, unknown)
     view.caveats = [caveat[:1].upper() + caveat[1:] for caveat in graph.caveats]
     return view
 
@@ -90,7 +93,13 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
         notes.append("Too little repeats to draw every op, so stretches of ops are single boxes.")
     apart = list(filter(None, [maker.apart()]))
     plan = Plan()
-    if page and figure.level == "layer" and figure.depth is None and figure.groups is None:
+    if (
+        page
+        and figure.level == "layer"
+        and figure.depth is None
+        and figure.groups is None
+        and not maker.is_diff
+    ):
         plan = fitting_plan(maker, partial(maker.spine, items, with_globs=False), apart, page)
     panels, undrawn = _panels(maker, items, plan, most)
     closed = legend.closed(maker, panels) if plan.bodies is not None else []
@@ -125,10 +134,10 @@ def _panels(
             if block is None or block.body in panels:
                 continue
             in_depth = figure.depth is None or depth < figure.depth
-            is_wanted = box.change == "changed" if figure.changes else in_depth
+            is_wanted = box.change == "changed" if maker.is_diff else in_depth
             is_planned = block.template is not None if allowed is None else block.body in allowed
             if is_wanted and is_planned:
-                drawn = block if figure.changes else maker.bodies.drawn(block)
+                drawn = block if maker.is_diff else maker.bodies.drawn(block)
                 wanted.setdefault(block.body, drawn)
         room -= sum(len(maker.steps.split(each.instances[0].items)) for each in wanted.values())
         if wanted and room < 0:

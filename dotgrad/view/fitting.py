@@ -101,14 +101,15 @@ def _most_telling(
                 sizes[block.body] += repeats[owner] * len(box.nodes)
                 uses[block.body] += repeats[owner] * len(block.instances)
                 if is_in_place or block.body not in tried:
-                    learned = maker.steps.learned.intersection(box.nodes)
+                    has_learned = not maker.steps.learned.isdisjoint(box.nodes)
+                    has_weights = not maker.steps.layers.weights.carried.keys().isdisjoint(
+                        box.nodes
+                    )
                     is_new = class_of(block) not in shown
-                    waiting.append(((is_in_place, is_new, bool(learned)), owner, block))
+                    waiting.append(((is_in_place, is_new, has_learned, has_weights), owner, block))
     if not waiting:
         return None
-    _, owner, block = max(
-        waiting, key=lambda each: (each[0][:2], sizes[each[2].body] * 4 ** each[0][2])
-    )
+    _, owner, block = max(waiting, key=lambda each: (each[0], sizes[each[2].body]))
     return owner, block, uses[block.body]
 
 

@@ -6,7 +6,6 @@ import re
 
 from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import Layer
-from dotgrad.layers.words import split_of, words_of
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Params
 from dotgrad.model.names import lineage, relative, short_path
@@ -41,6 +40,8 @@ class LayerText:
         node = self.graph.nodes[self.layer.main]
         module = self.layers.stated.get(self.last) if self.steps.by_layer else node.module
         names = [] if self.graph.facts.verbatim_labels else [relative(module, within), node.name]
+        if module in self.steps.holders:  # It is only one step of that module.
+            names = names[1:]
         result, sizes = self._shapes(), self._literals()
         if self.leaves and self.params == "inline":
             name, weights = self._parameters(module, within)
@@ -51,7 +52,7 @@ class LayerText:
         # A bare index, as in a Sequential, would read as a size.
         paths = [f"[{name}]" if name.isdigit() else short_path(name) for name in names if name]
         facts = " · ".join(filter(None, [*dict.fromkeys(paths), *sizes, "frozen" * self.is_frozen]))
-        words = words_of(self.layers, self.layer) if self.steps.by_layer else []
+        words = self.steps.words.of(self.layer) if self.steps.by_layer else []
         result = " ".join(filter(None, [", ".join(words), "" if self._keeps_shape() else result]))
         is_short = result.startswith("→") and not sizes
         details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
@@ -81,6 +82,8 @@ class LayerText:
         return "\n".join(filter(None, lines))
 
     def _title(self) -> str:
+        if self.last in self.steps.bookkeeping.joins:
+            return "Cat"
         if self.layer.type != "LoRA":
             return self.layer.type
         shapes = [self.graph.nodes[leaf].shape or () for leaf in self.layers.parameters(self.layer)]
@@ -122,11 +125,15 @@ class LayerText:
         if shape is None:
             return ""
         text = f"→ {steps.shape_text(shape)}"
-        if split := split_of(self.layers, moves):
+        if split := steps.words.split(moves):
             return f"{text}, {split}"
         is_picked = any(self.layers.wiring.labels[move] in ops.SELECTIONS for move in moves)
         is_one_view = len({self.graph.inputs[move][0] for move in moves}) == len(moves)
-        if after in (None, shape) or (is_picked and not is_one_view):
+        if (
+            after in (None, shape)
+            or self.last in self.layers.wiring.constants
+            or (is_picked and not is_one_view)
+        ):
             return text
         return f"{text}, as {steps.shape_text(after or ())}"
 

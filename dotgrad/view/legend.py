@@ -24,7 +24,8 @@ def summary(graph: Graph) -> str:
         if note := graph.facts.stand_in_note():
             parts[-1] += f", {note}"
         if frozen := sum(node.elements for node in parameters if node.status == "frozen"):
-            parts.append(f"{elements - frozen:,} trained, {frozen:,} frozen")
+            trained = sum(node.elements for node in parameters if node.is_trained)
+            parts.append(f"{trained:,} trained, {frozen:,} frozen")
     elif kinds["leaf"]:
         parts.append(counted(kinds["leaf"], "leaf", "leaves"))
     return " · ".join(parts)

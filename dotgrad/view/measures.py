@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -24,6 +24,13 @@ class Scale(NamedTuple):
     measure: Measure
     low: float
     high: float
+    graph: Graph
+    values: Mapping[int, float]
+
+    def of(self, nodes: Sequence[int], is_op: bool) -> Range | None:
+        """The value of a box. Of a measure with no total, an op's box shows that of its main op."""
+        own = nodes[:1] if is_op and not self.measure.adds_up else set(nodes)
+        return self.measure.over(self.graph, self.values, own)
 
     def shade(self, value: float) -> str:
         """The name of a theme's fill. Zero and infinity have fills of their own."""
@@ -41,23 +48,17 @@ class Scale(NamedTuple):
 def scale_of(graph: Graph, name: MeasureName) -> Scale | None:
     """A scale that holds the value of any box. None if the graph does not record the measure."""
     measure = MEASURES[name]
-    values = measure.values(graph.nodes)
+    values = measure.of_graph(graph)
     if not values:
         return None
-    ordinary = [value for value in values if 0 < value < math.inf] or [1.0]
+    ordinary = [value for value in values.values() if 0 < value < math.inf] or [1.0]
     high = sum(ordinary) if measure.adds_up else max(ordinary)
     low = min(ordinary)
     if measure.adds_up:
         ordinary.sort()
         low = ordinary[bisect_left(list(accumulate(ordinary)), _NEGLIGIBLE * high)]
-    return Scale(measure, min(low, high / measure.least_span or high), high)
+    return Scale(measure, min(low, high / measure.least_span or high), high, graph, values)
 
 
 def not_recorded(name: MeasureName) -> DotgradError:
     return DotgradError(f"cannot colour by {MEASURES[name].noun}: {MEASURES[name].missing}")
-
-
-def measured(graph: Graph, nodes: Sequence[int], measure: Measure, is_op: bool) -> Range | None:
-    """The value of a box. Of a measure with no total, an op's box shows that of its main op."""
-    own = nodes[:1] if is_op and not measure.adds_up else set(nodes)
-    return measure.over([graph.nodes[node] for node in own])

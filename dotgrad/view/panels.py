@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.layers.wiring import users_of
-from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
-from dotgrad.model.hierarchy import Block, Change, Figure, Instance, Item, blocks_in, ops_in
+from dotgrad.model.graph import EdgeDetail
+from dotgrad.model.hierarchy import Block, Figure, Instance, Item, blocks_in, ops_in
 from dotgrad.model.names import (
     CONTAINERS,
     common_module,
@@ -28,7 +28,9 @@ from dotgrad.view.bodies import class_of
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.frames import framed
 from dotgrad.view.opening import Globs, split
-from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel, Value
+from dotgrad.view.pairs import Counterparts, side_by_side
+from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel
+from dotgrad.view.tidying import Value
 from dotgrad.view.trunk import longest_path
 from dotgrad.view.variation import short_names
 
@@ -70,6 +72,13 @@ class PanelMaker:
         self._ids = map("n{}".format, count())
         self._framed: dict[int, tuple[Sequence[Item], Sequence[Item]]] = {}
         self._closed: dict[Block, _Closed] = {}
+        self.is_diff, self._before = bool(figure.changes or figure.before), None
+        if figure.before is not None:
+            before = PanelMaker(
+                replace(figure.before, controls=figure.controls), color_by, is_tidied
+            )
+            before.is_diff, before._ids = True, self._ids
+            self._before = before, Counterparts(figure, figure.before)
 
     def new_id(self) -> str:
         return next(self._ids)
@@ -84,7 +93,12 @@ class PanelMaker:
         drawing = _Drawing(self, Panel(), opens, with_globs)
         drawing.place(self.framed(items, is_spine=True), drawing.panel, None, level=0)
         drawing.add_tensors()
-        return drawing.finish()
+        if self._before is None or items is not self.figure.items:
+            return drawing.finish()
+        before = self._before[0]
+        return side_by_side(
+            before.spine(before.figure.items), drawing.finish(), self.figure.partners
+        )
 
     def body(
         self, block: Block, index: int = 0, opens: Opens | None = None, with_globs: bool = False
@@ -97,7 +111,12 @@ class PanelMaker:
         items = instance.items if block.template is None else self.framed(instance.items)
         drawing.place(items, panel, within, level=1)
         drawing.add_ports(block, index)
-        return drawing.finish()
+        alone = replace(block, instances=[instance])
+        if self._before is None or self.boxes.change(self.closed(alone).nodes) != "changed":
+            return drawing.finish()
+        before, counterparts = self._before
+        old = before.body(*counterparts.of(instance))
+        return side_by_side(old, drawing.finish(), self.figure.partners)
 
     def opens_in_place(self, block: Block, on_spine: bool = False) -> bool:
         """Whether a module reads better spelled out than as a box with a panel of its own.
@@ -169,7 +188,7 @@ class PanelMaker:
     def framed(self, items: Sequence[Item], is_spine: bool = False) -> Sequence[Item]:
         """The same blocks each time, so that a plan can name them. `group` frames its own spine."""
         is_grouped = is_spine and self.figure.groups is not None
-        if not self.steps.by_layer or self.steps.layers.has_modules or is_grouped:
+        if not self.steps.by_layer or self.steps.layers.has_modules or is_grouped or self.is_diff:
             return items
         if id(items) not in self._framed:
             self._framed[id(items)] = items, framed(self.steps, items, is_spine)
@@ -237,7 +256,7 @@ class _Drawing:
         self.arrows: dict[tuple[object, ...], Arrow] = {}
         # For each arrow, the source of each value that it carries.
         self.carried: dict[Arrow, dict[object, int]] = {}
-        self.values: dict[Arrow, set[Hashable]] = {}
+        self.edges: dict[Arrow, list[tuple[int, int]]] = {}
 
     def place(self, items: Sequence[Item], frame: Frame, within: str | None, level: int) -> None:
         for item in items:
@@ -261,6 +280,8 @@ class _Drawing:
     def is_frameless(self, block: Block) -> bool:
         """A list needs no frame, nor does a wrapper around all of a model but its head."""
         is_recorded = block.kind == "module" and block.template is not None
+        if self.maker.is_diff:
+            return block.kind == "module"
         return is_recorded and (block.title in CONTAINERS or block in self.maker.wrappers)
 
     def opens(self, block: Block, index: int, level: int) -> bool:
@@ -272,11 +293,8 @@ class _Drawing:
             return False
         if block.kind == "module" and self.opens_module(block):
             return True
-        if block.kind == "scope" and self.panel.body is not None:
+        if block.kind == "scope" and self.panel.body is not None and not self.maker.is_diff:
             return len(ops_in(items)) <= _SMALL_SCOPE
-        may_open = figure.changes and len(block.instances) == 1 and block.kind != "section"
-        if may_open and self.boxes.change(self.maker.closed(block).nodes) == "changed":
-            return True
         return self.with_globs and self.maker.globs.opens(block, index)
 
     def frame(self, block: Block, index: int, instance: Instance, within: str | None) -> Frame:
@@ -369,44 +387,51 @@ class _Drawing:
             and (source in entering or not _is_held(graph.nodes[source]))
             and not self.steps.is_inline(source)
         ]
-        # The values of one layer, such as a table of sines and cosines, share a port.
-        layer_of = {source: self.steps.layer(source).ops[-1] for source in outside}
-        layers = list(dict.fromkeys(layer_of.values()))
-        ports = self.ports("in", layers)
-        if len(ports) == 1 and (last := self.outside_count(block.instances[-1])) > len(outside):
-            ports[0].details = [f"{counted(len(outside), 'value')}, growing to {last:,}"]
-        port_of = dict(zip(layers, ports * len(layers), strict=False))
-        self.box_of.update({source: port_of[layer] for source, layer in layer_of.items()})
-        for port in reversed(ports):
-            sources = (source for source in outside if self.box_of[source] is port)
-            port.is_constant = len(ports) > 1 and self.steps.layers.wiring.constants.issuperset(
-                sources
-            )
+        instance, steps = block.instances[index], self.steps
+        ports = self.ports("in", outside, steps.names(instance, of_results=False))
+        self.box_of.update(ports)
+        first, *others = dict.fromkeys(ports.values()) or [None]
+        last = self.outside_count(block.instances[-1]) if first and not others else 0
+        if first and last > len(outside):
+            first.details = [f"{counted(len(outside), 'value')}, growing to {last:,}"]
+        for port in filter(None, [*reversed(others), first]):
+            sources = (source for source in outside if ports[source] is port)
+            port.is_constant = bool(others) and steps.layers.wiring.constants.issuperset(sources)
             # A side input goes in the frame that uses it, or else edges run around the frame.
             frames = [frame for each, *_, frame in self.incoming if self.box_of.get(each) is port]
-            is_aside = port is not ports[0] and all(frame is frames[0] for frame in frames)
+            is_aside = port is not first and all(frame is frames[0] for frame in frames)
             (frames[0] if is_aside else self.panel).contents.insert(0, port)
 
-        everything = ops_in(block.instances[index].items)
-        inner_uses = Counter(chain.from_iterable(map(self.steps.inputs.__getitem__, everything)))
-        results = [op for op in inside if self.steps.uses[op] > inner_uses[op]]
-        ports = self.ports("out", results)
-        self.panel.contents += ports
-        for result, port in zip(results, ports * len(results), strict=False):
-            is_forward = result in self.steps.layers.wiring.forward
-            self.connect(result, port, result, EdgeDetail(forward=is_forward))
+        inner_uses = Counter(
+            chain.from_iterable(map(steps.inputs.__getitem__, ops_in(instance.items)))
+        )
+        results = [op for op in inside if steps.uses[op] > inner_uses[op]]
+        ports = self.ports("out", results, steps.names(instance, of_results=True))
+        self.panel.contents += dict.fromkeys(ports.values())
+        for result, port in ports.items():
+            self.connect(
+                result, port, result, EdgeDetail(forward=result in steps.layers.wiring.forward)
+            )
 
-    def ports(self, title: str, nodes: list[int]) -> list[Box]:
-        if len(nodes) > _MOST_PORTS:
-            return [Box(self.maker.new_id(), "port", title, [counted(len(nodes), "value")])]
-        ports = [Box(self.maker.new_id(), "port", title) for _ in nodes]
-        labels = [self.boxes.label(node).partition("\n")[0] for node in nodes]
-        for port, node, label in zip(ports, nodes, labels, strict=True):
-            if title == "in" and len(nodes) > 1:
-                module = self.steps.layers.stated.get(node, "").rpartition(".")[2]
-                is_unclear = labels.count(label) > 1 and module and not module.isdigit()
-                port.details.append(f"from {module if is_unclear else label}")
-        return ports
+    def ports(self, title: str, nodes: list[int], names: dict[Hashable, str]) -> dict[int, Box]:
+        """The values of one argument share a port, and so do those of one layer."""
+        keys = {node: names.get(self.steps.origin(node), self.steps.origin(node)) for node in nodes}
+        distinct = list(dict.fromkeys(keys.values()))
+        if len(distinct) > _MOST_PORTS:
+            port = Box(self.maker.new_id(), "port", title, [counted(len(distinct), "value")])
+            return dict.fromkeys(nodes, port)
+        ports = {key: Box(self.maker.new_id(), "port", title) for key in distinct}
+        labels = {
+            key: self.boxes.label(key).partition("\n")[0] for key in ports if isinstance(key, int)
+        }
+        for key, port in ports.items():
+            if isinstance(key, str):
+                port.title = key
+            elif title == "in" and len(ports) > 1:
+                module = self.steps.layers.stated.get(key, "").rpartition(".")[2]
+                is_unclear = [*labels.values()].count(labels[key]) > 1 and not module.isdigit()
+                port.details.append(f"from {module if module and is_unclear else labels[key]}")
+        return {node: ports[key] for node, key in keys.items()}
 
     def outside_count(self, instance: Instance) -> int:
         inside = ops_in(instance.items)
@@ -429,26 +454,21 @@ class _Drawing:
             if end.role != "block":
                 is_one_op = len(self.steps.layer(target).ops) == 1 if end.role == "op" else True
                 carried = (target, at) if is_one_op else self.steps.value(target, at)
-            if source in self.steps.layers.wiring.constants:
-                carried = self.box_of[source]  # A table counts once, in however many parts.
-            arrow = self.connect(source, end, carried, detail, self.steps.change(target, at))
-            is_whole = (
-                self.box_of[source].role != "block" and source in self.steps.layers.wiring.constants
-            )
-            value = (
-                None if is_whole or arrow.source.role == "port" else self.steps.value(target, at)
-            )
-            self.values.setdefault(arrow, set()).add(value)
+            start = self.box_of[source]
+            is_routed = end.block is not None and end.block.kind == "routing"
+            if is_routed or source in self.steps.layers.wiring.constants:
+                carried = start  # A table or a router's choice counts once, in however many parts.
+            arrow = self.connect(source, end, carried, detail)
+            self.edges.setdefault(arrow, []).append((target, at))
         panel = self.panel
         panel.arrows = list(self.arrows.values())
-        for arrow, values in self.values.items():
-            arrow.value = Value(frozenset(values), self.value_name(arrow))
         self.label_early_results()
         tidying.leave_out(panel, [box for box in panel.boxes() if self.is_left_out(box)])
         panel.path = longest_path(panel, self.elements())
         if self.maker.is_tidied and self.steps.layers.has_modules and self.figure.groups is None:
-            tidying.name_shared_values(panel)
-            tidying.bend_into_u(panel)
+            tidying.name_shared_values(panel, {each: self.value(each) for each in self.edges})
+            if not self.maker.is_diff:
+                tidying.bend_into_u(panel)
         tidying.rename(panel, self.figure.controls.names)
         return panel
 
@@ -460,34 +480,33 @@ class _Drawing:
             sizes[arrow.source] = max(sizes[arrow.source], largest)
         return sizes
 
-    def value_name(self, arrow: Arrow) -> str:
-        source = arrow.source
-        module = (
-            self.steps.layers.stated.get(source.nodes[-1 if source.block else 0], "")
-            if source.nodes
-            else ""
-        )
-        module = (source.block.name or "") if source.block else module
-        return module.rpartition(".")[2] if not module[-1:].isdigit() and module else source.title
+    def value(self, arrow: Arrow) -> Value:
+        """It is called as the block that takes it does, or else as the one that returns it does."""
+        steps, source, target, edges = self.steps, arrow.source, arrow.target, self.edges[arrow]
+        is_one = source.role == "port" or source.is_constant
+        key = frozenset(() if is_one else [steps.value(*edge) for edge in edges])
+        for block, of_results in ((target.block, False), (source.block, True)):
+            names = steps.names(block.instances[-of_results], of_results) if block else {}
+            trails = (steps.trail(*edge) for edge in edges if names)
+            found = {next((names[at] for at in trail if at in names), None): 0 for trail in trails}
+            if name := ", ".join(filter(None, found)):
+                # The gates and shifts that one module returns are one case, like one value.
+                return Value(None if of_results and target.role == "op" else key, name)
+        module = steps.layers.stated.get(min(self.carried[arrow].values()))
+        name = ((source.block.name if source.block else module) or "").rpartition(".")[2]
+        return Value(key, name if name[:1].isalpha() else source.title)
 
     def is_left_out(self, box: Box) -> bool:
         own = box.block.ops() if box.block else box.nodes[:1]
         return box.role in ("op", "block") and self.steps.left_out.issuperset(own)
 
-    def connect(
-        self,
-        source: int,
-        end: Box,
-        carried: object,
-        detail: EdgeDetail = PLAIN_EDGE,
-        change: Change | None = None,
-    ) -> Arrow:
+    def connect(self, source: int, end: Box, carried: object, detail: EdgeDetail) -> Arrow:
         start = self.box_of[source]
         label = detail.label if detail.forward or end.role != "block" else None
         label = None if end.block and end.block.kind == "routing" else label
-        key = (start, end, detail.inferred, label, change)
+        key = (start, end, detail.inferred, label)
         if key not in self.arrows:
-            self.arrows[key] = Arrow(start, end, "data", 0, label, detail.inferred, change)
+            self.arrows[key] = Arrow(start, end, "data", 0, label, detail.inferred)
             self.arrows[key].has_gradient = False
         self.arrows[key].has_gradient |= not detail.forward
         self.carried.setdefault(self.arrows[key], {})[carried] = source

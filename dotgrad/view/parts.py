@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from dotgrad.model.findings import Severity
 from dotgrad.model.hierarchy import Block, Change
@@ -44,13 +44,7 @@ class Box:
     record: Record | None = None
     frozen: bool = False
     is_constant: bool = False
-
-
-class Value(NamedTuple):
-    """What an arrow carries: a `key` that is equal for the same tensors, and a name for them."""
-
-    key: Hashable
-    name: str
+    repeats: int = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +66,6 @@ class Arrow:
     trunk: bool = False
     record: Record | None = None
     has_gradient: bool = True
-    value: Value | None = None
     span: int | None = None
 
     @property
@@ -112,12 +105,14 @@ class Panel(Frame):
     Attributes:
         path: The boxes along its longest path.
         second_path: Those of a second straight line, such as the way up in a U.
+        ties: Arrows that are not drawn, and only keep two rows apart.
         body: The `Block.body` that it shows, if any.
     """
 
     arrows: list[Arrow] = field(default_factory=list)
     path: list[Box] = field(default_factory=list)
     second_path: list[Box] = field(default_factory=list)
+    ties: list[Arrow] = field(default_factory=list)
     body: Hashable = None
 
 

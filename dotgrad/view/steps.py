@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
 from dotgrad.base.wording import shape_text
 from dotgrad.layers import Layer, layers_of
-from dotgrad.layers.bookkeeping import bookkeeping
+from dotgrad.layers.bookkeeping import Bookkeeping, bookkeeping
 from dotgrad.layers.wiring import users_of
+from dotgrad.layers.words import Words
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail
-from dotgrad.model.hierarchy import Change, Figure, Item, ops_in
+from dotgrad.model.hierarchy import Figure, Instance, Item, ops_in
 from dotgrad.model.node import Shape
 from dotgrad.model.ops import SELECTIONS
 
@@ -27,7 +28,7 @@ class Steps:
     def __init__(self, figure: Figure) -> None:
         self.layers = layers = layers_of(figure.graph)
         self.graph, constants = layers.graph, layers.wiring.constants
-        self.by_layer, self._edge_changes = figure.level == "layer", figure.edge_changes
+        self.by_layer = figure.level == "layer"
         self._inlines = figure.params != "nodes" and not self.graph.facts.verbatim_labels
         self._grouped = layers.grouped if self.by_layer else {}
         if constants and not self.by_layer and figure.items:  # A mask is one box at either level.
@@ -77,10 +78,49 @@ class Steps:
         return buffers
 
     @cached_property
+    def holders(self) -> set[str]:
+        """The modules that have others inside them."""
+        return {module.rpartition(".")[0] for module in self.graph.classes if self.by_layer}
+
+    @cached_property
+    def words(self) -> Words:
+        return Words(self.layers)
+
+    @cached_property
     def left_out(self) -> frozenset[int]:
         """The ops whose boxes are taken out of a panel: what the user hides, and bookkeeping."""
-        idle = bookkeeping(self.layers) if self.by_layer and self.layers.has_modules else ()
-        return self.controls.hidden.union(idle)
+        return self.controls.hidden.union(self.bookkeeping.ops)
+
+    @cached_property
+    def bookkeeping(self) -> Bookkeeping:
+        is_wanted = self.by_layer and self.layers.has_modules
+        return bookkeeping(self.layers) if is_wanted else Bookkeeping(set(), set())
+
+    def names(self, instance: Instance | None, of_results: bool) -> dict[Hashable, str]:
+        """What a call's arguments or results are called: by their node and result, and by their
+        `origin`. With no `instance`, it is the model's own call."""
+        number = 0 if instance is None else instance.invocation
+        if number is None or not self.graph.invocations:
+            return {}
+        call, found = self.graph.invocations[number], dict[Hashable, dict[str, None]]()
+        for name, node, result in call.results if of_results else call.arguments:
+            for key in (node, result), self.origin(node):
+                found.setdefault(key, {})["out" if name.isdigit() else name] = None
+        return {key: ", ".join(names) for key, names in found.items()}
+
+    def trail(self, target: int, at: int) -> list[Hashable]:
+        """The keys of `names` that an edge may have, from its end back through hidden moves."""
+        keys: list[Hashable] = []
+        while True:
+            source = self.graph.inputs[target][at]
+            keys.append((source, self.graph.details.get((target, at), PLAIN_EDGE).result))
+            if source not in self.hidden:
+                return [*keys, self.origin(source)]
+            target, at = source, 0
+
+    def origin(self, node: int) -> int:
+        """The last op of the layer that a value is from, before any hidden moves; or its tensor."""
+        return self.layer(self.layers.origins[node] if node in self.hidden else node).ops[-1]
 
     def has_box(self, item: Item) -> bool:
         """A layer's box goes with its last op."""
@@ -120,19 +160,12 @@ class Steps:
     def uses(self) -> Counter[int]:
         return Counter(chain.from_iterable(self.inputs)) if self.hidden else self.layers.wiring.uses
 
-    def change(self, target: int, at: int) -> Change | None:
-        """The mark of an edge, or of one behind its hidden moves."""
-        source, marks = self.graph.inputs[target][at], self._edge_changes
-        while marks and (target, at) not in marks and source in self.hidden:
-            target, at, source = source, 0, self.graph.inputs[source][0]
-        return marks.get((target, at))
-
-    def value(self, target: int, at: int) -> int:
-        """The node whose value an edge carries. A reshape makes no new value, but a slice does."""
+    def value(self, target: int, at: int) -> tuple[int, int]:
+        """The node and result that an edge carries. A reshape makes no new value; a slice does."""
         source, labels = self.graph.inputs[target][at], self.layers.wiring.labels
         while source in self.hidden and labels[source] not in SELECTIONS:
-            source = self.graph.inputs[source][0]
-        return source
+            target, at, source = source, 0, self.graph.inputs[source][0]
+        return source, self.graph.details.get((target, at), PLAIN_EDGE).result
 
     def detail(self, target: int, at: int) -> EdgeDetail:
         """That of an edge, together with those of the edges behind any hidden moves."""

@@ -7,12 +7,22 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from itertools import pairwise
+from textwrap import wrap
+from typing import NamedTuple
 
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
 
 # A value that this many boxes take on the side is named instead of drawn.
 _MANY_TAKERS = 3
 _LEAST_SKIPS = 3
+_LINE = 36
+
+
+class Value(NamedTuple):
+    """What an arrow carries: a `key` that is equal for the same tensors, and a name for them."""
+
+    key: Hashable
+    name: str
 
 
 def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
@@ -21,19 +31,17 @@ def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
         into = [arrow for arrow in panel.arrows if arrow.target is box]
         arrows: dict[tuple[Box, Box], Arrow] = {}
         for arrow in panel.arrows:
-            joined = [replace(arrow, source=each.source, value=each.value) for each in into]
+            joined = (replace(arrow, source=each.source) for each in into)
             for each in joined if arrow.source is box else [arrow] * (arrow.target is not box):
                 arrows.setdefault((each.source, each.target), each)
         panel.arrows = list(arrows.values())
-    for frame in [*panel.frames(), panel][::-1] if boxes else ():
-        frame.contents = [part for part in frame.contents if part not in boxes]
+    gone = set(boxes)
     for frame in [panel, *panel.frames()][::-1] if boxes else ():
-        frame.contents = [
-            part for part in frame.contents if not isinstance(part, Frame) or part.contents
-        ]
+        kept = (part for part in frame.contents if part not in gone)
+        frame.contents = [part for part in kept if not isinstance(part, Frame) or part.contents]
 
 
-def name_shared_values(panel: Panel) -> None:
+def name_shared_values(panel: Panel, values: Mapping[Arrow, Value]) -> None:
     """A time embedding or a mask keeps its first edge. The other boxes say that they take it."""
     order = {box: at for at, box in enumerate(panel.boxes())}
     fed = {arrow.target for arrow in panel.arrows if arrow.trunk}
@@ -41,25 +49,35 @@ def name_shared_values(panel: Panel) -> None:
     by_value: dict[tuple[Box, Hashable], list[Arrow]] = {}
     for arrow in panel.arrows:
         is_aside = arrow.target in fed or inputs[arrow.target] > 1 or arrow.source.is_constant
-        if arrow.value and is_aside and not arrow.trunk and arrow.target.role in ("op", "block"):
-            by_value.setdefault((arrow.source, arrow.value.key), []).append(arrow)
+        if (
+            arrow in values
+            and is_aside
+            and not arrow.trunk
+            and arrow.target.role in ("op", "block")
+        ):
+            by_value.setdefault((arrow.source, values[arrow].key), []).append(arrow)
     taken: dict[Box, list[str]] = {}
-    used: Counter[str] = Counter()
-    for (source, _), arrows in by_value.items():
-        if len(arrows) < _MANY_TAKERS or any(arrow.change for arrow in arrows):
+    given: dict[str, tuple[Box, Hashable]] = {}
+    for (source, key), arrows in by_value.items():
+        if len(arrows) < _MANY_TAKERS:
             continue
-        name = source.title
-        if source.role in ("op", "block"):
-            name = Counter(each.value.name for each in arrows if each.value).most_common()[0][0]
-            used[name] += 1
-            name += f" {used[name]}" * (used[name] > 1)
-            source.details.append(f"as {name}")
         arrows.sort(key=lambda arrow: order[arrow.target])
-        for arrow in arrows:
+        names = [values[arrow].name for arrow in arrows]
+        if source.role not in ("op", "block"):
+            names = [source.title] * len(names)
+        elif key is not None:
+            name = Counter(names).most_common()[0][0]
+            while given.setdefault(name, (source, key)) != (source, key):
+                name += "'"
+            names = [name] * len(names)
+        if source.role in ("op", "block"):
+            source.details += wrap(f"gives {', '.join(dict.fromkeys(names))}", _LINE)
+        for arrow, name in zip(arrows, names, strict=True):
             taken.setdefault(arrow.target, []).append(name)
-        panel.arrows = [arrow for arrow in panel.arrows if arrow not in arrows[1:]]
+        is_anchored = any(each.source is source and each not in arrows for each in panel.arrows)
+        panel.arrows = [each for each in panel.arrows if each not in arrows[not is_anchored :]]
     for box, names in taken.items():
-        box.details.append(f"takes {', '.join(names)}")
+        box.details += wrap(f"takes {', '.join(names)}", _LINE)
 
 
 def bend_into_u(panel: Panel) -> None:

@@ -69,7 +69,7 @@ def sharing(layers: Layers, block: Block) -> str | None:
     weights = layers.weights.of
     first = {leaf for op in ops_in(block.instances[0].items) for leaf in weights.get(op, ())}
     every = list(chain.from_iterable(filter(None, map(weights.get, block.ops()))))
-    distinct = len(set(every))
+    first, distinct = first - layers.learned, len(set(every) - layers.learned)
     if distinct >= len(first) * len(block.instances):
         return None
     return "shared" if distinct == len(first) else "partly shared"
@@ -125,7 +125,10 @@ def _inputs(table: Table) -> Iterator[_Varying]:
                 source, result = inputs[source][0], 0
             origins.append((source, result))
         distinct = list(dict.fromkeys(origins))
-        is_mask = all(x in layers.wiring.constants and not result for x, result in distinct)
+        is_mask = all(
+            x in layers.wiring.constants and layers.wiring.names[x] and not result
+            for x, result in distinct
+        )
         if 1 < len(distinct) < len(origins) + is_mask:
             kinds = (layers.layer(x).type or layers.graph.nodes[x].name for x, _ in distinct)
             names = {

@@ -26,6 +26,8 @@ OUTPUT_FORMATS = {
     "text": (".txt", ".text"),
     "html": (".html", ".htm"),
     "markdown": (".md", ".markdown"),
+    "csv": (".csv",),
+    "latex": (".tex",),
 }
 
 _PICTURES = {
@@ -54,6 +56,8 @@ _WRITERS = {
         "json": "top:write_json",
         "text": "top:write_text",
         "markdown": "top:write_markdown",
+        "csv": "top:write_csv",
+        "latex": "top:write_latex",
     },
     "Inventory": {"json": "info:write_json", "text": "info:write_text"},
 }

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import combinations, groupby, pairwise, product
 
-from dotgrad.writers.geometry import Curve, Point, Rectangle, Route
+from dotgrad.writers.geometry import Curve, Point, Rectangle, Route, Size
 
 # The greatest distance between two samples of a curve.
 RESOLUTION = 3
@@ -28,6 +28,15 @@ def parts_outside(curve: Curve, area: Rectangle) -> Iterator[Curve]:
         a, b = times[0], times[-1]
         if not is_inside and a < b:
             yield _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
+
+
+def beside(route: Route, text: Size) -> Point:
+    """The centre for a text at the middle of an arrow: on its right, or above it if it is level."""
+    curve = route.curves[len(route.curves) // 2]
+    time = len(route.curves) % 2 / 2
+    (x, y), ahead = (_at(curve, at, at, at) for at in (time, time + 0.1))
+    is_level = abs(ahead.x - x) > abs(ahead.y - y)
+    return Point(x, y - text.height * 0.7) if is_level else Point(x + text.width / 2 + 2, y + 2)
 
 
 def crossings(routes: Iterable[Route]) -> int:

@@ -46,6 +46,13 @@ class Emitter:
         frames += [panel for panel in self.panels if panel.title]
         frames += [frame for panel in self.panels for frame in panel.frames()]
         self.clusters = {frame: f"cluster_{number}" for number, frame in enumerate(frames)}
+        self._entered = {
+            frame
+            for panel in self.panels
+            for frame in panel.frames()
+            if frame.title and (inside := set(frame.boxes()))
+            if any(each.target in inside and each.source not in inside for each in panel.arrows)
+        }
         paths = [path for panel in self.panels for path in (panel.path, panel.second_path) if path]
         self._trunks = {box: at for at, path in enumerate(paths) for box in path}
 
@@ -55,7 +62,7 @@ class Emitter:
 
     def title_padding(self, frame: Frame) -> float:
         """Blank room to the right of a title, so that an edge down the middle misses it."""
-        is_entered = frame.title and not isinstance(frame, Panel) and flows_vertically(self.rankdir)
+        is_entered = frame in self._entered and flows_vertically(self.rankdir)
         return self.sizes[frame].width + 2 * FRAME_MARGIN if is_entered else 0
 
     def opening(self) -> Iterable[str]:
@@ -99,6 +106,9 @@ class Emitter:
                 yield f"  {upper.path[-1].id} -> {lower.path[0].id} [{look}];"
         for panel in self.panels:
             yield from (self._arrow(arrow, layout) for arrow in panel.arrows)
+            for tie in panel.ties if layout is None else ():
+                look = f"style=invis, weight=0, minlen={tie.span}"
+                yield f"  {tie.source.id} -> {tie.target.id} [{look}];"
         yield from self.closing()
         if layout is not None and layout.legend is not None:
             yield f'  graph [lp="{_spelled(layout.legend, layout)}"];'

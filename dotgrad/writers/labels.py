@@ -6,6 +6,7 @@ Sizes come from a table of letters, so that a layout does not depend on the font
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from unicodedata import east_asian_width
@@ -22,7 +23,7 @@ TITLE_LINE, DETAIL_LINE = 13, 11
 # How far the outline of a repeated block sticks out behind its face.
 STACK_DEPTH = 4
 
-_LONG_LINE, _LONGEST_LINE = 40, 64
+_LONG_LINE, _LONGEST_LINE = 36, 64
 _MOST_DETAILS = 12
 _LEAST_BOX_WIDTH = 58
 _PADDING = {"port": Size(8, 2), "block": Size(28, 8)}
@@ -74,7 +75,7 @@ def is_bold(box: Box) -> bool:
 
 
 def is_stack(box: Box) -> bool:
-    return box.block is not None and len(box.block.instances) > 1
+    return box.repeats > 1
 
 
 def sizes_in(panels: Iterable[Panel]) -> Sizes:
@@ -115,7 +116,7 @@ def _wrapped(detail: str) -> list[str]:
     """
     if len(detail) <= _LONG_LINE:
         return [detail]
-    name, *rest = detail.split(" · ", 1)
+    name, *rest = re.split(" · | (?=→ )", detail, maxsplit=1)
     dots = [at + 1 for at, letter in enumerate(name[:_LONGEST_LINE]) if letter == "."]
     if len(name) <= _LONG_LINE or " " in name or not dots:
         return [name, *rest]

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 from dotgrad.base.progress import working_on
+from dotgrad.writers.curves import beside
 from dotgrad.writers.dot_emitter import POINTS_PER_INCH, Emitter, is_turned
 from dotgrad.writers.geometry import Layout, Point, Rectangle, Route, Size
 from dotgrad.writers.graphviz import Job, draw
@@ -56,8 +57,7 @@ def _layout_from(output: bytes, emitter: Emitter) -> Layout:
             ends * 2, key=ends.index
         )
         curves = [(at[n], at[n + 1], at[n + 2], at[n + 3]) for n in range(0, len(at) - 3, 3)]
-        text = edge.get("lp") or edge.get("head_lp")
-        return Route(curves, tip, point(text) if text else None)
+        return Route(curves, tip, point(edge["lp"]) if "lp" in edge else None)
 
     parts = {part["name"]: part for part in drawn.get("objects", ())}
     for frame, name in emitter.clusters.items():
@@ -80,7 +80,10 @@ def _layout_from(output: bytes, emitter: Emitter) -> Layout:
             step = -1 if is_turned(arrow) else 1
             tail, head = (parts[box.id]["_gvid"] for box in (arrow.source, arrow.target)[::step])
             ends = [layout.boxes[box].centre for box in (arrow.source, arrow.target)]
-            layout.routes[arrow] = route(edges[tail, head].popleft(), ends, step)
+            found = route(edges[tail, head].popleft(), ends, step)
+            if arrow in emitter.sizes and found.text is None:
+                found = found._replace(text=beside(found, emitter.sizes[arrow]))
+            layout.routes[arrow] = found
     return layout
 
 

@@ -12,9 +12,6 @@ from dotgrad.view.parts import Box, Frame, Panel
 from dotgrad.writers.dot_emitter import is_turned
 from dotgrad.writers.geometry import BOX_GAP, FRAME_MARGIN, RANK_GAP, Size, Sizes
 
-# Widths are harder to forecast than heights, so they get some room to spare.
-_SPARE_WIDTH = 1.05
-
 
 def ranks_in(panel: Panel) -> dict[Box, int]:
     """Each box as late as its consumers allow, so that a weight stands just above its op."""
@@ -55,12 +52,12 @@ def expected_size(panel: Panel, sizes: Sizes, rankdir: str) -> Size:
     across = _across(panel, ranks, widths, sizes)
     for rank, count in enumerate(passing_edges(panel, ranks)):
         across[rank] += BOX_GAP * count
-    breadth = _SPARE_WIDTH * _breadth(panel, ranks, widths, across)
+    breadth = _breadth(panel, ranks, widths, across)
     width, height = Size(breadth, along.total()).turned(rankdir)
     # Frames that start in one rank are side by side or nested; either way this is near enough.
     height += sum(sizes[frame].height + FRAME_MARGIN for frame in panel.frames())
     title = sizes[panel]
-    return Size(max(width, title.width) + 3 * FRAME_MARGIN, height + title.height + FRAME_MARGIN)
+    return Size(max(width, title.width) + 2 * FRAME_MARGIN, height + title.height + FRAME_MARGIN)
 
 
 def _across(

@@ -1,13 +1,25 @@
-"""A ranking as a table for a terminal, as Markdown, and as JSON."""
+"""A ranking as a table for a terminal, as Markdown, LaTeX, CSV and JSON."""
 
 from __future__ import annotations
 
+import csv
+import io
+
+from dotgrad.base.progress import log
 from dotgrad.base.wording import counted, listed, markdown_text, printable
 from dotgrad.model.ranking import Ranking, Row
 from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
 
 _USUAL_ROWS = 20
+_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+    | {"*": "{*}", "×": r"$\times$", "µ": r"$\mu$", "–": "--", "…": r"\ldots{}"}
+)
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA = ("=", "+", "-", "@")
 
 
 def write_text(result: Ranking, style: Style) -> str:
@@ -21,6 +33,40 @@ def write_markdown(result: Ranking, style: Style) -> str:
     heading, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in _table(result))
     table = "\n".join([heading, "|--:|--:|---|---|", *rows])
     return "\n\n".join([table, *map(markdown_text, result.notes)]) + "\n"
+
+
+def write_latex(result: Ranking, style: Style) -> str:
+    """A `tabular` that needs no package. The notes are comments."""
+    heading, *rows, total = (
+        " & ".join(printable(cell).translate(_LATEX) for cell in row) + r" \\"
+        for row in _table(result)
+    )
+    rule, notes = r"\hline", [f"% {printable(note)}" for note in result.notes]
+    lines = [r"\begin{tabular}{rrll}", rule, heading, rule, *rows, rule, total, rule]
+    return "\n".join([*notes, *lines, r"\end{tabular}", ""])
+
+
+def write_csv(result: Ranking, style: Style) -> str:
+    """Numbers are not rounded. The file has no place for notes, so those go to the log."""
+
+    def text(cell: str) -> str:
+        return "'" * cell.startswith(_FORMULA) + printable(cell)
+
+    rows, rest = _split(result, len(result.rows))
+    table = [[result.per, "type", "repeats", result.unit, "share"]]
+    for row in rows:
+        numbers = [str(row.repeats), str(row.value), f"{row.share:.6f}"]
+        table.append([text(row.where), text(" ".join(row.types)), *numbers])
+    if rest:
+        value = sum(row.value for row in rest)
+        table.append(
+            [counted(len(rest), "more row"), "", "", str(value), f"{value / result.total:.6f}"]
+        )
+    for note in result.notes:
+        if note != result.measure.leaves_out:
+            log.warning(printable(note))
+    csv.writer(output := io.StringIO(), lineterminator="\n").writerows(table)
+    return output.getvalue()
 
 
 def write_json(result: Ranking, style: Style) -> str:

@@ -5,6 +5,7 @@
 //   open, select, node, module,    what the picture shows; see scene.js
 //   item, find, color
 //   sort                           see tables.js
+//   theme                          light or dark, once the reader has chosen
 //   view, scroll, width, focus     where the reader was; see position.js
 
 function parsed(text) {

@@ -4,7 +4,7 @@ import { followGestures } from "./gestures.js";
 import { handleKey } from "./keyboard.js";
 import { back, goToInstance, press, stepItem, steppable } from "./moves.js";
 import { fieldsOf } from "./scene.js";
-import { toggleTheme } from "./theme.js";
+import { otherTheme } from "./theme.js";
 
 const ZOOM_STEP = 1.3;
 const TOAST_MILLISECONDS = 2500;
@@ -29,15 +29,17 @@ export function connectControls(report, page) {
     if (action) page.actions[action]();
     else if (item) page.choose({ item: Number(item) + 1 });
     else if (path) page.choose(fieldsOf(page.root.along(path), page.root.along(path).spot));
-    else if (side) report.turnTo(Number(side), `[data-side="${side}"]`);
+    else if (side) report.turnTo(Number(side), `[data-side="${side}"], [data-pages]`);
     else if (node ?? module) {
       page.choose({ node, module });
       page.focus();
     }
   });
   section.addEventListener("change", ({ target }) => {
-    if (target.matches(".stepper input")) goToInstance(page, Math.round(target.value) - 1);
-    else if (target.matches("[data-pages]")) report.turnTo(target.selectedIndex, "[data-pages]");
+    if (target.matches(".stepper input")) {
+      goToInstance(page, Math.round(target.value) - 1);
+      target.value = steppable(page.scene).index + 1;
+    } else if (target.matches("[data-pages]")) report.turnTo(target.selectedIndex, "[data-pages]");
     else if (target.matches("[data-color-by]")) page.adjust({ color: target.value });
   });
 }
@@ -64,7 +66,7 @@ function actionsOf(report, page) {
       search.input.focus();
       search.input.select();
     },
-    theme: () => toggleTheme(report.element),
+    theme: () => page.adjust({ theme: otherTheme(report.element) }),
     link: () => copyLink(report.link, page.section.querySelector(".toast")),
     download: () => {
       const { place } = page.scene;

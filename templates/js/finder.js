@@ -8,9 +8,12 @@ function normalised(text) {
     .replace(/(?:torch\.size)?[([]+([\d?×]+),?[)\]]+/g, "$1");
 }
 
-/** A number in a term is a whole number: `layers.1` is not `layers.17`, nor `64×3` `64×32`. */
+/**
+ * A number in a term is a whole number: `layers.1` is not `layers.17`, nor `64×3` `64×32`.
+ * `*` is any part of a name.
+ */
 function pattern(term) {
-  const literal = term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const literal = term.replace(/[\\^$.+?()[\]{}|]/g, "\\$&").replace(/\*+/g, "\\S*");
   return new RegExp(
     `${/^\d/.test(term) ? "(?<!\\d)" : ""}${literal}${/\d$/.test(term) ? "(?!\\d)" : ""}`,
   );
@@ -68,7 +71,8 @@ export class Finder {
 
   #hits(query) {
     const wanted = normalised(query.trim());
-    const terms = wanted.split(/\s+/);
+    // `top` writes rows such as `Mul in layers.*.mlp at model.py:47 ×4`.
+    const terms = wanted.split(/\s+/).filter((term, at) => !at || !/^(in|at|×[\d,]+)$/.test(term));
     const whole = terms.map(pattern).map((each) => (text) => each.test(text));
     const partial = terms.map((term) => (text) => text.includes(term));
     let hits = this.#matching(whole, wanted);
@@ -102,6 +106,9 @@ export class Finder {
       }
       if (matches[fact].isHit) hits.push({ node, title, isExact: matches[fact].isExact });
     }
-    return hits;
+    // A layer that matches stands for the ops inside it.
+    const found = new Set(hits.map(({ node }) => node));
+    const isInside = (node) => this.results[node] !== node && found.has(this.results[node] ?? -1);
+    return hits.filter(({ node }) => !isInside(node));
   }
 }

@@ -4,7 +4,7 @@ import { counted, joined, scientific, thousands } from "./wording.js";
 
 const MOST_LISTED = 24;
 // What is as true of a layer as of the op that makes its result.
-const LAYER_ROWS = ["Module", "Class", "Shape", "Type", "Device", "Gradient"];
+const LAYER_ROWS = ["Module", "Class", "Type", "Device", "Gradient"];
 
 /** Write all that is known of the scene's module or selection into `section`. */
 export function inspect(page, section) {
@@ -12,6 +12,8 @@ export function inspect(page, section) {
   section.hidden = !selected && !module;
   const spoken = page.section.querySelector(".spoken");
   spoken.textContent = "";
+  // A hidden button would still count among those that the address numbers.
+  section.querySelector(".inspector-body").replaceChildren();
   if (section.hidden) return;
   const [heading, parts] = module ? [module.name, moduleParts(page)] : selectionParts(page);
   section.querySelector("h3").textContent = heading;
@@ -36,14 +38,16 @@ function selectionParts(page) {
   if (node !== null) {
     const isOwnBox = node === nodes[0] && graph.isOp(node);
     const layer = isOwnBox && box.layer ? nodes.filter((each) => graph.isOp(each)) : null;
-    return [isOwnBox ? box.title : graph.fact(node).title, nodeParts(page, node, layer)];
+    return [isOwnBox ? box.title : graph.fact(node).title, nodeParts(page, node, layer, isOwnBox && box)];
   }
   if (box.bodies) return [box.title, blockParts(page, box, nodes)];
-  return [box.title, nodes.length ? [nodeList(page, "Parameters", nodes)] : portParts(page)];
+  if (nodes.length) return [box.title, [nodeList(page, "Parameters", nodes)]];
+  const about = element("p", {}, joined("Before the change", ...box.about));
+  return [box.title, box.port ? portParts(page) : [about]];
 }
 
 /** With the ops of its `layer`, a node stands for that, and only its result is its own. */
-function nodeParts(page, node, layer) {
+function nodeParts(page, node, layer, box) {
   const { graph, data } = page;
   const fact = graph.fact(node);
   const rows = [
@@ -51,8 +55,9 @@ function nodeParts(page, node, layer) {
     ["Findings", findingsOn(page, layer ?? [node])],
     ["Kind", graph.isOp(node) ? "" : fact.kind],
     ["Ops", layer && thousands(layer.length)],
+    ["Shape", layer && box.shape],
     ...(fact.rows ?? []).filter(([term]) => !layer || LAYER_ROWS.includes(term)),
-    ...(layer ? savedRows(page) : []),
+    ...(box ? totalRows(page, layer ? ["saved", "time", "flops"] : ["time", "flops"]) : []),
     ["Call", data.calls[node] === null ? "" : thousands(data.calls[node] + 1)],
     ...gradientRows(graph, node),
   ];
@@ -67,9 +72,13 @@ function nodeParts(page, node, layer) {
   ];
 }
 
-function savedRows({ data, scene: { selected } }) {
-  const { saved } = data.measures;
-  return saved ? [["Saves", shadingsOf(saved, selected.place).boxes[selected.box]?.text]] : [];
+function totalRows({ data, scene: { selected } }, names) {
+  return names
+    .filter((name) => data.measures[name])
+    .map((name) => [
+      name === "saved" ? "Saves" : data.measures[name].title,
+      shadingsOf(data.measures[name], selected.place).boxes[selected.box]?.text,
+    ]);
 }
 
 /** A hook may have measured only what an op hands back, which is the gradient of its input. */
@@ -127,7 +136,7 @@ function moduleParts(page) {
     ["Ops", ops && thousands(ops)],
     ...parameterRows(graph, parameters),
     ["Gradient RMS", [...ends].join(" to ")],
-    ["Saved memory", module.saved],
+    ...module.totals,
     ["Findings", findingsOn(page, nodes)],
   ];
   const link = ({ name, kind }) => [{ "data-module": name }, name, kind];
@@ -168,7 +177,7 @@ function portParts(page) {
   const { place, box } = page.scene.selected;
   const border = page.graph.border(place.contents.filter((node) => page.graph.isOp(node)));
   const [verb, nodes] =
-    place.boxes[box].title === "in" ? ["feeds", border.inputs] : ["reads", border.consumers];
+    place.boxes[box].port === "in" ? ["feeds", border.inputs] : ["reads", border.consumers];
   return [nodeList(page, `All that ${verb} ${place.body.name}`, nodes)];
 }
 

@@ -89,8 +89,8 @@ export class Page {
   }
 
   #go(fields, isJump) {
-    const { graph, color, sort } = this.#report.address.fields;
-    this.#report.go({ graph, ...fields, color, sort }, isJump);
+    const { graph, color, sort, theme } = this.#report.address.fields;
+    this.#report.go({ graph, ...fields, color, sort, theme }, isJump);
   }
 
   #showColors(name) {

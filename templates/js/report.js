@@ -5,6 +5,7 @@ import { reveal } from "./host.js";
 import { handleKey } from "./keyboard.js";
 import { Page } from "./page.js";
 import { NO_POSITION, positionOf, resetPosition, restorePosition } from "./position.js";
+import { counterpart } from "./scene.js";
 
 // Browsers limit how often the address may change.
 const NOTE_MILLISECONDS = 150;
@@ -33,9 +34,7 @@ export class Report {
 
   get page() {
     const wanted = Number(this.address.fields.graph) - 1;
-    const number = this.sections[wanted] ? wanted : 0;
-    this.#pages[number] ??= this.#started(number);
-    return this.#pages[number];
+    return this.#numbered(this.sections[wanted] ? wanted : 0);
   }
 
   get link() {
@@ -53,11 +52,21 @@ export class Report {
     this.#noteSoon();
   }
 
-  /** The sides of a diff are pages too, and stay on the same change. */
+  /** The sides of a diff are pages too, and stay at the same change and in the same place. */
   turnTo(number, toFocus) {
-    const { item, color } = this.element.querySelector(".sides") ? this.address.fields : {};
-    this.go({ graph: number > 0 && number + 1, item, color }, true);
+    const { item, color, theme } = this.address.fields;
+    const isDiff = this.element.querySelector(".sides");
+    // Only the second page is of the first graph.
+    const isAcross = (this.page.section === this.sections[1]) !== (number === 1);
+    const place = isDiff && counterpart(this.page, this.#numbered(number), isAcross);
+    const kept = isDiff ? { item, color, ...place } : {};
+    this.go({ graph: number > 0 && number + 1, ...kept, theme }, true);
     this.page.section.querySelector(toFocus).focus({ preventScroll: true });
+  }
+
+  #numbered(number) {
+    this.#pages[number] ??= this.#started(number);
+    return this.#pages[number];
   }
 
   #started(number) {
@@ -71,6 +80,8 @@ export class Report {
 
   #show() {
     const { page } = this;
+    const { theme } = this.address.fields;
+    if (theme === "light" || theme === "dark") this.element.dataset.theme = theme;
     for (const section of this.sections) section.hidden = section !== page.section;
     for (const menu of page.section.querySelectorAll("[data-pages]")) {
       menu.selectedIndex = this.sections.indexOf(page.section);

@@ -29,6 +29,30 @@ export function fieldsOf(place, selected, isDue) {
   return { open: place.parent && place.path, select, node: selected?.node };
 }
 
+/** The fields that show on another page of a diff what one shows. `isAcross` if graphs differ. */
+export function counterpart({ scene, data, graph }, other, isAcross) {
+  const { place, selected } = scene;
+  const there = (nodes) =>
+    nodes
+      .filter((node) => graph.isOp(node) && !(isAcross && data.partners[node] === null))
+      .map((node) => (isAcross ? node + data.partners[node] : node))
+      .sort((a, b) => a - b);
+  const home = (ops) => (ops.length ? other.root.around(ops[0], ops.at(-1)) : other.root);
+  let open = place.parent ? home(there(place.contents)) : other.root;
+  // A block that holds just one other has the same ops.
+  while (open.trail.length > place.trail.length) open = open.parent;
+  const chosen = new Set(selected ? there(selected.place.nodes(selected.box)) : []);
+  const [spot] = placesOf(other, open)
+    .toSorted((a, b) => gapOf(a, selected) - gapOf(b, selected))
+    .flatMap((each) => spotsWith(each, chosen));
+  // What only this side has is left to the change that is chosen, if there is one.
+  return spot || scene.item === undefined ? fieldsOf(open, spot) : {};
+}
+
+function gapOf(place, spot) {
+  return Math.abs(place.trail.length - (spot?.place.trail.length ?? 0));
+}
+
 /** The places that are drawn: the way to the open one, or else the overview. */
 export function placesOf({ data, root, tops }, place) {
   const previews = data.previews.map((box) => root.child(box));

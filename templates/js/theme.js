@@ -1,8 +1,8 @@
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-export function toggleTheme(report) {
+export function otherTheme(report) {
   const isDark = report.dataset.theme ? report.dataset.theme === "dark" : prefersDark.matches;
-  report.dataset.theme = isDark ? "light" : "dark";
+  return isDark ? "light" : "dark";
 }
 
 /** Sites switch themes in their own ways, so an embedded report follows the colour behind it. */

@@ -84,8 +84,7 @@ def test_a_stored_file_tells_the_same_by_its_own_ids(tmp_path, suffix):
     assert [change.text for change in result.changes] == ["skip connection removed in 1 (1 call)"]
     assert [measured.nodes[node].op for node in result.removed] == ["AddBackward0"]
     assert set(result.removed) <= set(result.changes[0].before)
-    drawn = [result.figure.graph.nodes[node].op for node in result.places[0]]
-    assert "aten::add" in drawn
+    assert [result.figure.before.changes[node] for node in result.removed] == ["removed"]
     assert b"skip connection removed" in dotgrad.render(result, "html")
 
 

@@ -87,17 +87,16 @@ def test_the_reverse_diff_is_the_mirror_image(seed):
 def test_the_picture_holds_both_graphs(seed):
     result = dotgrad.diff(*pair(seed))
     figure = result.figure
-    figure.graph.validate()
-    marks = Counter(figure.changes.values())
-    assert (marks["added"], marks["removed"]) == (len(result.added), len(result.removed))
-    assert len(figure.graph.nodes) == len(result.after.nodes) + len(result.removed)
-    gone = Counter(figure.edge_changes.values())["removed"]
-    assert figure.graph.edge_count() - gone == result.after.edge_count()
-    assert len(result.places) == len(result.changes)
-    assert all(result.places)
+    for side, nodes, mark in (
+        (figure, result.added, "added"),
+        (figure.before, result.removed, "removed"),
+    ):
+        assert sorted(node for node in side.changes if side.changes[node] == mark) == nodes
     drawn = {node for box in view_of(result).boxes() if box.change for node in box.nodes}
     hidden = layers_of(figure.graph).hosts
     assert {n for n, mark in figure.changes.items() if mark != "rewired"} <= drawn | hidden.keys()
+    _, before, after = dotgrad.report(result).pages
+    assert all(old or new for old, new in zip(before.places, after.places, strict=True))
     assert json.loads(dotgrad.render(result, "json"))["equal"] == result.equal
 
 

@@ -102,7 +102,7 @@ def test_freezing_hides_no_other_change():
 
 def test_a_block_counts_the_parameters_of_one_side():
     result = dotgrad.diff(exported(Decoder(2)), exported(Decoder(2, fused=True)))
-    (run,) = [box for box in view_of(result).boxes() if box.role == "block"]
+    (run,) = [box for box in view_of(result).boxes() if box.repeats > 1]
     count = sum(parameter.numel() for parameter in Decoder(2).layers.parameters())
     assert f"{rounded(count)} params" in " ".join(run.details)
 

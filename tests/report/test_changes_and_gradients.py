@@ -23,7 +23,7 @@ def test_steps_through_changes_before_and_after(visit):
     assert len(reader.texts(".items li")) == 2
     assert reader.sees(".box.changed")
     reader.press("Next change")
-    assert (reader.selection, reader.details["Change"]) == ("GELU", "changed · was ReLU")
+    assert (reader.selection, reader.details["Change"]) == ("GELU", "changed")
     reader.press("Before")
     assert reader.selection == "ReLU"
     assert not any("GELU" in title for title in reader.titles())
@@ -52,7 +52,9 @@ def test_the_script_colours_as_the_still_picture_does(visit, measure):
     assert "log scale" in live.texts("[data-key]:not([hidden])")[0]
 
 
-@pytest.mark.parametrize("measure", sorted(MEASURES.keys() - {"distance"}))  # Only a diff has that.
+@pytest.mark.parametrize(
+    "measure", sorted(MEASURES.keys() - {"distance", "flops"})
+)  # They need more.
 def test_a_report_and_a_file_give_a_box_the_same_colour(visit, measure):
     figure = dotgrad.collapse(measured(residual_cnn((3, 3))), depth=0)
     dot = dotgrad.render(figure, "dot", color_by=measure).decode()

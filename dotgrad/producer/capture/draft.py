@@ -118,7 +118,7 @@ class GraphDraft:
     def _add_ops(self, walk: AutogradGraph) -> None:
         sized = nodes.shows_saved_tensors()
         for live, inputs in walk.ops.items():
-            origin = self._origins.get(live._sequence_nr(), _UNKNOWN_ORIGIN)
+            origin = self.origin_of(live)
             module, call = (None, None) if origin is _UNKNOWN_ORIGIN else self.place_of(origin.call)
             meta = origin.meta or nodes.result_meta(live) or TensorMeta()
             index = self.ops[live] = self.builder.add(
@@ -138,6 +138,9 @@ class GraphDraft:
                 if source is not None:
                     detail = EdgeDetail(slot, result=result)
                     self.builder.connect(self.index_of(source), index, detail)
+
+    def origin_of(self, live: LiveNode) -> OpOrigin:
+        return self._origins.get(live._sequence_nr(), _UNKNOWN_ORIGIN)
 
     def place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
         return ("", None) if call is None else self._places.get(call, (None, None))

@@ -19,6 +19,7 @@ from torch import nn, overrides
 from dotgrad.model import ops
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
+from dotgrad.producer.capture.code_runs import CodeRun
 from dotgrad.producer.capture.constants import Contents
 from dotgrad.producer.capture.data_numbers import TO_PYTHON, DataNumbers
 from dotgrad.producer.capture.nodes import next_number
@@ -68,6 +69,7 @@ class Site(NamedTuple):
     source: str | None
     function: int | None = None
     interval: Interval | None = None
+    run: CodeRun | None = None
 
 
 @dataclass(eq=False, slots=True)

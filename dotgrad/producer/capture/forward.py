@@ -11,6 +11,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import calls
+from dotgrad.producer.capture.code_runs import invocations_of
 from dotgrad.producer.capture.flow import Call
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.numbers import note_added_numbers
@@ -75,6 +76,18 @@ class ForwardPart:
             self._add_sketches(reach.flow.sketcher)
         self._note_unexplained()
         add_calls(self._draft, reach, self._forward, self._tensors)
+        self._add_invocations()
+
+    def _add_invocations(self) -> None:
+        draft, tensors = self._draft, self._tensors
+
+        def node_of(value: Value) -> tuple[int, int] | None:
+            known = tensors.known(value)
+            return tensors.op_behind(value) if known is None else (known, 0)
+
+        made = [(op, draft.origin_of(live).run) for live, op in draft.ops.items()]
+        made += [(op, call.site.run) for call, op in self._forward.items()]
+        self._graph.invocations = invocations_of(made, draft.names.modules, node_of)
 
     def _add_unused_inputs(self) -> None:
         flow = self._reach.flow

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn, overrides
 
+from dotgrad.producer.capture.code_runs import CodeRun, CodeRuns
 from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
 from dotgrad.producer.capture.flow import Flow, Runner, Site
@@ -82,6 +83,7 @@ class OpOrigin(NamedTuple):
     call: ModuleCall | None
     source: str | None
     meta: TensorMeta | None = None
+    run: CodeRun | None = None
 
 
 class Trace(overrides.TorchFunctionMode):
@@ -126,6 +128,7 @@ class Trace(overrides.TorchFunctionMode):
         self._placed = next_number()
         self._call: ModuleCall | None = None
         self._function = -1
+        self._code = None if flow is None else CodeRuns(flow.values)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -219,6 +222,8 @@ class Trace(overrides.TorchFunctionMode):
         kwargs: dict[str, Any],
         run: Runner,
     ) -> Any:
+        if self._code:
+            self._code.follow(frame)
         self._place_unseen(frame)
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
@@ -255,7 +260,8 @@ class Trace(overrides.TorchFunctionMode):
     def _site(self, frame: FrameType) -> Site:
         function = self._function if _is_in_function(frame) else None
         interval = self.timer.latest if self.timer else None
-        return Site(self._call, self._lines.nearest(frame), function, interval)
+        run = self._code.current if self._code else None
+        return Site(self._call, self._lines.nearest(frame), function, interval, run)
 
     def _made_in_module(self, node: LiveNode) -> bool:
         origin = self.origins.get(node._sequence_nr())
@@ -286,6 +292,8 @@ class Trace(overrides.TorchFunctionMode):
         self.passes[-1].calls.append(self._call)
         if self.flow is not None:
             self.flow.enter(self._call, inputs, frame)
+        if self._code:
+            self._code.enter(module, inputs, frame)
 
     def _leave(self, frame: FrameType, module: nn.Module, _inputs: Any, output: Any) -> None:
         if threading.get_ident() != self._thread:
@@ -294,6 +302,8 @@ class Trace(overrides.TorchFunctionMode):
             self._place_unseen(frame)
             if self.flow is not None:
                 self.flow.leave(self._call, output, partial(self._site, frame))
+            if self._code:
+                self._code.leave(output)
             self._call = self._call.parent
             if self._call is None:
                 self.passes[-1].end = next_number()
@@ -305,7 +315,8 @@ class Trace(overrides.TorchFunctionMode):
         """Assign the nodes made since the last assignment to the current call and to `frame`."""
         end = next_number() if end is None else end
         if end > self._placed:
-            origin = OpOrigin(self._call, self._lines.nearest(frame))
+            run = self._code.current if self._code else None
+            origin = OpOrigin(self._call, self._lines.nearest(frame), None, run)
             for number in range(self._placed, end):
                 self.origins[number] = origin
             self._placed = end

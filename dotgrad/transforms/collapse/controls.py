@@ -30,6 +30,20 @@ class ControlOptions(TypedDict, total=False):
     legend: bool
 
 
+def wording(
+    rename: Mapping[str, str] | Iterable[str] = (),
+    dim: Mapping[str, int] | Iterable[str] = (),
+    legend: bool = True,
+    **others: object,
+) -> Controls:
+    """The controls that only change a figure's words. They are all that a diff takes."""
+    for option in filter(others.get, others):
+        raise DotgradError(f"--{option} is for one graph, since it could hide a change of a diff")
+    return Controls(
+        None, frozenset(), _pairs("rename", rename, "OLD=NEW"), _dimensions(dim), legend
+    )
+
+
 def controlled(
     layers: Layers,
     fold: Callable[[Mapping[int, Hashable]], list[Item]],
@@ -41,16 +55,16 @@ def controlled(
     legend: bool = True,
 ) -> tuple[list[Item], Controls]:
     """`fold` makes the hierarchy, given marks for the ops that must not fold with unmarked ones."""
-    names, dimensions = _pairs("rename", rename, "OLD=NEW"), _dimensions(dim)
-    if not (focus or close or hide or names):
-        return fold({}), Controls(dimensions=dimensions, legend=legend)
+    controls = wording(rename, dim, legend)
+    if not (focus or close or hide or controls.names):
+        return fold({}), controls
     model = _Model(layers)
     closed = {module for glob in _listed(close) for module in model.modules("close", glob)}
     hidden = frozenset(op for glob in _listed(hide) for op in model.ops_to_hide(glob))
     holders = {op: module for module in sorted(closed, reverse=True) for op in model.ops[module]}
     items = fold({op: (op in holders, op in hidden) for op in hidden.union(holders)})
     words = model.words | {block.title or "" for block in blocks_in(items)}
-    for old in names:
+    for old in controls.names:
         if old not in words and not any(f".{each}.".count(f".{old}.") for each in model.ops):
             raise _no_match("rename", old, words)
     if focus:
@@ -59,7 +73,7 @@ def controlled(
             log.warning(f"drawing {focus}, the first match; the others are {listed(others)}")
         items = _within(items, set(model.ops[focus]), focus)
     items = _closed(items, holders, layers) if holders else items
-    return items, Controls(focus, hidden, names, dimensions, legend)
+    return items, controls._replace(focus=focus, hidden=hidden)
 
 
 class _Model:

@@ -38,7 +38,7 @@ class _Builder:
 
     def top_level(self) -> list[Item]:
         graph, flow, layers = self.graph, self.flow, self.layers
-        invocations = implied_invocations(graph.nodes, graph.classes)
+        invocations = graph.invocations or implied_invocations(graph.nodes, graph.classes)
         made_in = {op: number for number, each in enumerate(invocations) for op in each.ops}
         contents: list[list[Part]] = [[] for _ in invocations]
         spellings = layers.contraction.spellings

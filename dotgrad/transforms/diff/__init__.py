@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import working_on
@@ -31,7 +30,7 @@ from dotgrad.transforms.diff.files import in_files
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import fewest_edits
 from dotgrad.transforms.diff.normalise import normalise
-from dotgrad.transforms.diff.picture import merge
+from dotgrad.transforms.diff.picture import figure_of
 from dotgrad.transforms.diff.refactorings import Refactoring, adapters
 from dotgrad.transforms.diff.refactorings.fusion import find_fusions
 from dotgrad.transforms.diff.refactorings.modules import find_replaced_modules
@@ -159,5 +158,5 @@ def _result(
         summary=summary(edits, len(changes), removed, added),
         notes=[*notes(edits, strict, len(changes)), *memory_notes(first, second)],
         minimal=edits.matching.minimal or not changes,
-        _merge=partial(merge, edits),
+        _draw=figure_of,
     )

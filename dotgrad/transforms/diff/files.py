@@ -12,8 +12,6 @@ from dotgrad.structure.alignment import UNPAIRED
 
 
 def in_files(result: Diff, before: Graph, old: CallGraph, after: Graph, new: CallGraph) -> Diff:
-    """The picture stays that of the calls."""
-
     def pairs(found: Iterable[Pair]) -> list[Pair]:
         return sorted({(old.places[a], new.places[b]) for a, b in found})
 
@@ -44,7 +42,6 @@ def in_files(result: Diff, before: Graph, old: CallGraph, after: Graph, new: Cal
         ],
         values=values
         and values._replace(distances={new.places[b]: x for b, x in values.distances.items()}),
-        _merge=lambda _: result._merge(result),
     )
 
 

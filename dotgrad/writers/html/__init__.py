@@ -12,6 +12,7 @@ import hashlib
 import json
 import traceback
 import zlib
+from collections.abc import Sequence
 from functools import partial
 
 import jinja2
@@ -21,6 +22,7 @@ from dotgrad.model.report import Report
 from dotgrad.page.bodies import BodyTable
 from dotgrad.page.nodes import NodeTable
 from dotgrad.view.measures import not_recorded
+from dotgrad.view.tidying import renamed
 from dotgrad.writers.html.layouts import layouts_of, screen_share
 from dotgrad.writers.html.page import PageContent
 from dotgrad.writers.html.picture import Picture
@@ -56,11 +58,14 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     ]
     if style.color_by != "op" and all(page.color_by == "op" for page in pages):
         raise not_recorded(style.color_by)
-    data = json.dumps([page.data() for page in pages], separators=(",", ":")).encode()
+    others: Sequence[PageContent | None]
+    others = [pages[1], pages[2], pages[1]] if report.diff else [None] * len(pages)
+    data = json.dumps(list(map(PageContent.data, pages, others)), separators=(",", ":")).encode()
     script = linked_script(partial(source, jinja))
     graph_title = report.figure.graph.title if len(pages) == 1 else None
+    graph_title = graph_title and renamed(graph_title, report.figure.controls.names)
     return jinja.get_template("fragment.html" if style.fragment else "page.html").render(
-        title=report.title or graph_title or ("Diff" if report.diff else "Autograd graph"),
+        title=report.title or graph_title or _usual_title(report),
         subtitle=graph_title if report.title else None,
         pages=pages,
         diff=report.diff,
@@ -74,6 +79,13 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
         script=script,
         script_id=_digest(script.encode()),
     )
+
+
+def _usual_title(report: Report) -> str:
+    if report.diff is None:
+        return "Autograd graph"
+    before, after = report.diff.before.title, report.diff.after.title
+    return f"{before or 'Graph'} (before) → {after or 'graph'} (after)"
 
 
 def _digest(content: bytes) -> str:

@@ -21,7 +21,7 @@ class BoxShape(NamedTuple):
     """
     Attributes:
         lines: Each text with its baseline, measured from the top left corner.
-        opens: It is a layer whose ops a click shows.
+        opens: A click shows its body, or its ops.
         stack: How far the cards behind a repeated block stick out below it.
     """
 
@@ -68,7 +68,7 @@ def drawing_of(panel: Panel, layout: Layout, directed: bool, opening: Container[
     index = {box: at for at, box in enumerate(panel.boxes())}
     return Drawing(
         [
-            _box(box, area, box in opening)
+            _box(box, area, box in opening or box.block is not None)
             for box, area in zip(index, layout.boxes.values(), strict=True)
         ],
         [

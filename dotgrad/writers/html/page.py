@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
-from dotgrad.base.wording import byte_size, rounded
-from dotgrad.model.measures import MEASURES
+from dotgrad.base.wording import rounded
+from dotgrad.model.flops import unknown_costs
+from dotgrad.model.measures import MEASURES, Measure, MeasureName
 from dotgrad.model.ops import Category
 from dotgrad.model.report import Page
 from dotgrad.page import plots
@@ -24,6 +25,8 @@ from dotgrad.view.parts import ColorBy
 from dotgrad.view.steps import Steps
 from dotgrad.writers.html.picture import Picture, Still
 from dotgrad.writers.plain_layout import PLAIN_NOTE
+
+_TOTALS: tuple[MeasureName, ...] = ("saved", "time", "flops")
 
 
 class Statistic(NamedTuple):
@@ -52,6 +55,7 @@ class PageContent:
         self.shadings: dict[ColorBy, ShadingTable] = {
             name: ShadingTable(picture.body_table, scale) for name, scale in self.scales.items()
         }
+        self.totals = [name for name in _TOTALS if name in self.scales]
         self.color_by = color_by if color_by in self.scales else "op"
         view = finished(graph, [body.panel for body in picture.body_table.bodies], "op")
         self.changes = view.changes()
@@ -59,6 +63,8 @@ class PageContent:
         self.has_frozen = any(box.frozen for box in view.boxes())
         self.families = [each for each in get_args(Category) if each in found]
         self.notes = [*omissions(Steps(page.figure)), *view.remarks]
+        if "flops" in self.scales and (unknown := unknown_costs(graph)):
+            self.notes.append(unknown)
         if any(body.layers for body in picture.body_table.bodies):
             self.notes.append("A layer with a › opens to its ops and moves of data.")
         if any(layout.is_plain for layout in picture.layouts.values()):
@@ -67,7 +73,7 @@ class PageContent:
 
     @cached_property
     def tables(self) -> Tables:
-        return Tables(self.table)
+        return Tables(self.table, [self.scales[name] for name in self.totals])
 
     @cached_property
     def gradient_plot(self) -> plots.GradientPlot | None:
@@ -78,8 +84,8 @@ class PageContent:
         return [*run_plots(self.graph.run, self.findings)]
 
     @cached_property
-    def memory_bars(self) -> list[plots.Bar]:
-        return plots.memory_bars(self.graph)
+    def bars(self) -> list[tuple[Measure, list[plots.Bar]]]:
+        return [(MEASURES[name], plots.bars(self.graph, MEASURES[name])) for name in self.totals]
 
     @cached_property
     def saliency_maps(self) -> list[plots.Saliency]:
@@ -115,14 +121,14 @@ class PageContent:
                             paths[inner] = [*paths[body], f"{at}.{index}"]
                     if box.block and box.block.letter and box.block.template is not None:
                         uses[box.block.template] += copies * len(inside)
-                        title = box.block.title or f"Block {box.block.letter}"
+                        title = self.picture.body_table.maker.bodies.title(box.block)
                         path = "-".join(paths[inside[0]])
                         entry = Template(box.block.letter, title, 0, inside[0], path)
                         found.setdefault(box.block.template, entry)
             level = below
         return [found[number]._replace(uses=uses[number]) for number in sorted(found)]
 
-    def data(self) -> dict[str, Any]:
+    def data(self, other: PageContent | None) -> dict[str, Any]:
         numbers = self.table.numbers
         return {
             **self.table.data(),
@@ -133,8 +139,17 @@ class PageContent:
             "findings": [
                 {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings
             ],
+            "partners": self._partners(other),
             "changed": [numbers(place) for place in self.page.places],
         }
+
+    def _partners(self, other: PageContent | None) -> list[int | None]:
+        """In a diff, how much greater each node's number is on the other side, if it is there."""
+        partners, numbers = self.page.figure.partners, other.table.number if other else []
+        return [
+            numbers[partners[node]] - number if node in partners else None
+            for number, node in enumerate(self.table.order if other else ())
+        ]
 
     def _statistics(self) -> Iterator[Statistic]:
         graph = self.graph
@@ -149,11 +164,14 @@ class PageContent:
         if elements:
             label = ", ".join(filter(None, ["Parameters", graph.facts.stand_in_note()]))
             yield Statistic(label, rounded(elements), elements)
-        if frozen := sum(node.elements for node in graph.nodes if node.status == "frozen"):
-            yield Statistic("Trained", rounded(elements - frozen), elements - frozen)
+        if (trained := sum(node.elements for node in graph.nodes if node.is_trained)) < elements:
+            yield Statistic("Trained", rounded(trained), trained)
         if self.page.depth is not None:
             yield Statistic("Depth", f"{self.page.depth:,}", self.page.depth)
         if not self.page.figure.changes:
             yield Statistic("Distinct blocks", f"{len(self.templates):,}", len(self.templates))
-        if saved := sum(bar.size for bar in self.memory_bars):
-            yield Statistic("Saved", byte_size(saved), saved)
+        for name in self.totals:
+            total, measure = sum(self.scales[name].values.values()), MEASURES[name]
+            yield Statistic(
+                measure.title.removesuffix(" memory"), measure.number_text(total), round(total)
+            )

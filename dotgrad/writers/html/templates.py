@@ -64,6 +64,8 @@ def _environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment
         counted=wording.counted,
         rounded=wording.rounded,
         byte_size=wording.byte_size,
+        duration=wording.duration,
+        with_code=_with_code,
         shape=wording.shape_text,
         clipped=wording.clipped,
         thousands="{:,}".format,
@@ -82,6 +84,11 @@ def source(jinja: jinja2.Environment, name: str) -> tuple[str, str]:
 
 def _stylesheet(jinja: jinja2.Environment, name: str) -> Markup:
     return Markup(_COMMENT.sub("", source(jinja, f"css/{name}")[0]))
+
+
+def _with_code(text: str) -> Markup:
+    """Messages put commands in backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(wording.printable(text))))
 
 
 def _as_text(value: object) -> object:
