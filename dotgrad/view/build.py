@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from dotgrad.base import limits
@@ -12,14 +12,15 @@ from dotgrad.base.wording import counted, listed
 from dotgrad.model.flops import unknown_costs
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
-from dotgrad.model.records import graph_record, node_records, version_of
+from dotgrad.model.node import Node
+from dotgrad.model.records import Record, graph_record, node_record, node_records, version_of
 from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.fitting import PageShare, Plan, fitting_plan
 from dotgrad.view.measures import not_recorded, scale_of
 from dotgrad.view.opening import sectioned
 from dotgrad.view.panels import PanelMaker
-from dotgrad.view.parts import Arrow, ColorBy, Frame, Panel, View
+from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel, View
 from dotgrad.view.tidying import renamed
 from dotgrad.view.trunk import longest_path
 
@@ -53,15 +54,10 @@ def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
 
 def _whole(graph: Graph, color_by: ColorBy) -> View:
     maker = BoxMaker(Figure(graph, [], params="nodes"), color_by)
-    boxes = [
-        (maker.op if node.kind == "op" else maker.tensor)(str(index), index, None)
-        for index, node in enumerate(maker.graph.nodes)
-    ]
+    boxes = list(_box_for_each_node(graph, maker))
     panel = Panel()
     frames: dict[str | None, Frame] = {None: panel}
-    for index, (box, record) in enumerate(zip(boxes, node_records(graph), strict=True)):
-        box.record = record
-        del box.record["id"]
+    for index, box in enumerate(boxes):
         cluster = graph.nodes[index].module if maker.verbatim else None
         if cluster not in frames:
             frames[cluster] = Frame(cluster or "")
@@ -71,17 +67,41 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
         kind = "data" if edge.kind == "forward" else edge.kind
         arrow = Arrow(boxes[edge.source], boxes[edge.target], kind, 1, edge.label, edge.inferred)
         arrow.has_gradient = edge.kind != "forward"
-        arrow.record = {
-            key: value
-            for key, value in edge._asdict().items()
-            if key == "slot" or value != Edge._field_defaults.get(key, value)
-        }
+        arrow.record = _edge_record(*edge[2:])
         panel.arrows.append(arrow)
     if not maker.verbatim:
         panel.path = longest_path(panel)
     view = finished(graph, [panel], color_by)
     view.record, view.version = graph_record(graph), version_of(graph)
     return view
+
+
+def _box_for_each_node(graph: Graph, maker: BoxMaker) -> Iterator[Box]:
+    """torchviz gives only the name of an op, so that most of its ops look like an earlier one."""
+    layers, has_context = maker.layers, graph.calls or graph.scopes or maker.layers.wiring.literals
+    is_plain = maker.color_by == "op" and not has_context
+    bare = {node for node in set(graph.nodes) if is_plain and node == Node("op", node.op)}
+    records = None if is_plain else node_records(graph)
+    first: dict[Hashable, Box] = {}
+    for index, node in enumerate(graph.nodes):
+        look = (node, layers.label(index), index in layers.weights.of) if node in bare else index
+        if like := first.get(look):
+            box = Box(str(index), "op", like.title, like.details, like.tooltip, [index], like=like)
+            box.category, box.record = like.category, like.record
+            yield box
+            continue
+        make = maker.op if maker.is_op(index) else maker.tensor
+        box = first[look] = make(str(index), index, None)
+        box.record = records[index] if records else node_record(graph, index)
+        del box.record["id"]
+        yield box
+
+
+@lru_cache(maxsize=256)
+def _edge_record(*details: Any) -> Record:
+    """The fields of an `Edge` after its ends, without those that have their default."""
+    pairs = zip(Edge._fields[2:], details, strict=True)
+    return {key: value for key, value in pairs if value != Edge._field_defaults.get(key)}
 
 
 def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:

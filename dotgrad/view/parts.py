@@ -27,6 +27,7 @@ class Box:
         record: In a view of a whole graph, the facts that make the node read back.
         frozen: It has parameters, and none of them is trained.
         is_constant: It is a mask, a table or a buffer, which stands beside the main path.
+        like: An earlier box that looks the same and has the same record.
     """
 
     id: str
@@ -45,6 +46,7 @@ class Box:
     frozen: bool = False
     is_constant: bool = False
     repeats: int = 1
+    like: Box | None = None
 
 
 @dataclass(eq=False, slots=True)

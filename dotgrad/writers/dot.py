@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.packing import ATTRIBUTE, packed
@@ -124,10 +124,15 @@ class StyledEmitter(Emitter):
             yield "arrowhead=onormal"
         if arrow.record is not None:
             label = self.arrow_label(arrow) if arrow in self.sizes else ""
-            yield f"{ATTRIBUTE}={quoted(packed(arrow.record, label))}"
+            yield _edge_attribute(tuple(arrow.record.items()), label)
 
     def arrow_label(self, arrow: Arrow) -> str:
         return "<br/>".join(f" {markup(line)} " for line in labels.arrow_lines(arrow))
 
     def _details(self, lines: list[str]) -> list[str]:
         return [font(line, DETAIL_SIZE, self.theme.faint) for line in lines]
+
+
+@lru_cache(maxsize=256)
+def _edge_attribute(record: tuple[tuple[str, object], ...], label: str) -> str:
+    return f"{ATTRIBUTE}={quoted(packed(dict(record), label))}"

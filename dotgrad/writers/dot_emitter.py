@@ -55,6 +55,7 @@ class Emitter:
         }
         paths = [path for panel in self.panels for path in (panel.path, panel.second_path) if path]
         self._trunks = {box: at for at, path in enumerate(paths) for box in path}
+        self._looks: dict[Box, str] = {}
 
     def dot(self, layout: Layout | None = None) -> str:
         """With a `layout`, Graphviz draws every part where that has it, and places none itself."""
@@ -136,8 +137,11 @@ class Emitter:
             yield f"{indent}}}"
 
     def _box(self, box: Box, layout: Layout | None) -> str:
-        width, height = self.sizes[box]
-        parts = [*self.box_look(box), f"width={_inches(width)}, height={_inches(height)}"]
+        like = box.like or box
+        if like not in self._looks:
+            width, height = map(_inches, self.sizes[box])
+            self._looks[like] = ", ".join([*self.box_look(box), f"width={width}, height={height}"])
+        parts = [self._looks[like]]
         if box in self._trunks:
             parts.append(f"group=trunk{self._trunks[box]}")
         if layout is not None:

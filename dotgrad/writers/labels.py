@@ -81,7 +81,8 @@ def is_stack(box: Box) -> bool:
 def sizes_in(panels: Iterable[Panel]) -> Sizes:
     sizes: Sizes = {}
     for panel in panels:
-        sizes.update((box, _box_size(box)) for box in panel.boxes())
+        for box in panel.boxes():
+            sizes[box] = sizes.get(box.like or box) or _box_size(box)
         sizes.update((each, text_size(frame_lines(each))) for each in (panel, *panel.frames()))
         for arrow in panel.arrows:
             if lines := arrow_lines(arrow):
