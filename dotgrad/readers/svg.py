@@ -12,8 +12,8 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
-from xml.etree import ElementTree
-from xml.parsers.expat import ErrorString
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
@@ -40,7 +40,7 @@ class _Group(NamedTuple):
     serial: int
     title: str
     label: str
-    shapes: list[ElementTree.Element]
+    shapes: list[Element]
 
     def bounds(self) -> list[tuple[float, float]]:
         """The least and the greatest x, and the same for y."""
@@ -60,18 +60,23 @@ def read(source: Source) -> list[Graph]:
     ]
 
 
-def _graph(element: re.Match[str]) -> Graph:
+def _parsed(element: re.Match[str]) -> Element:
+    """Without namespaces, which a web page need not declare."""
+    tree, parser = TreeBuilder(), expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
+    parser.CharacterDataHandler = tree.data
     try:
         # Browsers write this entity when they save a page.
-        root = ElementTree.fromstring(
-            element[0].replace("&nbsp;", "&#160;").encode("utf-8", "replace")
-        )
-    except ElementTree.ParseError as error:
-        raise DotgradError(
-            f"the SVG is damaged or cut short: {ErrorString(error.code)}",
-            line=element.string.count("\n", 0, element.start()) + error.position[0],
-        ) from None
-    nodes, edges, clusters, wholes = _groups(root)
+        parser.Parse(element[0].replace("&nbsp;", "&#160;").encode("utf-8", "replace"), True)
+    except expat.ExpatError as error:
+        line = element.string.count("\n", 0, element.start()) + error.lineno
+        cause = expat.ErrorString(error.code)
+        raise DotgradError(f"the SVG is damaged or cut short: {cause}", line=line) from None
+    return tree.close()
+
+
+def _graph(element: re.Match[str]) -> Graph:
+    nodes, edges, clusters, wholes = _groups(_parsed(element))
     if wholes and wholes[0].title == "dotgrad":
         raise DotgradError(
             "dotgrad drew this picture, which leaves detail out; "
@@ -93,30 +98,24 @@ def _graph(element: re.Match[str]) -> Graph:
     return graph
 
 
-def _groups(root: ElementTree.Element) -> list[list[_Group]]:
+def _groups(root: Element) -> list[list[_Group]]:
     """The groups of each of the `_KINDS`, in the order of the DOT."""
-    parts: dict[tuple[str, ElementTree.Element], list[ElementTree.Element]] = {}
-    stack = [(root, list[ElementTree.Element](), 0)]
+    parts: dict[tuple[str, Element], list[Element]] = {}
+    stack = [(root, list[Element](), 0)]
     while stack:
         element, own, depth = stack.pop()
         limits.NESTING.enforce(depth if len(element) else 0)
-        element.tag, kind = (
-            element.tag.rpartition("}")[2],
-            element.get("class", "").partition(" ")[0],
-        )
+        element.tag = element.tag.rpartition(":")[2]
+        kind = element.get("class", "").partition(" ")[0]
         if element.tag == "g" and kind in _KINDS:
             own = parts[kind, element] = []
         own.append(element)
         stack += [(child, own, depth + 1) for child in reversed(element)]
-    return [
-        sorted(
-            (_group(own) for key, own in parts.items() if key[0] == kind), key=lambda g: g.serial
-        )
-        for kind in _KINDS
-    ]
+    groups = ([_group(own) for key, own in parts.items() if key[0] == kind] for kind in _KINDS)
+    return [sorted(each, key=lambda group: group.serial) for each in groups]
 
 
-def _group(elements: list[ElementTree.Element]) -> _Group:
+def _group(elements: list[Element]) -> _Group:
     titles, texts = (
         ["".join(each.itertext()).replace("\xa0", " ") for each in elements if each.tag == tag]
         for tag in ("title", "text")

@@ -33,8 +33,8 @@ _AFTER_BRANCH = (
     r"(?P<class>[^\W\d][\w.]*)(?: \((?P<name>[^()]{1,200})\))?"
     r"(?:: (?P<depth>\d{1,4})(?:-\d{1,9})?|(?P<flat>-\d{1,9}))?(?=\s|$)"
 )
-# Saved in the wrong encoding, a branch turns into letters, though not into those of ASCII.
 _NAME = re.compile(rf"(?P<branch>\W{{0,999}}?){_AFTER_BRANCH}")
+# Saved in the wrong encoding, a branch turns into letters, though not into those of ASCII.
 _GARBLED_NAME = re.compile(rf"(?P<branch>[^A-Za-z_]{{0,999}}){_AFTER_BRANCH}")
 _CELL = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,999}\]|\S+")
 _DIGITS = r"\d{1,3}(?:,?\d{3}){0,5}"
@@ -44,11 +44,12 @@ _TOTAL = re.compile(
 )
 _SUM = re.compile(r"[\w /-]+ (?:params|size|mult-adds)\b.*: [\d,.]+$", re.IGNORECASE)
 _PARAMETER_ROW = re.compile(r"\s(?:[^\s\w]|[^\x00-~]){2,6}\d[\d,]*$")
+_KERAS_ROW = re.compile(r"\w\)[ │]+\[?\(None, ")
 _CHAIN = (
     "the layers are chained in the table's order, which is a guess: it shows no skip connections "
     "or functional calls, and of a layer's parameters only their number"
 )
-_BLOCKS = "torchsummary lists a block after its layers, so these may be blocks and no layers: {}"
+_BLOCKS = "torchsummary lists a block after its layers, so these rows may not be layers: {}"
 
 
 class _Row(NamedTuple):
@@ -65,7 +66,7 @@ class _Row(NamedTuple):
 
 def recognises(source: Source) -> bool:
     """Keras has the same heading, but writes its shapes in parentheses."""
-    return "(None" not in source.text and any(_HEADER.search(line.text) for line in source.lines)
+    return bool(_HEADER.search(source.joined)) and not _KERAS_ROW.search(source.text)
 
 
 def read(source: Source) -> list[Graph]:
@@ -77,7 +78,7 @@ def read(source: Source) -> list[Graph]:
 def _table(source: Source, lines: list[Line]) -> Graph:
     """`lines` run from the heading to the next table, or to the end."""
     columns = _COLUMN.findall(lines[0].text)
-    name = _NAME if any("─" in line.text for line in lines) else _GARBLED_NAME
+    name = _NAME if any("├─" in line.text for line in lines) else _GARBLED_NAME
     rows: list[_Row] = []
     understood, unread = [lines[0].position], None
     for line in lines[1:]:

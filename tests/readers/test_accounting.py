@@ -130,7 +130,9 @@ def test_a_broken_layer_is_refused():
     assert error.value.line == 5
 
 
-@pytest.mark.parametrize("encoding", ["cp437", "cp850", "cp866", "cp1252", "mac-roman", "ascii"])
+@pytest.mark.parametrize(
+    "encoding", ["cp437", "cp850", "cp866", "koi8-r", "cp1252", "mac-roman", "ascii"]
+)
 def test_garbled_branches_do_not_change_a_table(encoding):
     garbled = SAMPLES["torchinfo"].encode().decode(encoding, "replace")
     assert parse(garbled.encode("utf-16")) == parse(SAMPLES["torchinfo"])
