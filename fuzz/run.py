@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["dotgrad"]):
     FORMAT = sys.argv.pop(1)
     FORMAT = None if FORMAT == "any" else FORMAT
     # These are loaded on demand, which would be too late to instrument them.
-    import dotgrad.readers.cleaning.gutter
+    import dotgrad.readers.cleaning.prefixes
 
     for candidate in FORMATS:
         if FORMAT in (None, candidate.name):

@@ -22,7 +22,7 @@ class Chain(GraphBuilder):
 
 
 def op_of_module(path: str) -> str:
-    """What stands for an unknown class. Only modules of one name can then fold together.
+    """An op's name for a module of unknown class. Only modules of one name then fold.
 
     >>> op_of_module("layer1.0.conv2"), op_of_module("layer2.0.downsample.1"), op_of_module("3")
     ('conv2', 'downsample.1', '3')

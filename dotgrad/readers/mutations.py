@@ -29,7 +29,7 @@ class NodeResult(NamedTuple):
 
 
 class Mutations:
-    """A storage is known by the value that first held it."""
+    """Tracks the last writer of each storage. A storage is named by the first value in it."""
 
     def __init__(self) -> None:
         self._storages: dict[NodeResult, NodeResult] = {}

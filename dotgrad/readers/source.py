@@ -22,7 +22,7 @@ _AS_CP1252 = "dotgrad.cp1252"
 
 
 def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    """A byte that is not Unicode comes from Windows, or from DOT's other charset, Latin-1."""
+    """A byte that is not valid Unicode mostly comes from Windows, or from DOT in Latin-1."""
     assert isinstance(error, UnicodeDecodeError)
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
@@ -35,7 +35,7 @@ class Source:
 
     Attributes:
         text: With `\\n` for every line end, and no byte order mark.
-        gutter: An example of what cleaning took off the start of the lines.
+        prefix: An example of what cleaning took off the start of the lines.
         worker: The process whose lines these are, in a file that several wrote to.
         numbers: For such lines, their numbers in the file.
         understood: The positions in `lines` that the reader has made sense of.
@@ -49,7 +49,7 @@ class Source:
         if "\r" in text:
             text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
         self.text = text
-        self.gutter = self.worker = ""
+        self.prefix = self.worker = ""
         self.numbers: Sequence[int] = ()
         self.understood: set[int] = set()
         self.notes: list[str] = []
@@ -68,11 +68,11 @@ class Source:
         return "\n".join(line.text for line in self.lines)
 
     def with_text(
-        self, text: str, gutter: str = "", worker: str = "", numbers: Sequence[int] = ()
+        self, text: str, prefix: str = "", worker: str = "", numbers: Sequence[int] = ()
     ) -> Source:
         other = Source(b"", self.name)
         other.text, other.notes = text, self.notes
-        other.gutter, other.worker, other.numbers = gutter, worker, numbers
+        other.prefix, other.worker, other.numbers = prefix, worker, numbers
         return other
 
     def account_for(self, graph: Graph, positions: Collection[int]) -> None:
@@ -110,9 +110,9 @@ class Source:
     def locate(self, error: DotgradError) -> None:
         """Make an error speak of the file, and not of its cleaned text."""
         error.line = error.line and self._number_in_file(error.line)
-        if self.gutter:
+        if self.prefix:
             whose = f"the lines of {self.worker}" if self.worker else "the lines"
-            error.cause += f"\n{whose} were read without a prefix like `{self.gutter}`"
+            error.cause += f"\n{whose} were read without a prefix like `{self.prefix}`"
 
     def _number_in_file(self, number: int) -> int:
         return self.numbers[min(number, len(self.numbers)) - 1] if self.numbers else number

@@ -1,4 +1,4 @@
-"""Any clean sample behind any gutter gives the clean sample's graphs."""
+"""Any clean sample behind any prefix gives the clean sample's graphs."""
 
 import io
 import logging
@@ -16,7 +16,7 @@ def read_all(text):
     return dotgrad.read_all(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
 
 
-def random_gutter(rng):
+def random_prefix(rng):
     """A function from a line's number to its prefix, of fields that no list in dotgrad holds."""
     word = "".join(rng.choices("bcdfhjkvwxz", k=5))
     levels = ["INFO", "DEBUG", "WARNING"]
@@ -49,15 +49,15 @@ def random_gutter(rng):
     return lambda n: colour.format(between.join(field(n) for field in fields)) + end
 
 
-def behind(gutter, text):
-    return "".join(f"{gutter(n)}{line}\n" for n, line in enumerate(text.splitlines(), 1))
+def behind(prefix, text):
+    return "".join(f"{prefix(n)}{line}\n" for n, line in enumerate(text.splitlines(), 1))
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_any_gutter_gives_the_same_graphs(name):
+def test_any_prefix_gives_the_same_graphs(name):
     expected = read_all(SAMPLES[name])
     for seed in range(40):
-        text = behind(random_gutter(random.Random(f"{name}{seed}")), SAMPLES[name])
+        text = behind(random_prefix(random.Random(f"{name}{seed}")), SAMPLES[name])
         assert read_all(text) == expected, text
 
 
@@ -92,13 +92,13 @@ def test_the_lines_of_each_worker_are_a_graph_of_their_own(name, label):
     ],
     ids=["fence", "reply", "one message", "among others", "stacked", "cut", "two loggers"],
 )
-def test_a_gutter_before_only_some_lines(name, wrap):
+def test_a_prefix_before_only_some_lines(name, wrap):
     assert read_all(wrap(SAMPLES[name])) == read_all(SAMPLES[name])
 
 
 @pytest.mark.parametrize("prefix", ["", "0: ", "10:00:01 - INFO - main - "])
 @pytest.mark.parametrize("names", [["2", "1", "0"], ["fc2", "fc1"], ["conv1"]])
-def test_the_names_in_records_are_no_gutter(prefix, names):
+def test_the_names_in_records_are_no_prefix(prefix, names):
     text = "".join(f"{prefix}{name} | grad_output norm: 0.5\n" for name in names * 2)
     assert [graph.facts.records for graph in read_all(text)] == [tuple(names[::-1])] * 2
 
@@ -119,7 +119,7 @@ def test_what_was_removed_is_said(caplog):
     ]
 
 
-def test_an_error_has_the_line_of_the_file_and_names_the_gutter():
+def test_an_error_has_the_line_of_the_file_and_names_the_prefix():
     text = "0: digraph {\n1: digraph {\n0: a -> b\n1: a -> -> b\n0: }\n1: }"
     with pytest.raises(dotgrad.DotgradError, match=r"lines of worker 1 .* like `0: `") as error:
         read_all(text)
@@ -139,13 +139,13 @@ def test_a_stray_byte_spoils_no_other_character():
     assert graph.nodes[0].op == "卷积"
 
 
-def test_a_long_file_behind_a_gutter():
+def test_a_long_file_behind_a_prefix():
     graph = residual_cnn([2, 2])
     assert read_all(behind(lambda n: f"{n}\t", torchviz_dot(graph))) == [graph]
 
 
 @pytest.mark.parametrize("annotation", ["", ': "f32[2]"'])
-def test_names_that_count_up_in_code_are_no_gutter(annotation):
+def test_names_that_count_up_in_code_are_no_prefix(annotation):
     body = "".join(f"x{n + 1}{annotation} = x{n}.sin();  x{n} = None\n" for n in range(9))
     (graph,) = read_all(f"def forward(self, x0):\n{body}return x9")
     assert graph.kind_counts()["op"] == 9

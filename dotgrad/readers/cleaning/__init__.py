@@ -1,6 +1,6 @@
 """The one step before every reader: text as it was before a logger or a terminal wrapped it.
 
-`cleaned` removes colour codes and the `gutter` of the lines, undoes a terminal's `wrapping`, and
+`cleaned` removes colour codes and the `prefixes` of the lines, undoes a terminal's `wrapping`, and
 separates the lines of different `workers`. That is safe for any format. `Source.lines` then takes
 off what would be data in DOT or SVG, such as `&lt;` and `# `.
 """
@@ -34,16 +34,16 @@ def cleaned(source: Source) -> list[Source]:
     if is_bare_document(text):
         return [source.with_text(text)]
 
-    from dotgrad.readers.cleaning.gutter import without_gutters
+    from dotgrad.readers.cleaning.prefixes import without_prefixes
     from dotgrad.readers.cleaning.wrapping import rejoined
 
     texts = text.split("\n")
-    rows = without_gutters(texts if OPENING.search(text) else rejoined(texts))
-    gutters = [row.gutter for row in rows if row.gutter]
-    gutter = printable(clipped(max(gutters[:9], key=len, default=""), 80).expandtabs(1))
-    if gutters:
-        lines = counted(len(gutters), "line")
-        source.notes.append(f"removed a prefix like `{gutter}` from {lines}")
+    rows = without_prefixes(texts if OPENING.search(text) else rejoined(texts))
+    prefixes = [row.prefix for row in rows if row.prefix]
+    prefix = printable(clipped(max(prefixes[:9], key=len, default=""), 80).expandtabs(1))
+    if prefixes:
+        lines = counted(len(prefixes), "line")
+        source.notes.append(f"removed a prefix like `{prefix}` from {lines}")
     # A line that names no worker continues the message above it.
     worker = next((row.worker for row in rows if row.worker), None)
     numbers: dict[str | None, list[int]] = defaultdict(list)
@@ -52,12 +52,12 @@ def cleaned(source: Source) -> list[Source]:
         numbers[worker].append(number)
     workers = sorted(filter(None, numbers), key=lambda name: (len(name), name))
     if len(workers) < 2:
-        return [source.with_text("\n".join(row.text for row in rows), gutter)]
+        return [source.with_text("\n".join(row.text for row in rows), prefix)]
     source.notes.append(f"read the lines of {listed(workers)} apart")
     return [
         source.with_text(
             "\n".join(rows[number - 1].text for number in numbers[name]),
-            gutter,
+            prefix,
             name,
             numbers[name],
         )

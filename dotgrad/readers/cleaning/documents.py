@@ -17,7 +17,7 @@ _CLOSING_BEHIND_TIME = re.compile(r'^[^\n"]{0,80}\d:\d\d:\d\d[^\n"]{0,200}\}\s*\
 
 
 def is_bare_document(text: str) -> bool:
-    """Whether one starts a line, and not just because the copy began behind that line's gutter.
+    """Whether one starts a line, and not just because the copy began behind that line's prefix.
 
     >>> is_bare_document("digraph {\\n}"), is_bare_document("digraph {\\n10:00:01 }")
     (True, False)

@@ -1,4 +1,4 @@
-"""The pieces of which a gutter is made, and the words at which data begins."""
+"""The pieces of which a prefix is made, and the words at which data begins."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the field of a gutter that says which process wrote each line.
+"""Finds the field of a prefix that says which process wrote each line.
 
 `[rank1]` says so itself. A bare number may as well be a line of the file or of the source, so it
 counts only if the lines of its values look like the output of one program.
@@ -17,7 +17,7 @@ _FRACTION_OR_POSITION = re.compile(r"\d[./]\d+\W*$|\.py\b|^\W*line")
 
 
 def workers_of(columns: list[list[Field | None]], texts: list[str], is_records: bool) -> list[str]:
-    """Each line's worker, or nothing if the gutter names none. `texts` are without the gutter."""
+    """Each line's worker, or nothing if the prefix names none. `texts` are without the prefix."""
     values = [[field.text if field else "" for field in column] for column in columns]
     kinds = [next(filter(None, column)).kind for column in columns]
     named = [
@@ -38,7 +38,7 @@ def workers_of(columns: list[list[Field | None]], texts: list[str], is_records: 
 
 
 def _are_workers(column: list[str], texts: list[str], *, is_label: bool) -> bool:
-    """`is_label` allows Slurm's way: numbers from 0 at the very start, whatever follows them."""
+    """With `is_label`, any numbers from 0 are enough, as Slurm puts them before the lines."""
     streams: dict[str, list[str]] = defaultdict(list)
     for value, text in zip(column, texts, strict=True):
         if text.strip():

@@ -34,6 +34,6 @@ def rejoined(rows: list[str]) -> list[str]:
 def _is_broken(row: str, following: str) -> bool:
     if _BROKEN_CLASS_OR_RULE.search(f"{row[-200:]}\n{following}"):
         return len(following) < len(row) or depth_change(following) > 0
-    # Rows that start alike have a gutter, so each is a line of its own.
+    # Rows that start alike have a prefix, so each is a line of its own.
     is_open = depth_change(row) > 0 and row[:3] != following[:3]
     return is_open and bool(_BROKEN_WORD.match(f"{row[-1]}\n{following}"))

@@ -1,4 +1,4 @@
-"""Every generation of torchviz.
+"""The DOT of any version of torchviz.
 
 Colour alone does not settle what a tensor is: a parameter that an op saved is declared twice,
 and the later colour wins. So a tensor that feeds an AccumulateGrad is a leaf whatever its fill,

@@ -1,4 +1,4 @@
-"""AOTAutograd's graphs, which take parameters as numbered inputs and return more than results.
+"""AOTAutograd's graphs, which take parameters as numbered inputs and also return saved tensors.
 
     forward(primals_1, primals_2)   returns its outputs, then what the backward pass needs
     backward(<those>, tangents_1)   returns a gradient, or None, for each input of the forward

@@ -12,7 +12,7 @@ from dotgrad.readers.brackets import depth_change, parenthesised, split, without
 from dotgrad.readers.fx.statements import Statement, statement_of
 from dotgrad.readers.lines import Line, portable
 
-# What no person's source code has: a count of users, a freed value, or a type in a string.
+# What tells fx's output from a person's code: a count of users, a freed value, or a quoted type.
 _ONLY_IN_FX = re.compile(
     r"%\w+ : \S{0,200} ?\[(?:num_|#)users=\d+\] = |[^;]+; +(?:\w+ = )+None$"
     r'|\w+: "?[a-z]+\d*\[[^=]{0,999} = torch\.ops\.'

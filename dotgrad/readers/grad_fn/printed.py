@@ -71,9 +71,9 @@ def graph_of(dump: Dump, source: Source) -> Graph:
             f"the printout does not show the inputs of {counted(len(ends), 'op')}: "
             + listed(sorted(set(ends)))
         )
-    if crowded := {printed.op for printed in numbers if _has_too_many_inputs(printed)}:
+    if overfull := {printed.op for printed in numbers if _has_too_many_inputs(printed)}:
         builder.graph.caveats.append(
-            f"expect wrong edges: {listed(sorted(crowded))} cannot have so many inputs; "
+            f"expect wrong edges: {listed(sorted(overfull))} cannot have so many inputs; "
             "was the indentation lost?"
         )
     source.account_for(builder.graph, [printed.position for printed in numbers])

@@ -32,7 +32,7 @@ _SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
 
 
 class Row(NamedTuple):
-    """`is_distinctive` means that neither prose nor the text of a picture would hold the row."""
+    """A row `is_distinctive` if it could not be prose, or the text of a picture."""
 
     line: Line
     column: int
@@ -114,7 +114,7 @@ def dumps_of(source: Source) -> list[Dump]:
 
 
 def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
-    """No walk prints a lone node right beside a tree, or a branch after the last one."""
+    """A lone node right beside a tree, or a branch after the last, shows lost indentation."""
     lone: set[PrintedNode | None] = {root for root in roots if not root.inputs}
     tops = set(roots)
     for above, row in pairwise(rows):

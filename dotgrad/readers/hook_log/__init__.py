@@ -2,7 +2,7 @@
 
 A record's layers are ops, or the module is one op if it was not printed. All have the record's
 name as their module or as its prefix, and `facts.records` lists those names in forward order.
-`Node.grad` is the gradient by a node's result, which settles the rest:
+`Node.grad` is the gradient with respect to a node's result. So:
 
 - `grad_output` is the `grad` of the record's last op.
 - `grad_input` is the `grad` of the record's one node that has `GRAD_INPUT` among its attrs. For a
@@ -86,14 +86,16 @@ def _chain(records: list[Record], seen_inputs: _InputShapes) -> Graph:
         for number, record in enumerate(records, 1)
     ]
     bodies = [_ops(record, name, graph) for record, name in zip(records, names, strict=True)]
-    misfits = [
-        _misfit(record, body[0], seen_inputs.get((record.class_name, record.shape("grad_output"))))
+    mismatches = [
+        _mismatch(
+            record, body[0], seen_inputs.get((record.class_name, record.shape("grad_output")))
+        )
         for record, body in zip(records, bodies, strict=True)
     ]
-    for record, name, body, misfit in zip(records, names, bodies, misfits, strict=True):
-        if misfit:
-            graph.facts.legacy_hook = f"{name} {misfit}"
-        legacy = bool(misfit) or (len(body) > 1 and any(misfits))
+    for record, name, body, mismatch in zip(records, names, bodies, mismatches, strict=True):
+        if mismatch:
+            graph.facts.legacy_hook = f"{name} {mismatch}"
+        legacy = bool(mismatch) or (len(body) > 1 and any(mismatches))
         chain, aside = _with_gradients(record, name, body, legacy)
         for node in chain:
             index = builder.append(node)
@@ -103,7 +105,7 @@ def _chain(records: list[Record], seen_inputs: _InputShapes) -> Graph:
     graph.caveats.append(_CHAIN)
     if not all(record.name for record in records):
         graph.caveats.append(_NUMBERED)
-    if not any(misfits) and any("grad_input" in record.tensors for record in records):
+    if not any(mismatches) and any("grad_input" in record.tensors for record in records):
         graph.caveats.append(_KIND_UNKNOWN)
     return builder.build()
 
@@ -135,7 +137,7 @@ def _with_gradients(
     return chain, value
 
 
-def _misfit(record: Record, first: Node, seen: set[Shape] | None) -> str | None:
+def _mismatch(record: Record, first: Node, seen: set[Shape] | None) -> str | None:
     """Why the record's `grad_input` cannot be the gradient by its module's input, if so."""
     shape = record.shape("grad_input")
     if not shape or None in shape:

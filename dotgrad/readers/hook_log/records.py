@@ -108,7 +108,7 @@ class Log:
             key = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put"
             is_first = not (found["index"] or "").strip("0")
             if is_first:
-                self._make_room(key, value[0])
+                self._close_if_complete(key, value[0])
             if not end:
                 self._take_name(self._text[start : found.start()], opens_record=True)
             if is_first:
@@ -116,11 +116,12 @@ class Log:
             end = value[1]
         return end
 
-    def _make_room(self, key: str, new: Gradient) -> None:
+    def _close_if_complete(self, key: str, new: Gradient) -> None:
+        """A field that the record has already, or one of the other pass, starts the next record."""
         record = self._record
         old = record.tensors.get(key, Gradient())
-        turned = record.tensors and record.is_backward != key.startswith("grad")
-        if turned or _repeats(old, new):
+        is_other_pass = record.tensors and record.is_backward != key.startswith("grad")
+        if is_other_pass or _repeats(old, new):
             self._close()
 
     def _store(self, key: str, new: Gradient) -> None:
@@ -160,10 +161,11 @@ class Log:
         elif word:
             self._record.name = word
 
-    def _begin(self, regardless: bool, unless: str | None = None) -> None:
+    def _begin(self, always: bool, unless: str | None = None) -> None:
+        """Start a new record if this one has tensors, `unless` that is its own name."""
         record = self._record
-        same = unless is not None and unless in (record.name, record.class_name)
-        if regardless or (record.tensors and not same):
+        is_same = unless is not None and unless in (record.name, record.class_name)
+        if always or (record.tensors and not is_same):
             self._close()
 
     def _close(self) -> None:

@@ -6,7 +6,7 @@ grammar     the moves of a parser that retraces torchviz's depth-first walk
 costs       their costs, from `signatures` (arities), `values` and `tensors` (shapes, names)
             and `priors` (wiring that is rare in real models)
 search      the cheapest series of moves
-skips       the edges that leave no trace in that walk, with `residuals` and `wiring`
+skips       the edges that do not show in that walk, with `residuals` and `wiring`
 paint_order replays the paint order, as the check of the result
 recovery    runs these in turn, and lists what is uncertain
 """
@@ -99,17 +99,17 @@ def _caveats(boxes: list[ListedBox], recovery: Recovery, labels: dict[str, str])
     painted = recovery.picture.paint_order()
     first_wrong = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
     yield "the text has no edges; all are inferred from the order of its labels, and may be wrong"
-    if recovery.untraced:
+    if recovery.guessed_skips:
         yield (
             "the text does not show where a skip connection starts, so this guess from names and "
-            f"shapes may be wrong at {places(recovery.untraced)}"
+            f"shapes may be wrong at {places(recovery.guessed_skips)}"
         )
     if recovery.ambiguous:
         yield f"several graphs fit, so this one may be wrong at {places(recovery.ambiguous)}"
     if recovery.unusual:
         yield f"the wiring is unusual, so it may be wrong, at {places(recovery.unusual)}"
-    if recovery.misfits:
-        yield f"expect wrong edges: the inputs found do not suit {places(recovery.misfits)}"
+    if recovery.mismatches:
+        yield f"expect wrong edges: the inputs found do not suit {places(recovery.mismatches)}"
     if recovery.shared:
         yield f"expect wrong edges among the many ops that share {places(recovery.shared)}"
     if first_wrong is not None:

@@ -1,4 +1,4 @@
-"""Penalties for wiring that real models rarely have, and that mostly means a wrong parse."""
+"""Costs of wiring that is rare in real models, and so mostly comes from a wrong parse."""
 
 from __future__ import annotations
 

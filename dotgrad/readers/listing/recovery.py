@@ -23,7 +23,7 @@ _HIGHEST_USUAL_COST = 1.55
 """The costliest step that a correct parse commonly takes: a pull, or a grouped convolution."""
 _UNUSUAL_EDGE_COST = 0.6
 _STEPS_COMPARED = 400
-"""How many steps back two rival parses are compared."""
+"""How many steps back two alternative parses are compared."""
 _VIEWS = {
     *("View", "Reshape", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze"),
     *("Select", "Slice", "Split", "Unbind", "Alias", "AsStrided"),
@@ -34,19 +34,19 @@ class Recovery(NamedTuple):
     """The lists hold boxes.
 
     Attributes:
-        untraced: Ops with inputs that would leave no trace in the paint order.
+        guessed_skips: Ops with inputs that would not show in the paint order.
         ambiguous: Where another wiring fits as well.
         unusual: Ops with an input that models seldom give them, if the graph branches at all.
-        misfits: Ops whose inputs contradict their arity, shapes or names.
+        mismatches: Ops whose inputs contradict their arity, shapes or names.
         shared: Parameters that more than two ops use.
         cut_short: Whether the budget ended the search before the last box.
     """
 
     picture: TorchvizPicture
-    untraced: list[int]
+    guessed_skips: list[int]
     ambiguous: list[int]
     unusual: list[int]
-    misfits: list[int]
+    mismatches: list[int]
     shared: list[int]
     cut_short: bool
 
@@ -64,8 +64,10 @@ def recover(boxes: list[ListedBox]) -> Recovery:
     pulled = {event.target for event in tree if event.kind == "puller"}
     skips = place_skips(PartialGraph(costs, picture.inputs, values, parents), pulled)
     _add_pulled_results(picture, tokens, boxes)
-    ambiguous = {box for step in steps if step.rival for box in _differing_op(step, step.rival)}
-    misfits = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
+    ambiguous = {
+        box for step in steps if step.alternative for box in _differing_op(step, step.alternative)
+    }
+    mismatches = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
     pulls = Counter(event.source for event in tree if event.kind == "puller")
     leaves = {token.box for token in tokens if token.role == "leaf"}
     return Recovery(
@@ -73,7 +75,7 @@ def recover(boxes: list[ListedBox]) -> Recovery:
         sorted(skips.guessed),
         sorted((ambiguous | set(skips.doubtful)) - {costs.outputs}),
         _unusual(tree, values, costs) if pulled or skips.guessed else [],
-        sorted(misfits - {costs.outputs}),
+        sorted(mismatches - {costs.outputs}),
         sorted(box for box, uses in pulls.items() if uses > 1 and box in leaves),
         not complete,
     )
@@ -162,9 +164,9 @@ def _unusual(events: list[Event], values: dict[int, Operand], costs: Costs) -> l
     )
 
 
-def _differing_op(step: ParseStep, rival: ParseStep) -> set[int]:
+def _differing_op(step: ParseStep, alternative: ParseStep) -> set[int]:
     """An op whose inputs differ between two parses, if they diverged recently."""
-    ours, theirs = (list(islice(_history(last), _STEPS_COMPARED)) for last in (step, rival))
+    ours, theirs = (list(islice(_history(last), _STEPS_COMPARED)) for last in (step, alternative))
     common = set(map(id, ours)) & set(map(id, theirs))
     first, second = (
         {event[1:3] for old in steps if id(old) not in common for event in old.events}

@@ -20,13 +20,13 @@ _TIE = 0.45
 
 @dataclass(slots=True)
 class ParseStep:
-    """The last move of a parse. `rival` is another parse that came to the same state as cheaply."""
+    """The last move of a parse. An `alternative` parse came to the same state as cheaply."""
 
     cost: float
     events: tuple[Event, ...]
     previous: ParseStep | None
     fingerprint: int = 0
-    rival: ParseStep | None = None
+    alternative: ParseStep | None = None
 
 
 class BeamSearch:
@@ -67,7 +67,7 @@ class BeamSearch:
             first = seen.setdefault((consumed, state), step)
             if first is not step and (consumed or expansions_left > 0):
                 if cost - first.cost < _TIE and step.fingerprint != first.fingerprint:
-                    first.rival = first.rival or step
+                    first.alternative = first.alternative or step
             elif consumed or state is None:
                 # Parses that differ only in the pool can live long, and must leave room for others.
                 alike[state and state.top] += 1
@@ -90,6 +90,6 @@ class BeamSearch:
 
 
 def _effort(state: ParseState) -> int:
-    """What a move takes from the budget. Many pulled ops make it slower."""
+    """How much of the budget one move uses. Many pulled ops make a move slower."""
     start, stop = state.top.pulls or (0, 0)
     return 1 + len(state.pool) // 16 + (stop - start) // 256

@@ -1,6 +1,6 @@
 """Which inputs each op takes, in the order in which torchviz visits them.
 
-Costs say how surprising a departure is: about 1 for the unusual, 3 for the rare, 6 for the absurd.
+Costs say how surprising a departure is: about 1 if unusual, 3 if rare, 6 if nearly impossible.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Places the edges that leave no trace in the paint order.
+"""Places the edges that do not show in the paint order.
 
 In `f(x) + x` the Add is painted before `x`, so `x` pulls nothing, and the listing is the same
 wherever the skip connection starts. All that shows is an Add with one input. The same goes for

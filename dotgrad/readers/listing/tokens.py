@@ -72,7 +72,7 @@ def _has_saved_name(box: ListedBox) -> bool:
 
 
 def _shows_saved(boxes: list[ListedBox]) -> bool:
-    """Whether some tensor that no AccumulateGrad claims has the name of a saved one."""
+    """Whether a tensor has the name of a saved one, and belongs to no AccumulateGrad."""
     claimed = False
     for box in boxes[1:]:
         if box.op is None and not claimed and _has_saved_name(box):

@@ -27,7 +27,7 @@ from dotgrad.readers.brackets import parenthesised
 from dotgrad.readers.mutations import Mutations, NodeResult
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
-from dotgrad.readers.torchscript.statements import HEADER, SURE_NODE, Statement, statements
+from dotgrad.readers.torchscript.statements import HEADER, TYPED_NODE, Statement, statements
 
 _COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
 # A traced module that ran again has `forward1` and so on.
@@ -37,7 +37,7 @@ _SUBGRAPH_CALL = re.compile(r"\w+::[A-Z]\w*_\d+|prim::fork_\d+|fusion_group_\d+"
 
 def recognises(source: Source) -> bool:
     return any(
-        SURE_NODE.match(line.text) or ("graph(%" in line.text and HEADER.search(line.text))
+        TYPED_NODE.match(line.text) or ("graph(%" in line.text and HEADER.search(line.text))
         for line in source.lines
     )
 

@@ -15,7 +15,7 @@ Kind = Literal["graph", "node", "block", "yield", "return", "stage", "brace"]
 
 HEADER = re.compile(r"(?<![^\s:])graph\((?=%[^\s,()]{1,500}(?: :|[,)]|$)|\) ?[:{]|$)")
 # Enough to start a graph where the header was not copied.
-SURE_NODE = re.compile(r"%[^\s,()]+ : [^#]{1,2000}? = \w+::\w+[\[(]")
+TYPED_NODE = re.compile(r"%[^\s,()]+ : [^#]{1,2000}? = \w+::\w+[\[(]")
 
 _STARTS = re.compile(
     r"(?P<node>%[^\s,()]+(?: :| =|,)|= [^\s\[(]+[\[(])"
@@ -43,7 +43,7 @@ def statements(lines: list[Line]) -> Iterator[Statement]:
     while start < len(lines):
         text = lines[start].text
         opening = _STARTS.match(text)
-        if opening and (inside or SURE_NODE.match(text)):
+        if opening and (inside or TYPED_NODE.match(text)):
             statement = _joined(opening.lastgroup, lines, start, 0)  # type: ignore[arg-type]
         elif header := HEADER.search(text):
             statement = _joined("graph", lines, start, header.start())

@@ -1,11 +1,11 @@
-"""Learns the gutter: the fields that lines share at their start, whoever wrote them.
+"""Finds the prefix that a logger or another tool put before the lines, from what they share.
 
     01/02/2025 10:00:01 - INFO - __main__ - fc2 | grad_output norm: 1.0
     01/02/2025 10:00:02 - DEBUG - __main__ - fc1 | grad_output norm: 0.5
 
 Lines are grouped by the shape of their first field, and each group is followed field by field for
-as long as all of its lines agree. Data can agree too, so the gutter ends before any word of `DATA`,
-and before the name that such a word follows. Gutters are often stacked, so this is repeated.
+as long as all of its lines agree. Data can agree too, so the prefix ends before any word of `DATA`,
+and before the name that such a word follows. Prefixes are often stacked, so this is repeated.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from dotgrad.readers.cleaning.documents import OPENING, is_bare_document
 from dotgrad.readers.cleaning.fields import DATA, LABEL, MEASURED, Field, field_at
 from dotgrad.readers.cleaning.workers import workers_of
 
-_MOST_GUTTERS = 4
+_MOST_PREFIXES = 4
 _MOST_FIELDS = 40
-_LONGEST_GUTTER = 400
+_LONGEST_PREFIX = 400
 _FEW_LINES = 3
 _CLOSING_MARKS = (":", "|", "]", ">")
 # The tags that follow a stamp may differ from message to message: `[0/0] [__aot_graphs]`.
@@ -34,17 +34,17 @@ Column = list[Field | None]
 @dataclass(slots=True)
 class Row:
     text: str
-    gutter: str = ""
+    prefix: str = ""
     worker: str | None = None
 
 
-def without_gutters(texts: list[str]) -> list[Row]:
+def without_prefixes(texts: list[str]) -> list[Row]:
     """
-    >>> without_gutters(["job7 | Net(", "job7 |   (a): ReLU()", "job7 | )"])[1]
-    Row(text='  (a): ReLU()', gutter='job7 | ', worker=None)
+    >>> without_prefixes(["job7 | Net(", "job7 |   (a): ReLU()", "job7 | )"])[1]
+    Row(text='  (a): ReLU()', prefix='job7 | ', worker=None)
     """
     rows = [Row(text) for text in texts]
-    for _ in range(_MOST_GUTTERS):
+    for _ in range(_MOST_PREFIXES):
         if not _remove_one(rows) or is_bare_document("\n".join(row.text for row in rows)):
             break
     return rows
@@ -52,11 +52,11 @@ def without_gutters(texts: list[str]) -> list[Row]:
 
 def _remove_one(rows: list[Row]) -> bool:
     filled = [row for row in rows if row.text.strip()]
-    openings = {id(row) for row in filled if OPENING.search(row.text, 0, _LONGEST_GUTTER)}
+    openings = {id(row) for row in filled if OPENING.search(row.text, 0, _LONGEST_PREFIX)}
     has_records = not openings and any(map(_is_record, filled))
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in filled:
-        if first := field_at(row.text, 0, _LONGEST_GUTTER):
+        if first := field_at(row.text, 0, _LONGEST_PREFIX):
             groups[first.shape].append(row)
     found = False
     for members in groups.values():
@@ -70,12 +70,12 @@ def _remove_one(rows: list[Row]) -> bool:
 
 
 def _is_record(row: Row) -> bool:
-    return "grad" in row.text.lower() and DATA.search(row.text, 0, _LONGEST_GUTTER) is not None
+    return "grad" in row.text.lower() and DATA.search(row.text, 0, _LONGEST_PREFIX) is not None
 
 
 def _may_be_stamped(rows: list[Row]) -> bool:
     """Prose may hold the word ERROR, so a few lines must start with a stamp or a date."""
-    first = field_at(rows[0].text, 0, _LONGEST_GUTTER)
+    first = field_at(rows[0].text, 0, _LONGEST_PREFIX)
     assert first is not None
     return len(rows) >= _FEW_LINES or first.kind == "stamp" or first.shape[0] in "0L["
 
@@ -94,7 +94,7 @@ class _Group:
             self._ends.append([field.end if field else end for field, end in ends])
 
     def cut(self, is_whole: bool, is_most: bool) -> bool:
-        """Remove the gutter, if this is one. `is_whole` means that all the data is in the group."""
+        """Remove the prefix, if this is one. `is_whole` means that all the data is in the group."""
         count = self._before_name()
         while count and not self._can_end(count, is_whole):
             count -= 1
@@ -107,7 +107,7 @@ class _Group:
             ends = _past_tags(self._rows, ends)
         starts = self._text_starts(columns[-1], ends, is_whole)
         for row, start in zip(self._rows, starts, strict=True):
-            row.gutter, row.text = row.gutter + row.text[:start], row.text[start:]
+            row.prefix, row.text = row.prefix + row.text[:start], row.text[start:]
         is_records = all(map(_is_record, self._rows))
         names = workers_of(columns, [row.text for row in self._rows], is_records)
         for row, name in zip(self._rows, names, strict=False):
@@ -115,7 +115,7 @@ class _Group:
         return True
 
     def _text_starts(self, last: Column, ends: list[int], is_whole: bool) -> list[int]:
-        """One space goes with the gutter, so that indentation survives; all do if it is padded."""
+        """One space goes with the prefix, so that indentation survives; all do if it is padded."""
         texts = [row.text for row in self._rows]
         # A level is padded to its own width, and any other field to a column of the line.
         origins = [
@@ -170,14 +170,14 @@ class _Group:
             return count
         if len({field.text for field in self._columns[name] if field}) > 1:
             return name
-        # Of `- main - grad` and `- conv1: grad`, the first goes on as the gutter went.
+        # Of `- main - grad` and `- conv1: grad`, the first goes on as the prefix went.
         marks = {field.text for field in fields[:name] if field.kind == "mark"}
         goes_on = name + 1 < count and fields[name + 1].text in marks
         is_word = fields[name].kind == "word" and not fields[name].text.isdecimal()
         return name if is_word and not goes_on else count
 
     def _can_end(self, count: int, is_whole: bool) -> bool:
-        """Whether the first `count` columns make a gutter, with data behind it."""
+        """Whether the first `count` columns make a prefix, with data behind it."""
         last, ends = _any(self._columns[count - 1]), self._ends[count]
         rests = [row.text[end : end + 81] for row, end in zip(self._rows, ends, strict=True)]
         if not any(map(str.strip, rests)):
@@ -203,8 +203,8 @@ def _is_class(fields: list[Field], index: int) -> bool:
 
 def _data_start(text: str, has_records: bool) -> int:
     signs = (DATA, LABEL) if has_records else (DATA,)
-    found = (sign.search(text, 0, _LONGEST_GUTTER) for sign in (*signs, OPENING))
-    return min((match.start() for match in found if match), default=_LONGEST_GUTTER)
+    found = (sign.search(text, 0, _LONGEST_PREFIX) for sign in (*signs, OPENING))
+    return min((match.start() for match in found if match), default=_LONGEST_PREFIX)
 
 
 def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
