@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 import dotgrad
 from dotgrad.cli.console import allows_color
 from dotgrad.writers.files import write_standard_output
-from tests.nets import parse, residual_cnn, torchviz_dot
+from tests.nets import parse, residual_cnn, torchviz_dot, transformer
 from tests.support import ROOT, cli, graphviz, need_module
 
 GRAPH = residual_cnn([2])
@@ -61,6 +61,12 @@ def test_a_graph_of_pygraphviz_is_read(text):
         graph = dotgrad.read(source)
         assert dotgrad.diff(graph, GRAPH).equal
         assert not graph.caveats
+
+
+def test_networkx_does_not_swap_the_operands_of_a_graph_from_pygraphviz():
+    graph = transformer(2)
+    agraph = need_module("pygraphviz").AGraph(string=torchviz_dot(graph))
+    assert dotgrad.diff(dotgrad.read(nx.nx_agraph.from_agraph(agraph)), graph).equal
 
 
 def test_a_terminal_gets_text_without_a_layout(monkeypatch):

@@ -29,9 +29,10 @@ def from_networkx(source: Any) -> Graph:
             }
         )
     index = {node: position for position, (node, _) in enumerate(nodes)}
-    if source.is_directed():
-        # `edges` goes by source. Only `in_edges` keeps the order of a node's inputs.
-        edges = list(source.in_edges(data=True))
+    # `edges` goes by source, as a reprint does. `in_edges` may still have the order of operands.
+    by_target = list(source.in_edges(data=True)) if source.is_directed() else edges
+    if by_target != sorted(edges, key=lambda edge: index[edge[1]]):
+        edges = by_target
     defaults, attributes = source.graph.get("node", {}), source.graph.get("graph", {})
     # `nx_pydot` skips `graph [...]`, where the files of release 0.1 describe their graph.
     if ATTRIBUTE not in attributes and any(ATTRIBUTE in data for _, data in nodes):

@@ -33,6 +33,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # How editors, notebooks, CI services and people mark what they leave out of a long output.
 _CUT = re.compile(
     r"[\W_]*(?:\.\.\.|\. \. \.|\u22ee)(?:[^=]{0,80}\.\.\.)?[\W_]*$|\W+(?:cut|snip+(?:ed)?)\W+$"
+    r"|\W*etc\W*$|\W*(?:and )?\d+ more\b|[(\[<][^=]{0,80}\blines\b[^=]{0,80}[)\]>]$"
     r"|.{0,80}\b(?:truncated|omitted|elided|trimmed|abridged"
     r"|(?:more|skipped|hidden|skipping)[ \d]+lines"
     r"|(?:lines?|rows|layers|output) (?:\w+ )?(?:skipped|hidden|removed|cut|deleted|dropped))\b",

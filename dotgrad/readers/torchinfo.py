@@ -85,6 +85,8 @@ def _table(source: Source, lines: list[Line]) -> Graph:
         row = None if line.is_rule else _row(line, name, columns)
         if unread and (row or line.is_rule):
             raise _broken(unread)
+        if row and rows and not row.depth:  # Only the model's own row has no branch.
+            raise _broken(line)
         if row or line.is_rule or _PARAMETER_ROW.search(line.text):  # As `verbose=2` adds them.
             understood.append(line.position)
         elif not line.marks_a_cut:
@@ -134,7 +136,7 @@ def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
 def _broken(line: Line) -> DotgradError:
     return DotgradError(
         "this line does not fit the table's columns, as if it was cut short or a terminal had "
-        "wrapped it; write the summary to a file",
+        "wrapped or garbled it; write the summary to a file",
         line=line.number,
     )
 

@@ -25,7 +25,16 @@ MIDDLES = {
     "norms": 1,
     "listing": 5,
 }
-MARKS = ["...", "[...]", "... output truncated ...", "<snip>", "(120 lines omitted)", "⋮"]
+MARKS = [
+    "...",
+    "[...]",
+    "... output truncated ...",
+    "<snip>",
+    "(120 lines omitted)",
+    "⋮",
+    "etc.",
+    "(many more lines)",
+]
 
 
 def with_line(name, line, at):
@@ -124,10 +133,18 @@ def test_a_model_that_is_wrapped_at_spaces_is_read(width):
     assert parse("\n".join(lines)) == parse(SAMPLES["modules"])
 
 
-def test_a_broken_layer_is_refused():
-    with pytest.raises(dotgrad.DotgradError, match="wrapped or garbled") as error:
-        parse(SAMPLES["modules"].replace("(1): ReLU", "(\n1): ReLU"))
-    assert error.value.line == 5
+@pytest.mark.parametrize(
+    ("whole", "broken", "line"), [("(1): ReLU", "(\n1): ReLU", 5), ("8, bias=True)", "8, bi", 4)]
+)
+def test_a_broken_layer_is_refused(whole, broken, line):
+    with pytest.raises(dotgrad.DotgradError, match="wrapped, cut or garbled") as error:
+        parse(SAMPLES["modules"].replace(whole, broken))
+    assert error.value.line == line
+
+
+def test_a_table_that_lost_its_branches_and_has_no_depths_is_refused():
+    with pytest.raises(dotgrad.DotgradError, match="garbled"):
+        parse(re.sub(r"[│├└─]|: \d-\d", "", SAMPLES["torchinfo"]))
 
 
 @pytest.mark.parametrize(

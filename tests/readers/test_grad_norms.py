@@ -201,6 +201,7 @@ def test_the_stated_total_is_checked(total, caveats):
     ("heading", "template"),
     [
         ("{} gradients:\n", "  {name}: grad_norm={x}"),
+        ("-- {} (loss 0.52) --\n", "{name}: grad_norm={x}"),
         ("===== {} =====\n", "{name}: grad_norm={x}"),
         ("Gradient norms ({}):\n", "{name}: {x}"),
         ("{}\n-----\n", "{name} grad norm {x}"),
@@ -218,6 +219,13 @@ def test_two_models_in_one_step_are_two_graphs(heading, template, second):
     graphs = dotgrad.read_all(io.StringIO(text))
     assert [len(each.facts.records) for each in graphs] == [3, 2]
     assert "Actor" in graphs[1].title
+
+
+def test_a_message_among_the_norms_is_no_heading():
+    lines = [f"fc{at}.weight: grad_norm=0.5" for at in range(4)]
+    graph = parse("\n".join([*lines[:2], "Saving a checkpoint now", *lines[2:]]))
+    assert len(graph.facts.records) == 4
+    assert "not understood" in graph.caveats[-1]
 
 
 def test_a_heading_for_each_layer_is_one_model():

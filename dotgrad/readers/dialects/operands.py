@@ -16,7 +16,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.readers.diagram import Diagram
 
-_ADDMM_BIAS, _DATA, _MATRIX, _VECTOR = range(4)
+_ADDMM_BIAS, _DATA, _MATRIX, _VECTOR, _BIAS = range(5)
 _MOST_OPS_PASSED = 8
 
 
@@ -75,7 +75,7 @@ def _order_by_role(graph: Graph, op: int) -> bool:
     places = {source: _place(graph, source, name) for source in graph.inputs[op]}
     graph.inputs[op] = tuple(sorted(graph.inputs[op], key=places.__getitem__))
     # `x @ w` is the usual product, but `w @ x` exists too.
-    return list(places.values()).count(_DATA) == 1 and ops.label(name) != "MatMul"
+    return len(set(places.values())) == len(places) and ops.label(name) != "MatMul"
 
 
 def _place(graph: Graph, operand: int, op: str) -> int:
@@ -85,7 +85,9 @@ def _place(graph: Graph, operand: int, op: str) -> int:
         return _DATA
     if len(tensor.shape or ()) > 1:
         return _MATRIX
-    return _ADDMM_BIAS if ops.label(op) == "Linear" else _VECTOR
+    if ops.label(op) == "Linear":
+        return _ADDMM_BIAS
+    return _BIAS if (tensor.name or "").endswith("bias") else _VECTOR
 
 
 def name_inputs(graph: Graph) -> None:

@@ -24,11 +24,12 @@ from dotgrad.readers.chains import Chain, op_of_module
 from dotgrad.readers.grad_norms import sentences
 from dotgrad.readers.grad_norms.sentences import MENTION, PARAMETER, TOTAL, Norm
 from dotgrad.readers.grad_norms.tables import respelled
+from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source, check_total
 
 _COUNTERS = ("epoch", "step", "iter", "iteration", "batch")
 _STEP = re.compile(rf"""(?<![\w.])({"|".join(_COUNTERS)})['"]?[ :=#\[]{{1,3}}(\d{{1,12}})""", re.I)
-_HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,5})\W*")
+_HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,11}?)(?: at| \([^()]*\d\.\d[^()]*\))?\W*")
 _ROUNDING = 0.1
 _CHAIN = (
     "a log of norms has no edges: the modules are chained in {} order, and each one's gradient "
@@ -102,9 +103,16 @@ def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
             is_list = MENTION.search(text) is not None
         for name, gradient, model in norms:
             yield _Entry(step, f"{heading} {model}".strip(), name, gradient, line.position)
-        if not (norms or line.marks_a_cut) and (words := _HEADING.fullmatch(text)):
-            heading = " ".join(re.findall(r"\w+", words[1]))
+        if not norms and (words := _heading_in(line, text)):
+            heading = words
             source.understood.add(line.position)
+
+
+def _heading_in(line: Line, text: str) -> str | None:
+    """A heading is a word or two, or else is set off by a colon, a rule or brackets."""
+    found = None if line.marks_a_cut else _HEADING.fullmatch(text)
+    words = re.findall(r"\w+", found[1]) if found else []
+    return " ".join(words) if len(words) <= 2 or line.is_comment or text[-1] in ":=-*#]" else None
 
 
 def _steps(entries: list[_Entry]) -> list[list[_Entry]]:

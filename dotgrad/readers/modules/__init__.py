@@ -49,9 +49,10 @@ def read(source: Source) -> list[Graph]:
             stray = text[start:end].lstrip()
             lines = positions(end - len(stray), end - len(stray) + len(stray.rstrip()))
             understood.difference_update(lines)
-            if _PIECE_OF_A_LAYER.search(stray):
+            is_unclosed = text[start - 1] == "(" and not text[start].isspace()
+            if is_unclosed or _PIECE_OF_A_LAYER.search(stray):
                 raise DotgradError(
-                    "this printed model has a broken line, as if a terminal had wrapped or "
+                    "this printed model has a broken line, as if a terminal had wrapped, cut or "
                     "garbled it; write `str(model)` to a file",
                     line=source.lines[lines[0]].number,
                 )

@@ -23,6 +23,8 @@ _ROOT = re.compile(
 )
 _OWN_TEXT = re.compile(r"(?:[^()]|\((?![^\s()]{1,200}\):\s)(?:[^()]|\([^()]*\))*\)){0,5000}")
 _OTHER_CHILD = re.compile(_KEY)
+# Before its children, a module's settings start on a new line, unless all is on one line.
+_SETTINGS = re.compile(r"(?=[^=,]*[=,])(?:\s.*|[^\n]*)", re.DOTALL)
 _MORE = re.compile(rf"\n(?:{_KEY}|\)$)", re.MULTILINE)
 
 
@@ -80,8 +82,7 @@ def _read_inside(found: ModuleMatch, text: str) -> None:
             for inner, outer in pairwise(reversed(unclosed)):
                 outer.size += inner.size * inner.repeats
             return
-        # A module's settings come before its children.
-        if module.children or (entry and not re.search("[=,]", own[0])):
+        if module.children or (entry and not _SETTINGS.fullmatch(own[0])):
             found.strays += [own.span()] if own[0].strip(", \n") and not is_entry else []
         elif not is_entry:
             module.arguments = own[0]
