@@ -14,7 +14,9 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.model.hierarchy import Level
 from dotgrad.view.parts import ColorBy
 
-OPTIONS = ("title", "level", "color-by", "height", "from", "templates")
+# Each of these takes a list, with commas between its items.
+_LISTS = ("close", "hide", "rename", "dim")
+OPTIONS = ("title", "level", "color-by", "height", "from", "templates", "focus", *_LISTS, "legend")
 
 _LENGTH = re.compile(r"[0-9]+(\.[0-9]+)?(px|em|rem|vh)?")
 
@@ -35,6 +37,8 @@ class Embedding(NamedTuple):
                 raise DotgradError(f"there is no option {name!r}; use {', '.join(OPTIONS)}")
         if options.get("color-by", "op") not in get_args(ColorBy):
             raise DotgradError(f"color-by must be one of {', '.join(get_args(ColorBy))}")
+        if options.get("legend", "true") not in ("true", "false"):
+            raise DotgradError("legend must be true or false")
         if not _LENGTH.fullmatch(options.get("height", "0")):
             raise DotgradError("height must be a length, such as 480 or 70vh")
         if "templates" in options:
@@ -64,11 +68,19 @@ class Embedding(NamedTuple):
 
     def render(self, format: str, **style: Any) -> bytes:
         options = self.options
+        lists: dict[str, Any] = {
+            name: [item.strip() for item in options[name].split(",")]
+            for name in _LISTS
+            if name in options
+        }
         report = dotgrad.report(
             *self.sources,
             format=options.get("from"),
             title=options.get("title"),
             level=cast("Level", options.get("level", "layer")),
+            focus=options.get("focus"),
+            legend=options.get("legend", "true") == "true",
+            **lists,
         )
         color_by = cast("ColorBy", options.get("color-by", "op"))
         return dotgrad.render(report, format, color_by=color_by, **style)

@@ -13,7 +13,7 @@ class Bookkeeping(NamedTuple):
     """
     Attributes:
         ops: Those of empty tensors, of blank ones that are written into, and of mere counting.
-            Also those that concatenate with an empty tensor, as a cache does at its first step.
+            Also those that invert a mask, or concatenate with an empty tensor as a new cache does.
         joins: The last of several writes that fill a blank tensor, which is a concatenation.
     """
 
@@ -36,7 +36,8 @@ def bookkeeping(layers: Layers) -> Bookkeeping:
     for last in sorted(every):
         kind, sources = every[last].type, taken[last]
         types = {every[user].type for user in users[last]}
-        if kind == "Cat" and len(sources - empty) == 1 < len(sources):
+        is_inverse = len(sources) == 1 and {nodes[at].dtype for at in (last, *sources)} == {"bool"}
+        if is_inverse or (kind == "Cat" and len(sources - empty) == 1 < len(sources)):
             found.add(last)
         elif kind in _WRITES and (earlier := sources & filled):
             filled.add(last)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from dotgrad.model import ops
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _CHOICES = frozenset({"Topk", "Argmax", "Max"})
 # The experts are this near to their router among the modules.
 _LEVELS_UP = 3
+_LONGEST_ROUTER = 64
 
 
 class Mixture(NamedTuple):
@@ -52,7 +54,7 @@ def _scoring_op(layers: Layers, choice: int) -> int | None:
     """The product with weights that gives one score for each thing to choose from."""
     inputs, seen = layers.graph.inputs, {choice}
     queue = [choice]
-    for op in queue:
+    for op in islice(queue, _LONGEST_ROUTER):
         if op in layers.weights.of and ops.category(layers.wiring.names[op] or "") == "linear":
             return op if _width(layers, op) == _width(layers, inputs[choice][0]) else None
         queue += [source for source in inputs[op] if source not in seen]

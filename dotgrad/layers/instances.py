@@ -60,6 +60,9 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
         return Table(layers, bodies, list(zip(*bodies, strict=False)), [""] * len(bodies))
     numbers: dict[Hashable, int] = {}
     keys = [_keys(layers, *pair, numbers) for pair in zip(bodies, instances, strict=True)]
+    if unused := _unused_results(layers, keys):
+        keys = [{node: key for node, key in each.items() if key not in unused} for each in keys]
+        bodies = [list(each) for each in keys]
     forms = [tuple(sorted(each.values())) for each in keys]
     usual = forms.index(max(reversed(forms), key=Counter(forms).__getitem__))
     model, structure, rows = bodies[usual], [], []
@@ -101,10 +104,22 @@ def _keys(
                 origin = None
             taken.append(numbers.setdefault((origin, slot), len(numbers)))
         op = nodes[node].op or ""
+        if ops.is_concat(op) and keys.keys().isdisjoint(inputs[node]):
+            taken = []  # A dense block gathers one more value each time.
         if ops.is_commutative(op) and not nodes[node].attrs:
             taken.sort()
         keys[node] = numbers.setdefault((op, *taken), len(numbers))
     return keys
+
+
+def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
+    """The keys of the parts that an instance returns, if the last has one that nothing takes."""
+    earlier, last = keys[-2:]
+    missing = Counter(earlier.values()) - Counter(last.values())
+    taken = {source for node in earlier for source in layers.graph.inputs[node]}
+    parts = [node for node, key in earlier.items() if key in missing]
+    are_results = all(node in layers.wiring.moves and node not in taken for node in parts)
+    return set(missing) if are_results and set(missing) <= set(last.values()) else set()
 
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dotgrad.base.wording import listed
 from dotgrad.model.hierarchy import Block, ops_in
-from dotgrad.model.names import lineage, ranges
+from dotgrad.model.names import CONTAINERS, lineage, ranges
 from dotgrad.view.steps import Steps
 from dotgrad.view.variation import short_names
 
@@ -40,12 +40,28 @@ class BlockText:
             own = (word for op in ops_in(instance.items) for word in self._words.get(op, ()))
             for word in dict.fromkeys(own):
                 places.setdefault(word, []).append(name)
+        weighted = [op for op in block.ops() if op in self.layers.weights.of]
+        matrices = [
+            each
+            for each in map(self.layers.layer, weighted)
+            if self.layers.category(each) == "linear"
+        ]
+        if len(matrices) == 1 and matrices[0].type.startswith("Conv") and self.steps.by_layer:
+            return self.steps.words.of(matrices[0])
         if block.kind == "routing":
             return [word.removesuffix(" experts") for word in places]
-        return [
+        return self._stack(block) + [
             word if len(some) == len(names) else f"{word} in {listed(ranges(some))}"
             for word, some in places.items()
         ]
+
+    def _stack(self, block: Block) -> list[str]:
+        """Such as `24 × DenseLayer`, for a module that is mostly one run."""
+        items = block.instances[0].items if block.kind == "module" and block.title else ()
+        runs = [each for each in items if isinstance(each, Block) and len(each.instances) > 1]
+        if len(runs) != 1 or not runs[0].title or 2 * len(runs[0].ops()) < len(block.ops()):
+            return []
+        return [f"{len(runs[0].instances):,} × {runs[0].title}"] * (block.title not in CONTAINERS)
 
     def layer_types(self, block: Block) -> str | None:
         """What a Sequential or a loop is made of, such as `2 × (Conv, BatchNorm, ReLU)`."""

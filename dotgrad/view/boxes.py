@@ -18,8 +18,10 @@ from dotgrad.view.layer_text import LayerText, tensor_line
 from dotgrad.view.measures import scale_of
 from dotgrad.view.parts import Box, ColorBy, Role
 from dotgrad.view.steps import Steps
+from dotgrad.view.tidying import in_lines
 
 _DIFFERENCES_SHOWN = 2
+_LONG_NAME = 24
 
 
 class BoxMaker:
@@ -29,7 +31,7 @@ class BoxMaker:
         self.figure, self.color_by, self.is_tidied = figure, color_by, is_tidied
         self.steps = Steps(figure)
         self.graph, self.layers = self.steps.graph, self.steps.layers
-        self.bodies = Bodies(figure, self.layers.wiring.forward)
+        self.bodies = Bodies(figure, self.layers)
         self.text = BlockText(self.steps)
         self._returned = self.steps.names(None, of_results=True)
         self._scale = None if color_by == "op" else scale_of(figure.graph, color_by)
@@ -77,6 +79,9 @@ class BoxMaker:
             facts.append(None if node.status else "learned")
         facts += [node.dtype if node.shape is None or node.role == "input" else None, node.status]
         details = list(filter(None, [" · ".join(filter(None, facts))]))
+        if self.is_tidied and len(title) > _LONG_NAME and "." in title and node.kind == "output":
+            start = max(title.rstrip("0123456789.").rfind("."), 0)
+            details[:0], title = [title[:start]] * bool(start), title[start:].lstrip(".")
         details += [f"also {listed(node.aliases)}"] * bool(node.aliases and node.kind == "output")
         role = "idle" if node.status else cast("Role", node.kind)
         box = Box(box_id, role, title, details, tensor_line(node))
@@ -121,8 +126,10 @@ class BoxMaker:
             phrases, sharing = self._differences(block)
             # A diff draws only the bodies that changed, so other pointers would lead nowhere.
             has_body = not self.figure.changes or self.change(nodes) == "changed"
+            types = None if kind else self.text.layer_types(block)
+            has_pointer = has_body and not (block.is_closed or types)
             facts = [
-                self.bodies.pointer(block, title) if has_body and not block.is_closed else None,
+                self.bodies.pointer(block, title) if has_pointer else None,
                 "in parallel" if block.kind == "parallel" else None,
                 _parameter_text(trained, frozen, sharing),
             ]
@@ -130,8 +137,8 @@ class BoxMaker:
             summary = " ".join(
                 filter(None, [" · ".join(filter(None, facts)), self.text.result(block)])
             )
-            details = [name and short_path(name) if kind else self.text.layer_types(block)]
-            details += [", ".join(filter(None, words)), summary]
+            details = [name and short_path(name) if kind else types]
+            details += [*in_lines(words), summary]
             details += phrases[:_DIFFERENCES_SHOWN]
             if more := phrases[_DIFFERENCES_SHOWN:]:
                 details.append(more[0] if len(more) == 1 else f"and {len(more):,} more differences")
@@ -154,7 +161,8 @@ class BoxMaker:
             phrases = variation.differences(self.layers, own)
             is_drawn = any(drawn.instances[0] == each for each in own.instances[:2])
             # A class's panel says which instance it shows, and claims nothing of the others.
-            is_told = self.is_tidied and self.layers.has_modules and class_of(block)
+            is_told = self.is_tidied and self.layers.has_modules
+            is_told = is_told and bool(class_of(block) or self.text.layer_types(block))
             if not is_drawn and not is_told and not self.figure.changes:
                 phrases += variation.departures(self.layers, own, drawn)
             self._variation[block] = phrases, variation.sharing(self.layers, own)

@@ -6,7 +6,6 @@ where a module only occurs there, and otherwise as a panel, each class before a 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -21,7 +20,10 @@ _PAGES_WITHOUT_MODULES = 1.25
 # A spine with more boxes would leave no room for the blocks beside it.
 _LONGEST_SPINE = 26
 # A module without weights is mostly bookkeeping if it takes more boxes than this.
-_LARGEST_PLAIN_MODULE = 10
+_LARGEST_PLAIN_MODULE = 12
+_PORTS = 3
+# Of the ops and the weights together, each of which counts as 1.
+_MAIN_SHARE = 0.25
 
 # How much of a page's side some panels would take, by a writer's own sizes.
 PageShare = Callable[[list[Panel]], float]
@@ -62,70 +64,84 @@ def fitting_plan(
         return Plan()
     # A spine that is too long however much is closed leaves room beside it.
     most_share = max(1 if has_modules else _PAGES_WITHOUT_MODULES, page([panels[None], *others]))
-    repeats: dict[Block | None, int] = {None: 1}
     tried: set[Hashable] = set()
-    while found := _most_telling(maker, panels, repeats, tried):
-        owner, block, uses = found
+    while found := _most_telling(maker, panels, tried):
+        owner, block = found
         if maker.opens_in_place(block, owner is None) and block not in tried:
             tried.add(block)
             opened.add(block)
             trial = panels | {owner: draw(owner)}
             if fits(trial) and (not has_modules or box_count([trial[owner]]) <= _LONGEST_SPINE):
                 panels = trial
-                continue
-            opened.remove(block)
+            else:
+                opened.remove(block)
+            continue
         tried.add(block.body)
         if maker.has_body(block):
             drawn = maker.bodies.drawn(block)
             panel = draw(drawn)
             if _is_worthwhile(maker, drawn, panel, panels) and fits(panels | {drawn: panel}):
-                panels[drawn], repeats[drawn] = panel, uses
+                panels[drawn] = panel
     return Plan(opened.__contains__, [block for block in panels if block])
 
 
 def _most_telling(
-    maker: PanelMaker,
-    panels: dict[Block | None, Panel],
-    repeats: dict[Block | None, int],
-    tried: set[Hashable],
-) -> tuple[Block | None, Block, int] | None:
-    """The next block to open, the body that has its box, and how often the model uses it."""
-    shown = {class_of(block) for block in panels if block} - {None}
-    sizes: Counter[Hashable] = Counter()
-    uses: Counter[Hashable] = Counter()
-    waiting = []
+    maker: PanelMaker, panels: dict[Block | None, Panel], tried: set[Hashable]
+) -> tuple[Block | None, Block] | None:
+    """The next block to open, and the body that has its box."""
+    steps, shown = maker.steps, {each for block in panels if block for each in _classes(block)}
+    ranks: dict[tuple[Block | None, Block], tuple[float, ...]] = {}
     for owner, panel in panels.items():
         for box in panel.boxes():
-            if (block := box.block) and not block.is_closed:
-                is_in_place = block not in tried and maker.opens_in_place(block, owner is None)
-                sizes[block.body] += repeats[owner] * len(box.nodes)
-                uses[block.body] += repeats[owner] * len(block.instances)
-                if is_in_place or block.body not in tried:
-                    has_learned = not maker.steps.learned.isdisjoint(box.nodes)
-                    has_weights = not maker.steps.layers.weights.carried.keys().isdisjoint(
-                        box.nodes
-                    )
-                    is_new = class_of(block) not in shown
-                    waiting.append(((is_in_place, is_new, has_learned, has_weights), owner, block))
-    if not waiting:
-        return None
-    _, owner, block = max(waiting, key=lambda each: (each[0], sizes[each[2].body]))
-    return owner, block, uses[block.body]
+            if not (block := box.block) or block.is_closed:
+                continue
+            is_in_place = block not in tried and maker.opens_in_place(block, owner is None)
+            if is_in_place or block.body not in tried:
+                # A class tells more the more of the model it is, and the fewer boxes that takes.
+                own = maker.shares.get(block.body) or len(box.nodes) / len(steps.graph.nodes)
+                cost = sum(map(steps.has_box, block.instances[0].items)) + _PORTS
+                share = maker.shares.get(class_of(block), own) / cost**2
+                is_main = box.repeats > 1 or (maker.uses[block.title] == 1 and own > _MAIN_SHARE)
+                ranks[owner, block] = (
+                    is_in_place,
+                    not (class_of(block) and shown.issuperset(_classes(block))),
+                    block.kind != "function",
+                    not steps.learned.isdisjoint(box.nodes) or (owner is None and is_main),
+                    not steps.layers.weights.carried.keys().isdisjoint(box.nodes),
+                    share if steps.layers.has_modules else own,
+                    own,
+                )
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _classes(block: Block) -> set[Hashable]:
+    """Its class, and those in it. One class may serve an encoder and, with one more, a decoder."""
+    inner = (item for item in block.instances[0].items if isinstance(item, Block))
+    return {
+        block.title,
+        *[(block.title, class_of(each)) for each in inner if each.name and class_of(each)],
+    }
 
 
 def _is_worthwhile(
     maker: PanelMaker, block: Block, panel: Panel, panels: dict[Block | None, Panel]
 ) -> bool:
-    """Not so for a helper without weights, or a variant that reads like a panel on the page."""
+    """Not so for a helper that is mere arithmetic, or for a variant that reads like its class."""
     if not maker.steps.layers.has_modules:
         return True
-    has_weights = not maker.steps.layers.weights.of.keys().isdisjoint(block.ops())
-    if block.kind == "routing" or (block.kind == "function" and not has_weights):
+    layers = maker.steps.layers
+    weighted = layers.weights.of.keys() & block.ops()
+    if block.kind == "routing":
         return False
-    if not has_weights and box_count([panel]) > _LARGEST_PLAIN_MODULE:
+    if block.kind == "function":
+        helpers = sum(box.block is not None for box in panel.boxes())
+        if helpers < 2 and "linear" not in (layers.category(layers.layer(op)) for op in weighted):
+            return False
+    if not weighted and box_count([panel]) > _LARGEST_PLAIN_MODULE:
         return False
 
     def outline(each: Panel) -> list[str | None]:
-        return [each.title, *[None if box.block else box.title for box in each.boxes()]]
+        boxes = (box for box in each.boxes() if box.role != "port")
+        return [each.title, *[None if box.block else box.title for box in boxes]]
 
     return outline(panel) not in map(outline, panels.values())

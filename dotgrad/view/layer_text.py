@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from dotgrad.base.wording import clipped, listed, shape_text
-from dotgrad.layers import Layer
+from dotgrad.layers import TYPES, Layer
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Params
 from dotgrad.model.names import lineage, relative, short_path
@@ -42,7 +42,11 @@ class LayerText:
         names = [] if self.graph.facts.verbatim_labels else [relative(module, within), node.name]
         if module in self.steps.holders:  # It is only one step of that module.
             names = names[1:]
+        is_named = self.layer.type in (*TYPES, self.graph.classes.get(module or ""))
+        helper = None if is_named else self.steps.helpers.get(self.last)
         result, sizes = self._shapes(), self._literals()
+        if self.layers.category(self.layer) == "arithmetic" and not is_named and not helper:
+            names += [relative(each.name, within) for each in self.tensors if each.role == "buffer"]
         if self.leaves and self.params == "inline":
             name, weights = self._parameters(module, within)
             names = [name]
@@ -56,6 +60,8 @@ class LayerText:
         result = " ".join(filter(None, [", ".join(words), "" if self._keeps_shape() else result]))
         is_short = result.startswith("→") and not sizes
         details = [f"{facts} {result}".strip()] if is_short else filter(None, [facts, result])
+        if helper and not helper.startswith("_") and helper.lower() != self.layer.type.lower():
+            return [helper, *details]
         return [*self._title().split("\n"), *details]
 
     def _keeps_shape(self) -> bool:
@@ -98,7 +104,13 @@ class LayerText:
         has_bias = len(leaves) == 2 and len(weights) == 1
         shown = weights if has_bias else leaves
         owner, role = shown[0].owner, (shown[0].name or "").rpartition(".")[2]
-        if len({leaf.owner for leaf in leaves}) > 1 or role not in ("weight", ""):
+        is_whole_module = module in self.graph.classes and (
+            module not in self.steps.holders or (self.layer.type in TYPES and len(leaves) > 2)
+        )
+        if is_whole_module and (len(leaves) > 2 or role == "weight"):
+            matrices = [leaf for leaf in shown if leaf.elements not in (leaf.shape or ())]
+            name, shown = relative(module, within), matrices or shown
+        elif len({leaf.owner for leaf in leaves}) > 1 or role not in ("weight", ""):
             name = listed([relative(leaf.name, within) or "?" for leaf in shown], most=1)
         elif owner and self.layer.main not in self.layers.stated:
             name = f"tied to {relative(owner, within) or owner}"
@@ -116,12 +128,16 @@ class LayerText:
 
     def _moves_after(self) -> list[int]:
         """The hidden moves of its own that its result goes through."""
-        return [move for move in self.guests if self.layers.origins[move] == self.last]
+        nodes, origins = self.graph.nodes, self.layers.origins
+        around = (None, "", *lineage(nodes[self.last].module or ""))
+        return [op for op in self.guests if origins[op] == self.last and nodes[op].module in around]
 
     def _shapes(self) -> str:
         """The result's shape, and what hidden moves then make of it."""
         steps, nodes, moves = self.steps, self.graph.nodes, self._moves_after()
         shape, after = nodes[self.last].shape, nodes[moves[-1] if moves else self.last].shape
+        if self.last in self.layers.wiring.constants:  # Its moves may be of other constants.
+            shape = after = nodes[self.layers.result(self.layer)].shape
         if shape is None:
             return ""
         text = f"→ {steps.shape_text(shape)}"
@@ -129,11 +145,7 @@ class LayerText:
             return f"{text}, {split}"
         is_picked = any(self.layers.wiring.labels[move] in ops.SELECTIONS for move in moves)
         is_one_view = len({self.graph.inputs[move][0] for move in moves}) == len(moves)
-        if (
-            after in (None, shape)
-            or self.last in self.layers.wiring.constants
-            or (is_picked and not is_one_view)
-        ):
+        if after in (None, shape) or (is_picked and not is_one_view):
             return text
         return f"{text}, as {steps.shape_text(after or ())}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -91,7 +91,7 @@ class PanelMaker:
         if self.figure.controls.focus and isinstance(items[0], Block):
             return replace(self.body(items[0], 0, opens, with_globs), body=None)
         drawing = _Drawing(self, Panel(), opens, with_globs)
-        drawing.place(self.framed(items, is_spine=True), drawing.panel, None, level=0)
+        drawing.place(self.framed(items, is_spine=True), drawing.panel, self._prefix, level=0)
         drawing.add_tensors()
         if self._before is None or items is not self.figure.items:
             return drawing.finish()
@@ -129,8 +129,15 @@ class PanelMaker:
         items = block.instances[0].items
         if class_of(block) is None:
             is_list = all(isinstance(item, Block) for item in items if self.steps.has_box(item))
-            return is_list or self._uses[block.template] == 1 or not on_spine
+            return is_list or self.uses[block.template] == 1 or not on_spine
         return on_spine and block in self._main_parts
+
+    @cached_property
+    def _prefix(self) -> str | None:
+        """What a picture leaves out of all names: wrappers inside wrappers, as PEFT has them."""
+        modules = {node.module or "" for node in self.graph.nodes if node.op}
+        is_wanted = self.is_tidied and self.steps.layers.has_modules and not self.figure.groups
+        return common_module(modules) if is_wanted and "." in common_module(modules) else None
 
     @cached_property
     def wrappers(self) -> list[Block]:
@@ -155,18 +162,29 @@ class PanelMaker:
             item
             for level in levels
             for item in level
-            if isinstance(item, Block) and self._uses[item.title] == 1
+            if isinstance(item, Block) and self.uses[item.title] <= 2
             if not (item.name or "").rpartition(".")[2].isdigit()
             if any(
-                self._uses[inner.title] > 1
-                and class_of(inner)
-                and not weights.isdisjoint(inner.ops())
+                inner.kind == "run" and inner.name and not weights.isdisjoint(inner.ops())
                 for inner in blocks_in([item])
             )
         }
 
     @cached_property
-    def _uses(self) -> Counter[int | str | None]:
+    def shares(self) -> dict[Hashable, float]:
+        """How much of the model each template and each class is: of its ops plus of its weights."""
+        nodes, weights = self.graph.nodes, self.steps.layers.weights.of
+        sizes = {op: sum(nodes[leaf].elements for leaf in own) for op, own in weights.items()}
+        total, shares = sum(sizes.values()) or 1, defaultdict[Hashable, float](float)
+        for block in blocks_in(self.figure.items):
+            ops = block.ops()
+            share = len(ops) / len(nodes) + sum(sizes[op] for op in sizes.keys() & ops) / total
+            for key in {block.template, class_of(block)} - {None}:
+                shares[key] += share
+        return shares
+
+    @cached_property
+    def uses(self) -> Counter[int | str | None]:
         """How often each template and each class occurs."""
         blocks = [each for each in blocks_in(self.figure.items) for _ in each.instances]
         return Counter(key for each in blocks for key in (each.template, each.title))
@@ -396,7 +414,9 @@ class _Drawing:
             first.details = [f"{counted(len(outside), 'value')}, growing to {last:,}"]
         for port in filter(None, [*reversed(others), first]):
             sources = (source for source in outside if ports[source] is port)
-            port.is_constant = bool(others) and steps.layers.wiring.constants.issuperset(sources)
+            port.is_constant = bool(others) and all(
+                each in entering or each in steps.layers.wiring.constants for each in sources
+            )
             # A side input goes in the frame that uses it, or else edges run around the frame.
             frames = [frame for each, *_, frame in self.incoming if self.box_of.get(each) is port]
             is_aside = port is not first and all(frame is frames[0] for frame in frames)
@@ -469,6 +489,7 @@ class _Drawing:
             tidying.name_shared_values(panel, {each: self.value(each) for each in self.edges})
             if not self.maker.is_diff:
                 tidying.bend_into_u(panel)
+                tidying.wrap_into_columns(panel)
         tidying.rename(panel, self.figure.controls.names)
         return panel
 
@@ -483,8 +504,7 @@ class _Drawing:
     def value(self, arrow: Arrow) -> Value:
         """It is called as the block that takes it does, or else as the one that returns it does."""
         steps, source, target, edges = self.steps, arrow.source, arrow.target, self.edges[arrow]
-        is_one = source.role == "port" or source.is_constant
-        key = frozenset(() if is_one else [steps.value(*edge) for edge in edges])
+        key = frozenset(() if source.is_constant else [steps.value(*edge) for edge in edges])
         for block, of_results in ((target.block, False), (source.block, True)):
             names = steps.names(block.instances[-of_results], of_results) if block else {}
             trails = (steps.trail(*edge) for edge in edges if names)

@@ -83,6 +83,20 @@ class Steps:
         return {module.rpartition(".")[0] for module in self.graph.classes if self.by_layer}
 
     @cached_property
+    def helpers(self) -> dict[int, str]:
+        """By its last op, the name of the helper function that a layer is all of."""
+        found: dict[int, str] = {}
+        calls, moves = self.graph.invocations if self.by_layer else [], self.layers.wiring.moves
+        made = [{op for op in call.ops if op not in moves} for call in calls]
+        for call, ops in reversed(list(zip(calls, made, strict=True))):
+            layer = self.layer(max(ops, default=0))
+            if not call.is_module and ops and ops == set(self.layers.steps(layer)):
+                found[layer.ops[-1]] = call.name
+            if not calls[call.parent].is_module:
+                made[call.parent].update([-1] if call.is_module else ops)
+        return found
+
+    @cached_property
     def words(self) -> Words:
         return Words(self.layers)
 

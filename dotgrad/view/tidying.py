@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
-from itertools import pairwise
-from textwrap import wrap
+from itertools import accumulate, pairwise, permutations
 from typing import NamedTuple
 
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
@@ -15,7 +14,9 @@ from dotgrad.view.parts import Arrow, Box, Frame, Panel
 # A value that this many boxes take on the side is named instead of drawn.
 _MANY_TAKERS = 3
 _LEAST_SKIPS = 3
-_LINE = 36
+_LINE = 40
+# A page is as high as this many lines of details, and a box's title and gap as three.
+_PAGE_LINES, _LINES_AROUND = 100, 3
 
 
 class Value(NamedTuple):
@@ -23,6 +24,20 @@ class Value(NamedTuple):
 
     key: Hashable
     name: str
+
+
+def in_lines(words: Iterable[str | None], verb: str = "") -> list[str]:
+    """
+    >>> in_lines(["temb", None, "encoder_hidden_states", "attention_mask"], "takes ")
+    ['takes temb, encoder_hidden_states', 'attention_mask']
+    """
+    lines: list[str] = []
+    for word in dict.fromkeys(filter(None, words)):
+        if lines and len(lines[-1]) + len(word) < _LINE:
+            lines[-1] += f", {word}"
+        else:
+            lines.append(word if lines else verb + word)
+    return lines
 
 
 def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
@@ -58,8 +73,16 @@ def name_shared_values(panel: Panel, values: Mapping[Arrow, Value]) -> None:
             by_value.setdefault((arrow.source, values[arrow].key), []).append(arrow)
     taken: dict[Box, list[str]] = {}
     given: dict[str, tuple[Box, Hashable]] = {}
+    # Beside several other ports, those of masks and tables only make the panel wide.
+    ports = {source for source, _ in by_value if source.role == "port"}
+    unneeded = set()
     for (source, key), arrows in by_value.items():
-        if len(arrows) < _MANY_TAKERS:
+        is_all = len(arrows) == sum(each.source is source for each in panel.arrows)
+        if source in ports and source.title == "in":
+            continue
+        if source in ports and source.is_constant and len(ports) >= _MANY_TAKERS and is_all:
+            unneeded.add(source)
+        elif len(arrows) < _MANY_TAKERS:
             continue
         arrows.sort(key=lambda arrow: order[arrow.target])
         names = [values[arrow].name for arrow in arrows]
@@ -71,13 +94,13 @@ def name_shared_values(panel: Panel, values: Mapping[Arrow, Value]) -> None:
                 name += "'"
             names = [name] * len(names)
         if source.role in ("op", "block"):
-            source.details += wrap(f"gives {', '.join(dict.fromkeys(names))}", _LINE)
+            source.details += in_lines(names, "gives ")
         for arrow, name in zip(arrows, names, strict=True):
             taken.setdefault(arrow.target, []).append(name)
-        is_anchored = any(each.source is source and each not in arrows for each in panel.arrows)
-        panel.arrows = [each for each in panel.arrows if each not in arrows[not is_anchored :]]
+        panel.arrows = [each for each in panel.arrows if each not in arrows[is_all:]]
+    leave_out(panel, unneeded)
     for box, names in taken.items():
-        box.details += wrap(f"takes {', '.join(names)}", _LINE)
+        box.details += in_lines(names, "takes ")
 
 
 def bend_into_u(panel: Panel) -> None:
@@ -88,21 +111,21 @@ def bend_into_u(panel: Panel) -> None:
           middle
     """
     place = {box: at for at, box in enumerate(panel.path)}
-    skips = sorted(
-        (place[arrow.source], -place[arrow.target])
-        for arrow in panel.arrows
-        if place.get(arrow.source, len(place)) + 1 < place.get(arrow.target, 0)
+    ends = sorted(
+        (place.get(it.source, len(place)), place.get(it.target, 0)) for it in panel.arrows
     )
+    # Of several skips into one box, that from the deepest level is the level one.
+    sources = {stop: start for start, stop in ends if start + 1 < stop}
     nested: list[tuple[int, int]] = []
-    for start, negated in skips:
-        if not nested or (nested[-1][0] < start and -negated < nested[-1][1]):
-            nested.append((start, -negated))
+    for stop, start in sorted(sources.items(), key=lambda skip: (skip[1], -skip[0])):
+        if not nested or (nested[-1][0] < start and stop < nested[-1][1]):
+            nested.append((start, stop))
         elif start >= nested[-1][1] and len(nested) < _LEAST_SKIPS:
-            nested = [(start, -negated)]
+            nested = [(start, stop)]
     if len(nested) < _LEAST_SKIPS or any(panel.frames()):
         return
-    turn = sum(nested[-1]) // 2
-    rungs = [*nested, (turn, turn + 1)]
+    turn, has_two = divmod(sum(nested[-1]), 2)
+    rungs = [*nested, (turn, turn + has_two)]  # The bottom is one box, or two side by side.
     first, last = nested[0]
     ranks = {at: at - first for at in range(first + 1)}
     ranks |= {at: last - at for at in range(last, len(place))}
@@ -111,6 +134,7 @@ def bend_into_u(panel: Panel) -> None:
         ranks |= {at: ranks[down] + at - down for at in range(down, next_down)}
         ranks |= {at: ranks[up] + up - at for at in range(up, next_up, -1)}
         ranks[next_down] = ranks[next_up] = below
+    panel.contents.sort(key=place.__contains__)  # Graphviz starts with these on the left.
     panel.second_path = panel.path[turn + 1 :]
     panel.path = panel.path[: turn + 1]
     rank = {box: ranks[at] for box, at in place.items()}
@@ -119,6 +143,30 @@ def bend_into_u(panel: Panel) -> None:
             arrow.span = rank[arrow.target] - rank[arrow.source]
         elif arrow.source in panel.second_path:
             arrow.span = -1
+
+
+def wrap_into_columns(panel: Panel) -> None:
+    """A path that is longer than a page goes on in a second column, from a place with no skip."""
+    heights = list(accumulate(len(box.details) + _LINES_AROUND for box in panel.path))
+    if not heights or heights[-1] <= _PAGE_LINES or panel.second_path or any(panel.frames()):
+        return
+    # A box beside the path belongs to the part of it that the box is connected with.
+    column = {box: at for at, box in enumerate(panel.path)}
+    for arrow in [*panel.arrows, *reversed(panel.arrows)]:
+        for one, other in permutations((arrow.source, arrow.target)):
+            if one in column:
+                column.setdefault(other, column[one])
+    spans = (sorted(column.get(box, 0) for box in (it.source, it.target)) for it in panel.arrows)
+    crossing = Counter(at for start, stop in spans for at in range(start, stop))
+    attached = ("norm", "activation")  # These stay with the layer before them.
+    if cuts := [
+        at for at in crossing if crossing[at] == 1 and panel.path[at + 1].category not in attached
+    ]:
+        cut = min(cuts, key=lambda at: (abs(2 * heights[at] - heights[-1]), at))
+        panel.path, panel.second_path = panel.path[: cut + 1], panel.path[cut + 1 :]
+        for arrow in panel.arrows:
+            if arrow.trunk and arrow.source is panel.path[-1]:
+                arrow.span, arrow.trunk = -cut, False
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:

@@ -30,13 +30,20 @@ def parts_outside(curve: Curve, area: Rectangle) -> Iterator[Curve]:
             yield _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
 
 
-def beside(route: Route, text: Size) -> Point:
-    """The centre for a text at the middle of an arrow: on its right, or above it if it is level."""
+def beside(route: Route, text: Size, boxes: Iterable[Rectangle]) -> Point:
+    """The centre for a text at the middle of an arrow: on its right, or above it if it is level.
+
+    Where a box is in the way, it is on the other side.
+    """
     curve = route.curves[len(route.curves) // 2]
     time = len(route.curves) % 2 / 2
     (x, y), ahead = (_at(curve, at, at, at) for at in (time, time + 0.1))
-    is_level = abs(ahead.x - x) > abs(ahead.y - y)
-    return Point(x, y - text.height * 0.7) if is_level else Point(x + text.width / 2 + 2, y + 2)
+    slant = abs(ahead.x - x) / (abs(ahead.y - y) or 1e-9)
+    dx, dy = (
+        (0, -0.7 * text.height) if slant > 3 else ((text.width + slant * text.height) / 2 + 2, 0)
+    )
+    usual = Point(x + dx, y + dy)
+    return Point(x - dx, y - dy) if any(box.grown(3).holds(usual) for box in boxes) else usual
 
 
 def crossings(routes: Iterable[Route]) -> int:

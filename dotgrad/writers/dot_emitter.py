@@ -89,7 +89,9 @@ class Emitter:
 
     def _lines(self, layout: Layout | None) -> Iterator[str]:
         yield from self.opening()
-        gaps = f"nodesep={_inches(BOX_GAP)}, ranksep={_inches(RANK_GAP)}"
+        # The two lines of a U need room between them, for the edges across.
+        is_bent = len(self.panels) == 1 and any(map(is_turned, self.panels[0].arrows))
+        gaps = f"nodesep={_inches(BOX_GAP * (3 if is_bent else 1))}, ranksep={_inches(RANK_GAP)}"
         yield f"  graph [rankdir={self.rankdir}, {gaps}];"
         yield "  node [shape=box];"
         yield "  edge [arrowsize=0.55];"

@@ -82,7 +82,9 @@ def _layout_from(output: bytes, emitter: Emitter) -> Layout:
             ends = [layout.boxes[box].centre for box in (arrow.source, arrow.target)]
             found = route(edges[tail, head].popleft(), ends, step)
             if arrow in emitter.sizes and found.text is None:
-                found = found._replace(text=beside(found, emitter.sizes[arrow]))
+                found = found._replace(
+                    text=beside(found, emitter.sizes[arrow], layout.boxes.values())
+                )
             layout.routes[arrow] = found
     return layout
 

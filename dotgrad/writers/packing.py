@@ -59,16 +59,14 @@ def packed(sizes: Sequence[Size]) -> list[Rectangle]:
     found = []
     for order in (panels, by_height):
         sums = list(accumulate(sizes[at].width + PANEL_GAP for at in order))
-        for width in (PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]):
-            areas = _filled([sizes[at] for at in (*order, legend)], width)
-            found.append([area for _, area in sorted(zip((*order, legend), areas, strict=True))])
-
-    def cost(areas: list[Rectangle]) -> tuple[float, bool, float]:
-        width, height = extent(areas)
-        is_under_spine = any(area.left < areas[0].right for area in areas[1:-1])
-        return max(width, height, PAGE), is_under_spine, max(width, height) ** 2 + width * height
-
-    return min(found, key=cost)
+        for limit in (PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]):
+            placed = _filled([sizes[at] for at in (*order, legend)], limit)
+            areas = [area for _, area in sorted(zip((*order, legend), placed, strict=True))]
+            width, height = extent(areas)
+            is_under_spine = any(area.left < areas[0].right for area in areas[1:-1])
+            tidiness = is_under_spine, order != panels, max(width, height) ** 2 + width * height
+            found.append((max(width, height, PAGE), tidiness, areas))
+    return min(found)[-1]
 
 
 def _filled(sizes: list[Size], width: float) -> list[Rectangle]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dotgrad.layers import layers_of
+from dotgrad.layers import Layers, layers_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, blocks_in, ops_in
 from dotgrad.model.records import Record, graph_to_data
@@ -20,15 +20,7 @@ def write(result: Graph | Figure, style: Style) -> str:
     data = graph_to_data(result.graph)
     data["blocks"] = _block_records(result)
     layers = layers_of(result.graph)
-    data["layers"] = [
-        {
-            "type": each.type,
-            "name": layers.name(each) or None,
-            "nodes": each.ops,
-            "inferred": each.inferred,
-        }
-        for each in layers
-    ]
+    data["layers"] = _layer_records(layers)
     if result.groups is not None:
         data["groups"] = [group._asdict() for group in result.groups]
         for op, record in enumerate(data["nodes"] if any(layers.stated.values()) else ()):
@@ -47,6 +39,20 @@ def json_text(data: dict[str, Any]) -> str:
         else:
             fields.append(f"  {_encode(key)}: {_encode(value)}")
     return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _layer_records(layers: Layers) -> list[Record]:
+    """The experts of a mixture are one layer, however they are written."""
+    mixtures = {op: each for each in layers.mixtures for op in each.experts}
+    records: dict[int, Record] = {}
+    for layer in layers:
+        key, kind, name, inferred = layer.main, layer.type, layers.name(layer), layer.inferred
+        if mixture := mixtures.get(layer.main):
+            key, kind, name, inferred = mixture.experts[0], "Experts", mixture.experts_module, True
+        record: Record = {"type": kind, "name": name or None, "nodes": [], "inferred": inferred}
+        records[key] = records.pop(key, record)  # It stands where its last op does.
+        records[key]["nodes"] += layer.ops
+    return list(records.values())
 
 
 def _block_records(figure: Figure) -> list[Record]:

@@ -90,7 +90,9 @@ class CodeRuns:
         elif code := _forward_of(type(run.module).__mro__):
             is_several = isinstance(output, tuple | list)
             names = getattr(output, "_fields", None) if is_several else None
-            names = names or _returned_names(code, len(output) if is_several else None)
+            names = names or _returned_names(
+                code, len(output) if is_several else None, is_several and run.parent is None
+            )
             run.results = self._named(
                 dict(zip(names, output if is_several else [output], strict=False))
             )
@@ -108,7 +110,7 @@ class CodeRuns:
 @lru_cache(maxsize=4096)
 def _is_helper(code: CodeType) -> bool:
     """Not so for `forward`, a comprehension, or the wrapper that a decorator puts around one."""
-    is_wrapper = code.co_flags & _PASSES_ON == _PASSES_ON and code.co_argcount < 2
+    is_wrapper = code.co_flags & _PASSES_ON and (code.co_freevars or code.co_argcount < 2)
     is_special = code.co_name == "forward" or code.co_name.startswith(("<", "__"))
     return is_user_file(code.co_filename) and not (is_wrapper or is_special)
 
@@ -123,7 +125,7 @@ def _forward_of(classes: tuple[type, ...]) -> CodeType | None:
 
 
 @lru_cache(maxsize=1024)
-def _returned_names(code: CodeType, count: int | None) -> list[str]:
+def _returned_names(code: CodeType, count: int | None, by_method: bool) -> list[str]:
     """For `count` results, or for one alone. Where `return` statements disagree, there is none."""
     try:
         (function,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
@@ -134,21 +136,21 @@ def _returned_names(code: CodeType, count: int | None) -> list[str]:
         if isinstance(node, ast.Return) and node.value:
             several = node.value.elts if isinstance(node.value, ast.Tuple | ast.List) else None
             if (None if several is None else len(several)) == count:
-                rows.append([_name_of(each, code, count) for each in several or [node.value]])
+                rows.append([_name_of(each, code, by_method) for each in several or [node.value]])
         elif not isinstance(node, ast.FunctionDef | ast.expr):
             nodes += ast.iter_child_nodes(node)
     columns = ({*column} - {""} for column in zip(*rows, strict=True))
     return [names.pop() if len(names) == 1 else "" for names in columns]
 
 
-def _name_of(value: ast.expr, code: CodeType, count: int | None) -> str:
-    """`x` for `x` or `x.view(...)`. One of several may also go by `self.decode(z)`."""
+def _name_of(value: ast.expr, code: CodeType, by_method: bool) -> str:
+    """`x` for `x` or `x.view(...)`. `by_method`, it is `decode` for `self.decode(z)`."""
     method = ""
     while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
         method, value = value.func.attr, value.func.value
     if not isinstance(value, ast.Name) or value.id not in (*code.co_varnames, *code.co_cellvars):
         return ""
-    return value.id if value.id not in code.co_varnames[:1] else method if count else ""
+    return value.id if value.id not in code.co_varnames[:1] else method if by_method else ""
 
 
 def invocations_of(

@@ -12,7 +12,7 @@ from dotgrad.layers import Beside
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
 from dotgrad.transforms.collapse.folding import Folding
-from dotgrad.transforms.collapse.naming import Coverage, Namer, difference
+from dotgrad.transforms.collapse.naming import Namer, difference
 from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING
 from dotgrad.transforms.collapse.sequence import Pattern
 from dotgrad.transforms.collapse.verification import Run, boxes_saved
@@ -108,7 +108,7 @@ class Assembler:
             for index, (start, coverage) in enumerate(zip(starts, coverages, strict=True))
         ]
         kind: BlockKind = "parallel" if run.parallel else "run"
-        title = self.namer.title(*body, [each if names[each] else Coverage() for each in coverages])
+        title = self.namer.title(*body)
         if body in self.scopes:
             owners = [self.sequence.ops[start + run.period - 1] for start in starts]
             kind, title = "scope", self.scope_title(owners)

@@ -39,12 +39,10 @@ def units(folding: Folding) -> Iterator[Interval]:
 
 
 def modules(folding: Folding) -> Iterator[Interval]:
-    """Recorded modules, or those that the names of parameters outline."""
+    """Those that the names of parameters outline."""
     sequence = folding.sequence
     for start, stop in folding.modules.extents.values():
-        if sequence.is_recorded:
-            yield start, stop
-        elif folding.is_available(start, stop):
+        if folding.is_available(start, stop):
             used = {source for at in range(start, stop) for source in sequence.sources(at)}
             if used.issuperset(range(start, stop - 1)):
                 yield start, stop + _finishes(sequence, stop)

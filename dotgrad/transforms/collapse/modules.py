@@ -14,12 +14,10 @@ from dotgrad.layers import TYPES, Layers
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of, ops_in
 from dotgrad.model.invocations import Invocation, implied_invocations
 from dotgrad.model.names import CONTAINERS, common_module, lineage, span_name, without_digits
-from dotgrad.transforms.collapse.naming import difference
+from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference
 from dotgrad.transforms.collapse.parts import Flow, Part
 from dotgrad.transforms.collapse.reordering import by_step
 from dotgrad.transforms.collapse.siblings import Stack, stacks_in
-
-_LONGEST_TITLE = 3
 
 
 def module_hierarchy(layers: Layers, marks: Mapping[int, Hashable]) -> list[Item]:
@@ -74,18 +72,26 @@ class _Builder:
         shared, parts = self.without_shared(self.ordered(parts))
         name = invocation.name if invocation.is_module else ""
         title = self.graph.classes.get(name) if invocation.is_module else invocation.name
-        if len(parts) == 1 and parts[0] not in self.children:
-            parts[0].module = name
+        steps = [part for part in parts if not self.flow.is_constant(part)] or parts
+        if (
+            len(steps) == 1
+            and steps[0] not in self.children
+            and (len(parts) == 1 or self.is_known(steps))
+        ):
+            steps[0].module = name
             return [*shared, *parts]
         if len(parts) == 1:  # A wrapper is one box with what it wraps.
-            inner = parts[0].items[0]
-            if isinstance(inner, Block) and title in (None, *CONTAINERS):
+            inner = _lone_block(parts[0])
+            if inner and title in (None, *CONTAINERS):
                 title = inner.title
             parts = self.children[parts[0]]
         part = self.flow.joined(parts, title)
         part.module, self.children[part] = name, parts
         part.items = self.stacked(parts, name)
-        if len(part.items) > 1 or not isinstance(part.items[0], Block):
+        # A module that only holds a stack of others is that stack.
+        inner = _lone_block(part)
+        is_loop = inner and len(inner.instances[0].modules) != 1
+        if inner is None or (is_loop and title not in (None, *CONTAINERS)):
             instance = Instance(name or None, part.items, (name,) * bool(name), number)
             kind: BlockKind = "module" if invocation.is_module else "function"
             part.items = [Block(kind, name or None, [instance], title, self.template(part))]
@@ -94,13 +100,14 @@ class _Builder:
     def is_box(self, parts: list[Part]) -> bool:
         """A helper is a box unless what it calls has better names: modules, or known layers."""
         flow, weights = self.flow, self.layers.weights.of
-        every = [flow.every[layer] for part in parts for layer in part.layers]
-        steps = [each for each in every if flow.nodes[each.ops[-1]].shape != (0,)]
-        types = {each.type for each in steps if each.main not in self.layers.wiring.constants}
         modules = [flow.every[layer] for part in parts if part.module for layer in part.layers]
         has_weights = any(op in weights for layer in modules for op in layer.ops)
-        is_known = (bool(types) and types.issubset((*TYPES, "Cat"))) or "Attention" in types
-        return len(parts) > 1 and not has_weights and not is_known
+        return len(parts) > 1 and not has_weights and not self.is_known(parts)
+
+    def is_known(self, parts: list[Part]) -> bool:
+        layers = [self.flow.every[layer] for part in parts for layer in part.layers]
+        types = {each.type for each in layers if each.main not in self.layers.wiring.constants}
+        return "Attention" in types or (bool(types) and types.issubset((*TYPES, "Cat")))
 
     def ordered(self, parts: list[Part]) -> list[Part]:
         """A block that data would leave and enter again is taken apart."""
@@ -179,7 +186,7 @@ class _Builder:
             )
         instances = [self.step(row, module) for row in rows]
         titles = [self.title(part) for part in rows[0]]
-        title = " → ".join(titles) if len(titles) <= _LONGEST_TITLE else None
+        title = " → ".join(titles) if len(titles) <= LONGEST_TITLE else None
         if title is None and not instances[0].name:
             title = f"{', '.join(list(dict.fromkeys(titles))[:2])}, …"
         return Block(kind, name_of(instances), instances, title, self.template(stack.instances[0]))
@@ -218,12 +225,21 @@ class _Builder:
         return not self.routed.isdisjoint(part.layers)
 
     def difference(self, odd: Part, usual: Part) -> str | None:
-        ours, theirs = (
-            [each.module.removeprefix(f"{part.module}.") for each in self.children[part]]
-            for part in (odd, usual)
+        def name(inner: Part, outer: Part) -> str:
+            own = inner.module.removeprefix(f"{outer.module}.")
+            return self.title(inner) if own.isdigit() else own
+
+        ours, theirs = ([name(each, part) for each in self.children[part]] for part in (odd, usual))
+        extra, missing = (
+            [
+                *{
+                    each: None
+                    for each in one
+                    if each and without_digits(each) not in map(without_digits, other)
+                }
+            ]
+            for one, other in ((ours, theirs), (theirs, ours))
         )
-        extra = [each for each in ours if each and each not in theirs]
-        missing = [each for each in theirs if each and each not in ours]
         if bool(extra) != bool(missing):
             return f"{'with' if extra else 'without'} {listed(extra or missing, most=2)}"
         if self.flow.shape(odd) != self.flow.shape(usual):

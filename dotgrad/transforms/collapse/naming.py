@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 from dotgrad.base.wording import listed
 from dotgrad.layers import Layers
-from dotgrad.model.names import CONTAINERS, common_modules, lineage, span_name
+from dotgrad.model.names import common_modules, lineage, span_name
 from dotgrad.transforms.collapse.sequence import OpSequence
 
-_LONGEST_TITLE = 3
+LONGEST_TITLE = 3
 
 
 class Coverage(NamedTuple):
@@ -29,27 +28,13 @@ class Coverage(NamedTuple):
 class Namer:
     def __init__(self, sequence: OpSequence) -> None:
         self._sequence, self._layers = sequence, sequence.layers
-        self._graph = sequence.layers.graph
         self._paths = tuple(map(sequence.modules.get, sequence.ops))
         paths = set(sequence.modules.values())
         self._members = Counter(module for path in paths for module in lineage(path))
         self._known: dict[tuple[str | None, ...], Coverage] = {}
-        calls = (self._graph.nodes[op].call for op in sequence.ops if sequence.is_recorded)
-        self._calls = list(zip(self._paths, calls, strict=False))
-        self._call_sizes = Counter(self._calls)
 
     def coverage(self, start: int, stop: int) -> Coverage:
         paths = self._paths[start:stop]
-        if self._calls:
-            # A few of a module's own ops, such as three branches that reshape, are not the module.
-            calls = Counter(self._calls[start:stop])
-            partial = {call[0] for call, size in calls.items() if size < self._call_sizes[call]}
-            weighted = (
-                op for op in self._sequence.members(start, stop) if op in self._layers.weights.of
-            )
-            if partial and not partial.isdisjoint(map(self._layers.stated.get, weighted)):
-                return Coverage()
-            paths = tuple(path for path, _ in calls if path not in partial)
         if paths not in self._known:
             self._known[paths] = self._covering([each for each in dict.fromkeys(paths) if each])
         return self._known[paths]
@@ -57,7 +42,7 @@ class Namer:
     def _covering(self, paths: list[str]) -> Coverage:
         common = common_modules(paths)
         if filled := [module for module in common if self._members[module] == len(paths)]:
-            return Coverage((self._best_name(filled) if len(paths) > 1 else filled[-1],), True)
+            return Coverage((filled[0 if len(paths) > 1 else -1],), True)
         parts: dict[str, list[str]] = {}
         for path in paths:
             for child in lineage(path)[len(common) :][:1]:
@@ -69,45 +54,16 @@ class Namer:
         ]
         return Coverage(tuple(modules))
 
-    def _best_name(self, nested: list[str]) -> str:
-        """Of modules that hold the same ops, the innermost with a class; or else the shortest."""
-        classes = self._graph.classes
-        telling = [each for each in nested if classes.get(each, CONTAINERS[0]) not in CONTAINERS]
-        return telling[-1] if telling else nested[-1 if classes else 0]
-
-    def title(self, start: int, stop: int, coverages: Sequence[Coverage]) -> str | None:
-        """What all instances are, if a few classes or layers can say it."""
-        graph, layers, sequence = self._graph, self._layers, self._sequence
-        if graph.facts.verbatim_labels:
-            return None
-        kinds = {tuple(map(graph.classes.get, each.modules)) for each in set(coverages)}
-        covered = set(coverages[0].modules if len(kinds) == 1 else ())
-
-        def holder(op: int) -> str | None:
-            """The outermost covered module around an op that has a class and is more than it."""
-            for module in dropwhile(
-                lambda each: each not in covered, lineage(layers.stated.get(op, ""))
-            ):
-                is_all = coverages[0].whole and module in covered
-                if graph.classes.get(module) not in (None, *CONTAINERS):
-                    return module if is_all or self._members[module] > 1 else None
-            return None
-
+    def title(self, start: int, stop: int) -> str | None:
+        """What all instances are, if a few layers can say it."""
+        layers, sequence = self._layers, self._sequence
         members = sequence.members(start, stop)
-        working = [op for op in members if op not in layers.wiring.moves] or members
-        labels = _labels(layers, working)
-        steps: dict[str | int, str] = {}
-        for op, label in labels.items():
-            module = holder(op)
-            steps[module or op] = graph.classes[module] if module else label
-        if len(steps) > _LONGEST_TITLE:
-            is_series = len(set(steps.values())) == 1 and all(
-                isinstance(each, str) for each in steps
-            )
-            return f"{len(steps)} × {steps.popitem()[1]}" if is_series else None
+        labels = _labels(layers, [op for op in members if op not in layers.wiring.moves] or members)
+        if layers.graph.facts.verbatim_labels or len(labels) > LONGEST_TITLE:
+            return None
         starts = [at for at in range(start, stop) if max(sequence.sources(at), default=-1) < start]
         is_chain = sum(sequence.ops[at] not in layers.weights.carried for at in starts) == 1
-        return (" → " if is_chain or len(steps) < len(labels) else ", ").join(steps.values())
+        return (" → " if is_chain else ", ").join(labels.values())
 
 
 def _labels(layers: Layers, members: Sequence[int]) -> dict[int, str]:
@@ -135,6 +91,8 @@ def difference(layers: Layers, odd: Sequence[int], usual: Sequence[int]) -> str 
 
     extra, missing = list(labels(odd) - labels(usual)), list(labels(usual) - labels(odd))
     if not extra and not missing:
+        if layers.has_modules:  # Its graph also holds what needs no gradient.
+            return None
         if operands(odd, "leaf") < operands(usual, "leaf"):
             return "fewer parameters get a gradient"
         if len(odd) <= len(usual) and operands(odd, "op") < operands(usual, "op"):

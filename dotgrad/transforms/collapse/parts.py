@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,7 +84,8 @@ class Flow:
                 stack += reversed(layers.graph.inputs[node])
             elif node not in members and self.nodes[maker := self._maker(node)].role != "buffer":
                 is_weight = maker in layers.weights.carried and maker not in layers.learned
-                taken += [maker] if maker in self.every or not is_weight else []
+                is_other = maker not in members and (maker in self.every or not is_weight)
+                taken += [maker] * is_other
         return list(dict.fromkeys(taken)) if len(members) > 1 or layer.type in TYPES else taken
 
     def part(self, last: int, token: Hashable) -> Part:
@@ -107,7 +108,7 @@ class Flow:
         items = [item for part in parts for item in part.items]
         return Part(self.number((kind, wiring)), "", items, layers, results, sources)
 
-    def signature(self, parts: Sequence[Part]) -> Signature:
+    def signature(self, parts: Sequence[Part], ignored: Container[int] = ()) -> Signature:
         """Masks are left out, since a run can say in words which one each instance takes."""
         made = {
             layer: (at, place)
@@ -119,7 +120,11 @@ class Flow:
         wiring: list[Hashable] = []
         for part in parts:
             outside.update(dict.fromkeys(each for each in part.sources if each not in made))
-            taken = [each for each in part.sources if each in made or not self.is_mask(each)]
+            taken = [
+                each
+                for each in part.sources
+                if each in made or not (each in ignored or self.is_mask(each))
+            ]
             if part.is_bundle and made.keys().isdisjoint(taken):
                 taken = []
             places = (made.get(each) or ports.setdefault(each, len(ports)) for each in taken)

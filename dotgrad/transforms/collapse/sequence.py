@@ -21,7 +21,7 @@ from dotgrad.model import ops
 from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
 from dotgrad.structure.order import linearise
-from dotgrad.transforms.collapse.reordering import by_module, by_step
+from dotgrad.transforms.collapse.reordering import by_step
 
 ABSENT = -1
 
@@ -47,7 +47,6 @@ class OpSequence:
         position: Of each node. Tensors and literals are `ABSENT`.
         forks: The nodes that several ops consume.
         modules: The stated module of each op, but for those that serve many modules.
-        is_recorded: Those are an export's, not what the names of parameters give.
         units: Fork-to-join stretches that occur more than once, such as residual blocks.
         scopes: The stretches that the source nests, each ending in its owner.
         uncut: Both of those. No block may cross one.
@@ -71,10 +70,6 @@ class OpSequence:
         self._number(0, len(self.ops))
         stated, serving = layers.stated, self._serving_many()
         self.modules = {op: stated[op] for op in self.ops if op in stated and op not in serving}
-        self.is_recorded = any(layers.graph.nodes[op].module for op in self.modules)
-        if self.is_recorded and not graph.scopes:
-            self.ops = by_module(self.ops, graph.inputs, self.modules, layers.graph)
-            self._number(0, len(self.ops))
         # An input tensor feeds a block as an op would, so it gets a position, a negative one.
         self._inputs = {
             index: ABSENT - 1 - index

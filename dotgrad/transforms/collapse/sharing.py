@@ -24,7 +24,7 @@ def add_lone_blocks(folding: Folding) -> None:
     for start, stop in sorted(sequence.scopes, key=_longest_first):
         if folding.is_available(start, stop):
             folding.add(start, stop, sequence.pattern(start, stop)[0])
-    for (start, stop), usual in odd_blocks(folding):
+    for (start, stop), usual in list(odd_blocks(folding)):
         if folding.is_available(start, stop, around_run=True):
             pattern = sequence.pattern(start, stop)[0]
             if pattern not in folding.models:
@@ -60,8 +60,6 @@ def _helps(folding: Folding, start: int, stop: int, crowded: bool) -> bool:
     """Whether a box here makes the picture easier to read."""
     size = folding.sequence.boxes(start, stop)
     if size < _SMALLEST or folding.sequence.splits_a_layer(start):
-        return False
-    if folding.sequence.level == "layer" and folding.modules.is_part_of_a_module(start, stop):
         return False
     around = folding.body_around(start, stop)
     return around is None or (crowded and around >= max(_LARGE_BODY, size * 4 / 3))

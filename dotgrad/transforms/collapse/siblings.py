@@ -93,6 +93,13 @@ class _Search:
             parts[at] if period == 1 else flow.joined(parts[at : at + period], "step")
             for at in range(start, stop - period + 1, period)
         ]
+        # The first step of a loop starts from zeros, where the others have the state before them.
+        state = {*rows[0].layers, *flow.layers.wiring.constants.intersection(rows[0].sources)}
+        one, other = (
+            flow.signature(parts[at : at + period], state) for at in (start, start + period)
+        )
+        if period > 1 and one.wiring == other.wiring:
+            rows[0].token = rows[1].token
         free = end = 0
         for link, alike in groupby(map(self.link, rows, rows[1:])):
             begin, end = max(end, free), end + len(list(alike))

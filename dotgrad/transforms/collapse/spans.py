@@ -1,14 +1,12 @@
-"""Where modules begin and end in a sequence of ops."""
+"""Where modules begin and end in a sequence of ops, as far as the names of parameters tell."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Container, Iterator
-from functools import cached_property
 from itertools import accumulate, pairwise
 
-from dotgrad.model.names import CONTAINERS, common_modules, lineage
+from dotgrad.model.names import lineage
 from dotgrad.structure.nesting import Interval
 from dotgrad.transforms.collapse.sequence import OpSequence
 
@@ -25,45 +23,23 @@ class ModuleSpans:
         self._places = [at for at, op in enumerate(sequence.ops) if op in sequence.modules]
         paths = [sequence.modules[sequence.ops[at]] for at in self._places]
         spans = _unbroken_modules(paths)
-        calls = [*spans.values(), *(_repeated_calls(paths, spans) if sequence.is_recorded else ())]
         self.extents = {
             module: (self._places[first], self._places[last] + 1)
             for module, (first, last) in spans.items()
         }
         steps = [0] * (len(self._places) + 1)
-        for first, last in calls:
+        for first, last in spans.values():
             steps[first + 1] += 1
             steps[last + 1] -= 1
         # How many modules a cut would split, before each of `_places` and after the last.
         self._depths = list(accumulate(steps))
-        self._starts: set[int] = set()
-        self._stops: set[int] = set()
-        for first, last in calls if sequence.is_recorded else ():
-            self._starts.add(self._places[first])
-            self._stops.add(self._places[last] + 1)
 
     def is_whole(self, start: int, stop: int) -> bool:
         """Whether a stretch may be a block."""
         return self.cuts_no_unit(start, stop) and not self._straddles(start, stop)
 
     def cuts_no_unit(self, start: int, stop: int) -> bool:
-        """A recorded module is a unit in its own right, even if a skip connection crosses it."""
-        is_recorded = start in self._starts and stop in self._stops
-        return is_recorded or self._sequence.uncut.admits(start, stop)
-
-    def is_part_of_a_module(self, start: int, stop: int) -> bool:
-        """Whether a stretch is no module, but lies in one whose class the model uses repeatedly."""
-        if start in self._starts and stop in self._stops:
-            return False
-        sequence = self._sequence
-        paths = [sequence.modules[op] for op in sequence.ops[start:stop] if op in sequence.modules]
-        classes = sequence.layers.graph.classes
-        return any(self._class_uses[classes.get(each)] > 1 for each in common_modules(set(paths)))
-
-    @cached_property
-    def _class_uses(self) -> Counter[str | None]:
-        classes = self._sequence.layers.graph.classes.values()
-        return Counter(kind for kind in classes if kind not in CONTAINERS)
+        return self._sequence.uncut.admits(start, stop)
 
     def pieces(self, start: int, stop: int, period: int) -> list[Interval]:
         """A run of whole instances, cut wherever it would straddle a module."""
@@ -114,19 +90,3 @@ def _unbroken_modules(paths: list[str]) -> dict[str, Interval]:
         for module, (first, last) in spans.items()
         if 1 < last - first + 1 == members[module]
     }
-
-
-def _repeated_calls(paths: list[str], unbroken: Container[str]) -> Iterator[Interval]:
-    """The same for each call of a module that runs again later, as in a loop over all layers."""
-    stretches: dict[str, list[list[int]]] = {}
-    for at, path in enumerate(paths):
-        for module in lineage(path):
-            if module not in unbroken:
-                found = stretches.setdefault(module, [])
-                if found and found[-1][1] == at - 1:
-                    found[-1][1] = at
-                else:
-                    found.append([at, at])
-    for found in stretches.values():
-        if len({tuple(paths[first : last + 1]) for first, last in found}) == 1:
-            yield from ((first, last) for first, last in found if first < last)
