@@ -5,9 +5,11 @@ Every word comes from the recorded calls and shapes. Where those do not tell, th
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from dotgrad.base.wording import counted
 from dotgrad.layers import Layer, Layers, layers_of
@@ -140,13 +142,13 @@ class Words:
     def _is_cross(self, core: int, query: int, value: int) -> bool:
         """Whether the values come from other arguments of the module than the queries do."""
         nodes, inputs, weights = self._graph.nodes, self._graph.inputs, self._recorded.weights
-        holders = ["", *lineage(nodes[core].module or "")]
+        holders = lineage(nodes[core].module or "")[::-1]
 
         def sources(start: int, module: str) -> tuple[set[int], bool]:
             found, queue = set(), {start: None}
             pending = [start]
             for op in pending:
-                if nodes[op].op and (not module or module in lineage(nodes[op].module or "")):
+                if nodes[op].op and module in lineage(nodes[op].module or ""):
                     pending += [each for each in inputs[op] if each not in queue]
                     queue.update(dict.fromkeys(inputs[op]))
                 elif op not in weights.carried:
@@ -154,11 +156,28 @@ class Words:
             return found, any(op in weights.of and op not in found for op in pending)
 
         # The module that counts has the projections, but torch's own only gets them as arguments.
-        for module in holders[::-1][nodes[core].op == _TORCHS_OWN :]:
+        is_torchs = nodes[core].op == _TORCHS_OWN
+        for module in holders[is_torchs:]:
             theirs, is_projected = sources(value, module)
-            if is_projected or nodes[core].op == _TORCHS_OWN:
+            if is_projected or is_torchs:
                 return bool(theirs) and theirs.isdisjoint(sources(query, module)[0])
-        return False
+        ours, (taken, is_projected) = self._model_sources[query][0], self._model_sources[value]
+        return bool((holders if is_torchs else is_projected) and taken and not taken & ours)
+
+    @cached_property
+    def _model_sources(self) -> list[tuple[int, bool]]:
+        """For each node, a bit for each of the model's tensors behind it, and if weights are too.
+
+        One pass finds them all. A walk from each attention would take quadratic time.
+        """
+        weights, bits = self._recorded.weights, itertools.count()
+        found = [(0, False)] * len(self._graph.nodes)
+        for at, node in enumerate(self._graph.nodes):
+            mask, has_weights = 0 if node.op or at in weights.carried else 1 << next(bits), False
+            for each in self._graph.inputs[at] if node.op else ():
+                mask, has_weights = mask | found[each][0], has_weights or found[each][1]
+            found[at] = mask, has_weights or at in weights.of
+        return found
 
 
 def _window(node: Node, weight: tuple[int | None, ...]) -> list[str]:
