@@ -65,7 +65,7 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         ctx.meta["words"] = [*args]
-        if args[0] not in _RUN_USER_CODE:
+        if args[0] not in _RUN_USER_CODE and "--run" not in args:
             ctx.with_resource(collector_paused())
         else:
             gc.enable()

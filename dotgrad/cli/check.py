@@ -13,10 +13,12 @@ from dotgrad.cli.options import (
     output_options,
     style_options,
 )
+from dotgrad.cli.running import sources, with_run
 from dotgrad.model.findings import Severity
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING
 
 
+@with_run
 @click.command("check")
 @click.argument("source", metavar="IN", type=INPUT)
 @judging_options
@@ -59,7 +61,7 @@ def command(
       dotgrad check model.dot --color-by grad -o findings.svg
       dotgrad check hooks.log --ignore legacy-hook
     """
-    graphs = dotgrad.read_all(source, format=input_format)
+    graphs = dotgrad.read_all(sources(source)[0], format=input_format)
     result = dotgrad.check(graphs, ignore=ignore, vanishing=vanishing, exploding=exploding)
     deliver(result, default="text", inputs=[source], **output)
     ctx.exit(int(result.fails(fail_on)))

@@ -15,9 +15,11 @@ from dotgrad.cli.options import (
     output_options,
     style_options,
 )
+from dotgrad.cli.running import sources, with_run
 from dotgrad.model.hierarchy import Level, Params
 
 
+@with_run
 @click.command("collapse")
 @click.argument("source", metavar="IN", type=INPUT)
 @click.option(
@@ -62,7 +64,7 @@ def command(
       dotgrad collapse llama.json --focus self_attn --dim B=2 --no-legend -o attention.pdf
       dotgrad collapse resnet.dot -f text
     """
-    graph = dotgrad.read(source, format=input_format)
+    graph = dotgrad.read(sources(source)[0], format=input_format)
     figure = dotgrad.collapse(
         graph, level=level, depth=depth, open=globs, params=params, **controls_in(output)
     )

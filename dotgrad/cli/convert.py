@@ -6,8 +6,10 @@ import click
 
 import dotgrad
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.cli.running import sources, with_run
 
 
+@with_run
 @click.command("convert")
 @click.argument("source", metavar="IN", type=INPUT)
 @from_option
@@ -23,4 +25,9 @@ def command(source: str, input_format: str | None, **output: Any) -> None:
       dotgrad convert resnet.dot -o resnet.json
       dotgrad convert listing.txt -o recovered.dot
     """
-    deliver(dotgrad.read(source, format=input_format), default="dot", inputs=[source], **output)
+    deliver(
+        dotgrad.read(sources(source)[0], format=input_format),
+        default="dot",
+        inputs=[source],
+        **output,
+    )

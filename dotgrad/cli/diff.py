@@ -7,8 +7,10 @@ import click
 import dotgrad
 from dotgrad.api.files import read_pair
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options, style_options
+from dotgrad.cli.running import sources, with_run
 
 
+@with_run
 @click.command("diff")
 @click.argument("before", type=INPUT)
 @click.argument("after", type=INPUT)
@@ -17,6 +19,11 @@ from dotgrad.cli.options import INPUT, deliver, from_option, output_options, sty
     type=click.Choice(["shapes", "names", "values", "constants"]),
     multiple=True,
     help="Do not count these as changes. May be repeated.",
+)
+@click.option(
+    "--only",
+    type=click.Choice(["values"]),
+    help="Judge by the numbers alone. With --run, this implies --values --eval.",
 )
 @click.option("--strict", is_flag=True, help="Count other spellings of the same computation too.")
 @click.option("--grads", is_flag=True, help="Also report gradients that changed tenfold or more.")
@@ -36,6 +43,7 @@ def command(
     before: str,
     after: str,
     ignore: tuple[str, ...],
+    only: str | None,
     strict: bool,
     grads: bool,
     tolerance: float | None,
@@ -45,14 +53,19 @@ def command(
     """Say what changed between two graphs. Exits with 1 if anything did.
 
     Nodes are matched by structure, so ids, devices and torch versions make no difference.
-    Of two files made with --values, it also says where their numbers first part.
+    Of two files made with --values, it also says where their numbers first differ.
 
     \b
     Examples:
       dotgrad diff before.dot after.dot
       dotgrad diff before.dot after.dot -o changes.svg
+      dotgrad diff --run model.py@main model.py
+      dotgrad diff --run --only values reference.py port.py
     """
-    graphs = read_pair(before, after, input_format)
-    result = dotgrad.diff(*graphs, ignore=ignore, strict=strict, grads=grads, tolerance=tolerance)
+    first, second = sources(before, after)
+    graphs = read_pair(first, second, input_format)
+    result = dotgrad.diff(
+        *graphs, ignore=ignore, strict=strict, grads=grads, tolerance=tolerance, only=only
+    )
     deliver(result, default="text", inputs=[before, after], **output)
     ctx.exit(0 if result.equal else 1)

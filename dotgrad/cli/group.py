@@ -13,9 +13,11 @@ from dotgrad.cli.options import (
     output_options,
     style_options,
 )
+from dotgrad.cli.running import sources, with_run
 from dotgrad.model.hierarchy import Level
 
 
+@with_run
 @click.command("group")
 @click.argument("source", metavar="IN", type=INPUT)
 @click.option(
@@ -45,6 +47,9 @@ def command(
       dotgrad group resnet.dot --collapse -o resnet.svg
     """
     figure = dotgrad.group(
-        dotgrad.read(source, format=input_format), level=level, depth=depth, collapse=collapse
+        dotgrad.read(sources(source)[0], format=input_format),
+        level=level,
+        depth=depth,
+        collapse=collapse,
     )
     deliver(figure, default="dot", inputs=[source], **output)

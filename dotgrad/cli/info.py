@@ -6,8 +6,10 @@ import click
 
 import dotgrad
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options
+from dotgrad.cli.running import sources, with_run
 
 
+@with_run
 @click.command("info")
 @click.argument("source", metavar="IN", type=INPUT)
 @from_option
@@ -22,5 +24,5 @@ def command(source: str, input_format: str | None, **output: Any) -> None:
       dotgrad info resnet.dot
       dotgrad info jit.log#2 -f json
     """
-    graphs = dotgrad.read_all(source, format=input_format)
+    graphs = dotgrad.read_all(sources(source)[0], format=input_format)
     deliver(dotgrad.info(graphs), default="text", inputs=[source], **output)

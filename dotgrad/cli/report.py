@@ -15,10 +15,12 @@ from dotgrad.cli.options import (
     output_options,
     style_options,
 )
+from dotgrad.cli.running import sources, with_run
 from dotgrad.model.hierarchy import Level
 from dotgrad.writers.html.templates import overriding_files
 
 
+@with_run
 @click.command("report")
 @click.argument("source", metavar="IN", type=INPUT)
 @click.argument("after", type=INPUT, required=False)
@@ -51,8 +53,9 @@ def command(
       dotgrad report before.dot after.dot -o changes.html
       dotgrad report model.dot --fragment -o piece.html
     """
+    first, second = sources(source, after) if after else (sources(source)[0], None)
     result = dotgrad.report(
-        source, after, format=input_format, title=title, level=level, **controls_in(output)
+        first, second, format=input_format, title=title, level=level, **controls_in(output)
     )
     inputs = [*filter(None, [source, after]), *overriding_files(output["templates"])]
     deliver(result, default="html", inputs=inputs, **output)

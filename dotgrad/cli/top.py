@@ -6,9 +6,11 @@ import click
 
 import dotgrad
 from dotgrad.cli.options import INPUT, deliver, from_option, output_options
+from dotgrad.cli.running import sources, with_run
 from dotgrad.model.ranking import RankBy, RankPer
 
 
+@with_run
 @click.command("top")
 @click.argument("source", metavar="IN", type=INPUT)
 @click.option(
@@ -38,5 +40,7 @@ def command(
       dotgrad export model.py | dotgrad top -
       dotgrad top model.json --by time --per line -n 10
     """
-    ranking = dotgrad.top(dotgrad.read(source, format=input_format), by=by, per=per, n=n)
+    ranking = dotgrad.top(
+        dotgrad.read(sources(source)[0], format=input_format), by=by, per=per, n=n
+    )
     deliver(ranking, default="text", inputs=[source], **output)

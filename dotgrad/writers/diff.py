@@ -32,14 +32,22 @@ def write_text(result: Diff, style: Style) -> str:
             click.style(text, colour, bold=bold or None, dim=dim or None) if style.color else text
         )
 
-    lines = []
-    for change in result.changes:
+    verdict, changes, summary = _parts(result)
+    lines = [paint(text, bold=True) for text in verdict] + [""] * bool(verdict and changes)
+    for change in changes:
         lines.append(paint(f"{_sign(change)} {change.text}", _sign(change), bold=True))
         lines += [paint(f"    {sign} {text}", sign) for sign, text in change.lines]
-        lines += [""] * bool(change.lines or change is result.changes[-1])
-    lines.append(paint(result.summary, bold=True))
-    lines += [paint(f"note: {note}") for note in result.notes]
+        lines += [""] * bool(change.lines or change is changes[-1])
+    lines += [paint(text, bold=True) for text in summary]
+    lines += [paint(f"note: {note}") for note in result.notes if note not in verdict]
     return "\n".join(lines) + "\n"
+
+
+def _parts(result: Diff) -> tuple[list[str], list[Difference], list[str]]:
+    """The verdict on the values, the other changes, and the summary if that says more."""
+    verdict = [result.values.text] if result.values else []
+    changes = [change for change in result.changes if change.kind != "values"]
+    return verdict, changes, [result.summary] * (result.summary not in verdict)
 
 
 def _sign(change: Difference) -> str:
@@ -79,10 +87,11 @@ def _record(graph: Graph, node: int) -> Record:
 def write_markdown(result: Diff, style: Style) -> str:
     from dotgrad.writers import mermaid
 
-    parts = [f"**{markdown_text(result.summary)}**"]
-    if result.changes:
-        parts.append("\n".join(f"- {markdown_text(change.text)}" for change in result.changes))
-    parts += [f"> {markdown_text(note)}" for note in result.notes]
+    verdict, changes, summary = _parts(result)
+    parts = [f"**{markdown_text(text)}**" for text in verdict + summary]
+    if changes:
+        parts.append("\n".join(f"- {markdown_text(change.text)}" for change in changes))
+    parts += [f"> {markdown_text(note)}" for note in result.notes if note not in verdict]
     excerpts = [
         line
         for change in result.changes

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from dotgrad.model.sketches import distance
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.testing import assert_same_graph
 from dotgrad.view.build import view_of
+from tests.diff import ports
 from tests.diff.models import Decoder, eager, exported, kernel, nn, torch, with_lora
 from tests.support import cli
 
@@ -81,7 +83,7 @@ def test_a_rewrite_may_take_another_way_to_the_same_result():
 def test_a_mask_that_is_off_by_one_is_placed_in_its_block(attend):
     found = verdict(Decoder(5, attend=attend), off_by_one())
     assert (found.equal, found.where) == (False, "layers.3.attn")
-    assert re.search(r"\(Attention, \S*models.py:\d+\), by 0\.\d+", found.text)
+    assert re.search(r"\(Attention, \S*models.py:\d+\).*, by 0\.\d+", found.text)
 
 
 def test_an_adapter_is_compared_with_its_bare_layer():
@@ -103,6 +105,44 @@ def test_what_is_not_a_layers_fault():
     torch.manual_seed(1)
     text = dotgrad.diff(first, exported(model, values=True)).values.text
     assert text.startswith("dropout is active in layers.0.drop")
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.parametrize(
+    ("bug", "module", "original"),
+    [
+        ("transposed", "steps.2.out", "h.1.c_proj (Linear"),
+        ("gelu", "steps.3", "h.1.mlp.1 (GELU"),
+        ("scale", "steps.2", "h.1 (Attention"),
+        ("mask", "steps.2", "h.1 (Attention"),
+        ("halves", "steps.2", "h.1 (RoPE"),
+        ("eps", "steps.2.norm", "h.1.ln_1 (LayerNorm"),
+    ],
+)
+def test_a_bug_in_a_port_is_placed_on_both_sides(bug, module, original, is_reversed):
+    graphs = [run_port(ports.Reference()), run_port(ports.Port(bug))]
+    result = dotgrad.diff(*graphs[:: -1 if is_reversed else 1], only="values")
+    places = re.findall(r"(?:at|against) (\S+ \(\w+), \S*ports.py:(\d+)", result.values.text)
+    (ours, line), (theirs, _) = places[:: -1 if is_reversed else 1]
+    assert (result.equal, ours.split()[0], theirs) == (False, module, original)
+    formula = Path(ports.__file__).read_text().splitlines()[int(line) - 1 :][:3]
+    assert any(bug in one.partition("#")[2] for one in formula)
+
+
+def run_port(model, **options):
+    tokens = torch.randint(ports.WORDS, (2, 12), generator=torch.Generator().manual_seed(0))
+    return dotgrad.capture(model, tokens, values=True, **options)
+
+
+def test_a_right_port_agrees_and_the_verdict_comes_first():
+    reference, port = (run_port(one, grads=True) for one in (ports.Reference(), ports.Port()))
+    whole, only = dotgrad.diff(reference, port), dotgrad.diff(reference, port, only="values")
+    assert (whole.equal, only.equal) == (False, True)
+    for result in (whole, only):
+        for text in (dotgrad.render(result, form).decode() for form in ("text", "markdown")):
+            assert text.lstrip("*").startswith("the values agree")
+    other = dotgrad.diff(reference, run_port(ports.Port(scale=2)), only="values")
+    assert other.values.text.startswith("the weights already differ")
 
 
 def test_tolerance_follows_the_dtype_and_can_be_set():
@@ -153,7 +193,7 @@ def test_files_the_picture_and_the_assertion(tmp_path):
     boxes = {box.title: box.measure for box in view_of(dotgrad.diff(good, bad)).boxes()}
     assert boxes["Embedding"].high == 0 < boxes["Attention"].high
     assert_same_graph(good, paths[0])
-    with pytest.raises(AssertionError, match=r"first part at layers\.3\.attn"):
+    with pytest.raises(AssertionError, match=r"first differ at layers\.3\.attn"):
         assert_same_graph(bad, paths[0])
     with pytest.raises(AssertionError, match="values=True"):
         assert_same_graph(exported(Decoder(5)), paths[0])
@@ -185,7 +225,7 @@ def test_record_and_export(tmp_path):
         ]
         assert cli("record", *options, script, name).exit_code == 0
     result = dotgrad.diff(*[dotgrad.read(tmp_path / f"{name}.json") for name in ("0.1", "0.2")])
-    assert "first part at 1 (LayerNorm" in result.values.text
+    assert "first differ at 1 (LayerNorm" in result.values.text
     assert cli("export", model, tmp_path / "net.json", "--values").exit_code == 0
     assert "the values agree" in cli("diff", *[tmp_path / "net.json"] * 2).stdout
     assert "no values" in cli("export", model, "--values", "--device", "meta").stderr

@@ -296,7 +296,7 @@ def test_without_torch_it_says_what_to_install(export, monkeypatch):
         ("raise OSError('libcudnn.so.8: cannot open')", "fails to load (OSError: libcudnn"),
         ("import missing_part", "fails to load (ModuleNotFoundError"),
         ("", "no file or folder of yours is called torch"),
-        ("__version__ = '1.13.1+cu117'", "2.1 or later, and 1.13.1+cu117 is installed"),
+        ("__version__ = '1.13.1+cu117'", "2.6 or later, and 1.13.1+cu117 is installed"),
     ],
 )
 def test_a_broken_or_old_torch_is_named(export, tmp_path, monkeypatch, text, message):
@@ -313,7 +313,7 @@ def test_a_torch_that_cannot_use_numpy_is_named(export, monkeypatch):
         raise RuntimeError("Numpy is not available")  # As torch 2.1 says of numpy 2.
 
     monkeypatch.setattr(torch.Tensor, "numpy", numpy)
-    assert "install 'numpy<2'" in export(NET, "--save-grads", "g.npz").stderr
+    assert "cannot pass the gradients to numpy" in export(NET, "--save-grads", "g.npz").stderr
 
 
 def test_dot_is_clean_repeatable_and_whole(tmp_path):

@@ -135,7 +135,7 @@ def named(maker: Maker, texts: Mapping[str, str]) -> dict[str, str]:
     return {names.get(int(key), key) if key.isdigit() else key: text for key, text in texts.items()}
 
 
-def accepts(maker: Maker, texts: Mapping[str, str]) -> bool:
+def accepts(maker: Maker, texts: Iterable[str]) -> bool:
     """Whether `maker` has a parameter for each of these keys."""
     keys = {key.partition(".")[0] for key in texts} - parameters(maker).keys()
     try:
@@ -242,8 +242,8 @@ def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> An
             if is_new:
                 owner[part] = Config.of({}, f"{owner._path}.{part}")
             owner = getattr(owner, part)
-        if not (isinstance(owner, Config) or hasattr(owner, last) or kind is None):
-            raise DotgradError(f"--arg {name}.{key}: {no_such(last, owner, kind.__name__)}")
+        if not (isinstance(owner, dict) or hasattr(owner, last)):
+            raise DotgradError(f"--arg {name}.{key}: {no_such(last, owner, type(owner).__name__)}")
         setattr(owner, last, Config.of(value, f"{name}.{key}"))
     return base
 

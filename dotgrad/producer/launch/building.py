@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.producer.launch import arguments
+from dotgrad.producer.launch import arguments, hub
 from dotgrad.producer.launch.devices import META, MemoryLimit, TooLarge, WithoutCuda, weight_bytes
 from dotgrad.producer.launch.effects import Refused, effects_refused
 from dotgrad.producer.launch.loading import Program
-from dotgrad.producer.launch.meta import MetaValues, needs_values
+from dotgrad.producer.launch.meta import MetaLiterals, MetaValues, needs_values
 from dotgrad.producer.launch.target import Target
 from dotgrad.producer.launch.user_code import UserCodeError, reported, silenced
 
@@ -30,10 +30,22 @@ class Builder(ExitStack):
 
     Args:
         limit: The bytes of weights at which `TooLarge` is raised.
+        with_weights: A model from the Hub gets its trained weights.
+
+    Attributes:
+        name: The model's, if the target settles it.
     """
 
-    def __init__(self, target: Target, device: torch.device, limit: float) -> None:
+    def __init__(
+        self, target: Target, device: torch.device, limit: float, with_weights: bool
+    ) -> None:
         super().__init__()
+        self.name, self._hub_maker = target.name, None
+        if target.hub_name:
+            self.name, self._hub_maker = hub.maker(target, with_weights)
+            target = Target("transformers", self.name)
+            # Filling its weights at random would only take time.
+            limit = limit if with_weights or limit == math.inf else _QUICK_BYTES
         self._target, self._device, self._limit = target, device, limit
         self.meta = MetaValues()
         self._is_fresh = False
@@ -48,6 +60,8 @@ class Builder(ExitStack):
         self._is_fresh = True
 
     def find(self, name: str) -> Any:
+        if self._hub_maker:
+            return self._hub_maker
         found: Any = self.program.module
         for part in name.split("."):
             if not hasattr(found, part):
@@ -79,7 +93,8 @@ class Builder(ExitStack):
         return weight_bytes(model) if isinstance(model, nn.Module) else None
 
     def build(self, name: str, texts: Mapping[str, str]) -> nn.Module:
-        if self._limit < math.inf and not isinstance(self.find(name), nn.Module):
+        is_plain = not (self._hub_maker or isinstance(self.find(name), nn.Module))
+        if is_plain and self._limit < math.inf:
             with suppress(TooLarge):
                 return self._build(name, texts, _QUICK_BYTES)
             if self._limit < (self.measure(name, texts) or 0) < math.inf:
@@ -115,6 +130,7 @@ class Builder(ExitStack):
             if device == META:
                 stack.enter_context(device)
                 stack.enter_context(self.meta)
+                stack.enter_context(MetaLiterals())
             if redirects and device.type != "cuda":
                 stack.enter_context(WithoutCuda(device))
             yield

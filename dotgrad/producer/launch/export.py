@@ -1,329 +1,108 @@
-"""From the name of a model to its graph, guessing whatever the user did not say.
-
-Every guess is a text that the user could have given, so the command in the note repeats the export.
-"""
+"""From the names of models to their graphs, and the notes on what was guessed."""
 
 from __future__ import annotations
 
-import math
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+import logging
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import chain
-from typing import Any
-
-import torch
-from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from typing import NamedTuple
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log, working_on
 from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
-from dotgrad.producer import live
-from dotgrad.producer.launch import arguments, inputs
-from dotgrad.producer.launch.building import Builder
-from dotgrad.producer.launch.devices import META, TooLarge, find_device, weight_bytes
-from dotgrad.producer.launch.finding import AmbiguityError, Candidates
-from dotgrad.producer.launch.guessing.arguments import ArgumentGuesses, Guess
-from dotgrad.producer.launch.guessing.inputs import InputGuesses
-from dotgrad.producer.launch.guessing.repository import Repository
-from dotgrad.producer.launch.guessing.search import Clock, Failure, search
+from dotgrad.producer.launch.devices import META, TooLarge, find_device
+from dotgrad.producer.launch.exporter import Exporter
+from dotgrad.producer.launch.request import Guessed, Request
+from dotgrad.producer.launch.revisions import checked_out
 from dotgrad.producer.launch.target import Target
-from dotgrad.producer.launch.user_code import UserCodeError, prints_to_stderr, reported, user_lines
-from dotgrad.producer.measure.backward import GradientReceiver
+from dotgrad.producer.launch.user_code import prints_to_stderr
 
-# With Python and torch themselves, an export then stays under 4 GB.
-_MOST_WEIGHT_BYTES = 2 * 2**30
-_MOST_BYTES = 3 * 2**30
-_PASS_LOSS = (
-    "name a function of the output in the model's file, or write the like of "
-    "'output.square().mean()'"
+_ON_META = (
+    "this model is large, so it is exported on meta, where tensors have shapes but no values; "
+    "--device cpu runs it all the same"
 )
 
 
-@dataclass(frozen=True)
-class Request:
-    """The options of `export`.
-
-    Attributes:
-        command: Spells the user's own command with another target and further options.
-        specs: The texts of `--input`.
-        values: The texts of `--arg`.
-        device: None leaves it to the model's size.
-        loss: The text of `--loss`.
-        keep: Is handed the gradients of the inputs.
-        sketch: Whether `--values` was given.
-    """
-
-    command: Callable[[Target, Sequence[str]], str]
-    specs: Sequence[str] = ()
-    values: Sequence[str] = ()
-    device: str | None = None
-    order: int = 1
-    evaluate: bool = False
-    grads: bool = False
-    loss: str | None = None
-    keep: GradientReceiver | None = None
-    time: bool = False
-    sketch: bool = False
-
-
-@dataclass
-class Guessed:
-    """What was guessed for one export, as the texts that the user could have given.
-
-    Attributes:
-        origins: Where the repository states an argument. The others are stand-ins.
-    """
-
-    name: str
-    args: dict[str, str] = field(default_factory=dict)
-    inputs: dict[str, str] = field(default_factory=dict)
-    origins: dict[str, str] = field(default_factory=dict)
-
-    def stand_ins(self) -> dict[str, str]:
-        return {key: text for key, text in self.args.items() if key not in self.origins}
-
-    def options(self) -> list[str]:
-        args = (("--arg", f"{key}={text}") for key, text in self.args.items())
-        specs = (("--input", f"{key}={text}") for key, text in self.inputs.items())
-        return [*chain(*args, *specs)]
-
-    def __str__(self) -> str:
-        stated: dict[str, list[str]] = {}
-        for key, place in self.origins.items():
-            stated.setdefault(place, []).append(key)
-        parts = [f"{listed(keys, most=6)} from {place}" for place, keys in stated.items()]
-        if stand_ins := self.stand_ins():
-            parts.append(f"stand-ins for {listed([*stand_ins], most=6)}")
-        if self.inputs:
-            parts.append(f"{'the inputs' if len(self.inputs) > 1 else 'the input'} by trial")
-        return "; ".join(parts)
+class _Export(NamedTuple):
+    graph: Graph
+    guessed: Guessed
+    notes: list[tuple[int, str]]
 
 
 def export(target: Target, request: Request) -> Graph:
     """Build the model that `target` names and run it once."""
+    done = _export(target, request)
+    _tell({target: done}, request)
+    return done.graph
+
+
+def export_pair(before: Target, after: Target, request: Request) -> tuple[Graph, Graph]:
+    """Two models that are to be compared, with the same guesses wherever both can take them."""
+    request = replace(request, is_pair=True)
+    new = _export(after, request)
+    old = _export(before, request, new.guessed)
+    is_renamed = (
+        before.place == after.place and not after.name and old.guessed.name != new.guessed.name
+    )
+    if is_renamed or old.guessed.differences(new.guessed):
+        new = _export(after, request, old.guessed)
+    if unknown := sorted(old.guessed.unknown & new.guessed.unknown):
+        raise DotgradError(f"neither model takes {listed(unknown)}")
+    _tell({before: old, after: new}, request)
+    return old.graph, new.graph
+
+
+def _export(target: Target, request: Request, like: Guessed | None = None) -> _Export:
     device = find_device(request.device or "cpu")
     if request.grads and device == META:
         raise DotgradError("--grads needs values, and tensors on meta have none; use --device cpu")
     working_on("")  # The user's code may print to the same terminal.
+    is_in_git = target.revision and not target.hub_name
     try:
-        with prints_to_stderr():
+        with (
+            prints_to_stderr(),
+            checked_out(target) if is_in_git else nullcontext(target.place) as place,
+        ):
             with suppress(TooLarge):
-                return _Export(target, request, device).run()
-            if request.grads or request.sketch or request.time:
+                exporter = Exporter(target, place, request, device, like)
+                return _Export(*exporter.run(), exporter.notes)
+            if request.measures:
                 raise DotgradError(
                     "this model may take more than 4 GB, and on meta nothing can be measured; "
                     "make it smaller with --arg and --input, or allow it with --device cpu"
                 )
-            log.info(
-                "this model may take more than 4 GB, so it is exported on meta, where tensors "
-                "have shapes but no values; --device cpu runs it all the same"
-            )
-            return _Export(target, request, META).run()
+            exporter = Exporter(target, place, request, META, like)
+            exporter.notes.append((logging.INFO, _ON_META))
+            return _Export(*exporter.run(), exporter.notes)
     except SystemExit as stop:
         cause = f"exited with status {stop.code} while its model was built or run"
-        raise DotgradError(cause, file=target.place) from stop
+        raise DotgradError(cause, file=str(target)) from stop
 
 
-_Outcome = tuple[Guessed, Graph | UserCodeError]
-
-
-class _Export:
-    """One export on one device: for each likely name, arguments; for those that build, inputs."""
-
-    def __init__(self, target: Target, request: Request, device: torch.device) -> None:
-        self._target, self._request, self._device = target, request, device
-        self._args = arguments.by_key(request.values, "--arg")
-        self._specs = arguments.by_key(request.specs, "--input")
-        self._is_limited = request.device is None and device != META
-        self._builder = Builder(
-            target, device, _MOST_WEIGHT_BYTES if self._is_limited else math.inf
+def _tell(exports: dict[Target, _Export], request: Request) -> None:
+    """What holds for all of the exports is said once."""
+    notes = {
+        (
+            level,
+            note
+            if all((level, note) in one.notes for one in exports.values())
+            else f"{target}: {note}",
+        ): None
+        for target, done in exports.items()
+        for level, note in done.notes
+    }
+    for level, note in notes:
+        log.log(level, note)
+    guesses = [done.guessed for done in exports.values()]
+    if differences := guesses[0].differences(guesses[-1]):
+        log.warning(f"no guess suits both models, so they got different {listed(differences)}")
+        for target, done in exports.items():
+            log.info(f"{target}: {' '.join(chain(*done.guessed.options()))}")
+    elif options := dict.fromkeys(option for one in guesses[::-1] for option in one.options()):
+        names = {target: done.guessed.name for target, done in exports.items()}
+        command = request.command(names, [*chain(*options)])
+        log.info(
+            f"guessing {str(guesses[-1]) or guesses[0]}. To repeat or change this:\n  {command}"
         )
-        self._candidates: Candidates | None = None
-        self._has_built = False
-
-    def run(self) -> Graph:
-        with self._builder:
-            try:
-                self._builder.load()
-            except UserCodeError as error:
-                reason = self._builder.program.reason_for(error.__cause__)
-                raise (DotgradError(reason) if reason else error) from error.__cause__
-            self._clock, self._repository = Clock(), Repository(*self._builder.program.location())
-            outcomes: list[_Outcome] = []
-            for name in [self._target.name] if self._target.name else self._choose():
-                outcomes.append(self._with_arguments(name))
-                # If a model fails with nothing but its author's own arguments, that is the news.
-                is_own = self._candidates is None or self._candidates.is_ready(name)
-                if isinstance(outcomes[-1][1], Graph) or is_own or self._clock.left() < 0:
-                    break
-            # Of several failures, one whose model was built says most.
-            guessed, result = max(
-                outcomes, key=lambda one: (isinstance(one[1], Graph), bool(one[0].inputs))
-            )
-            self._tell_choice(guessed.name)
-            if isinstance(result, Graph):
-                return self._finished(result, guessed)
-            if reason := self._builder.program.reason_for(result.__cause__):
-                raise DotgradError(reason) from result.__cause__
-            advice = "no guess worked; edit" if guessed.options() else "check"
-            raise DotgradError(
-                f"{result}\n{advice} this command:\n  {self._command(guessed)}"
-            ) from result
-
-    def _choose(self) -> list[str]:
-        self._candidates = Candidates(self._builder.program, self._args, self._size_of)
-        try:
-            return self._candidates.likeliest(self._repository)
-        except AmbiguityError as error:
-            cause = f"{error}; choose one:\n  {self._command(Guessed(error.names[0]))}"
-            raise DotgradError(cause, file=self._target.place) from None
-
-    def _size_of(self, name: str, most: float) -> float | None:
-        with suppress(DotgradError, SystemExit):
-            given, guesses = self._arguments_of(name)
-            return self._builder.measure(name, given | dict(guesses.first()), most) or None
-        return None
-
-    def _arguments_of(self, name: str) -> tuple[dict[str, str], ArgumentGuesses]:
-        """Those that the user gave, by name, and guesses for the others."""
-        maker = self._builder.find(name)
-        if isinstance(maker, nn.Module):
-            if self._args:
-                raise DotgradError(f"{name} is already built, so --arg has no use; name its class")
-            maker = maker.parameters  # Any function that needs no arguments.
-        elif not callable(maker):
-            raise DotgradError(f"{name} is a {type(maker).__name__}, not a model, class or factory")
-        given = arguments.named(maker, self._args)
-        if not arguments.accepts(maker, given):
-            takes = listed([*arguments.parameters(maker)], most=30) or "no arguments"
-            raise DotgradError(f"cannot call {name} with this --arg; it takes {takes}")
-        return given, ArgumentGuesses(maker, given, self._repository, self._builder.program.scope)
-
-    def _with_arguments(self, name: str) -> _Outcome:
-        given, guesses = self._arguments_of(name)
-        outcomes: dict[Guess, _Outcome] = {}
-
-        def attempt(guess: Guess) -> Failure[Guess] | None:
-            guessed = Guessed(name, dict(guess), origins=guesses.origins(guess))
-            texts = given | guessed.args
-            parts: list[None] = []
-            model = None
-            try:
-                with register_module_module_registration_hook(lambda *_: parts.append(None)):
-                    if guess:
-                        self._builder.measure(name, texts)
-                    # One real build is no guessing: the export needs it anyway.
-                    with nullcontext() if self._has_built else self._clock.paused():
-                        model = self._builder.build(name, texts)
-                self._has_built = True
-                outcomes[guess] = guessed, self._with_inputs(model, guessed, texts)
-            except UserCodeError as error:
-                outcomes[guess], cause = (guessed, error), error.__cause__
-                is_open = guess or model is None or isinstance(cause, arguments.MissingFieldError)
-                if not (cause and is_open) or self._builder.program.reason_for(cause):
-                    return Failure((math.inf, math.inf))
-                built = len(parts) if model is None else math.inf
-                progress = built, len(guess), *user_lines(cause)
-                traceback.clear_frames(cause.__traceback__)  # They hold the model.
-                model = None
-                return Failure(progress, guesses.changes(guess, cause))
-            return None
-
-        return outcomes[search([guesses.first()], attempt, lambda: self._clock.left() > 0)]
-
-    def _with_inputs(self, model: nn.Module, guessed: Guessed, texts: Mapping[str, str]) -> Graph:
-        scope, device = self._builder.program.scope, self._device
-        if self._request.evaluate:
-            with reported("calling eval()"):
-                model.eval()
-        if not self._specs and (example := scope.get("example_inputs")) is not None:
-            with self._builder.running(), reported("making example_inputs"):
-                given = inputs.from_example(example() if callable(example) else example, device)
-            return self._capture(model, given)
-        if not self._specs and (reason := self._builder.program.undefined.get("example_inputs")):
-            raise DotgradError(
-                f"there are no example_inputs, as {reason}; mend that, or pass --input"
-            )
-        specs = inputs.named(model, self._specs)
-        limit = _MOST_BYTES - weight_bytes(model) if self._is_limited else math.inf
-        guesses = InputGuesses(model, specs, device, scope, limit, texts)
-        # Another stand-in may be what is needed, so some time is kept for that.
-        spare = self._clock.left() / 4 * bool(guessed.stand_ins())
-        while True:
-            if guesses.keys:
-                shown = self._repository.shapes_beside(guessed.name, type(model).__name__)
-                with self._builder.running():
-                    guessed.inputs = guesses.find(
-                        shown, bool(guessed.args), lambda: self._clock.left() > spare
-                    )
-            with self._builder.running(), reported("making the inputs"):
-                given = inputs.from_specs(specs | guessed.inputs, model, device, scope)
-            try:
-                return self._capture(model, given)
-            except UserCodeError:
-                if not guesses.passed_on_meta or device == META or self._clock.left() < spare:
-                    raise
-                guesses.is_real = True  # `meta` checks less than a real device does.
-
-    def _capture(self, model: nn.Module, given: arguments.Arguments) -> Graph:
-        request = self._request
-        loss = _loss(request.loss, self._builder.program.scope, model)
-        options = live.CaptureOptions(
-            request.order, request.grads, loss, request.keep, request.time, request.sketch
-        )
-        self._builder.meta.blind_reads.clear()
-        with self._builder.running(), reported("running the model"):
-            return live.capture(model, given.args, given.kwargs, options)
-
-    def _tell_choice(self, name: str) -> None:
-        for reason in self._builder.program.left_out:
-            log.warning(reason)
-        if self._candidates and self._candidates.count > 1:
-            note = f"taking {name} as the model"
-            note += ", the smallest of its family" * (name == self._candidates.smallest)
-            others = [other for other in self._candidates.names if other != name]
-            note += f"; the file also has {listed(others, most=6)}" * bool(others)
-            note += f"; choose another as in {self._target._replace(name=[*others, 'NAME'][0])}"
-            log.info(note)
-
-    def _finished(self, graph: Graph, guessed: Guessed) -> Graph:
-        program = self._builder.program
-        for caveat in (*program.caveats, *self._builder.meta.caveats()):
-            log.warning(caveat)
-            graph.caveats.append(caveat)
-        if missing := [*program.missing]:
-            log.info(f"going on without {listed(missing)}: not installed, and not used here")
-        stand_ins = (f"{key}={''.join(text.split())}" for key, text in guessed.stand_ins().items())
-        graph.facts.stand_ins = tuple(stand_ins) or None
-        if guessed.options():
-            log.info(f"guessing {guessed}. To repeat or change this:\n  {self._command(guessed)}")
-        return graph
-
-    def _command(self, guessed: Guessed) -> str:
-        return self._request.command(self._target._replace(name=guessed.name), guessed.options())
-
-
-def _loss(
-    text: str | None, scope: Mapping[str, Any], model: nn.Module
-) -> Callable[[Any], Any] | None:
-    """`--loss` is an expression in `output`, or one that gives a function of the output."""
-    if text is None:
-        return None
-    try:
-        code = compile(text.strip(), "--loss", "eval")
-    except (SyntaxError, ValueError):
-        raise DotgradError(f"--loss {text}: this is no Python expression; {_PASS_LOSS}") from None
-
-    def loss(output: Any) -> Any:
-        try:
-            with reported("computing --loss", _PASS_LOSS):
-                value = eval(code, arguments.with_torch(scope) | {"output": output, "model": model})
-                return value(output) if callable(value) else value
-        except UserCodeError as error:  # Another guess at the input would not help.
-            raise DotgradError(str(error)) from error
-
-    return loss

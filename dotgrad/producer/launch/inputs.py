@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,12 +26,20 @@ _TORCHS_MASKS = ("src_mask", "tgt_mask", "memory_mask", "attn_mask", "padding_ma
 
 def forward_parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
     """None are known of TorchScript."""
-    return arguments.parameters(getattr(unwrapped(model), "forward", model))
+    return arguments.parameters(_forward(model))
 
 
 def named(model: nn.Module, specs: Mapping[str, str]) -> dict[str, str]:
     """`specs`, with names in place of the positions that have one."""
-    return arguments.named(getattr(unwrapped(model), "forward", model), specs)
+    return arguments.named(_forward(model), specs)
+
+
+def is_taken(model: nn.Module, key: str) -> bool:
+    return arguments.accepts(_forward(model), [key])
+
+
+def _forward(model: nn.Module) -> Any:
+    return getattr(unwrapped(model), "forward", model)
 
 
 def from_specs(
@@ -79,8 +89,10 @@ def _value(key: str, spec: str, model: nn.Module, scope: Mapping[str, Any]) -> A
     dtype = getattr(torch, dtype_name, None) if dtype_name else usual
     if not isinstance(dtype, torch.dtype):
         raise DotgradError(f"--input {spec}: {dtype_name} is no dtype like float32 or int64")
-    try:
-        return _sample([int(size) for size in re.findall(r"\d+", sizes)], dtype, key, model)
+    shape = [int(size) for size in re.findall(r"\d+", sizes)]
+    try:  # On `meta`, an input that is not huge can still be read.
+        with torch.device("cpu") if math.prod(shape) < 2**22 else nullcontext():
+            return _sample(shape, dtype, key, model)
     except RuntimeError as error:
         raise DotgradError(f"--input {spec}: {error}") from None
 
@@ -132,11 +144,16 @@ def _spelled(value: int, dtype: torch.dtype) -> str:
 def from_example(example: Any, device: torch.device) -> Arguments:
     """`example` is a tensor, a sequence of arguments, or a dict of keyword arguments."""
     if isinstance(example, Mapping):
-        example = dict(example)
-    moved = with_tensors(lambda one: _moved(one, device), example)
-    if isinstance(moved, dict):
-        return Arguments([], moved)
-    return Arguments(list(moved) if isinstance(moved, tuple | list) else [moved], {})
+        return moved(Arguments([], dict(example)), device)
+    # A named tuple of torch's own, such as a PackedSequence, is one argument.
+    is_several = isinstance(example, tuple | list) and not type(example).__module__.startswith(
+        "torch"
+    )
+    return moved(Arguments(list(example) if is_several else [example], {}), device)
+
+
+def moved(given: Arguments, device: torch.device) -> Arguments:
+    return Arguments(*with_tensors(lambda one: _moved(one, device), tuple(given)))
 
 
 def _moved(value: torch.Tensor, device: torch.device) -> torch.Tensor:

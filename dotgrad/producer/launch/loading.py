@@ -118,10 +118,10 @@ class Program:
             for name in [name for name in sys.modules.keys() - known if self._is_own(name)]:
                 del sys.modules[name]
 
-    def location(self) -> tuple[Path, Path]:
-        """The model's file, and the folder in which to look for what its author says of it."""
+    def location(self) -> tuple[Path, Path | None]:
+        """The model's file, and its repository unless it is part of an installed package."""
         file = Path(self.module.__file__ or self._file)
-        return file, self.root if self._holds(file) else file.parent
+        return file, self.root if self._holds(file) else None
 
     def _is_own(self, module: str) -> bool:
         scope = getattr(sys.modules[module], "__dict__", {})

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -72,6 +73,10 @@ class MetaValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
+            if "BFloat16" in str(error) and "grouped_mm" in func.__name__:  # A rule of GPUs only.
+                return func(*(one.bfloat16() for one in args[:2]), *args[2:], **kwargs).to(
+                    args[0].dtype
+                )
             if not needs_values(error):
                 raise
             self._note(bool(unknown))
@@ -131,6 +136,28 @@ class MetaValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 f"{self.blind_reads[-1]} keeps reading values, and tensors on meta have none; "
                 "use --device cpu"
             )
+
+
+class MetaLiterals(TorchFunctionMode):
+    """Makes lists into tensors on the CPU. On `meta` their numbers would be lost at once."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.tensor and not _tensors(args):
+            made = func(*args, **kwargs | {"device": "cpu", "requires_grad": False})
+            return made.to(kwargs.get("device") or "meta").requires_grad_(
+                kwargs.get("requires_grad", False)
+            )
+        if func is torch.Tensor.__getitem__ and type(args[1]) is tuple:
+            parts = (
+                torch.tensor(one, device="cpu") if _is_numbers(one) else one for one in args[1]
+            )
+            args = args[0], tuple(parts)
+        return func(*args, **kwargs)
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) == {int}
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -13,8 +13,9 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.base.progress import working_on
+from dotgrad.base.wording import counted
 from dotgrad.model.diff import Diff, Difference
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.structure.alignment import UNPAIRED
@@ -50,6 +51,7 @@ def diff(
     strict: bool = False,
     grads: bool = False,
     tolerance: float | None = None,
+    only: str | None = None,
 ) -> Diff:
     """Compare two graphs. Ids, devices and facts that only one of them records play no part.
 
@@ -58,6 +60,7 @@ def diff(
         strict: Count other spellings of the same computation as changes.
         grads: Report gradients that changed tenfold or more. Both graphs must be measured.
         tolerance: The relative distance within which values agree. By default the dtype decides.
+        only: With `values`, nothing else counts as a change.
     """
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     for word in ignore:
@@ -66,8 +69,11 @@ def diff(
     require_graph(before, "compare")
     require_graph(after, "compare")
     sketched = before.has_values(), after.has_values()
-    if tolerance is not None and not all(sketched):
-        raise DotgradError("a tolerance needs values in both graphs; export them with --values")
+    require_choice("only", only or "values", ["values"])
+    if only in ignore:
+        raise DotgradError("values cannot be both ignored and all that counts")
+    if (only or tolerance is not None) and not all(sketched):
+        raise DotgradError("this needs values in both graphs; export them with --values")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise DotgradError(f"the tolerance must be a number from 0 up, not {tolerance}")
     working_on("comparing the graphs")
@@ -100,13 +106,17 @@ def diff(
     values = None
     if all(sketched) and "values" not in ignore:
         values, departure = compare_values(edits, tolerance, is_rewritten=bool(changes))
-        changes += departure
+        changes[:0] = departure
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
     result = _result(edits, unconnected, refactorings, changes, strict)
     for prefix in filter(None, prefixes):
         result.notes.insert(0, f"one graph has {prefix} before every name, which is no change")
-    if values is not None and values.equal:
+    if only and values:
+        uncounted = f"{counted(len(changes) - len(departure), 'change')} of structure not counted"
+        note = f"only the values were judged: {uncounted}"
+        result = replace(result, changes=departure, summary=values.text, notes=[note])
+    elif values and values.equal:
         result.notes.insert(0, values.text)
     elif sketched[0] != sketched[1] and "values" not in ignore:
         result.notes.append("only one file holds values, so those are not compared")

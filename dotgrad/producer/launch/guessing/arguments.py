@@ -20,6 +20,7 @@ from dotgrad.producer.launch.guessing.repository import (
     spelled,
 )
 from dotgrad.producer.launch.loading import is_module_class
+from dotgrad.producer.launch.request import Guessed
 from dotgrad.producer.launch.user_code import failing_lines
 
 Guess = tuple[tuple[str, str], ...]  # Each key with the text of its value.
@@ -43,7 +44,7 @@ _NOT_THE_MODEL = re.compile("pretrained|checkpoint|ckpt|path")
 
 
 class ArgumentGuesses:
-    """Guesses for one class or function."""
+    """Guesses for one class or function. Those for the model that it should be `like` go first."""
 
     def __init__(
         self,
@@ -51,9 +52,12 @@ class ArgumentGuesses:
         given: Mapping[str, str],
         repository: Repository,
         scope: Mapping[str, Any],
+        like: Guessed,
     ) -> None:
         self._maker, self._given, self._repository, self._scope = maker, given, repository, scope
-        self._origins: dict[tuple[str, str], str] = {}
+        self._like = like
+        self._origins = dict.fromkeys(like.defaults.items(), "the other model")
+        self._origins |= {(key, like.args[key]): place for key, place in like.origins.items()}
         self._sources: dict[str, Text] = {}
 
     def origins(self, guess: Guess) -> dict[str, str]:
@@ -74,7 +78,15 @@ class ArgumentGuesses:
             rest = [key for key in wanted if key not in found]
             self._choose_source(prefix, [key.removeprefix(prefix) for key in rest])
             found |= {key: next(self._values(key, taker)) for key in rest}
+        free = {*found, *arguments.parameters(self._maker)} - self._given.keys()
+        found |= {key: text for key, text in self._like.defaults.items() if key in found}
+        found |= {key: text for key, text in self._like.args.items() if key in free}
         return tuple(found.items())
+
+    def defaults(self) -> dict[str, str]:
+        declared = arguments.parameters(self._maker).values()
+        plain = (one for one in declared if isinstance(one.default, int | float | str | tuple))
+        return {one.name: spelled(one.default) for one in plain if one.name not in self._given}
 
     def changes(self, guess: Guess, error: BaseException) -> Iterator[Guess]:
         """Other guesses, first for the arguments that the failing lines name."""
@@ -163,6 +175,8 @@ class ArgumentGuesses:
     def _values(self, key: str, maker: Maker) -> Iterator[str]:
         """What suits an argument, by the repository, by how the source uses it, and by its name."""
         name = key.rpartition(".")[2]
+        if key in self._like.args:
+            yield self._like.args[key]
         text = self._sources.get(key[: key.find(".") + 1])
         if text and (value := text.setting(name)) and value != "None" and "device" not in name:
             self._origins[key, value] = shown(text.path)

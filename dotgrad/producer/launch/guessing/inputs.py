@@ -42,6 +42,7 @@ class InputGuesses:
         given: The texts of `--input`, by name.
         limit: The bytes that a forward pass may take.
         settings: The arguments that the model was built with.
+        like: The inputs of another model, which are tried first.
 
     Attributes:
         keys: The inputs that must be guessed.
@@ -57,14 +58,16 @@ class InputGuesses:
         scope: Mapping[str, Any],
         limit: float,
         settings: Mapping[str, str],
+        like: Mapping[str, str],
     ) -> None:
         self._model, self._given, self._device, self._scope = model, given, device, scope
-        self._limit = limit
+        self._limit, self._like = limit, like
         self._declared = forward_parameters(model)
         required = [name for name, one in self._declared.items() if one.default is one.empty]
         first = getattr(model, "main_input_name", None) or next(iter(self._declared), "0")
         known = {key.partition(".")[0] for key in given}
-        self.keys = [name for name in required or [first] * (not given) if name not in known]
+        self.keys = [name for name in required or [first] if name not in known]
+        self._may_suffice = bool(given) and not required  # As `inputs_embeds` does without ids.
         self.is_real = self.passed_on_meta = False
         self._too_large: set[Guess] = set()
         self._is_small = weight_bytes(model) < _FEW_BYTES
@@ -109,7 +112,21 @@ class InputGuesses:
         firsts = firsts or [[Spec((BATCH, STEPS))]]
         # Further inputs are often like the first, or else one number for each sample.
         rests = (firsts[0][0], Spec((BATCH,)), Spec((BATCH,), "int64"))
-        starts = [self._start(firsts[0], rest) for rest in rests]
+        starts: list[Guess] = [()] * self._may_suffice
+        if like := {key: text for key, text in self._like.items() if key not in self._given}:
+            is_named_alike = all(key.partition(".")[0] in self._declared for key in like)
+            names = (
+                like
+                if is_named_alike
+                else [key for key in self._declared if key not in self._given]
+            )
+            starts.append(
+                tuple(
+                    (key, Spec(text=text))
+                    for key, text in zip(names or like, like.values(), strict=False)
+                )
+            )
+        starts += [self._start(firsts[0], rest) for rest in rests]
         return starts + [self._start(specs, specs[0]) for specs in firsts[1:]]
 
     def _start(self, specs: Sequence[Spec], rest: Spec) -> Guess:
@@ -185,7 +202,9 @@ class InputGuesses:
             return Failure(progress)
         self._closest[way] = gap
         optional = [name for name, one in self._declared.items() if one.default is None]
-        more = shapes.with_more_inputs(guess, probe, error, [*{*optional} - {*self._given}])
+        more = shapes.with_more_inputs(
+            guess, probe, error, [one for one in optional if one not in self._given]
+        )
         others = shapes.changes(guess, probe, str(error), pairs, self._sizes.values())
         return Failure(progress, iter([*more, *others]))  # A generator would keep the tensors.
 
@@ -193,7 +212,8 @@ class InputGuesses:
 def _sizes_in(model: nn.Module, settings: Mapping[str, str]) -> dict[str, int]:
     """The sizes that the model was given, or that its first layers or its config keep, by name."""
     found: dict[str, int] = {}
-    holders = (*islice(model.modules(), 4), vars(model).get("config"))
+    config = vars(model).get("config")
+    holders = (*islice(model.modules(), 4), config, *getattr(config, "__dict__", {}).values())
     given = {key: int(text) for key, text in settings.items() if text.isdigit()}
     for values in (given, *(getattr(holder, "__dict__", {}) for holder in holders)):
         for name, value in values.items():

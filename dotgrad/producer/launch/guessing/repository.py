@@ -114,7 +114,7 @@ class Text(NamedTuple):
 class Repository:
     """The texts around a model's file, those that speak for it best first."""
 
-    def __init__(self, file: Path, root: Path) -> None:
+    def __init__(self, file: Path, root: Path | None) -> None:
         self._file, self._root = file, root
 
     @cached_property
@@ -148,7 +148,7 @@ class Repository:
     def title(self) -> str:
         """The name of the repository, and the first line of its README."""
         readme = (one.text for one in self.texts if one.path.stem.lower() == "readme")
-        return f"{self._root.name} {next(readme, '').strip().partition(chr(10))[0]}"
+        return f"{(self._root or self._file).name} {next(readme, '').strip().partition(chr(10))[0]}"
 
     def shapes_beside(self, *names: str) -> list[Shown]:
         """The random tensors near the first call of one of `names` that has any."""
@@ -157,7 +157,7 @@ class Repository:
 
     def _paths(self) -> Iterator[Path]:
         """Breadth first from the model's folder, so that a limit cuts off the furthest."""
-        folders = [self._file.parent]
+        folders = [self._file.parent] if self._root else []
         yield self._file
         for folder in islice(folders, _MOST_FILES):
             found = [folder.parent] * (folder != self._root and folder in self._file.parents)

@@ -70,6 +70,8 @@ def changes(
     ranks = partial(_other_ranks, wanted=wanted, call=probe.call.name, seen=seen)
     if _ABOUT_DTYPE.search(message) or probe.call.name.startswith("embedding"):
         yield from each(_other_dtypes)
+    if re.search("too small|can't be greater", message):  # A photo, or a second of audio.
+        yield from each(lambda spec: _resized(spec, [224 if len(spec.shape) > 3 else 16000]))
     if _ABOUT_RANK.search(message) or not pairs:
         yield from each(ranks)
     for found, size in pairs[:8]:
@@ -101,9 +103,12 @@ def with_more_inputs(
         if fields and key in probe.blamed:
             parts = [(f"{key}.{field}", spec) for field in fields]
             yield (*(one for one in guess if one[0] != key), *parts)
-    for name in dict.fromkeys(re.findall(r"\w+", f"{error} {lines * ('None' in str(error))}")):
-        if name in optional and name not in dict(guess):
-            yield (*guess, (name, Spec((BATCH, STEPS))))
+    # A decoder calls its `decoder_input_ids` just `input_ids`.
+    words = set(re.findall(r"\w+", f"{error} {lines * ('None' in str(error))}"))
+    endings = tuple(word for word in words if "_" in word.strip("_"))
+    for name in optional:
+        if name not in dict(guess) and (name in words or name.endswith(endings)):
+            yield from ((*guess, (name, Spec((BATCH, STEPS), dtype))) for dtype in ("int64", ""))
 
 
 def smaller(guess: Guess) -> Iterator[Guess]:

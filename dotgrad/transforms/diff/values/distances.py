@@ -10,8 +10,6 @@ from dotgrad.model.node import Node, Sketch
 from dotgrad.model.sketches import TOLERANCES, distance, norm, tolerance_of
 from dotgrad.transforms.diff.values.pairs import Pairs
 
-_REARRANGED = 1e-3
-
 
 class Distances:
     """Relative distances, ‖a − b‖ / max(‖a‖, ‖b‖), by the node of the second graph.
@@ -24,7 +22,7 @@ class Distances:
     def __init__(
         self, pairs: Pairs, field: Literal["values", "grad_values"], tolerance: float | None
     ) -> None:
-        self._pairs, self._is_set, self._are_given = pairs, tolerance is not None, field == "values"
+        self._pairs, self.is_set, self._are_given = pairs, tolerance is not None, field == "values"
         old, new = (graph.nodes for graph in pairs.files)
         dtypes = {node.dtype for node in (*old, *new) if node.op is not None}
         self.tolerance = (
@@ -54,9 +52,13 @@ class Distances:
     def agrees(self, node: int) -> bool:
         return node in self.of and self.of[node] <= self._allowed(*self._nodes[node])
 
+    def is_alike(self, node: int) -> bool:
+        """Whether the two have one shape, so that their distance means something."""
+        return node in self.of and len({one.shape for one in self._nodes[node]}) == 1
+
     def _allowed(self, ours: Node, theirs: Node) -> float:
         """What was only loaded has been through no arithmetic, but for a cast."""
-        if self._is_set or not self._are_given or theirs.kind not in ("leaf", "value"):
+        if self.is_set or not self._are_given or theirs.kind not in ("leaf", "value"):
             return self.tolerance
         allowed = max(tolerance_of(ours.dtype), tolerance_of(theirs.dtype))
         is_cast = ours.dtype != theirs.dtype
@@ -80,8 +82,3 @@ class Distances:
             for node in self._pairs.results
             if node in self.of
         }
-
-
-def is_rearranged(ours: Sketch, theirs: Sketch) -> bool:
-    """Whether the tensors may hold the same values in another order."""
-    return math.isclose(ours[0], theirs[0], rel_tol=_REARRANGED)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
 
 from dotgrad.layers import Layers, layers_of
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.values.locating import Run
+
+_EQUAL = 1e-5
 
 
 class Pairs:
@@ -16,10 +20,9 @@ class Pairs:
         partners: The node of the first graph for each of `given`, `results` and the outputs.
         given: Inputs, parameters and buffers.
         results: Those of layers, in forward order. Masks and tables have no one right form.
-        unpaired: The results of the layers that only the second graph has.
     """
 
-    def __init__(self, edits: Edits) -> None:
+    def __init__(self, edits: Edits, *, by_values: bool) -> None:
         first, second = edits.first, edits.second
         self.first_layers, self.layers = layers_of(first.file), layers_of(second.file)
         self.files = first.file, second.file
@@ -45,8 +48,32 @@ class Pairs:
         for b in self.partners.keys() & new.values():
             if first.file.nodes[self.partners[b]].elements != second.file.nodes[b].elements:
                 del self.partners[b]
+        self._own = [*old.values()], [*new.values()]
+        if by_values:
+            self._pair_by_values()
         self.results = [b for b in new.values() if b in self.partners]
-        self.unpaired = [b for b in new.values() if b not in self.partners]
+
+    @cached_property
+    def runs(self) -> tuple[Run, Run]:
+        return Run(self.first_layers, self._own[0]), Run(self.layers, self._own[1])
+
+    def _pair_by_values(self) -> None:
+        """In a rewrite, equal values say more than structure does, and order says the rest."""
+        old, new = self.runs
+        weights = [b for b, node in enumerate(new.nodes) if node.is_parameter and node.values]
+        for b in (*weights, *new.operands):
+            a = self.partners.get(b)
+            if a is None or not new.apart(b, old, a) <= _EQUAL:
+                twin = new.nearest(old, b, _EQUAL)[1]
+                self.partners |= {} if twin is None else {b: twin}
+        for b in self.files[1].outputs:
+            if b in self.partners and old.nodes[self.partners[b]].elements != new.nodes[b].elements:
+                del self.partners[b]
+        outputs = [[x for x in graph.outputs if graph.nodes[x].values] for graph in self.files]
+        inputs = [[x for x in run.operands if run.nodes[x].role == "input"] for run in self.runs]
+        for nodes in (outputs, inputs):
+            self._pair_by(nodes, lambda layers, node: layers.graph.nodes[node].elements)
+        self.given = [b for b in sorted(self.partners) if new.nodes[b].kind in ("leaf", "value")]
 
     def earlier(self, nodes: Iterable[int]) -> tuple[int, ...]:
         return tuple(self.partners[b] for b in nodes if b in self.partners)
