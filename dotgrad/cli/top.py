@@ -17,7 +17,7 @@ from dotgrad.model.ranking import RankBy, RankPer
     "--by",
     type=click.Choice(get_args(RankBy)),
     default="saved",
-    help="Bytes saved for the backward pass (default), time, or parameters.",
+    help="Bytes saved for the backward pass (default), time, parameters, or FLOPs.",
 )
 @click.option(
     "--per",
