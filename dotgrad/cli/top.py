@@ -26,21 +26,36 @@ from dotgrad.model.ranking import RankBy, RankPer
     help="What a row is (default: a layer, with its repeats).",
 )
 @click.option(
-    "-n", type=click.IntRange(min=1), metavar="N", help="Rows to show (default: 20; in JSON, all)."
+    "-n",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Rows to show (default: 20; in JSON and CSV, all).",
+)
+@click.option(
+    "--depth",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="One row for each module N levels down, with all that is inside it.",
 )
 @from_option
-@output_options(["text", "json", "markdown"])
+@output_options(["text", "json", "markdown", "csv", "latex"])
 def command(
-    source: str, by: RankBy, per: RankPer, n: int | None, input_format: str | None, **output: Any
+    source: str,
+    by: RankBy,
+    per: RankPer,
+    n: int | None,
+    depth: int | None,
+    input_format: str | None,
+    **output: Any,
 ) -> None:
-    """Rank layers by the memory that they keep, their time, or their parameters.
+    """Rank layers by the memory that they keep, their time, parameters or FLOPs.
 
     \b
     Examples:
-      dotgrad export model.py | dotgrad top -
+      dotgrad top --run model.py
       dotgrad top model.json --by time --per line -n 10
+      dotgrad top model.json --by flops --depth 1 -o table.tex
     """
-    ranking = dotgrad.top(
-        dotgrad.read(sources(source)[0], format=input_format), by=by, per=per, n=n
-    )
+    graph = dotgrad.read(sources(source)[0], format=input_format)
+    ranking = dotgrad.top(graph, by=by, per=per, n=n, depth=depth)
     deliver(ranking, default="text", inputs=[source], **output)
