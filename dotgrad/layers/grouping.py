@@ -36,6 +36,7 @@ def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()
         return found
     taken = {op for layer in found for op in layer.ops}
     matcher = Matcher(wiring, weights, taken)
+    call_of = {op: at for at, call in enumerate(wiring.graph.calls) for op in call.ops}
     by_label: dict[str, list[Pattern]] = {}
     for pattern in PATTERNS:
         for label in matcher.last_labels(pattern):
@@ -44,7 +45,9 @@ def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()
         for pattern in () if root in taken else by_label[wiring.labels[root]]:
             if match := matcher.match(pattern, root):
                 main, members = _main_op(wiring, match.ops), tuple(match.ops)
-                is_inferred = wiring.labels[main] != pattern.type and not pattern.is_stated
+                is_one_call = main in call_of and len(set(map(call_of.get, members))) == 1
+                is_stated = pattern.is_stated or is_one_call
+                is_inferred = wiring.labels[main] != pattern.type and not is_stated
                 found.append(
                     Layer(pattern.type, match.ops, main, is_inferred, members, match.operands)
                 )

@@ -19,10 +19,11 @@ from dotgrad.model.graph import PLAIN_EDGE, Graph
 
 Sizes = Sequence[int]
 
-# torch's other functions that multiply matrices. What another library's do is not known either.
+# In the names of torch's other functions that multiply matrices. Another library's may all do so.
 _HAS_PRODUCTS = re.compile(
-    r".*(mm$|mv$|dot|conv(?!ert)|attention|rnn|lstm|gru|linear$|matrix|dist|fft|stft|solve|inverse|cholesky"
-    r"|svd|qr|eig|linalg_(?!vector_norm|norm|cross)).*|inner|cov|corrcoef|affine_grid|grad"
+    r"(?:^|_)(?:\w*(?:mm|mv|dot|fft|stft|matmul)[2n]?|conv(?:olution|[123]d)?|attention|rnn|lstm"
+    r"|linear|matrix|[cp]dist|solve|p?inverse|cholesky|svd|qr|det|inner|cov|corrcoef|affine|grad)"
+    r"(?:_|$)|^linalg_(?!vector_norm|norm|cross)"
 )
 
 
@@ -48,7 +49,7 @@ def flops_of(stored: Graph) -> Flops:
         namespace, _, name = (node.op or "aten::").rpartition("::")
         formula = _FORMULAS.get(re.sub("[123]d$", "", name.lstrip("_")))
         if formula is None:
-            if namespace != "aten" or _HAS_PRODUCTS.fullmatch(name):
+            if namespace != "aten" or _HAS_PRODUCTS.search(name):
                 flops.unknown[name] += 1
             continue
         try:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from dotgrad.base.wording import byte_size, clipped, printable, shape_text
 from dotgrad.layers import layers_of
 from dotgrad.model.hierarchy import Figure, ops_in
-from dotgrad.model.node import Gradient, Node
+from dotgrad.model.node import Gradient, Node, Shape
 
 _LONGEST_FACT = 2000
 # An input farther back is probably read by every step, so its number repeats and its distance not.
@@ -60,6 +60,7 @@ class NodeTable:
                 node[_GRAD + 1 : _TIME],
                 node.grad and node.grad.shape,
                 self._in_layer(index),
+                self._shown_shape(index),
                 index in self.layers.wiring.forward,
             ]
             for index, node in enumerate(self.graph.nodes)
@@ -106,16 +107,23 @@ class NodeTable:
         title = layer.type if has_box else layers.label(index)
         return title, None if title == layer.type else layer.type, layers.weights.prepares(index)
 
+    def _shown_shape(self, index: int) -> Shape | None:
+        """The op that stands for a layer has the layer's shape, which a view may have given it."""
+        layer = self.layers.grouped.get(index) if self.figure.level == "layer" else None
+        is_result = layer and index == self.layers.result(layer)
+        return self.graph.nodes[layer.ops[-1] if layer and is_result else index].shape
+
     def _fact(self, index: int) -> dict[str, Any]:
         node, (title, layer, prepares) = self.graph.nodes[index], self._in_layer(index)
         label = title or self.layers.wiring.labels[index] or node.name or node.kind
         is_parameter = node.kind != "op" and node.is_parameter
         gradient = "none needed" if index in self.layers.wiring.forward else None
+        shape = self._shown_shape(index)
         fact = {
             "kind": "parameter" if is_parameter else node.role or node.kind,
             "title": display_text(label.partition("\n")[0]),
             "module": node.owner and display_text(node.owner),
-            "shape": None if node.shape is None else shape_text(node.shape),
+            "shape": None if shape is None else shape_text(shape),
             "params": is_parameter and node.elements,
             "name": node.op and node.name and display_text(node.name),
             "prepares": prepares,

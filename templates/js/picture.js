@@ -12,6 +12,8 @@ export class Picture {
 
   constructor(svg, graph) {
     Object.assign(this, { svg, graph, data: graph.data });
+    // Then each body goes below the one before.
+    this.isSideways = ["LR", "RL"].includes(this.data.rankdir);
   }
 
   /** With `alignToBlock`, a body stands level with its block; otherwise all start at the top. */
@@ -26,10 +28,10 @@ export class Picture {
         place,
         width,
         height,
-        y: 0,
-        x: left ? left.x + left.width + this.data.gap : 0,
+        y: left && this.isSideways ? left.y + left.height + this.data.gap : 0,
+        x: left && !this.isSideways ? left.x + left.width + this.data.gap : 0,
       };
-      if (alignToBlock && place.parent) {
+      if (alignToBlock && place.parent && !this.isSideways) {
         const outer = this.panelOf(place.parent);
         const source = this.rectangle({ place: place.parent, box: place.box });
         panel.y = Math.max(outer.y, source.y + source.height / 2 - Math.min(height / 2, MAX_RISE));

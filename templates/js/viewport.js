@@ -99,6 +99,11 @@ export class Viewport {
 
   #framed(wanted, essential) {
     const least = this.width > WIDE ? READABLE_IF_WIDE : READABLE;
+    // Sideways, what is too long shows whole, as it can be followed by its shape and zoomed into.
+    if (this.picture.isSideways) {
+      const area = union(wanted[0]);
+      return this.#placed(area, Math.min(this.#fitting(area).whole, NATURAL));
+    }
     const fits = (panels) => this.#fitting(union(panels)).across >= least;
     const panels = wanted.find(fits) ?? wanted.at(-1);
     const area = union(panels);

@@ -74,14 +74,13 @@ def _marks_on_ops(
 ) -> dict[int, Hashable]:
     """Tensors are no part of a block, so their marks go to the ops that use them.
 
-    Likewise, the marks of a layer's ops go to its last one.
+    Likewise, the marks of a layer's ops go to its last one, however many ops it takes.
     """
-    graph, combined = layers.graph, dict(marks)
+    graph = layers.graph
     tensors = {node for node in marks if graph.nodes[node].kind != "op"}
-    for node in users_of(tensors, graph.inputs):
-        used = (marks[each] for each in graph.inputs[node] if each in tensors)
-        combined[node] = (marks.get(node), *used)
-    for op in sorted(combined.keys() - tensors) if level == "layer" else ():
-        if (last := layers.layer(op).ops[-1]) != op:
-            combined[last] = (combined.get(last), combined[op])
-    return combined
+    combined: dict[int, set[Hashable]] = {}
+    for op in (marks.keys() - tensors).union(users_of(tensors, graph.inputs)):
+        marked = [op] * (op in marks) + [each for each in graph.inputs[op] if each in tensors]
+        last = layers.layer(op).ops[-1] if level == "layer" else op
+        combined.setdefault(last, set()).update(map(marks.__getitem__, marked))
+    return {op: frozenset(held) for op, held in combined.items()}

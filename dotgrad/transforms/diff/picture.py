@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from dotgrad.base.wording import counted, listed
@@ -37,7 +37,10 @@ def figure_of(result: Diff, level: Level) -> Figure:
     moved = [change for change in result.changes if change.kind == "moved"]
     kinds: dict[int, Hashable] = {b: "departs" for b, distance in distances.items() if distance}
     for b in new.keys() - {b for change in moved for b in change.after}:
-        kinds[b] = new[b], remarks.get(b), b in backward and before.nodes[backward[b]].op
+        if new[b] != "changed":
+            kinds[b] = new[b]
+        elif b in backward:  # One op stands for a call, however many it takes.
+            kinds[b] = remarks.get(b), before.nodes[backward[b]].op
     old_kinds = {a: old[a] for a in old.keys() - {a for change in moved for a in change.before}}
     return Figure(
         after,
@@ -54,7 +57,7 @@ def figure_of(result: Diff, level: Level) -> Figure:
 
 def _marks(result: Diff, side: int, beside_gaps: set[int]) -> dict[int, Mark]:
     marks: dict[int, Mark] = dict.fromkeys(beside_gaps, "rewired")
-    marks.update((pair[side], "rewired") for pair in result.rewired)
+    marks.update((pair[side], "rewired") for pair in _rewired(result))
     for change in result.changes:
         if change.kind not in _SEEN_OTHERWISE:
             marks.update(dict.fromkeys((change.before, change.after)[side], "changed"))
@@ -65,6 +68,24 @@ def _marks(result: Diff, side: int, beside_gaps: set[int]) -> dict[int, Mark]:
     return marks | dict.fromkeys(result.added if side else result.removed, whole)
 
 
+def _rewired(result: Diff) -> Iterator[tuple[int, int]]:
+    """The rewired ops. Where an op only takes another result of one module, that module changed."""
+    before, after = forward_graph(result.before), forward_graph(result.after)
+    for a, b in result.rewired:
+        sources = zip(before.inputs[a], after.inputs[b], strict=False)
+        swapped = [(old, new) for old, new in sources if result.partners[old] != new]
+        is_elsewhere = swapped and all(
+            _closeness(before.nodes[old], after.nodes[new])
+            > _closeness(after.nodes[b], after.nodes[new])
+            for old, new in swapped
+        )
+        yield from swapped if is_elsewhere else [(a, b)]
+
+
+def _closeness(one: Node, other: Node) -> int:
+    return len(common_modules([one.module or "", other.module or ""]))
+
+
 def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int]) -> set[int]:
     """Where the other graph lacks some of this one's ops: at the partners of the ops beside them.
 
@@ -72,15 +93,13 @@ def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int])
     """
     graph, gaps = forward_graph(stored), set(missing)
     consumers = graph.consumers() if gaps else []
-
-    def closeness(one: int, other: int) -> int:
-        return len(common_modules(graph.nodes[op].module or "" for op in (one, other)))
-
     found = set()
     for gap in gaps:
         within = len(common_modules([graph.nodes[gap].module or ""]))
         for other in (*consumers[gap], *(graph.inputs[gap] if within else ())):
-            is_near = closeness(gap, other) >= max(within - 1, min(within, 1))
+            is_near = _closeness(graph.nodes[gap], graph.nodes[other]) >= max(
+                within - 1, min(within, 1)
+            )
             if other in partners and graph.nodes[other].op and is_near:
                 found.add(partners[other])
     return found

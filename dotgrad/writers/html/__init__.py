@@ -53,7 +53,12 @@ def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     layouts = layouts_of(panels, style.rankdir)
     macros = jinja.get_template("parts/picture.svg").module
     pages = [
-        PageContent(number, page, Picture(body_tables[number], layouts, macros), style.color_by)
+        PageContent(
+            number,
+            page,
+            Picture(body_tables[number], layouts, macros, style.rankdir),
+            style.color_by,
+        )
         for number, page in enumerate(report.pages)
     ]
     if style.color_by != "op" and all(page.color_by == "op" for page in pages):

@@ -126,7 +126,8 @@ class PageContent:
                         entry = Template(box.block.letter, title, 0, inside[0], path)
                         found.setdefault(box.block.template, entry)
             level = below
-        return [found[number]._replace(uses=uses[number]) for number in sorted(found)]
+        order = found if self.table.layers.has_modules else sorted(found)  # Those have letters.
+        return [found[number]._replace(uses=uses[number]) for number in order]
 
     def data(self, other: PageContent | None) -> dict[str, Any]:
         numbers = self.table.numbers

@@ -15,7 +15,7 @@ from dotgrad.page.nodes import Numbering
 from dotgrad.page.shading import ShadingTable
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
-from dotgrad.writers.geometry import Layout
+from dotgrad.writers.geometry import Layout, Size, flows_vertically
 from dotgrad.writers.html.drawing import drawing_of, pixels
 
 GAP = 36
@@ -41,14 +41,16 @@ class Card(NamedTuple):
 class Still(NamedTuple):
     width: int
     height: int
-    bodies: list[tuple[int, Markup]]
+    bodies: list[tuple[str, Markup]]
 
 
 class Picture:
-    """`macros` are those of `parts/picture.svg`."""
+    """`macros` are those of `parts/picture.svg`. Where data flows sideways, bodies go below."""
 
-    def __init__(self, body_table: BodyTable, layouts: dict[Panel, Layout], macros: Any) -> None:
-        self.body_table, self.macros = body_table, macros
+    def __init__(
+        self, body_table: BodyTable, layouts: dict[Panel, Layout], macros: Any, rankdir: str
+    ) -> None:
+        self.body_table, self.macros, self.rankdir = body_table, macros, rankdir
         self.layouts = {body: layouts[body.panel] for body in body_table.with_layers}
         self.spine = body_table.bodies[0]
         headings: dict[int, int] = {}
@@ -78,17 +80,25 @@ class Picture:
             "previews": [boxes.index(box) for box in self.previews],
             "apart": self.body_table.apart and numbers[self.body_table.apart],
             "gap": GAP,
+            "rankdir": self.rankdir,
         }
 
     def still(self, shading: ShadingTable | None) -> Still:
         """The top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
         shown += filter(None, [self.body_table.apart])
-        bodies, x = [], 0
+        bodies, start = [], 0
         for body in shown:
-            bodies.append((x, self._frame(body) + self._drawing(body, shading)))
-            x += self.cards[body].width + GAP
-        return Still(x - GAP, max(self.cards[body].height for body in shown), bodies)
+            place = str(start) if flows_vertically(self.rankdir) else f"0 {start}"
+            bodies.append((place, self._frame(body) + self._drawing(body, shading)))
+            start += round(self._size(body).width) + GAP
+        longest = max(self._size(body).height for body in shown)
+        width, height = Size(start - GAP, longest).turned(self.rankdir)
+        return Still(round(width), round(height), bodies)
+
+    def _size(self, body: Body) -> Size:
+        """As if data flowed downward."""
+        return Size(*self.cards[body][:2]).turned(self.rankdir)
 
     def _card(self, body: Body | LayerBody, heading_width: int) -> Card:
         layout, is_spine = self.layouts[body], body is self.spine
@@ -114,13 +124,14 @@ class Picture:
         weights: Counter[Hashable] = Counter()
         is_diff = bool(self.body_table.table.figure.changes)
         for box, bodies in self.spine.inside.items():
-            if box.block and bodies[0].size > 1 and (box.change or not is_diff):
+            is_telling = box.change if is_diff else box.block and box.block.kind != "function"
+            if box.block and bodies[0].size > 1 and is_telling:
                 first.setdefault(box.block.body, box)
                 weights[box.block.body] += sum(each.size for each in bodies)
         largest = [body for body, _ in weights.most_common(_MOST_PREVIEWS)]
-        chosen, room = [], _PREVIEW_WIDTH - self.cards[self.spine].width
+        chosen, room = [], _PREVIEW_WIDTH - self._size(self.spine).width
         for body in largest:
-            width = GAP + self.cards[self.spine.inside[first[body]][0]].width
+            width = GAP + self._size(self.spine.inside[first[body]][0]).width
             if width <= room:
                 chosen.append(body)
                 room -= width

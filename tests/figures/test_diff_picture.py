@@ -1,0 +1,45 @@
+"""A changed block stands twice, side by side."""
+
+import pytest
+
+import dotgrad
+from tests.figures.drawn import Drawn
+from tests.support import need_module
+
+torch = need_module("torch")
+nn = torch.nn
+
+
+class Block(nn.Module):
+    def __init__(self, norm_first):
+        super().__init__()
+        self.norm_first = norm_first
+        self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        if self.norm_first:
+            return x + self.down(self.up(self.norm(x)).relu())
+        return self.norm(x + self.down(self.up(x).relu()))
+
+
+@pytest.fixture(scope="module")
+def moved_norm():
+    models = [nn.Sequential(*(Block(first) for _ in range(4))) for first in (True, False)]
+    return Drawn(dotgrad.diff(*(dotgrad.capture(model, torch.ones(2, 4)) for model in models)))
+
+
+def test_a_run_that_changed_alike_has_one_pair_of_panels(moved_norm):
+    assert moved_norm.titled("~ Block ×4")
+    assert [moved_norm.texts.count(side) for side in ("before", "after")] == [1, 1]
+
+
+def test_matching_layers_are_level_and_the_moved_one_is_marked(moved_norm):
+    for title in ("ReLU", "Add"):
+        left, right = (box for box in moved_norm.boxes if box.title.endswith(title))
+        assert left.y == pytest.approx(right.y, abs=1)
+    before, after = sorted(moved_norm.titled("~ LayerNorm"), key=lambda box: box.x)
+    assert before.y < left.y < after.y
+
+
+def test_no_arrow_points_up(moved_norm):
+    assert all(points[0].imag < points[-1].imag for points in moved_norm.edges)

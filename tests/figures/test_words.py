@@ -1,0 +1,147 @@
+"""Boxes say what researchers would, and only where the calls bear it out."""
+
+import pytest
+
+import dotgrad
+from tests.figures.drawn import Drawn, exported, figure
+from tests.support import need_module
+
+torch = need_module("torch")
+nn, F = torch.nn, torch.nn.functional
+
+
+class Attention(nn.Module):
+    def __init__(self, fused, kv_heads=4, causal=False, window=None):
+        super().__init__()
+        self.fused, self.causal, self.window = fused, causal, window
+        self.q, self.kv = nn.Linear(24, 24), nn.Linear(24, 12 * kv_heads)
+
+    def forward(self, x, memory=None):
+        q = self.q(x).unflatten(2, (4, 6)).transpose(1, 2)
+        k, v = (
+            part.unflatten(2, (-1, 6)).transpose(1, 2)
+            for part in self.kv(x if memory is None else memory).chunk(2, -1)
+        )
+        if k.shape[1] < 4:
+            k, v = (part.repeat_interleave(4 // part.shape[1], 1) for part in (k, v))
+        seen = torch.ones(9, 9, dtype=torch.bool).tril().triu(1 - (self.window or 9))
+        if self.fused:
+            return F.scaled_dot_product_attention(q, k, v, seen if self.causal else None)
+        scores = q @ k.mT / 6**0.5
+        if self.causal:
+            scores = scores.masked_fill(~seen, float("-inf"))
+        return scores.softmax(-1) @ v
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("options", "inputs", "words"),
+    [
+        ({}, 1, "4 heads"),
+        ({"kv_heads": 2}, 1, "4 heads, 2 KV heads"),
+        ({"causal": True}, 1, "4 heads, causal"),
+        ({"causal": True, "window": 5}, 1, "4 heads, causal, window 5"),
+        ({}, 2, "4 heads, cross"),
+    ],
+)
+def test_attention_fused_or_spelled_out(fused, options, inputs, words):
+    drawn = figure(Attention(fused, **options), *[torch.randn(2, 9, 24) for _ in range(inputs)])
+    [box] = drawn.titled("Attention")
+    assert box.lines[1].partition(" →")[0] == words
+    assert "split in 2" in drawn.named("kv").text
+
+
+def test_two_runs_of_one_class_are_told_apart_by_their_words():
+    class Layer(nn.Module):
+        def __init__(self, window):
+            super().__init__()
+            self.attn = Attention(fused=True, causal=True, window=window)
+
+        def forward(self, x):
+            return x + self.attn(x).transpose(1, 2).flatten(2)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.local = nn.Sequential(*(Layer(3) for _ in range(3)))
+            self.whole = nn.Sequential(*(Layer(None) for _ in range(3)))
+
+        def forward(self, x):
+            return self.whole(self.local(x))
+
+    runs = figure(Model(), torch.randn(2, 9, 24)).titled("Layer ×3")
+    assert ["window 3" in run.text for run in runs] == [True, False]
+
+
+def test_experts_in_a_loop_and_tied_weights():
+    drawn = Drawn(dotgrad.collapse(exported("mixture", "SparseDecoder")))
+    assert "4 of 16" in drawn.titled("Experts")[0].text
+    assert drawn.titled("Router")
+    assert "4 of 16 experts" in drawn.titled("Layer ×4")[0].text
+    assert "tied to embed" in drawn.named("head").text
+
+
+def test_experts_as_batched_products():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(4, 6)
+            self.up, self.down = (nn.Parameter(torch.randn(6, 4, 4)) for _ in range(2))
+
+        def forward(self, x):
+            weights, chosen = self.gate(x).softmax(-1).topk(2)
+            hidden = torch.einsum("td,tkde->tke", x, self.up[chosen]).relu()
+            y = torch.einsum("tke,tked->tkd", hidden, self.down[chosen])
+            return (y * weights[..., None]).sum(1)
+
+    [experts] = figure(Mixture(), torch.randn(5, 4)).titled("Experts")
+    assert "2 of 6" in experts.text
+
+
+def test_a_topk_that_routes_nothing_makes_no_experts():
+    class Best(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.score, self.head = nn.Linear(4, 6), nn.Linear(2, 1)
+
+        def forward(self, x):
+            return self.head(self.score(x).topk(2).values)
+
+    assert not {"Experts", "Router"} & set(figure(Best(), torch.randn(5, 4)).titles)
+
+
+def test_lora_has_its_rank():
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = nn.Linear(16, 16).requires_grad_(False)
+            self.a, self.b = nn.Linear(16, 4, bias=False), nn.Linear(4, 16, bias=False)
+
+        def forward(self, x):
+            return self.base(x) + self.b(self.a(x)) * 2
+
+    [box] = figure(nn.Sequential(Adapted(), nn.ReLU()), torch.ones(2, 16)).titled("Linear + LoRA")
+    assert "rank 4" in box.text
+
+
+@pytest.mark.parametrize(
+    ("layer", "title", "words"),
+    [
+        (lambda: nn.Conv2d(3, 3, (1, 3), stride=2), "Conv", "1×3, stride 2"),
+        (lambda: nn.ConvTranspose2d(3, 3, 4, stride=2), "ConvTranspose", "4×4, stride 2"),
+        (lambda: nn.MaxPool2d(3, stride=2), "MaxPool2d", "3×3, stride 2"),
+        (lambda: nn.AvgPool2d(2), "AvgPool2d", "2×2, stride 2"),
+    ],
+)
+def test_kernel_and_stride(layer, title, words):
+    [box] = figure(nn.Sequential(layer()), torch.ones(1, 3, 8, 8)).titled(title)
+    assert box.lines[-1].startswith(f"{words} →")
+
+
+@pytest.mark.parametrize("unit", [F.normalize, lambda x: x / x.norm(dim=-1, keepdim=True)])
+def test_normalize_however_it_is_spelled(unit):
+    class Embedder(nn.Linear):
+        def forward(self, x):
+            return unit(super().forward(x))
+
+    assert "Normalize" in figure(Embedder(4, 4), torch.ones(2, 4), depth=2).titles
