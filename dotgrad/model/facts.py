@@ -47,6 +47,7 @@ class Facts:
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
         unordered: The ops for which the file does not show the order of the operands.
+        in_objects: The outputs that were found inside an object of the user's own class.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
         stand_ins: The arguments of the model that `export` made up, each as `name=value`.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
@@ -79,6 +80,7 @@ class Facts:
     verbatim_labels: bool = False
     printed_settings: bool = False
     unordered: tuple[int, ...] | None = None
+    in_objects: tuple[int, ...] | None = None
     idle_ops: int | None = None
     stand_ins: tuple[str, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
@@ -153,6 +155,7 @@ _STORED = {
     "zero_parameters": _Stored("zero_parameters", "nodes"),
     "labels": _Stored("verbatim_labels", "flag", "verbatim"),
     "settings": _Stored("printed_settings", "flag", "printed"),
+    "in_objects": _Stored("in_objects", "nodes"),
     "idle_ops": _Stored("idle_ops", "count"),
     "overwritten_by": _Stored("overwritten_by", "node"),
     "carried_into": _Stored("carried_into", "node"),

@@ -133,11 +133,18 @@ def _run_once(
                 outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
         walk = _walk(outputs)
         draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
+        _note_objects(draft, output)
         if lack:
             draft.builder.graph.caveats.append(f"No output needs a gradient: {lack}.")
         if options.grads or options.time:
             return measured(draft, snapshot, options.keep, gradients=options.grads)
         return draft.finish()
+
+
+def _note_objects(draft: GraphDraft, output: Any) -> None:
+    graph, plain = draft.builder.graph, {id(tensor) for _, tensor in named_tensors(output)}
+    inside = tuple(at for at in graph.outputs if id(draft.tensors[at]) not in plain)
+    graph.facts.in_objects = inside if inside and plain else None
 
 
 def _note_unmeasured(graph: Graph, given: Any) -> None:

@@ -33,13 +33,15 @@ def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
         return first, second
     graphs = old.graph, new.graph
     inputs = _probed_inputs(*graphs) | _probed_inputs(*graphs[::-1])
+    unknown = _behind_objects(*graphs)
     has_flow = (
         all(map(is_whole, graphs))
+        and not any(unknown)
         and not _trained_in_one(*graphs)
         and _untraced(old.graph) == _untraced(new.graph)
         and not on_other_devices(*graphs)  # They move their constants with other ops.
     )
-    first, second = (_side(source, inputs, has_flow) for source in (old, new))
+    first, second = (_side(*each, inputs, has_flow) for each in zip((old, new), unknown, strict=True))
     return first, second
 
 
@@ -56,13 +58,33 @@ def on_other_devices(first: Graph, second: Graph) -> bool:
     return bool(ours and theirs) and ours != theirs
 
 
-def _side(source: Source, probed: set[str | None], has_flow: bool) -> Side:
+def _side(source: Source, unknown: set[int], probed: set[str | None], has_flow: bool) -> Side:
     graph = source.graph
-    unseen = _before_training(graph, probed)
+    unseen = unknown | _before_training(graph, probed)
     if not has_flow and has_forward_flow(graph):
         unseen |= forward_only(graph)
         graph = replace(graph, links=[link for link in graph.links if link.kind != "forward"])
     return Side(source, _without(graph, unseen), unseen, has_flow=has_flow)
+
+
+def _behind_objects(*graphs: Graph) -> list[set[int]]:
+    """In each graph, what leads only to outputs inside objects, if just one export looked there."""
+    finders = [graph for graph in graphs if graph.facts.in_objects]
+    if len(finders) != 1 or len({len(graph.outputs) for graph in graphs}) == 1:
+        return [set(), set()]
+    (finder,) = finders
+    inside = set(finder.facts.in_objects or ())
+    seen = set(finder.outputs) - inside
+    for node in reversed(walk_order(finder)):
+        if node in seen or node in inside:
+            (seen if node in seen else inside).update(finder.inputs[node])
+    names = {finder.nodes[node].name for node in inside - seen} - {None}
+    return [
+        inside - seen
+        if graph is finder
+        else {at for at, node in enumerate(graph.nodes) if node.status and node.name in names}
+        for graph in graphs
+    ]
 
 
 def _trained_in_one(first: Graph, second: Graph) -> bool:

@@ -19,3 +19,18 @@ def input_gradients():
     table = nn.Embedding(2, 4).requires_grad_(False)
     table.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
     return nn.Sequential(table, nn.Linear(4, 4))
+
+
+class Extras:
+    def __init__(self, scores):
+        self.scores = scores
+
+
+class WithExtras(nn.Sequential):
+    def forward(self, ids):
+        hidden = self[0](ids)
+        return hidden.tanh(), Extras(self[1](hidden).sin())
+
+
+def object_output():
+    return WithExtras(nn.Embedding(2, 4), nn.Linear(4, 4))
