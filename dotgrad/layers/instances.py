@@ -79,6 +79,9 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
         structure.append("" if form == forms[usual] else _other_structure(layers, model, body))
     starts_constant = _starts_constant(layers, bodies)
     structure[0] *= not starts_constant
+    # Nothing may use one of the last instance's results, and so the calls for that are not stored.
+    if structure[-1] and not Counter(forms[-1]) - Counter(forms[usual]):
+        structure[-1] *= _result_count(layers, bodies[-1]) >= _result_count(layers, model)
     table = Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
     return table._replace(columns=[*table.columns, *_moves_before(table)])
 
@@ -123,10 +126,23 @@ def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
 
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:
-    nodes = layers.graph.nodes
-    ours, theirs = ([(layers.label(x), nodes[x].source) for x in each] for each in (model, body))
-    blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
-    return {model[a + at]: body[b + at] for a, b, size in blocks for at in range(size)}
+    """Of two calls on one line, that with the same arguments is meant."""
+    nodes, partners = layers.graph.nodes, dict[int, int]()
+    for with_arguments in (True, False):
+        ours, theirs = (
+            [(layers.label(x), nodes[x].source, with_arguments and nodes[x].attrs) for x in each]
+            for each in (model, body)
+        )
+        blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        partners |= {model[a + at]: body[b + at] for a, b, size in blocks for at in range(size)}
+        paired = set(partners.values())
+        model, body = [x for x in model if x not in partners], [x for x in body if x not in paired]
+    return partners
+
+
+def _result_count(layers: Layers, body: list[int]) -> int:
+    inside = set(body)
+    return sum(not inside.issuperset(layers.consumers[node]) for node in body)
 
 
 def _other_structure(layers: Layers, model: list[int], body: list[int]) -> str:

@@ -119,3 +119,23 @@ def test_the_outline_differs_where_only_long_edges_are_crossed(with_calls):
     usual = [*reversed(range(30))]
     assert outline(usual) == outline(usual)
     assert outline([usual[1], usual[0], *usual[2:]]) != outline(usual)
+
+
+def test_a_result_of_the_last_block_that_nothing_uses_is_no_difference():
+    class Streams(nn.Sequential):
+        def forward(self, text, image):
+            both = super().forward(torch.cat([text, image], 1))
+            return both[:, :1], both[:, 1:]
+
+    class Joint(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Streams(nn.Linear(6, 6), nn.ReLU()) for _ in range(4))
+
+        def forward(self, x):
+            text, image = x[:, :1].sin(), x.cos()
+            for block in self.blocks:
+                text, image = block(text, image)
+            return image
+
+    assert marks(Joint()) == []

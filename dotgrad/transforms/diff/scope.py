@@ -41,7 +41,9 @@ def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
         and _untraced(old.graph) == _untraced(new.graph)
         and not on_other_devices(*graphs)  # They move their constants with other ops.
     )
-    first, second = (_side(*each, inputs, has_flow) for each in zip((old, new), unknown, strict=True))
+    first, second = (
+        _side(*each, inputs, has_flow) for each in zip((old, new), unknown, strict=True)
+    )
     return first, second
 
 
