@@ -8,10 +8,9 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 
@@ -22,8 +21,10 @@ _DOTGRAD = f"{Path(__file__).parent.parent}{os.sep}"
 _INTERNAL = (_TORCH, _DOTGRAD, "<frozen ", "<eval_with_key>")
 _LIBRARIES = tuple({f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "platstdlib")})
 _CONTROL_FLOW = (f"{_TORCH}_higher_order_ops{os.sep}", f"{_TORCH}nn{os.sep}attention{os.sep}")
-# The wrappers in this file stand between two frames of the user's code.
-_PASS_THROUGH = f"{_DOTGRAD}producer{os.sep}capture{os.sep}compilers.py"
+# The wrappers in these files stand between two frames of the user's code.
+_PASS_THROUGH = tuple(
+    f"{_DOTGRAD}producer{os.sep}internals{os.sep}{name}.py" for name in ("compilers", "hooks")
+)
 _CALLS_MODEL = f"{_DOTGRAD}producer{os.sep}live.py"
 _MODE_DISPATCH = f"{_TORCH}overrides.py"
 _DYNAMO_WRAPPER = f"{_TORCH}_dynamo{os.sep}eval_frame.py"
@@ -61,7 +62,7 @@ def is_control_flow(filename: str) -> bool:
 def is_own_work(frame: FrameType) -> bool:
     """Whether a call from this frame is dotgrad's own, as when it copies a buffer."""
     filename = frame.f_code.co_filename
-    return filename.startswith(_DOTGRAD) and filename != _CALLS_MODEL
+    return filename.startswith(_DOTGRAD) and filename not in (_CALLS_MODEL, *_PASS_THROUGH)
 
 
 def is_loss_scaler(frame: FrameType) -> bool:
@@ -76,7 +77,7 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         filename = frame.f_code.co_filename
         if not filename.startswith(_DOTGRAD):
             yield frame
-        elif filename != _PASS_THROUGH:
+        elif filename not in _PASS_THROUGH:
             return
         frame = frame.f_back
 
@@ -96,11 +97,6 @@ def plain_caller(frame: FrameType, filename: str, line: int) -> tuple[FrameType,
     return None
 
 
-def open_functions(frame: FrameType | None) -> list[FrameType]:
-    """The frames of the custom Functions whose forward is running, innermost first."""
-    return [caller for caller in callers(frame) if _is_function_forward(caller.f_code)]
-
-
 def switching_call(frame: FrameType) -> str | None:
     """The function that switches gradients off at `frame`, unless the user's own line does."""
     inside = [*takewhile(lambda one: not is_user_file(one.f_code.co_filename), callers(frame))]
@@ -116,17 +112,6 @@ def switching_call(frame: FrameType) -> str | None:
     return None
 
 
-@lru_cache(maxsize=4096)
-def _is_function_forward(code: CodeType) -> bool:
-    classes = torch.autograd.Function.__subclasses__()
-    while classes:
-        function = classes.pop()
-        if getattr(function.forward, "__code__", None) is code:
-            return True
-        classes += function.__subclasses__()
-    return False
-
-
 class SourceLines:
     """Spells places as `file:line`, with paths that are the same on every machine."""
 
@@ -135,10 +120,16 @@ class SourceLines:
 
     def nearest(self, frame: FrameType | None) -> str | None:
         """The innermost line of the user's that led to `frame`."""
-        for caller in callers(frame):
-            filename = caller.f_code.co_filename
-            if is_user_file(filename) and caller.f_code.co_name != "__torch_function__":
-                return self.spelled(filename, caller.f_lineno)
+        # This runs for every torch call, so it does not go through `callers`.
+        while frame is not None:
+            code = frame.f_code
+            if (path := self._paths.get(filename := code.co_filename)) is None:
+                if filename.startswith(_DOTGRAD) and filename not in _PASS_THROUGH:
+                    return None
+                path = self._path(filename)
+            if path and code.co_name != "__torch_function__":
+                return sys.intern(f"{path}:{frame.f_lineno}")
+            frame = frame.f_back
         return None
 
     def of_error(self, error: BaseException) -> str | None:
@@ -148,9 +139,13 @@ class SourceLines:
         return self.spelled(own[-1].filename, own[-1].lineno or 0) if own else None
 
     def spelled(self, filename: str, line: int) -> str:
+        return f"{self._path(filename) or _import_path(filename)}:{line}"
+
+    def _path(self, filename: str) -> str:
+        """Empty for a file that is not the user's."""
         if filename not in self._paths:
-            self._paths[filename] = _import_path(filename)
-        return sys.intern(f"{self._paths[filename]}:{line}")
+            self._paths[filename] = _import_path(filename) if is_user_file(filename) else ""
+        return self._paths[filename]
 
 
 def _import_path(filename: str) -> str:

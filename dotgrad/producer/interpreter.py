@@ -11,9 +11,25 @@ from itertools import compress
 from typing import Any, TypeVar
 
 from dotgrad.producer.frames import DOTGRAD_MODULES, plain_caller
-from dotgrad.producer.internals import patched as patched
 
 T = TypeVar("T")
+
+_MISSING = object()
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a while. If other code replaces it meanwhile, that stays."""
+    original = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is value:
+            if original is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
 
 
 def live_objects(kind: type[T]) -> list[T]:

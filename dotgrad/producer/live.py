@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten
 
 from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError
@@ -20,10 +19,12 @@ from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
+from dotgrad.producer.capture.records import ForwardPass
 from dotgrad.producer.capture.snapshot import Snapshot
-from dotgrad.producer.capture.trace import ForwardPass, Trace
+from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.frames import is_own_class
+from dotgrad.producer.internals import tree_leaves
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import (
@@ -151,7 +152,7 @@ def _note_unmeasured(graph: Graph, given: Any) -> None:
     """An object of an unknown class cannot be rebuilt around tensors that need a gradient."""
     kinds = {
         type(one).__name__: None
-        for one in tree_flatten(given)[0]
+        for one in tree_leaves(given)
         if not isinstance(one, torch.Tensor | nn.Module)
         for _, tensor in named_tensors([one, getattr(one, "__dict__", None)])
         if tensor.is_floating_point() and not tensor.requires_grad

@@ -11,13 +11,14 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
 from dotgrad.model.node import Node, Shape
+from dotgrad.producer.internals import local_tensor, storage_id, tree_map
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Objects in objects soon lead to a trainer, a data set or the whole program.
 _DEEPEST_OBJECT = 3
+_INTEGERS = frozenset([int])
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
     | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
@@ -38,11 +39,14 @@ class TensorMeta(NamedTuple):
 
 def meta_of(tensor: Any) -> TensorMeta:
     """`tensor` may also be autograd's metadata of one, which has no device in older torch."""
+    device = getattr(tensor, "device", None)
     try:
-        shape = tuple([size if type(size) is int else None for size in tensor.shape])
+        shape = tuple(tensor.shape)
     except RuntimeError:  # Nested and uninitialised tensors have no shape.
-        shape = None
-    return _meta(shape, tensor.dtype, getattr(tensor, "device", None))
+        return _meta(None, tensor.dtype, device)
+    if not _INTEGERS.issuperset(map(type, shape)):
+        shape = tuple(size if type(size) is int else None for size in shape)
+    return _meta(shape, tensor.dtype, device)
 
 
 @lru_cache(maxsize=4096)
@@ -59,12 +63,13 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance` alone is slow, since `nn.Parameter` answers it in Python."""
-    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
+    kind = type(tensor)
+    return kind is not torch.Tensor and (kind in _PLAIN or isinstance(tensor, torch.nn.Parameter))
 
 
 def local_part(tensor: Any) -> Any:
     """The part of a DTensor that this rank holds; any other tensor as it is."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor
+    return local_tensor(tensor) if is_distributed(tensor) else tensor
 
 
 def gathered(tensor: Any) -> Any:
@@ -76,7 +81,7 @@ def gathered(tensor: Any) -> Any:
 
 
 def _replicated(tensor: Any) -> list[Any]:
-    from torch.distributed._tensor import Replicate  # type: ignore[attr-defined]
+    from torch.distributed.tensor import Replicate
 
     return [Replicate()] * len(tensor.placements)
 
@@ -96,7 +101,7 @@ def storage_key(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, also on `meta`. None for sparse and opaque ones."""
     try:
         local = tensor if type(tensor) in _PLAIN else local_part(tensor)
-        return int(local.untyped_storage()._cdata)
+        return storage_id(local.untyped_storage())
     except (RuntimeError, ValueError):
         return None
 

@@ -85,8 +85,6 @@ def test_an_edit_of_any_argument_is_seen(name, mode):
 @MODES
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_edits_are_seen(name, mode):
-    if name == "hidden kernel":
-        mode = "trained"
     graphs = [graph(mode, each) for each in FAMILIES[name]]
     for (first, ours), (second, theirs) in combinations(
         zip(FAMILIES[name], graphs, strict=True), 2

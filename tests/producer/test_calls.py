@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import dotgrad
 from dotgrad.model.calls import call_graph
@@ -253,3 +254,43 @@ def test_a_large_weight_equals_its_copy_however_it_lies_in_memory():
 def test_a_tensor_of_one_value_is_that_number():
     spellings = (lambda _, h: torch.full((4,), 0.1) * h, lambda _, h: h * 0.1)
     assert dotgrad.diff(*(dotgrad.capture(Net(each), X) for each in spellings)).equal
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -ctx.factor, None
+
+
+def test_a_function_that_returns_its_argument_is_a_call():
+    apply = Reversed.apply
+    (call,) = calls(lambda _, h: apply(h, 0.5))
+    assert (call.op, call.attrs) == ("ReversedBackward", (("factor", "0.5"),))
+
+
+def test_a_torch_function_in_a_reentrant_checkpoint_is_a_call():
+    found = calls(lambda _, h: checkpoint(torch.sin, h, use_reentrant=True))
+    assert [call.op for call in found] == ["aten::sin", "CheckpointFunctionBackward"]
+
+
+def test_data_that_a_function_closes_over_is_data():
+    def export(x):
+        model = Net(lambda _, h, x: h / x.max().item())
+        return dotgrad.render(dotgrad.capture(lambda: model(X, x * 2)), "json")
+
+    assert export(X * 4321) == export(X * 5678)
+
+
+def test_on_meta_fused_attention_saves_what_a_kernel_saves():
+    def saved(device):
+        with torch.device(device):
+            model = Net(lambda _, h: functional.scaled_dot_product_attention(h, h.sin(), h.cos()))
+            graph = dotgrad.capture(model, torch.ones(1, 2, 500, 4))
+        return sum(node.saved_bytes or 0 for node in graph.nodes)
+
+    assert saved("meta") == pytest.approx(saved("cpu"), rel=0.25)

@@ -18,8 +18,11 @@ from typing import Any, NamedTuple
 import torch
 
 from dotgrad.model.node import DATA
+from dotgrad.producer.internals import schemas_of
 
 Frozen = Any
+# A call's frozen arguments and keywords.
+Given = tuple[tuple[Frozen, ...], tuple[tuple[str, Frozen], ...]]
 
 # Marks begin with a character that no string argument does.
 _MARK = "\0"
@@ -213,7 +216,7 @@ def _python_signature(function: Any) -> tuple[tuple[_Parameter, ...], ...]:
 @lru_cache(maxsize=1024)
 def _schemas(operator: str) -> tuple[tuple[_Parameter, ...], ...]:
     found = []
-    for schema in torch._C._jit_get_schemas_for_operator(operator):
+    for schema in schemas_of(operator):
         parameters = [
             _Parameter(
                 one.name,

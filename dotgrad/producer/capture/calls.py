@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dotgrad.producer.capture.nodes import scalar_text
+from dotgrad.producer.internals import schemas_of
 
 _OPS = {
     spelling: op
@@ -187,7 +188,7 @@ def operands(spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
 @lru_cache(maxsize=4096)
 def may_take(op: str, names: frozenset[str]) -> bool:
     """Whether some overload of the op has an argument with one of these names."""
-    schemas = torch._C._jit_get_schemas_for_operator(op)
+    schemas = schemas_of(op)
     return any(one.name in names for schema in schemas for one in schema.arguments)
 
 
@@ -207,9 +208,9 @@ def _declared(
     spelling: str, op: str, is_tensor: tuple[bool, ...], keywords: tuple[str, ...]
 ) -> list[tuple[str, int | None]]:
     """The names of the first fitting overload's arguments, with the lengths of fixed lists."""
-    own = torch._C._jit_get_schemas_for_operator(f"aten::{spelling}")
+    own = schemas_of(f"aten::{spelling}")
     is_alias = spelling.startswith("__") or spelling == "square" or not own
-    for schema in torch._C._jit_get_schemas_for_operator(op) if is_alias else own:
+    for schema in schemas_of(op) if is_alias else own:
         declared = [one for one in schema.arguments if not one.kwarg_only]
         takes_tensor = [str(one.type) in ("Tensor", "Optional[Tensor]") for one in declared]
         if len(declared) >= len(is_tensor) and {one.name for one in schema.arguments} >= (

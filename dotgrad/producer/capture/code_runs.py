@@ -14,7 +14,6 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -22,24 +21,14 @@ from typing import Any
 from torch import nn
 
 from dotgrad.model.invocations import Invocation, Named
-from dotgrad.producer.capture.values import Value, Values
+from dotgrad.producer.capture.records import CodeRun, Value
+from dotgrad.producer.capture.values import Values
 from dotgrad.producer.frames import is_user_file
 from dotgrad.producer.internals import without_torch_function
 from dotgrad.producer.tensors import named_tensors
 
 _MODULE_CALL = inspect.getfile(nn.Module)
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-
-
-@dataclass(eq=False, slots=True)
-class CodeRun:
-    """One run of a `module`'s forward, or else of the helper function of that `name`."""
-
-    parent: CodeRun | None
-    module: nn.Module | None
-    name: str = ""
-    arguments: list[tuple[str, Value]] = field(default_factory=list)
-    results: list[tuple[str, Value]] = field(default_factory=list)
 
 
 class CodeRuns:

@@ -17,7 +17,8 @@ import torch
 
 from dotgrad.model.node import Constant
 from dotgrad.producer.capture.arguments import digest, text_of
-from dotgrad.producer.capture.sketches import Sketcher, unobserved
+from dotgrad.producer.capture.sketches import Sketcher
+from dotgrad.producer.internals import unobserved
 from dotgrad.producer.tensors import dense_values, is_distributed, meta_of
 
 Content = Constant | str

@@ -9,7 +9,7 @@ No node is kept alive, and a line that cuts again and again visits each node onc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ import torch
 from dotgrad.model import ops
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.walk import hold_inputs, is_accumulator
-from dotgrad.producer.frames import SourceLines, open_functions, switching_call
+from dotgrad.producer.frames import SourceLines, switching_call
 from dotgrad.producer.tensors import first_tensor
 
 _TO_TENSOR = {
@@ -105,8 +105,9 @@ class PossibleCut(NamedTuple):
 class CutDetector:
     """Sees every torch call, and notes those that cut a tensor off from the graph."""
 
-    def __init__(self, lines: SourceLines) -> None:
-        self._lines = lines
+    def __init__(self, lines: SourceLines, functions: Sized) -> None:
+        """`functions` are the custom Functions that are running, at any time."""
+        self._lines, self._functions = lines, functions
         self._enabled = torch.is_grad_enabled()
         self._switch: tuple[str, str | None] | None = None  # What turned gradients off, and where.
 
@@ -116,7 +117,7 @@ class CutDetector:
         self._enabled = not self._enabled
         self._switch = None
         # The forward of a custom Function runs without gradients, but cuts nothing.
-        if not self._enabled and not open_functions(frame):
+        if not self._enabled and not self._functions:
             how = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
             call = switching_call(frame)
             spelling = f"{call}(), which runs under torch.{how}()," if call else f"torch.{how}()"

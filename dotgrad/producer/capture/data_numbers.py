@@ -14,17 +14,15 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from dotgrad.producer.capture.arguments import FROM_DATA, Frozen, with_numbers
+from dotgrad.producer.capture.records import ModuleCall
 from dotgrad.producer.frames import callers, is_user_file
 from dotgrad.producer.tensors import attributes_of
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.trace import ModuleCall
 
 TO_PYTHON = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__complex__"}

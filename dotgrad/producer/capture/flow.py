@@ -7,11 +7,11 @@ work that leads nowhere is freed with its tensors, and no tensor is kept alive.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn, overrides
@@ -19,24 +19,18 @@ from torch import nn, overrides
 from dotgrad.model import ops
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
-from dotgrad.producer.capture.code_runs import CodeRun
 from dotgrad.producer.capture.constants import Contents
 from dotgrad.producer.capture.data_numbers import TO_PYTHON, DataNumbers
-from dotgrad.producer.capture.nodes import next_number
-from dotgrad.producer.capture.outer import (
-    OuterCall,
-    applied_function,
-    frozen_call,
-    is_random,
-    unnamed_form,
-)
+from dotgrad.producer.capture.outer import frozen_call, is_random, unnamed_form
+from dotgrad.producer.capture.records import Call, ModuleCall, OuterCall, Site, Value
 from dotgrad.producer.capture.sketches import Sketcher
-from dotgrad.producer.capture.timing import Interval
-from dotgrad.producer.capture.values import Value, Values
+from dotgrad.producer.capture.values import Values
 from dotgrad.producer.internals import (
     BatchNorm,
+    next_number,
     outside_transforms,
     own_buffers,
+    redispatch,
     without_torch_function,
 )
 from dotgrad.producer.tensors import (
@@ -49,53 +43,12 @@ from dotgrad.producer.tensors import (
     written_by,
 )
 
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.trace import ModuleCall
-
-# Runs a function past its own check for modes. Without it, the function counts as one call.
-_redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 _COMPOSED_IN = ("torch.nn.functional", "torch.functional")
 # These return a tensor, but compute none.
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
 _IS_CONSTANT = attrgetter("is_constant")
 Runner = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 _MERGE, _SCRIPT = Signature("", "aten::copy_slices"), Signature("", "prim::CallMethod")
-
-
-class Site(NamedTuple):
-    """Where a call ran. `function` is the node of the custom Function whose forward made it."""
-
-    module: ModuleCall | None
-    source: str | None
-    function: int | None = None
-    interval: Interval | None = None
-    run: CodeRun | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """One torch call.
-
-    Attributes:
-        inputs: Each value that it read, and whether the tensor then needed a gradient.
-        numbers: Those of the autograd nodes that it made.
-        mode: `no_grad` or `inference_mode`, if gradients were off.
-        serial: How many calls were recorded before it; None for one that only stands for a write.
-        step: How many backward calls came before it.
-        meta: That of its first result.
-        outer: The outermost call, which this one is or is a part of.
-    """
-
-    signature: Signature
-    inputs: list[tuple[Value, bool]]
-    site: Site
-    numbers: range
-    mode: str | None
-    serial: int | None
-    step: int
-    meta: TensorMeta
-    outer: OuterCall
-    is_differentiable: bool = False
 
 
 class _Open(NamedTuple):
@@ -138,20 +91,20 @@ class Flow:
         reads_constants: bool = False,
         looks_inside: bool = True,
     ) -> None:
-        self.values = Values(self._merged)
+        self.roots: list[Call] = []
+        self.values = Values(partial(_merged, self.roots))
         self.sketcher = None if sketched_step is None else Sketcher()
         self._sketched_step = sketched_step
         self._contents = Contents() if reads_constants else None
         self._data = DataNumbers(given)
         self._looks_inside = looks_inside
-        self.roots: list[Call] = []
         self.functions: dict[int | None, OuterCall] = {}
         self.count = self.step = 0
         self.numbers: dict[int, dict[str, list[float]]] = {}
         self.left_torch: str | None = None
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
-        self._in_model = False
+        self._in_model = self._has_unknown_tensor = False
         self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
         self._open: _Open | None = None
         self._outer: OuterCall | None = None
@@ -190,14 +143,30 @@ class Flow:
             self._data.note(output, call.parent, is_new=False)
         self._in_model &= call.parent is not None
 
-    def enter_function(self, number: int, forward: FrameType, site: Site) -> None:
-        """A custom Function's `forward` has begun to run in that frame."""
-        if (applied := applied_function(forward)) and (self._in_model or not self.is_script):
-            function, args = applied
-            with without_torch_function():
-                outer = self._outer_call(_Open(function, "apply", args, {}, forward), site)
-                outer.mode = None
-            self.functions[number] = outer
+    def enter_function(
+        self, number: int, function: type, args: Sequence[Any], site: Site, frame: FrameType
+    ) -> None:
+        """A custom Function is about to be applied. `number` will be that of its node."""
+        with without_torch_function():
+            if self._is_recorded(calls.tensors_in(args), []):
+                call = _Open(function, "apply", args, {}, frame)
+                self.functions[number] = self._outer_call(call, site)
+
+    def leave_function(self, number: int, result: Any) -> None:
+        """Each result gets a value of its own, since calls inside may have taken it too."""
+        if (function := self.functions.get(number)) is None:
+            return
+        with without_torch_function():
+            results = list(map(outside_transforms, calls.tensors_in((result,))))
+            values = list(map(self.values.of, results))
+            for position, (tensor, value) in enumerate(zip(results, values, strict=True)):
+                if value.call or value not in function.operands:
+                    own = replace(value, function=function, result=position, is_constant=False)
+                    self.values.set(tensor, own)
+                    self._sketch(own, tensor)
+        function.results = tuple(value.meta for value in values)
+        made = (value for value in values if value.call and value not in function.operands)
+        function.returned = tuple(one for one in made if one.call and one.call.mode is None)
 
     def record(
         self,
@@ -239,7 +208,7 @@ class Flow:
         """Make the call, or each of those that it is composed of."""
         if self._looks_inside and _is_composed(func, types):
             with _Inside(partial(self._record, run=run, site=site)):
-                return _redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
+                return redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
         spelling = calls.spelling_of(func)
         # The property `.grad` shares its name with a function, which cuts unless it makes a graph.
         if spelling in _NO_OPS and (func is not torch.autograd.grad or kwargs.get("create_graph")):
@@ -247,27 +216,27 @@ class Flow:
         assigns = spelling == "__set__" and func.__self__.__name__ == "data"
         written = [args[0]] if assigns else written_by(spelling, args, kwargs)
         # What is written to must be read first. Most other calls only ask for a size or the like.
-        inputs = (
-            self._read(calls.operands(spelling, args, kwargs), written, site) if written else None
-        )
+        taken = calls.operands(spelling, args, kwargs) if written else []
+        inputs = self._read(taken, written, site()) if written else None
         first = next_number()
         result = run(func, args, kwargs)
-        results = written
-        if not written:
-            if not (results := calls.tensors_in((result,))):
-                return result
+        results = written or calls.tensors_in((result,))
+        if results and not written:
             taken = calls.operands(spelling, args, kwargs)
             given = set(map(id, taken))
             results = [one for one in results if id(one) not in given]
-            inputs = self._read(taken, written, site) if results else None
+        if not results:
+            return result
+        where = site()
+        inputs = inputs if written else self._read(taken, written, where)
         if inputs is None or (outer := self._outer) is None:
             return result
         with without_torch_function():
-            signature, where = calls.signature_of(func, spelling, args, kwargs), site()
+            signature = calls.signature_of(func, spelling, args, kwargs)
             if not (written and _changes_no_data(signature, where, written[0])):
                 parts = _parts(spelling, args, written) if written else ()
                 call = self._add(signature, inputs, where, first, results, outer, parts)
-                if self._open and func is self._open.func and (written or len(results) == 1):
+                if func is outer.func and (written or result is results[0]):
                     outer.results = (call.meta,)
         return result
 
@@ -275,7 +244,7 @@ class Flow:
         """A tensor's values have become Python's or NumPy's."""
         with without_torch_function():
             value = self.values.of(tensor)
-            if value.is_constant and value.call:
+            if value.is_constant and value.call and not self._has_unknown_tensor:
                 return
             self._data.note(result, site.module)
             if type(result) is float and site.source and (tensor.requires_grad or value.call):
@@ -294,21 +263,19 @@ class Flow:
             value.sketch = self.sketcher.add(tensor)
 
     def _read(
-        self, taken: list[torch.Tensor], written: list[torch.Tensor], site: Callable[[], Site]
+        self, taken: list[torch.Tensor], written: list[torch.Tensor], site: Site
     ) -> list[tuple[Value, bool]] | None:
         """None for a call that is not recorded."""
         with without_torch_function():
-            is_wanted = self._in_model or not self.is_script
-            is_wanted |= not written and any(map(is_parameter, taken))
-            if not (is_wanted or any(map(self._belongs_to_model, (*taken, *written)))):
+            if not self._is_recorded(taken, written):
                 return None
             if self._outer is None and self._open is not None:
-                self._outer = self._outer_call(self._open, site())
+                self._outer = self._outer_call(self._open, site)
                 for value in map(self.values.of, written):
                     value.is_scratch = value.call is None
             inputs = [(self.values.of(one), one.requires_grad) for one in taken]
             for tensor, (value, _) in zip(taken, inputs, strict=True) if self.sketcher else ():
-                if not value.parameter and _is_sketched_on_use(value, site(), self.step):
+                if not value.parameter and _is_sketched_on_use(value, site, self.step):
                     self._sketch(value, tensor)
         return inputs
 
@@ -319,6 +286,7 @@ class Flow:
         for tensor, value in zip(tensors, values, strict=True):
             if not (value.call or value.parameter or value.passed_as or value.kept_as):
                 self._find_keeper(tensor, value, site.module, call.frame)
+                self._has_unknown_tensor |= value.is_constant and not value.kept_as
         is_mixed = isinstance(call.func, type) or not all(map(_IS_CONSTANT, values))
         if self._contents and (site.module or not self.is_script):
             for tensor, value in zip(tensors, values, strict=True):
@@ -341,6 +309,11 @@ class Flow:
         for name in () if self.is_script else frame.f_code.co_names:
             if frame.f_globals.get(name) is tensor and value.is_constant:
                 value.kept_as = None, name
+
+    def _is_recorded(self, taken: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
+        if self._in_model or not self.is_script or (not written and any(map(is_parameter, taken))):
+            return True
+        return any(map(self._belongs_to_model, (*taken, *written)))
 
     def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
         """Initialisers and optimizers write to parameters, but with gradients off."""
@@ -381,19 +354,18 @@ class Flow:
             )
         return call
 
-    def _merged(self, tensor: torch.Tensor, old: Value, written: Value) -> Value:
-        """If the write made a `CopySlices`, this call shares that node."""
-        write = written.call
-        assert write is not None
-        inputs = [(old, old.has_gradient), (written, written.has_gradient)]
-        site, outer = write.site, _unnamed(_MERGE, inputs, write.site, old.meta)
-        call = Call(
-            _MERGE, inputs, site, write.numbers, None, None, write.step, old.meta, outer, True
-        )
-        if call.numbers:
-            self.roots.append(call)
-        is_constant = old.is_constant and written.is_constant
-        return Value(old.meta, tensor.requires_grad, call, is_constant=is_constant)
+
+def _merged(roots: list[Call], tensor: torch.Tensor, old: Value, written: Value) -> Value:
+    """If the write made a `CopySlices`, this call shares that node."""
+    write = written.call
+    assert write is not None
+    inputs = [(old, old.has_gradient), (written, written.has_gradient)]
+    site, outer = write.site, _unnamed(_MERGE, inputs, write.site, old.meta)
+    call = Call(_MERGE, inputs, site, write.numbers, None, None, write.step, old.meta, outer, True)
+    if call.numbers:
+        roots.append(call)
+    is_constant = old.is_constant and written.is_constant
+    return Value(old.meta, tensor.requires_grad, call, is_constant=is_constant)
 
 
 class _Inside(overrides.TorchFunctionMode):
@@ -438,7 +410,7 @@ def _is_composed(func: Any, types: Any) -> bool:
     return (
         type(func) is FunctionType
         and (func.__module__ in _COMPOSED_IN or func.__name__ == "__rdiv__")
-        and _redispatch is not None
+        and redispatch is not None
         and all(kind is torch.Tensor for kind in types)
     )
 

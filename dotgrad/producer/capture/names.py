@@ -14,10 +14,11 @@ from torch import nn
 from dotgrad.model.node import Role
 from dotgrad.producer.capture.wrappers import (
     class_name,
-    gathered_parameters,
     unwrapped,
     wrapped_module,
 )
+from dotgrad.producer.internals import own_buffers, own_modules, own_parameters
+from dotgrad.producer.internals.sharding import gathered_parameters
 from dotgrad.producer.interpreter import live_objects
 
 
@@ -58,13 +59,13 @@ class ModelNames:
                 continue
             self.members.append(module)
             self.classes[path] = class_name(module)
-            for name, held in module._parameters.items():
+            for name, held in own_parameters(module).items():
                 if held is not None:
                     parameter = self.gathered.get(id(held), held)
                     self.add_tensor(parameter, joined(path, name), "parameter")
                     self.parameters.setdefault(id(parameter), (parameter, module))
-            self.buffers += [one for one in module._buffers.values() if one is not None]
-            for name, child in reversed(list(module._modules.items())):
+            self.buffers += [one for one in own_buffers(module).values() if one is not None]
+            for name, child in reversed(list(own_modules(module).items())):
                 if child is not None and not self._is_above(child, path):
                     stack.append((joined(path, name), child))
         self.title = self.classes.get("")
@@ -143,7 +144,7 @@ def _owners(wanted: set[int]) -> list[nn.Module]:
 
 def _holders(wanted: set[int]) -> list[nn.Module]:
     live = [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
-    children = {id(child) for module in live for child in module._modules.values()}
+    children = {id(child) for module in live for child in own_modules(module).values()}
     candidates = [
         (root, {id(part) for part in (*root.modules(), *root.parameters())})
         for root in live

@@ -13,14 +13,12 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.utils import checkpoint
 
-from dotgrad.producer.interpreter import closure_variables, live_objects
+from dotgrad.producer.internals import result_layouts
+from dotgrad.producer.interpreter import closure_variables
 from dotgrad.producer.tensors import TensorMeta, meta_of, named_tensors
 
 LiveNode = Any
-
-next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 # These repeat the shapes and types of the inputs, so they would differ wherever a shape does.
 _OF_THE_INPUTS = re.compile(r"sym_|argsize|_(sizes|numel|strides|scalar_type|layout)(_|$)")
@@ -33,10 +31,10 @@ _COMPILERS = (
 
 
 def result_meta(node: LiveNode) -> TensorMeta | None:
-    """The layout of the op's first result, where torch is new enough to tell."""
+    """The layout of the op's first result, if it tells."""
     try:
-        results = node._input_metadata
-    except (AttributeError, RuntimeError):
+        results = result_layouts(node)
+    except RuntimeError:
         return None
     return meta_of(results[0]) if results else None
 
@@ -116,19 +114,10 @@ def is_compiled(node: LiveNode) -> bool:
     return function is not None and function.__module__.startswith(_COMPILERS)
 
 
-def shows_saved_tensors() -> bool:
-    return hasattr(torch._C._autograd.SavedTensor, "data")
-
-
 def can_call(node: LiveNode) -> bool:
     """The backward of a custom op may do anything, and a checkpoint runs its segment again."""
     is_custom = function_class(node) is not None or type(node).__name__ == "CppFunction"
     return not is_custom and not any(unpack_hooks(node))
-
-
-def may_hide_checkpoints() -> bool:
-    """Older torch shows no unpack hooks, so any op may belong to a checkpoint that is alive."""
-    return not shows_saved_tensors() and bool(live_objects(checkpoint._CheckpointFrame))
 
 
 @lru_cache(maxsize=1024)

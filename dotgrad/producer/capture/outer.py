@@ -1,4 +1,4 @@
-"""An outermost torch call, noted with its arguments as it was made.
+"""Notes the arguments of an outermost call as it is made, and later gives it its `Form`.
 
 `F.normalize(x)` is one such call. What torch does inside it differs between versions.
 """
@@ -7,50 +7,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dotgrad.producer.capture import calls
-from dotgrad.producer.capture.arguments import Frozen, frozen
+from dotgrad.producer.capture.arguments import Frozen, Given, frozen
 from dotgrad.producer.capture.canonical import Form, form_of, function_form
+from dotgrad.producer.capture.records import OuterCall
 from dotgrad.producer.internals import base_of
-from dotgrad.producer.tensors import TensorMeta
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.flow import Site
-    from dotgrad.producer.capture.values import Value
-
-Given = tuple[tuple[Frozen, ...], tuple[tuple[str, Frozen], ...]]
 
 
-@dataclass(eq=False, slots=True)
-class OuterCall:
-    """
-    Attributes:
-        func: The torch function, or the class of a custom Function, or a finished `Form`.
-        given: The frozen arguments and keywords. They refer to `operands` by index.
-        mode: `no_grad` or `inference_mode`, if gradients were off.
-    """
-
-    func: Any
-    given: Given
-    operands: list[Value]
-    site: Site
-    mode: str | None = None
-    results: tuple[TensorMeta, ...] = ()
-    is_random: bool = False
-
-    def form(self) -> Form:
-        if isinstance(self.func, Form):
-            return self.func
-        if isinstance(self.func, type):
-            return _function_form(self.func, self.given[0])
-        taken = tuple([value.meta for value in self.operands])
-        return form_of(self.func, *self.given, taken, self.results)
+def form_of_call(call: OuterCall) -> Form:
+    if isinstance(call.func, Form):
+        return call.func
+    if isinstance(call.func, type):
+        return _function_form(call.func, call.given[0])
+    return form_of(call.func, *call.given, tuple([one.meta for one in call.operands]), call.results)
 
 
 def unnamed_form(op: str, count: int) -> Form:
@@ -74,16 +48,6 @@ def frozen_call(
     positional = frozen(args, tensors)
     named = [(key, frozen(one, tensors)) for key, one in kwargs.items() if key != "out"]
     return (positional, tuple(named)), tensors
-
-
-def applied_function(forward: FrameType) -> tuple[type, Sequence[Any]] | None:
-    """The class and the arguments of the custom Function whose `forward` runs in this frame."""
-    frame = forward.f_back
-    while frame is not None and frame.f_code.co_name != "apply":  # A decorator may stand between.
-        frame = frame.f_back
-    variables = frame.f_locals if frame else {}
-    function = variables.get("cls")
-    return (function, variables.get("args", ())) if isinstance(function, type) else None
 
 
 def _function_form(function: Any, args: tuple[Frozen, ...]) -> Form:

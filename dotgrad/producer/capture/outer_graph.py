@@ -10,22 +10,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dotgrad.model import graph as model
 from dotgrad.model.node import DATA, Constant, Node
 from dotgrad.producer.capture.arguments import shortened
+from dotgrad.producer.capture.autograd_part import AutogradPart
 from dotgrad.producer.capture.canonical import AXIS, Form
 from dotgrad.producer.capture.constants import Content
-from dotgrad.producer.capture.flow import Call
-from dotgrad.producer.capture.outer import OuterCall
+from dotgrad.producer.capture.outer import form_of_call
 from dotgrad.producer.capture.reach import Reach
-from dotgrad.producer.capture.values import Value
+from dotgrad.producer.capture.records import Call, OuterCall, Value
+from dotgrad.producer.capture.tensor_nodes import TensorNodes
 from dotgrad.producer.tensors import TensorMeta
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.draft import GraphDraft
-    from dotgrad.producer.capture.tensor_nodes import TensorNodes
 
 # The ops of these were made out of sight, so each counts as a call of its own.
 _UNSEEN = ("aten::grad", "prim::CallMethod")
@@ -55,7 +52,7 @@ class _Built(NamedTuple):
 
 
 def add_calls(
-    draft: GraphDraft, reach: Reach, forward: Mapping[Call, int], tensors: TensorNodes
+    draft: AutogradPart, reach: Reach, forward: Mapping[Call, int], tensors: TensorNodes
 ) -> None:
     """`forward` has the node of each call that needs no gradient."""
     _CallGraph(draft, reach, forward, tensors).add()
@@ -63,7 +60,7 @@ def add_calls(
 
 class _CallGraph:
     def __init__(
-        self, draft: GraphDraft, reach: Reach, forward: Mapping[Call, int], tensors: TensorNodes
+        self, draft: AutogradPart, reach: Reach, forward: Mapping[Call, int], tensors: TensorNodes
     ) -> None:
         self._draft, self._reach, self._tensors = draft, reach, tensors
         self._graph = draft.builder.graph
@@ -81,33 +78,13 @@ class _CallGraph:
                 self._hold(call.outer, made[call])
                 if function := self._functions.get(call.site.function):
                     self._hold(function, made[call])
-        for number in self._functions.keys() & reach.by_number.keys():
-            self._hold(self._functions[number], [draft.ops[reach.by_number[number]]])
-        self._results = self._results_of_functions()
+        for number, live in reach.by_number.items() if self._functions else ():
+            if number in self._functions:
+                self._hold(self._functions[number], [draft.ops[live]])
 
     def _hold(self, call: OuterCall, nodes: list[int]) -> None:
         self._ops.setdefault(call, []).extend(nodes)
         self._holders |= dict.fromkeys(nodes, call)
-
-    def _results_of_functions(self) -> dict[OuterCall, list[Value]]:
-        """What a custom Function returns is known by its use outside."""
-        results: dict[OuterCall, list[Value]] = {}
-        uses = [(None, self._reach.outputs)]
-        uses += [(call.site.function, call.operands) for call in self._ops]  # type: ignore[misc]
-        for user, values in uses if self._functions else ():
-            for value in values:
-                if function := self._function_behind(value, user):
-                    results.setdefault(function, []).append(value)
-        return {
-            function: sorted(dict.fromkeys(values), key=lambda one: _order(one.call))
-            for function, values in results.items()
-        }
-
-    def _function_behind(self, value: Value, user: int | None) -> OuterCall | None:
-        call = self._reach.maker(value)
-        return (
-            self._functions.get(call.site.function) if call and call.site.function != user else None
-        )
 
     def add(self) -> None:
         order = list(_post_order(self._graph.outputs, self._sources))
@@ -136,7 +113,7 @@ class _CallGraph:
             inputs = self._inputs_of_call(item)
         elif self._graph.nodes[item].kind == "output":
             value = self._reach.outputs[self._output_places[item]]
-            inputs = [_Input("", 0, *self._source(value, None))]
+            inputs = [_Input("", 0, *self._source(value))]
             inputs = inputs if inputs[0].source is not None else self._inputs_of_op(item)
         else:
             inputs = self._inputs_of_op(item) if self._graph.nodes[item].op else []
@@ -149,16 +126,15 @@ class _CallGraph:
 
     def _form(self, call: OuterCall) -> Form:
         if call not in self._forms:
-            self._forms[call] = call.form()
+            self._forms[call] = form_of_call(call)
         return self._forms[call]
 
     def _inputs_of_call(self, call: OuterCall) -> list[_Input]:
-        inside = call.site.function
         inputs = [
-            _Input(name, slot, *self._source(call.operands[at], inside), call.operands[at])
+            _Input(name, slot, *self._source(call.operands[at]), call.operands[at])
             for name, slot, at in self._form(call).operands
         ]
-        for value in self._results.get(call, ()):
+        for value in call.returned:
             assert value.call is not None
             slot = inputs[-1].slot + 1 if inputs else 0
             inputs.append(_Input("result", slot, value.call.outer, value.result))
@@ -184,11 +160,9 @@ class _CallGraph:
             for at, edge in enumerate(edges)
         ]
 
-    def _source(self, value: Value, user: int | None) -> tuple[Item | None, int]:
-        """`user` is the custom Function inside which the value is taken, if any."""
-        if function := self._function_behind(value, user):
-            results = self._results.get(function, [])
-            return function, results.index(value) if value in results else 0
+    def _source(self, value: Value) -> tuple[Item | None, int]:
+        if value.function and (self._reach.maker(value) or not value.call):
+            return value.function, value.result
         call = self._reach.maker(value)
         if call and (call.signature.op not in _UNSEEN or call.outer in self._ops):
             return call.outer, value.result
@@ -250,7 +224,7 @@ class _CallGraph:
             elif each.source is not None:
                 operands.append(model.Operand(numbers[each.source], each.slot, each.result))
         if isinstance(item, OuterCall):
-            results = item.results or [value.meta for value in self._results.get(item, ())]
+            results = item.results
             shapes = tuple([each.shape for each in results]) if len(results) > 1 else ()
             node = self._node(item, taken, self._graph.nodes[ops[-1]], results)
             return model.Call(node, tuple(operands), tuple(ops), shapes, item.mode)

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import torch
-
 from dotgrad.producer.capture.cuts import Cut
-from dotgrad.producer.capture.flow import Call, Flow
+from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.capture.values import Value
+from dotgrad.producer.capture.records import Call, ForwardPass, ModuleCall, Value
 from dotgrad.producer.capture.walk import AutogradGraph
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.trace import ForwardPass, ModuleCall
+from dotgrad.producer.internals import sequence_number, without_torch_function
 
 
 class Reach:
@@ -29,11 +23,11 @@ class Reach:
 
     def __init__(self, flow: Flow, walk: AutogradGraph) -> None:
         self.flow = flow
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             self.outputs = list(map(flow.values.of, walk.outputs))
             leaves = {flow.values.of(leaf): key for key, leaf in walk.leaves.items()}
         self.leaves = {value: key for value, key in leaves.items() if value.parameter is None}
-        known = self.by_number = {live._sequence_nr(): live for live in walk.ops}
+        known = self.by_number = {sequence_number(live): live for live in walk.ops}
         self.nodes: dict[Call, list[LiveNode]] = {}
         for call in flow.roots:
             numbers = call.numbers if call.site.function is None else [call.site.function]

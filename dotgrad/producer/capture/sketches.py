@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from functools import cache
 
 import torch
-from torch._C import DisableTorchFunction, _DisableAutocast, _DisableTorchDispatch
 
 from dotgrad.model.node import Sketch
+from dotgrad.producer.internals import unobserved
 from dotgrad.producer.tensors import dense_values, is_distributed
 
 # Stored sketches depend on these three.
@@ -29,13 +28,6 @@ _ROWS_AT_ONCE = 1024
 _SMALL = 2**15
 _BATCH = 2**18
 _DIGITS = {torch.float32: "%.7g ", torch.float64: "%.15g "}
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """No mode sees these ops, so a selective checkpoint does not count them. Nor does autocast."""
-    with DisableTorchFunction(), _DisableTorchDispatch(), _DisableAutocast():
-        yield
 
 
 class Sketcher:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-import torch
 from torch import nn
 
 from dotgrad.model.node import Constant, Node
-from dotgrad.producer.capture.flow import Call, is_learned, kept_tensors
+from dotgrad.producer.capture.autograd_part import AutogradPart
+from dotgrad.producer.capture.flow import is_learned, kept_tensors
 from dotgrad.producer.capture.names import joined, positional_names
 from dotgrad.producer.capture.reach import Reach
-from dotgrad.producer.capture.values import Value
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.draft import GraphDraft
+from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.internals import without_torch_function
 
 
 class TensorNodes:
@@ -25,7 +22,7 @@ class TensorNodes:
         forward: The node of each call that needs no gradient.
     """
 
-    def __init__(self, draft: GraphDraft, reach: Reach, forward: Mapping[Call, int]) -> None:
+    def __init__(self, draft: AutogradPart, reach: Reach, forward: Mapping[Call, int]) -> None:
         self._draft, self._reach, self._forward = draft, reach, forward
         self._nodes = draft.builder.graph.nodes
         self.shown = {value: draft.leaves[key] for value, key in reach.leaves.items()}
@@ -99,7 +96,7 @@ class TensorNodes:
 
     def _kept_now(self, module: nn.Module) -> dict[Value, str]:
         if module not in self._kept_by:
-            with torch._C.DisableTorchFunction():
+            with without_torch_function():
                 value_of = self._reach.flow.values.of
                 self._kept_by[module] = {value_of(one): name for name, one in kept_tensors(module)}
         return self._kept_by[module]
@@ -114,7 +111,7 @@ class TensorNodes:
 
     @cached_property
     def _variables(self) -> dict[Value, str]:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             return {
                 self._reach.flow.values.of(tensor): name
                 for name, tensor in reversed(self._draft.names.variables.items())

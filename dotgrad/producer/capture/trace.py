@@ -16,7 +16,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,20 +23,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn, overrides
 
-from dotgrad.producer.capture.code_runs import CodeRun, CodeRuns
-from dotgrad.producer.capture.compilers import EagerSwitch, is_compiling
-from dotgrad.producer.capture.cuts import Cut, CutDetector, only_reads_parameters
-from dotgrad.producer.capture.flow import Flow, Runner, Site
-from dotgrad.producer.capture.hooks import insert_mode, module_hooks, remove_mode
-from dotgrad.producer.capture.nodes import LiveNode, next_number
+from dotgrad.producer.capture.code_runs import CodeRuns
+from dotgrad.producer.capture.cuts import CutDetector, only_reads_parameters
+from dotgrad.producer.capture.flow import Flow, Runner
+from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.records import CodeRun, ForwardPass, ModuleCall, Site
 from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.frames import SourceLines, is_loss_scaler, is_own_work, open_functions
+from dotgrad.producer.frames import SourceLines, is_loss_scaler, is_own_work
+from dotgrad.producer.internals import next_number, sequence_number
+from dotgrad.producer.internals.compilers import EagerSwitch, is_compiling
+from dotgrad.producer.internals.hooks import (
+    applies_function,
+    functions_announced,
+    insert_mode,
+    module_hooks,
+    remove_mode,
+)
 from dotgrad.producer.tensors import (
-    TensorMeta,
     first_tensor,
-    meta_of,
     named_tensors,
     storage_key,
     written_by,
@@ -46,43 +51,18 @@ from dotgrad.producer.tensors import (
 Watcher = Callable[[list[torch.Tensor]], None]
 
 _RUNNING = object()
-_NODES_HAVE_META = hasattr(getattr(torch._C._autograd, "_InputMetadata", None), "device")
-
-
-@dataclass(eq=False, slots=True)
-class ModuleCall:
-    """One call of a module. With `has_data`, its code may hold numbers from the data."""
-
-    module: nn.Module
-    parent: ModuleCall | None
-    has_data: bool = False
-
-
-@dataclass(eq=False)
-class ForwardPass:
-    """An outermost module call, with all that happened inside it.
-
-    Attributes:
-        end: The number of the first node after it.
-        used: The ids of the arguments of its torch calls.
-        used_inside: The same for the forward of each custom Function, by its node's number.
-        cuts: Those made during it, or after it and before the next.
-    """
-
-    with_grad: bool
-    end: int = sys.maxsize
-    calls: list[ModuleCall] = field(default_factory=list)
-    used: set[int] = field(default_factory=set)
-    used_inside: dict[int, set[int]] = field(default_factory=dict)
-    cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
+# These only ask about a tensor, and are most of some models' calls.
+_QUERIES = frozenset(
+    {getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
+    | {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel}
+)
 
 
 class OpOrigin(NamedTuple):
-    """Where a node was made. `meta` is noted only where the node itself cannot tell it."""
+    """Where a node was made."""
 
     call: ModuleCall | None
     source: str | None
-    meta: TensorMeta | None = None
     run: CodeRun | None = None
 
 
@@ -123,11 +103,11 @@ class Trace(overrides.TorchFunctionMode):
         self._on_failure = on_failure
         self._hooked = self._has_failed = False
         self._lines = SourceLines()
-        self._cuts = CutDetector(self._lines)
+        self._functions: list[int] = []  # The nodes of the custom Functions that are running.
+        self._cuts = CutDetector(self._lines, self._functions)
         self._thread = threading.get_ident()
         self._placed = next_number()
         self._call: ModuleCall | None = None
-        self._function = -1
         self._code = None if flow is None else CodeRuns(flow.values)
 
     @contextmanager
@@ -136,6 +116,9 @@ class Trace(overrides.TorchFunctionMode):
         self._placed = next_number()
         with (
             module_hooks(partial(self._hook, self._enter), partial(self._hook, self._leave)),
+            functions_announced(
+                partial(self._hook, self._enter_function), partial(self._hook, self._leave_function)
+            ),
             self._compilers.eager(),
             # Each thread numbers its nodes on its own, and a backward pass may make nodes.
             nullcontext() if self._on_failure else torch.autograd.set_multithreading_enabled(False),
@@ -172,7 +155,7 @@ class Trace(overrides.TorchFunctionMode):
 
     def made(self, node: LiveNode) -> bool:
         """Whether the node was made while this trace watched."""
-        return node._sequence_nr() in self.origins
+        return sequence_number(node) in self.origins
 
     def passes_since(self, number: int) -> list[ForwardPass]:
         """The passes that may have fed node `number` or a later one."""
@@ -189,7 +172,7 @@ class Trace(overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or self._has_failed:
+        if is_compiling() or self._has_failed or func in _QUERIES:
             return func(*args, **kwargs)
         frame = sys._getframe(1)
         while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
@@ -245,8 +228,6 @@ class Trace(overrides.TorchFunctionMode):
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)
-        if not _NODES_HAVE_META:
-            self._note_metas(result)
         return result
 
     def _run(
@@ -254,24 +235,29 @@ class Trace(overrides.TorchFunctionMode):
     ) -> Any:
         if self.timer is None:
             return func(*args, **kwargs)
-        function = self._function if _is_in_function(frame) else None
-        return self.timer.call(partial(func, *args, **kwargs), function)
+        return self.timer.call(partial(func, *args, **kwargs), self._function(frame))
 
     def _site(self, frame: FrameType) -> Site:
-        function = self._function if _is_in_function(frame) else None
         interval = self.timer.latest if self.timer else None
         run = self._code.current if self._code else None
-        return Site(self._call, self._lines.nearest(frame), function, interval, run)
+        return Site(self._call, self._lines.nearest(frame), self._function(frame), interval, run)
+
+    def _function(self, frame: FrameType) -> int | None:
+        """The node of the outermost custom Function whose `forward` makes the call in `frame`."""
+        if not self._functions or torch.is_grad_enabled():
+            return None
+        # After `forward`, autograd itself takes a view of an argument that was returned.
+        return None if len(self._functions) == 1 and applies_function(frame) else self._functions[0]
 
     def _made_in_module(self, node: LiveNode) -> bool:
-        origin = self.origins.get(node._sequence_nr())
+        origin = self.origins.get(sequence_number(node))
         return origin is not None and origin.call is not None
 
-    def _hook(self, handle: Callable[..., None], module: nn.Module, *given: Any) -> None:
+    def _hook(self, handle: Callable[..., None], *given: Any) -> None:
         if is_compiling() or not self._hooked or self._has_failed:
             return
         try:
-            handle(sys._getframe(1), module, *given)
+            handle(sys._getframe(1), *given)
         except Exception as error:
             self._fail(error)
 
@@ -311,34 +297,39 @@ class Trace(overrides.TorchFunctionMode):
                 if is_script and not _is_trainable(module, output):
                     self.passes.pop()
 
+    def _enter_function(self, frame: FrameType, function: type, args: Sequence[Any]) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        if self._code:
+            self._code.follow(frame)
+        self._place_unseen(frame)
+        if self.flow is not None and not self._functions:
+            self.flow.enter_function(next_number(), function, args, self._site(frame), frame)
+        # Its node is made next, before its forward runs.
+        self._functions.append(next_number())
+        self._place(frame, next_number() + 1)
+
+    def _leave_function(self, _frame: FrameType, result: Any) -> None:
+        if threading.get_ident() == self._thread and self._functions:
+            number = self._functions.pop()
+            if self.flow is not None and not self._functions:
+                self.flow.leave_function(number, result)
+
     def _place(self, frame: FrameType | None, end: int | None = None) -> None:
         """Assign the nodes made since the last assignment to the current call and to `frame`."""
         end = next_number() if end is None else end
         if end > self._placed:
             run = self._code.current if self._code else None
-            origin = OpOrigin(self._call, self._lines.nearest(frame), None, run)
+            origin = OpOrigin(self._call, self._lines.nearest(frame), run)
             for number in range(self._placed, end):
                 self.origins[number] = origin
             self._placed = end
 
     def _place_unseen(self, frame: FrameType) -> None:
-        """Place the nodes that no torch call made: those of custom Functions and TorchScript."""
-        end = next_number()
-        if end == self._placed:
-            return
-        # A Function's node is made just before its forward runs, so the newest nodes are those
-        # of the Functions that are open now.
-        functions = open_functions(frame)
-        fresh = functions[: end - self._placed]
-        if fresh and fresh == functions:
-            self._function = end - len(fresh)
-            if self.flow is not None:
-                site = Site(self._call, self._lines.nearest(functions[-1].f_back))
-                self.flow.enter_function(self._function, functions[-1], site)
-        scripted = self._call is not None and isinstance(self._call.module, torch.jit.ScriptModule)
-        self._place(frame if scripted else None, end - len(fresh))
-        for function in reversed(fresh):
-            self._place(function.f_back, self._placed + 1)
+        """Place the nodes that no torch call made, such as those of TorchScript."""
+        if next_number() > self._placed:
+            module = self._call and self._call.module
+            self._place(frame if isinstance(module, torch.jit.ScriptModule) else None)
 
     def _note_write(self, targets: list[torch.Tensor], frame: FrameType) -> None:
         if self.watcher is not None:
@@ -348,23 +339,13 @@ class Trace(overrides.TorchFunctionMode):
 
     def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
         used = self.passes[-1].used
-        if _is_in_function(frame):
-            used = self.passes[-1].used_inside.setdefault(self._function, set())
+        if (function := self._function(frame)) is not None:
+            used = self.passes[-1].used_inside.setdefault(function, set())
         for argument in arguments:
             if isinstance(argument, list | tuple):
                 used.update(map(id, argument))
             else:
                 used.add(id(argument))
-
-    def _note_metas(self, result: Any) -> None:
-        for _, tensor in named_tensors(result):
-            number = tensor.grad_fn and tensor.grad_fn._sequence_nr()
-            if number in self.origins and self.origins[number].meta is None:
-                self.origins[number] = self.origins[number]._replace(meta=meta_of(tensor))
-
-
-def _is_in_function(frame: FrameType) -> bool:
-    return not torch.is_grad_enabled() and bool(open_functions(frame))
 
 
 def _is_trainable(module: nn.Module, output: Any) -> bool:

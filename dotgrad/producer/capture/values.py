@@ -13,52 +13,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dotgrad.producer.internals import outside_transforms
-from dotgrad.producer.tensors import TensorMeta, is_parameter, local_part, meta_of, storage_key
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.constants import Content
-    from dotgrad.producer.capture.flow import Call
-
-
-@dataclass(eq=False, slots=True)
-class Value:
-    """What a tensor held for a time.
-
-    Attributes:
-        call: The call that made it, if that was seen, and `position` which of its results it is.
-        parameter: The id of the `nn.Parameter` that it is.
-        node: The number of its `grad_fn`, if it has one and no call.
-        passed_as: The outermost module that first took it, and the path among the arguments.
-        kept_as: The module that kept it when it was first used and the attribute, or a global.
-        sketch: Its number in the flow's `Sketcher`.
-        result: Which result of the outermost call it is.
-        is_constant: It is not yet known to depend on a parameter, an input or a random draw.
-        content: What a constant held when other data first met it.
-        is_scratch: No call made it, and its first use was to be overwritten.
-        is_foreign: No call made it, and its memory is NumPy's.
-    """
-
-    meta: TensorMeta
-    has_gradient: bool
-    call: Call | None = None
-    position: int = 0
-    parameter: int | None = None
-    node: int | None = None
-    passed_as: tuple[nn.Module | None, str] | None = None
-    kept_as: tuple[nn.Module | None, str] | None = None
-    sketch: int | None = None
-    result: int = 0
-    is_constant: bool = False
-    content: Content | None = None
-    is_scratch: bool = False
-    is_foreign: bool = False
+from dotgrad.producer.capture.records import Value
+from dotgrad.producer.internals import base_of, outside_transforms, sequence_number
+from dotgrad.producer.tensors import is_parameter, local_part, meta_of, storage_key
 
 
 class Region(NamedTuple):
@@ -78,12 +41,12 @@ class Region(NamedTuple):
     def may_overlap(self, other: Region) -> bool:
         """No, if they lie apart: as wholes, or within each row, as the parts of a `chunk` do."""
         for period in {2**63, *(stride for stride, _ in self.steps + other.steps)} - {0}:
-            (_, end), (start, last) = sorted([self._span(period), other._span(period)])
+            (_, end), (start, last) = sorted([self.span(period), other.span(period)])
             if end < start and last < period:
                 return False
         return True
 
-    def _span(self, period: int) -> tuple[int, int]:
+    def span(self, period: int) -> tuple[int, int]:
         start = self.start % period
         length = sum(stride * (size - 1) for stride, size in self.steps if stride % period)
         return start, start + length
@@ -176,8 +139,11 @@ def _unseen(tensor: torch.Tensor, memory: _Memory) -> Value:
     meta = meta_of(tensor)
     # Asking a stale view for its node makes a new one, or raises.
     with suppress(RuntimeError):
-        if not (memory.writes and tensor._is_view()) and (node := tensor.grad_fn) is not None:
-            return Value(meta, True, None, tensor.output_nr, node=node._sequence_nr())
+        if (
+            not (memory.writes and base_of(tensor) is not tensor)
+            and (node := tensor.grad_fn) is not None
+        ):
+            return Value(meta, True, None, tensor.output_nr, node=sequence_number(node))
     made = (value for value, _ in reversed(memory.values.values()) if value.call)
     return next((one for one in made if one.meta == meta), None) or Value(
         meta, tensor.requires_grad, is_constant=not (tensor.requires_grad or memory.writes)

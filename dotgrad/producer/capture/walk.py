@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dotgrad.producer.capture.nodes import LiveNode
+from dotgrad.producer.internals import sequence_number
 
 _SAFE_DEPTH = 2_000
 
@@ -46,7 +47,7 @@ class AutogradGraph:
 
     def first_number(self) -> int:
         """The sequence number of the oldest op."""
-        return min((node._sequence_nr() for node in self.ops), default=0)
+        return min((sequence_number(node) for node in self.ops), default=0)
 
 
 def hold_inputs(node: LiveNode, inputs: object) -> None:

@@ -1,22 +1,14 @@
-"""Modules that only wrap a model: for compilation, checkpoints, or training on several ranks.
-
-FSDP2 keeps two objects for each parameter. The sharded one is the model's between passes, and the
-gathered one takes its place during a pass, so that is the one in the autograd graph.
-"""
+"""Modules that only wrap a model: for compilation, checkpoints, or training on several ranks."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dotgrad.base.errors import DotgradError
 from dotgrad.model.names import WRAPPER_ATTRIBUTES
-from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.internals import own_modules
+from dotgrad.producer.internals.sharding import unsharded_class
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
@@ -24,7 +16,7 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | DistributedDataParallel):
         inner: nn.Module = module.module
         return inner
-    children = module._modules.items()
+    children = own_modules(module).items()
     return next((child for name, child in children if name in WRAPPER_ATTRIBUTES), None)
 
 
@@ -36,119 +28,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def class_name(module: nn.Module) -> str:
     """The class that the user wrote. TorchScript and FSDP2 replace it with one of their own."""
-    kind = type(module)
-    if isinstance(module, torch.jit.ScriptModule):
-        return str(getattr(module, "original_name", kind.__name__))
-    if _is_sharded(module) and kind.__module__.startswith("torch.distributed"):
-        kind = kind.__bases__[-1]
-    return kind.__name__
-
-
-def gathered_parameters(module: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The sharded and the gathered form of each parameter that FSDP2 has gathered for `module`."""
-    return [
-        (one.sharded_param, one._unsharded_param)
-        for group in _parameter_groups(module)
-        for one in group.fsdp_params
-        if hasattr(one, "_unsharded_param")
-    ]
-
-
-def refuse_unsafe_sharding(modules: Collection[nn.Module]) -> None:
-    """Raise unless FSDP can be put back as it was after a pass through `modules`."""
-    for module in modules:
-        if type(module).__name__ == "FullyShardedDataParallel":
-            raise DotgradError(
-                "a pass through FullyShardedDataParallel changes state that cannot be put back; "
-                "use `dotgrad record`, or capture the model before it is wrapped"
-            )
-    # The first sharded module to run takes itself for the whole model, for good.
-    new = {id(one) for one in modules if _is_sharded(one) and _state(one)._is_root is None}
-    known = set(map(id, modules))
-    for outer in live_objects(nn.Module) if new else ():
-        if _is_sharded(outer) and id(outer) not in known and new & {*map(id, outer.modules())}:
-            raise DotgradError(
-                f"FSDP2 cannot train this {class_name(outer)} if a part of it runs first; "
-                "capture the whole model, or run it once before"
-            )
-
-
-def out_of_training(module: nn.Module) -> ExitStack | None:
-    """Keep a pass out of the bookkeeping of DDP or FSDP2, until the result is closed."""
-    if not (_is_sharded(module) or isinstance(module, DistributedDataParallel)):
-        return None
-    undo = ExitStack()
-    if isinstance(module, DistributedDataParallel):
-        # It then talks to no other rank, so one rank may capture alone.
-        _set_aside(undo, module, "reducer", _IdleReducer())
-        _set_aside(undo, module, "_lazy_init_ran", True)
-        _set_aside(undo, module, "require_backward_grad_sync", False)
-        _set_aside(undo, module, "require_forward_param_sync", False)
-    else:
-        undo.enter_context(_resharding(module))
-        for group in _parameter_groups(module):
-            for parameter in group.fsdp_params:
-                _set_aside(undo, parameter, "unsharded_accumulated_grad", None)
-    return undo
-
-
-class _IdleReducer:
-    """Stands in for DDP's reducer, and does nothing."""
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *_: None
-
-
-def _set_aside(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if hasattr(owner, name):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
-
-@contextmanager
-def _resharding(module: Any) -> Iterator[None]:
-    """Leave the module's parameters sharded or gathered, as they are now."""
-    was_gathered = any(group.is_unsharded for group in _parameter_groups(module))
-    try:
-        yield
-    finally:
-        state = _state(module)
-        if state._is_root and _was_interrupted(state):
-            _end_pass(module)
-        if was_gathered:
-            module.unshard()
-        else:
-            module.reshard()
-
-
-def _was_interrupted(root: Any) -> bool:
-    return any(state._training_state.name != "IDLE" for state in root._state_ctx.all_states)
-
-
-def _end_pass(root: Any) -> None:
-    """After an exception. Older torch has no method for it, and would skip the next gather."""
-    if hasattr(root, "reset_iter_state"):
-        root.reset_iter_state()
-        return
-    context = _state(root)._state_ctx
-    context.iter_forward_root = None
-    groups = [group for module in root.modules() for group in _parameter_groups(module)]
-    for each in (*context.all_states, *groups):
-        each._training_state = type(each._training_state).IDLE
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
-
-
-def _state(module: Any) -> Any:
-    return module._get_fsdp_state()
-
-
-def _parameter_groups(module: nn.Module) -> list[Any]:
-    if not _is_sharded(module):
-        return []
-    state = _state(module)
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
+    name = unsharded_class(module).__name__
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return str(getattr(module, "original_name", name)) if is_scripted else name

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from dotgrad.producer.frames import callers, is_installed
-from dotgrad.producer.internals import patched
+from dotgrad.producer.interpreter import patched
 
 _WRITES, _STARTS, _CONNECTS = "change files", "start a program", "use the network"
 _EVENTS = {

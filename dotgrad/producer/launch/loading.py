@@ -31,7 +31,7 @@ from torch import nn
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.producer.frames import is_installed
-from dotgrad.producer.internals import patched
+from dotgrad.producer.interpreter import patched
 from dotgrad.producer.launch import statements
 from dotgrad.producer.launch.effects import Refused, effects_refused
 from dotgrad.producer.launch.user_code import as_program, reported

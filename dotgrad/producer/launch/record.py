@@ -18,9 +18,9 @@ from dotgrad.model.graph import Graph
 from dotgrad.producer import internals, ranks
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
-from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.launch.script import Script
 from dotgrad.producer.launch.stopping import TROUBLE, stop

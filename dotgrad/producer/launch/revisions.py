@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.frames import is_installed
-from dotgrad.producer.internals import patched
+from dotgrad.producer.interpreter import patched
 from dotgrad.producer.launch.target import Target
 
 # Any other file may be large, so it is linked to the working tree's.

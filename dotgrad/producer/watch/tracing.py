@@ -21,9 +21,9 @@ from dotgrad.model.node import Node
 from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.flow import Flow
-from dotgrad.producer.capture.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.tensors import is_parameter
 
 _MEASUREMENTS = 2

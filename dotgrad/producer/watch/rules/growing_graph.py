@@ -10,8 +10,8 @@ import re
 import weakref
 
 from dotgrad.model.run_findings import RunFinding
-from dotgrad.producer.capture.nodes import next_number
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.internals import next_number
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import held_by, line_matching

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn, overrides
 from torch.nn.modules import module as torch_module
 
-from dotgrad.producer.capture.compilers import is_compiling
+from dotgrad.producer.internals.compilers import is_compiling
 from dotgrad.producer.interpreter import patched
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -28,6 +29,33 @@ def module_hooks(
         # A compiled module asks this only to warn about global hooks.
         stack.enter_context(patched(torch_module, "_has_any_global_hook", lambda: False))
         yield
+
+
+def functions_announced(
+    enter: Callable[[type, Sequence[Any]], None], leave: Callable[[Any], None]
+) -> AbstractContextManager[None]:
+    """Call `enter` before each custom Function, and `leave` with its result.
+
+    `Function.apply` ends in this base class, so one that was looked up earlier is announced too.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    earlier = vars(base).get("apply")
+
+    def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
+        original = earlier.__get__(None, function) if earlier else super(base, function).apply
+        enter(function, args)
+        result = None
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            leave(result)
+        return result
+
+    return patched(base, "apply", classmethod(apply_function))
+
+
+def applies_function(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "apply_function" and frame.f_code.co_filename == __file__
 
 
 @contextmanager

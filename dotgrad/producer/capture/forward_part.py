@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+import torch
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted, listed
@@ -11,19 +12,16 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Link
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import calls
+from dotgrad.producer.capture.autograd_part import AutogradPart
 from dotgrad.producer.capture.code_runs import invocations_of
-from dotgrad.producer.capture.flow import Call
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.numbers import note_added_numbers
 from dotgrad.producer.capture.outer_graph import add_calls
 from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.records import Call, Value
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
 from dotgrad.producer.capture.tensor_nodes import TensorNodes
-from dotgrad.producer.capture.values import Value
-
-if TYPE_CHECKING:
-    from dotgrad.producer.capture.draft import GraphDraft
 
 _SCALARS = ops.SCALARS | {"dropout_p"}
 _UNNAMED_INPUT = ("value", "input", None)
@@ -31,7 +29,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class ForwardPart:
-    def __init__(self, draft: GraphDraft, reach: Reach) -> None:
+    def __init__(self, draft: AutogradPart, reach: Reach) -> None:
         self._draft, self._reach = draft, reach
         self._graph = draft.builder.graph
         self._slots = Slots(draft.walk.ops)
@@ -62,6 +60,8 @@ class ForwardPart:
         for call, nodes in reach.nodes.items():
             self._link_autograd_nodes(call, nodes)
             self._add_scalars(call, nodes)
+            if call.meta.device == "meta" and ops.label(call.signature.op) == "Attention":
+                self._save_as_kernel(call, nodes)
         for value, output in zip(reach.outputs, graph.outputs, strict=True):
             if not self._draft.tensors[output].requires_grad:
                 self._link(value, output, 0, self._stop_behind(value))
@@ -212,6 +212,21 @@ class ForwardPart:
             for at in range(labels.index("Softmax"), len(labels)):
                 if labels[at] in ("Mul", "Dropout"):
                     self._set_scalars(indexes[at], {"p": found["dropout_p"]})
+
+    def _save_as_kernel(self, call: Call, nodes: list[LiveNode]) -> None:
+        """On `meta` torch spells attention out, and saves weights that no fused kernel does.
+
+        A kernel saves its operands and a number for each query. The next op saves its result.
+        """
+        metas = [value.meta for value, _ in call.inputs[:3]]
+        sizes = [Node("value", shape=meta.shape).elements for meta in metas]
+        width = getattr(torch, metas[0].dtype or "float32").itemsize
+        total = sum(sizes) * width + 4 * sizes[0] // ((metas[0].shape or (1,))[-1] or 1)
+        main = main_node(nodes)
+        for live in nodes:
+            index = self._draft.ops[live]
+            if (node := self._graph.nodes[index]).saved_bytes is not None:
+                self._graph.nodes[index] = node._replace(saved_bytes=total * (live is main))
 
     def _set_scalars(self, index: int, scalars: dict[str, str]) -> None:
         node = self._graph.nodes[index]

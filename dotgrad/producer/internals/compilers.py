@@ -25,9 +25,7 @@ from dotgrad.producer.interpreter import patched, warning_filter
 
 Function = Callable[..., Any]
 
-is_compiling: Callable[[], bool] = (
-    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-)
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 
 
 class EagerSwitch:
@@ -112,10 +110,6 @@ class EagerSwitch:
 
 @contextmanager
 def _dynamo_off() -> Iterator[None]:
-    if not hasattr(torch.compiler, "set_stance"):
-        with torch._dynamo.config.patch(disable=True):
-            yield
-        return
     setting = torch.compiler.set_stance("force_eager")
     try:
         yield

@@ -1,6 +1,7 @@
 """Every private name of torch's that dotgrad uses, and every patch that it makes to torch.
 
-Write each name in full, as `torch._C.Name`, and put each private attribute of an object into a
+`hooks`, `compilers` and `sharding` have those of one subject each. Write each name in full,
+ as `torch._C.Name`, and put each private attribute of an object into a
 function. `tests/producer/test_internals.py` then names whichever one a new torch has dropped.
 """
 
@@ -15,17 +16,25 @@ from typing import Any, cast
 import torch
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.producer.interpreter import patched
 
 Function = Callable[..., Any]
 
-_MISSING = object()
-
 without_torch_function = torch._C.DisableTorchFunction
+next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+schemas_of = torch._C._jit_get_schemas_for_operator
+tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
+# Runs a function past its own check for modes. torch 2.11 lacks it.
+redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
+def shows_saved_tensors() -> bool:
+    return hasattr(torch._C._autograd.SavedTensor, "data")
+
+
 def require_torch_for_measuring() -> None:
-    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+    if not shows_saved_tensors():
         raise DotgradError(
             f"measuring gradients needs PyTorch 2.10 or later, since {torch.__version__} hides "
             "what ops save and would give wrong answers; run `pip install --upgrade torch`"
@@ -75,6 +84,44 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+def accumulate_hooks(tensor: torch.Tensor) -> Any:
+    return tensor._post_accumulate_grad_hooks
+
+
+def set_accumulate_hooks(tensor: torch.Tensor, hooks: Any) -> None:
+    tensor._post_accumulate_grad_hooks = hooks
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    try:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+    except TypeError:  # torch 2.6 takes one tensor.
+        torch._C._autograd._unsafe_set_version_counter(tensor, number)  # type: ignore[arg-type]
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata  # type: ignore[no-any-return]
+
+
+def local_tensor(dtensor: Any) -> Any:
+    return dtensor._local_tensor
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode sees these ops, so a selective checkpoint does not count them. Nor does autocast."""
+    with without_torch_function(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        yield
+
+
 def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
     """One kernel for dense tensors of one device and type."""
     return torch._foreach_norm(tensors, 2, dtype)
@@ -103,21 +150,6 @@ def never_compiled(function: Function) -> Function:
     """Compiled code calls the result as it is, and does not trace into it."""
     importlib.import_module("torch._dynamo")
     return cast("Function", torch._dynamo.disable(function))  # type: ignore[no-untyped-call]
-
-
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute for a while. If other code replaces it meanwhile, that stays."""
-    original = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is value:
-            if original is _MISSING:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
 
 
 @contextmanager
