@@ -4,6 +4,7 @@ import copy
 import ctypes
 import io
 import math
+import random
 
 import numpy
 import pytest
@@ -110,13 +111,18 @@ def replaced(net, h):
     return result
 
 
+def stepped(net, h):
+    net.held += 1
+    return h * net.held.sum().item() * 1.5
+
+
 def counted(net, h):
     result = h * net.held
     net.held += 1
     return result
 
 
-@pytest.mark.parametrize("function", [updated, replaced, counted])
+@pytest.mark.parametrize("function", [updated, replaced, counted, stepped])
 def test_a_buffer_that_the_pass_changes_is_data(function):
     model = Net(function, held=torch.zeros(4))
     before = dotgrad.capture(model, X)
@@ -163,6 +169,7 @@ def kept(net, h, x, _):
         lambda net, h, x, n: h ** n["rate"],
         lambda net, h, x, n: h * torch.as_tensor(n["values"]),
         lambda net, h, x, n: h.sum().expand(9000)[n["ids"]],
+        lambda net, h, x, n: h * torch.tensor([n["ids"][0] % 2, 1, 0, 1]),
         kept,
     ],
 )
@@ -215,8 +222,48 @@ def test_no_input_is_invented(function):
 
 
 def test_numpy_is_blamed_only_where_it_was_used():
-    (caveat,) = dotgrad.capture(Net(lambda _, h: h * torch.Tensor([2.0])), X).caveats
+    (caveat,) = dotgrad.capture(Net(lambda _, h: h * torch.Tensor([h.max().item()])), X).caveats
     assert "NumPy" not in caveat
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, h: h * torch.Tensor([net.factor]),
+        lambda net, h: h * torch.from_numpy(numpy.arange(4) * net.factor),
+        lambda net, h: h * net.held.item(),
+    ],
+)
+def test_a_constant_is_seen_however_it_is_made(function):
+    def export(factor):
+        model = Net(function, held=torch.tensor(factor))
+        model.factor = factor
+        return dotgrad.capture(model, X)
+
+    assert dotgrad.diff(export(2.5), export(2.5)).equal
+    assert not dotgrad.diff(export(2.5), export(3.5)).equal
+    assert not export(2.5).caveats
+
+
+def drawn_mask():
+    return numpy.random.rand(3, 4) > 0.5
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, h: h * random.random(),
+        lambda _, h: h * torch.tensor(drawn_mask()),
+        lambda _, h: h * torch.from_numpy(drawn_mask()),
+    ],
+)
+def test_what_python_draws_is_no_constant(function):
+    def export(seed):
+        random.seed(seed)
+        numpy.random.seed(seed)
+        return dotgrad.render(dotgrad.capture(Net(function), X), "json")
+
+    assert export(1) == export(2)
 
 
 class Doubled(torch.autograd.Function):

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
+
 from dotgrad.model.node import DATA
 from dotgrad.producer.capture import arguments
 from dotgrad.producer.capture.arguments import (
@@ -156,12 +158,17 @@ def form_of(
         args = (args[1], args[0], *args[2:])
     elif name == "square":
         args = (*args, 2)
+    elif func is torch.Tensor.where and len(args) > 1:
+        args = (args[1], args[0], *args[2:])
     name = _ALIASES.get(name, name) if namespace == "aten" else spelling
     is_operator = spelling.startswith("__") or name != bare_name(spelling)
     given = arguments.named(
         None if is_operator else func, f"{namespace}::{name}", args, dict(kwargs)
     )
     call = _Call(name, given, taken, results)
+    if namespace == "aten" and name.endswith("_like") and "input" in given:
+        call.name = name.removesuffix("_like")
+        del given["input"]
     if namespace == "aten" and taken and results and given:
         if name in _TOLD_BY_RESULT and arguments.tensors_of(args[:1]):
             _told_by_result(call)
@@ -225,8 +232,11 @@ def _restates_shape(call: _Call, name: str) -> bool:
 def _plain(call: _Call, name: str, value: Frozen) -> Frozen:
     if AXIS.fullmatch(name) and not arguments.tensors_of(value):
         value = call.axis(value)
-        if name == "dim" and is_list(value) and not call.name.startswith("fft"):
-            value = tuple(sorted(value))  # Only the last axis of a real FFT is special.
+        # The last axis of a real FFT is special.
+        if (name == "dim" or call.name == "flip") and is_list(value) and "fft" not in call.name:
+            value = tuple(sorted(value))
+            is_all = len(value) == len(call.shape) > 1 and "keepdim" in call.arguments
+            value = None if is_all and call["keepdim"] == FALSE else value
     if is_list(value) and value and name != "index" and not arguments.tensors_of(value):
         is_one = len(value) == 1 or (name in _PER_AXIS and len(set(value)) == 1)
         return value[0] if is_one else value
@@ -404,6 +414,9 @@ _RULES: dict[str, Callable[[_Call], None]] = {
         "norm linalg_norm linalg_vector_norm": _vector_norm,
         "clamp_min clamp_max": _bound,
         "multi_head_attention_forward": _multi_head_attention,
+        "sort argsort": lambda call: call.arguments.update(
+            stable=Argument(call["stable"] or FALSE, FALSE)
+        ),
         "pad": lambda call: call.set_default("value", 0),
         "scaled_dot_product_attention": lambda call: call.set_default(
             "scale", (call.shape[-1] or 1) ** -0.5

@@ -4,12 +4,14 @@
 
 A number cannot be followed through arithmetic. So once data has reached a module's Python code,
 through its arguments or through `item()` and the like, a number there counts as data unless the
-code spells it out, the module holds it, or it is the size of a tensor.
+code spells it out, the module holds it, or it is the size of a tensor. Numbers that Python or NumPy
+draws at random are treated alike.
 """
 
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -19,7 +21,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dotgrad.producer.capture.arguments import FROM_DATA, Frozen, with_numbers
+from dotgrad.producer.capture.arguments import FROM_DATA, Frozen, Given, is_list, with_numbers
+from dotgrad.producer.capture.containers import global_generators
 from dotgrad.producer.capture.records import ModuleCall
 from dotgrad.producer.frames import callers, is_user_file
 from dotgrad.producer.tensors import attributes_of
@@ -27,6 +30,7 @@ from dotgrad.producer.tensors import attributes_of
 TO_PYTHON = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__complex__"}
 )
+FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _MOST_ITEMS = 1024
 
 
@@ -39,6 +43,7 @@ class DataNumbers:
     def __init__(self, given: Any = None) -> None:
         self._taken = set(_numbers_in(given))
         self._is_outside = given is None or bool(self._taken)
+        self._generators = _random_state()
 
     def are_in(self, call: ModuleCall | None) -> bool:
         """Whether that call's code may hold numbers from the data."""
@@ -57,10 +62,22 @@ class DataNumbers:
             else:
                 call.has_data = True
 
+    def note_draws(self, call: ModuleCall | None) -> None:
+        """If Python or NumPy has drawn numbers in this run, they may have reached `call`."""
+        if not self.are_in(call) and _random_state() != self._generators:
+            self.note(math.nan, call, is_new=False)
+
     def marked(
-        self, given: Frozen, tensors: list[torch.Tensor], call: ModuleCall | None, frame: FrameType
-    ) -> Frozen:
+        self,
+        spelling: str,
+        given: Given,
+        tensors: list[torch.Tensor],
+        call: ModuleCall | None,
+        frame: FrameType,
+    ) -> Given:
         """The frozen arguments of a torch call, with `FROM_DATA` on each number that may be."""
+        if spelling in FROM_PYTHON or "random" in frame.f_code.co_names:
+            self.note_draws(call)
         if not self.are_in(call):
             return given
         frames = [one for one in callers(frame) if is_user_file(one.f_code.co_filename)]
@@ -76,7 +93,18 @@ class DataNumbers:
             is_own = number in held or any(_near(number, power) in held for power in (2, -2))
             return number if is_own and number not in self._taken else (FROM_DATA, number)
 
-        return with_numbers(mark, given)
+        if spelling in FROM_PYTHON and given[0] and is_list(items := given[0][-1]):
+            # Labels and masks hold only numbers that any code has, so the whole list must be its.
+            is_short = len(items) < 3 and tuple not in map(type, items)
+            if not (is_short or any(items in one.f_code.co_consts for one in frames)):
+                return ((FROM_DATA, 0),), ()
+        marked: Given = with_numbers(mark, given)
+        return marked
+
+
+def _random_state() -> list[Any]:
+    python, *numpy = global_generators()
+    return [python.getstate(), *[pickle.dumps(each.get_state(legacy=False)) for each in numpy]]
 
 
 def _near(number: float, power: int) -> int | None:

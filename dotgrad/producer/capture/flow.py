@@ -6,6 +6,7 @@ work that leads nowhere is freed with its tensors, and no tensor is kept alive.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,7 @@ from dotgrad.producer.tensors import (
 _COMPOSED_IN = ("torch.nn.functional", "torch.functional")
 # These return a tensor, but compute none.
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
+_LEGACY = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)?Tensor")
 _IS_CONSTANT = attrgetter("is_constant")
 Runner = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 _MERGE, _SCRIPT = Signature("", "aten::copy_slices"), Signature("", "prim::CallMethod")
@@ -104,7 +106,7 @@ class Flow:
         self.left_torch: str | None = None
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
-        self._in_model = self._has_unknown_tensor = False
+        self._in_model = self._has_left_torch = False
         self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
         self._open: _Open | None = None
         self._outer: OuterCall | None = None
@@ -186,7 +188,7 @@ class Flow:
         finally:
             outer, self._open, self._outer = self._outer, None, None
         if spelling in TO_PYTHON:
-            self._note_exit(spelling, result, args[0], site())
+            self._note_exit(spelling, result, args[0], site(), frame)
         elif outer is not None and not outer.results:
             with without_torch_function():
                 values = list(map(self.values.of, calls.tensors_in((result,))))
@@ -240,12 +242,17 @@ class Flow:
                     outer.results = (call.meta,)
         return result
 
-    def _note_exit(self, spelling: str, result: Any, tensor: torch.Tensor, site: Site) -> None:
+    def _note_exit(
+        self, spelling: str, result: Any, tensor: torch.Tensor, site: Site, frame: FrameType
+    ) -> None:
         """A tensor's values have become Python's or NumPy's."""
         with without_torch_function():
             value = self.values.of(tensor)
-            if value.is_constant and value.call and not self._has_unknown_tensor:
+            if not (value.call or value.parameter or value.passed_as or value.kept_as):
+                self._find_keeper(tensor, value, site.module, frame)
+            if _is_known_constant(value):
                 return
+            self._has_left_torch = True
             self._data.note(result, site.module)
             if type(result) is float and site.source and (tensor.requires_grad or value.call):
                 self.numbers.setdefault(self.step, {}).setdefault(site.source, []).append(result)
@@ -281,12 +288,11 @@ class Flow:
 
     def _outer_call(self, call: _Open, site: Site) -> OuterCall:
         given, tensors = frozen_call(call.spelling, call.args, call.kwargs)
-        given = self._data.marked(given, tensors, site.module, call.frame)
+        given = self._data.marked(call.spelling, given, tensors, site.module, call.frame)
         values = list(map(self.values.of, tensors))
         for tensor, value in zip(tensors, values, strict=True):
             if not (value.call or value.parameter or value.passed_as or value.kept_as):
                 self._find_keeper(tensor, value, site.module, call.frame)
-                self._has_unknown_tensor |= value.is_constant and not value.kept_as
         is_mixed = isinstance(call.func, type) or not all(map(_IS_CONSTANT, values))
         if self._contents and (site.module or not self.is_script):
             for tensor, value in zip(tensors, values, strict=True):
@@ -309,6 +315,12 @@ class Flow:
         for name in () if self.is_script else frame.f_code.co_names:
             if frame.f_globals.get(name) is tensor and value.is_constant:
                 value.kept_as = None, name
+        # No mode sees `torch.from_numpy(table)` or `torch.Tensor([0.5])`.
+        if value.is_foreign or any(map(_LEGACY.fullmatch, frame.f_code.co_names)):
+            self._data.note_draws(call)
+            value.is_literal = not (
+                self.is_script or self._has_left_torch or self._data.are_in(call)
+            )
 
     def _is_recorded(self, taken: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
         if self._in_model or not self.is_script or (not written and any(map(is_parameter, taken))):
@@ -391,6 +403,19 @@ def _mode(site: Site) -> str | None:
     if torch.is_grad_enabled() or site.function is not None:
         return None
     return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+
+
+def _is_known_constant(value: Value) -> bool:
+    """Whether it is made of nothing but buffers that have not changed."""
+    stack, seen = [value], {value}
+    while stack:
+        value = stack.pop()
+        if not value.is_constant or not (value.call or value.kept_as or value.is_literal):
+            return False
+        sources = {source for source, _ in value.call.inputs} - seen if value.call else set()
+        stack += sources
+        seen |= sources
+    return True
 
 
 def _is_unfinished(call: Call) -> bool:

@@ -176,7 +176,8 @@ class _CallGraph:
             return self._built.get(taken.source)
         if name := self._tensors.constant_name(taken.value):
             return _Built(name.rpartition(".")[2], frozenset([taken.value]))
-        return None
+        is_literal = taken.value.is_literal and taken.value.is_constant
+        return _Built("tensor()", frozenset()) if is_literal else None
 
     def _building(self, call: OuterCall) -> _Built | None:
         form, parts = self._form(call), []

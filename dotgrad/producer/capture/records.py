@@ -82,6 +82,7 @@ class Value:
         content: What a constant held when other data first met it.
         is_scratch: No call made it, and its first use was to be overwritten.
         is_foreign: No call made it, and its memory is NumPy's.
+        is_literal: No call made it, but code did that holds no data, from a list or an array.
     """
 
     meta: TensorMeta
@@ -99,6 +100,7 @@ class Value:
     content: Content | None = None
     is_scratch: bool = False
     is_foreign: bool = False
+    is_literal: bool = False
 
 
 @dataclass(eq=False, slots=True)

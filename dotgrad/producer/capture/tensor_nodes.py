@@ -88,7 +88,7 @@ class TensorNodes:
         holder, name = value.kept_as or self._kept.get(value) or (None, None)
         if name is None and value.parameter is None:
             name = self._variables.get(value)
-            is_input = name is not None or not value.is_scratch
+            is_input = name is not None or not (value.is_scratch or value.is_literal)
             return Node("value", None, name, *value.meta, role="input" if is_input else None)
         module = self._draft.names.modules.get(id(holder))
         name = name and joined(module or "", name)
