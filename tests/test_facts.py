@@ -40,6 +40,12 @@ STRINGS = {
     "loss": "diverged",
     "unordered": "3",
     "mixes_samples": "",
+    "token_loss": "1",
+    "target_offset": "2",
+    "padding_share": "0.4",
+    "leaks_target": "",
+    "odd_target": "255",
+    "odd_target_at": "1",
     "stand_ins": "depth=2",
     "later:key": "unknown",
 }

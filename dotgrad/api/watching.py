@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from dotgrad.base.errors import DotgradError, require_choice
@@ -46,12 +47,16 @@ def watch(
         raise DotgradError(f"steps must be at least 1, not {steps}")
     if stop_on is not None:
         require_choice("stop_on", stop_on, WORST_FIRST)
-    printer = Printer(Style())
+    file = getattr(sys.modules.get("__main__"), "__file__", None)  # A notebook has none.
+    printer, script = Printer(Style()), file and Path(file).name
     judge = RunJudge([ignore] if isinstance(ignore, str) else ignore, printer.finding)
     require_torch()
     from dotgrad.producer.watch.session import Session, WatchOptions
 
-    session, graph = Session(judge, WatchOptions(steps, keep_running, stop_on, _leave)), Graph()
+    session, graph = (
+        Session(judge, WatchOptions(steps, keep_running, stop_on, _leave, script)),
+        Graph(),
+    )
     try:
         with session.watching():
             yield graph

@@ -95,5 +95,13 @@ def command(
         printer.summary(run)
         return int(dotgrad.check(run).fails(fail_on))
 
-    watch = ScriptWatch(judge, steps, keep_running, stop_on, save if output else None, conclude)
-    ctx.exit(watch.run(Script(script, args, is_module)))
+    watch = ScriptWatch(
+        Script(script, args, is_module),
+        judge,
+        steps,
+        keep_running,
+        stop_on,
+        save if output else None,
+        conclude,
+    )
+    ctx.exit(watch.run())

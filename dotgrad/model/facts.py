@@ -37,13 +37,19 @@ class Facts:
         non_finite_forward: None unless the forward pass is not finite. Then the node at which that
             starts, if one was found.
         non_finite_cause: That node is an `op` that made it, an op that took it in with `data`,
-            or a tensor of `weights`. None if it may have started shortly before.
+            or a tensor of `weights`; `unseen data` is a guess.
+            None if it may have started shortly before.
         non_finite_from: The ops that made a non-finite gradient from a finite one.
         zero_parameters: The parameters that may be all zeros; None if values were not read.
         adds_number: An op that adds a Python number, which `.item()` took at `number_from`.
         diverged: In a run, the loss had grown far before it ceased to be finite.
         mixes_samples: The op that makes one sample's output depend on others; empty if none
             does, and None if that was not probed.
+        token_loss: A loss whose targets are the ids that an embedding took.
+        target_offset: How many places after its prediction each of those stands, if that is not 1.
+        padding_share: The share of them that is padding, if that is much.
+        leaks_target: As `mixes_samples`, for a prediction that depends on its own target.
+        odd_target: A target outside 0 to 1, which the binary loss `odd_target_at` takes.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
         unordered: The ops for which the file does not show the order of the operands.
@@ -77,6 +83,12 @@ class Facts:
     adds_number: int | None = None
     number_from: str | None = None
     mixes_samples: tuple[int, ...] | None = None
+    token_loss: int | None = None
+    target_offset: int | None = None
+    padding_share: float | None = None
+    leaks_target: tuple[int, ...] | None = None
+    odd_target: str | None = None
+    odd_target_at: int | None = None
     verbatim_labels: bool = False
     printed_settings: bool = False
     unordered: tuple[int, ...] | None = None
@@ -167,6 +179,12 @@ _STORED = {
     "loss": _Stored("diverged", "flag", "diverged"),
     "unordered": _Stored("unordered", "nodes"),
     "mixes_samples": _Stored("mixes_samples", "nodes"),
+    "token_loss": _Stored("token_loss", "node"),
+    "target_offset": _Stored("target_offset", "count"),
+    "padding_share": _Stored("padding_share", "number"),
+    "leaks_target": _Stored("leaks_target", "nodes"),
+    "odd_target": _Stored("odd_target", "text"),
+    "odd_target_at": _Stored("odd_target_at", "node"),
     "stand_ins": _Stored("stand_ins", "words"),
 }
 _NUMBER = re.compile("0|[1-9][0-9]{0,11}")

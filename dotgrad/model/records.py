@@ -150,7 +150,10 @@ def _run_record(run: Run) -> Record:
     return vars(run) | {
         "losses": series(run.losses),
         "gradients": series(run.gradients),
+        "updates": series(run.updates),
+        "rates": series(run.rates),
         "findings": [*map(finding_record, run.findings)],
+        "checked": [{"rules": rules, "steps": steps} for rules, steps in run.checked],
         "skipped": [skip._asdict() for skip in run.skipped],
     }
 
@@ -318,6 +321,11 @@ def _run(record: Record, ids: dict[object, int]) -> Run:
         findings=[_finding(each, ids) for each in record["findings"]],
         skipped=[Skip(_texts(each["rules"]), _text(each["reason"])) for each in record["skipped"]],
         ignored=_count(record["ignored"]),
+        checked=[
+            Skip(_texts(one["rules"]), _text(one["steps"])) for one in record.get("checked", ())
+        ],
+        **_fields(record, {"ignoring": _texts, "updates": series, "rates": series}),
+        **_fields(record, dict.fromkeys(("script", "error", "error_source"), _text)),
     )
 
 

@@ -65,7 +65,12 @@ class Run:
         ending: How the run ended, to follow "The run"; None if it reached its end.
         losses: By the line that calls backward.
         gradients: The RMS of `.grad` after each step, by layer.
-        ignored: How many findings were left out on request.
+        ignored: How many findings were left out on request, by the patterns `ignoring`.
+        script: The name of the file or module that was run.
+        error: The exception that ended it, which `error_source` raised.
+        updates: By layer, the size of an update relative to that of the weights.
+        rates: The learning rate, by parameter group.
+        checked: The rules that did run, each group with the steps that it saw as its reason.
     """
 
     steps: int = 0
@@ -76,3 +81,10 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     ignored: int = 0
+    ignoring: tuple[str, ...] = ()
+    script: str | None = None
+    error: str | None = None
+    error_source: str | None = None
+    updates: dict[str, list[Point]] = field(default_factory=dict)
+    rates: dict[str, list[Point]] = field(default_factory=dict)
+    checked: list[Skip] = field(default_factory=list)

@@ -1,16 +1,20 @@
-"""The loss and each layer's gradient over the steps of a run."""
+"""The plots of a run: the loss, the learning rates, and each layer's gradients and updates."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
-from dotgrad.model.findings import Finding
-from dotgrad.model.run import Point, Run
+from dotgrad.model.graph import Graph
+from dotgrad.model.run import Point
+from dotgrad.page.nodes import display_text
 
 _MOST_TICKS = 6
+_MOST_LINES = 12  # More layers get a heat map.
+_COLUMNS = 128
 _LOG_SPAN = 100  # Positive values that differ by more than this get a log scale.
 
 
@@ -18,52 +22,64 @@ class Line(NamedTuple):
     """Places are percentages, from the left and from the top.
 
     Attributes:
+        number: Its place among all the plot's series.
         path: For SVG. It breaks where a value is off the scale.
-        share: Its place among the plot's lines, from 0 to 100, which sets its colour.
+        share: Its place among the lines that are drawn, from 0 to 100, which sets its colour.
     """
 
-    name: str
+    number: int
     path: str
     share: int
 
 
-class Mark(NamedTuple):
-    x: float
-    finding: Finding
-
-
 class RunPlot(NamedTuple):
-    """`zeros` and `infinite` are the places of the steps at which some line is off the scale."""
+    """
+    Attributes:
+        lines: With a heat map, only the series that reach lowest and highest.
+        zeros: The places of the steps at which a series is 0 on a log scale; `infinite` likewise.
+        data: What `js/run.js` needs.
+    """
 
     title: str
-    is_log: bool
+    names: list[str]
     lines: list[Line]
     ticks: list[tuple[str, float]]
     steps: list[tuple[int, float]]
     zeros: list[float]
     infinite: list[float]
-    marks: list[Mark]
+    data: dict[str, Any]
 
 
-def run_plots(run: Run | None, findings: Sequence[Finding]) -> Iterator[RunPlot]:
-    if run is not None:
-        if any(run.losses.values()):
-            yield _plot("Loss", run.losses, run.steps, findings, is_size=False)
-        if any(run.gradients.values()):
-            yield _plot("Gradient RMS of each layer", run.gradients, run.steps, findings)
+def run_plots(graph: Graph) -> Iterator[RunPlot]:
+    if (run := graph.run) is None:
+        return
+    for title, table, is_by_layer in (
+        ("Loss", run.losses, False),
+        ("Learning rate", run.rates, False),
+        ("Gradient RMS of each layer", run.gradients, True),
+        ("Update size of each layer, relative to its weights", run.updates, True),
+    ):
+        classes = graph.classes if is_by_layer else {}
+        series = {
+            f"{name} ({classes[name]})" if name in classes else name: points
+            for name, points in table.items()
+            if points
+        }
+        if series:
+            yield _plot(title, series, run.steps, is_by_layer=is_by_layer)
+
+
+def step_place(step: float, steps: int) -> float:
+    return round(100 * (step - 1) / max(steps - 1, 1), 2)
 
 
 def _plot(
-    title: str,
-    series: Mapping[str, list[Point]],
-    steps: int,
-    findings: Sequence[Finding],
-    *,
-    is_size: bool = True,
+    title: str, series: Mapping[str, list[Point]], steps: int, *, is_by_layer: bool
 ) -> RunPlot:
-    points = [point for each in series.values() for point in each]
+    rows = [*series.values()]
+    points = [point for row in rows for point in row]
     values = [value for _, value in points if value < math.inf] or [0]
-    is_log = is_size or 0 < min(values) * _LOG_SPAN < max(values)
+    is_log = is_by_layer or 0 < min(values) * _LOG_SPAN < max(values)
 
     def is_drawn(point: Point) -> bool:
         return point.value < math.inf and (point.value > 0 or not is_log)
@@ -71,34 +87,68 @@ def _plot(
     def scaled(point: Point) -> float:
         return math.log10(point.value) if is_log else min(max(point.value, -1e300), 1e300)
 
-    def x(step: float) -> float:
-        return round(100 * (step - 1) / max(steps - 1, 1), 2)
-
     def y(height: float) -> float:
         return round(100 * (ticks[-1] - height) / (ticks[-1] - ticks[0]), 1)
 
-    heights = [scaled(point) for point in points if is_drawn(point)] or [0]
-    ticks = _ticks(min(heights), max(heights), whole=is_log)
-    lines = []
-    for at, (name, each) in enumerate(series.items()):
-        parts = (part for drawn, part in groupby(each, is_drawn) if drawn)
-        # `h0` makes a dot of a lone point.
-        path = "".join(
-            "M" + " ".join(f"{x(point.step):g},{y(scaled(point)):g}" for point in part) + "h0"
+    def path(row: list[Point]) -> str:
+        """`h0` makes a dot of a lone point."""
+        parts = ([*part] for drawn, part in groupby(row, is_drawn) if drawn)
+        places = (
+            [f"{step_place(one.step, steps):g},{y(scaled(one)):g}" for one in part]
             for part in parts
         )
-        lines.append(Line(name, path, 100 * at // max(len(series) - 1, 1)))
+        return "".join(f"M{' '.join(part)}h0" for part in places)
+
+    heights = [scaled(point) for point in points if is_drawn(point)] or [0]
+    ticks = _ticks(min(heights), max(heights), whole=is_log)
+    has_scale = any(map(is_drawn, points))
+    drawn = [*range(len(rows))]
+    if has_map := is_by_layer and len(rows) > _MOST_LINES:
+        sizes = [[one.value for one in row if is_drawn(one)] or [math.nan] for row in rows]
+        drawn = [at for at in drawn if not math.isnan(sizes[at][0])] or drawn
+        drawn = sorted(
+            {min(drawn, key=lambda at: min(sizes[at])), max(drawn, key=lambda at: max(sizes[at]))}
+        )
+    stored = [_columns(row, steps) for row in rows] if has_map else rows
     numbers = [int(step) for step in _ticks(1, steps, whole=True) if 1 < step <= steps]
     return RunPlot(
         title,
-        is_log,
-        lines,
-        [(f"1e{each:g}" if is_log else f"{each:.4g}", y(each)) for each in ticks],
-        [(step, x(step)) for step in (1, *numbers)],
-        sorted({round(x(step)) for step, value in points if is_log and value <= 0}),
-        sorted({round(x(step)) for step, value in points if value == math.inf}),
-        [Mark(x(each.step), each) for each in findings if each.step],
+        [*series],
+        [
+            Line(at, path(rows[at]), 100 * place // max(len(drawn) - 1, 1))
+            for place, at in enumerate(drawn)
+        ],
+        [(f"1e{each:g}" if is_log else f"{each:.4g}", y(each)) for each in ticks if has_scale],
+        [(step, step_place(step, steps)) for step in (1, *numbers)],
+        sorted({round(step_place(step, steps)) for step, value in points if is_log and value <= 0}),
+        sorted({round(step_place(step, steps)) for step, value in points if value == math.inf}),
+        {
+            "names": [*map(display_text, series)],
+            "steps": [[step for step, _ in row] for row in stored],
+            "values": [[value if value < math.inf else None for _, value in row] for row in stored],
+            "last": steps,
+            "range": [ticks[0], ticks[-1]],
+            "isLog": is_log,
+            "isByLayer": is_by_layer,
+            "hasMap": has_map,
+        },
     )
+
+
+def _columns(row: list[Point], steps: int) -> list[Point]:
+    """One point for each column of a heat map: the one that is least usual for this layer.
+
+    >>> _columns([Point(1, 1.234), Point(9_000, 1), Point(9_001, 1e-13), Point(9_002, 2)], 12_800)
+    [Point(step=51, value=1.2), Point(step=8951, value=1.0), Point(step=9051, value=1e-13)]
+    """
+    width = -(-steps // _COLUMNS) or 1
+    usual = median([math.log(one.value) for one in row if 0 < one.value < math.inf] or [0])
+    found = []
+    for column, points in groupby(row, lambda point: (point.step - 1) // width):
+        values = (value for _, value in points)
+        odd = max(values, key=lambda value: abs(math.log(value) - usual) if value > 0 else math.inf)
+        found.append(Point(min(column * width + width // 2 + 1, steps), float(f"{odd:.2g}")))
+    return found
 
 
 def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
@@ -107,6 +157,8 @@ def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
     >>> _ticks(1, 137, whole=True), _ticks(-3.2, -3.1, whole=True)
     ([0, 50, 100, 150], [-4, -3])
     """
+    if low == high and not whole:
+        low, high = min(low, 0), max(high, 0) or (0 if low else 1)
     least_gap = max((high - low) / (_MOST_TICKS - 1), 1 if whole else abs(high) * 1e-3, 1e-300)
     power = 10 ** math.floor(math.log10(least_gap))
     gap = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least_gap)

@@ -3,6 +3,7 @@ import { downloadPicture } from "./download.js";
 import { followGestures } from "./gestures.js";
 import { handleKey } from "./keyboard.js";
 import { back, goToInstance, press, stepItem, steppable } from "./moves.js";
+import { connectRun } from "./run.js";
 import { fieldsOf } from "./scene.js";
 import { otherTheme } from "./theme.js";
 
@@ -18,6 +19,7 @@ export function connectControls(report, page) {
   canvas.setAttribute("aria-label", "Graph. Arrow keys select, Enter opens, Escape goes back.");
   followGestures(canvas, page.viewport, () => report.isStandalone || canvas.matches(":focus"));
   section.querySelectorAll(".bars [data-module]").forEach(makePressable);
+  connectRun(page, report.data[report.sections.indexOf(section)].plots);
 
   canvas.addEventListener("click", ({ target }) => {
     if (!canvas.matches(".dragging")) press(page, page.picture.spotAt(target));

@@ -22,10 +22,8 @@ def test_a_step_of_a_layer_is_named_with_the_layer():
     assert (finding.where, finding.text[:22]) == ("norm", "Rsqrt in RMSNorm norm ")
 
 
-@pytest.mark.parametrize(
-    ("glob", "left"), [("fc.{0,2}", 0), ("fc.0 and fc.2", 0), ("fc.0", 1), ("fc.0–2", 1)]
-)
-def test_a_place_is_ignored_in_either_spelling(glob, left):
+@pytest.mark.parametrize(("glob", "left"), [("fc.{0,2}", 0), ("fc.0", 1), ("fc.0–2", 1)])
+def test_a_place_is_ignored_by_the_name_that_the_finding_gives(glob, left):
     graph = parse(with_idle(fc_0_weight="unused", fc_1_weight="hidden", fc_2_weight="unused"))
     (finding,) = dotgrad.check(graph).findings
     assert (finding.where, finding.places) == ("fc.{0,2}", ("fc.0", "fc.2"))

@@ -221,11 +221,11 @@ def truncated_backpropagation():
     h = None
     optimizer = torch.optim.SGD(model.parameters(), 1)
     for _ in range(10):
-        x = torch.randint(0, 20, (6, 6))
-        out, h = model(x, h)
+        text = torch.randint(0, 20, (7, 6))
+        out, h = model(text[:-1], h)
         h = tuple(v.detach() for v in h)
         optimizer.zero_grad()
-        F.cross_entropy(out.flatten(0, 1), x.flatten()).backward()
+        F.cross_entropy(out.flatten(0, 1), text[1:].flatten()).backward()
         optimizer.step()
 
 
@@ -505,3 +505,14 @@ def episodes_of_any_length():
         return sum(one.log_prob(one.sample()) * torch.randn(1) for one in choices).sum()
 
     train(policy, loss_at, 12)
+
+
+@expect()
+def gradient_that_vanishes_only_at_first():
+    model = nn.ModuleList([nn.Linear(8, 8), mlp()])
+
+    def loss_at(step):
+        x = data()[0]
+        return model[1](x + (1e-12 if step < 5 else 1) * model[0](x)).square().mean()
+
+    train(model, loss_at, 16)

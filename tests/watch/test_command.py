@@ -72,12 +72,6 @@ def test_the_stored_run_gives_the_same_findings(script, name, tmp_path):
     assert data["graph"]["run"]["gradients"]["0"][9] == [10, None]
 
 
-def test_the_report_plots_the_run_and_marks_the_finding():
-    page = dotgrad.render(dotgrad.read(ROOT / "tests/frozen/run-2.json"), "html").decode()
-    assert page.count('class="series"') == 3  # The loss, and two layers.
-    assert page.count('class="step-mark paint-error"') == 2
-
-
 def test_the_script_is_stopped_only_on_request(script):
     result = cli("watch", script(), 10)
     assert (result.exit_code, result.stdout) == (1, "finished\n")
@@ -89,11 +83,13 @@ def test_the_script_is_stopped_only_on_request(script):
 
 
 def test_another_exception_keeps_its_traceback_and_leaves_the_file(script):
-    result = cli("watch", "-o", "run.json", script("assert step < 2, 'own'"))
+    result = cli("watch", "-o", "run.json", script("assert step < 2, 'own /data/net.pt'"))
     assert result.exit_code == 2
     assert 'train.py", line 10, in <module>' in result.stderr
     assert "dotgrad/" not in result.stderr
-    assert dotgrad.read("run.json").run.ending == "ended in AssertionError"
+    run = dotgrad.read("run.json").run
+    assert (run.script, run.ending) == ("train.py", "ended in AssertionError")
+    assert (run.error, run.error_source) == ("AssertionError: own net.pt", "train.py:10")
 
 
 def test_sigterm_leaves_the_file(script, monkeypatch):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dotgrad
 from tests.accelerator import on_device
-from tests.watch import faulty, healthy, runs
+from tests.watch import faulty, healthy, language, runs
 from tests.watch.test_findings import assert_reports, watched
 
 
@@ -158,6 +158,8 @@ def test_findings_are_those_of_the_cpu_though_the_numbers_come_later(sim):
         faulty.rate_of_zero,
         faulty.head_replaced_after_the_optimizer,
         faulty.left_in_evaluation_mode,
+        faulty.softmax_over_the_batch,
+        *(case[0] for case in language.CASES[:3]),
         healthy.wgan,
         healthy.by_hand,
         healthy.master_weights,

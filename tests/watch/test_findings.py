@@ -1,16 +1,19 @@
 import math
 import runpy
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dotgrad
 from dotgrad.transforms.check.runs import RunJudge
 from tests.support import SHARED, shared
-from tests.watch import faulty, healthy, runs
+from tests.watch import faulty, healthy, language, runs, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # torch warns of some of the faults.
 
@@ -37,22 +40,31 @@ def assert_reports(run, rule, words):
 
 
 @pytest.mark.parametrize(
-    "case", [*cases_in(faulty), *cases_in(healthy)], ids=lambda case: case[0].__name__
+    "case",
+    [*cases_in(faulty), *cases_in(healthy), *language.CASES, *twins.CASES],
+    ids=lambda case: case[0].__name__,
 )
 def test_each_fault_is_named_once_and_healthy_runs_are_quiet(case):
     function, rule, words = case
     assert_reports(watched(function), rule, words)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SHARED.glob("scripts/*.py")))
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        f"{folder}/{path.name}"
+        for folder in ("scripts", "cases/training")
+        for path in SHARED.glob(f"{folder}/*.py")
+    ),
+)
 def test_third_party_scripts(name):
-    path = shared(f"scripts/{name}")
+    path = shared(name)
     code = path.read_text(encoding="utf-8")
     if "peft" in code and not find_spec("peft"):
         pytest.skip("needs peft")
     rule, *words = code.splitlines()[0].split()[2:]
     run = watched(lambda: runpy.run_path(str(path), run_name="__main__"))
-    assert_reports(run, None if rule == "nothing" else rule, words)
+    assert_reports(run, None if rule == "nothing" else rule.split("|")[0], words)
 
 
 def test_a_finding_that_later_steps_disprove_is_withdrawn(capsys):
@@ -170,3 +182,56 @@ def test_a_block_without_a_backward_call_is_no_all_clear():
 def test_rules_that_need_one_graph_work_on_an_export(model, loss, rule):
     graph = dotgrad.capture(model, runs.data()[0], grads=True, loss=loss)
     assert rule in [one.rule for one in dotgrad.check(graph).findings if one.severity != "info"]
+
+
+@pytest.mark.parametrize(
+    ("options", "rule"),
+    [
+        ({"mask": 2}, "target-leak"),
+        ({"mask": 2, "wrap": partial(checkpoint, use_reentrant=False)}, "target-leak"),
+        ({"mask": 2, "wrap": partial(checkpoint, use_reentrant=True)}, "target-leak"),
+        ({"wrap": partial(checkpoint, use_reentrant=True)}, None),
+    ],
+)
+def test_an_export_checks_what_a_script_cannot_have_probed(options, rule):
+    model, text = language.Decoder(**options), language.text()
+
+    def loss(scores):
+        return language.entropy(scores, text[:, 1:])
+
+    run = watched(lambda: runs.train(model, lambda step: loss(model(text[:, :-1])), 2))
+    reasons = [skip.reason for skip in run.run.skipped if "target-leak" in skip.rules]
+    assert ["export FILE.py:Decoder --grads" in one for one in reasons] == [True] * (
+        "wrap" in options
+    )
+    checkup = dotgrad.check(dotgrad.capture(model, text[:, :-1], grads=True, loss=loss))
+    assert [one.rule for one in checkup.findings] == [rule] * bool(rule)
+    assert checkup.skipped == []
+
+
+def test_a_model_that_is_frozen_only_in_turn_is_not_called_frozen():
+    def train():
+        models = nn.ModuleList([runs.mlp(8, 8), runs.mlp()])
+
+        def loss_at(step):
+            models[1].requires_grad_(step % 2 == 0)
+            return models[1](models[0](runs.data()[0])).square().mean()
+
+        runs.train(models, loss_at)
+
+    assert watched(train).run.findings == []
+
+
+def test_only_the_experts_of_a_router_may_go_unused():
+    def train():
+        model = nn.ModuleList([runs.mlp(), runs.mlp()])
+        runs.train(
+            model, lambda step: model[0](runs.data()[0])[torch.arange(3), torch.arange(3)].sum()
+        )
+
+    assert [(one.rule, one.severity) for one in watched(train).run.findings] == [
+        ("unused", "warning")
+    ]
+    assert [(one.rule, one.severity) for one in watched(healthy.sparse_experts).run.findings] == [
+        ("unused", "info")
+    ]

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -74,6 +75,7 @@ class Trace(overrides.TorchFunctionMode):
         threaded: Another thread made nodes. It counts on its own, so numbers mean nothing.
         writes: For each storage that was written in place, the number and line of the last write.
         loss_scales: The factor of each multiplication by a `GradScaler`, by its number.
+        frozen_ids: The ids that the last frozen embeddings took, which no op has saved.
         watcher: Is told which tensors a torch call is about to overwrite.
         flow: Records the data flow too, if there is one.
 
@@ -96,6 +98,7 @@ class Trace(overrides.TorchFunctionMode):
         self.threaded = False
         self.writes: dict[int | None, tuple[int, str | None]] = {}
         self.loss_scales: dict[int, torch.Tensor] = {}
+        self.frozen_ids: deque[torch.Tensor] = deque(maxlen=4)
         self.watcher = watcher
         self.timer = Timer(next_number) if timed else None
         self._compilers = EagerSwitch(self.paused)
@@ -225,6 +228,8 @@ class Trace(overrides.TorchFunctionMode):
             self._cuts.after(call, result, frame, self.passes[-1].cuts)
         if self._call is None and next_number() > self._placed and is_loss_scaler(frame):
             self.loss_scales[self._placed] = args[-1]
+        if func is nn.functional.embedding and not result.requires_grad:
+            self.frozen_ids.append(args[0])
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)

@@ -127,6 +127,10 @@ def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[to
     return torch._foreach_norm(tensors, 2, dtype)
 
 
+def foreach_sub(first: list[torch.Tensor], second: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._foreach_sub(first, second)
+
+
 def scaler_factor(scaler: Any) -> torch.Tensor | None:
     """`get_scale()` would wait for the device. There is no factor before the first `scale()`."""
     return getattr(scaler, "_scale", None)
@@ -173,6 +177,32 @@ def scaling_announced(announce: Callable[[Any], None]) -> AbstractContextManager
         return original(scaler, outputs)
 
     return patched(torch.amp.GradScaler, "scale", scale)
+
+
+@contextmanager
+def clipping_announced(announce: Callable[[str, list[torch.Tensor], Any], None]) -> Iterator[None]:
+    """Call `announce` with the function's name, the parameters and the limit, before clipping."""
+
+    def announcing(name: str, original: Function, keyword: str) -> Function:
+        @wraps(original)
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = [parameters] if isinstance(parameters, torch.Tensor) else [*parameters]
+            if not torch.compiler.is_compiling():
+                announce(name, tensors, args[0] if args else kwargs.get(keyword))
+            return original(tensors, *args, **kwargs)
+
+        return clip
+
+    # The inner function is reached even by a `clip_grad_norm_` that was imported earlier.
+    by_norm = announcing(
+        "clip_grad_norm_", torch.nn.utils.clip_grad._clip_grads_with_norm_, "max_norm"
+    )
+    by_value = announcing("clip_grad_value_", torch.nn.utils.clip_grad_value_, "clip_value")
+    with (
+        patched(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", by_norm),
+        patched(torch.nn.utils, "clip_grad_value_", by_value),
+    ):
+        yield
 
 
 def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextManager[None]:

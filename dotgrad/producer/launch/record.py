@@ -180,6 +180,7 @@ class _Recorder:
     def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
         """Run the script's backward pass, and return what it raises."""
         meter = GradientMeter(draft, gradients=self._options.grads)
+        meter.probe(is_own_pass=False)
 
         def when_measured() -> None:
             self._deliver(partial(meter.finish, "loss"), meter.input_gradients)

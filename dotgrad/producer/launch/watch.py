@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 
 from dotgrad.base.errors import DotgradError
@@ -36,6 +37,7 @@ class ScriptWatch:
 
     def __init__(
         self,
+        script: Script,
         judge: Judge,
         steps: int | None,
         keep_running: bool,
@@ -44,21 +46,26 @@ class ScriptWatch:
         conclude: Callable[[Graph], int],
     ) -> None:
         options = WatchOptions(
-            steps, keep_running, stop_on, partial(stop, self._finish), self._save_if_due
+            steps,
+            keep_running,
+            stop_on,
+            partial(stop, self._finish),
+            script.name if script.is_module else Path(script.name).name,
+            self._save_if_due,
         )
         self._session = Session(judge, options)
-        self._save, self._conclude = save, conclude
+        self._script, self._save, self._conclude = script, save, conclude
         self._next_save = 0.0
         self._process = os.getpid()
 
-    def run(self, script: Script) -> int:
+    def run(self) -> int:
         """Returns the exit status."""
-        script.require()
+        self._script.require()
         working_on("")
         status = 0
         try:
             with on_termination(self._terminated), self._session.watching(), _imports_frozen():
-                script.run()
+                self._script.run()
         except SystemExit as end:
             if end.code:
                 self._finish(f"exited with status {end.code}"[:100])

@@ -63,6 +63,7 @@ def measured(
     # The snapshot follows this thread only, and a checkpoint calls modules again.
     with torch.autograd.set_multithreading_enabled(False):
         error = meter.watch(partial(backward, retain_graph=gradients or bool(callers_ops)))
+        meter.probe(is_own_pass=not callers_ops)  # Afterwards, so that it changes no measurement.
     if error is not None:
         safety.refuse_if_own_fault(error)
         warn_of(error)

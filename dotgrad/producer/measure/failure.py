@@ -14,10 +14,15 @@ from dotgrad.producer.internals import saved_value, sequence_number
 
 # torch's advice is to use anomaly mode, or repeats what `check` says.
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|This error indicates|\n).*", re.DOTALL)
+# The folders of an absolute path, and an address.
+_OF_THIS_MACHINE = re.compile(
+    r"(?<![\w.:/])(?:/|[A-Z]:\\+)(?:[^\s'\"/\\]+[/\\]+)+| at 0x[0-9a-fA-F]+"
+)
 
 
 def error_text(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_ADVICE.sub('', str(error).strip())[:1000]}"
+    message = _OF_THIS_MACHINE.sub("", _ADVICE.sub("", str(error).strip())[:1000])
+    return f"{type(error).__name__}: {message}"
 
 
 def warn_of(error: Exception) -> None:

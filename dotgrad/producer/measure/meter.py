@@ -28,6 +28,7 @@ from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import loss_scale
 from dotgrad.producer.measure.statistics import PendingGradient, combined, pending_gradient
+from dotgrad.producer.measure.targets import note_targets
 from dotgrad.producer.tensors import gathered
 
 
@@ -64,8 +65,6 @@ class GradientMeter:
         self._when_measured: Callable[[], None] | None = None
         self._scale = loss_scale(draft)
         self.finder = NanFinder(draft.walk, self._readings, is_thorough=True) if gradients else None
-        if gradients and readings is None:
-            note_mixing(draft)
 
     @property
     def reenters(self) -> bool:
@@ -92,6 +91,13 @@ class GradientMeter:
                 error = raised
         hooks.require_success()
         return error
+
+    def probe(self, *, is_own_pass: bool) -> None:
+        """Note what `probe.py` can tell. Call it while the graph is whole."""
+        if self.finder is not None:
+            with torch.no_grad():
+                note_mixing(self._draft, is_own_pass=is_own_pass)
+                note_targets(self._draft, is_own_pass=is_own_pass)
 
     def attach(self, hooks: Hooks) -> None:
         draft, reenters = self._draft, self.reenters

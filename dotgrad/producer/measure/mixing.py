@@ -1,44 +1,42 @@
 """Whether one sample's output depends on other samples.
 
 A gradient is sent back from the output of one sample. At the first layers it must still be zero for
-all the others. The nodes are called one by one, without autograd's engine, so no hook runs, nothing
-is freed and no `.grad` changes.
+all the others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 
 import torch
 
 from dotgrad.model import ops
-from dotgrad.model.node import Shape
-from dotgrad.producer import accelerators
+from dotgrad.model.node import Node, Shape
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.tensors import is_distributed, seeded_noise
+from dotgrad.producer.internals import result_layouts, saved_value, sequence_number
+from dotgrad.producer.measure.probe import Probe
+from dotgrad.producer.tensors import seeded_noise
 
 # If their results all keep the batch as their first axis, these treat each sample by itself.
 _PER_SAMPLE = ("Conv", "Linear", "BatchNorm", "GroupNorm", "View", "Reshape", "Mean", "Add", "Mul")
 
 
-def note_mixing(draft: GraphDraft) -> bool:
-    """Set the fact `mixes_samples`, if the graph can be probed. Call it before backward."""
-    # Older torch does not tell shapes, and a backward function may refuse to be called.
-    with suppress(RuntimeError, TypeError, AttributeError), torch.no_grad():
+def note_mixing(draft: GraphDraft, *, is_own_pass: bool) -> None:
+    """Set the fact `mixes_samples`, if the graph can be probed."""
+    with suppress(RuntimeError, TypeError):  # A backward function may refuse to be called.
         if (output := _model_output(draft)) in draft.ops:
-            draft.builder.graph.facts.mixes_samples = _Probe(draft, output).mixers()
-    return draft.builder.graph.facts.mixes_samples is not None
+            draft.builder.graph.facts.mixes_samples = _Samples(draft, output).mixers(is_own_pass)
 
 
 def _model_output(draft: GraphDraft) -> LiveNode | None:
     """The last op, inside a model with parameters, whose result is more than one number."""
-    if draft.trace is None or any(map(is_distributed, draft.tensors.values())):
+    if draft.trace is None:
         return None
-    for live in sorted(draft.ops, key=lambda live: -live._sequence_nr()):
-        origin = draft.trace.origins.get(live._sequence_nr())
+    for live in sorted(draft.ops, key=sequence_number, reverse=True):
+        origin = draft.trace.origins.get(sequence_number(live))
         call = origin and origin.call
         while call and call.parent:
             call = call.parent
@@ -53,39 +51,33 @@ def _before_flattening(output: LiveNode) -> LiveNode:
     """A language model merges samples and positions for its loss, so look just before that."""
     if ops.label(type(output).__name__) == "LogSoftmax":
         view = output.next_functions[0][0]
-        if ops.label(type(view).__name__) == "View" and len(view._input_metadata[0].shape) == 2:
+        if ops.label(type(view).__name__) == "View" and len(result_layouts(view)[0].shape) == 2:
             scores = view.next_functions[0][0]
-            return scores if len(scores._input_metadata[0].shape) == 3 else output
+            return scores if len(result_layouts(scores)[0].shape) == 3 else output
     return output
 
 
-class _Probe:
+class _Samples:
     def __init__(self, draft: GraphDraft, output: LiveNode) -> None:
         self._draft, self._output = draft, output
         self._nodes = draft.builder.graph.nodes
         self._shape = self._nodes[draft.ops[output]].shape or (0,)
         self._entries = self._first_layers()
-        self._path = self._between()
         self._mixing_within: set[int] = set()
 
-    def mixers(self) -> tuple[int, ...] | None:
+    def mixers(self, is_own_pass: bool) -> tuple[int, ...]:
         if swapped := self._views_for_transposes():
             return swapped[:1]
-        if self._output not in self._path or not all(map(nodes.can_call, self._path)):
-            return None
-        if all(map(self._keeps_samples_apart, self._path)):
+        self._probe = Probe(self._draft, self._output, self._entries, is_own_pass=is_own_pass)
+        if all(map(self._keeps_samples_apart, self._probe.path)):
             return ()
-        metas = [meta for live in self._path for meta in live._input_metadata]
-        largest = max(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in metas)
-        if 6 * largest > accelerators.spare_bytes(metas[0].device):
-            return None
         if not (spread := self._spread(0, self._entries)):
             return ()
         # Sequences may have the batch as their second axis.
         is_sequence = any(given[:2] == self._shape[:2] for given in self._entries.values())
         if is_sequence and self._shape[1:] != (1,) and not self._spread(1, self._entries):
             return ()
-        return (self._blamed(min(spread), self._spread(0, self._nodes_on_path())),)
+        return (self._blamed(min(spread), self._spread(0, self._probe.nodes)),)
 
     def _views_for_transposes(self) -> tuple[int, ...]:
         """As in `x.view(T, B, -1)` on an input, which no gradient reaches."""
@@ -99,9 +91,6 @@ class _Probe:
                 is_batch = batch == self._shape[0] and len({batch, other, 1}) == 3
                 found += [link.target] * (is_batch and view.shape == (other, batch, *rest))
         return tuple(found)
-
-    def _nodes_on_path(self) -> set[int]:
-        return {*self._entries, *map(self._draft.ops.__getitem__, self._path)}
 
     def _first_layers(self) -> dict[int, Shape]:
         """Where inputs with as many samples as the output join the graph, with their shapes."""
@@ -121,7 +110,7 @@ class _Probe:
             target = self._nodes[link.target]
             if link.source in given and target.kind == "forward":
                 given.setdefault(link.target, given[link.source])
-            elif link.source in given and ops.category(target.op or "") == "linear":
+            elif link.source in given and _is_first_layer(target, self._nodes[link.source]):
                 entries[link.target] = given[link.source]
         # A Linear merges the leading axes, and the view after it parts them again.
         for live, index in self._draft.ops.items():
@@ -132,22 +121,6 @@ class _Probe:
                     entries[index] = entries.pop(source)
         return entries
 
-    def _between(self) -> list[LiveNode]:
-        """The ops from the entries to the output, last first."""
-        reached, after = set(self._entries), []
-        for live, index in self._draft.ops.items():
-            if index in reached or any(
-                source in reached for _, source in self._draft.sources(live)
-            ):
-                reached.add(index)
-                after.append(live)
-        needed, path = {self._draft.ops[self._output]}, []
-        for live in reversed(after):
-            if self._draft.ops[live] in needed:
-                needed.update(source for _, source in self._draft.sources(live))
-                path.append(live)
-        return path
-
     def _keeps_samples_apart(self, live: LiveNode) -> bool:
         node = self._nodes[self._draft.ops[live]]
         label, category = ops.label(node.op or ""), ops.category(node.op or "")
@@ -156,45 +129,30 @@ class _Probe:
 
     def _spread(self, axis: int, among: Collection[int]) -> set[int]:
         """Those nodes at which the gradient of one sample, along `axis`, has reached others."""
-        draft, size = self._draft, self._shape[axis] or 1
-        meta = self._output._input_metadata[0]
-        seed = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
-        sample = seed.select(axis, min(1, size - 1))
-        sample.copy_(seeded_noise([sample])[0])
-        on_path = self._nodes_on_path()
-        waiting: dict[int, dict[int, torch.Tensor]] = {draft.ops[self._output]: {0: seed}}
-        spread = set()
-        for live in self._path:
-            index = draft.ops[live]
-            if not (incoming := waiting.pop(index, None)):
+        size, spread = self._shape[axis] or 1, set()
+        time_axes = {self._draft.ops[live]: _time_axis(live) for live in self._probe.path}
+        for index, gradient in self._probe.gradients(self._seed(axis, min(1, size - 1))):
+            is_entry = index in self._entries
+            if index not in among or (is_entry and all(length % size for length in gradient.shape)):
                 continue
-            first, time_axis = incoming[min(incoming)], _time_axis(live) if 0 in incoming else None
-            has_samples = index not in self._entries or any(n % size == 0 for n in first.shape)
-            if index in among and has_samples and not _is_confined(first, size):
+            if not _is_confined(gradient, size):
                 spread.add(index)
-            elif (
-                index in self._entries and has_samples and not _is_confined(first, size, time_axis)
-            ):
+            elif is_entry and not _is_confined(gradient, size, time_axes.get(index)):
                 spread.add(index)
                 self._mixing_within.add(index)
-            sources = [(slot, source) for slot, source in draft.sources(live) if source in on_path]
-            passed = _passed_on(live, incoming) if sources else ()
-            for slot, source in sources:
-                if (gradient := passed[slot]) is not None:
-                    node, result = live.next_functions[slot]
-                    meta = node._input_metadata[result]
-                    gradient = gradient.sum_to_size(meta.shape).to(meta.device, meta.dtype)
-                    parts = waiting.setdefault(source, {})
-                    parts[result] = parts[result] + gradient if result in parts else gradient
-        leaves = (index for index in waiting if index in among)
-        return spread | {index for index in leaves if not _is_confined(waiting[index][0], size)}
+        return spread
+
+    def _seed(self, axis: int, sample: int) -> torch.Tensor:
+        seed = self._probe.zeros()
+        seed.select(axis, sample).copy_(seeded_noise([seed.select(axis, sample)])[0])
+        return seed
 
     def _blamed(self, entry: int, spread: set[int]) -> int:
         """The last op that takes spread values from `entry`, or the reduction that feeds it."""
         if entry in self._mixing_within:
             return entry
         chain, blamed = {entry: entry}, entry
-        for live in reversed(self._path):
+        for live in reversed(self._probe.path):
             index, op = self._draft.ops[live], type(live).__name__
             sources = [source for _, source in self._draft.sources(live) if source in chain]
             if sources:
@@ -212,32 +170,33 @@ class _Probe:
         return blamed
 
 
+def _is_first_layer(op: Node, taken: Node) -> bool:
+    """An op that adds positions or a label's embedding to the input is one too."""
+    category = ops.category(op.op or "")
+    is_shift = category == "arithmetic" and op.shape == taken.shape and taken.role == "input"
+    is_joined = ops.label(op.op or "") == "Cat" and (op.shape or ())[:1] == (taken.shape or ())[:1]
+    return category in ("linear", "norm") or is_shift or is_joined
+
+
 def _is_batch(shape: Shape, size: int | None) -> bool:
     """A shape such as T×1×F is one sequence."""
     is_sequence = len(shape) == 3 and shape[1] == 1
     return shape[0] == size != 1 and len(shape) > 1 and not is_sequence
 
 
-def _passed_on(live: LiveNode, incoming: dict[int, torch.Tensor]) -> Sequence[torch.Tensor | None]:
-    if ops.label(type(live).__name__) == "BatchNorm":  # It mixes on purpose.
-        return [incoming[0], None, None]
-    passed = live(*map(incoming.get, range(len(live._input_metadata))))
-    return passed if isinstance(passed, tuple) else [passed]
-
-
 def _time_axis(live: LiveNode) -> int | None:
     """A fused recurrent op spreads a gradient along this axis, within itself."""
     if ops.label(type(live).__name__) != "RNN":
         return None
-    return int(type(live).__name__.startswith("Cudnn") and live._saved_batch_first)
+    return int(type(live).__name__.startswith("Cudnn") and saved_value(live, "batch_first"))
 
 
 def _is_confined(gradient: torch.Tensor, size: int, time_axis: int | None = None) -> bool:
     """Whether all nonzeros lie in one of `size` samples, along an axis that may be merged."""
-    touched = gradient.nan_to_num(0, 0, 0) != 0
     for axis, length in enumerate(gradient.shape):
         if axis != time_axis and length and length % size == 0:
-            hits = touched.movedim(axis, 0).reshape(length, -1).any(1)
+            others = [each for each in range(gradient.dim() + 1) if each != axis]
+            hits = torch.linalg.vector_norm(gradient[..., None], torch.inf, others).cpu() > 0
             if min(hits.view(size, -1).any(1).sum(), hits.view(-1, size).any(0).sum()) <= 1:
                 return True
-    return not touched.any()
+    return not gradient.numel() or not torch.linalg.vector_norm(gradient, torch.inf) > 0

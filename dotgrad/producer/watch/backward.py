@@ -18,7 +18,6 @@ from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.live import names_in_run
 from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.measure.meter import GradientMeter
-from dotgrad.producer.measure.mixing import note_mixing
 from dotgrad.producer.measure.non_finite import NanFinder
 from dotgrad.producer.measure.readings import readable_values
 from dotgrad.producer.steps import script_variables
@@ -33,6 +32,8 @@ class BackwardCall:
 
     Attributes:
         step: What outlasts the graph.
+        numbers: The ops by their sequence numbers. `carried` are those that the last step had too.
+        with_gradient: The parameters that had a `.grad` before the call.
         meter: Only a step that is measured in full has one.
     """
 
@@ -43,11 +44,17 @@ class BackwardCall:
         self._run, readings = run, run.readings
         self._strays: dict[int, str] = {}
         self._names: dict[str, str] | None = None
+        self.numbers = dict(
+            zip(map(internals.sequence_number, self.walk.ops), self.walk.ops, strict=True)
+        )
+        self.carried, run.last_numbers = run.last_numbers & self.numbers.keys(), set(self.numbers)
         line = own_line(run.lines, caller)
         if run.tracing.wants(run.steps, line, self.walk):
             self._start_measuring(line)
-        gradients = {one: tensor.grad for one, tensor in run.parameters.alive()}
-        gradients = {one: gradient for one, gradient in gradients.items() if gradient is not None}
+        self.with_gradient = {
+            one: tensor for one, tensor in run.parameters.alive() if tensor.grad is not None
+        }
+        gradients = {one: tensor.grad for one, tensor in self.with_gradient.items()}
         self._marks = {one: _mark(gradient) for one, gradient in gradients.items()}
         losses = (readable_values(one) for one in self.walk.outputs if one.numel() == 1)
         factor = internals.scaler_factor(scaler)
@@ -68,22 +75,18 @@ class BackwardCall:
         names = names_in_run(trace or Trace(), self.walk, variables, [])
         self._strays = name_strays(names, self.walk, variables)
         draft = GraphDraft(self.outputs, self.walk, names, trace)
+        draft.builder.graph.facts.recorded = True
         names.variables.clear()  # The script frees them when it assigns their next values.
         if trace is None:
             self._run.tracing.place_ops(draft.builder.graph, [*draft.ops.values()])
         return draft
 
-    @cached_property
-    def numbers(self) -> dict[int, LiveNode]:
-        """The ops by their sequence numbers."""
-        return dict(zip(map(internals.sequence_number, self.walk.ops), self.walk.ops, strict=True))
-
-    def first_user(self, earlier: set[int]) -> LiveNode | None:
-        """The first op that takes a result of the ops with these numbers, and is none of them."""
-        shared = {self.numbers[number] for number in earlier & self.numbers.keys()}
-        later = (self.numbers[number] for number in sorted(self.numbers.keys() - earlier))
-        users = (live for live in later if any(one in shared for one, _ in self.walk.ops[live]))
-        return next(users, None) if shared else None
+    def first_user(self) -> LiveNode | None:
+        """The first new op that takes a result of the last step's graph."""
+        old = {self.numbers[number] for number in self.carried}
+        new = (self.numbers[number] for number in sorted(self.numbers.keys() - self.carried))
+        users = (live for live in new if any(one in old for one, _ in self.walk.ops[live]))
+        return next(users, None) if old else None
 
     def attach(self, hooks: Hooks) -> None:
         if self.meter:
@@ -125,8 +128,10 @@ class BackwardCall:
         # Measuring a DTensor is a collective, and the other ranks may not measure this step.
         if not any(map(is_distributed, self.walk.leaves.values())):
             self.meter = GradientMeter(draft, readings=run.readings)
-            if line not in run.probed_lines and note_mixing(draft):
-                run.probed_lines.add(line)
+            # A later probe serves where layers start at zero, or there was no memory to spare.
+            run.probes[line] += 1
+            if run.probes[line] <= 3:
+                self.meter.probe(is_own_pass=False)
 
 
 def _mark(gradient: torch.Tensor | None) -> tuple[int, int] | None:

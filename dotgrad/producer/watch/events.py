@@ -5,6 +5,7 @@ The dicts of numbers come from `Readings`, so they are complete only once the ru
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -58,6 +59,18 @@ class Step:
         return are_finite(self.after.values()) and are_finite(self.others.values())
 
     @cached_property
+    def layer_sizes(self) -> dict[str, float]:
+        """The RMS of each layer's gradients, without a scaler's factor, in the model's order."""
+        squares: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for one in self.reached:
+            if (norm := self.after.get(one)) is not None:
+                squares[one.layer] += norm * norm
+                counts[one.layer] += one.elements
+        scale = self.scale
+        return {layer: (squares[layer] / (n or 1)) ** 0.5 / scale for layer, n in counts.items()}
+
+    @cached_property
     def useful(self) -> set[Parameter]:
         """The parameters that got a gradient to learn from, as far as is known."""
         return (
@@ -76,6 +89,7 @@ class Update(NamedTuple):
         gradients: For each parameter with a `.grad`, whether it is the tensor that backward left.
         norms: Those of these gradients. They are read in a few updates only.
         may_skip: A `GradScaler` has left it to the optimizer to skip gradients that are not finite.
+        had_state: The optimizer had a state, such as momentum.
     """
 
     step: int
@@ -86,3 +100,15 @@ class Update(NamedTuple):
     gradients: dict[Parameter, bool]
     norms: dict[Parameter, float]
     may_skip: bool
+    had_state: bool
+
+
+class Clip(NamedTuple):
+    """One call that clips gradients. Their `norms` before it are read in a few calls only."""
+
+    step: int
+    line: str | None
+    function: str
+    limit: float
+    parameters: list[Parameter]
+    norms: dict[Parameter, float]

@@ -1,50 +1,52 @@
-"""The loss and each layer's gradient size, step by step."""
+"""The values that a run's report plots."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 
-from dotgrad.model.run import Point, Series
-from dotgrad.producer.watch.events import Step
+from dotgrad.model.run import Run, Series
+from dotgrad.producer.watch.events import Step, Update
 
-_MOST_LOSSES = 8
+_MOST_LINES = 12
 
 
 class History:
+    """Each attribute is that of `Run`."""
+
     def __init__(self) -> None:
-        self._losses: dict[str, Series] = defaultdict(Series)
-        self._gradients: dict[str, Series] = defaultdict(Series)
+        self.losses: dict[str, Series] = defaultdict(Series)
+        self.gradients: dict[str, Series] = defaultdict(Series)
+        self.updates: dict[str, Series] = defaultdict(Series)
+        self.rates: dict[str, Series] = defaultdict(Series)
 
-    @property
-    def losses(self) -> dict[str, list[Point]]:
-        return {line: series.points for line, series in self._losses.items()}
-
-    @property
-    def gradients(self) -> dict[str, list[Point]]:
-        return {layer: series.points for layer, series in self._gradients.items()}
+    def fill(self, run: Run) -> None:
+        for name, table in vars(self).items():
+            setattr(run, name, {key: series.points for key, series in table.items()})
 
     def add_step(self, step: Step) -> None:
         if step.loss is not None:
-            line = step.line or "loss"
-            has_room = line in self._losses or len(self._losses) < _MOST_LOSSES
-            self._losses[line if has_room else "others"].add(step.number, step.loss)
-        if step.scale > 1 and not step.is_finite and step.finder.is_overflow:
-            return
-        squares: dict[str, float] = defaultdict(float)
-        counts: dict[str, int] = defaultdict(int)
-        for parameter in step.reached:
-            if (norm := step.after.get(parameter)) is not None:
-                squares[parameter.layer] += norm * norm
-                counts[parameter.layer] += parameter.elements
-        for layer, count in counts.items():
-            rms = math.sqrt(squares[layer] / (count or 1)) / step.scale
-            self._gradients[layer].add(step.number, rms)
+            _add(self.losses, step.line or "loss", step.number, step.loss)
+        if step.is_finite or not (step.scale > 1 and step.finder.is_overflow):
+            for layer, size in step.layer_sizes.items():
+                self.gradients[layer].add(step.number, size)
+
+    def add_update(self, update: Update) -> None:
+        for index, rate in update.rates.items():
+            group = f", group {index}" if len(update.rates) > 1 else ""
+            _add(
+                self.rates,
+                f"{update.kind.__name__}{group} ({update.line})",
+                max(update.step, 1),
+                rate,
+            )
 
     def has_diverged(self, step: Step) -> bool:
         """Whether the loss had grown a thousandfold before this step."""
-        points = self._losses.get(step.line or "loss", Series()).points
-        values = [
-            abs(value) for number, value in points if number < step.number and value < math.inf
-        ]
+        points = self.losses.get(step.line or "loss", Series()).points
+        values = [abs(value) for at, value in points if at < step.number and value < math.inf]
         return len(values) > 1 and values[-1] > 1e3 * max(values[0], 1)
+
+
+def _add(table: dict[str, Series], name: str, step: int, value: float) -> None:
+    table[name if name in table or len(table) < _MOST_LINES else "others"].add(step, value)

@@ -27,10 +27,11 @@ from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.steps import steps_handled
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import own_line
-from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.events import Clip, Step, Update
 from dotgrad.producer.watch.rules import RULES
 from dotgrad.producer.watch.state import Judge, RunState
-from dotgrad.producer.watch.updates import read_update
+from dotgrad.producer.watch.update_sizes import UpdateSizes
+from dotgrad.producer.watch.updates import read_clip, read_update
 
 _STEPS_FOR_A_WAIT = 12
 _FIRST_REVIEW = 128  # The step at which to say what has not happened yet; then at 4 times each.
@@ -51,6 +52,7 @@ class WatchOptions(NamedTuple):
         keep_running: Let the script run on after those.
         stop_on: Stop at the first finding that is this severe.
         stop: Leaves the script.
+        script: The name of what is run.
         after_step: Is told of each step.
     """
 
@@ -58,6 +60,7 @@ class WatchOptions(NamedTuple):
     keep_running: bool
     stop_on: Severity | None
     stop: Callable[[], NoReturn]
+    script: str | None
     after_step: Callable[[], None] = lambda: None
 
 
@@ -73,8 +76,11 @@ class Session:
         self._judge, self._options = judge, options
         self._run = RunState(judge, self._fail)
         self._rules = [rule(self._run) for rule in RULES]
+        self._update_sizes = UpdateSizes(self._run)
         self._undo = ExitStack()
         self._ending: str | None = None
+        self._error: str | None = None
+        self._error_source: str | None = None
         self._is_watching = self._was_captured = False
         self._step: Step | None = None  # The one whose backward pass is running.
         self._scaler: Any = None
@@ -87,6 +93,7 @@ class Session:
             undo.enter_context(warnings_at_callers())
             undo.enter_context(steps_handled(self._backward))
             undo.enter_context(internals.scaling_announced(partial(setattr, self, "_scaler")))
+            undo.enter_context(internals.clipping_announced(self._clip))
             before, after = partial(self._update, False), partial(self._update, True)
             undo.enter_context(optimizers.register_optimizer_step_pre_hook(before))
             undo.enter_context(optimizers.register_optimizer_step_post_hook(after))
@@ -103,6 +110,9 @@ class Session:
         """Take note of what ended the script. True if a finding, not ignored, explains it."""
         is_explained = False
         with self._guarded():
+            if isinstance(error, Exception):
+                self._error = error_text(error)
+            self._error_source = self._run.lines.of_error(error)
             is_explained = any(rule.explains(error) for rule in self._rules)
         ending = "ended in an error" if is_explained else f"ended in {type(error).__name__}"
         self._ending = "was interrupted" if isinstance(error, KeyboardInterrupt) else ending
@@ -123,12 +133,13 @@ class Session:
 
     def result(self, ending: str | None = None) -> Graph:
         """The run so far."""
-        history = self._run.history
         ending = self._ending or (_FAILED if self.has_failed else ending)
-        run = Run(self._run.steps, 0, ending, history.losses, history.gradients)
+        run = Run(self._run.steps, 0, ending, error=self._error, error_source=self._error_source)
+        run.script = self._options.script
         caveats = [_COMPILED] * self._run.tracing.is_compiled + [_CAPTURED] * self._was_captured
         with self._guarded():
-            return self._judge.result(run, caveats)
+            self._run.history.fill(run)
+            return self._judge.result(run, self._run.judged_steps, caveats)
         return Graph(run=replace(run, ending=_FAILED))
 
     def require_steps(self) -> None:
@@ -179,6 +190,7 @@ class Session:
         call = BackwardCall(self._run, loss, caller, self._scaler)
         self._step, self._scaler = call.step, None
         self._compare_parameters(self._run.steps)
+        self._update_sizes.before_backward()
         for rule in self._rules:
             rule.before_backward(call)
         # An optimizer may step inside the pass, and that must come after this.
@@ -222,10 +234,18 @@ class Session:
                 run.when_read(partial(self._judge_update, update))
             if is_after and self._step is None:
                 for rule in self._rules:
-                    rule.after_update()
+                    rule.after_update(optimizer)
                 run.catch_up(may_wait=self._options.stop_on is not None)
         if is_after and self._step is None:
             self._stop_if_asked()
+
+    def _clip(self, function: str, tensors: list[torch.Tensor], limit: Any) -> None:
+        with self._guarded():
+            is_seen = self._is_watching and not (self.has_failed or accelerators.is_capturing())
+            if is_seen and isinstance(limit, int | float):
+                line = own_line(self._run.lines, sys._getframe(2))
+                clip = read_clip(self._run, line, function, tensors, limit)
+                self._run.when_read(partial(self._judge_clip, clip))
 
     def _compare_parameters(self, step: int | None) -> None:
         run = self._run
@@ -241,8 +261,14 @@ class Session:
             self._judge.add_graph(step.measured)
         for rule in () if self._run.is_ruined else self._rules:
             rule.on_step(step)
+            self._run.judged_steps = step.number
+
+    def _judge_clip(self, clip: Clip) -> None:
+        for rule in () if self._run.is_ruined else self._rules:
+            rule.on_clip(clip)
 
     def _judge_update(self, update: Update) -> None:
+        self._run.history.add_update(update)
         for rule in () if self._run.is_ruined else self._rules:
             rule.on_update(update)
 

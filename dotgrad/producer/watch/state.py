@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
@@ -30,18 +30,24 @@ class Judge(Protocol):
 
     def add(self, found: RunFinding) -> None: ...
 
+    def withdraw(self, cause: object) -> None: ...
+
     def review(self, provisional: Iterable[RunFinding]) -> None: ...
 
     def has_found(self, severity: Severity) -> bool: ...
 
-    def result(self, run: Run, caveats: list[str]) -> Graph: ...
+    def result(self, run: Run, judged_steps: int, caveats: list[str]) -> Graph: ...
 
 
 class RunState:
     """
     Attributes:
         steps: How many backward calls there have been; `updates` counts the optimizer steps.
+        judged_steps: The last one that the rules have seen.
         gradient_ids: The id of each `.grad` after the last step that reached it.
+        update_line: That of the last optimizer step.
+        last_numbers: The sequence numbers of the last step's ops.
+        probes: How often each line's graph was probed.
         has_master_weights: An optimizer has used gradients of tensors that are in no graph.
         is_ruined: NaN has reached the weights. All that follows is only a result of that.
     """
@@ -53,9 +59,11 @@ class RunState:
         self.parameters = Parameters()
         self.tracing = Tracing(on_failure)
         self.history = History()
-        self.steps = self.updates = 0
+        self.steps = self.updates = self.judged_steps = 0
         self.gradient_ids: dict[Parameter, int] = {}
-        self.probed_lines: set[str | None] = set()
+        self.update_line: str | None = None
+        self.last_numbers: set[int] = set()
+        self.probes: Counter[str | None] = Counter()
         self.has_master_weights = self.is_ruined = False
         self._waiting: deque[Callable[[], None]] = deque()
 

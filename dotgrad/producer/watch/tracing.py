@@ -56,7 +56,8 @@ class Tracing:
         parts.update(key for key, leaf in walk.leaves.items() if is_parameter(leaf))
         if not parts <= self._known[line] and self._open_window(step):
             self._known[line] |= parts
-            self._owed[line] = _MEASUREMENTS
+            # The probe must keep below the peak of memory, which only the second step reaches.
+            self._owed[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
         return step <= self._window_end and line in self._owed and bool(walk.ops)
 
     def measure_again(self, step: int) -> None:

@@ -18,6 +18,7 @@ from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.flow import GradientPath, gradient_paths, has_vanished, ratio, step
 
+_FLUSHED = 1e-6  # An RMS at which float16 has about four bits left.
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
 _SATURATED = "A saturated {} is the first thing to look at: print its input, and scale the data."
 _AFTER_SOFTMAX = (
@@ -47,11 +48,18 @@ def vanishing(checked: CheckedGraph) -> Iterator[Finding]:
         "vanishing", "falls", -1, checked.vanishing, lambda path: path.sudden_fall, remedy
     )
     found = gradient_paths(checked)
-    yield from list(_drifts(checked, found, direction)) or _fading_steps(checked, found)
+    yield from (
+        [*_flushed(checked)]
+        or [*_drifts(checked, found, direction)]
+        or _fading_steps(checked, found)
+    )
 
 
 def exploding(checked: CheckedGraph) -> Iterator[Finding]:
-    remedy = "Use smaller initial weights or normalisation, and clip with clip_grad_norm_."
+    remedy = (
+        "Use smaller initial weights, normalisation or a lower learning rate, and clip with "
+        "clip_grad_norm_."
+    )
     direction = _Direction(
         "exploding", "grows", 1, checked.exploding, lambda path: path.sudden_rise, remedy
     )
@@ -207,6 +215,27 @@ def _gradual(
             f" The largest share is that of {counted(len(steps), f'{label} op')}, {each} each."
         )
     return start, evidence, direction.remedy
+
+
+def _flushed(checked: CheckedGraph) -> Iterator[Finding]:
+    """The first gradient that is so small that float16 has turned much of it into zeros."""
+    nodes, scale = checked.graph.nodes, checked.graph.facts.loss_scale or 1
+    for index in checked.backward_order:
+        op = checked.main_consumer.get(index, index)
+        after, before = nodes[index].grad, nodes[op].grad
+        if nodes[index].dtype != "float16" or not (after and before and before.rms):
+            continue
+        lost = (after.zero_share or 0) - (before.zero_share or 0)
+        keeps_all = checked.op(op) in ("Cast", "Mean") or checked.category(op) in ("loss", "linear")
+        is_tiny = (after.rms or before.rms) * scale < _FLUSHED
+        if keeps_all and is_tiny and lost >= 0.25:
+            text = (
+                f"float16 flushes {lost:.0%} of the gradient behind {checked.described(op)} to "
+                "zero, since its smallest number is 6e-08. Scale the loss with an enabled "
+                "torch.amp.GradScaler, or compute in bfloat16."
+            )
+            yield Finding("vanishing", "warning", checked.where(index), text, (index,))
+            return
 
 
 def _fading_steps(checked: CheckedGraph, found: dict[int, GradientPath]) -> Iterator[Finding]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from fnmatch import fnmatchcase
 
-from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding
-from dotgrad.model.names import lineage, numbered_series, span_name
+from dotgrad.model.names import lineage
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 
@@ -19,7 +18,7 @@ def is_ignored(finding: Finding, checked: CheckedGraph, globs: list[str]) -> boo
     if not globs:
         return False
     nodes = checked.graph.nodes
-    spellings = [finding.where, _without_braces(finding.places) or finding.where]
+    spellings = [finding.where]
     for first in finding.nodes[:1]:
         if nodes[first].kind == "op" and not nodes[first].module:
             spellings.append(checked.op(first))
@@ -27,17 +26,3 @@ def is_ignored(finding: Finding, checked: CheckedGraph, globs: list[str]) -> boo
     return matches(spellings) or (
         bool(finding.nodes) and all(matches(lineage(path) or [""]) for path in paths)
     )
-
-
-def _without_braces(places: tuple[str, ...]) -> str:
-    """The places as a plain list with simple ranges, which is how scripts may hold them.
-
-    >>> _without_braces(("fc.1", "fc.2", "head")), _without_braces(("fc.0", "fc.2"))
-    ('fc.1–2 and head', 'fc.0 and fc.2')
-    """
-    parts = []
-    for series in numbered_series(places):
-        span = span_name(series)
-        is_one_range = span.count("–") == 1 and "{" not in span and " " not in span
-        parts += [span] if is_one_range else series
-    return listed(parts)

@@ -68,6 +68,10 @@ def _is_pairing(checked: CheckedGraph, op: int) -> bool:
     Not so for a plain squared error, whose only use would be to learn the targets' mean.
     """
     graph, users = checked.graph, checked.consumers[op]
+    if len({graph.nodes[source].shape for source in graph.inputs[op]}) > 1 and (
+        len({_before_moves(checked, source) for source in graph.inputs[op]}) == 1
+    ):
+        return True  # Both sides are the prediction, as in `score - score.T`.
     if any(checked.category(user) == "loss" for user in users):
         return False
     if len(graph.inputs[op]) == 1 and [*map(checked.op, users)] == ["Pow"]:
@@ -82,10 +86,17 @@ def _is_pairing(checked: CheckedGraph, op: int) -> bool:
     )
 
 
+def _before_moves(checked: CheckedGraph, node: int) -> int:
+    while checked.op(node) in ops.RESHAPES and checked.graph.inputs[node]:
+        node = checked.graph.inputs[node][0]
+    return node
+
+
 def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
     graph, seen = checked.graph, set()
-    for op in _sums_of_terms(checked):
-        cuts = [_cut_behind(checked, link) for link in checked.forward_links.get(op, ())]
+    terms = linear_terms(checked)
+    for op in sorted(node for node in terms if checked.op(node) in _SUMS):
+        cuts = [_cut_behind(checked, link, terms) for link in checked.forward_links.get(op, ())]
         if op == graph.facts.adds_number:
             cuts.append(f".item() makes it a Python number ({graph.facts.number_from})")
         if (cut := next(filter(None, cuts), None)) and cut not in seen:
@@ -97,24 +108,23 @@ def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
             yield Finding("constant-term", "warning", checked.where(op), text, (op,))
 
 
-def _sums_of_terms(checked: CheckedGraph) -> list[int]:
-    """The additions on which a loss depends linearly, so that a constant there does nothing."""
+def linear_terms(checked: CheckedGraph) -> set[int]:
+    """The nodes on which a loss depends linearly, so that a constant added there does nothing."""
     graph = checked.graph
     stack = [output for output in graph.outputs if graph.nodes[output].elements == 1]
-    sums, seen = [], set(stack)
+    seen = set(stack)
     while stack:
         node = stack.pop()
         label, sources = checked.op(node), graph.inputs[node]
-        sums += [node] * (label in _SUMS)
         scales = label in ("Mul", "Div") and len(sources) == 1 and graph.nodes[node].elements == 1
         is_linear = label in (*_SUMS, "Mean", "Sum", "Neg", "Stack") or label in ops.RESHAPES
         if scales or is_linear or graph.nodes[node].kind == "output":
             stack += set(sources) - seen
             seen.update(sources)
-    return sorted(sums)
+    return seen
 
 
-def _cut_behind(checked: CheckedGraph, term: Link) -> str | None:
+def _cut_behind(checked: CheckedGraph, term: Link, terms: set[int]) -> str | None:
     """What cuts the term off from parameters that the loss trains, if any lie behind it."""
     graph = checked.graph
     stack: list[tuple[int, Link | None]] = [(term.source, term if term.label else None)]
@@ -122,13 +132,13 @@ def _cut_behind(checked: CheckedGraph, term: Link) -> str | None:
     while stack:
         index, cut = stack.pop()
         node = graph.nodes[index]
-        # A straight-through estimator adds x to a constant that is made of x.
-        if (
-            index in graph.inputs[term.target]
-            and cut
-            and cut.label == "detach"
-            and node.elements > 1
-        ):
+        # `x - x.detach()` keeps a term's gradient and hides its value, as does a straight-through
+        # estimator, which adds x to a constant that is made of x.
+        is_straight_through = index in graph.inputs[term.target] and node.elements > 1
+        is_hidden = (
+            index in terms and node.elements == 1 and cut is not None and cut.source == index
+        )
+        if cut and cut.label == "detach" and (is_straight_through or is_hidden):
             return None
         if cut and node.is_parameter and node.kind == "leaf" and checked.consumers[index]:
             cut_off = cut_off or cut

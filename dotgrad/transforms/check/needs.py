@@ -75,9 +75,34 @@ def loss_flow(checked: CheckedGraph) -> str | None:
 def probe(checked: CheckedGraph) -> str | None:
     if checked.graph.facts.mixes_samples is not None:
         return None
-    return gradients(checked) or (
-        "no sample could be followed through the model: that takes a batch of two or more as the "
-        "first axis of its input and output, and no checkpoint or custom Function between them"
+    return gradients(checked) or _not_probed(checked)
+
+
+def targets(checked: CheckedGraph) -> str | None:
+    """Only a model that embeds ids has such targets."""
+    graph, facts = checked.graph, checked.graph.facts
+    labels = {*map(checked.op, range(len(graph.nodes))), *graph.classes.values()}
+    is_seen = facts.token_loss is not None or facts.leaks_target is not None
+    if "Embedding" not in labels or is_seen:
+        return None
+    return gradients(checked) or _not_probed(checked)
+
+
+def target_probe(checked: CheckedGraph) -> str | None:
+    facts = checked.graph.facts
+    is_unprobed = facts.token_loss is not None and facts.leaks_target is None
+    return _not_probed(checked) if is_unprobed else targets(checked)
+
+
+def _not_probed(checked: CheckedGraph) -> str:
+    reason = "no sample could be followed through the model"
+    if not checked.graph.facts.recorded:
+        return f"{reason}; that takes a batch of two or more as the first axis of input and output"
+    target = f"FILE.py:{checked.graph.title or 'Model'}"
+    return (
+        f"not checked, since {reason}. In a script that is not tried through compiled code, a "
+        "checkpoint, a custom Function or sharded weights, or where memory is short. To check it, "
+        f"run `dotgrad export {target} --grads --loss EXPR | dotgrad check -`"
     )
 
 

@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.findings import Finding, Skip
-from dotgrad.transforms.check import drift, faults, losses, needs, parameters, wiring, zeros
+from dotgrad.transforms.check import (
+    drift,
+    faults,
+    loss_input,
+    losses,
+    needs,
+    parameters,
+    tokens,
+    wiring,
+    zeros,
+)
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 
@@ -33,6 +43,10 @@ RULES = (
     Rule("backward-failed", faults.backward_failed, needs.backward_pass),
     Rule("non-finite", faults.non_finite, needs.values),
     Rule("double-softmax", wiring.double_softmax, needs.loss),
+    Rule("loss-input", loss_input.loss_input, needs.loss),
+    Rule("target-leak", tokens.target_leak, needs.target_probe),
+    Rule("label-shift", tokens.label_shift, needs.targets),
+    Rule("padding-in-loss", tokens.padding_in_loss, needs.targets),
     Rule("broadcast", losses.broadcast, needs.loss_shapes),
     Rule("constant-term", losses.constant_term, needs.loss_flow),
     Rule("batch-mixing", losses.batch_mixing, needs.probe),
@@ -45,15 +59,19 @@ RULES = (
     Rule("frozen", parameters.frozen, needs.all_parameters),
 )
 # These need a whole run; they are in `producer/watch/rules/`.
-_RUN_RULES = (
+RUN_RULES = (
     "not-optimized",
     "not-updated",
     "stale-gradient",
+    "scaled-gradient",
+    "idle-clip",
+    "frozen-moves",
+    "optimizer-reset",
     "growing-graph",
     "eval-mode",
     "out-of-sync",
 )
-_NAMES = [*(rule.name for rule in RULES), *_RUN_RULES]
+_NAMES = [*(rule.name for rule in RULES), *RUN_RULES]
 
 
 def globs_by_rule(ignore: Iterable[str]) -> dict[str, list[str]]:

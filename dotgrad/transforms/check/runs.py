@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from dotgrad.model.findings import WORST_FIRST, Finding, Severity
+from dotgrad.model.findings import WORST_FIRST, Finding, Severity, Skip
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import without_digits
+from dotgrad.model.names import lineage, ranges
 from dotgrad.model.run import Run
 from dotgrad.model.run_findings import RunFinding, StepGraph
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.ignoring import is_ignored
-from dotgrad.transforms.check.rules import RULES, globs_by_rule, skips
+from dotgrad.transforms.check.rules import RULES, RUN_RULES, globs_by_rule, skips
 
-_ROUTING = ("Topk", "Index", "IndexAdd", "IndexPut", "IndexSelect")
+_IN_EVERY_STEP = ("no-graph", "backward-failed", "non-finite")
+_RULES = [rule for rule in RULES if rule.name != "legacy-hook"]
 _MOST_GRAPHS = 8
 
 
@@ -31,7 +32,9 @@ class RunJudge:
 
     def __init__(self, ignore: Iterable[str], announce: Callable[[Finding], None]) -> None:
         self.graphs: list[StepGraph] = []
-        self._globs = globs_by_rule(ignore)
+        self._ignoring = tuple(ignore)
+        self._globs = globs_by_rule(self._ignoring)
+        self._steps_seen: dict[str, Sequence[int]] = {}  # By the rules for one graph.
         self._announce = announce
         self._found: dict[object, RunFinding] = {}
         self._provisional: dict[object, RunFinding] = {}
@@ -57,12 +60,19 @@ class RunJudge:
 
     def add_graph(self, step: StepGraph) -> None:
         self.graphs.append(step)
+        self._checked = CheckedGraph(step.graph)
+        for rule in _RULES:
+            if rule.name not in _IN_EVERY_STEP and not rule.lacks(self._checked):
+                self._steps_seen[rule.name] = [*self._steps_seen.get(rule.name, ()), step.number]
         if len(self.graphs) > _MOST_GRAPHS:
             del self.graphs[_MOST_GRAPHS // 2]
 
     def add(self, found: RunFinding) -> None:
         """Take a finding that no later step can excuse. A repeat of it is dropped."""
         self._keep(self._found, found)
+
+    def withdraw(self, cause: object) -> None:
+        self._found.pop(cause, None)
 
     def review(self, provisional: Iterable[RunFinding]) -> None:
         """Take all that holds so far, in place of what the last review took."""
@@ -75,7 +85,7 @@ class RunJudge:
         failing = WORST_FIRST[: WORST_FIRST.index(severity) + 1]
         return any(found.finding.severity in failing for found in self._kept())
 
-    def result(self, run: Run, caveats: list[str]) -> Graph:
+    def result(self, run: Run, judged_steps: int, caveats: list[str]) -> Graph:
         """The graph of the worst finding, or else the largest, with the run attached."""
         kept = sorted(
             self._kept(),
@@ -87,14 +97,28 @@ class RunJudge:
         run.shown_step, run.ignored = shown.number, len(everything) - len(kept)
         run.findings = [_moved(one.finding, (one.step or shown).graph, shown.graph) for one in kept]
         all_checked = [CheckedGraph(step.graph) for step in self.graphs]
-        rules = [rule for rule in RULES if rule.name != "legacy-hook"]
+        rules = [rule for rule in _RULES if rule.name not in self._steps_seen]
         run.skipped = skips(rules, all_checked, self._globs) if all_checked else []
+        run.ignoring, run.checked = self._ignoring, self._checked_rules(judged_steps)
         if withdrawn := len(self._announced - everything):
             caveats = [*caveats, f"Later steps disproved {withdrawn} of the findings announced."]
         of_steps = [
             caveat for step in (shown, *marked[:1]) if step for caveat in step.graph.caveats
         ]
         return replace(shown.graph, run=run, caveats=[*dict.fromkeys(of_steps), *caveats])
+
+    def _checked_rules(self, judged_steps: int) -> list[Skip]:
+        every: dict[str, Sequence[int]] = dict.fromkeys(
+            (*_IN_EVERY_STEP, *RUN_RULES), range(1, judged_steps + 1)
+        )
+        groups: dict[str, tuple[str, ...]] = {}
+        for rule, steps in (every | self._steps_seen).items():
+            if steps and "*" not in self._globs[rule]:
+                is_all = steps[-1] == len(steps) > 1
+                spans = [f"1–{len(steps):,}"] if is_all else ranges(map(str, steps))
+                words = f"step{'s' * (len(steps) > 1)} {', '.join(spans)}"
+                groups[words] = (*groups.get(words, ()), rule)
+        return [Skip(rules, words) for words, rules in groups.items()]
 
     def _kept(self) -> list[RunFinding]:
         everything = self._found | self._provisional
@@ -126,6 +150,7 @@ class RunJudge:
             self.graphs,
             key=lambda step: (
                 len(set(step.names.values()).intersection(names)),
+                step.graph.facts.non_finite_from is None,
                 len(step.graph.nodes),
             ),
             default=StepGraph(Graph(), 0, None),
@@ -151,19 +176,14 @@ def _placed(finding: Finding, step: StepGraph, checked: CheckedGraph) -> Finding
 
 def _unless_routed(finding: Finding, checked: CheckedGraph) -> Finding:
     """An expert that no sample has been sent to is not at fault."""
-    graph = checked.graph
-    if finding.rule != "unused" or not any(
-        checked.op(at) in _ROUTING for at in range(len(graph.nodes))
-    ):
+    if finding.rule != "unused":
         return finding
-    used = {without_digits(node.name or "") for node in graph.nodes if node.grad}
-    if all(without_digits(graph.nodes[node].name or "") in used for node in finding.nodes):
-        text = (
-            f"No step has used {checked.amount(finding.nodes)} here. Their like "
-            "elsewhere learn, so this looks like an expert that no sample was sent to."
-        )
-        return finding._replace(severity="info", text=text)
-    return finding
+    holders = {mixture.experts_module for mixture in checked.layers.mixtures}
+    names = (checked.graph.nodes[node].name or "" for node in finding.nodes)
+    if any(holders.isdisjoint(lineage(name)) for name in names):
+        return finding
+    text = f"No sample was sent to these experts, which hold {checked.amount(finding.nodes)}."
+    return finding._replace(severity="info", text=text)
 
 
 def _moved(finding: Finding, graph: Graph, onto: Graph) -> Finding:

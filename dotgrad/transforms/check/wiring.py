@@ -86,20 +86,11 @@ def squashed(checked: CheckedGraph) -> dict[int, int]:
             origins[node] = node
         elif sources and all(each in origins for each in sources):
             is_alike = len({checked.op(origins[each]) for each in sources}) == 1
-            if is_alike and _keeps_or_drops_values(checked, node):
+            if is_alike and keeps_or_drops_values(checked, node):
                 origins[node] = origins[sources[0]]
     return origins
 
 
-def _keeps_or_drops_values(checked: CheckedGraph, index: int) -> bool:
+def keeps_or_drops_values(checked: CheckedGraph, index: int) -> bool:
     op = checked.graph.nodes[index].op
-    if op is None or ops.keeps_values(op):
-        return True
-    if checked.op(index) not in ("Mul", "Dropout"):
-        return False
-    # On a CPU, F.dropout is a product with a mask, which it saves.
-    node = checked.graph.nodes[index]
-    is_masked = (
-        len(checked.graph.inputs[index]) == 1 and (node.saved_bytes or 0) >= node.elements > 8
-    )
-    return is_masked or checked.layers.label(index) == "Dropout"
+    return op is None or ops.keeps_values(op) or checked.layers.label(index) == "Dropout"

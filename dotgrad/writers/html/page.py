@@ -15,7 +15,7 @@ from dotgrad.model.report import Page
 from dotgrad.page import plots
 from dotgrad.page.bodies import Body
 from dotgrad.page.nodes import display_text
-from dotgrad.page.run_plots import RunPlot, run_plots
+from dotgrad.page.run_plots import RunPlot, run_plots, step_place
 from dotgrad.page.shading import ShadingTable
 from dotgrad.page.tables import Tables
 from dotgrad.view.build import finished
@@ -81,7 +81,10 @@ class PageContent:
 
     @cached_property
     def run_plots(self) -> list[RunPlot]:
-        return [*run_plots(self.graph.run, self.findings)]
+        return [*run_plots(self.graph)]
+
+    def step_place(self, step: int) -> float:
+        return min(step_place(step, self.graph.run.steps if self.graph.run else 1), 100)
 
     @cached_property
     def bars(self) -> list[tuple[Measure, list[plots.Bar]]]:
@@ -141,6 +144,7 @@ class PageContent:
                 {"rule": each.rule, "nodes": numbers(each.nodes)} for each in self.findings
             ],
             "partners": self._partners(other),
+            "plots": [plot.data for plot in self.run_plots],
             "changed": [numbers(place) for place in self.page.places],
         }
 

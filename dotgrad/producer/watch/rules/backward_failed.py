@@ -45,7 +45,6 @@ class BackwardFailed(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._explained: str | None = None
-        self._previous: set[int] = set()  # The numbers of the last step's ops.
         self._reached: list[Parameter] = []
         self._updates: dict[str | None, Update] = {}  # The last one of each line.
 
@@ -64,7 +63,7 @@ class BackwardFailed(Rule):
             self._explained = str(error)
         elif isinstance(error, RuntimeError) and "out of memory" not in str(error).lower():
             self._explain(call, error)
-        self._previous, self._reached = {*call.numbers}, call.step.reached
+        self._reached = call.step.reached
 
     def explains(self, error: BaseException) -> bool:
         if str(error) == self._explained:
@@ -89,7 +88,7 @@ class BackwardFailed(Rule):
         self.run.catch_up(may_wait=not accelerators.is_capturing())
         draft = call.draft
         graph, facts = draft.builder.graph, draft.builder.graph.facts
-        if (joint := call.first_user(self._previous)) is not None:
+        if (joint := call.first_user()) is not None:
             facts.carried_into = draft.ops[joint]
             facts.carried_by = code_at(graph.nodes[facts.carried_into].source)
         failed = call.meter.running if call.meter else self._failed_op(call, error)
@@ -107,7 +106,7 @@ class BackwardFailed(Rule):
     def _failed_op(self, call: BackwardCall, error: Exception) -> LiveNode | None:
         """Without hooks on every op, it shows only if it failed to unpack what it had saved."""
         for live in sorted(call.walk.ops, key=sequence_number, reverse=True):
-            was_run = sequence_number(live) in self._previous
+            was_run = sequence_number(live) in call.carried
             if "second time" in str(error) and was_run and is_freed(live):
                 return live
             if "inplace" in str(error) and overwritten(live):

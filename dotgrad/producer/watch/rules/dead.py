@@ -33,7 +33,7 @@ class Dead(Rule):
         dead = {
             one.name: first
             for one, (first, count) in self._zero_steps.items()
-            if count >= min(_DEAD_STEPS, one.steps)
+            if count >= min(_DEAD_STEPS, one.steps if one.is_declared else self.run.steps)
         }
         for step in reversed(self.run.judge.graphs):
             left = {

@@ -50,7 +50,6 @@ class GrowingGraph(Rule):
         super().__init__(run)
         self._markers: weakref.WeakSet[_Marker] = weakref.WeakSet()
         self._next_look = self._next_number = 0
-        self._previous: set[int] = set()
         self._sizes: list[int] = []  # Of the last graphs, while each has held the one before.
         self._line: str | None = None  # Where they join.
         self._has_shrunk = self._is_reported = False
@@ -58,20 +57,16 @@ class GrowingGraph(Rule):
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
         if self._is_reported:
             return
-        numbers, previous = call.numbers, self._previous
+        numbers, previous = call.numbers, self._sizes[-1] if self._sizes else 0
         if new := [number for number in numbers if number >= self._next_number]:
             self._mark(call, new)
-        if not (
-            new
-            and len(numbers) > len(previous)
-            and 2 * len(previous & numbers.keys()) > len(previous)
-        ):
+        if not (new and len(numbers) > previous and 2 * len(call.carried) > previous):
             self._has_shrunk |= len(self._sizes) > 1
             self._sizes, self._line = [], call.step.line
-        elif call.meter and (joint := call.first_user(previous)) is not None:
+        elif call.meter and (joint := call.first_user()) is not None:
             self._line = call.draft.builder.graph.nodes[call.draft.ops[joint]].source or self._line
         self._sizes.append(len(numbers))
-        self._previous, self._next_number = set(numbers), next_number()
+        self._next_number = next_number()
         if len(self._sizes) > _GROWING_STEPS:
             self._report(self._growth())
         elif len(self._sizes) == 1 and self._keeps_too_many():

@@ -63,8 +63,10 @@ class LearningRate(Rule):
 
     def on_update(self, update: Update) -> None:
         has_gradients = update.gradients and (not update.norms or any(update.norms.values()))
-        for index, rate in update.rates.items() if has_gradients and self._is_finite else ():
-            parameters = update.groups[index]
+        for index in (
+            update.groups.keys() & update.rates if has_gradients and self._is_finite else ()
+        ):
+            parameters, rate = update.groups[index], update.rates[index]
             group = self._groups.setdefault(parameters[0], _Group(parameters, update, rate))
             group.has_risen, group.rate, group.peak = rate > group.rate, rate, max(group.peak, rate)
             group.updates += 1

@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.findings import Severity
 from dotgrad.model.node import Gradient, Node
@@ -64,7 +66,7 @@ class NonFinite(Rule):
     def before_backward(self, call: BackwardCall) -> None:
         self._read_weights(call.step.before)
 
-    def after_update(self) -> None:
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._read_weights(None)
 
     def at_end(self, *, is_over: bool) -> None:
@@ -89,9 +91,7 @@ class NonFinite(Rule):
     ) -> None:
         self._is_reading = False
         used = [step for step, was_used in self._suspects.items() if was_used]
-        # If the model is gone, an update that no finite step has followed must do as the proof.
-        is_implied = not weights and used and self._is_in_gradients and used[0].scale == 1
-        if is_implied or not are_finite(weights.values()):
+        if not are_finite(weights.values()) or (used and not weights and self._has_spread(used[0])):
             self._report((used or [*self._suspects])[0])
         elif gradients is not None and are_finite(gradients.values()):
             for step in self._suspects:
@@ -100,6 +100,12 @@ class NonFinite(Rule):
                 ):  # So a scaler finds its factor.
                     self._count(_SKIPPED, step)
             self._suspects.clear()
+
+    def _has_spread(self, used: Step) -> bool:
+        """If the model is gone, an update after which no loss was finite must do as the proof."""
+        may_have_skipped = used.scale > 1 or self._counts[_SKIPPED] or not self._is_in_gradients
+        later = (step for step in self._suspects if step.number > used.number)
+        return not may_have_skipped and not any(step.finder.is_loss_finite for step in later)
 
     def _report(self, step: Step) -> None:
         self.run.is_ruined = True

@@ -5,7 +5,16 @@ from __future__ import annotations
 from dotgrad.producer.watch.events import Step
 from dotgrad.producer.watch.rules.rule import Rule
 
-_RULES = ("double-softmax", "broadcast", "constant-term", "batch-mixing")
+_RULES = (
+    "double-softmax",
+    "loss-input",
+    "target-leak",
+    "label-shift",
+    "padding-in-loss",
+    "broadcast",
+    "constant-term",
+    "batch-mixing",
+)
 
 
 class OneStep(Rule):

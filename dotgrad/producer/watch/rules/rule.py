@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.events import Clip, Step, Update
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.state import RunState
 
@@ -44,7 +46,7 @@ class Rule:
 
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None: ...
 
-    def after_update(self) -> None: ...
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def at_end(self, *, is_over: bool) -> None:
         """`is_over` if the script has run to its end."""
@@ -56,6 +58,8 @@ class Rule:
     # These are called in the order of the run, once the numbers have arrived.
 
     def on_step(self, step: Step) -> None: ...
+
+    def on_clip(self, clip: Clip) -> None: ...
 
     def on_update(self, update: Update) -> None: ...
 

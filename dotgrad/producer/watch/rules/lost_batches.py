@@ -1,0 +1,64 @@
+"""`not-updated`: `zero_grad` erases the micro-batches that an update was meant to add up.
+
+Other scripts throw gradients away on purpose: for an attack on the input, for a line search, or to
+combine them by hand. So this wants one line, no input gradient, and an untouched last gradient.
+"""
+
+from __future__ import annotations
+
+import math
+
+from torch.optim import LBFGS
+
+from dotgrad.producer.watch.backward import BackwardCall
+from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
+from dotgrad.producer.watch.state import RunState
+
+_LOST = Message(
+    "not-updated",
+    "warning",
+    "Each update follows {count} backward calls, but uses only the last: zero_grad() has erased "
+    "the gradients of the others. Call zero_grad() only after step().",
+)
+
+
+class LostBatches(Rule):
+    def __init__(self, run: RunState) -> None:
+        super().__init__(run)
+        self._is_divided: dict[str | None, bool] = {}  # For the lines that train only parameters.
+        self._last: Step | None = None  # Since the last update.
+        self._count = self._repeats = 0  # Of such steps in a row, and of such updates.
+
+    def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
+        if call.meter and len(call.walk.leaves) <= len(call.step.reached):
+            last_ops = call.step.finder.ops[-2:]  # A loss scaler's product may follow.
+            self._is_divided[call.step.line] = any(op.startswith("Div") for op in last_ops)
+
+    def on_step(self, step: Step) -> None:
+        last, self._last = self._last, step
+        is_alike = last is not None and (last.line, last.reached) == (step.line, step.reached)
+        is_erased = (
+            is_alike and bool(last and last.useful) and not any(map(step.before.get, step.reached))
+        )
+        self._count = self._count + 1 if is_erased else 1
+
+    def on_update(self, update: Update) -> None:
+        if self._last is None or self._last.useful.isdisjoint(update.gradients):
+            return
+        step, count, self._last = self._last, self._count, None
+        # Two passes for one update, with an undivided loss, are sharpness-aware minimisation.
+        is_meant = step.line in self._is_divided and count >= (
+            2 if self._is_divided[step.line] else 3
+        )
+        ratios = [
+            norm / step.after[one] for one, norm in update.norms.items() if step.after.get(one)
+        ]
+        is_untouched = all(update.gradients.values()) and all(
+            math.isclose(one, ratios[0], rel_tol=0.02) for one in ratios
+        )
+        self._repeats = (
+            self._repeats + 1 if is_meant and is_untouched and update.kind is not LBFGS else 0
+        )
+        if self._repeats == SURE and ratios:
+            self.run.judge.add(_LOST.at(step.number, step.line, update.gradients, count=count))
