@@ -516,3 +516,26 @@ def gradient_that_vanishes_only_at_first():
         return model[1](x + (1e-12 if step < 5 else 1) * model[0](x)).square().mean()
 
     train(model, loss_at, 16)
+
+
+@expect()
+def torchscript():
+    model = torch.jit.script(mlp())
+    train(model, lambda step: cross_entropy(model))
+
+
+@expect()
+def term_whose_weight_decays():
+    model = nn.ModuleList([mlp(), mlp()])
+    train(model, lambda step: cross_entropy(model[0]) + 0.1**step * cross_entropy(model[1]), 24)
+
+
+@expect()
+def contrastive_loss_over_both_axes():
+    model, pairs = mlp(8, 12), torch.arange(12)
+
+    def loss_at(step):
+        scores = model(data()[0])
+        return F.cross_entropy(scores, pairs) + F.cross_entropy(scores.T, pairs)
+
+    train(model, loss_at)

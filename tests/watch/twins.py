@@ -280,3 +280,24 @@ def gradient_below_float16(fault):
             return 2e-6 * model(data()[0]).float().square().mean()
 
     train(model, loss_at, 3)
+
+
+@twins("not-updated", "follows 2 backward calls")
+def one_of_two_micro_batches_erased(fault):
+    """The healthy twin is sharpness-aware minimisation, whose loss is a mean over 12 samples."""
+    for step, model, optimizer in loop(12):
+        optimizer.zero_grad()
+        (cross_entropy(model) / (2 if fault else 12)).backward()
+        if step % 2 == 0:
+            optimizer.step()
+
+
+@twins("loss-input", "raw scores")
+def scores_with_a_temperature_under_a_scaler(fault):
+    scaler = torch.amp.GradScaler("cpu")
+    for _, model, optimizer in loop(2):
+        optimizer.zero_grad()
+        scores = model(data()[0]) / 2
+        scaler.scale(F.kl_div(scores if fault else scores.log_softmax(1), shares())).backward()
+        scaler.step(optimizer)
+        scaler.update()

@@ -144,7 +144,7 @@ class Parameters:
 
 
 def _reference(tensor: torch.Tensor, holder: nn.Module | None) -> Callable[[], torch.Tensor | None]:
-    """Hold a parameter for as long as its module does, which for offloaded weights is one step.
+    """Finds a parameter through its module, which may replace it, as when weights are offloaded.
 
     A weak reference to the parameter itself would make `Module.to` fail on some models.
     """
@@ -156,7 +156,8 @@ def _reference(tensor: torch.Tensor, holder: nn.Module | None) -> Callable[[], t
 
     def get() -> torch.Tensor | None:
         alive = module()
-        held = None if alive is None else internals.own_parameters(alive).get(key)
+        table = {} if alive is None else internals.own_parameters(alive)
+        held = table[key] if key in table else None  # noqa: SIM401 (TorchScript's has no `get`)
         return held if id(held) == identity else None
 
     return get

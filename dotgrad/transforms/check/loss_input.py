@@ -82,12 +82,20 @@ def _faults(view: CheckedGraph, loss: int, terms: set[int]) -> Iterator[tuple[in
     chain = _moves_before(view, slots[0])
     # nll_loss also serves to pick values for a formula that goes on, such as one with logsumexp.
     is_final = loss in terms and all(view.op(user) != "Neg" for user in view.consumers[loss])
-    is_final &= label != "NLLLoss" or all(len(view.consumers[node]) == 1 for node in chain)
+    is_only_use = all(len(view.consumers[node]) == 1 for node in chain)
+    maker = chain[0]
+    if label == "KlDiv" and view.op(maker) == "Div" and len(graph.inputs[maker]) == 1:
+        maker = _moves_before(view, graph.inputs[maker][0])[0]  # Past a temperature.
     for makers, words in _WRONG_INPUTS.get(label, {}).items():
-        if is_final and re.fullmatch(makers, view.op(chain[0])):
-            yield chain[0], words
+        if (
+            is_final
+            and (is_only_use or label != "NLLLoss")
+            and re.fullmatch(makers, view.op(maker))
+        ):
+            yield maker, words
     if label in ("CrossEntropy", "NLLLoss") and (fault := _misplaced_classes(view, chain, 1)):
-        yield chain[0], fault
+        if is_only_use or fault == _VIEWED:  # A contrastive loss takes each axis in turn.
+            yield chain[0], fault
     elif label == "NLLLoss" and view.op(chain[0]) == "LogSoftmax":
         yield from _faults_before_softmax(view, chain[0], (graph.nodes[chain[-1]].shape or ())[1:2])
 

@@ -116,7 +116,8 @@ def linear_terms(checked: CheckedGraph) -> set[int]:
     while stack:
         node = stack.pop()
         label, sources = checked.op(node), graph.inputs[node]
-        scales = label in ("Mul", "Div") and len(sources) == 1 and graph.nodes[node].elements == 1
+        factors = [source for source in sources if graph.nodes[source].kind != "value"]
+        scales = label in ("Mul", "Div") and len(factors) == 1 and graph.nodes[node].elements == 1
         is_linear = label in (*_SUMS, "Mean", "Sum", "Neg", "Stack") or label in ops.RESHAPES
         if scales or is_linear or graph.nodes[node].kind == "output":
             stack += set(sources) - seen

@@ -61,6 +61,11 @@ class Drift(Rule):
         earlier, self._unconfirmed[step.line] = self._unconfirmed.get(step.line, {}), {}
         for rule in rules:
             for found in self.run.judge.check(rule, step.measured, excused):
+                if (
+                    self._drifting
+                    and step.measured.graph.nodes[found.finding.nodes[0]].elements == 1
+                ):
+                    continue  # A schedule has taken the weight of one term of the loss to nothing.
                 key = rule, found.finding.severity, step.line
                 first = self._drifting[0] if self._drifting else step.number
                 self._unconfirmed[step.line][key] = found.dated(first)._replace(cause=key)

@@ -57,7 +57,7 @@ class FrozenMoves(Rule):
                 partial(self._compare, run.readings.checksums(due), step.number, step.line)
             )
         if step.number >= self._next_look and run.parameters.all:
-            self._next_look = min(2 * step.number, step.number + 64)
+            self._next_look = min(2 * step.number, step.number + 16)
             self._look_for_flags(call)
 
     def review(self, *, is_over: bool) -> Iterator[RunFinding]:

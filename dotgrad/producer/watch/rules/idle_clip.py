@@ -9,6 +9,7 @@ from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState
 
+_ONLY_MEASURES = 1e5  # With such a limit, a script only wants the norm for its log.
 _IDLE = Message(
     "idle-clip",
     "warning",
@@ -26,7 +27,7 @@ class IdleClip(Rule):
         self._useful_lines: set[str | None] = set()
 
     def on_clip(self, clip: Clip) -> None:
-        if clip.line not in self._useful_lines and clip.limit < float("inf"):
+        if clip.line not in self._useful_lines and clip.limit < _ONLY_MEASURES:
             self._clips[clip.line], self._clipped[clip.line] = clip, set(clip.parameters)
 
     def on_step(self, step: Step) -> None:

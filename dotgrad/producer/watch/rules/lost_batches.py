@@ -10,6 +10,8 @@ import math
 
 from torch.optim import LBFGS
 
+from dotgrad.producer.capture.nodes import saved_tensors
+from dotgrad.producer.tensors import is_parameter
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.events import Step, Update
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
@@ -26,14 +28,20 @@ _LOST = Message(
 class LostBatches(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        self._is_divided: dict[str | None, bool] = {}  # For the lines that train only parameters.
+        # For the lines that train only parameters, what the loss is multiplied or divided by.
+        self._numbers: dict[str | None, set[float]] = {}
         self._last: Step | None = None  # Since the last update.
         self._count = self._repeats = 0  # Of such steps in a row, and of such updates.
 
-    def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
-        if call.meter and len(call.walk.leaves) <= len(call.step.reached):
-            last_ops = call.step.finder.ops[-2:]  # A loss scaler's product may follow.
-            self._is_divided[call.step.line] = any(op.startswith("Div") for op in last_ops)
+    def before_backward(self, call: BackwardCall) -> None:
+        if call.meter and all(map(is_parameter, call.walk.leaves.values())):
+            last_ops = [*call.walk.ops][-2:]  # A loss scaler's product may follow the division.
+            saved = (tensor for live in last_ops for tensor in saved_tensors(live))
+            self._numbers[call.step.line] = {
+                float(one)
+                for one in saved
+                if one.is_cpu and one.numel() == 1 and not one.requires_grad
+            }
 
     def on_step(self, step: Step) -> None:
         last, self._last = self._last, step
@@ -47,10 +55,9 @@ class LostBatches(Rule):
         if self._last is None or self._last.useful.isdisjoint(update.gradients):
             return
         step, count, self._last = self._last, self._count, None
-        # Two passes for one update, with an undivided loss, are sharpness-aware minimisation.
-        is_meant = step.line in self._is_divided and count >= (
-            2 if self._is_divided[step.line] else 3
-        )
+        # Two passes for one update are sharpness-aware minimisation, unless the loss is halved.
+        numbers = self._numbers.get(step.line)
+        is_meant = numbers is not None and (count > 2 or (count == 2 and bool(numbers & {2, 0.5})))
         ratios = [
             norm / step.after[one] for one, norm in update.norms.items() if step.after.get(one)
         ]

@@ -143,6 +143,8 @@ class NonFinite(Rule):
             index[position] = builder.add(Node("op", op), *map(index.__getitem__, sources))
         graph = builder.build(keep_order=True)
         self.run.tracing.place_ops(graph, [index[at] for at in range(len(finder.ops))])
+        if step.measured:  # Then the lines are this step's own.
+            graph.caveats.clear()
         finder.note(graph, index)
         graph.facts.diverged = self.run.history.has_diverged(step)
         behind = set(graph.facts.non_finite_from or ())

@@ -12,6 +12,7 @@ from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState
 
 _SEARCH = 32  # Skips in a row that a loss scaler may need to find its factor.
+_LONG = 12  # The same once training has begun, with no `GradScaler`.
 _SKIPS = "The last {count:,} updates were all skipped, since the gradients are not finite, so "
 _BY_SCRIPT = Message(
     "not-updated",
@@ -57,8 +58,9 @@ class Skipped(Rule):
     def review(self, *, is_over: bool) -> Iterator[RunFinding]:
         for line, streak in () if self.run.is_ruined else self._streaks.items():
             is_searching = 1 < streak.factor < streak.first_factor
+            longest = _LONG if line in self._finite_lines and streak.factor == 1 else _SEARCH
             is_whole_run = is_over and line not in self._finite_lines and streak.skips >= SURE
-            if (is_whole_run or streak.skips >= _SEARCH) and not is_searching:
+            if (is_whole_run or streak.skips >= longest) and not is_searching:
                 message = _FIXED_FACTOR if streak.factor > 1 else _BY_SCRIPT
                 details = {"count": streak.skips, "factor": streak.factor}
                 yield message.at(streak.first, line, streak.parameters, **details)
