@@ -57,7 +57,7 @@ class Readings:
     ) -> dict[K, float]:
         """The L2 norm of each tensor that can be read, with one kernel for each device and type."""
         found: dict[K, float] = {} if into is None else into
-        for (device, dtype), group in _grouped(tensors).items():
+        for (device, dtype), group in _grouped(tensors).items() if tensors else ():
             # The CPU would copy a tensor to widen it, and only float16 needs that for its range.
             is_kept = dtype == torch.float64 or (device.type, dtype) == ("cpu", torch.bfloat16)
             norms = internals.foreach_norm([*group.values()], dtype if is_kept else torch.float32)
@@ -80,10 +80,11 @@ class Readings:
     def elements(
         self, tensors: Sequence[torch.Tensor], keys: Sequence[K], into: dict[K, float]
     ) -> None:
-        """Put the elements of scalars, or of vectors, of one device under these keys."""
+        """Put the elements of one vector, or of scalars on one device, under these keys."""
         if tensors[0].is_cpu:
-            values = torch.stack([*tensors]) if len(tensors) > 1 else tensors[0]
-            into.update(zip(keys, values.reshape(-1).tolist(), strict=True))
+            is_vector = len(keys) > len(tensors)
+            values = tensors[0].tolist() if is_vector else map(torch.Tensor.item, tensors)
+            into.update(zip(keys, values, strict=True))
         else:
             self._requests.append(_Request(tensors, keys, into))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
@@ -19,12 +20,13 @@ from dotgrad.producer.frames import SourceLines, callers, is_installed
 _MOST_ITEMS = 64
 _DEEPEST = 4
 _LONGEST_CONVERSION = 3  # Ops, as in `(0.1 * weight).to(device)`.
+_is_installed = cache(is_installed)  # It is asked in every step.
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 def own_line(lines: SourceLines, caller: FrameType) -> str | None:
     """The innermost line outside installed packages, such as a trainer's; or else in them."""
-    own = (frame for frame in callers(caller) if not is_installed(frame.f_code.co_filename))
+    own = (frame for frame in callers(caller) if not _is_installed(frame.f_code.co_filename))
     return lines.nearest(next(own, caller))
 
 

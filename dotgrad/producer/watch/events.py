@@ -45,15 +45,15 @@ class Step:
     measured: StepGraph | None = None
     is_complete: bool = False
 
-    @property
+    @cached_property
     def scale(self) -> float:
         return max(self.factors.values(), default=1) or 1
 
-    @property
+    @cached_property
     def loss(self) -> float | None:
         return sum(self.losses.values()) / self.scale if self.losses else None
 
-    @property
+    @cached_property
     def is_finite(self) -> bool:
         """Whether every `.grad` is."""
         return are_finite(self.after.values()) and are_finite(self.others.values())

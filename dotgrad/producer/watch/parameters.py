@@ -62,7 +62,7 @@ class Parameters:
     def __init__(self) -> None:
         self.all: list[Parameter] = []
         self.by_id: dict[int, Parameter] = {}
-        self.has_optimizer = False
+        self.has_optimizer = self._may_be_held = False
         self._checksums: dict[Parameter, float] = {}
 
     def of(self, tensor: torch.Tensor) -> Parameter | None:
@@ -103,12 +103,20 @@ class Parameters:
                 )
                 self.all.append(parameter)
             found[node.name or parameter.name] = parameter.name
-        for optimizer in live_objects(torch.optim.Optimizer) if len(self.all) > known else ():
+        self._may_be_held |= len(self.all) > known
+        return found
+
+    def find_optimizers(self) -> None:
+        """Search the heap for those that have not stepped, if new parameters are in no other."""
+        loose = (tensor.requires_grad and not one.is_held for one, tensor in self.alive())
+        for optimizer in (
+            live_objects(torch.optim.Optimizer) if self._may_be_held and any(loose) else ()
+        ):
             self.has_optimizer = True
             for group in vars(optimizer).get("param_groups", ()):
                 for parameter in filter(None, map(self.of, group["params"])):
                     parameter.is_held = True
-        return found
+        self._may_be_held = False
 
     def to_compare(self, step: int | None) -> dict[Parameter, torch.Tensor]:
         """Those that may change unseen, as by a write through `.data`, and are due at this step.

@@ -124,6 +124,7 @@ class Session:
         self._ending = self._ending or ending
         with self._guarded():
             if not self.has_failed and not accelerators.is_capturing():
+                self._run.parameters.find_optimizers()
                 self._compare_parameters(None)
                 self._run.catch_up(may_wait=True)
                 for rule in self._rules:
@@ -187,6 +188,7 @@ class Session:
             self._conclude(call, hooks, None)
 
     def _prepare(self, loss: Any, caller: FrameType) -> BackwardCall:
+        self._run.parameters.find_optimizers()
         call = BackwardCall(self._run, loss, caller, self._scaler)
         self._step, self._scaler = call.step, None
         self._compare_parameters(self._run.steps)

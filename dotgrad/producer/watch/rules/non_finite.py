@@ -52,6 +52,8 @@ class NonFinite(Rule):
         # An optimizer inside the backward pass may have taken the gradients before they were read.
         is_unread = len(step.after) < len(step.reached) and step.finder.has_seen_any
         self._is_in_gradients = is_unread or not step.is_finite
+        if not step.is_finite:
+            self.run.parameters.find_optimizers()
         if not step.is_finite and not self.run.parameters.has_optimizer:
             self._report(step)
         elif self._is_in_gradients and not was_left_over:
