@@ -587,3 +587,20 @@ def late_divergence_on_finite_data():
         return (model(x) - 3 * x[:, :1]).square().mean()
 
     train(model, loss_at, 40, optimizer)
+
+
+@expect("non-finite", "Sqrt", "29")
+def nan_in_the_last_of_many_models():
+    """Their parameters take over the ids of earlier ones."""
+    for fold in range(6):
+        model = mlp()
+        train(
+            model,
+            lambda step, model=model, fold=fold: (
+                (model(data()[0]).abs() * (fold * step != 20)).sqrt().sum()
+                if fold == 5
+                else cross_entropy(model)
+            ),
+            5,
+        )
+        del model

@@ -539,3 +539,48 @@ def contrastive_loss_over_both_axes():
         return F.cross_entropy(scores, pairs) + F.cross_entropy(scores.T, pairs)
 
     train(model, loss_at)
+
+
+@expect()
+def evaluation_mode_of_a_model_that_has_no_modes():
+    model = mlp()
+    train(model, lambda step: cross_entropy(model.train(step < 4)))
+
+
+@expect()
+def gradients_that_are_replaced_by_hand():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(6):
+        before = [0 if one.grad is None else one.grad.clone() for one in model.parameters()]
+        cross_entropy(model).backward()
+        for one, old in zip(model.parameters(), before, strict=True):
+            one.grad = one.grad - old
+        optimizer.step()
+
+
+@expect()
+def warm_up_that_has_not_moved_bfloat16_yet():
+    model = mlp(8, 3, nn.LayerNorm(16)).bfloat16()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def loss_at(step):
+        optimizer.param_groups[0]["lr"] = step * 1e-6
+        return model(data()[0].bfloat16()).float().square().mean()
+
+    train(model, loss_at, 10, optimizer)
+
+
+@expect()
+def kernel_that_writes_the_gradient_elsewhere():
+    weight, total = nn.Parameter(torch.ones(8)), torch.zeros(8)
+
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, weight: x * weight)
+        backward = staticmethod(
+            lambda ctx, gradient: (total.copy_(gradient.sum(0)), (None, None))[1]
+        )
+
+    optimizer = torch.optim.SGD([weight], 0.1)
+    optimizer.register_step_post_hook(lambda *_: weight.data.sub_(0.1 * total))
+    train(None, lambda step: Scale.apply(data()[0], weight).square().mean(), 6, optimizer)

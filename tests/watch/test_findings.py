@@ -235,3 +235,31 @@ def test_only_the_experts_of_a_router_may_go_unused():
     assert [(one.rule, one.severity) for one in watched(healthy.sparse_experts).run.findings] == [
         ("unused", "info")
     ]
+
+
+@pytest.mark.parametrize("size", [0.5, 1e25])
+def test_the_history_has_the_true_values_without_a_scalers_factor(size):
+    def train():
+        model, scaler = nn.ModuleList([nn.Linear(1, 1, bias=False)]), torch.amp.GradScaler("cpu")
+        nn.init.constant_(model[0].weight, 3)
+        runs.train(
+            model,
+            lambda step: scaler.scale(model[0](torch.tensor([size]))),
+            4,
+            torch.optim.SGD(model.parameters(), 0),
+        )
+
+    run = watched(train).run
+    (losses,), (gradients,) = run.losses.values(), run.gradients.values()
+    assert losses == [(step, pytest.approx(3 * size)) for step in range(1, 5)]
+    assert gradients == [(step, pytest.approx(size)) for step in range(1, 5)]
+
+
+def test_new_models_in_every_step_are_traced_ever_more_rarely(monkeypatch):
+    measured, models = [], []
+    monkeypatch.setattr(RunJudge, "add_graph", lambda _, step: measured.append(step.number))
+    with dotgrad.watch():
+        for _ in range(80):
+            models.append(nn.Linear(8, 3))
+            runs.cross_entropy(models[-1]).backward()
+    assert 0 < len([step for step in measured if step > 40]) <= 7

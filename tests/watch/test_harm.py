@@ -132,3 +132,31 @@ def test_the_scripts_own_errors_pass_as_they_are(caplog):
             runs.cross_entropy(model).backward()
         runs.train(model, lambda step: runs.cross_entropy(model))
     assert caplog.messages == []
+
+
+def test_what_the_script_replaces_is_freed_at_once():
+    """Also in the traced steps, and without the garbage collector."""
+    model, freed = nn.Linear(8, 3), []
+    gc.disable()
+    try:
+        with dotgrad.watch():
+            for _ in range(4):
+                kept = torch.ones(3)
+                runs.cross_entropy(model).backward()
+                old = weakref.ref(kept)
+                del kept
+                freed.append(old() is None)
+    finally:
+        gc.enable()
+    assert freed == [True] * 4
+
+
+def test_a_parameter_that_is_replaced_is_not_taken_for_its_successor():
+    model = runs.mlp()
+    with dotgrad.watch() as run:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        runs.train(model, lambda step: runs.cross_entropy(model), 3, optimizer)
+        model[2].weight = nn.Parameter(torch.randn(3, 16))
+        runs.train(model, lambda step: runs.cross_entropy(model), 6, optimizer)
+    assert [(one.rule, one.where) for one in run.run.findings] == [("not-optimized", "2.weight")]
+    assert len(run.run.gradients["2"]) == 9

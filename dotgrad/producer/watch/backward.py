@@ -49,6 +49,7 @@ class BackwardCall:
         )
         self.carried, run.last_numbers = run.last_numbers & self.numbers.keys(), set(self.numbers)
         line = own_line(run.lines, caller)
+        run.tracing.forget(run.parameters.forget_dead(self.walk.leaves))
         if run.tracing.wants(run.steps, line, self.walk):
             self._start_measuring(line)
         self.with_gradient = {

@@ -69,6 +69,13 @@ class Parameters:
         found = self.by_id.get(id(tensor))
         return found if found and found.get() is tensor else None
 
+    def forget_dead(self, leaves: Mapping[int, torch.Tensor]) -> list[int]:
+        """The ids that these tensors have taken over from parameters that are gone."""
+        reused = [key for key in leaves.keys() & self.by_id if self.by_id[key].get() is None]
+        for key in reused:
+            del self.by_id[key]
+        return reused
+
     def alive(self) -> Iterator[tuple[Parameter, torch.Tensor]]:
         for parameter in self.by_id.values():
             if (tensor := parameter.get()) is not None and tensor.is_leaf:

@@ -60,6 +60,10 @@ class Tracing:
             self._owed[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
         return step <= self._window_end and line in self._owed and bool(walk.ops)
 
+    def forget(self, parameter_ids: list[int]) -> None:
+        for known in self._known.values():
+            known.difference_update(parameter_ids)
+
     def measure_again(self, step: int) -> None:
         """Measure the steps after this one, if the budget allows."""
         if self._open_window(step):

@@ -26,7 +26,7 @@ class Erased(Rule):
         self._sound_lines: set[str | None] = set()
 
     def on_step(self, step: Step) -> None:
-        self._unused = (self._unused | step.useful) if step.is_finite else set()
+        self._unused = self._unused | (step.useful & step.after.keys()) if step.is_finite else set()
 
     def on_update(self, update: Update) -> None:
         """A script may drop some gradients on purpose, but not all that an optimizer has."""
