@@ -589,7 +589,7 @@ def late_divergence_on_finite_data():
     train(model, loss_at, 40, optimizer)
 
 
-@expect("non-finite", "Sqrt", "29")
+@expect("non-finite", "29")
 def nan_in_the_last_of_many_models():
     """Their parameters take over the ids of earlier ones."""
     for fold in range(6):

@@ -29,6 +29,7 @@ from dotgrad.producer.tensors import is_parameter
 _MEASUREMENTS = 2
 _LONGEST_WINDOW = 6  # Steps that are traced in a row.
 _FREE_WINDOWS = 4  # After these, there is at most one each time that the step count doubles.
+_LONGEST_PAUSE = 2_000  # Steps. That bounds the wait, for a script that trains many models.
 _MOST_PASSES = 2_000  # A script may run a model for long before it trains.
 _MOST_TEMPLATES = 8
 
@@ -128,7 +129,8 @@ class Tracing:
 
     def _open_window(self, step: int) -> bool:
         if step > self._window_end:
-            if self._windows >= _FREE_WINDOWS and step < 2 * self._window_start:
+            pause = min(self._window_start, _LONGEST_PAUSE)
+            if self._windows >= _FREE_WINDOWS and step < self._window_start + pause:
                 return False
             self._windows += 1
             self._window_start, self._window_end = step, step + _LONGEST_WINDOW

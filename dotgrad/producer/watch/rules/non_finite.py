@@ -62,8 +62,9 @@ class NonFinite(Rule):
             self._count(_MASKED, step)
 
     def on_update(self, update: Update) -> None:
-        if self._is_in_gradients and self._suspects and update.gradients:
-            self._suspects[[*self._suspects][-1]] = True
+        last = next(reversed(self._suspects), None)
+        if self._is_in_gradients and last is not None and (update.gradients or last.others):
+            self._suspects[last] = True
 
     def before_backward(self, call: BackwardCall) -> None:
         self._read_weights(call.step.before)
