@@ -326,3 +326,20 @@ def test_other_experts():
     assert told(routed([0, 1, 1, 2]), routed([0, 1, 2, 2])) == ["the experts of 0 got other tokens"]
     assert told(routed([0, 1, 1, 2]), routed([1, 0, 2, 1])) == []
     assert any("Tanh" in text for text in told(routed([0, 1]), routed([1, 2], act=nn.Tanh)))
+
+
+def test_a_norm_that_moves_past_the_last_of_several_sums_is_said_to_move():
+    class Block(nn.Module):
+        def __init__(self, norm_first):
+            super().__init__()
+            self.norm_first, self.norm = norm_first, nn.LayerNorm(4)
+            self.first, self.second, self.third = (nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            x = x + self.first(x)
+            x = x + self.second(x)
+            return x + self.third(self.norm(x)) if self.norm_first else self.norm(x + self.third(x))
+
+    models = (nn.Sequential(*[Block(first) for _ in range(6)]) for first in (True, False))
+    result = dotgrad.diff(*(dotgrad.capture(model, torch.ones(2, 4)) for model in models))
+    assert [change.kind for change in result.changes] == ["moved"]

@@ -233,7 +233,8 @@ class Edits:
         lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
         # Among identical layers, prefer as the new one that which renumbers the fewest others.
         renumbering = len(self.renumbered) / (self._leaf_count or 1)
-        rest = len(self.regions) + lesser * _DETAIL_COST + renumbering
+        # The same edit in one more place is a detail too, or one tangle would beat six clear moves.
+        rest = (len(self.regions) + lesser) * _DETAIL_COST + renumbering
         return _SENTENCE_COST * sentences + nodes + rest
 
     @property
