@@ -88,9 +88,10 @@ class Exporter:
             outcomes: list[_Outcome] = []
             for name in [self._builder.name] if self._builder.name else self._choose():
                 outcomes.append(self._with_arguments(name))
+                guessed, result = outcomes[-1]
                 # If a model fails with nothing but its author's own arguments, that is the news.
-                is_own = self._candidates is None or self._candidates.is_ready(name)
-                if isinstance(outcomes[-1][1], Graph) or is_own or self._clock.left() < 0:
+                is_own = not guessed.args and self._candidates and self._candidates.is_ready(name)
+                if isinstance(result, Graph) or is_own or self._clock.left() < 0:
                     break
             # Of several failures, one whose model was built says most.
             guessed, result = max(

@@ -12,6 +12,7 @@ import ast
 import math
 import re
 from collections.abc import Callable, Mapping
+from itertools import filterfalse
 from typing import Any
 
 from torch import nn
@@ -77,6 +78,11 @@ class Candidates:
                 self._parts.discard(name)
         ready = filter(self.is_ready, self._factories)
         self._parts |= used_by(ready, self._definitions).difference(self._classes)
+        for name in self._factories:  # What needs arguments and gets them here is a part.
+            used = used_by([name], self._definitions).intersection(names)
+            is_laid_out = "Sequential(" in ast.unparse(self._definitions[name])
+            inner = used if is_laid_out else used.difference(self._classes)
+            self._parts.update(filterfalse(self.is_ready, inner))
         self.names = _preferring(names, lambda name: name not in self._parts)
         self.names = _preferring(self.names, lambda name: not self._is_block(name))
 
@@ -109,10 +115,15 @@ class Candidates:
                 file=str(self._program.path),
             )
         names = self._smallest_first(self._by_readiness(kept[0]))
-        # A class that only passes its arguments on does not show what they are. Its base does.
-        bases = getattr(self._values.get(names[0]), "__mro__", ())[1:]
-        whole = [one.__name__ for one in bases if "forward" in vars(one)]
-        return names + [name for name in whole if name in self._classes]
+        # Where its arguments cannot be guessed, a class may have a base or a method that does.
+        value = self._values.get(names[0])
+        bases = [
+            one.__name__ for one in getattr(value, "__mro__", ())[1:] if "forward" in vars(one)
+        ]
+        methods = [
+            f"{names[0]}.{one}" for one in ("from_name", "from_config") if hasattr(value, one)
+        ]
+        return names + methods + [name for name in bases if name in self._classes]
 
     def _by_readiness(self, names: list[str]) -> list[str]:
         return sorted(names, key=self._readiness)

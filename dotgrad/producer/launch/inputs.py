@@ -77,7 +77,7 @@ def _assembled(value: Any, path: str) -> Any:
 
 def _value(key: str, spec: str, model: nn.Module, scope: Mapping[str, Any]) -> Any:
     if spec.startswith("py:") or spec.lower() in ("none", "true", "false"):
-        return value_of(spec if spec.startswith("py:") else spec.lower(), scope)
+        return value_of(spec if spec.startswith("py:") else spec.lower(), {**scope, "model": model})
     match = _SPEC.fullmatch(spec.replace(" ", ""))
     if match is None:
         raise DotgradError(

@@ -36,7 +36,7 @@ _STAND_INS = {
     r"kernel|^ksize|^(in|input|img|image|n)_?(c|ch|chans?|channels?|nc)$|^nc$": "3",
     r"patch": "8",
     r"dim|size|width|resol": "64",
-    r"head|layer|depth|block|stack|expert|top_?k|ratio|factor|scale|mult|expan|batch": "2",
+    r"head|layer|depth|blocks|stack|expert|top_?k|ratio|factor|scale|mult|expan|batch": "2",
     r"class|label": "10",
 }
 _COMPARED_WITH = r"""(?:["']\])? *(?:==|(?:not )?in) *[\[({]?["']([A-Za-z][\w-]*)["']"""
@@ -165,7 +165,7 @@ class ArgumentGuesses:
             is_config = path.suffix in CONFIG_SUFFIXES or arguments.CONFIG_NAME.search(path.stem)
             is_about = bool(is_config and re.search(rf"\b{title}\b", text.text))
             there = [name for name in names if has_options or (is_config and name in text.text)]
-            count = sum(text.setting(name) is not None for name in there)
+            count = sum(map(text.has_setting, there))
             if count >= (1 if is_about else max(2, len(names) / 2)):
                 scores[text] = count, is_about
         if scores:

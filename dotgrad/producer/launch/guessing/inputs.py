@@ -103,6 +103,7 @@ class InputGuesses:
 
     def _starts(self, shown: Sequence[Shown], shown_first: bool) -> list[Guess]:
         usual = [[spec] for spec in _for_first_layer(self._model)]
+        usual = usual[:1] if self.keys[1:] else usual
         sides = [size for name, size in self._sizes.items() if _IMAGE_SIZE.search(name)]
         specs = [Spec((BATCH, *shape[1:]), "int64" * is_integer) for shape, is_integer in shown]
         specs = [spec for spec in specs if shapes.is_sensible(spec.shape)][:4]
@@ -205,7 +206,7 @@ class InputGuesses:
         more = shapes.with_more_inputs(
             guess, probe, error, [one for one in optional if one not in self._given]
         )
-        others = shapes.changes(guess, probe, str(error), pairs, self._sizes.values())
+        others = shapes.changes(guess, self._model, probe, str(error), pairs, self._sizes.values())
         return Failure(progress, iter([*more, *others]))  # A generator would keep the tensors.
 
 

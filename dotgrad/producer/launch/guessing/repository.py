@@ -59,6 +59,11 @@ class Text(NamedTuple):
                     return value
         return None
 
+    def has_setting(self, name: str) -> bool:
+        """In a config file, it may be a table of further ones."""
+        is_key = not self._is_code() and re.search(rf'\b{name}"?[:\]]', self.text)
+        return bool(is_key or self.setting(name))
+
     def _variable(self, name: str, at: int) -> str | None:
         """The value that a variable was last given above an offset."""
         pattern = re.compile(rf"(?<![\w.]){name} *(?::[\w\[\]. ]+)?=(?!=) *")
@@ -179,7 +184,7 @@ class Repository:
 
 def spelled(value: Any) -> str:
     """A literal as `--arg` takes it. A word needs no quotes."""
-    is_word = isinstance(value, str) and value.isidentifier()
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w-]*", value)
     return value if is_word and value.lower() not in ("none", "true", "false") else repr(value)
 
 

@@ -45,7 +45,12 @@ _NO_SAMPLES = (NONE, _LENGTHS, Spec(text="py:2"), Spec(text="false"))
 
 
 def changes(
-    guess: Guess, probe: Probe, message: str, pairs: list[tuple[int, int]], sizes: Iterable[int]
+    guess: Guess,
+    model: object,
+    probe: Probe,
+    message: str,
+    pairs: list[tuple[int, int]],
+    sizes: Iterable[int],
 ) -> Iterator[Guess]:
     """
     Args:
@@ -68,6 +73,10 @@ def changes(
         seen.append(tuple(map(int, numbers.split(","))))
     wanted = [size for _, size in pairs[:1]]
     ranks = partial(_other_ranks, wanted=wanted, call=probe.call.name, seen=seen)
+    later = [key for key in blamed if key != guess[0][0]]
+    for key in later:  # As the first state of a recurrent model is made.
+        for call in (f"({BATCH})", f"({STEPS})", "()") if hasattr(model, f"init_{key}") else ():
+            yield tuple((dict(guess) | {key: Spec(text=f"py:model.init_{key}{call}")}).items())
     if _ABOUT_DTYPE.search(message) or probe.call.name.startswith("embedding"):
         yield from each(_other_dtypes)
     if re.search("too small|can't be greater", message):  # A photo, or a second of audio.
@@ -80,7 +89,7 @@ def changes(
     for found, size in pairs[:3]:
         yield from each(partial(_scaled, found=found, wanted=size))
     yield from each(ranks)
-    yield from each(lambda _: _NO_SAMPLES, [key for key in blamed if key != guess[0][0]])
+    yield from each(lambda _: _NO_SAMPLES, later)
     yield from each(partial(_resized, sizes=[*sizes, *_USUAL_SIZES]))
     yield from each(_other_dtypes)
     yield from each(ranks, [key for key in tensors if key not in blamed])
@@ -104,7 +113,7 @@ def with_more_inputs(
             parts = [(f"{key}.{field}", spec) for field in fields]
             yield (*(one for one in guess if one[0] != key), *parts)
     # A decoder calls its `decoder_input_ids` just `input_ids`.
-    words = set(re.findall(r"\w+", f"{error} {lines * ('None' in str(error))}"))
+    words = set(re.findall(r"\w+", f"{error} {lines * ('None' in f'{error}{lines}')}"))
     endings = tuple(word for word in words if "_" in word.strip("_"))
     for name in optional:
         if name not in dict(guess) and (name in words or name.endswith(endings)):
