@@ -174,6 +174,7 @@ def class_for(name: str, maker: Maker) -> Any:
         if isinstance(one, type) and one.__module__.partition(".")[0] not in _NOT_THE_AUTHORS
     }
     words = re.findall(r"\w+", str(annotation)) + [key for key in classes if key.lower() == name]
+    words += re.findall(rf"isinstance\({name}, (\w+)\)", source_of(maker))
     if found := [classes[word] for word in words if classes.get(word, maker) is not maker]:
         return found[0]
     if not is_config(name, maker) or re.search(rf"\b{re.escape(name)}\[", source_of(maker)):

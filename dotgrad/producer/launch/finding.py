@@ -100,7 +100,7 @@ class Candidates:
             lambda name: _SIZE.sub("", name.lower()) == stem,
             lambda name: name in self._classes and repository.calls(name),
             lambda name: all(name.lower() in others[-1].lower() for others in kept),
-            lambda name: re.search(rf"(?i)\b{name}\b", repository.title()),
+            lambda name: re.search(rf"(?i)\b{'[-_ ]?'.join(name)}\b", repository.title()),
         )
         for sign in signs:
             if len(kept) > 1:

@@ -36,7 +36,8 @@ _STAND_INS = {
     r"kernel|^ksize|^(in|input|img|image|n)_?(c|ch|chans?|channels?|nc)$|^nc$": "3",
     r"patch": "8",
     r"dim|size|width|resol": "64",
-    r"head|layer|depth|blocks|stack|expert|top_?k|ratio|factor|scale|mult|expan|batch": "2",
+    r"^n$|head|layer|depth|blocks|stack|expert|top_?k|batch": "2",
+    r"ratio|factor|scale|mult|expan": "2",
     r"class|label": "10",
 }
 _COMPARED_WITH = r"""(?:["']\])? *(?:==|(?:not )?in) *[\[({]?["']([A-Za-z][\w-]*)["']"""
@@ -94,6 +95,8 @@ class ArgumentGuesses:
             if f".{key.rpartition('.')[2]}(" not in failing_lines(error):  # That is a method.
                 yield (*guess, (key, next(self._values(key, self._maker))))
             return
+        if isinstance(error, OSError) and self.defaults().get("pretrained") == "True":
+            yield tuple((dict(guess) | {"pretrained": "False"}).items())
         words = re.findall(r"\w+", f"{error} {failing_lines(error)}")
         keys = [key for key, text in guess if not text.startswith("@")]
         named = [key for key in (*keys, *self._unset()) if key.rpartition(".")[2] in words]
@@ -107,6 +110,7 @@ class ArgumentGuesses:
     def _alternatives(self, key: str, text: str) -> list[str]:
         several = [f"({text}, {text})", _as_list(text)] if text.isdigit() else []
         several += [f"[{text[1:-1]}]"] * bool(re.fullmatch(r"'[\d, ]+'", text))  # An option's list.
+        several += ["{}"] * ("." in key)
         return [*self._values(key, self._maker), *several, "None", "2", "64", "3", "256", "0.1"]
 
     def _unset(self) -> Iterator[str]:
@@ -193,7 +197,7 @@ class ArgumentGuesses:
             classes = [key for key, one in self._scope.items() if is_module_class(one)]
             yield from (f"py:{one}" for one in classes if name.lower() in one.lower())
         by_name = (one for words, one in _STAND_INS.items() if re.search(words, name.lower()))
-        value = next(by_name, "64")
+        value = next(by_name, "2" if re.search(rf"range\([\w.]*\b{name}\b", source) else "64")
         is_iterated = re.search(rf"\b{name}\[|(?:\bin|len\(|enumerate\() *[\w.]*\b{name}\b", source)
         if is_iterated or re.search("(?i)list|sequence", annotation):
             yield _as_list(value)

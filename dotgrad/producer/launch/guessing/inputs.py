@@ -33,7 +33,7 @@ _NUMBERS = {"int": "py:2", "float": "py:0.5", "bool": "false"}
 # Up to here a trial on the CPU is quicker than preparing `meta`, and it also checks values.
 _FEW_ELEMENTS = 2**13
 _FEW_BYTES = 2**27
-_IMAGE_SIZE = re.compile("(im|input).*size|resol")
+_IMAGE_SIZE = re.compile("(im|img|image)_?(size|resol)|^resol")
 
 
 class InputGuesses:
@@ -97,19 +97,20 @@ class InputGuesses:
             guess = self._plainest(guess)
         if guess in self._too_large:
             raise TooLarge
-        if self._too_large:
+        if self._too_large.intersection(starts):
             log.info("the usual input may take more than 4 GB, so a smaller one is taken")
         return {key: str(spec) for key, spec in guess}
 
     def _starts(self, shown: Sequence[Shown], shown_first: bool) -> list[Guess]:
         usual = [[spec] for spec in _for_first_layer(self._model)]
         usual = usual[:1] if self.keys[1:] else usual
+        channels = usual[0][0].shape[1] if usual and len(usual[0][0].shape) == 4 else 3
         sides = [size for name, size in self._sizes.items() if _IMAGE_SIZE.search(name)]
+        stated = [[Spec((BATCH, channels, side, side))] for side in sides[:1]]
         specs = [Spec((BATCH, *shape[1:]), "int64" * is_integer) for shape, is_integer in shown]
         specs = [spec for spec in specs if shapes.is_sensible(spec.shape)][:4]
         own = [specs[at:] for at in range(len(specs))]
-        own += [[Spec((BATCH, 3, side, side))] for side in sides[:1]]
-        firsts = [*own, *usual] if shown_first else [*usual, *own]
+        firsts = own + stated + usual if shown_first else usual[:1] + stated + usual[1:] + own
         firsts = firsts or [[Spec((BATCH, STEPS))]]
         # Further inputs are often like the first, or else one number for each sample.
         rests = (firsts[0][0], Spec((BATCH,)), Spec((BATCH,), "int64"))
@@ -183,7 +184,7 @@ class InputGuesses:
         probe, error = self._latest = self._run(guess)
         if isinstance(error, TooLarge):
             self._too_large.add(guess)
-            return Failure((math.inf,), shapes.smaller(guess))
+            return Failure((len(probe.reached),), shapes.smaller(guess))
         if isinstance(error, OutOfTime):  # It may well have worked.
             return Failure((len(probe.reached),))
         if isinstance(error, MissingFieldError) and error.args[0].split(".")[0] not in self.keys:

@@ -81,6 +81,8 @@ def changes(
         yield from each(_other_dtypes)
     if re.search("too small|can't be greater", message):  # A photo, or a second of audio.
         yield from each(lambda spec: _resized(spec, [224 if len(spec.shape) > 3 else 16000]))
+    if not any(map(is_parameter, probe.call.tensors)):  # A mask or a state can often be left out.
+        yield from each(lambda _: [NONE], later)
     if _ABOUT_RANK.search(message) or not pairs:
         yield from each(ranks)
     for found, size in pairs[:8]:
