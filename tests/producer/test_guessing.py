@@ -292,6 +292,12 @@ def test_a_guessed_input_is_never_too_large():
     assert "a smaller one is taken" in done.notes
 
 
+def test_a_table_that_is_filled_number_by_number_leaves_time_for_the_inputs():
+    table = "self.table = torch.zeros(10**5); [self.table.__setitem__(i, 1) for i in range(10**5)]"
+    write(module("width", f"{table}; self.fc = nn.Linear(width, 1)", "x", "return self.fc(x.mT)"))
+    assert 64 in Export().shapes["x"]
+
+
 def test_code_for_a_gpu_runs_without_one():
     result = "return self.fc(x.cuda()) + torch.ones(4, device='cuda:0').to(torch.device('cuda'))"
     write(module("", "self.fc = nn.Linear(4, 4)", "x", result) + "net = Net().cuda().to('cuda')")

@@ -44,6 +44,7 @@ def samples():
         "torch": torch,
         "overrides": torch.overrides,
         "tensor": tensor,
+        "op": torch.ops.aten.add_.Tensor,
         "storage": tensor.untyped_storage(),
         "dtensor": importlib.import_module("torch.distributed.tensor").DTensor,
         "func": torch.ops.aten.add.Tensor,

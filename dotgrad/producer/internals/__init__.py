@@ -26,7 +26,20 @@ schemas_of = torch._C._jit_get_schemas_for_operator
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
 # Runs a function past its own check for modes. torch 2.11 lacks it.
 redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
+Conv = torch.nn.modules.conv._ConvNd
+to_copy = torch.ops.aten._to_copy.default
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import dynamo, which takes a second.
+
+
+def writes_values(op: Any) -> bool:
+    """Whether an aten op overwrites the values of an argument."""
+    return bool(op._schema.is_mutable) and torch.Tag.inplace_view not in op.tags
 
 
 def shows_saved_tensors() -> bool:

@@ -23,6 +23,7 @@ from dotgrad.producer.launch.user_code import UserCodeError, reported, silenced
 
 # Filling more weights than this takes seconds, which are lost if the model is then too large.
 _QUICK_BYTES = 768 * 2**20
+_MOST_TRIAL_WRITES = 500  # A table that is filled number by number is very slow on `meta`.
 
 
 class Builder(ExitStack):
@@ -77,12 +78,8 @@ class Builder(ExitStack):
         """
         try:
             # Temporaries count against the limit too, so it leaves room for those.
-            with (
-                silenced(),
-                effects_refused(but_for_models=False),
-                self._on(META),
-                MemoryLimit(2 * most),
-            ):
+            limit = MemoryLimit(2 * most, _MOST_TRIAL_WRITES)
+            with silenced(), effects_refused(but_for_models=False), self._on(META), limit:
                 model = self._call(name, texts)
         except (Refused, TooLarge):
             return math.inf

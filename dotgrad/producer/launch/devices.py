@@ -71,16 +71,17 @@ class TooLarge(BaseException):
 
 
 class MemoryLimit(TorchFunctionMode):
-    """Raises `TooLarge` when the tensors that are made add up to more than `most` bytes."""
+    """Raises `TooLarge` after `most` bytes of new tensors, or so many `writes` of items."""
 
-    def __init__(self, most: float) -> None:
+    def __init__(self, most: float, writes: float = math.inf) -> None:
         super().__init__()
-        self._most = most
+        self._most, self._writes = most, writes
         self._sizes: dict[int | None, int] = {}  # A storage that is freed hands its key on.
-        self.total = 0
+        self._total = 0
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._writes -= func is torch.Tensor.__setitem__
         if func in _ALLOCATORS:
             shape = kwargs.get("size", args[0] if args and not isinstance(args[0], int) else args)
             if isinstance(shape, tuple | list) and all(type(size) is int for size in shape):
@@ -89,11 +90,11 @@ class MemoryLimit(TorchFunctionMode):
         is_plain = type(result) in (torch.Tensor, torch.nn.Parameter)
         if is_plain and (key := storage_key(result)):
             size = result.untyped_storage().nbytes()
-            self.total += size - self._sizes.get(key, 0)
+            self._total += size - self._sizes.get(key, 0)
             self._sizes[key] = size
-            self._require(0)
+        self._require(0)
         return result
 
     def _require(self, more: int) -> None:
-        if self.total + more > self._most:
+        if self._total + more > self._most or self._writes < 0:
             raise TooLarge

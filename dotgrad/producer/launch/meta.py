@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.producer.frames import SourceLines, is_user_file
-from dotgrad.producer.internals import without_torch_function
+from dotgrad.producer.internals import DispatchMode, to_copy, without_torch_function, writes_values
+from dotgrad.producer.launch.operands import new_bytes, tensors_in, with_each
 from dotgrad.producer.tensors import storage_key
 
 _MOST_BYTES = 2**24
@@ -33,7 +32,7 @@ def needs_values(error: BaseException) -> bool:
     return isinstance(error, NotImplementedError) or bool(_NEEDS_VALUES.search(str(error)))
 
 
-class MetaValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
     """
     Attributes:
         blind_reads: The source line of each read that got zeros.
@@ -43,12 +42,8 @@ class MetaValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
         super().__init__()  # type: ignore[no-untyped-call]
         # By storage: itself, so that its key is not used again, and its copy on the CPU.
         self._copies: dict[int | None, tuple[Any, Any]] = {}
-        self._bytes = 0
+        self._room = _MOST_BYTES_IN_ALL
         self.blind_reads: list[str] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import dynamo, which takes a second.
 
     def caveats(self) -> Iterator[str]:
         if lines := list(dict.fromkeys(self.blind_reads)):
@@ -59,72 +54,71 @@ class MetaValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            return self._call(func, args, kwargs or {})
+            return (
+                func(*args, **kwargs or {})
+                if func.is_view
+                else self._call(func, args, kwargs or {})
+            )
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tensors = _tensors((args, kwargs))
-        unknown = [one for one in tensors if one.is_meta and storage_key(one) not in self._copies]
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
-        if writes and (unknown or is_random) and args and _tensors(args[0])[0].is_meta:
-            self._copies.pop(storage_key(_tensors(args[0])[0]), None)
-            if len(tensors) == 1:  # A weight is initialised, for which torch takes long on `meta`.
+        tensors = tensors_in([*args, *kwargs.values()])
+        is_blind = any(one.is_meta and storage_key(one) not in self._copies for one in tensors)
+        is_known = not (is_blind or torch.Tag.nondeterministic_seeded in func.tags)
+        writes = writes_values(func)
+        if writes and "out" not in kwargs and tensors[0].is_meta:
+            if not is_known:
+                self._copies.pop(storage_key(tensors[0]), None)
+            else:
+                self._on_cpu(func, args, kwargs)
+            if is_known or len(tensors) == 1:  # Nothing is left to check, and `meta` is slow.
                 return args[0]
+        elif writes:
+            self._copies.pop(storage_key(tensors[-1]), None)
+        if "grouped_mm" in func.__name__:  # On `meta` it takes only what a GPU does.
+            result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
+            return result.to(args[0].dtype)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            if "BFloat16" in str(error) and "grouped_mm" in func.__name__:  # A rule of GPUs only.
-                return func(*(one.bfloat16() for one in args[:2]), *args[2:], **kwargs).to(
-                    args[0].dtype
-                )
             if not needs_values(error):
                 raise
-            self._note(bool(unknown))
+            self._note(is_blind)
             result = self._on_cpu(func, args, kwargs)
-            if writes or func is torch.ops.aten._to_copy.default:
+            if writes or func is to_copy:
                 return args[0] if writes else result
-            return tree_map(lambda one: self._to_meta(one, not unknown), result)
-        results = _tensors(result)
-        is_known = not (unknown or is_random or func.is_view or "empty" in func.__name__)
-        size = sum(one.numel() * one.element_size() for one in results)
-        if is_known and results and results[0].is_meta and self._has_room(size, writes):
-            values = self._on_cpu(func, args, kwargs) if writes or _is_new(results, tensors) else ()
-            for one, value in zip(() if writes else results, _tensors(values), strict=False):
-                self._keep(one, value)
+            return with_each(
+                lambda one: self._keep(one.to("meta"), one if is_known else None), result
+            )
+        results = [one for one in tensors_in([result]) if one.is_meta]
+        has_room = 0 < (size := new_bytes(results, tensors)) < min(_MOST_BYTES, self._room)
+        if is_known and has_room and "empty" not in func.__name__:
+            self._room -= size
+            for pair in zip(results, tensors_in([self._on_cpu(func, args, kwargs)]), strict=False):
+                self._keep(*pair)
         return result
 
-    def _has_room(self, size: int, writes: bool) -> bool:
-        return writes or (size <= _MOST_BYTES and self._bytes <= _MOST_BYTES_IN_ALL)
-
     def _on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map(self._value, (args, kwargs))
-        return func(*args, **kwargs)
+        kwargs = {
+            key: "cpu" if key == "device" else with_each(self._value, one)
+            for key, one in kwargs.items()
+        }
+        return func(*with_each(self._value, args), **kwargs)
 
-    def _value(self, one: Any) -> Any:
-        if isinstance(one, torch.device):
-            return torch.device("cpu")
-        if not (isinstance(one, torch.Tensor) and one.is_meta):
-            return one
-        blank = torch.zeros((), dtype=one.dtype, device="cpu")
-        if kept := self._copies.get(storage_key(one)):
-            return blank.set_(kept[1], one.storage_offset(), one.shape, one.stride())
-        return blank.expand(one.shape).contiguous()
+    def _value(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        blank = torch.zeros((), dtype=tensor.dtype, device="cpu")
+        if kept := self._copies.get(storage_key(tensor)):
+            return blank.set_(kept[1], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return blank.expand(tensor.shape).contiguous()
 
-    def _to_meta(self, value: Any, is_known: bool) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        tensor = torch.empty_like(value, device="meta")
-        if is_known:
-            self._keep(tensor, value)
-        return tensor
-
-    def _keep(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and tensor.shape == value.shape:
+    def _keep(self, tensor: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor:
+        if value is not None and tensor.layout == torch.strided and tensor.shape == value.shape:
             storage = tensor.untyped_storage()
             copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
             self._copies[storage_key(tensor)] = storage, copy
-            self._bytes += storage.nbytes()
             self._value(tensor).copy_(value)
+        return tensor
 
     def _note(self, is_blind: bool) -> None:
         if is_blind:
@@ -143,26 +137,13 @@ class MetaLiterals(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.tensor and not _tensors(args):
-            made = func(*args, **kwargs | {"device": "cpu", "requires_grad": False})
-            return made.to(kwargs.get("device") or "meta").requires_grad_(
-                kwargs.get("requires_grad", False)
-            )
+        if func is torch.tensor and not (tensors_in(args) or kwargs.get("requires_grad")):
+            return func(*args, **kwargs | {"device": "cpu"}).to(kwargs.get("device") or "meta")
         if func is torch.Tensor.__getitem__ and type(args[1]) is tuple:
-            parts = (
-                torch.tensor(one, device="cpu") if _is_numbers(one) else one for one in args[1]
-            )
-            args = args[0], tuple(parts)
+            args = args[0], tuple(map(_as_index, args[1]))
         return func(*args, **kwargs)
 
 
-def _is_numbers(value: Any) -> bool:
-    return type(value) is list and set(map(type, value)) == {int}
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [one for one in tree_flatten(value)[0] if isinstance(one, torch.Tensor)]
-
-
-def _is_new(results: list[torch.Tensor], operands: list[torch.Tensor]) -> bool:
-    return set(map(storage_key, results)).isdisjoint(map(storage_key, operands))
+def _as_index(part: Any) -> Any:
+    is_numbers = type(part) is list and set(map(type, part)) == {int}
+    return torch.tensor(part, device="cpu") if is_numbers else part

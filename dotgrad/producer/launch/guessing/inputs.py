@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from dotgrad.base.progress import log
+from dotgrad.producer import internals
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.launch.arguments import MissingFieldError
 from dotgrad.producer.launch.devices import META, TooLarge, weight_bytes
@@ -115,19 +116,11 @@ class InputGuesses:
         # Further inputs are often like the first, or else one number for each sample.
         rests = (firsts[0][0], Spec((BATCH,)), Spec((BATCH,), "int64"))
         starts: list[Guess] = [()] * self._may_suffice
-        if like := {key: text for key, text in self._like.items() if key not in self._given}:
-            is_named_alike = all(key.partition(".")[0] in self._declared for key in like)
-            names = (
-                like
-                if is_named_alike
-                else [key for key in self._declared if key not in self._given]
-            )
-            starts.append(
-                tuple(
-                    (key, Spec(text=text))
-                    for key, text in zip(names or like, like.values(), strict=False)
-                )
-            )
+        like = {key: Spec(text=text) for key, text in self._like.items() if key not in self._given}
+        if not all(key.partition(".")[0] in self._declared for key in like):  # Then by position.
+            free = [key for key in self._declared if key not in self._given] or like
+            like = dict(zip(free, like.values(), strict=False))
+        starts += [tuple(like.items())] * bool(like)
         starts += [self._start(firsts[0], rest) for rest in rests]
         return starts + [self._start(specs, specs[0]) for specs in firsts[1:]]
 
@@ -230,7 +223,7 @@ def _for_first_layer(model: nn.Module) -> list[Spec]:
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             return [Spec((BATCH, STEPS), "int64")]
-        if isinstance(layer, nn.modules.conv._ConvNd):
+        if isinstance(layer, internals.Conv):
             rank, channels = len(layer.kernel_size), layer.in_channels or 3
             return [Spec((BATCH, channels, *[side] * rank)) for side in SIDES[rank]]
         if isinstance(layer, nn.RNNBase):

@@ -23,7 +23,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dotgrad.producer.frames import is_user_file
 from dotgrad.producer.launch.devices import TooLarge
-from dotgrad.producer.tensors import storage_key, written_by
+from dotgrad.producer.launch.operands import flat, new_bytes, tensors_in, with_each
+from dotgrad.producer.tensors import written_by
 
 # The axis of the data, and the axis of the weight, that a function needs to be equal.
 _AXES = {
@@ -83,7 +84,7 @@ class Probe(TorchFunctionMode):
         if not self._has_time():
             raise OutOfTime
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        tensors = _tensors_in([*args, *kwargs.values()])
+        tensors = tensors_in([*args, *kwargs.values()])
         sources = set().union(*(self._sources.get(one, ()) for one in tensors))
         self.blamed = sources or self.blamed
         self.used |= sources
@@ -98,11 +99,11 @@ class Probe(TorchFunctionMode):
                 and sum(one.numel() for one in tensors if one in self._sources) > _FEW_ELEMENTS
             ):
                 with suppress(Exception):  # Its result may be too large even to make.
-                    self._require_room(_new_bytes(self._on_meta(func, args, kwargs), []))
+                    self._require_room(new_bytes(self._on_meta(func, args, kwargs), []))
             self._before_write(written_by(name, args, kwargs))
             result = func(*args, **kwargs)
         self.call = Call()
-        self._room -= _new_bytes(result, tensors)
+        self._room -= new_bytes(result, tensors)
         self._require_room(0)
         caller = sys._getframe(1)
         self.reached |= {(caller.f_code, caller.f_lineno, name)}
@@ -118,22 +119,22 @@ class Probe(TorchFunctionMode):
             raise TooLarge
 
     def _marked(self, result: Any, sources: set[str]) -> Any:
-        for tensor in _tensors_in([result]) if sources else ():
+        for tensor in tensors_in([result]) if sources else ():
             self._sources[tensor] = sources
         return result
 
     def _on_meta(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        layouts = _mapped(_layout, [args, *kwargs.items()])
+        layouts = with_each(_layout, [args, *kwargs.items()])
         key = func, repr(layouts)
         if key in self._shapes:
             known = self._shapes[key]
             return torch.empty_strided(**known, device="meta") if known else args[0]
-        new_args, values = _mapped(lambda one: one.to("meta"), [args, [*kwargs.values()]])
+        new_args, values = with_each(lambda one: one.to("meta"), [args, [*kwargs.values()]])
         result = func(*new_args, **dict(zip(kwargs, values, strict=True)))
         if isinstance(result, torch.Tensor) and result.is_floating_point() and result.is_meta:
             if args and result is args[0] and layouts[0][0] == _layout(result):
                 self._shapes[key] = None  # It works in place.
-            elif _new_bytes(result, _tensors_in(new_args)):
+            elif new_bytes(result, tensors_in(new_args)):
                 self._shapes[key] = _layout(result)
         return result
 
@@ -194,25 +195,5 @@ def _layout(tensor: torch.Tensor) -> dict[str, Any]:
     return {"size": tensor.shape, "stride": tensor.stride(), "dtype": tensor.dtype}
 
 
-def _flat(values: Any) -> list[Any]:
-    return [one for each in values for one in (each if isinstance(each, tuple | list) else [each])]
-
-
 def _numbers(values: Any) -> list[int]:
-    return [one for one in _flat(values) if type(one) is int] or [0]
-
-
-def _tensors_in(values: Any) -> list[torch.Tensor]:
-    return [one for one in _flat(values) if isinstance(one, torch.Tensor)]
-
-
-def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(change, part) for part in value)
-    return change(value) if isinstance(value, torch.Tensor) else value
-
-
-def _new_bytes(result: Any, operands: list[torch.Tensor]) -> int:
-    old = set(map(storage_key, operands))
-    new = [one for one in _tensors_in([result]) if storage_key(one) not in old | {None}]
-    return sum(one.untyped_storage().nbytes() for one in new)
+    return [one for one in flat(values) if type(one) is int] or [0]
