@@ -192,6 +192,7 @@ OTHER_SETTINGS = [
     lambda x, *_: x * cos(x) + torch.cat([-x[..., 4:], x[..., 4:]], -1) * sin(x),
     lambda x, *_: x * cos(x) + torch.cat([-x[:, 2:], x[:, :2]], 1) * sin(x),
     lambda x, w, b, m: torch.einsum("btd,ed->btde", x, m),
+    lambda x, *_: ((e := (x @ x.mT).exp()) / e.sum(-2, keepdim=True)) @ x,
 ]
 SOURCES = pytest.mark.parametrize("source", ["export", "named", "nameless"])
 
@@ -212,9 +213,16 @@ def test_a_lookalike_is_not_given_the_name(source):
     assert found == [set()] * len(found)
 
 
+def test_a_scaled_summand_is_no_bias():
+    model = Around(Spelled(lambda x, w, b, m: torch.add(x @ m, b, alpha=2).sin() @ m))
+    found = [each["type"] for each in layers(graph_of(model, "export"))]
+    assert found[1:-1] == ["Linear", "Add", "Sin", "Linear"]
+
+
 def test_attention_is_followed_along_any_axes():
     for function in (
         lambda x, *_: (x @ x.mT).softmax(-2).mT @ x,
+        lambda x, *_: ((e := (x @ x.mT).exp()) / e.sum(-1, keepdim=True)) @ x,
         lambda x, *_: x.mT @ (x @ x.mT).softmax(-1).mT,
         lambda x, *_: torch.einsum(
             "bkq,bkd->bqd", torch.einsum("bkd,bqd->bkq", x, x).softmax(1), x

@@ -1,8 +1,11 @@
 """A run says how its odd block differs, and is silent about what is no difference."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import dotgrad
 from dotgrad.view.build import view_of
@@ -34,9 +37,8 @@ class Stack(nn.Module):
 
 
 def marks(model):
-    (run,) = [
-        box for box in view_of(dotgrad.collapse(dotgrad.capture(model, X))).boxes() if box.block
-    ]
+    boxes = view_of(dotgrad.collapse(dotgrad.capture(model, X))).boxes()
+    (run,) = [box for box in boxes if box.block and box.block.kind == "run"]
     assert len(run.block.instances) == len(model.blocks)
     return [each for each in run.details[1:] if "params" not in each and "→" not in each]
 
@@ -139,3 +141,41 @@ def test_a_result_of_the_last_block_that_nothing_uses_is_no_difference():
             return image
 
     assert marks(Joint()) == []
+
+
+def test_of_two_blocks_only_the_next_index_is_a_loop():
+    def two(index):
+        return marks(Stack([lambda h, x, at=at: h * x[:, at, None] for at in (0, index)]))
+
+    assert (two(1), two(2)) == ([], ["1 differs: Select index [:, 2, None]"])
+
+
+def test_a_setting_of_a_layer_with_weights_is_no_loop_index():
+    model = Stack([torch.mul] * 4)
+    for at, block in enumerate(model.blocks, 1):
+        block.first = nn.Conv1d(4, 4, 3, padding="same", dilation=at)
+    assert marks(model) == ["Conv dilation from 1 to 4"]
+
+
+def test_weights_that_change_places_are_said():
+    model = Stack([torch.mul] * 4)
+    for at, block in enumerate(model.blocks):
+        block.first = norm = nn.LayerNorm(6)
+        names = ["bias", "weight"] if at == 2 else ["weight", "bias"]
+        norm.forward = partial(
+            functional.layer_norm,
+            normalized_shape=[6],
+            **dict(zip(names, norm.parameters(), strict=True)),
+        )
+    assert marks(model) == ["2 differs: has other wiring"]
+
+
+def test_blocks_that_take_other_masks_of_the_data_are_said():
+    masks = {}
+
+    def given(x, index):
+        masks.update({} if index else {0: x > 0, 1: x > 1})
+        return masks[index % 2]
+
+    model = Stack([lambda h, mask: h.masked_fill(mask, 0)] * 4, given=given)
+    assert marks(model) == ["1 and 3 differ: takes Gt 2"]

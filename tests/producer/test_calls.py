@@ -5,6 +5,7 @@ import ctypes
 import io
 import math
 import random
+import runpy
 
 import numpy
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import dotgrad
 from dotgrad.model.calls import call_graph
 from dotgrad.model.node import DATA
+from tests.support import ROOT
 
 X = torch.linspace(-1, 1, 24).view(2, 3, 4)
 
@@ -341,3 +343,52 @@ def test_on_meta_fused_attention_saves_what_a_kernel_saves():
         return sum(node.saved_bytes or 0 for node in graph.nodes)
 
     assert saved("meta") == pytest.approx(saved("cpu"), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        (OFFSETS <= 0) & (OFFSETS != -2),
+        (OFFSETS <= 0).index_put((torch.tensor(3), torch.tensor(1)), torch.tensor(False)),
+        torch.stack([OFFSETS <= 0, OFFSETS >= 0, OFFSETS <= 0]),
+    ],
+)
+def test_a_mask_that_is_nearly_causal_is_not_called_so(tensor):
+    assert "pattern" in constant(tensor).mask
+
+
+def test_a_copy_that_stops_the_gradient_is_a_call():
+    (call, _) = calls(lambda _, h: torch.no_grad()(torch.clone)(h) + h)
+    assert call.op == "aten::clone"
+
+
+def test_attention_drops_nothing_in_evaluation():
+    def rate(model):
+        (call,) = [x.node for x in dotgrad.capture(model, X, X, X).calls if x.node.op]
+        return call.arguments["dropout_p"]
+
+    model = nn.MultiheadAttention(4, 2, dropout=0.25)
+    assert (rate(model), rate(model.eval())) == ("0.25", "0")
+
+
+def test_the_buffers_of_a_frozen_norm_are_no_constants():
+    def export(value):
+        held = {name: torch.arange(4.0) + value for name in ("running_mean", "bias")}
+        model = Net(lambda net, h: h - net.running_mean + net.bias, **held)
+        return dotgrad.render(dotgrad.capture(model, X), "json")
+
+    assert export(1) == export(2)
+
+
+@pytest.mark.parametrize("format", ["json", "dot"])
+def test_a_stored_export_with_calls_is_still_compared_by_them(format):
+    model = runpy.run_path(str(ROOT / "tests/producer/baselines/models.py"))["WithConstants"]
+    stored = dotgrad.read(ROOT / f"tests/frozen/calls-2.{format}")
+
+    def changes(**settings):
+        export = dotgrad.capture(model(**settings), torch.ones(2, 3).long())
+        return " ".join(change.text for change in dotgrad.diff(stored, export).changes)
+
+    assert changes() == ""
+    assert "table has other values" in changes(base=50.0)
+    assert "window 2 → 1" in changes(window=1)

@@ -4,8 +4,10 @@ That of `sharded.json` needs a process group, and is in `two_ranks.py`. `cut-off
 the third step of a script in `test_record.py`.
 """
 
+import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
+from torch.nn import functional
 
 
 def checkpoint_wrapper():
@@ -34,3 +36,18 @@ class WithExtras(nn.Sequential):
 
 def object_output():
     return WithExtras(nn.Embedding(2, 4), nn.Linear(4, 4))
+
+
+class WithConstants(nn.Module):
+    """That of `tests/frozen/calls-2.*`."""
+
+    def __init__(self, base=100.0, window=2):
+        super().__init__()
+        self.embed, self.window = nn.Embedding(2, 4), window
+        self.register_buffer("table", base ** -torch.linspace(0, 1, 4))
+
+    def forward(self, ids):
+        hidden = self.embed(ids) * self.table.cos() / ids.sum().item()
+        mask = torch.ones(3, 3).tril().triu(1 - self.window).bool()
+        attended = functional.scaled_dot_product_attention(hidden, hidden, hidden, mask)
+        return attended[:, -1].topk(2, largest=False)
