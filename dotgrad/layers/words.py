@@ -54,15 +54,29 @@ class Words:
             return [f"{_SIGNS[layer.type]} {float(number):.4g}"] if is_number else []
         return []
 
-    def split(self, moves: Iterable[int]) -> str | None:
-        """Such as `split in 3`, if one of some moves cuts a result into a few parts."""
+    def split(self, last: int, moves: Iterable[int]) -> str | None:
+        """Such as `split in 3`, if the moves after an op cut its result into a few parts."""
         for call in (self._call_of.get(move) for move in moves):
             if self._calls and call is not None and self._labels[call] in _SPLITS:
                 parts = len(self._calls.shapes.get(call, ()))
                 sizes = _NUMBER.findall(dict(self._graph.nodes[call].attrs).get("sizes", ""))
                 uneven = f": {', '.join(sizes)}" * (len(set(sizes)) > 1)
                 return f"split in {parts}{uneven}" if 1 < parts <= _MOST_PARTS else None
-        return None
+        return self._sliced(self._call_of[last]) if last in self._call_of else None
+
+    def _sliced(self, call: int) -> str | None:
+        """As in `qkv[0], qkv[1], qkv[2]`. Two slices are more often a layer's own halves."""
+        nodes, users = self._graph.nodes, self._consumers[call]
+        while len(users) == 1 and users[0] in self._recorded.wiring.moves:
+            users = self._consumers[users[0]]
+        is_cut = all(self._labels[user] in ("Select", "Slice") for user in users)
+        is_whole = sum(nodes[user].elements for user in users) == nodes[call].elements
+        is_split = is_cut and is_whole and 2 < len(users) <= _MOST_PARTS
+        return f"split in {len(users)}" if is_split else None
+
+    @cached_property
+    def _consumers(self) -> list[list[int]]:
+        return self._graph.consumers()
 
     def _attention(self, main: int) -> list[str]:
         nodes, inputs, labels = self._graph.nodes, self._graph.inputs, self._labels

@@ -18,9 +18,10 @@ from dotgrad.base.wording import counted
 from dotgrad.model.hierarchy import Block, Item, blocks_in, ops_in
 from dotgrad.page.layer_bodies import LayerBodies, LayerBody
 from dotgrad.page.nodes import NodeTable, Numbering, display_text
+from dotgrad.view.drawing import Opens
 from dotgrad.view.fitting import fitting_plan
 from dotgrad.view.opening import sectioned
-from dotgrad.view.panels import Opens, PanelMaker
+from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Box, Panel
 from dotgrad.view.tidying import renamed
 

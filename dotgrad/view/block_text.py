@@ -12,6 +12,8 @@ from dotgrad.view.variation import short_names
 
 _MOST_SHAPES = 2
 _MOST_TYPES = 4
+# A helper names another that it calls, if that makes this share of its ops.
+_MOST_WORK = 0.9
 
 
 class BlockText:
@@ -56,10 +58,17 @@ class BlockText:
         ]
 
     def _stack(self, block: Block) -> list[str]:
-        """Such as `24 × DenseLayer`, for a module that is mostly one run."""
-        items = block.instances[0].items if block.kind == "module" and block.title else ()
-        runs = [each for each in items if isinstance(each, Block) and len(each.instances) > 1]
-        if len(runs) != 1 or not runs[0].title or 2 * len(runs[0].ops()) < len(block.ops()):
+        """Such as `24 × DenseLayer`, for a module that is mostly one run, or a helper's work."""
+        inner = [each for each in block.instances[0].items if isinstance(each, Block)]
+        if block.kind == "function":
+            main = (each for each in inner if len(each.ops()) > _MOST_WORK * len(block.ops()))
+            return [f"calls {each.title}" for each in main if each.kind == "function"]
+        runs = [each for each in inner if len(each.instances) > 1 and block.kind == "module"]
+        if (
+            len(runs) != 1
+            or not (block.title and runs[0].title)
+            or 2 * len(runs[0].ops()) < len(block.ops())
+        ):
             return []
         return [f"{len(runs[0].instances):,} × {runs[0].title}"] * (block.title not in CONTAINERS)
 
@@ -93,12 +102,16 @@ class BlockText:
         used = {source for op in ops for source in inputs[op]}
         ends = [op for op in ops if op not in used and self.steps.uses[op]]
         ends = [op for op in ends if op not in layers.wiring.constants] or ends
+        names = self.steps.names(instance, of_results=True)
+        returned = [key[0] for key in names if isinstance(key, tuple)]
         shapes: dict[str, None] = {}
         for end in ends:
             # The block itself may still reshape it.
             moves = (move for move in layers.guests.get(end, ()) if layers.origins[move] == end)
             own = [op for op in moves if not modules.isdisjoint(lineage(nodes[op].module or ""))]
-            if (shape := nodes[max(own, default=end)].shape) is not None:
-                shapes[self.steps.shape_text(shape)] = None
+            named = [op for op in returned if layers.origins.get(op, op) == end]
+            for op in named + sorted(own)[-1:] or [end]:
+                if (shape := nodes[op].shape) is not None:
+                    shapes[self.steps.shape_text(shape)] = None
         shown = list(shapes)[:_MOST_SHAPES] + ["…"] * (len(shapes) > _MOST_SHAPES)
         return f"→ {', '.join(shown)}" if shown else ""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from dotgrad.model.hierarchy import Block
 from dotgrad.view.bodies import class_of
-from dotgrad.view.panels import Opens, PanelMaker
+from dotgrad.view.drawing import Opens
+from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Panel
 
 # Without modules there is less that can be closed, so such a picture gets more room.

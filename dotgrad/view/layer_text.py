@@ -141,7 +141,7 @@ class LayerText:
         if shape is None:
             return ""
         text = f"→ {steps.shape_text(shape)}"
-        if split := steps.words.split(moves):
+        if split := steps.words.split(self.last, moves):
             return f"{text}, {split}"
         is_picked = any(self.layers.wiring.labels[move] in ops.SELECTIONS for move in moves)
         is_one_view = len({self.graph.inputs[move][0] for move in moves}) == len(moves)
@@ -176,6 +176,8 @@ def _operands(steps: Steps, layer: Layer) -> list[int]:
     inputs = steps.graph.inputs
     found: dict[int, None] = {}
     for source in [source for op in layer.ops for source in inputs[op]]:
+        if not steps.is_inline(source):  # It may be a slice of a buffer.
+            source = steps.layers.origins[source] if source in steps.hidden else source
         while steps.is_inline(source):
             found[source] = None
             if source not in steps.layers.wiring.moves:

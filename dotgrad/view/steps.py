@@ -103,7 +103,9 @@ class Steps:
     @cached_property
     def left_out(self) -> frozenset[int]:
         """The ops whose boxes are taken out of a panel: what the user hides, and bookkeeping."""
-        return self.controls.hidden.union(self.bookkeeping.ops)
+        scalings = self.layers.wiring.labelled(frozenset(["Mul", "Div"])) if self.by_layer else ()
+        idle = (op for op in scalings if self.words.of(self.layer(op)) in (["× 1"], ["/ 1"]))
+        return self.controls.hidden.union(self.bookkeeping.ops, idle)
 
     @cached_property
     def bookkeeping(self) -> Bookkeeping:

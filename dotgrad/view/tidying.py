@@ -56,6 +56,14 @@ def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
         frame.contents = [part for part in kept if not isinstance(part, Frame) or part.contents]
 
 
+def cut_off_constants(panel: Panel, boxes: Collection[Box]) -> list[Box]:
+    """Remove the edges of masks and tables into some boxes. Returns those that fed nothing else."""
+    cut = [arrow for arrow in panel.arrows if arrow.source.is_constant and arrow.target in boxes]
+    panel.arrows = [arrow for arrow in panel.arrows if arrow not in cut]
+    feeding = {arrow.source for arrow in panel.arrows}
+    return [arrow.source for arrow in cut if arrow.source not in feeding]
+
+
 def name_shared_values(panel: Panel, values: Mapping[Arrow, Value]) -> None:
     """A time embedding or a mask keeps its first edge. The other boxes say that they take it."""
     order = {box: at for at, box in enumerate(panel.boxes())}

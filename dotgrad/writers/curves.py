@@ -27,7 +27,14 @@ def parts_outside(curve: Curve, area: Rectangle) -> Iterator[Curve]:
         times = [time for time, _ in samples]
         a, b = times[0], times[-1]
         if not is_inside and a < b:
-            yield _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
+            yield _part(curve, a, b)
+
+
+def kept_within(curve: Curve, width: float) -> list[Curve]:
+    """Graphviz widens a page for control points. Those of shorter parts lie close to the line."""
+    if all(0 <= point.x <= width for point in curve):
+        return [curve]
+    return [_part(curve, step / _CHORDS, (step + 1) / _CHORDS) for step in range(_CHORDS)]
 
 
 def beside(route: Route, text: Size, boxes: Iterable[Rectangle]) -> Point:
@@ -72,6 +79,10 @@ def _samples(curve: Curve) -> Iterator[tuple[float, Point]]:
     for step in range(steps + 1):
         time = step / steps
         yield time, _at(curve, time, time, time)
+
+
+def _part(curve: Curve, a: float, b: float) -> Curve:
+    return _at(curve, a, a, a), _at(curve, a, a, b), _at(curve, a, b, b), _at(curve, b, b, b)
 
 
 def _at(curve: Curve, r: float, s: float, t: float) -> Point:

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from dotgrad.base.progress import working_on
-from dotgrad.writers.curves import beside
+from dotgrad.writers.curves import beside, kept_within
 from dotgrad.writers.dot_emitter import POINTS_PER_INCH, Emitter, is_turned
 from dotgrad.writers.geometry import Layout, Point, Rectangle, Route, Size
 from dotgrad.writers.graphviz import Job, draw
@@ -57,6 +57,7 @@ def _layout_from(output: bytes, emitter: Emitter) -> Layout:
             ends * 2, key=ends.index
         )
         curves = [(at[n], at[n + 1], at[n + 2], at[n + 3]) for n in range(0, len(at) - 3, 3)]
+        curves = [part for curve in curves for part in kept_within(curve, layout.size.width)]
         return Route(curves, tip, point(edge["lp"]) if "lp" in edge else None)
 
     parts = {part["name"]: part for part in drawn.get("objects", ())}

@@ -21,7 +21,7 @@ from dotgrad.writers.ranks import expected_size
 # A page's side is 1,200 points, less its margins.
 PAGE = 1176
 MOST_CROSSINGS = 3
-_USUAL_LEGEND = Size(400, 100)
+LEGEND, _USUAL_LEGEND = "legend", Size(400, 100)
 _MOST_TRIES = 24
 
 
@@ -43,7 +43,10 @@ def page_share(panels: list[Panel], rankdir: str, known: Mapping[Hashable, Measu
         known.get(key_of(panel)) or Measured(expected_size(panel, sizes_in([panel]), rankdir))
         for panel in panels
     ]
-    share = max(extent(packed([*[size for size, _ in each], _USUAL_LEGEND]))) / PAGE
+    legend = known[LEGEND].size if LEGEND in known else _USUAL_LEGEND
+    # In an order that `packed` also tries, whichever order the panels end up in.
+    spine, *bodies = (size for size, _ in each)
+    share = max(extent(packed([spine, *sorted(bodies, reverse=True), legend]))) / PAGE
     excess = sum(crossings for _, crossings in each) - MOST_CROSSINGS
     return max(share, 1) + excess * 1e-6 if excess > 0 else share
 
@@ -55,9 +58,10 @@ def extent(areas: Sequence[Rectangle]) -> Size:
 def packed(sizes: Sequence[Size]) -> list[Rectangle]:
     """A place for each size. The first is the spine's, top left, and the last the legend's."""
     *panels, legend = range(len(sizes))
-    by_height = [0, *sorted(panels[1:], key=lambda at: -sizes[at].height)]
+    by_width = [0, *sorted(panels[1:], key=sizes.__getitem__, reverse=True)]
+    by_height = [0, *sorted(by_width[1:], key=lambda at: -sizes[at].height)]
     found = []
-    for order in (panels, by_height):
+    for order in (panels, by_height, by_width):
         sums = list(accumulate(sizes[at].width + PANEL_GAP for at in order))
         for limit in (PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]):
             placed = _filled([sizes[at] for at in (*order, legend)], limit)
@@ -72,16 +76,19 @@ def packed(sizes: Sequence[Size]) -> list[Rectangle]:
 def _filled(sizes: list[Size], width: float) -> list[Rectangle]:
     """Each size as high up as there is room within `width`, and then as far left."""
     areas: list[Rectangle] = []
-    for size in sizes:
-        places = []
+    for at, size in enumerate(sizes, 1):
+        # A legend belongs at the bottom.
+        highest = max(extent(areas).height - size.height, 0) if at == len(sizes) else 0
+        places, downward = [], sorted(areas, key=lambda area: area.top)
         for left in {0, *[area.right + PANEL_GAP for area in areas]}:
-            if not left or left + size.width <= width:
-                right = left + size.width
-                above = [area for area in areas if left <= area.right and area.left <= right]
-                places.append((max((area.bottom + PANEL_GAP for area in above), default=0), left))
-        if size is sizes[-1] and len(areas) == len(sizes) - 1:  # A legend belongs at the bottom.
-            lowest = extent(areas).height - size.height
-            places = [(max(top, lowest), left) for top, left in places]
+            top, right = highest, left + size.width
+            for area in downward:
+                is_above = top + size.height + PANEL_GAP <= area.top
+                # Each has a margin, so two may touch.
+                if left <= area.right and area.left < right - 1 and not is_above:
+                    top = max(top, area.bottom + PANEL_GAP)
+            if not left or right <= width:
+                places.append((top, left))
         top, left = min(places)
         areas.append(Rectangle(left, top, *size))
     return areas

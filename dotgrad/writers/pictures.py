@@ -17,7 +17,7 @@ from dotgrad.writers.geometry import Layout, Size
 from dotgrad.writers.graphviz import Job, draw
 from dotgrad.writers.labels import sizes_in
 from dotgrad.writers.layout import laid_out
-from dotgrad.writers.packing import Measured, extent, key_of, packed, page_share
+from dotgrad.writers.packing import LEGEND, Measured, extent, key_of, packed, page_share
 from dotgrad.writers.plain_layout import PLAIN_NOTE, needs_plain_layout
 from dotgrad.writers.style import Style
 
@@ -62,6 +62,7 @@ def _picture(result: Drawable, style: Style, format: str) -> bytes:
         # What fits was only a forecast. Where that was wrong, the page is planned again.
         for key, each in zip(keys, layouts, strict=True):
             known[key] = Measured(each.size, crossings(each.routes.values()))
+        known[LEGEND] = Measured(StyledEmitter(view, style, is_placed=True).legend.size)
         if page_share(view.panels, style.rankdir, known) <= 1:
             break
     if any(each.is_plain for each in layouts):

@@ -158,3 +158,30 @@ def test_nothing_is_drawn_for_an_empty_tensor():
 
     drawn = figure(Cached(), torch.ones(2, 4))
     assert [title for title in drawn.titles if title != "Cat"] == ["x", "Linear", "Tanh", "output"]
+
+
+def test_a_closed_box_gives_each_shape_that_it_returns():
+    class Pooled(Branch):
+        def forward(self, x):
+            states = super().forward(x)
+            return states, states[:, 0]
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = Pooled(), nn.Linear(4, 1)
+
+        def forward(self, x):
+            states, pooled = self.encoder(x)
+            return self.head(states), pooled
+
+    assert figure(Model(), torch.ones(2, 3, 4)).named("encoder").text.endswith("→ 2×3×4, 2×4")
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_scale_of_one_is_not_drawn(factor):
+    class Scaled(Branch):
+        def forward(self, x):
+            return super().forward(x) / factor
+
+    assert ("Div" in figure(Scaled(), torch.ones(2, 4)).titles) == (factor != 1)

@@ -64,3 +64,8 @@ def test_a_pattern_that_matches_nothing_lists_near_names(command, option, value,
     assert result.exit_code == 2
     assert near in result.stderr.partition("near names")[2]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_tables_of_a_hidden_layer_go_with_it(graph):
+    assert "Table" in Drawn(dotgrad.collapse(graph)).titles
+    assert "Table" not in Drawn(dotgrad.collapse(graph, hide=["RoPE"])).titles

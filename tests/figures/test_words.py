@@ -145,3 +145,17 @@ def test_normalize_however_it_is_spelled(unit):
             return unit(super().forward(x))
 
     assert "Normalize" in figure(Embedder(4, 4), torch.ones(2, 4), depth=2).titles
+
+
+@pytest.mark.parametrize(("rows", "is_split"), [(3, True), (4, False)])
+def test_picking_every_row_of_a_result_is_a_split(rows, is_split):
+    class Picking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(4, 4 * rows)
+
+        def forward(self, x):
+            qkv = self.qkv(x).view(2, rows, 4).transpose(0, 1)
+            return qkv[0] * qkv[1] + qkv[2]
+
+    assert ("split in" in figure(Picking(), torch.ones(2, 4)).named("qkv").text) == is_split
