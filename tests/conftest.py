@@ -1,4 +1,6 @@
-"""Golden files: readable outputs that are kept in `tests/golden` and compared exactly."""
+"""Golden files, kept in `tests/golden` and compared exactly; and skipping on an old torch."""
+
+import sys
 
 import pytest
 
@@ -20,3 +22,18 @@ def golden(request):
         assert text == expected, "if this is meant, run `pytest --update-golden` and read the diff"
 
     return compare
+
+
+def _has_old_torch():
+    return "torch" in sys.modules and sys.modules["torch"].__version__ < "2.10"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Before 2.10, gradients and saved memory cannot be measured, and dotgrad says so."""
+    try:
+        return (yield)
+    except Exception as error:
+        if not _has_old_torch() or "2.10 or later" not in str(error):
+            raise
+        pytest.skip("needs torch 2.10")

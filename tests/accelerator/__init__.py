@@ -24,7 +24,8 @@ def on_device(test):
     def run(**arguments):
         if sys.platform != "linux":
             pytest.skip("the simulated accelerator is built for Linux only")
-        need_module("torch")
+        if need_module("torch").__version__ < "2.10":
+            pytest.skip("the simulated accelerator needs torch 2.10")
         need_program("g++")
         return in_new_process(test.__module__, test.__name__, **arguments)
 
