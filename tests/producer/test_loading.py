@@ -46,6 +46,7 @@ def server():
     [
         TRAINING,
         "torch.save(model.state_dict(), 'best.pt')",
+        "while True: torch.autograd.grad(model(torch.ones(6)).sum(), model.fc.bias)",
         "keep = torch.save\nkeep(model, 'best.pt')",
         "with open('best.pt', 'w') as file: file.write(str(model))",
         "import os, shutil\nos.remove('best.pt')\nos.makedirs('runs')\nshutil.rmtree('.git')",
@@ -95,6 +96,12 @@ handle = model.register_forward_hook(lambda net, _, output: net.out(output))
     ]
     assert facts[0] == facts[1]
     assert (None, [2, 2], "frozen") in facts[0]
+
+
+def test_a_definition_that_mentions_training_is_not_training():
+    fallback = "try:\n    def size(): return 6\n    def fit(loss): loss.backward()\nfinally: pass\n"
+    write(NET + fallback + "model = Net(size())" + TRAINING)
+    assert Export().shapes["fc.weight"] == (2, 6)
 
 
 def test_a_size_that_only_the_data_knows_gets_a_stand_in():

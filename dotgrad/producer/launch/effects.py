@@ -6,6 +6,7 @@ This protects a user from an ordinary script. It is no sandbox against a hostile
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -100,7 +101,8 @@ def _makes_model(frames: list[FrameType]) -> bool:
     modules = _modules(frames)
     if any("dataset" in module for module in modules):
         return False
-    return any(module.startswith(_FETCH_MODELS) for module in modules) or any(
+    loads = any(re.search("download|from_pretrained|^load", one.f_code.co_name) for one in frames)
+    return (loads and any(module.startswith(_FETCH_MODELS) for module in modules)) or any(
         one.f_code.co_name == "__init__" and isinstance(one.f_locals.get("self"), nn.Module)
         for one in frames
     )

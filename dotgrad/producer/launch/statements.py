@@ -19,13 +19,14 @@ from functools import lru_cache
 from typing import TypeGuard
 
 Definition = ast.ClassDef | ast.FunctionDef
+_Declaration = Definition | ast.Import | ast.ImportFrom
 Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 MODEL_NAME = re.compile(r"((get|build|make|create|load)_?)?(model|net|network)", re.IGNORECASE)
 
-_TRAINS = re.compile("backward|step|fit")
+_TRAINS = re.compile("backward|step|fit|grad")
 _WORKS = re.compile(
-    rf"{_TRAINS.pattern}|(\w+_)?(save|dump|export|download)\w*|DataLoader|imwrite|show|sleep"
+    rf"{_TRAINS.pattern}|(\w+_)?(save|dump|export|download|upload|push)\w*|DataLoader|imwrite|show|sleep"
 )
 _MAY_BE_MODEL = re.compile("model|net|example_inputs", re.IGNORECASE)
 _SETTING = re.compile(r"torch\.|sys\.|os\.(environ|chdir)|[\w.]*seed", re.IGNORECASE)
@@ -46,7 +47,7 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
     reads = {
         one: _with_uses(tests | globals_in(one), definitions)
         for one, tests in _leaves(tree.body)
-        if not isinstance(one, Definition | ast.Import | ast.ImportFrom)
+        if not any(isinstance(node, _Declaration) for node in ast.walk(one))
     }
     working = {one for one in reads if _calls(one, _WORKS, definitions)}
     work = {one for one in working if not isinstance(one, Assignment) or trains(one, definitions)}
@@ -58,12 +59,18 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
     work |= {one for one in reads if _loops_over_calls(one, models)}
     makers = {name for name in makers & definitions.keys() if not _works(name, definitions)}
     variables = {name for one in reads for name in bound_by(one)}
-    needed = _with_uses(models | makers, definitions) & variables
+    # A statement that declares anything is always run, so what it reads is needed.
+    others = (
+        one
+        for one, _ in _leaves(tree.body)
+        if one not in reads and not isinstance(one, ast.FunctionDef)
+    )
+    needed = _with_uses(models.union(makers, *map(globals_in, others)), definitions) & variables
     rest = reads.keys() - work
     while more := {one for one in rest if _bears_on(one, needed, reads[one] & variables)}:
         rest -= more
         needed |= variables.intersection(name for one in more for name in reads[one])
-    return work | {one for one in rest if not _imports(one)}
+    return work | rest
 
 
 def set_in_main(tree: ast.Module, defined: Collection[str]) -> list[ast.stmt]:
@@ -117,10 +124,6 @@ def _loops_over_calls(statement: ast.stmt, models: set[str]) -> bool:
     loops = (node for node in ast.walk(statement) if isinstance(node, ast.For | ast.While))
     calls = (node for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Call))
     return any(ast.unparse(call.func) in models for call in calls)
-
-
-def _imports(statement: ast.stmt) -> bool:
-    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(statement))
 
 
 def _calls(node: ast.AST, names: re.Pattern[str], definitions: Mapping[str, Definition]) -> bool:
