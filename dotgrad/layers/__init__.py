@@ -12,9 +12,7 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -31,25 +29,17 @@ from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.calls import CallGraph, call_graph
+from dotgrad.model.derived import once_per_graph
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise
 
 __all__ = ["TYPES", "Beside", "Layer", "Layers", "layers_of"]
 
-_known: dict[int, Layers] = {}
 
-
+@once_per_graph
 def layers_of(graph: Graph) -> Layers:
-    """The layers of a graph, found once for as long as it lives and stays the same."""
-    layers = _known.get(id(graph))
-    if layers is None:
-        weakref.finalize(graph, _known.pop, id(graph), None)
-    if layers is None or layers.stored != graph:
-        # A copy lets the graph itself be freed, and shows whether it has been edited.
-        copy = replace(graph, nodes=list(graph.nodes), inputs=list(graph.inputs))
-        layers = _known[id(graph)] = Layers(copy)
-    return layers
+    return Layers(graph)
 
 
 class Beside(NamedTuple):

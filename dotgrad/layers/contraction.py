@@ -36,15 +36,17 @@ def contract(wiring: Wiring, layers: Mapping[int, Layer]) -> Contraction:
     numbers: dict[Hashable, int] = {}
     stand_ins: dict[str | None, Node] = {}
     spellings: dict[int, int] = {}
-    for last, (kind, members, main, *_) in layers.items():
-        if last != members[-1] or last in constants:
+    for last, layer in layers.items():
+        if last != layer.ops[-1] or last in constants:
             continue
+        kind, members, main = layer[:3]
         spelling, sources = _spelled_out(graph, members)
         spellings[last] = numbers.setdefault((kind, spelling), len(numbers))
         if len(members) > 1:
-            for op in members:
-                for at in range(len(inputs[op]) if details else 0):
+            for op in members if details else ():
+                for at in range(len(inputs[op])):
                     details.pop((op, at), None)
+            for op in members:
                 nodes[op], inputs[op] = _UNUSED, ()
             inputs[last] = tuple([source for source, _ in sources])
             for at, (_, result) in enumerate(sources):

@@ -11,7 +11,6 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from statistics import fmean, pstdev, pvariance
 
 from dotgrad.layers.matcher import Match
 from dotgrad.model.graph import PLAIN_EDGE
@@ -19,6 +18,17 @@ from dotgrad.model.indices import index_parts
 from dotgrad.model.node import DATA, Node
 
 Vector = Sequence[float]
+
+
+# Importing `statistics` for these would take longer than finding the layers of most models.
+def _mean(values: Vector) -> float:
+    return math.fsum(values) / len(values)
+
+
+def _variance(values: Vector) -> float:
+    centre = _mean(values)
+    return _mean([(x - centre) ** 2 for x in values])
+
 
 _SAMPLE = (-2.5, -0.7, 0.4, 1.0, 4.0)
 _EACH: dict[str, Callable[..., float]] = {
@@ -34,9 +44,9 @@ _EACH: dict[str, Callable[..., float]] = {
     "Erf": math.erf,
 }
 _STATISTICS: dict[str, Callable[[Vector], float]] = {
-    "Mean": fmean,
-    "Var": pvariance,
-    "Std": pstdev,
+    "Mean": _mean,
+    "Var": _variance,
+    "Std": lambda x: math.sqrt(_variance(x)),
     "Sum": math.fsum,
     **dict.fromkeys(("Norm", "LinalgNorm", "LinalgVectorNorm"), lambda x: math.hypot(*x)),
 }
@@ -56,7 +66,7 @@ def is_rms_norm(match: Match) -> bool:
 
 
 def is_layer_norm(match: Match) -> bool:
-    return _is_norm(match, [x - fmean(_SAMPLE) for x in _SAMPLE])
+    return _is_norm(match, [x - _mean(_SAMPLE) for x in _SAMPLE])
 
 
 def is_unit_length(match: Match) -> bool:
@@ -76,7 +86,7 @@ def _is_norm(match: Match, values: Vector) -> bool:
             return False
     if not weights and axes == {frozenset([-2])}:  # Over time, as far as one can tell.
         return False
-    size = math.sqrt(fmean(x * x for x in values))
+    size = math.sqrt(_mean([x * x for x in values]))
     options = [[gain * x / size + bias for x in values] for gain in (1, 2) for bias in (0, 1)]
     return _computes(match, options if weights else options[:1], 0.01)
 

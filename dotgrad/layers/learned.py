@@ -17,10 +17,12 @@ def learned_tensors(layers: Layers) -> set[int]:
     """Those that are joined to the data or added to it, or that another module takes as input."""
     nodes, weights, found = layers.graph.nodes, layers.weights, set()
     for op, leaves in weights.of.items():
-        layer, module = layers.layer(op), nodes[op].module
+        if (module := nodes[op].module) is None:
+            continue
+        layer = layers.layer(op)
         sources = (source for each in layer.ops for source in layers.graph.inputs[each])
         has_data = any(each not in weights.carried and each not in layer.ops for each in sources)
-        for leaf in leaves if module is not None else ():
+        for leaf in leaves:
             is_table = len(nodes[leaf].shape or ()) > 1
             is_foreign = module not in ("", *lineage(nodes[leaf].owner or ""))
             is_joined = ops.is_concat(layer.type) and has_data

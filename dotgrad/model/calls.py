@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
+from dotgrad.model.derived import once_per_graph
 from dotgrad.model.facts import Facts
 from dotgrad.model.graph import Call, EdgeDetail, Graph, Operand
 from dotgrad.model.node import Node, Shape
@@ -48,6 +49,7 @@ class CallGraph(NamedTuple):
         return found
 
 
+@once_per_graph
 def call_graph(stored: Graph) -> CallGraph:
     """Copies are left out and a chain of reshapes is one, since neither changes any value."""
     builder, calls = GraphBuilder(), _simplified(stored)

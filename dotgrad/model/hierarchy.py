@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple, cast
 
 from dotgrad.model.drawable import Drawable
@@ -72,7 +73,7 @@ class Block:
         return self if self.template is None else self.template
 
     def ops(self) -> list[int]:
-        return ops_in([item for instance in self.instances for item in instance.items])
+        return list(chain.from_iterable(ops_in(instance.items) for instance in self.instances))
 
 
 Item = int | Block
@@ -101,7 +102,8 @@ def blocks_in(items: Sequence[Item]) -> Iterator[Block]:
         block = stack.pop()
         yield block
         for instance in reversed(block.instances):
-            stack += [item for item in reversed(instance.items) if isinstance(item, Block)]
+            if Block in set(map(type, instance.items)):
+                stack += [item for item in reversed(instance.items) if isinstance(item, Block)]
 
 
 class Group(NamedTuple):

@@ -155,9 +155,9 @@ class BoxMaker:
 
     def _differences(self, block: Block) -> tuple[list[str], str | None]:
         if block not in self._variation:
-            own, drawn = (
-                _compared(each, self.layers) for each in (block, self.bodies.drawn(block))
-            )
+            model = self.bodies.drawn(block)
+            own = _compared(block, self.layers)
+            drawn = _compared(replace(model, instances=model.instances[:1]), self.layers)
             phrases = variation.differences(self.layers, own)
             is_drawn = any(drawn.instances[0] == each for each in own.instances[:2])
             # A class's panel says which instance it shows, and claims nothing of the others.
@@ -242,6 +242,8 @@ def _compared(block: Block, layers: Layers) -> Block:
 
     if block.title == "Experts" and block.kind == "routing":
         return replace(block, instances=[Instance(None, [])])
+    if not (layers.learned or layers.mixtures):
+        return block
     return replace(
         block, instances=[each._replace(items=kept(each.items)) for each in block.instances]
     )

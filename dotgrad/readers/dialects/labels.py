@@ -30,6 +30,8 @@ def label_lines(label: str, node_id: str = "") -> list[str]:
     if isinstance(label, Html):
         flowed = " ".join(label.split())
         text = _TAG.sub(lambda tag: "\n" if tag[1].lower() in _BREAKING_TAGS else "", flowed)
+    elif "\\" not in label:
+        text = label
     else:
         escapes = {"n": "\n", "l": "\n", "r": "\n", "G": "", "E": "", "T": "", "H": ""}
         label = _ESCAPE.sub(lambda escape: node_id if escape[1] == "N" else escape[0], label)

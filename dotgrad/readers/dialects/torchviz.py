@@ -8,11 +8,13 @@ the two become one node, and its other edges mean "saved".
 from __future__ import annotations
 
 import re
+from functools import lru_cache
+from itertools import compress, count
 
 from dotgrad.base.wording import counted
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.graph import Graph, Link
-from dotgrad.model.node import Kind, Node
+from dotgrad.model.node import Kind, Node, Shape
 from dotgrad.readers.diagram import Attributes, Diagram
 from dotgrad.readers.dialects.labels import node_lines
 from dotgrad.readers.dialects.operands import name_inputs, restore_order
@@ -38,15 +40,14 @@ def interpret(diagram: Diagram, *, is_from_file: bool = True) -> Graph | None:
 
     In a file, another tool may have reordered the edges.
     """
-    styles = dict(zip(map(id, diagram.nodes), diagram.nodes, strict=True))
+    keys = list(map(id, diagram.nodes))
+    styles = dict(zip(keys, diagram.nodes, strict=True))
     meanings = {key: _meaning(attributes) for key, attributes in styles.items()}
-    if not diagram.directed or not any(
-        _is_distinctive(styles[key], meanings[key]) for key in styles
-    ):
+    if not diagram.directed or not any(map(_is_distinctive, styles.values(), meanings.values())):
         return None
-    nodes = list(map(meanings.__getitem__, map(id, diagram.nodes)))
+    nodes = list(map(meanings.__getitem__, keys))
     green = {key for key, attributes in styles.items() if _colour_kind(attributes) == "output"}
-    outputs = {index for index, style in enumerate(diagram.nodes) if id(style) in green}
+    outputs = set(compress(count(), map(green.__contains__, keys)))
     for index, earlier in diagram.restyled.items():
         for attributes in earlier:
             if nodes[index].kind == "saved":
@@ -83,9 +84,7 @@ def _colour_kind(attributes: Attributes) -> Kind | None:
 def _meaning(attributes: Attributes) -> Node:
     first, *rest = lines = node_lines(attributes) or [""]
     kind = _colour_kind(attributes)
-    size = _SIZE.fullmatch(lines[-1])
-    if size and len(lines) <= 2:
-        shape = tuple(map(int, re.findall(r"\d+", size[1])))
+    if len(lines) <= 2 and (shape := _shape(lines[-1])) is not None:
         name = first if rest and first not in ("Variable", "None") else None
         return Node(kind or "leaf", name=name, shape=shape)
     if first.rpartition("::")[2] == "AccumulateGrad":
@@ -95,6 +94,12 @@ def _meaning(attributes: Attributes) -> Node:
     pairs = (line.partition(":") for line in rest)
     attrs = tuple((key.strip(), value.strip()) for key, colon, value in pairs if colon)
     return Node("op", first, attrs=attrs)
+
+
+@lru_cache(maxsize=256)
+def _shape(line: str) -> Shape | None:
+    size = _SIZE.fullmatch(line)
+    return tuple(map(int, re.findall(r"\d+", size[1]))) if size else None
 
 
 def _is_distinctive(attributes: Attributes, node: Node) -> bool:
@@ -125,29 +130,27 @@ def _wire(graph: Graph, diagram: Diagram) -> dict[int, int]:
     }
 
     rewired: dict[int, list[int]] = {}
-    touched = tensors.union(merged.values(), _consumers_of(tensors - bare, diagram))
+    is_special = (tensors - bare).__contains__
+    touched = tensors.union(compress(diagram.heads, map(is_special, diagram.tails)))
+    touched.difference_update(merged.values())
+    for leaf in merged.values():  # Its one edge came from the tensor that it now is.
+        inputs[leaf] = []
     touched.update(diagram.heads[edge] for edge in styled)
-    for edge, head in enumerate(diagram.heads):
-        if head in touched:
-            tail, style = diagram.tails[edge], styled.get(edge, {})
-            sources = rewired.setdefault(head, [])
-            source, target = merged.get(tail, tail), merged.get(head, head)
-            if tail in tensors and head in tensors and style.get("style") == "dotted":
-                graph.links.append(Link(source, target, "view"))
-            elif head in tensors and (style.get("dir") == "none" or nodes[head].kind == "saved"):
-                graph.links.append(Link(target, source, "saved"))
-            elif tail not in tensors or tail in bare:
-                sources.append(tail)
-            elif source != head:
-                graph.links.append(Link(source, target, "saved"))
+    for edge in compress(count(), map(touched.__contains__, diagram.heads)):
+        tail, head, style = diagram.tails[edge], diagram.heads[edge], styled.get(edge, {})
+        sources = rewired.setdefault(head, [])
+        source, target = merged.get(tail, tail), merged.get(head, head)
+        if tail in tensors and head in tensors and style.get("style") == "dotted":
+            graph.links.append(Link(source, target, "view"))
+        elif head in tensors and (style.get("dir") == "none" or nodes[head].kind == "saved"):
+            graph.links.append(Link(target, source, "saved"))
+        elif tail not in tensors or tail in bare:
+            sources.append(tail)
+        elif source != head:
+            graph.links.append(Link(source, target, "saved"))
     for head, sources in rewired.items():
         inputs[head] = sources
         if sources and nodes[head].kind == "leaf":
             nodes[head] = nodes[head]._replace(kind="value")
     graph.inputs = list(map(tuple, inputs))
     return merged
-
-
-def _consumers_of(sources: set[int], diagram: Diagram) -> list[int]:
-    edges = zip(diagram.tails, diagram.heads, strict=True)
-    return [head for tail, head in edges if tail in sources]

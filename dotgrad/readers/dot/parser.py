@@ -16,15 +16,16 @@ from dotgrad.model.packing import ATTRIBUTE
 from dotgrad.readers.diagram import Attributes, Diagram, Html
 from dotgrad.readers.dot.scanner import ID, KEYWORDS, STRING_BODY, Scanner, unquoted
 
-_PLAIN_ID = rf'([0-9]+|(?!(?i:{"|".join(sorted(KEYWORDS))})\b)[A-Za-z_]\w*|"[^"\\]*")'
-_WHOLE = r'(?:(?<=")|(?![^\s\[;}-]))'
+_UNQUOTED = rf"[0-9]+|(?!(?i:{'|'.join(sorted(KEYWORDS))})\b)[A-Za-z_]\w*"
+_PLAIN_ID = rf'((?:{_UNQUOTED})(?=[\s\[;}}-])|"[^"\\]*")'
 _OUTSIDE_STRINGS = r'[^\]"</#]*'
 _HTML_BODY = r"[^<>]*(?:<[^<>]*>[^<>]*)*"
-_ATTRIBUTES = rf'\[({_OUTSIDE_STRINGS}(?:(?:"{STRING_BODY}"|<{_HTML_BODY}>){_OUTSIDE_STRINGS})*)\]'
-# The empty alternative stops `finditer` from searching on past another kind of statement.
+_TEXT = rf'(?:"{STRING_BODY}"|<{_HTML_BODY}>){_OUTSIDE_STRINGS}'
+_ATTRIBUTES = rf"\[({_OUTSIDE_STRINGS}(?:|(?:{_TEXT})+))\]"
+# The last, empty alternative stops `finditer` from searching on past another kind of statement.
+# The others stand for `?`, which `re` runs more slowly on a group.
 _PLAIN_STATEMENT = re.compile(
-    rf"{_PLAIN_ID}{_WHOLE}\s*(?:->\s*{_PLAIN_ID}{_WHOLE}\s*)?(?:{_ATTRIBUTES}\s*)?"
-    rf'(?:;\s*|(?=[\w"}}]))|',
+    rf'{_PLAIN_ID}\s*(?:->\s*{_PLAIN_ID}\s*|)(?:{_ATTRIBUTES}\s*|)(?:;\s*|(?=[\w"}}]))|',
     re.DOTALL | re.ASCII,
 )
 _PLAIN_PAIR = re.compile(

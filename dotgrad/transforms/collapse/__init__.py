@@ -12,14 +12,7 @@ from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.wiring import users_of
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Params
-from dotgrad.transforms.collapse.assembly import Assembler
 from dotgrad.transforms.collapse.controls import ControlOptions, controlled
-from dotgrad.transforms.collapse.folding import Folding
-from dotgrad.transforms.collapse.modules import module_hierarchy
-from dotgrad.transforms.collapse.runs import find_runs
-from dotgrad.transforms.collapse.sequence import OpSequence
-from dotgrad.transforms.collapse.sharing import add_lone_blocks
-from dotgrad.transforms.collapse.spans import ModuleSpans
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,13 +53,16 @@ def fold(
     """The graph's ops in blocks. Ops with different `marks` count as different ops."""
     working_on("finding repeated blocks")
     layers = layers_of(graph)
+    level = "layer" if layers.has_modules else level
+    marks = _marks_on_ops(layers, level, marks) if marks else {}
+    # A command needs only one of the two searches, so only that is imported.
     if layers.has_modules:
-        return module_hierarchy(layers, _marks_on_ops(layers, "layer", marks) if marks else {})
-    sequence = OpSequence(layers, level, _marks_on_ops(layers, level, marks) if marks else {})
-    modules = ModuleSpans(sequence)
-    folding = Folding(sequence, modules, *find_runs(sequence, modules))
-    add_lone_blocks(folding)
-    return [*sorted(layers.wiring.literals), *Assembler(folding).top_level()]
+        from dotgrad.transforms.collapse.modules import module_hierarchy
+
+        return module_hierarchy(layers, marks)
+    from dotgrad.transforms.collapse.assembly import sequence_hierarchy
+
+    return sequence_hierarchy(layers, level, marks)
 
 
 def _marks_on_ops(

@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 
 from dotgrad.base.wording import listed
-from dotgrad.layers import Beside
+from dotgrad.layers import Beside, Layers
 from dotgrad.model import ops
-from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
+from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, Level, name_of
 from dotgrad.transforms.collapse.folding import Folding
 from dotgrad.transforms.collapse.naming import Namer, difference
-from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING
-from dotgrad.transforms.collapse.sequence import Pattern
+from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING, find_runs
+from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
+from dotgrad.transforms.collapse.sharing import add_lone_blocks
+from dotgrad.transforms.collapse.spans import ModuleSpans
 from dotgrad.transforms.collapse.verification import Run, boxes_saved
 
 
-class Assembler:
+def sequence_hierarchy(layers: Layers, level: Level, marks: Mapping[int, Hashable]) -> list[Item]:
+    """The blocks of a graph that records no modules, found from its wiring."""
+    sequence = OpSequence(layers, level, marks)
+    modules = ModuleSpans(sequence)
+    folding = Folding(sequence, modules, *find_runs(sequence, modules))
+    add_lone_blocks(folding)
+    return [*sorted(layers.wiring.literals), *_Assembler(folding).top_level()]
+
+
+class _Assembler:
     """Copies what was found in each pattern's model instance into all its other instances."""
 
     def __init__(self, folding: Folding) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter
 from itertools import accumulate, pairwise
 
 from dotgrad.model.names import lineage
@@ -76,17 +75,12 @@ def _unbroken_modules(paths: list[str]) -> dict[str, Interval]:
     Modules whose members alternate, as with one list of convolutions and one of norms, do not
     mark blocks, so only those that stand together count.
     """
-    firsts = dict(zip(reversed(paths), reversed(range(len(paths))), strict=True))
-    lasts = dict(zip(paths, range(len(paths)), strict=True))
     spans: dict[str, Interval] = {}
-    members: Counter[str] = Counter()
-    for path, count in Counter(paths).items():
+    broken = set()
+    for at, path in enumerate(paths):
         for module in lineage(path):
-            first, last = spans.get(module, (firsts[path], 0))
-            spans[module] = first, max(last, lasts[path])
-            members[module] += count
-    return {
-        module: (first, last)
-        for module, (first, last) in spans.items()
-        if 1 < last - first + 1 == members[module]
-    }
+            first, last = spans.get(module, (at, at - 1))
+            spans[module] = first, at
+            if last < at - 1:
+                broken.add(module)
+    return {name: span for name, span in spans.items() if span[0] < span[1] and name not in broken}
