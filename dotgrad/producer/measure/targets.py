@@ -53,9 +53,8 @@ def note_targets(draft: GraphDraft, *, is_own_pass: bool) -> None:
     matches: list[_Match] = []
     labels = {live: ops.label(type(live).__name__) for live in draft.ops}
     # Compiled code or a fused kernel may hold the embedding or the loss.
-    is_seen = bool(embedded and "NLLLoss" in labels.values()) or not any(
-        map(nodes.function_class, labels)
-    )
+    may_be_hidden = any(map(nodes.function_class, labels))
+    is_seen = bool(embedded and "NLLLoss" in labels.values()) or not may_be_hidden
     for live, label in labels.items():
         try:
             if label == "BinaryCrossEntropyWithLogits":
@@ -72,12 +71,11 @@ def note_targets(draft: GraphDraft, *, is_own_pass: bool) -> None:
 def _note_range(
     draft: GraphDraft, loss: LiveNode, targets: torch.Tensor, counted: torch.Tensor
 ) -> None:
-    facts, (least, most) = draft.builder.graph.facts, map(float, (targets * counted).aminmax())
+    facts = draft.builder.graph.facts
+    least, most = map(float, (targets * counted).aminmax())
     if least < -0.01 or most > 1.01:
-        facts.odd_target_at, facts.odd_target = (
-            draft.ops[loss],
-            f"{most if most > 1.01 else least:.3g}",
-        )
+        facts.odd_target_at = draft.ops[loss]
+        facts.odd_target = f"{most if most > 1.01 else least:.3g}"
 
 
 def _note_tokens(draft: GraphDraft, matches: list[_Match], is_own_pass: bool) -> None:
@@ -117,9 +115,9 @@ def _targets(
     """A loss's targets, and which of them count. A script may weigh them after the loss too."""
     saved = dict(nodes.named_saved_tensors(loss))
     targets, weight = saved["target"].detach().cpu(), saved.get("weight")
-    counted = targets != -(2**63)
+    counted = torch.ones_like(targets, dtype=torch.bool)
     if not targets.is_floating_point():
-        ignored = saved_value(loss, "ignore_index")
+        ignored = saved_value(loss, "ignore_index")  # Torch gives it as unsigned.
         counted = targets != (ignored - 2**64 if ignored >= 2**63 else ignored)
         weight = None if weight is None else weight.cpu()[targets * counted]
     if weight is not None:
@@ -138,9 +136,11 @@ def _matches(
     embedded: list[tuple[torch.Tensor, int | None]],
 ) -> Iterator[_Match]:
     for given, entry in embedded:
-        for is_time_major in (False, True)[: given.dim()] if given.dim() <= 2 else ():
+        if given.dim() > 2 or given.numel() < _LEAST_MATCHES:
+            continue
+        for is_time_major in (False, True)[: given.dim()]:
             ids = given.T if is_time_major else given.reshape(-1, given.shape[-1])
-            if not ids.numel() or targets.numel() % len(ids):
+            if targets.numel() % len(ids):
                 continue
             rows, is_counted = (
                 _by_sample(one, len(ids), is_time_major) for one in (targets, counted)

@@ -29,6 +29,7 @@ from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import own_line
 from dotgrad.producer.watch.events import Clip, Step, Update
 from dotgrad.producer.watch.rules import RULES
+from dotgrad.producer.watch.rules.rule import Rule
 from dotgrad.producer.watch.state import Judge, RunState
 from dotgrad.producer.watch.update_sizes import UpdateSizes
 from dotgrad.producer.watch.updates import read_clip, read_update
@@ -255,23 +256,28 @@ class Session:
             counts = {one: (one.steps, one.updates) for one in due}
             run.when_read(partial(run.parameters.compare, counts, run.readings.checksums(due)))
 
+    @property
+    def _active_rules(self) -> list[Rule]:
+        """None once a NaN has reached the weights, since all that follows is its effect."""
+        return [] if self._run.is_ruined else self._rules
+
     def _judge_step(self, step: Step) -> None:
         if not step.is_complete:
             return
         self._run.history.add_step(step)
         if step.measured is not None:
             self._judge.add_graph(step.measured)
-        for rule in () if self._run.is_ruined else self._rules:
+        for rule in self._active_rules:
             rule.on_step(step)
             self._run.judged_steps = step.number
 
     def _judge_clip(self, clip: Clip) -> None:
-        for rule in () if self._run.is_ruined else self._rules:
+        for rule in self._active_rules:
             rule.on_clip(clip)
 
     def _judge_update(self, update: Update) -> None:
         self._run.history.add_update(update)
-        for rule in () if self._run.is_ruined else self._rules:
+        for rule in self._active_rules:
             rule.on_update(update)
 
     def _review(self, *, is_over: bool) -> None:

@@ -47,9 +47,9 @@ class Drift(Rule):
 
     def at_end(self, *, is_over: bool) -> None:
         """A run of one step has no second."""
-        for findings in (
-            self._unconfirmed.values() if self.run.steps <= len(self._unconfirmed) else ()
-        ):
+        if self.run.steps > len(self._unconfirmed):
+            return
+        for findings in self._unconfirmed.values():
             for found in findings.values():
                 self.run.judge.add(found)
 
@@ -61,10 +61,8 @@ class Drift(Rule):
         earlier, self._unconfirmed[step.line] = self._unconfirmed.get(step.line, {}), {}
         for rule in rules:
             for found in self.run.judge.check(rule, step.measured, excused):
-                if (
-                    self._drifting
-                    and step.measured.graph.nodes[found.finding.nodes[0]].elements == 1
-                ):
+                node = step.measured.graph.nodes[found.finding.nodes[0]]
+                if self._drifting and node.elements == 1:
                     continue  # A schedule has taken the weight of one term of the loss to nothing.
                 key = rule, found.finding.severity, step.line
                 first = self._drifting[0] if self._drifting else step.number

@@ -45,11 +45,9 @@ class LostBatches(Rule):
 
     def on_step(self, step: Step) -> None:
         last, self._last = self._last, step
-        is_alike = last is not None and (last.line, last.reached) == (step.line, step.reached)
-        is_erased = (
-            is_alike and bool(last and last.useful) and not any(map(step.before.get, step.reached))
-        )
-        self._count = self._count + 1 if is_erased else 1
+        is_alike = last and last.useful and (last.line, last.reached) == (step.line, step.reached)
+        is_erased = not any(map(step.before.get, step.reached))
+        self._count = self._count + 1 if is_alike and is_erased else 1
 
     def on_update(self, update: Update) -> None:
         if self._last is None or self._last.useful.isdisjoint(update.gradients):
@@ -64,8 +62,7 @@ class LostBatches(Rule):
         is_untouched = all(update.gradients.values()) and all(
             math.isclose(one, ratios[0], rel_tol=0.02) for one in ratios
         )
-        self._repeats = (
-            self._repeats + 1 if is_meant and is_untouched and update.kind is not LBFGS else 0
-        )
+        is_lost = is_meant and is_untouched and update.kind is not LBFGS
+        self._repeats = self._repeats + 1 if is_lost else 0
         if self._repeats == SURE and ratios:
             self.run.judge.add(_LOST.at(step.number, step.line, update.gradients, count=count))

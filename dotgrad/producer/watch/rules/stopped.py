@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from dotgrad.model.run_findings import RunFinding
+from dotgrad.model.run_findings import RunFinding, StepGraph
 from dotgrad.producer.watch.events import Step, Update
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Message, Rule
@@ -30,9 +30,8 @@ class Stopped(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._last: Step | None = None
-        self._update_lines: dict[
-            Parameter, str | None
-        ] = {}  # The backward call before each update.
+        # The line of the backward call before each one's last update.
+        self._update_lines: dict[Parameter, str | None] = {}
         self._waits: Counter[Parameter] = Counter()  # The steps of that line since then.
         self._last_reached: dict[Parameter, int] = {}
         self._longest_pause: Counter[Parameter] = Counter()
@@ -63,31 +62,31 @@ class Stopped(Rule):
         if self._last is None or self.run.is_ruined:
             return
         now = self._last.number
-        if waiting := [
+        waiting = [
             one for one, wait in self._waits.items() if self._is_long(one, wait) and one.updates > 1
-        ]:
+        ]
+        if waiting:
             count = self._waits[waiting[0]]
             yield _NO_STEP.at(now - count + 1, self._update_lines[waiting[0]], waiting, count=count)
-        idle = {
-            one.name: (one, last)
-            for one, last in self._last_reached.items()
-            if self._is_long(one, now - last)
-        }
         for step in self.run.judge.graphs[-1:]:
-            nodes = (node for node in step.graph.nodes if node.status == "detached" and node.source)
-            cuts = [
-                (*idle[name], node.source)
-                for node in nodes
-                if (name := step.names.get(node.name or "")) in idle
-            ]
-            if cuts := [
-                (one, last, line) for one, last, line in cuts if last < step.number and one.updates
-            ]:
-                _, last, line = cuts[0]
-                cut = step.graph.facts.cuts.get(line or "", line)
-                yield _CUT.at(
-                    last + 1, line, [one for one, _, _ in cuts], count=now - last, cut=cut
-                )
+            if cuts := self._cuts(step, now):
+                first, line = next(iter(cuts.items()))
+                last, cut = self._last_reached[first], step.graph.facts.cuts.get(line, line)
+                yield _CUT.at(last + 1, line, cuts, count=now - last, cut=cut)
+
+    def _cuts(self, step: StepGraph, now: int) -> dict[Parameter, str]:
+        """The parameters that have long been idle and that `step` shows cut off, with the line."""
+        idle = {
+            one.name: one
+            for one, last in self._last_reached.items()
+            if one.updates and last < step.number and self._is_long(one, now - last)
+        }
+        return {
+            idle[name]: node.source
+            for node in step.graph.nodes
+            if node.status == "detached" and node.source
+            if (name := step.names.get(node.name or "")) in idle
+        }
 
     def _is_long(self, parameter: Parameter, steps: int) -> bool:
         return steps >= max(_LONG, 4 * self._longest_pause[parameter])
