@@ -6,18 +6,22 @@ trial computes next to nothing, and the model needs no copy.
 
 from __future__ import annotations
 
+import ast
+import linecache
 import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dotgrad.producer.frames import is_user_file
 from dotgrad.producer.launch.devices import TooLarge
 from dotgrad.producer.launch.operands import flat, new_bytes, tensors_in, with_each
 from dotgrad.producer.tensors import written_by
@@ -137,7 +141,8 @@ class Probe(TorchFunctionMode):
     def mismatches(self, error: Any) -> list[tuple[int, int]]:
         """Each size that was found with the one that was wanted, the likeliest first."""
         numbers = [*dict.fromkeys(map(int, re.findall(r"\b\d+\b", str(error))))][:6]
-        pairs = [*self._in_call()] or list(product(numbers, numbers))
+        pairs = [*self._in_call(), *_in_comparison(error)]
+        pairs = pairs or [(found, wanted) for found in numbers for wanted in numbers]
         return [(found, wanted) for found, wanted in pairs if 0 < found != wanted > 0]
 
     def _in_call(self) -> Iterator[tuple[int, int]]:
@@ -160,6 +165,30 @@ class Probe(TorchFunctionMode):
                     if pair[0] != pair[1] and (axes or 1 not in pair):
                         yield from [pair] * (first in self._sources or second not in self._sources)
                         yield from [pair[::-1]] * (second in self._sources or not axes)
+
+
+def _in_comparison(error: BaseException) -> Iterator[tuple[int, int]]:
+    """The sides of the test behind the user's own `assert` or `raise`."""
+    frame, line = [*traceback.walk_tb(error.__traceback__)][-1]
+    if not is_user_file(file := frame.f_code.co_filename):
+        return
+    for node in _tests_in(file):
+        if node.lineno <= line <= (node.end_lineno or 0) <= node.lineno + 6:
+            for test in (one for one in ast.walk(node.test) if isinstance(one, ast.Compare)):
+                with suppress(Exception):
+                    left, right = (
+                        _numbers([eval(ast.unparse(side), frame.f_globals, frame.f_locals)])
+                        for side in (test.left, test.comparators[0])
+                    )
+                    yield from zip(left + right, right + left, strict=False)
+
+
+@lru_cache(maxsize=8)
+def _tests_in(file: str) -> list[ast.Assert | ast.If]:
+    with suppress(SyntaxError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+        return [node for node in nodes if isinstance(node, ast.Assert | ast.If)]
+    return []
 
 
 def _layout(tensor: torch.Tensor) -> dict[str, Any]:
