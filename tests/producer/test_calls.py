@@ -392,3 +392,11 @@ def test_a_stored_export_with_calls_is_still_compared_by_them(format):
     assert changes() == ""
     assert "table has other values" in changes(base=50.0)
     assert "window 2 → 1" in changes(window=1)
+
+
+def test_a_lazy_model_has_the_graph_that_it_has_once_it_ran():
+    model = nn.Sequential(nn.LazyConv1d(2, 1), nn.LazyBatchNorm1d())
+    lazy = dotgrad.capture(model, X)
+    model(X)
+    later = dotgrad.capture(model, X)
+    assert (lazy.nodes, lazy.calls) == (later.nodes, later.calls)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn, overrides
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from dotgrad.producer.capture.code_runs import CodeRuns
 from dotgrad.producer.capture.cuts import CutDetector, only_reads_parameters
@@ -32,7 +33,7 @@ from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.records import CodeRun, ForwardPass, ModuleCall, Site
 from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.frames import SourceLines, is_loss_scaler, is_own_work
+from dotgrad.producer.frames import SourceLines, callers, is_loss_scaler, is_own_work
 from dotgrad.producer.internals import next_number, sequence_number
 from dotgrad.producer.internals.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.internals.hooks import (
@@ -214,7 +215,7 @@ class Trace(overrides.TorchFunctionMode):
         if targets := written_by(getattr(func, "__name__", ""), args, kwargs):
             self._note_write(targets, frame)
         call = self._cuts.before(func, args, kwargs, frame, in_module=self.in_module)
-        if self.flow is None or is_own_work(frame):
+        if self.flow is None or is_own_work(frame) or self._is_initialising(frame):
             result = run(func, args, kwargs)
         else:
             site = partial(self._site, frame)
@@ -234,6 +235,12 @@ class Trace(overrides.TorchFunctionMode):
         if self._call is not None and first_tensor(result) is not None:
             self._note_use([*args, *kwargs.values()], frame)
         return result
+
+    def _is_initialising(self, frame: FrameType) -> bool:
+        """A lazy module makes its tensors in its first call, which is no part of the model."""
+        if self._call is None or not isinstance(self._call.module, LazyModuleMixin):
+            return False
+        return any(each.f_code.co_name == "initialize_parameters" for each in callers(frame))
 
     def _run(
         self, frame: FrameType, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
