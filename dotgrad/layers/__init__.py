@@ -34,7 +34,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules
 from dotgrad.structure.order import Line, linearise
 
-__all__ = ["TYPES", "Beside", "Layer", "Layers", "layers_of"]
+__all__ = ["TYPES", "Layer", "Layers", "SideOps", "layers_of"]
 
 
 @once_per_graph
@@ -42,8 +42,8 @@ def layers_of(graph: Graph) -> Layers:
     return Layers(graph)
 
 
-class Beside(NamedTuple):
-    """Some `ops`, ending in `op`, that are tied to the positions from `first` to `last`."""
+class SideOps(NamedTuple):
+    """A constant or a move, ending in `op`. The positions `first` to `last` of a line use it."""
 
     first: int
     op: int
@@ -66,8 +66,8 @@ class Layers:
     def __iter__(self) -> Iterator[Layer]:
         """Every layer in forward order, with the moves that it hosts. Each op is in one."""
         line, position = self.line.ops, dict(zip(self.line.ops, count()))
-        beside = [(each.first - 0.5, each.op) for each in self.beside(position, by_layer=True)]
-        for _, last in sorted([*enumerate(line), *beside]):
+        side_ops = [(each.first - 0.5, each.op) for each in self.side_ops(position, by_layer=True)]
+        for _, last in sorted([*enumerate(line), *side_ops]):
             if last not in self.hosts:
                 layer = self.layer(last)
                 moves = self.guests.get(last)
@@ -138,7 +138,7 @@ class Layers:
         """The module that a layer is, or is in."""
         return self.module(self.layer(layer.main).ops[-1])
 
-    def beside(self, position: Mapping[int, int], by_layer: bool) -> list[Beside]:
+    def side_ops(self, position: Mapping[int, int], by_layer: bool) -> list[SideOps]:
         """The constants and moves that have no `position` on a line of layers or of ops."""
         wiring, constants, end = self.wiring, self.wiring.constants, len(position)
 
@@ -156,7 +156,7 @@ class Layers:
                 members = [] if by_layer else [op]
             if members[-1:] == [op] and wiring.names[op] is not None:
                 places = [place(user) for each in members for user in consumers[each]] or [end]
-                found.append(Beside(min(places), op, max(places), members))
+                found.append(SideOps(min(places), op, max(places), members))
         for move, host in self.hosts.items() if by_layer and wiring.is_compared_by_type else ():
             if move not in constants:
                 # A move between two modules is part of neither's block.
@@ -164,7 +164,7 @@ class Layers:
                 ends += [] if move in self.weights.carried else [self.origins[move]]
                 closest = self._closeness(move, host)
                 places = [place(each) for each in ends if self._closeness(move, each) >= closest]
-                found.append(Beside(min(places), move, max(places), [move]))
+                found.append(SideOps(min(places), move, max(places), [move]))
         return sorted(found)
 
     @cached_property
@@ -241,10 +241,10 @@ class Layers:
     @cached_property
     def guests(self) -> dict[int, list[int]]:
         """The reverse of `hosts`, in forward order."""
-        guests: dict[int, list[int]] = {}
+        moves: dict[int, list[int]] = {}
         for move, host in reversed(self.hosts.items()):
-            guests.setdefault(host, []).append(move)
-        return guests
+            moves.setdefault(host, []).append(move)
+        return moves
 
     @cached_property
     def contraction(self) -> Contraction:

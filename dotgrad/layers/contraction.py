@@ -81,7 +81,7 @@ def contract_by_type(
             nodes[index], inputs[index] = _UNUSED, ()
             continue
         kind, members, main, *_ = layers.get(index) or Layer(wiring.labels[index], [index], index)
-        taken = list(map(last_op, _taken_by(graph, members)))
+        taken = list(map(last_op, taken_by(graph, members)))
         data = [each for each in taken if each != index and each not in weights.carried]
         leaves = sorted(set(taken) & weights.carried.keys(), key=weights.sort_key)
         inputs[index] = (*(dict.fromkeys(data) if len(members) > 1 else data), *leaves)
@@ -93,15 +93,15 @@ def contract_by_type(
     return Contraction(replace(graph, nodes=nodes, inputs=inputs, details={}), spellings)
 
 
-def _taken_by(graph: Graph, members: list[int]) -> list[int]:
+def taken_by(graph: Graph, members: list[int]) -> list[int]:
     """A layer's inputs in the order of its arguments: for attention, query, key and value."""
-    unseen, stack, taken = set(members), list(members), []
+    inside, unseen, stack, taken = set(members), set(members), list(members), []
     while stack:
         node = stack.pop()
         if node in unseen:
             unseen.remove(node)
             stack += reversed(graph.inputs[node])
-        elif node not in members:
+        elif node not in inside:
             taken.append(node)
     return taken
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dotgrad.model import ops
 from dotgrad.model.names import common_module, lineage, without_digits
+from dotgrad.model.paths import reached
 
 if TYPE_CHECKING:
     from dotgrad.layers import Layers
@@ -52,13 +53,10 @@ def _width(layers: Layers, node: int) -> int | None:
 
 def _scoring_op(layers: Layers, choice: int) -> int | None:
     """The product with weights that gives one score for each thing to choose from."""
-    inputs, seen = layers.graph.inputs, {choice}
-    queue = [choice]
-    for op in islice(queue, _LONGEST_ROUTER):
+    inputs = layers.graph.inputs
+    for op in islice(reached([choice], inputs.__getitem__), _LONGEST_ROUTER):
         if op in layers.weights.of and ops.category(layers.wiring.names[op] or "") == "linear":
             return op if _width(layers, op) == _width(layers, inputs[choice][0]) else None
-        queue += [source for source in inputs[op] if source not in seen]
-        seen.update(inputs[op])
     return None
 
 
@@ -100,12 +98,7 @@ def _mixture(layers: Layers, scores: int, choice: int) -> Mixture | None:
     }
 
     def ancestors(start: Iterable[int], is_allowed: Callable[[int], bool]) -> set[int]:
-        found = set(queue := list(start))
-        for op in queue:
-            new = {each for each in inputs[op] if each in inside and is_allowed(each)} - found
-            queue += new
-            found |= new
-        return found
+        return set(reached(start, lambda op: filter(is_allowed, inside.intersection(inputs[op]))))
 
     before = ancestors([scores], lambda _: True) - set(layers.layer(scores).ops)
     router = ancestors([choice], lambda op: op not in before)

@@ -16,6 +16,7 @@ from dotgrad.layers import Layer, Layers, layers_of
 from dotgrad.layers.sameness import ADDED
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
+from dotgrad.model.paths import reached
 
 _NUMBER = re.compile("[0-9]{1,9}")
 _SPLITS = ("Split", "Chunk", "Unbind")
@@ -159,15 +160,13 @@ class Words:
         holders = lineage(nodes[core].module or "")[::-1]
 
         def sources(start: int, module: str) -> tuple[set[int], bool]:
-            found, queue = set(), {start: None}
-            pending = [start]
-            for op in pending:
-                if nodes[op].op and module in lineage(nodes[op].module or ""):
-                    pending += [each for each in inputs[op] if each not in queue]
-                    queue.update(dict.fromkeys(inputs[op]))
-                elif op not in weights.carried:
-                    found.add(self._recorded.origins.get(op, op))
-            return found, any(op in weights.of and op not in found for op in pending)
+            def is_inside(op: int) -> bool:
+                return bool(nodes[op].op) and module in lineage(nodes[op].module or "")
+
+            behind = list(reached([start], lambda op: inputs[op] if is_inside(op) else ()))
+            entering = (op for op in behind if not is_inside(op) and op not in weights.carried)
+            found = {self._recorded.origins.get(op, op) for op in entering}
+            return found, any(op in weights.of and op not in found for op in behind)
 
         # The module that counts has the projections, but torch's own only gets them as arguments.
         is_torchs = nodes[core].op == _TORCHS_OWN
@@ -175,6 +174,8 @@ class Words:
             theirs, is_projected = sources(value, module)
             if is_projected or is_torchs:
                 return bool(theirs) and theirs.isdisjoint(sources(query, module)[0])
+        if not self._model_sources:
+            return False
         ours, (taken, is_projected) = self._model_sources[query][0], self._model_sources[value]
         return bool((holders if is_torchs else is_projected) and taken and not taken & ours)
 
@@ -183,8 +184,11 @@ class Words:
         """For each node, a bit for each of the model's tensors behind it, and if weights are too.
 
         One pass finds them all. A walk from each attention would take quadratic time.
+        The list is empty if the graph shows only parameters, as most torchviz files do.
         """
-        weights, bits = self._recorded.weights, itertools.count()
+        wiring, weights, bits = self._recorded.wiring, self._recorded.weights, itertools.count()
+        if weights.carried.keys() >= wiring.uses.keys() & wiring.tensors:
+            return []
         found = [(0, False)] * len(self._graph.nodes)
         for at, node in enumerate(self._graph.nodes):
             mask, has_weights = 0 if node.op or at in weights.carried else 1 << next(bits), False

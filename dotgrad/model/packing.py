@@ -17,7 +17,7 @@ from typing import Any
 ATTRIBUTE = "dotgrad"
 CHECKSUM = "crc"
 
-_NOT_WORDS = re.compile(r"(?:<[^<>]*>)+|[^\w<]+")
+_NOT_WORDS = re.compile(r"(?:<[^>]*>)+|[^\w<]+")
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 

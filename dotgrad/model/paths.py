@@ -1,8 +1,30 @@
-"""Longest paths, for a graph's depth, a picture's trunk and ranks, and the gradient plot."""
+"""Walks along edges: what a node leads to, and longest paths."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+Vertex = TypeVar("Vertex")
+
+
+def reached(
+    starts: Iterable[Vertex],
+    onward: Callable[[Vertex], Iterable[Vertex]],
+    admits: Callable[[Vertex], object] = lambda vertex: True,
+) -> Iterator[Vertex]:
+    """The starts and all that they lead to, nearest first. It enters only what it `admits`.
+
+    >>> list(reached([3], [[], [0], [1], [0, 2]].__getitem__, lambda node: node != 1))
+    [3, 0, 2]
+    """
+    seen, steps = set(), [starts]
+    for step in steps:
+        for vertex in step:
+            if vertex not in seen and admits(vertex):
+                seen.add(vertex)
+                yield vertex
+                steps.append(onward(vertex))
 
 
 def longest_paths(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise, permutations
 from typing import NamedTuple
 
+from dotgrad.model.paths import reached
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
 
 # A value that this many boxes take on the side is named instead of drawn.
@@ -42,16 +43,19 @@ def in_lines(words: Iterable[str | None], verb: str = "") -> list[str]:
 
 def leave_out(panel: Panel, boxes: Collection[Box]) -> None:
     """Remove some boxes, and join the edges through them."""
-    for box in boxes:
-        into = [arrow for arrow in panel.arrows if arrow.target is box]
-        arrows: dict[tuple[Box, Box], Arrow] = {}
-        for arrow in panel.arrows:
-            joined = (replace(arrow, source=each.source) for each in into)
-            for each in joined if arrow.source is box else [arrow] * (arrow.target is not box):
-                arrows.setdefault((each.source, each.target), each)
-        panel.arrows = list(arrows.values())
-    gone = set(boxes)
-    for frame in [panel, *panel.frames()][::-1] if boxes else ():
+    if not boxes:
+        return
+    gone: dict[Box, list[Box]] = {box: [] for box in boxes}
+    for arrow in panel.arrows:
+        gone.get(arrow.target, []).append(arrow.source)
+    arrows: dict[tuple[Box, Box], Arrow] = {}
+    for arrow in [arrow for arrow in panel.arrows if arrow.target not in gone]:
+        for source in reached([arrow.source], lambda box: gone.get(box, ())):
+            if source not in gone:
+                joined = arrow if source is arrow.source else replace(arrow, source=source)
+                arrows.setdefault((source, arrow.target), joined)
+    panel.arrows = list(arrows.values())
+    for frame in [panel, *panel.frames()][::-1]:
         kept = (part for part in frame.contents if part not in gone)
         frame.contents = [part for part in kept if not isinstance(part, Frame) or part.contents]
 

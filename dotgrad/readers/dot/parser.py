@@ -14,13 +14,16 @@ from itertools import pairwise
 from dotgrad.base import limits
 from dotgrad.model.packing import ATTRIBUTE
 from dotgrad.readers.diagram import Attributes, Diagram, Html
-from dotgrad.readers.dot.scanner import ID, KEYWORDS, STRING_BODY, Scanner, unquoted
+from dotgrad.readers.dot.scanner import ID, KEYWORDS, Scanner, unquoted
 
 _UNQUOTED = rf"[0-9]+|(?!(?i:{'|'.join(sorted(KEYWORDS))})\b)[A-Za-z_]\w*"
 _PLAIN_ID = rf'((?:{_UNQUOTED})(?=[\s\[;}}-])|"[^"\\]*")'
 _OUTSIDE_STRINGS = r'[^\]"</#]*'
+# `re` skips to one character much faster than to one of two. This misses a string with two
+# backslashes before a quote, which is then left to the scanner.
+_QUOTED = r'[^"]*(?:"(?<=[^\\]\\")[^"]*)*(?="(?<!\\"))'
 _HTML_BODY = r"[^<>]*(?:<[^<>]*>[^<>]*)*"
-_TEXT = rf'(?:"{STRING_BODY}"|<{_HTML_BODY}>){_OUTSIDE_STRINGS}'
+_TEXT = rf'(?:"{_QUOTED}"|<{_HTML_BODY}>){_OUTSIDE_STRINGS}'
 _ATTRIBUTES = rf"\[({_OUTSIDE_STRINGS}(?:|(?:{_TEXT})+))\]"
 # The last, empty alternative stops `finditer` from searching on past another kind of statement.
 # The others stand for `?`, which `re` runs more slowly on a group.
@@ -29,7 +32,7 @@ _PLAIN_STATEMENT = re.compile(
     re.DOTALL | re.ASCII,
 )
 _PLAIN_PAIR = re.compile(
-    rf'([a-z_]+)=(?:([A-Za-z_]\w*|[0-9]+(?:\.[0-9]+)?)|"({STRING_BODY})"|<({_HTML_BODY})>)'
+    rf'([a-z_]+)=(?:([A-Za-z_]\w*|[0-9]+(?:\.[0-9]+)?)|"({_QUOTED})"|<({_HTML_BODY})>)'
     r"(?:[, ] ?(?=[a-z])|(?=\]))",
     re.DOTALL | re.ASCII,
 )

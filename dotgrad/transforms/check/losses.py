@@ -9,6 +9,7 @@ from dotgrad.base.wording import shape_text
 from dotgrad.model import ops
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.graph import Graph, Link
+from dotgrad.model.paths import reached
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 _SUMS = ("Add", "Sub", "Rsub")
@@ -111,18 +112,16 @@ def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
 def linear_terms(checked: CheckedGraph) -> set[int]:
     """The nodes on which a loss depends linearly, so that a constant added there does nothing."""
     graph = checked.graph
-    stack = [output for output in graph.outputs if graph.nodes[output].elements == 1]
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
+
+    def linear_inputs(node: int) -> tuple[int, ...]:
         label, sources = checked.op(node), graph.inputs[node]
         factors = [source for source in sources if graph.nodes[source].kind != "value"]
         scales = label in ("Mul", "Div") and len(factors) == 1 and graph.nodes[node].elements == 1
         is_linear = label in (*_SUMS, "Mean", "Sum", "Neg", "Stack") or label in ops.RESHAPES
-        if scales or is_linear or graph.nodes[node].kind == "output":
-            stack += set(sources) - seen
-            seen.update(sources)
-    return seen
+        return sources if scales or is_linear or graph.nodes[node].kind == "output" else ()
+
+    losses = [output for output in graph.outputs if graph.nodes[output].elements == 1]
+    return set(reached(losses, linear_inputs))
 
 
 def _cut_behind(checked: CheckedGraph, term: Link, terms: set[int]) -> str | None:
@@ -157,20 +156,15 @@ def _cut_behind(checked: CheckedGraph, term: Link, terms: set[int]) -> str | Non
 
 def _is_target(checked: CheckedGraph, cut: Link, addition: int) -> bool:
     """Whether what is cut off also enters the loss elsewhere, as p does in p log p - p log q."""
-    graph = checked.graph
+    nodes = checked.graph.nodes
     users: dict[int, list[int]] = {}
-    for link in graph.links:
+    for link in checked.graph.links:
         users.setdefault(link.source, []).append(link.target)
-    stack = [cut.source if graph.nodes[cut.source].kind == "forward" else cut.target]
-    seen = set(stack)
-    while stack:
-        if graph.nodes[node := stack.pop()].kind == "op":
-            if node != addition and checked.op(node) not in _SUMS:
-                return True
-        else:
-            stack += set(users.get(node, ())) - seen
-            seen.update(users.get(node, ()))
-    return False
+    start = cut.source if nodes[cut.source].kind == "forward" else cut.target
+    later = reached([start], lambda node: () if nodes[node].kind == "op" else users.get(node, ()))
+    return any(
+        nodes[op].kind == "op" and op != addition and checked.op(op) not in _SUMS for op in later
+    )
 
 
 def batch_mixing(checked: CheckedGraph) -> Iterator[Finding]:

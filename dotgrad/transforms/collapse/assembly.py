@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 
 from dotgrad.base.wording import listed
-from dotgrad.layers import Beside, Layers
+from dotgrad.layers import Layers, SideOps
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, Level, name_of
 from dotgrad.transforms.collapse.folding import Folding
@@ -45,26 +45,30 @@ class _Assembler:
 
     def top_level(self) -> list[Item]:
         sequence, layers = self.sequence, self.sequence.layers
-        beside = []
+        side_ops = []
         if layers.graph is not layers.stored:
-            beside = layers.beside(dict(zip(sequence.ops, count())), sequence.level == "layer")
-        return self.items(None, 0, None, beside)
+            side_ops = layers.side_ops(dict(zip(sequence.ops, count())), sequence.level == "layer")
+        return self.items(None, 0, None, side_ops)
 
     def items(
-        self, pattern: Pattern | None, start: int, outer_name: str | None, beside: Sequence[Beside]
+        self,
+        pattern: Pattern | None,
+        start: int,
+        outer_name: str | None,
+        side_ops: Sequence[SideOps],
     ) -> list[Item]:
         """The contents of the instance of `pattern` at `start`; None is the whole sequence.
 
-        What stands `beside` the sequence goes into the innermost instance that has all its users.
+        Each of `side_ops` goes into the innermost instance that has all its users.
         """
         stop = start + (len(self.sequence) if pattern is None else len(pattern.tokens))
-        waiting = deque(beside)
+        waiting = deque(side_ops)
         items: list[Item] = []
         at = start
         for relative in self.runs_in(pattern):
             run = relative._replace(start=start + relative.start)
             items += self.ops_between(at, run.start, waiting)
-            inside: dict[int, list[Beside]] = {}
+            inside: dict[int, list[SideOps]] = {}
             while waiting and waiting[0].first < run.stop:
                 each = waiting.popleft()
                 index = (each.first - run.start) // run.period
@@ -77,7 +81,7 @@ class _Assembler:
         items += self.ops_between(at, stop, waiting)
         return items + [op for each in waiting for op in each.ops]
 
-    def ops_between(self, start: int, stop: int, waiting: deque[Beside]) -> list[int]:
+    def ops_between(self, start: int, stop: int, waiting: deque[SideOps]) -> list[int]:
         found: list[int] = []
         while waiting and waiting[0].first < stop:
             each = waiting.popleft()
@@ -105,7 +109,7 @@ class _Assembler:
                     index = bisect_left(self.starts, run.stop)
         return self.inner[pattern]
 
-    def block(self, run: Run, outer_name: str | None, beside: dict[int, list[Beside]]) -> Block:
+    def block(self, run: Run, outer_name: str | None, side_ops: dict[int, list[SideOps]]) -> Block:
         template = self.templates.setdefault(run.pattern, len(self.templates))
         starts, body = range(run.start, run.stop, run.period), (run.start, run.start + run.period)
         coverages = [self.namer.coverage(start, start + run.period) for start in starts]
@@ -113,7 +117,7 @@ class _Assembler:
         instances = [
             Instance(
                 name := names[coverage],
-                self.items(run.pattern, start, name or outer_name, beside.get(index, ())),
+                self.items(run.pattern, start, name or outer_name, side_ops.get(index, ())),
                 coverage.modules if name else (),
             )
             for index, (start, coverage) in enumerate(zip(starts, coverages, strict=True))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dotgrad.layers import TYPES, Layer, Layers
+from dotgrad.layers.contraction import taken_by
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Item
 from dotgrad.model.names import numbers_in
@@ -75,17 +76,12 @@ class Flow:
 
     def _taken(self, layer: Layer) -> list[int]:
         """In the order of its arguments: for attention, query, key and value."""
-        layers, members = self.layers, set(layer.ops)
-        unseen, stack, taken = set(members), list(layer.ops), []
-        while stack:
-            node = stack.pop()
-            if node in unseen:
-                unseen.remove(node)
-                stack += reversed(layers.graph.inputs[node])
-            elif node not in members and self.nodes[maker := self._maker(node)].role != "buffer":
-                is_weight = maker in layers.weights.carried and maker not in layers.learned
-                is_other = maker not in members and (maker in self.every or not is_weight)
-                taken += [maker] * is_other
+        layers, members, taken = self.layers, set(layer.ops), []
+        for maker in map(self._maker, taken_by(layers.graph, layer.ops)):
+            is_weight = maker in layers.weights.carried and maker not in layers.learned
+            is_other = maker not in members and (maker in self.every or not is_weight)
+            if is_other and self.nodes[maker].role != "buffer":
+                taken.append(maker)
         return list(dict.fromkeys(taken)) if len(members) > 1 or layer.type in TYPES else taken
 
     def part(self, last: int, token: Hashable) -> Part:

@@ -13,6 +13,7 @@ from dotgrad.layers import Layer, Layers, layers_of
 from dotgrad.model.diff import Difference, Kind
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import sorted_span_name
+from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.describe.places import Places
 from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
@@ -64,19 +65,18 @@ def find_adapters(graph: Graph, other: Graph) -> tuple[Graph, list[Adapter]]:
 
 def _adapter(layers: Layers, layer: Layer) -> Adapter | None:
     graph, weights, total = layers.graph, layers.weights.of, layers.result(layer)
+
+    def is_inside(op: int) -> bool:
+        return op in layer.ops or (layers.wiring.is_reshape(op) and layers.wiring.uses[op] == 1)
+
     for branch in graph.inputs[total]:
-        nodes, stack = set(), [branch]
-        while stack:
-            op = stack.pop()
-            if op in layer.ops or (layers.wiring.is_reshape(op) and layers.wiring.uses[op] == 1):
-                nodes.add(op)
-                stack += graph.inputs[op]
-        products = [op for op in sorted(nodes) if op in weights]
+        nodes = sorted(reached([branch], graph.inputs.__getitem__, is_inside))
+        products = [op for op in nodes if op in weights]
         matrices = [weights[op][0] for op in products if len(weights[op]) == 1]
         if len(matrices) == len(products) == 2:
             sizes = [size or 0 for leaf in matrices for size in (graph.nodes[leaf].shape or ())[:2]]
             base = next((each for each in graph.inputs[total] if each != branch), None)
-            members = [*sorted(nodes), *matrices, total, *_cast_back(layers, total)]
+            members = [*nodes, *matrices, total, *_cast_back(layers, total)]
             return Adapter(layers.name(layer), min(sizes, default=0), members, base)
     return None
 

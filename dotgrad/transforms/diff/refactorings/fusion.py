@@ -13,6 +13,7 @@ from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Kind
 from dotgrad.model.names import numbers_in, sorted_span_name
 from dotgrad.model.node import Node
+from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.wrappers import parameter_names
@@ -68,7 +69,7 @@ def _groups(side: Side, other: Side) -> dict[Hashable, list[_Group]]:
         key = (module, frozenset(each for each in data if each not in layers.weights.carried))
         group = groups.setdefault(key, _Group(module, [], [], []))
         group.names.append(name)
-        group.ops.extend(_with_moves(side, [*layer.ops]))
+        group.ops.extend(_with_moves(side, layer.ops))
         group.leaves.extend(layers.parameters(layer))
     found: dict[Hashable, list[_Group]] = {}
     for group in groups.values():
@@ -81,12 +82,8 @@ def _groups(side: Side, other: Side) -> dict[Hashable, list[_Group]]:
 
 def _with_moves(side: Side, members: list[int]) -> list[int]:
     """And the views and splits that follow, which differ with the fusion. Casts do not."""
-    wiring, found = side.layers_as_stored.wiring, set(members)
-    while members:
-        users = side.users_of([members.pop()]) - found
-        moves = [op for op in users if op in wiring.moves and side.is_move(op)]
-        members += moves
-        found.update(moves)
+    moves = side.layers_as_stored.wiring.moves
+    found = reached(members, lambda op: filter(side.is_move, side.users_of([op]) & moves.keys()))
     return sorted(op for op in found if side.present[op])
 
 

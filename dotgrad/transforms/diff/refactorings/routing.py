@@ -13,6 +13,7 @@ from dotgrad.model import ops
 from dotgrad.model.diff import Difference
 from dotgrad.model.names import lineage, sorted_span_name, without_indices
 from dotgrad.model.node import Node
+from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
 
@@ -91,13 +92,11 @@ def _holders(node: Node) -> list[str]:
 
 def _behind(side: Side, ends: list[int], module: str) -> set[int]:
     """These ops, and those of the module that lead to them."""
-    found, stack = set(), list(ends)
-    while stack:
-        op = stack.pop()
-        if op not in found and side.is_op(op) and module in _holders(side.nodes[op]):
-            found.add(op)
-            stack += side.inputs[op]
-    return found
+
+    def is_inside(op: int) -> bool:
+        return side.is_op(op) and module in _holders(side.nodes[op])
+
+    return set(reached(ends, side.inputs.__getitem__, is_inside))
 
 
 def _steps(side: Side, members: list[int]) -> set[Hashable]:

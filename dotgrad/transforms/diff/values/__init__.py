@@ -14,6 +14,7 @@ from dotgrad.layers import Layers
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Values
 from dotgrad.model.names import sorted_span_name
+from dotgrad.model.paths import reached
 from dotgrad.model.sketches import TOLERANCES
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.values.distances import Distances
@@ -165,12 +166,7 @@ class _Comparison:
         starts: Iterable[int], onward: Sequence[Sequence[int]], stops: Collection[int]
     ) -> set[int]:
         """The nodes that the edges lead to, up to and with `stops`."""
-        reached, stack = set(), list(starts)
-        while stack:
-            if (node := stack.pop()) not in reached:
-                reached.add(node)
-                stack += () if node in stops else onward[node]
-        return reached
+        return set(reached(starts, lambda node: () if node in stops else onward[node]))
 
     def _operands(self, node: int) -> set[int]:
         """A node, and all that leads to it from the layers and tensors that are compared."""

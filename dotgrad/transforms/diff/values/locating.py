@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations
 
 from dotgrad.layers import Layers
+from dotgrad.model.paths import reached
 from dotgrad.model.sketches import distance, norm
 
 _REORDERED = 0.5  # A distance from here up may be that of the same values in another order.
@@ -113,11 +114,8 @@ class Origin:
             is_there = run.nearest(other, result, within)[1] is not None
             if is_there or (operands <= right and (result in fused or self._has_twin(result))):
                 right.add(result)
-        wrong, pending = set(), [one for output in outputs for one in run.behind(output)]
-        while pending:
-            if (result := pending.pop()) not in wrong and result not in right:
-                wrong.add(result)
-                pending += run.operands[result]
+        lasts = (one for output in outputs for one in run.behind(output))
+        wrong = set(reached(lasts, run.operands.__getitem__, lambda one: one not in right))
         # One near the inputs may only be another way to something that is right.
         firsts = sorted(one for one in wrong if run.operands[one] <= right)
         deepest = max(map(run.depth.__getitem__, firsts), default=0)
