@@ -12,7 +12,7 @@ from dotgrad.view.variation import short_names
 
 _MOST_SHAPES = 2
 _MOST_TYPES = 4
-# A helper names another that it calls, if that makes this share of its ops.
+# A box names a helper or a scattered class inside it that makes this share of its ops.
 _MOST_WORK = 0.9
 
 
@@ -58,19 +58,20 @@ class BlockText:
         ]
 
     def _stack(self, block: Block) -> list[str]:
-        """Such as `24 × DenseLayer`, for a module that is mostly one run, or a helper's work."""
+        """Such as `24 × DenseLayer`, for a module that is mostly one class, or a helper's work."""
         inner = [each for each in block.instances[0].items if isinstance(each, Block)]
         if block.kind == "function":
             main = (each for each in inner if len(each.ops()) > _MOST_WORK * len(block.ops()))
             return [f"calls {each.title}" for each in main if each.kind == "function"]
-        runs = [each for each in inner if len(each.instances) > 1 and block.kind == "module"]
-        if (
-            len(runs) != 1
-            or not (block.title and runs[0].title)
-            or 2 * len(runs[0].ops()) < len(block.ops())
-        ):
+        if block.kind != "module" or not block.title or block.title in CONTAINERS:
             return []
-        return [f"{len(runs[0].instances):,} × {runs[0].title}"] * (block.title not in CONTAINERS)
+        for title in dict.fromkeys(each.title for each in inner if each.title):
+            alike = [each for each in inner if each.title == title]
+            count = sum(len(each.instances) for each in alike)
+            share = sum(len(each.ops()) for each in alike) * len(block.instances) / len(block.ops())
+            if count > 1 and share >= (_MOST_WORK if alike[1:] else 0.5):
+                return [f"{count:,} × {title}"]
+        return []
 
     def layer_types(self, block: Block) -> str | None:
         """What a Sequential or a loop is made of, such as `2 × (Conv, BatchNorm, ReLU)`."""

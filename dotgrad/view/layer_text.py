@@ -49,9 +49,9 @@ class LayerText:
             names += [relative(each.name, within) for each in self.tensors if each.role == "buffer"]
         if self.leaves and self.params == "inline":
             name, weights = self._parameters(module, within)
-            names = [name]
             # A norm's vectors say nothing that the shape of its result does not.
             is_plain = result and ops.category(self.layer.type) == "norm"
+            names = [] if is_plain and name == "weight" else [name]
             sizes = [] if is_plain else [*filter(None, [weights]), *sizes]
         # A bare index, as in a Sequential, would read as a size.
         paths = [f"[{name}]" if name.isdigit() else short_path(name) for name in names if name]
