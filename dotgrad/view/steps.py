@@ -103,7 +103,8 @@ class Steps:
     @cached_property
     def left_out(self) -> frozenset[int]:
         """The ops whose boxes are taken out of a panel: what the user hides, and bookkeeping."""
-        scalings = self.layers.wiring.labelled(frozenset(["Mul", "Div"])) if self.by_layer else ()
+        has_numbers = self.by_layer and self.graph.calls
+        scalings = self.layers.wiring.labelled(frozenset(["Mul", "Div"])) if has_numbers else ()
         idle = (op for op in scalings if self.words.of(self.layer(op)) in (["× 1"], ["/ 1"]))
         return self.controls.hidden.union(self.bookkeeping.ops, idle)
 

@@ -51,7 +51,7 @@ def test_a_folder_of_templates_can_replace_and_add_modules(visit, tmp_path):
     (tmp_path / "js" / "house.js").write_text('export const NAME = "ours";')
     (tmp_path / "js" / "theme.js").write_text(
         'import { NAME } from "./house.js";\nexport function followHostTheme() {}\n'
-        "export function toggleTheme() { document.title = NAME; }"
+        "export function otherTheme() { document.title = NAME; }"
     )
     reader = visit(dotgrad.render(unrolled_rnn(1), "html", templates=tmp_path).decode())
     reader.press("Switch between light and dark")
