@@ -179,3 +179,18 @@ def test_blocks_that_take_other_masks_of_the_data_are_said():
 
     model = Stack([lambda h, mask: h.masked_fill(mask, 0)] * 4, given=given)
     assert marks(model) == ["1 and 3 differ: takes Gt 2"]
+
+
+def test_a_first_block_whose_input_needs_no_gradient_is_in_the_run():
+    class Times(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            return x * factor
+
+    class Scaled(Block):
+        def forward(self, state, _):
+            return self.second(Times.apply(state, self.first.bias.exp()))
+
+    model = Stack([])
+    model.blocks.extend(Scaled(None) for _ in range(3))
+    assert marks(model) == []

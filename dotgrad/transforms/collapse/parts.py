@@ -82,6 +82,12 @@ class Flow:
             is_other = maker not in members and (maker in self.every or not is_weight)
             if is_other and self.nodes[maker].role != "buffer":
                 taken.append(maker)
+        # Autograd lists the tensors that need no gradient elsewhere than the call does.
+        if len(taken) > 1 and (calls := layers.calls) and layer.ops[-1] in calls.ending_in:
+            operands = calls.graph.inputs[calls.ending_in[layer.ops[-1]][-1]]
+            order = {self._maker(calls.held[each][-1]): at for at, each in enumerate(operands)}
+            if order.keys() >= set(taken):
+                taken.sort(key=order.__getitem__)
         return list(dict.fromkeys(taken)) if len(members) > 1 or layer.type in TYPES else taken
 
     def part(self, last: int, token: Hashable) -> Part:
