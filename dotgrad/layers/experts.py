@@ -14,7 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from dotgrad.model import ops
-from dotgrad.model.names import common_module, lineage, without_digits
+from dotgrad.model.names import by_module, common_module, lineage, without_digits
 from dotgrad.model.paths import reached
 
 if TYPE_CHECKING:
@@ -24,6 +24,9 @@ _CHOICES = frozenset({"Topk", "Argmax", "Max"})
 # The experts are this near to their router among the modules.
 _LEVELS_UP = 3
 _LONGEST_ROUTER = 64
+
+# How many like modules a list has, by its path and by theirs without the numbers.
+_Lists = Counter[tuple[str, str]]
 
 
 class Mixture(NamedTuple):
@@ -43,7 +46,12 @@ def mixtures_in(layers: Layers) -> list[Mixture]:
     for choice in layers.wiring.labelled(_CHOICES) if graph.classes else ():
         if (scores := _scoring_op(layers, choice)) is not None:
             choices[scores] = choice  # Groups of experts are chosen before the experts are.
-    found = (_mixture(layers, scores, choice) for scores, choice in choices.items())
+    if not choices:
+        return []
+    paths = (node.name if node.is_parameter else node.module for node in graph.nodes)
+    members = by_module(enumerate(paths))
+    lists = Counter((module.rpartition(".")[0], without_digits(module)) for module in graph.classes)
+    found = (_mixture(layers, members, lists, *pair) for pair in choices.items())
     return [mixture for mixture in found if mixture]
 
 
@@ -60,15 +68,15 @@ def _scoring_op(layers: Layers, choice: int) -> int | None:
     return None
 
 
-def _expert_weights(layers: Layers, holder: str, count: int) -> dict[int, str]:
+def _expert_weights(
+    layers: Layers, inside: list[int], lists: _Lists, holder: str, count: int
+) -> dict[int, str]:
     """The parameters of `count` experts inside a module, each with the module of them all."""
-    nodes, prefix = layers.graph.nodes, f"{holder}." if holder else ""
-    inside = (module for module in layers.graph.classes if module.startswith(prefix))
-    lists = Counter((module.rpartition(".")[0], without_digits(module)) for module in inside)
-    found = {}
-    for leaf in layers.wiring.tensors:
+    nodes, found = layers.graph.nodes, {}
+    tensors = [leaf for leaf in inside if nodes[leaf].kind != "op"]
+    for leaf in tensors:
         node, name = nodes[leaf], nodes[leaf].name or ""
-        if node.is_parameter and name.startswith(prefix):
+        if node.is_parameter:
             for module in lineage(name)[len(lineage(holder)) : -1]:
                 if lists[outer := module.rpartition(".")[0], without_digits(module)] == count:
                     found[leaf] = outer
@@ -77,25 +85,22 @@ def _expert_weights(layers: Layers, holder: str, count: int) -> dict[int, str]:
     # Biases may be stacked as well.
     owners = set(found.values()) - {holder}
     return {
-        leaf: nodes[leaf].owner or ""
-        for leaf in layers.wiring.tensors
-        if nodes[leaf].owner in owners
+        leaf: nodes[leaf].owner or "" for leaf in tensors if nodes[leaf].owner in owners
     } | found
 
 
-def _mixture(layers: Layers, scores: int, choice: int) -> Mixture | None:
+def _mixture(
+    layers: Layers, members: dict[str, list[int]], lists: _Lists, scores: int, choice: int
+) -> Mixture | None:
+    """`members` has the nodes inside each module."""
     nodes, inputs, wiring = layers.graph.nodes, layers.graph.inputs, layers.wiring
     count, gate = _width(layers, scores) or 0, nodes[scores].module or ""
     for holder in ["", *lineage(gate)][::-1][:_LEVELS_UP] if count > 1 else ():
-        if weights := _expert_weights(layers, holder, count):
+        if weights := _expert_weights(layers, members[holder], lists, holder, count):
             break
     else:
         return None
-    inside = {
-        op
-        for op, node in enumerate(nodes)
-        if node.kind == "op" and f"{node.module}.".startswith(f"{holder}." if holder else "")
-    }
+    inside = {op for op in members[holder] if nodes[op].kind == "op"}
 
     def ancestors(start: Iterable[int], is_allowed: Callable[[int], bool]) -> set[int]:
         return set(reached(start, lambda op: filter(is_allowed, inside.intersection(inputs[op]))))

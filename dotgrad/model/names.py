@@ -7,9 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import TypeVar
 
 from dotgrad.base import limits
 from dotgrad.base.wording import listed
+
+Member = TypeVar("Member")
 
 # Classes that say nothing about what a module does.
 CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
@@ -47,6 +50,19 @@ def lineage(path: str) -> list[str]:
 def _holders(path: str) -> list[str]:
     """Neighbours in a model share all but their last name."""
     return lineage(path)
+
+
+def by_module(members: Iterable[tuple[Member, str | None]]) -> dict[str, list[Member]]:
+    """For each module, the members whose path is inside it. "" is the model, and has them all.
+
+    >>> by_module([(1, "a.b"), (2, "a"), (3, None)])
+    {'': [1, 2, 3], 'a': [1, 2], 'a.b': [1]}
+    """
+    found: dict[str, list[Member]] = {}
+    for member, path in members:
+        for module in ("", *lineage(path or "")):
+            found.setdefault(module, []).append(member)
+    return found
 
 
 def common_modules(paths: Iterable[str]) -> list[str]:

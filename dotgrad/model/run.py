@@ -24,7 +24,7 @@ class Series:
 
     >>> series = Series((step, 9 if step == 70_001 else 1) for step in range(1, 100_001))
     >>> len(series.points) < 260, max(series.points, key=lambda point: point.value)
-    (True, Point(step=70001, value=9))
+    (True, Point(step=70001, value=9.0))
     """
 
     def __init__(self, points: Iterable[tuple[int, float]] = ()) -> None:

@@ -6,7 +6,7 @@ mlp = MLP(...)        mlp = MixtureOfExperts(...)
 from __future__ import annotations
 
 from dotgrad.base.wording import counted
-from dotgrad.model.names import CONTAINERS, lineage
+from dotgrad.model.names import CONTAINERS, by_module
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.describe.places import Location
 from dotgrad.transforms.diff.describe.sentences import Sentence, merged
@@ -23,7 +23,7 @@ def find_replaced_modules(first: Side, second: Side) -> list[Refactoring]:
         if old.get(module, kind) != kind and module and not module.rpartition(".")[2].isdigit()
         if kind not in CONTAINERS and old[module] not in CONTAINERS
     }
-    inside = _members(first, modules), _members(second, modules)
+    inside = [_members(side) for side in (first, second) if modules]
     sentences = []
     for module in modules:
         parts = (first, inside[0].get(module, [])), (second, inside[1].get(module, []))
@@ -44,14 +44,13 @@ def find_replaced_modules(first: Side, second: Side) -> list[Refactoring]:
     return [Refactoring(each, [*each.before], [*each.after]) for each in merged(sentences, new)]
 
 
-def _members(side: Side, modules: dict[str, None]) -> dict[str, list[int]]:
-    """The ops and parameters inside each of these modules."""
-    found: dict[str, list[int]] = {}
-    for index, node in enumerate(side.nodes if modules else ()):
-        if node.is_parameter or (side.is_op(index) and side.host_of(index) == index):
-            for module in filter(modules.__contains__, lineage(node.owner or "")):
-                found.setdefault(module, []).append(index)
-    return found
+def _members(side: Side) -> dict[str, list[int]]:
+    """The ops and parameters inside each module."""
+    return by_module(
+        (index, node.owner)
+        for index, node in enumerate(side.nodes)
+        if node.is_parameter or (side.is_op(index) and side.host_of(index) == index)
+    )
 
 
 def _ranks(side: Side, nodes: list[int]) -> list[int]:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterable
 
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference
-from dotgrad.model.names import lineage, sorted_span_name, without_indices
+from dotgrad.model.names import by_module, lineage, sorted_span_name, without_indices
 from dotgrad.model.node import Node
 from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.refactorings import Refactoring
@@ -28,12 +28,17 @@ _Call = tuple[str, int | None]
 def find_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Refactoring]:
     old = _experts(first)
     new = _experts(second) if old else {}
+    tensors = [
+        by_module((leaf, side.nodes[leaf].module) for leaf in side.tensors if new)
+        for side in (first, second)
+    ]
     before: list[int] = []
     after: list[int] = []
     modules, others_ran = [], False
     for call in [call for call in old if call in new]:
         parts = (first, old[call]), (second, new[call])
-        steps, held = [_steps(*part) for part in parts], [_held(side, call[0]) for side, _ in parts]
+        steps = [_steps(*part) for part in parts]
+        held = [*map(_held, (first, second), (each.get(call[0], []) for each in tensors))]
         if steps[0] != steps[1] or held[0].keys() != held[1].keys():
             continue
         ran, other = (_ran(*part) for part in parts)
@@ -70,10 +75,8 @@ def find_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Ref
 def _experts(side: Side) -> dict[_Call, list[int]]:
     """The ops of the experts, by the call of the innermost module that also holds the router."""
     gathers = side.spelled(lambda op: ops.label(op) in _GATHERS)
-    choices: dict[str, list[int]] = {}
-    for op in side.spelled(lambda op: ops.label(op) in _CHOICES) if gathers else ():
-        for module in _holders(side.nodes[op]):
-            choices.setdefault(module, []).append(op)
+    chosen = side.spelled(lambda op: ops.label(op) in _CHOICES) if gathers else ()
+    choices = by_module((op, side.nodes[op].module) for op in chosen)
     ends: dict[_Call, list[int]] = {}
     for op in gathers:
         holders = [module for module in _holders(side.nodes[op]) if module in choices]
@@ -122,12 +125,12 @@ def _steps(side: Side, members: list[int]) -> set[Hashable]:
     return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in steps}
 
 
-def _held(side: Side, module: str) -> dict[Hashable, int]:
-    nodes = ((leaf, side.nodes[leaf]) for leaf in side.tensors)
+def _held(side: Side, tensors: list[int]) -> dict[Hashable, int]:
+    nodes = ((leaf, side.nodes[leaf]) for leaf in tensors)
     return {
         (node.name, node.shape, node.dtype, node.status == "frozen"): leaf
         for leaf, node in nodes
-        if node.is_parameter and module in _holders(node)
+        if node.is_parameter and node.module is not None
     }
 
 
