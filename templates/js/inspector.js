@@ -38,7 +38,10 @@ function selectionParts(page) {
   if (node !== null) {
     const isOwnBox = node === nodes[0] && graph.isOp(node);
     const layer = isOwnBox && box.layer ? nodes.filter((each) => graph.isOp(each)) : null;
-    return [isOwnBox ? box.title : graph.fact(node).title, nodeParts(page, node, layer, isOwnBox && box)];
+    return [
+      isOwnBox ? box.title : graph.fact(node).title,
+      nodeParts(page, node, layer, isOwnBox && box),
+    ];
   }
   if (box.bodies) return [box.title, blockParts(page, box, nodes)];
   if (nodes.length) return [box.title, [nodeList(page, "Parameters", nodes)]];

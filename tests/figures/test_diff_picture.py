@@ -4,7 +4,7 @@ import pytest
 
 import dotgrad
 from tests.figures.drawn import Drawn
-from tests.support import need_module
+from tests.support import CORPUS, need_module
 
 torch = need_module("torch")
 nn = torch.nn
@@ -43,3 +43,15 @@ def test_matching_layers_are_level_and_the_moved_one_is_marked(moved_norm):
 
 def test_no_arrow_points_up(moved_norm):
     assert all(points[0].imag < points[-1].imag for points in moved_norm.edges)
+
+
+def test_added_blocks_leave_those_before_them_unmarked():
+    files = [CORPUS / f"residual_cnn{suffix}.dot" for suffix in ("", "_deeper")]
+    titles = Drawn(dotgrad.diff(*map(dotgrad.read, files))).titles
+    assert [title for title in titles if title[0] in "+−~"] == ["+ ResidualBlock ×2"]
+
+
+def test_only_the_block_that_lost_its_skip_is_marked():
+    files = [CORPUS / f"residual_cnn{suffix}.dot" for suffix in ("", "_no_skip")]
+    [box] = Drawn(dotgrad.diff(*map(dotgrad.read, files))).titled("~ ResidualBlock")
+    assert box.lines[1] == "layer3.2"

@@ -12,7 +12,7 @@ from dotgrad.model.diff import Diff
 from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, Level, Mark
-from dotgrad.model.names import common_modules
+from dotgrad.model.names import CONTAINERS, common_modules, lineage
 from dotgrad.model.node import Node
 
 _CAPTIONED_CHANGES = 8
@@ -71,6 +71,7 @@ def _marks(result: Diff, side: int, beside_gaps: set[int]) -> dict[int, Mark]:
 def _rewired(result: Diff) -> Iterator[tuple[int, int]]:
     """The rewired ops. Where an op only takes another result of one module, that module changed."""
     before, after = forward_graph(result.before), forward_graph(result.after)
+    removed, added = set(result.removed), set(result.added)
     for a, b in result.rewired:
         sources = zip(before.inputs[a], after.inputs[b], strict=False)
         swapped = [(old, new) for old, new in sources if result.partners[old] != new]
@@ -79,7 +80,8 @@ def _rewired(result: Diff) -> Iterator[tuple[int, int]]:
             > _closeness(after.nodes[b], after.nodes[new])
             for old, new in swapped
         )
-        yield from swapped if is_elsewhere else [(a, b)]
+        unmarked = [(old, new) for old, new in swapped if old not in removed and new not in added]
+        yield from unmarked if is_elsewhere else [(a, b)]
 
 
 def _closeness(one: Node, other: Node) -> int:
@@ -89,17 +91,26 @@ def _closeness(one: Node, other: Node) -> int:
 def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int]) -> set[int]:
     """Where the other graph lacks some of this one's ops: at the partners of the ops beside them.
 
-    Of the two ends of a gap, that in the nearer module counts, so that the right block is marked.
+    Only those in the innermost module that both graphs have count, so that the right block is
+    marked. For a block that is missing from a list, a layer of the list's owner has the mark.
     """
     graph, gaps = forward_graph(stored), set(missing)
     consumers = graph.consumers() if gaps else []
-    found = set()
+    ops = {graph.nodes[op].module or "": op for op in partners if gaps and graph.nodes[op].op}
+    shared = {each for module in ops for each in lineage(module)}
+    holders = {each for module in (*ops, *graph.classes) for each in lineage(module)[:-1]}
+    own = {each.rpartition(".")[0]: op for each, op in ops.items() if each not in holders} | ops
+    found: set[int] = set()
     for gap in gaps:
-        within = len(common_modules([graph.nodes[gap].module or ""]))
-        for other in (*consumers[gap], *(graph.inputs[gap] if within else ())):
-            is_near = _closeness(graph.nodes[gap], graph.nodes[other]) >= max(
-                within - 1, min(within, 1)
-            )
+        path = lineage(graph.nodes[gap].module or "")
+        around = [each for each in path if each in shared]
+        owners = [each for each in around if graph.classes.get(each) not in CONTAINERS]
+        is_block = not holders.isdisjoint(path[len(around) :])
+        if is_block and around[-1:] != owners[-1:] and own.keys() >= {*owners[-1:]}:
+            found.update(partners[own[owner]] for owner in owners[-1:])
+            continue
+        for other in (*consumers[gap], *(graph.inputs[gap] if around else ())):
+            is_near = _closeness(graph.nodes[gap], graph.nodes[other]) >= len(around)
             if other in partners and graph.nodes[other].op and is_near:
                 found.add(partners[other])
     return found
