@@ -70,7 +70,7 @@ class Layers:
         for _, last in sorted([*enumerate(line), *side_ops]):
             if last not in self.hosts:
                 layer = self.layer(last)
-                moves = self.guests.get(last)
+                moves = self.moves_by_layer.get(last)
                 yield layer._replace(ops=sorted(layer.ops + moves)) if moves else layer
 
     def layer(self, op: int) -> Layer:
@@ -239,7 +239,7 @@ class Layers:
         return hosts
 
     @cached_property
-    def guests(self) -> dict[int, list[int]]:
+    def moves_by_layer(self) -> dict[int, list[int]]:
         """The reverse of `hosts`, in forward order."""
         moves: dict[int, list[int]] = {}
         for move, host in reversed(self.hosts.items()):

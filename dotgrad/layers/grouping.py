@@ -44,7 +44,7 @@ def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()
     for root in reversed(wiring.labelled(frozenset(by_label))):
         for pattern in () if root in taken else by_label[wiring.labels[root]]:
             if match := matcher.match(pattern, root):
-                main, members = _main_op(wiring, match.ops), tuple(match.ops)
+                main, members = min(match.ops, key=wiring.ranks.__getitem__), tuple(match.ops)
                 is_one_call = main in call_of and len(set(map(call_of.get, members))) == 1
                 is_stated = pattern.is_stated or is_one_call
                 is_inferred = wiring.labels[main] != pattern.type and not is_stated
@@ -56,13 +56,9 @@ def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()
     return found
 
 
-def _main_op(wiring: Wiring, members: list[int]) -> int:
-    return min(members, key=lambda op: ops.rank(wiring.names[op] or ""))
-
-
 def group_ops(wiring: Wiring, weights: Weights, matched: list[Layer]) -> dict[int, Layer]:
     """The layer of each op, but for moves and for the ops that are layers as they stand."""
-    grouping = _Grouping(wiring, weights, [each._replace(ops=[*each.ops]) for each in matched])
+    grouping = _Grouping(wiring, weights, [Layer(x.type, [*x.ops], *x[2:]) for x in matched])
     if wiring.is_of_ops and not wiring.graph.scopes:
         grouping.name_custom_functions()
         grouping.add_operands()
@@ -176,7 +172,8 @@ class _Grouping:
         if found is not None:
             constants = [op for op in members if op in wiring.constants]
             ordered = constants + own_order(own, wiring.inputs, wiring.labels)
-            self.add(Layer(found, ordered, _main_op(wiring, [step.main for step in steps])))
+            main = min([step.main for step in steps], key=wiring.ranks.__getitem__)
+            self.add(Layer(found, ordered, main))
 
     def type_of_call(self, steps: list[Layer], kind: str) -> str | None:
         """None if the call is more than one layer."""

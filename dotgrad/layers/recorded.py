@@ -38,7 +38,7 @@ def recorded_layers(wiring: Wiring, calls: CallGraph, matched: Iterable[Layer]) 
         members = _without_leading_copies(wiring, members, calls.places[layer.ops[0]])
         if not wiring.constants.issuperset(members):
             steps = [op for op in own.get(layer.main, members) if op not in wiring.constants]
-            main = min(steps or members, key=lambda op: ops.rank(wiring.names[op] or ""))
+            main = min(steps or members, key=wiring.ranks.__getitem__)
             members.sort(key=lambda op: op not in wiring.constants)
             found.append(layer._replace(ops=members, main=main, formula=(), operands={}))
     return found

@@ -94,6 +94,12 @@ class Wiring:
         return node in self.moves and self.labels[node] in ops.RESHAPES
 
     @cached_property
+    def ranks(self) -> list[int]:
+        """Each node's `ops.rank`. The op with the lowest is the most typical of its layer."""
+        ranks = {name: ops.rank(name or "") for name in (None, *self.vocabulary)}
+        return list(map(ranks.__getitem__, self.names))
+
+    @cached_property
     def last_user(self) -> dict[int, int]:
         return {source: node for node, sources in enumerate(self._used) for source in sources}
 

@@ -2,7 +2,7 @@
 
 Most nodes are told apart by their inputs, which come in order. What is left is the order of a
 sum's operands, of several outputs, and of the edges of a plain diagram. Colour refinement
-(Weisfeiler and Leman) settles that, with a guess and a way back where nodes look alike.
+(Weisfeiler and Leman) settles that, with backtracking where nodes look alike.
 """
 
 from __future__ import annotations
@@ -67,16 +67,16 @@ class _Search:
         return None
 
     def _refined(self, colours: list[int]) -> tuple[list[int], list[int] | None] | None:
-        """Stable colours, and the twins if they are plain to see. None if the graphs differ."""
-        shades = 0
+        """Stable colours, and any matching that pairing by colour gives. None if graphs differ."""
+        colour_count = 0
         while self.visits_left > 0:
             colours = self._by_inputs(colours)
             if sorted(colours[: self.size]) != sorted(colours[self.size :]):
                 return None
             twins = self._paired_in_order(colours)
-            if twins is not None or shades == len(set(colours)):
+            if twins is not None or colour_count == len(set(colours)):
                 return colours, twins
-            shades = len(set(colours))
+            colour_count = len(set(colours))
             colours = self._by_consumers(colours)
         return None
 
@@ -86,8 +86,8 @@ class _Search:
         colour = (new if self.sorted else old).__getitem__
         palette: dict[Hashable, int] = {}
         for node, sources in enumerate(self.inputs):
-            shades = sorted(map(colour, sources)) if self.unordered[node] else map(colour, sources)
-            new[node] = palette.setdefault((old[node], *shades), len(palette))
+            taken = sorted(map(colour, sources)) if self.unordered[node] else map(colour, sources)
+            new[node] = palette.setdefault((old[node], *taken), len(palette))
         return new
 
     def _by_consumers(self, old: list[int]) -> list[int]:

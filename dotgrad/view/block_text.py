@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import islice
 
 from dotgrad.base.wording import listed
 from dotgrad.model.hierarchy import Block, ops_in
@@ -32,7 +33,7 @@ class BlockText:
             found[next(op for op in mixture.experts if op in self.layers.weights.of)] = [
                 f"{mixture.chosen} of {mixture.total} experts"
             ]
-        return found
+        return {op: words for op, words in found.items() if words}
 
     def words(self, block: Block) -> list[str]:
         """A word that only holds for some instances of a run says for which."""
@@ -42,12 +43,8 @@ class BlockText:
             own = (word for op in ops_in(instance.items) for word in self._words.get(op, ()))
             for word in dict.fromkeys(own):
                 places.setdefault(word, []).append(name)
-        weighted = [op for op in block.ops() if op in self.layers.weights.of]
-        matrices = [
-            each
-            for each in map(self.layers.layer, weighted)
-            if self.layers.category(each) == "linear"
-        ]
+        weighted = map(self.layers.layer, filter(self.layers.weights.of.__contains__, block.ops()))
+        matrices = [*islice((x for x in weighted if self.layers.category(x) == "linear"), 2)]
         if len(matrices) == 1 and matrices[0].type.startswith("Conv") and self.steps.by_layer:
             return self.steps.words.of(matrices[0])
         if block.kind == "routing":
@@ -108,7 +105,9 @@ class BlockText:
         shapes: dict[str, None] = {}
         for end in ends:
             # The block itself may still reshape it.
-            moves = (move for move in layers.guests.get(end, ()) if layers.origins[move] == end)
+            moves = (
+                move for move in layers.moves_by_layer.get(end, ()) if layers.origins[move] == end
+            )
             own = [op for op in moves if not modules.isdisjoint(lineage(nodes[op].module or ""))]
             named = [op for op in returned if layers.origins.get(op, op) == end]
             for op in named + sorted(own)[-1:] or [end]:

@@ -149,7 +149,8 @@ class BoxMaker:
         text = "\n".join(filter(None, tooltip)) or title
         box = Box(box_id, "block", title, list(filter(None, details)), text)
         box.block, box.frozen = block, bool(frozen and not trained)
-        box.is_constant = self.layers.wiring.constants.issuperset(block.ops())
+        constants = self.layers.wiring.constants
+        box.is_constant = bool(constants) and constants.issuperset(block.ops())
         box.repeats = len(block.instances)
         return self._annotated(box, nodes)
 

@@ -27,8 +27,8 @@ class LayerText:
     def __init__(self, steps: Steps, last: int, params: Params) -> None:
         self.steps, self.layers, self.graph = steps, steps.layers, steps.graph
         self.last, self.layer, self.params = last, steps.layer(last), params
-        self.guests = self.layers.guests.get(last, []) if steps.by_layer else []
-        self.members = sorted(self.layer.ops + self.guests)
+        self.moves = self.layers.moves_by_layer.get(last, []) if steps.by_layer else []
+        self.members = sorted(self.layer.ops + self.moves)
         self.operands = _operands(steps, self.layer)
         nodes = map(self.graph.nodes.__getitem__, self.operands)
         self.tensors = [node for node in nodes if node.kind != "op"]
@@ -130,7 +130,7 @@ class LayerText:
         """The hidden moves of its own that its result goes through."""
         nodes, origins = self.graph.nodes, self.layers.origins
         around = (None, "", *lineage(nodes[self.last].module or ""))
-        return [op for op in self.guests if origins[op] == self.last and nodes[op].module in around]
+        return [op for op in self.moves if origins[op] == self.last and nodes[op].module in around]
 
     def _shapes(self) -> str:
         """The result's shape, and what hidden moves then make of it."""

@@ -1,4 +1,4 @@
-"""Finds the odd ones out: stretches that stand where one more instance of a run would."""
+"""Finds blocks that stand where one more instance of a run would, but differ from the others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mends the order of ops where the wiring alone would pull the steps of a loop apart."""
+"""Corrects the order of ops where the wiring alone would pull the steps of a loop apart."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a repetition of op names into runs whose instances are truly alike."""
+"""Turns a repetition of op names into runs whose instances also have the same wiring."""
 
 from __future__ import annotations
 

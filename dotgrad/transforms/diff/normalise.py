@@ -24,7 +24,7 @@ def normalise(first: Side, second: Side) -> None:
     is_computation = any(side.is_computation for side in sides)
     across_devices = not first.has_calls and on_other_devices(first.file, second.file)
     recurrent = _recurrent_and_run_differently(*sides) if across_devices else set()
-    # A rule waits for a sign that it is needed. That saves time, and keeps the author's words.
+    # A rule runs only if its ops differ in number. That saves time, and keeps the author's ops.
     differing = (first.op_counts - second.op_counts) + (second.op_counts - first.op_counts)
     names = {name(op) for op in differing for name in (ops.label, ops.stem)}
     for side in sides:

@@ -46,7 +46,7 @@ class Side:
         present: Whether each node takes part.
         absorbed: For an op, the ops that are counted as part of it.
         contracted: Those hosts that stand for ops of any kind, with any number of results.
-        explained: The nodes that a refactoring tells of.
+        explained: The nodes that a refactoring already describes.
         fused_calls: The hosts that stand for a whole call of a module.
         vocabulary: The op names of the graph.
         is_export: The source tells parameters from inputs, and lists those without a gradient.

@@ -1,4 +1,4 @@
-"""Traces of wrappers in names, which are no change."""
+"""Removes the names of wrappers, such as `module.` and `_orig_mod.`, which are no change."""
 
 from __future__ import annotations
 

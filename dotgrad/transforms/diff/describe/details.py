@@ -1,4 +1,4 @@
-"""Describes what leaves the wiring alone: shapes, attributes, names, spellings and gradients."""
+"""Describes changes other than wiring: shapes, attributes, names, spellings and gradients."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _NOISE = 1e-5
 # The author wrote brackets, and none of these names.
 _INDEXING = ("Select", "Slice", "Index", "CopySlices", "IndexPut")
 _NUMBERS = re.compile(r" [-+.0-9e]+ → [-+.0-9e]+$")
-# What the number of a step is to its layer.
+# What a layer calls the constant of one of its ops.
 _ROLES = {
     ("RMSNorm", "Add"): "eps",
     ("LayerNorm", "Add"): "eps",
@@ -81,7 +81,7 @@ class Details:
             yield self._difference("shape", where, text, pairs, self._both_lines)
 
     def with_shapes(self, others: list[Difference]) -> list[Difference]:
-        """Adds the changes of shape. One that follows from another change is told with that.
+        """Adds the changes of shape. One that follows from another change is reported with that.
 
         Results may follow from any change, and weights from that of a concatenation.
         """
@@ -235,7 +235,7 @@ class Details:
         return merged(sentences, self.new.classes)
 
     def gradients(self) -> Iterator[Difference]:
-        """Large changes, told by the parameters where those were measured."""
+        """Large changes, reported by parameter where those were measured."""
         for nodes, which in ((self.before, "first"), (self.after, "second")):
             if not any(node.grad for node in nodes):
                 raise DotgradError(f"the {which} graph has no gradients; export it with --grads")

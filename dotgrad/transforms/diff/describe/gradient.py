@@ -16,7 +16,7 @@ _MODES = ("no_grad", "inference_mode")
 
 
 def gradient_changes(edits: Edits, old: Places, new: Places) -> Iterator[Difference]:
-    """A cut is told with the parameters behind it."""
+    """A cut is reported together with the parameters that lose their gradient."""
     restated: dict[tuple[Status | None, Status | None], list[Pair]] = {}
     for a, b in edits.restated:
         was, now = edits.first.nodes[a].status, edits.second.nodes[b].status

@@ -86,7 +86,7 @@ def _unrecorded(first: Side, second: Side) -> str:
 
 
 def _unread(edits: Edits) -> str:
-    """What two exports with calls leave open."""
+    """What could not be compared although both exports have calls."""
     tables: list[str] = []
     numbers: list[str] = []
     for side in (edits.first, edits.second):

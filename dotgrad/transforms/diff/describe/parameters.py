@@ -87,7 +87,7 @@ class UnconnectedParameters:
     """Compares the parameters that two exports list without edges: frozen, unused and so on.
 
     Attributes:
-        connected_in_one: Pairs of which one has edges. The structural changes tell of these.
+        connected_in_one: Pairs of which one has edges. These are reported as structure.
         changed: Pairs without edges that differ in status or shape.
     """
 
@@ -115,8 +115,8 @@ class UnconnectedParameters:
             ours, theirs = first.nodes[a], second.nodes[b]
             reshaped = "shapes" not in edits.ignore and shapes_differ(ours.shape, theirs.shape)
             # Only the forward flow shows that a parameter behind a cut took part.
-            is_told = first.has_flow or "frozen" in (ours.status, theirs.status)
-            if reshaped or (ours.status != theirs.status and is_told):
+            is_known = first.has_flow or "frozen" in (ours.status, theirs.status)
+            if reshaped or (ours.status != theirs.status and is_known):
                 self.changed.append((a, b))
         for listed, other in () if first.has_flow else ((old, second), (new, first)):
             # Nor does any other file know of a second model that only feeds this one.

@@ -20,7 +20,7 @@ from dotgrad.model.hierarchy import Block, blocks_in
 from dotgrad.model.names import CONTAINERS, common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.side import Side
 
-# A name further away than this many ops helps nobody, and each edit would search the whole graph.
+# How many ops are searched for a name. Without a limit, each edit would search the whole graph.
 FARTHEST = 400
 # A weight with two users is tied, as an embedding is to the head. With more, its module is a cell.
 FEWEST_CALLS = 3

@@ -61,7 +61,7 @@ class _RegionDescriber:
         self.gained = UnmatchedNodes(new, old, region.mirrored(), edits.backward, added=True)
 
     def describe(self) -> Sentence | UnmatchedNodes:
-        """A sentence; or the unmatched, if that is only weights, which are told of together."""
+        """A sentence, or else the unmatched nodes if all are weights, to be reported together."""
         region, lost, gained = self.region, self.lost, self.gained
         if mask := self._mask():
             return mask

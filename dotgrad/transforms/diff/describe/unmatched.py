@@ -58,7 +58,7 @@ class UnmatchedNodes:
 
     @property
     def is_only_weights(self) -> bool:
-        """So it is too if the other graph has frozen them, and so lacks their ops."""
+        """Also true if the other graph has frozen the weights, and so lacks their ops."""
         is_bare = not self.steps or (self.is_frozen and not self.side.has_flow)
         return bool(self.leaves) and is_bare and self._is_cut
 

@@ -25,7 +25,7 @@ from dotgrad.transforms.diff.side import Side
 _SENTENCE_COST = 8
 # An edge, a shape, a name or an attribute that differs is less than a whole node.
 _DETAIL_COST = 1 / 3
-# More kinds of new size or name than this are told in one sentence.
+# More kinds of new size or name than this are reported in one sentence.
 MOST_KINDS = 3
 
 
@@ -210,7 +210,7 @@ class Edits:
 
     @cached_property
     def size(self) -> float:
-        """The cost of this account, in edited nodes. The search keeps the cheapest."""
+        """The cost of these edits, counted in edited nodes. The search keeps the cheapest."""
         old, new = self.first.nodes, self.second.nodes
         resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
         relabelled = self.renamed + [
@@ -242,7 +242,7 @@ class Edits:
         return min(side.tokens.count("<leaf>") for side in (self.first, self.second))
 
     def _signature(self, region: EditRegion) -> list[frozenset[str]]:
-        """Equal for regions that one sentence can tell of."""
+        """Equal for regions that one sentence can describe."""
         old = [*region.removed, *[a for a, _ in region.replaced]]
         new = [*region.added, *[b for _, b in region.replaced]]
         if not old and not new:
@@ -256,7 +256,7 @@ class Edits:
 
     @property
     def is_shortest(self) -> bool:
-        """Whether no other matching is worth a look: nothing differs, or just one op does."""
+        """Whether no other matching needs to be tried: nothing differs, or just one op does."""
         nodes = len(self.removed) + len(self.added) + len(self.replaced)
         is_one_op = nodes <= 1 and len(self.regions) == 1 and self.size < _SENTENCE_COST + 3
         return self.is_empty or is_one_op
@@ -286,7 +286,7 @@ class Edits:
             if not sources:
                 groups.join(b, [("ports", x) for x in self._multiple_results(a, b)])
             groups.join(b, edited.intersection(sources))
-            # Ops that lose or gain the same value have seen the same edit.
+            # Ops that lose or gain the same value belong to one edit.
             groups.join(b, [("value", source) for source in sources])
             if not (lost and gained):
                 groups.join(b, self._cut_off_with(lost, gained, cut))

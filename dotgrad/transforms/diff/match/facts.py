@@ -1,4 +1,4 @@
-"""Compares what two matched nodes say of themselves. A fact that one of them lacks is no change."""
+"""Compares the shapes, settings and names of matched nodes, where both files record them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
 def attribute_changes(
     first: Side, a: int, second: Side, b: int, ignore: Collection[str] = ()
 ) -> list[Change]:
-    """The settings that differ, less those that the shapes or the wiring tell of."""
+    """The settings that differ, less those that are reported as shapes or wiring."""
     ours, theirs = first.nodes[a], second.nodes[b]
     if first.is_printout and second.is_printout:
         # A printed module leaves out just the settings that have their default.
@@ -55,12 +55,12 @@ def attribute_changes(
         (str(was), str(now)) for was, now in sizes if a in first.forward and not first.inputs[a]
     }
 
-    def is_told(change: Change) -> bool:
+    def is_reported(change: Change) -> bool:
         if UNSET in (change.old, change.new) and change.name != "mask":
             return slots[0] != slots[1] if first.has_flow else change.name in ops.SCALARS
         return (change.is_size and is_reshaped) or (change.old, change.new) in resized
 
-    return [change for change in changes if not is_told(change)]
+    return [change for change in changes if not is_reported(change)]
 
 
 def _constant_change(
@@ -104,7 +104,7 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
 
     renamed: list[Pair] = []
     renumbered: list[Pair] = []
-    kin: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
+    series: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], Pair]]] = {}
     for old, new, pair in named:
         if not old or not new:
             continue
@@ -115,8 +115,8 @@ def renamed_among(first: Side, second: Side, tensors: list[Pair]) -> tuple[list[
         if skeleton(old) != skeleton(new) or (is_leaf and is_same_model and old != new):
             renamed.append(pair)
         elif is_leaf:
-            kin.setdefault(skeleton(old), []).append((numbers_in(old), numbers_in(new), pair))
-    for members in kin.values():
+            series.setdefault(skeleton(old), []).append((numbers_in(old), numbers_in(new), pair))
+    for members in series.values():
         members.sort()
         in_order = sorted(numbers for _, numbers, _ in members)
         for (old_numbers, numbers, pair), expected in zip(members, in_order, strict=True):

@@ -35,7 +35,7 @@ _SAME_NAME_BUT_FOR_INDICES = 0.25
 _SAME_ATTRIBUTES = 0.1
 # Where names are trusted, one outweighs the edges on both sides of its node.
 _SAME_NAME = 4
-# Two different ops stay a pair only for the sake of an edge.
+# Two different ops stay a pair only if that makes an edge match.
 _OTHER_OP = -0.01
 # The share of an edge's worth that is lost if it arrives as another argument.
 _OTHER_SLOT = 0.25
@@ -217,7 +217,7 @@ class Repair:
         return lost
 
     def _suggested(self, a: int, b: int, *, any_op: bool) -> Iterator[Pair]:
-        """Pairs of neighbours that would mend an edge. With `any_op` their ops may differ."""
+        """Pairs of neighbours that would match one more edge. With `any_op`, ops may differ."""
         first, second = self.first, self.second
         ours, theirs = first.inputs[a], second.inputs[b]
         self._work_left -= 1 + (len(ours) + len(first.consumers[a])) // 8
@@ -225,24 +225,26 @@ class Repair:
             by_slot = (pair for pair in zip(ours, theirs, strict=True) if self._is_new(*pair))
             yield from islice(by_slot, _NEIGHBOURS if any_op else None)
         for near, far in ((ours, theirs), (first.consumers[a], second.consumers[b])):
-            loose, other_loose = self._loose(near, far)
-            for x in loose:
-                for y in other_loose:
+            our_rest, their_rest = self._mismatched(near, far)
+            for x in our_rest:
+                for y in their_rest:
                     if first.tokens[x] == second.tokens[y] or (any_op and self._may_replace(x, y)):
                         yield x, y
 
     def _is_new(self, a: int, b: int) -> bool:
         return self.forward[a] != b and self.first.tokens[a] == self.second.tokens[b]
 
-    def _loose(self, ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _mismatched(
+        self, ours: Sequence[int], theirs: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
         """Those of each list whose match is not in the other."""
         matches = set(map(self.forward.__getitem__, ours))
-        other_loose = [b for b in dict.fromkeys(theirs) if b not in matches]
-        if not other_loose:
+        their_rest = [b for b in dict.fromkeys(theirs) if b not in matches]
+        if not their_rest:
             return [], []
         others = set(theirs)
-        loose = [a for a in dict.fromkeys(ours) if self.forward[a] not in others]
-        return loose[:_NEIGHBOURS], other_loose[:_NEIGHBOURS]
+        our_rest = [a for a in dict.fromkeys(ours) if self.forward[a] not in others]
+        return our_rest[:_NEIGHBOURS], their_rest[:_NEIGHBOURS]
 
     def _may_replace(self, a: int, b: int) -> bool:
         """Two different ops are a pair if they are of a kind, or sit in the same place."""

@@ -1,4 +1,4 @@
-"""Chooses, among the matchings on offer, the one that leaves the least to explain."""
+"""Tries several matchings of two graphs, and keeps the one with the fewest edits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.proposals import Matching, proposals, quick_proposal
 from dotgrad.transforms.diff.side import Side
 
-# With more nodes than this on both sides together, a short account is taken as it comes.
+# With more nodes than this on both sides together, a first matching with few edits is accepted.
 _LARGE = 50_000
 _FEW_REGIONS = 8
 
@@ -38,12 +38,12 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
             quick = min(edits_of(same_wiring), quick, key=_size)
     if quick.is_shortest or (is_large and len(quick.regions) <= _FEW_REGIONS):
         return quick
-    accounts = []
+    candidates = []
     for matching in proposals(*sides, with_clues=not is_large):
-        accounts.append(edits_of(matching))
-        if accounts[-1].is_pure_growth and accounts[-1].size <= quick.size:
+        candidates.append(edits_of(matching))
+        if candidates[-1].is_pure_growth and candidates[-1].size <= quick.size:
             break
-    return min([*accounts, quick], key=_size)
+    return min([*candidates, quick], key=_size)
 
 
 def _size(edits: Edits) -> float:
