@@ -203,6 +203,8 @@ class BoxMaker:
         if not is_block and {changes.get(node) for node in nodes} <= {"rewired", None}:
             return None
         own = [n for n in nodes if self.is_op(n) and n not in hidden]
+        # A diff takes constants for arguments, and does not mark the ops that build them.
+        own = [n for n in own if n in changes or n not in self.layers.wiring.constants]
         states = {changes.get(node) for node in own or nodes}
         whole: tuple[Change, ...] = ("added", "removed")
         return next((state for state in whole if states == {state}), "changed")

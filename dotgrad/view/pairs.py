@@ -58,7 +58,7 @@ def side_by_side(old: Panel, new: Panel, partners: Mapping[int, int]) -> Panel:
     _mark_arrows(old.arrows, new.arrows, {one: other for other, one in twins.items()}, "removed")
     boxes, arrows = [*old.boxes(), *new.boxes()], [*old.arrows, *new.arrows]
     own = (box for box in boxes if box.change and (box.role, box.change) != ("block", "changed"))
-    if not any(own) and not any(arrow.change for arrow in arrows):
+    if not (old.contents and new.contents) or not (any(own) or any(it.change for it in arrows)):
         return new
     rows = _rows(old, new, twins)
     rewired = {box for arrow in arrows if arrow.change for box in (arrow.source, arrow.target)}
@@ -71,12 +71,11 @@ def side_by_side(old: Panel, new: Panel, partners: Mapping[int, int]) -> Panel:
         box.nodes, box.block = (), None
     sides = [Frame(name, "", each.contents) for name, each in (("before", old), ("after", new))]
     pair = replace(new, contents=[*sides], arrows=arrows, second_path=old.path)
-    if old.contents and new.contents:
-        upper, lower = sorted(
-            (min(each.boxes(), key=rows.__getitem__) for each in (old, new)), key=rows.__getitem__
-        )
-        if rows[upper] < rows[lower]:
-            pair.ties = [Arrow(upper, lower, span=rows[lower] - rows[upper])]
+    upper, lower = sorted(
+        (min(each.boxes(), key=rows.__getitem__) for each in (old, new)), key=rows.__getitem__
+    )
+    if rows[upper] < rows[lower]:
+        pair.ties = [Arrow(upper, lower, span=rows[lower] - rows[upper])]
     return pair
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import dotgrad
-from tests.figures.drawn import Drawn
+from tests.figures.drawn import Drawn, exported
 from tests.support import CORPUS, need_module
 
 torch = need_module("torch")
@@ -55,3 +55,9 @@ def test_only_the_block_that_lost_its_skip_is_marked():
     files = [CORPUS / f"residual_cnn{suffix}.dot" for suffix in ("", "_no_skip")]
     [box] = Drawn(dotgrad.diff(*map(dotgrad.read, files))).titled("~ ResidualBlock")
     assert box.lines[1] == "layer3.2"
+
+
+def test_an_added_block_that_builds_tables_is_added_as_a_whole():
+    graphs = [exported("decoder", "Decoder", layers=layers) for layers in (2, 4)]
+    titles = Drawn(dotgrad.diff(*graphs)).titles
+    assert [title for title in titles if title[0] in "+−~"] == ["+ DecoderLayer ×2"]

@@ -93,3 +93,13 @@ def test_names_stay_text_in_tables():
 def test_a_diff_notes_the_change():
     result = cli("diff", CORPUS / "residual_cnn.dot", CORPUS / "residual_cnn_deeper.dot")
     assert "FLOPs" in result.stdout
+
+
+def test_a_wrapper_is_no_cause_of_a_change():
+    def model(width):
+        return nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, width))
+
+    wrapped = Calling(lambda inner, x: inner(x), model(3))
+    result = dotgrad.diff(*(dotgrad.capture(each, torch.ones(4)) for each in (model(2), wrapped)))
+    [note] = [note for note in result.notes if note.startswith("FLOPs")]
+    assert note.endswith("(+128 FLOPs)")

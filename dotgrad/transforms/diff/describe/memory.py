@@ -9,6 +9,7 @@ from dotgrad.layers.totals import rows_of
 from dotgrad.model.flops import unknown_costs
 from dotgrad.model.graph import Graph
 from dotgrad.model.measures import MEASURES, Measure
+from dotgrad.model.names import common_module
 from dotgrad.transforms.diff.side import Side
 
 # Less than this is the noise of a few scalars or indices.
@@ -31,10 +32,17 @@ def _notes(before: Graph, after: Graph, measure: Measure) -> list[str]:
     if not (old and new) or abs(new - old) < _LEAST_CHANGE * old:
         return []
     changes: Counter[str] = Counter()
-    for sign, graph in ((-1, before), (1, after)):
+    outer = [
+        common_module(node.module or "" for node in graph.nodes if node.op)
+        for graph in (before, after)
+    ]
+    for sign, graph, wrapper in zip((-1, 1), (before, after), outer, strict=True):
         for row in rows_of(graph, measure, "layer"):
-            # An edit moves source lines.
-            changes[row.where.partition(" at ")[0]] += sign * round(row.value)
+            # An edit moves source lines, and a wrapper puts its name before all others.
+            where = row.where.partition(" at ")[0]
+            if wrapper and not all(outer):
+                where = where.replace(f"{wrapper}.", "", 1)
+            changes[where] += sign * round(row.value)
     direction, text = 1 if new > old else -1, measure.number_text
     causes = [
         f"{where} ({'+' if size > 0 else '−'}{text(abs(size))})"
