@@ -34,6 +34,7 @@ from dotgrad.producer.internals import (
     redispatch,
     without_torch_function,
 )
+from dotgrad.producer.internals.hooks import Application
 from dotgrad.producer.tensors import (
     TensorMeta,
     any_class,
@@ -108,6 +109,7 @@ class Flow:
         self.is_script = inputs is None
         self._in_model = self._has_left_torch = False
         self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
+        self._passed_through: dict[int, tuple[OuterCall, int]] = {}
         self._open: _Open | None = None
         self._outer: OuterCall | None = None
         with without_torch_function():
@@ -145,14 +147,13 @@ class Flow:
             self._data.note(output, call.parent, is_new=False)
         self._in_model &= call.parent is not None
 
-    def enter_function(
-        self, number: int, function: type, args: Sequence[Any], site: Site, frame: FrameType
-    ) -> None:
-        """A custom Function is about to be applied. `number` will be that of its node."""
+    def enter_function(self, use: Application, site: Site, frame: FrameType) -> None:
+        """A custom Function's `forward` is about to run."""
         with without_torch_function():
-            if self._is_recorded(calls.tensors_in(args), []):
-                call = _Open(function, "apply", args, {}, frame)
-                self.functions[number] = self._outer_call(call, site)
+            if self._is_recorded(calls.tensors_in(use.args), []):
+                call = self._outer_call(_Open(use.function, "apply", use.args, {}, frame), site)
+                call.mode = None if use.with_grad else call.mode
+                self.functions[use.number] = call
 
     def leave_function(self, number: int, result: Any) -> None:
         """Each result gets a value of its own, since calls inside may have taken it too."""
@@ -162,13 +163,20 @@ class Flow:
             results = list(map(outside_transforms, calls.tensors_in((result,))))
             values = list(map(self.values.of, results))
             for position, (tensor, value) in enumerate(zip(results, values, strict=True)):
-                if value.call or value not in function.operands:
-                    own = replace(value, function=function, result=position, is_constant=False)
-                    self.values.set(tensor, own)
-                    self._sketch(own, tensor)
+                if value in function.operands:
+                    self._passed_through[id(tensor)] = function, position
+                else:
+                    self._set_returned(tensor, function, position)
         function.results = tuple(value.meta for value in values)
         made = (value for value in values if value.call and value not in function.operands)
         function.returned = tuple(one for one in made if one.call and one.call.mode is None)
+
+    def _set_returned(self, tensor: torch.Tensor, function: OuterCall, position: int) -> None:
+        value = replace(
+            self.values.of(tensor), function=function, result=position, is_constant=False
+        )
+        self.values.set(tensor, value)
+        self._sketch(value, tensor)
 
     def record(
         self,
@@ -187,6 +195,13 @@ class Flow:
             result = self._record(func, types, args, kwargs, run, site)
         finally:
             outer, self._open, self._outer = self._outer, None, None
+        if self._passed_through and outer is not None:
+            # Autograd next takes a view of each argument that a Function returned as it was.
+            if spelling == "view_as" and id(args[0]) in self._passed_through:
+                with without_torch_function():
+                    self._set_returned(result, *self._passed_through.pop(id(args[0])))
+            else:
+                self._passed_through.clear()
         if spelling in TO_PYTHON:
             self._note_exit(spelling, result, args[0], site(), frame)
         elif outer is not None and not outer.results:

@@ -37,7 +37,7 @@ from dotgrad.producer.frames import SourceLines, callers, is_loss_scaler, is_own
 from dotgrad.producer.internals import next_number, sequence_number
 from dotgrad.producer.internals.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.internals.hooks import (
-    applies_function,
+    Application,
     functions_announced,
     insert_mode,
     module_hooks,
@@ -182,7 +182,7 @@ class Trace(overrides.TorchFunctionMode):
         while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
             frame = frame.f_back
         if self._on_failure is None:
-            return self._follow(frame, func, types, args, kwargs, partial(self._run, frame))
+            return self._follow(frame, func, types, args, kwargs, self._run)
         results: list[Any] = []
 
         def run(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -233,7 +233,7 @@ class Trace(overrides.TorchFunctionMode):
             self.frozen_ids.append(args[0])
         self._place(frame)
         if self._call is not None and first_tensor(result) is not None:
-            self._note_use([*args, *kwargs.values()], frame)
+            self._note_use([*args, *kwargs.values()])
         return result
 
     def _is_initialising(self, frame: FrameType) -> bool:
@@ -242,24 +242,19 @@ class Trace(overrides.TorchFunctionMode):
             return False
         return any(each.f_code.co_name == "initialize_parameters" for each in callers(frame))
 
-    def _run(
-        self, frame: FrameType, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def _run(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.timer is None:
             return func(*args, **kwargs)
-        return self.timer.call(partial(func, *args, **kwargs), self._function(frame))
+        return self.timer.call(partial(func, *args, **kwargs), self._function())
 
     def _site(self, frame: FrameType) -> Site:
         interval = self.timer.latest if self.timer else None
         run = self._code.current if self._code else None
-        return Site(self._call, self._lines.nearest(frame), self._function(frame), interval, run)
+        return Site(self._call, self._lines.nearest(frame), self._function(), interval, run)
 
-    def _function(self, frame: FrameType) -> int | None:
-        """The node of the outermost custom Function whose `forward` makes the call in `frame`."""
-        if not self._functions or torch.is_grad_enabled():
-            return None
-        # After `forward`, autograd itself takes a view of an argument that was returned.
-        return None if len(self._functions) == 1 and applies_function(frame) else self._functions[0]
+    def _function(self) -> int | None:
+        """The node of the outermost custom Function whose `forward` is running."""
+        return self._functions[0] if self._functions and not torch.is_grad_enabled() else None
 
     def _made_in_module(self, node: LiveNode) -> bool:
         origin = self.origins.get(sequence_number(node))
@@ -309,20 +304,17 @@ class Trace(overrides.TorchFunctionMode):
                 if is_script and not _is_trainable(module, output):
                     self.passes.pop()
 
-    def _enter_function(self, frame: FrameType, function: type, args: Sequence[Any]) -> None:
-        if threading.get_ident() != self._thread:
-            return
+    def _enter_function(self, frame: FrameType, use: Application) -> None:
         if self._code:
             self._code.follow(frame)
-        self._place_unseen(frame)
+        self._place(None, use.number)
+        self._place(frame)
         if self.flow is not None and not self._functions:
-            self.flow.enter_function(next_number(), function, args, self._site(frame), frame)
-        # Its node is made next, before its forward runs.
-        self._functions.append(next_number())
-        self._place(frame, next_number() + 1)
+            self.flow.enter_function(use, self._site(frame), frame)
+        self._functions.append(use.number)
 
     def _leave_function(self, _frame: FrameType, result: Any) -> None:
-        if threading.get_ident() == self._thread and self._functions:
+        if self._functions:
             number = self._functions.pop()
             if self.flow is not None and not self._functions:
                 self.flow.leave_function(number, result)
@@ -349,9 +341,9 @@ class Trace(overrides.TorchFunctionMode):
         write = next_number(), self._lines.nearest(frame)
         self.writes.update(dict.fromkeys(map(storage_key, targets), write))
 
-    def _note_use(self, arguments: list[Any], frame: FrameType) -> None:
+    def _note_use(self, arguments: list[Any]) -> None:
         used = self.passes[-1].used
-        if (function := self._function(frame)) is not None:
+        if (function := self._function()) is not None:
             used = self.passes[-1].used_inside.setdefault(function, set())
         for argument in arguments:
             if isinstance(argument, list | tuple):

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn, overrides
 from torch.nn.modules import module as torch_module
 
+from dotgrad.producer.internals import next_number
 from dotgrad.producer.internals.compilers import is_compiling
 from dotgrad.producer.interpreter import patched
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class Application(NamedTuple):
+    """One use of a custom Function.
+
+    Attributes:
+        number: That of its node, which is made whether or not it needs a gradient.
+        with_grad: Gradients were on where it was applied. In its `forward` they are off.
+    """
+
+    function: type
+    args: Sequence[Any]
+    number: int
+    with_grad: bool
 
 
 @contextmanager
@@ -31,31 +47,43 @@ def module_hooks(
         yield
 
 
+@contextmanager
 def functions_announced(
-    enter: Callable[[type, Sequence[Any]], None], leave: Callable[[Any], None]
-) -> AbstractContextManager[None]:
-    """Call `enter` before each custom Function, and `leave` with its result.
+    enter: Callable[[Application], None], leave: Callable[[Any], None]
+) -> Iterator[None]:
+    """Call `enter` before the `forward` of each custom Function, and `leave` with its result.
 
-    `Function.apply` ends in this base class, so one that was looked up earlier is announced too.
+    `apply` cannot be wrapped: it is written in C, and may have been looked up earlier. But it makes
+    a context before it looks up `forward`, so making one wraps that for a single call.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
-    earlier = vars(base).get("apply")
+    thread = threading.get_ident()
 
-    def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
-        original = earlier.__get__(None, function) if earlier else super(base, function).apply
-        enter(function, args)
-        result = None
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            leave(result)
-        return result
+    def make_context(context: Any) -> None:
+        function = getattr(context, "_forward_cls", None)
+        if function is None or threading.get_ident() != thread or is_compiling():
+            return
+        wrapped.close()
+        original, context_id, with_grad = function.forward, id(context), torch.is_grad_enabled()
 
-    return patched(base, "apply", classmethod(apply_function))
+        @wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            wrapped.close()
+            given = args[1:] if args and id(args[0]) == context_id else args
+            enter(Application(function, given, next_number() - 1, with_grad))
+            result = None
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                leave(result)
+            return result
 
+        wrapped.enter_context(patched(function, "forward", staticmethod(forward)))
 
-def applies_function(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "apply_function" and frame.f_code.co_filename == __file__
+    contexts = torch.autograd.function.BackwardCFunction
+    with ExitStack() as wrapped, patched(contexts, "__init__", make_context):
+        yield
 
 
 @contextmanager
