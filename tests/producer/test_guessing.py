@@ -88,6 +88,17 @@ def test_stand_ins_of_every_kind(arguments, layers):
     assert Export().stand_ins.startswith(arguments.split(",")[0].split("=")[0])
 
 
+def test_a_parameter_that_is_named_like_a_class():
+    part = module("width", "self.fc = nn.Linear(width, 4)", "x", "return self.fc(x)", "Body")
+    given = module("body", "self.body = body", "x", "return self.body(x)")
+    write(part + given)
+    assert Export(target="model.py:Net").stand_ins == "body.width=64"
+    write(part + given.replace("= body", "= Body(4) if body else nn.Linear(4, 4)", 1))
+    assert Export("--arg", "body=true").shapes["body.fc.weight"] == (4, 4)
+    write(part + given.replace("= body", "= body(4)"))
+    assert Export(target="model.py:Net").stand_ins == "body=py:Body"
+
+
 def test_a_field_that_only_forward_reads():
     layers = "self.args = args; self.fc = nn.Linear(4, 4)"
     write(module("args", layers, "x", "return self.fc(x) * self.args.scale"))

@@ -173,13 +173,18 @@ def class_for(name: str, maker: Maker) -> Any:
         for key, one in scope.items()
         if isinstance(one, type) and one.__module__.partition(".")[0] not in _NOT_THE_AUTHORS
     }
-    words = re.findall(r"\w+", str(annotation)) + [key for key in classes if key.lower() == name]
-    words += re.findall(rf"isinstance\({name}, (\w+)\)", source_of(maker))
+    source = source_of(maker)
+    words = re.findall(r"\w+", str(annotation)) + re.findall(
+        rf"isinstance\({name}, (\w+)\)", source
+    )
+    words += [key for key in classes if key.lower() == name and f"self.{name}(" in source]
+    if re.search(rf"(?<![\w.]){name}\(", source):  # It takes the class itself.
+        return None
     if found := [classes[word] for word in words if classes.get(word, maker) is not maker]:
         return found[0]
-    if not is_config(name, maker) or re.search(rf"\b{re.escape(name)}\[", source_of(maker)):
+    if not is_config(name, maker) or re.search(rf"\b{re.escape(name)}\[", source):
         return None
-    read = fields_read(name, source_of(maker))
+    read = fields_read(name, source)
     shared = {
         one: len(read & {*parameters(one), *dir(one), *fields_read("self", source_of(one))})
         for key, one in classes.items()
@@ -244,7 +249,7 @@ def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> An
                 owner[part] = Config.of({}, f"{owner._path}.{part}")
             owner = getattr(owner, part)
         if not (isinstance(owner, dict) or hasattr(owner, last)):
-            raise DotgradError(f"--arg {name}.{key}: {no_such(last, owner, type(owner).__name__)}")
+            raise AttributeError(f"{name}.{key}: {no_such(last, owner, type(owner).__name__)}")
         setattr(owner, last, Config.of(value, f"{name}.{key}"))
     return base
 

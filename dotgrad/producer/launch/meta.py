@@ -25,7 +25,7 @@ from dotgrad.producer.tensors import storage_key
 _MOST_BYTES = 2**24
 _MOST_BYTES_IN_ALL = 2**28
 _MOST_BLIND_READS = 5000  # A loop that waits for a value would never end.
-_NEEDS_VALUES = re.compile("meta|data.?(in)?dependent|output_size", re.IGNORECASE)
+_NEEDS_VALUES = re.compile("meta|data.?(in)?dependent|output_size|set_data", re.IGNORECASE)
 
 
 def needs_values(error: BaseException) -> bool:

@@ -74,14 +74,15 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
 
 
 def set_in_main(tree: ast.Module, defined: Collection[str]) -> list[ast.stmt]:
-    """The assignments under `__main__` that give a class's globals their only values."""
+    """The assignments and imports under `__main__` that give a class's globals their only values."""
     definitions = definitions_in(tree)
     defined = {*defined, *(name for one, _ in _leaves(tree.body) for name in bound_by(one))}
     classes = [name for name, one in definitions.items() if isinstance(one, ast.ClassDef)]
     wanted = used_by(classes, definitions) - defined
     found: list[ast.stmt] = []
     for one in reversed([one for block in filter(_is_main, tree.body) for one in block.body]):
-        if isinstance(one, ast.Assign) and wanted & bound_by(one) and not trains(one, definitions):
+        is_plain = isinstance(one, ast.Assign | ast.Import | ast.ImportFrom)
+        if is_plain and wanted & bound_by(one) and not trains(one, definitions):
             wanted |= globals_in(one) - defined
             found.insert(0, one)
     return found

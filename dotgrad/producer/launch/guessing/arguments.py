@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -92,7 +93,8 @@ class ArgumentGuesses:
     def changes(self, guess: Guess, error: BaseException) -> Iterator[Guess]:
         """Other guesses, first for the arguments that the failing lines name."""
         if isinstance(error, MissingFieldError) and (key := error.args[0]) not in dict(guess):
-            if f".{key.rpartition('.')[2]}(" not in failing_lines(error):  # That is a method.
+            name = key.rpartition(".")[2]
+            if name.isidentifier() and f".{name}(" not in failing_lines(error):  # Not a method.
                 yield (*guess, (key, next(self._values(key, self._maker))))
             return
         if isinstance(error, OSError) and self.defaults().get("pretrained") == "True":
@@ -110,8 +112,8 @@ class ArgumentGuesses:
     def _alternatives(self, key: str, text: str) -> list[str]:
         several = [f"({text}, {text})", _as_list(text)] if text.isdigit() else []
         several += [f"[{text[1:-1]}]"] * bool(re.fullmatch(r"'[\d, ]+'", text))  # An option's list.
-        several += ["{}"] * ("." in key)
-        return [*self._values(key, self._maker), *several, "None", "2", "64", "3", "256", "0.1"]
+        others = ["None", "2", "64", *["{}"] * ("." in key), "3", "256", "0.1"]
+        return [*self._values(key, self._maker), *several, *others]
 
     def _unset(self) -> Iterator[str]:
         """The keys whose default only says that there is no value yet."""
@@ -120,9 +122,11 @@ class ArgumentGuesses:
             if kind := arguments.class_for(name, self._maker):
                 makers[f"{name}."] = kind
         for prefix, maker in sorted(makers.items()):
-            for name, one in arguments.parameters(maker).items():
-                if repr(one.default) in ("None", "-1") and prefix + name not in self._given:
-                    yield prefix + name
+            declared = arguments.parameters(maker).values()
+            names = [one.name for one in declared if repr(one.default) in ("None", "-1")]
+            if prefix:
+                names += re.findall(r"self\.(\w+) = (?:0|-1|None)\s", arguments.source_of(maker))
+            yield from (prefix + name for name in names if prefix + name not in self._given)
 
     def _from_call(self, maker: Maker, prefix: str, wanted: list[str]) -> dict[str, str]:
         """The arguments of the call of `maker` that states most of those `wanted`."""
@@ -152,7 +156,7 @@ class ArgumentGuesses:
 
     def _config(self, name: str) -> dict[str, str]:
         """A whole config file, if one has the fields. Otherwise they come as they are missed."""
-        read = arguments.fields_read(name, arguments.source_of(self._maker))
+        read = arguments.fields_read(name, _source(self._maker))
         source = self._choose_source(f"{name}.", sorted(read))
         with suppress(DotgradError, TypeError):  # It is code, or no table.
             if source and 2 * len(read & {*arguments.read_config(source.path)}) > len(read):
@@ -185,7 +189,7 @@ class ArgumentGuesses:
         if text and (value := text.setting(name)) and value != "None" and "device" not in name:
             self._origins[key, value] = shown(text.path)
             yield value
-        source = arguments.source_of(maker)
+        source = _source(maker)
         if "." in key and arguments.fields_read(name, source.replace("']", "").replace('"]', "")):
             yield "{}"
         annotation = str(getattr(arguments.parameters(maker).get(name), "annotation", ""))
@@ -203,6 +207,11 @@ class ArgumentGuesses:
             yield _as_list(value)
         is_tested = value == "64" and re.search(rf"\b(if|not) [\w.]*\b{name}(:| else)", source)
         yield "False" if "bool" in annotation or is_tested else value
+
+
+def _source(maker: Maker) -> str:
+    """A function only passes its arguments on, so their use shows in the rest of its file."""
+    return arguments.source_of(inspect.getmodule(maker) if inspect.isfunction(maker) else maker)
 
 
 def _as_list(value: str) -> str:
