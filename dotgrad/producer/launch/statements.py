@@ -74,7 +74,7 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
 
 
 def set_in_main(tree: ast.Module, defined: Collection[str]) -> list[ast.stmt]:
-    """The assignments and imports under `__main__` that give a class's globals their only values."""
+    """The assignments and imports under `__main__` without which a class lacks a global."""
     definitions = definitions_in(tree)
     defined = {*defined, *(name for one, _ in _leaves(tree.body) for name in bound_by(one))}
     classes = [name for name, one in definitions.items() if isinstance(one, ast.ClassDef)]

@@ -83,7 +83,7 @@ def changes(
         yield from each(lambda spec: _resized(spec, [224 if len(spec.shape) > 3 else 16000]))
     if not any(map(is_parameter, probe.call.tensors)):  # A mask or a state can often be left out.
         yield from each(lambda _: [NONE], later)
-    if _ABOUT_RANK.search(message) or not pairs:
+    if (_ABOUT_RANK.search(message) and "broadcast" not in message) or not pairs:
         yield from each(ranks)
     for found, size in pairs[:8]:
         yield from each(partial(_replaced, found=found, wanted=size))
@@ -114,8 +114,9 @@ def with_more_inputs(
         if fields and key in probe.blamed:
             parts = [(f"{key}.{field}", spec) for field in fields]
             yield (*(one for one in guess if one[0] != key), *parts)
+    is_missed = "None" in str(error) or (isinstance(error, AssertionError) and "None" in lines)
     # A decoder calls its `decoder_input_ids` just `input_ids`.
-    words = set(re.findall(r"\w+", f"{error} {lines * ('None' in f'{error}{lines}')}"))
+    words = set(re.findall(r"\w+", f"{error} {lines * is_missed}"))
     endings = tuple(word for word in words if "_" in word.strip("_"))
     for name in optional:
         if name not in dict(guess) and (name in words or name.endswith(endings)):
@@ -133,7 +134,8 @@ def smaller(guess: Guess) -> Iterator[Guess]:
 def _other_dtypes(spec: Spec) -> Iterator[Spec]:
     if len(spec.shape) > 1:  # The size of a last axis was meant for features.
         yield Spec((BATCH, STEPS), "int64")
-    yield from (spec._replace(dtype=dtype) for dtype in ("int64", "", "bool"))
+    dtypes = ("int64", "", "bool") if len(spec.shape) < 4 else ("", "bool")
+    yield from (spec._replace(dtype=dtype) for dtype in dtypes)
 
 
 def _other_ranks(
