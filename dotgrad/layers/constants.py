@@ -13,10 +13,14 @@ from dotgrad.layers.wiring import Wiring
 from dotgrad.model.node import Node
 
 _TAKE_MASKS = ("Attention", "MaskedFill", "Where")
+_KEPT_AT_EACH_END = 32
 
 
 def consumers_of(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, frozenset[int]]:
-    """For each constant, the other layers and outputs that it ends up in, by their last nodes."""
+    """For each constant, the other layers and outputs that it ends up in, by their last nodes.
+
+    Of very many, only the first and the last ones are listed.
+    """
     direct: dict[int, list[int]] = {constant: [] for constant in wiring.constants}
     for user, sources in enumerate(wiring.graph.inputs if direct else ()):
         for source in filter(direct.__contains__, sources):
@@ -29,8 +33,14 @@ def consumers_of(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, froze
             else frozenset([layers[user].ops[-1] if user in layers else user])
             for user in direct[constant]
         ]
-        found[constant] = sets[0] if len(sets) == 1 else frozenset().union(*sets)
+        found[constant] = sets[0] if len(sets) == 1 else _first_and_last(frozenset().union(*sets))
     return found
+
+
+def _first_and_last(consumers: frozenset[int]) -> frozenset[int]:
+    """A constant that a loop updates reaches every later step, so whole sets grow quadratically."""
+    ordered = sorted(consumers)
+    return frozenset(ordered[:_KEPT_AT_EACH_END] + ordered[-_KEPT_AT_EACH_END:])
 
 
 def constant_layers(wiring: Wiring, layers: Mapping[int, Layer]) -> list[Layer]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from dotgrad.layers.layer import TYPES, Layer
@@ -49,7 +50,7 @@ def contract(wiring: Wiring, layers: Mapping[int, Layer]) -> Contraction:
             for op in members:
                 nodes[op], inputs[op] = _UNUSED, ()
             inputs[last] = tuple([source for source, _ in sources])
-            for at, (_, result) in enumerate(sources):
+            for at, (_, result) in enumerate(sources if graph.details else ()):
                 if result:
                     details[last, at] = EdgeDetail(result=result)
         name = kind if kind in TYPES else graph.nodes[main].op
@@ -109,7 +110,7 @@ def taken_by(graph: Graph, members: list[int]) -> list[int]:
 def _spelled_out(graph: Graph, members: list[int]) -> tuple[Hashable, list[tuple[int, int]]]:
     """A layer's ops with their wiring, and the (node, result) of each value that it takes."""
     nodes, inputs, details = graph.nodes, graph.inputs, graph.details
-    own = dict(zip(members, range(len(members)), strict=True))
+    own = dict(zip(members, count()))
     outside: dict[tuple[int, int], int] = {}
     spelling: list[Hashable] = []
     for op in members:

@@ -176,7 +176,7 @@ class Matcher:
                 for more in self._input_goals(tree, inputs, node, rest):
                     if match := self._solve(more, (source, tree.is_shown, found), bound):
                         return match
-            elif bound.get(tree.name or "", node) == node:
+            elif tree.name is None or bound.get(tree.name, node) == node:
                 if tree.test is not None and not tree.test(self, source):
                     continue
                 more = (inputs[0], source, rest) if inputs else rest

@@ -310,9 +310,9 @@ class Drawing:
         return Value(key, name if name[:1].isalpha() else source.title)
 
     def is_left_out(self, box: Box) -> bool:
-        own = box.block.ops() if box.block else box.nodes[:1]
-        is_layer = box.role in ("op", "block")
-        return is_layer and not box.change and self.steps.left_out.issuperset(own)
+        if box.role not in ("op", "block") or box.change or not self.steps.left_out:
+            return False
+        return self.steps.left_out.issuperset(box.block.ops() if box.block else box.nodes[:1])
 
     def connect(self, source: int, end: Box, carried: object, detail: EdgeDetail) -> Arrow:
         start = self.box_of[source]

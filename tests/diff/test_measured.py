@@ -117,3 +117,19 @@ def test_values_are_compared_in_the_frozen_layers():
     assert dotgrad.diff(plain, exported(["plain", "skip"], 2, values=True, grads=True)).values.equal
     other = exported(["plain", "difference"], 2, values=True, grads=True)
     assert dotgrad.diff(plain, other).values.where.startswith("1")
+
+
+def test_saved_memory_is_compared_by_module_when_all_ops_of_one_graph_share_a_module():
+    torch = need_module("torch")
+
+    class Stack(torch.nn.Module):
+        def __init__(self, depth, is_shifted):
+            super().__init__()
+            self.blocks = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(depth)])
+            self.is_shifted = is_shifted
+
+        def forward(self, x):
+            return self.blocks(x) + 1 if self.is_shifted else self.blocks(x)
+
+    before, after = (dotgrad.capture(Stack(*each), torch.ones(2, 4)) for each in ((2, 0), (5, 1)))
+    assert "saved memory: 64 B → 160 B, in blocks.* (+96 B)" in dotgrad.diff(before, after).notes

@@ -185,3 +185,24 @@ def test_a_scale_of_one_is_not_drawn(factor):
             return super().forward(x) / factor
 
     assert ("Div" in figure(Scaled(), torch.ones(2, 4)).titles) == (factor != 1)
+
+
+def test_a_constant_of_many_steps_is_drawn_as_if_all_its_users_were_listed(monkeypatch):
+    class Steps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step = Branch()
+
+        def forward(self, x):
+            time = torch.zeros(4)
+            for _ in range(100):
+                time = time + 0.1
+                x = self.step(x) * time
+            return x
+
+    def text():
+        return dotgrad.render(dotgrad.collapse(dotgrad.capture(Steps(), torch.ones(2, 4))), "text")
+
+    shortened = text()
+    monkeypatch.setattr("dotgrad.layers.constants._KEPT_AT_EACH_END", 1000)
+    assert shortened == text()

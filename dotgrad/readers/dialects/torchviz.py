@@ -124,10 +124,9 @@ def _wire(graph: Graph, diagram: Diagram) -> dict[int, int]:
         if len(inputs[index]) == 1 and nodes[inputs[index][0]].shape is not None:
             merged[inputs[index][0]] = index
     for tensor, leaf in merged.items():
-        nodes[leaf] = nodes[tensor]._replace(kind="leaf")
-    bare = {
-        index for index in tensors if index not in merged and nodes[index].kind in ("leaf", "value")
-    }
+        node = nodes[tensor]
+        nodes[leaf] = node if node.kind == "leaf" else node._replace(kind="leaf")
+    bare = {index for index in tensors - merged.keys() if nodes[index].kind in ("leaf", "value")}
 
     rewired: dict[int, list[int]] = {}
     is_special = (tensors - bare).__contains__

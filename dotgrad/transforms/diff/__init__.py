@@ -110,6 +110,7 @@ def diff(
     changes += details.spellings() if strict else []
     changes += details.gradients() if grads else []
     result = _result(edits, unconnected, refactorings, changes, strict)
+    result.notes.extend(memory_notes(first, second, prefixes))
     for prefix in filter(None, prefixes):
         result.notes.insert(0, f"one graph has {prefix} before every name, which is no change")
     if only and values:
@@ -166,7 +167,7 @@ def _result(
         rewired=sorted({*edits.rewired, *[stop.pair for stop in edits.stops]}),
         changes=changes,
         summary=summary(edits, len(changes), removed, added),
-        notes=[*notes(edits, strict, len(changes)), *memory_notes(first, second)],
+        notes=[*notes(edits, strict, len(changes))],
         minimal=edits.matching.minimal or not changes,
         _draw=figure_of,
     )
