@@ -139,14 +139,8 @@ class Layers:
         return self.module(self.layer(layer.main).ops[-1])
 
     def side_ops(self, position: Mapping[int, int], by_layer: bool) -> list[SideOps]:
-        """The constants and moves that have no `position` on a line of layers or of ops."""
-        wiring, constants, end = self.wiring, self.wiring.constants, len(position)
-
-        def place(node: int) -> int:
-            if wiring.names[node] is None:
-                return end if wiring.graph.inputs[node] else 0
-            return position.get(node if node in position else self.layer(node).ops[-1], end)
-
+        """The constants, which have no `position` on a line of layers or of ops."""
+        wiring, constants = self.wiring, self.wiring.constants
         found = []
         served = {op: each for op, each in self.grouped.items() if each.ops[-1] not in constants}
         consumers = consumers_of(wiring, served if by_layer else {})
@@ -155,17 +149,16 @@ class Layers:
             if members[-1] not in constants:  # It is part of a module's one layer.
                 members = [] if by_layer else [op]
             if members[-1:] == [op] and wiring.names[op] is not None:
-                places = [place(user) for each in members for user in consumers[each]] or [end]
+                places = [self.place(x, position) for each in members for x in consumers[each]]
+                places = places or [len(position)]
                 found.append(SideOps(min(places), op, max(places), members))
-        for move, host in self.hosts.items() if by_layer and wiring.is_compared_by_type else ():
-            if move not in constants:
-                # A move between two modules is part of neither's block.
-                ends = [host, wiring.last_user.get(move, host)]
-                ends += [] if move in self.weights.carried else [self.origins[move]]
-                closest = self._closeness(move, host)
-                places = [place(each) for each in ends if self._closeness(move, each) >= closest]
-                found.append(SideOps(min(places), move, max(places), [move]))
         return sorted(found)
+
+    def place(self, node: int, position: Mapping[int, int]) -> int:
+        """The position of a node or of its layer. Inputs come first, and outputs last."""
+        if self.wiring.names[node] is None:
+            return len(position) if self.graph.inputs[node] else 0
+        return position.get(node if node in position else self.layer(node).ops[-1], len(position))
 
     @cached_property
     def grouped(self) -> dict[int, Layer]:

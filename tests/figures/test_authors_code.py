@@ -3,6 +3,7 @@
 import pytest
 
 import dotgrad
+from dotgrad.model.hierarchy import ops_in
 from tests.figures.drawn import Drawn, exported, figure
 from tests.support import need_module
 
@@ -206,3 +207,17 @@ def test_a_constant_of_many_steps_is_drawn_as_if_all_its_users_were_listed(monke
     shortened = text()
     monkeypatch.setattr("dotgrad.layers.constants._KEPT_AT_EACH_END", 1000)
     assert shortened == text()
+
+
+@pytest.mark.parametrize("needs_gradient", [True, False])
+def test_the_figure_of_a_function_holds_every_op(needs_gradient):
+    def function(x, weight):
+        for _ in range(4):
+            x = (x.t() @ weight).relu()[:, :4]
+        return x
+
+    x, weight = torch.ones(4, 4, requires_grad=needs_gradient), torch.ones(4, 4, requires_grad=True)
+    graph = dotgrad.capture(function, x, weight)
+    held = ops_in(dotgrad.collapse(graph).items)
+    assert sorted(held) == [index for index, node in enumerate(graph.nodes) if node.op]
+    assert b"differs" not in dotgrad.render(dotgrad.collapse(graph), "text")

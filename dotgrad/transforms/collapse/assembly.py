@@ -44,11 +44,22 @@ class _Assembler:
         self.inner: dict[Pattern | None, list[Run]] = {}
 
     def top_level(self) -> list[Item]:
-        sequence, layers = self.sequence, self.sequence.layers
-        side_ops = []
-        if layers.graph is not layers.stored:
-            side_ops = layers.side_ops(dict(zip(sequence.ops, count())), sequence.level == "layer")
-        return self.items(None, 0, None, side_ops)
+        layers, by_layer = self.sequence.layers, self.sequence.level == "layer"
+        wiring = layers.wiring
+        if not (wiring.constants or wiring.is_compared_by_type):
+            return self.items(None, 0, None, [])
+        position = dict(zip(self.sequence.ops, count()))
+        side_ops = layers.side_ops(position, by_layer)
+        # Where layers are compared by type, the moves between them are not on the sequence.
+        for move, host in layers.hosts.items() if by_layer and wiring.is_compared_by_type else ():
+            if move not in wiring.constants:
+                ends = [host, wiring.last_user.get(move, host)]
+                ends += [] if move in layers.weights.carried else [layers.origins[move]]
+                places = [layers.place(each, position) for each in ends]
+                if wiring.names[ends[-1]] is None:  # A move of an input is in no instance.
+                    places.append(len(position))
+                side_ops.append(SideOps(min(places), move, max(places), [move]))
+        return self.items(None, 0, None, sorted(side_ops))
 
     def items(
         self,
