@@ -160,3 +160,13 @@ def test_a_parameter_that_is_replaced_is_not_taken_for_its_successor():
         runs.train(model, lambda step: runs.cross_entropy(model), 6, optimizer)
     assert [(one.rule, one.where) for one in run.run.findings] == [("not-optimized", "2.weight")]
     assert len(run.run.gradients["2"]) == 9
+
+
+def test_a_new_parameter_in_an_old_ones_place_is_no_update_of_it():
+    model = runs.mlp()
+    with dotgrad.watch() as run:
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+        runs.train(model, lambda step: runs.cross_entropy(model), 8, optimizer)
+        model[2].weight = nn.Parameter(torch.randn(3, 16))
+    (finding,) = [one for one in run.run.findings if one.rule == "not-optimized"]
+    assert "2.weight" in finding.text

@@ -116,9 +116,8 @@ class Parameters:
     def find_optimizers(self) -> None:
         """Search the heap for those that have not stepped, if new parameters are in no other."""
         loose = (tensor.requires_grad and not one.is_held for one, tensor in self.alive())
-        for optimizer in (
-            live_objects(torch.optim.Optimizer) if self._may_be_held and any(loose) else ()
-        ):
+        is_needed = self._may_be_held and any(loose)
+        for optimizer in live_objects(torch.optim.Optimizer) if is_needed else ():
             self.has_optimizer = True
             for group in vars(optimizer).get("param_groups", ()):
                 for parameter in filter(None, map(self.of, group["params"])):
