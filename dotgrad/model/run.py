@@ -88,3 +88,8 @@ class Run:
     updates: dict[str, list[Point]] = field(default_factory=dict)
     rates: dict[str, list[Point]] = field(default_factory=dict)
     checked: list[Skip] = field(default_factory=list)
+
+    @property
+    def is_thinned(self) -> bool:
+        """Whether it has more steps than a `Series` keeps."""
+        return self.steps > 2 * _MOST_BUCKETS

@@ -93,7 +93,10 @@ def test_one_layer_of_a_hundred_shows_in_a_long_run_and_the_page_stays_small(vis
         crashed, run=replace(crashed.run, steps=100_000, gradients=layers, updates=layers)
     )
     assert len(dotgrad.render(long, "html")) < len(dotgrad.render(crashed, "html")) + 100_000
-    gradients = figure(visit(long).page, "Gradient RMS")
+    assert b"A zigzag" not in dotgrad.render(crashed, "html")
+    page = visit(long).page
+    assert "only the lowest and the highest" in page.locator(".thinned").text_content()
+    gradients = figure(page, "Gradient RMS")
     assert "blocks.70" in gradients.locator(".series-names").text_content()
     size = gradients.locator("canvas").bounding_box()
     gradients.locator("canvas").click(
