@@ -193,7 +193,7 @@ def test_files_the_picture_and_the_assertion(tmp_path):
     boxes = {box.title: box.measure for box in view_of(dotgrad.diff(good, bad)).boxes()}
     assert boxes["Embedding"].high == 0 < boxes["Attention"].high
     assert_same_graph(good, paths[0])
-    with pytest.raises(AssertionError, match=r"first differ at layers\.3\.attn"):
+    with pytest.raises(AssertionError, match=r"first part at layers\.3\.attn"):
         assert_same_graph(bad, paths[0])
     with pytest.raises(AssertionError, match="values=True"):
         assert_same_graph(exported(Decoder(5)), paths[0])
@@ -225,7 +225,7 @@ def test_record_and_export(tmp_path):
         ]
         assert cli("record", *options, script, name).exit_code == 0
     result = dotgrad.diff(*[dotgrad.read(tmp_path / f"{name}.json") for name in ("0.1", "0.2")])
-    assert "first differ at 1 (LayerNorm" in result.values.text
+    assert "first part at 1 (LayerNorm" in result.values.text
     assert cli("export", model, tmp_path / "net.json", "--values").exit_code == 0
     assert "the values agree" in cli("diff", *[tmp_path / "net.json"] * 2).stdout
     assert "no values" in cli("export", model, "--values", "--device", "meta").stderr

@@ -71,6 +71,11 @@ def test_fsdp_still_has_its_state():
     assert [name for name in names if name not in source] == []
 
 
+def test_private_names_are_used_nowhere_else():
+    others = [path for path in PRODUCER.rglob("*.py") if INTERNALS not in path.parents]
+    assert {path.name: found for path in others if (found := private_names(path))} == {}
+
+
 def test_what_is_looked_up_by_a_string_is_still_there():
     from dotgrad.producer import internals
 

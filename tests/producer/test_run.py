@@ -145,7 +145,9 @@ def test_a_port_is_judged_by_its_values():
     write({"port.py": ports + "model = Port('transposed')"})
     result = cli(*command)
     assert result.exit_code == 1
-    assert result.stdout.startswith("the values first differ at steps.2.out (Linear, port.py:")
+    assert result.stdout.startswith(
+        "the values differ, and first part at steps.2.out (Linear, port.py:"
+    )
     assert "c_proj (Linear, reference.py:" in result.stdout
 
 

@@ -18,6 +18,7 @@ from torch import nn
 from dotgrad.base.progress import log
 from dotgrad.producer import internals
 from dotgrad.producer.capture.snapshot import Snapshot
+from dotgrad.producer.internals import own_buffers
 from dotgrad.producer.launch.arguments import MissingFieldError
 from dotgrad.producer.launch.devices import META, TooLarge, weight_bytes
 from dotgrad.producer.launch.guessing import shapes
@@ -92,7 +93,7 @@ class InputGuesses:
             self._before_write = snapshot.before_write
             # Restoring all of a model is too slow to do after each trial.
             tables = [vars(one) for one in self._model.modules()]
-            tables += [one._buffers for one in self._model.modules()]
+            tables += [own_buffers(one) for one in self._model.modules()]
             self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
             guess = search(starts, self._attempt, has_time)
             guess = self._plainest(guess)

@@ -193,7 +193,7 @@ class _Comparison:
             cause = "dropout is active" if is_dropout else "random numbers are drawn"
             text = f"{cause} in {self._title(random[0])}, so the values differ there by chance"
             return self._change(random[0], f"{text}; export both with --eval, or with one seed")
-        text = f"the values first differ at {self._title(node)}"
+        text = f"the values differ, and first part at {self._title(node)}"
         if twin is not None and (other := _title(self.pairs.first_layers, twin)) != self._title(
             node
         ):
