@@ -584,3 +584,15 @@ def kernel_that_writes_the_gradient_elsewhere():
     optimizer = torch.optim.SGD([weight], 0.1)
     optimizer.register_step_post_hook(lambda *_: weight.data.sub_(0.1 * total))
     train(None, lambda step: Scale.apply(data()[0], weight).square().mean(), 6, optimizer)
+
+
+@expect()
+def detached_weight_that_follows_a_moving_average():
+    model = mlp()
+
+    def loss_at(step):
+        hidden = model[:2](data()[0])
+        model[2].weight.data.lerp_(hidden.detach()[:3], 0.1)
+        return nn.functional.linear(hidden, model[2].weight.detach(), model[2].bias).square().mean()
+
+    train(model, loss_at, 8)

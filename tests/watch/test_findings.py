@@ -240,11 +240,11 @@ def test_only_the_experts_of_a_router_may_go_unused():
 @pytest.mark.parametrize("size", [0.5, 1e25])
 def test_the_history_has_the_true_values_without_a_scalers_factor(size):
     def train():
-        model, scaler = nn.ModuleList([nn.Linear(1, 1, bias=False)]), torch.amp.GradScaler("cpu")
-        nn.init.constant_(model[0].weight, 3)
+        model, scaler = nn.ModuleList([nn.Linear(2, 1, bias=False)]), torch.amp.GradScaler("cpu")
+        nn.init.constant_(model[0].weight, 1.5)
         runs.train(
             model,
-            lambda step: scaler.scale(model[0](torch.tensor([size]))),
+            lambda step: scaler.scale(model[0](torch.tensor([size, size]))),
             4,
             torch.optim.SGD(model.parameters(), 0),
         )
