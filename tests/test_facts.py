@@ -29,6 +29,7 @@ STRINGS = {
     "zero_parameters": "1",
     "labels": "verbatim",
     "settings": "printed",
+    "in_objects": "4",
     "idle_ops": "2",
     "overwritten_by": "2",
     "carried_into": "2",

@@ -166,6 +166,7 @@ def test_findings_are_those_of_the_cpu_though_the_numbers_come_later(sim):
         healthy.nan_that_is_mended_in_every_step,
         healthy.optimizer_in_backward,
     ):
+        gc.collect()  # Earlier models would take the memory that the probe needs.
         try:
             assert_reports(watched(case), *case.expected)
         except AssertionError as error:
