@@ -13,7 +13,7 @@ from dotgrad.layers import layers_of
 from dotgrad.model import ops
 from tests.nets import parse
 from tests.readers.samples import SAMPLES
-from tests.support import need_module, need_program
+from tests.support import need_module
 
 torch = need_module("torch")
 nn = torch.nn
@@ -226,7 +226,13 @@ def both_ways():
 def test_code_that_a_formatter_has_wrapped(width):
     for module in both_ways():
         text = module.print_readable(print_output=False)
-        command = [need_program("ruff"), "format", "--isolated", f"--line-length={width}", "-"]
+        command = [
+            need_module("ruff").find_ruff_bin(),
+            "format",
+            "--isolated",
+            f"--line-length={width}",
+            "-",
+        ]
         formatted = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
         graph, expected = parse(formatted.stdout), parse(text)
         assert (graph.inputs, graph.caveats) == (expected.inputs, expected.caveats)
