@@ -221,7 +221,8 @@ def is_rope(match: Match) -> bool:
     for op in match.ops:
         places = [_part(match, op, at) for at in range(len(match.inputs(op)))]
         if len(places) == 2 and None not in places:
-            is_swap = any(wiring.labels[_before_moves(match, x)] == "Neg" for x in match.inputs(op))
+            makers = map(wiring.before_reshapes, match.inputs(op))
+            is_swap = any(wiring.labels[maker] == "Neg" for maker in makers)
             if places[0] == places[1] or (is_swap and places[1]):
                 return False
     return True
@@ -237,12 +238,6 @@ def _cuts_features(match: Match, op: int) -> bool:
     else:
         axes = set(_axes(match, op))
     return axes == {-1} or (axes == {-2} and shape[-2] == 2)
-
-
-def _before_moves(match: Match, node: int) -> int:
-    while match.wiring.is_reshape(node):
-        node = match.wiring.moves[node]
-    return node
 
 
 def _part(match: Match, op: int, at: int) -> bool | None:

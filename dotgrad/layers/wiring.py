@@ -93,6 +93,12 @@ class Wiring:
         """Whether the node is a move that keeps all of its input."""
         return node in self.moves and self.labels[node] in ops.RESHAPES
 
+    def before_reshapes(self, node: int) -> int:
+        """The node that made the values which this one only reshapes, or else the node itself."""
+        while self.is_reshape(node):
+            node = self.moves[node]
+        return node
+
     @cached_property
     def ranks(self) -> list[int]:
         """Each node's `ops.rank`. The op with the lowest is the most typical of its layer."""

@@ -67,17 +67,13 @@ class Words:
 
     def _sliced(self, call: int) -> str | None:
         """As in `qkv[0], qkv[1], qkv[2]`. Two slices are more often a layer's own halves."""
-        nodes, users = self._graph.nodes, self._consumers[call]
+        nodes, users = self._graph.nodes, self._recorded.consumers[call]
         while len(users) == 1 and users[0] in self._recorded.wiring.moves:
-            users = self._consumers[users[0]]
+            users = self._recorded.consumers[users[0]]
         is_cut = all(self._labels[user] in ("Select", "Slice") for user in users)
         is_whole = sum(nodes[user].elements for user in users) == nodes[call].elements
         is_split = is_cut and is_whole and 2 < len(users) <= _MOST_PARTS
         return f"split in {len(users)}" if is_split else None
-
-    @cached_property
-    def _consumers(self) -> list[list[int]]:
-        return self._graph.consumers()
 
     def _attention(self, main: int) -> list[str]:
         nodes, inputs, labels = self._graph.nodes, self._graph.inputs, self._labels

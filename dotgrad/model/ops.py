@@ -23,12 +23,13 @@ _NAMESPACE = re.compile(r"^(?:\w+::)+")
 _DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?=$|[A-Z])")
 
 
-def _inverted(table: dict[str, str]) -> dict[str, str]:
+def inverted(table: dict[str, str]) -> dict[str, str]:
+    """Each word of a value, in lower case, with its key."""
     return {word.lower(): key for key, words in table.items() for word in words.split()}
 
 
 # Kernels and old spellings, by the name that a person uses. `2d` and its like are left out.
-_LABELS = _inverted(
+_LABELS = inverted(
     {
         "Conv": "Conv Convolution ConvNd ThnnConv ThnnConvDilated ThnnConvDepthwise SlowConv "
         "SlowConvDilated ConvDepthwise MkldnnConvolution CudnnConvolution MiopenConvolution "
@@ -101,7 +102,7 @@ _SIZED_LABELS = frozenset({"MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMax
 
 # Where the family is not the label. Today's `Convolution` is also the transposed one, a CPU
 # records dropout as the product with a mask, and an old file's threshold may be a ReLU.
-_FAMILIES = _inverted(
+_FAMILIES = inverted(
     {
         "Conv": "ConvTranspose",
         "Mul": "Dropout",
@@ -136,7 +137,7 @@ _COPIES = frozenset(
     | {"Diagonal", "Roll", "Flip", "Unfold", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle"}
 )
 
-_CATEGORIES = _inverted(
+_CATEGORIES = inverted(
     {
         "linear": "Conv ConvTranspose ConvTbc Linear LazyLinear MatMul GroupedMm Baddbmm Addbmm "
         "Addmv Addr Dot Vdot Embedding EmbeddingBag Einsum Bilinear Trilinear RNN LSTM GRU RNNCell "

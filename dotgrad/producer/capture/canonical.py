@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dotgrad.model.node import DATA
+from dotgrad.model.ops import inverted
 from dotgrad.producer.capture import arguments
 from dotgrad.producer.capture.arguments import (
     ELLIPSIS,
@@ -37,9 +38,8 @@ from dotgrad.producer.tensors import TensorMeta
 
 _ALSO_SPECIAL = ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "logsumexp", "softmax")
 _INVERSE = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-_ALIASES = {
-    alias: name
-    for name, aliases in {
+_ALIASES = inverted(
+    {
         "add": "radd iadd",
         "sub": "isub subtract rsub",
         "mul": "rmul imul multiply",
@@ -67,22 +67,19 @@ _ALIASES = {
         "bitwise_or": "or ior ror",
         "bitwise_xor": "xor ixor rxor",
         "bitwise_not": "invert",
-    }.items()
-    for alias in aliases.split()
-}
+    }
+)
 _REFLECTED = re.compile("_*r(sub|div|truediv|floordiv|mod|pow|matmul)_*")
 # The result's shape and dtype say all that these do.
-_TOLD_BY_RESULT = {
-    alias: name
-    for name, aliases in {
+_TOLD_BY_RESULT = inverted(
+    {
         "view": "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze",
         "expand": "expand expand_as broadcast_to",
         "repeat": "repeat tile",
         "clone": "clone contiguous deepcopy to type type_as float double half bfloat16 long int "
         "short char byte bool cpu cuda as_tensor asarray",
-    }.items()
-    for alias in aliases.split()
-}
+    }
+)
 # These restate the result's shape or dtype, or say how to compute and not what.
 _LEFT_OUT = frozenset(
     {"dtype", "embed_dim_to_check", "running_mean", "running_var"}

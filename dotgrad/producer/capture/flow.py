@@ -18,6 +18,7 @@ import torch
 from torch import nn, overrides
 
 from dotgrad.model import ops
+from dotgrad.model.paths import reached
 from dotgrad.producer.capture import calls
 from dotgrad.producer.capture.calls import Signature
 from dotgrad.producer.capture.constants import Contents
@@ -422,15 +423,8 @@ def _mode(site: Site) -> str | None:
 
 def _is_known_constant(value: Value) -> bool:
     """Whether it is made of nothing but buffers that have not changed."""
-    stack, seen = [value], {value}
-    while stack:
-        value = stack.pop()
-        if not value.is_constant or not (value.call or value.kept_as or value.is_literal):
-            return False
-        sources = {source for source, _ in value.call.inputs} - seen if value.call else set()
-        stack += sources
-        seen |= sources
-    return True
+    behind = reached([value], lambda one: (x for x, _ in one.call.inputs) if one.call else ())
+    return all(one.is_constant and (one.call or one.kept_as or one.is_literal) for one in behind)
 
 
 def _is_unfinished(call: Call) -> bool:

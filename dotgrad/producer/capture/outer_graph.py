@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +22,6 @@ from dotgrad.producer.capture.outer import form_of_call
 from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.records import Call, OuterCall, Value
 from dotgrad.producer.capture.tensor_nodes import TensorNodes
-from dotgrad.producer.tensors import TensorMeta
 
 # The ops of these were made out of sight, so each counts as a call of its own.
 _UNSEEN = ("aten::grad", "prim::CallMethod")
@@ -161,9 +160,9 @@ class _CallGraph:
         ]
 
     def _source(self, value: Value) -> tuple[Item | None, int]:
-        if value.function and (self._reach.maker(value) or not value.call):
-            return value.function, value.result
         call = self._reach.maker(value)
+        if value.function and (call or not value.call):
+            return value.function, value.result
         if call and (call.signature.op not in _UNSEEN or call.outer in self._ops):
             return call.outer, value.result
         if call or value.node in self._reach.by_number:
@@ -227,20 +226,14 @@ class _CallGraph:
         if isinstance(item, OuterCall):
             results = item.results
             shapes = tuple([each.shape for each in results]) if len(results) > 1 else ()
-            node = self._node(item, taken, self._graph.nodes[ops[-1]], results)
+            node = self._node(item, taken, self._graph.nodes[ops[-1]])
             return model.Call(node, tuple(operands), tuple(ops), shapes, item.mode)
         node = self._graph.nodes[item]
         if node.kind != "output":
             node = Node("op", node.op, None, *node[3:9], attrs=node.attrs, defaults=())
         return model.Call(node if node.op else Node("output"), tuple(operands), (item,))
 
-    def _node(
-        self,
-        call: OuterCall,
-        taken: Mapping[str, Content],
-        last: Node,
-        results: Sequence[TensorMeta],
-    ) -> Node:
+    def _node(self, call: OuterCall, taken: Mapping[str, Content], last: Node) -> Node:
         form, (module, number) = self._form(call), self._draft.place_of(call.site.module)
         attrs, constants = form.attrs, ()
         if taken:
@@ -251,7 +244,7 @@ class _CallGraph:
             "op",
             form.function,
             None,
-            *(results[0] if results else (last.shape, last.dtype, last.device)),
+            *(call.results[0] if call.results else (last.shape, last.dtype, last.device)),
             module=module,
             call=number,
             source=call.site.source,
@@ -286,9 +279,9 @@ def _is_among(text: str, arguments: set[str]) -> bool:
     return not re.search("[0-9]", text)
 
 
-def _order(call: Call | None) -> float:
+def _order(call: Call) -> float:
     """A call that only stands for a write comes after that write."""
-    return math.inf if call is None or call.serial is None else call.serial
+    return math.inf if call.serial is None else call.serial
 
 
 def _post_order(roots: Iterable[Item], sources: Callable[[Item], list[Item]]) -> Iterator[Item]:

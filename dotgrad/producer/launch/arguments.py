@@ -24,6 +24,7 @@ from dotgrad.producer.launch.user_code import reported
 
 Maker = Callable[..., Any]
 
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 CONFIG_NAME = re.compile(r"(?i)conf|cfg|args|^opts?$|options|params|dimensions|^hps?$")
 _EXPRESSION = re.compile(r"py:|[\w.]+\(|(torch|nn|F)\.\w|lambda\b.*:")
 _NOT_THE_AUTHORS = sys.stdlib_module_names | {"torch", "numpy", "omegaconf"}
@@ -99,7 +100,7 @@ def with_torch(scope: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_config(path: Path) -> Any:
     suffix = path.suffix.lower()
-    if suffix not in (".json", ".yaml", ".yml", ".toml"):
+    if suffix not in CONFIG_SUFFIXES:
         raise DotgradError("a config must be a .json, .yaml or .toml file", file=str(path))
     try:
         text = path.read_text(encoding="utf-8-sig")

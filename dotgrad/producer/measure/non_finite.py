@@ -23,6 +23,7 @@ from torch.autograd.function import BackwardCFunction
 
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
+from dotgrad.model.paths import reached
 from dotgrad.producer import internals
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.nodes import LiveNode
@@ -178,13 +179,11 @@ class NanFinder:
 
     def _back_to_finite(self, start: int, results: dict[int, float]) -> list[int]:
         """`start` and the ops before it that are not known to be finite, in forward order."""
-        found, stack = {start}, [start]
-        while stack:
-            for source in self.wiring[stack.pop()]:
-                if source < len(self.ops) and source not in found and results.get(source) != 0:
-                    found.add(source)
-                    stack.append(source)
-        return sorted(found)
+
+        def unknown_sources(op: int) -> Iterator[int]:
+            return (at for at in self.wiring[op] if at < len(self.ops) and results.get(at) != 0)
+
+        return sorted(reached([start], unknown_sources))
 
     def _forward_starts(self) -> list[int]:
         """An infinity counts only if it reaches the loss."""

@@ -14,6 +14,7 @@ from dotgrad.model import ops
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.node import Shape
+from dotgrad.model.paths import reached
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 from dotgrad.transforms.check.losses import linear_terms
 from dotgrad.transforms.check.wiring import keeps_or_drops_values
@@ -115,12 +116,8 @@ def _faults_before_softmax(
 
 
 def _has_parameters(view: CheckedGraph, node: int) -> bool:
-    stack, seen = [node], {node}
-    while stack and not view.graph.nodes[stack[-1]].is_parameter:
-        sources = set(view.graph.inputs[stack.pop()]) - seen
-        stack += sources
-        seen |= sources
-    return bool(stack)
+    behind = reached([node], view.graph.inputs.__getitem__)
+    return any(view.graph.nodes[each].is_parameter for each in behind)
 
 
 def _moves_before(view: CheckedGraph, node: int) -> list[int]:

@@ -14,6 +14,7 @@ from dotgrad.model.calls import call_graph
 from dotgrad.model.flow import forward_graph, forward_only, has_forward_flow, without_edges
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
+from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.side import Side, Source
 
 _BLANK = Node("saved")
@@ -75,14 +76,11 @@ def _behind_objects(*graphs: Graph) -> list[set[int]]:
     if len(finders) != 1 or len({len(graph.outputs) for graph in graphs}) == 1:
         return [set(), set()]
     (finder,) = finders
-    inside = set(finder.facts.in_objects or ())
-    seen = set(finder.outputs) - inside
-    for node in reversed(walk_order(finder)):
-        if node in seen or node in inside:
-            (seen if node in seen else inside).update(finder.inputs[node])
-    names = {finder.nodes[node].name for node in inside - seen} - {None}
+    inside, sources = set(finder.facts.in_objects or ()), finder.inputs.__getitem__
+    behind = set(reached(inside, sources)) - set(reached(set(finder.outputs) - inside, sources))
+    names = {finder.nodes[node].name for node in behind} - {None}
     return [
-        inside - seen
+        behind
         if graph is finder
         else {at for at, node in enumerate(graph.nodes) if node.status and node.name in names}
         for graph in graphs

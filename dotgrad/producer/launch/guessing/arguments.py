@@ -12,14 +12,9 @@ from typing import Any
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.launch import arguments
-from dotgrad.producer.launch.arguments import Maker, MissingFieldError
-from dotgrad.producer.launch.guessing.repository import (
-    CONFIG_SUFFIXES,
-    Repository,
-    Text,
-    shown,
-    spelled,
-)
+from dotgrad.producer.launch.arguments import CONFIG_SUFFIXES, Maker, MissingFieldError
+from dotgrad.producer.launch.guessing.repository import Repository, Text, shown, spelled
+from dotgrad.producer.launch.guessing.search import with_value
 from dotgrad.producer.launch.loading import is_module_class
 from dotgrad.producer.launch.request import Guessed
 from dotgrad.producer.launch.user_code import failing_lines
@@ -98,7 +93,7 @@ class ArgumentGuesses:
                 yield (*guess, (key, next(self._values(key, self._maker))))
             return
         if isinstance(error, OSError) and self.defaults().get("pretrained") == "True":
-            yield tuple((dict(guess) | {"pretrained": "False"}).items())
+            yield with_value(guess, "pretrained", "False")
         words = re.findall(r"\w+", f"{error} {failing_lines(error)}")
         keys = [key for key, text in guess if not text.startswith("@")]
         named = [key for key in (*keys, *self._unset()) if key.rpartition(".")[2] in words]
@@ -107,7 +102,7 @@ class ArgumentGuesses:
             values = [self._alternatives(key, dict(guess).get(key, "")) for key in group]
             for turn in zip_longest(*values):
                 for key, text in zip(group, turn, strict=True):
-                    yield tuple((dict(guess) | {key: text}).items()) if text else guess
+                    yield with_value(guess, key, text) if text else guess
 
     def _alternatives(self, key: str, text: str) -> list[str]:
         several = [f"({text}, {text})", _as_list(text)] if text.isdigit() else []

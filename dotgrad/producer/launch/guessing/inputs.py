@@ -24,7 +24,7 @@ from dotgrad.producer.launch.devices import META, TooLarge, weight_bytes
 from dotgrad.producer.launch.guessing import shapes
 from dotgrad.producer.launch.guessing.probing import OutOfTime, Probe
 from dotgrad.producer.launch.guessing.repository import Shown
-from dotgrad.producer.launch.guessing.search import Failure, search
+from dotgrad.producer.launch.guessing.search import Failure, search, with_value
 from dotgrad.producer.launch.guessing.shapes import BATCH, NONE, SIDES, STEPS, Guess, Spec
 from dotgrad.producer.launch.inputs import forward_parameters, from_specs
 from dotgrad.producer.launch.meta import needs_values
@@ -139,7 +139,7 @@ class InputGuesses:
         for key, spec in guess if error is None and len(guess) > 1 and probe.used else ():
             plain = spec._replace(dtype="") if key in probe.used or spec.text else NONE
             if plain != spec:
-                plainer = tuple((dict(guess) | {key: plain}).items())
+                plainer = with_value(guess, key, plain)
                 other, error = self._run(plainer)
                 guess = plainer if not error and other.reached == probe.reached else guess
         return guess

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dotgrad.producer.interpreter import warning_filter
+from dotgrad.producer.launch.arguments import CONFIG_SUFFIXES
 
 Shown = tuple[tuple[int, ...], bool]  # The shape of a tensor, and whether it holds integers.
 
-CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 
 _MOST_FILES = 1500
 _MOST_BYTES = 300_000

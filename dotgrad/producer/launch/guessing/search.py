@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 State = TypeVar("State", bound=Hashable)
+Value = TypeVar("Value")
 
 _SECONDS = 4.5
 
@@ -64,3 +65,10 @@ def search(
         else:
             return state
     return max(failed, key=lambda state: failed[state].progress)
+
+
+def with_value(
+    guess: tuple[tuple[str, Value], ...], key: str, value: Value
+) -> tuple[tuple[str, Value], ...]:
+    """The same guess but for one key, which keeps its place."""
+    return tuple((dict(guess) | {key: value}).items())

@@ -13,6 +13,7 @@ import torch
 
 from dotgrad.producer.launch.arguments import MissingFieldError
 from dotgrad.producer.launch.guessing.probing import Probe
+from dotgrad.producer.launch.guessing.search import with_value
 from dotgrad.producer.launch.user_code import failing_lines
 from dotgrad.producer.tensors import is_parameter
 
@@ -65,7 +66,7 @@ def changes(
         for turn in zip_longest(*(change(tensors[key]) for key in keys)):
             for key, new in zip(keys, turn, strict=True):
                 if new and is_sensible(new.shape):
-                    yield tuple((dict(guess) | {key: new}).items())
+                    yield with_value(guess, key, new)
 
     seen = [tuple(one.shape) for one in probe.call.tensors if not is_parameter(one)]
     seen += [spec.shape for spec in tensors.values()]
@@ -76,7 +77,7 @@ def changes(
     later = [key for key in blamed if key != guess[0][0]]
     for key in later:  # As the first state of a recurrent model is made.
         for call in (f"({BATCH})", f"({STEPS})", "()") if hasattr(model, f"init_{key}") else ():
-            yield tuple((dict(guess) | {key: Spec(text=f"py:model.init_{key}{call}")}).items())
+            yield with_value(guess, key, Spec(text=f"py:model.init_{key}{call}"))
     if _ABOUT_DTYPE.search(message) or probe.call.name.startswith("embedding"):
         yield from each(_other_dtypes)
     if re.search("too small|can't be greater", message):  # A photo, or a second of audio.

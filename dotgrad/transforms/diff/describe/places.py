@@ -67,9 +67,8 @@ class Places:
 
     def title(self, node: int) -> str:
         """The node in a sentence: its module if it has weights, or else what and where it is."""
-        side, maker = self.side, node
-        while side.layers.wiring.is_reshape(maker):
-            maker = side.layers.wiring.moves[maker]
+        side = self.side
+        maker = side.layers.wiring.before_reshapes(node)
         if not side.is_op(maker):
             return self.label(maker)
         if maker in side.weights and (module := self.module(maker)):
