@@ -156,7 +156,7 @@ def test_no_differences_says_what_was_not_compared():
     assert "come from the data" in notes(graph, coded("h * h.max().item()"))[0]
     (note,) = notes(replace(graph, calls=[]), graph)
     assert "an older export" in note
-    assert "write the first anew" in note
+    assert "make the first file again" in note
     bare = dotgrad.from_tensor(Coded("h * 2")(X))
     assert "a dropout rate" in notes(bare, bare)[0]
 
@@ -263,9 +263,9 @@ def test_a_setting_with_another_value_in_each_layer():
 def test_attention_that_becomes_fused_says_so():
     result = dotgrad.diff(*(exported(Decoder(attend=x)) for x in (eager(), kernel(is_causal=True))))
     assert result.equal
-    assert result.notes[0].startswith("spelled-out attention is now fused in layers.0–2.attn")
+    assert result.notes[0].startswith("attention written by hand is now fused in layers.0–2.attn")
     (text,) = told(coded(f"({SCORES}).tanh().softmax(-1) @ h.cos()"), coded(f"{SDPA})"))
-    assert text.startswith("spelled-out attention is now fused")
+    assert text.startswith("attention written by hand is now fused")
 
 
 def test_a_graph_that_holds_the_other_is_not_unrelated():

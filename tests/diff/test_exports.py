@@ -162,5 +162,5 @@ def test_one_cudnn_kernel_for_a_whole_recurrent_module():
     fused = replace(builder.build(), classes=source.classes)
     result = dotgrad.diff(source, fused)
     assert result.equal
-    assert any("compared by weights and neighbours only" in note for note in result.notes)
+    assert any("only the weights and the neighbouring layers" in note for note in result.notes)
     assert told(on_cpu(16), fused)

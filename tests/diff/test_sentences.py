@@ -57,7 +57,7 @@ def test_blocks_are_found_without_names():
     result = dotgrad.diff(transformer(12, named=False), transformer(13, named=False))
     assert (len(result.added), result.removed, result.changed) == (18 + 16, [], [])
     (change,) = result.changes
-    assert change.text.endswith("12 → 13 like it in a row (18 ops)")
+    assert change.text.endswith("12 → 13 such blocks in a row (18 ops)")
 
 
 def test_steps_of_a_cell():
@@ -78,10 +78,10 @@ def test_a_cut():
     net = Net()
     whole, cut = mlp(linear("a"), "Relu", linear("b")), net.finish(net.linear(None, "b"))
     assert told(whole, cut) == [
-        "the graph is cut before b; 4 parameter tensors get no gradient (6 ops gone)"
+        "the graph is cut before b; 4 parameter tensors get no gradient (6 ops removed)"
     ]
     assert told(cut, whole) == [
-        "the graph is no longer cut before b; 4 parameter tensors now get a gradient (6 ops back)"
+        "the graph is no longer cut before b; 4 parameter tensors now get a gradient (6 ops added)"
     ]
 
 
@@ -91,7 +91,7 @@ def test_frozen_weights_and_a_removed_bias():
 
     base = mlp(linear("a"), "Relu")
     assert told(base, mlp("Addmm", "Relu")) == [
-        "the 2 parameter tensors of a get no gradient (1 op gone)"
+        "the 2 parameter tensors of a get no gradient (1 op removed)"
     ]
     assert told(base, mlp(unbiased, "Relu")) == ["bias removed in a"]
 
@@ -196,10 +196,10 @@ SAMPLES = {
     "resnet18 resnet18-again": [],
     "resnet18 resnet18-no-skip": ["skip connection removed in layer3.1 (1 op)"],
     "resnet18 resnet18-detached": [
-        "the graph is cut before layer3.0; 30 parameter tensors get no gradient (34 ops gone)"
+        "the graph is cut before layer3.0; 30 parameter tensors get no gradient (34 ops removed)"
     ],
     "resnet18 resnet18-frozen": [
-        "the 6 parameter tensors of layer2.1 get no gradient (no op gone)"
+        "the 6 parameter tensors of layer2.1 get no gradient (no op removed)"
     ],
     "resnet18 resnet18-100-classes": ["fc and the output changed shape: 1000 → 100"],
     "resnet18 resnet34": [
@@ -230,7 +230,7 @@ def test_one_model_seven_years_apart():
     files = "samples/resnet18-listing.truth.dot", "graphs/resnet18-100-classes.dot"
     assert told(*[dotgrad.read(shared(name)) for name in files]) == [
         "AvgPool → Mean before fc",
-        "the input x gets no gradient (no op gone)",
+        "the input x gets no gradient (no op removed)",
     ]
 
 
@@ -312,8 +312,8 @@ def test_one_detach_is_one_change_however_many_ops_took_the_value():
         scores = net.op("Bmm", net.op("Tanh", x), None if detached else net.op("View", h))
         return net.finish(net.op("Sub", net.linear(taken, "c"), scores), h)
 
-    assert told(build(False), build(True)) == ["the graph is cut at b (1 op gone)"]
-    assert told(build(True), build(False)) == ["the graph is no longer cut at b (1 op back)"]
+    assert told(build(False), build(True)) == ["the graph is cut at b (1 op removed)"]
+    assert told(build(True), build(False)) == ["the graph is no longer cut at b (1 op added)"]
 
 
 def test_layers_that_trade_places_around_an_activation():
@@ -322,4 +322,4 @@ def test_layers_that_trade_places_around_an_activation():
         return net.finish(net.linear(net.op("Relu", net.linear(None, first)), second))
 
     (text,) = told(build("a", "b"), build("b", "a"))
-    assert "trade places" in text
+    assert "swapped places" in text

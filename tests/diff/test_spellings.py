@@ -54,7 +54,7 @@ def test_a_spelling_is_counted_and_listed_only_when_strict(today, other):
     before, after = mlp(*today), mlp(*other)
     result = dotgrad.diff(before, after)
     assert result.equal
-    assert "spelled differently" in result.notes[0]
+    assert "written differently" in result.notes[0]
     assert result.added + result.removed + result.changed + result.rewired == []
     assert {change.kind for change in dotgrad.diff(before, after, strict=True).changes} == {
         "respelled"

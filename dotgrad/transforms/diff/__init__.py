@@ -71,11 +71,11 @@ def diff(
     sketched = before.has_values(), after.has_values()
     require_choice("only", only or "values", ["values"])
     if only in ignore:
-        raise DotgradError("values cannot be both ignored and all that counts")
+        raise DotgradError("--only values and --ignore values cannot be used together")
     if (only or tolerance is not None) and not all(sketched):
-        raise DotgradError("this needs values in both graphs; export them with --values")
+        raise DotgradError("both graphs must hold values for this; export them with --values")
     if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise DotgradError(f"the tolerance must be a number from 0 up, not {tolerance}")
+        raise DotgradError(f"the tolerance must be a finite number, 0 or more, not {tolerance}")
     working_on("comparing the graphs")
     ours, theirs = sources_of(before, after)
     graphs = without_wrappers(ours.graph), without_wrappers(theirs.graph)
@@ -112,10 +112,12 @@ def diff(
     result = _result(edits, unconnected, refactorings, changes, strict)
     result.notes.extend(memory_notes(first, second, prefixes))
     for prefix in filter(None, prefixes):
-        result.notes.insert(0, f"one graph has {prefix} before every name, which is no change")
+        result.notes.insert(
+            0, f"one graph has {prefix} before every name, which does not count as a change"
+        )
     if only and values:
         uncounted = f"{counted(len(changes) - len(departure), 'change')} of structure not counted"
-        note = f"only the values were judged: {uncounted}"
+        note = f"only the values were compared: {uncounted}"
         result = replace(result, changes=departure, summary=values.text, notes=[note])
     elif values and values.equal:
         result.notes.insert(0, values.text)

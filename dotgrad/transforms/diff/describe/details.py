@@ -192,7 +192,7 @@ class Details:
             tensors = counted(len(pairs + back), "tensor")
             idle = self.edits.second.unconnected.get(self.before[pairs[0][0]].name or "")
             if back:
-                text = f"{was} and {now} trade places: {where} ({tensors})"
+                text = f"{was} and {now} swapped places: {where} ({tensors})"
             elif idle is not None:
                 others = sorted_span_name(self.old.covering(a for a, _ in pairs)[0])
                 text = (
@@ -226,10 +226,10 @@ class Details:
         sentences = []
         for a, b in self.edits.respelled:
             was, now = self.edits.first.spelling(a), self.edits.second.spelling(b)
-            what = f"{listed(was)} is now spelled {listed(now)}"
+            what = f"{listed(was)} is now written as {listed(now)}"
             what = fusion_words(self.edits, (a, b)) or what
             if was == now:
-                what = f"operands of {self.new.label(b)} swapped, to no effect,"
+                what = f"operands of {self.new.label(b)} swapped, with the same result,"
             before, after = self.edits.first.with_parts([a]), self.edits.second.with_parts([b])
             sentences.append(Sentence("respelled", what, self.new.of([b]), before, after, []))
         return merged(sentences, self.new.classes)

@@ -68,7 +68,7 @@ def status_change(
     series, rest = numbered_series(names), places.covering(others)[0]
     where = subject = sorted_span_name(names)
     if len(series) > 3 and len(numbered_series(rest)) < min(4, len(series)):
-        subject = f"everything but {sorted_span_name(rest)}" if rest else "everything"
+        subject = f"everything except {sorted_span_name(rest)}" if rest else "everything"
     kind: Kind = "unfrozen" if now in (None, "hidden") else "frozen"
     if "frozen" in (was, now):
         what = "frozen" if now == "frozen" else "unfrozen" + f", but {now}" * (kind == "frozen")

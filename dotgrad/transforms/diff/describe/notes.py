@@ -14,7 +14,10 @@ from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.scope import is_whole
 from dotgrad.transforms.diff.side import Side
 
-FUSED, SPELLED_OUT = "spelled-out attention is now fused", "fused attention is now spelled out"
+FUSED, SPELLED_OUT = (
+    "attention written by hand is now fused",
+    "fused attention is now written by hand",
+)
 
 
 def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
@@ -23,20 +26,23 @@ def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
         yield from _spellings(edits)
     if calls := sorted(second.fused_calls):
         modules = sorted_span_name(second.nodes[call].module or "the model" for call in calls)
-        yield f"the devices run {modules} differently: compared by weights and neighbours only"
+        yield (
+            f"the devices run {modules} with different ops, "
+            "so there only the weights and the neighbouring layers are compared"
+        )
     is_stated = first.is_export and second.is_export
     if first.is_computation and not is_stated and not changes and edits.outputs_reordered:
-        yield "the files list their outputs in another order, which may mean nothing"
+        yield "the files list their outputs in another order, which may be only how they were saved"
     if edits.renumbered:
         a, b = edits.renumbered[0]
         example = f"{first.nodes[a].name} → {second.nodes[b].name}"
         amount = counted(len(edits.renumbered), "parameter tensor is", "parameter tensors are")
-        yield f"{amount} renumbered, which is no change ({example})"
+        yield f"{amount} renumbered, which does not count as a change ({example})"
     if not changes and (unseen := _unrecorded(first, second) or _unread(edits)):
         yield f"not compared: {unseen}"
     if changes and not edits.matching.minimal:
         yield (
-            "the search ran out of its budget: this diff is valid, but may not be minimal, "
+            "the search was stopped early: this diff is correct but may not be minimal, "
             "and the graphs may even be equal"
         )
     for name, side in (("before", first), ("after", second)):
@@ -50,10 +56,10 @@ def _spellings(edits: Edits) -> Iterator[str]:
     for words, nodes in fusions.items():
         if words:
             where = sorted_span_name(filter(None, [second.nodes[b].module for b in nodes]))
-            yield f"{words}{where and f' in {where}'}, to the same effect"
+            yield f"{words}{where and f' in {where}'}, and computes the same"
         else:
             amount = counted(len(nodes), f"{second.unit} is", f"{second.unit}s are")
-            yield f"{amount} spelled differently, to the same effect; --strict lists them"
+            yield f"{amount} written differently, with the same result; --strict lists them"
 
 
 def fusion_words(edits: Edits, pair: Pair) -> str:
@@ -71,8 +77,14 @@ def _unrecorded(first: Side, second: Side) -> str:
     if first.has_calls or not all(side.is_computation and side.ops for side in sides):
         return ""
     lacking = [side for side in sides if not side.origin.file.calls]
-    which = "both files" if len(lacking) == 2 else "the first" if first in lacking else "the second"
-    renewal = f"; to compare all, write {which} anew with `dotgrad export`"
+    which = (
+        "both files"
+        if len(lacking) == 2
+        else "the first file"
+        if first in lacking
+        else "the second file"
+    )
+    renewal = f"; to compare these too, make {which} again with `dotgrad export`"
     if first.is_printout and second.is_printout:
         return f"the code of forward, which a printed model does not show{renewal}"
     missing = ["constants", "indices", "some arguments"]
@@ -96,7 +108,7 @@ def _unread(edits: Edits) -> str:
             if any(value == DATA for _, value in node.attrs):
                 numbers.append(node.module or "the model")
     found = {
-        "the values of constants that were not read, as on meta,": tables,
-        "numbers that come from the data,": numbers,
+        "the values of constants that were not read (as on the meta device)": tables,
+        "numbers that come from the data": numbers,
     }
     return "; ".join(f"{what} in {sorted_span_name(at)}" for what, at in found.items() if at)

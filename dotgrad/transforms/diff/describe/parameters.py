@@ -72,13 +72,13 @@ def _sentence(regions: list[UnmatchedNodes], reason: str) -> Difference:
     elif places.side.has_flow:
         text = f"{subject} {'is' if ending else 'are'} {'now' if added else 'no longer'} used"
     elif reason not in ("", "input"):
-        text += f", no longer {reason}" if added else f", being {reason}"
+        text += f", no longer {reason}" if added else f", now {reason}"
     elif not reason and not are_modules and places.parameters:
         text += ": new or unfrozen" if added else ": frozen or removed"
     op_count = sum(region.op_count for region in regions)
     if not places.side.has_flow and (op_count or reason != "absent"):
         amount = counted(op_count, "op") if op_count else "no op"
-        text += f" ({amount} {'added' if added else 'gone'})"
+        text += f" ({amount} {'added' if added else 'removed'})"
     lines = tuple(excerpt(first.sign, leaves, places.line))
     return Difference(kind, where, text, before, after, lines)
 

@@ -185,7 +185,7 @@ class _RegionDescriber:
             tail += f"; the attention {'loses its' if had else 'gains a'} mask"
         what = " → ".join(names)
         if words := self._fusion(before, after):
-            what, tail = words, f", perhaps not to the same effect: {what}{tail}"
+            what, tail = words, f", and may compute something else: {what}{tail}"
         places = [new.of(after)]
         if places[0].preposition != "in" and not (self.edits.renamed or self.edits.renumbered):
             places.append(old.of(before))  # Its wiring may still imply the module.
@@ -231,7 +231,7 @@ class _RegionDescriber:
             back = edits.exchanged(*rewired[1])
             if back == ([edits.backward[gained[0]]], [edits.forward[lost[0]]]):
                 was, now = (name.removeprefix(f"{place.name}.") for name in (was, now))
-                return self._sentence("swapped", f"{was} and {now} trade places", place, lines)
+                return self._sentence("swapped", f"{was} and {now} swapped places", place, lines)
         if lost and gained:
             tail = f": from {now}, not from {was}"
             return self._sentence(

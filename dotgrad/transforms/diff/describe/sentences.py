@@ -115,7 +115,7 @@ def _difference(
         if not start.startswith(f"in all {len(group):,} "):
             counts.insert(0, counted(len(group), "place"))
         if not all(sentence.lines is lines for sentence in group[1:]) or not lines:
-            lines = [*lines, (" ", f"… and the like in {counted(len(group) - 1, 'more place')}")]
+            lines = [*lines, (" ", f"… and the same in {counted(len(group) - 1, 'more place')}")]
     return Difference(
         first.kind,
         where,

@@ -190,7 +190,7 @@ class UnmatchedNodes:
             if self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER:
                 return None
             what = "a block" if extra == 1 else f"{extra:,} blocks"
-            tail = f": {self._sizes(total, total - extra)} like it in a row"
+            tail = f": {self._sizes(total, total - extra)} such blocks in a row"
             place = self._place()._replace(call=None)
             return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
         return None
@@ -232,7 +232,7 @@ class UnmatchedNodes:
         if not parameters:
             tail = ""
         ops_text = counted(self.op_count, "op") if self.op_count else "no op"
-        tail += f" ({ops_text} {'back' if self.added else 'gone'})"
+        tail += f" ({ops_text} {'added' if self.added else 'removed'})"
         kind: Kind = "reconnected" if self.added else "cut"
         return self._sentence(what, place, tail)._replace(kind=kind, size=0)
 

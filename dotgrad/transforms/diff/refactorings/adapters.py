@@ -120,7 +120,7 @@ def describe(
         state = "is frozen" if side.is_export else "gets no gradient"
         text += f"; the rest {state if added else 'is trained'}"
         if trained := [leaf for leaf in rest if side.needs_gradient(leaf)]:
-            text += ", but for" if added else " too, not only"
+            text += ", except" if added else " too, not only"
             text += f" {sorted_span_name(places.covering(trained)[0])}"
     kind: Kind = "added" if added else "removed"
     where = sorted_span_name(adapter.module for adapter in adapters)

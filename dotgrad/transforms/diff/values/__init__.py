@@ -135,8 +135,8 @@ class _Comparison:
             text = (
                 f"the gradient that {self._title(user)} passes back to {self._title(last, False)}"
             )
-            return self._change(user, f"the results agree, but {text} departs {amount}", [last])
-        text = f"the results agree, but the gradient of {self._title(last)} departs {amount}"
+            return self._change(user, f"the results agree, but {text} differs {amount}", [last])
+        text = f"the results agree, but the gradient of {self._title(last)} differs {amount}"
         return self._change(last, text)
 
     def agreement(self) -> str:
@@ -181,7 +181,7 @@ class _Comparison:
         worst = max(measured, key=self.results.of.__getitem__, default=None)
         by = "by" if len(nodes) == 1 else "by up to"
         amount = "" if worst is None else f", {self.results.text(worst, by)}"
-        text = f"the {noun} already differ{amount}, so no layer is to blame: {where}"
+        text = f"the {noun} already differ{amount}, so no layer is the cause: {where}"
         return Difference("values", where, text, self.pairs.earlier(nodes), tuple(nodes))
 
     def _departure(self, node: int, twin: int | None, amount: str, remark: str = "") -> Difference:
@@ -203,7 +203,9 @@ class _Comparison:
         if buffers := [self.nodes[x].name or "" for x in read if not self.results.agrees(x)]:
             text += f"; it reads {listed(buffers)}, which differs"
         elif (self.nodes[node].device or "").startswith("cuda") and self._is_tf32_conv(node):
-            text += "; CUDA runs convolutions in TF32 unless told not to, which needs --tolerance"
+            text += (
+                "; CUDA runs convolutions in TF32 by default: turn that off, or raise --tolerance"
+            )
         return Difference(
             "values", _where(self.layers, node), text, () if twin is None else (twin,), (node,)
         )
