@@ -25,7 +25,7 @@ _IN_TORCH = re.compile(r"(?:^|/)torch/|/traceback\.py$")
 _STACK_ENDS = re.compile(
     r"Traceback \(most recent|\((?:Triggered internally|function )|Error +Trace"
 )
-_ONE_OP = "a traceback shows only the op that failed, and nothing of the graph around it"
+_ONE_OP = "a traceback shows only the op that failed, not the rest of the graph"
 _NO_LINE = "the forward call is not in the text; it is printed as a warning, above the error"
 
 

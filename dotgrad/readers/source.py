@@ -89,7 +89,7 @@ class Source:
             if line.marks_a_cut or first < line.position < last
         ]
         if any(line.marks_a_cut for line in gaps):
-            graph.caveats.append("the text is an excerpt: it marks a part as cut out")
+            graph.caveats.append("the text is only an excerpt: a line says that a part was cut out")
         elif gaps:
             amount = counted(len(gaps), "line inside was", "lines inside were")
             graph.caveats.append(f"{amount} not understood, so the graph may be incomplete")

@@ -94,7 +94,7 @@ def _graph(element: re.Match[str]) -> Graph:
     numbered = (nodes[-1].serial if nodes else 0) + (edges[-1].serial // step if edges else 0)
     check_total(graph, "the SVG's nodes and edges", present, max(numbered, present), 0)
     if _STRAY_TEXT.search(element[0]):
-        graph.caveats.append("text stands among the SVG's groups, so a part may be cut out")
+        graph.caveats.append("there is stray text inside the SVG, so a part may be cut out")
     return graph
 
 

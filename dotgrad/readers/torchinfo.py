@@ -46,8 +46,8 @@ _SUM = re.compile(r"[\w /-]+ (?:params|size|mult-adds)\b.*: [\d,.]+$", re.IGNORE
 _PARAMETER_ROW = re.compile(r"\s(?:[^\s\w]|[^\x00-~]){2,6}\d[\d,]*$")
 _KERAS_ROW = re.compile(r"\w\)[ │]+\[?\(None, ")
 _CHAIN = (
-    "the layers are chained in the table's order, which is a guess: it shows no skip connections "
-    "or functional calls, and of a layer's parameters only their number"
+    "the edges are a guess: the layers are joined in the order of the table. The table does not "
+    "show skip connections, functional calls or the shapes of parameters"
 )
 _BLOCKS = "torchsummary lists a block after its layers, so these rows may not be layers: {}"
 

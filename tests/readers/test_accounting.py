@@ -87,7 +87,7 @@ def test_an_svg_that_lost_a_group_says_so(kind):
 
 def test_a_torchviz_file_that_lost_a_label_says_so():
     text = re.sub(r".*label=ReluBackward0.*\n", "", torchviz_dot(residual_cnn([1])), count=1)
-    assert parse(text).caveats == ["no label is given for 1 node; is a part cut out?"]
+    assert parse(text).caveats == ["the file has no label for 1 node; is a part cut out?"]
 
 
 @pytest.mark.parametrize(

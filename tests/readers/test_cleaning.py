@@ -115,7 +115,7 @@ def test_what_was_removed_is_said(caplog):
     assert [message.partition(": ")[2] for message in caplog.messages] == [
         "removed colour codes",
         "removed a prefix like `[rank0]: ` from 2 lines",
-        "read the lines of rank 0 and rank 1 apart",
+        "separated the lines of rank 0 and rank 1",
     ]
 
 

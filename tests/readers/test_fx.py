@@ -122,7 +122,7 @@ def test_a_log_has_a_forward_and_a_backward_graph(texts):
 def test_without_the_backward_graph_use_tells_the_parameters(texts):
     forward = parse(texts["log"].partition("Backward graph")[0])
     assert forward.parameter_count() == sum(each.numel() for each in Net().parameters())
-    assert "their use tells" in forward.caveats[0]
+    assert "guessed from their use" in forward.caveats[0]
 
 
 def awkward(x, y):

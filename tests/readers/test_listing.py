@@ -72,7 +72,7 @@ def test_residual_networks_are_exact(block, dialect, skip_first, bias):
     rng = random.Random(f"{block} {dialect} {skip_first}")
     depths = [rng.randint(1, 3) for _ in range(3)]
     graph = listings.residual(block, depths, skip_first=skip_first, bias=bias)
-    assert not says(assert_exact(DIALECTS[dialect](graph)), "do not suit")
+    assert not says(assert_exact(DIALECTS[dialect](graph)), "do not fit")
 
 
 def test_depth_does_not_crowd_out_the_last_projection():
@@ -206,7 +206,7 @@ def test_unusual_wiring_is_reported_with_its_place():
     x = net.unit((None, 3), "stem", 8)
     y = net.convolve(net.convolve(x, "block.a", 8), "block.b", 8)
     graph = assert_exact(torchviz_dot(net.classify(net.apply("Add", y, x))))
-    assert says(graph, "unusual, so it may be wrong, at label 8 (Conv near block.b.weight)")
+    assert says(graph, "unusual, and so may be wrong, at label 8 (Conv near block.b.weight)")
 
 
 def test_the_tensors_that_a_python_function_saved():
@@ -223,22 +223,22 @@ def test_a_tie_is_reported_with_its_place():
 
 def test_shapes_that_contradict_each_other_are_reported():
     graph = read(MLP.replace("(2, 4)", "(2, 5)"))
-    assert says(graph, "the inputs found do not suit label 2 (Linear near classifier.bias)")
+    assert says(graph, "the guessed inputs do not fit label 2 (Linear near classifier.bias)")
     assert read(MLP).caveats == [
-        "the text has no edges; all are inferred from the order of its labels, and may be wrong"
+        "the text has no edges, so they are guessed from the order of its labels and may be wrong"
     ]
 
 
 def test_labels_that_no_graph_explains_are_still_nodes():
     graph = read(MLP + "TanhBackward0\n")
-    assert says(graph, "no graph was found that fits; this one departs at label 15 (Tanh)")
+    assert says(graph, "no graph was found that fits; this one differs at label 15 (Tanh)")
     assert graph.kind_counts()["op"] == 6
 
 
 def test_the_search_stops_at_its_budget(monkeypatch):
     monkeypatch.setattr(recovery, "budget_for", lambda _: 20)
     graph = read(MLP)
-    assert says(graph, "stopped at its budget")
+    assert says(graph, "stopped at its limit")
     assert graph.kind_counts()["op"] == 5
 
 

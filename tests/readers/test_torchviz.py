@@ -103,5 +103,5 @@ def test_an_unnamed_leaf_is_an_input_where_it_is_a_layers_data(layer, named):
     graph = parse(torchviz.make_dot(y, names).source)
     assert graph.parameter_count() == sum(each.numel() for each in model.parameters())
     assert graph.caveats == [
-        "the unnamed 3×16 tensor is taken for an input, since it is a layer's data"
+        "the unnamed 3×16 tensor is treated as an input, because a layer takes it as its data"
     ]

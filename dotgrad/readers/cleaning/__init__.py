@@ -53,7 +53,7 @@ def cleaned(source: Source) -> list[Source]:
     workers = sorted(filter(None, numbers), key=lambda name: (len(name), name))
     if len(workers) < 2:
         return [source.with_text("\n".join(row.text for row in rows), prefix)]
-    source.notes.append(f"read the lines of {listed(workers)} apart")
+    source.notes.append(f"separated the lines of {listed(workers)}")
     return [
         source.with_text(
             "\n".join(rows[number - 1].text for number in numbers[name]),

@@ -106,8 +106,8 @@ def name_inputs(graph: Graph) -> None:
         if data.is_parameter and not data.name and weights and weights[0].is_parameter:
             graph.nodes[first] = data._replace(name="input")
             graph.caveats.append(
-                f"the unnamed {shape_text(data.shape or ())} tensor is taken for an input, "
-                "since it is a layer's data"
+                f"the unnamed {shape_text(data.shape or ())} tensor is treated as an input, "
+                "because a layer takes it as its data"
             )
 
 

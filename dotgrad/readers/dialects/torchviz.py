@@ -74,7 +74,9 @@ def _label_by_id(graph: Graph, diagram: Diagram) -> None:
             name = " ".join(node_lines(diagram.nodes[index], diagram.ids[index]))
             graph.nodes[index] = node._replace(op="?" if name.isdigit() else name)
     if lost := graph.nodes.count(Node("op", "?")):
-        graph.caveats.append(f"no label is given for {counted(lost, 'node')}; is a part cut out?")
+        graph.caveats.append(
+            f"the file has no label for {counted(lost, 'node')}; is a part cut out?"
+        )
 
 
 def _colour_kind(attributes: Attributes) -> Kind | None:

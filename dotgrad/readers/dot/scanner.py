@@ -139,4 +139,4 @@ class Scanner:
             return "`->` is escaped as `-&gt;`; copy the raw file, not the page's source"
         if rest.startswith(("```", "...")) or rest.strip() == "-":
             return "the graph stops before its closing `}`; is it cut short?"
-        return f"`{printable(rest[0])}` cannot stand here; a name that holds it needs quotes"
+        return f"`{printable(rest[0])}` is not allowed here; put a name that contains it in quotes"

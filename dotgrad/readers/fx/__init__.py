@@ -18,7 +18,7 @@ from dotgrad.readers.lines import Line
 from dotgrad.readers.modules.printout import layers, modules_in
 from dotgrad.readers.source import Source
 
-_GUESSED_PATHS = "the dots in parameters' names are guessed; print the whole ExportedProgram"
+_GUESSED_PATHS = "the dots in parameter names are guessed; print the ExportedProgram instead"
 # A backward graph is compiled when it is first needed, so others may come between the two.
 _LOOK_BACK = 200
 

@@ -56,10 +56,10 @@ def outputs(forward: Assembler, backward: Assembler | None) -> list[Operand]:
         inputs = set(forward.placeholders.values())
         count = next((at for at, each in enumerate(returned) if each.value.node in inputs), 0)
         count = count or len(returned)
-        rest = "taken to be kept for a backward graph that is not in the text"
+        rest = "probably saved for a backward graph that is not in the text"
     else:
         saved = (forward.values.get(name) for name in backward.placeholders)
-        count, rest = len(returned) - sum(map(bool, saved)), "only kept for the backward graph"
+        count, rest = len(returned) - sum(map(bool, saved)), "only saved for the backward graph"
     if 0 < count < len(returned):
         kept = counted(len(returned) - count, "returned value")
         forward.caveats.append(f"not shown as outputs: {kept}, {rest}")
@@ -75,9 +75,9 @@ def mark_parameters(assembly: Assembler, backward: Assembler | None) -> None:
     if backward is not None:
         pairs = zip(assembly.placeholders.values(), _returned(backward), strict=True)
         found = numbered & {node for node, gradient in pairs if gradient != "None"}
-        assembly.caveats.append("the inputs have no names, so all that get a gradient are leaves")
+        assembly.caveats.append("inputs have no names, so all with a gradient count as parameters")
     elif found := numbered & _used_as_weights(assembly):
-        assembly.caveats.append("the inputs have no names, so their use tells which are parameters")
+        assembly.caveats.append("inputs have no names, so parameters are guessed from their use")
     for node in found:
         assembly.nodes[node] = assembly.nodes[node]._replace(kind="leaf")
     statistics = _used_as_statistics(assembly)

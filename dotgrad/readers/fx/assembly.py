@@ -110,7 +110,7 @@ class Assembler:
             caveats.append("the text stops before the graph's `return`, so ops are missing")
         if self._undefined:
             names = listed(self._undefined)
-            caveats.append(f"lines are missing: nothing defines {names}, shown as inputs")
+            caveats.append(f"lines are missing: nothing defines {names} (shown as inputs)")
         if idle:
             names = listed(sorted({ops.label(node.op or "") for node in idle}))
             caveats.append(
@@ -118,7 +118,7 @@ class Assembler:
                 f"updates of buffers ({names})"
             )
         if any(node.module and node.module not in self._modules for node in shown):
-            caveats.append("the text gives no classes or parameters, so modules go by their names")
+            caveats.append("the text has no classes or parameters, so modules are shown by name")
         if self._subgraphs:
             caveats.append(f"what runs inside {listed(self._subgraphs)} is a separate graph")
         return caveats

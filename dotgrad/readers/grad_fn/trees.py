@@ -13,9 +13,9 @@ from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, In
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
-NOT_SHARED = "a node that is used twice shows as two: the printout has no ids that can be trusted"
-UNCONNECTED = "printed with no tie to the graph, and left out: {}"
-_SHARED = "nodes that are printed with the same id are taken to be one"
+NOT_SHARED = "a node that is used twice appears twice, because the printout has no reliable ids"
+UNCONNECTED = "these ops are not connected to the graph, so they are left out: {}"
+_SHARED = "nodes that are printed with the same id are treated as one node"
 _FLAT = "the printout is a flat list, so every edge is a guess from its order"
 
 _BRANCH = re.compile(r"[\s\u2500-\u257f|+`\\*>\u2192\u21b3-]*")

@@ -32,7 +32,7 @@ _STEP = re.compile(rf"""(?<![\w.])({"|".join(_COUNTERS)})['"]?[ :=#\[]{{1,3}}(\d
 _HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,11}?)(?: at| \([^()]*\d\.\d[^()]*\))?\W*")
 _ROUNDING = 0.1
 _CHAIN = (
-    "a log of norms has no edges: the modules are chained in {} order, and each one's gradient "
+    "the edges are a guess: the modules are joined in {} order. The gradient shown for a module "
     "is the norm over its parameters"
 )
 
@@ -151,7 +151,9 @@ def _graph(entries: list[_Entry]) -> Graph:
     graph.facts.records = tuple(paths)
     graph.caveats = [_CHAIN.format(order)]
     if missing := [entry.name for entry in entries if entry.gradient == Gradient()]:
-        graph.caveats.append(f"frozen or unused, since the gradient is None: {listed(missing)}")
+        graph.caveats.append(
+            f"these are frozen or unused, as their gradient is None: {listed(missing)}"
+        )
     return chain.build()
 
 

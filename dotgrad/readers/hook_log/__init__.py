@@ -33,15 +33,15 @@ from dotgrad.readers.source import Source
 GRAD_INPUT = ("hook", "grad_input")
 
 _CHAIN = (
-    "a hook log has no edges: the modules are chained in reverse order of their records, "
-    "and whatever had no hook is missing"
+    "the edges are a guess: the modules are joined in the reverse order of the log. "
+    "Modules and ops without a hook are missing"
 )
-_NUMBERED = "the log does not name every module; those are numbered in forward order"
+_NUMBERED = "some modules have no name in the log, so they are numbered in forward order"
 _KIND_UNKNOWN = (
     "grad_input is shown at each module's input; if the hooks came from register_backward_hook, "
     "it belongs to the module's last op"
 )
-_MAYBE_STEPS = "the records repeat, so this may be several steps of a shorter chain"
+_MAYBE_STEPS = "the same modules repeat in the log, so this may be several steps of a smaller model"
 _GUESS = EdgeDetail(inferred=True)
 _CONVOLUTION = re.compile(r"Conv(?:Transpose)?([123])d")
 

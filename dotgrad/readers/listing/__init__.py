@@ -98,26 +98,26 @@ def _caveats(boxes: list[ListedBox], recovery: Recovery, labels: dict[str, str])
 
     painted = recovery.picture.paint_order()
     first_wrong = next((i for i in range(len(boxes)) if painted[i : i + 1] != [i]), None)
-    yield "the text has no edges; all are inferred from the order of its labels, and may be wrong"
+    yield "the text has no edges, so they are guessed from the order of its labels and may be wrong"
     if recovery.guessed_skips:
         yield (
-            "the text does not show where a skip connection starts, so this guess from names and "
-            f"shapes may be wrong at {places(recovery.guessed_skips)}"
+            "the text does not show where a skip connection starts. The start is guessed from "
+            f"names and shapes, and may be wrong at {places(recovery.guessed_skips)}"
         )
     if recovery.ambiguous:
         yield f"several graphs fit, so this one may be wrong at {places(recovery.ambiguous)}"
     if recovery.unusual:
-        yield f"the wiring is unusual, so it may be wrong, at {places(recovery.unusual)}"
+        yield f"the edges are unusual, and so may be wrong, at {places(recovery.unusual)}"
     if recovery.mismatches:
-        yield f"expect wrong edges: the inputs found do not suit {places(recovery.mismatches)}"
+        yield f"expect wrong edges: the guessed inputs do not fit {places(recovery.mismatches)}"
     if recovery.shared:
         yield f"expect wrong edges among the many ops that share {places(recovery.shared)}"
     if first_wrong is not None:
         unreached = len(boxes) - len(painted)
         rest = f", and no output reaches {counted(unreached, 'label')}" if unreached else ""
-        yield f"no graph was found that fits; this one departs at {places([first_wrong])}{rest}"
+        yield f"no graph was found that fits; this one differs at {places([first_wrong])}{rest}"
     if recovery.cut_short:
-        yield f"the search stopped at its budget of {budget_for(len(boxes)):,} moves"
+        yield f"the search for edges stopped at its limit of {budget_for(len(boxes)):,} moves"
 
 
 def _place(boxes: list[ListedBox], recovery: Recovery, index: int, labels: dict[str, str]) -> str:

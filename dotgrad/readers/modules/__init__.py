@@ -23,8 +23,8 @@ from dotgrad.readers.modules.printout import (
 from dotgrad.readers.source import Source
 
 _CHAIN = (
-    "the layers are chained in printed order, which is a guess: a printout shows no "
-    "skip connections, functional calls, reuse or parameters"
+    "the edges are a guess: the layers are joined in the order in which they are printed. A "
+    "printed model does not show skip connections, functional calls, reused layers or parameters"
 )
 _CUT_SHORT = "the printout is only an excerpt, so layers may be missing"
 _PIECE_OF_A_LAYER = re.compile(r"\w\s?\)\s?:\s?[\w\s.]+\(")

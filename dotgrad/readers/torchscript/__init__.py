@@ -123,10 +123,12 @@ class _GraphAssembler:
             graph.caveats.append("the text stops before the graph's `return`, so ops are missing")
         if self._undefined:
             graph.caveats.append(
-                f"lines are missing: nothing defines {listed(self._undefined)}, shown as inputs"
+                f"lines are missing: nothing defines {listed(self._undefined)} (shown as inputs)"
             )
         if any(detail.inferred for detail in graph.details.values()):
-            graph.caveats.append("a value changed in place is read from the op that last wrote it")
+            graph.caveats.append(
+                "a value is changed in place, so later ops take it from that change"
+            )
         ops = dict.fromkeys(node.op for node in graph.nodes)
         if calls := [op for op in ops if op and _SUBGRAPH_CALL.fullmatch(op)]:
             graph.caveats.append(f"what runs inside {listed(calls)} is a separate graph")
