@@ -217,7 +217,12 @@ def test_the_log_of_a_saturated_softmax():
     _, data = checked(shared("samples/hook-log-cnn3d.txt").read_bytes())
     assert [rule for rule, _ in places(data)] == ["vanishing", "legacy-hook"]
     text = data["findings"][0]["text"]
-    for part in ("already 1.3e-10", "behind the final Softmax", "further 43×", "saturated Softmax"):
+    for part in (
+        "already 1.3e-10",
+        "through the final Softmax",
+        "further 43×",
+        "saturated Softmax",
+    ):
         assert part in text
 
 

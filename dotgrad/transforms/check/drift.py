@@ -20,14 +20,14 @@ from dotgrad.transforms.check.flow import GradientPath, gradient_paths, has_vani
 
 _FLUSHED = 1e-6  # An RMS at which float16 has about four bits left.
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
-_SATURATED = "A saturated {} is the first thing to look at: print its input, and scale the data."
+_SATURATED = "A saturated {} is the likely cause: print its input, and normalise the data."
 _AFTER_SOFTMAX = (
-    " Give the loss raw scores, since cross_entropy applies its own Softmax. A loss that is the "
-    "plain sum of a Softmax has no gradient either."
+    " Give cross_entropy raw scores, since it applies Softmax itself. Also, a loss that is just "
+    "the sum of a Softmax has no gradient."
 )
 _UNTRAINED_NORMS = (
-    "That is to be expected here: BatchNorm is in evaluation mode and has seen no data, so it "
-    "normalises nothing. Measure in training mode, or load trained weights."
+    "That is expected here: BatchNorm is in evaluation mode and has seen no data, so it normalises "
+    "nothing. Measure in training mode, or load trained weights."
 )
 
 
@@ -161,7 +161,7 @@ def _sudden(
     final = all(checked.graph.nodes[each].kind == "output" for each in checked.consumers[op])
     place = f"at {checked.described(op)}"
     if op != jump:
-        place = f"just behind {'the final ' * final}{checked.described(op)}"
+        place = f"after it passes back through {'the final ' * final}{checked.described(op)}"
     if jump == path[0]:
         evidence = f"The gradient's norm is already {_size(checked, jump)} {place}."
     else:
@@ -177,7 +177,7 @@ def _sudden(
     label = checked.op(op)
     if direction.sign < 0 and label in _SATURATING:
         return op, evidence, _SATURATED.format(label) + _AFTER_SOFTMAX * (label == "Softmax")
-    return op, evidence, "Look first at the scale of that op's inputs and weights."
+    return op, evidence, "Check the scale of that op's inputs and weights."
 
 
 def _end(checked: CheckedGraph, node: int) -> str:
@@ -212,7 +212,7 @@ def _gradual(
         label, steps = max(decades.items(), key=lambda item: sum(item[1]))
         each = _factor(10 ** (sum(steps) / len(steps)))
         evidence += (
-            f" The largest share is that of {counted(len(steps), f'{label} op')}, {each} each."
+            f" The largest part comes from {counted(len(steps), f'{label} op')}, {each} each."
         )
     return start, evidence, direction.remedy
 
@@ -230,8 +230,8 @@ def _flushed(checked: CheckedGraph) -> Iterator[Finding]:
         is_tiny = (after.rms or before.rms) * scale < _FLUSHED
         if keeps_all and is_tiny and lost >= 0.25:
             text = (
-                f"float16 flushes {lost:.0%} of the gradient behind {checked.described(op)} to "
-                "zero, since its smallest number is 6e-08. Scale the loss with an enabled "
+                f"float16 flushes {lost:.0%} of the gradient to zero at {checked.described(op)}, "
+                "since its smallest number is 6e-08. Scale the loss with an enabled "
                 "torch.amp.GradScaler, or compute in bfloat16."
             )
             yield Finding("vanishing", "warning", checked.where(index), text, (index,))
@@ -251,8 +251,8 @@ def _fading_steps(checked: CheckedGraph, found: dict[int, GradientPath]) -> Iter
     if worst:
         text = (
             f"The gradient has vanished in {worst[0]:,} of the {worst[1]:,} steps that use these "
-            "weights. They still learn from the other steps, but nothing of what lies further "
-            "back. That is usual in a fresh RNN, and matters if the task needs a long memory."
+            "weights. The weights still learn from the recent steps, but not from the early ones. "
+            "That is usual in an untrained RNN, and matters only if the task needs a long memory."
         )
         places = checked.outermost_modules(faded_parameters).values()
         yield finding_in("vanishing", "info", places, text, [worst[2]])

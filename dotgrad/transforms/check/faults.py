@@ -11,31 +11,35 @@ from dotgrad.model.names import lineage
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 _DETACH = (
-    "detach() what is carried over from the last step, such as a hidden state, or add the losses "
-    "and call backward() once."
+    "Call detach() on whatever you keep from the last step, such as a hidden state, or add up the "
+    "losses and call backward() once."
 )
 _REMEDIES = {
-    "in-?place": "A tensor that the op saved was overwritten before the backward pass. Write the "
-    "change out of place (x = x + y for x += y, inplace=False), or clone() first. If the "
-    "write is an optimizer step, take it after every backward that needs the old weights.",
+    "in-?place": "A tensor that the op needs was overwritten before the backward pass. Avoid the "
+    "in-place change (x = x + y instead of x += y, or inplace=False), or clone() the tensor first. "
+    "If an optimizer step overwrote it, call step() after every backward() that needs the old "
+    "weights.",
     "a second time": "An earlier backward pass freed this part of the graph. " + _DETACH,
     "No grad accumulator": "A leaf that the graph saved has lost its AccumulateGrad node. Keep "
     "the inputs and parameters alive, and try the same step without TorchScript.",
     "not implemented": "The op has no derivative. Replace it, or detach() its input.",
-    "": "Run the step under torch.autograd.detect_anomaly() to see the forward call behind it.",
+    "": (
+        "Run the step under torch.autograd.detect_anomaly() to see which line of the forward pass "
+        "made the op."
+    ),
 }
 _NEAR_ZERO = "Its derivative is infinite at 0: add a small epsilon to its input, or clamp it."
 _SINGULARITIES = {
     "Sqrt|Rsqrt|Pow|Log|Log2|Log10|Reciprocal|Std|Xlogy": _NEAR_ZERO,
     "Div": "Look for a divisor of 0, and add a small epsilon to it.",
     "Acos|Asin|Atanh|Acosh|Log1P|Logit": "Clamp its input to just inside the function's domain.",
-    "Exp|Expm1|Cosh|Sinh": "It overflows: clamp its input, or stay in log space.",
+    "Exp|Expm1|Cosh|Sinh": "It overflows: clamp its input, or compute with logarithms.",
     "NLLLoss|Mean": "Look for an empty batch or selection, or for targets that are all ignored.",
     "Softmax|LogSoftmax|Attention|Logsumexp": "Look for a row that is masked out entirely.",
     ".*": "Look at its inputs for infinities, and for values too large for their dtype.",
 }
 _DOMAINS = {
-    "Sqrt|Rsqrt|Pow|Log|Log2|Log10|Xlogy": "Its input is 0 or negative somewhere: clamp it to a "
+    "Sqrt|Rsqrt|Pow|Log|Log2|Log10|Xlogy": "Some of its input is 0 or negative: clamp it to a "
     "small positive number.",
 } | _SINGULARITIES
 
@@ -49,20 +53,20 @@ def backward_failed(checked: CheckedGraph) -> Iterator[Finding]:
     node = facts.error_at
     if node is None:
         where = "the backward pass" if facts.cotangent else "the end of the log"
-        yield Finding("backward-failed", "error", where, f"It ends in {error}. {remedy}")
+        yield Finding("backward-failed", "error", where, f"It ends with {error}. {remedy}")
         return
     text, line = f"The backward of {checked.described(node)} raised {error}.", facts.overwritten_at
     if facts.overwritten_by is not None:
         doubt = "" if line else "most likely "
-        text += f" The write is {doubt}that of {checked.described(facts.overwritten_by)}."
+        text += f" The tensor was {doubt}overwritten by {checked.described(facts.overwritten_by)}."
     elif line:
-        text += f" The write is at {line}."
+        text += f" The tensor was overwritten at {line}."
     if facts.carried_into is not None:
         code = f", in `{facts.carried_by}`" if facts.carried_by else ""
         text += (
             " The last step's graph is still part of this one: "
-            f"{checked.described(facts.carried_into)} takes a result of it that was not "
-            f"detached{code}."
+            f"{checked.described(facts.carried_into)} uses one of its results without "
+            f"detach(){code}."
         )
         remedy, line = _DETACH, checked.graph.nodes[facts.carried_into].source
     nodes = tuple(at for at in (node, facts.overwritten_by, facts.carried_into) if at is not None)
@@ -95,9 +99,9 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
     if graph.facts.scaler_overflow:
         text = (
             f"The loss scaler's factor of {graph.facts.loss_scale or 1:,g} overflows float16 at "
-            f"{checked.described(first)}. That is how a scaler finds its factor: it skips this "
-            "update and tries a smaller one. The gradients behind that op are not judged, so look "
-            "at a later step too, with `dotgrad record --step`."
+            f"{checked.described(first)}. That is normal in the first steps: the scaler skips this "
+            "update and tries a smaller factor. The gradients of earlier layers could not be "
+            "checked, so look at a later step too, with `dotgrad record --step`."
         )
         yield Finding("non-finite", "info", checked.where(first), text, (first,))
         return
@@ -106,20 +110,21 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
         # Anomaly mode names the op and measures nothing. It stops at NaN, but not at infinity.
         text = (
             f"The backward of {checked.described(first)} is the first to return NaN. "
-            f"{_remedy(checked, first)} The gradient that it got may have been infinite already, "
-            "as behind a root or logarithm of 0; `dotgrad record --grads` shows where that starts."
+            f"{_remedy(checked, first)} Its incoming gradient may already have been infinite, for "
+            "example from a square root or logarithm of 0. `dotgrad record --grads` shows where "
+            "that starts."
         )
         yield Finding("non-finite", "error", checked.where(first), text, (first,))
         return
     if checked.sizes.get(first, math.inf) < math.inf and not checked.is_log:
         text = (
-            f"{checked.described(first)} is the first op, in backward order, to make NaN or "
-            f"infinity: the gradient that it gets is finite (RMS {checked.sizes[first]:.1e})."
+            f"{checked.described(first)} is the first op to make NaN or infinity in the backward "
+            f"pass. Its incoming gradient is finite (RMS {checked.sizes[first]:.1e})."
         )
     elif first not in checked.sizes and graph.facts.non_finite_from:
         text = (
-            f"{checked.described(first)} is the first op, in backward order, that was seen to "
-            "make NaN or infinity."
+            f"{checked.described(first)} is the first op that was seen to make NaN or infinity in "
+            "the backward pass."
         )
     else:
         first = non_finite_nodes[0]
@@ -131,12 +136,12 @@ def non_finite(checked: CheckedGraph) -> Iterator[Finding]:
     elif leaves or _computed_from_parameters(checked).isdisjoint(non_finite_nodes):
         severity = "info"
         text += (
-            " No parameter gets it: it lies only on the way to the inputs, which dotgrad may have "
-            "made need a gradient. It matters only if you use theirs."
+            " No parameter gets it. It reaches only the gradients of the inputs, so it matters "
+            "only if you use those."
         )
     else:
         severity = "info"
-        text += " An op further back masks it before it reaches a parameter, at least this time."
+        text += " Another op masks it before it reaches a parameter, at least in this step."
     text = f"{text} {_remedy(checked, first)}"
     yield Finding("non-finite", severity, checked.where(first), text, (first,))
 
@@ -150,15 +155,15 @@ def _in_forward_pass(checked: CheckedGraph, first: int, non_finite_nodes: list[i
         remedy = "Look at how they were initialised or loaded, and at the last update."
         if graph.nodes[first].dtype == "float16":
             remedy += (
-                " In float16, Adam's eps of 1e-8 is 0: keep the weights in float32, and compute "
-                "under torch.autocast."
+                " In float16, Adam's eps of 1e-8 rounds to 0: keep the weights in float32, and "
+                "compute under torch.autocast."
             )
     elif cause == "data" or (cause == "unseen data" and not graph.facts.diverged):
         doubt = "" if cause == "data" else "most likely "
-        text = f"NaN or infinity {doubt}comes in with the data that {place} takes."
+        text = f"NaN or infinity {doubt}comes from the data that goes into {place}."
         remedy = "Test the inputs and targets with torch.isfinite, and look at how they are scaled."
     elif cause == "op":
-        text = f"{place} is the first op to make NaN or infinity, in the forward pass."
+        text = f"{place} is the first op to make NaN or infinity in the forward pass."
     else:
         text = f"NaN or infinity starts in the forward pass, at or shortly before {place}."
     if parameters:
@@ -179,15 +184,15 @@ def _remedy(checked: CheckedGraph, first: int, table: dict[str, str] = _SINGULAR
     if graph.facts.diverged:
         return "The loss had been growing: lower the learning rate, or clip with clip_grad_norm_."
     if graph.facts.non_finite_forward == ():
-        return "The output is not finite either, so mend the forward pass first."
+        return "The output is not finite either, so fix the forward pass first."
     if checked.op(first) == "CompiledFunction":
         return "That is compiled code. To see the op, watch a run with TORCH_COMPILE_DISABLE=1."
     remedy = next(text for names, text in table.items() if re.fullmatch(names, checked.op(first)))
     nodes = [graph.nodes[node] for node in (first, *graph.inputs[first])]
     if any(node.dtype == "float16" for node in nodes):
         remedy += (
-            " float16 overflows at 65,504; under a loss scaler that is normal in the first few "
-            "steps, so look at a later one with `dotgrad record --step`."
+            " float16 overflows at 65,504. With a loss scaler that is normal in the first steps, "
+            "so look at a later step with `dotgrad record --step`."
         )
     consumer = checked.main_consumer.get(first)
     if consumer is not None and checked.op(consumer) in ("Where", "MaskedFill"):
@@ -198,8 +203,8 @@ def _remedy(checked: CheckedGraph, first: int, table: dict[str, str] = _SINGULAR
 def legacy_hook(checked: CheckedGraph) -> Iterator[Finding]:
     if evidence := checked.graph.facts.legacy_hook:
         text = (
-            f"{evidence}. So the log came from register_backward_hook, whose "
-            "grad_input belongs to the module's last op, not to the module's input. Use "
+            f"{evidence}. So the log came from register_backward_hook, whose grad_input is that of "
+            "the module's last op, and not the gradient of the module's input. Use "
             "register_full_backward_hook, or `dotgrad export --grads`."
         )
         module = evidence.partition(" ")[0]

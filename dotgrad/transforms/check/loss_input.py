@@ -23,12 +23,14 @@ _BINARY = "BinaryCrossEntropyWithLogits"
 _LOSSES = ("CrossEntropy", "NLLLoss", "KlDiv", "BinaryCrossEntropy", _BINARY)
 # By the op that makes the input.
 _NO_LOGS = {
-    "Linear|Conv|ReLU": "takes log-probabilities, but gets the raw scores of {}. Put log_softmax "
-    "before it.",
+    "Linear|Conv|ReLU": "takes log-probabilities, but gets the raw scores of {}. Apply log_softmax "
+    "first.",
     "Softmax|Sigmoid": "takes log-probabilities, but gets the probabilities of {}. Use log_softmax "
-    "in the place of that.",
+    "instead.",
 }
-_NO_SCORES = "takes raw scores, but gets the result of {}, which cannot be negative. Remove that."
+_NO_SCORES = (
+    "takes raw scores, but gets the result of {}, which is never negative. Remove that activation."
+)
 _WRONG_INPUTS = {
     "NLLLoss": _NO_LOGS,
     "KlDiv": _NO_LOGS,
@@ -40,12 +42,13 @@ _SWAPPED = (
     "comes first, and the target second."
 )
 _WRONG_AXIS = (
-    "needs a softmax over the classes of {}, but it runs over another axis. cross_entropy takes "
-    "the classes on axis 1: move them there with transpose or permute. Give log_softmax their dim."
+    "needs a softmax over the classes of {}, but the softmax runs over another axis. For "
+    "cross_entropy, move the classes to axis 1 with transpose or permute. For log_softmax, set dim "
+    "to the axis of the classes."
 )
 _VIEWED = (
-    "gets the classes of {} through a view or reshape that mixes them with positions, since it "
-    "keeps the values in their order. Move the classes with permute or transpose first."
+    "gets the scores of {} through a view or reshape, which mixes up classes and positions. Move "
+    "the class axis with permute or transpose first."
 )
 
 
@@ -64,8 +67,8 @@ def loss_input(checked: CheckedGraph) -> Iterator[Finding]:
     if (binary := checked.graph.facts.odd_target_at) is not None:
         text = (
             f"{checked.described(binary)} takes targets from 0 to 1, but one target is "
-            f"{checked.graph.facts.odd_target}, so the loss has no lower bound. Scale a mask of 0 "
-            "and 255, or labels of -1 and 1, to 0 and 1."
+            f"{checked.graph.facts.odd_target}, so the loss has no lower bound. Convert the "
+            "targets to 0 and 1. A mask often holds 0 and 255, and labels -1 and 1."
         )
         yield Finding("loss-input", "warning", checked.where(binary), text, (binary,))
 

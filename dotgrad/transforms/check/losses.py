@@ -17,7 +17,7 @@ _REDUCTIONS = ("Mean", "Sum", "Norm", "LinalgVectorNorm")
 _SEQUENCE_MODULE = re.compile("LSTM|GRU|RNN|MultiheadAttention|Transformer(En|De)coderLayer")
 _BATCH_MODULE = re.compile("batch|std_?dev", re.IGNORECASE)
 _CUTS = {
-    "grad": "torch.autograd.grad gives it none unless you pass create_graph=True",
+    "grad": "torch.autograd.grad was called without create_graph=True",
     "no_grad": "it is computed under torch.no_grad()",
     "inference_mode": "it is computed under torch.inference_mode()",
 }
@@ -40,8 +40,9 @@ def broadcast(checked: CheckedGraph) -> Iterator[Finding]:
             text = (
                 f"{checked.described(index)} broadcasts a prediction of shape "
                 f"{shape_text(sources[0].shape or ())} to {shape_text(shape)}, so the loss "
-                "pairs each prediction with every sample's target, and the model learns only "
-                "their mean. Give both one shape, with squeeze(1) or unsqueeze(1)."
+                "compares each prediction with the targets of all samples, and the model learns "
+                "only their mean. Give the prediction and the target the same shape, with "
+                "squeeze(1) or unsqueeze(1)."
             )
             yield Finding("broadcast", "warning", checked.where(index), text, (index,))
 
@@ -103,8 +104,9 @@ def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
         if (cut := next(filter(None, cuts), None)) and cut not in seen:
             seen.add(cut)
             text = (
-                f"A term that {checked.described(op)} adds to the loss is computed from the "
-                f"parameters, but has no graph: {cut}. It changes the number, and trains nothing."
+                f"{checked.described(op)} adds a term to the loss that is computed from the "
+                f"parameters but has no gradient: {cut}. The term changes the value of the loss, "
+                "but trains nothing. Compute it from tensors that still have their grad_fn."
             )
             yield Finding("constant-term", "warning", checked.where(op), text, (op,))
 
@@ -170,7 +172,9 @@ def _is_target(checked: CheckedGraph, cut: Link, addition: int) -> bool:
 def batch_mixing(checked: CheckedGraph) -> Iterator[Finding]:
     for op in checked.graph.facts.mixes_samples or ():
         severity, advice = _about_mixing(checked, op)
-        text = f"Through {checked.described(op)}, one sample's output depends on others. {advice}"
+        text = (
+            f"{checked.described(op)} makes one sample's output depend on other samples. {advice}"
+        )
         yield Finding("batch-mixing", severity, checked.where(op), text, (op,))
 
 
@@ -185,18 +189,20 @@ def _about_mixing(checked: CheckedGraph, op: int) -> tuple[Severity, str]:
         if _has_several_sequences(graph, graph.nodes[op].module):
             return (
                 "warning",
-                f"{kind} takes the first axis for time, unless it has batch_first=True.",
+                f"{kind} treats the first axis as time. Pass batch_first=True.",
             )
     elif label in ("View", "Reshape"):
         return "warning", (
-            "It cuts the values up in the order in which they lie, across the borders of the "
-            "samples. Use transpose or permute to move an axis."
+            "A view or reshape keeps the values in their order in memory, so it cannot swap axes. "
+            "Use transpose or permute instead."
         )
     elif not _BATCH_MODULE.search(kind) and (
         "Softmax" in label or checked.category(op) in ("pool", "norm")
     ):
-        return "warning", "It runs over the batch's axis. Give it the dim of the features."
-    return "info", "That is right if the first axis holds no samples, but nodes or positions, say."
+        return "warning", "It runs over the batch axis. Set its dim to the feature axis."
+    return "info", (
+        "That is fine if the first axis holds graph nodes or positions, and not samples."
+    )
 
 
 def _has_several_sequences(graph: Graph, module: str | None) -> bool:

@@ -12,7 +12,7 @@ def gradients(checked: CheckedGraph) -> str | None:
     if any(checked.graph.nodes[node].kind != "output" for node in checked.sizes):
         return None
     if checked.graph.facts.error and checked.graph.facts.cotangent:
-        return "the backward pass failed at once"
+        return "the backward pass failed before any gradient was measured"
     if checked.is_log:
         return "the log gives shapes but no norms"
     return f"no gradient was measured; {_EXPORT}, with --grads"
@@ -68,7 +68,7 @@ def loss_shapes(checked: CheckedGraph) -> str | None:
 
 def loss_flow(checked: CheckedGraph) -> str | None:
     if checked.graph.facts.idle_ops is None:
-        return f"the input does not show what needs no gradient; {_EXPORT}"
+        return f"the input does not show the ops that need no gradient; {_EXPORT}"
     return None
 
 
@@ -97,11 +97,14 @@ def target_probe(checked: CheckedGraph) -> str | None:
 def _not_probed(checked: CheckedGraph) -> str:
     reason = "no sample could be followed through the model"
     if not checked.graph.facts.recorded:
-        return f"{reason}; that takes a batch of two or more as the first axis of input and output"
+        return (
+            f"{reason}; this needs two or more samples, on the first axis of the input and of "
+            "the output"
+        )
     target = f"FILE.py:{checked.graph.title or 'Model'}"
     return (
-        f"not checked, since {reason}. In a script that is not tried through compiled code, a "
-        "checkpoint, a custom Function or sharded weights, or where memory is short. To check it, "
+        f"{reason}. Inside a script, dotgrad does not try this through compiled code, a "
+        "checkpoint, a custom Function or sharded weights, or when memory is short. To check it, "
         f"run `dotgrad export {target} --grads --loss EXPR | dotgrad check -`"
     )
 

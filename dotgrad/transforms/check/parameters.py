@@ -25,14 +25,14 @@ def unused(checked: CheckedGraph) -> Iterator[Finding]:
     if unconnected and checked.graph.facts.all_parameters:
         hiding = any("Checkpoint" in (node.op or "") for node in checked.graph.nodes)
         cause = (
-            "They may well be inside the reentrant checkpoint, which hides its parameters."
+            "They are probably inside the reentrant checkpoint, which hides its parameters."
             if hiding
-            else "They were either never used or cut off."
+            else "They were never used, or they were detached from the output."
         )
         for places, nodes in _by_module(checked, unconnected):
             text = (
-                f"The graph does not reach {checked.amount(nodes)} here. {cause} The forward pass "
-                "was not watched; `dotgrad export` and dotgrad.capture can tell more."
+                f"The graph does not include {checked.amount(nodes)} here. {cause} To see the "
+                "forward pass too, use `dotgrad export` or dotgrad.capture."
             )
             yield finding_in("unused", "info" if hiding else "warning", places, text, nodes)
 
@@ -45,9 +45,9 @@ def detached(checked: CheckedGraph) -> Iterator[Finding]:
         by_line.setdefault(graph.nodes[node].source, []).append(node)
     for places, nodes in _by_module(checked, by_line.pop(None, [])):
         text = (
-            f"The forward pass used {checked.amount(nodes)} here, but the result does not lead to "
-            "the output. Look for a result that is dropped, one that is copied through Python or "
-            "NumPy, or a reentrant checkpoint none of whose inputs needs a gradient; give that "
+            f"The forward pass used {checked.amount(nodes)} here, but the output does not depend "
+            "on the result. Look for a result that is never used, or that is copied through Python "
+            "or NumPy. If they are in a checkpoint whose inputs need no gradient, pass "
             "use_reentrant=False."
         )
         yield finding_in("detached", "warning", places, text, nodes)
@@ -56,18 +56,18 @@ def detached(checked: CheckedGraph) -> Iterator[Finding]:
         places = list(checked.outermost_modules(nodes).values())
         where = sorted_span_name(places)
         text = (
-            f"The forward pass used {checked.amount(nodes)} here, but {cut} cuts the result off "
-            "from the output, so no gradient comes back. If they should learn from this loss, "
-            "remove the cut. If they learn from another, as a GAN's generator does, pass "
-            f"--ignore {shlex.quote(f'detached:{glob.escape(where)}')}. If they should never "
-            "learn, freeze them with requires_grad_(False)."
+            f"The forward pass used {checked.amount(nodes)} here, but {cut} stops the gradient "
+            "before it reaches them. If they should learn from this loss, remove that call. If "
+            "they learn from another loss, as a GAN's generator does, pass --ignore "
+            f"{shlex.quote(f'detached:{glob.escape(where)}')}. If they should never learn, freeze "
+            "them with requires_grad_(False)."
         )
         yield finding_in("detached", "warning", places, text, nodes)
     for places, nodes in _by_module(checked, _hidden_without_gradient(checked)):
         text = (
             f"A reentrant checkpoint or another custom Function used {checked.amount(nodes)} here, "
-            "but the backward pass brought them no gradient. Look inside it for .detach(), "
-            "torch.no_grad() or a dropped result. With use_reentrant=False, a cut gets its line."
+            "but they got no gradient. Look inside it for .detach(), torch.no_grad() or a result "
+            "that is never used. With use_reentrant=False, dotgrad can name the line."
         )
         yield finding_in("detached", "warning", places, text, nodes)
 
@@ -86,7 +86,7 @@ def frozen(checked: CheckedGraph) -> Iterator[Finding]:
     if nodes := _with_status(checked, "frozen"):
         text = (
             f"requires_grad is False for {checked.amount(nodes)}. If they should learn, call "
-            "requires_grad_() on them before making the optimizer."
+            "requires_grad_() on them before you create the optimizer."
         )
         yield finding_in("frozen", "info", checked.outermost_modules(nodes).values(), text, nodes)
 

@@ -101,7 +101,10 @@ class RunJudge:
         run.skipped = skips(rules, all_checked, self._globs) if all_checked else []
         run.ignoring, run.checked = self._ignoring, self._checked_rules(judged_steps)
         if withdrawn := len(self._announced - everything):
-            caveats = [*caveats, f"Later steps disproved {withdrawn} of the findings announced."]
+            caveats = [
+                *caveats,
+                (f"Later steps disproved {withdrawn} of the findings printed earlier."),
+            ]
         of_steps = [
             caveat for step in (shown, *marked[:1]) if step for caveat in step.graph.caveats
         ]

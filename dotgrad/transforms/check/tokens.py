@@ -10,16 +10,16 @@ from dotgrad.transforms.check.checked_graph import CheckedGraph
 _CURES = {
     "Conv": "Pad the convolution on the left only.",
     "RNN": "A recurrent layer of a language model must not be bidirectional.",
-    "Attention": "Look for a causal mask that is missing, is off by one (hide triu(1), not "
-    "triu(2)), or is added as 0 and 1 where it must be 0 and -inf.",
+    "Attention": "Check the causal mask. It may be missing, off by one (it must hide triu(1), not "
+    "triu(2)), or added as 0 and 1 instead of 0 and -inf.",
 }
 
 
 def target_leak(checked: CheckedGraph) -> Iterator[Finding]:
     for op in checked.graph.facts.leaks_target or ():
         text = (
-            f"Through {checked.described(op)}, the prediction of a token depends on that very "
-            "token. The loss falls, but the model only learns to copy, and cannot generate text. "
+            f"The prediction of a token can see that same token, through {checked.described(op)}. "
+            "The loss falls, but the model only learns to copy, and cannot generate text. "
             + _CURES.get(checked.op(op), _CURES["Attention"])
         )
         yield Finding("target-leak", "warning", checked.where(op), text, (op,))
@@ -28,9 +28,9 @@ def target_leak(checked: CheckedGraph) -> Iterator[Finding]:
 def label_shift(checked: CheckedGraph) -> Iterator[Finding]:
     loss, offset = checked.graph.facts.token_loss, checked.graph.facts.target_offset
     if loss is not None and offset is not None:
-        text = f"The targets of {checked.described(loss)} are the ids that the model takes, " + (
-            f"{offset} places on. They are shifted twice, so the model learns to skip a token. "
-            "Shift them once: a transformers model does so itself, and takes labels=input_ids."
+        text = f"The targets of {checked.described(loss)} are the input ids, " + (
+            f"shifted by {offset} places instead of 1, so the model learns to skip a token. Shift "
+            "them only once. A transformers model shifts them itself, so give it labels=input_ids."
             if offset
             else "not shifted at all, so the model only learns to repeat its input. Compare "
             "logits[:, :-1] with ids[:, 1:]."

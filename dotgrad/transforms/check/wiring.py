@@ -40,8 +40,8 @@ def no_graph(checked: CheckedGraph) -> Iterator[Finding]:
         yield finding_in("no-graph", "error", map(checked.where, bare), text, bare)
     elif bare := [output for output in bare if _could_have_gradient(graph.nodes[output].dtype)]:
         text = (
-            "This output has no grad_fn, though others have. That is right for a metric, but a "
-            f"loss on it would train nothing. {causes}"
+            "This output has no grad_fn, but other outputs have one. That is fine for a metric, "
+            f"but a loss computed from it would train nothing. {causes}"
         )
         yield finding_in("no-graph", "info", map(checked.where, bare), text, bare)
 
@@ -66,9 +66,9 @@ def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
         first, second = pairs[0]
         label = checked.op(first)
         text = (
-            f"{checked.described(first)} feeds {checked.described(second)}, which applies {label} "
-            "again. Scores between 0 and 1 can never be confident, so the loss stalls and "
-            f"gradients shrink. Remove the {label}: {_LOSSES[label]} raw scores."
+            f"{checked.described(first)} is followed by {checked.described(second)}, which applies "
+            f"{label} again. The model can then never make a confident prediction, so the loss "
+            f"stops falling. Remove the {label}: {_LOSSES[label]} raw scores (logits)."
         )
         nodes = tuple(dict.fromkeys(node for pair in pairs for node in pair))
         wheres = [checked.where(first) for first, _ in pairs]

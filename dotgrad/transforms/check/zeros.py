@@ -15,16 +15,16 @@ _RANDOM_LAYER = re.compile("Drop|Stochastic")
 # Where these give zeros, their derivative is zero too.
 _FLAT = re.compile("ReLU6?|Threshold|(Hards|S)igmoid|Softmax|Exp|Round|Floor|Ceil|Trunc|Sign|Sgn")
 _CAUSES = {
-    "ReLU|ReLU6|Hardswish|GELU|SiLU": "Every unit is dead: its input is negative throughout. Look "
-    "at the bias and the initialisation of the layer before, and at the learning rate.",
+    "ReLU|ReLU6|Hardswish|GELU|SiLU": "Every unit is dead, because all its inputs are negative. "
+    "Check the bias and the initialisation of the layer before it, and the learning rate.",
     "Sigmoid|Tanh|Hardsigmoid|Hardtanh|Clamp(Min|Max)?": "It is saturated: every input lies where "
     "the function is flat. Scale or normalise its input.",
-    "Softmax|LogSoftmax": "A saturated Softmax is the first thing to look at: print its input, and "
-    "scale the data. Or it runs over a dimension of size 1, or the loss is its plain sum.",
-    "Round|Floor|Ceil|Trunc|Sign|Sgn": "Its derivative is zero everywhere. A straight-through "
-    "estimator passes the gradient on: x + (f(x) - x).detach().",
-    "Mul|Where|MaskedFill": "Look for a factor or a mask that is zero throughout.",
-    ".*": "Look at the values that it takes in or, in a custom Function, at what backward returns.",
+    "Softmax|LogSoftmax": "A saturated Softmax is the likely cause: print its input, and normalise "
+    "the data. It may also run over an axis of size 1, or the loss may be just its sum.",
+    "Round|Floor|Ceil|Trunc|Sign|Sgn": "Its derivative is zero everywhere. To let the gradient "
+    "through, use a straight-through estimator: x + (f(x) - x).detach().",
+    "Mul|Where|MaskedFill": "Look for a factor or a mask that is all zeros.",
+    ".*": "Check its input values. In a custom Function, check what backward returns.",
 }
 
 
@@ -49,7 +49,7 @@ def zero(checked: CheckedGraph) -> Iterator[Finding]:
         severity, cause = _cause(checked, starts[0], learning)
         modules = sorted_span_name(checked.outermost_modules(group).values())
         text = (
-            f"The gradient is exactly zero behind {checked.described(starts[0])}, for "
+            f"{checked.described(starts[0])} passes back a gradient of exactly zero to "
             f"{checked.amount(group)}: {modules}. {cause}"
         )
         yield finding_in("zero", severity, map(checked.where, starts), text, starts)
@@ -61,32 +61,32 @@ def _cause(checked: CheckedGraph, stop: int, learning: set[int]) -> tuple[Severi
     graph, label = checked.graph, checked.op(stop)
     if _normalises_single_values(checked, stop):
         return "warning", (
-            "It normalises each value by itself, so its result is its bias, whatever goes in. "
-            "Remove it, or normalise over more than one value."
+            "It normalises each value by itself, so its result is always its bias. Remove it, or "
+            "normalise over more than one value."
         )
     if _has_learning_factor(checked, stop, learning):
         return "info", (
-            "The op's other factor comes from an all-zero parameter that does get a gradient, as "
-            "a zero-initialised layer's does, so this ends with the first optimizer step."
+            "The op multiplies by a zero-initialised parameter that does get a gradient, so this "
+            "ends after the first optimizer step."
         )
     if graph.nodes[stop].status == "hidden" and any(
         graph.nodes[each].status == "hidden" for each in learning
     ):
         return "info", (
-            "A reentrant checkpoint hides the op. It also holds an all-zero parameter that does "
-            "get a gradient, so this most likely ends with the first optimizer step."
+            "A reentrant checkpoint hides the op. It also holds a zero-initialised parameter that "
+            "does get a gradient, so this probably ends after the first optimizer step."
         )
     if _RANDOM_LAYER.search(graph.classes.get(graph.nodes[stop].module or "", "")):
         return "info", "The layer drops at random, and dropped everything in this batch."
     if label == "Hardtanh" and dict(graph.nodes[stop].attrs).get("min_val") in ("0", "0.0"):
         return "warning", (
-            "Every unit is dead: its input is negative throughout, or else above the upper limit. "
-            "Look at the bias and the initialisation of the layer before, and at the learning rate."
+            "Every unit is dead, because all its inputs are negative or above the upper limit. "
+            "Check the bias and the initialisation of the layer before it, and the learning rate."
         )
     if checked.category(stop) in ("linear", "norm"):
         return "warning", (
-            "Look for an all-zero weight, which cannot learn while its input is zero too, and "
-            "initialise it at random. Or look for a hook that zeroes the gradient."
+            "Look for an all-zero weight whose input is zero too, and initialise it randomly. Or "
+            "look for a hook that sets the gradient to zero."
         )
     return "warning", next(text for names, text in _CAUSES.items() if re.fullmatch(names, label))
 
@@ -152,8 +152,8 @@ def _weights_with_zero_input(checked: CheckedGraph) -> Iterator[Finding]:
     ]
     if idle:
         text = (
-            f"The gradient is exactly zero for {checked.amount(idle)}, though the ops that use "
-            "them get one. What they multiply is all zeros in this batch, as a first hidden "
-            "state is."
+            f"The gradient is exactly zero for {checked.amount(idle)}, although the ops that use "
+            "them get a gradient. Their input is all zeros in this batch, as the first hidden "
+            "state of an RNN is."
         )
         yield finding_in("zero", "info", map(checked.where, idle), text, idle)

@@ -25,19 +25,20 @@ _DDP = "Expected to have finished reduction"
 # The errors of autograd that no backward call raises, by their words.
 _ELSEWHERE = {
     _DDP: "DistributedDataParallel is still waiting for the gradients of {names}, which the last "
-    "step did not use, and so raised {error}. Delete or freeze what is never used. If it is used "
-    "in some steps only, pass find_unused_parameters=True.",
+    "step did not use, and so raised {error}. Delete or freeze what is never used. If only some "
+    "steps use it, pass find_unused_parameters=True.",
     "leaf Variable that requires grad|is a view.* modified inplace": "This line raised {error}. To "
-    "update a parameter, write to it under torch.no_grad(). To compute with it, write the change "
-    "out of place (x = x + y for x += y), or clone() first.",
-    "on Tensor that requires grad": "This line raised {error}. For a log, detach() it. If the "
-    "result goes into the loss, compute it with torch, since no gradient passes through NumPy.",
+    "update a parameter, write to it under torch.no_grad(). Otherwise avoid the in-place change (x "
+    "= x + y instead of x += y), or clone() the tensor first.",
+    "on Tensor that requires grad": "This line raised {error}. If you only want to log the value, "
+    "detach() it first. If the result goes into the loss, compute it with torch, since no gradient "
+    "passes through NumPy.",
     "not have been used in the graph|does not require grad": "This line raised {error}. Call "
-    "requires_grad_() on the input before the forward pass, pass that very tensor, and give an "
-    "inner torch.autograd.grad create_graph=True.",
+    "requires_grad_() on the input before the forward pass, and pass that same tensor. If you "
+    "differentiate twice, give the first torch.autograd.grad create_graph=True.",
     "modified by an inplace operation|through the graph a second time": "This line raised {error}. "
-    "Give an earlier pass through the same graph retain_graph=True, detach() what is carried over "
-    "from the last step, and avoid writes in place.",
+    "If an earlier backward pass uses the same graph, give it retain_graph=True. Call detach() on "
+    "whatever you keep from the last step, and avoid in-place changes.",
 }
 
 

@@ -13,8 +13,8 @@ from dotgrad.producer.watch.state import RunState
 _ERASED = Message(
     "not-updated",
     "warning",
-    "The gradients of {names} are gone by the time of step(), so they do not learn. Call "
-    "zero_grad() before backward() or after step(), and not between the two.",
+    "The gradients of {names} are cleared before step() uses them, so these parameters do not "
+    "learn. Call zero_grad() before backward() or after step(), and not between the two.",
 )
 
 

@@ -14,8 +14,8 @@ from dotgrad.producer.watch.state import RunState
 _LEFT = Message(
     "eval-mode",
     "warning",
-    "Training goes on after eval(), in a model that was trained in training mode before. "
-    "Dropout is off, and BatchNorm no longer follows the data. Call train() after validating.",
+    "The model was switched to eval() and is still being trained. Dropout is off, and BatchNorm no "
+    "longer updates its statistics. Call train() after validation.",
 )
 
 

@@ -21,8 +21,8 @@ _FLAGS = ("requires_grad", "requires_grad_", "require_grad", "required_grad", "r
 _LEFT_OVER = Message(
     "frozen-moves",
     "warning",
-    "The optimizer still changes {names}, though requires_grad is False: a .grad is left from "
-    "before, so momentum and weight decay go on. Set their .grad to None when you freeze them.",
+    "The optimizer still changes {names}, although requires_grad is False. An old .grad is left, "
+    "so momentum and weight decay still apply. Set .grad to None when you freeze a parameter.",
 )
 _NO_EFFECT = Message(
     "frozen-moves",

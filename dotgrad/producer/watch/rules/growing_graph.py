@@ -28,15 +28,16 @@ _GROWING_STEPS = 16
 _GROWN = Message(
     "growing-graph",
     "warning",
-    "Each step's graph contains that of the step before: it has grown from {first:,} ops to "
-    "{last:,}, and time and memory grow with it. detach() what is carried over, such as a "
-    "hidden state or a running loss. retain_graph=True is then not needed.",
+    "Each step's graph contains the graph of the step before. It has grown from {first:,} ops to "
+    "{last:,}, so each step takes more time and memory. Call detach() on whatever you keep from "
+    "the last step, such as a hidden state or a running loss. You then do not need "
+    "retain_graph=True.",
 )
 _KEPT = Message(
     "growing-graph",
     "warning",
-    "The graphs of {count:,} steps are still alive, held by {names}, so memory grows with each "
-    "step. Keep loss.item() or tensor.detach() in place of the tensor.",
+    "The graphs of {count:,} steps are still in memory, held by {names}, so memory grows with each "
+    "step. Store loss.item() or tensor.detach() instead of the tensor.",
 )
 
 

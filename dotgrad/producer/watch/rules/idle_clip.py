@@ -13,8 +13,8 @@ _ONLY_MEASURES = 1e5  # With such a limit, a script only wants the norm for its 
 _IDLE = Message(
     "idle-clip",
     "warning",
-    "{function} is called before backward() or after step(), so no update uses what it has "
-    "clipped. Call it after the last backward() and before step().",
+    "{function} is called before backward() or after step(), so the clipping has no effect. Call "
+    "it after the last backward() and before step().",
 )
 
 

@@ -22,16 +22,15 @@ _NOISE = 1e-4
 _ZERO = Message(
     "not-updated",
     "warning",
-    "The learning rate of {names} has been 0, or next to it, for the last {count:,} updates, "
-    "so they do not move. Look at the optimizer's lr, and at how often the scheduler's step() "
-    "is called.",
+    "The learning rate of {names} has been 0, or almost 0, for the last {count:,} updates, so they "
+    "do not change. Check the optimizer's lr, and how often you call the scheduler's step().",
 )
 _ROUNDED = Message(
     "not-updated",
     "warning",
-    "{count:,} updates at a learning rate of {rate:g} have not changed one bit of {names}: they "
-    "are lost to rounding in {dtype}. Raise the rate, or keep the weights in a wider type and "
-    "compute under torch.autocast.",
+    "{count:,} updates at a learning rate of {rate:g} have not changed {names} at all. The updates "
+    "are so small that they are lost to rounding in {dtype}. Raise the learning rate, or keep the "
+    "weights in a wider dtype and compute under torch.autocast.",
 )
 
 

@@ -27,14 +27,14 @@ from dotgrad.producer.watch.state import RunState
 _UNSEEN = Message(
     "non-finite",
     "error",
-    "The .grad of {names} is NaN or infinite, though no op of this step was seen to make it so. "
-    "Look at the ops behind {last}, at the other ranks' findings, at hooks on gradients and at "
-    "code that writes to .grad. `dotgrad record --grads --step {number}` measures every op.",
+    "The .grad of {names} is NaN or infinite, but no op in this step was seen to cause that. Check "
+    "the ops after {last}, the findings of other ranks, gradient hooks, and code that writes to "
+    ".grad. `dotgrad record --grads --step {number}` measures every op.",
 )
 _MASKED = "In {count:,} of {steps:,} steps there was NaN or infinity that reached no .grad. "
 _SKIPPED = (
     "In {count:,} of {steps:,} steps a .grad was NaN or infinite. The script skipped the update or "
-    "mended the gradient, so the weights stayed finite. "
+    "repaired the gradient, so the weights stayed finite. "
 )
 
 

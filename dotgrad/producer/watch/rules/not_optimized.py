@@ -13,17 +13,19 @@ from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState
 
-_NEVER_LEARNS = "Gradients reach {names}, but no optimizer holds them and they never change. "
+_NEVER_LEARNS = (
+    "Gradients reach {names}, but these parameters are in no optimizer and never change. "
+)
 _LEFT_OUT = Message(
     "not-optimized",
     "warning",
-    _NEVER_LEARNS + "Pass them to the optimizer, and make it after the model has its final "
+    _NEVER_LEARNS + "Pass them to the optimizer, and create it after the model has its final "
     "layers and device. If they should not learn, freeze them with requires_grad_(False).",
 )
 _FIXED = Message(
     "not-optimized",
     "info",
-    _NEVER_LEARNS + "That looks meant. requires_grad_(False) would save the work.",
+    _NEVER_LEARNS + "That seems intended. requires_grad_(False) would save time.",
 )
 _STRAYS = {
     "unregistered": Message(
@@ -35,9 +37,9 @@ _STRAYS = {
     "converted": Message(
         "not-optimized",
         "warning",
-        "What is kept as {names} is only a tensor made from a parameter, as .to() or a product "
-        "makes one. The parameter gets gradients, but no optimizer holds it and it never changes. "
-        "Convert first and wrap last: nn.Parameter(tensor.to(device)).",
+        "{names} is not a parameter, but a tensor computed from one, for example by .to() or a "
+        "product. The parameter itself is in no optimizer and never changes. Convert first and "
+        "wrap last: nn.Parameter(tensor.to(device)).",
     ),
 }
 

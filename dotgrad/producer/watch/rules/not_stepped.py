@@ -15,8 +15,8 @@ _LONG_ACCUMULATION = 2000  # Steps.
 _NEVER = Message(
     "not-updated",
     "warning",
-    "Gradients reach {names}, but the optimizer that holds them has never taken a step, "
-    "so they do not move. Call optimizer.step() after backward().",
+    "Gradients reach {names}, but their optimizer has never taken a step, so they do not change. "
+    "Call optimizer.step() after backward().",
 )
 
 

@@ -12,8 +12,9 @@ from dotgrad.producer.watch.state import RunState
 _RESET = Message(
     "optimizer-reset",
     "warning",
-    "Each update of {names} is the first of a new {kind}, so its momentum and averages never build "
-    "up. Make the optimizer once, before the loop. To change the rate, set it in param_groups.",
+    "A new {kind} is created for every update of {names}, so it loses its momentum and other state "
+    "each time. Create the optimizer once, before the loop. To change the learning rate, set it in "
+    "param_groups.",
 )
 
 

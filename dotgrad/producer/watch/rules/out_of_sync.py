@@ -28,14 +28,15 @@ _IN_DDP = Message(
     "out-of-sync",
     "warning",
     "Ranks {ranks} hold different values of {names}, which DistributedDataParallel should keep "
-    "equal. Call the wrapper and not its .module, end each accumulation outside no_sync(), and "
-    "give every rank the same learning rate and the same updates.",
+    "equal. Call the wrapper and not its .module, run the last backward() of each update outside "
+    "no_sync(), and give every rank the same learning rate and the same updates.",
 )
 _OUTSIDE_DDP = Message(
     "out-of-sync",
     "warning",
     "Ranks {ranks} began with equal values of {names}, and now hold different ones, so their "
-    "gradients are not averaged. Put them inside DistributedDataParallel before it is made.",
+    "gradients are not averaged. Add them to the model before you wrap it in "
+    "DistributedDataParallel.",
 )
 
 

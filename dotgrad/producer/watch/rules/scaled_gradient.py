@@ -13,14 +13,14 @@ _CLIPPED = Message(
     "scaled-gradient",
     "warning",
     "{function} gets gradients that the GradScaler has multiplied by {factor:,g}. The scaler "
-    "divides them afterwards, so they are in truth clipped to {limit:.1e}, and the model hardly "
+    "divides them afterwards, so they are really clipped to {limit:.1e}, and the model hardly "
     "learns. Call scaler.unscale_(optimizer) before clipping.",
 )
 _USED = Message(
     "scaled-gradient",
     "warning",
-    "This step() uses gradients that the GradScaler has multiplied by {factor:,g}, and would use "
-    "those that overflow too. Call scaler.step(optimizer), which calls unscale_ first.",
+    "This step() uses gradients that the GradScaler has multiplied by {factor:,g}, and it does not "
+    "skip gradients that overflow. Call scaler.step(optimizer), which calls unscale_ first.",
 )
 
 

@@ -17,13 +17,17 @@ _SKIPS = "The last {count:,} updates were all skipped, since the gradients are n
 _BY_SCRIPT = Message(
     "not-updated",
     "warning",
-    _SKIPS + "the model no longer learns. Mend the NaN or infinity: see the finding non-finite.",
+    _SKIPS
+    + (
+        "the model no longer learns. Fix the NaN or infinity; the non-finite finding says "
+        "where it starts."
+    ),
 )
 _FIXED_FACTOR = Message(
     "not-updated",
     "warning",
-    _SKIPS + "the model does not learn. The GradScaler's factor stays at {factor:,g}, and should "
-    "come down. Make one GradScaler before the loop, and call its update() after each step().",
+    _SKIPS + "the model does not learn. The GradScaler's factor stays at {factor:,g} instead of "
+    "going down. Create one GradScaler before the loop, and call its update() after each step().",
 )
 
 

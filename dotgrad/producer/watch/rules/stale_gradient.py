@@ -9,17 +9,17 @@ from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState
 
-_SUM = "Each update then follows the sum of all gradients so far. "
+_SUM = "So each update uses the sum of all gradients so far. "
 _BY_OPTIMIZER = Message(
     "stale-gradient",
     "warning",
-    "This step() uses gradients of {names} that an earlier one has already used. "
+    "This step() uses gradients of {names} that an earlier step() has already used. "
     f"{_SUM}Call optimizer.zero_grad() after each step().",
 )
 _BY_HAND = Message(
     "stale-gradient",
     "warning",
-    "The .grad of {names} still holds what the last update used. "
+    "The .grad of {names} still holds the gradient that the last update used. "
     f"{_SUM}Call zero_grad(), or set .grad to None, after each update.",
 )
 

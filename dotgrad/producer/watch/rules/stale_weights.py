@@ -12,9 +12,9 @@ from dotgrad.producer.watch.state import RunState
 _STALE = Message(
     "not-updated",
     "warning",
-    "The forward pass still uses a copy of {names} that was cast {count} updates ago, so it never "
-    "sees what was learnt. torch.autocast keeps such copies until its block ends: put the block "
-    "inside the loop, around the forward pass only. A cast of your own belongs there too.",
+    "The forward pass still uses a copy of {names} that was cast {count} updates ago, so the "
+    "updates have no effect on it. torch.autocast caches such copies until its block ends. Put the "
+    "autocast block, or your own cast, inside the loop and around the forward pass only.",
 )
 
 

@@ -16,13 +16,14 @@ _NO_STEP = Message(
     "not-updated",
     "warning",
     "Gradients still reach {names}, but their optimizer has taken no step in the last {count:,} "
-    "backward calls. Look at the condition around step().",
+    "backward calls. Check the condition under which you call step().",
 )
 _CUT = Message(
     "not-updated",
     "warning",
-    "No gradient has reached {names} in the last {count:,} steps, though they learnt before and "
-    "still run: {cut} cuts them off. Remove the cut, or freeze them with requires_grad_(False).",
+    "No gradient has reached {names} in the last {count:,} steps, although they were trained "
+    "before and are still used. {cut} stops the gradient. Remove that call, or freeze them with "
+    "requires_grad_(False).",
 )
 
 
