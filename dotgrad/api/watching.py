@@ -12,8 +12,8 @@ from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.model.findings import WORST_FIRST, Finding, Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
+from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.transforms.check import check
-from dotgrad.transforms.check.runs import RunJudge
 from dotgrad.writers.check import finding_text, summary_text
 from dotgrad.writers.style import Style
 

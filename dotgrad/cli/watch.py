@@ -17,7 +17,7 @@ from dotgrad.cli.options import deliver, judging_options, output_options, style_
 from dotgrad.model.findings import WORST_FIRST, Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
-from dotgrad.transforms.check.runs import RunJudge
+from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.writers import format_of
 from dotgrad.writers.style import Style
 

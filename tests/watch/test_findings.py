@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dotgrad
-from dotgrad.transforms.check.runs import RunJudge
+from dotgrad.producer.watch.judge import RunJudge
 from tests.support import SHARED, shared
 from tests.watch import faulty, healthy, language, runs, twins
 

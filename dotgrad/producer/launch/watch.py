@@ -22,8 +22,8 @@ from dotgrad.producer import ranks
 from dotgrad.producer.frames import is_own_file
 from dotgrad.producer.launch.script import Script
 from dotgrad.producer.launch.stopping import TROUBLE, stop
+from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.session import Session, WatchOptions
-from dotgrad.producer.watch.state import Judge
 
 _SAVE_EVERY = 60.0  # Seconds, or a hundred times as long as saving takes.
 
@@ -38,7 +38,7 @@ class ScriptWatch:
     def __init__(
         self,
         script: Script,
-        judge: Judge,
+        judge: RunJudge,
         steps: int | None,
         keep_running: bool,
         stop_on: Severity | None,

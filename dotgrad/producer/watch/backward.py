@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from dotgrad.model.graph import Graph
-from dotgrad.model.run_findings import StepGraph
 from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
@@ -24,6 +23,7 @@ from dotgrad.producer.steps import script_variables
 from dotgrad.producer.tensors import is_distributed, is_parameter, local_part, named_tensors
 from dotgrad.producer.watch.code import name_strays, own_line
 from dotgrad.producer.watch.events import Step
+from dotgrad.producer.watch.judge import StepGraph
 from dotgrad.producer.watch.state import RunState
 
 

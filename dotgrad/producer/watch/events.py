@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from dotgrad.model.run_findings import StepGraph
 from dotgrad.producer.measure.non_finite import NanFinder
 from dotgrad.producer.measure.readings import are_finite
+from dotgrad.producer.watch.judge import StepGraph
 from dotgrad.producer.watch.parameters import Parameter
 
 

@@ -28,9 +28,10 @@ from dotgrad.producer.steps import steps_handled
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import own_line
 from dotgrad.producer.watch.events import Clip, Step, Update
+from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.rules import RULES
 from dotgrad.producer.watch.rules.rule import Rule
-from dotgrad.producer.watch.state import Judge, RunState
+from dotgrad.producer.watch.state import RunState
 from dotgrad.producer.watch.update_sizes import UpdateSizes
 from dotgrad.producer.watch.updates import read_clip, read_update
 
@@ -71,7 +72,7 @@ class Session:
         has_failed: Something went wrong in dotgrad's own work. The script then runs on unwatched.
     """
 
-    def __init__(self, judge: Judge, options: WatchOptions) -> None:
+    def __init__(self, judge: RunJudge, options: WatchOptions) -> None:
         internals.require_torch_for_measuring()
         self.has_failed = False
         self._judge, self._options = judge, options

@@ -3,40 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable
-from typing import Protocol
+from collections.abc import Callable
 
-from dotgrad.model.findings import Severity
-from dotgrad.model.graph import Graph
-from dotgrad.model.run import Run
-from dotgrad.model.run_findings import RunFinding, StepGraph
 from dotgrad.producer.frames import SourceLines
 from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.watch.history import History
+from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.parameters import Parameter, Parameters
 from dotgrad.producer.watch.tracing import Tracing
-
-
-class Judge(Protocol):
-    """Keeps the findings, and runs the rules for one graph. See `transforms/check/runs.py`."""
-
-    graphs: list[StepGraph]
-
-    def check(
-        self, rule: str, step: StepGraph, excused: Collection[str] = ()
-    ) -> list[RunFinding]: ...
-
-    def add_graph(self, step: StepGraph) -> None: ...
-
-    def add(self, found: RunFinding) -> None: ...
-
-    def withdraw(self, cause: object) -> None: ...
-
-    def review(self, provisional: Iterable[RunFinding]) -> None: ...
-
-    def has_found(self, severity: Severity) -> bool: ...
-
-    def result(self, run: Run, judged_steps: int, caveats: list[str]) -> Graph: ...
 
 
 class RunState:
@@ -52,7 +26,7 @@ class RunState:
         is_ruined: NaN has reached the weights. All that follows is only a result of that.
     """
 
-    def __init__(self, judge: Judge, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(self, judge: RunJudge, on_failure: Callable[[Exception], None]) -> None:
         self.judge = judge
         self.lines = SourceLines()
         self.readings = Readings()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from dotgrad.model.run_findings import StepGraph
 from dotgrad.producer import accelerators, internals
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.internals import sequence_number
@@ -14,6 +13,7 @@ from dotgrad.producer.tensors import is_parameter
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import code_at
 from dotgrad.producer.watch.events import Update
+from dotgrad.producer.watch.judge import StepGraph
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Message, Rule
 from dotgrad.producer.watch.state import RunState

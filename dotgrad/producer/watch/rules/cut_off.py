@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dotgrad.model.run_findings import RunFinding
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.rules.rule import Rule
 
 

@@ -5,8 +5,8 @@ Late in a run, the sizes of the layers' gradients say when to measure again.
 
 from __future__ import annotations
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.events import Step
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Rule
 from dotgrad.producer.watch.state import RunState

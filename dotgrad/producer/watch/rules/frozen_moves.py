@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import line_matching
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState

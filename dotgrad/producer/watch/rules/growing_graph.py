@@ -9,12 +9,12 @@ import gc
 import re
 import weakref
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals import next_number
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import held_by, line_matching
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState
 

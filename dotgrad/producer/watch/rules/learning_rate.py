@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Message, Rule
 from dotgrad.producer.watch.state import RunState

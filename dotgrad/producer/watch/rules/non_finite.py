@@ -16,10 +16,10 @@ import torch
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.findings import Severity
 from dotgrad.model.node import Gradient, Node
-from dotgrad.model.run_findings import RunFinding, StepGraph
 from dotgrad.producer.measure.readings import are_finite
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Message, Rule
 from dotgrad.producer.watch.state import RunState

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.events import Step
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState

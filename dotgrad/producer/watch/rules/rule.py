@@ -9,9 +9,9 @@ import torch
 
 from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.events import Clip, Step, Update
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.state import RunState
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dotgrad.model.run_findings import RunFinding
 from dotgrad.producer.watch.events import Step, Update
+from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, Message, Rule
 from dotgrad.producer.watch.state import RunState

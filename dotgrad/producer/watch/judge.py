@@ -1,16 +1,16 @@
-"""Keeping the findings of a run as it goes. The rules that make them are in `producer/watch/`."""
+"""Keeping the findings of a run as it goes."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dotgrad.model.findings import WORST_FIRST, Finding, Severity, Skip
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import lineage, ranges
 from dotgrad.model.run import Run
-from dotgrad.model.run_findings import RunFinding, StepGraph
 from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
 from dotgrad.transforms.check.ignoring import is_ignored
 from dotgrad.transforms.check.rules import RULES, RUN_RULES, globs_by_rule, skips
@@ -18,6 +18,34 @@ from dotgrad.transforms.check.rules import RULES, RUN_RULES, globs_by_rule, skip
 _IN_EVERY_STEP = ("no-graph", "backward-failed", "non-finite")
 _RULES = [rule for rule in RULES if rule.name != "legacy-hook"]
 _MOST_GRAPHS = 8
+
+
+class StepGraph(NamedTuple):
+    """The graph of one step. `names` has the run's name for each of its parameters' names."""
+
+    graph: Graph
+    number: int
+    line: str | None
+    names: Mapping[str, str] = {}
+
+    def names_at(self, nodes: Iterable[int]) -> set[str | None]:
+        return {self.names.get(self.graph.nodes[node].name or "") for node in nodes}
+
+
+class RunFinding(NamedTuple):
+    """A finding while the run goes on.
+
+    Attributes:
+        cause: Equal for findings that are repeats of each other.
+        step: The graph that the finding's nodes are of. Without one, its places are run's names.
+    """
+
+    finding: Finding
+    cause: object
+    step: StepGraph | None = None
+
+    def dated(self, step: int) -> RunFinding:
+        return self._replace(finding=self.finding._replace(step=step))
 
 
 class RunJudge:
