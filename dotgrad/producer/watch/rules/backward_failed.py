@@ -28,8 +28,8 @@ _ELSEWHERE = {
     "step did not use, and so raised {error}. Delete or freeze what is never used. If only some "
     "steps use it, pass find_unused_parameters=True.",
     "leaf Variable that requires grad|is a view.* modified inplace": "This line raised {error}. To "
-    "update a parameter, write to it under torch.no_grad(). Otherwise avoid the in-place change (x "
-    "= x + y instead of x += y), or clone() the tensor first.",
+    "update a parameter, write to it under torch.no_grad(). Otherwise do the change out of place "
+    "(x = x + y instead of x += y), or clone() the tensor first.",
     "on Tensor that requires grad": "This line raised {error}. If you only want to log the value, "
     "detach() it first. If the result goes into the loss, compute it with torch, since no gradient "
     "passes through NumPy.",
