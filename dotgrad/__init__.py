@@ -14,99 +14,70 @@ from dotgrad.model.drawable import Drawable
 
 TYPE_CHECKING = False  # Importing `typing` here would take 15 ms in which Ctrl-C is not handled.
 if TYPE_CHECKING:
-    from dotgrad.api.files import read, read_all, render, write
-    from dotgrad.api.reporting import report
-    from dotgrad.api.watching import watch
-    from dotgrad.base.errors import DotgradError
-    from dotgrad.model.checkup import Checkup
-    from dotgrad.model.diff import Diff, Difference
-    from dotgrad.model.findings import Finding
-    from dotgrad.model.graph import Edge, Graph
-    from dotgrad.model.hierarchy import Figure
-    from dotgrad.model.inventory import Inventory
-    from dotgrad.model.node import Node
-    from dotgrad.model.ranking import Ranking
-    from dotgrad.model.report import Report
-    from dotgrad.producer.api import capture, from_tensor
-    from dotgrad.transforms.check import check
-    from dotgrad.transforms.collapse import collapse
-    from dotgrad.transforms.diff import diff
-    from dotgrad.transforms.group import group
-    from dotgrad.transforms.info import info
-    from dotgrad.transforms.top import top
-    from dotgrad.writers.exchange import to_networkx, to_pydot
+    from dotgrad.api.files import read as read
+    from dotgrad.api.files import read_all as read_all
+    from dotgrad.api.files import render as render
+    from dotgrad.api.files import write as write
+    from dotgrad.api.reporting import report as report
+    from dotgrad.api.watching import watch as watch
+    from dotgrad.base.errors import DotgradError as DotgradError
+    from dotgrad.model.checkup import Checkup as Checkup
+    from dotgrad.model.diff import Diff as Diff
+    from dotgrad.model.diff import Difference as Difference
+    from dotgrad.model.findings import Finding as Finding
+    from dotgrad.model.graph import Edge as Edge
+    from dotgrad.model.graph import Graph as Graph
+    from dotgrad.model.hierarchy import Figure as Figure
+    from dotgrad.model.inventory import Inventory as Inventory
+    from dotgrad.model.node import Node as Node
+    from dotgrad.model.ranking import Ranking as Ranking
+    from dotgrad.model.report import Report as Report
+    from dotgrad.producer.api import capture as capture
+    from dotgrad.producer.api import from_tensor as from_tensor
+    from dotgrad.transforms.check import check as check
+    from dotgrad.transforms.collapse import collapse as collapse
+    from dotgrad.transforms.diff import diff as diff
+    from dotgrad.transforms.group import group as group
+    from dotgrad.transforms.info import info as info
+    from dotgrad.transforms.top import top as top
+    from dotgrad.writers.exchange import to_networkx as to_networkx
+    from dotgrad.writers.exchange import to_pydot as to_pydot
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Checkup",
-    "Diff",
-    "Difference",
-    "DotgradError",
-    "Edge",
-    "Figure",
-    "Finding",
-    "Graph",
-    "Inventory",
-    "Node",
-    "Ranking",
-    "Report",
-    "capture",
-    "check",
-    "collapse",
-    "diff",
-    "from_tensor",
-    "group",
-    "info",
-    "read",
-    "read_all",
-    "render",
-    "report",
-    "to_networkx",
-    "to_pydot",
-    "top",
-    "watch",
-    "write",
-]
-
-_HOMES = {
-    "Checkup": "model.checkup",
-    "Diff": "model.diff",
-    "Difference": "model.diff",
-    "DotgradError": "base.errors",
-    "Edge": "model.graph",
-    "Figure": "model.hierarchy",
-    "Finding": "model.findings",
-    "Graph": "model.graph",
-    "Inventory": "model.inventory",
-    "Node": "model.node",
-    "Ranking": "model.ranking",
-    "Report": "model.report",
-    "capture": "producer.api",
-    "check": "transforms.check",
-    "collapse": "transforms.collapse",
-    "diff": "transforms.diff",
-    "from_tensor": "producer.api",
-    "group": "transforms.group",
-    "info": "transforms.info",
-    "read": "api.files",
-    "read_all": "api.files",
-    "render": "api.files",
-    "report": "api.reporting",
-    "to_networkx": "writers.exchange",
-    "to_pydot": "writers.exchange",
-    "top": "transforms.top",
-    "watch": "api.watching",
-    "write": "api.files",
+_NAMES_BY_MODULE = {
+    "api.files": ["read", "read_all", "render", "write"],
+    "api.reporting": ["report"],
+    "api.watching": ["watch"],
+    "base.errors": ["DotgradError"],
+    "model.checkup": ["Checkup"],
+    "model.diff": ["Diff", "Difference"],
+    "model.findings": ["Finding"],
+    "model.graph": ["Edge", "Graph"],
+    "model.hierarchy": ["Figure"],
+    "model.inventory": ["Inventory"],
+    "model.node": ["Node"],
+    "model.ranking": ["Ranking"],
+    "model.report": ["Report"],
+    "producer.api": ["capture", "from_tensor"],
+    "transforms.check": ["check"],
+    "transforms.collapse": ["collapse"],
+    "transforms.diff": ["diff"],
+    "transforms.group": ["group"],
+    "transforms.info": ["info"],
+    "transforms.top": ["top"],
+    "writers.exchange": ["to_networkx", "to_pydot"],
 }
+__all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
 
-if not TYPE_CHECKING:  # A type checker would take it to allow any name.
+if not TYPE_CHECKING:  # With this function, a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

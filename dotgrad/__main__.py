@@ -5,8 +5,8 @@ import sys
 
 
 def run() -> None:
-    # Collecting cycles at start-up and exit is a large share of a short command. Those that run a
-    # user's code turn the collector on again.
+    # Collecting cycles would take much of a command's time, and free next to nothing. Commands
+    # that run a user's code turn the collector on again.
     gc.disable()
     try:
         from dotgrad.cli import main

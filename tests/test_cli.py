@@ -17,7 +17,7 @@ from dotgrad.writers import graphviz
 from dotgrad.writers.style import Style, StyleOptions
 from tests.large_nets import gru
 from tests.nets import residual_cnn, torchviz_dot
-from tests.support import cli, cli_process, need_program
+from tests.support import cli, cli_process, need_module, need_program
 
 POSIX_ONLY = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals and devices")
 DOTGRAD = [sys.executable, "-m", "dotgrad"]
@@ -240,11 +240,15 @@ def test_shell_completion():
     assert listed.split() == ["plain,collapse", "plain,convert"]
 
 
-@pytest.mark.parametrize("command", ["export", "record"])
+@pytest.mark.parametrize(
+    "command", [["export"], ["info", "--run"], ["record", "-o", "out.dot"], ["watch"]]
+)
 def test_a_users_code_gets_the_cycle_collector_that_the_program_starts_without(command):
+    need_module("torch")
+    Path("code.py").write_text("import gc\nprint('collector', gc.isenabled())")
     gc.disable()
     try:
-        cli(command, "--help")
-        assert gc.isenabled()
+        assert "collector True" in cli(*command, "code.py").output
     finally:
         gc.enable()
+        gc.unfreeze()

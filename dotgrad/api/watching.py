@@ -1,4 +1,4 @@
-"""Watching a run: the producer sees it, `check` judges it, and the findings are printed."""
+"""`dotgrad.watch`, and the printing of a run's findings as they occur."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.model.checkup import Checkup
 from dotgrad.model.findings import WORST_FIRST, Finding, Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer.api import require_torch
-from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.transforms.check import check
 from dotgrad.writers.check import finding_text, summary_text
 from dotgrad.writers.style import Style
@@ -34,8 +34,8 @@ def watch(
 ) -> Iterator[Graph]:
     """Watch the training inside a `with` block, and print what is wrong with it.
 
-    The block runs and raises as it would alone. The value is empty until it ends; afterwards it is
-    the graph of one step with the whole run attached, for `check`, `report` and `write`.
+    The block runs and raises as it would alone. The graph that `with` gives is empty until the
+    block ends. It then holds one step and the run's history, for `check`, `report` and `write`.
 
     Args:
         steps: Leave the block after so many backward calls.
@@ -47,16 +47,15 @@ def watch(
         raise DotgradError(f"steps must be at least 1, not {steps}")
     if stop_on is not None:
         require_choice("stop_on", stop_on, WORST_FIRST)
-    file = getattr(sys.modules.get("__main__"), "__file__", None)  # A notebook has none.
-    printer, script = Printer(Style()), file and Path(file).name
-    judge = RunJudge([ignore] if isinstance(ignore, str) else ignore, printer.finding)
     require_torch()
+    from dotgrad.producer.watch.judge import RunJudge
     from dotgrad.producer.watch.session import Session, WatchOptions
 
-    session, graph = (
-        Session(judge, WatchOptions(steps, keep_running, stop_on, _leave, script)),
-        Graph(),
-    )
+    file = getattr(sys.modules.get("__main__"), "__file__", None)  # A notebook has none.
+    options = WatchOptions(steps, keep_running, stop_on, _leave, file and Path(file).name)
+    printer, graph = Printer(), Graph()
+    judge = RunJudge([ignore] if isinstance(ignore, str) else ignore, printer.finding)
+    session = Session(judge, options)
     try:
         with session.watching():
             yield graph
@@ -68,10 +67,10 @@ def watch(
     finally:
         session.finish()
         vars(graph).update(vars(session.result()))
-        printer.summary(graph)
+        checkup = printer.summary(graph)
     session.require_steps()
-    if stop_on is not None and (result := check(graph)).fails(stop_on):
-        worst = result.findings[0]
+    if stop_on is not None and checkup.fails(stop_on):
+        worst = checkup.findings[0]
         raise DotgradError(
             f"{worst.severity}[{worst.rule}] {worst.where}{worst.when}: {worst.text}"
         )
@@ -84,17 +83,19 @@ def _leave() -> NoReturn:
 class Printer:
     """Writes whole paragraphs to standard error, between the script's own lines."""
 
-    def __init__(self, style: Style, prefix: str = "dotgrad: ") -> None:
-        self._style, self._prefix = style, prefix
+    def __init__(self, prefix: str = "dotgrad: ", *, color: bool = False) -> None:
+        self._prefix, self._style = prefix, Style(color=color)
 
     def finding(self, finding: Finding) -> None:
         self._say(finding_text(finding, self._style))
 
-    def summary(self, run: Graph) -> None:
-        self._say(summary_text(check(run), self._style))
+    def summary(self, run: Graph) -> Checkup:
+        checkup = check(run)
+        self._say(summary_text(checkup, self._style))
+        return checkup
 
     def _say(self, text: str) -> None:
-        """A progress bar of tqdm's is cleared and drawn again. Any other ends at the newline."""
+        """A tqdm progress bar is cleared and drawn again. Any other is ended with a newline."""
         tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
         with suppress(*_CLOSED):
             sys.stdout.flush()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+TROUBLE = 2  # The exit status after an error. 1 is for differences and findings.
+
 
 class DotgradError(Exception):
-    """Trouble that the user can mend. The message names the cause and what to do.
+    """A problem that the user can fix. The message names the cause and what to do.
 
     >>> print(DotgradError("a string is never closed", file="net.dot", line=7))
     net.dot:7: a string is never closed

@@ -1,4 +1,4 @@
-"""What dotgrad tells the user on the side: notes, warnings and the work in hand.
+"""Notes, warnings, and the name of the step that is running.
 
 The library only records them. The command line decides how they are shown.
 """

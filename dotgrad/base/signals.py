@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 INTERRUPTED = 130
 
-# The running children of all threads. Only the main thread hears of a signal.
+# The running children of all threads. Only the main thread receives signals.
 children: set[Popen[bytes]] = set()
 
 _TERMINATING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
@@ -45,18 +45,18 @@ def cleanup_on_signal() -> Iterator[None]:
             child.wait()
         if isinstance(stop, _Terminated):
             signal.raise_signal(stop.args[0])
-            # The first process of a container is immune to the default action.
+            # The first process of a container ignores the default action.
             raise SystemExit(128 + stop.args[0]) from None
         raise
 
 
-def on_termination(last_act: Callable[[int], None]) -> AbstractContextManager[None]:
-    """Call `last_act` with a SIGTERM or SIGHUP, which then ends the process as it would have."""
+def on_termination(callback: Callable[[int], None]) -> AbstractContextManager[None]:
+    """Call `callback` on a SIGTERM or SIGHUP, which then ends the process as it would have."""
 
     def handle(number: int, _frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         try:
-            last_act(number)
+            callback(number)
         finally:
             signal.raise_signal(number)
 
@@ -64,7 +64,7 @@ def on_termination(last_act: Callable[[int], None]) -> AbstractContextManager[No
 
 
 def exit_on_ctrl_c() -> AbstractContextManager[None]:
-    """For imports that swallow a KeyboardInterrupt, as torch's import of NumPy does."""
+    """Exit at once on Ctrl-C. torch ignores KeyboardInterrupt while it imports NumPy."""
     return _handling([signal.SIGINT], signal.default_int_handler, lambda *_: os._exit(INTERRUPTED))
 
 

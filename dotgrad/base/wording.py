@@ -21,16 +21,19 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def _in_units(number: float, sizes: dict[str, float]) -> str:
+    """Three digits, in the first of the units that is not larger, or else in the last."""
+    value = float(f"{number:.3g}")
+    unit = next((unit for unit, size in sizes.items() if value >= size), [*sizes][-1])
+    return f"{value / sizes[unit]:g}{unit}"
+
+
 def rounded(count: float) -> str:
     """
     >>> rounded(950), rounded(9408), rounded(11_689_512), rounded(999_999)
     ('950', '9.41K', '11.7M', '1M')
     """
-    value = float(f"{count:.3g}")
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if value >= size:
-            return f"{value / size:g}{suffix}"
-    return f"{value:g}"
+    return _in_units(count, {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3, "": 1})
 
 
 def setting_name(attribute: str) -> str:
@@ -64,9 +67,8 @@ def flop_count(count: float) -> str:
     >>> flop_count(640), flop_count(3_628_000_000)
     ('640 FLOPs', '3.63 GFLOPs')
     """
-    value = float(f"{count:.3g}")
-    power = min(max(len(f"{value:.0f}") - 1, 0) // 3, 5)
-    return f"{value / 1000**power:g} {' kMGTP'[power].strip()}FLOPs"
+    prefixes = {" P": 1e15, " T": 1e12, " G": 1e9, " M": 1e6, " k": 1e3, " ": 1}
+    return f"{_in_units(count, prefixes)}FLOPs"
 
 
 def duration(seconds: float) -> str:
@@ -74,9 +76,7 @@ def duration(seconds: float) -> str:
     >>> duration(0.0000421), duration(0.12345), duration(12)
     ('42.1 µs', '123 ms', '12 s')
     """
-    value = float(f"{seconds:.3g}")
-    size, unit = (1, "s") if value >= 1 else (1e-3, "ms") if value >= 1e-3 else (1e-6, "µs")
-    return f"{value / size:g} {unit}"
+    return _in_units(seconds, {" s": 1, " ms": 1e-3, " µs": 1e-6})
 
 
 def shape_text(shape: Sequence[int | None]) -> str:
@@ -98,7 +98,7 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def printable(text: str) -> str:
-    r"""One line of text that can steer no terminal and break no XML.
+    r"""The text on one line, with escapes for characters that control a terminal or break XML.
 
     >>> print(printable("a\x1b[31m\nb"))
     a\x1b[31m\nb

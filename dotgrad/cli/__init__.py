@@ -1,8 +1,7 @@
-"""The command line. Each command is a module here that wires options to the public API."""
+"""The command line. Each command is a function that passes its options on to the public API."""
 
 from __future__ import annotations
 
-import gc
 import sys
 from importlib import import_module
 from typing import Any
@@ -10,44 +9,33 @@ from typing import Any
 import click
 
 from dotgrad import __version__
-from dotgrad.base.collector import collector_paused
-from dotgrad.cli.console import TROUBLE, errors_reported
+from dotgrad.base.errors import TROUBLE
+from dotgrad.cli.console import DEBUG, errors_reported
 from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
 
-_COMMANDS = (
-    "collapse",
-    "group",
-    "convert",
-    "info",
-    "diff",
-    "check",
-    "top",
-    "report",
-    "export",
-    "record",
-    "watch",
-)
-_RUN_USER_CODE = ("export", "record", "watch")
+_MODULE_OF_COMMAND = {
+    **dict.fromkeys(("collapse", "group", "convert", "info", "diff", "top", "report"), "graphs"),
+    **dict.fromkeys(("check", "watch"), "checks"),
+    **dict.fromkeys(("export", "record"), "exports"),
+}
 
 
 class _Commands(click.Group):
-    """Imports only the command that runs."""
+    """Imports only the module of the command that runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_MODULE_OF_COMMAND)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
-        return command
+        module = _MODULE_OF_COMMAND.get(cmd_name)
+        return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         reserve_closed_streams()
-        # On Windows click expands patterns, also in the arguments that are the script's.
-        kwargs.setdefault("windows_expand_args", set(sys.argv[1:3]).isdisjoint(_RUN_USER_CODE))
+        # On Windows click expands patterns, also in the arguments that are meant for user code.
+        runs_code = not {"export", "record", "watch"}.isdisjoint(sys.argv[1:3])
         try:
-            return super().main(*args, **kwargs)
+            return super().main(*args, windows_expand_args=not runs_code, **kwargs)
         except OSError:  # Click could not print a usage error.
             sys.exit(TROUBLE)
         finally:
@@ -61,42 +49,26 @@ class _Commands(click.Group):
         with errors_reported(ctx):
             return super().invoke(ctx)
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        ctx.meta["words"] = [*args]
-        if args[0] not in _RUN_USER_CODE and "--run" not in args:
-            ctx.with_resource(collector_paused())
-        else:
-            gc.enable()
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        ctx.meta["words"] = [*args]  # Some messages repeat the command, with a change.
         return super().resolve_command(ctx, args)
 
 
-def _note_debug(ctx: click.Context, _option: click.Parameter, value: bool) -> None:
-    ctx.meta["debug"] = value or ctx.meta.get("debug", False)
-
-
-debug_option = click.option(
-    "--debug",
-    is_flag=True,
-    is_eager=True,
-    expose_value=False,
-    callback=_note_debug,
-    help="Show the traceback of an error.",
+@click.group(
+    "dotgrad",
+    cls=_Commands,
+    params=[DEBUG],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-@click.group("dotgrad", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="dotgrad", message="%(prog)s %(version)s")
-@debug_option
 def main() -> None:
-    """Fold, diff and debug PyTorch autograd graphs.
+    """Draw, compare and debug PyTorch models and their autograd graphs.
 
     \b
     Examples:
-      dotgrad export model.py out.dot
-      dotgrad collapse resnet.dot -o resnet.svg
+      dotgrad collapse --run model.py -o model.svg
       dotgrad diff before.dot after.dot
+      dotgrad watch train.py
 
-    Exit codes are those of diff(1): 0 fine, 1 differences or findings, 2 trouble.
+    The exit status is 0 if all is well, 1 for differences or findings, and 2 for an error.
     """

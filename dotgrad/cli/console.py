@@ -7,22 +7,36 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import click
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.base.errors import TROUBLE, DotgradError
 from dotgrad.base.progress import current_activity, log
 from dotgrad.base.signals import INTERRUPTED
 from dotgrad.base.wording import printable
 from dotgrad.cli.streams import flush_or_discard, takes_escape_codes
 
-TROUBLE = 2
 _PIPE_CLOSED = 141
 _QUIET_SECONDS = 2.0
 _ERASE_LINE = "\r\x1b[K"
+
+
+def _note_debug(ctx: click.Context, _option: click.Parameter, value: bool) -> None:
+    ctx.meta["debug"] = value or ctx.meta.get("debug", False)
+
+
+DEBUG = click.Option(
+    ["--debug"],
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_note_debug,
+    help="Show the traceback of an error.",
+)
 
 
 def allows_color(stream: TextIO | None) -> bool:
@@ -45,12 +59,12 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         heading = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        self.say(record.getMessage(), heading, "red" if heading == "error: " else "yellow")
+        self.say(record.getMessage(), heading)
 
-    def say(self, message: str, heading: str, colour: str) -> None:
+    def say(self, message: str, heading: str = "") -> None:
         text = "\n".join(map(printable, message.split("\n")))
         if heading and self._allows_color:
-            heading = click.style(heading, fg=colour, bold=True)
+            heading = click.style(heading, fg="red" if "error" in heading else "yellow", bold=True)
         with self._lock, suppress(OSError):
             self._erase_progress()
             click.echo(heading + text, err=True)
@@ -100,27 +114,21 @@ def errors_reported(ctx: click.Context) -> Iterator[None]:
         raise
     except (Exception, KeyboardInterrupt) as error:
         flush_or_discard(sys.stdout)
-        if _is_interrupt(error):
-            console.say("interrupted", "", "red")
+        # An import that Ctrl-C cuts short can raise another error in its place.
+        if any(isinstance(each, KeyboardInterrupt) for each in (error, error.__context__)):
+            console.say("interrupted")
             ctx.exit(INTERRUPTED)
         if isinstance(error, BrokenPipeError):
             ctx.exit(_PIPE_CLOSED)
         if ctx.meta.get("debug"):
-            import traceback
-
             traceback.print_exc()
-        console.say(_message_for(error), "error: ", "red")
+        console.say(_message_for(error), "error: ")
         ctx.exit(TROUBLE)
     finally:
         console.stop_progress()
         log.removeHandler(console)
         log.setLevel(level)
         log.propagate = propagate
-
-
-def _is_interrupt(error: BaseException) -> bool:
-    """An import that Ctrl-C cuts short can raise another error in its place."""
-    return any(isinstance(each, KeyboardInterrupt) for each in (error, error.__context__))
 
 
 def _message_for(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Standard streams that are closed, cannot be written, or are a console of Windows."""
+"""Handles standard streams that are closed, cannot be written, or are a Windows console."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _VIRTUAL_TERMINAL_PROCESSING = 4
 
 
 def reserve_closed_streams() -> None:
-    """Otherwise the next file to be opened gets descriptor 1 or 2, and others' prints with it."""
+    """Open the null device for each. Otherwise the next file would get its descriptor."""
     # In the wrong direction, so that reading input or writing a result still fails.
     modes = os.O_WRONLY, os.O_RDONLY, os.O_WRONLY
     for stream, mode in zip((sys.stdin, sys.stdout, sys.stderr), modes, strict=True):
@@ -21,7 +21,7 @@ def reserve_closed_streams() -> None:
 
 
 def flush_or_discard(stream: TextIO | None) -> None:
-    """Otherwise Python fails again when it flushes on exit, and changes the exit code to 120."""
+    """Drop what cannot be written, or Python fails on it again and exits with status 120."""
     if stream is not None and not stream.closed:
         try:
             stream.flush()
@@ -30,7 +30,7 @@ def flush_or_discard(stream: TextIO | None) -> None:
 
 
 def takes_escape_codes(terminal: TextIO) -> bool:
-    """The classic console of Windows shows them as text, unless it can be switched over."""
+    """The classic Windows console shows them as text, unless this can turn them on."""
     if sys.platform == "win32":
         try:
             import ctypes

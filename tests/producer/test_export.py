@@ -134,14 +134,14 @@ class Classifier(nn.Sequential):
 def test_a_part_or_a_loss_is_not_the_model_and_the_choice_is_told(export, rest, taken, expected):
     result = export(NET + rest)
     assert depth(result) == expected
-    assert f"taking {taken} as the model" in result.stderr
-    assert "as in model.py:" in result.stderr
+    assert f"using {taken} as the model" in result.stderr
+    assert "To choose another, write model.py:" in result.stderr
 
 
 def test_a_lone_model_is_taken_without_a_word(export):
     result = export("criterion = nn.Linear(4, 4)")
     assert nodes(result)
-    assert "taking" not in result.stderr
+    assert "as the model" not in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_arguments_come_from_the_repository_unrun(tmp_path, files, place):
     write({"model.py": PLAIN, **files})
     done = Export()
     assert done.shapes["fc.weight"] == (5, 12)
-    assert f"{place};" in done.notes
+    assert f"{place}\n" in done.notes
     assert not done.stand_ins
     assert not (tmp_path / "ran").exists()
 
@@ -58,7 +58,7 @@ def test_the_command_in_the_note_repeats_the_export_to_the_last_value():
     write(PLAIN.replace("classes)", "classes, seen=[])", 1) + "        \n")
     done = Export("--values")
     again = cli(*done.command)
-    assert "guessing" not in again.stderr
+    assert "guessed" not in again.stderr
     assert json.loads(again.stdout)["nodes"] == done.graph["nodes"]
 
 
@@ -273,7 +273,7 @@ def test_the_smallest_of_a_family_is_taken():
     write(PLAIN + FAMILY + PARTS)
     done = Export()
     assert done.shapes["fc.weight"] == (3, 4)
-    assert "taking small as the model, the smallest of its family" in done.notes
+    assert "using small as the model, since it is the smallest" in done.notes
     assert "SpareBlock" not in done.notes
     assert "FocalLoss" not in done.notes
 
@@ -283,7 +283,7 @@ def test_it_asks_between_unlike_models_and_only_those():
     write({"model.py": pair, "critic.py": pair})
     assert "any of Generator and Critic; choose one" in Export().notes
     assert cli(*Export().command).exit_code == 0
-    assert "taking Critic" in Export(target="critic.py").notes
+    assert "using Critic" in Export(target="critic.py").notes
 
 
 @pytest.mark.parametrize("rest", ["", "net = Net()"])

@@ -137,7 +137,7 @@ def test_a_package_that_the_model_never_uses_may_be_missing():
     write({"tools.py": HELPER, "model.py": "from tools import *\n" + NET + "net = Net(width())"})
     done = Export()
     assert done.shapes["fc.weight"] == (2, 6)
-    assert "going on without no_such_plots" in done.notes
+    assert "skipped the import of no_such_plots" in done.notes
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,6 @@ def _tell(exports: dict[Target, _Export], request: Request) -> None:
     elif options := dict.fromkeys(option for one in guesses[::-1] for option in one.options()):
         names = {target: done.guessed.name for target, done in exports.items()}
         command = request.command(names, [*chain(*options)])
-        log.info(
-            f"guessing {str(guesses[-1]) or guesses[0]}. To repeat or change this:\n  {command}"
-        )
+        lines = guesses[-1].explanation() or guesses[0].explanation()
+        log.info("\n  ".join(["guessed the values that you did not give:", *lines]))
+        log.info(f"to repeat this, or to change a guess, run:\n  {command}")

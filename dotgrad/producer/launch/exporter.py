@@ -67,12 +67,12 @@ class Exporter:
         self._like = like or Guessed("")
         self.notes: list[tuple[int, str]] = []
         self._unknown: set[str] = set()
-        self._args = arguments.by_key(request.values, "--arg")
-        self._specs = arguments.by_key(request.specs, "--input")
+        self._args = arguments.by_key(request.args, "--arg")
+        self._specs = arguments.by_key(request.inputs, "--input")
         self._is_limited = request.device is None and device != META
         limit = _MOST_WEIGHT_BYTES if self._is_limited else math.inf
         self._builder = Builder(
-            target._replace(place=place), device, limit, request.grads or request.sketch
+            target._replace(place=place), device, limit, request.grads or request.values
         )
         self._candidates: Candidates | None = None
         self._has_built = False
@@ -225,7 +225,7 @@ class Exporter:
         request = self._request
         loss = _loss(request.loss, self._builder.program.scope, model)
         options = live.CaptureOptions(
-            request.order, request.grads, loss, request.keep, request.time, request.sketch
+            request.order, request.grads, loss, request.keep, request.time, request.values
         )
         self._builder.meta.blind_reads.clear()
         with self._builder.running(), reported("running the model"):
@@ -234,11 +234,12 @@ class Exporter:
     def _note_choice(self, name: str) -> None:
         self.notes += [(logging.WARNING, reason) for reason in self._builder.program.left_out]
         if self._candidates and self._candidates.count > 1:
-            note = f"taking {name} as the model"
-            note += ", the smallest of its family" * (name == self._candidates.smallest)
-            others = [other for other in self._candidates.names if other != name]
-            note += f"; the file also has {listed(others, most=6)}" * bool(others)
-            note += f"; choose another as in {Target(self._target.place, [*others, 'NAME'][0])}"
+            note = f"using {name} as the model"
+            if name == self._candidates.smallest:
+                note += ", since it is the smallest of its kind"
+            if others := [other for other in self._candidates.names if other != name]:
+                note += f". The file also has {listed(others, most=6)}"
+            note += f". To choose another, write {Target(self._target.place, [*others, 'NAME'][0])}"
             self.notes.append((logging.INFO, note))
 
     def _finished(self, graph: Graph, guessed: Guessed) -> Graph:
@@ -247,11 +248,11 @@ class Exporter:
         graph.caveats += caveats
         self.notes += [(logging.WARNING, caveat) for caveat in caveats]
         if missing := [*program.missing]:
-            note = f"going on without {listed(missing)}: not installed, and not used here"
+            note = f"skipped the import of {listed(missing)}: not installed, but not needed here"
             self.notes.append((logging.INFO, note))
         weights = [node.status for node in graph.nodes if node.role == "parameter"]
         if guessed.inputs and 10 * (unused := weights.count("unused")) > len(weights):
-            note = f"these inputs do not reach {unused:,} of {len(weights):,} parameter tensors"
+            note = f"with these inputs, {unused:,} of {len(weights):,} parameter tensors are unused"
             self.notes.append((logging.WARNING, note))
         stand_ins = (f"{key}={''.join(text.split())}" for key, text in guessed.stand_ins().items())
         graph.facts.stand_ins = tuple(stand_ins) or None

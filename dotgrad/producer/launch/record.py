@@ -1,17 +1,18 @@
-"""Taking the graph out of a training script, at one of its backward calls."""
+"""Records the graph of a training script at one of its backward calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.base.errors import TROUBLE, DotgradError
 from dotgrad.base.progress import log, working_on
 from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
@@ -23,7 +24,7 @@ from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import TROUBLE, stop
+from dotgrad.producer.launch.stopping import stop
 from dotgrad.producer.launch.user_code import reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.measure.backward import GradientReceiver
@@ -35,105 +36,70 @@ from dotgrad.producer.tensors import differentiable
 # A graph can reach back past a backward call, as a GAN's does, so tracing starts this many steps
 # before the recorded one. Until then the script runs untouched, and compiled if it asks for that.
 _STEPS_TRACED = 16
+_NO_CALL = "calls in other threads and processes are not seen. `dotgrad export` needs no such call"
 _FIRST_STEP = "The times are of the first step, which is slower than the rest; try --step 3."
 
 
-class RecordOptions(NamedTuple):
-    """What to record, and where it goes.
+@dataclass
+class Recorder:
+    """Runs a script as `__main__`, and saves the graph of one of its backward calls.
 
     Attributes:
+        save_gradients: Is given the gradients of the inputs, which are made to require them.
         step: Which backward call to record, from 1.
-        keep_running: Let the script run on after it.
-        grads: Measure the script's own backward pass.
-        keep: Is handed the gradients of the inputs, which are made to need them for this.
+        keep_running: Let the script run on after that call.
+        grads, values, time: What to measure, in the script's own forward and backward pass.
     """
 
+    save: Callable[[Graph], None]
+    save_gradients: GradientReceiver | None
     step: int
     keep_running: bool
     grads: bool
-    save: Callable[[Graph], None]
-    keep: GradientReceiver | None
-    time: bool = False
-    values: bool = False
+    values: bool
+    time: bool
 
-    @property
-    def watches_backward(self) -> bool:
-        return self.grads or self.time
-
-
-def record(script: Script, options: RecordOptions) -> None:
-    """Run `script` as `__main__`, and save the graph of one of its backward calls."""
-    script.require()
-    if options.grads:
-        internals.require_torch_for_measuring()
-    working_on("")
-    recorder = _Recorder(options)
-    try:
-        with (
-            warnings_at_callers(),
-            recorder.installed(),
-            reported(f"running {script.name}"),
-        ):
-            script.run()
-    except SystemExit as end:
-        if end.code and recorder.steps < options.step:
-            raise DotgradError(f"exited early with status {end.code}", file=script.name) from end
-        if end.code and options.keep_running:
-            raise
-    if recorder.failure is not None:
-        raise recorder.failure
-    if recorder.steps < options.step:
-        advice = (
-            "lower --step"
-            if recorder.steps
-            else "those of other threads and processes are not seen; `dotgrad export` needs none"
-        )
-        calls = counted(recorder.steps, "backward call")
-        raise DotgradError(f"ended after {calls}; {advice}", file=script.name)
-
-
-class _Recorder:
-    def __init__(self, options: RecordOptions) -> None:
-        self.steps = 0
-        self.failure: Exception | None = None
-        self._options = options
+    def __post_init__(self) -> None:
+        self._calls = 0  # Of `backward`, so far.
+        self._failure: Exception | None = None
+        self._is_saved = False
         self._inputs: list[tuple[str, torch.Tensor]] = []
-        self._flow = Flow(
-            sketched_step=options.step - 1 if options.values else None, reads_constants=True
-        )
-        self._trace = Trace(flow=self._flow, timed=options.time)
-        self._patches = ExitStack()
-        self._tracing = ExitStack()
-        self._delivered = False
+        sketched_step = self.step - 1 if self.values else None
+        self._flow = Flow(sketched_step=sketched_step, reads_constants=True)
+        self._trace = Trace(flow=self._flow, timed=self.time)
+        self._patches, self._tracing = ExitStack(), ExitStack()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with self._patches, self._tracing:
-            self._patches.enter_context(steps_handled(self._step))
-            if self._options.step <= _STEPS_TRACED:
-                self._start_tracing()
-            yield
-
-    @property
-    def _must_stop(self) -> bool:
-        return self.failure is not None or not self._options.keep_running
+    def run(self, script: Script) -> None:
+        script.require()
+        if self.grads:
+            internals.require_torch_for_measuring()
+        try:
+            with warnings_at_callers(), self._patches, self._tracing:
+                self._patches.enter_context(steps_handled(self._on_backward))
+                if self.step <= _STEPS_TRACED:
+                    self._start_tracing()
+                with reported(f"running {script.name}"):
+                    script.run()
+        except SystemExit as end:
+            if end.code and self._calls < self.step:
+                cause = f"exited early with status {end.code}"
+                raise DotgradError(cause, file=script.name) from end
+            if end.code and self.keep_running:
+                raise
+        if self._calls < self.step:
+            calls = counted(self._calls, "backward call")
+            advice = "lower --step" if self._calls else _NO_CALL
+            raise DotgradError(f"ended after {calls}; {advice}", file=script.name)
 
     def _start_tracing(self) -> None:
-        if self._options.keep is not None:
-            self._tracing.enter_context(module_hooks(self._probe_inputs))
+        if self.save_gradients is not None:
+            self._tracing.enter_context(module_hooks(self._require_input_gradients))
         self._tracing.enter_context(self._trace.watching())
         self._tracing.enter_context(fast_paths_kept(self._trace))
 
-    def _conclude(self) -> int:
-        if self.failure is None:
-            return 0
-        is_known = isinstance(self.failure, DotgradError)
-        log.error(str(self.failure) if is_known else f"dotgrad has a bug ({self.failure!r})")
-        return TROUBLE
-
-    def _step(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
-        self.steps += 1
-        remaining = self._options.step - self.steps
+    def _on_backward(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
+        self._calls += 1
+        remaining = self.step - self._calls
         if remaining > 0:
             try:
                 with self._trace.paused(caller):
@@ -147,9 +113,9 @@ class _Recorder:
         else:
             run()
 
-    def _probe_inputs(self, module: nn.Module, args: Any) -> Any:
+    def _require_input_gradients(self, module: nn.Module, args: Any) -> Any:
         """In the recorded step, make the inputs of each model need a gradient."""
-        is_due = self.steps + 1 == self._options.step and not internals.is_in_backward()
+        is_due = self._calls + 1 == self.step and not internals.is_in_backward()
         if not is_due or self._trace.in_module or not torch.is_grad_enabled():
             return None
         if any(one.requires_grad for one in module.parameters()):
@@ -159,53 +125,58 @@ class _Recorder:
 
     def _record(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
         self._tracing.close()
-        error = None
+        is_measured, error = self.grads or self.time, None
         try:
             draft = self._draft(loss, caller)
-            if self._options.watches_backward:
+            if is_measured:
                 error = self._measure(draft, run)
             else:
-                self._deliver(draft.finish)
-        except Exception as failure:  # Raised later, where the script cannot swallow it.
-            self.failure = failure
+                self._save(draft.finish)
+        except Exception as failure:
+            self._failure = failure
             ranks.wait_for_other_ranks()
-        if self._must_stop:
-            stop(self._conclude)
+        self._stop_if_due()
         self._patches.close()
         if error is not None:
             raise error
-        if not self._options.watches_backward:
+        if not is_measured:
             run()
 
     def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
         """Run the script's backward pass, and return what it raises."""
-        meter = GradientMeter(draft, gradients=self._options.grads)
+        meter = GradientMeter(draft, gradients=self.grads)
         meter.probe(is_own_pass=False)
 
-        def when_measured() -> None:
-            self._deliver(partial(meter.finish, "loss"), meter.input_gradients)
-            if self._must_stop:
-                stop(self._conclude)
+        def before_ranks_sync() -> None:
+            self._save(partial(meter.finish, "loss"), meter.input_gradients)
+            self._stop_if_due()
 
-        error = meter.watch(run, when_measured if ranks.has_other_ranks() else None)
+        error = meter.watch(run, before_ranks_sync if ranks.has_other_ranks() else None)
         if error is not None:
             warn_of(error)
-        if not self._delivered:
-            self._deliver(partial(meter.finish, "loss", error), meter.input_gradients)
+        if not self._is_saved:
+            self._save(partial(meter.finish, "loss", error), meter.input_gradients)
         return error
 
-    def _deliver(
-        self, finish: Callable[[], Graph], gradients: dict[str, torch.Tensor] | None = None
-    ) -> None:
-        self._delivered = True
+    def _save(self, finish: Callable[[], Graph], gradients: dict[str, Any] | None = None) -> None:
+        self._is_saved = True
         try:
-            self._options.save(finish())
-            if self._options.keep is not None and gradients is not None:
-                self._options.keep(gradients)
+            self.save(finish())
+            if self.save_gradients is not None and gradients is not None:
+                self.save_gradients(gradients)
         except Exception as failure:
-            self.failure = failure
+            self._failure = failure
         working_on("")
         ranks.wait_for_other_ranks()
+
+    def _stop_if_due(self) -> None:
+        """A failure is not raised, since the script could catch it."""
+        if (failure := self._failure) is not None:
+            is_known = isinstance(failure, DotgradError)
+            log.error(str(failure) if is_known else f"dotgrad has a bug ({failure!r})")
+            stop(lambda: TROUBLE)
+        if not self.keep_running:
+            stop(lambda: 0)
 
     def _draft(self, loss: Any, caller: FrameType) -> GraphDraft:
         outputs = differentiable_outputs(loss, None, self._trace)
@@ -213,7 +184,7 @@ class _Recorder:
         names = names_in_run(self._trace, walk, script_variables(caller), self._inputs)
         self._inputs.clear()
         draft = GraphDraft(outputs, walk, names, self._trace)
-        if self._options.time and self.steps == 1:
+        if self.time and self._calls == 1:
             draft.builder.graph.caveats.append(_FIRST_STEP)
         draft.builder.graph.facts.recorded = True
         return draft

@@ -17,18 +17,17 @@ class Request:
 
     Attributes:
         command: Spells the user's own command, with a name for each target and further options.
-        specs: The texts of `--input`.
-        values: The texts of `--arg`.
+        inputs: The texts of `--input`.
+        args: The texts of `--arg`.
         device: None leaves it to the model's size.
         loss: The text of `--loss`.
         keep: Is handed the gradients of the inputs.
-        sketch: Whether `--values` was given.
         is_pair: Another model gets the same options, so some may not be meant for this one.
     """
 
     command: Callable[[Mapping[Target, str], Sequence[str]], str]
-    specs: Sequence[str] = ()
-    values: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    args: Sequence[str] = ()
     device: str | None = None
     order: int = 1
     evaluate: bool = False
@@ -36,12 +35,12 @@ class Request:
     loss: str | None = None
     keep: GradientReceiver | None = None
     time: bool = False
-    sketch: bool = False
+    values: bool = False
     is_pair: bool = False
 
     @property
     def measures(self) -> bool:
-        return self.grads or self.sketch or self.time
+        return self.grads or self.values or self.time
 
 
 @dataclass
@@ -82,13 +81,11 @@ class Guessed:
             is_guessed and not is_alike
         )
 
-    def __str__(self) -> str:
-        stated: dict[str, list[str]] = {}
+    def explanation(self) -> list[str]:
+        """A line for each way in which values were guessed."""
+        ways: dict[str, list[str]] = {}
         for key, place in self.origins.items():
-            stated.setdefault(place, []).append(key)
-        parts = [f"{listed(keys, most=6)} from {place}" for place, keys in stated.items()]
-        if stand_ins := self.stand_ins():
-            parts.append(f"stand-ins for {listed([*stand_ins], most=6)}")
-        if self.inputs:
-            parts.append(f"{'the inputs' if len(self.inputs) > 1 else 'the input'} by trial")
-        return "; ".join(parts)
+            ways.setdefault(f"taken from {place}", []).append(key)
+        ways["no value was found, so a small stand-in is used"] = [*self.stand_ins()]
+        ways["shapes were tried until the model ran"] = [*self.inputs]
+        return [f"{listed(keys, most=6)}: {way}" for way, keys in ways.items() if keys]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.progress import working_on
 from dotgrad.producer.launch.user_code import as_program
 
 
@@ -31,6 +32,7 @@ class Script(NamedTuple):
                 raise DotgradError("there is no such module", file=self.name)
 
     def run(self) -> None:
+        working_on("")  # The script may print to the terminal that shows the progress line.
         folder = Path.cwd() if self.is_module else Path(self.name).resolve().parent
         with as_program([self.name, *self.args], [str(folder)]):
             if self.is_module:

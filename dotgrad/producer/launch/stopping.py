@@ -6,7 +6,6 @@ ones. So the process ends on the spot, after those parts of Python's exit that a
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import io
 import multiprocessing
@@ -19,9 +18,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from dotgrad.base.errors import TROUBLE
 from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.launch.user_code import flush_c_streams
 
-TROUBLE = 2
 _COMPRESSORS = ("gzip", "bz2", "lzma")  # Their files can be read only once they are closed.
 _GRACE = 2.0  # Seconds for a program that the script writes to, such as `tee`.
 
@@ -55,8 +55,7 @@ def _flush_files() -> None:
         for file in files:
             with suppress(Exception):  # It may be closed or missing, or its disk full.
                 getattr(file, method)()
-    with suppress(OSError, TypeError):  # Windows has no such handle to its C library.
-        ctypes.CDLL(None).fflush(None)
+    flush_c_streams()
 
 
 def _end_workers() -> None:

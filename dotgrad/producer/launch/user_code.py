@@ -69,10 +69,14 @@ def prints_to_stderr() -> Iterator[None]:
             yield
     finally:
         stdout.flush()
-        with suppress(OSError, TypeError):  # Windows has no such handle to its C library.
-            ctypes.CDLL(None).fflush(None)
+        flush_c_streams()
         os.dup2(original, 1)
         os.close(original)
+
+
+def flush_c_streams() -> None:
+    with suppress(OSError, TypeError):  # Windows has no such handle to its C library.
+        ctypes.CDLL(None).fflush(None)
 
 
 def user_lines(error: BaseException | None) -> list[int]:

@@ -1,19 +1,18 @@
-"""Watching a script from its first line to its end, however that comes."""
+"""Runs a script for `dotgrad watch`, and reports on the run however the script ends."""
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.base.errors import TROUBLE, DotgradError
 from dotgrad.base.progress import log, working_on
 from dotgrad.base.signals import on_termination
 from dotgrad.model.findings import Severity
@@ -21,7 +20,7 @@ from dotgrad.model.graph import Graph
 from dotgrad.producer import ranks
 from dotgrad.producer.frames import is_own_file
 from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import TROUBLE, stop
+from dotgrad.producer.launch.stopping import stop
 from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.session import Session, WatchOptions
 
@@ -29,10 +28,11 @@ _SAVE_EVERY = 60.0  # Seconds, or a hundred times as long as saving takes.
 
 
 class ScriptWatch:
-    """
+    """One watched run of a script.
+
     Args:
-        save: Stores the run so far. It is called now and then, since a process may be killed.
-        conclude: Tells the user of the finished run, and returns the exit status.
+        save: Stores the run so far. It is called now and then, since the process may be killed.
+        conclude: Prints the summary of the finished run, and returns the exit status.
     """
 
     def __init__(
@@ -61,10 +61,9 @@ class ScriptWatch:
     def run(self) -> int:
         """Returns the exit status."""
         self._script.require()
-        working_on("")
         status = 0
         try:
-            with on_termination(self._terminated), self._session.watching(), _imports_frozen():
+            with on_termination(self._terminated), self._session.watching():
                 self._script.run()
         except SystemExit as end:
             if end.code:
@@ -85,7 +84,7 @@ class ScriptWatch:
 
     def _save_if_due(self) -> None:
         if self._save is not None and (start := time.monotonic()) >= self._next_save:
-            with suppress(DotgradError):  # The last try will tell of it. The run comes first.
+            with suppress(DotgradError):  # The final save reports it. The run must go on.
                 self._save(self._session.result("was still going when this was written"))
             working_on("")
             now = time.monotonic()
@@ -109,18 +108,8 @@ class ScriptWatch:
         return TROUBLE if self._session.has_failed else status
 
 
-@contextmanager
-def _imports_frozen() -> Iterator[None]:
-    """Measured steps search the heap for the script's objects. None of those exists yet."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def _show_traceback(error: Exception) -> None:
-    """As Python would have, without dotgrad's frames."""
+    """Print it as Python would have, without dotgrad's frames."""
     entries, entry, shown = [], error.__traceback__, None
     while entry is not None:
         entries.append(entry)
