@@ -9,7 +9,6 @@ A constant is an argument here, not a node, so it does not matter how or where i
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 from typing import NamedTuple
 
 from dotgrad.model import ops
@@ -40,73 +39,60 @@ class CallGraph(NamedTuple):
     shapes: dict[int, tuple[Shape | None, ...]]
     ending_in: dict[int, list[int]]
 
-    def operand_shapes(self, node: int) -> list[Shape | None]:
-        graph, found = self.graph, []
-        for at, source in enumerate(graph.inputs[node]):
-            result = graph.details[node, at].result if (node, at) in graph.details else 0
-            several = self.shapes.get(source, ())
-            found.append(several[result] if result < len(several) else graph.nodes[source].shape)
-        return found
-
 
 @once_per_graph
 def call_graph(stored: Graph) -> CallGraph:
     """Copies are left out and a chain of reshapes is one, since neither changes any value."""
-    builder, calls = GraphBuilder(), _simplified(stored)
-    held: list[list[int]] = []
-    places: list[int] = []
-    shapes = {}
-    ending_in: dict[int, list[int]] = {}
-    numbers: dict[int, int] = {}
+    builder, numbers = GraphBuilder(), dict[int, int]()
+    found = CallGraph(builder.graph, [], [], {}, {})
 
-    def number(source: int) -> int:
-        if source not in numbers:
-            numbers[source] = builder.add(_tensor(stored.nodes[source]))
-            held.append([source])
-            places.append(source)
-        return numbers[source]
+    def add_tensor(index: int) -> int:
+        numbers[index] = builder.add(_tensor(stored.nodes[index]))
+        found.held.append([index])
+        found.places.append(index)
+        return numbers[index]
 
-    for index, call in calls.items():
-        sources = [number(source) for source, _, _ in call.operands]
+    for index, call in _simplified(stored).items():
+        sources = [numbers[x] if x in numbers else add_tensor(x) for x, _, _ in call.operands]
+        target = numbers[~index] = builder.add(_measured(call, stored), *sources)
         made = stored.calls[index].ops
-        computing = (op for op in reversed(made) if not ops.is_move(stored.nodes[op].op or ""))
-        places.append(next(computing, made[-1]))
-        held.append(list(call.ops))
-        target = numbers[~index] = builder.add(_measured(call, stored))
-        ending_in.setdefault(made[-1], []).append(target)
+        computing = [op for op in made if not ops.is_move(stored.nodes[op].op or "")]
+        found.places.append((computing or made)[-1])
+        found.held.append(list(call.ops))
+        found.ending_in.setdefault(made[-1], []).append(target)
         if call.shapes:
-            shapes[target] = call.shapes
-        for source, (_, slot, result) in zip(sources, call.operands, strict=True):
-            detail = EdgeDetail(slot, False, call.mode, result, call.mode is not None)
-            builder.connect(source, target, detail)
+            found.shapes[target] = call.shapes
+        for at, (_, slot, result) in enumerate(call.operands):
+            if slot != at or result or call.mode:
+                builder.graph.details[target, at] = EdgeDetail(
+                    None if slot == at else slot, False, call.mode, result, bool(call.mode)
+                )
     for index, node in enumerate(stored.nodes):
-        if node.role == "parameter" or (
-            node.kind == "value" and node.role == "input" and node.name
-        ):
-            number(index)
+        is_argument = node.kind == "value" and node.role == "input" and node.name
+        if (node.role == "parameter" or is_argument) and index not in numbers:
+            add_tensor(index)
     graph = builder.build(keep_order=True)
-    facts = Facts(all_parameters=stored.facts.all_parameters, cuts=stored.facts.cuts)
-    graph = replace(graph, classes=stored.classes, facts=facts, title=stored.title)
-    return CallGraph(graph, held, places, shapes, ending_in)
+    graph.classes, graph.title = stored.classes, stored.title
+    graph.facts = Facts(all_parameters=stored.facts.all_parameters, cuts=stored.facts.cuts)
+    return found
 
 
 def _simplified(stored: Graph) -> dict[int, Call]:
-    """The calls that stay, by index. The first to take the result of one that goes gets its ops."""
+    """The calls that stay, by index. The ops of a dropped call go to its first consumer."""
     uses = Counter([source for call in stored.calls for source, _, _ in call.operands])
     kept: dict[int, Call] = {}
+    # For each dropped call, the operand that takes the place of its result, and its ops.
     passed: dict[int, Operand] = {}
     spare: dict[int, tuple[int, ...]] = {}
     for index, call in enumerate(stored.calls):
-        if any(source in passed for source, _, _ in call.operands):
+        if passed and any(source in passed for source, _, _ in call.operands):
             made = [op for source, _, _ in call.operands for op in spare.pop(source, ())]
-            operands = [
-                passed.get(one.source, one)._replace(slot=one.slot) for one in call.operands
-            ]
+            operands = [passed.get(x.source, x)._replace(slot=x.slot) for x in call.operands]
             call = call._replace(operands=tuple(operands), ops=(*made, *call.ops))
         if call.node.op in (_VIEW, _COPY) and len(call.operands) == 1:
             source = call.operands[0].source
-            earlier = kept.get(~source) if call.node.op == _VIEW and uses[source] == 1 else None
-            if earlier and earlier.node.op == _VIEW and _is_plain_pair(earlier, call):
+            earlier = kept.get(~source) if uses[source] == 1 else None
+            if earlier and _is_one_reshape(earlier, call):
                 del kept[~source]
                 call = call._replace(operands=earlier.operands, ops=(*earlier.ops, *call.ops))
             if call.mode is None and call.node.shape == _shape(stored, call.operands[0]):
@@ -117,9 +103,9 @@ def _simplified(stored: Graph) -> dict[int, Call]:
     return kept
 
 
-def _is_plain_pair(first: Call, second: Call) -> bool:
+def _is_one_reshape(first: Call, second: Call) -> bool:
     is_alike = (first.node.module, first.mode) == (second.node.module, second.mode)
-    return is_alike and len(first.operands) == 1
+    return is_alike and first.node.op == second.node.op == _VIEW and len(first.operands) == 1
 
 
 def _shape(stored: Graph, operand: Operand) -> Shape | None:

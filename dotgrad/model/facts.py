@@ -1,4 +1,4 @@
-"""What is known about a graph as a whole, and the strings that stored files hold for it.
+"""What is known about a graph as a whole, and how stored files hold that as strings.
 
 >>> Facts(all_parameters=True, cuts={"net.py:9": "detach()"}, non_finite_from=(3, 5)).strings()
 {'cut:net.py:9': 'detach()', 'parameters': 'all', 'non_finite_from': '3 5'}
@@ -6,17 +6,25 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any
 
 from dotgrad.base.wording import listed
+
+NodeId = int
+
+
+def _flag(key: str, word: str) -> Any:
+    """A field that is stored as `word` under `key` if it is true."""
+    return field(default=False, metadata={"key": key, "word": word})
 
 
 @dataclass(slots=True)
 class Facts:
-    """
+    """A field is stored under its name, unless it gives another key.
+
     Attributes:
         cuts: By source line, the calls there that cut parameters off from the output.
         all_parameters: The model's parameters are all nodes, even those that no edge reaches.
@@ -59,41 +67,41 @@ class Facts:
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
 
-    cuts: dict[str, str] = field(default_factory=dict)
-    all_parameters: bool = False
+    cuts: dict[str, str] = field(default_factory=dict, metadata={"key": "cut:"})
+    all_parameters: bool = _flag("parameters", "all")
     legacy_hook: str | None = None
     records: tuple[str, ...] | None = None
     error: str | None = None
-    error_at: int | None = None
     overwritten_at: str | None = None
-    overwritten_by: int | None = None
-    carried_into: int | None = None
-    carried_by: str | None = None
-    recorded: bool = False
     cotangent: str | None = None
     loss_scale: float | None = None
-    scaler_overflow: bool = False
-    untrained_batch_norm: bool = False
-    saliency: dict[str, str] = field(default_factory=dict)
-    non_finite_forward: tuple[int, ...] | None = None
+    scaler_overflow: bool = _flag("overflow", "scaler")
+    untrained_batch_norm: bool = _flag("batch_norm", "untrained")
+    saliency: dict[str, str] = field(default_factory=dict, metadata={"key": "saliency:"})
+    non_finite_forward: tuple[NodeId, ...] | None = None
+    error_at: NodeId | None = None
+    non_finite_from: tuple[NodeId, ...] | None = None
+    zero_parameters: tuple[NodeId, ...] | None = None
+    verbatim_labels: bool = _flag("labels", "verbatim")
+    printed_settings: bool = _flag("settings", "printed")
+    in_objects: tuple[NodeId, ...] | None = None
+    idle_ops: int | None = None
+    overwritten_by: NodeId | None = None
+    carried_into: NodeId | None = None
+    carried_by: str | None = None
+    recorded: bool = _flag("steps", "one")
     non_finite_cause: str | None = None
-    non_finite_from: tuple[int, ...] | None = None
-    zero_parameters: tuple[int, ...] | None = None
-    diverged: bool = False
-    adds_number: int | None = None
+    adds_number: NodeId | None = None
     number_from: str | None = None
-    mixes_samples: tuple[int, ...] | None = None
-    token_loss: int | None = None
+    diverged: bool = _flag("loss", "diverged")
+    unordered: tuple[NodeId, ...] | None = None
+    mixes_samples: tuple[NodeId, ...] | None = None
+    token_loss: NodeId | None = None
     target_offset: int | None = None
     padding_share: float | None = None
-    leaks_target: tuple[int, ...] | None = None
+    leaks_target: tuple[NodeId, ...] | None = None
     odd_target: str | None = None
-    odd_target_at: int | None = None
-    verbatim_labels: bool = False
-    printed_settings: bool = False
-    unordered: tuple[int, ...] | None = None
-    in_objects: tuple[int, ...] | None = None
-    idle_ops: int | None = None
+    odd_target_at: NodeId | None = None
     stand_ins: tuple[str, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
 
@@ -103,109 +111,63 @@ class Facts:
         facts = cls()
         for key, text in strings.items():
             prefix, colon, name = key.partition(":")
-            stored = _STORED.get(prefix + colon)
-            if stored is None or (value := _parsed(stored, text, node_count)) is None:
-                facts.other[key] = text
-            elif stored.kind == "family":
-                getattr(facts, stored.field)[name] = value
+            stored = _BY_KEY.get(prefix + colon)
+            if stored and colon:
+                getattr(facts, stored.name)[name] = text
+            elif stored and (value := _parsed(stored, text, node_count)) is not None:
+                setattr(facts, stored.name, value)
             else:
-                setattr(facts, stored.field, value)
+                facts.other[key] = text
         return facts
+
+    def strings(self) -> dict[str, str]:
+        """The facts as a stored file holds them. A dictionary has a key for each of its items."""
+        strings: dict[str, str] = {}
+        for key, stored in _BY_KEY.items():
+            value = getattr(self, stored.name)
+            if isinstance(value, dict):
+                strings |= {key + name: text for name, text in value.items()}
+            elif value is not None and value is not False:
+                strings[key] = _text(stored, value)
+        return strings | {key: text for key, text in self.other.items() if key not in strings}
 
     def renumbered(self, new: Sequence[int]) -> Facts:
         """The same facts for a graph in which node `i` has become `new[i]`."""
-        changes: dict[str, Any] = {}
-        for name, kind, _ in _STORED.values():
-            if kind in ("node", "nodes") and (old := getattr(self, name)) is not None:
-                changes[name] = new[old] if kind == "node" else tuple(new[node] for node in old)
+        changes: dict[str, Any] = {
+            stored.name: tuple(new[node] for node in old) if isinstance(old, tuple) else new[old]
+            for stored in _BY_KEY.values()
+            if "NodeId" in str(stored.type) and (old := getattr(self, stored.name)) is not None
+        }
         return replace(self, **changes)
 
     def stand_in_note(self) -> str:
-        """What must stand beside a count of parameters; empty if no size was made up."""
+        """The words that must follow a count of parameters; empty if no size was made up."""
         return f"with stand-in {listed(self.stand_ins, most=3)}" if self.stand_ins else ""
 
-    def strings(self) -> dict[str, str]:
-        """As a stored file holds them."""
-        strings: dict[str, str] = {}
-        for key, (name, kind, word) in _STORED.items():
-            value = getattr(self, name)
-            if value is None or value is False:
-                continue
-            if kind == "family":
-                strings |= {key + member: text for member, text in value.items()}
-            elif kind in ("words", "nodes"):
-                strings[key] = " ".join(map(str, value))
-            else:
-                strings[key] = word or str(value)
-        return strings | {key: text for key, text in self.other.items() if key not in strings}
 
+_BY_KEY = {x.metadata.get("key", x.name): x for x in fields(Facts) if x.name != "other"}
 
-class _Stored(NamedTuple):
-    """How a field is stored. A true `flag` is `word`; a `family` has a key for each member."""
-
-    field: str
-    kind: Literal["text", "number", "count", "flag", "words", "node", "nodes", "family"]
-    word: str = ""
-
-
-# By stored key, in the order of writing. A new field needs an entry here.
-_STORED = {
-    "cut:": _Stored("cuts", "family"),
-    "parameters": _Stored("all_parameters", "flag", "all"),
-    "legacy_hook": _Stored("legacy_hook", "text"),
-    "records": _Stored("records", "words"),
-    "error": _Stored("error", "text"),
-    "overwritten_at": _Stored("overwritten_at", "text"),
-    "cotangent": _Stored("cotangent", "text"),
-    "loss_scale": _Stored("loss_scale", "number"),
-    "overflow": _Stored("scaler_overflow", "flag", "scaler"),
-    "batch_norm": _Stored("untrained_batch_norm", "flag", "untrained"),
-    "saliency:": _Stored("saliency", "family"),
-    "non_finite_forward": _Stored("non_finite_forward", "nodes"),
-    "error_at": _Stored("error_at", "node"),
-    "non_finite_from": _Stored("non_finite_from", "nodes"),
-    "zero_parameters": _Stored("zero_parameters", "nodes"),
-    "labels": _Stored("verbatim_labels", "flag", "verbatim"),
-    "settings": _Stored("printed_settings", "flag", "printed"),
-    "in_objects": _Stored("in_objects", "nodes"),
-    "idle_ops": _Stored("idle_ops", "count"),
-    "overwritten_by": _Stored("overwritten_by", "node"),
-    "carried_into": _Stored("carried_into", "node"),
-    "carried_by": _Stored("carried_by", "text"),
-    "steps": _Stored("recorded", "flag", "one"),
-    "non_finite_cause": _Stored("non_finite_cause", "text"),
-    "adds_number": _Stored("adds_number", "node"),
-    "number_from": _Stored("number_from", "text"),
-    "loss": _Stored("diverged", "flag", "diverged"),
-    "unordered": _Stored("unordered", "nodes"),
-    "mixes_samples": _Stored("mixes_samples", "nodes"),
-    "token_loss": _Stored("token_loss", "node"),
-    "target_offset": _Stored("target_offset", "count"),
-    "padding_share": _Stored("padding_share", "number"),
-    "leaks_target": _Stored("leaks_target", "nodes"),
-    "odd_target": _Stored("odd_target", "text"),
-    "odd_target_at": _Stored("odd_target_at", "node"),
-    "stand_ins": _Stored("stand_ins", "words"),
+# By a field's annotation: what reads its text, given the ids that the graph has.
+_PARSERS: dict[object, Callable[[str, range], Any]] = {
+    "bool": lambda text, ids: True,
+    "str | None": lambda text, ids: text,
+    "int | None": lambda text, ids: int(text),
+    "float | None": lambda text, ids: float(text),
+    "tuple[str, ...] | None": lambda text, ids: tuple(text.split(" ")) if text else (),
+    "NodeId | None": lambda text, ids: ids.index(int(text)),
+    "tuple[NodeId, ...] | None": lambda text, ids: tuple(map(ids.index, map(int, text.split()))),
 }
-_NUMBER = re.compile("0|[1-9][0-9]{0,11}")
-_FLOAT = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
-def _parsed(stored: _Stored, text: str, node_count: int) -> Any:
-    """The field's value, or None if no value would be stored as `text`."""
-    if stored.kind in ("text", "family"):
-        return text
-    if stored.kind == "flag":
-        return text == stored.word or None
-    if stored.kind == "number":
-        return float(text) if _FLOAT.fullmatch(text) and str(float(text)) == text else None
-    words = tuple(text.split(" ")) if text else ()
-    if stored.kind == "words":
-        return words
-    if stored.kind == "count":
-        return int(text) if _NUMBER.fullmatch(text) else None
-    if not all(_NUMBER.fullmatch(word) and int(word) < node_count for word in words):
-        return None
-    if stored.kind == "nodes":
-        return tuple(map(int, words))
-    return int(text) if len(words) == 1 else None
+def _text(stored: Field[Any], value: object) -> str:
+    words = value if isinstance(value, tuple) else [stored.metadata.get("word", value)]
+    return " ".join(map(str, words))
+
+
+def _parsed(stored: Field[Any], text: str, node_count: int) -> Any:
+    """The value that is stored as exactly this text, or None if there is no such value."""
+    with suppress(ValueError):
+        value = _PARSERS[stored.type](text, range(node_count))
+        if _text(stored, value) == text:
+            return value
+    return None

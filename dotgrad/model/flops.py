@@ -10,12 +10,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from dotgrad.base.wording import listed
 from dotgrad.model import ops
 from dotgrad.model.calls import CallGraph, call_graph
-from dotgrad.model.graph import PLAIN_EDGE, Graph
+from dotgrad.model.derived import once_per_graph
+from dotgrad.model.graph import Graph
 
 Sizes = Sequence[int]
 
@@ -34,8 +36,8 @@ class Flops(NamedTuple):
     unknown: Counter[str]
 
 
-class _Call(NamedTuple):
-    """`taken` has the shape of each operand by its slot. A constant operand is not there."""
+class _Operation(NamedTuple):
+    """One call. `taken` has the shape of each operand by its slot, but no constant."""
 
     taken: dict[int, Sizes]
     weights: list[Sizes]
@@ -43,19 +45,16 @@ class _Call(NamedTuple):
     arguments: dict[str, str]
 
 
+@once_per_graph
 def flops_of(stored: Graph) -> Flops:
     flops, calls = Flops({}, Counter()), call_graph(stored)
     for index, node in enumerate(calls.graph.nodes):
-        namespace, _, name = (node.op or "aten::").rpartition("::")
-        formula = _FORMULAS.get(re.sub("[123]d$", "", name.lstrip("_")))
-        if formula is None:
-            if namespace != "aten" or _HAS_PRODUCTS.search(name):
-                flops.unknown[name] += 1
+        if node.op is None or (formula := _formula(node.op)) is None:
             continue
         try:
             counts = formula(_described(calls, index))
-        except (LookupError, TypeError):  # An operand is a constant, or its shape is not known.
-            flops.unknown[name] += 1
+        except (LookupError, TypeError):  # Also if an operand is a constant, or has no shape.
+            flops.unknown[node.op.rpartition("::")[2]] += 1
             continue
         places = _products(stored, calls, index) if len(counts) > 1 else [calls.places[index]]
         for place, count in zip(places, counts, strict=True):
@@ -69,14 +68,27 @@ def unknown_costs(stored: Graph) -> str | None:
     return f"Not counted, as their FLOPs are unknown: {listed(names, most=12)}." if names else None
 
 
-def _described(calls: CallGraph, index: int) -> _Call:
-    node, taken = calls.graph.nodes[index], {}
-    for at, shape in enumerate(calls.operand_shapes(index)):
-        slot = calls.graph.details.get((index, at), PLAIN_EDGE).slot
-        taken[at if slot is None else slot] = shape
-    sources = (calls.graph.nodes[source] for source in calls.graph.inputs[index])
-    weights = [each.shape for each in sources if each.is_parameter]
-    return _Call(taken, weights, node.shape, node.arguments)  # type: ignore[arg-type]
+@lru_cache(maxsize=4096)
+def _formula(op: str) -> Callable[[_Operation], list[int]] | None:
+    """What counts the multiply-adds of a function; None if it multiplies no matrices."""
+    namespace, _, name = op.rpartition("::")
+    default = _unknown if namespace != "aten" or _HAS_PRODUCTS.search(name) else None
+    return _FORMULAS.get(re.sub("[123]d$", "", name.lstrip("_")), default)
+
+
+def _unknown(call: _Operation) -> list[int]:
+    raise LookupError
+
+
+def _described(calls: CallGraph, index: int) -> _Operation:
+    graph, taken, weights = calls.graph, {}, []
+    for at, source in enumerate(graph.inputs[index]):
+        several, result = calls.shapes.get(source, ()), graph.detail(index, at).result
+        shape = several[result] if result < len(several) else graph.nodes[source].shape
+        taken[graph.slot(index, at)] = shape
+        weights += [shape] if graph.nodes[source].is_parameter else []
+    node = graph.nodes[index]
+    return _Operation(taken, weights, node.shape, node.arguments)  # type: ignore[arg-type]
 
 
 def _products(stored: Graph, calls: CallGraph, index: int) -> list[int]:
@@ -87,32 +99,32 @@ def _products(stored: Graph, calls: CallGraph, index: int) -> list[int]:
     return [linear[0], core, linear[-1]]
 
 
-def _linear(call: _Call) -> list[int]:
+def _linear(call: _Operation) -> list[int]:
     return [math.prod(call.result) * (call.taken.get(0) or call.taken[1])[-1]]
 
 
-def _matmul(call: _Call, first: int = 0) -> list[int]:
+def _matmul(call: _Operation, first: int = 0) -> list[int]:
     inner = call.taken[first][-1] if first in call.taken else call.taken[first + 1][-2:][0]
     return [math.prod(call.result) * inner]
 
 
-def _grouped(call: _Call) -> list[int]:
+def _grouped(call: _Operation) -> list[int]:
     left, right = call.taken[0], call.taken[1]
     return _matmul(call) if max(len(left), len(right)) > 2 else [math.prod(left) * right[-1]]
 
 
-def _attention(call: _Call) -> list[int]:
+def _attention(call: _Operation) -> list[int]:
     depth, keys = call.taken[0][-1], (call.taken.get(1) or call.taken[2])[-2]
     return [math.prod(call.result[:-1]) * keys * (depth + call.result[-1])]
 
 
-def _multi_head(call: _Call) -> list[int]:
+def _multi_head(call: _Operation) -> list[int]:
     inputs, width = [call.taken[slot] for slot in range(3)], call.result[-1]
     outputs = math.prod(call.result)
     return [sum(map(math.prod, inputs)) * width, 2 * outputs * inputs[1][0], outputs * width]
 
 
-def _recurrent(call: _Call) -> list[int]:
+def _recurrent(call: _Operation) -> list[int]:
     """Every weight matrix is applied once to each item of each sequence."""
     matrices = sum(math.prod(shape) for shape in call.weights if len(shape) == 2)
     if not matrices:  # They are computed, as under weight normalisation.
@@ -120,7 +132,7 @@ def _recurrent(call: _Call) -> list[int]:
     return [math.prod(call.taken[0][:-1]) * matrices]
 
 
-def _einsum(call: _Call) -> list[int]:
+def _einsum(call: _Operation) -> list[int]:
     """From left to right, as torch does without `opt_einsum`. Only a sum makes it a product."""
     left, _, result = call.arguments["equation"].partition("->")
     terms, sizes = left.split(","), dict[str, int]()
@@ -141,11 +153,11 @@ def _einsum(call: _Call) -> list[int]:
     return [count]
 
 
-def _tensordot(call: _Call) -> list[int]:
+def _tensordot(call: _Operation) -> list[int]:
     return [math.isqrt(math.prod([*call.taken[0], *call.taken[1], *call.result]))]
 
 
-_FORMULAS: dict[str, Callable[[_Call], list[int]]] = {
+_FORMULAS: dict[str, Callable[[_Operation], list[int]]] = {
     "linear": _linear,
     "bilinear": lambda call: [math.prod(call.result) * math.prod(call.taken[2][1:])],
     **dict.fromkeys(("matmul", "mv", "dot", "vdot"), _matmul),

@@ -87,13 +87,10 @@ def without_edges(graph: Graph, nodes: Container[int]) -> Graph:
 
 def _edges_into(graph: Graph, target: int) -> list[tuple[int, EdgeDetail]]:
     """Each source, with a detail that states its slot."""
-    details = (
-        graph.details.get((target, at), PLAIN_EDGE) for at in range(len(graph.inputs[target]))
-    )
-    slotted = (
-        each._replace(slot=at) if each.slot is None else each for at, each in enumerate(details)
-    )
-    return list(zip(graph.inputs[target], slotted, strict=True))
+    return [
+        (source, EdgeDetail(graph.slot(target, at), *graph.detail(target, at)[1:]))
+        for at, source in enumerate(graph.inputs[target])
+    ]
 
 
 def _set_edges(graph: Graph, target: int, edges: list[tuple[int, EdgeDetail]]) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from dotgrad.base.errors import DotgradError
@@ -174,6 +175,15 @@ class Graph(Drawable):
                     link.source, target, at, link.kind, link.inferred, link.label, link.result
                 )
 
+    def detail(self, target: int, position: int) -> EdgeDetail:
+        """The detail of the edge from `inputs[target][position]`."""
+        return self.details.get((target, position), PLAIN_EDGE)
+
+    def slot(self, target: int, position: int) -> int:
+        """The argument position of that edge."""
+        slot = self.details.get((target, position), PLAIN_EDGE).slot
+        return position if slot is None else slot
+
     def edge_count(self) -> int:
         return sum(map(len, self.inputs)) + len(self.links)
 
@@ -209,29 +219,28 @@ class Graph(Drawable):
         for target, position in self.details:
             if target not in ids or position not in range(len(self.inputs[target])):
                 yield f"node {target} has no input {position}"
-        if not all(source in ids for sources in self.inputs for source in sources):
-            yield "an input is no node"
         for target in {target for target, _ in self.details}:
-            slots = [self._slot(target, position) for position in range(len(self.inputs[target]))]
+            slots = [self.slot(target, position) for position in range(len(self.inputs[target]))]
             if slots != sorted(set(slots)):
                 yield f"the inputs of node {target} are out of order"
-        if any(link.source not in ids or link.target not in ids for link in self.links):
-            yield "a link ends at no node"
-        if any(output not in ids for output in self.outputs):
-            yield "an output is no node"
+        references = {
+            "an input": self.inputs,
+            "the end of a link": [link[:2] for link in self.links],
+            "an output": [self.outputs],
+            "an op of a call": [call.ops for call in self.calls],
+        }
+        for what, rows in references.items():
+            if not all(map(ids.__contains__, chain.from_iterable(rows))):
+                yield f"{what} is not a node"
         for index, node in enumerate(self.nodes):
             if node.kind in ("op", "forward") and node.op is None:
                 yield f"op {index} has no name"
         for index, call in enumerate(self.calls):
-            if not call.ops or any(op not in ids for op in call.ops):
+            if not call.ops:
                 yield f"call {index} made no node"
             if any(not -index <= source < len(ids) for source, _, _ in call.operands):
-                yield f"an operand of call {index} is no node and no earlier call"
+                yield f"an operand of call {index} is neither a node nor an earlier call"
         yield from self._scope_faults()
-
-    def _slot(self, target: int, position: int) -> int:
-        slot = self.details.get((target, position), PLAIN_EDGE).slot
-        return position if slot is None else slot
 
     def _scope_faults(self) -> Iterator[str]:
         if not self.scopes:

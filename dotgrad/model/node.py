@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 Kind = Literal["op", "leaf", "output", "saved", "value", "forward"]
 Role = Literal["parameter", "input", "buffer"]
@@ -11,6 +11,7 @@ Status = Literal["frozen", "unused", "detached", "hidden"]
 Shape = tuple[int | None, ...]
 # A tensor's norm, then its projections on fixed random directions. Infinity is "not finite".
 Sketch = tuple[float, ...]
+Share = Annotated[float, "from 0 to 1"]
 
 # Stands for an argument or attribute that may come from the data, and so is never stored.
 DATA = "<data>"
@@ -27,7 +28,7 @@ class Gradient(NamedTuple):
     finite: bool = True
     rms: float | None = None
     max_abs: float | None = None
-    zero_share: float | None = None
+    zero_share: Share | None = None
 
     @property
     def size(self) -> float | None:

@@ -1,166 +1,37 @@
 """The stored form of a graph: networkx node-link data, shared by JSON and by whole-graph DOT.
 
-Stored files must open in every later release. Add fields freely; to change the meaning of one,
-raise `VERSION` and migrate older graphs in `migration`.
+Stored files must open in every later release. A new field of `Node` or `Run` is stored without a
+change here. To change the meaning of one, raise `VERSION` and convert older graphs in `migration`.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
-from dotgrad.model.findings import Finding, Severity, Skip
+from dotgrad.model.findings import Finding
 from dotgrad.model.flow import has_forward_flow
 from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope
 from dotgrad.model.invocations import Invocation, Named
 from dotgrad.model.migration import migrated
-from dotgrad.model.node import Constant, Gradient, Kind, Node, Role, Shape, Sketch, Status, Time
+from dotgrad.model.node import Constant, Node, Shape
 from dotgrad.model.run import Point, Run
+from dotgrad.model.typed_json import Reader, count, finite, read_fields, reader_of, text, typed
 
 FORMAT = "dotgrad"
 VERSION = 2
 
 Record = dict[str, Any]
 
+# A call stores these only where they differ from those of the last node that it made.
 _SHARED_WITH_CALLS = ("shape", "dtype", "device", "module", "call", "source")
-
-
-def node_records(graph: Graph) -> list[Record]:
-    """Those of all nodes. A call stands in the record of the last node that it made."""
-    records = [node_record(graph, index) for index in range(len(graph.nodes))]
-    for index, call in enumerate(graph.calls):
-        record = _call_record(call, index, graph.nodes[call.ops[-1]])
-        records[call.ops[-1]].setdefault("calls", []).append(record)
-    return records
-
-
-def node_record(graph: Graph, index: int) -> Record:
-    """The known facts of one node."""
-    record = _node_record(graph.nodes[index], index)
-    if index in graph.scopes:
-        record["scope"] = list(graph.scopes[index])
-    return record
-
-
-def _node_record(node: Node, index: int) -> Record:
-    record: Record = {"id": index}
-    for key, value in zip(Node._fields, node, strict=True):
-        if value is not None and (value != () or key == "shape"):
-            record[key] = list(value) if type(value) is tuple else value
-    if node.attrs:
-        record["attrs"] = dict(node.attrs)
-    if node.grad is not None:
-        shape = None if node.grad.shape is None else list(node.grad.shape)
-        record["grad"] = node.grad._asdict() | {"shape": shape}
-    for key in ("values", "grad_values") if node.values or node.grad_values else ():
-        if key in record:
-            record[key] = list(map(_statistic, record[key]))
-    if node.time is not None:
-        record["time"] = node.time._asdict()
-    if node.constants:
-        record["constants"] = {name: _constant_record(each) for name, each in node.constants}
-    return record
-
-
-def _constant_record(constant: Constant) -> Record:
-    record = constant._asdict() | {"sketch": [*map(_statistic, constant.sketch or ())]}
-    return {key: list(x) if type(x) is tuple else x for key, x in record.items() if x}
-
-
-def _call_record(call: Call, index: int, last: Node) -> Record:
-    """It leaves out what the record of its `last` node says."""
-    node = call.node
-    record = {
-        "id": index,
-        "function": node.op,
-        "arguments": dict(node.attrs),
-        "defaults": dict(node.defaults or ()),
-        "constants": {name: _constant_record(each) for name, each in node.constants},
-        "operands": [list(operand) for operand in call.operands],
-        "ops": list(call.ops[:-1]),
-        "shapes": [None if shape is None else list(shape) for shape in call.shapes],
-        "mode": call.mode,
-    }
-    record = {key: value for key, value in record.items() if value or key == "id"}
-    for key in _SHARED_WITH_CALLS if node.kind != "output" else ():
-        if (value := getattr(node, key)) != getattr(last, key):
-            record[key] = list(value) if type(value) is tuple else value
-    return record
-
-
-def edge_record(edge: Edge) -> Record:
-    record = edge._asdict()
-    if edge.label is None:
-        del record["label"]
-    if not edge.result:
-        del record["result"]
-    return record
-
-
-def graph_record(graph: Graph) -> Record:
-    """What belongs to the graph as a whole."""
-    record = {
-        "title": graph.title,
-        "outputs": graph.outputs,
-        "classes": graph.classes,
-        "facts": graph.facts.strings(),
-        "caveats": graph.caveats,
-        "invocations": list(map(_invocation_record, graph.invocations)),
-        "undirected": not graph.directed,
-        "run": graph.run and _run_record(graph.run),
-    }
-    return {key: value for key, value in record.items() if value}
-
-
-def _invocation_record(invocation: Invocation) -> Record:
-    parent, name, is_module, ops, arguments, results = invocation
-    names = {"arguments": [*map(list, arguments)], "results": [*map(list, results)]}
-    record = {"parent": parent, "module" if is_module else "function": name}
-    return record | {key: value for key, value in ({"ops": list(ops)} | names).items() if value}
-
-
-def _invocation(record: Record, ids: dict[object, int]) -> Invocation:
-    arguments, results = (
-        tuple(Named(_text(name), ids[node], _count(result)) for name, node, result in each)
-        for each in (record.get("arguments", ()), record.get("results", ()))
-    )
-    name = _text(record["module" if "module" in record else "function"])
-    ops = tuple(ids[op] for op in record.get("ops", ()))
-    return Invocation(
-        _typed(record["parent"], int), name, "module" in record, ops, arguments, results
-    )
-
-
-def finding_record(finding: Finding) -> Record:
-    return {key: value for key, value in finding._asdict().items() if value is not None}
-
-
-def _run_record(run: Run) -> Record:
-    def series(table: dict[str, list[Point]]) -> Record:
-        return {
-            name: [[step, _statistic(value)] for step, value in points]
-            for name, points in table.items()
-        }
-
-    return vars(run) | {
-        "losses": series(run.losses),
-        "gradients": series(run.gradients),
-        "updates": series(run.updates),
-        "rates": series(run.rates),
-        "findings": [*map(finding_record, run.findings)],
-        "checked": [{"rules": rules, "steps": steps} for rules, steps in run.checked],
-        "skipped": [skip._asdict() for skip in run.skipped],
-    }
-
-
-def version_of(graph: Graph) -> int:
-    """The oldest version that holds the graph, so that older releases read what they can."""
-    return 2 if graph.run or has_forward_flow(graph) else 1
+_shared_values = attrgetter(*_SHARED_WITH_CALLS)
 
 
 def graph_to_data(graph: Graph) -> Record:
@@ -173,6 +44,110 @@ def graph_to_data(graph: Graph) -> Record:
         "nodes": node_records(graph),
         "edges": [edge_record(edge) for edge in graph.edges()],
     }
+
+
+def version_of(graph: Graph) -> int:
+    """The oldest version that holds the graph, so that older releases read what they can."""
+    return 2 if graph.run or has_forward_flow(graph) else 1
+
+
+def graph_record(graph: Graph) -> Record:
+    """What belongs to the graph as a whole."""
+    return _without_empty(
+        title=graph.title,
+        outputs=graph.outputs,
+        classes=graph.classes,
+        facts=graph.facts.strings(),
+        caveats=graph.caveats,
+        invocations=list(map(_invocation_record, graph.invocations)),
+        undirected=not graph.directed,
+        run=graph.run and _run_record(graph.run),
+    )
+
+
+def node_records(graph: Graph) -> list[Record]:
+    """The records of all nodes. Each call is in the record of the last node that it made."""
+    records = [node_record(graph, index) for index in range(len(graph.nodes))]
+    for index, call in enumerate(graph.calls):
+        record = {"id": index} | _call_record(call, graph.nodes[call.ops[-1]])
+        records[call.ops[-1]].setdefault("calls", []).append(record)
+    return records
+
+
+def node_record(graph: Graph, index: int) -> Record:
+    record: Record = {"id": index}
+    for key, value in zip(Node._fields, graph.nodes[index], strict=True):
+        if value is not None and (value != () or key == "shape"):
+            record[key] = _WRITERS.get(key, _plain)(value) if isinstance(value, tuple) else value
+    if index in graph.scopes:
+        record["scope"] = list(graph.scopes[index])
+    return record
+
+
+def edge_record(edge: Edge) -> Record:
+    source, target, slot, kind, inferred, label, result = edge
+    record = {"source": source, "target": target, "slot": slot, "kind": kind, "inferred": inferred}
+    if label is not None:
+        record["label"] = label
+    return record | {"result": result} if result else record
+
+
+def finding_record(finding: Finding) -> Record:
+    return {key: value for key, value in finding._asdict().items() if value is not None}
+
+
+def _call_record(call: Call, last: Node) -> Record:
+    node = call.node
+    record = _without_empty(
+        function=node.op,
+        arguments=dict(node.attrs),
+        defaults=dict(node.defaults or ()),
+        constants=node.constants and _constant_records(node.constants),
+        operands=[*map(list, call.operands)],
+        ops=list(call.ops[:-1]),
+        shapes=call.shapes and _plain(call.shapes),
+        mode=call.mode,
+    )
+    if node.kind != "output" and _shared_values(node) != _shared_values(last):
+        differing = [key for key in _SHARED_WITH_CALLS if getattr(node, key) != getattr(last, key)]
+        record |= {key: _plain(getattr(node, key)) for key in differing}
+    return record
+
+
+def _constant_records(constants: tuple[tuple[str, Constant], ...]) -> Record:
+    return {name: _without_empty(**_plain(constant)) for name, constant in constants}
+
+
+def _invocation_record(invocation: Invocation) -> Record:
+    parent, name, is_module, ops, arguments, results = invocation
+    return {"parent": parent, "module" if is_module else "function": name} | _without_empty(
+        ops=list(ops), arguments=[*map(list, arguments)], results=[*map(list, results)]
+    )
+
+
+def _run_record(run: Run) -> Record:
+    record: Record = _plain(vars(run))
+    record["findings"] = [*map(finding_record, run.findings)]
+    record["checked"] = [{"rules": rules, "steps": steps} for rules, steps in run.checked]
+    return record
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON holds it."""
+    if hasattr(value, "_asdict") and not isinstance(value, Point):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return finite(value) if isinstance(value, float) else value
+
+
+def _without_empty(**record: Any) -> Record:
+    return {key: value for key, value in record.items() if value}
+
+
+_WRITERS: dict[str, Reader] = {"shape": list, "attrs": dict, "constants": _constant_records}
 
 
 def check_version(version: object) -> None:
@@ -191,22 +166,30 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
     builder = GraphBuilder()
     place = "the file"
     try:
-        nodes, edges = _typed(data["nodes"], list), _typed(data["edges"], list)
+        nodes, edges = typed(data["nodes"], list), typed(data["edges"], list)
         limits.EDGES.enforce(len(edges))
         ids: dict[object, int] = {}
         for index, record in enumerate(nodes):
             place = f"node {index}"
-            if ids.setdefault(record["id"], builder.add(_node(record))) != index:
+            is_grouped = record.get("inferred") is not None  # `group` added the module.
+            fields = read_fields(Node, record | {"module": None} if is_grouped else record)
+            builder.add(Node(fields.pop("kind"), **fields))
+            if ids.setdefault(record["id"], index) != index:
                 raise ValueError(f"the id {record['id']!r} is used twice")
         place = "a node's scope"
         for index, record in enumerate(nodes):
             if "scope" in record:
                 owner, branch = record["scope"]
-                builder.graph.scopes[index] = Scope(ids[owner], _count(branch))
+                builder.graph.scopes[index] = Scope(ids[owner], count(branch))
         place = "a call"
-        builder.graph.calls = _calls(nodes, builder.graph.nodes, ids)
+        calls = {
+            count(call["id"]): _call(call, last, builder.graph.nodes[last], ids)
+            for last, record in enumerate(nodes)
+            for call in record.get("calls", ())
+        }
+        builder.graph.calls = [calls[index] for index in range(len(calls))]
         place = "an edge"
-        for record in sorted(edges, key=lambda record: _count(record.get("slot", 0))):
+        for record in sorted(edges, key=lambda record: count(record.get("slot", 0))):
             _add_edge(builder, ids[record["source"]], ids[record["target"]], record)
         place = "the graph's description"
         _describe(builder.graph, data.get("graph", {}), ids)
@@ -219,88 +202,50 @@ def graph_from_data(data: Mapping[str, Any]) -> Graph:
     return migrated(graph)
 
 
-def _node(record: Record) -> Node:
-    is_grouped = record.get("inferred") is not None  # `group` added the module.
-    known = record | {"module": None} if is_grouped else record
-    return Node(_choice(Kind)(record["kind"]), **_fields(known, _NODE_FIELDS))
-
-
-def _fields(record: Record, readers: Mapping[str, Callable[[Any], Any]]) -> Record:
-    """The fields that have a value and a reader. An error names its field."""
-    fields = {}
-    for key, value in record.items():
-        if value is not None and key in readers:
-            try:
-                fields[key] = readers[key](value)
-            except (AttributeError, TypeError, ValueError) as error:
-                raise ValueError(f"in `{key}`, {error}") from None
-    return fields
-
-
-def _calls(records: list[Record], nodes: list[Node], ids: dict[object, int]) -> list[Call]:
-    calls = {}
-    for last, record in enumerate(records):
-        for each in record.get("calls", ()):
-            operands = (
-                Operand(source if source < 0 else ids[source], _count(slot), _count(result))
-                for source, slot, result in each.get("operands", ())
-            )
-            calls[_count(each["id"])] = Call(
-                _call_node(each, nodes[last]),
-                tuple(operands),
-                (*[ids[op] for op in each.get("ops", ())], last),
-                tuple(None if shape is None else _shape(shape) for shape in each.get("shapes", ())),
-                _text(each["mode"]) if "mode" in each else None,
-            )
-    return [calls[index] for index in range(len(calls))]
-
-
-def _call_node(record: Record, last: Node) -> Node:
-    if last.kind == "output":
-        return Node("output")
-    shared = {key: getattr(last, key) for key in _SHARED_WITH_CALLS}
-    for key in shared.keys() & record.keys():
-        shared[key] = None if record[key] is None else _NODE_FIELDS[key](record[key])
-    return Node(
-        "op",
-        _text(record["function"]),
-        attrs=_pairs(record.get("arguments", {})),
-        defaults=_pairs(record.get("defaults", {})),
-        constants=_constants(record.get("constants", {})),
-        **shared,
-    )
-
-
-def _constants(table: Any) -> tuple[tuple[str, Constant], ...]:
-    return tuple(
-        (_text(name), Constant(**{key: read(each[key]) for key, read in _CONSTANT if key in each}))
-        for name, each in _typed(table, dict).items()
+def _call(record: Record, index: int, last: Node, ids: dict[object, int]) -> Call:
+    """`last` is the last node that the call made, and `index` is its number."""
+    node = Node("output")
+    if last.kind != "output":
+        fields = dict(zip(_SHARED_WITH_CALLS, _shared_values(last), strict=True))
+        fields |= dict.fromkeys(fields.keys() & record.keys())  # A call may store a None.
+        fields |= read_fields(Node, record | {"attrs": record.get("arguments")})
+        node = Node("op", text(record["function"]), defaults=fields.pop("defaults", ()), **fields)
+    operands = [
+        Operand(source if typed(source, int) < 0 else ids[source], count(slot), count(result))
+        for source, slot, result in record.get("operands", ())
+    ]
+    return Call(
+        node,
+        tuple(operands),
+        (*map(ids.__getitem__, record.get("ops", ())), index),
+        reader_of(tuple[Shape | None, ...])(record["shapes"]) if "shapes" in record else (),
+        text(record["mode"]) if "mode" in record else None,
     )
 
 
 def _add_edge(builder: GraphBuilder, source: int, target: int, record: Record) -> None:
-    kind = record.get("kind", "data")
-    inferred = _typed(record.get("inferred", False), bool)
-    label = _text(record["label"]) if "label" in record else None
-    result = _count(record.get("result", 0))
-    if kind in ("saved", "view"):
-        builder.graph.links.append(Link(source, target, kind, inferred))
+    kind, slot = record.get("kind", "data"), record.get("slot")
+    inferred = typed(record.get("inferred", False), bool)
+    label = text(record["label"]) if "label" in record else None
+    result = count(record["result"]) if "result" in record else 0
+    if kind == "data":
+        builder.connect(source, target, EdgeDetail(slot, inferred, label, result))
     elif kind == "forward":
-        slot = record.get("slot", 0)
-        builder.graph.links.append(Link(source, target, kind, inferred, slot, label, result))
-    elif kind == "data":
-        builder.connect(source, target, EdgeDetail(record.get("slot"), inferred, label, result))
+        builder.graph.links.append(Link(source, target, kind, inferred, slot or 0, label, result))
+    elif kind in ("saved", "view"):
+        builder.graph.links.append(Link(source, target, kind, inferred))
     else:
-        raise ValueError(f"{kind!r} is no kind of edge")
+        raise ValueError(f"{kind!r} is not a kind of edge")
 
 
 def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
-    graph.title = _text(record["title"]) if "title" in record else None
+    strings = reader_of(dict[str, str])
+    graph.title = text(record["title"]) if "title" in record else None
     if "outputs" in record:
         graph.outputs = [ids[output] for output in record["outputs"]]
-    graph.classes = dict(_pairs(record.get("classes", {})))
-    graph.facts = Facts.from_strings(dict(_pairs(record.get("facts", {}))), len(graph.nodes))
-    graph.caveats = list(_texts(record.get("caveats", [])))
+    graph.classes = strings(record.get("classes", {}))
+    graph.facts = Facts.from_strings(strings(record.get("facts", {})), len(graph.nodes))
+    graph.caveats = reader_of(list[str])(record.get("caveats", []))
     graph.invocations = [_invocation(each, ids) for each in record.get("invocations", ())]
     if any(not 0 <= each.parent < at for at, each in enumerate(graph.invocations) if at):
         raise ValueError("an invocation does not follow its caller")
@@ -308,138 +253,19 @@ def _describe(graph: Graph, record: Record, ids: dict[object, int]) -> None:
     graph.run = _run(record["run"], ids) if "run" in record else None
 
 
+def _invocation(record: Record, ids: dict[object, int]) -> Invocation:
+    arguments, results = (
+        tuple([Named(text(name), ids[node], count(result)) for name, node, result in each])
+        for each in (record.get("arguments", ()), record.get("results", ()))
+    )
+    is_module = "module" in record
+    name = text(record["module" if is_module else "function"])
+    ops = tuple(map(ids.__getitem__, record.get("ops", ())))
+    return Invocation(typed(record["parent"], int), name, is_module, ops, arguments, results)
+
+
 def _run(record: Record, ids: dict[object, int]) -> Run:
-    def series(table: Any) -> dict[str, list[Point]]:
-        return {_text(name): [*map(_point, points)] for name, points in table.items()}
-
-    return Run(
-        steps=_count(record["steps"]),
-        shown_step=_count(record["shown_step"]),
-        ending=None if record["ending"] is None else _text(record["ending"]),
-        losses=series(record["losses"]),
-        gradients=series(record["gradients"]),
-        findings=[_finding(each, ids) for each in record["findings"]],
-        skipped=[Skip(_texts(each["rules"]), _text(each["reason"])) for each in record["skipped"]],
-        ignored=_count(record["ignored"]),
-        checked=[
-            Skip(_texts(one["rules"]), _text(one["steps"])) for one in record.get("checked", ())
-        ],
-        **_fields(record, {"ignoring": _texts, "updates": series, "rates": series}),
-        **_fields(record, dict.fromkeys(("script", "error", "error_source"), _text)),
-    )
-
-
-def _point(pair: Any) -> Point:
-    step, value = pair
-    number = _statistic(value)
-    return Point(_count(step), math.inf if number is None else number)
-
-
-def _finding(record: Record, ids: dict[object, int]) -> Finding:
-    return Finding(
-        _text(record["rule"]),
-        _choice(Severity)(record["severity"]),
-        _text(record["where"]),
-        _text(record["text"]),
-        tuple(ids[node] for node in record["nodes"]),
-        _texts(record["places"]),
-        _text(record["source"]) if "source" in record else None,
-        _count(record["step"]) if "step" in record else None,
-    )
-
-
-def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value
-
-
-def _text(value: Any) -> str:
-    text: str = _typed(value, str)
-    if len(text) > 100:
-        limits.LABEL_LENGTH.enforce(len(text))
-    return text
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, _typed(value, list)))
-
-
-def _pairs(value: Any) -> tuple[tuple[str, str], ...]:
-    return tuple((_text(key), _text(text)) for key, text in _typed(value, dict).items())
-
-
-def _count(value: Any) -> int:
-    if not 0 <= _typed(value, int) < 2**63:
-        raise ValueError(f"{value} cannot be a count")
-    return int(value)
-
-
-def _shape(value: Any) -> Shape:
-    return tuple(None if size is None else _count(size) for size in _typed(value, list))
-
-
-def _statistic(value: Any) -> float | None:
-    return None if value is None or not math.isfinite(value) else float(value)
-
-
-def _magnitude(value: Any, most: float = math.inf) -> float | None:
-    number = _statistic(value)
-    if number is not None and not 0 <= number <= most:
-        raise ValueError(f"{number:g} is {'negative' if number < 0 else f'above {most:g}'}")
-    return number
-
-
-def _gradient(record: Any) -> Gradient:
-    return Gradient(**_fields(record, _GRADIENT_FIELDS))
-
-
-def _sketch(value: Any) -> Sketch:
-    return tuple(math.inf if x is None else x for x in map(_statistic, _typed(value, list)))
-
-
-def _time(record: Any) -> Time:
-    seconds = _fields(record, dict.fromkeys(Time._fields, _magnitude))
-    return Time(**{name: value or 0.0 for name, value in seconds.items()})
-
-
-def _choice(literal: Any) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if value not in literal.__args__:
-            raise ValueError(f"{value!r} is none of {', '.join(get_args(literal))}")
-        return value
-
-    return check
-
-
-_GRADIENT_FIELDS: dict[str, Callable[[Any], Any]] = {
-    "norm": _magnitude,
-    "shape": _shape,
-    "finite": lambda value: _typed(value, bool),
-    "rms": _magnitude,
-    "max_abs": _magnitude,
-    "zero_share": lambda value: _magnitude(value, 1),
-}
-_NODE_FIELDS: dict[str, Callable[[Any], Any]] = {
-    "op": _text,
-    "name": _text,
-    "shape": _shape,
-    "dtype": _text,
-    "device": _text,
-    "module": _text,
-    "call": _count,
-    "source": _text,
-    "saved_bytes": _count,
-    "attrs": _pairs,
-    "grad": _gradient,
-    "role": _choice(Role),
-    "status": _choice(Status),
-    "aliases": _texts,
-    "time": _time,
-    "values": _sketch,
-    "grad_values": _sketch,
-    "constants": _constants,
-}
-_CONSTANT: list[tuple[str, Callable[[Any], Any]]] = list(
-    zip(Constant._fields, (_shape, _text, _sketch, _text, _text, _texts), strict=True)
-)
+    checked = [each | {"reason": each["steps"]} for each in record.get("checked", ())]
+    run: Run = reader_of(Run)(record | {"checked": checked})
+    findings = [x._replace(nodes=tuple(ids[node] for node in x.nodes)) for x in run.findings]
+    return replace(run, findings=findings)
