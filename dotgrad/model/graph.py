@@ -223,7 +223,7 @@ class Graph(Drawable):
             slots = [self.slot(target, position) for position in range(len(self.inputs[target]))]
             if slots != sorted(set(slots)):
                 yield f"the inputs of node {target} are out of order"
-        references = {
+        references: dict[str, Sequence[Sequence[int]]] = {
             "an input": self.inputs,
             "the end of a link": [link[:2] for link in self.links],
             "an output": [self.outputs],

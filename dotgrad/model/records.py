@@ -85,11 +85,12 @@ def node_record(graph: Graph, index: int) -> Record:
 
 
 def edge_record(edge: Edge) -> Record:
-    source, target, slot, kind, inferred, label, result = edge
-    record = {"source": source, "target": target, "slot": slot, "kind": kind, "inferred": inferred}
-    if label is not None:
-        record["label"] = label
-    return record | {"result": result} if result else record
+    record = edge._asdict()
+    if edge.label is None:
+        del record["label"]
+    if not edge.result:
+        del record["result"]
+    return record
 
 
 def finding_record(finding: Finding) -> Record:
