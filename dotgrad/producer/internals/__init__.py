@@ -135,9 +135,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
+def foreach_norm(
+    tensors: list[torch.Tensor], dtype: torch.dtype, order: float = 2
+) -> Sequence[torch.Tensor]:
     """One kernel for dense tensors of one device and type."""
-    return torch._foreach_norm(tensors, 2, dtype)
+    return torch._foreach_norm(tensors, order, dtype)
 
 
 def foreach_sub(first: list[torch.Tensor], second: list[torch.Tensor]) -> Sequence[torch.Tensor]:
