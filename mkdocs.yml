@@ -1,5 +1,5 @@
 site_name: dotgrad
-site_description: Fold, diff and debug PyTorch autograd graphs
+site_description: Draw, compare and debug PyTorch models
 # So that the built pages also open from a folder, with no server.
 use_directory_urls: false
 plugins:
@@ -8,9 +8,29 @@ plugins:
 theme:
   name: readthedocs
   highlightjs: false
+  navigation_depth: 2
+extra_css: [style.css]
+validation:
+  anchors: warn
 nav:
   - Home: index.md
   - gallery.md
-  - Getting a graph: [export.md, inputs.md, listings.md]
-  - Using it: [pictures.md, layers.md, diff.md, gradients.md, watch.md, check.md, top.md, reports.md, embedding.md]
-  - Reference: [formats.md, limits.md, performance.md, architecture.md]
+  - Tasks: [draw.md, compare.md, port.md, cost.md, debug.md, paste.md, embed.md]
+  - Reference:
+      - reference/options.md
+      - reference/rules.md
+      - reference/python.md
+      - reference/models.md
+      - reference/figures.md
+      - reference/layers.md
+      - reference/diff.md
+      - reference/git.md
+      - reference/watch.md
+      - reference/measuring.md
+      - reference/reports.md
+      - reference/inputs.md
+      - reference/listings.md
+      - reference/formats.md
+      - reference/limits.md
+      - reference/performance.md
+      - reference/architecture.md

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from dotgrad.writers.exchange import to_networkx as to_networkx
     from dotgrad.writers.exchange import to_pydot as to_pydot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES_BY_MODULE = {
     "api.files": ["read", "read_all", "render", "write"],

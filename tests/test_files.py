@@ -178,7 +178,7 @@ def test_a_model_that_changes_folder_does_not_move_the_output(tmp_path):
 def test_the_manuals_git_recipes_on_added_empty_and_deleted_files(monkeypatch):
     need_program("git")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
-    manual = (ROOT / "docs/diff.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/git.md").read_text(encoding="utf-8")
     recipes = re.findall(r"(?m)^(?:git config|echo '\*\.dot).*", manual)
     history = ["true", ": > m.dot", "echo '<<<' > m.dot", "cp net.dot m.dot", "rm m.dot"]
     commit = "git -c user.name=test -c user.email=test@test commit -q --allow-empty -m next"

@@ -9,7 +9,7 @@ import venv
 import pytest
 
 from tests.support import CORPUS, ROOT, need_program
-from tests.test_docs import BLOCK
+from tests.test_docs import EXAMPLE
 
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 
@@ -56,7 +56,7 @@ def test_wheel_sdist_and_git_url(checkout, tmp_path):
 
 
 def test_the_readmes_first_command(checkout, tmp_path):
-    _, command = BLOCK.search((ROOT / "README.md").read_text(encoding="utf-8")).groups()
+    command = EXAMPLE.search((ROOT / "README.md").read_text(encoding="utf-8"))["code"]
     shutil.copytree(checkout, tmp_path / "clone")
     run(need_program("bash"), "-ec", command, cwd=tmp_path / "clone")
     (picture,) = (tmp_path / "clone").glob("*.svg")
