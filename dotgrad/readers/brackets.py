@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from dotgrad.model.node import Shape
+
 # An unclosed string runs to the end, so that no match is ever tried twice.
 _STRING = re.compile(r'"(?:[^"\\]+|\\.?)*"?')
 _BRACKET = re.compile(r"[()\[\]]")
@@ -74,3 +76,13 @@ def arguments(text: str, unnamed: str) -> dict[str, str]:
         else:
             positional.append(argument)
     return ({unnamed: ", ".join(positional)} if positional else {}) | named
+
+
+def shape_of(sizes: str) -> Shape:
+    """A printed shape, given without its brackets. A size that is no number is None.
+
+    >>> shape_of("8L, s0, -1, 3,")
+    (8, None, None, 3)
+    """
+    digits = (size.removesuffix("L") for size in split(sizes))
+    return tuple(int(size) if size.isdecimal() and len(size) < 19 else None for size in digits)

@@ -1,4 +1,4 @@
-"""For inputs that list modules, but say nothing of their wiring, or nothing of their classes."""
+"""For inputs that list modules, but say nothing of their edges, or nothing of their classes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,21 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail
 from dotgrad.model.node import Node
 
+GUESSED = EdgeDetail(inferred=True)
+
 
 class Chain(GraphBuilder):
-    """Builds a graph in which each node is inferred to feed the next."""
+    """Builds a graph in which each node is guessed to feed the next."""
+
+    def __init__(self, *caveats: str) -> None:
+        super().__init__()
+        self.graph.caveats += caveats
 
     def append(self, node: Node, *parameters: Node) -> int:
         leaves = [self.add(parameter) for parameter in parameters]
         index = self.add(node)
         for previous in self.graph.outputs:
-            self.connect(previous, index, EdgeDetail(inferred=True))
+            self.connect(previous, index, GUESSED)
         for leaf in leaves:
             self.connect(leaf, index)
         self.graph.outputs = [index]

@@ -79,6 +79,11 @@ def portable(text: str) -> str:
     return _FOLDERS.sub("", _ADDRESS.sub("", text))
 
 
+def file_name(path: str) -> str:
+    """The end of a path that was printed on any system."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
 def lines_in(text: str) -> list[Line]:
     if not text.isascii():
         text = text.translate(_LOOKALIKES)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import codecs
 import io
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import IO
 
 from dotgrad.base import limits
@@ -66,6 +68,19 @@ class Source:
     def joined(self) -> str:
         """The texts of `lines` as one string, for what may span several."""
         return "\n".join(line.text for line in self.lines)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each line starts in `joined`."""
+        return [0, *accumulate(len(line.text) + 1 for line in self.lines)]
+
+    def line_at(self, offset: int) -> Line:
+        """The line that holds `joined[offset]`."""
+        return self.lines[bisect_right(self.offsets, offset) - 1]
+
+    def positions(self, start: int, end: int) -> range:
+        """The positions of the lines that hold `joined[start:end]`."""
+        return range(bisect_right(self.offsets, start) - 1, bisect_left(self.offsets, end))
 
     def with_text(
         self, text: str, prefix: str = "", worker: str = "", numbers: Sequence[int] = ()

@@ -21,6 +21,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import CONTAINERS
 from dotgrad.model.node import Node, Shape
+from dotgrad.readers.brackets import shape_of
 from dotgrad.readers.chains import Chain
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source, check_total
@@ -53,15 +54,14 @@ _BLOCKS = "torchsummary lists a block after its layers, so these rows may not be
 
 
 class _Row(NamedTuple):
-    """`parameters` is their number, or 0 for a module that has run before."""
+    """`parameters` is None for a module that has none or has run before."""
 
     depth: int
     class_name: str
     name: str | None
     shape: Shape | None
-    parameters: int
-    is_frozen: bool
-    is_flat: bool
+    parameters: Node | None
+    is_of_torchsummary: bool
 
 
 def recognises(source: Source) -> bool:
@@ -121,15 +121,16 @@ def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
         if found["depth"] or found["flat"]:
             raise _broken(line)
         return None
-    sizes = re.findall(r"-?\d{1,18}", (output or "").partition("]")[0])
+    sizes = (output or "").partition("]")[0].lstrip("[") if output != "--" else ""
+    number = int((count[2] or "0").replace(",", ""))
+    leaf = Node("leaf", shape=(number,), role="parameter", status="frozen" if count[1] else None)
     return _Row(
         int(found["depth"] or bool(found["flat"]) or len(found["branch"])),
         found["class"],
         found["name"],
-        tuple(None if size[0] == "-" else int(size) for size in sizes) if sizes else None,
-        max(0, int((count[2] or "0").replace(",", ""))),
-        is_frozen=bool(count[1]),
-        is_flat=bool(found["flat"]),
+        shape_of(sizes) or None,
+        leaf if number > 0 else None,
+        bool(found["flat"]),
     )
 
 
@@ -142,7 +143,7 @@ def _broken(line: Line) -> DotgradError:
 
 
 def _graph(rows: list[_Row]) -> Graph:
-    chain = Chain()
+    chain = Chain(_CHAIN)
     graph = chain.graph
     above: list[tuple[int, str]] = []
     siblings: Counter[tuple[str, str]] = Counter()
@@ -157,7 +158,8 @@ def _graph(rows: list[_Row]) -> Graph:
         above.append((row.depth, path))
         limits.NESTING.enforce(len(above))
         graph.classes[path] = row.class_name
-        parameters = [_parameters(row, path)] if row.parameters else []
+        leaf_name = f"{path}.parameters".lstrip(".")
+        parameters = [row.parameters._replace(name=leaf_name)] if row.parameters else []
         is_innermost = following is None or following.depth <= row.depth
         if is_innermost and (row.class_name not in CONTAINERS or row.shape or row.parameters):
             op = Node("op", row.class_name, shape=row.shape, module=path, call=calls[path] or None)
@@ -167,14 +169,7 @@ def _graph(rows: list[_Row]) -> Graph:
             chain.add(parameters[0])
     graph.title = graph.classes.get("")
     graph.facts.printed_settings = True
-    graph.caveats = [_CHAIN]
-    unknown = {row.class_name for row in rows if row.is_flat and not row.parameters}
+    unknown = {row.class_name for row in rows if row.is_of_torchsummary and not row.parameters}
     if blocks := sorted(name for name in unknown if ops.category(name) == "other"):
         graph.caveats.append(_BLOCKS.format(listed(blocks)))
     return chain.build()
-
-
-def _parameters(row: _Row, path: str) -> Node:
-    name = f"{path}.parameters".lstrip(".")
-    node = Node("leaf", name=name, shape=(row.parameters,), role="parameter")
-    return node._replace(status="frozen") if row.is_frozen else node

@@ -246,3 +246,19 @@ def test_layers_that_a_logger_has_sorted_as_text_are_put_back_in_order():
 
 def test_full_width_punctuation():
     assert read_norms(parse("a.weight grad_norm\uff1a0\uff0e25")) == {"a.weight": 0.25}
+
+
+@pytest.mark.parametrize("order", [list, reversed, sorted])
+@pytest.mark.parametrize(
+    "modules", [("stem", "mix", "head"), ("wte", "h.0", "h.1", "ln_f", "lm_head")]
+)
+def test_the_order_of_the_columns_does_not_change_the_chain(modules, order):
+    names = [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
+    graph = parse(table([f"grad_norm/{name}" for name in order(names)], [[1] * len(names)]))
+    assert graph.facts.records == modules
+    assert graph.nodes == parse(table([f"grad_norm/{n}" for n in names], [[1] * len(names)])).nodes
+
+
+def test_the_total_is_no_parameter_in_any_letter_case():
+    graph = parse("STEP,GRAD_2.0_NORM/A.WEIGHT_STEP,GRAD_2.0_NORM_TOTAL\n1,3,3")
+    assert read_norms(graph) == {"A.WEIGHT": 3}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.model.node import Node
 from dotgrad.readers.brackets import depth_change, parenthesised, split, without_strings
+from dotgrad.readers.dataflow import still_open
 from dotgrad.readers.fx.statements import Statement, statement_of
-from dotgrad.readers.lines import Line, portable
+from dotgrad.readers.lines import Line, file_name
+from dotgrad.readers.modules import layers, modules_in
 
 # What tells fx's output from a person's code: a count of users, a freed value, or a quoted type.
 _ONLY_IN_FX = re.compile(
@@ -27,10 +28,14 @@ _FORMATTING = re.compile(r"(?<=[(\[{])\n|,?\n(?=[)\]}])")
 _CLASS = re.compile(r"class ([\w<>]+)\(torch\.nn\.Module\):$")
 _TITLE = re.compile(r"={3,9} (.{1,200}?)(?:_[0-9a-f_]{36})? ={3,9}$")
 _POSITION = re.compile(r"File: (.{1,999}?:\d{1,9})(?: in |, |$)")
-_DECLARATION = re.compile(r"""(\w+)(?: ?: ?("[^"]*"|\w+\[[^\[\]]*\]))?""")
+_DECLARATION = re.compile(r"""\**(\w+)(?: ?: ?("[^"]*"|\w+\[[^\[\]]*\]))?""")
 _UNPACKING = re.compile(r"\(?([\w, ]+)\)? = \(?fx_pytree\.tree_flatten_spec\(")
 _KEY = re.compile(r"""(?<=[{ ])(?:'[^']{0,200}'|\w+): """)
 _RETURN = re.compile(r"return\b|output\s+\w+\s+output\s")
+_SIGNATURE = re.compile(
+    r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR|BUFFER_MUTATION) target='([^']+)'"
+)
+_OLD_SIGNATURE = re.compile(r"\.(\w+): \d>, arg=\w+\(name='(\w+)'\),")
 
 
 @dataclass
@@ -42,6 +47,8 @@ class Program:
         returned: None if the text stops early.
         is_listing: It comes from `print(graph)`, and is not Python.
         is_flattened: Its inputs are what the arguments of `forward` hold.
+        signature: For an ExportedProgram, by value, its kind and the tensor's name in the model.
+        layers, classes: By path, the modules that `print(traced)` lists above the code.
     """
 
     title: str | None
@@ -52,6 +59,38 @@ class Program:
     is_listing: bool = False
     is_flattened: bool = False
     understood: list[int] = field(default_factory=list)
+    signature: dict[str, tuple[str, str]] = field(default_factory=dict)
+    layers: dict[str | None, Node] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+
+    def take(self, text: str, source: str | None) -> bool:
+        """Add a statement. Returns False if the text is not one."""
+        self.is_listing = self.is_listing or text.startswith("%")
+        if returned := _RETURN.match(text):
+            self.returned = _KEY.sub("", text[returned.end() :])
+        elif text.startswith("def forward("):
+            self.statements += _declared(parenthesised(text), ",")[1:]
+        elif unpacking := _UNPACKING.match(text):
+            self.is_flattened = True
+            typed = {each.name: each for each in self.statements if each.kind == "placeholder"}
+            self.statements = [typed.get(each.name, each) for each in _declared(unpacking[1], ",")]
+        elif text.endswith('";') or re.fullmatch(r'\w+: "[^"]*"', text):
+            self.statements += _declared(text, ";")
+        elif not _FREEING.match(text):
+            statement = statement_of(text)
+            self.statements += [statement._replace(source=source)] if statement else []
+            return statement is not None
+        return True
+
+    def take_surroundings(self, above: str, below: str) -> None:
+        """Read the modules that are printed right above the program, and the signature below."""
+        entries = _SIGNATURE.findall(_OLD_SIGNATURE.sub(r" \2: \1", below))
+        self.signature = {name: (kind, path) for name, kind, path in entries}
+        for found in modules_in(above):
+            if found.children and found.end == len(above):
+                self.layers = {node.module: node for node in layers(found, "", self.classes)}
+        # Tracing keeps only the innermost modules, in containers of its own.
+        self.classes = {path: name for path, name in self.classes.items() if name != "Module"}
 
 
 def is_printed_by_fx(lines: list[Line]) -> bool:
@@ -66,8 +105,18 @@ def is_printed_by_fx(lines: list[Line]) -> bool:
 
 
 def programs(lines: list[Line]) -> list[Program]:
+    found = [each for each in _candidates(lines) if is_printed_by_fx(lines[each.start : each.stop])]
+    stops, starts = [0, *(each.stop for each in found)], [*(each.start for each in found), None]
+    gaps = ("\n".join(line.text for line in lines[a:b]) for a, b in zip(stops, starts, strict=True))
+    for program, (above, below) in zip(found, pairwise(gaps), strict=True):
+        program.take_surroundings(above, below)
+    return found
+
+
+def _candidates(lines: list[Line]) -> list[Program]:
+    """Everything that reads like a program, even a person's own `forward`."""
     found: list[Program] = []
-    program = title = source = None
+    title = source = None
     index = 0
     while index < len(lines):
         start, line = index, lines[index]
@@ -75,26 +124,24 @@ def programs(lines: list[Line]) -> list[Program]:
         if titled := _TITLE.search(line.text) or _CLASS.search(line.text):
             title = title if titled.re is _CLASS and title else titled[1]
             continue
-        header = _HEADER.search(line.text)
-        if header or (program is None and _ONLY_IN_FX.match(line.text)):
-            program, title, source = Program(title, start), None, None
-            found.append(program)
-        if program is None:
+        header, is_inside = _HEADER.search(line.text), found and found[-1].returned is None
+        if header or (not is_inside and _ONLY_IN_FX.match(line.text)):
+            found.append(Program(title, start))
+            title = source = None
+        elif not is_inside:
             continue
-        is_understood = True
+        program, is_understood = found[-1], True
         if position := _POSITION.search(line.text, 0, 1200):
-            source = portable(position[1].replace("\\", "/").rpartition("/")[2])
+            source = file_name(position[1])
         elif line.text.startswith("No stacktrace found"):
             source = None
         else:
             text, index = _joined(lines, start)
-            is_taken = _take(program, text[header.start() :] if header else text, source)
+            is_taken = program.take(text[header.start() :] if header else text, source)
             is_understood = is_taken or bool(header) or line.is_comment or line.is_rule
         program.stop = index
         program.understood += range(start, index) if is_understood else ()
-        if program.returned is not None:
-            program = None
-    return [each for each in found if is_printed_by_fx(lines[each.start : each.stop])]
+    return found
 
 
 def _joined(lines: list[Line], start: int) -> tuple[str, int]:
@@ -106,11 +153,7 @@ def _joined(lines: list[Line], start: int) -> tuple[str, int]:
     for index in range(start, len(lines)):
         text = lines[index].text
         if pieces and _ONLY_IN_FX.match(text) and (text[0] == "%" or statement_of(text)):
-            raise DotgradError(
-                f"this statement is still open where line {lines[index].number} starts another; "
-                "part of it is missing",
-                line=lines[start].number,
-            )
+            raise still_open(lines[start], lines[index])
         pieces.append(text)
         depth += depth_change(without_strings(text))
         if depth <= 0 or not (is_statement or " = torch." in first):
@@ -118,29 +161,6 @@ def _joined(lines: list[Line], start: int) -> tuple[str, int]:
     return "", len(lines)
 
 
-def _take(program: Program, text: str, source: str | None) -> bool:
-    """Add a statement to the program. False if the text is none."""
-    program.is_listing = program.is_listing or text.startswith("%")
-    if returned := _RETURN.match(text):
-        program.returned = _KEY.sub("", text[returned.end() :])
-    elif text.startswith("def forward("):
-        program.statements += list(_declared(parenthesised(text), ","))[1:]
-    elif unpacking := _UNPACKING.match(text):
-        program.is_flattened = True
-        types = {each.name: each.type for each in program.statements}
-        program.statements = [
-            each._replace(type=types.get(each.name, "")) for each in _declared(unpacking[1], ",")
-        ]
-    elif text.endswith('";') or re.fullmatch(r'\w+: "[^"]*"', text):
-        program.statements += _declared(text, ";")
-    elif not _FREEING.match(text):
-        statement = statement_of(text)
-        program.statements += [statement._replace(source=source)] if statement else []
-        return statement is not None
-    return True
-
-
-def _declared(text: str, separator: str) -> Iterator[Statement]:
-    for part in split(text, separator):
-        if found := _DECLARATION.match(part.lstrip("*")):
-            yield Statement("placeholder", found[1], type=found[2] or "")
+def _declared(text: str, separator: str) -> list[Statement]:
+    declarations = filter(None, map(_DECLARATION.match, split(text, separator)))
+    return [Statement("placeholder", found[1], type=found[2] or "") for found in declarations]

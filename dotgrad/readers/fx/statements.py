@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import operator
 import re
-from typing import Literal, NamedTuple, cast, get_args
+from typing import NamedTuple
 
 from dotgrad.readers.brackets import outermost, split
 
 _TABLE_ROW = re.compile(r"(\w+)\s+(\w+)\s+(<.{1,999}?>|\S+)\s+\((.*)\)\s+\{(.*)\}$")
-_FUNCTION = re.compile(r"<((?:built-in )?\w+) '?([\w.<>]+)'?(?: .*)?>")
+_FUNCTION = re.compile(r'<((?:built-in )?\w+) "?([\w.<>]+)"?(?: .*)?>')
 _NODE = re.compile(
     r"%(\w+) : [^=]{0,200}(?:users=\d+\] )?= (\w+)\[target=(.{1,999}?)\](?:\((.*)\))?$"
 )
@@ -52,14 +52,13 @@ _BINARY = re.compile(rf"(\S+) ({_SIGNS}) (\S+)")
 _AUGMENTED = re.compile(rf"(\w+) ({_SIGNS})= ([^;]+); +(\w+)(?:: ?([^=]{{1,999}}?))? = \1\b")
 _UNARY = {"-": "neg", "+": "pos", "~": "invert"}
 _DEEPEST_GETATTR = 100
-
-Kind = Literal["placeholder", "get_attr", "call_module", "call_method", "call_function", "alias"]
+_KINDS = ("placeholder", "get_attr", "call_module", "call_function")
 
 
 class Statement(NamedTuple):
-    """One node. A method's `arguments` begin with its tensor, and `type` is as printed."""
+    """One node. `kind` is one of `_KINDS`, or `alias`. `type` is as printed."""
 
-    kind: Kind
+    kind: str
     name: str
     target: str = ""
     arguments: str = ""
@@ -68,83 +67,74 @@ class Statement(NamedTuple):
 
 
 def statement_of(text: str) -> Statement | None:
-    if row := _TABLE_ROW.match(text):
-        return _row(row)
-    return _node(text) if text.startswith("%") else _code(text.replace("'", '"'))
+    if text.startswith("%"):
+        found = _NODE.match(text)
+        parts = found and _NODE_ARGUMENTS.fullmatch(found[4] or "")
+        if found is None or (found[2].startswith("call") and not parts):
+            return None
+        return _statement(found[2], found[1], found[3], *(parts.groups() if parts else ("", "")))
+    text = text.replace("'", '"')
+    return _table_row(*row.groups()) if (row := _TABLE_ROW.match(text)) else _code(text)
 
 
-def _node(text: str) -> Statement | None:
-    found = _NODE.match(text)
-    parts = found and _NODE_ARGUMENTS.fullmatch(found[4] or "")
-    if found is None or (found[2].startswith("call") and not parts):
-        return None
-    return _statement(found[2], found[1], found[3], *(parts.groups() if parts else ("", "")))
-
-
-def _row(found: re.Match[str]) -> Statement | None:
+def _table_row(kind: str, name: str, target: str, args: str, kwargs: str) -> Statement | None:
     """A table shows a function's `repr`, which names no module. Most are torch's or operators."""
-    kind, name, target, arguments, keywords = found.groups()
     if function := _FUNCTION.fullmatch(target):
         # A function that torch makes at run time is only named by its node.
         target = name.rstrip("0123456789_") if "<" in function[2] else function[2].split(".")[-1]
         is_operator = function[1] == "built-in function" and hasattr(operator, target)
-        space = "operator" if is_operator else "builtins" if target == "getattr" else "torch"
-        target = f"{space}.{target}"
+        target = f"{'operator' if is_operator else 'torch'}.{target}"
     elif kind == "call_function" and target.count(".") == 2:
         target = f"torch.ops.{target}"
-    keywords = re.sub(r"'(\w+)': ", r"\1: ", keywords)
-    return _statement(kind, name, target, arguments.replace("'", '"'), keywords.replace("'", '"'))
+    return _statement(kind, name, target, args, re.sub(r'"(\w+)": ', r"\1: ", kwargs))
 
 
 def _statement(kind: str, name: str, target: str, args: str, kwargs: str) -> Statement | None:
+    if kind == "call_method":
+        kind, target = "call_function", f"Tensor.{target}"
     keywords = (each.replace(": ", " = ", 1) for each in split(kwargs))
     arguments = ", ".join([*split(args), *keywords])
-    return Statement(cast(Kind, kind), name, target, arguments) if kind in get_args(Kind) else None
+    return Statement(kind, name, target, arguments) if kind in _KINDS else None
 
 
 def _code(text: str) -> Statement | None:
     if found := _AUGMENTED.match(text):
-        target = f"operator.{_OPERATORS[found[2]]}"
-        return Statement(
-            "call_function", found[4], target, f"{found[1]}, {found[3]}", found[5] or ""
-        )
+        left, sign, right, name, type_text = found.groups("")
+        return Statement(*_expression(name, f"{left} {sign} {right}"), type_text)
     text = next(split(text, ";"), "")
     if found := _ASSIGNMENT.fullmatch(text):
-        return _expression(found[1], found[3].strip())._replace(type=found[2] or "")
+        return Statement(*_expression(found[1], found[3].strip()), found[2] or "")
     if found := _ITEM_ASSIGNMENT.fullmatch(text):
-        arguments = ", ".join(found.groups())
-        return Statement("call_function", "", "operator.setitem", arguments)
+        return Statement("call_function", "", "operator.setitem", ", ".join(found.groups()))
     return None
 
 
-def _expression(name: str, text: str) -> Statement:
+def _expression(name: str, text: str) -> tuple[str, str, str, str]:
+    """The kind, name, target and arguments of the statement `name = text`."""
     # A child with a number for a name is `getattr(self.layer1, "0")`.
-    for _ in range(_DEEPEST_GETATTR if text.startswith("getattr(") else 0):
-        text, count = _GETATTR.subn(r"\1.\2", text, count=1)
-        if not count:
-            break
-    blanked = outermost(text)
-    if re.fullmatch(r"\(_*\)", blanked):  # A formatter has put it on a line of its own.
+    for _ in range(min(text.count("getattr("), _DEEPEST_GETATTR)):
+        text = _GETATTR.sub(r"\1.\2", text, count=1) if text.startswith("getattr(") else text
+    if re.fullmatch(r"\(_*\)", outermost(text)):  # A formatter has put it on a line of its own.
         text = text[1:-1]
-        blanked = outermost(text)
-    if found := _CALL.fullmatch(blanked):
-        callee, arguments = found[1], text[found.start(2) : found.end(2)]
-        if callee.startswith("self."):
-            return Statement("call_module", name, callee.removeprefix("self."), arguments)
-        return Statement("call_function", name, callee, arguments)
-    if found := _SUBSCRIPT.fullmatch(blanked):
-        arguments = f"{found[1]}, {text[found.start(2) : found.end(2)]}"
-        return Statement("call_function", name, "operator.getitem", arguments)
-    if found := _BINARY.fullmatch(blanked):
-        arguments = f"{text[: found.end(1)]}, {text[found.start(3) :]}"
-        return Statement("call_function", name, f"operator.{_OPERATORS[found[2]]}", arguments)
-    if text[:1] in _UNARY:
-        return Statement("call_function", name, f"operator.{_UNARY[text[0]]}", text[1:])
+    blanked = outermost(text)
     owner, dot, attribute = text.partition(".")
-    if owner == "self":
-        return Statement("get_attr", name, attribute)
-    if dot and attribute.isidentifier():
-        return Statement("call_function", name, "builtins.getattr", f"{owner}, {attribute}")
-    if text.isidentifier():
-        return Statement("alias", name, arguments=text)
-    return Statement("call_function", name, "builtins.expression", text)
+    if found := _CALL.fullmatch(blanked):
+        target, arguments = found[1], text[found.start(2) : -1]
+        if owner == "self":
+            return "call_module", name, target.removeprefix("self."), arguments
+    elif found := _SUBSCRIPT.fullmatch(blanked):
+        target, arguments = "operator.getitem", f"{found[1]}, {text[found.start(2) : -1]}"
+    elif found := _BINARY.fullmatch(blanked):
+        target = f"operator.{_OPERATORS[found[2]]}"
+        arguments = f"{text[: found.end(1)]}, {text[found.start(3) :]}"
+    elif text[:1] in _UNARY:
+        target, arguments = f"operator.{_UNARY[text[0]]}", text[1:]
+    elif owner == "self":
+        return "get_attr", name, attribute, ""
+    elif dot and attribute.isidentifier():
+        target, arguments = "builtins.getattr", f"{owner}, {attribute}"
+    elif text.isidentifier():
+        return "alias", name, "", text
+    else:
+        target, arguments = "builtins.expression", text
+    return "call_function", name, target, arguments

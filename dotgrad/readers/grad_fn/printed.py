@@ -11,12 +11,17 @@ from dotgrad.model import ops
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Node, Shape
+from dotgrad.model.paths import reached
 from dotgrad.readers.source import Source
 
 LEAF = "AccumulateGrad"
 OP_NAME = r"(?:[A-Z_]\w{0,200}?Backward\w{0,100}|AccumulateGrad|CopySlices)\b"
-REPR = r"<(?:class ')?(?:\w{1,80}(?:\.|::)){0,9}(\w{1,300})'?(?: object)?(?: at 0x(\w{1,16}))?>"
+REPR = re.compile(
+    r"<(?:class ')?(?:\w{1,80}(?:\.|::)){0,9}(\w{1,300})'?(?: object)?(?: at 0x(\w{1,16}))?>"
+)
 IS_OP = re.compile(OP_NAME).fullmatch
+NOT_SHARED = "a node that is used twice appears twice, because the printout has no reliable ids"
+UNCONNECTED = "these ops are not connected to the graph, so they are left out: {}"
 
 
 class Input(NamedTuple):
@@ -38,6 +43,10 @@ class PrintedNode:
     shape: Shape | None = None
     inputs: list[Input] = field(default_factory=list)
 
+    def can_take(self, count: int) -> bool:
+        """Whether an op of this kind can have so many inputs."""
+        return count <= (ops.most_inputs(self.op) or count)
+
 
 class Dump(NamedTuple):
     """One printout of a graph."""
@@ -45,40 +54,28 @@ class Dump(NamedTuple):
     roots: list[PrintedNode]
     caveats: list[str]
 
-
-def graph_of(dump: Dump, source: Source) -> Graph:
-    builder = GraphBuilder()
-    numbers: dict[PrintedNode, int] = {}
-    pending: list[PrintedNode] = []
-
-    def number(printed: PrintedNode) -> int:
-        if printed not in numbers:
-            node = Node("leaf") if printed.op == LEAF else Node("op", printed.op)
-            numbers[printed] = builder.add(node._replace(name=printed.name, shape=printed.shape))
-            pending.append(printed)
-        return numbers[printed]
-
-    builder.graph.outputs = [number(root) for root in dump.roots]
-    while pending:
-        printed = pending.pop()
-        for slot, (operand, result, inferred) in enumerate(printed.inputs):
-            if operand is not None:
-                detail = EdgeDetail(slot, inferred, result=result)
-                builder.connect(number(operand), numbers[printed], detail)
-    builder.graph.caveats = list(dump.caveats)
-    if ends := [printed.op for printed in numbers if printed.op != LEAF and not printed.inputs]:
-        builder.graph.caveats.append(
-            f"the printout does not show the inputs of {counted(len(ends), 'op')}: "
-            + listed(sorted(set(ends)))
-        )
-    if overfull := {printed.op for printed in numbers if _has_too_many_inputs(printed)}:
-        builder.graph.caveats.append(
-            f"expect wrong edges: {listed(sorted(overfull))} cannot have so many inputs; "
-            "was the indentation lost?"
-        )
-    source.account_for(builder.graph, [printed.position for printed in numbers])
-    return builder.build()
-
-
-def _has_too_many_inputs(printed: PrintedNode) -> bool:
-    return len(printed.inputs) > (ops.most_inputs(printed.op) or len(printed.inputs))
+    def graph(self, source: Source) -> Graph:
+        builder = GraphBuilder()
+        graph = builder.graph
+        numbers = {}
+        for each in reached(self.roots, lambda op: [it.node for it in op.inputs if it.node]):
+            node = Node("leaf") if each.op == LEAF else Node("op", each.op)
+            numbers[each] = builder.add(node._replace(name=each.name, shape=each.shape))
+        for each, number in numbers.items():
+            for slot, (operand, result, inferred) in enumerate(each.inputs):
+                if operand is not None:
+                    detail = EdgeDetail(slot, inferred, result=result)
+                    builder.connect(numbers[operand], number, detail)
+        graph.outputs, graph.caveats = [numbers[root] for root in self.roots], self.caveats
+        if ends := [each.op for each in numbers if each.op != LEAF and not each.inputs]:
+            graph.caveats.append(
+                f"the printout does not show the inputs of {counted(len(ends), 'op')}: "
+                + listed(sorted(set(ends)))
+            )
+        if overfull := {each.op for each in numbers if not each.can_take(len(each.inputs))}:
+            graph.caveats.append(
+                f"expect wrong edges: {listed(sorted(overfull))} cannot have so many inputs; "
+                "was the indentation lost?"
+            )
+        source.account_for(graph, [each.position for each in numbers])
+        return builder.build()

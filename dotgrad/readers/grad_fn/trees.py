@@ -9,20 +9,21 @@ from typing import NamedTuple
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model import ops
+from dotgrad.readers.brackets import shape_of
+from dotgrad.readers.grad_fn import printed
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, Input, PrintedNode
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
-NOT_SHARED = "a node that is used twice appears twice, because the printout has no reliable ids"
-UNCONNECTED = "these ops are not connected to the graph, so they are left out: {}"
 _SHARED = "nodes that are printed with the same id are treated as one node"
 _FLAT = "the printout is a flat list, so every edge is a guess from its order"
 
 _BRANCH = re.compile(r"[\s\u2500-\u257f|+`\\*>\u2192\u21b3-]*")
-_REPR = re.compile(REPR)
 _BARE = re.compile(
     rf"(?:\w+::){{0,4}}({OP_NAME}|[A-Z]\w*$)(?:(?::| @| id=| \(| \[) ?(\w{{3,18}})\b)?"
 )
+# Whole addresses are reused as soon as a wrapper is freed, so only short ids count.
+_STABLE_ID = re.compile(r"[0-9a-fA-F]{1,8}")
 _CAPTION = re.compile(rf"[^<>]{{1,80}}?[:=] ?(?=<?{OP_NAME})")
 _LAST_BRANCH = re.compile(r"[\u2514`\\][\u2500-]")
 _NOTHING = re.compile(r"None(?:Type)?|\(None, 0\)|<class 'NoneType'>")
@@ -45,11 +46,9 @@ def rows_in(lines: list[Line]) -> list[Row]:
     for line, following in zip_longest(lines, lines[1:]):
         if row := _row(line) or (following and _captioned_root(line, following)):
             # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
-            others = [op for op, _ in _REPR.findall(line.text)[1:] if IS_OP(op)]
-            rows += [
-                row,
-                *(row._replace(input=Input(PrintedNode(op, line.position))) for op in others),
-            ]
+            others = [op for op, _ in REPR.findall(line.text)[1:] if IS_OP(op)]
+            rows.append(row)
+            rows += [row._replace(input=Input(PrintedNode(op, line.position))) for op in others]
     return rows
 
 
@@ -68,7 +67,7 @@ def _row(line: Line) -> Row | None:
     column = line.indent + branch
     if _NOTHING.fullmatch(text):
         return Row(line, column, Input(None), is_distinctive=False)
-    found = _REPR.search(text)
+    found = REPR.search(text)
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
             return None
@@ -80,20 +79,15 @@ def _row(line: Line) -> Row | None:
         if text[found.end() :].lstrip(":)] ")[:1].islower() and "Size(" not in text:
             return None
         drawn = line.text[:branch].strip() not in ("", "-", "*")
-        node = PrintedNode(found[1], line.position, _stable_id(found[2]))
+        node = PrintedNode(found[1], line.position)
+        node.id = found[2] if _STABLE_ID.fullmatch(found[2] or "") else None
         is_distinctive = drawn and bool(IS_OP(found[1]))
     if size := _SIZE.search(text, found.end()):
-        node.shape = tuple(map(int, re.findall(r"\d{1,18}", size[1])))
+        node.shape = shape_of(size[1])
     if node.op == LEAF and (name := _NAME.search(text, found.end())):
         node.name = name[1]
     result = _RESULT.match(text, found.end())
     return Row(line, column, Input(node, int(result[1]) if result else 0), is_distinctive)
-
-
-def _stable_id(printed_id: str | None) -> str | None:
-    """Whole addresses are reused as soon as a wrapper is freed, so only short ids count."""
-    short = printed_id and len(printed_id) <= 8 and re.fullmatch("[0-9a-fA-F]+", printed_id)
-    return printed_id if short else None
 
 
 def dumps_of(source: Source) -> list[Dump]:
@@ -104,28 +98,25 @@ def dumps_of(source: Source) -> list[Dump]:
         return [Dump(_guessed(roots), [_FLAT] * (len(roots) > 1))] if roots else []
     _refuse_lost_indentation(rows, roots)
     dumps = [
-        Dump([root], [_SHARED if _merge_by_id(root) else NOT_SHARED])
+        Dump([root], [_SHARED if _merge_by_id(root) else printed.NOT_SHARED])
         for root in roots
         if root.inputs
     ]
     if mentions := sorted({root.op for root in roots if not root.inputs}):
-        dumps[0].caveats.append(UNCONNECTED.format(listed(mentions)))
+        dumps[0].caveats.append(printed.UNCONNECTED.format(listed(mentions)))
     return dumps
 
 
 def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
     """A lone node right beside a tree, or a branch after the last, shows lost indentation."""
-    lone: set[PrintedNode | None] = {root for root in roots if not root.inputs}
+    lone: dict[PrintedNode | None, str] = {root: root.op for root in roots if not root.inputs}
     tops = set(roots)
     for above, row in pairwise(rows):
         node = row.input.node
         if row.line.number != above.line.number + 1 or node is None:
             continue
         # A root may be printed by itself, and then with its tree.
-        lone_above = (
-            above.input.node in lone and above.input.node and above.input.node.op != node.op
-        )
-        is_stray = node in lone or (node in tops and lone_above)
+        is_stray = node in lone or (node in tops and lone.get(above.input.node, node.op) != node.op)
         follows_last = row.column == above.column and _LAST_BRANCH.search(above.line.text)
         if is_stray or follows_last:
             raise DotgradError(
@@ -189,8 +180,8 @@ def _merge_by_id(root: PrintedNode) -> bool:
         stack += [(entry.node, False) for entry in reversed(node.inputs) if entry.node]
     for node in first.values():
         node.inputs = [
-            entry._replace(node=first[entry.node.id or ""]) if entry.node else entry
-            for entry in node.inputs
+            entry._replace(node=first.get(id_ or ""))
+            for entry, id_ in zip(node.inputs, _input_ids(node), strict=True)
         ]
     return True
 

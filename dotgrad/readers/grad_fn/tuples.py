@@ -15,15 +15,13 @@ from collections.abc import Iterator
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
-from dotgrad.model import ops
+from dotgrad.readers.grad_fn import printed
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
-from dotgrad.readers.grad_fn.trees import NOT_SHARED, UNCONNECTED
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
-_ENTRY = re.compile(rf"\s*\((?:{REPR}|None), ?(\d{{1,9}})L?\),?")
+_ENTRY = re.compile(rf"[ \t]*\((?:{REPR.pattern}|None), ?(\d{{1,9}})L?\),?")
 OPENING = re.compile(rf"\((?={_ENTRY.pattern})")
-_REPR = re.compile(REPR)
 _PATH = re.compile(r"grad_fn((?:\.next_functions\[\d{1,9}\]\[0\])*)(\.next_functions(?!\[))?")
 _GUESSED = "the printout does not say which op each tuple belongs to; dashed edges are guesses"
 # How far back to look for an op that a tuple can belong to.
@@ -43,7 +41,7 @@ def dumps_of(source: Source) -> list[Dump]:
             path = path if expression[2] or path else None
             source.understood.add(line.position)
         opening, length = OPENING.search(line.text), 1
-        found = _REPR.search(line.text, 0, opening.start() if opening else len(line.text))
+        found = REPR.search(line.text, 0, opening.start() if opening else len(line.text))
         if found and IS_OP(found[1]):
             walk.mention(PrintedNode(found[1], line.position, found[2]), path)
         elif not opening and line.text != "()":
@@ -106,8 +104,7 @@ class _TupleLinker:
         self._drop_mention()
         dumps = [dump for dump in self._dumps if dump.roots]
         if dumps and self._unconnected:
-            names = listed(sorted(self._unconnected))
-            dumps[-1].caveats.append(UNCONNECTED.format(names))
+            dumps[-1].caveats.append(printed.UNCONNECTED.format(listed(sorted(self._unconnected))))
         return dumps
 
     def _owner(self, length: int, path: Path | None) -> tuple[PrintedNode | None, bool]:
@@ -119,8 +116,7 @@ class _TupleLinker:
             self._unexpanded.pop()
         waiting = [node for node in self._unexpanded[: -_LOOK_BACK - 1 : -1] if not node.inputs]
         if mentioned is None or mentioned.op == LEAF:
-            fitting = (node for node in waiting if length <= (ops.most_inputs(node.op) or length))
-            return next(fitting, None), True
+            return next((node for node in waiting if node.can_take(length)), None), True
         if mentioned in waiting:
             return mentioned, False
         if alike := [node for node in waiting if node.op == mentioned.op]:
@@ -137,7 +133,7 @@ class _TupleLinker:
         return node if node and node.op != LEAF else None
 
     def _start(self, roots: list[PrintedNode]) -> None:
-        self._dumps.append(Dump(roots, [NOT_SHARED]))
+        self._dumps.append(Dump(roots, [printed.NOT_SHARED]))
         self._unexpanded = []
         self._seen.update(root.op for root in roots)
 

@@ -23,17 +23,20 @@ from dotgrad.model.node import Gradient, Node
 from dotgrad.readers.chains import Chain, op_of_module
 from dotgrad.readers.grad_norms import sentences
 from dotgrad.readers.grad_norms.sentences import MENTION, PARAMETER, TOTAL, Norm
-from dotgrad.readers.grad_norms.tables import respelled
+from dotgrad.readers.grad_norms.tables import as_sentences
 from dotgrad.readers.lines import Line
+from dotgrad.readers.printed_values import NO_GRADIENT, with_norm
 from dotgrad.readers.source import Source, check_total
 
 _COUNTERS = ("epoch", "step", "iter", "iteration", "batch")
 _STEP = re.compile(rf"""(?<![\w.])({"|".join(_COUNTERS)})['"]?[ :=#\[]{{1,3}}(\d{{1,12}})""", re.I)
 _HEADING = re.compile(r"\W*(\w+(?:[ '(\[:-]{1,3}\w+){0,11}?)(?: at| \([^()]*\d\.\d[^()]*\))?\W*")
+_FIRST_LAYER = re.compile(r"\D*\b(?:stem|wte|wpe|\w*embed\w*)\b", re.IGNORECASE)
+_LAST_LAYER = re.compile(r"\D*\b(?:\w*head|classifier)\b|(?:fc|out|output)$", re.IGNORECASE)
 _ROUNDING = 0.1
 _CHAIN = (
-    "the edges are a guess: the modules are joined in {} order. The gradient shown for a module "
-    "is the norm over its parameters"
+    "the edges are a guess: the modules are joined in {}. The gradient shown for a module is "
+    "the norm over its parameters"
 )
 
 
@@ -81,7 +84,7 @@ def read(source: Source) -> list[Graph]:
         numbered = f"backward pass {number}" if len(graphs) > 1 else None
         graph.title = ", ".join(filter(None, [step, model])) or numbered
         source.account_for(graph, [entry.position for entry in chain])
-        found, total = _together(chain).norm, totals.get(step)
+        found, total = (_total(chain) or NO_GRADIENT).norm, totals.get(step)
         if found and total and total > found and graphs_of_step[step] == 1:
             check_total(graph, "the norms", float(f"{found:.3g}"), total, _ROUNDING * total)
     return graphs
@@ -90,7 +93,7 @@ def read(source: Source) -> list[Graph]:
 def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
     counters: dict[str, str] = {}
     heading, is_list = "", False
-    for line, text in respelled(source, all_are_norms=all_are_norms):
+    for line, text in as_sentences(source, all_are_norms=all_are_norms):
         counters |= {word.lower(): number for word, number in _STEP.findall(text)}
         step = ", ".join(f"{word} {counters[word]}" for word in _COUNTERS if word in counters)
         text = _STEP.sub("", text)
@@ -139,46 +142,44 @@ def _graph(entries: list[_Entry]) -> Graph:
     for entry in entries:
         modules.setdefault(entry.module, []).append(entry)
     order, paths = _forward_order(list(modules))
-    chain = Chain()
+    chain = Chain(_CHAIN.format(order))
     for path in paths:
-        leaves = [
-            Node("leaf", name=each.name, grad=_if_known(each.gradient), role="parameter")
-            for each in modules[path]
-        ]
-        grad = _if_known(_together(modules[path]))
-        chain.append(Node("op", op_of_module(path), module=path, grad=grad), *leaves)
-    graph = chain.graph
-    graph.facts.records = tuple(paths)
-    graph.caveats = [_CHAIN.format(order)]
-    if missing := [entry.name for entry in entries if entry.gradient == Gradient()]:
-        graph.caveats.append(
-            f"these are frozen or unused, as their gradient is None: {listed(missing)}"
+        own = sorted(modules[path], key=lambda entry: entry.name.lower().endswith("bias"))
+        leaves = [Node("leaf", name=e.name, grad=_total([e]), role="parameter") for e in own]
+        chain.append(Node("op", op_of_module(path), module=path, grad=_total(own)), *leaves)
+    chain.graph.facts.records = tuple(paths)
+    if names := listed([entry.name for entry in entries if entry.gradient == NO_GRADIENT]):
+        chain.graph.caveats.append(
+            f"these are frozen or unused, as their gradient is None: {names}"
         )
     return chain.build()
 
 
-def _if_known(gradient: Gradient) -> Gradient | None:
-    return None if gradient == Gradient() else gradient
-
-
-def _together(entries: list[_Entry]) -> Gradient:
-    known = [entry.gradient for entry in entries if entry.gradient != Gradient()]
+def _total(entries: list[_Entry]) -> Gradient | None:
+    """The norm over several parameters; None if none of them has a gradient."""
+    known = [entry.gradient for entry in entries if entry.gradient != NO_GRADIENT]
     norm = math.hypot(*(math.inf if each.norm is None else each.norm for each in known))
-    if not math.isfinite(norm):
-        return Gradient(finite=False)
-    return Gradient(norm if known else None)
+    return with_norm(norm) if known else None
 
 
 def _forward_order(paths: list[str]) -> tuple[str, list[str]]:
-    """Hooks print the last layer first, and some loggers sort `10` before `2`."""
+    """The modules from input to output, and words for that order.
+
+    Hooks print the last layer first, and some loggers sort by name, even `10` before `2`.
+    """
     series: dict[str, list[tuple[int, ...]]] = {}
     for path in paths:
         series.setdefault(without_digits(path), []).append(numbers_in(path))
     falls = [later < earlier for numbers in series.values() for earlier, later in pairwise(numbers)]
-    if 2 * sum(falls) > len(falls):
-        return "reverse printed", paths[::-1]
     if paths == sorted(paths) and (any(falls) or len(series) > 2):
-        return "alphabetical", sorted(
-            paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path)
-        )
-    return "printed", paths
+        return "the order that their names suggest", sorted(paths, key=_place_by_name)
+    falls = falls or [bool(_LAST_LAYER.match(paths[0]) and _FIRST_LAYER.match(paths[-1]))]
+    if 2 * sum(falls) > len(falls):
+        return "reverse printed order", paths[::-1]
+    return "printed order", paths
+
+
+def _place_by_name(path: str) -> tuple[int, str]:
+    """Sorts a stem or an embedding first, a head last, and the rest by name and number."""
+    stage = 0 if _FIRST_LAYER.match(path) else 2 if _LAST_LAYER.match(path) else 1
+    return stage, re.sub(r"\d+", lambda number: number[0].zfill(9), path)

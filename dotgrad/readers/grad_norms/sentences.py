@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.model.node import Gradient
-from dotgrad.readers.hook_log.values import norm_at, value_at
+from dotgrad.readers.printed_values import norm_at, value_at
 
 MENTION = re.compile(
     r"(?<![a-z])(?:grad(?:ient)?s?(?:[_ .-]{0,2}(?:l2|2\.0|data))?[_ .-]{0,2}norms?(?:\(2?\))?"
@@ -22,7 +22,8 @@ _WORD = re.compile(r"\w[\w.]{0,500}")
 _TO_VALUE = r"""['"]?(?: is|[ \t]{0,80}(?:[:=|,]|->))?[ \t]{0,80}"""
 _NAME_AFTER = re.compile(
     rf"""(?:[/_.]| (?:of|for|in) (?:(?:layer|param\w*) )?| ?\[| (?=[\w.]+ ?[:=]))"""
-    rf"""['"]?(?P<model>(?:\w+/)*)(?P<name>{_WORD.pattern})\]?{_TO_VALUE}"""
+    rf"""['"]?(?P<model>(?:\w+/)*)(?P<name>{_WORD.pattern})\]?{_TO_VALUE}""",
+    re.IGNORECASE,
 )
 _BEFORE_VALUE = re.compile(_TO_VALUE)
 _BARE_ROW = re.compile(rf"\W{{0,9}}({_WORD.pattern}){_TO_VALUE}")
@@ -36,7 +37,7 @@ _OF_THE_MODEL = re.compile(
     r"(?:_\w*)?|\d+\.[\de]+|.*\.py|.*__(?:min|max)",
     re.IGNORECASE,
 )
-_LIGHTNING_SUFFIX = re.compile("_(?:step|epoch)$")
+_LIGHTNING_SUFFIX = re.compile("_(?:step|epoch)$", re.IGNORECASE)
 _LOOK_BACK = 1000
 
 
@@ -48,8 +49,8 @@ class Norm(NamedTuple):
     model: str = ""
 
 
-def norms_in(text: str, number: int) -> Iterator[Norm]:
-    """The norm of the whole model has the name `TOTAL`. `number` is the line's, for errors.
+def norms_in(text: str, line: int) -> Iterator[Norm]:
+    """The norm of the whole model has the name `TOTAL`. `line` is for errors.
 
     >>> [(n.model, n.name) for n in norms_in("[G] fc.bias grad_norm=1, total grad norm: 2", 1)]
     [('G', 'fc.bias'), ('', 'total')]
@@ -61,6 +62,7 @@ def norms_in(text: str, number: int) -> Iterator[Norm]:
         found = _NAME_AFTER.match(text, mention.end())
         if found and (PARAMETER.search(found["name"]) or value_at(text, found.end(), "norm")):
             name = _LIGHTNING_SUFFIX.sub("", found["name"])
+            name = TOTAL if name.lower() == TOTAL else name
             words += _words(found["model"])
         else:
             name = _name_in(before, words)
@@ -68,16 +70,16 @@ def norms_in(text: str, number: int) -> Iterator[Norm]:
         if not (name and found) or (name != TOTAL and _OF_THE_MODEL.fullmatch(name)):
             continue
         end = found.end()
-        if value := value_at(text, end, "norm") if name == TOTAL else norm_at(text, end, number):
+        if value := value_at(text, end, "norm") if name == TOTAL else norm_at(text, end, line):
             model = " ".join(word for word in words if word != name and word[0].isalpha())
             yield Norm(name, value[0], model)
             done = value[1]
 
 
-def listed_norm(text: str, number: int) -> Iterator[Norm]:
+def listed_norm(text: str, line: int) -> Iterator[Norm]:
     """A name and a number, in a row under a heading such as `Gradient norms:`."""
     row = _BARE_ROW.match(text)
-    if row and is_path(row[1]) and (value := norm_at(text, row.end(), number)):
+    if row and is_path(row[1]) and (value := norm_at(text, row.end(), line)):
         yield Norm(row[1], value[0])
 
 
@@ -87,6 +89,7 @@ def has_number(text: str) -> bool:
 
 
 def is_path(text: str) -> bool:
+    """Whether the text could be the name of a parameter or a module."""
     is_dotted = "." in text and not _OF_THE_MODEL.fullmatch(text)
     return bool(_WORD.fullmatch(text) and (is_dotted or PARAMETER.search(text)))
 

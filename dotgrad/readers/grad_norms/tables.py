@@ -1,4 +1,4 @@
-"""Respells JSON records and the rows of tables as the lines of a log.
+"""Rewrites JSON records and the rows of tables as the lines of a log.
 
 step,grad_norm/fc.weight,loss                    step 3
 3,0.25,1.9                              ->       grad_norm/fc.weight: 0.25
@@ -34,20 +34,15 @@ _WORDS = {"nan": "NaN", "inf": "Infinity", "None": "null", "True": "true", "Fals
 Fields = list[tuple[str, str]]
 
 
-def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, str]]:
+def as_sentences(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, str]]:
     """Each line of `source`, with its text or with each sentence that its record amounts to.
 
     `all_are_norms` takes a bare name such as `fc.weight` for the caption of a gradient's norm.
     """
     lines = source.lines
-    if len(lines) > 1 and (records := _json_records(source.joined)):
+    if len(lines) > 1 and _json_records(source.joined):  # One JSON value on many lines.
         source.understood.update(range(len(lines)))
-        yield from (
-            (lines[0], text)
-            for each in records
-            for text in _sentences(each, lines[0], all_are_norms)
-        )
-        return
+        lines = [lines[0]._replace(text=source.joined)]
     rows = source.text.split("\n")
     heading: list[str] = []
     separator = None
@@ -55,9 +50,8 @@ def respelled(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, st
         # Stripping a line takes its empty cells too, if tabs separate them.
         row = rows[line.number - 1] if "\t" in rows[line.number - 1] else line.text
         records = _json_records(line.text)
-        if not has_number(row) and (
-            MENTION.search(row) or _VALUE_COLUMN.search(row) or not heading[1:]
-        ):
+        may_be_heading = MENTION.search(row) or _VALUE_COLUMN.search(row) or len(heading) < 2
+        if may_be_heading and not records and not has_number(row):
             separator = next((mark for mark in "\t;," if mark in row.strip()), None)
             heading = _cells(row, separator)
             source.understood.update([line.position] if MENTION.search(row) else [])

@@ -22,12 +22,12 @@ from collections import defaultdict
 
 from dotgrad.base.wording import shape_text
 from dotgrad.model import ops
-from dotgrad.model.graph import EdgeDetail, Graph
-from dotgrad.model.node import Gradient, Node, Shape
-from dotgrad.readers.chains import Chain
-from dotgrad.readers.hook_log.records import FIELD, Log, Record, split_steps
-from dotgrad.readers.hook_log.values import NUMERIC, value_at
-from dotgrad.readers.modules.printout import layers
+from dotgrad.model.graph import Graph
+from dotgrad.model.node import Node, Shape
+from dotgrad.readers.chains import GUESSED, Chain
+from dotgrad.readers.hook_log.records import FIELD, HookLog, Record, split_steps
+from dotgrad.readers.modules import layers
+from dotgrad.readers.printed_values import NO_GRADIENT, NUMERIC, value_at
 from dotgrad.readers.source import Source
 
 GRAD_INPUT = ("hook", "grad_input")
@@ -42,7 +42,6 @@ _KIND_UNKNOWN = (
     "it belongs to the module's last op"
 )
 _MAYBE_STEPS = "the same modules repeat in the log, so this may be several steps of a smaller model"
-_GUESS = EdgeDetail(inferred=True)
 _CONVOLUTION = re.compile(r"Conv(?:Transpose)?([123])d")
 
 # What forward hooks saw a module take, by its class and the shape of its output.
@@ -57,95 +56,77 @@ def recognises(source: Source) -> bool:
 def _has_value(field: re.Match[str], text: str) -> bool:
     aspect = field["aspect"] and field["aspect"].lower()
     if value := value_at(text, field.end(), aspect):
-        return value[0] != Gradient()
+        return value[0] != NO_GRADIENT
     return aspect == "norm" and NUMERIC.match(text, field.end()) is not None
 
 
 def read(source: Source) -> list[Graph]:
     graphs = []
-    for records in Log(source).passes:
-        backward = [record for record in records if record.is_backward]
-        seen_inputs: _InputShapes = defaultdict(set)
+    for records in HookLog(source).passes:
+        seen: _InputShapes = defaultdict(set)
         for record in records:
             if shape := record.shape("input"):
-                seen_inputs[record.class_name, record.shape("output")].add(shape)
-        for step, doubtful in split_steps(backward) if backward else ():
-            graphs.append(_chain(step[::-1], seen_inputs))
-            graphs[-1].caveats += [_MAYBE_STEPS] * doubtful
+                seen[record.class_name, record.shape("output")].add(shape)
+        steps, may_be_several = split_steps([record for record in records if record.is_backward])
+        for step in filter(None, steps):
+            graphs.append(_chain(step[::-1], seen))
+            graphs[-1].caveats += [_MAYBE_STEPS] if may_be_several else []
             source.account_for(graphs[-1], [at for record in step for at in record.positions])
     for number, graph in enumerate(graphs, 1) if len(graphs) > 1 else ():
         graph.title = f"backward pass {number}"
     return graphs
 
 
-def _chain(records: list[Record], seen_inputs: _InputShapes) -> Graph:
-    builder = Chain()
-    graph = builder.graph
-    names = [
-        record.name or f"{record.class_name or 'module'}_{number}"
-        for number, record in enumerate(records, 1)
-    ]
-    bodies = [_ops(record, name, graph) for record, name in zip(records, names, strict=True)]
-    mismatches = [
-        _mismatch(
-            record, body[0], seen_inputs.get((record.class_name, record.shape("grad_output")))
-        )
-        for record, body in zip(records, bodies, strict=True)
-    ]
-    for record, name, body, mismatch in zip(records, names, bodies, mismatches, strict=True):
-        if mismatch:
+def _chain(records: list[Record], seen: _InputShapes) -> Graph:
+    chain = Chain(_CHAIN)
+    graph = chain.graph
+    hooked = []
+    for number, record in enumerate(records, 1):
+        name = record.name or f"{record.class_name or 'module'}_{number}"
+        if record.class_name:
+            graph.classes[name] = record.class_name
+        body = list(layers(record.module, name, graph.classes)) if record.module else []
+        body = body or [Node("op", record.class_name or "Module", module=name)]
+        if mismatch := _mismatch(record, body[0], seen):
             graph.facts.legacy_hook = f"{name} {mismatch}"
-        legacy = bool(mismatch) or (len(body) > 1 and any(mismatches))
-        chain, aside = _with_gradients(record, name, body, legacy)
-        for node in chain:
-            index = builder.append(node)
-        if aside:
-            builder.connect(builder.add(aside), index, _GUESS)
-    graph.facts.records = tuple(names)
-    graph.caveats.append(_CHAIN)
+        hooked.append((record, name, body, mismatch))
+    for record, name, body, mismatch in hooked:
+        is_legacy = bool(mismatch or (len(body) > 1 and graph.facts.legacy_hook))
+        _append(chain, record, name, body, is_legacy)
+    graph.facts.records = tuple(name for _, name, _, _ in hooked)
     if not all(record.name for record in records):
         graph.caveats.append(_NUMBERED)
-    if not any(mismatches) and any("grad_input" in record.tensors for record in records):
+    if not graph.facts.legacy_hook and any("grad_input" in record.tensors for record in records):
         graph.caveats.append(_KIND_UNKNOWN)
-    return builder.build()
+    return chain.build()
 
 
-def _ops(record: Record, name: str, graph: Graph) -> list[Node]:
-    if record.class_name:
-        graph.classes[name] = record.class_name
-    printed = list(layers(record.module, name, graph.classes)) if record.module else []
-    return printed or [Node("op", record.class_name or "Module", module=name)]
-
-
-def _with_gradients(
-    record: Record, name: str, body: list[Node], legacy: bool
-) -> tuple[list[Node], Node | None]:
-    """The record's stretch of the chain, and a value that feeds its last op from the side."""
-    chain = list(body)
-    by_output, by_input = (record.tensors.get(key) for key in ("grad_output", "grad_input"))
-    if by_output and by_output != Gradient():
-        chain[-1] = chain[-1]._replace(shape=by_output.shape, grad=by_output)
-    if by_input is None or by_input == Gradient():
-        return chain, None
+def _append(chain: Chain, record: Record, name: str, body: list[Node], is_legacy: bool) -> None:
+    """Add one module's layers, with its gradients placed as the top of this file says."""
+    by_output, by_input = record.tensor("grad_output"), record.tensor("grad_input")
+    if by_output != NO_GRADIENT:
+        body[-1] = body[-1]._replace(shape=by_output.shape, grad=by_output)
     value = Node("value", shape=by_input.shape, module=name, attrs=(GRAD_INPUT,), grad=by_input)
-    if not legacy:
-        return [value, *chain], None
-    if len(chain) > 1 and ops.category(chain[-1].op or "") in ("activation", "pool"):
-        attrs = tuple(dict([*chain[-2].attrs, GRAD_INPUT]).items())
-        chain[-2] = chain[-2]._replace(shape=by_input.shape, grad=by_input, attrs=attrs)
-        return chain, None
-    return chain, value
+    values = [] if by_input == NO_GRADIENT else [value]
+    ends_in_one_op = len(body) > 1 and ops.category(body[-1].op or "") in ("activation", "pool")
+    if values and is_legacy and ends_in_one_op:
+        attrs = tuple(dict([*body[-2].attrs, GRAD_INPUT]).items())
+        body[-2], values = body[-2]._replace(shape=by_input.shape, grad=by_input, attrs=attrs), []
+    for node in body if is_legacy else values + body:
+        last = chain.append(node)
+    if values and is_legacy:
+        chain.connect(chain.add(value), last, GUESSED)
 
 
-def _mismatch(record: Record, first: Node, seen: set[Shape] | None) -> str | None:
+def _mismatch(record: Record, first: Node, seen: _InputShapes) -> str | None:
     """Why the record's `grad_input` cannot be the gradient by its module's input, if so."""
     shape = record.shape("grad_input")
     if not shape or None in shape:
         return None
     attrs = dict(first.attrs)
     convolution = _CONVOLUTION.fullmatch(first.op or "")
-    if seen:
-        fits, takes = shape in seen, shape_text(min(seen, key=str))
+    if inputs := seen.get((record.class_name, record.shape("grad_output"))):
+        fits, takes = shape in inputs, shape_text(min(inputs, key=str))
     elif first.op == "Linear" and "in_features" in attrs:
         batched = len(record.shape("grad_output") or ()) > 1
         fits = str(shape[-1]) == attrs["in_features"] and (len(shape) > 1 or not batched)

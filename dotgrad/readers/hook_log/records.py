@@ -1,14 +1,14 @@
-"""Cuts a log into records, one for each call of a hook, and those into training steps."""
+"""Cuts a log into records, one for each call of a hook, and groups those into training steps."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from dotgrad.model.node import Gradient, Shape
-from dotgrad.readers.hook_log.values import norm_at, value_at
-from dotgrad.readers.modules.printout import ModuleMatch, PrintedModule, is_torch_layer, modules_in
+from dotgrad.readers.modules import PrintedModule, modules_in
+from dotgrad.readers.printed_values import NO_GRADIENT, norm_at, value_at
 from dotgrad.readers.source import Source
 
 FIELD = re.compile(
@@ -34,66 +34,68 @@ class Record:
     name: str | None = None
     class_name: str | None = None
     module: PrintedModule | None = None
-    headed: bool = False
+    has_header: bool = False
     tensors: dict[str, Gradient] = field(default_factory=dict)
     positions: list[int] = field(default_factory=list)
 
+    def tensor(self, key: str) -> Gradient:
+        return self.tensors.get(key, NO_GRADIENT)
+
     def shape(self, key: str) -> Shape | None:
-        return self.tensors.get(key, Gradient()).shape
+        return self.tensor(key).shape
 
     @property
     def is_backward(self) -> bool:
         return "grad_input" in self.tensors or "grad_output" in self.tensors
 
+    def identify(self, word: str | None) -> None:
+        """Take a word as the module's class if it is capitalised, and otherwise as its name."""
+        if word and word[0].isupper() and "." not in word:
+            self.class_name = self.class_name or word
+        elif word:
+            self.name = word
 
-class Log:
-    """The records of a log, in passes: a new one starts wherever the text shows a new step."""
+
+class HookLog:
+    """`passes` holds the records. A new pass starts wherever the text shows a new step."""
 
     def __init__(self, source: Source) -> None:
         self.passes: list[list[Record]] = [[]]
         self._record = Record()
         self._step: list[str] = []
         self._text = source.joined
-        self._modules = modules_in(self._text)
-        self._next_module = next(self._modules, None)
-        start = done = 0
-        for self._line in source.lines:
+        self._modules = list(modules_in(self._text))[::-1]
+        done = 0
+        for self._line, start in zip(source.lines, source.offsets, strict=False):
             if start >= done:
                 done = self._read(self._line.text, start)
             if done > start:
                 source.understood.add(self._line.position)
-            start += len(self._line.text) + 1
-        self._close()
+        self._next_record()
 
     def _read(self, line: str, start: int) -> int:
         """Take in one line. Returns where its data ends, which may be some lines on, or 0."""
         stop = start + len(line)
         if (step := _STEP.findall(line)) and step != self._step:
             self._step = step
-            if self._record.tensors:
-                self._close()
+            self._next_record()
             self.passes.append([])
-        end = 0
-        if found := self._module_on(start, stop):
-            self._begin(self._record.module is not None)
-            self._record.module, self._record.class_name = found.module, found.module.class_name
-            self._take_name(self._text[start : found.start])
-            start = end = found.end
-        elif header := _HEADER.fullmatch(line):
-            printed = self._record.module
+        printed = self._record.module
+        if module := self._module_on(start, stop):
+            record = self._next_record(always=printed is not None)
+            record.module, record.class_name = module, module.class_name
+            self._take_name(self._text[start : module.start])
+            return max(module.end, self._read_fields(module.end, stop))
+        if header := _HEADER.fullmatch(line):
             # A printout of another class is the whole model, from the start of the script.
             is_model = printed is not None and header["class"] not in (None, printed.class_name)
-            self._begin(self._record.headed or is_model)
-            self._record.headed = True
-            self._identify(header["class"] or header["name"])
-            return stop
+            self._next_record(always=self._record.has_header or is_model).has_header = True
+            self._record.identify(header["class"] or header["name"])
         elif naming := _NAMING.fullmatch(line):
-            self._begin(False)
-            self._identify(naming[1])
-            return stop
-        elif _TYPE_NOTE.match(line):
-            return stop
-        return max(end, self._read_fields(start, stop))
+            self._next_record().identify(naming[1])
+        elif not _TYPE_NOTE.match(line):
+            return self._read_fields(start, stop)
+        return stop
 
     def _read_fields(self, start: int, stop: int) -> int:
         end = 0
@@ -105,42 +107,31 @@ class Log:
                 value = value_at(self._text, found.end(), aspect)
             if value is None:
                 continue
-            key = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put"
-            is_first = not (found["index"] or "").strip("0")
-            if is_first:
-                self._close_if_complete(key, value[0])
+            key, new = f"{'grad_' if found['grad'] else ''}{found['side'].lower()}put", value[0]
+            is_first_tensor = not (found["index"] or "").strip("0")
+            is_other_pass = self._record.is_backward != bool(found["grad"])
+            if is_first_tensor and (is_other_pass or _overlaps(self._record.tensor(key), new)):
+                self._next_record()
             if not end:
                 self._take_name(self._text[start : found.start()], opens_record=True)
-            if is_first:
-                self._store(key, value[0])
+            if is_first_tensor:
+                old = self._record.tensor(key)
+                self._record.positions.append(self._line.position)
+                self._record.tensors[key] = Gradient(
+                    old.norm if new.norm is None else new.norm,
+                    old.shape if new.shape is None else new.shape,
+                    old.finite and new.finite,
+                )
             end = value[1]
         return end
 
-    def _close_if_complete(self, key: str, new: Gradient) -> None:
-        """A field that the record has already, or one of the other pass, starts the next record."""
-        record = self._record
-        old = record.tensors.get(key, Gradient())
-        is_other_pass = record.tensors and record.is_backward != key.startswith("grad")
-        if is_other_pass or _repeats(old, new):
-            self._close()
-
-    def _store(self, key: str, new: Gradient) -> None:
-        old = self._record.tensors.get(key, Gradient())
-        self._record.positions.append(self._line.position)
-        self._record.tensors[key] = Gradient(
-            old.norm if new.norm is None else new.norm,
-            old.shape if new.shape is None else new.shape,
-            old.finite and new.finite,
-        )
-
-    def _module_on(self, start: int, stop: int) -> ModuleMatch | None:
-        while self._next_module and self._next_module.start < start:
-            self._next_module = next(self._modules, None)
-        found = self._next_module
-        if found is None or found.start >= stop:
+    def _module_on(self, start: int, stop: int) -> PrintedModule | None:
+        while self._modules and self._modules[-1].start < start:
+            self._modules.pop()
+        if not self._modules or (module := self._modules[-1]).start >= stop:
             return None
-        alone = found.start == start and found.end == stop
-        return found if alone or found.module.children or is_torch_layer(found.module) else None
+        is_alone = (module.start, module.end) == (start, stop)
+        return module if is_alone or module.children or module.is_torch_layer else None
 
     def _take_name(self, before: str, *, opens_record: bool = False) -> None:
         """`fc1 | grad_input norm: …` names its module on every line."""
@@ -148,58 +139,46 @@ class Log:
         named = _NAMING.match(before.strip()) or _LEADING_NAME.fullmatch(before)
         if named is None or named[1].lower() in ("module", "layer"):
             return
-        module = self._record.module
-        is_model = opens_record and module is not None and bool(module.children)
-        self._begin(is_model and self._record.name is None, unless=named[1])
-        self._identify(named[1])
-        if named.lastindex == 2:
-            self._record.class_name = named[2]
-
-    def _identify(self, word: str | None) -> None:
-        if word and word[0].isupper() and "." not in word:
-            self._record.class_name = self._record.class_name or word
-        elif word:
-            self._record.name = word
-
-    def _begin(self, always: bool, unless: str | None = None) -> None:
-        """Start a new record if this one has tensors, `unless` that is its own name."""
         record = self._record
-        is_same = unless is not None and unless in (record.name, record.class_name)
-        if always or (record.tensors and not is_same):
-            self._close()
+        is_model = opens_record and bool(
+            record.module and record.module.children and not record.name
+        )
+        if is_model or named[1] not in (record.name, record.class_name):
+            record = self._next_record(always=is_model)
+        record.identify(named[1])
+        if named.lastindex == 2:
+            record.class_name = named[2]
 
-    def _close(self) -> None:
-        record, self._record = self._record, Record()
+    def _next_record(self, *, always: bool = False) -> Record:
+        """Start a new record if the present one has tensors, and return the one to fill."""
+        record = self._record
         if record.tensors:
             if self.passes[-1] and self.passes[-1][-1].is_backward and not record.is_backward:
                 self.passes.append([])
             self.passes[-1].append(record)
+        if record.tensors or always:
+            self._record = Record()
+        return self._record
 
 
-def _repeats(old: Gradient, new: Gradient) -> bool:
-    """Whether `new` repeats a field of `old`, and so belongs to another call of the hook."""
+def _overlaps(old: Gradient, new: Gradient) -> bool:
+    """Whether both give a norm or both a shape, and so belong to different calls of the hook."""
     has_norm = [gradient.norm is not None or not gradient.finite for gradient in (old, new)]
     return all(has_norm) or None not in (old.shape, new.shape)
 
 
-def split_steps(records: list[Record]) -> Iterator[tuple[list[Record], bool]]:
-    """Backward records that repeat are several steps, or one deep stack of like modules.
+def split_steps(records: list[Record]) -> tuple[list[list[Record]], bool]:
+    """Backward records that repeat are several steps, or one deep stack of equal modules.
 
-    Yields each step, and whether it might be several after all.
+    Returns the steps, and whether the only one might be several after all.
     """
     period = _period([_identity(record) for record in records])
-    if 2 * period > len(records):
-        yield records, False
-    elif records[0].name is None and _could_feed(records[period], records[period - 1]):
-        yield records, True
-    else:
-        for start in range(0, len(records), period):
-            yield records[start : start + period], False
-
-
-def _could_feed(earlier: Record, later: Record) -> bool:
-    made, taken = earlier.shape("grad_output"), later.shape("grad_input")
-    return made is None or taken is None or made[1:] == taken[1:]
+    if not records or 2 * period > len(records):
+        return [records], False
+    made, taken = records[period].shape("grad_output"), records[period - 1].shape("grad_input")
+    if records[0].name is None and (made is None or taken is None or made[1:] == taken[1:]):
+        return [records], True
+    return [records[start : start + period] for start in range(0, len(records), period)], False
 
 
 def _identity(record: Record) -> Hashable:

@@ -7,32 +7,33 @@
       block1():
         -> (%x)
 
-The `If` is printed first but can only be computed last. So an op waits until its blocks are read,
-follows their nodes in the graph, and takes what they yield as further inputs.
+The `If` is printed first but can only be computed last. So in the graph it follows the nodes of its
+blocks, and takes what they yield as further inputs.
 """
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
-from dotgrad.base.wording import listed
-from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Graph, Scope
-from dotgrad.model.node import Node
+from dotgrad.model.graph import Graph, Scope
+from dotgrad.model.names import lineage
 from dotgrad.readers.brackets import parenthesised
-from dotgrad.readers.mutations import Mutations, NodeResult
+from dotgrad.readers.dataflow import Dataflow, Use, Value
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
-from dotgrad.readers.torchscript.statements import HEADER, TYPED_NODE, Statement, statements
+from dotgrad.readers.torchscript.syntax import HEADER, TYPED_NODE, VALUE, OpCall, Statement
 
 _COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
 # A traced module that ran again has `forward1` and so on.
 _FORWARD = re.compile(r"forward(\d{0,9})")
 _SUBGRAPH_CALL = re.compile(r"\w+::[A-Z]\w*_\d+|prim::fork_\d+|fusion_group_\d+")
+_MISPLACED = {
+    "block": "this block follows no op; lines are missing",
+    "yield": "this `->` ends no block; lines are missing",
+    "return": "the graph returns inside a block; a `->` line is missing",
+}
 
 
 def recognises(source: Source) -> bool:
@@ -43,195 +44,136 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> list[Graph]:
-    bodies: list[list[Statement]] = []
-    for statement in statements(source.lines):
-        source.understood.update(statement.positions)
-        if statement.kind != "brace":
-            if not bodies or statement.kind == "graph" or bodies[-1][-1].kind == "return":
-                bodies.append([])
-            bodies[-1].append(statement)
     graphs = []
-    for body in bodies:
-        assembler = _GraphAssembler()
-        for statement in body:
-            assembler.take(statement)
-        graphs.append(assembler.finish(complete=body[-1].kind == "return"))
+    for body in syntax.bodies(source):
+        graphs.append(_ScriptGraph(body).graph())
         source.account_for(graphs[-1], [at for each in body for at in each.positions])
     return graphs
 
 
-class _Input(NamedTuple):
-    value: NodeResult
-    label: str | None = None
-    inferred: bool = False
+class _ScriptGraph(Dataflow):
+    """Reads the statements of one graph."""
 
-
-@dataclass
-class _PendingOp:
-    """An op that may still get blocks. `written` are the outer values that those change."""
-
-    call: syntax.OpCall
-    inputs: list[_Input]
-    written: list[NodeResult] = field(default_factory=list)
-    nested: list[tuple[int, int]] = field(default_factory=list)
-    blocks: int = 0
-
-
-class _GraphAssembler:
-    """One graph, statement by statement."""
-
-    def __init__(self) -> None:
-        self._builder = GraphBuilder()
-        self._values: dict[str, NodeResult] = {}
+    def __init__(self, statements: list[Statement]) -> None:
+        super().__init__()
+        self._unread = statements[::-1]
         self._types: dict[str, str] = {}
-        self._mutations = Mutations()
+        self._scopes: dict[int, Scope] = {}
+        self._classes: dict[str, str] = {}
+        self._stage: dict[str, str] = {}
+        # What `prim::GetAttr` has shown: the dotted path of each value, and the class at each path.
         self._paths: dict[str, str] = {}
-        self._holders: dict[str, tuple[tuple[str, str], ...]] = {}
-        self._undefined: list[str] = []
-        self._owners: list[_PendingOp] = []
-        self._pending: _PendingOp | None = None
-        self._stage: tuple[tuple[str, str], ...] = ()
+        self._attribute_classes: dict[str, str] = {}
 
-    def take(self, statement: Statement) -> None:
-        if statement.kind == "block":
-            self._open_block(statement)
-        else:
-            self._place_pending()
-        match statement.kind:
-            case "graph" | "block":
-                if statement.kind == "graph":
-                    self._builder.graph.title = statement.remark or None
-                for name, type_text in syntax.declared_values(parenthesised(statement.text)):
-                    self._declare(name, type_text, numbered=statement.kind == "graph")
-            case "node":
-                call = self._with_module(syntax.call(statement))
-                self._pending = _PendingOp(call, [self._input(name) for name in call.inputs])
-            case "yield":
-                self._close_block(statement)
-            case "return":
-                self._return(statement)
-            case "stage":
-                self._stage = (("stage", statement.text.split()[2]),)
-
-    def finish(self, *, complete: bool) -> Graph:
-        self._place_pending()
-        while self._owners:
-            self._pending = self._owners.pop()
-            self._place_pending()
-        graph = self._builder.build(keep_order=True)
-        if not complete:
-            graph.caveats.append("the text stops before the graph's `return`, so ops are missing")
-        if self._undefined:
-            graph.caveats.append(
-                f"lines are missing: nothing defines {listed(self._undefined)} (shown as inputs)"
-            )
+    def graph(self) -> Graph:
+        title = self._unread[-1].remark if self._unread[-1].kind == "graph" else ""
+        end = self._read_block(depth=0)
+        for name in VALUE.findall(parenthesised(end.text) if end else ""):
+            use = self._use(name)
+            output = syntax.typed(self._types[name])._replace(kind="output", name=_shown(name))
+            self.add(output, [use])
+        builder = self.builder(range(len(self.nodes)), has_return=end is not None)
+        graph = builder.build(keep_order=True)
+        graph.title, graph.scopes, graph.classes = title or None, self._scopes, self._classes
         if any(detail.inferred for detail in graph.details.values()):
             graph.caveats.append(
                 "a value is changed in place, so later ops take it from that change"
             )
-        ops = dict.fromkeys(node.op for node in graph.nodes)
-        if calls := [op for op in ops if op and _SUBGRAPH_CALL.fullmatch(op)]:
-            graph.caveats.append(f"what runs inside {listed(calls)} is a separate graph")
         return graph
 
-    def _with_module(self, call: syntax.OpCall) -> syntax.OpCall:
-        """A call of a submodule's `forward` as an op of that module's class."""
-        node, attrs = call.node, dict(call.node.attrs)
-        owner = call.inputs[0] if call.inputs else ""
-        if node.op == "prim::GetAttr" and call.results:
-            path = f"{self._paths.get(owner, '')}.{attrs.get('name', '')}".lstrip(".")
-            limits.NESTING.enforce(path.count("."))
-            self._paths[call.results[0][0]] = path
-            if self._types.get(owner, "").startswith("__torch__"):
-                holder = (self._paths.get(owner, ""), self._types[owner].rpartition(".")[2])
-                self._holders[call.results[0][0]] = (*self._holders.get(owner, ()), holder)
-        method = _FORWARD.fullmatch(attrs.pop("name", ""))
-        if node.op != "prim::CallMethod" or method is None or owner not in self._paths:
+    def _read_block(self, depth: int) -> Statement | None:
+        """Read on to the `->` or `return` that ends the block, and return that, if it is there."""
+        first = self._unread[-1]
+        limits.NESTING.enforce(depth, first.line)
+        if depth or first.kind == "graph":
+            for name, type_text in syntax.declared_values(parenthesised(self._unread.pop().text)):
+                self._declare(name, type_text, is_argument=not depth)
+        while self._unread:
+            statement = self._unread.pop()
+            if statement.kind == "node":
+                self._read_op(self._with_module(syntax.call(statement)), depth)
+            elif statement.kind == "stage":
+                self._stage = {"stage": statement.text.split()[2]}
+            elif statement.kind == ("yield" if depth else "return"):
+                return statement
+            else:
+                raise DotgradError(_MISPLACED[statement.kind], line=statement.line)
+        return None
+
+    def _read_op(self, call: OpCall, depth: int) -> None:
+        uses = [self._use(name) for name in call.inputs]
+        blocks: list[range] = []
+        changed: dict[Value, Value] = {}
+        while self._unread and self._unread[-1].kind == "block":
+            start, label = len(self.nodes), f"block{len(blocks)}"
+            with self.branch() as writes:
+                end = self._read_block(depth + 1)
+                yielded = [
+                    self._use(name, label) for name in VALUE.findall(end.text if end else "")
+                ]
+            outer = {storage: writer for storage, writer in writes.items() if storage.node < start}
+            stated = {use.value for use in yielded}
+            unstated = [writer for writer in dict.fromkeys(outer.values()) if writer not in stated]
+            uses += yielded + [Use(writer, inferred=True, label=label) for writer in unstated]
+            changed |= outer
+            blocks.append(range(start, len(self.nodes)))
+
+        attrs = dict(call.node.attrs) | self._stage
+        op, _ = self.add(call.node._replace(attrs=tuple(attrs.items())), uses)
+        for branch, block in enumerate(blocks):
+            for inner in block:
+                self._scopes.setdefault(inner, Scope(op, branch))
+        self._classes.update(call.classes)
+        kind = call.node.op or ""
+        if _SUBGRAPH_CALL.fullmatch(kind):
+            self.subgraphs.append(kind)
+        if kind.startswith("aten::") and call.inputs:
+            self.note_effect(kind.removeprefix("aten::"), Value(op), self._value(call.inputs[0]))
+        for result, (name, type_text) in enumerate(call.results):
+            self.values[name], self._types[name] = Value(op, result), type_text
+        # What a block changed in place becomes a further result of the op.
+        for result, storage in enumerate(changed, len(call.results)):
+            self.last_writers[storage] = Value(op, result)
+
+    def _with_module(self, call: OpCall) -> OpCall:
+        """Turn a call of a submodule's `forward` into an op of that module's class."""
+        if call.node.op not in ("prim::GetAttr", "prim::CallMethod") or not call.inputs:
             return call
-        path, class_name = self._paths[owner], self._types[owner].rpartition(".")[2]
-        node = node._replace(
-            op=class_name or node.op,
-            module=path,
-            call=int(method[1]) if method[1] else None,
-            attrs=tuple(attrs.items()),
-        )
-        return call._replace(node=node, classes=(*self._holders.get(owner, ()), (path, class_name)))
-
-    def _open_block(self, statement: Statement) -> None:
-        if self._pending is None:
-            raise DotgradError("this block follows no op; lines are missing", line=statement.line)
-        self._pending.blocks += 1
-        self._owners.append(self._pending)
-        self._mutations.open_block(len(self._builder.graph.nodes))
-        self._pending = None
-        limits.NESTING.enforce(len(self._owners), statement.line)
-
-    def _close_block(self, statement: Statement) -> None:
-        if not self._owners:
-            raise DotgradError("this `->` ends no block; lines are missing", line=statement.line)
-        owner = self._owners[-1]
-        label = f"block{owner.blocks - 1}"
-        yielded = [self._input(name, label) for name in syntax.used_values(statement.text)]
-        written = self._mutations.close_block()
-        stated = {each.value for each in yielded}
-        unstated = [value for value in dict.fromkeys(written.values()) if value not in stated]
-        owner.inputs += yielded + [_Input(value, label, inferred=True) for value in unstated]
-        owner.written += written
-        self._pending = self._owners.pop()
-
-    def _return(self, statement: Statement) -> None:
-        if self._owners:
-            raise DotgradError(
-                "the graph returns inside a block; a `->` line is missing", line=statement.line
+        attrs, owner = dict(call.node.attrs), call.inputs[0]
+        name, path = attrs.pop("name", ""), self._paths.get(owner, "")
+        classes = self._attribute_classes
+        if self._types.get(owner, "").startswith("__torch__"):
+            classes[path] = self._types[owner].rpartition(".")[2]
+        if call.node.op == "prim::GetAttr":
+            self._paths.update((result, f"{path}.{name}".lstrip(".")) for result, _ in call.results)
+            limits.NESTING.enforce(path.count("."))
+        elif path and path in classes and (method := _FORWARD.fullmatch(name)):
+            number = int(method[1]) if method[1] else None
+            node = call.node._replace(
+                op=classes[path], module=path, call=number, attrs=tuple(attrs.items())
             )
-        for name in syntax.used_values(parenthesised(statement.text)):
-            source = self._input(name)
-            output = syntax.typed(self._types[name])._replace(kind="output", name=_shown(name))
-            self._connect(source, self._add(output))
+            around = {each: classes[each] for each in ("", *lineage(path)) if each in classes}
+            return call._replace(node=node, classes=around)
+        return call
 
-    def _place_pending(self) -> None:
-        if self._pending is None:
-            return
-        waiting, self._pending = self._pending, None
-        node = waiting.call.node
-        index = self._add(node._replace(attrs=tuple(dict(node.attrs + self._stage).items())))
-        for source in waiting.inputs:
-            self._connect(source, index)
-        graph = self._builder.graph
-        graph.scopes.update((inner, Scope(index, branch)) for inner, branch in waiting.nested)
-        graph.classes.update(waiting.call.classes)
-        for name in waiting.call.inputs[:1]:
-            self._mutations.note(node.op or "", NodeResult(index), self._values[name])
-        for result, (name, type_text) in enumerate(waiting.call.results):
-            self._values[name], self._types[name] = NodeResult(index, result), type_text
-        # What a block changed leaves it through its owner, as a further result.
-        for result, value in enumerate(dict.fromkeys(waiting.written), len(waiting.call.results)):
-            self._mutations.write(value, NodeResult(index, result))
+    def _use(self, name: str, label: str | None = None) -> Use:
+        return self.use(self._value(name), label=label)
 
-    def _input(self, name: str, label: str | None = None) -> _Input:
-        if name not in self._values:
-            self._undefined.append(f"%{name}")
-            self._declare(name, "")
-        current = self._mutations.current(self._values[name])
-        return _Input(current, label, inferred=current != self._values[name])
+    def _value(self, name: str) -> Value:
+        if value := self.values.get(name):
+            return value
+        self.undefined.append(f"%{name}")
+        return self._declare(name, "")
 
-    def _declare(self, name: str, type_text: str, *, numbered: bool = False) -> None:
-        """The number of a graph's input is its position, so it can serve as a name."""
-        shown = f"%{name}" if numbered and name.isdecimal() else _shown(name)
-        node = syntax.typed(type_text)._replace(name=shown)
-        if name.endswith((".weight", ".bias")):
-            node = node._replace(role="parameter")
-        self._values[name], self._types[name] = NodeResult(self._add(node)), type_text
-
-    def _add(self, node: Node) -> int:
-        index = self._builder.add(node)
-        if self._owners:
-            self._owners[-1].nested.append((index, self._owners[-1].blocks - 1))
-        return index
-
-    def _connect(self, source: _Input, target: int) -> None:
-        detail = EdgeDetail(None, source.inferred, source.label, source.value.result)
-        self._builder.connect(source.value.node, target, detail)
+    def _declare(self, name: str, type_text: str, *, is_argument: bool = False) -> Value:
+        """Add an input. The number of a graph's argument is its position, so it can be its name."""
+        node = syntax.typed(type_text)._replace(
+            name=f"%{name}" if is_argument and name.isdecimal() else _shown(name),
+            role="parameter" if name.endswith((".weight", ".bias")) else None,
+        )
+        self.values[name] = value = self.add(node)
+        self._types[name] = type_text
+        return value
 
 
 def _shown(name: str) -> str | None:
