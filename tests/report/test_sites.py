@@ -265,7 +265,7 @@ def test_the_manual_builds_as_a_site_with_live_reports(tmp_path, visit):
     reader = visit(tmp_path / "site" / "gallery.html")
     assert all(reader.nth(index).titles() for index in range(5))
     too_wide = """[...document.querySelectorAll(".section table")]
-        .filter((table) => table.offsetWidth > table.closest(".section").offsetWidth)
+        .filter((table) => table.scrollWidth > table.closest(".section").offsetWidth)
         .map((table) => table.rows[0].innerText)"""
     for source in (ROOT / "docs").rglob("*.md"):
         page = (tmp_path / "site" / source.relative_to(ROOT / "docs")).with_suffix(".html")
