@@ -10,8 +10,10 @@ A reader of printed text tells `Source.account_for` which lines each graph was r
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
-from typing import Literal, NamedTuple, Protocol, cast
+from types import ModuleType
+from typing import Literal, NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError, require_choice
@@ -19,11 +21,6 @@ from dotgrad.base.progress import log, working_on
 from dotgrad.model.graph import Graph
 from dotgrad.readers.cleaning import cleaned
 from dotgrad.readers.source import Source
-
-
-class Reader(Protocol):
-    def recognises(self, source: Source) -> bool: ...
-    def read(self, source: Source) -> list[Graph]: ...
 
 
 class Format(NamedTuple):
@@ -40,30 +37,48 @@ class Format(NamedTuple):
     markers: str
     description: str
 
-    def reader(self) -> Reader:
-        return cast(Reader, import_module(f"{__name__}.{self.module}"))
+    def reader(self) -> ModuleType:
+        return import_module(f"{__name__}.{self.module}")
 
     def recognises(self, source: Source) -> bool:
         is_marked = any(marker in source.text for marker in self.markers.split() or [""])
-        return is_marked and self.reader().recognises(source)
+        return is_marked and bool(self.reader().recognises(source))
 
 
-_GRAD = "rad RAD"
+_NOTEBOOK = r'\s*\{\s*"(?:cells|metadata|nbformat\w*)"\s*:'
 # The first that recognises a file reads it, so the most distinctive formats come first.
 FORMATS = (
     Format("json", "stored_json", "document", '"format"', "dotgrad's JSON"),
     Format("pdf", "pdf", "printout", "%PDF", "a PDF that torchviz drew"),
-    Format("svg", "svg", "document", "svg", "an SVG with Graphviz's titled group for each node"),
+    Format("svg", "svg", "document", "<svg svg>", "an SVG with Graphviz's titled groups"),
     Format("dot", "dot", "document", "", "DOT, which begins with `digraph {`"),
     Format("fx", "fx", "log", "users= None torch.ops. opcode", "a printed torch.fx graph"),
     Format("torchscript", "torchscript", "log", "%", "TorchScript IR"),
-    Format("hook-log", "hook_log", "log", _GRAD, "a hook's log, such as `grad_input norm: 0.25`"),
+    Format("hook-log", "hook_log", "log", "rad RAD", "a hook log, such as `grad_input norm: 0.25`"),
     Format("grad-fn", "grad_fn", "printout", "Backward Accumulate autograd", "a printed grad_fn"),
     Format("anomaly", "anomaly", "printout", "forward nan", "a traceback of anomaly mode"),
     Format("grad-norms", "grad_norms", "log", "", "norms, such as `fc.weight: grad_norm=0.25`"),
     Format("torchinfo", "torchinfo", "printout", "(type", "a table of torchinfo or torchsummary"),
     Format("modules", "modules", "printout", "(", "a printed model, or a list of layers"),
     Format("listing", "listing", "printout", "", "the text of a torchviz picture"),
+)
+
+_EXPORT = "make a graph from the model's code with `dotgrad export model.py model.dot`"
+_NORMS = "each parameter needs a norm of its own, under a name such as `grad_norm/fc.weight`"
+# For a file without a graph: a pattern for its first bytes, what it is, and what to try.
+_OTHER_FILES = (
+    (rb"\A(?:\x89PNG|\xff\xd8\xff|GIF8|RIFF)", "an image", "use the DOT file, an SVG or a PDF"),
+    (rb"\A(?:PK\x03\x04|\x80[\x02-\x05]|\x89HDF|.{7}\x00\{\")", "saved weights", _EXPORT),
+    (rb"\A(?!\xff\xfe|\xfe\xff).*?[\x00-\x08]", "binary data", _EXPORT),
+    (rb"<svg[\s>]", "an SVG without Graphviz's titled groups", "make one with `dot -Tsvg`"),
+    (rb"(?i)\A\W*<(?:!doctype )?html", "a web page", "save the graph's own text or SVG"),
+    (rb"(?m)^(?:import \w|from [\w.]+ import |class \w+\()", "Python code", _EXPORT),
+    (rb"Layer \(type\)", "a summary of Keras", "write DOT with `keras.utils.plot_model`"),
+    (rb"(?i)grad\w*[ .]?norm", "a log with the norm of the whole model", _NORMS),
+    (rb"\A\W*[{\[]\s*[\"{]", "JSON that is no dotgrad graph, notebook or log of norms", _EXPORT),
+    (rb"\A(?:[^\n,]*,){2}[^\n]*\n[^\n]*\d,", "a table without gradient norms", _NORMS),
+    (rb"Traceback \(most", "a traceback", "run under `torch.autograd.detect_anomaly()`"),
+    (rb"", "plain text", "give DOT, a printed model or a log; `--from` lists the formats"),
 )
 
 
@@ -74,18 +89,19 @@ def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     if format_name is not None:
         require_choice("the input format", format_name, formats)
     named = formats.get(format_name or "")
-    if '"cell_type"' in source.text:
+    if re.match(_NOTEBOOK, source.text) and '"cell_type"' in source.text:
         from dotgrad.readers import notebook
 
-        if notebook.recognises(source):
-            return notebook.read(source, lambda output: _graphs_in(output, named))
+        return notebook.read(source, lambda output: _graphs_in(output, named))
     if graphs := _graphs_in(source, named):
         return graphs
     if named:
         return _read(cleaned(source)[0], named)
-    from dotgrad.readers.refusal import refusal
-
-    raise refusal(source)
+    if not source.text.strip():
+        raise DotgradError("the input is empty")
+    start = source.data[:4000]
+    kind, advice = next(rest for sign, *rest in _OTHER_FILES if re.search(sign, start, re.DOTALL))
+    raise DotgradError(f"no graph was recognised in what looks like {kind}; {advice}")
 
 
 def _graphs_in(source: Source, named: Format | None) -> list[Graph]:
@@ -102,7 +118,7 @@ def _graphs_in(source: Source, named: Format | None) -> list[Graph]:
 
 def _read(source: Source, chosen: Format) -> list[Graph]:
     try:
-        graphs = chosen.reader().read(source)
+        graphs: list[Graph] = chosen.reader().read(source)
         is_printed = chosen.kind != "document"
         if not graphs or (is_printed and not any(each.kind_counts()["op"] for each in graphs)):
             raise DotgradError(f"no op was found when this was read as {chosen.description}")
@@ -111,6 +127,8 @@ def _read(source: Source, chosen: Format) -> list[Graph]:
     except DotgradError as error:
         source.locate(error)
         raise
+    except RecursionError:
+        raise DotgradError("the input nests deeper than Python can follow") from None
     if chosen.kind == "log":
         graphs[-1].facts.error = source.closing_error()
     source.note_skipped()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Graph
 from dotgrad.model.node import Gradient, Node
-from dotgrad.readers.lines import file_name, portable
+from dotgrad.readers.lines import file_name
 from dotgrad.readers.source import Source
 
 _START = re.compile(
@@ -57,8 +57,8 @@ def read(source: Source) -> list[Graph]:
             if not failures or failures[-1].error or failures[-1].op not in (None, nan[1]):
                 failures.append(_Failure())
             failures[-1].op, failures[-1].error, in_forward = nan[1], line.text, False
-        elif failures and not failures[-1].error and line.is_error:
-            failures[-1].error, in_forward = portable(line.text), False
+        elif failures and not failures[-1].error and line.error:
+            failures[-1].error, in_forward = line.error, False
         elif in_forward:
             for path, number in _FRAME.findall(line.text):
                 if not _IN_TORCH.search(path.replace("\\", "/")):

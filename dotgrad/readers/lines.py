@@ -48,7 +48,7 @@ class Line(NamedTuple):
         position: Its index among those lines.
         number: Its number in the text.
         indent: Counted from the end of what was taken off its start.
-        is_comment: That held a `#`.
+        is_comment: What was taken off held a `#`.
     """
 
     position: int
@@ -62,8 +62,9 @@ class Line(NamedTuple):
         return not self.text.strip("-=_*~+|:# \u2500\u2502\u2550\u2501")
 
     @property
-    def is_error(self) -> bool:
-        return _ERROR.fullmatch(self.text) is not None
+    def error(self) -> str | None:
+        """The text, if it is the last line of a traceback."""
+        return portable(self.text) if _ERROR.fullmatch(self.text) else None
 
     @property
     def marks_a_cut(self) -> bool:

@@ -15,18 +15,13 @@ from dotgrad.model.graph import Graph
 from dotgrad.readers.source import Source
 from dotgrad.readers.stored_json import json_at
 
-_START = re.compile(r'\s*(?=\{\s*"(?:cells|metadata|nbformat\w*)"\s*:)')
 # An output may hold the same thing in several forms. The first of these is read.
 _FORMS = ("text/vnd.graphviz", "image/svg+xml", "text/plain")
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'")
 
 
-def recognises(source: Source) -> bool:
-    return _START.match(source.text) is not None
-
-
 def read(source: Source, graphs_in: Callable[[Source], list[Graph]]) -> list[Graph]:
-    """An output that cannot be read is an error only if no other holds a graph."""
+    """The graphs of all outputs. One that cannot be read is an error only if no other has any."""
     notebook = json_at(source.text, source.text.index("{"))
     try:
         cells = enumerate(notebook["cells"], 1)

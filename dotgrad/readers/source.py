@@ -1,4 +1,4 @@
-"""An input's text, however it was saved, and the account of which of its lines were read."""
+"""An input's text, however it was saved, and a record of which of its lines were read."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import clipped, counted
 from dotgrad.model.graph import Graph
-from dotgrad.readers.lines import Line, lines_in, portable
+
+if TYPE_CHECKING:
+    from dotgrad.readers.lines import Line
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**24
@@ -37,7 +39,7 @@ class Source:
 
     Attributes:
         text: With `\\n` for every line end, and no byte order mark.
-        prefix: An example of what cleaning took off the start of the lines.
+        prefix: An example of what was removed from the start of the lines.
         worker: The process whose lines these are, in a file that several wrote to.
         numbers: For such lines, their numbers in the file.
         understood: The positions in `lines` that the reader has made sense of.
@@ -62,6 +64,8 @@ class Source:
 
     @cached_property
     def lines(self) -> list[Line]:
+        from dotgrad.readers.lines import lines_in  # DOT and JSON do not need its patterns.
+
         return lines_in(self.text)
 
     @cached_property
@@ -116,14 +120,14 @@ class Source:
     def closing_error(self) -> str | None:
         """The last exception after the lines that were understood."""
         rest = self.lines[max(self.understood, default=0) + 1 :]
-        return next((portable(line.text) for line in reversed(rest) if line.is_error), None)
+        return next((line.error for line in reversed(rest) if line.error), None)
 
     def note_skipped(self) -> None:
         if self.understood and (skipped := len(self.lines) - len(self.understood)):
             self.notes.append(f"skipped {counted(skipped, 'line')} of other text")
 
     def locate(self, error: DotgradError) -> None:
-        """Make an error speak of the file, and not of its cleaned text."""
+        """Give an error the line number in the file, and say which prefix was removed."""
         error.line = error.line and self._number_in_file(error.line)
         if self.prefix:
             whose = f"the lines of {self.worker}" if self.worker else "the lines"

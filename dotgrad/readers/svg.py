@@ -55,13 +55,12 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> list[Graph]:
-    return [
-        _graph(found) for found in _ELEMENT.finditer(source.text) if _GRAPH_GROUP.search(found[0])
-    ]
+    elements = _ELEMENT.finditer(source.text)
+    return [_graph(element) for element in elements if _GRAPH_GROUP.search(element[0])]
 
 
 def _parsed(element: re.Match[str]) -> Element:
-    """Without namespaces, which a web page need not declare."""
+    """Parse the SVG without namespaces, which a web page need not declare."""
     tree, parser = TreeBuilder(), expat.ParserCreate()
     parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
     parser.CharacterDataHandler = tree.data
@@ -83,7 +82,7 @@ def _graph(element: re.Match[str]) -> Graph:
             "read the original file, or the JSON of the same command"
         )
     diagram = _diagram(nodes, edges)
-    diagram.clusters = _memberships(nodes, clusters)
+    _assign_clusters(diagram, nodes, clusters)
     diagram.attributes["label"] = wholes[0].label if wholes else ""
     graph = interpret(diagram)
     # Graphviz numbers nodes and edges. It draws no invisible ones, but still writes their comments.
@@ -139,17 +138,20 @@ def _diagram(nodes: list[_Group], edges: list[_Group]) -> Diagram:
         fill = node.shapes[0].get("fill", "none") if node.shapes else "none"
         diagram.nodes.append({"label": node.label, "fillcolor": fill})
     numbers = {title: index for index, title in enumerate(diagram.ids)}
-    for index, edge in enumerate(edges):
+    for edge in edges:
         tail, arrow, head = _ends(edge.title, numbers)
         diagram.directed = arrow == "->"
-        for title, ends in ((tail, diagram.tails), (head, diagram.heads)):
+        for title in (tail, head):
             if title not in numbers:  # An invisible node is not drawn, though its edges are.
                 numbers[title] = len(diagram.ids)
                 diagram.ids.append(title)
                 diagram.nodes.append({})
-            ends.append(numbers[title])
-        if attributes := _edge_attributes(edge):
-            diagram.edge_attributes[index] = attributes
+        attributes = {"label": edge.label} if edge.label else {}
+        if all(shape.tag == "path" for shape in edge.shapes):
+            attributes["dir"] = "none"
+        if any(shape.get("stroke-dasharray") == "1,5" for shape in edge.shapes):
+            attributes["style"] = "dotted"
+        diagram.connect(numbers[tail], numbers[head], attributes)
     return diagram
 
 
@@ -171,29 +173,17 @@ def _node(end: str, known: dict[str, int]) -> str:
     return next((candidate for candidate in candidates if candidate in known), end)
 
 
-def _edge_attributes(edge: _Group) -> dict[str, str]:
-    attributes = {"label": edge.label} if edge.label else {}
-    if all(shape.tag == "path" for shape in edge.shapes):
-        attributes["dir"] = "none"
-    if any(shape.get("stroke-dasharray") == "1,5" for shape in edge.shapes):
-        attributes["style"] = "dotted"
-    return attributes
-
-
-def _memberships(
-    nodes: list[_Group], clusters: list[_Group]
-) -> dict[int, tuple[tuple[str, str], ...]]:
+def _assign_clusters(diagram: Diagram, nodes: list[_Group], clusters: list[_Group]) -> None:
     """Only position tells which clusters hold a node. Outer clusters are painted first."""
     centres = sorted(
         (sum(bounds[1]) / 2, sum(bounds[0]) / 2, index)
         for index, node in enumerate(nodes if clusters else ())
         if (bounds := node.bounds())
     )
-    inside: dict[int, tuple[tuple[str, str], ...]] = {}
+    inside = diagram.clusters
     for cluster in clusters:
         (left, right), (top, bottom) = cluster.bounds() or [(1, 0), (1, 0)]
         for _, x, index in centres[bisect_left(centres, (top,)) : bisect_right(centres, (bottom,))]:
             if left <= x <= right:
                 inside[index] = (*inside.get(index, ()), (cluster.title, cluster.label))
                 limits.NESTING.enforce(len(inside[index]))
-    return inside

@@ -14,23 +14,22 @@ from dotgrad.base.wording import clipped, counted, listed, printable
 from dotgrad.readers.cleaning.documents import OPENING, is_bare_document
 from dotgrad.readers.source import Source
 
-_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[mKA-Ghl]|\(B)")
+_COLOUR = r"\x1b(?:\[[0-9;?]{0,40}[mKA-Ghl]|\(B)"
 # The escape character as editors and consoles show it.
-_SHOWN_COLOUR = re.compile(r"(?:\^\[|[\u241b\u2190])\[[0-9;]{0,40}[mK]")
-_CURLED = re.compile("[“”″]")
+_SHOWN_COLOUR = r"(?:\^\[|[\u241b\u2190])\[[0-9;]{0,40}[mK]"
 
 
 def cleaned(source: Source) -> list[Source]:
     """The text of each worker that wrote to `source`, or else the one text."""
     text = source.text
     if "\x1b" in text:
-        text = _COLOUR.sub("", text)
+        text = re.sub(_COLOUR, "", text)
     if "[0m" in text:
-        text = _SHOWN_COLOUR.sub("", text)
+        text = re.sub(_SHOWN_COLOUR, "", text)
     if len(text) < len(source.text):
         source.notes.append("removed colour codes")
     if '"' not in text:  # A word processor may have made all quotes typographic.
-        text = _CURLED.sub('"', text)
+        text = re.sub("[“”″]", '"', text)
     if is_bare_document(text):
         return [source.with_text(text)]
 

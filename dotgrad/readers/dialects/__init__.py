@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-from dotgrad.base.progress import log
-from dotgrad.base.wording import counted
+import re
+
 from dotgrad.model.graph import Graph
-from dotgrad.readers.diagram import Diagram
-from dotgrad.readers.dialects import generic, torchviz
+from dotgrad.model.node import Node
+from dotgrad.readers.diagram import Diagram, label_lines, node_lines
+from dotgrad.readers.dialects import torchviz
 
 
 def interpret(diagram: Diagram) -> Graph:
     """The graph that a diagram shows. Most files are torchviz's, so the others load on demand."""
-    diagram = _without_invisible(diagram)
+    diagram = diagram.visible()
     if "dotgrad" in diagram.attributes:
         from dotgrad.readers.dialects import stored
 
-        return stored.interpret(diagram)
-    graph = torchviz.interpret(diagram)
-    if graph is None:
-        from dotgrad.readers.dialects import other_tools
+        return stored.interpret(diagram) or _folded_picture(diagram)
+    if graph := torchviz.interpret(diagram):
+        return graph
+    from dotgrad.readers.dialects import other_tools
 
-        graph = other_tools.interpret(diagram)
-    return graph or generic.interpret(diagram)
+    return other_tools.interpret(diagram) or _by_labels(diagram)
 
 
-def _without_invisible(diagram: Diagram) -> Diagram:
-    """Invisible edges only steer the layout, and so do invisible nodes that have no others."""
-    styled = diagram.edge_attributes
-    hidden = {edge for edge, attributes in styled.items() if "invis" in attributes.get("style", "")}
-    if not hidden:
-        return diagram
-    edges = [edge for edge in range(len(diagram.tails)) if edge not in hidden]
-    ends = {node for edge in edges for node in (diagram.tails[edge], diagram.heads[edge])}
-    nodes = [
-        node
-        for node, attributes in enumerate(diagram.nodes)
-        if node in ends or "invis" not in attributes.get("style", "")
-    ]
-    log.info(f"left out {counted(len(hidden), 'invisible edge')}")
-    return diagram.part(nodes, edges)
+def _folded_picture(diagram: Diagram) -> Graph:
+    graph = _by_labels(diagram)
+    graph.title = None
+    graph.caveats.append(
+        "read from a folded picture, so detail is missing; "
+        "use the original file, or the JSON of the same command"
+    )
+    return graph
+
+
+def _by_labels(diagram: Diagram) -> Graph:
+    """Any diagram: every node is an op, named by its label, and clusters are modules."""
+    # Counters and memory addresses say nothing about a node that has a label.
+    meaningless = re.compile(r"[A-Za-z_]{0,4}\d+|.*(?:\d{8}|0x[0-9a-fA-F]{6}).*", re.DOTALL)
+    nodes = []
+    for index, (node_id, attributes) in enumerate(zip(diagram.ids, diagram.nodes, strict=True)):
+        text = "\n".join(node_lines(attributes, node_id))
+        name = None if text == node_id or meaningless.fullmatch(node_id) else str(node_id)
+        clusters = diagram.clusters.get(index, ())
+        module = ".".join(" ".join(label_lines(label)) or cluster for cluster, label in clusters)
+        nodes.append(Node("op", text, name, module=module or None))
+    graph = diagram.builder(nodes, with_labels=True).build()
+    graph.title = " ".join(label_lines(diagram.attributes.get("label", ""))) or None
+    graph.directed, graph.facts.verbatim_labels = diagram.directed, True
+    return graph

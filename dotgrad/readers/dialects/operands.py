@@ -16,6 +16,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.readers.diagram import Diagram
 
+# The order in which layers take their operands.
 _ADDMM_BIAS, _DATA, _MATRIX, _VECTOR, _BIAS = range(5)
 _MOST_OPS_PASSED = 8
 
@@ -35,7 +36,7 @@ def restore_order(graph: Graph, diagram: Diagram) -> None:
 
 
 def _is_reprint(graph: Graph, diagram: Diagram) -> bool:
-    """The file starts at an output, as torchviz does, but has each node's edges together."""
+    """Whether the file starts at an output, as torchviz does, but groups the edges by source."""
     tails, heads = diagram.tails, diagram.heads
     return (
         0 in tails[:1] + heads[:1]
@@ -71,7 +72,6 @@ def _order_by_role(graph: Graph, op: int) -> bool:
     name = graph.nodes[op].op or ""
     if ops.category(name) not in ("linear", "norm"):
         return False
-
     places = {source: _place(graph, source, name) for source in graph.inputs[op]}
     graph.inputs[op] = tuple(sorted(graph.inputs[op], key=places.__getitem__))
     # `x @ w` is the usual product, but `w @ x` exists too.
@@ -79,7 +79,7 @@ def _order_by_role(graph: Graph, op: int) -> bool:
 
 
 def _place(graph: Graph, operand: int, op: str) -> int:
-    """Addmm takes its bias first."""
+    """The rank of an operand among those of a layer. Addmm takes its bias first."""
     tensor = graph.nodes[_origin(graph, operand, ops.is_move)]
     if not tensor.is_parameter:
         return _DATA
@@ -93,7 +93,7 @@ def _place(graph: Graph, operand: int, op: str) -> int:
 def name_inputs(graph: Graph) -> None:
     """torchviz draws an input that needs a gradient as it does a parameter that has no name.
 
-    It is told by its place: it comes before the weight of a layer, and is no vector.
+    Its place shows what it is: it comes before the weight of a layer, and is not a vector.
     """
     for op, sources in enumerate(graph.inputs):
         category = ops.category(graph.nodes[op].op or "") if len(sources) > 1 else None

@@ -6,17 +6,16 @@ is recognised only if every node is written as that tool writes them.
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable
 
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Graph
-from dotgrad.model.node import Gradient, Kind, Node, Shape
-from dotgrad.readers.diagram import Diagram
-from dotgrad.readers.dialects.labels import label_lines, node_lines
+from dotgrad.model.graph import Graph
+from dotgrad.model.node import Kind, Node, Role, Shape
+from dotgrad.readers.brackets import shape_of
+from dotgrad.readers.diagram import Diagram, label_lines, node_lines
 from dotgrad.readers.lines import portable
+from dotgrad.readers.printed_values import with_norm
 
 _TUPLE = re.compile(r"[(\[]((?:[\w?*]{1,40},? ?(?<![\w?*](?=[\w?*])))*)[)\]]")
 _TORCHVIEW_TENSORS: dict[str, Kind] = {
@@ -39,47 +38,23 @@ _HIDDENLAYER_FILLS = ("#e8e8e8", "#bcd6fc")
 _HIDDENLAYER_SHAPE = re.compile(r"\d{1,18}(?:x\d{1,18})*")
 _UNORDERED = "{} does not record the order of an op's inputs"
 
-Meaning = Callable[[list[str], str, str], Node | None]
-
 
 def interpret(diagram: Diagram) -> Graph | None:
     """The graph, or None if no known tool wrote the diagram."""
-    if not diagram.directed or not diagram.nodes:
-        return None
-    for tool, read in _TOOLS.items():
-        if graph := read(diagram):
+    for tool, (read_node, read_graph) in _TOOLS.items() if diagram.directed else ():
+        nodes = []
+        for node_id, attributes in zip(diagram.ids, diagram.nodes, strict=True):
+            lines = node_lines(attributes, node_id)
+            if not lines or (node := read_node(lines, node_id)) is None:
+                break
+            nodes.append(node)
+        if 0 < len(nodes) == len(diagram.nodes) and (builder := read_graph(diagram, nodes)):
+            graph = builder.build()
+            used = {source for sources in graph.inputs for source in sources}
+            graph.outputs = graph.outputs or sorted(set(range(len(graph.nodes))) - used)
             graph.reader = tool
             return graph
     return None
-
-
-def _nodes(diagram: Diagram, meaning: Meaning) -> list[Node] | None:
-    """A node for each label, id and fill; None if any of them is not in the tool's style."""
-    nodes = []
-    for node_id, attributes in zip(diagram.ids, diagram.nodes, strict=True):
-        lines = node_lines(attributes, node_id)
-        node = meaning(lines, node_id, attributes.get("fillcolor", "").lower()) if lines else None
-        if node is None:
-            return None
-        nodes.append(node)
-    return nodes
-
-
-def _wired(diagram: Diagram, nodes: list[Node], *, labelled: bool = False) -> GraphBuilder:
-    builder = GraphBuilder()
-    for node in nodes:
-        builder.add(node)
-    for edge, (tail, head) in enumerate(zip(diagram.tails, diagram.heads, strict=True)):
-        label = _edge_label(diagram, edge) if labelled else ""
-        builder.connect(tail, head, EdgeDetail(label=label or None))
-    if not builder.graph.outputs:
-        used = set(diagram.tails)
-        builder.graph.outputs = [index for index in range(len(nodes)) if index not in used]
-    return builder
-
-
-def _edge_label(diagram: Diagram, edge: int) -> str:
-    return " ".join(label_lines(diagram.edge_attributes.get(edge, {}).get("label", "")))
 
 
 def _shape(text: str) -> Shape | None:
@@ -89,17 +64,11 @@ def _shape(text: str) -> Shape | None:
     ((None, 28), None)
     """
     tuples = _TUPLE.findall(text)
-    if len(tuples) != 1:
-        return None
-    sizes = tuples[0].replace(",", " ").split()
-    return tuple(int(size) if size.isdecimal() and len(size) < 19 else None for size in sizes)
+    return shape_of(tuples[0].replace(" ", ",")) if len(tuples) == 1 else None
 
 
-def _torchview(diagram: Diagram) -> Graph | None:
-    nodes = _nodes(diagram, _torchview_node)
-    if nodes is None:
-        return None
-    # A cluster is labelled with its module's class, and has no name.
+def _torchview(diagram: Diagram, nodes: list[Node]) -> GraphBuilder:
+    """A cluster is labelled with its module's class and has no name, so modules are numbered."""
     paths: dict[str, str] = {}
     classes: dict[str, str] = {}
     siblings: Counter[str] = Counter()
@@ -114,12 +83,12 @@ def _torchview(diagram: Diagram) -> Graph | None:
                 classes[paths[cluster]] = class_name
             path = paths[cluster]
         nodes[index] = nodes[index]._replace(module=path)
-    builder = _wired(diagram, nodes, labelled=True)
+    builder = diagram.builder(nodes, with_labels=True)
     builder.graph.classes = classes
-    return builder.build()
+    return builder
 
 
-def _torchview_node(lines: list[str], node_id: str, fill: str) -> Node | None:
+def _torchview_node(lines: list[str], node_id: str) -> Node | None:
     if len(lines) < 2 or not re.fullmatch(r"depth:\d+", lines[1]):
         return None
     shape = _shape(lines[-1])
@@ -128,16 +97,13 @@ def _torchview_node(lines: list[str], node_id: str, fill: str) -> Node | None:
     return Node("op", lines[0], shape=shape)
 
 
-def _fx(diagram: Diagram) -> Graph | None:
-    nodes = _nodes(diagram, _fx_node)
-    if nodes is None:
-        return None
-    builder = _wired(diagram, nodes)
+def _fx(diagram: Diagram, nodes: list[Node]) -> GraphBuilder:
+    builder = diagram.builder(nodes)
     builder.graph.caveats.append(_UNORDERED.format("a torch.fx drawing"))
-    return builder.build()
+    return builder
 
 
-def _fx_node(lines: list[str], node_id: str, fill: str) -> Node | None:
+def _fx_node(lines: list[str], node_id: str) -> Node | None:
     rows = {key: value for key, _, value in (line.partition("=") for line in lines)}
     code = rows.get("op_code")
     if stored := _FX_TENSOR.fullmatch("\n".join(lines)):
@@ -151,8 +117,8 @@ def _fx_node(lines: list[str], node_id: str, fill: str) -> Node | None:
     if code == "output":
         return node._replace(kind="output")
     if code in ("placeholder", "get_attr"):
-        role = "input" if code == "placeholder" else None
-        return node._replace(kind="value", name=target, role=role)  # type: ignore[arg-type]
+        role: Role | None = "input" if code == "placeholder" else None
+        return node._replace(kind="value", name=target, role=role)
     if code == "call_module" and len(lines) > 2:
         settings = (line.partition(": ") for line in lines[3:])
         attrs = {key: value for key, colon, value in settings if colon and key.isidentifier()}
@@ -163,19 +129,12 @@ def _fx_node(lines: list[str], node_id: str, fill: str) -> Node | None:
     return node._replace(op=f"{aten[1]}::{aten[2]}" if aten else target.rpartition(".")[2])
 
 
-def _keras(diagram: Diagram) -> Graph | None:
-    nodes = _nodes(diagram, _keras_node)
-    if nodes is None:
-        return None
-    if (
-        not any(node.role or node.shape for node in nodes)
-        and "concentrate" not in diagram.attributes
-    ):
-        return None
-    return _wired(diagram, nodes).build()
+def _keras(diagram: Diagram, nodes: list[Node]) -> GraphBuilder | None:
+    is_sure = "concentrate" in diagram.attributes or any(node.role or node.shape for node in nodes)
+    return diagram.builder(nodes) if is_sure else None
 
 
-def _keras_node(lines: list[str], node_id: str, fill: str) -> Node | None:
+def _keras_node(lines: list[str], node_id: str) -> Node | None:
     """Versions differ in where the cells go, but the name and the class always come first."""
     if not _KERAS_ID.fullmatch(node_id):
         return None
@@ -197,10 +156,9 @@ def _keras_node(lines: list[str], node_id: str, fill: str) -> Node | None:
     return Node("op", class_name, shape=shape, module=name, attrs=attrs)
 
 
-def _micrograd(diagram: Diagram) -> Graph | None:
+def _micrograd(diagram: Diagram, nodes: list[Node]) -> GraphBuilder | None:
     """An op and the value that it makes are drawn as two nodes, and become one."""
-    nodes = _nodes(diagram, _micrograd_node)
-    if nodes is None or all(node.kind == "op" for node in nodes):
+    if all(node.kind == "op" for node in nodes):
         return None
     edges = list(zip(diagram.tails, diagram.heads, strict=True))
     results = {tail: head for tail, head in edges if nodes[tail].kind == "op"}
@@ -214,50 +172,49 @@ def _micrograd(diagram: Diagram) -> Graph | None:
         for index, node in enumerate(nodes)
         if node.kind != "op"
     }
-    feeds = [(numbers[tail], numbers[results[head]]) for tail, head in edges if head in results]
-    for source, target in feeds:
-        builder.connect(source, target)
-    builder.graph.outputs = sorted(set(numbers.values()) - {source for source, _ in feeds})
+    for tail, head in edges:
+        if head in results:
+            builder.connect(numbers[tail], numbers[results[head]])
     builder.graph.caveats.append(_UNORDERED.format("micrograd"))
-    return builder.build()
+    return builder
 
 
-def _micrograd_node(lines: list[str], node_id: str, fill: str) -> Node | None:
+def _micrograd_node(lines: list[str], node_id: str) -> Node | None:
     """People retype this label from a lecture, so its punctuation and its fields vary."""
     text = "\n".join(lines)
     fields = {key[0].lower(): value for key, value in _MICROGRAD_FIELD.findall(text)}
     if not fields:
         return Node("op", text) if len(lines) == 1 and node_id != text else None
     name = " ".join(_MICROGRAD_FIELD.sub("", text).replace("|", " ").split()).strip(" ,;:")
-    size = abs(float(fields["g"])) if fields.get("g", "None") != "None" else None
-    grad = Gradient(size, ()) if math.isfinite(size or 0) else Gradient(None, (), finite=False)
-    return Node("leaf", name=name or None, shape=(), grad=None if size is None else grad)
+    size = fields.get("g", "None")
+    grad = None if size.lower() == "none" else with_norm(float(size), ())
+    return Node("leaf", name=name or None, shape=(), grad=grad)
 
 
-def _hiddenlayer(diagram: Diagram) -> Graph | None:
-    nodes = _nodes(diagram, _hiddenlayer_node)
-    if nodes is None:
+def _hiddenlayer(diagram: Diagram, nodes: list[Node]) -> GraphBuilder | None:
+    if any(each.get("fillcolor", "").lower() not in _HIDDENLAYER_FILLS for each in diagram.nodes):
         return None
     for edge, tail in enumerate(diagram.tails):
-        if sizes := _HIDDENLAYER_SHAPE.fullmatch(_edge_label(diagram, edge)):
+        if sizes := _HIDDENLAYER_SHAPE.fullmatch(" ".join(diagram.edge_lines(edge))):
             nodes[tail] = nodes[tail]._replace(shape=tuple(map(int, sizes[0].split("x"))))
-    builder = _wired(diagram, nodes)
+    builder = diagram.builder(nodes)
     if any(node.attrs or " > " in (node.op or "") for node in nodes):
         builder.graph.caveats.append("hiddenlayer folded some layers; each fold counts as one op")
-    return builder.build()
+    return builder
 
 
-def _hiddenlayer_node(lines: list[str], node_id: str, fill: str) -> Node | None:
-    if fill not in _HIDDENLAYER_FILLS or not _HIDDENLAYER_ID.fullmatch(node_id):
+def _hiddenlayer_node(lines: list[str], node_id: str) -> Node | None:
+    if not _HIDDENLAYER_ID.fullmatch(node_id):
         return None
     repeats = re.fullmatch(r"x(\d+)", lines[-1]) if len(lines) > 1 else None
     return Node("op", lines[0], attrs=(("repeats", repeats[1]),) if repeats else ())
 
 
+# For each tool, what one label means, and how the nodes make a graph. Each may reject the diagram.
 _TOOLS = {
-    "torchview": _torchview,
-    "fx": _fx,
-    "hiddenlayer": _hiddenlayer,
-    "keras": _keras,
-    "micrograd": _micrograd,
+    "torchview": (_torchview_node, _torchview),
+    "fx": (_fx_node, _fx),
+    "hiddenlayer": (_hiddenlayer_node, _hiddenlayer),
+    "keras": (_keras_node, _keras),
+    "micrograd": (_micrograd_node, _micrograd),
 }

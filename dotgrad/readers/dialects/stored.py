@@ -11,42 +11,28 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.packing import ATTRIBUTE, CHECKSUM, checksum, unpacked
 from dotgrad.model.records import Record, check_version, graph_from_data
 from dotgrad.readers.diagram import Diagram
-from dotgrad.readers.dialects import generic
-
-PICTURE_CAVEAT = (
-    "read from a folded picture, so detail is missing; "
-    "use the original file, or the JSON of the same command"
-)
 
 
-def interpret(diagram: Diagram) -> Graph:
+def interpret(diagram: Diagram) -> Graph | None:
+    """The stored graph, or None if the file is only a picture."""
     data = _record(diagram.attributes.get(ATTRIBUTE, ""))
-    if data is None:
+    if not data:
         raise _edited("the graph's description")
     check_version(data.get("version"))
     if data.get("picture"):
-        graph = generic.interpret(diagram)
-        graph.title = None
-        graph.caveats.append(PICTURE_CAVEAT)
-        return graph
-    # The nodes, and then the edges.
-    parts = diagram.nodes + [
-        diagram.edge_attributes.get(at, {}) for at in range(len(diagram.tails))
-    ]
+        return None
+    edges = [diagram.edge_attributes.get(at, {}) for at in range(len(diagram.tails))]
+    parts = diagram.nodes + edges
     unpack = cache(_record)
-    records = [unpack(attributes.get(ATTRIBUTE, "")) or {} for attributes in parts]
+    records = [unpack(attributes.get(ATTRIBUTE, "")) for attributes in parts]
     if {} in records:
         raise _edited(_place(diagram, records.index({})))
     ids = list(map(_numbered, diagram.ids))
     nodes = [record | {"id": number} for number, record in zip(ids, records, strict=False)]
     # Graphviz's tools may have reordered the statements.
     data["nodes"] = sorted(nodes, key=itemgetter("id"))
-    data["edges"] = [
-        record | {"source": ids[tail], "target": ids[head]}
-        for record, tail, head in zip(
-            records[len(ids) :], diagram.tails, diagram.heads, strict=True
-        )
-    ]
+    ends = zip(records[len(ids) :], diagram.tails, diagram.heads, strict=True)
+    data["edges"] = [each | {"source": ids[tail], "target": ids[head]} for each, tail, head in ends]
     graph = graph_from_data(data)
     graph.reader = "dotgrad"
     stored = [record.get(CHECKSUM, 0) for record in records]
@@ -73,11 +59,12 @@ def _numbered(name: str) -> int:
     return int(name)
 
 
-def _record(text: str) -> Record | None:
+def _record(text: str) -> Record:
+    """Empty if the text is not a record."""
     try:
         return unpacked(text)
     except ValueError:
-        return None
+        return {}
 
 
 def _edited(part: str) -> DotgradError:

@@ -15,8 +15,7 @@ from dotgrad.base.wording import counted
 from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.graph import Graph, Link
 from dotgrad.model.node import Kind, Node, Shape
-from dotgrad.readers.diagram import Attributes, Diagram
-from dotgrad.readers.dialects.labels import node_lines
+from dotgrad.readers.diagram import Attributes, Diagram, node_lines
 from dotgrad.readers.dialects.operands import name_inputs, restore_order
 
 _SIZE = re.compile(r"(?:torch\.Size)?\(\[?((?:\d{1,18}L?, ?)*(?:\d{1,18}L?)?)\]?\)")
@@ -40,6 +39,7 @@ def interpret(diagram: Diagram, *, is_from_file: bool = True) -> Graph | None:
 
     In a file, another tool may have reordered the edges.
     """
+    # Nodes with equal labels share one map of attributes, which is interpreted once.
     keys = list(map(id, diagram.nodes))
     styles = dict(zip(keys, diagram.nodes, strict=True))
     meanings = {key: _meaning(attributes) for key, attributes in styles.items()}
@@ -113,45 +113,37 @@ def _is_distinctive(attributes: Attributes, node: Node) -> bool:
 
 def _wire(graph: Graph, diagram: Diagram) -> dict[int, int]:
     """Fill in the edges. Returns, for each tensor that is merged away, its AccumulateGrad."""
-    nodes, styled = graph.nodes, diagram.edge_attributes
-    inputs: list[list[int]] = [[] for _ in nodes]
-    for tail, head in zip(diagram.tails, diagram.heads, strict=True):
-        inputs[head].append(tail)
-
-    # Only edges at a tensor can be anything but data flow.
-    tensors = {index for index, node in enumerate(nodes) if node.op is None}
-    merged = {}
-    for index in [index for index in tensors if nodes[index] is _ACCUMULATOR]:
-        tensors.remove(index)
-        if len(inputs[index]) == 1 and nodes[inputs[index][0]].shape is not None:
-            merged[inputs[index][0]] = index
+    nodes, tails, heads = graph.nodes, diagram.tails, diagram.heads
+    is_tensor = [node.op is None and node is not _ACCUMULATOR for node in nodes]
+    merged = {
+        tail: head
+        for tail, head in compress(
+            zip(tails, heads, strict=True), map(is_tensor.__getitem__, tails)
+        )
+        if nodes[head] is _ACCUMULATOR and nodes[tail].shape is not None
+    }
     for tensor, leaf in merged.items():
         node = nodes[tensor]
         nodes[leaf] = node if node.kind == "leaf" else node._replace(kind="leaf")
-    bare = {index for index in tensors - merged.keys() if nodes[index].kind in ("leaf", "value")}
 
-    rewired: dict[int, list[int]] = {}
-    is_special = (tensors - bare).__contains__
-    touched = tensors.union(compress(diagram.heads, map(is_special, diagram.tails)))
-    touched.difference_update(merged.values())
-    for leaf in merged.values():  # Its one edge came from the tensor that it now is.
-        inputs[leaf] = []
-    touched.update(diagram.heads[edge] for edge in styled)
-    for edge in compress(count(), map(touched.__contains__, diagram.heads)):
-        tail, head, style = diagram.tails[edge], diagram.heads[edge], styled.get(edge, {})
-        sources = rewired.setdefault(head, [])
+    inputs: list[list[int]] = [[] for _ in nodes]
+    for edge, tail, head in zip(count(), tails, heads):
+        if not (is_tensor[tail] or is_tensor[head]):
+            inputs[head].append(tail)
+            continue
         source, target = merged.get(tail, tail), merged.get(head, head)
-        if tail in tensors and head in tensors and style.get("style") == "dotted":
+        if source == head != tail:  # The edge from a tensor to its own AccumulateGrad.
+            continue
+        style = diagram.edge_attributes.get(edge, {})
+        if is_tensor[tail] and is_tensor[head] and style.get("style") == "dotted":
             graph.links.append(Link(source, target, "view"))
-        elif head in tensors and (style.get("dir") == "none" or nodes[head].kind == "saved"):
+        elif is_tensor[head] and (style.get("dir") == "none" or nodes[head].kind == "saved"):
             graph.links.append(Link(target, source, "saved"))
-        elif tail not in tensors or tail in bare:
-            sources.append(tail)
-        elif source != head:
+        elif is_tensor[tail] and (tail in merged or nodes[tail].kind in ("saved", "output")):
             graph.links.append(Link(source, target, "saved"))
-    for head, sources in rewired.items():
-        inputs[head] = sources
-        if sources and nodes[head].kind == "leaf":
-            nodes[head] = nodes[head]._replace(kind="value")
+        else:
+            inputs[head].append(tail)
+            if is_tensor[head] and nodes[head].kind == "leaf":
+                nodes[head] = nodes[head]._replace(kind="value")
     graph.inputs = list(map(tuple, inputs))
     return merged

@@ -10,21 +10,19 @@ from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
 from dotgrad.readers.diagram import Diagram
 from dotgrad.readers.dialects import interpret
-from dotgrad.readers.dot.parser import parse_graph
+from dotgrad.readers.dot.parser import Parser
 from dotgrad.readers.dot.scanner import Scanner
 from dotgrad.readers.source import Source
 
 _NAME = r'(?:[\w.]{1,200}|"[^"\n]{0,200}")'
-_REST_OF_HEADER = rf"\b\s{{0,200}}(?:{_NAME}\s{{0,200}})?\{{"
 # In the middle of a line, "graph {" is as likely to be prose or CSS.
-_HEADER = re.compile(
-    r"(?:^[ \t]*(?P<bare>(?:strict\s)?graph)|\b(?P<directed>(?:strict\s)?digraph))"
-    + _REST_OF_HEADER,
-    re.IGNORECASE | re.MULTILINE,
+_HEADER = (
+    r"(?im)(?:^[ \t]*(?P<bare>(?:strict\s)?graph)|\b(?P<directed>(?:strict\s)?digraph))"
+    rf"\b\s{{0,200}}(?:{_NAME}\s{{0,200}})?\{{"
 )
 _OPENING = re.compile(r"(?:strict\s+)?(?:digraph\b|graph\b(?=\s*(?:\S+\s*)?(?:\{|//|/\*)))", re.I)
-_STATEMENT = re.compile(r"(?:->|--)[ \t]*[\w\"]|\[label=")
-_CLOSING_LINE = re.compile(r"^[ \t]*\}[ \t]*$", re.MULTILINE)
+# A statement, and a closing brace on a line of its own.
+_REST_OF_A_GRAPH = (r"(?:->|--)[ \t]*[\w\"]|\[label=", r"(?m)^[ \t]*\}[ \t]*$")
 
 
 def recognises(source: Source) -> bool:
@@ -37,19 +35,22 @@ def read(source: Source) -> list[Graph]:
 
 def parse(text: str) -> list[Diagram]:
     """Every graph in `text`. What stands around them is skipped and counted."""
-    start = _next_graph(text, 0)
-    if start is None:
-        raise DotgradError("no DOT graph was found; one begins with `digraph {`")
     diagrams: list[Diagram] = []
     scanner = Scanner(text)
     skipped = 0
     while True:
-        skipped += _lines_between(scanner, len(text) if start is None else start, bool(diagrams))
+        start = _next_graph(text, scanner.position)
+        scanner.skip_blanks()
+        between = text[scanner.position : start]
+        if diagrams and between and all(re.search(sign, between) for sign in _REST_OF_A_GRAPH):
+            raise scanner.error("statements follow the graph's closing `}`; remove the stray brace")
+        skipped += sum(bool(line.strip(" \t;")) for line in between.split("\n"))
         if start is None:
             break
         scanner.position = start
-        diagrams.append(parse_graph(scanner))
-        start = _next_graph(text, scanner.position)
+        diagrams.append(Parser(scanner).graph())
+    if not diagrams:
+        raise DotgradError("no DOT graph was found; one begins with `digraph {`")
     if skipped:
         log.info(f"skipped {counted(skipped, 'line')} of text around the graph")
     return diagrams
@@ -60,16 +61,11 @@ def _next_graph(text: str, position: int) -> int | None:
     scanner.skip_blanks()
     if _OPENING.match(text, scanner.position):
         return scanner.position
+    if position and scanner.position == len(text):
+        return None
     # The leading comments are searched last, for a graph that was pasted as a comment.
-    match = _HEADER.search(text, scanner.position)
+    header = re.compile(_HEADER)
+    match = header.search(text, scanner.position)
     if match is None and position == 0:
-        match = _HEADER.search(text, 0, scanner.position + 1)
+        match = header.search(text, 0, scanner.position + 1)
     return None if match is None else match.start(match.lastgroup or 0)
-
-
-def _lines_between(scanner: Scanner, end: int, after_graph: bool) -> int:
-    scanner.skip_blanks()
-    between = scanner.text[scanner.position : end]
-    if after_graph and _STATEMENT.search(between) and _CLOSING_LINE.search(between):
-        raise scanner.error("statements follow the graph's closing `}`; remove the stray brace")
-    return sum(bool(line.strip(" \t;")) for line in between.split("\n"))

@@ -41,27 +41,20 @@ _EDGE_OPERATORS = ("->", "--")
 
 @dataclass(eq=False)
 class _Subgraph:
+    """`defaults` has the keys `node` and `edge`. `clusters` are those around it, and itself."""
+
     name: str | None
-    parent: _Subgraph | None
-    node_defaults: Attributes
-    edge_defaults: Attributes
+    defaults: dict[str, Attributes]
+    clusters: tuple[_Subgraph, ...] = ()
+    depth: int = 0
     attributes: dict[str, str] = field(default_factory=dict)
     members: dict[int, None] = field(default_factory=dict)
-    children: dict[str, _Subgraph] = field(default_factory=dict)
-    # Attribute lists by their text, with the defaults merged in.
-    node_lists: dict[str, Attributes] = field(default_factory=dict)
-    edge_lists: dict[str, Attributes] = field(default_factory=dict)
+    children: dict[str | None, _Subgraph] = field(default_factory=dict)
 
 
-def parse_graph(scanner: Scanner) -> Diagram:
-    """Parse one graph, from its header to its closing brace."""
-    try:
-        return _Parser(scanner).graph()
-    except RecursionError:
-        raise scanner.error("subgraphs nest deeper than Python can follow") from None
+class Parser:
+    """Parses one graph, from its header to its closing brace."""
 
-
-class _Parser:
     def __init__(self, scanner: Scanner) -> None:
         self.scanner = scanner
         self.diagram = Diagram()
@@ -70,7 +63,6 @@ class _Parser:
         self.named_edges: dict[tuple[int, int, str], int] = {}
         self.clusters: list[_Subgraph] = []
         self.most_nodes = limits.NODES.value
-        self.longest_label = limits.LABEL_LENGTH.value
         self.most_edges = limits.EDGES.value
 
     def graph(self) -> Diagram:
@@ -80,13 +72,18 @@ class _Parser:
         if not diagram.directed:
             scanner.expect("graph")
         if scanner.peek() == ID:
-            diagram.name = scanner.take_id("a name")
-        self.body(_Subgraph(None, None, {}, {}, diagram.attributes), depth=0)
+            scanner.take_id("a name")
+        self.body(_Subgraph(None, {"node": {}, "edge": {}}, attributes=diagram.attributes))
         diagram.ids = list(self.index)
-        self.assign_clusters()
+        # A node belongs to the innermost of the first clusters that mention it.
+        for cluster in self.clusters:
+            path = tuple((it.name or "", it.attributes.get("label", "")) for it in cluster.clusters)
+            for node in cluster.members:
+                if diagram.clusters.get(node, ()) == path[:-1]:
+                    diagram.clusters[node] = path
         return diagram
 
-    def body(self, scope: _Subgraph, depth: int) -> None:
+    def body(self, scope: _Subgraph) -> None:
         scanner = self.scanner
         scanner.expect("{")
         while True:
@@ -96,16 +93,18 @@ class _Parser:
             if scanner.accept("}"):
                 return
             if not scanner.accept(";"):
-                self.statement(scope, depth)
+                self.statement(scope)
 
     def plain_statements(self, scope: _Subgraph) -> None:
         """The hot loop. It does what `statement` does, for the two commonest forms."""
         scanner, index, nodes = self.scanner, self.index, self.diagram.nodes
         find, most_nodes = index.get, self.most_nodes
         add_tail, add_head = self.diagram.tails.append, self.diagram.heads.append
-        defaults, known_lists = scope.node_defaults, scope.node_lists
-        nested = scope.parent is not None
-        bare_edges = not (self.strict or scope.edge_defaults)
+        defaults, edge_defaults = scope.defaults["node"], scope.defaults["edge"]
+        # Attribute lists by their text, with the defaults merged in.
+        node_lists: dict[str, Attributes] = {}
+        edge_lists: dict[str, Attributes] = {}
+        nested, bare_edges = scope.depth > 0, not (self.strict or edge_defaults)
         for match in _PLAIN_STATEMENT.finditer(scanner.text, scanner.position):
             name, head_name, listed = match.groups()
             if name is None:
@@ -124,11 +123,11 @@ class _Parser:
                     add_tail(node)
                     add_head(head)
                 else:
-                    self.edge(node, head, self.listed(match, scope.edge_defaults, scope.edge_lists))
+                    self.edge(node, head, self.listed(match, edge_defaults, edge_lists))
             elif listed is None:
                 continue
             elif nodes[node] is defaults:
-                nodes[node] = known_lists.get(listed) or self.listed(match, defaults, known_lists)
+                nodes[node] = node_lists.get(listed) or self.listed(match, defaults, node_lists)
             else:
                 self.restyle(node, self.listed(match, {}, {}))
         scanner.position = match.start()
@@ -146,11 +145,10 @@ class _Parser:
             known[text] = {**defaults, **self.pairs()}
         return known[text]
 
-    def statement(self, scope: _Subgraph, depth: int) -> None:
+    def statement(self, scope: _Subgraph) -> None:
         scanner = self.scanner
         kind = scanner.peek()
         if kind in ("graph", "node", "edge"):
-            scanner.expect(kind)
             self.set_defaults(kind, scope)
             return
         if kind == ID:
@@ -159,37 +157,35 @@ class _Parser:
                 scope.attributes[key] = self.value(key)
                 return
             scanner.position = start
-        ends = [self.end(scope, depth, "a statement or `}`")]
+        ends = [self.end(scope, "a statement or `}`")]
         while (operator := scanner.peek()) in _EDGE_OPERATORS:
             if self.diagram.directed != (operator == "->"):
                 wanted = "->" if self.diagram.directed else "--"
                 raise scanner.error(f"edges of this graph are written `{wanted}`, not `{operator}`")
             scanner.expect(operator)
-            ends.append(self.end(scope, depth, f"a node after `{operator}`"))
+            ends.append(self.end(scope, f"a node after `{operator}`"))
         attributes = self.attribute_lists()
         if len(ends) > 1:
-            self.edge_chain(ends, {**scope.edge_defaults, **attributes})
+            self.edge_chain(ends, {**scope.defaults["edge"], **attributes})
         elif kind == ID and attributes:
             for node in ends[0]:
                 self.restyle(node, attributes)
 
     def set_defaults(self, kind: str, scope: _Subgraph) -> None:
+        self.scanner.expect(kind)
         if self.scanner.peek() != "[":
             raise self.scanner.unexpected(f"`[` after `{kind}`")
-        attributes = self.attribute_lists()
         if kind == "graph":
-            scope.attributes.update(attributes)
-        elif kind == "node":
-            scope.node_defaults, scope.node_lists = {**scope.node_defaults, **attributes}, {}
+            scope.attributes.update(self.attribute_lists())
         else:
-            scope.edge_defaults, scope.edge_lists = {**scope.edge_defaults, **attributes}, {}
+            scope.defaults[kind] = {**scope.defaults[kind], **self.attribute_lists()}
 
-    def end(self, scope: _Subgraph, depth: int, wanted: str) -> Collection[int]:
+    def end(self, scope: _Subgraph, wanted: str) -> Collection[int]:
         """One end of an edge: a subgraph, or nodes separated by commas."""
         scanner = self.scanner
         if scanner.peek() in ("subgraph", "{"):
             # Not a copy: the same statement may reopen the subgraph and add to it.
-            return self.subgraph(scope, depth + 1).members
+            return self.subgraph(scope).members
         nodes: list[int] = []
         while not nodes or scanner.accept(","):
             nodes.append(self.node(scanner.take_id(wanted), scope))
@@ -197,21 +193,21 @@ class _Parser:
                 scanner.take_id("a port")
         return nodes
 
-    def subgraph(self, parent: _Subgraph, depth: int) -> _Subgraph:
+    def subgraph(self, parent: _Subgraph) -> _Subgraph:
         scanner = self.scanner
-        if depth > limits.NESTING.value:
+        if parent.depth >= limits.NESTING.value:
             raise limits.NESTING.refusal(scanner.line())
-        named = scanner.accept("subgraph") and scanner.peek() == ID
-        name = scanner.take_id("a name") if named else None
-        scope = None if name is None else parent.children.get(name)
-        if scope is None:
-            scope = _Subgraph(name, parent, parent.node_defaults, parent.edge_defaults)
-            if name is not None:
-                parent.children[name] = scope
-                if name.lower().startswith("cluster"):
-                    self.clusters.append(scope)
-        self.body(scope, depth)
-        if parent.parent is not None:
+        is_named = scanner.accept("subgraph") and scanner.peek() == ID
+        name = scanner.take_id("a name") if is_named else None
+        if name is None or name not in parent.children:
+            new = _Subgraph(name, dict(parent.defaults), parent.clusters, parent.depth + 1)
+            parent.children[name] = new
+            if name and name.lower().startswith("cluster"):
+                new.clusters += (new,)
+                self.clusters.append(new)
+        scope = parent.children[name]
+        self.body(scope)
+        if parent.depth:
             parent.members.update(scope.members)
         return scope
 
@@ -232,11 +228,11 @@ class _Parser:
         while pair := _PLAIN_PAIR.match(scanner.text, position):
             key, word, string, html = pair.groups()
             attributes[key] = value = word or (unquoted(string) if html is None else Html(html))
-            if len(value) > self.longest_label:
+            if len(value) > scanner.longest_label:
                 raise limits.LABEL_LENGTH.refusal(scanner.line())
             position = pair.end()
         scanner.position = position
-        if scanner.text.startswith("]", position):
+        if scanner.text.startswith("]", position):  # The usual case needs no token.
             scanner.position += 1
             return attributes
         while not scanner.accept("]"):
@@ -253,8 +249,8 @@ class _Parser:
         if node == len(nodes):
             if node >= self.most_nodes:
                 raise limits.NODES.refusal()
-            nodes.append(scope.node_defaults)
-        if scope.parent is not None:
+            nodes.append(scope.defaults["node"])
+        if scope.depth:
             scope.members[node] = None
         return node
 
@@ -273,6 +269,7 @@ class _Parser:
                     self.edge(tail, head, attributes)
 
     def edge(self, tail: int, head: int, attributes: Attributes) -> None:
+        """Add an edge. In a strict graph, or with a `key`, it may be an earlier one again."""
         diagram = self.diagram
         edge = len(diagram.tails)
         key = "" if self.strict else attributes.get("key")
@@ -280,21 +277,6 @@ class _Parser:
             first, second = (tail, head) if diagram.directed or tail < head else (head, tail)
             edge = self.named_edges.setdefault((first, second, key), edge)
         if edge == len(diagram.tails):
-            diagram.tails.append(tail)
-            diagram.heads.append(head)
-        if attributes:
-            before = diagram.edge_attributes.get(edge)
-            diagram.edge_attributes[edge] = {**before, **attributes} if before else attributes
-
-    def assign_clusters(self) -> None:
-        """A node belongs to the innermost of the first clusters that mention it."""
-        paths: dict[_Subgraph, tuple[tuple[str, str], ...]] = {}
-        for cluster in self.clusters:
-            outer = cluster.parent
-            while outer is not None and outer not in paths:
-                outer = outer.parent
-            around = () if outer is None else paths[outer]
-            paths[cluster] = (*around, (cluster.name or "", cluster.attributes.get("label", "")))
-            for node in cluster.members:
-                if self.diagram.clusters.get(node, ()) == around:
-                    self.diagram.clusters[node] = paths[cluster]
+            diagram.connect(tail, head, attributes)
+        elif attributes:
+            diagram.edge_attributes[edge] = {**diagram.edge_attributes.get(edge, {}), **attributes}

@@ -12,19 +12,24 @@ from dotgrad.readers.diagram import Html
 KEYWORDS = frozenset({"node", "edge", "graph", "digraph", "subgraph", "strict"})
 
 # Any character beyond ASCII is a letter, except the spaces that pastes bring.
-WORD = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
+_WORD = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
 STRING_BODY = r'[^"\\]*(?:\\.[^"\\]*)*'
 
-_BLANK = re.compile(r"[\s\ufeff]+|(?://|#)[^\n]*")
+_BLANK = re.compile(r"[\s\ufeff]+|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
 _TOKEN = re.compile(
-    rf'(?P<word>{WORD})|(?P<number>-?(?:[0-9]+\.?[0-9]*|\.[0-9]+))|"(?P<string>{STRING_BODY})"'
+    rf'(?P<word>{_WORD})|(?P<number>-?(?:[0-9]+\.?[0-9]*|\.[0-9]+))|"(?P<string>{STRING_BODY})"'
     r"|(?P<mark>->|--|[{}\[\]=;,:+<])",
     re.DOTALL,
 )
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _ANGLE = re.compile("[<>]")
-
-_ORDINARY_LENGTH = 100
+# What the text may start with where it has no token, and what that means.
+_CAUSES = {
+    '"': "this string is never closed; is the file cut short?",
+    r"/\*": "this comment is never closed; is the file cut short?",
+    "-&gt;": "`->` is escaped as `-&gt;`; copy the raw file, not the page's source",
+    r"```|\.\.\.|-\s*$": "the graph stops before its closing `}`; is it cut short?",
+}
 
 ID = "an id"
 END = "the end of the file"
@@ -43,19 +48,11 @@ class Scanner:
     def __init__(self, text: str, position: int = 0) -> None:
         self.text = text
         self.position = position
+        self.longest_label = limits.LABEL_LENGTH.value
 
     def skip_blanks(self) -> None:
-        text = self.text
-        while True:
-            if blank := _BLANK.match(text, self.position):
-                self.position = blank.end()
-            elif text.startswith("/*", self.position):
-                end = text.find("*/", self.position + 2)
-                if end < 0:
-                    return
-                self.position = end + 2
-            else:
-                return
+        while blank := _BLANK.match(self.text, self.position):
+            self.position = blank.end()
 
     def peek(self) -> str:
         """The kind of the next token."""
@@ -80,7 +77,7 @@ class Scanner:
         while self.text[self.position - 1] in '">' and self.accept("+"):
             parts.append(self._single_id("a string after `+`"))
         longest = max(map(len, parts)) if is_record else sum(map(len, parts))
-        if longest > _ORDINARY_LENGTH and longest > limits.LABEL_LENGTH.value:
+        if longest > self.longest_label:
             raise limits.LABEL_LENGTH.refusal(self.line())
         return parts[0] if len(parts) == 1 else "".join(parts)
 
@@ -111,7 +108,9 @@ class Scanner:
         if match is None:
             if self.position >= len(self.text):
                 return END, "", self.position
-            raise self.error(self._stray_character())
+            rest = self.text[self.position : self.position + 5]
+            other = f"`{printable(rest[0])}` is not allowed here; put a name that has it in quotes"
+            raise self.error(next((_CAUSES[key] for key in _CAUSES if re.match(key, rest)), other))
         group, value, end = match.lastgroup, match[match.lastgroup or 0], match.end()
         if group == "string":
             return ID, unquoted(value), end
@@ -128,15 +127,3 @@ class Scanner:
             if not depth:
                 return ID, Html(self.text[self.position + 1 : angle.start()]), angle.end()
         raise self.error("this `<` label is never closed; is the file cut short?")
-
-    def _stray_character(self) -> str:
-        rest = self.text[self.position : self.position + 5]
-        if rest.startswith('"'):
-            return "this string is never closed; is the file cut short?"
-        if rest.startswith("/*"):
-            return "this comment is never closed; is the file cut short?"
-        if rest == "-&gt;":
-            return "`->` is escaped as `-&gt;`; copy the raw file, not the page's source"
-        if rest.startswith(("```", "...")) or rest.strip() == "-":
-            return "the graph stops before its closing `}`; is it cut short?"
-        return f"`{printable(rest[0])}` is not allowed here; put a name that contains it in quotes"
