@@ -14,6 +14,7 @@ import dotgrad
 
 SUITES = (
     "collapse",
+    "convert",
     "growth",
     "readers",
     "diff",

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import dotgrad
-from benchmarks.measure import Row, of_call
+from benchmarks.measure import Row, calls_in_turn, of_call
 
 MODEL = Path(__file__).resolve().parent.parent / "corpus" / "transformer.py"
 WORK = "`capture` of a 32-layer transformer"
@@ -36,8 +36,11 @@ def rows(folder):
     torch.set_num_threads(1)  # Idle threads spin, and would count as CPU time.
     namespace = runpy.run_path(str(MODEL))
     model, (tokens,) = namespace["Transformer"](layers=32), namespace["example_inputs"]
-    ours = of_call(lambda: dotgrad.capture(model, tokens))
-    theirs = of_call(lambda: torchviz.make_dot(model(tokens), dict(model.named_parameters())))
+    ours, theirs = calls_in_turn(
+        lambda: dotgrad.capture(model, tokens),
+        lambda: torchviz.make_dot(model(tokens), dict(model.named_parameters())),
+        runs=15,
+    )
     yield Row(WORK, ours, "forward pass and torchviz", theirs, 2.5)
 
     for work, frozen in (("", False), (", all but its last step frozen", True)):

@@ -12,6 +12,8 @@ from tests.nets import residual_cnn
 
 def rows(folder: Path):
     yield _beside_networkx(folder)
+    small, large = _of_unrelated(6_000), _of_unrelated(60_000)
+    yield Row("`diff` of unrelated graphs, 60,000 nodes", large, "itself at 6,000", small, 12)
     for nodes, runs in ((112_000, 3), (1_000_000, 1)):
         before = large_nets.saved(large_nets.gru(nodes), folder / "diff-before.dot")
         after = large_nets.saved(
@@ -24,6 +26,11 @@ def rows(folder: Path):
             of_process([*DOTGRAD, "collapse", before], runs),
             at_most=1.5,
         )
+
+
+def _of_unrelated(nodes):
+    graphs = large_nets.parallel_branches(nodes), large_nets.irregular(nodes)
+    return of_call(lambda: dotgrad.diff(*graphs).summary)
 
 
 def _beside_networkx(folder):

@@ -62,3 +62,9 @@ def of_call(function, runs=3):
         function()
         times.append(time.process_time() - start)
     return Cost(min(times))
+
+
+def calls_in_turn(ours, theirs, runs):
+    """`of_call` for two functions, called alternately."""
+    pairs = [(of_call(ours, 1), of_call(theirs, 1)) for _ in range(runs)]
+    return tuple(map(min, zip(*pairs, strict=True)))
