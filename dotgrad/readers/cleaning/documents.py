@@ -9,19 +9,21 @@ _OPENING = (
     r'|(?:\{\s{0,99})?"format": ?"dotgrad"|<svg[\s>]'
 )
 # In the middle of a line, "graph {" is as likely to be prose.
-OPENING = re.compile(rf"(?<!\w)(?<![a-z] (?=graph))(?:{_OPENING})")
-_BARE_OPENING = re.compile(rf"^[^\S\n]{{0,200}}(?:{_OPENING})", re.MULTILINE)
-_CSV_HEADING = re.compile(r'(?=.*\w"?[,;\t] ?"?\w)(?=.*(?:norm|value|weight))[^:=()]*', re.I)
+OPENING = rf"(?<!\w)(?<![a-z] (?=graph))(?:{_OPENING})"
+_BARE_OPENING = rf"(?m)^[^\S\n]{{0,200}}(?:{_OPENING})"
+_CSV_HEADING = r'(?i)(?=.*\w"?[,;\t] ?"?\w)(?=.*(?:norm|value|weight))[^:=()]*'
 _TITLE_ROWS = 5
-_CLOSING_BEHIND_TIME = re.compile(r'^[^\n"]{0,80}\d:\d\d:\d\d[^\n"]{0,200}\}\s*\Z', re.MULTILINE)
+_CLOSING_BEHIND_TIME = r'[^"]{0,80}\d:\d\d:\d\d[^"]{0,200}\}$'
 
 
 def is_bare_document(text: str) -> bool:
-    """Whether one starts a line, and not just because the copy began behind that line's prefix.
+    """Whether a document starts a line. It does not count if later lines have a time before them.
 
     >>> is_bare_document("digraph {\\n}"), is_bare_document("digraph {\\n10:00:01 }")
     (True, False)
     """
-    is_cut = _CLOSING_BEHIND_TIME.search(text, max(0, len(text) - 300))
-    is_csv = any(map(_CSV_HEADING.fullmatch, text[:100_000].split("\n")[:_TITLE_ROWS]))
-    return is_csv or (not is_cut and _BARE_OPENING.search(text) is not None)
+    last_line = text[-300:].rstrip().rpartition("\n")[2]
+    is_cut = ":" in last_line and re.match(_CLOSING_BEHIND_TIME, last_line)
+    if not is_cut and re.search(_BARE_OPENING, text):
+        return True
+    return any(re.fullmatch(_CSV_HEADING, row) for row in text[:100_000].split("\n")[:_TITLE_ROWS])

@@ -4,8 +4,8 @@
     01/02/2025 10:00:02 - DEBUG - __main__ - fc1 | grad_output norm: 0.5
 
 Lines are grouped by the shape of their first field, and each group is followed field by field for
-as long as all of its lines agree. Data can agree too, so the prefix ends before any word of `DATA`,
-and before the name that such a word follows. Prefixes are often stacked, so this is repeated.
+as long as all of its lines agree. Data can agree too, so the prefix ends before any word of
+`_DATA`, and before the name that such a word follows. This is repeated for stacked prefixes.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from dotgrad.readers.cleaning.documents import OPENING, is_bare_document
-from dotgrad.readers.cleaning.fields import DATA, LABEL, MEASURED, Field, field_at
-from dotgrad.readers.cleaning.workers import workers_of
+from dotgrad.readers.cleaning.fields import Column, Field, field_at, workers_of
 
 _MOST_PREFIXES = 4
 _MOST_FIELDS = 40
@@ -25,23 +24,38 @@ _FEW_LINES = 3
 _CLOSING_MARKS = (":", "|", "]", ">")
 # The tags that follow a stamp may differ from message to message: `[0/0] [__aot_graphs]`.
 _TAGS = re.compile(r"(?: ?\[[^\s\[\],]{1,80}\](?=[ \[])){1,8}")
+_OPENING = re.compile(OPENING)
 _SIZES = re.compile(r"\([\d,\s]*\)")
 
-# One field of each line of a group, or None for a line that has ended.
-Column = list[Field | None]
+# Words that a module's name stands before, in a record of a gradient.
+_MEASURE = (
+    r"(?<![a-z])(?:grad(?:ient)?s?(?:[_ ]?(?:in|out)(?:put)?s?|_?norms?|_[\d.]+_norm)?"
+    r"|(?:in|out)puts?|norm|shape|size|mean|std)(?![a-z_/])|grad_(?:[\d.]+_)?norm"
+)
+_STEP = r"(?:epoch|step|iter|iteration|batch)\W{0,3}\d{1,12}"
+_BEFORE_MEASURE = re.compile(
+    rf"(?:\W{{0,80}}{_STEP}){{0,2}}\W{{0,80}}(?:{_MEASURE})", re.IGNORECASE
+)
+_DATA = re.compile(
+    rf"(?i:{_MEASURE})|\.(?:weight|bias)|grad_fn|Backward|Forward|AccumulateGrad|[a-z]Error\b"
+    r"|\([^\s()]{1,200}\): (?:\d+ x )?[\w.]+ ?\(|: \d+-\d+ "
+    r'|\w(?: = |: "?(?:[a-z]{1,2}\d{1,3}\[|Sym\())'
+)
+# In a record, these say which step or module it belongs to.
+_LABEL = re.compile(rf"(?<![\w<.])(?:{_STEP}|(?:module|layer|name|param\w*) ?[:=])", re.IGNORECASE)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Row:
     text: str
     prefix: str = ""
-    worker: str | None = None
+    worker: str = ""
 
 
 def without_prefixes(texts: list[str]) -> list[Row]:
     """
     >>> without_prefixes(["job7 | Net(", "job7 |   (a): ReLU()", "job7 | )"])[1]
-    Row(text='  (a): ReLU()', prefix='job7 | ', worker=None)
+    Row(text='  (a): ReLU()', prefix='job7 | ', worker='')
     """
     rows = [Row(text) for text in texts]
     for _ in range(_MOST_PREFIXES):
@@ -51,160 +65,108 @@ def without_prefixes(texts: list[str]) -> list[Row]:
 
 
 def _remove_one(rows: list[Row]) -> bool:
+    """Remove one prefix from each group of lines that has one. Returns whether any had."""
     filled = [row for row in rows if row.text.strip()]
-    openings = {id(row) for row in filled if OPENING.search(row.text, 0, _LONGEST_PREFIX)}
+    openings = {row for row in filled if _OPENING.search(row.text, 0, _LONGEST_PREFIX)}
     has_records = not openings and any(map(_is_record, filled))
-    groups: dict[str, list[Row]] = defaultdict(list)
+    signs = [_DATA, _LABEL if has_records else _OPENING]
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in filled:
         if first := field_at(row.text, 0, _LONGEST_PREFIX):
-            groups[first.shape].append(row)
+            groups[first.kind, first.shape].append(row)
     found = False
-    for members in groups.values():
-        is_whole = len(members) == len(filled) or (
-            len(members) > 1 and not openings.isdisjoint(map(id, members))
-        )
+    for (kind, shape), members in groups.items():
+        has_opening = len(members) > 1 and not openings.isdisjoint(members)
+        is_whole = has_opening or len(members) == len(filled)
         is_most = not openings and 2 * len(members) > len(filled) > 1
-        if is_whole or is_most or _may_be_stamped(members):
-            found |= _Group(members, has_records).cut(is_whole, is_most)
+        # Prose may hold the word ERROR, so a few lines must start with a stamp or a date.
+        may_be_stamped = len(members) >= _FEW_LINES or kind == "stamp" or shape[0] in "0L["
+        if is_whole or is_most or may_be_stamped:
+            found |= _cut(members, _shared_columns(members, signs), is_whole, is_most)
     return found
 
 
 def _is_record(row: Row) -> bool:
-    return "grad" in row.text.lower() and DATA.search(row.text, 0, _LONGEST_PREFIX) is not None
+    return "grad" in row.text.lower() and _DATA.search(row.text, 0, _LONGEST_PREFIX) is not None
 
 
-def _may_be_stamped(rows: list[Row]) -> bool:
-    """Prose may hold the word ERROR, so a few lines must start with a stamp or a date."""
-    first = field_at(rows[0].text, 0, _LONGEST_PREFIX)
-    assert first is not None
-    return len(rows) >= _FEW_LINES or first.kind == "stamp" or first.shape[0] in "0L["
-
-
-class _Group:
-    """Lines that start alike, and the columns of fields that they share."""
-
-    def __init__(self, rows: list[Row], has_records: bool) -> None:
-        self._rows = rows
-        self._limits = [_data_start(row.text, has_records) for row in rows]
-        self._columns: list[Column] = []
-        self._ends = [[0] * len(rows)]
-        while len(self._columns) < _MOST_FIELDS and (column := self._next_column()):
-            self._columns.append(column)
-            ends = zip(column, self._ends[-1], strict=True)
-            self._ends.append([field.end if field else end for field, end in ends])
-
-    def cut(self, is_whole: bool, is_most: bool) -> bool:
-        """Remove the prefix, if this is one. `is_whole` means that all the data is in the group."""
-        count = self._before_name()
-        while count and not self._can_end(count, is_whole):
-            count -= 1
-        columns = self._columns[:count]
-        kinds = [_any(column).kind for column in columns]
-        if not kinds or not ("stamp" in kinds or is_whole or (is_most and kinds[0] != "mark")):
-            return False
-        ends = self._ends[count]
-        if "stamp" in kinds:
-            ends = _past_tags(self._rows, ends)
-        starts = self._text_starts(columns[-1], ends, is_whole)
-        for row, start in zip(self._rows, starts, strict=True):
-            row.prefix, row.text = row.prefix + row.text[:start], row.text[start:]
-        is_records = all(map(_is_record, self._rows))
-        names = workers_of(columns, [row.text for row in self._rows], is_records)
-        for row, name in zip(self._rows, names, strict=False):
-            row.worker = row.worker or name
-        return True
-
-    def _text_starts(self, last: Column, ends: list[int], is_whole: bool) -> list[int]:
-        """One space goes with the prefix, so that indentation survives; all do if it is padded."""
-        texts = [row.text for row in self._rows]
-        # A level is padded to its own width, and any other field to a column of the line.
-        origins = [
-            field.end - len(field.text) if field and field.kind == "stamp" else 0 for field in last
-        ]
-        spans = [
-            (end - origin, len(text) - len(text[end:].lstrip(" ")) - origin)
-            for text, end, origin in zip(texts, ends, origins, strict=True)
-            if text[end:].strip()
-        ]
-        margin = min((start for _, start in spans), default=0)
-        is_paddable = _any(last).kind != "mark" or _any(last).text == ":"
-        if (
-            is_paddable
-            and (is_whole or len(set(ends)) > 1)
-            and all(end < margin for end, _ in spans)
-        ):
-            return [max(origin + margin, end) for origin, end in zip(origins, ends, strict=True)]
-        spaced = all(not text[end : end + 1].strip() for text, end in zip(texts, ends, strict=True))
-        return [end + spaced for end in ends]
-
-    def _next_column(self) -> Column | None:
+def _shared_columns(rows: list[Row], signs: list[re.Pattern[str]]) -> list[Column]:
+    """The fields on which the lines agree, up to the first sign of data in any of them."""
+    limits = []
+    for row in rows:
+        found = filter(None, (sign.search(row.text, 0, _LONGEST_PREFIX) for sign in signs))
+        limits.append(min((match.start() for match in found), default=_LONGEST_PREFIX))
+    columns: list[Column] = []
+    fields = [Field("", "", "", 0)] * len(rows)
+    while len(columns) < _MOST_FIELDS:
         # Behind a stamp, the names of loggers and files may change too.
-        is_stamped = any(_any(column).kind == "stamp" for column in self._columns)
-        column: Column = []
-        shared = None
-        for row, end, limit in zip(self._rows, self._ends[-1], self._limits, strict=True):
-            field = field_at(row.text, end, limit)
-            if field is None and row.text[end:].strip():
-                return None
-            if field is not None:
-                key = field.kind if is_stamped and field.kind != "mark" else field.shape
-                shared = shared or key
-                if key != shared:
-                    return None
-            column.append(field)
-        return column if shared else None
-
-    def _before_name(self) -> int:
-        """The number of columns, less any that name the module in each line's record."""
-        count = len(self._columns)
-        lines = zip(self._rows, self._ends[count], strict=True)
-        if not all(
-            MEASURED.match(row.text, end) or not row.text[end:].strip() for row, end in lines
-        ):
-            return count
-        fields = list(map(_any, self._columns))
-        name = count - 1
-        while name >= 0 and (fields[name].kind == "mark" or _is_class(fields, name)):
-            name -= 1
-        if name < 0 or fields[name].kind == "stamp":
-            return count
-        if len({field.text for field in self._columns[name] if field}) > 1:
-            return name
-        # Of `- main - grad` and `- conv1: grad`, the first goes on as the prefix went.
-        marks = {field.text for field in fields[:name] if field.kind == "mark"}
-        goes_on = name + 1 < count and fields[name + 1].text in marks
-        is_word = fields[name].kind == "word" and not fields[name].text.isdecimal()
-        return name if is_word and not goes_on else count
-
-    def _can_end(self, count: int, is_whole: bool) -> bool:
-        """Whether the first `count` columns make a prefix, with data behind it."""
-        last, ends = _any(self._columns[count - 1]), self._ends[count]
-        rests = [row.text[end : end + 81] for row, end in zip(self._rows, ends, strict=True)]
-        if not any(map(str.strip, rests)):
-            return False
-        if not all(rest[:1].isspace() or not rest for rest in rests):
-            return last.text.endswith(_CLOSING_MARKS) and last.kind != "tag"
-        if last.kind in ("stamp", "mark"):
-            return True
-        shapes = {field.shape for field in self._columns[count - 1] if field}
-        is_tag = last.kind == "tag" and not _SIZES.fullmatch(last.text)
-        is_shared = is_whole and (len(self._rows) > 1 or is_tag or last.text.isdecimal())
-        return len(shapes) == 1 and (is_shared or last.text[0] == "[")
+        is_stamped = any(column.kind == "stamp" for column in columns)
+        before, fields, keys = fields, [], set()
+        for row, last, limit in zip(rows, before, limits, strict=True):
+            if field := field_at(row.text, last.end, limit):
+                keys.add(field.kind if is_stamped and field.kind != "mark" else field.shape)
+            if len(keys) > 1 or (field is None and row.text[last.end :].strip()):
+                return columns
+            fields.append(field or Field("", "", "", last.end))
+        if not keys:
+            break
+        first = next(field for field in fields if field.text)
+        columns.append(Column(first.kind, first.text, fields))
+    return columns
 
 
-def _any(column: Column) -> Field:
-    return next(filter(None, column))
+def _cut(rows: list[Row], columns: list[Column], is_whole: bool, is_most: bool) -> bool:
+    """Remove the prefix, if the columns hold one. `is_whole` means that `rows` has all the data."""
+    columns = _without_name(rows, columns) if columns else []
+    while columns and not _can_end(rows, columns[-1], is_whole):
+        columns.pop()
+    kinds = [column.kind for column in columns]
+    if not kinds or not ("stamp" in kinds or is_whole or (is_most and kinds[0] != "mark")):
+        return False
+    ends = [field.end for field in columns[-1].fields]
+    ends = _past_tags(rows, ends) if "stamp" in kinds else ends
+    for row, start in zip(rows, _text_starts(rows, columns[-1], ends, is_whole), strict=True):
+        row.prefix, row.text = row.prefix + row.text[:start], row.text[start:]
+    names = workers_of(columns, [row.text for row in rows], all(map(_is_record, rows)))
+    for row, name in zip(rows, names, strict=False):
+        row.worker = row.worker or name
+    return True
 
 
-def _is_class(fields: list[Field], index: int) -> bool:
-    """As in `fc1 (Linear)`."""
-    return index > 0 and fields[index].shape[0] == "(" and fields[index - 1].kind == "word"
+def _without_name(rows: list[Row], columns: list[Column]) -> list[Column]:
+    """Drop the last columns if they name a module, as in `fc1 (Linear) | grad_output norm`."""
+    for row, field in zip(rows, columns[-1].fields, strict=True):
+        if row.text[field.end :].strip() and not _BEFORE_MEASURE.match(row.text, field.end):
+            return columns
+    at = len(columns) - 1
+    while at > 0 and columns[at].kind == "mark":
+        at -= 1
+    if at > 0 and columns[at].text[0] == "(" and columns[at - 1].kind == "word":
+        at -= 1
+    name, rest = columns[at], columns[at + 1 :]
+    if name.kind in ("stamp", "mark"):
+        return columns
+    varies = len({field.text for field in name.fields if field.text}) > 1
+    # In `INFO - main - grad` the marks continue, so `main` is a logger. In `INFO - fc: grad`, not.
+    marks = {column.text for column in columns[:at] if column.kind == "mark"}
+    is_logger = bool(rest) and rest[0].text in marks
+    is_word = name.kind == "word" and not name.text.isdecimal()
+    return columns[:at] if varies or (is_word and not is_logger) else columns
 
 
-def _data_start(text: str, has_records: bool) -> int:
-    signs = (DATA, LABEL) if has_records else (DATA,)
-    found = (sign.search(text, 0, _LONGEST_PREFIX) for sign in (*signs, OPENING))
-    return min((match.start() for match in found if match), default=_LONGEST_PREFIX)
+def _can_end(rows: list[Row], last: Column, is_whole: bool) -> bool:
+    """Whether a prefix can end with this column, and has data behind it."""
+    rests = [row.text[it.end : it.end + 81] for row, it in zip(rows, last.fields, strict=True)]
+    if not any(map(str.strip, rests)):
+        return False
+    if any(rest[:1].strip() for rest in rests):
+        return last.text.endswith(_CLOSING_MARKS) and last.kind != "tag"
+    if last.kind in ("stamp", "mark"):
+        return True
+    shapes = {field.shape for field in last.fields if field.text}
+    is_tag = last.kind == "tag" and not _SIZES.fullmatch(last.text)
+    is_shared = is_whole and (len(rows) > 1 or is_tag or last.text.isdecimal())
+    return len(shapes) == 1 and (is_shared or last.text[0] == "[")
 
 
 def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
@@ -213,7 +175,25 @@ def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
     general = {
         tags[0]
         for tags in filter(None, found)
-        if not (MEASURED.match(tags.string, tags.end()) or LABEL.search(tags[0]))
+        if not (_BEFORE_MEASURE.match(tags.string, tags.end()) or _LABEL.search(tags[0]))
     }
     pairs = zip(found, ends, strict=True)
     return [tags.end() if tags and tags[0] in general else end for tags, end in pairs]
+
+
+def _text_starts(rows: list[Row], last: Column, ends: list[int], is_whole: bool) -> list[int]:
+    """One space goes with the prefix, so that indentation survives; all do if it is padded."""
+    texts = [row.text for row in rows]
+    # A level is padded to its own width, and any other field to a column of the line.
+    origins = [it.end - len(it.text) if it.kind == "stamp" else 0 for it in last.fields]
+    spans = [
+        (end - origin, len(text) - len(text[end:].lstrip(" ")) - origin)
+        for text, end, origin in zip(texts, ends, origins, strict=True)
+        if text[end:].strip()
+    ]
+    margin = min((start for _, start in spans), default=0)
+    may_be_padded = (last.kind != "mark" or last.text == ":") and (is_whole or len(set(ends)) > 1)
+    if may_be_padded and all(end < margin for end, _ in spans):
+        return [max(origin + margin, end) for origin, end in zip(origins, ends, strict=True)]
+    spaced = all(not text[end : end + 1].strip() for text, end in zip(texts, ends, strict=True))
+    return [end + spaced for end in ends]
