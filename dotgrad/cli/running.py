@@ -6,6 +6,7 @@ import gc
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,29 +28,27 @@ def prepare_for_user_code() -> None:
         gc.enable()
 
 
-def exported(targets: Sequence[Target], **options: Any) -> list[Graph]:
+def exported(targets: list[Target], **options: Any) -> list[Graph]:
     """The graph of one model, or the graphs of two that are to be compared."""
     prepare_for_user_code()
-    from dotgrad.producer.launch.export import export, export_pair
+    from dotgrad.producer.launch.export import export
     from dotgrad.producer.launch.request import Request
 
-    request, start = Request(_command_with_guesses, **options), Path.cwd()
+    start = Path.cwd()
     try:
-        if len(targets) == 2:
-            return [*export_pair(targets[0], targets[1], request)]
-        return [export(targets[0], request)]
+        return export(targets, Request(_command_with_guesses, **options))
     finally:
         os.chdir(start)  # The user's code may have left it.
 
 
-def _command_with_guesses(names: Mapping[Target, str], options: Sequence[str]) -> str:
+def _command_with_guesses(names: Mapping[Target, str], options: Sequence[tuple[str, str]]) -> str:
     """The user's own command, with the name of each target's model, and with `options` added."""
     words = [*click.get_current_context().meta["words"]]
     for at, target in enumerate(map(Target.parse, words)):
         if at and target in names and not target.hub_name:
             words[at] = str(target._replace(name=names[target]))
     end = words.index("--") if "--" in words else len(words)
-    return command_text([*words[:end], *options, *words[end:]])
+    return command_text([*words[:end], *chain(*options), *words[end:]])
 
 
 def command_text(words: Sequence[str]) -> str:

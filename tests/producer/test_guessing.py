@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.producer.repositories import Export, module, write
-from tests.support import cli, need_module
+from tests.support import cli, cli_process, need_module
 
 torch = need_module("torch")
 
@@ -221,6 +221,18 @@ CONV = "self.conv = nn.Conv2d(3, 4, 3, stride=2, padding=1)"
             {"x": (2, 16, 5)},
         ),
         (
+            f"{CONV}; self.cell = nn.LSTMCell(4, 6)",
+            "inputs",
+            "x, (h, c) = inputs; return self.cell(self.conv(x).mean((2, 3)), (h, c))",
+            {"inputs.0": (2, 3, 224, 224), "inputs.1.0": (2, 6), "inputs.1.1": (2, 6)},
+        ),
+        (
+            "self.fc = nn.Linear(5, 4)",
+            "pair",  # One tensor with a batch of two would run as well.
+            "left, right = pair; return self.fc(left) * self.fc(right)",
+            {"pair.0": (2, 5), "pair.1": (2, 5)},
+        ),
+        (
             CONV,
             "x",
             "return self.conv(x[:, :, : int(x.abs().max() > 0) + 5])",  # It reads a value.
@@ -330,3 +342,9 @@ def test_a_value_can_be_read_on_meta(condition, ops, is_blind):
     graph = Export("--device", "meta").graph
     assert sum(node.get("op") == "TanhBackward0" for node in graph["nodes"]) == ops
     assert ("read at model.py:9" in str(graph["graph"].get("caveats"))) == is_blind
+
+
+def test_a_trial_on_meta_does_not_import_the_compiler():
+    result = "import sys; y = self.conv(x).relu(); print('torch._dynamo' in sys.modules); return y"
+    write(module("", CONV, "x", result))
+    assert cli_process("export", "model.py", "out.dot").stderr.startswith("False")

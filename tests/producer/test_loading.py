@@ -1,6 +1,7 @@
 """`export` runs only what the model needs of a file, and of the files that it imports."""
 
 import http.server
+import re
 import sys
 import threading
 
@@ -71,6 +72,34 @@ def test_a_script_does_none_of_its_work(tmp_path, server, work, in_sibling):
     assert "job" not in sys.modules
 
 
+@pytest.mark.parametrize("place", ["self.fc = ", "return ", "model = "])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "torch.save({}, 'runs/best.pt')",
+        "open('runs/best.pt', 'w')",
+        "os.remove('runs/best.pt')",
+        "shutil.rmtree('runs')",
+        "os.replace('other.pt', 'runs/best.pt')",
+    ],
+)
+def test_a_constructor_forward_or_factory_loses_no_file(tmp_path, place, loss):
+    text = f"import os, shutil\n{NET}def build():\n    model = Net()\n    return (model)"
+    text = text.replace(place, f"{loss}; {place}", 1)
+    write({"model.py": text, "runs/best.pt": "a week", "other.pt": ""})
+    done = Export(target="model.py:build")
+    assert done.result.exit_code == 2
+    assert re.search(r"model.py:\d+: this would overwrite or delete", done.notes)
+    assert (tmp_path / "runs/best.pt").read_text() == "a week"
+
+
+def test_a_model_may_add_to_a_log_and_replace_the_files_that_it_made(tmp_path):
+    work = "open('log', 'a'); torch.save(1, 'a.pt'); open('b', 'w'); os.replace('b', 'a.pt')"
+    write({"model.py": "import os\n" + NET.replace("return", f"{work}; return"), "log": "old"})
+    assert Export().shapes["fc.weight"] == (2, 4)
+    assert (tmp_path / "log").read_text() == "old"
+
+
 def test_what_shapes_the_model_is_run_and_nothing_else():
     script = """
 def load():
@@ -118,11 +147,11 @@ def test_a_half_built_model_is_not_taken():
 
 
 def test_globals_that_only_the_main_block_sets():
-    main = "if __name__ == '__main__':\n    half = 3\n    size = 2 * half\n    print('ran')"
+    main = "if __name__ == '__main__':\n    half = 3\n    size = 2 * half\n    print('main')"
     write(NET.replace("(width, 2)", "(size, 2)") + main)
     done = Export()
     assert done.shapes["fc.weight"] == (2, 6)
-    assert "ran" not in done.notes
+    assert "main" not in done.notes
 
 
 HELPER = """

@@ -185,6 +185,18 @@ def test_an_encoder_and_a_decoder_get_their_inputs(transformers):
     assert (shapes["input_features"], shapes["decoder_input_ids"]) == ((2, 80, 100), (2, 16))
 
 
+@pytest.mark.parametrize("kind", ["Llava", "LlavaNext"])
+def test_a_model_that_takes_images_beside_text_gets_one(transformers, kind):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
+    vision = {"image_size": 8, "patch_size": 4, **sizes}
+    fields = {"text_config": sizes, "image_token_index": 5, "image_grid_pinpoints": [[8, 16]]}
+    name = f"{kind}ForConditionalGeneration"
+    done = Export(target=folder(transformers, name, vision_config=vision, **fields))
+    assert done.shapes["pixel_values"][-3:] == (3, 8, 8)
+    first = next(node for node in done.graph["nodes"] if "patch_embedding" in node.get("name", ""))
+    assert "status" not in first
+
+
 def test_weights_are_loaded_only_to_measure(transformers):
     config = transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1)
     for name in ("one", "other"):

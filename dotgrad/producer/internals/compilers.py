@@ -108,6 +108,19 @@ class EagerSwitch:
         return start
 
 
+def without_importing_dynamo() -> AbstractContextManager[None]:
+    """Keep the kernels of `meta` from importing dynamo, which takes a second.
+
+    They do so only to hide themselves from it, and look the result up as `__dynamo_disable`.
+    """
+
+    def look_up(function: Any, name: str, *default: Any) -> Any:
+        is_needless = name == "__dynamo_disable" and "torch._dynamo" not in sys.modules
+        return function if is_needless else getattr(function, name, *default)
+
+    return patched(torch._compile, "getattr", look_up)
+
+
 @contextmanager
 def _dynamo_off() -> Iterator[None]:
     setting = torch.compiler.set_stance("force_eager")

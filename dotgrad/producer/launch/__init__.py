@@ -1,1 +1,1 @@
-"""Running a user's file: a model for `export`, a training script for `record`."""
+"""Runs a user's file: a model for `export`, or a training script for `record` and `watch`."""

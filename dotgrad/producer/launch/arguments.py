@@ -1,4 +1,4 @@
-"""From the texts of `--arg` to the call that builds a model."""
+"""Turns the texts of `--arg` into the call that builds a model."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,12 +23,12 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.producer.launch.user_code import reported
 
-Maker = Callable[..., Any]
+Factory = Callable[..., Any]  # A class or a function.
 
 CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 CONFIG_NAME = re.compile(r"(?i)conf|cfg|args|^opts?$|options|params|dimensions|^hps?$")
 _EXPRESSION = re.compile(r"py:|[\w.]+\(|(torch|nn|F)\.\w|lambda\b.*:")
-_NOT_THE_AUTHORS = sys.stdlib_module_names | {"torch", "numpy", "omegaconf"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "omegaconf"}
 _WORDS = {"none": None, "true": True, "false": False}
 _WRITE_FACTORY = (
     "for an object that takes more code, write a factory function that returns the model, "
@@ -35,13 +36,8 @@ _WRITE_FACTORY = (
 )
 
 
-class Arguments(NamedTuple):
-    args: list[Any]
-    kwargs: dict[str, Any]
-
-
 class MissingFieldError(AttributeError, KeyError):
-    """The argument is the field's whole path, such as `config.depth`."""
+    """A `Config` lacks a field. The argument is its whole path, such as `config.depth`."""
 
 
 class Config(dict[str, Any]):
@@ -115,10 +111,10 @@ def read_config(path: Path) -> Any:
         raise DotgradError(f"cannot be read: {cause}", file=str(path)) from None
 
 
-def parameters(maker: Maker) -> dict[str, inspect.Parameter]:
+def parameters(factory: Factory) -> dict[str, inspect.Parameter]:
     """The named parameters. A class that takes `**kwargs` has those of its bases too."""
     found: dict[str, inspect.Parameter] = {}
-    for each in getattr(maker, "__mro__", [maker]):
+    for each in getattr(factory, "__mro__", [factory]):
         try:
             declared = inspect.signature(each).parameters.values()
         except (TypeError, ValueError):
@@ -130,62 +126,65 @@ def parameters(maker: Maker) -> dict[str, inspect.Parameter]:
     return found
 
 
-def named(maker: Maker, texts: Mapping[str, str]) -> dict[str, str]:
+def required(factory: Factory) -> list[str]:
+    return [name for name, one in parameters(factory).items() if one.default is one.empty]
+
+
+def named(factory: Factory, texts: Mapping[str, str]) -> dict[str, str]:
     """`texts`, with names in place of the positions that have one."""
-    names = dict(enumerate(parameters(maker)))
+    names = dict(enumerate(parameters(factory)))
     return {names.get(int(key), key) if key.isdigit() else key: text for key, text in texts.items()}
 
 
-def accepts(maker: Maker, texts: Iterable[str]) -> bool:
-    """Whether `maker` has a parameter for each of these keys."""
-    keys = {key.partition(".")[0] for key in texts} - parameters(maker).keys()
+def accepts(factory: Factory, texts: Iterable[str]) -> bool:
+    """Whether `factory` has a parameter for each of these keys."""
+    keys = {key.partition(".")[0] for key in texts} - parameters(factory).keys()
     try:
-        kinds = {one.kind.name for one in inspect.signature(maker).parameters.values()}
+        kinds = {one.kind.name for one in inspect.signature(factory).parameters.values()}
     except (TypeError, ValueError):  # It has no signature, so only calling it will tell.
         return True
     return all(("VAR_POSITIONAL" if key.isdigit() else "VAR_KEYWORD") in kinds for key in keys)
 
 
 @lru_cache(maxsize=64)
-def source_of(maker: Any) -> str:
+def source_of(factory: Any) -> str:
     try:
-        return inspect.getsource(maker)
+        return inspect.getsource(factory)
     except (OSError, TypeError, SyntaxError):
         return ""
 
 
 def fields_read(name: str, source: str) -> set[str]:
-    """What `source` reads of the object `name`, by attribute or by key."""
+    """The fields of the object `name` that `source` reads, by attribute or by key."""
     return set(re.findall(rf"""\b{re.escape(name)}(?:\.(?=\w+\b(?!\())|\[["'])(\w+)""", source))
 
 
-def is_config(name: str, maker: Maker) -> bool:
-    source = source_of(maker)
+def is_config(name: str, factory: Factory) -> bool:
+    source = source_of(factory)
     is_called = re.search(rf"\b{re.escape(name)}\(", source)
     return bool(CONFIG_NAME.search(name) or fields_read(name, source)) and not is_called
 
 
-def class_for(name: str, maker: Maker) -> Any:
+def class_for(name: str, factory: Factory) -> Any:
     """The class of a parameter that takes an object: as annotated, or else one of the file's."""
-    scope = getattr(sys.modules.get(getattr(maker, "__module__", "")), "__dict__", {})
-    annotation = getattr(parameters(maker).get(name), "annotation", "")
+    scope = getattr(sys.modules.get(getattr(factory, "__module__", "")), "__dict__", {})
+    annotation = getattr(parameters(factory).get(name), "annotation", "")
     classes: dict[str, Any] = {
         key: one
         for key, one in scope.items()
-        if isinstance(one, type) and one.__module__.partition(".")[0] not in _NOT_THE_AUTHORS
+        if isinstance(one, type) and one.__module__.partition(".")[0] not in _LIBRARIES
     }
-    source = source_of(maker)
-    words = re.findall(r"\w+", str(annotation)) + re.findall(
-        rf"isinstance\({name}, (\w+)\)", source
-    )
+    source = source_of(factory)
+    words = re.findall(r"\w+", str(annotation))
+    words += re.findall(rf"isinstance\({name}, (\w+)\)", source)
     words += [key for key in classes if key.lower() == name and f"self.{name}(" in source]
     if re.search(rf"(?<![\w.]){name}\(", source):  # It takes the class itself.
         return None
-    if found := [classes[word] for word in words if classes.get(word, maker) is not maker]:
+    if found := [classes[word] for word in words if classes.get(word, factory) is not factory]:
         return found[0]
-    if not is_config(name, maker) or re.search(rf"\b{re.escape(name)}\[", source):
+    if not is_config(name, factory) or re.search(rf"\b{re.escape(name)}\[", source):
         return None
-    read = fields_read(name, source)
+    read = fields_read(name, source)  # A config class must have at least half of these.
     shared = {
         one: len(read & {*parameters(one), *dir(one), *fields_read("self", source_of(one))})
         for key, one in classes.items()
@@ -195,45 +194,44 @@ def class_for(name: str, maker: Maker) -> Any:
     return best if best and 2 * shared[best] >= len(read) else None
 
 
-def missing(maker: Maker, texts: Mapping[str, str]) -> dict[str, Maker]:
+def missing(factory: Factory, texts: Mapping[str, str]) -> dict[str, Factory]:
     """The keys that need a value, each with the class or function that takes it."""
-    keys: dict[str, Maker] = {}
-    for name, one in parameters(maker).items():
-        if one.default is not one.empty or name in texts:
-            continue
-        if kind := class_for(name, maker):
+    keys: dict[str, Factory] = {}
+    for name in (name for name in required(factory) if name not in texts):
+        if kind := class_for(name, factory):
             inner = missing(kind, _inside(name, texts))
             keys |= {f"{name}.{key}": taker for key, taker in inner.items()}
-        elif not is_config(name, maker) and not _inside(name, texts):
-            keys[name] = maker
+        elif not is_config(name, factory) and not _inside(name, texts):
+            keys[name] = factory
     return keys
 
 
-def call(maker: Maker, texts: Mapping[str, str], scope: Mapping[str, Any]) -> Any:
+def call(factory: Factory, texts: Mapping[str, str], scope: Mapping[str, Any]) -> Any:
+    """Call `factory` with the texts of `--arg`. A key such as `config.depth` sets a field."""
     values = {key: value_of(text, scope) for key, text in texts.items()}
     files = [key for key, text in texts.items() if text.startswith("@")]
-    return _call(maker, values | {key: Config.of(values[key], key) for key in files})
+    return _call(factory, values | {key: Config.of(values[key], key) for key in files})
 
 
-def _call(maker: Maker, values: Mapping[str, Any]) -> Any:
-    declared = parameters(maker)
+def _call(factory: Factory, values: Mapping[str, Any]) -> Any:
+    declared = parameters(factory)
     given = {key: value for key, value in values.items() if "." not in key}
-    required = [name for name, one in declared.items() if one.default is one.empty]
-    for name in dict.fromkeys([*required, *(key.partition(".")[0] for key in values)]):
+    defaults = {name: one.default for name, one in declared.items() if one.default is not one.empty}
+    for name in dict.fromkeys([*required(factory), *(key.partition(".")[0] for key in values)]):
         fields = _inside(name, values)
         if fields or name not in given or isinstance(given[name], Config):
-            default = declared[name].default if name in declared.keys() - required else None
-            given[name] = _object(name, maker, given.get(name, copy.deepcopy(default)), fields)
+            base = given.get(name, copy.deepcopy(defaults.get(name)))
+            given[name] = _object(name, factory, base, fields)
     # A position that has no name goes to `*args`, and all before it must then be positional too.
     last = max((int(key) for key in given if key.isdigit()), default=-1)
     only = [name for name, one in declared.items() if one.kind == one.POSITIONAL_ONLY]
     order = [*declared, *map(str, range(len(declared), last + 1))][: max(last + 1, len(only))]
-    return maker(*[given.pop(key) for key in order if key in given], **given)
+    return factory(*[given.pop(key) for key in order if key in given], **given)
 
 
-def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> Any:
+def _object(name: str, factory: Factory, base: Any, fields: Mapping[str, Any]) -> Any:
     """The argument `name`: `base`, or else a new object, with `fields` set."""
-    kind = class_for(name, maker) if base is None or isinstance(base, Config) else None
+    kind = class_for(name, factory) if base is None or isinstance(base, Config) else None
     if kind is not None:
         values, takes = {**(base or {}), **fields}, parameters(kind)
         made = _call(kind, {key: values[key] for key in values if key.partition(".")[0] in takes})
@@ -245,8 +243,7 @@ def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> An
     for key, value in fields.items():
         owner, (*path, last) = base, key.split(".")
         for part in path:
-            is_new = isinstance(owner, Config) and part not in owner
-            if is_new:
+            if isinstance(owner, Config) and part not in owner:
                 owner[part] = Config.of({}, f"{owner._path}.{part}")
             owner = getattr(owner, part)
         if not (isinstance(owner, dict) or hasattr(owner, last)):
@@ -256,14 +253,13 @@ def _object(name: str, maker: Maker, base: Any, fields: Mapping[str, Any]) -> An
 
 
 def no_such(name: str, owner: Any, title: str) -> str:
-    from difflib import get_close_matches
-
+    """The message for a name that `owner` lacks."""
     close = get_close_matches(name, dir(owner), cutoff=0.5)
-    return f"there is no {name} in {title}" + f"; the nearest names are {listed(close)}" * bool(
-        close
-    )
+    hint = f"; the nearest names are {listed(close)}" if close else ""
+    return f"there is no {name} in {title}{hint}"
 
 
 def _inside(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values whose keys are fields of `name`, by those fields."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): one for key, one in values.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""Building a model from its file: on `meta` for a trial, or on the device for the export."""
+"""Builds a model from its file: on `meta` for a trial, or on the device for the export."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.producer.launch import arguments, hub
 from dotgrad.producer.launch.devices import META, MemoryLimit, TooLarge, WithoutCuda, weight_bytes
 from dotgrad.producer.launch.effects import Refused, effects_refused
-from dotgrad.producer.launch.loading import Program
+from dotgrad.producer.launch.loading import ModelFile
 from dotgrad.producer.launch.meta import MetaLiterals, MetaValues, needs_values
 from dotgrad.producer.launch.target import Target
 from dotgrad.producer.launch.user_code import UserCodeError, reported, silenced
@@ -27,59 +27,59 @@ _MOST_TRIAL_WRITES = 500  # A table that is filled number by number is very slow
 
 
 class Builder(ExitStack):
-    """The file stays loaded until this is closed.
+    """Loads a target's file and builds its models. The file stays loaded until this is closed.
 
     Args:
         limit: The bytes of weights at which `TooLarge` is raised.
         with_weights: A model from the Hub gets its trained weights.
 
     Attributes:
-        name: The model's, if the target settles it.
+        name: The name of the model, if the target gives one.
     """
 
     def __init__(
         self, target: Target, device: torch.device, limit: float, with_weights: bool
     ) -> None:
         super().__init__()
-        self.name, self._hub_maker = target.name, None
+        self.name, self._hub_factory = target.name, None
         if target.hub_name:
-            self.name, self._hub_maker = hub.maker(target, with_weights)
+            self.name, self._hub_factory = hub.factory(target, with_weights)
             target = Target("transformers", self.name)
             # Filling its weights at random would only take time.
             limit = limit if with_weights or limit == math.inf else _QUICK_BYTES
         self._target, self._device, self._limit = target, device, limit
         self.meta = MetaValues()
-        self._is_fresh = False
+        self._is_unused = False
 
     def load(self) -> None:
         """Run the file. It runs again after a trial, which may change its globals and defaults."""
         self.close()
         _seed()
-        self.program = Program(self._target.place, self._target.name or "", self._device)
+        self.file = ModelFile(self._target.place, self._target.name or "", self._device)
         with self._on(self._device), MemoryLimit(self._limit):
-            self.enter_context(self.program.loaded())
-        self._is_fresh = True
+            self.enter_context(self.file.loaded())
+        self._is_unused = True
 
     def find(self, name: str) -> Any:
-        if self._hub_maker:
-            return self._hub_maker
-        found: Any = self.program.module
+        if self._hub_factory:
+            return self._hub_factory
+        found: Any = self.file.module
         for part in name.split("."):
             if not hasattr(found, part):
-                reason = self.program.undefined.get(part)
+                reason = self.file.undefined.get(part)
                 raise DotgradError(reason or arguments.no_such(part, found, self._target.place))
             found = getattr(found, part)
         return found
 
     def measure(self, name: str, texts: Mapping[str, str], most: float = math.inf) -> float | None:
-        """The bytes of the weights of what `name` makes; None if that is no model.
+        """Build `name` on `meta`, and return the bytes of its weights, or None if it is no model.
 
-        They are infinite if they are far more than `most`, or if only a real run could tell.
+        The result is infinite if they are far more than `most`, or if only a real run could tell.
         """
         try:
             # Temporaries count against the limit too, so it leaves room for those.
             limit = MemoryLimit(2 * most, _MOST_TRIAL_WRITES)
-            with silenced(), effects_refused(but_for_models=False), self._on(META), limit:
+            with silenced(), effects_refused(except_by_models=False), self._on(META), limit:
                 model = self._call(name, texts)
         except (Refused, TooLarge):
             return math.inf
@@ -90,8 +90,9 @@ class Builder(ExitStack):
         return weight_bytes(model) if isinstance(model, nn.Module) else None
 
     def build(self, name: str, texts: Mapping[str, str]) -> nn.Module:
-        is_plain = not (self._hub_maker or isinstance(self.find(name), nn.Module))
-        if is_plain and self._limit < math.inf:
+        """Build `name` on the device. A large model is first measured on `meta`."""
+        is_from_file = not (self._hub_factory or isinstance(self.find(name), nn.Module))
+        if is_from_file and self._limit < math.inf:
             with suppress(TooLarge):
                 return self._build(name, texts, _QUICK_BYTES)
             if self._limit < (self.measure(name, texts) or 0) < math.inf:
@@ -99,7 +100,7 @@ class Builder(ExitStack):
         return self._build(name, texts, self._limit)
 
     def _build(self, name: str, texts: Mapping[str, str], limit: float) -> nn.Module:
-        if not self._is_fresh:
+        if not self._is_unused:
             with silenced():
                 self.load()
         with self._on(self._device), MemoryLimit(limit):
@@ -113,13 +114,13 @@ class Builder(ExitStack):
     def _call(self, name: str, texts: Mapping[str, str]) -> Any:
         if isinstance(found := self.find(name), nn.Module):
             return found
-        self._is_fresh = False
+        self._is_unused = False
         with reported(f"building {name}"):
-            return arguments.call(found, texts, self.program.scope)
+            return arguments.call(found, texts, self.file.scope)
 
     def running(self) -> AbstractContextManager[None]:
-        """Around a forward pass, which is not slowed down where there is nothing to redirect."""
-        return self._on(self._device, redirects=self.program.mentions_cuda)
+        """The context for a forward pass. Calls are only checked for CUDA if a file names it."""
+        return self._on(self._device, redirects=self.file.mentions_cuda)
 
     @contextmanager
     def _on(self, device: torch.device, *, redirects: bool = True) -> Iterator[None]:

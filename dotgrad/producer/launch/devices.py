@@ -1,4 +1,4 @@
-"""The device that the user asked for, and keeping the model on it and within its memory."""
+"""Finds the device that the user asked for, and keeps the model on it and within its memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import torch
+from torch.backends import mps
 from torch.overrides import TorchFunctionMode
 
 from dotgrad.base.errors import DotgradError
@@ -22,12 +23,12 @@ _ALLOCATORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, tor
 
 def find_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if _has_mps() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps.is_available() else "cpu"
         log.info(f"--device auto chose {name}")
     if not re.fullmatch(r"cpu|meta|mps|cuda(:(0|[1-9][0-9]?))?", name):
         raise DotgradError(f"--device {name}: choose cpu, cuda, cuda:N, mps, meta or auto")
     device = torch.device(name)
-    if device.type == "mps" and not _has_mps():
+    if device.type == "mps" and not mps.is_available():
         raise DotgradError(f"--device mps: torch finds no Apple GPU; {_INSTEAD}")
     if device.type == "cuda":
         if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -37,10 +38,6 @@ def find_device(name: str) -> torch.device:
             found = counted(count, "CUDA device")
             raise DotgradError(f"--device {name}: torch finds {found}; {_INSTEAD}")
     return device
-
-
-def _has_mps() -> bool:
-    return torch.backends.mps.is_available()
 
 
 def weight_bytes(model: torch.nn.Module) -> int:
@@ -67,7 +64,7 @@ class WithoutCuda(TorchFunctionMode):
 
 
 class TooLarge(BaseException):
-    """More memory would be needed than was allowed. `except Exception` does not swallow it."""
+    """More memory would be needed than was allowed. `except Exception` does not catch it."""
 
 
 class MemoryLimit(TorchFunctionMode):
@@ -76,7 +73,7 @@ class MemoryLimit(TorchFunctionMode):
     def __init__(self, most: float, writes: float = math.inf) -> None:
         super().__init__()
         self._most, self._writes = most, writes
-        self._sizes: dict[int | None, int] = {}  # A storage that is freed hands its key on.
+        self._sizes: dict[int | None, int] = {}  # By storage. The key of a freed one is reused.
         self._total = 0
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

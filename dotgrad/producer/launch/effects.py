@@ -1,4 +1,4 @@
-"""Stopping a file's code before it trains, downloads, writes or waits.
+"""Stops a user's code before it trains, downloads, writes or waits for input.
 
 This protects a user from an ordinary script. It is no sandbox against a hostile one.
 """
@@ -9,59 +9,80 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
+from dotgrad.base.errors import DotgradError
 from dotgrad.producer.frames import callers, is_installed
 from dotgrad.producer.interpreter import patched
 
 _WRITES, _STARTS, _CONNECTS = "change files", "start a program", "use the network"
-_EVENTS = {
-    **dict.fromkeys(("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate"), _WRITES),
-    **dict.fromkeys(("open", "os.link", "os.symlink", "sqlite3.connect"), _WRITES),
+# Python's audit events. Of some, so many of the first arguments are files that may be lost.
+_LOSES_FILES = {"open": 1, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
+_EFFECTS = {
+    **dict.fromkeys((*_LOSES_FILES, "os.mkdir", "os.rmdir", "os.link", "os.symlink"), _WRITES),
     **dict.fromkeys(("os.system", "os.exec", "os.fork", "subprocess.Popen"), _STARTS),
     **dict.fromkeys(("socket.connect", "socket.getaddrinfo"), _CONNECTS),
+    "sqlite3.connect": _WRITES,
     "builtins.input": "wait for input",
 }
-_FUNCTIONS = (
-    (torch.autograd, "backward", "train"),
-    (torch, "save", _WRITES),  # These open their files in C++.
-    (torch.jit, "save", _WRITES),
-)
 _SET_UP_LIBRARIES = ("tempfile", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension")
 _FETCH_MODELS = ("torch.hub", "huggingface_hub", "transformers.utils.hub")
 
 _state = threading.local()
+_new_paths: set[str] = set()  # What the code has made itself, it may also replace.
 
 
 class Refused(BaseException):
-    """The code was about to do what the message says. `except Exception` does not swallow it."""
+    """The code was about to do what the message says. `except Exception` does not catch it."""
 
 
 @contextmanager
-def effects_refused(*, but_for_models: bool) -> Iterator[None]:
-    """With `but_for_models`, a module's constructor and the fetching of weights are left alone."""
+def files_protected() -> Iterator[None]:
+    """Allow the code anything, except to overwrite or delete a file that was there before."""
     _add_hook()
-    with ExitStack() as stack:
-        stack.enter_context(patched(_state, "but_for_models", but_for_models))
-        for owner, name, effect in _FUNCTIONS:
-            stack.enter_context(patched(owner, name, _refusing(getattr(owner, name), effect)))
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(patched(_state, "is_allowed", lambda _: True))
+            for owner in (torch, torch.jit):  # These open their files in C++.
+                stack.enter_context(patched(owner, "save", _checked(owner.save, _WRITES)))
+            yield
+    except Refused as refused:
+        frames = traceback.extract_tb(refused.__traceback__)
+        last = next((one for one in frames[::-1] if not is_installed(one.filename)), frames[-1])
+        cause = f"this would {refused}, so the export was stopped; move it away or change the code"
+        raise DotgradError(cause, file=Path(last.filename).name, line=last.lineno) from None
+
+
+@contextmanager
+def effects_refused(*, except_by_models: bool) -> Iterator[None]:
+    """Inside `files_protected`, raise `Refused` at every effect.
+
+    Args:
+        except_by_models: Still allow those of a module's constructor, and fetching its weights.
+    """
+    with (
+        patched(_state, "is_allowed", _makes_model if except_by_models else lambda _: False),
+        patched(torch.autograd, "backward", _checked(torch.autograd.backward, "train")),
+    ):
         yield
 
 
-def _refusing(function: Callable[..., Any], effect: str) -> Callable[..., Any]:
+def _checked(function: Callable[..., Any], effect: str) -> Callable[..., Any]:
     @wraps(function)
-    def refusing(*args: Any, **kwargs: Any) -> Any:
-        _refuse(effect)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _check(effect, [*args[1:2], kwargs.get("f")])  # `save` takes its file there.
         return function(*args, **kwargs)
 
-    return refusing
+    return checked
 
 
 @cache
@@ -71,21 +92,31 @@ def _add_hook() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _EFFECTS or not hasattr(_state, "is_allowed"):
+        return
     if event == "open":
         is_file = not isinstance(args[0], int) and args[0] != os.devnull
         if not (is_file and args[2] & (os.O_WRONLY | os.O_RDWR)):
             return
-    if event in _EVENTS:
-        _refuse(_EVENTS[event])
+    if event in ("open", "os.mkdir") and not os.path.lexists(args[0]):
+        _new_paths.add(os.path.realpath(args[0]))
+    is_kept = event == "open" and not args[2] & os.O_TRUNC
+    _check(_EFFECTS[event], () if is_kept else args[: _LOSES_FILES.get(event, 0)])
 
 
-def _refuse(effect: str) -> None:
-    if not hasattr(_state, "but_for_models"):
+def _check(effect: str, lost: Sequence[Any]) -> None:
+    """Raise unless the running code may have this effect, in which the files `lost` are lost."""
+    frames = list(callers(sys._getframe(2)))  # As far as the place where dotgrad ran the code.
+    if not hasattr(_state, "is_allowed") or _sets_up_library(frames):
         return
-    # As far as the place where dotgrad ran the user's code.
-    frames = list(callers(sys._getframe(2)))
-    if not (_sets_up_library(frames) or (_state.but_for_models and _makes_model(frames))):
+    if not _state.is_allowed(frames):
         raise Refused(effect)
+    for name in (os.fsdecode(one) for one in lost if isinstance(one, str | os.PathLike)):
+        path = os.path.realpath(name)
+        if not os.path.lexists(path):
+            _new_paths.add(path)
+        elif path not in _new_paths and not re.search("(?i)cache|^/dev/|^/proc/", path):
+            raise Refused(f"overwrite or delete {name}")
 
 
 def _sets_up_library(frames: list[FrameType]) -> bool:
@@ -98,6 +129,7 @@ def _sets_up_library(frames: list[FrameType]) -> bool:
 
 
 def _makes_model(frames: list[FrameType]) -> bool:
+    """Whether the code is in a module's constructor, or fetches pretrained weights."""
     modules = _modules(frames)
     if any("dataset" in module for module in modules):
         return False

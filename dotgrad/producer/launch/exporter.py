@@ -1,18 +1,16 @@
-"""One export on one device: for each likely name, arguments; for those that build, inputs.
+"""One export on one device: choose the model, then its arguments, then its inputs.
 
 Every guess is a text that the user could have given, so a command can repeat the export.
 """
 
 from __future__ import annotations
 
-import logging
 import math
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
-from itertools import chain
-from typing import Any
+from logging import INFO, WARNING
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,14 +21,16 @@ from dotgrad.base.progress import log
 from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
 from dotgrad.producer import live
-from dotgrad.producer.launch import arguments, inputs
+from dotgrad.producer.internals.compilers import without_importing_dynamo
+from dotgrad.producer.launch import arguments, hub, inputs
 from dotgrad.producer.launch.building import Builder
 from dotgrad.producer.launch.devices import META, weight_bytes
+from dotgrad.producer.launch.effects import files_protected
 from dotgrad.producer.launch.finding import AmbiguityError, Candidates
 from dotgrad.producer.launch.guessing.arguments import ArgumentGuesses, Guess
 from dotgrad.producer.launch.guessing.inputs import InputGuesses
 from dotgrad.producer.launch.guessing.repository import Repository
-from dotgrad.producer.launch.guessing.search import Clock, Failure, search
+from dotgrad.producer.launch.guessing.search import Clock, FailedAttempt, search
 from dotgrad.producer.launch.request import Guessed, Request
 from dotgrad.producer.launch.target import Target
 from dotgrad.producer.launch.user_code import UserCodeError, reported, user_lines
@@ -38,21 +38,26 @@ from dotgrad.producer.launch.user_code import UserCodeError, reported, user_line
 # With Python and torch themselves, an export then stays under 4 GB.
 _MOST_WEIGHT_BYTES = 2 * 2**30
 _MOST_BYTES = 3 * 2**30
-_PASS_LOSS = (
-    "name a function of the output in the model's file, or write the like of "
-    "'output.square().mean()'"
+_ON_META = (
+    "this model is large, so it is exported on meta, where tensors have shapes but no values; "
+    "to run it anyway, add --device cpu"
 )
+_LOSS_ADVICE = "name a function in the model's file, or write an expression such as 'output.mean()'"
 _Outcome = tuple[Guessed, Graph | UserCodeError]
 
 
-class Exporter:
-    """
-    Args:
-        place: Where the target's file is to be found.
-        like: The guesses for another model, which are tried first.
+class Export(NamedTuple):
+    graph: Graph
+    guessed: Guessed
+    notes: dict[str, int]  # For the user, each with its level of logging.
 
-    Attributes:
-        notes: For the user, each with its level of logging.
+
+class Exporter:
+    """Raises `TooLarge` if the user chose no device and the model does not fit on `device`.
+
+    Args:
+        place: Where the target's file is, which for a revision is in a copy.
+        other: The guesses for the model that this one is compared with. They are tried first.
     """
 
     def __init__(
@@ -61,58 +66,41 @@ class Exporter:
         place: str,
         request: Request,
         device: torch.device,
-        like: Guessed | None,
+        other: Guessed | None,
     ) -> None:
         self._target, self._request, self._device = target, request, device
-        self._like = like or Guessed("")
-        self.notes: list[tuple[int, str]] = []
-        self._unknown: set[str] = set()
+        self._other = other or Guessed("")
         self._args = arguments.by_key(request.args, "--arg")
-        self._specs = arguments.by_key(request.inputs, "--input")
+        self._inputs = arguments.by_key(request.inputs, "--input")
         self._is_limited = request.device is None and device != META
         limit = _MOST_WEIGHT_BYTES if self._is_limited else math.inf
-        self._builder = Builder(
-            target._replace(place=place), device, limit, request.grads or request.values
-        )
+        needs_weights = request.grads or request.values
+        self._builder = Builder(target._replace(place=place), device, limit, needs_weights)
+        self._notes = {_ON_META: INFO} if request.device is None and device == META else {}
+        self._unknown: set[str] = set()
         self._candidates: Candidates | None = None
         self._has_built = False
 
-    def run(self) -> tuple[Graph, Guessed]:
-        with self._builder:
-            try:
-                self._builder.load()
-            except UserCodeError as error:
-                reason = self._builder.program.reason_for(error.__cause__)
-                raise (DotgradError(reason) if reason else error) from error.__cause__
-            self._clock, self._repository = Clock(), Repository(*self._builder.program.location())
-            outcomes: list[_Outcome] = []
-            for name in [self._builder.name] if self._builder.name else self._choose():
-                outcomes.append(self._with_arguments(name))
-                guessed, result = outcomes[-1]
-                # If a model fails with nothing but its author's own arguments, that is the news.
-                is_own = not guessed.args and self._candidates and self._candidates.is_ready(name)
-                if isinstance(result, Graph) or is_own or self._clock.left() < 0:
-                    break
-            # Of several failures, one whose model was built says most.
-            guessed, result = max(
-                outcomes, key=lambda one: (isinstance(one[1], Graph), bool(one[0].inputs))
-            )
+    def run(self) -> Export:
+        with files_protected(), without_importing_dynamo(), self._builder as builder:
+            builder.load()
+            self._clock, self._repository = Clock(), Repository(*builder.file.location())
+            guessed, result = self._try_names([builder.name] if builder.name else self._choose())
+            self._notes |= dict.fromkeys(builder.file.left_out, WARNING)
             self._note_choice(guessed.name)
             if isinstance(result, Graph):
-                return self._finished(result, guessed), guessed
-            for level, note in self.notes:
+                self._annotate(result, guessed)
+                return Export(result, guessed, self._notes)
+            for note, level in self._notes.items():
                 log.log(level, note)
-            if reason := self._builder.program.reason_for(result.__cause__):
-                raise DotgradError(reason) from result.__cause__
             advice = "no guess worked; edit" if guessed.options() else "check"
-            raise DotgradError(
-                f"{result}\n{advice} this command:\n  {self._command(guessed)}"
-            ) from result
+            message = f"{result}\n{advice} this command:\n  {self._command(guessed)}"
+            raise UserCodeError(message) from result.__cause__
 
     def _choose(self) -> list[str]:
-        self._candidates = Candidates(self._builder.program, self._args, self._size_of)
-        if self._like.name in self._candidates.names:
-            return [self._like.name]
+        self._candidates = Candidates(self._builder.file, self._args, self._size_of)
+        if self._other.name in self._candidates.names:
+            return [self._other.name]
         try:
             return self._candidates.likeliest(self._repository)
         except AmbiguityError as error:
@@ -125,161 +113,176 @@ class Exporter:
             return self._builder.measure(name, given | dict(guesses.first()), most) or None
         return None
 
+    def _try_names(self, names: list[str]) -> _Outcome:
+        """The first export that works, or else the first failure that got as far as the inputs."""
+        failures = []
+        for name in names:
+            guessed, result = outcome = self._try_arguments(name)
+            if isinstance(result, Graph):
+                return outcome
+            failures.append(outcome)
+            # If a model fails though no argument was guessed, another model would hide its fault.
+            is_own_fault = not guessed.args and self._candidates and self._candidates.is_ready(name)
+            if is_own_fault or self._clock.left() < 0:
+                break
+        return max(failures, key=lambda failure: bool(failure[0].inputs))
+
     def _arguments_of(self, name: str) -> tuple[dict[str, str], ArgumentGuesses]:
-        """Those that the user gave, by name, and guesses for the others."""
-        maker = self._builder.find(name)
-        if isinstance(maker, nn.Module):
+        """The arguments that the user gave, by name, and guesses for the others."""
+        factory = self._builder.find(name)
+        if isinstance(factory, nn.Module):
             if self._args:
                 raise DotgradError(f"{name} is already built, so --arg has no use; name its class")
-            maker = maker.parameters  # Any function that needs no arguments.
-        elif not callable(maker):
-            raise DotgradError(f"{name} is a {type(maker).__name__}, not a model, class or factory")
-        given = arguments.named(maker, self._args)
-        given = self._known(given, lambda key: arguments.accepts(maker, [key]))
-        if not arguments.accepts(maker, given):
-            takes = listed([*arguments.parameters(maker)], most=30) or "no arguments"
+            factory = factory.parameters  # Any function that needs no arguments would do.
+        elif not callable(factory):
+            kind = type(factory).__name__
+            raise DotgradError(f"{name} is a {kind}, not a model, class or function")
+        given = self._given_to(factory, self._args)
+        if not arguments.accepts(factory, given):
+            takes = listed([*arguments.parameters(factory)], most=30) or "no arguments"
             raise DotgradError(f"cannot call {name} with this --arg; it takes {takes}")
-        scope = self._builder.program.scope
-        return given, ArgumentGuesses(maker, given, self._repository, scope, self._like)
+        scope = self._builder.file.scope
+        return given, ArgumentGuesses(factory, given, self._repository, scope, self._other)
 
-    def _known(self, texts: dict[str, str], is_taken: Callable[[str], bool]) -> dict[str, str]:
-        """Of two models that are compared, each gets the options that it has a use for."""
-        unknown = {key for key in texts if self._request.is_pair and not is_taken(key)}
-        self._unknown |= unknown
-        return {key: text for key, text in texts.items() if key not in unknown}
+    def _given_to(self, function: Callable[..., Any], texts: dict[str, str]) -> dict[str, str]:
+        """`texts` by name. Of two models that are compared, each gets only those that it takes."""
+        texts = arguments.named(function, texts)
+        if not self._request.is_pair:
+            return texts
+        taken = {key: text for key, text in texts.items() if arguments.accepts(function, [key])}
+        self._unknown |= texts.keys() - taken.keys()
+        return taken
 
-    def _with_arguments(self, name: str) -> _Outcome:
+    def _try_arguments(self, name: str) -> _Outcome:
         given, guesses = self._arguments_of(name)
         outcomes: dict[Guess, _Outcome] = {}
 
-        def attempt(guess: Guess) -> Failure[Guess] | None:
-            guessed = Guessed(name, dict(guess), {}, guesses.origins(guess), guesses.defaults())
-            texts = given | guessed.args
-            parts: list[None] = []
-            model = None
+        def attempt(guess: Guess) -> FailedAttempt[Guess] | None:
+            guessed = Guessed(name, dict(guess), guesses.origins(guess), guesses.defaults())
+            texts, model = given | guessed.args, None
+            submodules: list[None] = []  # Their number tells how far the constructor got.
             try:
-                with register_module_module_registration_hook(lambda *_: parts.append(None)):
-                    if guess:
+                with register_module_module_registration_hook(lambda *_: submodules.append(None)):
+                    if guess:  # Most wrong guesses fail on `meta` too, and sooner.
                         self._builder.measure(name, texts)
-                    # One real build is no guessing: the export needs it anyway.
+                    # The first real build does not count as guessing: the export needs it anyway.
                     with nullcontext() if self._has_built else self._clock.paused():
                         model = self._builder.build(name, texts)
                 self._has_built = True
-                outcomes[guess] = guessed, self._with_inputs(model, guessed, texts)
+                outcomes[guess] = guessed, self._run_model(model, guessed, texts)
             except UserCodeError as error:
                 outcomes[guess], cause = (guessed, error), error.__cause__
-                is_open = guess or model is None or isinstance(cause, arguments.MissingFieldError)
-                if not (cause and is_open) or self._builder.program.reason_for(cause):
-                    return Failure((math.inf, math.inf))
-                built = len(parts) if model is None else math.inf
+                may_help = guess or model is None or isinstance(cause, arguments.MissingFieldError)
+                if not (cause and may_help) or self._builder.file.reason_for(cause):
+                    return FailedAttempt((math.inf, math.inf))  # No other arguments would help.
+                built = len(submodules) if model is None else math.inf
                 progress = built, len(guess), *user_lines(cause)
-                traceback.clear_frames(cause.__traceback__)  # They hold the model.
+                traceback.clear_frames(cause.__traceback__)  # They would keep the model in memory.
                 model = None
-                return Failure(progress, guesses.changes(guess, cause))
+                return FailedAttempt(progress, guesses.changes(guess, cause))
             return None
 
         return outcomes[search([guesses.first()], attempt, lambda: self._clock.left() > 0)]
 
-    def _with_inputs(self, model: nn.Module, guessed: Guessed, texts: Mapping[str, str]) -> Graph:
-        scope, device = self._builder.program.scope, self._device
+    def _run_model(self, model: nn.Module, guessed: Guessed, args: Mapping[str, str]) -> Graph:
+        file = self._builder.file
         if self._request.evaluate:
             with reported("calling eval()"):
                 model.eval()
-        if self._request.is_pair:  # Building two models draws different amounts of numbers.
+        if self._request.is_pair:  # The two constructors may have drawn different amounts.
             torch.manual_seed(0)
-        if not self._specs and (example := scope.get("example_inputs")) is not None:
+        if not self._inputs and (example := file.scope.get("example_inputs")) is not None:
             with self._builder.running(), reported("making example_inputs"):
                 example = example() if callable(example) else example
-                guessed.example = inputs.from_example(example, device)
+                guessed.example = inputs.from_example(example).to(self._device)
             return self._capture(model, guessed.example)
-        if self._like.example:
+        if self._other.example:
             with suppress(UserCodeError):
-                return self._capture(model, inputs.moved(self._like.example, device))
-        if not self._specs and (reason := self._builder.program.undefined.get("example_inputs")):
-            raise DotgradError(
-                f"there are no example_inputs, as {reason}; mend that, or pass --input"
-            )
-        specs = self._known(inputs.named(model, self._specs), partial(inputs.is_taken, model))
+                return self._capture(model, self._other.example.to(self._device))
+        if not self._inputs and (reason := file.undefined.get("example_inputs")):
+            raise DotgradError(f"there are no example_inputs, as {reason}; fix it, or pass --input")
+        return self._try_inputs(model, guessed, args)
+
+    def _try_inputs(self, model: nn.Module, guessed: Guessed, args: Mapping[str, str]) -> Graph:
+        scope, device, running = self._builder.file.scope, self._device, self._builder.running
+        given = self._given_to(inputs.forward_of(model), self._inputs)
         limit = _MOST_BYTES - weight_bytes(model) if self._is_limited else math.inf
-        guesses = InputGuesses(model, specs, device, scope, limit, texts, self._like.specs)
-        # Another stand-in may be what is needed, so some time is kept for that.
-        spare = self._clock.left() / 4 * bool(guessed.stand_ins())
+        guesses = InputGuesses(model, given, device, scope, limit, args)
+        # The fault may lie with a stand-in, so some time is kept for trying others.
+        spare = self._clock.left() / 4 if guessed.stand_ins() else 0
         while True:
             if guesses.keys:
-                shown = self._repository.shapes_beside(guessed.name, type(model).__name__)
-                with self._builder.running():
-                    guessed.inputs = guesses.find(
-                        shown, bool(guessed.args), lambda: self._clock.left() > spare
+                shown = self._repository.tensors_near(guessed.name, type(model).__name__)
+                with running():
+                    starts = guesses.starts(
+                        [self._other.all_inputs, hub.image_inputs(model, device)],
+                        shown,
+                        shown_first=bool(guessed.args),
                     )
-            guessed.specs = specs | guessed.inputs
-            with self._builder.running(), reported("making the inputs"):
-                given = inputs.from_specs(guessed.specs, model, device, scope)
+                    guessed.inputs = guesses.find(starts, lambda: self._clock.left() > spare)
+            guessed.all_inputs = given | guessed.inputs
+            with running(), reported("making the inputs"):
+                made = inputs.from_specs(guessed.all_inputs, model, device, scope)
             try:
-                return self._capture(model, given)
+                return self._capture(model, made)
             except UserCodeError:
                 if not guesses.passed_on_meta or device == META or self._clock.left() < spare:
                     raise
-                guesses.is_real = True  # `meta` checks less than a real device does.
+                guesses.may_use_meta = False  # `meta` checks less than a real device does.
 
-    def _capture(self, model: nn.Module, given: arguments.Arguments) -> Graph:
-        request = self._request
-        loss = _loss(request.loss, self._builder.program.scope, model)
+    def _capture(self, model: nn.Module, given: inputs.ForwardArguments) -> Graph:
+        request, scope = self._request, self._builder.file.scope
+        loss = None if request.loss is None else _loss(request.loss, scope, model)
         options = live.CaptureOptions(
             request.order, request.grads, loss, request.keep, request.time, request.values
         )
-        self._builder.meta.blind_reads.clear()
+        self._builder.meta.unknown_reads.clear()
         with self._builder.running(), reported("running the model"):
             return live.capture(model, given.args, given.kwargs, options)
 
     def _note_choice(self, name: str) -> None:
-        self.notes += [(logging.WARNING, reason) for reason in self._builder.program.left_out]
         if self._candidates and self._candidates.count > 1:
             note = f"using {name} as the model"
             if name == self._candidates.smallest:
                 note += ", since it is the smallest of its kind"
             if others := [other for other in self._candidates.names if other != name]:
                 note += f". The file also has {listed(others, most=6)}"
-            note += f". To choose another, write {Target(self._target.place, [*others, 'NAME'][0])}"
-            self.notes.append((logging.INFO, note))
+            example = Target(self._target.place, others[0] if others else "NAME")
+            self._notes[f"{note}. To choose another, write {example}"] = INFO
 
-    def _finished(self, graph: Graph, guessed: Guessed) -> Graph:
-        program = self._builder.program
-        caveats = [*program.caveats, *self._builder.meta.caveats()]
+    def _annotate(self, graph: Graph, guessed: Guessed) -> None:
+        """Record in the graph and in the notes what the user should know about this export."""
+        caveats = [*self._builder.file.caveats, *self._builder.meta.caveats()]
         graph.caveats += caveats
-        self.notes += [(logging.WARNING, caveat) for caveat in caveats]
-        if missing := [*program.missing]:
+        self._notes |= dict.fromkeys(caveats, WARNING)
+        if missing := [*self._builder.file.missing]:
             note = f"skipped the import of {listed(missing)}: not installed, but not needed here"
-            self.notes.append((logging.INFO, note))
-        weights = [node.status for node in graph.nodes if node.role == "parameter"]
-        if guessed.inputs and 10 * (unused := weights.count("unused")) > len(weights):
-            note = f"with these inputs, {unused:,} of {len(weights):,} parameter tensors are unused"
-            self.notes.append((logging.WARNING, note))
+            self._notes[note] = INFO
+        statuses = [node.status for node in graph.nodes if node.role == "parameter"]
+        if guessed.inputs and 10 * (unused := statuses.count("unused")) > len(statuses):
+            note = f"these inputs leave {unused:,} of {len(statuses):,} parameter tensors unused"
+            self._notes[note] = WARNING
         stand_ins = (f"{key}={''.join(text.split())}" for key, text in guessed.stand_ins().items())
         graph.facts.stand_ins = tuple(stand_ins) or None
         guessed.unknown = self._unknown
-        return graph
 
     def _command(self, guessed: Guessed) -> str:
-        return self._request.command({self._target: guessed.name}, [*chain(*guessed.options())])
+        return self._request.command({self._target: guessed.name}, guessed.options())
 
 
-def _loss(
-    text: str | None, scope: Mapping[str, Any], model: nn.Module
-) -> Callable[[Any], Any] | None:
+def _loss(text: str, scope: Mapping[str, Any], model: nn.Module) -> Callable[[Any], Any]:
     """`--loss` is an expression in `output`, or one that gives a function of the output."""
-    if text is None:
-        return None
-    try:
-        code = compile(text.strip(), "--loss", "eval")
-    except (SyntaxError, ValueError):
-        raise DotgradError(f"--loss {text}: this is no Python expression; {_PASS_LOSS}") from None
 
     def loss(output: Any) -> Any:
         try:
-            with reported("computing --loss", _PASS_LOSS):
+            with reported("computing --loss", _LOSS_ADVICE):
                 value = eval(code, arguments.with_torch(scope) | {"output": output, "model": model})
                 return value(output) if callable(value) else value
         except UserCodeError as error:  # Another guess at the input would not help.
             raise DotgradError(str(error)) from error
 
+    try:
+        code = compile(text.strip(), "--loss", "eval")
+    except (SyntaxError, ValueError):
+        raise DotgradError(f"--loss {text}: this is no Python expression; {_LOSS_ADVICE}") from None
     return loss

@@ -1,8 +1,8 @@
-"""Finding the model in a file.
+"""Finds the model in a file.
 
 The candidates are the instances, the functions that return a model, and the classes that no other
-class uses. A loss or a building block is taken only if there is nothing else. Candidates that come
-to the same class are one family, such as `ResNet`, `resnet18()` and `resnet50()`, of which an
+class uses. A loss or a building block is taken only if there is nothing else. Candidates that
+build the same class are one family, such as `ResNet`, `resnet18()` and `resnet50()`, of which an
 instance is taken, or else the smallest that needs no arguments.
 """
 
@@ -21,7 +21,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.producer.launch import arguments
 from dotgrad.producer.launch.guessing.repository import Repository
-from dotgrad.producer.launch.loading import Program, is_module_class
+from dotgrad.producer.launch.loading import ModelFile, is_module_class
 from dotgrad.producer.launch.statements import MODEL_NAME, definitions_in, trains, used_by
 
 _LOADS_MODEL = re.compile(r"(?i)model[\w.]*\(|Sequential\(|-> (torch\.)?nn\.")
@@ -42,10 +42,11 @@ class AmbiguityError(DotgradError):
 
 
 class Candidates:
-    """
+    """The names in a file that may be its model.
+
     Args:
         given: The texts of `--arg`.
-        size_of: Tries a name, as `Builder.measure` does.
+        size_of: The bytes of weights that a name builds, as `Builder.measure` gives them.
 
     Attributes:
         names: All that could be meant, without losses and building blocks.
@@ -55,14 +56,14 @@ class Candidates:
 
     def __init__(
         self,
-        program: Program,
+        file: ModelFile,
         given: Mapping[str, str],
         size_of: Callable[[str, float], float | None],
     ) -> None:
-        self._program, self._given, self._size_of = program, given, size_of
+        self._file, self._given, self._size_of = file, given, size_of
         self.smallest: str | None = None
-        values = self._values = program.scope
-        self._definitions = definitions_in(program.tree)
+        values = self._values = file.scope
+        self._definitions = definitions_in(file.tree)
         self._classes = [name for name in self._definitions if self._is_class(name)]
         self._parts = used_by(self._classes, self._definitions)
         self._instances = [] if given else _instances(values)
@@ -70,6 +71,12 @@ class Candidates:
         names = [*self._instances, *self._factories, *self._classes]
         self.count = len(names)
         names = _preferring(names, lambda name: not self._is_loss(name))
+        self._add_parts(names)
+        self.names = _preferring(names, lambda name: name not in self._parts)
+        self.names = _preferring(self.names, lambda name: not self._is_block(name))
+
+    def _add_parts(self, names: list[str]) -> None:
+        """Add the instances and factories that other `names` use to the parts of models."""
         for name in self._instances:
             held = self._classes_in(name)
             if name in used_by({*names} - held, self._definitions):
@@ -80,11 +87,9 @@ class Candidates:
         self._parts |= used_by(ready, self._definitions).difference(self._classes)
         for name in self._factories:  # What needs arguments and gets them here is a part.
             used = used_by([name], self._definitions).intersection(names)
-            is_laid_out = "Sequential(" in ast.unparse(self._definitions[name])
-            inner = used if is_laid_out else used.difference(self._classes)
+            is_sequential = "Sequential(" in ast.unparse(self._definitions[name])
+            inner = used if is_sequential else used.difference(self._classes)
             self._parts.update(filterfalse(self.is_ready, inner))
-        self.names = _preferring(names, lambda name: name not in self._parts)
-        self.names = _preferring(self.names, lambda name: not self._is_block(name))
 
     def likeliest(self, repository: Repository) -> list[str]:
         """The members of one family, in the order in which to try them."""
@@ -93,8 +98,8 @@ class Candidates:
             families.setdefault(self._family(name), []).append(name)
         # A class that a factory or an instance puts together with others is a part of that.
         kept = [names for key, names in families.items() if not any(key < one for one in families)]
-        stem = _SIZE.sub("", self._program.path.stem.lower())
-        # What marks the main model among unlike ones, the surest first.
+        stem = _SIZE.sub("", self._file.path.stem.lower())
+        # Signs of the main model among different ones, the surest first.
         signs: tuple[Callable[[str], Any], ...] = (
             lambda name: MODEL_NAME.fullmatch(name) and name not in self._classes,
             lambda name: _SIZE.sub("", name.lower()) == stem,
@@ -106,15 +111,15 @@ class Candidates:
             if len(kept) > 1:
                 kept = [names for names in kept if any(map(sign, names))] or kept
         if len(kept) > 1:
-            raise AmbiguityError([self._by_readiness(names)[0] for names in kept])
+            raise AmbiguityError([min(names, key=self._missing) for names in kept])
         if not kept:
-            reason = next(iter(self._program.undefined.values()), None)
+            reason = next(iter(self._file.undefined.values()), None)
             raise DotgradError(
                 "found no nn.Module instance, factory or class outside `if __name__ == "
-                f"'__main__'`; {reason or f'name the model as {self._program.path}:NAME'}",
-                file=str(self._program.path),
+                f"'__main__'`; {reason or f'name the model as {self._file.path}:NAME'}",
+                file=str(self._file.path),
             )
-        names = self._smallest_first(self._by_readiness(kept[0]))
+        names = self._smallest_first(sorted(kept[0], key=self._missing))
         # Where its arguments cannot be guessed, a class may have a base or a method that does.
         value = self._values.get(names[0])
         bases = [
@@ -125,28 +130,26 @@ class Candidates:
         ]
         return names + methods + [name for name in bases if name in self._classes]
 
-    def _by_readiness(self, names: list[str]) -> list[str]:
-        return sorted(names, key=self._readiness)
-
-    def _readiness(self, name: str) -> tuple[float, int]:
-        """How many arguments would have to be guessed; then instances, factories, classes."""
+    def _missing(self, name: str) -> tuple[float, int]:
+        """To sort by: how many arguments must be guessed; then instance, function or class."""
         kind = (name not in self._instances) + (name in self._classes)
         if name in self._instances or name not in self._values:
             return 0, kind
-        maker = self._values[name]
-        texts = arguments.named(maker, self._given)
-        if not arguments.accepts(maker, texts):
+        factory = self._values[name]
+        texts = arguments.named(factory, self._given)
+        if not arguments.accepts(factory, texts):
             return math.inf, kind
-        required = [one for one in arguments.parameters(maker).values() if one.default is one.empty]
-        unknown = sum(one.name not in texts for one in required)
+        unknown = sum(one not in texts for one in arguments.required(factory))
         # A function's arguments may be anything, such as the path of a checkpoint.
-        return unknown and unknown + 100 * (kind == 1 and not _BUILDS.match(name)), kind
+        is_hard = unknown and kind == 1 and not _BUILDS.match(name)
+        return unknown + 100 if is_hard else unknown, kind
 
     def is_ready(self, name: str) -> bool:
-        return not self._readiness(name)[0]
+        """Whether `name` can be built without guessing an argument."""
+        return not self._missing(name)[0]
 
     def _smallest_first(self, names: list[str]) -> list[str]:
-        tied = [name for name in names if self._readiness(name) == self._readiness(names[0])]
+        tied = [name for name in names if self._missing(name) == self._missing(names[0])]
         best, least = names[0], math.inf
         for name in tied[:_MOST_MEASURED] if len(tied) > 1 else ():
             if (size := self._size_of(name, least)) is not None and size < least:
@@ -160,11 +163,11 @@ class Candidates:
         if not isinstance(definition, ast.ClassDef):
             return False
         has_forward = any(getattr(one, "name", "") == "forward" for one in definition.body)
-        is_undefined = name not in self._values and name in self._program.undefined
+        is_undefined = name not in self._values and name in self._file.undefined
         return is_module_class(self._values.get(name)) or (is_undefined and has_forward)
 
     def _is_factory(self, name: str) -> bool:
-        """Where its source does not tell, a function that has to do with models is tried."""
+        """Whether a function returns a model. If its source only suggests that, it is tried."""
         function = self._definitions[name]
         if not (isinstance(function, ast.FunctionDef) and callable(self._values.get(name))):
             return False
@@ -185,8 +188,8 @@ class Candidates:
         is_likely = uses_model or (loads_model and not (self._classes or self._instances))
         if not (is_likely and self.is_ready(name)):
             return False
-        # One that lacks a package cannot be tried, and must not be passed over in silence.
-        is_incomplete = loads_model and any(one in self._program.undefined for one in used)
+        # One that lacks a package cannot be tried, but the user must hear about it.
+        is_incomplete = loads_model and any(one in self._file.undefined for one in used)
         return is_incomplete or self._size_of(name, math.inf) is not None
 
     def _instantiates(self, value: ast.expr) -> bool:
@@ -202,7 +205,7 @@ class Candidates:
         return any(map(_LOSS.search, (name, type(self._values.get(name)).__name__)))
 
     def _is_block(self, name: str) -> bool:
-        """By its name, or as it has no layers of its own, or needs to be told what to build."""
+        """A building block is named like one, has no layers, or is a function with arguments."""
         if name in self._classes:
             constructor = getattr(self._values.get(name), "__init__", None)
             return bool(_BLOCK.search(name)) or constructor is nn.Module.__init__
@@ -212,7 +215,7 @@ class Candidates:
         return all(map(self._is_block, held)) if held else not self.is_ready(name)
 
     def _family(self, name: str) -> frozenset[str]:
-        """The outermost classes that a name comes to, without the words that give their size."""
+        """The outermost classes that a name builds, without the words that give their size."""
         held = {name} if name in self._classes else self._classes_in(name)
         outermost = _preferring(sorted(held), lambda one: one in self.names) or [name]
         return frozenset(_SIZE.sub("", self._with_forward(one).lower()) for one in outermost)
@@ -232,6 +235,7 @@ class Candidates:
 
 
 def _preferring(names: list[str], is_better: Callable[[str], bool]) -> list[str]:
+    """The names that are better, or all if none is."""
     return list(filter(is_better, names)) or names
 
 

@@ -1,16 +1,21 @@
-"""A transformers model by its name on the Hugging Face Hub, or by its folder."""
+"""Builds a transformers model, given its name on the Hugging Face Hub, or by its folder."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+import torch
+
 from dotgrad.base.errors import DotgradError
-from dotgrad.producer.launch.arguments import Maker, no_such
+from dotgrad.producer.launch.arguments import Factory, no_such, parameters, required
+from dotgrad.producer.launch.inputs import from_specs
+from dotgrad.producer.launch.operands import flat, tensors_in
 from dotgrad.producer.launch.target import Target
+from dotgrad.producer.launch.user_code import silenced
 
 # By the name of an error's class, or by words in its message. The first that applies is given.
 _ADVICE = {
@@ -28,14 +33,14 @@ _ADVICE = {
 }
 
 
-def maker(target: Target, with_weights: bool) -> tuple[str, Maker]:
+def factory(target: Target, with_weights: bool) -> tuple[str, Factory]:
     """The name of the model's class, and a function that builds it."""
     try:
         transformers = import_module("transformers")
     except ImportError as error:
         cause = f"this needs transformers ({error}); run `pip install transformers`"
         raise DotgradError(cause, file=target.place) from None
-    source = str(Path(name).expanduser()) if (name := target.hub_name or "")[:1] == "~" else name
+    source = os.path.expanduser(str(target.hub_name))  # noqa: PTH111 (`Path` would drop a `./`)
     options = {"revision": target.revision or "main", "trust_remote_code": False}
     with _explained(target):
         stated = transformers.AutoConfig.from_pretrained(source, **options)
@@ -59,6 +64,7 @@ def maker(target: Target, with_weights: bool) -> tuple[str, Maker]:
 
 @contextmanager
 def _explained(target: Target) -> Iterator[None]:
+    """Replace an error of transformers or the Hub by a message that says what to do."""
     try:
         yield
     except (OSError, ValueError, ImportError, RuntimeError) as error:
@@ -68,3 +74,38 @@ def _explained(target: Target) -> Iterator[None]:
         text = f"{[type(one).__name__ for one in causes]} {error}"
         advice = next((one for sign, one in _ADVICE.items() if sign in text), None)
         raise DotgradError(advice or str(error).strip(), file=target.place) from error
+
+
+def image_inputs(model: Any, device: torch.device) -> dict[str, str]:
+    """Texts for `--input` that put an image into the text, if the model takes one there.
+
+    Such a model also runs on text alone, so no failure would lead the search to these.
+    """
+    token = getattr(getattr(model, "config", None), "image_token_id", None)
+    if token is None or not hasattr(model, "get_image_features"):
+        return {}
+    # The images are a batch, or a batch of one or several tiles each.
+    for tiles in ("", "1,", "5,"):
+        with suppress(Exception), silenced(), torch.no_grad(), torch.random.fork_rng([]):
+            specs = _image_specs(model, tiles)
+            features = model.get_image_features(**from_specs(specs, model, device, {}).kwargs)
+            # The text must have one image token for each vector that the image becomes.
+            vectors = tensors_in([getattr(features, "pooler_output", features)])
+            shape = 2, sum(one.shape[:-1].numel() for one in vectors) // 2
+            if "mm_token_type_ids" in parameters(model.forward):
+                specs["mm_token_type_ids"] = f"py:torch.full({shape}, 1)"
+            return {"input_ids": f"py:torch.full({shape}, {token})", **specs}
+    return {}
+
+
+def _image_specs(model: Any, tiles: str) -> dict[str, str]:
+    vision = model.config.vision_config
+    if "image_grid_thw" in parameters(model.get_image_features):  # Flattened patches, 4 by 4.
+        width = 3 * vision.temporal_patch_size * vision.patch_size**2
+        grids = "py:torch.tensor([[1, 4, 4]] * 2)"
+        return {"pixel_values": f"32,{width}", "image_grid_thw": grids}
+    side = max(flat([vision.image_size]))
+    specs = {"pixel_values": f"2,{tiles}3,{side},{side}"}
+    if "image_sizes" in required(model.get_image_features):
+        specs["image_sizes"] = f"py:torch.full((2, 2), {side})"
+    return specs

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,35 +15,33 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.producer.capture.names import positional_names
 from dotgrad.producer.capture.wrappers import unwrapped
-from dotgrad.producer.launch import arguments
-from dotgrad.producer.launch.arguments import Arguments, Config, value_of
+from dotgrad.producer.launch.arguments import Config, value_of
 from dotgrad.producer.tensors import with_tensors
 
 _SPEC = re.compile(r"[(\[]?(\d{1,18}(?:[,x]\d{1,18})*,?|)[)\]]?(?::(?:torch\.)?(\w+))?")
 _TORCHS_MASKS = ("src_mask", "tgt_mask", "memory_mask", "attn_mask", "padding_mask")
 
 
-def forward_parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
-    """None are known of TorchScript."""
-    return arguments.parameters(_forward(model))
+class ForwardArguments(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    def to(self, device: torch.device) -> ForwardArguments:
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.device == device:
+                return tensor
+            return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+
+        return ForwardArguments(*with_tensors(moved, tuple(self)))
 
 
-def named(model: nn.Module, specs: Mapping[str, str]) -> dict[str, str]:
-    """`specs`, with names in place of the positions that have one."""
-    return arguments.named(_forward(model), specs)
-
-
-def is_taken(model: nn.Module, key: str) -> bool:
-    return arguments.accepts(_forward(model), [key])
-
-
-def _forward(model: nn.Module) -> Any:
+def forward_of(model: nn.Module) -> Any:
     return getattr(unwrapped(model), "forward", model)
 
 
 def from_specs(
     specs: Mapping[str, str], model: nn.Module, device: torch.device, scope: Mapping[str, Any]
-) -> Arguments:
+) -> ForwardArguments:
     """The arguments of `forward`, for keys such as `x` and `state.0`, and texts such as `2,16`."""
     tree: dict[str, Any] = {}
     for key, spec in specs.items():
@@ -54,19 +51,19 @@ def from_specs(
             owner = owner.setdefault(part, {})
         if not isinstance(owner, dict) or last in owner:
             raise DotgradError(f"--input {key}={spec}: it is given both whole and in parts")
-        value = _value(key, spec, model, scope)
-        owner[last] = with_tensors(lambda tensor: _moved(tensor, device), value)
-    values = {name: _assembled(value, name) for name, value in tree.items()}
+        owner[last] = _value(key, spec, model, scope)
+    moved = ForwardArguments([], tree).to(device).kwargs
+    values = {name: _assembled(value, name) for name, value in moved.items()}
     args = []
     for position, name in enumerate(positional_names(model, len(values))):
         if (key := name if name in values else str(position)) not in values:
             break
         args.append(values.pop(key))
-    return Arguments(args, values)
+    return ForwardArguments(args, values)
 
 
 def _assembled(value: Any, path: str) -> Any:
-    """Parts with numbers as their keys make a tuple."""
+    """A dict of parts as a tuple if its keys are numbers, and otherwise as a `Config`."""
     if type(value) is not dict:
         return value
     parts = {key: _assembled(part, f"{path}.{key}") for key, part in value.items()}
@@ -98,18 +95,17 @@ def _value(key: str, spec: str, model: nn.Module, scope: Mapping[str, Any]) -> A
 
 
 def _sample(shape: list[int], dtype: torch.dtype, name: str, model: nn.Module) -> torch.Tensor:
-    is_real = dtype.is_floating_point or dtype.is_complex
     is_mask = "mask" in name.lower()
+    zero, one = (False, True) if dtype == torch.bool else (0, 1)
     if is_mask and (visible := _visible_in(name.lower(), model)) is not None:
-        mask = torch.full(shape, visible, dtype=dtype)
-        log.info(f"filling {name} with {_spelled(visible, dtype)}, which by its name hides nothing")
-        return mask
-    if is_real:
+        log.info(f"filling {name} with {one if visible else zero}, which by its name hides nothing")
+        return torch.full(shape, visible, dtype=dtype)
+    if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape).to(dtype)
     if is_mask or dtype == torch.bool:
         log.info(
-            f"filling {name} with {_spelled(1, dtype)} and {_spelled(0, dtype)} in turn, since "
-            "either may mean hidden; for other values, define example_inputs"
+            f"filling {name} with {one} and {zero} in turn, since either may mean hidden; "
+            "for other values, define example_inputs"
         )
         return _alternating(shape).to(dtype)
     return torch.randint(2, shape).to(dtype)  # Valid for every embedding and set of classes.
@@ -137,26 +133,11 @@ def _alternating(shape: list[int]) -> torch.Tensor:
     return turns.reshape(-1, *[1] * (len(shape) - axis - 1)).expand(shape).contiguous()
 
 
-def _spelled(value: int, dtype: torch.dtype) -> str:
-    return str(bool(value) if dtype == torch.bool else value)
-
-
-def from_example(example: Any, device: torch.device) -> Arguments:
+def from_example(example: Any) -> ForwardArguments:
     """`example` is a tensor, a sequence of arguments, or a dict of keyword arguments."""
     if isinstance(example, Mapping):
-        return moved(Arguments([], dict(example)), device)
+        return ForwardArguments([], dict(example))
     # A named tuple of torch's own, such as a PackedSequence, is one argument.
-    is_several = isinstance(example, tuple | list) and not type(example).__module__.startswith(
-        "torch"
-    )
-    return moved(Arguments(list(example) if is_several else [example], {}), device)
-
-
-def moved(given: Arguments, device: torch.device) -> Arguments:
-    return Arguments(*with_tensors(lambda one: _moved(one, device), tuple(given)))
-
-
-def _moved(value: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if value.device == device:
-        return value
-    return value.detach().to(device).requires_grad_(value.requires_grad)
+    is_torchs = type(example).__module__.startswith("torch")
+    is_several = isinstance(example, tuple | list) and not is_torchs
+    return ForwardArguments(list(example) if is_several else [example], {})

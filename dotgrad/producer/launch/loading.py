@@ -1,4 +1,4 @@
-"""Running a model's file, and the files beside it that it imports, one statement at a time.
+"""Runs a model's file, and the files beside it that it imports, one statement at a time.
 
 A statement that is not needed, would do harm or fails is left out. Its names stay undefined, so
 the reason becomes an error only if the model uses one of them. An import inside `try`, or inside
@@ -34,7 +34,7 @@ from dotgrad.producer.frames import is_installed
 from dotgrad.producer.interpreter import patched
 from dotgrad.producer.launch import statements
 from dotgrad.producer.launch.effects import Refused, effects_refused
-from dotgrad.producer.launch.user_code import as_program, reported
+from dotgrad.producer.launch.user_code import UserCodeError, as_program, reported
 
 _MODULE_CLASS = re.compile(r"^class \w+\(.*\):.*\n(?:[ \t].*\n|\n)*", re.MULTILINE)
 _DISTRIBUTIONS = {
@@ -48,7 +48,7 @@ _INSTALL = "which is not installed; run"
 _Import = ast.Import | ast.ImportFrom
 
 
-class Program:
+class ModelFile:
     """A model's file as a module that is not `__main__`, or a module by its dotted name.
 
     Attributes:
@@ -57,7 +57,7 @@ class Program:
         missing: The packages that are not installed.
         left_out: The place of each statement of this file that was stopped, and why.
         caveats: What those may have done to the model.
-        mentions_cuda: One of the files does.
+        mentions_cuda: Whether the word `cuda` is in one of the files that were run.
     """
 
     def __init__(self, place: str, model: str, device: torch.device) -> None:
@@ -80,30 +80,20 @@ class Program:
         self.left_out: list[str] = []
         self.caveats: list[str] = []
         self.mentions_cuda = False
-        self._is_lenient = False
+        self._is_plain_import = False
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
         """Run the file. Afterwards, what it imported from its repository is forgotten."""
-        folder, known = self._file.parent, set(sys.modules)
-        levels = [one.level for one in ast.walk(self.tree) if isinstance(one, ast.ImportFrom)]
-        top = [folder, *folder.parents][min(max([1, *levels]), len(folder.parts)) - 1]
-        while (top.parent / "__init__.py").exists() and top != top.parent:
-            top = top.parent
-        first = [folder, Path.cwd()]
-        if any(levels) or (top / "__init__.py").exists():
-            # A file that is named like its package must not hide that.
-            first.insert(0 if (folder / f"{top.name}.py").exists() else 2, top.parent)
-        if any(levels):
-            self.module.__package__ = ".".join(folder.relative_to(top.parent).parts)
+        known, first, above = set(sys.modules), self._import_folders(), self._file.parents[1:]
         sys.modules[self.module.__name__] = self.module
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         try:
             with as_program([str(self.path)], list(map(str, first))):
-                sys.path += [str(one) for one in folder.parents if one.is_relative_to(self.root)]
+                sys.path += [str(one) for one in above if one.is_relative_to(self.root)]
                 with (
                     reported(f"running {self.path}"),
-                    effects_refused(but_for_models=True),
+                    effects_refused(except_by_models=True),
                     # An option that is required but not given is then None.
                     patched(argparse.ArgumentParser, "error", lambda *_: None),
                 ):
@@ -113,10 +103,29 @@ class Program:
                         self.module = importlib.import_module(self._imported)
                     self.scope = vars(self.module)
                 yield
+        except UserCodeError as error:
+            if reason := self.reason_for(error.__cause__):
+                raise DotgradError(reason) from error.__cause__
+            raise
         finally:
             sys.meta_path.remove(self)
             for name in [name for name in sys.modules.keys() - known if self._is_own(name)]:
                 del sys.modules[name]
+
+    def _import_folders(self) -> list[Path]:
+        """The folders to import from. A file with relative imports is also given its package."""
+        folder = self._file.parent
+        levels = [one.level for one in ast.walk(self.tree) if isinstance(one, ast.ImportFrom)]
+        top = [folder, *folder.parents][min(max([1, *levels]), len(folder.parts)) - 1]
+        while (top.parent / "__init__.py").exists() and top != top.parent:
+            top = top.parent
+        folders = [folder, Path.cwd()]
+        if any(levels) or (top / "__init__.py").exists():
+            # A file that is named like its package must not hide that.
+            folders.insert(0 if (folder / f"{top.name}.py").exists() else 2, top.parent)
+        if any(levels):
+            self.module.__package__ = ".".join(folder.relative_to(top.parent).parts)
+        return folders
 
     def location(self) -> tuple[Path, Path | None]:
         """The model's file, and its repository unless it is part of an installed package."""
@@ -134,13 +143,14 @@ class Program:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, _: Any = None
     ) -> ModuleSpec | None:
-        """As an import hook, have the repository's files run in the same way."""
-        spec = PathFinder.find_spec(name, path) if self._is_lenient else None
+        """The import hook that has the repository's other files run in the same way."""
+        spec = PathFinder.find_spec(name, path) if self._is_plain_import else None
         if spec and isinstance(spec.loader, SourceFileLoader) and self._holds(spec.origin):
             spec.loader = _Loader(name, spec.loader.path, self)
         return spec
 
     def run(self, tree: ast.Module, module: ModuleType) -> None:
+        """Run the statements of a file that are needed and harmless, in `module`."""
         self.mentions_cuda |= "cuda" in ast.unparse(tree)
         unneeded = statements.unneeded(tree, self._model if module is self.module else None)
         late = statements.set_in_main(tree, vars(module)) if module is self.module else []
@@ -149,7 +159,7 @@ class Program:
             statement = pending.pop()
             place = f"{Path(str(module.__file__)).name}:{statement.lineno}"
             if statement in unneeded:
-                reason = f"{place} is the script's own work, and was not run"
+                reason = f"{place} was skipped, since the model did not seem to need it"
                 self.undefined |= dict.fromkeys(statements.bound_by(statement), reason)
             elif isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
                 flags |= sum(getattr(__future__, one.name).compiler_flag for one in statement.names)
@@ -157,16 +167,16 @@ class Program:
                 pending += [_with_alias(statement, alias) for alias in statement.names[::-1]]
             else:
                 # An annotation may name what is undefined.
-                lazy = __future__.annotations.compiler_flag * bool(self.missing)
+                lazy = __future__.annotations.compiler_flag if self.missing else 0
                 try:
                     pending += self._execute(statement, module, flags | lazy)[::-1]
                 except (Exception, SystemExit, Refused) as error:
                     self._leave_out(statement, module, place, error)
 
     def _execute(self, statement: ast.stmt, module: ModuleType, flags: int) -> list[ast.stmt]:
-        """Of an `if`, only the test is run. Returns the branch that it takes."""
+        """Run a statement. Of an `if`, only run the test, and return the branch to take."""
         file = str(module.__file__)
-        with patched(self, "_is_lenient", isinstance(statement, _Import)):
+        with patched(self, "_is_plain_import", isinstance(statement, _Import)):
             if isinstance(statement, ast.If):
                 test = compile(ast.Expression(statement.test), file, "eval", dont_inherit=True)
                 return statement.body if eval(test, vars(module)) else statement.orelse
@@ -179,14 +189,15 @@ class Program:
         scope, bound = vars(module), statements.bound_by(statement)
         reason = self.reason_for(error, place)
         if module is self.module:
-            self._judge(statement, error, reason)
+            self._raise_if_fatal(statement, error, reason)
         if isinstance(error, ModuleNotFoundError) and reason:
             self.missing[str(error.name)] = None
         elif reason is None:
             is_stopped = isinstance(error, Refused)
             cause = f"failed ({type(error).__name__}: {error})"
             reason = f"{place} would {error}, and was stopped" if is_stopped else f"{place} {cause}"
-            self.left_out += [reason] * (module is self.module)
+            if module is self.module:
+                self.left_out.append(reason)
         self.undefined |= dict.fromkeys(bound, reason)
         # A name that was to be changed must not pass for the finished one.
         if isinstance(statement, statements.Assignment) and not isinstance(error, Refused):
@@ -194,8 +205,10 @@ class Program:
                 if not isinstance(scope.get(name), ModuleType):
                     scope.pop(name, None)
 
-    def _judge(self, statement: ast.stmt, error: BaseException, reason: str | None) -> None:
-        """Raise what is a fault in the model itself, and note what may have changed the model."""
+    def _raise_if_fatal(
+        self, statement: ast.stmt, error: BaseException, reason: str | None
+    ) -> None:
+        """Raise a fault in the model itself. Note a failure that may have left it unfinished."""
         used = [self.scope.get(name) for name in statements.globals_in(statement)]
         takes_model = any(isinstance(value, nn.Module) for value in used)
         is_about_model = takes_model or any(map(is_module_class, used))
@@ -207,10 +220,10 @@ class Program:
         if lacks_package and sets_model and not self._model:
             raise DotgradError(str(reason))
         if takes_model and not isinstance(error, Refused):
-            self.caveats.append(f"Line {statement.lineno} takes the model, but could not be run.")
+            self.caveats.append(f"Line {statement.lineno} uses the model, but could not be run.")
 
     def reason_for(self, error: BaseException | None, place: str = "the model") -> str | None:
-        """The first cause of an error that comes of a missing package or an undefined name."""
+        """If an error is due to a missing package or an undefined name, its original cause."""
         if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
             package = _DISTRIBUTIONS.get(error.name, error.name.replace("_", "-"))
             return f"{place} needs {error.name}, {_INSTALL} `pip install {package}`"
@@ -223,7 +236,7 @@ class Program:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, program: Program) -> None:
+    def __init__(self, name: str, path: str, program: ModelFile) -> None:
         super().__init__(name, path)
         self._program = program
 

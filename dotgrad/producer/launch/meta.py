@@ -1,4 +1,4 @@
-"""Running code that reads a value on `meta`, where tensors have none.
+"""Lets code read a value on `meta`, where tensors have none.
 
 Most such reads ask about positions, masks or tokens, as in `if mask.all()`. So a small tensor that
 depends on no weight is also computed on the CPU, and a read gets that true value. Any other read
@@ -24,18 +24,20 @@ from dotgrad.producer.tensors import storage_key
 
 _MOST_BYTES = 2**24
 _MOST_BYTES_IN_ALL = 2**28
-_MOST_BLIND_READS = 5000  # A loop that waits for a value would never end.
+_MOST_UNKNOWN_READS = 5000  # A loop that waits for a value would never end.
 _NEEDS_VALUES = re.compile("meta|data.?(in)?dependent|output_size|set_data", re.IGNORECASE)
 
 
 def needs_values(error: BaseException) -> bool:
+    """Whether an error may be due only to running on `meta`."""
     return isinstance(error, NotImplementedError) or bool(_NEEDS_VALUES.search(str(error)))
 
 
 class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
-    """
+    """Keeps a copy on the CPU of each small `meta` tensor whose values can be known.
+
     Attributes:
-        blind_reads: The source line of each read that got zeros.
+        unknown_reads: The source line of each read that got zeros.
     """
 
     def __init__(self) -> None:
@@ -43,27 +45,24 @@ class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
         # By storage: itself, so that its key is not used again, and its copy on the CPU.
         self._copies: dict[int | None, tuple[Any, Any]] = {}
         self._room = _MOST_BYTES_IN_ALL
-        self.blind_reads: list[str] = []
+        self.unknown_reads: list[str] = []
 
     def caveats(self) -> Iterator[str]:
-        if lines := list(dict.fromkeys(self.blind_reads)):
+        if lines := list(dict.fromkeys(self.unknown_reads)):
             yield (
-                f"Values that meta does not have are read at {listed(lines)}. Zeros stood in, so "
-                "a real run may take other branches or shapes there."
+                f"Values are read at {listed(lines)}, but tensors on meta have none. Zeros were "
+                "used, so a real run may take other branches or have other shapes there."
             )
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            return (
-                func(*args, **kwargs or {})
-                if func.is_view
-                else self._call(func, args, kwargs or {})
-            )
+            kwargs = kwargs or {}
+            return func(*args, **kwargs) if func.is_view else self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
-        is_blind = any(one.is_meta and storage_key(one) not in self._copies for one in tensors)
-        is_known = not (is_blind or torch.Tag.nondeterministic_seeded in func.tags)
+        is_unknown = any(one.is_meta and storage_key(one) not in self._copies for one in tensors)
+        is_known = not (is_unknown or torch.Tag.nondeterministic_seeded in func.tags)
         writes = writes_values(func)
         if writes and "out" not in kwargs and tensors[0].is_meta:
             if not is_known:
@@ -82,7 +81,8 @@ class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             if not needs_values(error):
                 raise
-            self._note(is_blind)
+            if is_unknown:
+                self._note_unknown_read()
             result = self._on_cpu(func, args, kwargs)
             if writes or func is to_copy:
                 return args[0] if writes else result
@@ -105,6 +105,7 @@ class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
         return func(*with_each(self._value, args), **kwargs)
 
     def _value(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor on the CPU: a view of its copy, or else zeros."""
         if not tensor.is_meta:
             return tensor
         blank = torch.zeros((), dtype=tensor.dtype, device="cpu")
@@ -120,14 +121,13 @@ class MetaValues(DispatchMode):  # type: ignore[no-untyped-call]
             self._value(tensor).copy_(value)
         return tensor
 
-    def _note(self, is_blind: bool) -> None:
-        if is_blind:
-            stack = traceback.walk_stack(None)
-            frame = next(one for one, _ in stack if is_user_file(one.f_code.co_filename))
-            self.blind_reads.append(SourceLines().spelled(frame.f_code.co_filename, frame.f_lineno))
-        if len(self.blind_reads) > _MOST_BLIND_READS:
+    def _note_unknown_read(self) -> None:
+        stack = traceback.walk_stack(None)
+        frame = next(one for one, _ in stack if is_user_file(one.f_code.co_filename))
+        self.unknown_reads.append(SourceLines().spelled(frame.f_code.co_filename, frame.f_lineno))
+        if len(self.unknown_reads) > _MOST_UNKNOWN_READS:
             raise DotgradError(
-                f"{self.blind_reads[-1]} keeps reading values, and tensors on meta have none; "
+                f"{self.unknown_reads[-1]} keeps reading values, and tensors on meta have none; "
                 "use --device cpu"
             )
 

@@ -1,4 +1,4 @@
-"""A model's repository as it was at a git revision, in a temporary folder. Git is only read."""
+"""Copies a model's repository at a git revision to a temporary folder, without changing it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LINK, _SUBMODULE = "120000", "160000"
 
 @contextmanager
 def checked_out(target: Target) -> Iterator[str]:
-    """The target's place in the copy. Meanwhile the copy stands for the working tree."""
+    """Yield the file in the copy, and move the working directory and `sys.path` there."""
     file, start = Path(target.place).resolve(), Path.cwd()
     folder = next(one for one in file.parents if one.is_dir())
     top = Path(_git(folder, "rev-parse", "--show-toplevel").rstrip("\n")).resolve()

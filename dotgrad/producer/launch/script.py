@@ -1,4 +1,4 @@
-"""Running a script or a module as `python` would."""
+"""Runs a script or a module as `python` would."""
 
 from __future__ import annotations
 

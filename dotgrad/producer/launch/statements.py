@@ -1,4 +1,4 @@
-"""Which top-level statements of a file the model needs, as far as its source tells.
+"""Finds the top-level statements that a file's model needs, as far as the source tells.
 
     width = 64                       needed: the model reads it
     data = load("train.csv")         not needed
@@ -6,7 +6,8 @@
     model.stem.requires_grad_(False) needed: it may change the model
     for x in data: ... .backward()   never run
 
-A file that does no such work is run whole. `effects.py` stops what the source does not show.
+A file that neither trains, saves nor loads data is run whole.
+`effects.py` stops what the source does not show.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 MODEL_NAME = re.compile(r"((get|build|make|create|load)_?)?(model|net|network)", re.IGNORECASE)
 
 _TRAINS = re.compile("backward|step|fit|grad")
-_WORKS = re.compile(
+_HAS_EFFECTS = re.compile(
     rf"{_TRAINS.pattern}|(\w+_)?(save|dump|export|download|upload|push)\w*|DataLoader|imwrite|show|sleep"
 )
 _MAY_BE_MODEL = re.compile("model|net|example_inputs", re.IGNORECASE)
@@ -44,37 +45,41 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
             imported, of which any variable may be needed.
     """
     definitions = definitions_in(tree)
+    leaves = dict(_leaves(tree.body))
+    # The names that each statement reads. One that declares anything is always run.
     reads = {
         one: _with_uses(tests | globals_in(one), definitions)
-        for one, tests in _leaves(tree.body)
+        for one, tests in leaves.items()
         if not any(isinstance(node, _Declaration) for node in ast.walk(one))
     }
-    working = {one for one in reads if _calls(one, _WORKS, definitions)}
-    work = {one for one in working if not isinstance(one, Assignment) or trains(one, definitions)}
-    if model is None or not working:
-        return work
-    makers = set(filter(_MAY_BE_MODEL.search, definitions))
-    makers |= {name for name, one in definitions.items() if "nn." in ast.unparse(one)} | {"nn"}
-    models = _model_variables(reads, makers, ast.unparse(tree)) | {model.partition(".")[0]}
-    work |= {one for one in reads if _loops_over_calls(one, models)}
-    makers = {name for name in makers & definitions.keys() if not _works(name, definitions)}
+    acting = {one for one in reads if _calls(one, _HAS_EFFECTS, definitions)}
+    never = {one for one in acting if not isinstance(one, Assignment) or trains(one, definitions)}
+    if model is None or not acting:
+        return never
+
+    # The file is a script. What may be a model is needed, and so is all that this depends on.
+    factories = {
+        name
+        for name, one in definitions.items()
+        if _MAY_BE_MODEL.search(name) or "nn." in ast.unparse(one)
+    }
+    models = _model_variables(reads, {*factories, "nn"}, ast.unparse(tree))
+    models.add(model.partition(".")[0])
+    never |= {one for one in reads if _loops_over_calls(one, models)}
+    functions = {name for name in factories if isinstance(definitions[name], ast.FunctionDef)}
+    factories -= {name for name in functions if trains(definitions[name], definitions)}
+    always = (one for one in leaves if one not in reads and not isinstance(one, ast.FunctionDef))
     variables = {name for one in reads for name in bound_by(one)}
-    # A statement that declares anything is always run, so what it reads is needed.
-    others = (
-        one
-        for one, _ in _leaves(tree.body)
-        if one not in reads and not isinstance(one, ast.FunctionDef)
-    )
-    needed = _with_uses(models.union(makers, *map(globals_in, others)), definitions) & variables
-    rest = reads.keys() - work
-    while more := {one for one in rest if _bears_on(one, needed, reads[one] & variables)}:
+    needed = _with_uses(models.union(factories, *map(globals_in, always)), definitions) & variables
+    rest = reads.keys() - never
+    while more := {one for one in rest if _may_affect(one, needed, reads[one] & variables)}:
         rest -= more
         needed |= variables.intersection(name for one in more for name in reads[one])
-    return work | rest
+    return never | rest
 
 
 def set_in_main(tree: ast.Module, defined: Collection[str]) -> list[ast.stmt]:
-    """The assignments and imports under `__main__` without which a class lacks a global."""
+    """The assignments and imports under `__main__` that set the globals which a class needs."""
     definitions = definitions_in(tree)
     defined = {*defined, *(name for one, _ in _leaves(tree.body) for name in bound_by(one))}
     classes = [name for name, one in definitions.items() if isinstance(one, ast.ClassDef)]
@@ -96,22 +101,20 @@ def trains(node: ast.AST, definitions: Mapping[str, Definition]) -> bool:
     return _calls(node, _TRAINS, definitions)
 
 
-def _works(name: str, definitions: Mapping[str, Definition]) -> bool:
-    return isinstance(definitions[name], ast.FunctionDef) and trains(definitions[name], definitions)
-
-
-def _model_variables(reads: Mapping[ast.stmt, set[str]], makers: set[str], text: str) -> set[str]:
+def _model_variables(
+    reads: Mapping[ast.stmt, set[str]], factories: set[str], text: str
+) -> set[str]:
     """The variables that may hold a model, or a part of one."""
     models = set(re.findall(r"(\w+)\.(?:parameters|state_dict)\(", text))
     for one, used in reads.items():
         if isinstance(one, Assignment):
             is_part = bool(used & models) and used <= models | vars(builtins).keys()
-            is_made = is_part or bool(used & makers)
+            is_made = is_part or bool(used & factories)
             models |= {name for name in bound_by(one) if is_made or _MAY_BE_MODEL.search(name)}
     return models
 
 
-def _bears_on(statement: ast.stmt, needed: set[str], variables: set[str]) -> bool:
+def _may_affect(statement: ast.stmt, needed: set[str], variables: set[str]) -> bool:
     """Whether a statement, which reads `variables`, may set or change what is `needed`."""
     if not needed.isdisjoint(bound_by(statement)) or _SETTING.match(ast.unparse(statement)):
         return True
@@ -122,6 +125,7 @@ def _bears_on(statement: ast.stmt, needed: set[str], variables: set[str]) -> boo
 
 
 def _loops_over_calls(statement: ast.stmt, models: set[str]) -> bool:
+    """Whether a statement calls one of `models` in a loop, as an evaluation does."""
     loops = (node for node in ast.walk(statement) if isinstance(node, ast.For | ast.While))
     calls = (node for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Call))
     return any(ast.unparse(call.func) in models for call in calls)
@@ -144,7 +148,8 @@ def _leaves(body: Sequence[ast.stmt]) -> Iterator[tuple[ast.stmt, set[str]]]:
         if not isinstance(statement, ast.If):
             yield statement, set()
             continue
-        for leaf, tests in _leaves(statement.body * (not _is_main(statement)) + statement.orelse):
+        taken = [] if _is_main(statement) else statement.body
+        for leaf, tests in _leaves(taken + statement.orelse):
             yield leaf, tests | globals_in(statement.test)
 
 
@@ -191,6 +196,7 @@ def used_by(users: Iterable[str], definitions: Mapping[str, Definition]) -> set[
 
 @lru_cache(maxsize=1024)
 def globals_in(code: ast.AST) -> set[str]:
+    """The global names that a statement or a definition reads."""
     nodes = list(ast.walk(code))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     if not isinstance(code, Definition):

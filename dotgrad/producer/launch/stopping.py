@@ -1,4 +1,4 @@
-"""Stopping a script in its middle, so that no more of its code runs.
+"""Stops a script where it is, so that no more of its code runs.
 
 An exception would not do: `finally`, `with` and `atexit` may all save untrained weights over good
 ones. So the process ends on the spot, after those parts of Python's exit that are not the script's.

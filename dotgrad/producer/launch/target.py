@@ -40,8 +40,5 @@ class Target(NamedTuple):
         return bool(self.name or self.hub_name) or self.place.endswith(".py")
 
     def __str__(self) -> str:
-        return (
-            self.place
-            + f":{self.name}" * bool(self.name)
-            + f"@{self.revision}" * bool(self.revision)
-        )
+        named = f"{self.place}:{self.name}" if self.name else self.place
+        return f"{named}@{self.revision}" if self.revision else named

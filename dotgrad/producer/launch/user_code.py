@@ -1,4 +1,4 @@
-"""Running the user's code: its imports, its prints and its errors."""
+"""Contexts for running the user's code, which handle its imports, prints and errors."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def reported(doing: str, advice: str = "") -> Iterator[None]:
+    """Turn an exception of the user's code into a `UserCodeError` that says what was being done."""
     try:
         yield
     except (DotgradError, BrokenPipeError):

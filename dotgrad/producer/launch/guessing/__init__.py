@@ -1,1 +1,1 @@
-"""Arguments and inputs that the user did not give. `search.py` has the principle of both."""
+"""Guesses the arguments and inputs that the user did not give. `search.py` tries both."""

@@ -12,8 +12,8 @@ from typing import Any
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.launch import arguments
-from dotgrad.producer.launch.arguments import CONFIG_SUFFIXES, Maker, MissingFieldError
-from dotgrad.producer.launch.guessing.repository import Repository, Text, shown, spelled
+from dotgrad.producer.launch.arguments import CONFIG_SUFFIXES, Factory, MissingFieldError
+from dotgrad.producer.launch.guessing.repository import Repository, TextFile, arg_text, path_text
 from dotgrad.producer.launch.guessing.search import with_value
 from dotgrad.producer.launch.loading import is_module_class
 from dotgrad.producer.launch.request import Guessed
@@ -41,56 +41,58 @@ _NOT_THE_MODEL = re.compile("pretrained|checkpoint|ckpt|path")
 
 
 class ArgumentGuesses:
-    """Guesses for one class or function. Those for the model that it should be `like` go first."""
+    """Guesses for one class or function. Those for the `other` model of a pair go first."""
 
     def __init__(
         self,
-        maker: Maker,
+        factory: Factory,
         given: Mapping[str, str],
         repository: Repository,
         scope: Mapping[str, Any],
-        like: Guessed,
+        other: Guessed,
     ) -> None:
-        self._maker, self._given, self._repository, self._scope = maker, given, repository, scope
-        self._like = like
-        self._origins = dict.fromkeys(like.defaults.items(), "the other model")
-        self._origins |= {(key, like.args[key]): place for key, place in like.origins.items()}
-        self._sources: dict[str, Text] = {}
+        self._factory, self._given, self._repository = factory, given, repository
+        self._scope, self._other = scope, other
+        self._origins = dict.fromkeys(other.defaults.items(), "the other model")
+        self._origins |= {(key, other.args[key]): place for key, place in other.origins.items()}
+        self._sources: dict[str, TextFile] = {}
 
     def origins(self, guess: Guess) -> dict[str, str]:
         """Where the repository states each value. The others are stand-ins."""
         return {one[0]: self._origins[one] for one in guess if one in self._origins}
 
     def first(self) -> Guess:
-        takers = arguments.missing(self._maker, self._given)
+        """A value for each required argument: from a call, a config or an option, or a stand-in."""
+        missing = arguments.missing(self._factory, self._given)
         found: dict[str, str] = {}
-        for name, one in arguments.parameters(self._maker).items():
-            is_open = one.default is one.empty and name not in (*self._given, *takers)
-            if is_open and not arguments.class_for(name, self._maker):
+        for name in arguments.required(self._factory):
+            is_open = name not in self._given and name not in missing
+            if is_open and not arguments.class_for(name, self._factory):
                 found |= self._config(name)
-        objects = {key[: key.rfind(".") + 1]: taker for key, taker in takers.items()}
-        for prefix, taker in objects.items():
-            wanted = [key for key in takers if key[: key.rfind(".") + 1] == prefix]
-            found |= self._from_call(taker, prefix, wanted)
+        objects = {key[: key.rfind(".") + 1]: owner for key, owner in missing.items()}
+        for prefix, owner in objects.items():
+            wanted = [key for key in missing if key[: key.rfind(".") + 1] == prefix]
+            found |= self._from_call(owner, prefix, wanted)
             rest = [key for key in wanted if key not in found]
             self._choose_source(prefix, [key.removeprefix(prefix) for key in rest])
-            found |= {key: next(self._values(key, taker)) for key in rest}
-        free = {*found, *arguments.parameters(self._maker)} - self._given.keys()
-        found |= {key: text for key, text in self._like.defaults.items() if key in found}
-        found |= {key: text for key, text in self._like.args.items() if key in free}
+            found |= {key: next(self._values(key, owner)) for key in rest}
+        free = {*found, *arguments.parameters(self._factory)} - self._given.keys()
+        found |= {key: text for key, text in self._other.defaults.items() if key in found}
+        found |= {key: text for key, text in self._other.args.items() if key in free}
         return tuple(found.items())
 
     def defaults(self) -> dict[str, str]:
-        declared = arguments.parameters(self._maker).values()
+        """The literal defaults of the arguments that the user did not give."""
+        declared = arguments.parameters(self._factory).values()
         plain = (one for one in declared if isinstance(one.default, int | float | str | tuple))
-        return {one.name: spelled(one.default) for one in plain if one.name not in self._given}
+        return {one.name: arg_text(one.default) for one in plain if one.name not in self._given}
 
     def changes(self, guess: Guess, error: BaseException) -> Iterator[Guess]:
         """Other guesses, first for the arguments that the failing lines name."""
         if isinstance(error, MissingFieldError) and (key := error.args[0]) not in dict(guess):
             name = key.rpartition(".")[2]
             if name.isidentifier() and f".{name}(" not in failing_lines(error):  # Not a method.
-                yield (*guess, (key, next(self._values(key, self._maker))))
+                yield (*guess, (key, next(self._values(key, self._factory))))
             return
         if isinstance(error, OSError) and self.defaults().get("pretrained") == "True":
             yield with_value(guess, "pretrained", "False")
@@ -105,29 +107,32 @@ class ArgumentGuesses:
                     yield with_value(guess, key, text) if text else guess
 
     def _alternatives(self, key: str, text: str) -> list[str]:
-        several = [f"({text}, {text})", _as_list(text)] if text.isdigit() else []
-        several += [f"[{text[1:-1]}]"] * bool(re.fullmatch(r"'[\d, ]+'", text))  # An option's list.
-        others = ["None", "2", "64", *["{}"] * ("." in key), "3", "256", "0.1"]
-        return [*self._values(key, self._maker), *several, *others]
+        values = [*self._values(key, self._factory)]
+        if text.isdigit():
+            values += [f"({text}, {text})", _as_list(text)]
+        elif re.fullmatch(r"'[\d, ]+'", text):  # An option's default that stands for a list.
+            values.append(f"[{text[1:-1]}]")
+        nested = ["{}"] if "." in key else []
+        return [*values, "None", "2", "64", *nested, "3", "256", "0.1"]
 
     def _unset(self) -> Iterator[str]:
         """The keys whose default only says that there is no value yet."""
-        makers = {"": self._maker}
-        for name in arguments.parameters(self._maker).keys() - self._given.keys():
-            if kind := arguments.class_for(name, self._maker):
-                makers[f"{name}."] = kind
-        for prefix, maker in sorted(makers.items()):
-            declared = arguments.parameters(maker).values()
+        factories = {"": self._factory}
+        for name in arguments.parameters(self._factory).keys() - self._given.keys():
+            if kind := arguments.class_for(name, self._factory):
+                factories[f"{name}."] = kind
+        for prefix, factory in sorted(factories.items()):
+            declared = arguments.parameters(factory).values()
             names = [one.name for one in declared if repr(one.default) in ("None", "-1")]
             if prefix:
-                names += re.findall(r"self\.(\w+) = (?:0|-1|None)\s", arguments.source_of(maker))
+                names += re.findall(r"self\.(\w+) = (?:0|-1|None)\s", arguments.source_of(factory))
             yield from (prefix + name for name in names if prefix + name not in self._given)
 
-    def _from_call(self, maker: Maker, prefix: str, wanted: list[str]) -> dict[str, str]:
-        """The arguments of the call of `maker` that states most of those `wanted`."""
-        declared, best, most = arguments.parameters(maker), {}, 0
+    def _from_call(self, factory: Factory, prefix: str, wanted: list[str]) -> dict[str, str]:
+        """The arguments of the call of `factory` that states most of those `wanted`."""
+        declared, best, most = arguments.parameters(factory), {}, 0
         given = {key.removeprefix(prefix).partition(".")[0] for key in self._given}
-        for text, call, at in self._repository.calls(getattr(maker, "__name__", "?")):
+        for text, call, at in self._repository.calls(getattr(factory, "__name__", "?")):
             nodes = dict(zip(declared, call.args, strict=False))
             nodes |= {one.arg: one.value for one in call.keywords if one.arg}
             if len(call.args) > len(declared) or not nodes.keys() <= declared.keys():
@@ -142,7 +147,7 @@ class ArgumentGuesses:
             stated = {
                 (prefix + key, value): text.place(at)
                 for key, value in values.items()
-                if value and value != spelled(declared[key].default)
+                if value and value != arg_text(declared[key].default)
             }
             if (count := sum(key in wanted for key, _ in stated)) > most:
                 best, most = stated, count
@@ -150,19 +155,19 @@ class ArgumentGuesses:
         return dict(best.keys())
 
     def _config(self, name: str) -> dict[str, str]:
-        """A whole config file, if one has the fields. Otherwise they come as they are missed."""
-        read = arguments.fields_read(name, _source(self._maker))
+        """A config file for the argument `name`, if one has most of the fields that are read."""
+        read = arguments.fields_read(name, _source(self._factory))
         source = self._choose_source(f"{name}.", sorted(read))
         with suppress(DotgradError, TypeError):  # It is code, or no table.
             if source and 2 * len(read & {*arguments.read_config(source.path)}) > len(read):
                 text = f"@{os.path.relpath(source.path)}"
-                self._origins[name, text] = shown(source.path)
+                self._origins[name, text] = path_text(source.path)
                 return {name: text}
         return {}
 
-    def _choose_source(self, prefix: str, names: list[str]) -> Text | None:
-        """The text that sets most of `names`, if it has to do with this model."""
-        title, scores = getattr(self._maker, "__name__", ""), {}
+    def _choose_source(self, prefix: str, names: list[str]) -> TextFile | None:
+        """Find the file that sets most of `names`. The keys with `prefix` get values from it."""
+        title, scores = getattr(self._factory, "__name__", ""), {}
         for text in self._repository.texts if names else ():
             path, has_options = text.path, "add_argument" in text.text
             is_config = path.suffix in CONFIG_SUFFIXES or arguments.CONFIG_NAME.search(path.stem)
@@ -175,19 +180,19 @@ class ArgumentGuesses:
             self._sources[prefix] = max(scores, key=scores.__getitem__)
         return self._sources.get(prefix)
 
-    def _values(self, key: str, maker: Maker) -> Iterator[str]:
-        """What suits an argument, by the repository, by how the source uses it, and by its name."""
+    def _values(self, key: str, factory: Factory) -> Iterator[str]:
+        """Values to try: the repository's, then by how the code uses the key, then by its name."""
         name = key.rpartition(".")[2]
-        if key in self._like.args:
-            yield self._like.args[key]
+        if key in self._other.args:
+            yield self._other.args[key]
         text = self._sources.get(key[: key.find(".") + 1])
         if text and (value := text.setting(name)) and value != "None" and "device" not in name:
-            self._origins[key, value] = shown(text.path)
+            self._origins[key, value] = path_text(text.path)
             yield value
-        source = _source(maker)
+        source = _source(factory)
         if "." in key and arguments.fields_read(name, source.replace("']", "").replace('"]', "")):
             yield "{}"
-        annotation = str(getattr(arguments.parameters(maker).get(name), "annotation", ""))
+        annotation = str(getattr(arguments.parameters(factory).get(name), "annotation", ""))
         compared = re.findall(rf"\b{name}{_COMPARED_WITH}", source)
         yield from (compared + re.findall(r"\['(\w+)'", annotation))[:4]
         if re.search(rf"\b{name}\(", source) and "act" in name:
@@ -204,9 +209,10 @@ class ArgumentGuesses:
         yield "False" if "bool" in annotation or is_tested else value
 
 
-def _source(maker: Maker) -> str:
+def _source(factory: Factory) -> str:
     """A function only passes its arguments on, so their use shows in the rest of its file."""
-    return arguments.source_of(inspect.getmodule(maker) if inspect.isfunction(maker) else maker)
+    whole = inspect.getmodule(factory) if inspect.isfunction(factory) else factory
+    return arguments.source_of(whole)
 
 
 def _as_list(value: str) -> str:

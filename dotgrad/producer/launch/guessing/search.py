@@ -1,4 +1,4 @@
-"""Finding values that work, by trying some and changing what the failure points to."""
+"""Finds values that work, by trying some and changing those that a failure points to."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Clock:
 
 
 @dataclass(eq=False)
-class Failure(Generic[State]):
-    """How far an attempt got, and what to try instead, the likeliest first."""
+class FailedAttempt(Generic[State]):
+    """How far an attempt got, where greater is further, and what to try instead, best first."""
 
     progress: tuple[float, ...]
     changes: Iterator[State] = field(default_factory=lambda: iter(()))
@@ -43,7 +43,7 @@ class Failure(Generic[State]):
 
 def search(
     starts: Iterable[State],
-    attempt: Callable[[State], Failure[State] | None],
+    attempt: Callable[[State], FailedAttempt[State] | None],
     has_time: Callable[[], bool],
 ) -> State:
     """The first state that works, or else the one that got furthest.
@@ -51,8 +51,8 @@ def search(
     After the starts, it goes on from the furthest failure. As that may be a dead end, every third
     attempt goes on from the oldest failure instead.
     """
-    failed: dict[State, Failure[State]] = {}
-    unfinished = [Failure((math.inf,), iter(starts))]
+    failed: dict[State, FailedAttempt[State]] = {}
+    unfinished = [FailedAttempt((math.inf,), iter(starts))]
     while unfinished and (not failed or has_time()):
         furthest = max(unfinished, key=lambda one: one.progress)
         source = furthest if len(failed) % 3 else unfinished[0]

@@ -6,14 +6,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from dotgrad.producer.launch.arguments import MissingFieldError
-from dotgrad.producer.launch.guessing.probing import Probe
 from dotgrad.producer.launch.guessing.search import with_value
+from dotgrad.producer.launch.guessing.trial import Trial
 from dotgrad.producer.launch.user_code import failing_lines
 from dotgrad.producer.tensors import is_parameter
 
@@ -42,47 +42,50 @@ class Spec(NamedTuple):
 Guess = tuple[tuple[str, Spec], ...]
 NONE = Spec(text="none")
 _LENGTHS = Spec(text=f"py:torch.tensor({[STEPS] * BATCH})")
-_NO_SAMPLES = (NONE, _LENGTHS, Spec(text="py:2"), Spec(text="false"))
+_OTHER_VALUES = (NONE, _LENGTHS, Spec(text="py:2"), Spec(text="false"))
 
 
 def changes(
     guess: Guess,
     model: object,
-    probe: Probe,
+    trial: Trial,
     message: str,
     pairs: list[tuple[int, int]],
     sizes: Iterable[int],
 ) -> Iterator[Guess]:
-    """
+    """Guesses that differ from one that failed with `message`, mostly in a single input.
+
     Args:
         pairs: Each size that the failure found, with the one that it wanted.
-        sizes: Those that the model keeps as settings.
+        sizes: The sizes that the model keeps as settings.
     """
     tensors = {key: spec for key, spec in guess if not spec.text}
     # A later input is the likelier to be wrong, as less was known about it.
-    blamed = [key for key in reversed(tensors) if key in probe.blamed] or [*tensors]
+    suspects = [key for key in reversed(tensors) if key in trial.suspects] or [*tensors]
 
-    def each(change: Callable[[Spec], Iterable[Spec]], keys: list[str] = blamed) -> Iterator[Guess]:
+    def each(
+        change: Callable[[Spec], Iterable[Spec]], keys: list[str] = suspects
+    ) -> Iterator[Guess]:
         for turn in zip_longest(*(change(tensors[key]) for key in keys)):
             for key, new in zip(keys, turn, strict=True):
                 if new and is_sensible(new.shape):
                     yield with_value(guess, key, new)
 
-    seen = [tuple(one.shape) for one in probe.call.tensors if not is_parameter(one)]
+    seen = [tuple(one.shape) for one in trial.call.tensors if not is_parameter(one)]
     seen += [spec.shape for spec in tensors.values()]
     for numbers in re.findall(r"[(\[](\d+(?:, \d+)+)", message):
         seen.append(tuple(map(int, numbers.split(","))))
     wanted = [size for _, size in pairs[:1]]
-    ranks = partial(_other_ranks, wanted=wanted, call=probe.call.name, seen=seen)
-    later = [key for key in blamed if key != guess[0][0]]
-    for key in later:  # As the first state of a recurrent model is made.
-        for call in (f"({BATCH})", f"({STEPS})", "()") if hasattr(model, f"init_{key}") else ():
-            yield with_value(guess, key, Spec(text=f"py:model.init_{key}{call}"))
-    if _ABOUT_DTYPE.search(message) or probe.call.name.startswith("embedding"):
+    ranks = partial(_other_ranks, wanted=wanted, call=trial.call.name, seen=seen)
+    later = [key for key in suspects if key != guess[0][0]]
+    for key, batch in product(later, (BATCH, STEPS, "")):
+        if hasattr(model, f"init_{key}"):  # As `init_hidden` makes a recurrent model's state.
+            yield with_value(guess, key, Spec(text=f"py:model.init_{key}({batch})"))
+    if _ABOUT_DTYPE.search(message) or trial.call.name.startswith("embedding"):
         yield from each(_other_dtypes)
     if re.search("too small|can't be greater", message):  # A photo, or a second of audio.
         yield from each(lambda spec: _resized(spec, [224 if len(spec.shape) > 3 else 16000]))
-    if not any(map(is_parameter, probe.call.tensors)):  # A mask or a state can often be left out.
+    if not any(map(is_parameter, trial.call.tensors)):  # A mask or a state can often be left out.
         yield from each(lambda _: [NONE], later)
     if (_ABOUT_RANK.search(message) and "broadcast" not in message) or not pairs:
         yield from each(ranks)
@@ -92,32 +95,32 @@ def changes(
     for found, size in pairs[:3]:
         yield from each(partial(_scaled, found=found, wanted=size))
     yield from each(ranks)
-    yield from each(lambda _: _NO_SAMPLES, later)
+    yield from each(lambda _: _OTHER_VALUES, later)
     yield from each(partial(_resized, sizes=[*sizes, *_USUAL_SIZES]))
     yield from each(_other_dtypes)
-    yield from each(ranks, [key for key in tensors if key not in blamed])
+    yield from each(ranks, [key for key in tensors if key not in suspects])
 
 
 def with_more_inputs(
-    guess: Guess, probe: Probe, error: BaseException | None, optional: Sequence[str]
+    guess: Guess, trial: Trial, error: BaseException | None, optional: Sequence[str]
 ) -> Iterator[Guess]:
-    """For an input that is read as a record or a tuple, or an `optional` one that is missed."""
+    """Guesses that split an input into the parts that were read of it, or add an `optional` one."""
     if isinstance(error, MissingFieldError):
         yield (*guess, (error.args[0], Spec((BATCH,))))
     lines = failing_lines(error) if error else ""
-    index = probe.call.args if probe.call.name == "__getitem__" else ()
+    index = trial.call.args if trial.call.name == "__getitem__" else ()
     fields = [one for one in index if type(one) is str]
     if isinstance(error, AttributeError) and isinstance(error.obj, torch.Tensor):
         fields = [str(error.name)]
     elif count := re.search(r"unpack \(expected (\d)", str(error)):
         fields = [] if re.search("shape|size", lines) else [*map(str, range(int(count[1])))]
     for key, spec in guess:
-        if fields and key in probe.blamed:
+        if fields and key in trial.suspects:
             parts = [(f"{key}.{field}", spec) for field in fields]
             yield (*(one for one in guess if one[0] != key), *parts)
     is_missed = "None" in str(error) or (isinstance(error, AssertionError) and "None" in lines)
     # A decoder calls its `decoder_input_ids` just `input_ids`.
-    words = set(re.findall(r"\w+", f"{error} {lines * is_missed}"))
+    words = set(re.findall(r"\w+", f"{error} {lines if is_missed else ''}"))
     endings = tuple(word for word in words if "_" in word.strip("_"))
     for name in optional:
         if name not in dict(guess) and (name in words or name.endswith(endings)):
@@ -155,21 +158,18 @@ def _other_ranks(
 
 def _axes(shape: tuple[int, ...]) -> list[list[int]]:
     """The axes that may change together: those of one size, such as height and width, or one."""
-    alike = [
-        [axis for axis in range(1, len(shape)) if shape[axis] == size] for size in shape[:0:-1]
-    ]
-    return [axes for axes in alike if len(axes) > 1][:1] + [
-        [axis] for axis in range(1, len(shape))[::-1]
-    ]
+    axes = range(1, len(shape))
+    alike = [[axis for axis in axes if shape[axis] == size] for size in shape[:0:-1]]
+    return [group for group in alike if len(group) > 1][:1] + [[axis] for axis in reversed(axes)]
 
 
 def _with(spec: Spec, axes: list[int], size: int) -> Spec:
-    return spec._replace(
-        shape=tuple(size if at in axes else old for at, old in enumerate(spec.shape))
-    )
+    shape = (size if axis in axes else old for axis, old in enumerate(spec.shape))
+    return spec._replace(shape=tuple(shape))
 
 
 def _replaced(spec: Spec, found: int, wanted: int) -> Iterator[Spec]:
+    """`spec` with the size that was wanted, on the axes that have the size that was found."""
     groups = [axes for axes in _axes(spec.shape) if spec.shape[axes[0]] == found]
     # Two axes of one size are height and width only in an image.
     groups.sort(key=lambda axes: len(axes) > 1 and len(spec.shape) < 4)
@@ -182,9 +182,11 @@ def _scaled(spec: Spec, found: int, wanted: int) -> Iterator[Spec]:
         old = spec.shape[axes[0]]
         size = old * (wanted / found) ** (1 / len(axes))
         usual = min(_USUAL_SIZES, key=lambda one: abs(one - size))
-        sizes = [old + wanted - found] * (len(axes) == 1 and found < 2 * old + 256)
-        sizes += [usual] * (abs(usual - size) < size / 6) + [round(size)]
-        yield from (_with(spec, axes, one) for one in sizes)
+        if len(axes) == 1 and found < 2 * old + 256:  # Something may have been joined to it.
+            yield _with(spec, axes, old + wanted - found)
+        if abs(usual - size) < size / 6:
+            yield _with(spec, axes, usual)
+        yield _with(spec, axes, round(size))
     if spec.shape[:1] == (found,):
         yield _with(spec, [0], wanted)
 
