@@ -13,8 +13,7 @@ from torch import nn
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
-from dotgrad.producer.capture.names import positional_names
-from dotgrad.producer.capture.wrappers import unwrapped
+from dotgrad.producer.capture.names import positional_names, unwrapped
 from dotgrad.producer.launch.arguments import Config, value_of
 from dotgrad.producer.tensors import with_tensors
 
