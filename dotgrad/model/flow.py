@@ -49,30 +49,6 @@ def forward_only(graph: Graph) -> set[int]:
     }
 
 
-def stored_graph(graph: Graph, forward: Container[int]) -> Graph:
-    """The reverse of `forward_graph`, given the ops that need no gradient."""
-    targets = {target for (target, _), detail in graph.details.items() if detail.forward}
-    result = replace(
-        graph,
-        nodes=[
-            node._replace(kind="forward") if index in forward else node
-            for index, node in enumerate(graph.nodes)
-        ],
-        inputs=list(graph.inputs),
-        details=dict(graph.details),
-        links=list(graph.links),
-    )
-    for target in sorted(targets):
-        edges = _edges_into(graph, target)
-        result.links += [
-            Link(source, target, "forward", each.inferred, each.slot or 0, each.label, each.result)
-            for source, each in edges
-            if each.forward
-        ]
-        _set_edges(result, target, [edge for edge in edges if not edge[1].forward])
-    return result
-
-
 def without_edges(graph: Graph, nodes: Container[int]) -> Graph:
     """The graph less the edges that start or end in `nodes`."""
     result = replace(graph, inputs=list(graph.inputs), details=dict(graph.details))

@@ -269,6 +269,7 @@ def is_from_old_torch(op: str) -> bool:
     return _OLD_NAMES.fullmatch(op) is not None
 
 
+@lru_cache(maxsize=4096)
 def is_commutative(op: str) -> bool:
     """Whether the order of the op's inputs is of no consequence."""
     return label(op) in ("Add", "Mul", "Maximum", "Minimum", "Dot", "AutogradAdd")

@@ -132,4 +132,4 @@ def test_saved_memory_is_compared_by_module_when_all_ops_of_one_graph_share_a_mo
             return self.blocks(x) + 1 if self.is_shifted else self.blocks(x)
 
     before, after = (dotgrad.capture(Stack(*each), torch.ones(2, 4)) for each in ((2, 0), (5, 1)))
-    assert "saved memory: 64 B → 160 B, in blocks.* (+96 B)" in dotgrad.diff(before, after).notes
+    assert "saved memory: 64 B → 160 B, in blocks.2–4 (+96 B)" in dotgrad.diff(before, after).notes

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from dotgrad.base.wording import counted, listed
-from dotgrad.layers.sameness import setting_changes
-from dotgrad.model.calls import call_graph
+from dotgrad.base.wording import counted
 from dotgrad.model.diff import Diff
 from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import Graph
@@ -20,7 +18,7 @@ _CAPTIONED_CHANGES = 8
 _SEEN_OTHERWISE = ("added", "removed", "rewired", "moved", "unrelated")
 
 
-def figure_of(result: Diff, level: Level) -> Figure:
+def figure_of(remarks: dict[int, str], result: Diff, level: Level) -> Figure:
     from dotgrad.transforms.collapse import fold  # Text and JSON do without it.
 
     before, after = result.before, result.after
@@ -28,7 +26,6 @@ def figure_of(result: Diff, level: Level) -> Figure:
     backward = {b: a for a, b in forward.items()}
     old = _marks(result, 0, _neighbours(after, result.added, backward))
     new = _marks(result, 1, _neighbours(before, result.removed, forward))
-    remarks = _remarks(result)
     distances = result.values.distances if result.values and not result.values.equal else {}
     if distances:
         nodes = [node._replace(distance=distances.get(at)) for at, node in enumerate(after.nodes)]
@@ -114,27 +111,6 @@ def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int])
             if other in partners and graph.nodes[other].op and is_near:
                 found.add(partners[other])
     return found
-
-
-def _remarks(result: Diff) -> dict[int, str]:
-    """The settings that changed, which no box would show otherwise."""
-    is_recorded = result.before.calls and result.after.calls
-    old, new = (
-        _calls_by_node(graph) if is_recorded and result.changed else {}
-        for graph in (result.before, result.after)
-    )
-    remarks = {}
-    for a, b in result.changed:
-        ours, theirs = old.get(a, result.before.nodes[a]), new.get(b, result.after.nodes[b])
-        changes = setting_changes(ours, theirs, ["shapes"]) if ours.op == theirs.op else []
-        if changes:
-            remarks[b] = listed([change.text for change in changes], most=2)
-    return remarks
-
-
-def _calls_by_node(graph: Graph) -> dict[int, Node]:
-    calls = call_graph(graph)
-    return dict(zip(calls.places, calls.graph.nodes, strict=True))
 
 
 def _caption(result: Diff) -> list[str]:

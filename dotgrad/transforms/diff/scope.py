@@ -1,7 +1,7 @@
 """Decides what is compared: the most that both files can have recorded.
 
-- Calls: both are exports that hold their torch calls. Nothing depends on what is trained.
-- The forward flow: both hold autograd's ops and the ops that need no gradient.
+- Calls, if both are exports that hold their torch calls. These do not depend on what is trained.
+- The forward flow, if both hold autograd's ops and also the ops that need no gradient.
 - Otherwise only autograd's ops, as in a torchviz file.
 """
 
@@ -15,40 +15,45 @@ from dotgrad.model.flow import forward_graph, forward_only, has_forward_flow, wi
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.model.paths import reached
-from dotgrad.transforms.diff.side import Side, Source
+from dotgrad.transforms.diff.side import Side
 
 _BLANK = Node("saved")
 
 
-def sources_of(before: Graph, after: Graph) -> tuple[Source, Source]:
-    if not (before.calls and after.calls):
-        return Source(before, replace(before, calls=[])), Source(after, replace(after, calls=[]))
-    old, new = call_graph(before), call_graph(after)
-    return Source(before, old.graph, old), Source(after, new.graph, new)
+def compared_graphs(before: Graph, after: Graph) -> tuple[Graph, Graph]:
+    if before.calls and after.calls:
+        return call_graph(before).graph, call_graph(after).graph
+    return replace(before, calls=[]), replace(after, calls=[])
 
 
-def sides_of(old: Source, new: Source) -> tuple[Side, Side]:
-    if old.calls:
-        first, second = Side(old, old.graph, has_flow=True), Side(new, new.graph, has_flow=True)
-        first.seeds = second.seeds = _trained_inputs(old.file) & _trained_inputs(new.file)
-        return first, second
-    graphs = old.graph, new.graph
-    inputs = _probed_inputs(*graphs) | _probed_inputs(*graphs[::-1])
+def sides_of(files: tuple[Graph, Graph], graphs: tuple[Graph, Graph]) -> list[Side]:
+    """`graphs` are those of `compared_graphs`, perhaps with other names."""
+    if all(file.calls for file in files):
+        inputs = _trained_inputs(files[0]) & _trained_inputs(files[1])
+        return [
+            Side(file, graph, graph, bool(at), call_graph(file), trained_inputs=inputs)
+            for at, (file, graph) in enumerate(zip(files, graphs, strict=True))
+        ]
     unknown = _behind_objects(*graphs)
     has_flow = (
-        all(map(is_whole, graphs))
+        all(map(is_whole_export, graphs))
         and not any(unknown)
-        and not _trained_in_one(*graphs)
-        and _untraced(old.graph) == _untraced(new.graph)
-        and not on_other_devices(*graphs)  # They move their constants with other ops.
+        and not _is_trained_in_one(*graphs)
+        and _untraced(graphs[0]) == _untraced(graphs[1])
+        and not on_other_devices(*graphs)  # Devices move their constants with different ops.
     )
-    first, second = (
-        _side(*each, inputs, has_flow) for each in zip((old, new), unknown, strict=True)
-    )
-    return first, second
+    inputs = _measured_inputs(*graphs) | _measured_inputs(*graphs[::-1])
+    sides = []
+    for at, (file, whole) in enumerate(zip(files, graphs, strict=True)):
+        graph, unseen = whole, unknown[at] | _before_training(whole, inputs)
+        if not has_flow and has_forward_flow(graph):
+            unseen |= forward_only(graph)
+            graph = replace(graph, links=[link for link in graph.links if link.kind != "forward"])
+        sides.append(Side(file, whole, _without(graph, unseen), bool(at), None, has_flow, unseen))
+    return sides
 
 
-def is_whole(graph: Graph) -> bool:
+def is_whole_export(graph: Graph) -> bool:
     """Whether the file is an export that also records what needs no gradient."""
     return graph.facts.idle_ops is not None or has_forward_flow(graph)
 
@@ -59,15 +64,6 @@ def on_other_devices(first: Graph, second: Graph) -> bool:
         for graph in (first, second)
     )
     return bool(ours and theirs) and ours != theirs
-
-
-def _side(source: Source, unknown: set[int], probed: set[str | None], has_flow: bool) -> Side:
-    graph = source.graph
-    unseen = unknown | _before_training(graph, probed)
-    if not has_flow and has_forward_flow(graph):
-        unseen |= forward_only(graph)
-        graph = replace(graph, links=[link for link in graph.links if link.kind != "forward"])
-    return Side(source, _without(graph, unseen), unseen, has_flow=has_flow)
 
 
 def _behind_objects(*graphs: Graph) -> list[set[int]]:
@@ -87,28 +83,26 @@ def _behind_objects(*graphs: Graph) -> list[set[int]]:
     ]
 
 
-def _trained_in_one(first: Graph, second: Graph) -> bool:
-    """Autograd spells a layer otherwise than the forward pass does, so those cannot be matched."""
+def _is_trained_in_one(first: Graph, second: Graph) -> bool:
+    """A trained layer has other ops than the same layer frozen, so the two cannot be matched."""
     ours, theirs = (
-        {(node.name, not node.status) for node in graph.nodes if node.is_parameter}
+        {(node.name, not node.status) for node in graph.nodes if node.name and node.is_parameter}
         for graph in (first, second)
     )
-    return any((name, not is_trained) in theirs for name, is_trained in ours if name)
+    return any((name, not is_trained) in theirs for name, is_trained in ours)
 
 
 def _untraced(graph: Graph) -> int:
     """How many tensors the export could not follow to their source. A later release may."""
-    return sum(
-        node.role == "input" and node.kind == "value" and not node.name for node in graph.nodes
-    )
+    return sum(x.role == "input" and x.kind == "value" and not x.name for x in graph.nodes)
 
 
 def _trained_inputs(graph: Graph) -> set[str | None]:
     return {node.name for node in graph.nodes if node.kind == "leaf" and node.role == "input"}
 
 
-def _probed_inputs(graph: Graph, other: Graph) -> set[str | None]:
-    """The names of the inputs that need a gradient only because `graph` alone was measured."""
+def _measured_inputs(graph: Graph, other: Graph) -> set[str | None]:
+    """The names of the inputs that need a gradient because only `graph` was made with `--grads`."""
     if graph.facts.cotangent is None or other.facts.cotangent is not None:
         return set()
     is_export = any(node.role for node in other.nodes)
@@ -116,7 +110,7 @@ def _probed_inputs(graph: Graph, other: Graph) -> set[str | None]:
 
 
 def _before_training(graph: Graph, inputs: set[str | None]) -> set[int]:
-    """These inputs, and the ops behind them that would need no gradient but for them."""
+    """These inputs, and the ops that need a gradient only because of them."""
     found: set[int] = set()
     flow = forward_graph(graph).inputs if inputs else []
     for index in walk_order(graph) if inputs else ():
@@ -130,11 +124,11 @@ def _before_training(graph: Graph, inputs: set[str | None]) -> set[int]:
 
 
 def _without(graph: Graph, nodes: set[int]) -> Graph:
-    """Numbers stay."""
+    """The graph with these nodes blank and without edges, so that no number changes."""
     if not nodes:
         return graph
     return replace(
         without_edges(graph, nodes),
         nodes=[_BLANK if index in nodes else node for index, node in enumerate(graph.nodes)],
-        links=[link for link in graph.links if nodes.isdisjoint((link.source, link.target))],
+        links=[link for link in graph.links if nodes.isdisjoint(link[:2])],
     )

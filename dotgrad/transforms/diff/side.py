@@ -1,147 +1,125 @@
-"""One graph as the comparison sees it: the same node numbers, less what is mere spelling."""
+"""One of the two graphs, as it is compared. Rewriting it changes no node's number."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
-from typing import NamedTuple
 
 from dotgrad.layers import Layers, layers_of
 from dotgrad.layers.attention import Port
 from dotgrad.model import ops
 from dotgrad.model.calls import CallGraph
-from dotgrad.model.flow import forward_graph, stored_graph
+from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
 from dotgrad.model.node import Constant, Node
 from dotgrad.structure.order import linear_order
 
 
-class Source(NamedTuple):
-    """
+@dataclass(eq=False, repr=False)
+class Side:
+    """Rewrite it through its methods and `nodes` first, and only then read its properties.
+
     Attributes:
-        file: As it was given.
-        graph: What is compared: the file's ops, or the graph of its `calls`.
+        file: The graph that the caller gave.
+        whole: The graph of the file's `calls`, if those are compared, or else of its ops.
+        stored: `whole` without the `unseen` nodes, which the other file cannot have.
+        has_flow: Both graphs record what needs no gradient, and the scalars of ops.
+        trained_inputs: The names of the inputs that need a gradient, which calls do not tell.
+        graph: `stored`, with the ops and edges that need no gradient as ordinary ones.
+        nodes: Those of `graph`, as rewritten. So are `inputs` and `details`.
+        present: Whether each node takes part in the matching.
+        absorbed: For an op, the ops that count as part of it.
+        contracted: The ops that stand for a whole module, with any number of results.
+        explained: The nodes that a refactoring already describes.
+        exclusive: Those of them that count as added or removed.
+        is_export: The file tells parameters from inputs, and lists those without a gradient.
+        is_computation: False for a plain diagram, in which the order of edges means nothing.
     """
 
     file: Graph
-    graph: Graph
-    calls: CallGraph | None = None
+    whole: Graph
+    stored: Graph
+    is_second: bool
+    calls: CallGraph | None
+    has_flow: bool = True
+    unseen: Collection[int] = ()
+    trained_inputs: Collection[str | None] = ()
 
-
-class Side:
-    """Edit it through its methods and `nodes`, and only then read its other properties.
-
-    Attributes:
-        file: The whole graph of `origin`.
-        unseen: Its nodes that are not compared.
-        stored: The graph less those.
-        graph: The same, with the ops and edges that need no gradient as ordinary ones.
-        has_flow: Both graphs record what needs no gradient, and the scalars of ops.
-        has_calls: The ops are torch calls, with all their arguments.
-        seeds: The names of the inputs that need a gradient, where the graph does not say.
-        nodes: As in the graph, but an op that stands for several is named for what they do.
-        present: Whether each node takes part.
-        absorbed: For an op, the ops that are counted as part of it.
-        contracted: Those hosts that stand for ops of any kind, with any number of results.
-        explained: The nodes that a refactoring already describes.
-        fused_calls: The hosts that stand for a whole call of a module.
-        vocabulary: The op names of the graph.
-        is_export: The source tells parameters from inputs, and lists those without a gradient.
-        is_printout: The source is `print(model)`, so the attributes are the modules' settings.
-        is_computation: Not so for a plain diagram, in which the order of edges means nothing.
-    """
-
-    def __init__(
-        self, origin: Source, stored: Graph, unseen: Collection[int] = (), *, has_flow: bool = False
-    ) -> None:
-        self.origin, self.file, self.stored, self.unseen = origin, origin.graph, stored, unseen
-        self.has_flow, self.has_calls = has_flow, origin.calls is not None
-        self.unit = "call" if self.has_calls else "op"
-        self.seeds: Collection[str | None] = ()
-        self.graph = graph = forward_graph(stored)
-        self.details = dict(graph.details)
-        self.nodes = list(graph.nodes)
-        self.inputs = list(graph.inputs)
+    def __post_init__(self) -> None:
+        self.graph = graph = forward_graph(self.stored)
+        self.nodes, self.inputs, self.details = [*graph.nodes], [*graph.inputs], {**graph.details}
         self.present = bytearray(b"\x01") * len(self.nodes)
         self.absorbed: dict[int, list[int]] = {}
         self._hosts: dict[int, int] = {}
-        self.contracted: set[int] = set()
-        self.explained: set[int] = set()
-        self.fused_calls: set[int] = set()
+        self.contracted, self.explained, self.exclusive = set[int](), set[int](), set[int]()
         self.tensors = [index for index, node in enumerate(self.nodes) if node.kind != "op"]
         self.op_counts = Counter([node.op for node in self.nodes if node.op is not None])
-        self.vocabulary = set(self.op_counts)
-        self.is_export = self.has_calls or any(self.nodes[index].role for index in self.tensors)
-        self.is_printout = graph.facts.printed_settings
+        self.unit = "call" if self.calls else "op"
+        self.is_export = bool(self.calls) or any(self.nodes[index].role for index in self.tensors)
         self.is_computation = graph.directed and (
             bool(self.tensors)
-            or any("Backward" in op or ops.category(op) != "other" for op in self.vocabulary)
+            or any("Backward" in op or ops.category(op) != "other" for op in self.op_counts)
         )
-
-        for node in unseen:
+        for node in self.unseen:
             self.present[node] = 0
-        for tensor in self.tensors if has_flow else ():
+        for tensor in self.tensors if self.has_flow else ():
             if self.nodes[tensor].status == "frozen":  # It is a weight like any other.
                 self.nodes[tensor] = self.nodes[tensor]._replace(kind="leaf")
 
     def leave_out(self, node: int) -> None:
         self.present[node] = 0
-        self._set_inputs(node, [])
+        self.set_inputs(node, [])
 
-    def set_aside(self, nodes: Iterable[int]) -> None:
-        for node in nodes:
-            self.leave_out(node)
-            self.explained.add(node)
+    def absorb(self, host: int, parts: Sequence[int], ports: Sequence[Port] | None = None) -> None:
+        """Count `parts` as part of `host`, which then takes the edges `ports`, or else its own.
 
-    def absorb(self, host: int, parts: Iterable[int], inputs: Sequence[Port]) -> None:
-        """Count `parts` as part of `host`, which then takes what arrived at `inputs`."""
-        self._set_inputs(host, inputs)
-        self.vocabulary.update(filter(None, [self.nodes[host].op]))
+        An edge that comes from a part is replaced by the edges into that part.
+        """
+        edges: list[Port] = []
+        for port in self.ports(host) if ports is None else ports:
+            edges += self.ports(self.source(port)) if self.source(port) in parts else [port]
+        self.set_inputs(host, edges)
+        self.op_counts.setdefault(self.nodes[host].op or "", 0)
         absorbed = self.absorbed.setdefault(host, [])
         for part in parts:
             self.leave_out(part)
             self._hosts[part] = host
             absorbed += [*self.absorbed.pop(part, ()), part]
 
-    def contract(self, members: Sequence[int], node: Node) -> None:
-        """Make one op of `members`, in the place of the last. It takes what they took."""
+    def contract(self, members: Sequence[int], op: str, module: str) -> list[int]:
+        """Make one op of `members`, in the place of the last. Returns all that it stands for."""
         *parts, host = members
-        inside = set(members)
-        ports = [port for member in members for port in self.ports(member)]
-        taken = {self.source(port): port for port in ports if self.source(port) not in inside}
+        inside, ports = set(members), self.ports_into(members)
         for user in self.users_of(parts):
             self.redirect(user, inside, host)
-        self.nodes[host] = node
-        self.absorb(host, parts, list(taken.values()))
+        self.nodes[host] = Node("op", op, module=module, call=self.nodes[host].call)
+        self.absorb(host, parts, ports)
         self.contracted.add(host)
-
-    def users_of(self, nodes: Iterable[int]) -> set[int]:
-        """The consumers that these nodes had in the file, or the ops that absorbed those."""
-        return {self.host_of(user) for node in nodes for user in self._first_consumers[node]}
-
-    def host_of(self, node: int) -> int:
-        while not self.present[node] and node in self._hosts:
-            node = self._hosts[node]
-        return node
+        return self.with_parts([host])
 
     def redirect(self, user: int, old: Collection[int], new: int) -> None:
         self.inputs[user] = tuple(new if each in old else each for each in self.inputs[user])
         self._first_consumers[new].append(user)
 
-    def _set_inputs(self, node: int, ports: Sequence[Port]) -> None:
+    def set_inputs(self, node: int, ports: Sequence[Port]) -> None:
         edges = [(self.source(port), self.detail(port)) for port in ports]
         for port in self.ports(node):
             self.details.pop(port, None)
         self.inputs[node] = tuple(source for source, _ in edges)
         for at, (_, detail) in enumerate(edges):
-            if (detail := detail._replace(slot=None)) != PLAIN_EDGE:
-                self.details[node, at] = detail
+            if detail[1:] != PLAIN_EDGE[1:]:
+                self.details[node, at] = detail._replace(slot=None)
 
     def ports(self, node: int) -> list[Port]:
         return [(node, at) for at in range(len(self.inputs[node]))]
+
+    def ports_into(self, members: Sequence[int]) -> list[Port]:
+        """One edge for each value that these nodes take from outside."""
+        inside, ports = set(members), chain.from_iterable(map(self.ports, members))
+        return [*{self.source(x): x for x in ports if self.source(x) not in inside}.values()]
 
     def detail(self, port: Port) -> EdgeDetail:
         return self.details.get(port, PLAIN_EDGE)
@@ -149,81 +127,59 @@ class Side:
     def source(self, port: Port) -> int:
         return self.inputs[port[0]][port[1]]
 
-    @cached_property
-    def _first_consumers(self) -> list[list[int]]:
-        return self.graph.consumers()
+    def users_of(self, nodes: Iterable[int]) -> set[int]:
+        """The consumers that these nodes had in the file, or the ops that absorbed those."""
+        return {self.host_of(user) for node in nodes for user in self._first_consumers[node]}
 
-    @cached_property
-    def uses(self) -> Counter[int]:
-        """How many edges leave each node in the file."""
-        return Counter(chain(self.graph.outputs, *self.graph.inputs))
+    def host_of(self, node: int) -> int:
+        while node in self._hosts:
+            node = self._hosts[node]
+        return node
 
-    def is_private(self, node: int, family: str | None = None) -> bool:
-        """Whether `node` is an op, of that family if one is given, and has one consumer."""
-        op = self.nodes[node].op
-        return op is not None and family in (None, ops.family(op)) and self.uses[node] == 1
-
-    def only_user(self, node: int) -> int | None:
-        return next(iter(self.users_of([node])), None) if self.is_private(node) else None
+    def is_op(self, node: int) -> bool:
+        return self.nodes[node].kind == "op"
 
     def family(self, node: int) -> str:
         return ops.family(self.nodes[node].op or "")
 
-    def has(self, *families: str) -> bool:
-        return any(ops.family(op) in families for op in self.vocabulary)
+    def is_private(self, node: int, family: str) -> bool:
+        """Whether the node is an op of that family, and has one consumer."""
+        return self.family(node) == family and self.uses[node] == 1
 
-    def spelled(self, accepts: Callable[[str], bool]) -> list[int]:
-        """The ops whose name passes the test."""
-        names = set(filter(accepts, self.vocabulary))
+    def of_family(self, *families: str) -> list[int]:
+        names = {op for op in self.op_counts if ops.family(op) in families}
         found = enumerate(self.nodes) if names else ()
         return [index for index, node in found if node.op in names and self.present[index]]
-
-    def of_family(self, family: str) -> list[int]:
-        return self.spelled(lambda op: ops.family(op) == family)
 
     def with_parts(self, nodes: Iterable[int]) -> list[int]:
         """`nodes` and the ops that they absorbed, in the graph's order."""
         return sorted(part for node in nodes for part in (node, *self.absorbed.get(node, ())))
 
     def spelling(self, node: int) -> list[str]:
-        """The ops that the source wrote for this one."""
+        """The ops that the file has for this one."""
         return [self.graph.nodes[part].op or "" for part in self.with_parts([node])]
 
-    def is_op(self, node: int) -> bool:
-        return self.nodes[node].kind == "op"
+    def in_file(self, nodes: Iterable[int]) -> tuple[int, ...]:
+        """The nodes of the file that these stand for."""
+        held = (x for node in nodes for x in self.calls.held[node]) if self.calls else nodes
+        return tuple(dict.fromkeys(held))
 
-    def is_vector(self, node: int) -> bool:
-        record = self.nodes[node]
-        return (record.kind == "leaf" or record.is_parameter) and len(record.shape or ()) == 1
-
-    def is_move(self, node: int) -> bool:
-        """Whether the op only reshapes its input or takes a part of it."""
-        op = self.nodes[node].op or ""
-        return ops.is_move(op) and ops.label(op) != "Cast"
+    def place(self, node: int) -> int:
+        """The one node of the file that best stands for this one."""
+        return self.calls.places[node] if self.calls else node
 
     def needs_gradient(self, node: int) -> bool:
-        if self.has_calls:
-            return node in self._trained
+        if self.calls:
+            return node in self._trained_calls
         record = self.stored.nodes[node]
         return record.kind in ("op", "output") or (record.kind == "leaf" and not record.status)
 
-    @cached_property
-    def _trained(self) -> set[int]:
-        """What needs a gradient among calls, which are in forward order."""
-        found: set[int] = set()
-        for index, node in enumerate(self.nodes):
-            flowing = (port for port in self.ports(index) if not self.detail(port).forward)
-            is_seed = node.status != "frozen" if node.is_parameter else node.name in self.seeds
-            if is_seed or (not node.is_discrete and any(self.source(x) in found for x in flowing)):
-                found.add(index)
-        return found
-
     def is_unordered(self, node: int) -> bool:
-        """Whether the order of the node's inputs is of no consequence."""
+        """Whether the order of the node's inputs does not matter."""
         if not self.is_computation or node in self.contracted:
             return True
         record = self.nodes[node]
-        if record.op not in self._commutative:
+        if not ops.is_commutative(record.op or ""):
             return False
         attrs = dict(record.attrs)
         # TorchScript also adds lists and strings, and passes `alpha` as a third input.
@@ -234,21 +190,45 @@ class Side:
             alpha = dict(self.nodes[self.inputs[node][2]].attrs).get("value", "unknown")
         return alpha.strip("{}") in ("1", "1.", "1.0")
 
+    def is_step(self, node: int) -> bool:
+        """Whether the node is an op, and does more than prepare a weight."""
+        return self.is_op(node) and not self.layers.weights.prepares(node)
+
+    def data_inputs(self, node: int) -> list[int]:
+        """The node's inputs without its weights."""
+        return [x for x in self.inputs[node] if x not in self.layers.weights.carried]
+
     @cached_property
-    def _commutative(self) -> set[str]:
-        return set(filter(ops.is_commutative, self.vocabulary))
+    def uses(self) -> Counter[int]:
+        """How many edges leave each node in the file."""
+        return Counter(chain(self.graph.outputs, *self.graph.inputs))
+
+    @cached_property
+    def _first_consumers(self) -> list[list[int]]:
+        return self.graph.consumers()
+
+    @cached_property
+    def _trained_calls(self) -> set[int]:
+        found: set[int] = set()
+        for index, node in enumerate(self.nodes):  # Calls are in forward order.
+            sources = (self.source(x) for x in self.ports(index) if not self.detail(x).forward)
+            is_trained_input = node.name in self.trained_inputs
+            is_start = node.status != "frozen" if node.is_parameter else is_trained_input
+            if is_start or not (node.is_discrete or found.isdisjoint(sources)):
+                found.add(index)
+        return found
 
     @cached_property
     def records_results(self) -> bool:
-        """Whether the source says which result of an op each edge carries."""
-        is_script = any(op.startswith(("aten::", "prim::", "onnx::")) for op in self.vocabulary)
+        """Whether the file says which result of an op each edge carries."""
+        is_script = any(op.startswith(("aten::", "prim::", "onnx::")) for op in self.op_counts)
         return self.is_export or is_script or any(at.result for at in self.graph.details.values())
 
     @cached_property
     def tokens(self) -> list[str]:
         """What a node must share with its match to count as the same op, or kind of tensor."""
-        families = {op: ops.family(op) for op in {node.op for node in self.nodes} if op is not None}
-        return [families[n.op or ""] if n.kind == "op" else f"<{n.kind}>" for n in self.nodes]
+        families = {op: ops.family(op or "") for op in {node.op for node in self.nodes}}
+        return [families[x.op] if x.kind == "op" else f"<{x.kind}>" for x in self.nodes]
 
     @cached_property
     def consumers(self) -> list[list[int]]:
@@ -269,35 +249,24 @@ class Side:
         return [op for op in linear_order(self.graph) if self.present[op]]
 
     @cached_property
-    def layers(self) -> Layers:
-        """Those of the graph in its plain spelling, where a fused bias is its product's own."""
-        if not (self.absorbed or self.explained):
-            return self.layers_as_stored
-        edited = replace(self.graph, nodes=self.nodes, inputs=self.inputs, details=self.details)
-        return layers_of(stored_graph(edited, self.forward))
-
-    @cached_property
     def layers_as_stored(self) -> Layers:
         return layers_of(self.stored)
 
     @cached_property
-    def forward(self) -> set[int]:
-        """The ops that need no gradient."""
-        nodes = self.stored.nodes if self.has_flow else ()
-        return {index for index, node in enumerate(nodes) if node.kind == "forward"}
+    def layers(self) -> Layers:
+        """The layers of the rewritten graph."""
+        if not (self.absorbed or self.explained):
+            return self.layers_as_stored
+        nodes = [
+            node._replace(kind="forward") if stored.kind == "forward" else node
+            for node, stored in zip(self.nodes, self.stored.nodes, strict=True)
+        ]
+        return layers_of(replace(self.graph, nodes=nodes, inputs=self.inputs, details=self.details))
 
     @property
     def weights(self) -> dict[int, list[int]]:
-        """For each op that computes with parameters, those."""
+        """The parameters of each op that computes with any."""
         return self.layers.weights.of
-
-    def is_step(self, node: int) -> bool:
-        """Whether the node is an op, and does more than prepare a weight."""
-        return self.is_op(node) and not self.layers.weights.prepares(node)
-
-    def data_inputs(self, node: int) -> list[int]:
-        """The node's inputs less its weights."""
-        return [x for x in self.inputs[node] if x not in self.layers.weights.carried]
 
     @cached_property
     def names(self) -> set[str]:
@@ -307,21 +276,10 @@ class Side:
     @cached_property
     def buffers(self) -> dict[str | None, Constant]:
         """The content of the buffers that constants are made of, by name."""
-        return {
-            node.name: node.constants[0][1] for node in self.origin.file.nodes if node.constants
-        }
+        return {node.name: node.constants[0][1] for node in self.file.nodes if node.constants}
 
     @cached_property
     def unconnected(self) -> dict[str, int]:
         """The parameters that have no edges, by name."""
-        return {
-            name: index
-            for name, index in self.idle.items()
-            if not self.present[index] and index not in self.explained
-        }
-
-    @cached_property
-    def idle(self) -> dict[str, int]:
-        """The parameters that get no gradient, by name."""
-        found: Iterable[tuple[int, Node]] = ((index, self.nodes[index]) for index in self.tensors)
-        return {node.name or f"#{index}": index for index, node in found if node.status}
+        idle = (x for x in self.tensors if self.nodes[x].status and x not in self.explained)
+        return {self.nodes[x].name or f"#{x}": x for x in idle if not self.present[x]}

@@ -1,114 +1,181 @@
-"""The notes under a comparison: what was not counted as a change, and what was not compared."""
+"""What is said about a comparison as a whole: its summary, and what was not counted or compared."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from dotgrad.base.wording import counted, listed
+from dotgrad.base.wording import counted, listed, rounded
 from dotgrad.layers.sameness import is_read
 from dotgrad.model import ops
-from dotgrad.model.diff import Pair
-from dotgrad.model.names import sorted_span_name
+from dotgrad.model.diff import Difference, Pair
+from dotgrad.model.flops import unknown_costs
+from dotgrad.model.measures import MEASURES, Measure
+from dotgrad.model.names import sorted_span_name, without_indices
 from dotgrad.model.node import DATA
+from dotgrad.transforms.diff.describe.sentences import grouped
 from dotgrad.transforms.diff.match.edits import Edits
-from dotgrad.transforms.diff.scope import is_whole
+from dotgrad.transforms.diff.scope import is_whole_export
 from dotgrad.transforms.diff.side import Side
 
-FUSED, SPELLED_OUT = (
-    "attention written by hand is now fused",
-    "fused attention is now written by hand",
-)
+FUSED = "attention written by hand is now fused"
+BY_HAND = "fused attention is now written by hand"
+
+# Graphs have little in common if less than this share of their ops is untouched, and it would
+# take more sentences than this to list the rest.
+_COMMON_SHARE = 0.45
+_MANY_CHANGES = 6
+_TOO_MANY_REGIONS = 2000
+# A cost that changes by less than this share differs only by a few scalars or indices.
+_LEAST_COST_CHANGE = 0.01
+
+
+def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
+    """One sentence in place of all `changes`, if the graphs have little in common."""
+    first, sizes = edits.first, (len(edits.first.ops), len(edits.second.ops))
+    touched = {*edits.removed, *[a for a, _ in (*edits.replaced, *edits.rewired)]}
+    common, matched = (sizes[0] - sum(map(first.is_op, each)) for each in (touched, edits.removed))
+    is_scattered = changes > _MANY_CHANGES or len(edits.regions) > _TOO_MANY_REGIONS
+    is_apart = is_scattered or (min(sizes) > 8 and 2 * matched < min(sizes))
+    is_one_sided = not (edits.replaced or (edits.removed and edits.added))
+    is_contained = common == min(sizes) or (is_one_sided and 2 * common > min(sizes))
+    if is_contained or not is_apart or 2 * common >= _COMMON_SHARE * sum(sizes):
+        return []
+    text = f"{counted(common, first.unit)} of {sizes[0]:,} and {sizes[1]:,} match"
+    text = f"the graphs have little in common: {text}"
+    before = (*edits.removed, *[a for a, _ in edits.replaced])
+    after = (*edits.added, *[b for _, b in edits.replaced])
+    return [Difference("unrelated", "the whole graph", text, before, after)]
+
+
+def summary(edits: Edits, changes: int, removed: Iterable[int], added: Iterable[int]) -> str:
+    """It counts calls if those were compared, and else autograd's ops."""
+    sides = first, second = edits.first, edits.second
+    old, new = (_op_count(side, range(len(side.nodes))) for side in sides)
+    size = counted(new, first.unit) if old == new else f"{old:,} → {counted(new, first.unit)}"
+    old, new = _op_count(first, removed), _op_count(second, added)
+    parts = [f"{size} ({new:,} added, {old:,} removed)" if old or new else size]
+    old, new = (
+        sum(x.elements for x in map(s.nodes.__getitem__, s.tensors) if x.is_trained) for s in sides
+    )
+    if old != new:
+        change = f"{'+' if new > old else '−'}{rounded(abs(new - old))}"
+        parts.append(f"{rounded(old)} → {rounded(new)} trained parameters ({change})")
+    elif new:
+        parts.append(f"{rounded(new)} trained parameters")
+    was, now = (side.file.facts.stand_in_note() for side in sides)
+    parts += [now] if was == now else [was and f"before {was}", now and f"after {now}"]
+    verdict = counted(changes, "change") if changes else "no differences"
+    return f"{verdict}: {', '.join(filter(None, parts))}"
+
+
+def _op_count(side: Side, nodes: Iterable[int]) -> int:
+    found = map(side.whole.nodes.__getitem__, nodes)
+    return sum(node.kind == "op" and node.op != "aten::detach" for node in found)
 
 
 def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
     first, second = edits.first, edits.second
     if not strict:
         yield from _spellings(edits)
-    if calls := sorted(second.fused_calls):
-        modules = sorted_span_name(second.nodes[call].module or "the model" for call in calls)
-        yield (
-            f"the devices run {modules} with different ops, "
-            "so there only the weights and the neighbouring layers are compared"
-        )
+    if recurrent := sorted(second.contracted - second.explained):
+        modules = sorted_span_name(second.nodes[op].module or "the model" for op in recurrent)
+        rest = "so there only the weights and the neighbouring layers are compared"
+        yield f"the devices run {modules} with different ops, {rest}"
     is_stated = first.is_export and second.is_export
     if first.is_computation and not is_stated and not changes and edits.outputs_reordered:
         yield "the files list their outputs in another order, which may be only how they were saved"
-    if edits.renumbered:
-        a, b = edits.renumbered[0]
+    for a, b in edits.renumbered[:1]:
         example = f"{first.nodes[a].name} → {second.nodes[b].name}"
         amount = counted(len(edits.renumbered), "parameter tensor is", "parameter tensors are")
         yield f"{amount} renumbered, which does not count as a change ({example})"
     if not changes and (unseen := _unrecorded(first, second) or _unread(edits)):
         yield f"not compared: {unseen}"
     if changes and not edits.matching.minimal:
-        yield (
-            "the search was stopped early: this diff is correct but may not be minimal, "
-            "and the graphs may even be equal"
-        )
+        rest = "this diff is correct but may not be minimal, and the graphs may even be equal"
+        yield f"the search was stopped early: {rest}"
     for name, side in (("before", first), ("after", second)):
-        yield from (f"{name}: {caveat}" for caveat in side.origin.file.caveats)
+        yield from (f"{name}: {caveat}" for caveat in side.file.caveats)
+    # An op saves more if its input needs a gradient, as it does with `--grads`.
+    if (first.file.facts.cotangent is None) == (second.file.facts.cotangent is None):
+        yield from _cost_change(first, second, MEASURES["saved"])
+    for note in _cost_change(first, second, MEASURES["flops"]):
+        unknown = unknown_costs(second.file) or unknown_costs(first.file)
+        yield f"{note}. {unknown}" if unknown else note
+    if first.file.has_values() != second.file.has_values() and "values" not in edits.ignore:
+        yield "only one file holds values, so those are not compared"
 
 
 def _spellings(edits: Edits) -> Iterator[str]:
-    second, fusions = edits.second, dict[str, list[int]]()
-    for pair in edits.respelled:
-        fusions.setdefault(fusion_words(edits, pair), []).append(pair[1])
-    for words, nodes in fusions.items():
+    second = edits.second
+    for words, pairs in grouped(edits.respelled, lambda pair: fusion_words(edits, pair)).items():
         if words:
-            where = sorted_span_name(filter(None, [second.nodes[b].module for b in nodes]))
+            where = sorted_span_name(filter(None, [second.nodes[b].module for _, b in pairs]))
             yield f"{words}{where and f' in {where}'}, and computes the same"
         else:
-            amount = counted(len(nodes), f"{second.unit} is", f"{second.unit}s are")
+            amount = counted(len(pairs), f"{second.unit} is", f"{second.unit}s are")
             yield f"{amount} written differently, with the same result; --strict lists them"
 
 
 def fusion_words(edits: Edits, pair: Pair) -> str:
     """What to say if one of the two is an attention kernel and the other is attention by hand."""
-    if edits.second.tokens[pair[1]] != "Attention":
-        return ""
     sides = zip((edits.first, edits.second), pair, strict=True)
     was, now = ("Attention" in map(ops.label, side.spelling(op)) for side, op in sides)
-    return "" if was == now else FUSED if now else SPELLED_OUT
+    return "" if was == now else FUSED if now else BY_HAND
 
 
 def _unrecorded(first: Side, second: Side) -> str:
     """What a file of ops cannot hold, and how to get one that does."""
-    sides = first, second
-    if first.has_calls or not all(side.is_computation and side.ops for side in sides):
+    if first.calls or not (first.is_computation and first.ops and second.ops):
         return ""
-    lacking = [side for side in sides if not side.origin.file.calls]
-    which = (
-        "both files"
-        if len(lacking) == 2
-        else "the first file"
-        if first in lacking
-        else "the second file"
-    )
-    renewal = f"; to compare these too, make {which} again with `dotgrad export`"
-    if first.is_printout and second.is_printout:
-        return f"the code of forward, which a printed model does not show{renewal}"
+    lacking = [side.file for side in (first, second) if not side.file.calls]
+    which = "the second file" if first.file.calls else "the first file"
+    which = "both files" if len(lacking) == 2 else which
+    advice = f"; to compare these too, make {which} again with `dotgrad export`"
+    if first.file.facts.printed_settings and second.file.facts.printed_settings:
+        return f"the code of forward, which a printed model does not show{advice}"
     missing = ["constants", "indices", "some arguments"]
     if not first.has_flow:
         missing = ["frozen layers", "masks", "constants", "arguments such as a dropout rate"]
     elif first.unseen or second.unseen:
         missing.append("the frozen layers that only --grads gave a gradient")
-    if all(is_whole(side.origin.file) for side in lacking):
-        renewal = f" (an older export){renewal}"
-    return listed(missing, most=4) + renewal
+    reason = " (an older export)" if all(map(is_whole_export, lacking)) else ""
+    return listed(missing, most=4) + reason + advice
 
 
 def _unread(edits: Edits) -> str:
     """What could not be compared although both exports have calls."""
-    tables: list[str] = []
-    numbers: list[str] = []
-    for side in (edits.first, edits.second):
-        for node in map(side.nodes.__getitem__, side.ops):
-            if "constants" not in edits.ignore and not all(is_read(c) for _, c in node.constants):
-                tables.append(node.module or "the model")
-            if any(value == DATA for _, value in node.attrs):
-                numbers.append(node.module or "the model")
+    nodes = [side.nodes[op] for side in (edits.first, edits.second) for op in side.ops]
+    with_constants = [node for node in nodes if node.constants and "constants" not in edits.ignore]
     found = {
-        "the values of constants that were not read (as on the meta device)": tables,
-        "numbers that come from the data": numbers,
+        "the values of constants that were not read (as on the meta device)": [
+            node for node in with_constants if not all(is_read(x) for _, x in node.constants)
+        ],
+        "numbers that come from the data": [x for x in nodes for _, y in x.attrs if y == DATA],
     }
-    return "; ".join(f"{what} in {sorted_span_name(at)}" for what, at in found.items() if at)
+    places = {what: [node.module or "the model" for node in found[what]] for what in found}
+    return "; ".join(f"{what} in {sorted_span_name(at)}" for what, at in places.items() if at)
+
+
+def _cost_change(first: Side, second: Side, measure: Measure) -> list[str]:
+    """A note on the total of a measure if that changed, with the modules that changed it most."""
+    values = [dict(measure.of_graph(side.file)) for side in (first, second)]
+    old, new = (sum(each.values()) for each in values)
+    if not (old and new) or abs(new - old) < _LEAST_COST_CHANGE * old:
+        return []
+    # By module, how much it moved in the same direction as the total.
+    sign, changes = "+" if new > old else "−", Counter[str]()
+    for side, of_node in zip((first, second), values, strict=True):
+        for index, node in enumerate(side.whole.nodes):
+            value = round(sum(of_node.pop(each, 0) for each in side.in_file([index])))
+            where = node.owner or ops.label(node.op or node.kind)
+            changes[where] += value if side.is_second == (new > old) else -value
+    series = grouped(filter(changes.get, changes), without_indices).values()
+    sizes = [(sum(map(changes.__getitem__, modules)), modules) for modules in series]
+    causes = [
+        f"{sorted_span_name(modules)} ({sign}{measure.number_text(size)})"
+        for size, modules in sorted(sizes, key=lambda each: -each[0])
+        if size > 0
+    ]
+    totals = " → ".join(map(measure.number_text, (old, new)))
+    return [f"{measure.noun}: {totals}, in {listed(causes)}"]

@@ -5,48 +5,74 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dotgrad.base.wording import counted, listed
-from dotgrad.model.diff import Difference, Kind, Sign
+from dotgrad.model.diff import Difference, Kind, Pair, Sign
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
-from dotgrad.transforms.diff.describe.places import Location
+from dotgrad.transforms.diff.places import Location
 
-Lines = list[tuple[Sign, str]]
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+Lines = tuple[tuple[Sign, str], ...]
 
 _MOST_LINES = 8
 
 
 class Sentence(NamedTuple):
-    """Reads "{what} {place}{tail} ({size} {unit}s)".
+    """Reads "{what} {place}{tail} ({size} ops)".
 
     Attributes:
         size: The ops or calls added or removed, where the sentence should say so.
-        alone: The sentence is not to be merged with others like it.
+        alone: The sentence is never merged with others.
     """
 
     kind: Kind
     what: str
     place: Location
-    before: Sequence[int]
-    after: Sequence[int]
-    lines: Lines
     tail: str = ""
+    lines: Lines = ()
     size: int = 0
-    unit: str = "op"
     alone: bool = False
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
 
 
-def excerpt(sign: Sign, nodes: Sequence[int], line: Callable[[int], str]) -> Lines:
-    shown = nodes if len(nodes) <= _MOST_LINES else nodes[: _MOST_LINES - 2]
-    lines: Lines = [(sign, line(node)) for node in shown]
-    if len(shown) < len(nodes):
-        lines.append((sign, f"… {len(nodes) - len(shown):,} more"))
-    return lines
+def excerpt(sign: Sign, items: Sequence[Item], line: Callable[[Item], str]) -> Lines:
+    """A line for each of the first items, and one that counts the rest."""
+    shown = items if len(items) <= _MOST_LINES else items[: _MOST_LINES - 2]
+    rest = [f"… {len(items) - len(shown):,} more"] if len(shown) < len(items) else []
+    return tuple((sign, text) for text in (*map(line, shown), *rest))
 
 
-def merged(sentences: Iterable[Sentence], classes: Mapping[str, str]) -> list[Difference]:
-    """One sentence for an edit that was made thrice, or twice in like places.
+def pair_lines(
+    pairs: Sequence[Pair], old: Callable[[int], str], new: Callable[[int], str]
+) -> Lines:
+    """The first pairs as they were and as they are, and a line that counts the rest."""
+    lines: Lines = ()
+    for a, b in pairs[:3]:
+        lines += ("-", old(a)), ("+", new(b))
+    return (*lines, (" ", f"… {len(pairs) - 3:,} more")) if len(pairs) > 3 else lines
+
+
+def of_pairs(
+    kind: Kind, where: str, text: str, pairs: Iterable[Pair], lines: Lines = ()
+) -> Difference:
+    before, after = zip(*pairs, strict=True)
+    return Difference(kind, where, text, before, after, lines)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def merged(
+    sentences: Iterable[Sentence], classes: Mapping[str, str], unit: str = "op"
+) -> list[Difference]:
+    """One sentence for an edit that was made three times or more, or twice in similar places.
 
     Args:
         classes: The modules of the model. They tell whether an edit was made in all its layers.
@@ -62,7 +88,7 @@ def merged(sentences: Iterable[Sentence], classes: Mapping[str, str]) -> list[Di
         key = edit if times[edit] > 2 else (edit, name.rpartition(".")[2].strip("#") or name)
         groups.setdefault(number if sentence.alone else key, []).append(sentence)
     sizes = Counter(map(without_digits, classes)) if len(groups) < len(sentences) else Counter()
-    return [_difference(group, sizes, classes) for group in groups.values()]
+    return [_difference(group, sizes, classes, unit) for group in groups.values()]
 
 
 def _blocks(path: str) -> list[str]:
@@ -95,11 +121,11 @@ def _everywhere(names: list[str], sizes: Counter[str], classes: Mapping[str, str
 
 
 def _difference(
-    group: list[Sentence], sizes: Counter[str], classes: Mapping[str, str]
+    group: list[Sentence], sizes: Counter[str], classes: Mapping[str, str], unit: str
 ) -> Difference:
     first = group[0]
     size = sum(sentence.size for sentence in group)
-    counts = [counted(size, first.unit)] if size else []
+    counts = [counted(size, unit)] if size else []
     where, text, lines = first.place.name, f"{first.what} {first.place}{first.tail}", first.lines
     if len(group) > 1:
         names = [sentence.place.name for sentence in group]
@@ -115,12 +141,8 @@ def _difference(
         if not start.startswith(f"in all {len(group):,} "):
             counts.insert(0, counted(len(group), "place"))
         if not all(sentence.lines is lines for sentence in group[1:]) or not lines:
-            lines = [*lines, (" ", f"… and the same in {counted(len(group) - 1, 'more place')}")]
-    return Difference(
-        first.kind,
-        where,
-        text + (f" ({', '.join(counts)})" if counts else ""),
-        tuple(dict.fromkeys(node for sentence in group for node in sentence.before)),
-        tuple(dict.fromkeys(node for sentence in group for node in sentence.after)),
-        tuple(lines),
-    )
+            lines += ((" ", f"… and the same in {counted(len(group) - 1, 'more place')}"),)
+    text += f" ({', '.join(counts)})" if counts else ""
+    before = tuple(node for sentence in group for node in sentence.before)
+    after = tuple(node for sentence in group for node in sentence.after)
+    return Difference(first.kind, where, text, before, after, lines)

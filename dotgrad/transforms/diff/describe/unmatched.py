@@ -10,45 +10,36 @@ from functools import cached_property
 
 from dotgrad.base.wording import counted
 from dotgrad.model import ops
-from dotgrad.model.diff import Kind, Sign
 from dotgrad.model.names import common_module, sorted_span_name, without_digits
-from dotgrad.transforms.diff.describe.places import FARTHEST, FEWEST_CALLS, Location, Places
-from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt
-from dotgrad.transforms.diff.match.edits import EditRegion
-from dotgrad.transforms.diff.normalise import may_be_dropout
+from dotgrad.transforms.diff.describe.gradients import gradient_clause
+from dotgrad.transforms.diff.describe.sentences import Sentence, excerpt
+from dotgrad.transforms.diff.match.edits import Edits, Region
+from dotgrad.transforms.diff.places import FARTHEST, FEWEST_CALLS, Location
 from dotgrad.transforms.diff.side import Side
+from dotgrad.transforms.diff.spellings import may_be_dropout
 
 # A convolution with its norm is a layer, or the projection of a skip; more makes a block.
 _MOST_WEIGHTED_OPS_OF_A_LAYER = 2
 
 
-class UnmatchedNodes:
-    """The nodes that `own` has and `other` lacks at one region, and the pairs that they rewire.
+class Unmatched:
+    """The nodes of a region that the `own` graph has and the `other` lacks.
 
-    Args:
-        region: As if `own` were the first graph.
-        partners: For each node of `own`, its match in `other`.
+    Attributes:
+        users: Each rewired node of the own graph, with its match.
+        steps: The ops among the nodes that do more than prepare a weight.
     """
 
-    def __init__(
-        self, own: Places, other: Places, region: EditRegion, partners: list[int], *, added: bool
-    ) -> None:
-        self.own, self.other, self.region, self.partners, self.added = (
-            own,
-            other,
-            region,
-            partners,
-            added,
-        )
-        self.side = side = own.side
-        self.nodes = region.removed
-        self.members = set(self.nodes)
-        self.verb: Kind = "added" if added else "removed"
-        self.sign: Sign = "+" if added else "-"
-        self.op_nodes = list(filter(side.is_op, self.nodes))
-        self.steps = list(filter(side.is_step, self.nodes))
-        self.leaves = [node for node in self.nodes if side.nodes[node].kind == "leaf"]
-        self.op_count = sum(map(side.is_op, side.with_parts(self.nodes)))
+    def __init__(self, edits: Edits, region: Region, *, added: bool) -> None:
+        self.region, self.added = region, added
+        self.own, self.other = (edits.new, edits.old) if added else (edits.old, edits.new)
+        self.partners = edits.backward if added else edits.forward
+        self.nodes = region.added if added else region.removed
+        self.users = {pair[added]: pair[not added] for pair in region.rewired}
+        self.side, self.members = self.own.side, set(self.nodes)
+        self.steps = list(filter(self.side.is_step, self.nodes))
+        self.leaves = [node for node in self.nodes if self.side.nodes[node].kind == "leaf"]
+        self.op_count = sum(map(self.side.is_op, self.side.with_parts(self.nodes)))
 
     @cached_property
     def entries(self) -> list[int]:
@@ -56,111 +47,105 @@ class UnmatchedNodes:
         sources = (source for node in self.nodes for source in self.side.inputs[node])
         return [source for source in dict.fromkeys(sources) if source not in self.members]
 
+    def status_in_other(self, leaf: int) -> str | None:
+        """Why the other graph has this parameter without edges; None if it does not."""
+        found = self.other.side.unconnected.get(self.side.nodes[leaf].name or "")
+        return None if found is None else self.other.nodes[found].status
+
     @property
     def is_only_weights(self) -> bool:
         """Also true if the other graph has frozen the weights, and so lacks their ops."""
-        is_bare = not self.steps or (self.is_frozen and not self.side.has_flow)
-        return bool(self.leaves) and is_bare and self._is_cut
-
-    @property
-    def is_frozen(self) -> bool:
-        other = self.other.side
-        found = [other.unconnected.get(self.side.nodes[leaf].name or "") for leaf in self.leaves]
-        return all(node is not None and other.nodes[node].status == "frozen" for node in found)
+        is_frozen = not self.side.has_flow and {*map(self.status_in_other, self.leaves)} == {
+            "frozen"
+        }
+        return bool(self.leaves) and (is_frozen or not self.steps) and self._is_cut
 
     @cached_property
     def _is_cut(self) -> bool:
-        """Whether the consumers simply lack an input in the other graph."""
-        for node, partner in self.region.rewired:
-            kept = [self.partners[x] for x in self.side.inputs[node] if x not in self.members]
-            theirs = self.other.side.inputs[partner]
-            if not set(kept).issuperset(theirs) or len(theirs) >= len(self.side.inputs[node]):
+        """Whether the users simply lack an input in the other graph."""
+        for user, partner in self.users.items():
+            ours, theirs = self.side.inputs[user], self.other.side.inputs[partner]
+            if len(theirs) >= len(ours) or not {self.partners[x] for x in ours}.issuperset(theirs):
                 return False
-        return bool(self.region.rewired)
+        return bool(self.users)
+
+    @cached_property
+    def _ends_in_concat(self) -> bool:
+        return all(ops.is_concat(self.side.nodes[user].op or "") for user in self.users)
 
     def describe(self) -> Sentence:
-        return (
+        sentence = (
             self._named_blocks()
-            or self._steps()
-            or self._parallel()
+            or self._more_steps()
+            or self._parallel_branches()
             or self._cut()
             or self._repeats()
-            or self._branch()
+            or self._side_branch()
             or self._ops()
         )
+        line, weights = self.own.line, self.side.layers.weights.carried
+        lines = excerpt(" ", [node for node in self.entries if node not in weights][-1:], line)
+        lines += excerpt(self.own.sign, self.steps or self.nodes, line)
+        return sentence._replace(lines=lines + excerpt(" ", [*self.users][:1], line))
 
-    def _ops(self) -> Sentence:
-        what, tail = self.own.listing(self.nodes), ""
-        if not self.side.has_flow and all(
-            self.own.label(n) == "Mul" and may_be_dropout(self.side, n) for n in self.nodes
-        ):
-            tail = ": dropout, or a constant factor"
-        return self._sentence(f"{what} {self.verb}", self._place(), tail)
-
-    def lines(self) -> Lines:
-        side, line = self.side, self.own.line
-        entries = [node for node in self.entries if node not in side.layers.weights.carried]
-        users = [node for node, _ in self.region.rewired]
+    def for_each_module(self, sentence: Sentence) -> list[Sentence]:
+        """Equal modules that only meet in the op behind them are one edit in several places."""
+        own = self.own
+        modules = own.whole_modules(self.steps) if sentence.kind == own.verb else {}
+        names = {own.listing(members) for members in modules.values()}
+        name = names.pop() if len(names) == 1 else None
+        if sentence.tail or sentence.what != f"{name} ×{len(modules)} {own.verb}":
+            return [sentence]
+        alike = sentence._replace(what=f"{name} {own.verb}")
         return [
-            *excerpt(" ", entries[-1:], line),
-            *excerpt(self.sign, self.steps or self.nodes, line),
-            *excerpt(" ", users[:1], line),
+            alike._replace(place=Location("at", module), size=len(self.side.with_parts(members)))
+            for module, members in modules.items()
         ]
 
-    def _sentence(
-        self, what: str, place: Location, tail: str = "", *, alone: bool = False
-    ) -> Sentence:
-        ours = [*self.side.with_parts(self.nodes), *[node for node, _ in self.region.rewired]]
-        theirs = [partner for _, partner in self.region.rewired]
-        before, after = (theirs, ours) if self.added else (ours, theirs)
-        return Sentence(
-            self.verb,
-            what,
-            place,
-            before,
-            after,
-            self.lines(),
-            tail,
-            self.op_count,
-            self.side.unit,
-            alone,
-        )
+    def _sentence(self, what: str, place: Location, tail: str = "") -> Sentence:
+        return Sentence(self.own.verb, f"{what} {self.own.verb}", place, tail, size=self.op_count)
+
+    def _more(self, extra: int, noun: str, place: Location, total: int, of: str) -> Sentence:
+        """Such as "2 blocks added in layer3: 4 → 6 blocks". The counts need a `total`."""
+        (was,), (now,) = self.own.in_order([total], [total - extra])
+        what = f"a {noun}" if extra == 1 else f"{extra:,} {noun}{'es' if 'branch' in noun else 's'}"
+        sentence = self._sentence(what, place, f": {was:,} → {now:,} {of}" if total else "")
+        return sentence._replace(alone="branch" not in noun)
 
     def _place(self) -> Location:
         place = self.own.of(self.steps or self.nodes)
-        if place.layer:
+        if place.layer or place.preposition != "in":
             return place
-        is_own_name = any(self.own.module(node) == place.name for node in self.nodes)
+        is_own_name = self.leaves or place.name in map(self.own.module, self.nodes)
         is_layer = not any(name.startswith(f"{place.name}.") for name in self.own.parameters)
-        if place.preposition == "in" and is_layer and (is_own_name or self.leaves):
-            return place._replace(preposition="at")
-        return place
+        return place._replace(preposition="at") if is_layer and is_own_name else place
 
-    def _sizes(self, ours: int, theirs: int) -> str:
-        return f"{theirs:,} → {ours:,}" if self.added else f"{ours:,} → {theirs:,}"
+    def _ops(self) -> Sentence:
+        own, side = self.own, self.side
+        is_unclear = not side.has_flow and all(
+            own.label(node) == "Mul" and may_be_dropout(side, node) for node in self.nodes
+        )
+        tail = ": dropout, or a constant factor" if is_unclear else ""
+        return self._sentence(own.listing(self.nodes), self._place(), tail)
 
     def _named_blocks(self) -> Sentence | None:
         """Whole numbered modules, such as `layer3.2` to `layer3.5`."""
         names, are_modules = self.own.covering(self.leaves)
-        if not names or not are_modules or len(set(map(without_digits, names))) > 1:
-            return None
-        container = names[0].rpartition(".")[0]
+        series = {(without_digits(name), name.rpartition(".")[0]) for name in names}
         owners = {self.side.nodes[leaf].owner for leaf in self.leaves}
-        if not names[0][-1].isdigit() or owners.issubset(names):
+        if not are_modules or len(series) != 1 or not names[0][-1].isdigit() or owners <= {*names}:
             return None
-        if any(name.rpartition(".")[0] != container for name in names):
-            return None
-        ours, theirs = (_siblings(places, names[0]) for places in (self.own, self.other))
-        if not theirs:
-            return None
-        what = "a block" if len(names) == 1 else f"{len(names):,} blocks"
-        place = Location("in", container or "the model")
-        tail = f": {self._sizes(ours, theirs)} blocks" if ours - theirs == len(names) else ""
-        if not tail:
-            place = Location("at", sorted_span_name(names))
-        return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
+        stem = names[0].rstrip("0123456789")
+        ours, theirs = (
+            sum(module.removeprefix(stem).isdigit() for module in places.parameters)
+            for places in (self.own, self.other)
+        )
+        place = Location("in", series.pop()[1] or "the model")
+        if ours - theirs != len(names):
+            place, ours = Location("at", sorted_span_name(names)), 0
+        return self._more(len(names), "block", place, ours, "blocks") if theirs else None
 
-    def _steps(self) -> Sentence | None:
+    def _more_steps(self) -> Sentence | None:
         """More calls of a cell, whose weights both graphs have."""
         side = self.side
         shared = [node for node in self.entries if side.nodes[node].kind == "leaf"]
@@ -170,115 +155,91 @@ class UnmatchedNodes:
         extra = len(self.members.intersection(users))
         if extra == len(users) or len(users) < FEWEST_CALLS or len(self.steps) < 2:
             return None
-        what = "a step" if extra == 1 else f"{extra:,} steps"
-        tail = f": {self._sizes(len(users), len(users) - extra)} steps"
         place = self.own.of(shared if self.own.module(shared[0]) else self.steps[:1])
-        return self._sentence(f"{what} {self.verb}", place._replace(call=None), tail, alone=True)
+        return self._more(extra, "step", place._replace(call=None), len(users), "steps")
 
     def _repeats(self) -> Sentence | None:
         """More of what comes just before or after, where no names say what a block is."""
         side = self.side
-        if len(self.steps) < 3 or side.has_calls or (self.leaves and self.own.parameters):
+        if len(self.steps) < 3 or side.calls or (self.leaves and self.own.parameters):
             return None
-        for run in self.own.runs:
-            steps = set(filter(side.is_step, run.ops()))
-            total = len(run.instances)
+        for total, steps in self.own.runs:
             extra, rest = divmod(len(self.steps) * total, len(steps) or 1)
             if rest or not 0 < extra < total or steps.isdisjoint(self.steps):
                 continue
             weighted = sum(op in side.weights for op in self.steps) // extra
             if self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER:
                 return None
-            what = "a block" if extra == 1 else f"{extra:,} blocks"
-            tail = f": {self._sizes(total, total - extra)} such blocks in a row"
             place = self._place()._replace(call=None)
-            return self._sentence(f"{what} {self.verb}", place, tail, alone=True)
+            return self._more(extra, "block", place, total, "such blocks in a row")
         return None
 
-    def _parallel(self) -> Sentence | None:
+    def _parallel_branches(self) -> Sentence | None:
         """More layers from a shared value to a concatenation, which takes any number of inputs."""
-        side, users = self.side, self.region.rewired
-        if not (self.leaves and self._is_cut and any(map(side.is_op, self.entries))):
+        side, other = self.side, self.other.side
+        is_branch = self._is_cut and self._ends_in_concat and any(map(side.is_op, self.entries))
+        if not (is_branch and self.leaves) or any(map(self.status_in_other, self.leaves)):
             return None
-        if not all(ops.is_concat(side.nodes[node].op or "") for node, _ in users):
-            return None
-        if any(side.nodes[leaf].name in self.other.side.unconnected for leaf in self.leaves):
-            return None
-        join, partner = users[0]
-        ours, theirs = len(side.inputs[join]), len(self.other.side.inputs[partner])
-        what = "a parallel branch" if ours - theirs == 1 else f"{ours - theirs:,} parallel branches"
-        place = Location("before", self.own.title(join))
-        what += f" {self.verb}" + " or detached" * (not (self.added or self.other.side.is_export))
-        return self._sentence(what, place, f": {self._sizes(ours, theirs)} branches")
+        join, partner = next(iter(self.users.items()))
+        ours, place = len(side.inputs[join]), Location("before", self.own.title(join))
+        found = self._more(
+            ours - len(other.inputs[partner]), "parallel branch", place, ours, "branches"
+        )
+        is_known = self.added or other.is_export
+        return found if is_known else found._replace(what=f"{found.what} or detached")
 
     def _cut(self) -> Sentence | None:
-        side = self.side
-        if side.has_flow or not self._is_cut or not side.is_computation or self._left_the_model():
+        """In a graph of autograd's ops, all that is before a `detach` is missing."""
+        own, side, users = self.own, self.side, list(self.users)
+        if side.has_flow or not self._is_cut or not side.is_computation:
             return None
-        users = [node for node, _ in self.region.rewired]
-        if not self.leaves and all(ops.is_concat(side.nodes[node].op or "") for node in users):
-            return None
-        modules = [self.own.module(node) or "" for node in users]
-        name = common_module(modules) if len(users) > 1 else ""
-        place = Location("before", name or self.own.title(users[0]))
-        if len(self.entries) == 1 and any(self.entries[0] in side.inputs[node] for node in users):
-            place = Location("at", self.own.title(self.entries[0]))
         parameters = [leaf for leaf in self.leaves if side.nodes[leaf].is_parameter]
-        tensors, ending = counted(len(parameters), "parameter tensor"), "s" * (len(parameters) == 1)
-        if self.added:
-            what, tail = "the graph is no longer cut", f"; {tensors} now get{ending} a gradient"
-        else:
-            what, tail = "the graph is cut", f"; {tensors} get{ending} no gradient"
-        if not parameters:
-            tail = ""
-        ops_text = counted(self.op_count, "op") if self.op_count else "no op"
-        tail += f" ({ops_text} {'added' if self.added else 'removed'})"
-        kind: Kind = "reconnected" if self.added else "cut"
-        return self._sentence(what, place, tail)._replace(kind=kind, size=0)
-
-    def _left_the_model(self) -> bool:
-        """An export lists every parameter, so one that it does not list is gone."""
-        other = self.other.side
-        names = [self.side.nodes[x].name for x in self.leaves if self.side.nodes[x].is_parameter]
-        return (
-            other.is_export
-            and bool(names)
-            and all(names)
-            and other.unconnected.keys().isdisjoint(names)
-        )
-
-    def _branch(self) -> Sentence | None:
-        """A second path to a join, where the other graph has only the first."""
-        side = self.side
-        join = self.steps[-1] if self.steps else -1
-        if join < 0 or self.own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
+        is_named = parameters and all(side.nodes[leaf].name for leaf in parameters)
+        # An export lists every parameter, so one that it does not list has left the model.
+        if (
+            self.other.side.is_export
+            and is_named
+            and not any(map(self.status_in_other, parameters))
+        ):
             return None
-        if [self.op_nodes] == [*self.own.whole_modules(self.op_nodes).values()] and self.leaves:
-            return None  # Its class says more.
-        theirs = {x for _, partner in self.region.rewired for x in self.other.side.inputs[partner]}
+        if not self.leaves and self._ends_in_concat:
+            return None
+        name = common_module(own.module(node) or "" for node in users) if len(users) > 1 else ""
+        place = Location("before", name or own.title(users[0]))
+        if len(self.entries) == 1 and any(self.entries[0] in side.inputs[node] for node in users):
+            place = Location("at", own.title(self.entries[0]))
+        tail = gradient_clause(len(parameters), is_lost=not self.added)
+        tail += f" ({counted(self.op_count, 'op') if self.op_count else 'no op'} {own.verb})"
+        if self.added:
+            return Sentence("reconnected", "the graph is no longer cut", place, tail)
+        return Sentence("cut", "the graph is cut", place, tail)
+
+    def _side_branch(self) -> Sentence | None:
+        """A second path to a sum or a concatenation, where the other graph has only the first."""
+        own, side, join = self.own, self.side, self.steps[-1] if self.steps else -1
+        if join < 0 or own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
+            return None
+        members = list(filter(side.is_op, self.nodes))
+        if self.leaves and [members] == [*own.whole_modules(members).values()]:
+            return None  # It is a whole module, whose class says more.
+        theirs = {x for partner in self.users.values() for x in self.other.side.inputs[partner]}
         trunk = [source for source in side.inputs[join] if self.partners[source] in theirs]
-        fork, between = _branches(side, join)
+        fork, between = _fork(side, join)
         if len(trunk) != 1 or fork < 0:
             return None
         if trunk == [fork]:
-            return self._sentence(f"residual branch {self.verb}", self._place())
-        bypassed = [node for node in between if node not in self.members]
-        is_skip = sum(
-            node in side.weights for node in self.steps
-        ) <= _MOST_WEIGHTED_OPS_OF_A_LAYER and not any(
-            self.own.label(node) == "Linear" for node in self.steps[1:]
-        )
-        if is_skip and bypassed:
-            place = self.own.of([join])
-            if place.preposition != "in" and len(set(map(self.own.module, bypassed)) - {None}) == 1:
-                place = self.own.of(bypassed)._replace(layer="")
-            return self._sentence(f"skip connection {self.verb}", place)
-        tail = f": {self.own.listing(self.steps[:-1])}"
-        return self._sentence(f"side branch {self.verb}", self.own.of([join]), tail)
+            return self._sentence("residual branch", self._place())
+        place, bypassed = own.of([join]), [node for node in between if node not in self.members]
+        is_small = sum(op in side.weights for op in self.steps) <= _MOST_WEIGHTED_OPS_OF_A_LAYER
+        if not (bypassed and is_small) or "Linear" in map(own.label, self.steps[1:]):
+            return self._sentence("side branch", place, f": {own.listing(self.steps[:-1])}")
+        if place.preposition != "in" and len(set(map(own.module, bypassed)) - {None}) == 1:
+            place = own.of(bypassed)._replace(layer="")
+        return self._sentence("skip connection", place)
 
 
-def _branches(side: Side, join: int) -> tuple[int, list[int]]:
-    """The nearest node that both inputs of `join` come from, and the ops after it. Or -1."""
+def _fork(side: Side, join: int) -> tuple[int, list[int]]:
+    """The nearest node that both inputs of `join` come from, or -1; and the ops after that node."""
     reached = {source: source for source in side.inputs[join]}
     heap = sorted(-source for source in reached)
     forks: set[int] = set()
@@ -295,9 +256,3 @@ def _branches(side: Side, join: int) -> tuple[int, list[int]]:
             elif reached[source] != reached[node]:
                 forks.add(source)
     return -1, []
-
-
-def _siblings(places: Places, name: str) -> int:
-    """How many modules are named as this one but for their last number."""
-    stem = name.rstrip("0123456789")
-    return sum(module.removeprefix(stem).isdigit() for module in places.parameters)

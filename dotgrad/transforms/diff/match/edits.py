@@ -1,50 +1,40 @@
-"""What a matching implies: every node and edge that differs, and which of them belong together."""
+"""What a matching implies: every node and edge that differs, and which of them belong together.
+
+Here and in `describe`, `a` is a node of the first graph and `b` a node of the second.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
+from dotgrad.layers.sameness import Change
 from dotgrad.model import ops
 from dotgrad.model.diff import Pair
-from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.model.names import without_indices
 from dotgrad.structure.disjoint_sets import DisjointSets
-from dotgrad.transforms.diff.match.facts import attribute_changes, renamed_among, shapes_differ
 from dotgrad.transforms.diff.match.proposals import Matching
 from dotgrad.transforms.diff.match.repair import disagreements
-from dotgrad.transforms.diff.names import changed_part
-from dotgrad.transforms.diff.normalise import same_computation
+from dotgrad.transforms.diff.match.settings import reported_changes, shapes_differ
+from dotgrad.transforms.diff.names import renamed_among
+from dotgrad.transforms.diff.places import Places
 from dotgrad.transforms.diff.side import Side
-
-# What one more sentence costs, in edited nodes, when matchings compete.
-_SENTENCE_COST = 8
-# An edge, a shape, a name or an attribute that differs is less than a whole node.
-_DETAIL_COST = 1 / 3
-# More kinds of new size or name than this are reported in one sentence.
-MOST_KINDS = 3
+from dotgrad.transforms.diff.spellings import same_computation
 
 
-@dataclass
-class EditRegion:
-    """Edits that touch each other."""
+class Region(NamedTuple):
+    """Structural edits that touch each other."""
 
-    removed: list[int] = field(default_factory=list)
-    added: list[int] = field(default_factory=list)
-    replaced: list[Pair] = field(default_factory=list)
-    rewired: list[Pair] = field(default_factory=list)
-
-    def mirrored(self) -> EditRegion:
-        replaced, rewired = ([(b, a) for a, b in pairs] for pairs in (self.replaced, self.rewired))
-        return EditRegion(self.added, self.removed, replaced, rewired)
+    removed: list[int]
+    added: list[int]
+    replaced: list[Pair]
+    rewired: list[Pair]
 
 
 class Stop(NamedTuple):
-    """An edge that stops a gradient.
+    """An edge that stops a gradient in only one graph.
 
     Attributes:
         pair: The op that takes it, in both graphs.
@@ -60,11 +50,13 @@ class Stop(NamedTuple):
 
 
 class Edits:
-    """
+    """The edits that turn the first graph into the second.
+
     Attributes:
+        old: Says where the nodes of `first` are. `new` does so for `second`.
         rewired: Pairs that take other inputs, or the same in an order that matters.
-        altered: Pairs of one op that differ in an attribute or in dtype.
-        respelled: Pairs that compute the same in different words.
+        altered: Pairs of one op that differ in a setting or in dtype, with those changes.
+        respelled: Pairs that compute the same, but are written differently.
         restated: Pairs of parameters with another `status`, such as frozen.
     """
 
@@ -72,25 +64,31 @@ class Edits:
         self, first: Side, second: Side, matching: Matching, ignore: Collection[str]
     ) -> None:
         self.first, self.second, self.matching, self.ignore = first, second, matching, ignore
+        self.old, self.new = Places(first), Places(second)
         self.forward, self.backward = matching.forward, matching.backward
         self.removed = _unmatched(first, self.forward)
         self.added = _unmatched(second, self.backward)
         self.replaced: list[Pair] = []
         self.rewired: list[Pair] = []
         self.reshaped: list[Pair] = []
-        self.altered: list[Pair] = []
+        self.altered: dict[Pair, list[Change]] = {}
         self.respelled: list[Pair] = []
         self.restated: list[Pair] = []
         self._compare_nodes()
         self._compare_wiring()
-        self._compare_spellings()
+        for a, b in self._pairs(first.absorbed, second.absorbed):
+            if a not in first.explained and first.spelling(a) != second.spelling(b):
+                self.respelled.append((a, b))
+        self.respelled = sorted(set(self.respelled).difference(self.replaced))
         # An output that is another value has another name for that reason.
-        explained = {a for a, _ in self.rewired if first.nodes[a].kind == "output"}
-        tensors = [(a, self.forward[a]) for a in first.tensors if self.forward[a] >= 0]
-        tensors = [(a, b) for a, b in tensors if a not in explained]
-        self.renamed, self.renumbered = renamed_among(first, second, tensors)
-        if "names" in ignore:
-            self.renamed, self.renumbered = [], []
+        outputs = {a for a, _ in self.rewired if first.nodes[a].kind == "output"}
+        tensors = set(first.tensors) - outputs if "names" not in ignore else ()
+        self.renamed, self.renumbered = renamed_among(first, second, self._pairs(tensors))
+
+    def _pairs(self, ours: Iterable[int], theirs: Iterable[int] = ()) -> list[Pair]:
+        """The matched pairs that have any of these nodes."""
+        nodes = {*ours, *map(self.backward.__getitem__, theirs)}
+        return [(a, self.forward[a]) for a in nodes if a >= 0 and self.forward[a] >= 0]
 
     def _compare_nodes(self) -> None:
         first, second, others = self.first, self.second, self.second.nodes
@@ -106,62 +104,46 @@ class Edits:
                 self.respelled.append((a, b))
             if ours.status != theirs.status and {ours.status, theirs.status} != {None, "hidden"}:
                 self.restated.append((a, b))
-            if attribute_changes(first, a, second, b, self.ignore):
-                self.altered.append((a, b))
+            if changes := reported_changes(first, a, second, b, self.ignore):
+                self.altered[a, b] = changes
 
     def _compare_wiring(self) -> None:
-        first, second, forward = self.first, self.second, self.forward
-        unknown = {*(first.graph.facts.unordered or ())}
-        unknown.update(self.backward[b] for b in second.graph.facts.unordered or ())
-        for a, b in disagreements(first, second, forward):
-            if a in unknown and not any(self.exchanged(a, b)):
-                continue
-            free = first.is_unordered(a) and second.is_unordered(b)
-            if not free or any(self.exchanged(a, b)):
-                self.rewired.append((a, b))
-            elif first.is_computation:
-                self.respelled.append((a, b))
-        detailed = {a for a, _ in first.details} | first.graph.scopes.keys()
-        detailed |= {self.backward[b] for b, _ in second.details}
-        detailed |= {self.backward[b] for b in second.graph.scopes}
-        detailed -= {-1, *[a for a, _ in self.rewired]}
-        pairs = [(a, forward[a]) for a in detailed if forward[a] >= 0]
-        self.rewired += [
-            pair for pair in pairs if self.port_change(*pair) or self.left_scope(*pair)
-        ]
-        self.rewired.sort()
-
-    def _compare_spellings(self) -> None:
         first, second = self.first, self.second
-        hosts = {*first.absorbed, *[self.backward[b] for b in second.absorbed]} - {-1}
-        hosts -= first.explained
-        pairs = [(a, self.forward[a]) for a in hosts if self.forward[a] >= 0]
-        found = [(a, b) for a, b in pairs if first.spelling(a) != second.spelling(b)]
-        self.respelled = sorted({*self.respelled, *found}.difference(self.replaced))
+        unknown = {*self._pairs(*[side.graph.facts.unordered or () for side in (first, second)])}
+        rewired = set()
+        for a, b in disagreements(first, second, self.forward):
+            is_free = (a, b) in unknown or (first.is_unordered(a) and second.is_unordered(b))
+            if not is_free or any(self.exchanged(a, b)):
+                rewired.add((a, b))
+            elif first.is_computation and (a, b) not in unknown:
+                self.respelled.append((a, b))
+        detailed = ([*[x for x, _ in side.details], *side.graph.scopes] for side in (first, second))
+        rest = [pair for pair in self._pairs(*detailed) if pair not in rewired]
+        rewired.update(pair for pair in rest if self.edge_change(*pair) or self.left_scope(*pair))
+        self.rewired = sorted(rewired)
 
     def exchanged(self, a: int, b: int) -> tuple[list[int], list[int]]:
         """The inputs that `a` has and `b` lacks, and those that only `b` has."""
-        wanted = Counter(self.second.inputs[b])
-        lost = []
+        counts, lost = Counter(self.second.inputs[b]), []
         for source in self.first.inputs[a]:
-            if wanted[self.forward[source]] > 0:
-                wanted[self.forward[source]] -= 1
+            if counts[self.forward[source]] > 0:
+                counts[self.forward[source]] -= 1
             else:
                 lost.append(source)
-        return lost, list(wanted.elements())
+        return lost, list(counts.elements())
 
-    def port_change(self, a: int, b: int) -> tuple[str, object, object] | None:
+    def edge_change(self, a: int, b: int) -> tuple[str, object, object] | None:
         """How the same inputs are taken differently: what differs, and its two values."""
         first, second = self.first, self.second
         if a in first.contracted or b in second.contracted or not first.graph.directed:
             return None
-        ours = _ports(first, a, [self.forward[source] for source in first.inputs[a]])
-        theirs = _ports(second, b, second.inputs[b])
-        free = first.is_unordered(a)
-        if free:
+        ours = _edges(first, a, [self.forward[source] for source in first.inputs[a]])
+        theirs = _edges(second, b, second.inputs[b])
+        if is_free := first.is_unordered(a):
             ours, theirs = sorted(ours), sorted(theirs)
         is_respelled = a in first.absorbed or b in second.absorbed
-        has_slots = first.is_export and second.is_export and not (free or is_respelled)
+        has_slots = first.is_export and second.is_export and not (is_free or is_respelled)
+        has_slots &= ops.stem(first.nodes[a].op or "") == ops.stem(second.nodes[b].op or "")
         has_results = first.records_results and second.records_results
         for old, new in zip(ours, theirs, strict=False):
             if old.source != new.source:
@@ -170,29 +152,9 @@ class Edits:
                 return "result", old.result, new.result
             if old.label and new.label and old.label != new.label:
                 return "label", old.label, new.label
-            if old.slot != new.slot and has_slots and _same_stem(first, a, second, b):
+            if old.slot != new.slot and has_slots:
                 return "slot", old.slot, new.slot
         return None
-
-    @cached_property
-    def stops(self) -> list[Stop]:
-        """The matched edges along which a gradient comes back in only one of the graphs."""
-        first, second, found = self.first, self.second, []
-        for side, other, partners in (
-            (first, second, self.forward),
-            (second, first, self.backward),
-        ):
-            for port, detail in side.details.items():
-                source, target = side.source(port), port[0]
-                twin, user = partners[source], partners[target]
-                if not detail.forward or min(twin, user) < 0 or side.nodes[target].is_discrete:
-                    continue
-                if not (side.needs_gradient(source) and other.needs_gradient(twin)):
-                    continue
-                if _flows(other, twin, user) > _flows(side, source, target):
-                    pair = (target, user) if side is first else (user, target)
-                    found.append(Stop(pair, source, side is second, detail.label))
-        return sorted(found, key=lambda stop: stop[:3])
 
     def left_scope(self, a: int, b: int) -> bool:
         """Whether the node now lies in another nested block."""
@@ -201,101 +163,64 @@ class Edits:
             return ours != theirs and bool(self.first.graph.scopes and self.second.graph.scopes)
         return (self.forward[ours.owner], ours.branch) != theirs
 
+    @cached_property
+    def stops(self) -> list[Stop]:
+        found, sides = [], (self.first, self.second)
+        for side, other, partners in ((*sides, self.forward), (*sides[::-1], self.backward)):
+            for port, detail in side.details.items():
+                source, target = side.source(port), port[0]
+                twin, user = partners[source], partners[target]
+                if not detail.forward or min(twin, user) < 0 or side.nodes[target].is_discrete:
+                    continue
+                has_gradient = side.needs_gradient(source) and other.needs_gradient(twin)
+                if has_gradient and _flows(other, twin, user) > _flows(side, source, target):
+                    pair = (user, target) if side.is_second else (target, user)
+                    found.append(Stop(pair, source, side.is_second, detail.label))
+        return sorted(found, key=lambda stop: stop[:3])
+
     @property
     def outputs_reordered(self) -> bool:
-        matches = [self.forward[a] for a in self.first.graph.outputs if self.forward[a] >= 0]
-        shared = set(matches).intersection(self.second.graph.outputs)
-        ours = [b for b in matches if b in shared]
-        return ours != [b for b in self.second.graph.outputs if b in shared]
-
-    @cached_property
-    def size(self) -> float:
-        """The cost of these edits, counted in edited nodes. The search keeps the cheapest."""
-        old, new = self.first.nodes, self.second.nodes
-        resizes = {(old[a].shape, new[b].shape) for a, b in self.reshaped}
-        relabelled = self.renamed + [
-            (a, b)
-            for a, b in self.renumbered
-            if without_indices(old[a].name) != without_indices(new[b].name)
-        ]
-        kinds = {
-            (bool(region.removed and region.added), *self._signature(region))
-            for region in self.regions
-        }
-        sentences = sum(2 if kind[0] else 1 for kind in kinds)
-        renames = {changed_part(old[a].name or "", new[b].name or "") for a, b in relabelled}
-        sentences += (
-            min(len(resizes), MOST_KINDS) + min(len(renames), MOST_KINDS) + bool(self.altered)
+        ours, theirs = (
+            [self.forward[a] for a in self.first.graph.outputs],
+            self.second.graph.outputs,
         )
-        nodes = len(self.removed) + len(self.added) + len(self.replaced)
-        exchanges = [self.exchanged(a, b) for a, b in self.rewired]
-        values = [{x for exchange in exchanges for x in exchange[side]} for side in (0, 1)]
-        lesser = sum(map(len, (*values, self.reshaped, relabelled, self.altered)))
-        # Among identical layers, prefer as the new one that which renumbers the fewest others.
-        renumbering = len(self.renumbered) / (self._leaf_count or 1)
-        # The same edit in one more place is a detail too, or one tangle would beat six clear moves.
-        rest = (len(self.regions) + lesser) * _DETAIL_COST + renumbering
-        return _SENTENCE_COST * sentences + nodes + rest
+        shared = set(ours).intersection(theirs)
+        return [b for b in ours if b in shared] != [b for b in theirs if b in shared]
 
-    @property
-    def _leaf_count(self) -> int:
-        return min(side.tokens.count("<leaf>") for side in (self.first, self.second))
-
-    def _signature(self, region: EditRegion) -> list[frozenset[str]]:
-        """Equal for regions that one sentence can describe."""
-        old = [*region.removed, *[a for a, _ in region.replaced]]
-        new = [*region.added, *[b for _, b in region.replaced]]
-        if not old and not new:
-            new = [b for _, b in region.rewired]
-        sides = (self.first, old), (self.second, new)
-        return [frozenset(map(side.tokens.__getitem__, nodes)) for side, nodes in sides]
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.regions or self.reshaped or self.renamed or self.altered)
-
-    @property
-    def is_shortest(self) -> bool:
-        """Whether no other matching needs to be tried: nothing differs, or just one op does."""
-        nodes = len(self.removed) + len(self.added) + len(self.replaced)
-        is_one_op = nodes <= 1 and len(self.regions) == 1 and self.size < _SENTENCE_COST + 3
-        return self.is_empty or is_one_op
-
-    @property
-    def is_pure_growth(self) -> bool:
-        """Whether one graph holds every node of the other, with its name and its shape."""
-        is_named = bool(self.first.names and self.second.names)
-        differing = self.replaced or self.reshaped or self.renamed or self.renumbered
-        return bool(self.added) != bool(self.removed) and not differing and is_named
+    def nodes_of(self, region: Region) -> tuple[list[int], list[int]]:
+        """All that the region touches in the first graph, and in the second."""
+        pairs = region.replaced + region.rewired
+        before = self.first.with_parts(region.removed) + [a for a, _ in pairs]
+        return before, self.second.with_parts(region.added) + [b for _, b in pairs]
 
     @cached_property
-    def regions(self) -> list[EditRegion]:
+    def regions(self) -> list[Region]:
         """The structural edits in connected groups, from the input to the output."""
-        groups = DisjointSets()
-        key = self._key
-        edited = {*self.added, *map(key, self.removed), *[b for _, b in self.replaced]}
+        groups, key = DisjointSets(), self._key
+        new = [*self.added, *[b for _, b in self.replaced]]
+        edited, rewired = {*new, *map(key, self.removed)}, {b for _, b in self.rewired}
         for a in self.removed:
             groups.join(~a, edited.intersection(map(key, self.first.inputs[a])))
-        for b in (*self.added, *[b for _, b in self.replaced]):
+        for b in new:
             groups.join(b, edited.intersection(self.second.inputs[b]))
-        rewired = {b for _, b in self.rewired}
-        cut: set[int] = set()
+        is_directed, cut = self.first.graph.directed, set[int]()
         for a, b in self.rewired:
             lost, gained = self.exchanged(a, b)
             sources = [*map(key, lost), *gained]
-            if not sources:
-                groups.join(b, [("ports", x) for x in self._multiple_results(a, b)])
-            groups.join(b, edited.intersection(sources))
-            # Ops that lose or gain the same value belong to one edit.
+            # Ops that lose or gain the same value, or take other results of one op, are one edit.
             groups.join(b, [("value", source) for source in sources])
+            if not sources and (self.edge_change(a, b) or [""])[0] == "result":
+                groups.join(b, [("results", source) for source in self.second.inputs[b]])
             if not (lost and gained):
                 groups.join(b, self._cut_off_with(lost, gained, cut))
-            both_ends = not self.first.graph.directed
-            groups.join(b, [x for x in rewired & {*sources} if both_ends or self._has_moved(x)])
+            groups.join(b, edited.intersection(sources))
+            groups.join(b, [x for x in rewired & {*sources} if not is_directed or self._moved(x)])
 
-        regions: dict[object, EditRegion] = {}
-        for b in sorted({*self.added, *rewired, *edited}, key=self._depth):
-            regions.setdefault(groups.find(b), EditRegion())
+        def depth(key: int) -> float:
+            return key / len(self.backward) if key >= 0 else 1 + ~key / len(self.forward)
+
+        roots = dict.fromkeys(map(groups.find, sorted(edited | rewired, key=depth)))
+        regions = {root: Region([], [], [], []) for root in roots}
         for a in self.removed:
             regions[groups.find(~a)].removed.append(a)
         for b in self.added:
@@ -306,35 +231,25 @@ class Edits:
             regions[groups.find(pair[1])].rewired.append(pair)
         return list(regions.values())
 
-    def _cut_off_with(self, lost: list[int], gained: list[int], seen: set[int]) -> list[int]:
-        """A detached value loses its edges to matched ops, and the ops that had no other input."""
-        found = []
-        sides = (self.first, self.forward, lost), (self.second, self.backward, gained)
-        for side, partners, values in sides:
-            key = self._key if side is self.first else int
-            for value in values:
-                if partners[value] >= 0 and side.is_op(value) and key(value) not in seen:
-                    seen.add(key(value))
-                    found += [key(x) for x in side.consumers[value] if partners[x] < 0]
-        return found
-
     def _key(self, a: int) -> int:
         """One key for both graphs: the node's match in the second, or `~a` if it has none."""
         return ~a if self.forward[a] < 0 else self.forward[a]
 
-    def _depth(self, key: int) -> float:
-        return key / len(self.backward) if key >= 0 else 1 + ~key / len(self.forward)
+    def _cut_off_with(self, lost: list[int], gained: list[int], seen: set[int]) -> list[int]:
+        """A detached value loses its edges to matched ops, and the ops that had no other input."""
+        side, partners = (self.first, self.forward) if lost else (self.second, self.backward)
+        key, found = self._key if lost else int, []
+        for value in lost or gained:
+            if partners[value] >= 0 and side.is_op(value) and key(value) not in seen:
+                seen.add(key(value))
+                found += [key(x) for x in side.consumers[value] if partners[x] < 0]
+        return found
 
-    def _multiple_results(self, a: int, b: int) -> list[int]:
-        change = self.port_change(a, b)
-        return list(self.second.inputs[b]) if change and change[0] == "result" else []
-
-    def _has_moved(self, b: int) -> bool:
+    def _moved(self, b: int) -> bool:
         """Whether a rewired node gave up one matched input for another."""
         lost, gained = self.exchanged(self.backward[b], b)
-        return any(self.forward[a] >= 0 for a in lost) and any(
-            self.backward[b] >= 0 for b in gained
-        )
+        has_lost = any(self.forward[x] >= 0 for x in lost)
+        return has_lost and any(self.backward[x] >= 0 for x in gained)
 
 
 def _unmatched(side: Side, partners: list[int]) -> list[int]:
@@ -346,22 +261,17 @@ def _flows(side: Side, source: int, target: int) -> int:
     return sum(side.source(x) == source and not side.detail(x).forward for x in side.ports(target))
 
 
-def _same_stem(first: Side, a: int, second: Side, b: int) -> bool:
-    return ops.stem(first.nodes[a].op or "") == ops.stem(second.nodes[b].op or "")
-
-
-class _Input(NamedTuple):
+class _Edge(NamedTuple):
     source: int
     result: int
     label: str
     slot: int
 
 
-def _ports(side: Side, node: int, sources: Iterable[int]) -> list[_Input]:
-    ports = []
-    for position, source in enumerate(sources):
-        detail = side.details.get((node, position), PLAIN_EDGE)
-        slot = position if detail.slot is None else detail.slot
-        label = "" if detail.forward else detail.label or ""
-        ports.append(_Input(source, detail.result, label, slot))
-    return ports
+def _edges(side: Side, node: int, sources: Iterable[int]) -> list[_Edge]:
+    edges = []
+    for at, source in enumerate(sources):
+        slot, _, label, result, is_forward = side.detail((node, at))
+        label = "" if is_forward else label or ""
+        edges.append(_Edge(source, result, label, at if slot is None else slot))
+    return edges

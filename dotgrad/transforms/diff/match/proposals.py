@@ -1,14 +1,16 @@
 """Proposes which node of one graph is which node of the other.
 
 No single clue is safe. Names mislead once an insertion renumbers the layers behind it, shapes
-once a model is widened, and bare ops cannot tell two stages of a network apart. So each clue
-gives its own proposal, and the caller keeps the one that explains the most with the least.
+once a model is widened, and ops alone cannot tell two stages of a network apart. So each clue
+gives its own proposal, and the caller keeps the one that needs the fewest edits.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from dotgrad.model import ops
@@ -18,16 +20,21 @@ from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, 
 from dotgrad.transforms.diff.match.repair import Repair
 from dotgrad.transforms.diff.side import Side
 
+# A clue is what the weights of two ops must share for the ops to be aligned first.
 Clue = Callable[[Node], Hashable]
+_NAME: Clue = attrgetter("name")
+_SHAPE: Clue = attrgetter("shape")
+_ROLE: Clue = lambda leaf: (without_indices(leaf.name), leaf.shape)  # noqa: E731
 
-# Ties between places where an inserted block may begin. Each is less than the cost of one value
+# These break ties between places where an inserted block may begin. Each costs less than one value
 # that crosses the boundary. A norm or an activation belongs with the op before it.
 _SPLITS_A_LAYER = 0.1
 _BETWEEN_MODULES = 0.5
 
 
 class Matching(NamedTuple):
-    """
+    """Which node is which.
+
     Attributes:
         forward: For each node of the first side, its match, or `UNPAIRED`.
         minimal: False if a search ran out of its budget.
@@ -48,21 +55,9 @@ def quick_proposal(first: Side, second: Side) -> Matching:
 
 def proposals(first: Side, second: Side, *, with_clues: bool) -> Iterator[Matching]:
     """Matchings that keep blocks whole, those from the better clues first."""
-    clues: list[Clue] = [_name, _role, _shape] if first.names and second.names else [_shape]
+    clues = [_NAME, _ROLE, _SHAPE] if first.names and second.names else [_SHAPE]
     for clue in [*clues * with_clues, None]:
         yield _aligned(first, first.line, second, second.line, clue)
-
-
-def _shape(leaf: Node) -> Hashable:
-    return leaf.shape
-
-
-def _role(leaf: Node) -> Hashable:
-    return without_indices(leaf.name), leaf.shape
-
-
-def _name(leaf: Node) -> Hashable:
-    return leaf.name
 
 
 def _aligned(
@@ -85,7 +80,7 @@ def _aligned(
     line = [*line, UNPAIRED]
     for op, partner in zip(other_line, other_partners, strict=True):
         backward[op] = line[partner]
-    repair = Repair(first, second, backward, trusts_names=clue is _name)
+    repair = Repair(first, second, backward, trusts_names=clue is _NAME)
     return Matching(repair.forward, repair.backward, repair.run() and exact)
 
 
@@ -122,14 +117,12 @@ def _anchored(
 
 
 class _Boundaries:
-    """Rates a stretch of the line as a block: few values cross its ends, and it ends naturally."""
+    """Rates a stretch of the line as a block: few values cross its ends, and no layer is split."""
 
     def __init__(self, side: Side, line: list[int]) -> None:
         self.side, self.line = side, line
-        self.crossing: list[int] = []
 
     def cost(self, start: int, end: int) -> float:
-        self.crossing = self.crossing or self._crossing()
         return self._cut(start) + self._cut(end)
 
     def _cut(self, at: int) -> float:
@@ -139,16 +132,17 @@ class _Boundaries:
         category = ops.category(following.op or "")
         belongs_to_last = category == "activation" or (category == "norm" and at > 1)
         apart = _module_boundary(last.module, following.module)
-        return self.crossing[at] + _SPLITS_A_LAYER * belongs_to_last - apart
+        return self._crossing[at] + _SPLITS_A_LAYER * belongs_to_last - apart
 
+    @cached_property
     def _crossing(self) -> list[int]:
+        """For each position, how many values are made before it and used from it on."""
         position = {op: at for at, op in enumerate(self.line)}
         steps = [0] * (len(self.line) + 1)
         for at, op in enumerate(self.line):
-            last_use = max([position.get(user, at) for user in self.side.consumers[op]], default=at)
-            if last_use > at:
-                steps[at + 1] += 1
-                steps[last_use + 1] -= 1
+            last_use = max([at, *[position.get(user, at) for user in self.side.consumers[op]]])
+            steps[at + 1] += 1
+            steps[last_use + 1] -= 1
         return list(accumulate(steps))
 
 

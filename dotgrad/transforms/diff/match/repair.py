@@ -1,7 +1,7 @@
 """Improves a matching along the edges, which an alignment of two sequences does not see.
 
 Insert a ReLU on one of two branches that both end in a ReLU, and the alignment may call the
-wrong one new, at the price of two rewired edges. Repair tries the pairs that the wiring suggests,
+wrong one new, and so need two rewired edges. `Repair` tries the pairs that the wiring suggests,
 follows each a little way, and keeps the part that raised the score (after Kernighan and Lin).
 """
 
@@ -12,10 +12,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from dotgrad.model import ops
-from dotgrad.model.graph import PLAIN_EDGE
+from dotgrad.model.diff import Pair
 from dotgrad.model.names import without_digits, without_indices
 from dotgrad.structure.alignment import UNPAIRED, inverted
-from dotgrad.transforms.diff.match.swaps import match_swapped_neighbours
 from dotgrad.transforms.diff.side import Side
 
 # Edges that one repair may look at.
@@ -27,11 +26,12 @@ _DEEPEST_LOSS = 10
 # Of a node with more neighbours than this, only some suggest pairs.
 _NEIGHBOURS = 12
 _EPSILON = 1e-9
+_INPUT = "value", "input"
 
 # A pair of the same op is worth 1, and so are the edges of one value. These add to that.
 _SAME_SHAPE = 0.5
-_SAME_NAME_BUT_FOR_NUMBERS = 0.5
-_SAME_NAME_BUT_FOR_INDICES = 0.25
+_SAME_NAME_EXCEPT_NUMBERS = 0.5
+_SAME_NAME_EXCEPT_INDICES = 0.25
 _SAME_ATTRIBUTES = 0.1
 # Where names are trusted, one outweighs the edges on both sides of its node.
 _SAME_NAME = 4
@@ -39,8 +39,6 @@ _SAME_NAME = 4
 _OTHER_OP = -0.01
 # The share of an edge's worth that is lost if it arrives as another argument.
 _OTHER_SLOT = 0.25
-
-Pair = tuple[int, int]
 
 
 def disagreements(first: Side, second: Side, forward: list[int]) -> list[Pair]:
@@ -53,8 +51,13 @@ def disagreements(first: Side, second: Side, forward: list[int]) -> list[Pair]:
     ]
 
 
-def _is_input(side: Side, node: int) -> bool:
-    return side.nodes[node].kind == "value" and side.nodes[node].role == "input"
+def _neighbours(side: Side, *nodes: int) -> list[int]:
+    rows = [each[node] for node in nodes if node >= 0 for each in (side.inputs, side.consumers)]
+    return [other for row in rows for other in row[:_NEIGHBOURS]]
+
+
+def _computed(side: Side, node: int) -> list[int]:
+    return [x for x in side.inputs[node][:_NEIGHBOURS] if side.nodes[x].kind != "leaf"]
 
 
 class Repair:
@@ -76,29 +79,22 @@ class Repair:
         mismatched = disagreements(self.first, self.second, self.forward)
         unsettled = deque(a for a, _ in mismatched)
         for a, b in mismatched:
-            unsettled += self._sources_of(a, b)
+            theirs = [self.backward[source] for source in self.second.inputs[b]]
+            unsettled += [*self.first.inputs[a], *[source for source in theirs if source >= 0]]
         for pair in self._same_named_tensors() if self.trusts_names else ():
             unsettled += self._try(pair)
         waiting = set(unsettled)
         while unsettled and self._work_left > 0:
             a = unsettled.popleft()
-            if a not in waiting:
-                continue
-            waiting.remove(a)
-            if self.forward[a] == UNPAIRED:
-                continue
-            for pair in list(self._suggested(a, self.forward[a], any_op=True)):
+            is_due = a in waiting and self.forward[a] >= 0
+            waiting.discard(a)
+            for pair in list(self._suggested(a, self.forward[a], any_op=True)) if is_due else ():
                 touched = self._try(pair)
                 unsettled += touched
                 waiting.update(touched)
         self._match_leftover_tensors()
-        match_swapped_neighbours(self.first, self.second, self.forward, self.backward)
+        self._match_swapped_neighbours()
         return self._work_left > 0
-
-    def _sources_of(self, a: int, b: int) -> list[int]:
-        """The inputs of both nodes, as nodes of the first side."""
-        theirs = [self.backward[source] for source in self.second.inputs[b]]
-        return [*self.first.inputs[a], *[source for source in theirs if source >= 0]]
 
     def _match_tensors(self) -> None:
         first, second, forward, backward = self.first, self.second, self.forward, self.backward
@@ -130,25 +126,21 @@ class Repair:
 
     def _same_named_tensors(self) -> list[Pair]:
         """Tensors of one name and shape that are not matched to each other."""
-        first, second = self.first, self.second
-        named = {second.nodes[b].name: b for b in second.tensors if second.present[b]}
-        named.pop(None, None)
-        pairs = [(a, named.get(first.nodes[a].name, -1)) for a in first.tensors if first.present[a]]
-        return [
-            (a, b)
-            for a, b in pairs
-            if b >= 0
-            and first.tokens[a] == second.tokens[b]
-            and self.forward[a] != b
-            and first.nodes[a].shape == second.nodes[b].shape
-        ]
+        ours, theirs = (
+            {side.nodes[x].name: x for x in side.tensors if side.present[x]}
+            for side in (self.first, self.second)
+        )
+        pairs = [(a, theirs[name]) for name, a in ours.items() if name and name in theirs]
+        old, new = self.first.nodes, self.second.nodes
+        return [(a, b) for a, b in pairs if self._is_new(a, b) and old[a].shape == new[b].shape]
 
     def _match_leftover_tensors(self) -> None:
         """Pair what is left by name; then inputs, outputs and tensors without edges, in order."""
 
         def leftovers(side: Side, partners: list[int]) -> list[int]:
-            left = [node for node in side.tensors if side.present[node] and partners[node] < 0]
-            return [node for node in left if not side.consumers[node] or _is_input(side, node)]
+            left = [x for x in side.tensors if side.present[x] and partners[x] < 0]
+            inputs = {x for x in left if (side.nodes[x].kind, side.nodes[x].role) == _INPUT}
+            return [node for node in left if node in inputs or not side.consumers[node]]
 
         for a, b in self._same_named_tensors():  # Such as the weight of a layer that moved far.
             if max(self.forward[a], self.backward[b]) < 0:
@@ -159,6 +151,21 @@ class Repair:
         for a in leftovers(self.first, self.forward):
             if others := waiting.get(self.first.tokens[a]):
                 self._set(a, others.popleft())
+
+    def _match_swapped_neighbours(self) -> None:
+        """Pair an op that changed places with its neighbour, which no edge would suggest."""
+        first, second, forward = self.first, self.second, self.forward
+        for a in first.ops:
+            if forward[a] >= 0 or len(first.inputs[a]) != 1 or not first.consumers[a]:
+                continue
+            source, user = forward[first.inputs[a][0]], forward[first.consumers[a][0]]
+            # The second graph must have closed the gap that the op left.
+            if min(source, user) < 0 or source not in second.inputs[user]:
+                continue
+            for b in (*second.inputs[source][:_NEIGHBOURS], *second.consumers[user][:_NEIGHBOURS]):
+                if self.backward[b] < 0 and self._is_new(a, b) and len(second.inputs[b]) == 1:
+                    self._set(a, b)
+                    break
 
     def _try(self, start: Pair) -> list[int]:
         """Pair `start` and what that suggests. Returns the nodes around what was kept."""
@@ -187,21 +194,11 @@ class Repair:
             self.forward[a] = self.backward[b] = UNPAIRED
             self._set(a, old_b)
             self._set(old_a, b)
-        return [node for step in undo[:kept] for node in self._around(*step)]
-
-    def _around(self, a: int, b: int, old_b: int, old_a: int) -> list[int]:
-        near = [a]
-        for node in (a, old_a):
-            if node >= 0:
-                near += self._neighbours(self.first, node)
-        for node in (b, old_b):
-            if node >= 0:
-                near += [self.backward[other] for other in self._neighbours(self.second, node)]
+        near = []
+        for a, b, old_b, old_a in undo[:kept]:
+            near += [a, *_neighbours(self.first, a, old_a)]
+            near += map(self.backward.__getitem__, _neighbours(self.second, b, old_b))
         return [node for node in near if node >= 0]
-
-    @staticmethod
-    def _neighbours(side: Side, node: int) -> list[int]:
-        return [*side.inputs[node][:_NEIGHBOURS], *side.consumers[node][:_NEIGHBOURS]]
 
     def _set(self, a: int, b: int) -> None:
         if a >= 0 and b >= 0:
@@ -251,22 +248,14 @@ class Repair:
         first, second = self.first, self.second
         if not (first.is_op(a) and second.is_op(b)):
             return False
-        category = ops.category(first.nodes[a].op or "")
-        if category not in ("other", "shape", "arithmetic") and category == ops.category(
-            second.nodes[b].op or ""
-        ):
+        categories = {ops.category(node.op or "") for node in (first.nodes[a], second.nodes[b])}
+        if len(categories) == 1 and categories.isdisjoint(("other", "shape", "arithmetic")):
             return True
+        sources = _computed(first, a), _computed(second, b)
         return all(
             not (ours or theirs) or not set(map(self.forward.__getitem__, ours)).isdisjoint(theirs)
-            for ours, theirs in (
-                (self._computed(first, a), self._computed(second, b)),
-                (first.consumers[a], second.consumers[b]),
-            )
+            for ours, theirs in (sources, (first.consumers[a], second.consumers[b]))
         )
-
-    @staticmethod
-    def _computed(side: Side, node: int) -> list[int]:
-        return [x for x in side.inputs[node][:_NEIGHBOURS] if side.nodes[x].kind != "leaf"]
 
     def _score(self, a: int, b: int) -> float:
         """What the pair is worth, with the edges that it preserves."""
@@ -291,9 +280,8 @@ class Repair:
         ours = self._slots_of(0, target)[source]
         in_place = ours == theirs or self.first.is_unordered(target)
         if self.first.details and self.second.details:
-            result = self.first.details.get((target, ours[0]), PLAIN_EDGE).result
-            other = self.second.details.get((other_target, theirs[0]), PLAIN_EDGE).result
-            in_place &= result == other
+            result = self.first.detail((target, ours[0])).result
+            in_place &= result == self.second.detail((other_target, theirs[0])).result
         fans = len(self.first.consumers[source]), len(self.second.consumers[other_source])
         share = 0.5 / fans[0] + 0.5 / fans[1]
         return min(len(ours), len(theirs)) * share - (0 if in_place else share * _OTHER_SLOT)
@@ -313,11 +301,9 @@ class Repair:
         ours, theirs = self.first.nodes[a], self.second.nodes[b]
         score = 1 + _SAME_SHAPE * (ours.shape == theirs.shape is not None)
         score += _SAME_ATTRIBUTES * (ours.attrs == theirs.attrs != ())
-        name, other = (
-            (ours.module, theirs.module) if ours.kind == "op" else (ours.name, theirs.name)
-        )
+        name, other = (ours.module, theirs.module) if ours.op else (ours.name, theirs.name)
         if name and other and without_digits(name) == without_digits(other):
-            score += _SAME_NAME_BUT_FOR_NUMBERS
-            score += _SAME_NAME_BUT_FOR_INDICES * (without_indices(name) == without_indices(other))
+            score += _SAME_NAME_EXCEPT_NUMBERS
+            score += _SAME_NAME_EXCEPT_INDICES * (without_indices(name) == without_indices(other))
             score += _SAME_NAME * (self.trusts_names and name == other)
         return score

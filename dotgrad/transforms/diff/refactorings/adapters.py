@@ -1,4 +1,4 @@
-"""LoRA adapters that one graph has on layers which the other has bare.
+"""Finds LoRA adapters that only one of the graphs has.
 
 q_proj(x)        q_proj.base_layer(x) + scale * lora_B(lora_A(x))
 """
@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from dotgrad.base.wording import listed
 from dotgrad.layers import Layer, Layers, layers_of
-from dotgrad.model.diff import Difference, Kind
+from dotgrad.model.diff import Difference
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import sorted_span_name
+from dotgrad.model.names import lineage, sorted_span_name
 from dotgrad.model.paths import reached
-from dotgrad.transforms.diff.describe.places import Places
-from dotgrad.transforms.diff.refactorings import Refactoring
+from dotgrad.transforms.diff.names import parameter_names, with_paths
+from dotgrad.transforms.diff.places import Places
 from dotgrad.transforms.diff.side import Side
-from dotgrad.transforms.diff.wrappers import parameter_names, with_paths
 
 _BLOCK = re.compile(r"(.*(?<![^.])[0-9]+)\.(.+)")
 
@@ -35,13 +34,14 @@ class Adapter(NamedTuple):
     base: int | None
 
 
-def find_adapters(graph: Graph, other: Graph) -> tuple[Graph, list[Adapter]]:
-    """Those that `other` lacks, and the graph with their bases named as they are in `other`."""
+def find(graph: Graph, other: Graph) -> tuple[Graph, list[Adapter]]:
+    """The graph with its adapted layers named as in `other`, and the adapters only it has."""
     names, theirs = parameter_names(graph), parameter_names(other)
-    if len(names - theirs) < 2:
-        return graph, []
-    layers, bare = layers_of(graph), {name.rpartition(".")[0] for name in theirs - names}
+    bare = {name.rpartition(".")[0] for name in theirs - names}
     bare |= {name.removesuffix(".weight") for name in theirs if name.endswith(".weight")}
+    if bare.isdisjoint(module for name in names - theirs for module in ("", *lineage(name))):
+        return graph, []
+    layers = layers_of(graph)
     found = [
         adapter
         for op, layer in layers.grouped.items()
@@ -76,17 +76,13 @@ def _adapter(layers: Layers, layer: Layer) -> Adapter | None:
         if len(matrices) == len(products) == 2:
             sizes = [size or 0 for leaf in matrices for size in (graph.nodes[leaf].shape or ())[:2]]
             base = next((each for each in graph.inputs[total] if each != branch), None)
-            members = [*nodes, *matrices, total, *_cast_back(layers, total)]
+            members, user = [*nodes, *matrices, total], layers.wiring.only_user(total)
+            # An adapter on a half-precision layer computes in float32, and casts the sum back.
+            if user is not None and layers.wiring.labels[user] == "Cast":
+                is_own = graph.nodes[user].module == graph.nodes[total].module is not None
+                members += [user] if is_own else []
             return Adapter(layers.name(layer), min(sizes, default=0), members, base)
     return None
-
-
-def _cast_back(layers: Layers, total: int) -> list[int]:
-    """An adapter on a half-precision layer computes in float32."""
-    user, nodes = layers.wiring.only_user(total), layers.graph.nodes
-    if user is None or layers.wiring.labels[user] != "Cast":
-        return []
-    return [user] if nodes[user].module == nodes[total].module is not None else []
 
 
 def take_out(side: Side, adapters: list[Adapter]) -> None:
@@ -95,16 +91,16 @@ def take_out(side: Side, adapters: list[Adapter]) -> None:
             if base is not None and side.present[base]:
                 side.redirect(user, nodes[-1:], base)
             else:
-                ports = [port for port in side.ports(user) if side.source(port) != nodes[-1]]
-                side.absorb(user, [], ports)
-        side.set_aside(nodes)
+                side.absorb(user, [], [x for x in side.ports(user) if side.source(x) != nodes[-1]])
+        for node in nodes:
+            side.leave_out(node)
+        side.explained.update(nodes)
+        side.exclusive.update(nodes)
 
 
-def describe(
-    adapters: list[Adapter], places: Places, changes: list[Difference], *, added: bool
-) -> Refactoring:
-    """Takes out of `changes` the freezing that came with the adapters, or went with them."""
-    side = places.side
+def describe(adapters: list[Adapter], places: Places, changes: list[Difference]) -> Difference:
+    """The freezing that goes with adapters joins this sentence, and is removed from `changes`."""
+    side, added = places.side, places.side.is_second
     nodes = sorted({node for adapter in adapters for node in adapter.nodes})
     by_rank: dict[int, list[str]] = {}
     for adapter in adapters:
@@ -113,19 +109,16 @@ def describe(
     text = "; ".join(f"LoRA r={rank} {verb} {_targets(names)}" for rank, names in by_rank.items())
     kinds = ("frozen", "cut") if added else ("unfrozen", "reconnected")
     rest = [leaf for leaf in set(side.tensors).difference(nodes) if side.nodes[leaf].is_parameter]
-    is_all_frozen = all(side.nodes[leaf].status in (None, "frozen") for leaf in rest)
-    freezing = [change for change in changes if change.kind in kinds and is_all_frozen]
-    if freezing and (side.idle or not side.is_export):
-        changes[:] = [change for change in changes if change not in freezing]
+    statuses = {side.nodes[leaf].status for leaf in rest} - {None}
+    is_rest_frozen = statuses == {"frozen"} or not side.is_export
+    if is_rest_frozen and any(change.kind in kinds for change in changes):
+        changes[:] = [change for change in changes if change.kind not in kinds]
         state = "is frozen" if side.is_export else "gets no gradient"
         text += f"; the rest {state if added else 'is trained'}"
         if trained := [leaf for leaf in rest if side.needs_gradient(leaf)]:
-            text += ", except" if added else " too, not only"
-            text += f" {sorted_span_name(places.covering(trained)[0])}"
-    kind: Kind = "added" if added else "removed"
+            text += f"{', except' if added else ' too, not only'} {places.name_of(trained)}"
     where = sorted_span_name(adapter.module for adapter in adapters)
-    before, after = ([], nodes) if added else (nodes, [])
-    return Refactoring(Difference(kind, where, text, tuple(before), tuple(after)), before, after)
+    return Difference(places.verb, where, text, *places.in_order(nodes, ()))
 
 
 def _targets(modules: list[str]) -> str:

@@ -1,7 +1,7 @@
-"""A mixture of experts on two inputs: the same code ran, for other experts or other tokens.
+"""Finds a mixture of experts whose code is the same, but ran other experts or other tokens.
 
 The experts' part is what lies between a router's choice and the ops that gather their results. It
-is set aside only if both graphs have the same parameters there, and the same kinds of step.
+is taken out only if both graphs have the same parameters there, and the same kinds of step.
 """
 
 from __future__ import annotations
@@ -14,70 +14,56 @@ from dotgrad.model.diff import Difference
 from dotgrad.model.names import by_module, lineage, sorted_span_name, without_indices
 from dotgrad.model.node import Node
 from dotgrad.model.paths import reached
-from dotgrad.transforms.diff.refactorings import Refactoring
 from dotgrad.transforms.diff.side import Side
 
-_CHOICES = ("Topk", "Argmax", "Max", "Multinomial", "Sort", "Argsort")
+_CHOICES = ("Topk", "Argmax", "Max", "Max/1", "Multinomial", "Sort", "Sort/1", "Argsort")
 _GATHERS = ("IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd")
 # Their settings are an expert's number, or a count of tokens.
 _PICKS = ("Select", "Slice", "Index", "Eq")
 
-_Call = tuple[str, int | None]
+_ModuleCall = tuple[str, int | None]
 
 
-def find_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Refactoring]:
+def other_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Difference]:
     old = _experts(first)
     new = _experts(second) if old else {}
-    tensors = [
-        by_module((leaf, side.nodes[leaf].module) for leaf in side.tensors if new)
-        for side in (first, second)
-    ]
-    before: list[int] = []
-    after: list[int] = []
+    sides, touched = (first, second), (list[int](), list[int]())
+    tensors = [by_module((x, side.nodes[x].module) for x in side.tensors if new) for side in sides]
     modules, others_ran = [], False
     for call in [call for call in old if call in new]:
-        parts = (first, old[call]), (second, new[call])
-        steps = [_steps(*part) for part in parts]
-        held = [*map(_held, (first, second), (each.get(call[0], []) for each in tensors))]
-        if steps[0] != steps[1] or held[0].keys() != held[1].keys():
+        module, parts = call[0], ((first, old[call]), (second, new[call]))
+        held = [*map(_parameters, sides, (each.get(module, []) for each in tensors))]
+        if _steps(*parts[0]) != _steps(*parts[1]) or held[0].keys() != held[1].keys():
             continue
         ran, other = (_ran(*part) for part in parts)
         sizes, other_sizes = (
-            Counter((side.nodes[op].module, side.nodes[op].shape) for op in own)
-            for side, own in parts
+            Counter((side.nodes[op].module, side.nodes[op].shape) for op in members)
+            for side, members in parts
         )
         if ran == other and ("shapes" in ignore or sizes == other_sizes):
             continue
         others_ran |= ran != other
-        modules.append(call[0] or "the model")
-        own = {side.nodes[leaf].name for side, nodes in parts for leaf in _weights(side, nodes)}
-        for (side, members), leaves, touched in zip(parts, held, (before, after), strict=True):
-            weights = [leaf for leaf in leaves.values() if side.nodes[leaf].name in own]
-            touched += side.with_parts([*members, *filter(side.present.__getitem__, weights)])
-            side.contract([*weights, *members], Node("op", "Experts", module=call[0]))
-            side.explained.update(side.with_parts(members[-1:]))
-    if not modules:
-        return []
+        modules.append(module or "the model")
+        names = {side.nodes[x].name for side, members in parts for x in _weights(side, members)}
+        for (side, members), leaves, nodes in zip(parts, held, touched, strict=True):
+            weights = [leaf for leaf in leaves.values() if side.nodes[leaf].name in names]
+            nodes += side.with_parts([*members, *filter(side.present.__getitem__, weights)])
+            side.explained.update(side.contract([*weights, *members], "Experts", module))
+    # Only the experts that ran on one side alone count as added or removed.
+    for at, side in enumerate(sides):
+        theirs = {sides[1 - at].graph.nodes[node].module for node in touched[1 - at]}
+        side.exclusive.update(x for x in touched[at] if side.graph.nodes[x].module not in theirs)
     where = sorted_span_name(modules)
-    text = (
-        f"other experts ran in {where}"
-        if others_ran
-        else f"the experts of {where} got other tokens"
-    )
-    change = Difference("routed", where, text, tuple(before), tuple(after))
-    return [
-        Refactoring(
-            change, _only_in(first, before, second, after), _only_in(second, after, first, before)
-        )
-    ]
+    text = f"other experts ran in {where}"
+    text = text if others_ran else f"the experts of {where} got other tokens"
+    return [Difference("routed", where, text, (*touched[0],), (*touched[1],))] if modules else []
 
 
-def _experts(side: Side) -> dict[_Call, list[int]]:
+def _experts(side: Side) -> dict[_ModuleCall, list[int]]:
     """The ops of the experts, by the call of the innermost module that also holds the router."""
-    gathers = side.spelled(lambda op: ops.label(op) in _GATHERS)
-    chosen = side.spelled(lambda op: ops.label(op) in _CHOICES) if gathers else ()
-    choices = by_module((op, side.nodes[op].module) for op in chosen)
-    ends: dict[_Call, list[int]] = {}
+    gathers = side.of_family(*_GATHERS)
+    choices = by_module((op, side.nodes[op].module) for op in gathers and side.of_family(*_CHOICES))
+    ends: dict[_ModuleCall, list[int]] = {}
     for op in gathers:
         holders = [module for module in _holders(side.nodes[op]) if module in choices]
         if holders and (holders[-1] or not side.nodes[op].module):
@@ -103,7 +89,7 @@ def _behind(side: Side, ends: list[int], module: str) -> set[int]:
 
 
 def _steps(side: Side, members: list[int]) -> set[Hashable]:
-    """What is done to what, whichever expert does it and however often."""
+    """Each kind of op with the kinds of its inputs, whichever expert runs it and however often."""
 
     def is_view(index: int) -> bool:
         """torch adds one where an expert has a single token."""
@@ -125,7 +111,7 @@ def _steps(side: Side, members: list[int]) -> set[Hashable]:
     return {(side.nodes[op].op, kind(op), *map(kind, side.inputs[op])) for op in steps}
 
 
-def _held(side: Side, tensors: list[int]) -> dict[Hashable, int]:
+def _parameters(side: Side, tensors: list[int]) -> dict[Hashable, int]:
     nodes = ((leaf, side.nodes[leaf]) for leaf in tensors)
     return {
         (node.name, node.shape, node.dtype, node.status == "frozen"): leaf
@@ -137,20 +123,12 @@ def _held(side: Side, tensors: list[int]) -> dict[Hashable, int]:
 def _weights(side: Side, members: list[int]) -> Iterable[int]:
     """The parameters that only these ops use."""
     uses = Counter(source for op in members for source in side.inputs[op])
-    return (
-        leaf for leaf in uses if side.nodes[leaf].is_parameter and uses[leaf] == side.uses[leaf]
-    )
+    return (x for x in uses if side.nodes[x].is_parameter and uses[x] == side.uses[x])
 
 
 def _ran(side: Side, members: list[int]) -> Counter[Hashable]:
-    """The ops with their settings, less those that count tokens."""
+    """The ops with their settings, without those that count tokens."""
     return Counter(
         (node.module, node.op, *[each for each in node.attrs if "size" not in each[0]])
         for node in map(side.nodes.__getitem__, members)
     )
-
-
-def _only_in(side: Side, nodes: list[int], other: Side, others: list[int]) -> list[int]:
-    """The nodes of the expert modules that ran on one side only."""
-    modules = {other.graph.nodes[node].module for node in others}
-    return [node for node in nodes if side.graph.nodes[node].module not in modules]

@@ -24,14 +24,14 @@ class Pairs:
 
     def __init__(self, edits: Edits, *, by_values: bool) -> None:
         first, second = edits.first, edits.second
-        self.first_layers, self.layers = layers_of(first.file), layers_of(second.file)
-        self.files = first.file, second.file
+        self.first_layers, self.layers = layers_of(first.whole), layers_of(second.whole)
+        self.files = first.whole, second.whole
         self.partners = {
             b: a for b in second.tensors if (a := edits.backward[b]) >= 0 and _has_values(second, b)
         }
         tensors = [[x for x in side.tensors if _has_values(side, x)] for side in (first, second)]
         self._pair_by(tensors, lambda layers, node: layers.graph.nodes[node].name)
-        self.given = [b for b in sorted(self.partners) if second.file.nodes[b].kind != "output"]
+        self.given = [b for b in sorted(self.partners) if second.whole.nodes[b].kind != "output"]
 
         old, new = _results(self.first_layers), _results(self.layers)
         taken: set[int] = set()
@@ -46,7 +46,7 @@ class Pairs:
                 self.partners[b] = found.pop()
         self._pair_by([[*old.values()], [*new.values()]], _name_and_type)
         for b in self.partners.keys() & new.values():
-            if first.file.nodes[self.partners[b]].elements != second.file.nodes[b].elements:
+            if first.whole.nodes[self.partners[b]].elements != second.whole.nodes[b].elements:
                 del self.partners[b]
         self._own = [*old.values()], [*new.values()]
         if by_values:
@@ -92,7 +92,7 @@ class Pairs:
 
 
 def _has_values(side: Side, node: int) -> bool:
-    return side.file.nodes[node].values is not None
+    return side.whole.nodes[node].values is not None
 
 
 def _results(layers: Layers) -> dict[int, int]:

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import TYPES
 from dotgrad.model import ops
-from dotgrad.model.hierarchy import Block, blocks_in
-from dotgrad.model.names import CONTAINERS, common_module, lineage, sorted_span_name
+from dotgrad.model.diff import Kind, Sign
+from dotgrad.model.hierarchy import blocks_in
+from dotgrad.model.names import CONTAINERS, by_module, common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.side import Side
 
 # How many ops are searched for a name. Without a limit, each edit would search the whole graph.
@@ -27,7 +28,8 @@ FEWEST_CALLS = 3
 
 
 class Location(NamedTuple):
-    """
+    """A place in the model, such as "in the Attention of h.0.attn".
+
     Attributes:
         call: Which call of the module is meant, from 1, if it runs more than once.
         layer: The layer of which the op is one step, as `Layers.enclosing` words it.
@@ -44,24 +46,33 @@ class Location(NamedTuple):
 
 
 class Places:
+    """The words for the nodes of one side. `verb` and `sign` are for those that only it has."""
+
     def __init__(self, side: Side) -> None:
-        self.side = side
+        self.side, self.nodes = side, side.nodes
+        self.verb: Kind = "added" if side.is_second else "removed"
+        self.sign: Sign = "+" if side.is_second else "-"
+
+    def in_order(
+        self, ours: Iterable[int], theirs: Iterable[int]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What is of this side and of the other, as before and after."""
+        return ((*theirs,), (*ours,)) if self.side.is_second else ((*ours,), (*theirs,))
 
     def label(self, node: int) -> str:
         """What a person calls the node."""
-        record = self.side.nodes[node]
+        record = self.nodes[node]
         if record.kind != "op":
-            return clipped(
-                record.name or ("a parameter" if record.is_parameter else record.kind), 80
-            )
+            kind = "a parameter" if record.is_parameter else record.kind
+            return clipped(record.name or kind, 80)
         return clipped(self.side.layers.label(node), 60)
 
     def line(self, node: int) -> str:
         """The node as a line of an excerpt."""
-        record = self.side.nodes[node]
+        record = self.nodes[node]
         module = self.module(node) if record.kind == "op" else None
         leaves = self.side.weights.get(node, [])
-        shapes = [self.side.nodes[each].shape for each in leaves or [node]]
+        shapes = [self.nodes[each].shape for each in leaves or [node]]
         sizes = ", ".join(shape_text(shape) for shape in shapes[:3] if shape is not None)
         return "  ".join(filter(None, [self.label(node), module, sizes, record.source]))
 
@@ -80,14 +91,13 @@ class Places:
         """The module that the source names for the node, or for the weights of its layer."""
         if self.side.is_op(node):
             return self.side.layers.stated.get(node) or None
-        return self.side.nodes[node].owner or None
+        return self.nodes[node].owner or None
 
     def at(self, node: int) -> Location:
         """The place of a node that both graphs have. Without a module, a layer is its own place."""
-        if self.module(node) is None and self.side.nodes[node].kind == "leaf":
+        is_layer = self.nodes[node].kind == "leaf" or node in self.side.weights
+        if is_layer and self.module(node) is None:
             return Location("in", self.counted(self.user_of(node)))
-        if self.module(node) is None and node in self.side.weights:
-            return Location("in", self.counted(node))
         return self.of([node])
 
     def of(self, nodes: Sequence[int]) -> Location:
@@ -135,7 +145,7 @@ class Places:
     def _layer_name(self, node: int) -> str:
         if node < 0:
             return ""
-        leaves = [self.side.nodes[leaf].name for leaf in self.side.weights.get(node, ())]
+        leaves = [self.nodes[leaf].name for leaf in self.side.weights.get(node, ())]
         return self.module(node) or next(filter(None, leaves), None) or self.counted(node)
 
     def _nearest(self, starts: Iterable[int], onward: Sequence[Sequence[int]]) -> tuple[int, int]:
@@ -166,18 +176,15 @@ class Places:
         return ""
 
     def _call(self, node: int) -> int | None:
-        if node < 0:
-            return None
-        side = self.side
-        if side.nodes[node].call is not None:
-            return 1 + (side.nodes[node].call or 0)
-        users = side.consumers[side.weights[node][0]] if node in side.weights else []
-        if len(users) < FEWEST_CALLS:
-            return None
-        return bisect_right(users, node) or None
+        """Which call of its module or of its weights the op is, from 1, if there are several."""
+        if node >= 0 and (call := self.nodes[node].call) is not None:
+            return call + 1
+        leaves = self.side.weights.get(node)
+        users = self.side.consumers[leaves[0]] if leaves else []
+        return bisect_right(users, node) or None if len(users) >= FEWEST_CALLS else None
 
     def counted(self, node: int) -> str:
-        """The node by its number among its like, such as "Conv #7"."""
+        """The node by its number among those with its label, such as "Conv #7"."""
         label = self.label(node)
         alike = self._by_label.get(label, [])
         return f"{label} #{bisect_right(alike, node)}" if len(alike) > 1 else label
@@ -197,18 +204,19 @@ class Places:
     @cached_property
     def sizes(self) -> Counter[str]:
         """How many ops each module has, with those of the modules inside it."""
-        own = Counter([self.side.nodes[op].module for op in self.side.ops])
+        own = Counter([self.nodes[op].module for op in self.side.ops])
         sizes: Counter[str] = Counter()
         for module, count in own.items():
             sizes.update(dict.fromkeys(lineage(module or ""), count))
         return sizes
 
     @cached_property
-    def runs(self) -> list[Block]:
-        """The blocks that repeat in a row, outermost first."""
+    def runs(self) -> list[tuple[int, set[int]]]:
+        """For each block that repeats in a row, outermost first: how often, and all its steps."""
         from dotgrad.transforms.collapse import fold  # Only graphs without names need it.
 
-        return [block for block in blocks_in(fold(self.side.stored)) if block.kind == "run"]
+        runs = [block for block in blocks_in(fold(self.side.stored)) if block.kind == "run"]
+        return [(len(run.instances), set(filter(self.side.is_step, run.ops()))) for run in runs]
 
     def listing(self, nodes: Sequence[int], *, whole: bool = True) -> str:
         """Such as "Conv ×2, RMSNorm and SE". Moves are named only if there is nothing else.
@@ -218,9 +226,9 @@ class Places:
         """
         layers = self.side.layers
         steps = list(filter(self.side.is_op, nodes))
-        telling = [op for op in steps if op not in layers.wiring.moves]
-        labels = {node: self.label(node) for node in telling or steps or nodes}
-        for op in telling if whole else ():
+        computing = [op for op in steps if op not in layers.wiring.moves]
+        labels = {node: self.label(node) for node in computing or steps or nodes}
+        for op in computing if whole else ():
             layer = layers.layer(op)
             if op == layer.main and layer.type in TYPES:
                 members = layers.steps(layer)
@@ -237,20 +245,9 @@ class Places:
         names = [label if count == 1 else f"{label} ×{count:,}" for label, count in counts.items()]
         return listed(names, 4 if len(names) == 4 else 3)
 
-    def after_edge(self, source: int, target: int) -> str:
-        """The outermost module that an edge enters, or else the op."""
-        ours, theirs = (lineage(self.module(node) or "") for node in (target, source))
-        entered = [module for module in ours if module not in theirs]
-        blocks = [x for x in entered if self.classes.get(x) not in CONTAINERS] or entered
-        return blocks[0] if blocks else self.title(target)
-
-    def outermost(self, nodes: Sequence[int]) -> list[str]:
-        """The modules that these ops fill, or else those that they are in."""
-        return [*self.whole_modules(nodes)] or [self.module(op) or "the model" for op in nodes]
-
     def whole_modules(self, nodes: Iterable[int]) -> dict[str, list[int]]:
-        """The outermost modules, of a class that says something, with all their ops among these."""
-        paths = {op: lineage(self.side.nodes[op].module or "") for op in nodes}
+        """The outermost modules, with all their ops among these. Containers do not count."""
+        paths = {op: lineage(self.nodes[op].module or "") for op in nodes}
         held = Counter(module for path in paths.values() for module in path)
         found: dict[str, list[int]] = {}
         for op, path in paths.items():
@@ -262,18 +259,18 @@ class Places:
 
     @cached_property
     def _named(self) -> bool:
-        return bool(self.parameters) or any(node.module for node in self.side.nodes)
+        return bool(self.parameters) or any(node.module for node in self.nodes)
 
     @cached_property
     def parameters(self) -> dict[str, list[int]]:
         """For each module, the parameters in it."""
-        found: dict[str, list[int]] = {}
-        for tensor in self.side.tensors:
-            node = self.side.nodes[tensor]
-            if node.is_parameter and node.owner:
-                for module in lineage(node.owner):
-                    found.setdefault(module, []).append(tensor)
+        leaves = (x for x in self.side.tensors if self.nodes[x].is_parameter)
+        found = by_module((leaf, self.nodes[leaf].owner) for leaf in leaves)
+        found.pop("", None)
         return found
+
+    def name_of(self, leaves: Iterable[int]) -> str:
+        return sorted_span_name(self.covering(leaves)[0])
 
     def covering(self, leaves: Iterable[int]) -> tuple[list[str], bool]:
         """The fewest names for just these parameters, and whether all of those are modules."""
@@ -281,7 +278,7 @@ class Places:
         whole: dict[str, bool] = {}
         names = []
         for leaf in sorted(chosen):
-            node = self.side.nodes[leaf]
+            node = self.nodes[leaf]
             for module in lineage(node.owner) if node.owner else ():
                 if module not in whole:
                     whole[module] = chosen.issuperset(self.parameters.get(module, ()))
