@@ -11,8 +11,9 @@ and paints each one and then its consumers. Here `x` pulls `cos` ahead of its tu
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import chain
 
-from dotgrad.readers.diagram import Diagram
+from dotgrad.readers.diagram import Attributes, Diagram
 from dotgrad.readers.listing.boxes import ListedBox
 
 
@@ -35,30 +36,31 @@ class TorchvizPicture:
 
     def paint_order(self) -> list[int]:
         """The boxes as Graphviz would paint them. One that no output reaches is left out."""
-        mentioned = self._mention_order()
-        heads: dict[int, list[int]] = {box: [] for box in mentioned}
-        savers: dict[int, list[int]] = {}
-        for op in mentioned:
-            for tensor in self.saved.get(op, ()):
-                savers.setdefault(tensor, []).append(op)
-        for head in mentioned:
-            for tail in [*self._sources(head), *savers.get(head, ())]:
-                heads[tail].append(head)
-        return list(dict.fromkeys(box for tail in mentioned for box in (tail, *heads[tail])))
-
-    def _sources(self, box: int) -> list[int]:
-        base = [self.bases[box]] if box in self.bases else []
-        return [*self.inputs[box], *self.kept.get(box, ()), *base]
-
-    def _mention_order(self) -> list[int]:
-        mentioned: dict[int, None] = {}
+        # For each box, in the order of their first mention, the heads of its arrows.
+        heads: dict[int, list[int]] = {}
         stack = self.roots[::-1]
         while stack:
             box = stack.pop()
-            if box not in mentioned:
-                mentioned[box] = None
-                stack += reversed([*self.saved.get(box, ()), *self._sources(box)])
-        return list(mentioned)
+            if box not in heads:
+                heads[box] = []
+                arrows = reversed(self._arrows(box))
+                stack += [tail if head == box else head for tail, head, _ in arrows]
+        rank = {box: index for index, box in enumerate(heads)}
+        for box in heads:
+            for tail, head, _ in self._arrows(box):
+                heads[tail].append(head)
+        painted = ((tail, *sorted(heads[tail], key=rank.__getitem__)) for tail in heads)
+        return list(dict.fromkeys(chain.from_iterable(painted)))
+
+    def _arrows(self, box: int) -> list[tuple[int, int, Attributes]]:
+        """The tail, head and style of each arrow that torchviz writes when it visits a box."""
+        plain: Attributes = {}
+        return [
+            *((box, tensor, {"dir": "none"}) for tensor in self.saved.get(box, ())),
+            *((source, box, plain) for source in self.inputs[box]),
+            *((tensor, box, {"dir": "none"}) for tensor in self.kept.get(box, ())),
+            *([(self.bases[box], box, {"style": "dotted"})] if box in self.bases else []),
+        ]
 
     def diagram(self, boxes: list[ListedBox]) -> Diagram:
         """The DOT that torchviz would have written."""
@@ -72,22 +74,9 @@ class TorchvizPicture:
             {"label": _label(box), "fillcolor": colours.get(index, "")}
             for index, box in enumerate(boxes)
         ]
-
-        def connect(tail: int, head: int, **attributes: str) -> None:
-            if attributes:
-                diagram.edge_attributes[len(diagram.tails)] = attributes
-            diagram.tails.append(tail)
-            diagram.heads.append(head)
-
-        for box, sources in enumerate(self.inputs):
-            for tensor in self.saved.get(box, ()):
-                connect(box, tensor, dir="none")
-            for source in sources:
-                connect(source, box)
-            for tensor in self.kept.get(box, ()):
-                connect(tensor, box, dir="none")
-            if box in self.bases:
-                connect(self.bases[box], box, style="dotted")
+        for index in range(len(boxes)):
+            for arrow in self._arrows(index):
+                diagram.connect(*arrow)
         return diagram
 
 

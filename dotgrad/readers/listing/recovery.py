@@ -3,82 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
+from dotgrad.base.wording import counted
 from dotgrad.model import ops
 from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.costs import Costs
-from dotgrad.readers.listing.grammar import Event, Grammar
+from dotgrad.readers.listing.grammar import Event
 from dotgrad.readers.listing.paint_order import TorchvizPicture
-from dotgrad.readers.listing.search import BeamSearch, ParseStep
+from dotgrad.readers.listing.search import cheapest_parse
 from dotgrad.readers.listing.skips import place_skips
 from dotgrad.readers.listing.tokens import Token, tokenise
-from dotgrad.readers.listing.values import MISMATCH, Operand
+from dotgrad.readers.listing.values import MISMATCH
 from dotgrad.readers.listing.wiring import PartialGraph
 
-_WIDTHS = (12, 96)
-_HIGHEST_USUAL_COST = 1.55
-"""The costliest step that a correct parse commonly takes: a pull, or a grouped convolution."""
 _UNUSUAL_EDGE_COST = 0.6
-_STEPS_COMPARED = 400
-"""How many steps back two alternative parses are compared."""
-_VIEWS = {
-    *("View", "Reshape", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze"),
-    *("Select", "Slice", "Split", "Unbind", "Alias", "AsStrided"),
-}
+_VIEWS = (ops.RESHAPES | ops.SELECTIONS) - {"Clone", "Cast", "Repeat"}
+_GUESSED_SKIPS = (
+    "the text does not show where a skip connection starts. The start is guessed from names and "
+    "shapes, and may be wrong at {}"
+)
 
 
 class Recovery(NamedTuple):
-    """The lists hold boxes.
-
-    Attributes:
-        guessed_skips: Ops with inputs that would not show in the paint order.
-        ambiguous: Where another wiring fits as well.
-        unusual: Ops with an input that models seldom give them, if the graph branches at all.
-        mismatches: Ops whose inputs contradict their arity, shapes or names.
-        shared: Parameters that more than two ops use.
-        cut_short: Whether the budget ended the search before the last box.
-    """
+    """`doubts` maps each caveat to the boxes that it names in place of `{}`."""
 
     picture: TorchvizPicture
-    guessed_skips: list[int]
-    ambiguous: list[int]
-    unusual: list[int]
-    mismatches: list[int]
-    shared: list[int]
-    cut_short: bool
-
-
-def recover(boxes: list[ListedBox]) -> Recovery:
-    tokens = tokenise(boxes)
-    costs = Costs(boxes, {token.box for token in tokens if token.role == "result"})
-    last, complete = _search(tokens, costs, budget_for(len(boxes)))
-    steps = list(_history(last))[::-1]
-    events = [event for step in steps for event in step.events]
-    picture = _picture(events, tokens, len(boxes))
-    tree = [event for event in events if event.target != costs.outputs]
-    values = {event.source: event.value for event in events if event.value}
-    parents = {event.source: event.target for event in tree if event.kind == "input"}
-    pulled = {event.target for event in tree if event.kind == "puller"}
-    skips = place_skips(PartialGraph(costs, picture.inputs, values, parents), pulled)
-    _add_pulled_results(picture, tokens, boxes)
-    ambiguous = {
-        box for step in steps if step.alternative for box in _differing_op(step, step.alternative)
-    }
-    mismatches = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
-    pulls = Counter(event.source for event in tree if event.kind == "puller")
-    leaves = {token.box for token in tokens if token.role == "leaf"}
-    return Recovery(
-        picture,
-        sorted(skips.guessed),
-        sorted((ambiguous | set(skips.doubtful)) - {costs.outputs}),
-        _unusual(tree, values, costs) if pulled or skips.guessed else [],
-        sorted(mismatches - {costs.outputs}),
-        sorted(box for box, uses in pulls.items() if uses > 1 and box in leaves),
-        not complete,
-    )
+    doubts: dict[str, list[int]]
 
 
 def budget_for(boxes: int) -> int:
@@ -86,37 +37,47 @@ def budget_for(boxes: int) -> int:
     return min(500_000 + 200 * boxes, 4_000_000)
 
 
-def _search(tokens: list[Token], costs: Costs, budget: int) -> tuple[ParseStep, bool]:
-    """The cheapest parse, and whether it is complete. The beam widens while a step is unusual."""
-    parser = BeamSearch(Grammar(tokens, costs), 1, budget)
-    best = parser.parse()
-    if parser.budget <= 0:
-        return best, False
-    spent = budget - parser.budget
-    for wanted in _WIDTHS:
-        # Work is proportional to width, so the last pass shows what width the budget allows.
-        width = min(wanted, int(0.7 * parser.width * parser.budget / spent))
-        if width < 2 * parser.width:
-            break
-        budget = parser.budget
-        parser = BeamSearch(Grammar(tokens, costs), width, budget)
-        found = parser.parse()
-        spent = budget - parser.budget
-        if parser.budget > 0 and found.cost < best.cost + 1e-6:
-            best = found
-        if all(
-            step.cost - step.previous.cost <= _HIGHEST_USUAL_COST
-            for step in _history(best)
-            if step.previous
-        ):
-            break
-    return best, True
+def recover(boxes: list[ListedBox]) -> Recovery:
+    tokens, budget = tokenise(boxes), budget_for(len(boxes))
+    costs = Costs(boxes, {token.box for token in tokens if token.role == "result"})
+    last, is_complete = cheapest_parse(tokens, costs, budget)
+    steps = list(last.history())[::-1]
+    events = [event for step in steps for event in step.events]
+    picture = _picture(events, tokens, len(boxes))
+    tree = [event for event in events if event.target != costs.outputs]
+    values = {event.source: event.value for event in events if event.value}
+    parents = {event.source: event.target for event in tree if event.kind == "input"}
+    pulls = [event for event in tree if event.kind == "puller"]
+    wiring = PartialGraph(costs, picture.inputs, values, parents)
+    guessed, close_calls = place_skips(wiring, {event.target for event in pulls})
+    _add_pulled_results(picture, tokens, boxes)
 
-
-def _history(step: ParseStep | None) -> Iterator[ParseStep]:
-    while step is not None:
-        yield step
-        step = step.previous
+    ambiguous = close_calls.union(*(step.ambiguous_ops() for step in steps if step.alternative))
+    # A graph without branches can hardly be misread, however unusual it is.
+    unusual = {
+        op
+        for source, op in (parents.items() if pulls or guessed else ())
+        if source in values and costs.priors.edge_cost(values[source], op) >= _UNUSUAL_EDGE_COST
+    }
+    mismatched = {e.source if e.value else e.target for e in events if e.cost >= MISMATCH}
+    uses = Counter(event.source for event in pulls)
+    shared = {token.box for token in tokens if token.role == "leaf" and uses[token.box] > 1}
+    places = {
+        _GUESSED_SKIPS: guessed,
+        "several graphs fit, so this one may be wrong at {}": ambiguous,
+        "the edges are unusual, and so may be wrong, at {}": unusual,
+        "expect wrong edges: the guessed inputs do not fit {}": mismatched,
+        "expect wrong edges among the many ops that share {}": shared,
+    }
+    doubts = {text: at for text, each in places.items() if (at := sorted(each - {costs.outputs}))}
+    painted = picture.paint_order()
+    if wrong := [index for index in range(len(boxes)) if painted[index : index + 1] != [index]]:
+        unreached = len(boxes) - len(painted)
+        rest = f", and no output reaches {counted(unreached, 'label')}" if unreached else ""
+        doubts["no graph was found that fits; this one differs at {}" + rest] = wrong[:1]
+    if not is_complete:
+        doubts[f"the search for edges stopped at its limit of {budget:,} moves"] = []
+    return Recovery(picture, doubts)
 
 
 def _picture(events: list[Event], tokens: list[Token], size: int) -> TorchvizPicture:
@@ -154,22 +115,3 @@ def _add_pulled_results(
                 break
     placed = roots | set(picture.bases.values())
     picture.roots += [box for box in results if box not in placed]
-
-
-def _unusual(events: list[Event], values: dict[int, Operand], costs: Costs) -> list[int]:
-    edges = [event for event in events if event.kind == "input" and event.source in values]
-    edge_cost = costs.priors.edge_cost
-    return sorted(
-        {e.target for e in edges if edge_cost(values[e.source], e.target) >= _UNUSUAL_EDGE_COST}
-    )
-
-
-def _differing_op(step: ParseStep, alternative: ParseStep) -> set[int]:
-    """An op whose inputs differ between two parses, if they diverged recently."""
-    ours, theirs = (list(islice(_history(last), _STEPS_COMPARED)) for last in (step, alternative))
-    common = set(map(id, ours)) & set(map(id, theirs))
-    first, second = (
-        {event[1:3] for old in steps if id(old) not in common for event in old.events}
-        for steps in (ours, theirs)
-    )
-    return set(sorted(target for _, target in first ^ second if target >= 0)[-1:])
