@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -62,7 +62,7 @@ class Dataflow:
         # A storage is identified by the first value that it held.
         self._storages: dict[Value, Value] = {}
         self._view_bases: dict[Value, Value] = {}
-        self.last_writers: ChainMap[Value, Value] = ChainMap()
+        self.last_writers: MutableMapping[Value, Value] = {}
 
     def add(self, node: Node, uses: Iterable[Use] = ()) -> Value:
         self.nodes.append(node)
@@ -71,8 +71,7 @@ class Dataflow:
 
     def use(self, value: Value, slot: int = 0, label: str | None = None) -> Use:
         """A use of the latest content of `value`."""
-        storage = self._storages.get(value, value)
-        latest = self.last_writers.get(storage, value)
+        latest = self.last_writers.get(self._storages.get(value, value), value)
         return Use(latest, latest != value, slot, label)
 
     def note_effect(self, function: str, result: Value, operand: Value) -> None:
@@ -89,9 +88,9 @@ class Dataflow:
     def branch(self) -> Iterator[dict[Value, Value]]:
         """Collect the writes of a block, then undo them, since another branch may run instead."""
         writes: dict[Value, Value] = {}
-        self.last_writers = self.last_writers.new_child(writes)
+        outer, self.last_writers = self.last_writers, ChainMap(writes, self.last_writers)
         yield writes
-        self.last_writers = self.last_writers.parents
+        self.last_writers = outer
 
     def builder(self, kept: Iterable[int], *, has_return: bool) -> GraphBuilder:
         """A graph of the `kept` nodes. As in an export, buffers and saved tensors get links."""

@@ -22,7 +22,7 @@ _STAMP = (
     rf"|(?i:{_WORKER.pattern})\b"
 )
 _FIELD = re.compile(
-    rf"(?P<space>\s{{0,80}})(?:(?P<stamp>{_STAMP})"
+    rf"\s{{0,80}}(?:(?P<stamp>{_STAMP})"
     r"|(?P<tag>\[[^\[\]]{0,200}\]|\([^()]{0,200}\)|<[\w .:=-]{1,40}>|\{[^{}\"']{1,80}\})"
     r"|(?P<word>[\w/~.][\w./\\@~+-]{0,200})"
     r"""|(?P<mark>[^\w\s%"'(\[{<\u251c\u2514\u2500]))"""
@@ -66,14 +66,15 @@ def field_at(row: str, position: int, limit: int) -> Field | None:
     found = _FIELD.match(row, position)
     if found is None or found.end() > limit:
         return None
-    group = found.lastgroup or ""
-    return Field(*_described(group, found[group]), found.end())
+    return _field(found.lastgroup, found[0], found.end())
 
 
 @lru_cache(maxsize=4096)
-def _described(kind: str, text: str) -> tuple[str, str, str]:
+def _field(kind: str, spaced: str, end: int) -> Field:
+    """Most fields are the same on many lines of a log."""
+    text = spaced.lstrip()
     shape = _DIGITS.sub("0", _NAMED_VALUE.sub("L", text)).replace(" ", "")
-    return "stamp" if kind == "tag" and _HOLDS_STAMP.search(text) else kind, text, shape
+    return Field("stamp" if kind == "tag" and _HOLDS_STAMP.search(text) else kind, text, shape, end)
 
 
 def workers_of(columns: list[Column], texts: list[str], is_records: bool) -> list[str]:

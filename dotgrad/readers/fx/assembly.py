@@ -23,7 +23,7 @@ from dotgrad.readers.lines import portable
 # AOTAutograd's numbers shift with every edit of the model, so they are not used as names.
 NUMBERED_INPUT = re.compile(r"primals_\d+|arg\d+_1")
 
-_NAME = re.compile(r"(?<![\w.])%?(?!_+\b)([A-Za-z_]\w*)(?![\w.(])(?! ?=(?!=))")
+_NAME = re.compile(r"(?<![\w.])(%?)(?!_+\b)([A-Za-z_]\w*)(?![\w.(])(?! ?=(?!=))")
 _KEYWORD = re.compile(r"(\w+) ?= ?(?!=)(.*)")
 _WORDS = frozenset({"None", "True", "False", "Ellipsis", "inf", "nan", "self"})
 _MODULES = ("torch", "operator", "_operator", "builtins", "math")
@@ -83,9 +83,8 @@ class FxGraph(Dataflow):
             if ops.label(node.op or "") == "BatchNorm":  # Its running statistics are part of it.
                 uses[index] = [use for use in uses[index] if nodes[use.value.node].role != "buffer"]
         ends = [use.value.node for use in results]
-        needed = set(
-            reached(ends or range(len(nodes)), lambda at: [u.value.node for u in uses[at]])
-        )
+        sources = [[use.value.node for use in each] for each in uses]
+        needed = set(reached(ends, sources.__getitem__) if ends else range(len(nodes)))
         for use in results if with_outputs else ():
             made = nodes[use.value.node] if use.value.result == 0 else Node("value")
             needed.add(self.add(Node("output", shape=made.shape, dtype=made.dtype), [use]).node)
@@ -141,8 +140,8 @@ class FxGraph(Dataflow):
         arguments, target = list(split(statement.arguments)), statement.target
         is_module = statement.kind == "call_module"
         space, function = ("", "") if is_module else self._function(target, arguments)
-        prefix = "%" if self.program.is_listing else ""
-        uses = [use for at, text in enumerate(arguments) for use in self._uses_in(text, at, prefix)]
+        marked = self.program.is_listing
+        uses = [use for at, text in enumerate(arguments) for use in self._uses_in(text, at, marked)]
         is_python = space in ("operator", "builtins", "math", "Tensor")
         if function in _QUERIES or (is_python and not uses):
             return None
@@ -195,9 +194,9 @@ class FxGraph(Dataflow):
             key = _FIRST_SETTING.get(ops.label(op)) if slot == 1 else None
             if keyword := _KEYWORD.fullmatch(text):
                 key, text = keyword.groups()
-            if any(map(self.values.get, _NAME.findall(without_strings(text)))):
+            if any(self.values.get(name) for _, name in _NAME.findall(without_strings(text))):
                 continue
-            text = _NAME.sub(lambda name: "?" if name[1] in self.values else name[0], text)
+            text = _NAME.sub(lambda name: "?" if name[2] in self.values else name[0], text)
             text = portable(text.replace('"', ""))
             if key:
                 settings[key] = text
@@ -205,11 +204,12 @@ class FxGraph(Dataflow):
                 positional.append(text)
         return tuple((({"args": ", ".join(positional)} if positional else {}) | settings).items())
 
-    def _uses_in(self, text: str, slot: int = 0, prefix: str = "") -> list[Use]:
-        """The tensors that the text names. In `print(graph)`, a name has the prefix `%`."""
-        names = _NAME.finditer(without_strings(text))
+    def _uses_in(self, text: str, slot: int = 0, needs_mark: bool = False) -> list[Use]:
+        """The tensors that the text names. In `print(graph)`, a name is marked by `%`."""
         uses = []
-        for name in (found[1] for found in names if found[0].startswith(prefix)):
+        for mark, name in _NAME.findall(without_strings(text)):
+            if needs_mark and not mark:
+                continue
             if name not in self.values and name not in _WORDS:
                 self.undefined.append(name)
                 self.values[name] = self.add(Node("value", name=name, role="input"))

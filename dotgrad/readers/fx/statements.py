@@ -114,7 +114,8 @@ def _expression(name: str, text: str) -> tuple[str, str, str, str]:
     # A child with a number for a name is `getattr(self.layer1, "0")`.
     for _ in range(min(text.count("getattr("), _DEEPEST_GETATTR)):
         text = _GETATTR.sub(r"\1.\2", text, count=1) if text.startswith("getattr(") else text
-    if re.fullmatch(r"\(_*\)", outermost(text)):  # A formatter has put it on a line of its own.
+    # A formatter may have put it in parentheses, on a line of its own.
+    if text.startswith("(") and re.fullmatch(r"\(_*\)", outermost(text)):
         text = text[1:-1]
     blanked = outermost(text)
     owner, dot, attribute = text.partition(".")

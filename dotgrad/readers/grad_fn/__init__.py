@@ -12,7 +12,7 @@ import re
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph
 from dotgrad.readers.grad_fn import trees, tuples
-from dotgrad.readers.grad_fn.printed import NOT_SHARED, OP_NAME, Dump, Input, PrintedNode
+from dotgrad.readers.grad_fn.printed import NOT_SHARED, OP_NAME, Dump, PrintedNode
 from dotgrad.readers.source import Source
 
 _CALL = re.compile(rf"""(?m)(?:^|(?<=['"])|(?<=[:=] ))({OP_NAME})\((?=(?:None, ?)*{OP_NAME}\(|$)""")
@@ -48,7 +48,7 @@ def _nested_calls(source: Source) -> list[Dump]:
             line = source.line_at(end - 1)
             if token["op"] or token["none"]:
                 node = PrintedNode(token["op"], line.position) if token["op"] else None
-                unclosed[-1].inputs.append(Input(node))
+                unclosed[-1].inputs.append(node)
                 unclosed += [node] if node else []
             elif token["close"]:
                 unclosed.pop()

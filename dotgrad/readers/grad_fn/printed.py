@@ -24,28 +24,34 @@ NOT_SHARED = "a node that is used twice appears twice, because the printout has 
 UNCONNECTED = "these ops are not connected to the graph, so they are left out: {}"
 
 
-class Input(NamedTuple):
-    """One entry of `next_functions`. Its node is None where the argument needs no gradient."""
-
-    node: PrintedNode | None
-    result: int = 0
-    inferred: bool = False
-
-
 @dataclass(eq=False, repr=False)
 class PrintedNode:
-    """`position` is that of its line."""
+    """One place where a node is printed.
+
+    Attributes:
+        position: That of its line.
+        inputs: Its `next_functions`, with None where an argument needs no gradient.
+        result: Which of its results the op above takes.
+        is_guessed: The text does not say which op takes it.
+    """
 
     op: str
     position: int
     id: str | None = None
+    result: int = 0
+    is_guessed: bool = False
     name: str | None = None
     shape: Shape | None = None
-    inputs: list[Input] = field(default_factory=list)
+    inputs: list[PrintedNode | None] = field(default_factory=list)
 
     def can_take(self, count: int) -> bool:
         """Whether an op of this kind can have so many inputs."""
         return count <= (ops.most_inputs(self.op) or count)
+
+
+def walk(roots: list[PrintedNode]) -> list[PrintedNode]:
+    """The roots and all nodes below them."""
+    return list(reached(roots, lambda node: filter(None, node.inputs)))
 
 
 class Dump(NamedTuple):
@@ -58,13 +64,13 @@ class Dump(NamedTuple):
         builder = GraphBuilder()
         graph = builder.graph
         numbers = {}
-        for each in reached(self.roots, lambda op: [it.node for it in op.inputs if it.node]):
+        for each in walk(self.roots):
             node = Node("leaf") if each.op == LEAF else Node("op", each.op)
             numbers[each] = builder.add(node._replace(name=each.name, shape=each.shape))
         for each, number in numbers.items():
-            for slot, (operand, result, inferred) in enumerate(each.inputs):
+            for slot, operand in enumerate(each.inputs):
                 if operand is not None:
-                    detail = EdgeDetail(slot, inferred, result=result)
+                    detail = EdgeDetail(slot, operand.is_guessed, result=operand.result)
                     builder.connect(numbers[operand], number, detail)
         graph.outputs, graph.caveats = [numbers[root] for root in self.roots], self.caveats
         if ends := [each.op for each in numbers if each.op != LEAF and not each.inputs]:

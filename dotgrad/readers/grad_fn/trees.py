@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from dotgrad.base.wording import listed
 from dotgrad.model import ops
 from dotgrad.readers.brackets import shape_of
 from dotgrad.readers.grad_fn import printed
-from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, Input, PrintedNode
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, PrintedNode
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
@@ -37,7 +38,7 @@ class Row(NamedTuple):
 
     line: Line
     column: int
-    input: Input
+    node: PrintedNode | None
     is_distinctive: bool
 
 
@@ -48,7 +49,7 @@ def rows_in(lines: list[Line]) -> list[Row]:
             # Further reprs on the line come from `print(a, b)`, and are as flat as a list.
             others = [op for op, _ in REPR.findall(line.text)[1:] if IS_OP(op)]
             rows.append(row)
-            rows += [row._replace(input=Input(PrintedNode(op, line.position))) for op in others]
+            rows += [row._replace(node=PrintedNode(op, line.position)) for op in others]
     return rows
 
 
@@ -66,7 +67,7 @@ def _row(line: Line) -> Row | None:
     branch = len(line.text) - len(text)
     column = line.indent + branch
     if _NOTHING.fullmatch(text):
-        return Row(line, column, Input(None), is_distinctive=False)
+        return Row(line, column, None, is_distinctive=False)
     found = REPR.search(text)
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
@@ -86,8 +87,9 @@ def _row(line: Line) -> Row | None:
         node.shape = shape_of(size[1])
     if node.op == LEAF and (name := _NAME.search(text, found.end())):
         node.name = name[1]
-    result = _RESULT.match(text, found.end())
-    return Row(line, column, Input(node, int(result[1]) if result else 0), is_distinctive)
+    if result := _RESULT.match(text, found.end()):
+        node.result = int(result[1])
+    return Row(line, column, node, is_distinctive)
 
 
 def dumps_of(source: Source) -> list[Dump]:
@@ -112,11 +114,11 @@ def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
     lone: dict[PrintedNode | None, str] = {root: root.op for root in roots if not root.inputs}
     tops = set(roots)
     for above, row in pairwise(rows):
-        node = row.input.node
+        node = row.node
         if row.line.number != above.line.number + 1 or node is None:
             continue
         # A root may be printed by itself, and then with its tree.
-        is_stray = node in lone or (node in tops and lone.get(above.input.node, node.op) != node.op)
+        is_stray = node in lone or (node in tops and lone.get(above.node, node.op) != node.op)
         follows_last = row.column == above.column and _LAST_BRANCH.search(above.line.text)
         if is_stray or follows_last:
             raise DotgradError(
@@ -129,15 +131,15 @@ def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
 def _nested(rows: list[Row]) -> list[PrintedNode]:
     roots = []
     above: list[tuple[int, PrintedNode]] = []
-    for _, column, entry, _ in rows:
+    for _, column, node, _ in rows:
         while above and above[-1][0] >= column:
             above.pop()
         if above:
-            above[-1][1].inputs.append(entry)
-        elif entry.node:
-            roots.append(entry.node)
-        if entry.node and entry.node.op != LEAF:
-            above.append((column, entry.node))
+            above[-1][1].inputs.append(node)
+        elif node:
+            roots.append(node)
+        if node and node.op != LEAF:
+            above.append((column, node))
     return roots
 
 
@@ -148,7 +150,8 @@ def _guessed(nodes: list[PrintedNode]) -> list[PrintedNode]:
     for node in nodes:
         if with_free_inputs:
             consumer = with_free_inputs[-1]
-            consumer.inputs.append(Input(node, inferred=True))
+            consumer.inputs.append(node)
+            node.is_guessed = True
             if len(consumer.inputs) >= (ops.most_inputs(consumer.op) or 1):
                 with_free_inputs.pop()
         else:
@@ -160,31 +163,19 @@ def _guessed(nodes: list[PrintedNode]) -> list[PrintedNode]:
 
 def _merge_by_id(root: PrintedNode) -> bool:
     """Merge nodes by id, unless any id is seen to mean two things. Returns whether it did."""
-    first: dict[str, PrintedNode] = {}
-    unfinished: set[str] = set()
-    stack = [(root, False)]
-    while stack:
-        node, leaving = stack.pop()
-        if node.id is None or (not leaving and node.id in unfinished):
+    nodes = printed.walk([root])
+    # Of a node's printouts, the earliest that shows its inputs stands for all.
+    first = {it.id: it for it in sorted(nodes, key=lambda it: (bool(it.inputs), -it.position))}
+    ids = {node: [each.id if each else None for each in node.inputs] for node in nodes}
+    for node in nodes:
+        known = first[node.id]
+        is_same = known.op == node.op and node.name in (None, known.name)
+        if node.id is None or not is_same or ids[node] not in ([], ids[known]):
             return False
-        if leaving:
-            unfinished.remove(node.id)
-            continue
-        known = first.setdefault(node.id, node)
-        if known.op != node.op or node.name not in (None, known.name):
-            return False
-        if node.inputs and _input_ids(node) != _input_ids(known):
-            return False
-        unfinished.add(node.id)
-        stack.append((node, True))
-        stack += [(entry.node, False) for entry in reversed(node.inputs) if entry.node]
+    try:
+        TopologicalSorter({key: ids[node] for key, node in first.items()}).prepare()
+    except CycleError:
+        return False
     for node in first.values():
-        node.inputs = [
-            entry._replace(node=first.get(id_ or ""))
-            for entry, id_ in zip(node.inputs, _input_ids(node), strict=True)
-        ]
+        node.inputs = [first.get(key) for key in ids[node]]
     return True
-
-
-def _input_ids(node: PrintedNode) -> list[str | None]:
-    return [entry.node.id if entry.node else None for entry in node.inputs]

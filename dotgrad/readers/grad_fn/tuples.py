@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.readers.grad_fn import printed
-from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, Input, PrintedNode
+from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, PrintedNode
 from dotgrad.readers.lines import Line
 from dotgrad.readers.source import Source
 
@@ -27,11 +27,13 @@ _GUESSED = "the printout does not say which op each tuple belongs to; dashed edg
 # How far back to look for an op that a tuple can belong to.
 _LOOK_BACK = 50
 
+# The slots in `y.grad_fn.next_functions[1][0].next_functions[0][0]`.
 Path = tuple[int, ...]
+Entries = list[PrintedNode | None]
 
 
 def dumps_of(source: Source) -> list[Dump]:
-    walk = _TupleLinker()
+    linker = _TupleLinker()
     path = None
     remaining = iter(source.lines)
     for line in remaining:
@@ -43,25 +45,25 @@ def dumps_of(source: Source) -> list[Dump]:
         opening, length = OPENING.search(line.text), 1
         found = REPR.search(line.text, 0, opening.start() if opening else len(line.text))
         if found and IS_OP(found[1]):
-            walk.mention(PrintedNode(found[1], line.position, found[2]), path)
+            linker.mention(PrintedNode(found[1], line.position, found[2]), path)
         elif not opening and line.text != "()":
             continue
         if opening:
             entries, length = _tuple(line, opening.end(), remaining)
-            walk.expand(entries, path)
+            linker.expand(entries, path)
         source.understood.update(range(line.position, line.position + length))
         path = None
-    return walk.finish()
+    return linker.finish()
 
 
-def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[list[Input], int]:
+def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[Entries, int]:
     """Its entries, and how many lines it takes. A notebook prints one entry to a line."""
-    entries = []
+    entries: Entries = []
     text, length = line.text, 1
     while not text.startswith(")", position):
         if entry := _ENTRY.match(text, position):
-            node = PrintedNode(entry[1], line.position, entry[2]) if entry[1] else None
-            entries.append(Input(node, int(entry[3])))
+            op, address, result = entry.groups()
+            entries.append(PrintedNode(op, line.position, address, int(result)) if op else None)
             position = entry.end()
         elif following := next(remaining, None) if length <= 2 * len(entries) + 1 else None:
             text, position, length = f"{text[position:]} {following.text}".lstrip(), 0, length + 1
@@ -85,16 +87,18 @@ class _TupleLinker:
         self._drop_mention()
         self._mentioned = self._at(path) or node
 
-    def expand(self, entries: list[Input], path: Path | None) -> None:
+    def expand(self, entries: Entries, path: Path | None) -> None:
         owner, inferred = self._owner(len(entries), path)
         self._mentioned = None
-        nodes = [entry.node for entry in entries if entry.node]
+        nodes = list(filter(None, entries))
         if owner is None:
             self._start(nodes)
         elif owner.inputs:
             return
         else:
-            owner.inputs = [entry._replace(inferred=inferred) for entry in entries]
+            owner.inputs = entries
+            for node in nodes:
+                node.is_guessed = inferred
             if inferred and _GUESSED not in self._dumps[-1].caveats:
                 self._dumps[-1].caveats.append(_GUESSED)
         self._seen.update(node.op for node in nodes)
@@ -129,7 +133,7 @@ class _TupleLinker:
             return None
         node: PrintedNode | None = self._dumps[-1].roots[0]
         for slot in path:
-            node = node.inputs[slot].node if node and slot < len(node.inputs) else None
+            node = node.inputs[slot] if node and slot < len(node.inputs) else None
         return node if node and node.op != LEAF else None
 
     def _start(self, roots: list[PrintedNode]) -> None:

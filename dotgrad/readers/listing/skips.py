@@ -7,7 +7,7 @@ wherever the skip connection starts. All that shows is an Add with one input. Th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from dotgrad.base import limits
@@ -39,7 +39,7 @@ def place_skips(wiring: PartialGraph, pulled: set[int]) -> tuple[set[int], set[i
 
 
 def _place(wiring: PartialGraph, pulled: set[int], sums: Residuals) -> tuple[set[int], set[int]]:
-    finders = {
+    finders: dict[str, Callable[[int], Iterator[Candidate]]] = {
         "Add": sums.candidates,
         "Mul": partial(_gated, wiring),
         "Cat": partial(_concatenated, wiring),
