@@ -1,9 +1,9 @@
-"""Says where gradients die, and why."""
+"""Says what is wrong with a graph, its loss and its gradients."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from dotgrad.base.errors import DotgradError
@@ -13,8 +13,9 @@ from dotgrad.model.findings import WORST_FIRST, Finding
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
-from dotgrad.transforms.check.ignoring import is_ignored
-from dotgrad.transforms.check.rules import RULES, Rule, globs_by_rule, skips
+from dotgrad.transforms.check.rules import RULES, Ignored, Rule
+
+_WITH_THRESHOLDS = ("vanishing", "exploding")
 
 
 def check(
@@ -38,56 +39,38 @@ def check(
             "the thresholds are multiples of the gradient at the output: "
             "vanishing must lie between 0 and 1, and exploding above 1"
         )
-    globs = globs_by_rule([ignore] if isinstance(ignore, str) else ignore)
-    graphs = list(graph) if isinstance(graph, list | tuple) else [graph]
-    all_checked = [
-        CheckedGraph(each, vanishing, exploding) for each in graphs if isinstance(each, Graph)
-    ]
-    if not all_checked or len(all_checked) < len(graphs):
+    ignored = Ignored(ignore)
+    given = list(graph) if isinstance(graph, list | tuple) else [graph]
+    graphs = [CheckedGraph(one, vanishing, exploding) for one in given if isinstance(one, Graph)]
+    if not graphs or len(graphs) < len(given):
         raise DotgradError("check takes a graph; make one with dotgrad.read or dotgrad.capture")
     working_on("checking")
-    run = all_checked[0].graph.run if len(all_checked) == 1 else None
+    run = graphs[0].graph.run if len(graphs) == 1 else None
     if run is None:
-        found = [pair for rule in RULES for pair in _first_occurrences(rule, all_checked)]
-    elif (vanishing, exploding) == (VANISHING, EXPLODING):
-        found = [(0, finding) for finding in run.findings]
+        found = [pair for rule in RULES for pair in _first_occurrences(rule, graphs)]
     else:  # Other thresholds can only be applied to the one step that is stored.
-        drifts = {rule.name: rule for rule in RULES if rule.name in ("vanishing", "exploding")}
-        found = [(0, finding) for finding in run.findings if finding.rule not in drifts]
-        for rule in drifts.values():
-            found += [
-                (0, one._replace(step=run.shown_step)) for one in rule.findings(all_checked[0])
-            ]
-    kept = [
-        (number, finding)
-        for number, finding in found
-        if not is_ignored(finding, all_checked[number], globs.get(finding.rule, []))
-    ]
+        again = () if (vanishing, exploding) == (VANISHING, EXPLODING) else _WITH_THRESHOLDS
+        found = [(0, one) for one in run.findings if one.rule not in again]
+        for rule in (rule for rule in RULES if rule.name in again):
+            found += [(0, one._replace(step=run.shown_step)) for one in rule.findings(graphs[0])]
+    kept = [(number, one) for number, one in found if not ignored.has_finding(one, graphs[number])]
     kept.sort(key=lambda pair: WORST_FIRST.index(pair[1].severity))
-    shown = kept[0][0] if kept else 0
-    findings = [
-        finding._replace(
-            where=f"graph #{number + 1}, {finding.where}"
-            if len(all_checked) > 1
-            else finding.where,
-            nodes=finding.nodes if number == shown else (),
-        )
-        for number, finding in kept
-    ]
-    skipped = run.skipped if run else skips(RULES, all_checked, globs)
-    ignored = len(found) - len(kept) + (run.ignored if run else 0)
-    return Checkup(all_checked[shown].graph, findings, skipped, ignored, _figure)
+    shown, findings = kept[0][0] if kept else 0, []
+    for number, one in kept:
+        where = f"graph #{number + 1}, {one.where}" if len(graphs) > 1 else one.where
+        findings.append(one._replace(where=where, nodes=one.nodes if number == shown else ()))
+    skipped = run.skipped if run else ignored.skips(RULES, graphs)
+    dropped = len(found) - len(kept) + (run.ignored if run else 0)
+    return Checkup(graphs[shown].graph, findings, skipped, dropped, _figure)
 
 
-def _first_occurrences(rule: Rule, all_checked: list[CheckedGraph]) -> list[tuple[int, Finding]]:
+def _first_occurrences(rule: Rule, graphs: list[CheckedGraph]) -> Iterator[tuple[int, Finding]]:
     """The rule's findings, each with the number of the first graph that shows it."""
-    found: list[tuple[int, Finding]] = []
-    seen: set[tuple[str, str]] = set()
-    for number, checked in enumerate(all_checked):
-        findings = list(rule.findings(checked))
-        found += [(number, one) for one in findings if (one.severity, one.where) not in seen]
-        seen.update((one.severity, one.where) for one in findings)
-    return found
+    first: dict[tuple[str, str], int] = {}
+    for number, checked in enumerate(graphs):
+        for finding in rule.findings(checked):
+            if first.setdefault((finding.severity, finding.where), number) == number:
+                yield number, finding
 
 
 def _figure(checkup: Checkup) -> Figure:

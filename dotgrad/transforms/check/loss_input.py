@@ -1,42 +1,39 @@
-"""`loss-input`: a loss gets what it is not made for.
-
-The rule reads an export's calls where there are any, since autograd has no op for `cross_entropy`
-or `kl_div`.
-"""
+"""`double-softmax` and `loss-input`: a loss gets an input that it is not made for."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from dotgrad.model import ops
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.model.node import Shape
-from dotgrad.model.paths import reached
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 from dotgrad.transforms.check.losses import linear_terms
-from dotgrad.transforms.check.wiring import keeps_or_drops_values
 
 _BINARY = "BinaryCrossEntropyWithLogits"
 _LOSSES = ("CrossEntropy", "NLLLoss", "KlDiv", "BinaryCrossEntropy", _BINARY)
-# By the op that makes the input.
-_NO_LOGS = {
-    "Linear|Conv|ReLU": "takes log-probabilities, but gets the raw scores of {}. Apply log_softmax "
-    "first.",
-    "Softmax|Sigmoid": "takes log-probabilities, but gets the probabilities of {}. Use log_softmax "
-    "instead.",
+# The ops that begin with a Softmax or a Sigmoid of their own.
+_BEGINS_WITH = ops.inverted(
+    {
+        "Softmax": "LogSoftmax CrossEntropyLoss CrossEntropy SoftmaxCrossEntropyLoss",
+        "Sigmoid": f"{_BINARY} BCEWithLogitsLoss LogSigmoid SoftMarginLoss "
+        "MultiLabelSoftMarginLoss",
+    }
+)
+_TAKE_SCORES = {
+    "Softmax": "cross_entropy and log_softmax",
+    "Sigmoid": "with-logits and soft-margin losses",
 }
-_NO_SCORES = (
+
+# Each of these texts follows the name of the loss. `{}` is the op that makes its input.
+_RAW = "takes log-probabilities, but gets the raw scores of {}. Apply log_softmax first."
+_NO_LOG = "takes log-probabilities, but gets the probabilities of {}. Use log_softmax instead."
+_POSITIVE = (
     "takes raw scores, but gets the result of {}, which is never negative. Remove that activation."
 )
-_WRONG_INPUTS = {
-    "NLLLoss": _NO_LOGS,
-    "KlDiv": _NO_LOGS,
-    "CrossEntropy": {"ReLU|Sigmoid": _NO_SCORES},
-    _BINARY: {"ReLU|Softmax": _NO_SCORES},
-}
 _SWAPPED = (
     "gets data as its first argument and the prediction as its second. Swap them: the prediction "
     "comes first, and the target second."
@@ -50,135 +47,165 @@ _VIEWED = (
     "gets the scores of {} through a view or reshape, which mixes up classes and positions. Move "
     "the class axis with permute or transpose first."
 )
+_NEEDS_LOGS = {"Linear": _RAW, "Conv": _RAW, "ReLU": _RAW, "Softmax": _NO_LOG, "Sigmoid": _NO_LOG}
+_WRONG_INPUTS = {
+    "NLLLoss": _NEEDS_LOGS,
+    "KlDiv": _NEEDS_LOGS,
+    "CrossEntropy": {"ReLU": _POSITIVE, "Sigmoid": _POSITIVE},
+    _BINARY: {"ReLU": _POSITIVE, "Softmax": _POSITIVE},
+}
+
+
+def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
+    origins, labels = probabilities(checked), checked.labels
+    places = defaultdict(list)
+    for second in sorted({user for node in origins for user in checked.consumers[node]}):
+        # Probabilities are right as the target, which is a later argument.
+        first = origins.get(_arguments(checked, second).get(0, -1))
+        if first is not None and labels[first] == _BEGINS_WITH.get(labels[second].lower()):
+            places[checked.kind_of_place(first)] += [first, second]
+    for nodes in places.values():
+        label = labels[nodes[0]]
+        text = (
+            f"{checked.described(nodes[0])} is followed by {checked.described(nodes[1])}, which "
+            f"applies {label} again. The model can then never make a confident prediction, so the "
+            f"loss stops falling. Remove the {label}: {_TAKE_SCORES[label]} take raw scores."
+        )
+        yield checked.finding(nodes, text, places=map(checked.where, nodes[::2]))
+
+
+def probabilities(checked: CheckedGraph) -> dict[int, int]:
+    """The nodes that hold only results of Softmax, or only of Sigmoid, each with one such op.
+
+    The results may since have been rearranged, joined or dropped out.
+    """
+    origins = {node: node for node in checked.with_label(_TAKE_SCORES)}
+    for node, sources in enumerate(checked.inputs if origins else ()):
+        if sources and sources[0] in origins and all(each in origins for each in sources):
+            kinds = {checked.labels[origins[each]] for each in sources}
+            if len(kinds) == 1 and node not in origins and checked.passes_values_on(node):
+                origins[node] = origins[sources[0]]
+    return origins
 
 
 def loss_input(checked: CheckedGraph) -> Iterator[Finding]:
+    """This reads an export's calls, since autograd has no op for `cross_entropy` or `kl_div`."""
     calls = checked.layers.calls if checked.graph.calls else None
     view = CheckedGraph(calls.graph) if calls else checked
-    terms, found = linear_terms(view), {}
-    for loss, node in enumerate(view.graph.nodes):
-        for source, words in _faults(view, loss, terms) if view.op(loss) in _LOSSES else ():
-            nodes = tuple(calls.places[at] if calls else at for at in (loss, source))
-            name = str(node.op).removeprefix("aten::") if calls else view.op(loss)
-            place = f"{name} ({node.source})" if node.source else name
+    losses, found = view.with_label(_LOSSES), {}
+    terms = linear_terms(view) if losses else set()
+    for loss in losses:
+        node = view.nodes[loss]
+        name = str(node.op).removeprefix("aten::") if calls else view.labels[loss]
+        place = f"{name} ({node.source})" if node.source else name
+        for maker, words in _faults(view, loss, terms):
+            nodes = [calls.places[at] if calls else at for at in (loss, maker)]
             text = f"{place} {words.format(checked.described(nodes[1]))}"
-            found[place, words] = Finding("loss-input", "warning", name, text, nodes)
+            found[place, words] = checked.finding(nodes, text, places=[name])
     yield from found.values()
-    if (binary := checked.graph.facts.odd_target_at) is not None:
+    if (binary := checked.facts.odd_target_at) is not None:
         text = (
             f"{checked.described(binary)} takes targets from 0 to 1, but one target is "
-            f"{checked.graph.facts.odd_target}, so the loss has no lower bound. Convert the "
-            "targets to 0 and 1. A mask often holds 0 and 255, and labels -1 and 1."
+            f"{checked.facts.odd_target}, so the loss has no lower bound. Convert the targets to 0 "
+            "and 1. A mask often holds 0 and 255, and labels -1 and 1."
         )
-        yield Finding("loss-input", "warning", checked.where(binary), text, (binary,))
+        yield checked.finding([binary], text)
+
+
+def _arguments(view: CheckedGraph, op: int) -> dict[int, int]:
+    """The op's inputs, by their position in the call."""
+    details, sources = view.graph.details, enumerate(view.inputs[op])
+    return {details.get((op, at), PLAIN_EDGE).slot or at: source for at, source in sources}
 
 
 def _faults(view: CheckedGraph, loss: int, terms: set[int]) -> Iterator[tuple[int, str]]:
-    """Each with the op that makes the loss's input."""
-    graph, label = view.graph, view.op(loss)
-    sources = enumerate(graph.inputs[loss])
-    slots = {graph.details.get((loss, at), PLAIN_EDGE).slot or at: one for at, one in sources}
-    learned = {slot for slot, source in slots.items() if slot < 2 and _has_parameters(view, source)}
-    if learned == {1} and label != "KlDiv":
-        yield slots[1], _SWAPPED
-    if 0 not in learned:
+    """What is wrong with the input of a loss: the op that makes the input, and a text."""
+    label, arguments = view.labels[loss], _arguments(view, loss)
+    if arguments.get(0) not in view.from_parameters:
+        if arguments.get(1) in view.from_parameters and label != "KlDiv":
+            yield arguments[1], _SWAPPED
         return
-    chain = _moves_before(view, slots[0])
-    # nll_loss also serves to pick values for a formula that goes on, such as one with logsumexp.
-    is_final = loss in terms and all(view.op(user) != "Neg" for user in view.consumers[loss])
+    chain = _moves_before(view, arguments[0])
+    # nll_loss is also used to pick values for a longer formula, such as one with logsumexp.
+    is_final = loss in terms and all(view.labels[user] != "Neg" for user in view.consumers[loss])
     is_only_use = all(len(view.consumers[node]) == 1 for node in chain)
     maker = chain[0]
-    if label == "KlDiv" and view.op(maker) == "Div" and len(graph.inputs[maker]) == 1:
-        maker = _moves_before(view, graph.inputs[maker][0])[0]  # Past a temperature.
-    for makers, words in _WRONG_INPUTS.get(label, {}).items():
-        if (
-            is_final
-            and (is_only_use or label != "NLLLoss")
-            and re.fullmatch(makers, view.op(maker))
-        ):
-            yield maker, words
-    if label in ("CrossEntropy", "NLLLoss") and (fault := _misplaced_classes(view, chain, 1)):
-        if is_only_use or fault == _VIEWED:  # A contrastive loss takes each axis in turn.
-            yield chain[0], fault
-    elif label == "NLLLoss" and view.op(chain[0]) == "LogSoftmax":
-        yield from _faults_before_softmax(view, chain[0], (graph.nodes[chain[-1]].shape or ())[1:2])
+    if label == "KlDiv" and view.labels[maker] == "Div" and len(view.inputs[maker]) == 1:
+        maker = _moves_before(view, view.inputs[maker][0])[0]  # Past a temperature.
+    words = _WRONG_INPUTS.get(label, {}).get(view.labels[maker])
+    if words and is_final and (is_only_use or label != "NLLLoss"):
+        yield maker, words
+    if label in ("CrossEntropy", "NLLLoss") and (words := _misplaced_classes(view, chain, 1)):
+        if is_only_use or words == _VIEWED:  # A contrastive loss takes each axis in turn.
+            yield chain[0], words
+    elif label == "NLLLoss" and view.labels[chain[0]] == "LogSoftmax":
+        yield from _faults_before_softmax(view, chain[0], _shape(view, chain[-1])[1:2])
 
 
 def _faults_before_softmax(
-    view: CheckedGraph, softmax: int, taken: Shape
+    view: CheckedGraph, softmax: int, taken: list[int]
 ) -> Iterator[tuple[int, str]]:
-    """`taken` is the size of the axis that the loss takes for the classes."""
-    chain, nodes = _moves_before(view, view.graph.inputs[softmax][0]), view.graph.nodes
+    """`taken` holds the size of the axis on which the loss expects the classes."""
+    chain = _moves_before(view, view.inputs[softmax][0])
     axis, own = _class_axis(view, softmax), _class_axis(view, chain[0])
     if axis is not None and own is not None:
-        normalised, given = (nodes[softmax].shape or ())[axis], (nodes[chain[0]].shape or ())[own]
-        if (normalised,) != taken == (given,):
+        if [_shape(view, softmax)[axis]] != taken == [_shape(view, chain[0])[own]]:
             yield chain[0], _WRONG_AXIS
-        elif fault := _misplaced_classes(view, chain, axis):
-            yield chain[0], fault
-
-
-def _has_parameters(view: CheckedGraph, node: int) -> bool:
-    behind = reached([node], view.graph.inputs.__getitem__)
-    return any(view.graph.nodes[each].is_parameter for each in behind)
+        elif words := _misplaced_classes(view, chain, axis):
+            yield chain[0], words
 
 
 def _moves_before(view: CheckedGraph, node: int) -> list[int]:
     """The op that made the node's values, and the ops that have only moved them since."""
-    chain, inputs = [node], view.graph.inputs
+    chain = [node]
     while (
-        len(inputs[chain[0]]) == 1
-        and keeps_or_drops_values(view, chain[0])
-        and inputs[chain[0]][0] < chain[0]
+        len(inputs := view.inputs[node]) == 1 and inputs[0] < node and view.passes_values_on(node)
     ):
-        chain.insert(0, inputs[chain[0]][0])
-    return chain
+        chain.append(node := inputs[0])
+    return chain[::-1]
+
+
+def _shape(view: CheckedGraph, node: int) -> list[int]:
+    return [size or 0 for size in view.nodes[node].shape or ()]
 
 
 def _class_axis(view: CheckedGraph, op: int) -> int | None:
-    node = view.graph.nodes[op]
-    axis = {"Linear": "-1", "Conv": "1", "LogSoftmax": dict(node.attrs).get("dim")}.get(view.op(op))
-    return (
-        int(axis) % len(node.shape) if axis and axis.lstrip("-").isdigit() and node.shape else None
-    )
+    axes = {"Linear": "-1", "Conv": "1", "LogSoftmax": dict(view.nodes[op].attrs).get("dim", "")}
+    axis, rank = axes.get(view.labels[op], ""), len(_shape(view, op))
+    return int(axis) % rank if rank and axis.lstrip("-").isdigit() else None
 
 
 def _misplaced_classes(view: CheckedGraph, chain: list[int], wanted: int) -> str | None:
-    """Follows the axis of the classes by its stride, which a view keeps."""
-    nodes, axis = view.graph.nodes, _class_axis(view, chain[0])
-    shapes = [[size or 0 for size in nodes[node].shape or ()] for node in chain]
+    """Says why the classes do not end on axis `wanted`. They are followed by their stride."""
+    shapes, axis = [_shape(view, node) for node in chain], _class_axis(view, chain[0])
     if axis is None or not all(shapes) or len(shapes[-1]) <= wanted:
         return None
-    classes, stride = shapes[0][axis], math.prod(shapes[0][axis + 1 :])
+    classes, stride = _sizes_and_strides(shapes[0])[axis]
     for node, before, shape in zip(chain[1:], shapes, shapes[1:], strict=False):
-        if view.op(node) in ("Transpose", "Permute"):
-            axis, order = _axis_of(before, classes, stride), _order(view, node, len(shape))
-            if axis not in order:
+        if view.labels[node] in ("Transpose", "Permute"):
+            axes = _sizes_and_strides(before)
+            moved = [axes[at] for at in _axis_order(view, node) if at < len(axes)]
+            if (classes, stride) not in moved:
                 return None
-            stride = math.prod(shape[order.index(axis) + 1 :])
-        elif view.op(node) not in (*ops.RESHAPES, "Dropout") or math.prod(shape) != math.prod(
-            before
-        ):
+            stride = math.prod(shape[moved.index((classes, stride)) + 1 :])
+        elif view.labels[node] not in (*ops.RESHAPES, "Dropout"):
             return None
-    last = shapes[-1]
-    if classes == 1 or last[wanted] != classes or math.prod(last[wanted + 1 :]) == stride:
+        if math.prod(shape) != math.prod(before):
+            return None
+    axes = _sizes_and_strides(shapes[-1])
+    if classes == 1 or axes[wanted][0] != classes or axes[wanted][1] == stride:
         return None
-    return _VIEWED if last != shapes[0] and _axis_of(last, classes, stride) is None else _WRONG_AXIS
+    return _WRONG_AXIS if shapes[-1] == shapes[0] or (classes, stride) in axes else _VIEWED
 
 
-def _axis_of(shape: list[int], size: int, stride: int) -> int | None:
-    places = (
-        at for at in range(len(shape)) if (shape[at], math.prod(shape[at + 1 :])) == (size, stride)
-    )
-    return next(places, None)
+def _sizes_and_strides(shape: list[int]) -> list[tuple[int, int]]:
+    return [(size, math.prod(shape[at + 1 :])) for at, size in enumerate(shape)]
 
 
-def _order(view: CheckedGraph, op: int, rank: int) -> list[int | None]:
-    """The axis of its input that each axis of a transpose's result is."""
-    attrs = dict(view.graph.nodes[op].attrs)
-    if view.op(op) == "Permute":
+def _axis_order(view: CheckedGraph, op: int) -> list[int]:
+    """For each axis of the result of a transpose or permute, the axis of its input."""
+    attrs, rank = dict(view.nodes[op].attrs), len(_shape(view, op))
+    if view.labels[op] == "Permute":
         return [int(axis) % rank for axis in re.findall(r"-?\d+", attrs.get("dims", ""))]
-    first, second = (
-        int(attrs.get(name, default)) % rank for name, default in (("dim0", 0), ("dim1", 1))
-    )
+    first, second = int(attrs.get("dim0", 0)) % rank, int(attrs.get("dim1", 1)) % rank
     return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]

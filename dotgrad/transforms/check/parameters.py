@@ -1,85 +1,71 @@
-"""Parameters that no gradient can reach."""
+"""`unused`, `detached` and `frozen`: parameters that no gradient can reach."""
 
 from __future__ import annotations
 
 import glob
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 
-from dotgrad.model.findings import Finding
-from dotgrad.model.names import sorted_span_name, without_digits
-from dotgrad.transforms.check.checked_graph import CheckedGraph, finding_in
-
-_DDP = 'DistributedDataParallel fails on this ("parameters that were not used in producing loss").'
+from dotgrad.model.findings import Finding, Severity
+from dotgrad.model.names import without_digits
+from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 
 def unused(checked: CheckedGraph) -> Iterator[Finding]:
-    for places, nodes in _by_module(checked, _with_status(checked, "unused")):
-        text = (
-            f"The forward pass never used {checked.amount(nodes)} here. {_DDP} Call the module, "
-            "delete it, or freeze it with requires_grad_(False)."
-        )
-        yield finding_in("unused", "warning", places, text, nodes)
-    # Without a watched forward pass, all that is known is that they are not in the graph.
-    unconnected = [node for node in _with_status(checked, None) if not checked.consumers[node]]
-    if unconnected and checked.graph.facts.all_parameters:
-        hiding = any("Checkpoint" in (node.op or "") for node in checked.graph.nodes)
+    text = (
+        'The forward pass never used {} here. DistributedDataParallel fails on this ("parameters '
+        'that were not used in producing loss"). Call the module, delete it, or freeze it with '
+        "requires_grad_(False)."
+    )
+    yield from _by_module(checked, _with_status(checked, "unused"), text)
+    if checked.facts.all_parameters:
+        # Without a trace of the forward pass, all that is known is that they are not in the graph.
+        nodes = [node for node in _with_status(checked, None) if not checked.consumers[node]]
+        may_hide = any("Checkpoint" in label for label in set(checked.labels))
         cause = (
             "They are probably inside the reentrant checkpoint, which hides its parameters."
-            if hiding
+            if may_hide
             else "They were never used, or they were detached from the output."
         )
-        for places, nodes in _by_module(checked, unconnected):
-            text = (
-                f"The graph does not include {checked.amount(nodes)} here. {cause} To see the "
-                "forward pass too, use `dotgrad export` or dotgrad.capture."
-            )
-            yield finding_in("unused", "info" if hiding else "warning", places, text, nodes)
+        text = (
+            f"The graph does not include {{}} here. {cause} To see the forward pass too, use "
+            "`dotgrad export` or dotgrad.capture."
+        )
+        yield from _by_module(checked, nodes, text, "info" if may_hide else "warning")
 
 
 def detached(checked: CheckedGraph) -> Iterator[Finding]:
     """A detached parameter's `source` is the line of the cut, and a fact says what cuts there."""
-    graph = checked.graph
-    by_line: dict[str | None, list[int]] = {}
+    by_line = defaultdict(list)
     for node in _with_status(checked, "detached"):
-        by_line.setdefault(graph.nodes[node].source, []).append(node)
-    for places, nodes in _by_module(checked, by_line.pop(None, [])):
-        text = (
-            f"The forward pass used {checked.amount(nodes)} here, but the output does not depend "
-            "on the result. Look for a result that is never used, or that is copied through Python "
-            "or NumPy. If they are in a checkpoint whose inputs need no gradient, pass "
-            "use_reentrant=False."
-        )
-        yield finding_in("detached", "warning", places, text, nodes)
+        by_line[checked.nodes[node].source].append(node)
+    text = (
+        "The forward pass used {} here, but the output does not depend on the result. Look for a "
+        "result that is never used, or that is copied through Python or NumPy. If they are in a "
+        "checkpoint whose inputs need no gradient, pass use_reentrant=False."
+    )
+    yield from _by_module(checked, by_line.pop(None, []), text)
     for line, nodes in by_line.items():
-        cut = graph.facts.cuts.get(line or "", line)
-        places = list(checked.outermost_modules(nodes).values())
-        where = sorted_span_name(places)
-        text = (
-            f"The forward pass used {checked.amount(nodes)} here, but {cut} stops the gradient "
-            "before it reaches them. If they should learn from this loss, remove that call. If "
-            "they learn from another loss, as a GAN's generator does, pass --ignore "
-            f"{shlex.quote(f'detached:{glob.escape(where)}')}. If they should never learn, freeze "
-            "them with requires_grad_(False)."
+        finding = checked.finding(nodes, "", places=checked.outermost_modules(nodes))
+        yield finding._replace(
+            text=f"The forward pass used {checked.amount(nodes)} here, but "
+            f"{checked.facts.cuts.get(line or '', line)} stops the gradient before it reaches "
+            "them. If they should learn from this loss, remove that call. If they learn from "
+            "another loss, as a GAN's generator does, pass --ignore "
+            f"{shlex.quote(f'detached:{glob.escape(finding.where)}')}. If they should never "
+            "learn, freeze them with requires_grad_(False)."
         )
-        yield finding_in("detached", "warning", places, text, nodes)
-    for places, nodes in _by_module(checked, _hidden_without_gradient(checked)):
-        text = (
-            f"A reentrant checkpoint or another custom Function used {checked.amount(nodes)} here, "
-            "but they got no gradient. Look inside it for .detach(), torch.no_grad() or a result "
-            "that is never used. With use_reentrant=False, dotgrad can name the line."
-        )
-        yield finding_in("detached", "warning", places, text, nodes)
-
-
-def _hidden_without_gradient(checked: CheckedGraph) -> list[int]:
-    """Hidden parameters without a gradient, unless the op that hides them may not have run."""
-    nodes = checked.graph.nodes
-    missed = [node for node in _with_status(checked, "hidden") if nodes[node].grad is None]
-    if not missed or not checked.ran_backward:
-        return []
-    unreached = (index for index, node in enumerate(nodes) if node.op and node.grad is None)
-    return [] if any(checked.category(op) == "other" for op in unreached) else missed
+    text = (
+        "A reentrant checkpoint or another custom Function used {} here, but they got no gradient. "
+        "Look inside it for .detach(), torch.no_grad() or a result that is never used. With "
+        "use_reentrant=False, dotgrad can name the line."
+    )
+    missed = [node for node in _with_status(checked, "hidden") if not checked.nodes[node].grad]
+    # The op that hides them may not have been part of the backward pass.
+    not_run = (index for index, node in enumerate(checked.nodes) if node.op and not node.grad)
+    if missed and checked.ran_backward and "other" not in map(checked.category, not_run):
+        yield from _by_module(checked, missed, text)
 
 
 def frozen(checked: CheckedGraph) -> Iterator[Finding]:
@@ -88,24 +74,26 @@ def frozen(checked: CheckedGraph) -> Iterator[Finding]:
             f"requires_grad is False for {checked.amount(nodes)}. If they should learn, call "
             "requires_grad_() on them before you create the optimizer."
         )
-        yield finding_in("frozen", "info", checked.outermost_modules(nodes).values(), text, nodes)
+        yield checked.finding(nodes, text, "info", checked.outermost_modules(nodes))
 
 
 def _with_status(checked: CheckedGraph, status: str | None) -> list[int]:
     return [
         index
-        for index, node in enumerate(checked.graph.nodes)
-        if node.status == status
-        and (status or node.role == "parameter")
-        and node.name not in checked.excused
+        for index, node in enumerate(checked.nodes)
+        if node.status == status and (status or node.role == "parameter")
+        if node.name not in checked.excused
     ]
 
 
-def _by_module(checked: CheckedGraph, nodes: list[int]) -> Iterator[tuple[list[str], list[int]]]:
-    """The parameters in groups: a whole module, together with its like in the other layers."""
-    holders = checked.outermost_modules(nodes) if nodes else {}
-    groups: dict[str, list[int]] = {}
-    for node, holder in holders.items():
-        groups.setdefault(without_digits(holder), []).append(node)
+def _by_module(
+    checked: CheckedGraph, nodes: list[int], text: str, severity: Severity = "warning"
+) -> Iterator[Finding]:
+    """One finding for each module and its repeats. `{}` in the text stands for the parameters."""
+    groups: dict[str, dict[int, str]] = defaultdict(dict)
+    for node, module in zip(nodes, checked.outermost_modules(nodes) if nodes else (), strict=True):
+        groups[without_digits(module)][node] = module
     for group in groups.values():
-        yield [holders[node] for node in group], group
+        yield checked.finding(
+            [*group], text.format(checked.amount(group)), severity, group.values()
+        )

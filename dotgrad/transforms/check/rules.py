@@ -1,12 +1,14 @@
-"""The table of rules. A new rule is a function and a row of `RULES`."""
+"""The table of rules, and `--ignore`. A new rule is a function and a row of `RULES`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.model.findings import Finding, Skip
+from dotgrad.model.names import lineage
 from dotgrad.transforms.check import (
     drift,
     faults,
@@ -14,8 +16,7 @@ from dotgrad.transforms.check import (
     losses,
     needs,
     parameters,
-    tokens,
-    wiring,
+    probed,
     zeros,
 )
 from dotgrad.transforms.check.checked_graph import CheckedGraph
@@ -30,32 +31,29 @@ class Rule(NamedTuple):
 
     def findings(self, checked: CheckedGraph) -> Iterator[Finding]:
         for finding in () if self.lacks(checked) else self.find(checked):
-            lines = (checked.graph.nodes[node].source for node in finding.nodes[:1])
-            yield finding._replace(
-                places=finding.places or (finding.where,),
-                source=finding.source or next(lines, None),
-            )
+            line = checked.nodes[finding.nodes[0]].source if finding.nodes else None
+            yield finding._replace(rule=self.name, source=finding.source or line)
 
 
-# Findings of one severity are listed in this order: causes before what they may bring about.
+# Findings of one severity are listed in this order: causes before their possible effects.
 RULES = (
-    Rule("no-graph", wiring.no_graph, needs.outputs),
+    Rule("no-graph", faults.no_graph, needs.outputs),
     Rule("backward-failed", faults.backward_failed, needs.backward_pass),
     Rule("non-finite", faults.non_finite, needs.values),
-    Rule("double-softmax", wiring.double_softmax, needs.loss),
+    Rule("double-softmax", loss_input.double_softmax, needs.loss),
     Rule("loss-input", loss_input.loss_input, needs.loss),
-    Rule("target-leak", tokens.target_leak, needs.target_probe),
-    Rule("label-shift", tokens.label_shift, needs.targets),
-    Rule("padding-in-loss", tokens.padding_in_loss, needs.targets),
+    Rule("target-leak", probed.target_leak, needs.target_probe),
+    Rule("label-shift", probed.label_shift, needs.targets),
+    Rule("padding-in-loss", probed.padding_in_loss, needs.targets),
     Rule("broadcast", losses.broadcast, needs.loss_shapes),
     Rule("constant-term", losses.constant_term, needs.loss_flow),
-    Rule("batch-mixing", losses.batch_mixing, needs.probe),
+    Rule("batch-mixing", probed.batch_mixing, needs.sample_probe),
     Rule("detached", parameters.detached, needs.all_parameters),
     Rule("unused", parameters.unused, needs.all_parameters),
     Rule("zero", zeros.zero, needs.gradients),
     Rule("exploding", drift.exploding, needs.gradients),
     Rule("vanishing", drift.vanishing, needs.gradients),
-    Rule("legacy-hook", faults.legacy_hook, needs.telling_log),
+    Rule("legacy-hook", faults.legacy_hook, needs.kind_of_hook),
     Rule("frozen", parameters.frozen, needs.all_parameters),
 )
 # These need a whole run; they are in `producer/watch/rules/`.
@@ -71,27 +69,46 @@ RUN_RULES = (
     "eval-mode",
     "out-of-sync",
 )
-_NAMES = [*(rule.name for rule in RULES), *RUN_RULES]
 
 
-def globs_by_rule(ignore: Iterable[str]) -> dict[str, list[str]]:
-    globs: dict[str, list[str]] = {name: [] for name in _NAMES}
-    for text in ignore:
-        name, colon, glob = text.partition(":")
-        if name not in globs:
-            raise DotgradError(f"there is no rule {name!r}; choose from {', '.join(_NAMES)}")
-        globs[name].append(glob if colon else "*")
-    return globs
+class Ignored:
+    """The patterns of `--ignore`, each `RULE` or `RULE:GLOB`."""
 
+    def __init__(self, patterns: str | Iterable[str]) -> None:
+        self.patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        names = [*(rule.name for rule in RULES), *RUN_RULES]
+        self._globs: dict[str, list[str]] = {name: [] for name in names}
+        for pattern in self.patterns:
+            name, colon, glob = pattern.partition(":")
+            if name not in names:
+                raise DotgradError(f"there is no rule {name!r}; choose from {', '.join(names)}")
+            self._globs[name].append(glob if colon else "*")
 
-def skips(
-    rules: Iterable[Rule], all_checked: Sequence[CheckedGraph], globs: dict[str, list[str]]
-) -> list[Skip]:
-    """The rules that could run on none of the graphs, by reason."""
-    skipped: dict[str, tuple[str, ...]] = {}
-    for rule in rules:
-        reasons = [rule.lacks(checked) for checked in all_checked]
-        if all(reasons) and "*" not in globs[rule.name]:
-            reason = str(reasons[-1])
-            skipped[reason] = (*skipped.get(reason, ()), rule.name)
-    return [Skip(names, reason) for reason, names in skipped.items()]
+    def has_rule(self, rule: str) -> bool:
+        return "*" in self._globs[rule]
+
+    def has_finding(self, finding: Finding, checked: CheckedGraph) -> bool:
+        """Whether the globs match the finding's place, or between them all of its nodes."""
+        if not (globs := self._globs.get(finding.rule)):
+            return False
+
+        def matches(*names: str) -> bool:
+            return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+        if matches(finding.where) or not finding.nodes:
+            return matches(finding.where)
+        first = checked.nodes[finding.nodes[0]]
+        if first.kind == "op" and not first.module and matches(checked.labels[finding.nodes[0]]):
+            return True
+        paths = (checked.nodes[node].name or checked.module(node) for node in finding.nodes)
+        return all(matches(*lineage(path) or [""]) for path in paths)
+
+    def skips(self, rules: Iterable[Rule], graphs: Sequence[CheckedGraph]) -> list[Skip]:
+        """The rules that are not ignored and could run on none of the graphs, by reason."""
+        skipped: dict[str, tuple[str, ...]] = {}
+        for rule in rules:
+            reasons = [*map(rule.lacks, graphs)]
+            if reasons and all(reasons) and not self.has_rule(rule.name):
+                reason = str(reasons[-1])
+                skipped[reason] = (*skipped.get(reason, ()), rule.name)
+        return [Skip(names, reason) for reason, names in skipped.items()]
