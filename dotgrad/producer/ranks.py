@@ -7,8 +7,10 @@ from contextlib import suppress
 from datetime import timedelta
 
 from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from dotgrad.producer import internals
+from dotgrad.producer.interpreter import live_objects
 
 
 def rank() -> int:
@@ -19,8 +21,14 @@ def has_other_ranks() -> bool:
     return _is_distributed() and distributed.get_world_size() > 1
 
 
+def ddp_wrappers() -> list[DistributedDataParallel]:
+    """Those that are fully built. This searches the heap."""
+    wrappers = live_objects(DistributedDataParallel) if _is_distributed() else []
+    return [one for one in wrappers if "reducer" in vars(one)]
+
+
 def wait_for_other_ranks(seconds: float = 30) -> None:
-    """Wait until every rank has written its file, since one that ends can take the others along.
+    """Wait until every rank has written its file, since a rank that ends may kill the others.
 
     This goes through the store. A barrier is a collective, and would be paired with whichever
     collective another rank is waiting in.

@@ -61,6 +61,11 @@ def test_faults_in_a_log(norms, rule, where):
     assert (code, places(data)) == (1, [(rule, where)])
 
 
+def test_a_steady_fall_is_not_blamed_on_its_first_layer():
+    (finding,) = checked(log(0.41, 2.7e-4, 8.8e-8, 3.1e-12))[1]["findings"]
+    assert "from 4.1e-01 at fc4 to 3.1e-12 at fc1" in finding["text"]
+
+
 def test_thresholds_are_adjustable():
     falling, rising = log(1.0, 0.05, 0.002), log(1.0, 9.0, 80.0)
     assert checked(falling)[0] == checked(rising)[0] == 0

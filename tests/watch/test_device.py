@@ -174,6 +174,18 @@ def test_findings_are_those_of_the_cpu_though_the_numbers_come_later(sim):
 
 
 @on_device
+def test_a_gradient_whose_square_overflows_is_still_finite(sim):
+    with dotgrad.watch() as run:
+        weight = nn.Parameter(torch.ones(4, device="sim"))
+        for step in range(1, 13):
+            weight.grad = None
+            (weight * (1e25 if step == runs.LATE else 1)).sum().backward()
+    assert run.run.findings == []
+    (sizes,) = run.run.gradients.values()
+    assert 1e24 < dict(sizes)[runs.LATE] <= 1e25
+
+
+@on_device
 def test_a_stop_comes_at_the_step_of_the_finding(sim):
     torch.set_default_device("sim")
     with pytest.raises(dotgrad.DotgradError), dotgrad.watch(stop_on="error") as run:

@@ -104,9 +104,9 @@ def test_no_model_is_kept_alive_and_nothing_stays_patched():
         "watch.parameters.Parameters.register",
         "measure.meter.GradientMeter._before",  # In the backward pass.
         "measure.non_finite.NanFinder.keep_wiring",
-        "watch.session.read_update",
+        "watch.session.Update",
         "watch.rules.Erased.on_step",
-        "watch.rules.CutOff.review",
+        "watch.rules.NoGradient.review",
     ],
 )
 def test_a_bug_of_dotgrad_ends_the_watching_and_not_the_training(broken, monkeypatch, caplog):

@@ -220,9 +220,9 @@ class GradientMeter:
                 for index, tensor in draft.tensors.items()
                 if known[index].role == "parameter"
             }
-            norms = self._readings.norms(parameters)
+            sizes = self._readings.sizes(parameters)
             self._readings.fetch()
-            self._graph.facts.zero_parameters = tuple(at for at in parameters if not norms.get(at))
+            self._graph.facts.zero_parameters = tuple(at for at in parameters if not sizes.get(at))
 
     def _note_gaps(self) -> None:
         graph = self._graph

@@ -13,9 +13,10 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
+from operator import itemgetter
 from typing import Literal
 
 import torch
@@ -33,8 +34,8 @@ from dotgrad.producer.measure.readings import Readings, are_finite, readable_val
 from dotgrad.producer.tensors import is_parameter
 
 Gradients = Sequence[torch.Tensor | None]
-# An op's position in the walk or a leaf's id, what the tensor is to it, and a name for the tensor.
-Place = tuple[int, Literal["result", "data", "weights", "leaf"], str]
+# An op's position in the walk, what the tensor is to it, and a name for the tensor.
+Place = tuple[int, Literal["result", "data", "weights"], str]
 
 _SAFE = re.compile(
     "Add|Sub|Rsub|Neg|Mul|Sum|Mean|Dropout|Linear|MatMul|Baddbmm|Conv|Embedding|.*Pool|Where"
@@ -50,6 +51,7 @@ _READ_ALL_DATA = ("linear", "loss")  # Other ops take masks, which may be infini
 _NO_DATA = ("result", "logsumexp", "total_weight", "running_")
 _OPS_FOR_A_HOOK = 32  # On an accelerator, where each hook costs a kernel.
 _MOST_MARKS = 100
+_SOURCE = itemgetter(0)
 
 
 class NanFinder:
@@ -69,32 +71,33 @@ class NanFinder:
         self._readings, self._is_thorough = readings, is_thorough
         self._is_on_cpu = all(output.is_cpu for output in walk.outputs)
         self._backward: dict[int, dict[tuple[bool, int], float]] = {}  # In the order of the pass.
-        self._least: dict[int, float] = {}
-        positions = {live: position for position, live in enumerate(walk.ops)}
+        self._least: dict[int, dict[int, float]] = {}  # See `_note_least`.
+        positions = dict(zip(walk.ops, range(len(self.ops)), strict=True))
         outputs: dict[Place, torch.Tensor] = {
             (positions[one.grad_fn], "result", "loss"): one for one in walk.outputs if one.grad_fn
         }
         # On the CPU this tells at once whether the rest of the graph is worth a look.
-        has_failed = self._is_on_cpu and not are_finite(readings.norms(outputs).values())
-        saved = dict(self._saved(walk, positions, has_failed))
-        if is_thorough or has_failed:
-            saved |= {(key, "leaf", ""): leaf for key, leaf in walk.leaves.items()}
-        self._forward = readings.norms(saved | outputs)
+        has_failed = self._is_on_cpu and not are_finite(readings.sizes(outputs).values())
+        self._forward = readings.sizes(dict(self._saved(walk, positions, has_failed)) | outputs)
+        # The leaves are large, and matter only once something else is not finite.
+        is_worth_it = self._forward_starts() if self._is_on_cpu else is_thorough
+        self._leaves = readings.sizes(walk.leaves if is_worth_it else {})
 
     def attach(self, walk: AutogradGraph, hooks: Hooks) -> None:
         wanted = [*enumerate(walk.ops)]
         if not self._is_thorough:
-            custom = [(at, live) for at, live in wanted if isinstance(live, BackwardCFunction)]
-            singular = [(at, live) for at, live in wanted if is_singular(self.ops[at])]
-            wanted = custom + [(at, live) for at, live in singular if not _is_polynomial(live)]
-        if not (self._is_thorough or self._is_on_cpu):  # Those nearest to the loss are kept.
+            kinds = {kind for kind in {*map(type, walk.ops)} if _needs_hook(kind)}
+            wanted = [(at, x) for at, x in wanted if type(x) in kinds and not _is_polynomial(x)]
+        if not (self._is_thorough or self._is_on_cpu):
+            # Singular ops are kept before custom Functions, and of each those nearest to the loss.
+            wanted.sort(key=lambda pair: is_singular(self.ops[pair[0]]))
             wanted = wanted[-max(len(self.ops) // _OPS_FOR_A_HOOK, 2) :]
         for position, live in wanted:
             hooks.add(live.register_hook, self._after_op, position)
 
     def keep_wiring(self, walk: AutogradGraph) -> None:
         """`note` needs this. A pass that is already known to be finite can do without."""
-        positions = {live: position for position, live in enumerate(walk.ops)}
+        positions = dict(zip(walk.ops, range(len(self.ops)), strict=True))
         self.wiring = [
             [
                 id(source.variable) if is_accumulator(source) else positions[source]
@@ -107,8 +110,10 @@ class NanFinder:
     def _after_op(self, position: int, outgoing: Gradients, incoming: Gradients) -> None:
         """This may run on one of autograd's device threads."""
         gradients = {(True, slot): one for slot, one in enumerate(outgoing)}
+        if self._is_on_cpu and are_finite(self._readings.sizes(gradients).values()):
+            return
         gradients |= {(False, slot): one for slot, one in enumerate(incoming)}
-        self._backward[position] = self._readings.norms(gradients)
+        self._backward[position] = self._readings.sizes(gradients)
 
     # Fetch the readings before you use what follows.
 
@@ -124,16 +129,18 @@ class NanFinder:
 
     @property
     def is_overflow(self) -> bool:
-        """Whether a smaller factor of a loss scaler may mend all that was seen."""
-        forward = [
-            (name, norm) for (_, kind, name), norm in self._forward.items() if kind != "data"
-        ]
-        infinite = {name == "loss" for name, norm in forward if norm == math.inf}
-        if len(infinite) == 2 or any(map(math.isnan, self._forward.values())):
-            return False
-        return not any(
-            is_singular(self.ops[at]) and not self._least.get(at) for at in self._makers()
+        """Whether a smaller factor of a loss scaler may cure all that was seen."""
+        sizes = [*self._forward.values(), *self._leaves.values()]
+        infinite = [place for place, size in self._forward.items() if size == math.inf]
+        # The scaled loss may overflow, but not as the result of an infinity before it.
+        in_loss = {name == "loss" for _, kind, name in infinite if kind != "data"}
+        has_reached_loss = True in in_loss and (
+            False in in_loss or math.inf in self._leaves.values()
         )
+        if has_reached_loss or any(map(math.isnan, sizes)):
+            return False
+        singular = (at for at in self._makers() if is_singular(self.ops[at]))
+        return all(self._least.get(at, {}).get(at) for at in singular)
 
     def note(self, graph: Graph, index: Mapping[int, int]) -> None:
         """Write what was found into the graph's facts.
@@ -148,7 +155,8 @@ class NanFinder:
         known: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for (at, kind, _), norm in self._forward.items():
             known[kind][at] += 0 if norm < math.inf else norm
-        for at, worst in (known["leaf"] | known["weights"]).items():
+        leaves = {key: size for key, size in self._leaves.items() if not math.isfinite(size)}
+        for at, worst in (leaves | known["weights"]).items():
             is_weight = at in known["weights"] or graph.nodes[index[at]].is_parameter
             if math.isnan(worst) or (worst and is_weight):
                 facts.non_finite_forward = (index[at],)
@@ -167,7 +175,7 @@ class NanFinder:
         if data.get(first) and (math.isnan(data[first]) or reads_all):
             return first, "data"
         unknown = self._back_to_finite(first, results)
-        if unsafe := [at for at in unknown if not cannot_make_nan(self.ops[at])]:
+        if unsafe := [at for at in unknown if may_make_nan(self.ops[at])]:
             likeliest = max(unsafe, key=lambda at: (at == first, is_singular(self.ops[at]), at))
             return likeliest, "op" if len(unsafe) == 1 else None
         for at in reversed(unknown) if math.isnan(results.get(first, 0)) else ():
@@ -187,7 +195,7 @@ class NanFinder:
 
     def _forward_starts(self) -> list[int]:
         """An infinity counts only if it reaches the loss."""
-        norms = [(place, norm) for place, norm in self._forward.items() if place[1] != "leaf"]
+        norms = self._forward.items()
         return [at for (at, _, _), norm in norms if math.isnan(norm)] or [
             at for (at, _, name), norm in norms if name == "loss" and norm == math.inf
         ]
@@ -205,22 +213,20 @@ class NanFinder:
         self, walk: AutogradGraph, positions: Mapping[LiveNode, int], has_failed: bool
     ) -> Iterator[tuple[Place, torch.Tensor]]:
         # A finite loss leaves only NaN that is masked on the way, which few kinds of op make.
-        is_loss_sound = self._is_on_cpu and not has_failed
-        is_skipped = _leaves_no_masked_nan if is_loss_sound else cannot_make_nan
+        is_read = _may_make_masked_nan if self._is_on_cpu else may_make_nan
+        reads_all = has_failed or self._is_thorough
         activations: set[LiveNode] = set()
         for position, (live, sources) in enumerate(walk.ops.items()):
             op = self.ops[position]
             # A first layer takes the batch, and else only weights.
-            is_first = activations.isdisjoint([source for source, _ in sources])
+            is_first = activations.isdisjoint(map(_SOURCE, sources))
             if is_first and ops.is_move(op):
                 continue
             activations.add(live)
-            if is_skipped(op) and not (is_first or has_failed or self._is_thorough):
-                continue
             # What a custom Function saves may be scratch memory that was never written.
-            for name, tensor in (
-                () if nodes.function_class(live) else nodes.named_saved_tensors(live)
-            ):
+            if not (is_first or reads_all or is_read(op)) or nodes.function_class(live):
+                continue
+            for name, tensor in nodes.named_saved_tensors(live):
                 if place := self._place_of(tensor, name, position, positions):
                     yield place, tensor
                 if has_failed and (result := _result_again(live, name, tensor)) is not None:
@@ -245,29 +251,33 @@ class NanFinder:
         return None
 
     def _note_least(self, position: int, name: str, tensor: torch.Tensor) -> None:
-        """A singular op that is not at its pole can still overflow float16."""
+        """Read how near to 0 its input comes. Further from 0, it may just overflow float16."""
         match = _SINGULAR.fullmatch(ops.stem(self.ops[position]))
         if match and match[1] and (name == "other") == (match[1] == "Div"):
             values = readable_values(tensor) if tensor.dtype == torch.float16 else None
-            if values is not None and values.numel():
-                least = torch.linalg.vector_norm(values, -math.inf).float()
-                self._readings.elements([least], [position], self._least)
+            if values is not None:
+                least = torch.linalg.vector_norm(values, -math.inf)
+                self._least[position] = self._readings.numbers({position: least})
 
 
 @lru_cache(maxsize=1024)
-def cannot_make_nan(op: str) -> bool:
-    """Whether the op makes only finite values of finite ones, short of an overflow."""
-    return ops.category(op) == "shape" or _SAFE.fullmatch(ops.label(op)) is not None
+def may_make_nan(op: str) -> bool:
+    """Whether the op can make NaN or infinity from finite values, other than by an overflow."""
+    return ops.category(op) != "shape" and not _SAFE.fullmatch(ops.label(op))
 
 
 @lru_cache(maxsize=1024)
-def _leaves_no_masked_nan(op: str) -> bool:
-    return not (is_singular(op) or ops.label(op) == "Softmax")
+def _may_make_masked_nan(op: str) -> bool:
+    return is_singular(op) or ops.label(op) == "Softmax"
 
 
 @lru_cache(maxsize=1024)
 def is_singular(op: str) -> bool:
     return _SINGULAR.fullmatch(ops.stem(op)) is not None
+
+
+def _needs_hook(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction) or is_singular(kind.__name__)
 
 
 def _is_polynomial(live: LiveNode) -> bool:
@@ -278,15 +288,11 @@ def _is_polynomial(live: LiveNode) -> bool:
 def _result_again(live: LiveNode, saved: str, tensor: torch.Tensor) -> torch.Tensor | None:
     """The result of an op that does not save it; for a quotient, only if the divisor has a 0."""
     label, values = ops.label(type(live).__name__), readable_values(tensor)
-    compute: Callable[[torch.Tensor], torch.Tensor]
     if values is None:
         return None
     if label == "Div" and saved == "other" and not values.all():
-        compute = torch.reciprocal
-    elif type(live).__name__ == "PowBackward0":
-        compute = partial(torch.pow, exponent=internals.saved_value(live, "exponent"))
-    elif saved == "self" and _REPEATED.fullmatch(label):
-        compute = getattr(torch, label.lower())
-    else:
-        return None
-    return compute(values)
+        return values.reciprocal()
+    if type(live).__name__ == "PowBackward0":
+        return values.pow(internals.saved_value(live, "exponent"))
+    is_repeated = saved == "self" and _REPEATED.fullmatch(label)
+    return getattr(torch, label.lower())(values) if is_repeated else None

@@ -8,8 +8,8 @@ of a tensor's size on an accelerator.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -40,31 +40,54 @@ class Readings:
         self._requests: list[_Request] = []
         self._packs: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
         self._packed: dict[torch.device, list[_Request]] = defaultdict(list)
+        self._waiting: deque[Callable[[], None]] = deque()
 
     @property
     def waiting_devices(self) -> set[torch.device]:
         return {*self._packs, *(request.tensors[0].device for request in self._requests)}
 
-    def numbers(self, scalars: Mapping[K, torch.Tensor]) -> dict[K, float]:
+    def numbers(self, scalars: Mapping[K, torch.Tensor | None]) -> dict[K, float]:
         """The value of each tensor of one element."""
         found: dict[K, float] = {}
         for key, scalar in scalars.items():
-            self.elements([scalar if scalar.is_cpu else _wide(scalar)], [key], found)
+            if scalar is not None:  # A pack has the widest type of its parts.
+                wide = torch.promote_types(scalar.dtype, torch.float32)
+                self._request(
+                    [scalar if scalar.is_cpu else scalar.reshape(()).to(wide)], [key], found
+                )
         return found
 
+    def sizes(self, tensors: Mapping[K, torch.Tensor | None]) -> dict[K, float]:
+        """Some norm of each readable tensor: enough to tell zeros, infinity and NaN."""
+        return self._norms(tensors, {}, [math.inf])
+
     def norms(
-        self, tensors: Mapping[K, torch.Tensor | None], into: dict[K, float] | None = None
+        self,
+        tensors: Mapping[K, torch.Tensor | None],
+        into: dict[K, float] | None = None,
+        *,
+        may_be_huge: bool = False,
     ) -> dict[K, float]:
-        """The L2 norm of each tensor that can be read, with one kernel for each device and type."""
-        found: dict[K, float] = {} if into is None else into
-        for (device, dtype), group in _grouped(tensors).items() if tensors else ():
+        """The L2 norm of each readable tensor.
+
+        An accelerator's squares overflow from 1e19 on. With `may_be_huge`, the largest absolute
+        value then stands in for the norm, at the cost of a second kernel.
+        """
+        return self._norms(tensors, {} if into is None else into, [2, math.inf][: 1 + may_be_huge])
+
+    def _norms(
+        self, tensors: Mapping[K, torch.Tensor | None], found: dict[K, float], orders: list[float]
+    ) -> dict[K, float]:
+        for (device, dtype), group in _grouped(tensors).items():
+            is_cpu, values = device.type == "cpu", [*group.values()]
             # The CPU would copy a tensor to widen it, and only float16 needs that for its range.
-            is_kept = dtype == torch.float64 or (device.type, dtype) == ("cpu", torch.bfloat16)
-            norms = internals.foreach_norm([*group.values()], dtype if is_kept else torch.float32)
-            self.elements(norms, [*group], found)
-            for key, values in group.items() if device.type == "cpu" else ():
-                if found[key] == math.inf:  # Squares overflow from 1e19 on.
-                    found[key] = float(torch.linalg.vector_norm(values, dtype=torch.float64))
+            is_kept = dtype == torch.float64 or (is_cpu and dtype == torch.bfloat16)
+            for order in [2] if is_cpu else orders:  # The CPU's other norms are 15 times slower.
+                norms = internals.foreach_norm(values, dtype if is_kept else torch.float32, order)
+                self._request(norms, [*group], found)
+            for key in group if is_cpu and math.inf in found.values() else ():
+                if found[key] == math.inf:
+                    found[key] = float(torch.linalg.vector_norm(group[key], dtype=torch.float64))
         return found
 
     def checksums(self, tensors: Mapping[K, torch.Tensor | None]) -> dict[K, float]:
@@ -74,10 +97,10 @@ class Readings:
             kind = _INTEGERS[dtype.itemsize]
             # A sum in a wider type would copy the tensor.
             sums = torch.stack([one.view(kind).sum(dtype=kind) for one in group.values()])
-            self.elements([(sums.long() % _PRIME).float()], [*group], found)
+            self._request([(sums.long() % _PRIME).float()], [*group], found)
         return found
 
-    def elements(
+    def _request(
         self, tensors: Sequence[torch.Tensor], keys: Sequence[K], into: dict[K, float]
     ) -> None:
         """Put the elements of one vector, or of scalars on one device, under these keys."""
@@ -89,7 +112,7 @@ class Readings:
             self._requests.append(_Request(tensors, keys, into))
 
     def pack(self) -> None:
-        """Copy what was asked for into one tensor on each device. Each scalar takes a block."""
+        """Copy what was asked for into one tensor on each device, to free the scalars' memory."""
         by_device: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
         for request in self._requests:
             by_device[request.tensors[0].device] += request.tensors
@@ -104,7 +127,19 @@ class Readings:
         for device in [*self._packs]:
             values = iter(torch.cat(self._packs.pop(device)).tolist())
             for _, keys, into in self._packed.pop(device):
-                into.update(zip(keys, values, strict=False))
+                for key, value in zip(keys, values, strict=False):
+                    if into.get(key, math.inf) == math.inf:  # See `may_be_huge`.
+                        into[key] = value
+
+    def when_read(self, work: Callable[[], None]) -> None:
+        """Have `catch_up` call this once all numbers so far have arrived, after earlier work."""
+        self._waiting.append(work)
+
+    def catch_up(self, *, may_wait: bool) -> None:
+        if may_wait:
+            self.fetch()
+        while self._waiting and not (self._requests or self._packs):
+            self._waiting.popleft()()
 
 
 def are_finite(numbers: Iterable[float]) -> bool:
@@ -112,34 +147,31 @@ def are_finite(numbers: Iterable[float]) -> bool:
 
 
 def readable_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """This rank's values as a plain real tensor, or None. This runs often in each step."""
+    """This rank's values as a plain real tensor; None if there are none. This runs often."""
     if tensor is None:
         return None
     if type(tensor) in _PLAIN and tensor.dtype in _USUAL_TYPES and tensor.layout is torch.strided:
         # FSDP frees the memory of a gathered weight between its uses.
         if tensor.is_meta or tensor.is_nested or not tensor.untyped_storage().nbytes():
             return None
-        return tensor.detach() if tensor.requires_grad else tensor
+        values = tensor.detach() if tensor.requires_grad else tensor
+        return values if values.numel() else None
     with internals.without_torch_function():
         if torch.nn.parameter.is_lazy(tensor):
             return None
         stored = internals.sparse_values(tensor.detach()) if tensor.is_sparse else tensor.detach()
-        values = dense_values(stored.abs() if stored.is_complex() else stored)
-        if values is None or not values.is_floating_point() or values.element_size() == 1:
+        dense = dense_values(stored.abs() if stored.is_complex() else stored)
+        if dense is None or not dense.is_floating_point() or dense.element_size() == 1:
             return None
-        return values.as_subclass(torch.Tensor)
+        return dense.as_subclass(torch.Tensor) if dense.numel() else None
 
 
 def _grouped(
     tensors: Mapping[K, torch.Tensor | None],
 ) -> dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]]:
+    """One kernel can read each group."""
     groups: dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if (values := readable_values(tensor)) is not None and values.numel():
+        if (values := readable_values(tensor)) is not None:
             groups[values.device, values.dtype][key] = values
     return groups
-
-
-def _wide(scalar: torch.Tensor) -> torch.Tensor:
-    """A pack has the widest type of its parts, which must hold a checksum."""
-    return scalar.reshape(()).to(torch.promote_types(scalar.dtype, torch.float32))

@@ -7,19 +7,18 @@ some allow only one pass, so that the caller's would fail.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.producer import internals
+from dotgrad.producer import internals, ranks
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.interpreter import closure_variables, live_objects
+from dotgrad.producer.interpreter import closure_variables
 
 _INSTEAD = "use dotgrad.capture(model, ..., grads=True) or `dotgrad record --grads`"
 _DONATED = f"compiled code has donated its buffers, so it allows one backward pass only; {_INSTEAD}"
@@ -86,7 +85,9 @@ def _causes(draft: GraphDraft, callers_ops: list[LiveNode], reenters: bool) -> I
     if reenters:
         if not any(node.is_parameter and node.name for node in draft.builder.graph.nodes):
             yield _HIDDEN
-        if any(callers_ops or one.static_graph for one in _ddp_wrappers(draft.tensors.values())):
+        ids = set(map(id, draft.tensors.values()))
+        wrappers = (one for one in ranks.ddp_wrappers() if ids & {*map(id, one.parameters())})
+        if any(callers_ops or one.static_graph for one in wrappers):
             yield _DDP
 
 
@@ -112,14 +113,3 @@ def _can_unpack_again(hook: Callable[..., Any]) -> bool:
         (hasattr(torch.Tensor, name) or hasattr(torch, name)) and not name.endswith("_")
         for name in names
     )
-
-
-def _ddp_wrappers(tensors: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
-    """Those that reduce the gradient of one of the tensors."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []
-    ids = set(map(id, tensors))
-    wrappers = live_objects(DistributedDataParallel)
-    return [
-        one for one in wrappers if "reducer" in vars(one) and ids & {*map(id, one.parameters())}
-    ]

@@ -21,7 +21,7 @@ _MOST_ITEMS = 64
 _DEEPEST = 4
 _LONGEST_CONVERSION = 3  # Ops, as in `(0.1 * weight).to(device)`.
 _is_installed = cache(is_installed)  # It is asked in every step.
-_MODULES_OWN = frozenset(vars(nn.Module()))
+_USUAL_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def own_line(lines: SourceLines, caller: FrameType) -> str | None:
@@ -31,27 +31,19 @@ def own_line(lines: SourceLines, caller: FrameType) -> str | None:
 
 
 def line_matching(lines: SourceLines, caller: FrameType, pattern: str) -> str | None:
-    """In the files of the user's open frames, the matching line that is nearest to one."""
+    """The next matching line, or else the last, in the first of the user's open files with one."""
     for frame in callers(caller):
         filename = frame.f_code.co_filename
         if not is_installed(filename):
             texts = enumerate(linecache.getlines(filename), 1)
-            found = [number for number, text in texts if re.search(pattern, text.split("#")[0])]
-            if found:
-                here = frame.f_lineno
-                return lines.spelled(
-                    filename, min(found, key=lambda at: (at < here, abs(at - here)))
-                )
+            if found := [at for at, text in texts if re.search(pattern, text.split("#")[0])]:
+                later = (at for at in found if at >= frame.f_lineno)
+                return lines.spelled(filename, next(later, found[-1]))
     return None
 
 
-def code_at(source: str | None) -> str | None:
-    path, _, number = (source or ":0").rpartition(":")
-    return linecache.getline(path, int(number)).strip() or None
-
-
-def held_by(variables: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in variables, containers and attributes, each with the last names on its way."""
+def tensors_in(variables: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in variables, containers and attributes, each with its dotted name."""
     level = [(name, value) for name, value in variables.items() if not name.startswith("_")]
     seen = set()
     for _ in range(_DEEPEST):
@@ -67,16 +59,14 @@ def held_by(variables: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
                 below += [(name, item) for _, item in items]
             elif kind.__dictoffset__:
                 attributes = object.__getattribute__(value, "__dict__").items()
-                below += [
-                    (f"{name}.{key}", item) for key, item in islice(attributes, 4 * _MOST_ITEMS)
-                ]
+                below += [(f"{name}.{key}", x) for key, x in islice(attributes, 4 * _MOST_ITEMS)]
         level = below
 
 
-def name_strays(
+def name_unregistered(
     names: ModelNames, walk: AutogradGraph, variables: Mapping[str, Any]
 ) -> dict[int, str]:
-    """Name the leaves that no model registers, and tell of each how it is kept.
+    """Name the leaves that no model registers, and return how each is kept, by its id.
 
     That is `unregistered` in a plain attribute or container, or `converted` if what is kept is only
     a tensor made from it, as by `nn.Parameter(...).to(device)`.
@@ -86,11 +76,11 @@ def name_strays(
         (joined(names.modules[id(module)], name), value)
         for module in (names.members if unnamed else ())
         for name, value in vars(module).items()
-        if name not in _MODULES_OWN
+        if name not in _USUAL_ATTRIBUTES
     ]
     kept += [(f"{path}.{key}", item) for path, value in kept for key, item in _items(value) or ()]
     kept += [pair for pair in variables.items() if unnamed and type(pair[1]) is torch.Tensor]
-    strays: dict[int, str] = {}
+    kept_as: dict[int, str] = {}
     for path, value in kept:
         found, how = set(), "unregistered"
         if issubclass(type(value), nn.Module):
@@ -103,9 +93,9 @@ def name_strays(
             if found:
                 how = how if value.is_leaf else "converted"
                 names.add_tensor(walk.leaves[min(found)], path)
-        strays |= dict.fromkeys(found, how)
+        kept_as |= dict.fromkeys(found, how)
         unnamed -= found
-    return strays
+    return kept_as
 
 
 def _items(value: Any) -> list[tuple[object, Any]] | None:

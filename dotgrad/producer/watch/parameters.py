@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -13,6 +13,7 @@ from torch import nn
 from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.tensors import local_part
 
 _FIRST_LOOKS = 16  # Steps at each of which a parameter is compared, until it has changed.
@@ -23,14 +24,14 @@ class Parameter:
     """What several rules need to know. It keeps neither the tensor nor its model alive.
 
     Attributes:
-        get: Gives the tensor, or None once it is gone.
-        model: The module around it that the script calls, or else the outermost one.
-        elements: Those on this rank.
-        stray: How it is kept, if no model registers it.
-        is_held: An optimizer has it.
-        steps: Those that brought it a gradient; `updates` are the optimizer steps that used one.
-        has_changed: Its values were seen to change. Until then, `still_steps` and `still_updates`
-            say for how long they were seen not to.
+        get: Returns the tensor, or None once it is gone.
+        model: Returns the module around it that the script calls, or else the outermost one.
+        elements: How many this rank holds.
+        kept_as: `unregistered` or `converted`, if no model registers it.
+        steps: How many brought it a gradient; `updates` counts the optimizer steps that used one.
+        gradient_id: The id of its `.grad` after the last of those steps.
+        has_changed: Its values were seen to change. Until then, `unchanged_steps` and
+            `unchanged_updates` say for how long they were seen to keep their first `checksum`.
     """
 
     name: str
@@ -38,18 +39,30 @@ class Parameter:
     model: Callable[[], nn.Module | None]
     elements: int
     dtype: torch.dtype
-    is_declared: bool
-    stray: str | None
-    is_held: bool = False
+    is_nn_parameter: bool
+    kept_as: str | None
+    in_optimizer: bool = False
     steps: int = 0
     updates: int = 0
+    gradient_id: int | None = None
+    checksum: float | None = None
     has_changed: bool = False
-    still_steps: int = 0
-    still_updates: int = 0
+    unchanged_steps: int = 0
+    unchanged_updates: int = 0
     layer: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.layer = self.name.rpartition(".")[0] or self.name
+
+    def is_due(self, step: int) -> bool:
+        """Whether to take a checksum at this step. The script's end alone may be too late."""
+        return (
+            self.checksum is None
+            or step.bit_count() == 1
+            or self.unchanged_steps < min(self.steps, _FIRST_LOOKS)
+            or self.unchanged_updates < min(self.updates, 4)
+            or (step % 8 == 0 and not self.in_optimizer and self.unchanged_steps < self.steps)
+        )
 
 
 class Parameters:
@@ -62,35 +75,27 @@ class Parameters:
     def __init__(self) -> None:
         self.all: list[Parameter] = []
         self.by_id: dict[int, Parameter] = {}
-        self.has_optimizer = self._may_be_held = False
-        self._checksums: dict[Parameter, float] = {}
+        self.has_optimizer = self._has_new = False
 
     def of(self, tensor: torch.Tensor) -> Parameter | None:
         found = self.by_id.get(id(tensor))
         return found if found and found.get() is tensor else None
 
-    def forget_dead(self, leaves: Mapping[int, torch.Tensor]) -> list[int]:
-        """The ids that these tensors have taken over from parameters that are gone."""
-        reused = [key for key in leaves.keys() & self.by_id if self.by_id[key].get() is None]
-        for key in reused:
-            del self.by_id[key]
-        return reused
+    def alive(self) -> dict[Parameter, torch.Tensor]:
+        known = self.by_id.values()
+        return {
+            one: tensor for one in known if (tensor := one.get()) is not None and tensor.is_leaf
+        }
 
-    def alive(self) -> Iterator[tuple[Parameter, torch.Tensor]]:
-        for parameter in self.by_id.values():
-            if (tensor := parameter.get()) is not None and tensor.is_leaf:
-                yield parameter, tensor
-
-    def register(self, draft: GraphDraft, strays: Mapping[int, str]) -> dict[str, str]:
+    def register(self, draft: GraphDraft, kept_as: Mapping[int, str]) -> dict[str, str]:
         """Follow the draft's parameters from now on. Returns the run's name for each of its own."""
-        names, known = draft.names, len(self.all)
+        names, found = draft.names, {}
         called = (one.calls[0].module for one in (draft.trace.passes if draft.trace else ()))
         models = {id(module): module for module in called if any(True for _ in module.children())}
         for module in names.members:  # A module comes before those inside it.
             outer = models.setdefault(id(module), module)
             for child in module.children():
                 models.setdefault(id(child), outer)
-        found = {}
         order = dict(zip(names.parameters, count()))  # The model's own.
         for index, live in sorted(draft.tensors.items(), key=lambda one: order.get(id(one[1]), -1)):
             node = draft.builder.graph.nodes[index]
@@ -106,55 +111,40 @@ class Parameters:
                     local_part(tensor).numel(),
                     tensor.dtype,
                     isinstance(tensor, nn.Parameter),
-                    strays.get(id(live)),
+                    kept_as.get(id(live)),
                 )
                 self.all.append(parameter)
+                self._has_new = True
             found[node.name or parameter.name] = parameter.name
-        self._may_be_held |= len(self.all) > known
         return found
 
     def find_optimizers(self) -> None:
-        """Search the heap for those that have not stepped, if new parameters are in no other."""
-        loose = (tensor.requires_grad and not one.is_held for one, tensor in self.alive())
-        is_needed = self._may_be_held and any(loose)
-        for optimizer in live_objects(torch.optim.Optimizer) if is_needed else ():
-            self.has_optimizer = True
-            for group in vars(optimizer).get("param_groups", ()):
-                for parameter in filter(None, map(self.of, group["params"])):
-                    parameter.is_held = True
-        self._may_be_held = False
+        """If a new parameter is in no optimizer that has stepped, search the heap for others."""
+        new, self._has_new = self.alive() if self._has_new else {}, False
+        if any(tensor.requires_grad and not one.in_optimizer for one, tensor in new.items()):
+            for optimizer in live_objects(torch.optim.Optimizer):
+                self.has_optimizer = True
+                for group in vars(optimizer).get("param_groups", ()):
+                    for parameter in filter(None, map(self.of, group["params"])):
+                        parameter.in_optimizer = True
 
-    def to_compare(self, step: int | None) -> dict[Parameter, torch.Tensor]:
-        """Those that may change unseen, as by a write through `.data`, and are due at this step.
+    def look_for_changes(self, readings: Readings, step: int | None = None) -> None:
+        """Take the checksums that are due, or all. They also show a write through `.data`."""
+        unchanged = [one for one in self.by_id.values() if not one.has_changed]
+        tensors = {one: one.get() for one in unchanged if step is None or one.is_due(step)}
+        due = {one: x for one, x in tensors.items() if x is not None and x.requires_grad}
+        counts, sums = {one: (one.steps, one.updates) for one in due}, readings.checksums(due)
 
-        A script's models may be gone by its end, so a look at the end alone would not do.
-        """
+        def compare() -> None:
+            for one, checksum in sums.items():
+                if one.checksum is None:
+                    one.checksum = checksum
+                elif one.checksum == checksum:
+                    one.unchanged_steps, one.unchanged_updates = counts[one]
+                else:
+                    one.has_changed = True
 
-        def is_due(one: Parameter) -> bool:
-            if step is None or one not in self._checksums or step & (step - 1) == 0:
-                return True
-            is_early = one.still_steps < min(one.steps, _FIRST_LOOKS)
-            is_by_hand = one.steps > one.still_steps and not one.is_held and step % 8 == 0
-            return is_early or is_by_hand or one.still_updates < min(one.updates, 4)
-
-        waiting = ((one, one.get()) for one in self.by_id.values() if not one.has_changed)
-        return {
-            one: tensor
-            for one, tensor in waiting
-            if tensor is not None and tensor.requires_grad and is_due(one)
-        }
-
-    def compare(
-        self, counts: Mapping[Parameter, tuple[int, int]], sums: Mapping[Parameter, float]
-    ) -> None:
-        """`counts` has the steps and the updates that each had had when it was summed."""
-        for parameter, checksum in sums.items():
-            if parameter not in self._checksums:
-                self._checksums[parameter] = checksum
-            elif self._checksums[parameter] == checksum:
-                parameter.still_steps, parameter.still_updates = counts[parameter]
-            else:
-                parameter.has_changed = True
+        readings.when_read(compare)
 
 
 def _reference(tensor: torch.Tensor, holder: nn.Module | None) -> Callable[[], torch.Tensor | None]:
@@ -169,9 +159,7 @@ def _reference(tensor: torch.Tensor, holder: nn.Module | None) -> Callable[[], t
     module, identity = weakref.ref(holder), id(tensor)
 
     def get() -> torch.Tensor | None:
-        alive = module()
-        table = {} if alive is None else internals.own_parameters(alive)
-        held = table[key] if key in table else None  # noqa: SIM401 (TorchScript's has no `get`)
-        return held if id(held) == identity else None
+        table = {} if (alive := module()) is None else internals.own_parameters(alive)
+        return held if key in table and id(held := table[key]) == identity else None
 
     return get

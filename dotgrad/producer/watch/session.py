@@ -27,16 +27,16 @@ from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.steps import steps_handled
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import own_line
-from dotgrad.producer.watch.events import Clip, Step, Update
+from dotgrad.producer.watch.history import History
 from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.rules import RULES
 from dotgrad.producer.watch.rules.rule import Rule
-from dotgrad.producer.watch.state import RunState
-from dotgrad.producer.watch.update_sizes import UpdateSizes
-from dotgrad.producer.watch.updates import read_clip, read_update
+from dotgrad.producer.watch.state import RunState, Step
+from dotgrad.producer.watch.tracing import Tracing
+from dotgrad.producer.watch.updates import Clip, Update
 
 _STEPS_FOR_A_WAIT = 12
-_FIRST_REVIEW = 128  # The step at which to say what has not happened yet; then at 4 times each.
+_FIRST_REVIEW = 128  # What has not happened is reported at this step, at 512, at 2,048, ...
 _COMPILED = (
     "The script runs compiled code, so no step was traced and the ops inside that code were not "
     "seen. To see them, watch a run with TORCH_COMPILE_DISABLE=1."
@@ -55,7 +55,7 @@ class WatchOptions(NamedTuple):
         stop_on: Stop at the first finding that is this severe.
         stop: Leaves the script.
         script: The name of what is run.
-        after_step: Is told of each step.
+        after_step: Is called after each step.
     """
 
     steps: int | None
@@ -76,15 +76,12 @@ class Session:
         internals.require_torch_for_measuring()
         self.has_failed = False
         self._judge, self._options = judge, options
-        self._run = RunState(judge, self._fail)
-        self._rules = [rule(self._run) for rule in RULES]
-        self._update_sizes = UpdateSizes(self._run)
+        self._run = RunState(judge, Tracing(self._fail))
+        self._rules, self._history = [rule(self._run) for rule in RULES], History(self._run)
+        self._outcome = Run(script=options.script)  # It gets the run's ending and error.
         self._undo = ExitStack()
-        self._ending: str | None = None
-        self._error: str | None = None
-        self._error_source: str | None = None
         self._is_watching = self._was_captured = False
-        self._step: Step | None = None  # The one whose backward pass is running.
+        self._running: Step | None = None  # The step whose backward pass is running.
         self._scaler: Any = None
         self._last_wait, self._next_review = 0, _FIRST_REVIEW
 
@@ -110,39 +107,41 @@ class Session:
 
     def explain(self, error: BaseException) -> bool:
         """Take note of what ended the script. True if a finding, not ignored, explains it."""
-        is_explained = False
+        is_explained, outcome = False, self._outcome
         with self._guarded():
-            if isinstance(error, Exception):
-                self._error = error_text(error)
-            self._error_source = self._run.lines.of_error(error)
+            outcome.error = error_text(error) if isinstance(error, Exception) else None
+            outcome.error_source = self._run.lines.of_error(error)
             is_explained = any(rule.explains(error) for rule in self._rules)
         ending = "ended in an error" if is_explained else f"ended in {type(error).__name__}"
-        self._ending = "was interrupted" if isinstance(error, KeyboardInterrupt) else ending
+        outcome.ending = "was interrupted" if isinstance(error, KeyboardInterrupt) else ending
         return is_explained and self._judge.has_found("error")
 
     def finish(self, ending: str | None = None) -> None:
         """Stop watching, and judge the run as a whole."""
         self.detach()
-        self._ending = self._ending or ending
+        run, self._outcome.ending = self._run, self._outcome.ending or ending
+        is_over = self._outcome.ending is None
         with self._guarded():
             if not self.has_failed and not accelerators.is_capturing():
-                self._run.parameters.find_optimizers()
-                self._compare_parameters(None)
-                self._run.catch_up(may_wait=True)
+                run.parameters.find_optimizers()
+                run.parameters.look_for_changes(run.readings)
+                run.readings.catch_up(may_wait=True)
                 for rule in self._rules:
-                    rule.at_end(is_over=self._ending is None)
-                self._run.catch_up(may_wait=True)
-                self._review(is_over=self._ending is None and not self._was_captured)
+                    rule.at_end(is_over=is_over)
+                run.readings.catch_up(may_wait=True)
+                self._review(is_over=is_over and not (self._was_captured or run.has_nan_weights))
 
     def result(self, ending: str | None = None) -> Graph:
         """The run so far."""
-        ending = self._ending or (_FAILED if self.has_failed else ending)
-        run = Run(self._run.steps, 0, ending, error=self._error, error_source=self._error_source)
-        run.script = self._options.script
+        ending = self._outcome.ending or (_FAILED if self.has_failed else ending)
+        run, last = (
+            replace(self._outcome, steps=self._run.steps, ending=ending),
+            self._run.last_step,
+        )
         caveats = [_COMPILED] * self._run.tracing.is_compiled + [_CAPTURED] * self._was_captured
         with self._guarded():
-            self._run.history.fill(run)
-            return self._judge.result(run, self._run.judged_steps, caveats)
+            self._history.fill(run)
+            return self._judge.result(run, last.number if last else 0, caveats)
         return Graph(run=replace(run, ending=_FAILED))
 
     def require_steps(self) -> None:
@@ -156,7 +155,7 @@ class Session:
     def _backward(self, loss: Any, caller: FrameType, backward: Callable[[], None]) -> None:
         run, tracing = self._run, self._run.tracing
         self._stop_if_asked(is_last_step=run.steps == self._options.steps)
-        if self.has_failed or not self._is_watching:
+        if not self._is_watching:
             self.detach()
             return backward()
         run.steps += 1
@@ -165,8 +164,8 @@ class Session:
             tracing.stop()
             return backward()
         try:
-            with tracing.paused(caller):
-                self._observe(loss, caller, backward)
+            with tracing.paused(caller), Hooks() as hooks:
+                self._observe(loss, caller, backward, hooks)
         finally:
             with self._guarded():
                 tracing.before_forward(run.steps + 1)
@@ -174,126 +173,109 @@ class Session:
             self._stop_if_asked()
         return None
 
-    def _observe(self, loss: Any, caller: FrameType, backward: Callable[[], None]) -> None:
-        call = None
-        with Hooks() as hooks:
-            with self._guarded():
-                call = self._prepare(loss, caller)
-                call.attach(hooks)
-            try:
-                backward()
-            except Exception as error:
-                self._conclude(call, hooks, error)
-                raise
-            finally:
-                self._step = None
-            self._conclude(call, hooks, None)
-
-    def _prepare(self, loss: Any, caller: FrameType) -> BackwardCall:
-        self._run.parameters.find_optimizers()
-        call = BackwardCall(self._run, loss, caller, self._scaler)
-        self._step, self._scaler = call.step, None
-        self._compare_parameters(self._run.steps)
-        self._update_sizes.before_backward()
-        for rule in self._rules:
-            rule.before_backward(call)
-        # An optimizer may step inside the pass, and that must come after this.
-        self._run.when_read(partial(self._judge_step, call.step))
-        return call
+    def _observe(
+        self, loss: Any, caller: FrameType, backward: Callable[[], None], hooks: Hooks
+    ) -> None:
+        run, call = self._run, None
+        with self._guarded():
+            run.parameters.find_optimizers()
+            call = BackwardCall(run, loss, caller, self._scaler)
+            self._running, self._scaler = call.step, None
+            run.parameters.look_for_changes(run.readings, run.steps)
+            self._history.sample_weights()
+            for rule in self._rules:
+                rule.before_backward(call)
+            # An optimizer may step inside the pass, and the rules must see that after this step.
+            run.readings.when_read(partial(self._judge_step, call.step))
+            call.attach(hooks)
+        try:
+            backward()
+        except Exception as error:
+            self._conclude(call, hooks, error)
+            raise
+        finally:
+            self._running = None
+        self._conclude(call, hooks, None)
 
     def _conclude(self, call: BackwardCall | None, hooks: Hooks, error: Exception | None) -> None:
+        run = self._run
         with self._guarded():
             hooks.require_success()
-            if call is not None and not self.has_failed:
-                if error is None:
-                    call.conclude()
-                for rule in self._rules:
-                    rule.after_backward(call, error)
-                self._read_if_due()
-
-    def _read_if_due(self) -> None:
-        run = self._run
-        run.readings.pack()
-        waits = len(run.readings.waiting_devices)
-        is_due = run.steps >= self._last_wait + _STEPS_FOR_A_WAIT * waits
-        may_wait = is_due or self._options.stop_on is not None
-        self._last_wait = run.steps if may_wait else self._last_wait
-        run.catch_up(may_wait=may_wait)
-        if may_wait and run.steps >= self._next_review:
-            self._next_review *= 4
-            self._review(is_over=False)
+            if call is None or self.has_failed:
+                return
+            if error is None:
+                call.conclude()
+            for rule in self._rules:
+                rule.after_backward(call, error)
+            run.readings.pack()
+            pause = _STEPS_FOR_A_WAIT * len(run.readings.waiting_devices)
+            may_wait = run.steps >= self._last_wait + pause or self._options.stop_on is not None
+            self._last_wait = run.steps if may_wait else self._last_wait
+            run.readings.catch_up(may_wait=may_wait)
+            if may_wait and run.steps >= self._next_review:
+                self._next_review *= 4
+                self._review(is_over=False)
 
     def _update(self, is_after: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not self._is_watching or self.has_failed:
+        if torch.compiler.is_compiling() or not self._is_watching:
             return
-        run = self._run
+        run, is_done = self._run, is_after and self._running is None
         with self._guarded():
             if accelerators.is_capturing():
                 return
             # With a closure, the gradients are computed inside the step.
             if is_after == any(map(callable, (*args[1:], *kwargs.values()))):
-                update = read_update(
-                    run, optimizer, own_line(run.lines, sys._getframe(1)), self._step
-                )
-                run.when_read(partial(self._judge_update, update))
-            if is_after and self._step is None:
+                run.updates += 1
+                run.update_line = own_line(run.lines, sys._getframe(1))
+                run.parameters.has_optimizer = True
+                update = Update(run, optimizer, self._running)
+                run.readings.when_read(partial(self._judge_update, update))
+            if is_done:
                 for rule in self._rules:
                     rule.after_update(optimizer)
-                run.catch_up(may_wait=self._options.stop_on is not None)
-        if is_after and self._step is None:
+                run.readings.catch_up(may_wait=self._options.stop_on is not None)
+        if is_done:
             self._stop_if_asked()
 
     def _clip(self, function: str, tensors: list[torch.Tensor], limit: Any) -> None:
+        run, is_number = self._run, isinstance(limit, int | float)
         with self._guarded():
-            is_seen = self._is_watching and not (self.has_failed or accelerators.is_capturing())
-            if is_seen and isinstance(limit, int | float):
-                line = own_line(self._run.lines, sys._getframe(2))
-                clip = read_clip(self._run, line, function, tensors, limit)
-                self._run.when_read(partial(self._judge_clip, clip))
-
-    def _compare_parameters(self, step: int | None) -> None:
-        run = self._run
-        if due := run.parameters.to_compare(step):
-            counts = {one: (one.steps, one.updates) for one in due}
-            run.when_read(partial(run.parameters.compare, counts, run.readings.checksums(due)))
+            if self._is_watching and is_number and not accelerators.is_capturing():
+                clip = Clip(run, own_line(run.lines, sys._getframe(2)), function, tensors, limit)
+                run.readings.when_read(partial(self._judge_clip, clip))
 
     @property
     def _active_rules(self) -> list[Rule]:
-        """None once a NaN has reached the weights, since all that follows is its effect."""
-        return [] if self._run.is_ruined else self._rules
+        return [] if self._run.has_nan_weights else self._rules
 
     def _judge_step(self, step: Step) -> None:
-        if not step.is_complete:
-            return
-        self._run.history.add_step(step)
-        if step.measured is not None:
-            self._judge.add_graph(step.measured)
-        for rule in self._active_rules:
-            rule.on_step(step)
-            self._run.judged_steps = step.number
+        if step.is_complete:
+            self._history.add_step(step)
+            if step.measured is not None:
+                self._judge.add_graph(step.measured)
+            for rule in self._active_rules:
+                self._run.last_step = step
+                rule.on_step(step)
 
     def _judge_clip(self, clip: Clip) -> None:
         for rule in self._active_rules:
             rule.on_clip(clip)
 
     def _judge_update(self, update: Update) -> None:
-        self._run.history.add_update(update)
+        self._history.add_update(update)
         for rule in self._active_rules:
             rule.on_update(update)
 
     def _review(self, *, is_over: bool) -> None:
-        is_over = is_over and not self._run.is_ruined
-        self._judge.review(
-            [found for rule in self._rules for found in rule.review(is_over=is_over)]
-        )
+        self._judge.review([one for rule in self._rules for one in rule.review(is_over=is_over)])
 
     def _stop_if_asked(self, *, is_last_step: bool = False) -> None:
         stop_on = self._options.stop_on
         if stop_on is not None and self._judge.has_found(stop_on):
-            self._ending = "was stopped at a finding"
+            self._outcome.ending = "was stopped at a finding"
             self._options.stop()
         if is_last_step:
-            self._ending = "was watched no further"
+            self._outcome.ending = "was watched no further"
             if not self._options.keep_running:
                 self._options.stop()
             self._is_watching = False
@@ -310,7 +292,7 @@ class Session:
     def _fail(self, error: Exception) -> None:
         if self.has_failed:
             return
-        self.has_failed = True
+        self.has_failed, self._is_watching = True, False
         if device_error := accelerators.pending_error():
             cause = f"the script's work on the device has failed ({error_text(device_error)})"
         elif isinstance(error, torch.OutOfMemoryError | MemoryError):

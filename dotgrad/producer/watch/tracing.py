@@ -6,7 +6,7 @@ parameter. A graph that only differs in length, as in reinforcement learning, is
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from difflib import SequenceMatcher
@@ -31,7 +31,7 @@ _LONGEST_WINDOW = 6  # Steps that are traced in a row.
 _FREE_WINDOWS = 4  # After these, there is at most one each time that the step count doubles.
 _LONGEST_PAUSE = 2_000  # Steps. That bounds the wait, for a script that trains many models.
 _MOST_PASSES = 2_000  # A script may run a model for long before it trains.
-_MOST_TEMPLATES = 8
+_MOST_GRAPHS = 8
 
 
 class Tracing:
@@ -39,6 +39,7 @@ class Tracing:
     Attributes:
         trace: That of the current step, if there is one.
         is_compiled: The script runs compiled code, so nothing is traced.
+        times_measured: By the line that calls backward.
     """
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
@@ -47,43 +48,46 @@ class Tracing:
         self._on_failure = on_failure
         self._undo = ExitStack()
         self._windows, self._window_start, self._window_end = 1, 0, _LONGEST_WINDOW
+        self.times_measured: Counter[str | None] = Counter()
+        # By line: the types of its ops and the ids of its parameters, and how often to measure it.
         self._known: dict[str | None, set[object]] = defaultdict(set)
-        self._owed: dict[str | None, int] = {}
-        self._templates: list[list[Node]] = []
+        self._remaining: Counter[str | None] = Counter()
+        self._traced_ops: list[list[Node]] = []
 
     def wants(self, step: int, line: str | None, walk: AutogradGraph) -> bool:
         """Whether this step is to be measured in full."""
-        parts: set[object] = {*map(type, walk.ops)}
-        parts.update(key for key, leaf in walk.leaves.items() if is_parameter(leaf))
-        if not parts <= self._known[line] and self._open_window(step):
-            self._known[line] |= parts
+        known = self._known[line]
+        new: set[object] = {kind for kind in {*map(type, walk.ops)} if kind not in known}
+        new.update(key for key in walk.leaves.keys() - known if is_parameter(walk.leaves[key]))
+        if new and self._open_window(step):
+            known |= new
             # The probe must keep below the peak of memory, which only the second step reaches.
-            self._owed[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
-        return step <= self._window_end and line in self._owed and bool(walk.ops)
+            self._remaining[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
+        return step <= self._window_end and self._remaining[line] > 0 and bool(walk.ops)
 
-    def forget(self, parameter_ids: list[int]) -> None:
+    def forget(self, parameter_id: int) -> None:
         for known in self._known.values():
-            known.difference_update(parameter_ids)
+            known.discard(parameter_id)
 
     def measure_again(self, step: int) -> None:
-        """Measure the steps after this one, if the budget allows."""
+        """Measure the steps after this one, unless too many were measured lately."""
         if self._open_window(step):
-            self._owed = dict.fromkeys(self._known, _MEASUREMENTS)
+            self._remaining = Counter(dict.fromkeys(self._known, _MEASUREMENTS))
 
     def note_measured(self, line: str | None, draft: GraphDraft) -> None:
+        self.times_measured[line] += 1
         if draft.trace is not None:
-            template = [draft.builder.graph.nodes[index] for index in draft.ops.values()]
-            self._templates = [*self._templates[1 - _MOST_TEMPLATES :], template]
+            ops = [draft.builder.graph.nodes[index] for index in draft.ops.values()]
+            self._traced_ops = [*self._traced_ops, ops][-_MOST_GRAPHS:]
         if draft.trace is not None or self.is_compiled:
-            self._owed[line] -= 1
-            self._owed = {line: count for line, count in self._owed.items() if count}
+            self._remaining -= Counter([line])
 
     def before_forward(self, step: int) -> None:
         """Start or stop the trace for the forward pass of `step`. Call this while not paused."""
         if self.trace is not None and self.trace.flow is not None:
             self.trace.flow.step += 1
-        if step > self._window_end or (self._known and not self._owed):
-            self._window_end, self._owed = 0, {}
+        if step > self._window_end or (self._known and not self._remaining):
+            self._window_end, self._remaining = 0, Counter()
             self.stop()
         elif self.trace is None and not self.is_compiled:
             trace = self.trace = Trace(flow=Flow(looks_inside=False), on_failure=self._on_failure)
@@ -109,18 +113,17 @@ class Tracing:
         """Copy the modules and lines of these ops from the traced step that is most like theirs."""
         names = [graph.nodes[index].op for index in indices]
         matchers = {
-            SequenceMatcher(None, names, [node.op for node in template], autojunk=False): template
-            for template in reversed(self._templates)
+            SequenceMatcher(None, names, [node.op for node in traced], autojunk=False): traced
+            for traced in reversed(self._traced_ops)
         }
         if not matchers:
             return
         best = max(matchers, key=SequenceMatcher.quick_ratio)
-        template = matchers[best]
-        is_same = names == [node.op for node in template]
+        traced = matchers[best]
+        is_same = names == [node.op for node in traced]  # Matching takes quadratic time.
         for start, other, length in [(0, 0, len(names))] if is_same else best.get_matching_blocks():
-            for index, like in zip(indices[start : start + length], template[other:], strict=False):
-                node = graph.nodes[index]
-                graph.nodes[index] = node._replace(
+            for index, like in zip(indices[start : start + length], traced[other:], strict=False):
+                graph.nodes[index] = graph.nodes[index]._replace(
                     module=like.module, call=like.call, source=like.source, dtype=like.dtype
                 )
         graph.caveats.append(
@@ -128,6 +131,7 @@ class Tracing:
         )
 
     def _open_window(self, step: int) -> bool:
+        """Whether the next steps may be traced. A window is a few such steps in a row."""
         if step > self._window_end:
             pause = min(self._window_start, _LONGEST_PAUSE)
             if self._windows >= _FREE_WINDOWS and step < self._window_start + pause:

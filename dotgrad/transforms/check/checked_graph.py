@@ -143,8 +143,8 @@ class CheckedGraph:
         if node.kind != "op":
             return f"the input of {node.module}" if node.kind == "value" else self.where(index)
         module = self.module(index)
-        if module and f".{module}".endswith(f".{node.op}"):  # Its class is not known.
-            return module
+        if module and (node.op == "Module" or f".{module}".endswith(f".{node.op}")):
+            return in_text(module)  # Its class is not known.
         place = f" in {self.layers.enclosing(index)}{in_text(module)}" if module else ""
         return self.layers.label(index) + place + (f" ({node.source})" if node.source else "")
 

@@ -65,7 +65,7 @@ class _Drift:
             path = [max(ends, key=lambda node: self._sign * self._sizes[node])]
             while (previous := self._references[path[-1]].previous) is not None:
                 path.append(previous)
-            explain = self._sudden if path[0] in self._jumps else self._gradual
+            explain = self._sudden if self._has_one_cause(path[0]) else self._gradual
             start, text, cure = explain(path[::-1])
             severity: Severity = "warning"
             if cause is None and checked.facts.untrained_batch_norm:
@@ -107,6 +107,15 @@ class _Drift:
             is_cause = user in self._jumps and (not drifts or checked.labels[op] in _SATURATING)
             groups[checked.kind_of_place(op) if is_cause else None][parameter] = user
         return groups
+
+    def _has_one_cause(self, end: int) -> bool:
+        """Whether one op is saturated, or takes half of all decades on the way to `end`."""
+        if (jump := self._jumps.get(end)) is None:
+            return False
+        op = self._checked.main_consumer.get(jump, jump)
+        total = ratio(self._sizes[end], self._references[end].size)
+        is_most = self._sign * self._references[jump].change >= self._sign * total**0.5
+        return is_most or self._checked.labels[op] in _SATURATING
 
     def _sudden(self, path: list[int]) -> tuple[int, str, str]:
         """The op to blame, the evidence and the cure."""

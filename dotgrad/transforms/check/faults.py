@@ -17,10 +17,9 @@ _DETACH = (
 )
 # By the words of the error.
 _ERROR_CURES = {
-    "in-?place": "A tensor that the op needs was overwritten before the backward pass. Do the "
-    "change out of place (x = x + y instead of x += y, or inplace=False), or clone() the tensor "
-    "first. If an optimizer step overwrote it, call step() after every backward() that needs the "
-    "old weights.",
+    "in-?place": "The op needs the old values for its backward pass. Do the change out of place (x "
+    "= x + y instead of x += y, or inplace=False), or clone() the tensor first. If an optimizer "
+    "step changed it, call step() after every backward() that needs the old weights.",
     "a second time": "An earlier backward pass freed this part of the graph. " + _DETACH,
     "No grad accumulator": "A leaf that the graph saved has lost its AccumulateGrad node. Keep "
     "the inputs and parameters alive, and try the same step without TorchScript.",

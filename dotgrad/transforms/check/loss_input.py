@@ -58,7 +58,7 @@ _WRONG_INPUTS = {
 
 def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
     origins, labels = probabilities(checked), checked.labels
-    places = defaultdict(list)
+    places: dict[object, list[int]] = defaultdict(list)
     for second in sorted({user for node in origins for user in checked.consumers[node]}):
         # Probabilities are right as the target, which is a later argument.
         first = origins.get(_arguments(checked, second).get(0, -1))

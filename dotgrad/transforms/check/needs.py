@@ -6,6 +6,7 @@ from dotgrad.transforms.check.checked_graph import CheckedGraph
 from dotgrad.transforms.check.loss_input import probabilities
 
 _EXPORT = "make the graph with `dotgrad export` or `dotgrad record`"
+_NO_FORWARD_PASS = f"the input says too little about the forward pass; {_EXPORT}"
 
 
 def gradients(checked: CheckedGraph) -> str | None:
@@ -28,9 +29,8 @@ def backward_pass(checked: CheckedGraph) -> str | None:
 
 
 def all_parameters(checked: CheckedGraph) -> str | None:
-    if checked.facts.all_parameters or any(node.status for node in checked.nodes):
-        return None
-    return f"the input does not list the parameters that are outside the graph; {_EXPORT}"
+    are_listed = checked.facts.all_parameters or any(node.status for node in checked.nodes)
+    return None if are_listed else _NO_FORWARD_PASS
 
 
 def outputs(checked: CheckedGraph) -> str | None:
@@ -53,15 +53,13 @@ def loss(checked: CheckedGraph) -> str | None:
 
 
 def loss_shapes(checked: CheckedGraph) -> str | None:
-    if not checked.is_log and any(node.kind == "op" and node.shape for node in checked.nodes):
-        return None
-    return f"the input does not give the shapes of a loss's ops; {_EXPORT}"
+    has_shapes = any(node.kind == "op" and node.shape for node in checked.nodes)
+    return None if has_shapes and not checked.is_log else _NO_FORWARD_PASS
 
 
 def loss_flow(checked: CheckedGraph) -> str | None:
-    if checked.facts.idle_ops is not None:
-        return None
-    return f"the input does not show the ops that need no gradient; {_EXPORT}"
+    """Only a traced forward pass shows the ops that need no gradient."""
+    return _NO_FORWARD_PASS if checked.facts.idle_ops is None else None
 
 
 def sample_probe(checked: CheckedGraph) -> str | None:

@@ -1,38 +1,26 @@
-"""The rules for runs. Each is one file with its own state and its own words.
+"""The rules for runs. Each is a class with its own state and its own words.
 
 To add one, subclass `Rule` and list it here. A new name also goes into `transforms/check/rules.py`.
 """
 
 from dotgrad.producer.watch.rules.backward_failed import BackwardFailed
-from dotgrad.producer.watch.rules.cut_off import CutOff
-from dotgrad.producer.watch.rules.dead import Dead
-from dotgrad.producer.watch.rules.drift import Drift
-from dotgrad.producer.watch.rules.erased import Erased
-from dotgrad.producer.watch.rules.eval_mode import EvalMode
-from dotgrad.producer.watch.rules.frozen_moves import FrozenMoves
-from dotgrad.producer.watch.rules.growing_graph import GrowingGraph
-from dotgrad.producer.watch.rules.idle_clip import IdleClip
-from dotgrad.producer.watch.rules.learning_rate import LearningRate
-from dotgrad.producer.watch.rules.lost_batches import LostBatches
+from dotgrad.producer.watch.rules.clipping import IdleClip, ScaledGradient
+from dotgrad.producer.watch.rules.measured import DeadGradients, Drift, NoGradient, OneStep
+from dotgrad.producer.watch.rules.modes import EvalMode, FrozenMoves
+from dotgrad.producer.watch.rules.no_update import NotOptimized, NotStepped, Skipped, Stopped
 from dotgrad.producer.watch.rules.non_finite import NonFinite
-from dotgrad.producer.watch.rules.not_optimized import NotOptimized
-from dotgrad.producer.watch.rules.not_stepped import NotStepped
-from dotgrad.producer.watch.rules.one_step import OneStep
-from dotgrad.producer.watch.rules.optimizer_reset import OptimizerReset
+from dotgrad.producer.watch.rules.old_graphs import GrowingGraph, StaleWeights
+from dotgrad.producer.watch.rules.optimizer import LearningRate, OptimizerReset
 from dotgrad.producer.watch.rules.out_of_sync import OutOfSync
 from dotgrad.producer.watch.rules.rule import Rule
-from dotgrad.producer.watch.rules.scaled_gradient import ScaledGradient
-from dotgrad.producer.watch.rules.skipped import Skipped
-from dotgrad.producer.watch.rules.stale_gradient import StaleGradient
-from dotgrad.producer.watch.rules.stale_weights import StaleWeights
-from dotgrad.producer.watch.rules.stopped import Stopped
+from dotgrad.producer.watch.rules.zero_grad import Erased, LostBatches, StaleGradient
 
 RULES: tuple[type[Rule], ...] = (
     BackwardFailed,
     NonFinite,
     OneStep,
-    CutOff,
-    Dead,
+    NoGradient,
+    DeadGradients,
     Drift,
     NotOptimized,
     NotStepped,

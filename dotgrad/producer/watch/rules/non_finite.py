@@ -14,34 +14,31 @@ from functools import partial
 import torch
 
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.findings import Severity
+from dotgrad.model.graph import Graph
 from dotgrad.model.node import Gradient, Node
+from dotgrad.model.paths import reached
 from dotgrad.producer.measure.readings import are_finite
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.events import Step, Update
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import Message, Rule
-from dotgrad.producer.watch.state import RunState
+from dotgrad.producer.watch.rules.rule import Rule, named
+from dotgrad.producer.watch.state import RunState, Step
+from dotgrad.producer.watch.updates import Update
 
-_UNSEEN = Message(
-    "non-finite",
-    "error",
-    "The .grad of {names} is NaN or infinite, but no op in this step was seen to cause that. Check "
-    "the ops after {last}, the findings of other ranks, gradient hooks, and code that writes to "
-    ".grad. `dotgrad record --grads --step {number}` measures every op.",
-)
-_MASKED = "In {count:,} of {steps:,} steps there was NaN or infinity that reached no .grad. "
+_MASKED = "there was NaN or infinity that reached no .grad."
 _SKIPPED = (
-    "In {count:,} of {steps:,} steps a .grad was NaN or infinite. The script skipped the update or "
-    "repaired the gradient, so the weights stayed finite. "
+    "a .grad was NaN or infinite. The script skipped the update or repaired the gradient, so the "
+    "weights stayed finite."
 )
+_NOT_FINITE = Gradient(finite=False)
 
 
 class NonFinite(Rule):
+    name, severity = "non-finite", "error"
+
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        # The steps since the weights were last seen finite, and whether an update followed each.
+        # The steps with NaN since the weights were seen finite, and whether an update followed.
         self._suspects: dict[Step, bool] = {}
         self._is_in_gradients = self._is_reading = False
         self._harmless: dict[str, RunFinding] = {}  # The first of each kind.
@@ -77,19 +74,18 @@ class NonFinite(Rule):
 
     def review(self, *, is_over: bool) -> Iterator[RunFinding]:
         for words, found in self._harmless.items():
-            count = words.format(count=self._counts[words], steps=self.run.steps)
-            text = f"{count}The first time: {found.finding.text}"
-            yield RunFinding(found.finding._replace(text=text), words, found.step)
+            count = f"In {self._counts[words]:,} of {self.run.steps:,} steps"
+            text = f"{count} {words} The first time: {found.finding.text}"
+            yield found.edited(severity="info", text=text)._replace(cause=words)
 
     def _read_weights(self, gradients: dict[Parameter, float] | None) -> None:
-        """`gradients` are the norms of what is left to be used, if that is known."""
+        """`gradients` are the sizes of those that an update may still use, if they are known."""
         if self._suspects and not self._is_reading:
-            reached = (one for step in self._suspects for one in _not_finite(step))
-            weights = self.run.readings.norms({one: one.get() for one in reached})
-            self.run.when_read(partial(self._settle, weights, gradients))
-            self._is_reading = True
+            tensors = {one: one.get() for step in self._suspects for one in _not_finite(step)}
+            weights, self._is_reading = self.run.readings.sizes(tensors), True
+            self.run.readings.when_read(partial(self._decide, weights, gradients))
 
-    def _settle(
+    def _decide(
         self, weights: dict[Parameter, float], gradients: dict[Parameter, float] | None
     ) -> None:
         self._is_reading = False
@@ -98,50 +94,52 @@ class NonFinite(Rule):
             self._report((used or [*self._suspects])[0])
         elif gradients is not None and are_finite(gradients.values()):
             for step in self._suspects:
-                if not (
-                    step.scale > 1 and step.finder.is_overflow
-                ):  # So a scaler finds its factor.
+                if not step.is_scaler_overflow:
                     self._count(_SKIPPED, step)
             self._suspects.clear()
 
     def _has_spread(self, used: Step) -> bool:
-        """If the model is gone, an update after which no loss was finite must do as the proof."""
+        """If the model is gone, the only proof is that no loss was finite after an update."""
         may_have_skipped = used.scale > 1 or self._counts[_SKIPPED] or not self._is_in_gradients
         later = (step for step in self._suspects if step.number > used.number)
         return not may_have_skipped and not any(step.finder.is_loss_finite for step in later)
 
     def _report(self, step: Step) -> None:
-        self.run.is_ruined = True
+        self.run.has_nan_weights = True
         self._suspects.clear()
-        self.run.judge.add(self._explained(step, "error"))
+        self.run.judge.add(self._explained(step).edited(severity="error"))
 
     def _count(self, words: str, step: Step) -> None:
         self._counts[words] += 1
         if words not in self._harmless:
-            self._harmless[words] = self._explained(step, "info")
+            self._harmless[words] = self._explained(step)
 
-    def _explained(self, step: Step, severity: Severity) -> RunFinding:
-        reached = _not_finite(step)
-        last = reached[-1].layer if reached else "the last layer"
-        found = _UNSEEN.at(
-            step.number, step.line, reached or ["a parameter"], last=last, number=step.number
-        )
+    def _explained(self, step: Step) -> RunFinding:
         graph = self._graph_of(step)
-        if graph.graph.facts.non_finite_forward or graph.graph.facts.non_finite_from:
-            found = [*self.run.judge.check("non-finite", graph), found][0]
-        return found._replace(finding=found.finding._replace(severity=severity))
+        is_seen = graph.facts.non_finite_forward or graph.facts.non_finite_from
+        if is_seen and (found := StepGraph(graph, step.number, step.line).check(self.name)):
+            return found[0]
+        parameters = _not_finite(step)
+        text = (
+            f"The .grad of {named(parameters) or 'a parameter'} is NaN or infinite, but no op in "
+            "this step was seen to cause that. Check the ops after "
+            f"{parameters[-1].layer if parameters else 'the last layer'}, the findings of other "
+            "ranks, gradient hooks, and code that writes to .grad. "
+            f"`dotgrad record --grads --step {step.number}` measures every op."
+        )
+        return self.finding(step.number, step.line, parameters or ["a parameter"], text)
 
-    def _graph_of(self, step: Step) -> StepGraph:
+    def _graph_of(self, step: Step) -> Graph:
         """The step's ops and wiring, with a mark on each gradient that is not finite."""
-        builder, finder, not_finite = GraphBuilder(), step.finder, Gradient(finite=False)
-        gradients = dict.fromkeys(_not_finite(step), not_finite)
+        builder, finder = GraphBuilder(), step.finder
+        gradients = dict.fromkeys(_not_finite(step), _NOT_FINITE)
         index: dict[int, int] = {}
         for position, (op, sources) in enumerate(zip(finder.ops, finder.wiring, strict=True)):
-            for key in {key: None for key in sources if key not in index}:
+            for key in dict.fromkeys(key for key in sources if key not in index):
                 leaf = Node("leaf", role="input")
                 if known := self.run.parameters.by_id.get(key):
                     dtype, grad = str(known.dtype).removeprefix("torch."), gradients.get(known)
-                    leaf = Node("leaf", None, known.name, None, dtype, grad=grad, role="parameter")
+                    leaf = Node("leaf", name=known.name, dtype=dtype, grad=grad, role="parameter")
                 index[key] = builder.add(leaf)
             index[position] = builder.add(Node("op", op), *map(index.__getitem__, sources))
         graph = builder.build(keep_order=True)
@@ -149,17 +147,15 @@ class NonFinite(Rule):
         if step.measured:  # Then the lines are this step's own.
             graph.caveats.clear()
         finder.note(graph, index)
-        graph.facts.diverged = self.run.history.has_diverged(step)
-        behind = set(graph.facts.non_finite_from or ())
-        for node in reversed(range(len(graph.nodes))):
-            for source in graph.inputs[node] if node in behind else ():
-                if graph.nodes[source].kind == "op":
-                    behind.add(source)
-                    graph.nodes[source] = graph.nodes[source]._replace(grad=not_finite)
         graph.facts.cotangent = "loss"
-        return StepGraph(graph, step.number, step.line)
+        graph.facts.diverged = step.previous_loss > 1e3 * max(step.first_loss, 1)
+        first = (source for op in graph.facts.non_finite_from or () for source in graph.inputs[op])
+        for node in reached(first, graph.inputs.__getitem__):
+            if graph.nodes[node].kind == "op":
+                graph.nodes[node] = graph.nodes[node]._replace(grad=_NOT_FINITE)
+        return graph
 
 
 def _not_finite(step: Step) -> list[Parameter]:
-    """Those whose gradient is not finite, or was not read."""
+    """The parameters whose gradient is not finite, or was not read."""
     return [one for one in step.reached if not math.isfinite(step.after.get(one, math.nan))]

@@ -13,34 +13,20 @@ from functools import partial
 from typing import Any
 
 from torch import distributed
-from torch.nn.parallel import DistributedDataParallel
 
 from dotgrad.producer import internals, ranks
-from dotgrad.producer.interpreter import live_objects
 from dotgrad.producer.tensors import is_distributed
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.rules.rule import Message, Rule
+from dotgrad.producer.watch.rules.rule import Rule, named
 from dotgrad.producer.watch.state import RunState
 
 _EVERY = 256  # Steps. Before that, at each power of two.
 _LAST_WAIT = timedelta(seconds=5)
-_IN_DDP = Message(
-    "out-of-sync",
-    "warning",
-    "Ranks {ranks} hold different values of {names}, which DistributedDataParallel should keep "
-    "equal. Call the wrapper and not its .module, run the last backward() of each update outside "
-    "no_sync(), and give every rank the same learning rate and the same updates.",
-)
-_OUTSIDE_DDP = Message(
-    "out-of-sync",
-    "warning",
-    "Ranks {ranks} began with equal values of {names}, and now hold different ones, so their "
-    "gradients are not averaged. Add them to the model before you wrap it in "
-    "DistributedDataParallel.",
-)
 
 
 class OutOfSync(Rule):
+    name = "out-of-sync"
+
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._store: Any = None  # Until it is known that there are other ranks.
@@ -48,7 +34,6 @@ class OutOfSync(Rule):
         self._ignored: set[str] = set()
         self._replicated: set[str] | None = None
         self._is_stage = False
-        self._line: str | None = None
         self._sent: dict[int, dict[str, Any]] = {}
 
     def before_backward(self, call: BackwardCall) -> None:
@@ -56,8 +41,7 @@ class OutOfSync(Rule):
             self._connect()
         # A stage of a pipeline starts from the gradient that the next stage has sent.
         self._is_stage |= any(output.numel() > 1 for output in call.walk.outputs)
-        step, self._line = call.step.number, call.step.line
-        if step & (step - 1) == 0 or step % _EVERY == 0:
+        if (step := call.step.number).bit_count() == 1 or step % _EVERY == 0:
             self._read(step, is_last=False)
         elif self._sent:
             self._receive(is_last=False)
@@ -70,29 +54,25 @@ class OutOfSync(Rule):
         self._store, size = internals.default_store(), distributed.get_world_size()
         self._rank, self._other = ranks.rank(), (ranks.rank() + 1) % size
         self._session = self._store.add(f"dotgrad/sessions/{self._rank}", 1)
-        for wrapper in live_objects(DistributedDataParallel):
-            for name, tensor in (
-                wrapper.module.named_parameters() if "reducer" in vars(wrapper) else ()
-            ):
-                is_equal = (
-                    wrapper.process_group.size() == size
-                    and name not in wrapper.parameters_to_ignore
+        for ddp in ranks.ddp_wrappers():
+            for name, tensor in ddp.module.named_parameters():
+                is_shared = (
+                    ddp.process_group.size() == size and name not in ddp.parameters_to_ignore
                 )
                 if parameter := self.run.parameters.of(tensor):
-                    (self._in_ddp if is_equal else self._ignored).add(parameter.name)
+                    (self._in_ddp if is_shared else self._ignored).add(parameter.name)
 
     def _read(self, step: int, *, is_last: bool) -> None:
         if self._store is not None:
             tensors = {
                 one.name: tensor
-                for one, tensor in self.run.parameters.alive()
+                for one, tensor in self.run.parameters.alive().items()
                 if tensor.requires_grad
-                and not is_distributed(tensor)
-                and one.name not in self._ignored
+                and not (is_distributed(tensor) or one.name in self._ignored)
             }
             sums = self.run.readings.checksums(tensors)
             record = {"updates": self.run.updates, "is_stage": self._is_stage, "sums": sums}
-            self.run.when_read(partial(self._send, step, record, is_last))
+            self.run.readings.when_read(partial(self._send, step, record, is_last))
 
     def _send(self, step: int, record: dict[str, Any], is_last: bool) -> None:
         with suppress(RuntimeError):  # The store is gone with the rank that held it.
@@ -111,25 +91,29 @@ class OutOfSync(Rule):
                 ours, theirs = self._sent.pop(step), json.loads(self._store.get(key))
                 self._store.delete_key(key)
                 if ours["updates"] == theirs["updates"]:
-                    self._compare(
-                        step, ours["sums"], theirs["sums"], self._is_stage or theirs["is_stage"]
-                    )
+                    self._is_stage |= theirs["is_stage"]
+                    self._compare(step, ours["sums"], theirs["sums"])
 
-    def _compare(
-        self, step: int, ours: dict[str, float], theirs: dict[str, float], are_stages: bool
-    ) -> None:
+    def _compare(self, step: int, ours: dict[str, float], theirs: dict[str, float]) -> None:
         equal = {name for name in ours if theirs.get(name) == ours[name]}
         differing = [name for name in ours if name in theirs and name not in equal]
         if self._replicated is None:
             # Without DDP, ranks that start apart hold different parts of a model, or other models.
-            is_replica = self._in_ddp or not (differing or are_stages)
+            is_replica = self._in_ddp or not (differing or self._is_stage)
             self._replicated = self._in_ddp | equal if is_replica else set()
         if apart := [name for name in differing if name in self._replicated]:
             self._replicated = set()
-            message = _IN_DDP if self._in_ddp.issuperset(apart) else _OUTSIDE_DDP
-            self.run.judge.add(
-                message.at(step, self._line, apart, ranks=f"{self._rank} and {self._other}")
+            text = f"Ranks {self._rank} and {self._other} " + (
+                f"hold different values of {named(apart)}, which DistributedDataParallel should "
+                "keep equal. Call the wrapper and not its .module, run the last backward() of each "
+                "update outside no_sync(), and give every rank the same learning rate and the same "
+                "updates."
+                if self._in_ddp.issuperset(apart)
+                else f"began with equal values of {named(apart)}, and now hold different ones, so "
+                "their gradients are not averaged. Add them to the model before you wrap it in "
+                "DistributedDataParallel."
             )
+            self.report(step, self.run.last_line, apart, text)
 
     def _key(self, rank: int, step: int) -> str:
         return f"dotgrad/checksums/{self._session}/{rank}/{step}"

@@ -1,44 +1,44 @@
-"""What a rule for runs is made of."""
+"""The base class of the rules for runs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 
 from dotgrad.base.wording import listed
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.events import Clip, Step, Update
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.state import RunState
+from dotgrad.producer.watch.state import RunState, Step
+from dotgrad.producer.watch.updates import Clip, Update
 
 SURE = 3  # So many times in a row is no accident.
 
-
-class Message(NamedTuple):
-    """The words for one cause. `{names}` in the text stands for the places."""
-
-    rule: str
-    severity: Severity
-    text: str
-
-    def at(
-        self, step: int, line: str | None, places: Iterable[Parameter | str], **details: object
-    ) -> RunFinding:
-        names = tuple({one if isinstance(one, str) else one.name: None for one in places})
-        text = self.text.format(names=listed(names), **details)
-        finding = Finding(self.rule, self.severity, "", text, (), names, line, step)
-        return RunFinding(finding, (self.text, line))
+Line = str | None
+Places = Iterable[Parameter | str]
 
 
 class Rule:
-    """Override what you need. Give a finding that no later step can excuse to `run.judge.add`."""
+    """Set `name`, and override the methods that the rule needs."""
+
+    name: str
+    severity: Severity = "warning"
 
     def __init__(self, run: RunState) -> None:
         self.run = run
+
+    def finding(
+        self, step: int, line: Line, places: Places, text: str, kind: str = ""
+    ) -> RunFinding:
+        """One finding is kept for each line and `kind`."""
+        finding = Finding(self.name, self.severity, "", text, (), _names(places), line, step)
+        return RunFinding(finding, (type(self), line, kind))
+
+    def report(self, step: int, line: Line, places: Places, text: str) -> None:
+        """Report a finding at once, without waiting for more steps."""
+        self.run.judge.add(self.finding(step, line, places, text))
 
     # These are called as things happen. They may ask for readings, but must not wait for them.
 
@@ -64,5 +64,14 @@ class Rule:
     def on_update(self, update: Update) -> None: ...
 
     def review(self, *, is_over: bool) -> Iterable[RunFinding]:
-        """What holds so far. It replaces what the last review gave."""
+        """The findings that hold so far, in place of those of the last review."""
         return ()
+
+
+def named(places: Places) -> str:
+    """Such as `0.weight, 0.bias, 2.weight and 3 more`."""
+    return listed(_names(places))
+
+
+def _names(places: Places) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one if isinstance(one, str) else one.name for one in places))
