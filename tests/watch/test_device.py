@@ -180,6 +180,7 @@ def test_a_gradient_whose_square_overflows_is_still_finite(sim):
         for step in range(1, 13):
             weight.grad = None
             (weight * (1e25 if step == runs.LATE else 1)).sum().backward()
+            weight.data -= 1
     assert run.run.findings == []
     (sizes,) = run.run.gradients.values()
     assert 1e24 < dict(sizes)[runs.LATE] <= 1e25

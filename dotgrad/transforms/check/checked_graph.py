@@ -179,4 +179,5 @@ class CheckedGraph:
 
 def in_text(name: str) -> str:
     """A bare number in a sentence would not be read as the name of a module."""
-    return f"layer {name}" if name.replace(".", "").isdigit() else name
+    noun = "layers" if "–" in name or " and " in name else "layer"
+    return f"{noun} {name}" if name[:1].isdigit() else name
