@@ -88,6 +88,8 @@ def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     formats = {each.name: each for each in FORMATS}
     if format_name is not None:
         require_choice("the input format", format_name, formats)
+    elif source.text.startswith("digraph"):  # This spares searching a large file for markers.
+        format_name = "dot"
     named = formats.get(format_name or "")
     if re.match(_NOTEBOOK, source.text) and '"cell_type"' in source.text:
         from dotgrad.readers import notebook
