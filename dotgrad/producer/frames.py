@@ -29,7 +29,7 @@ _CALLS_MODEL = f"{_DOTGRAD}producer{os.sep}live.py"
 _MODE_DISPATCH = f"{_TORCH}overrides.py"
 _DYNAMO_WRAPPER = f"{_TORCH}_dynamo{os.sep}eval_frame.py"
 _MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
-_MODULE_CALL = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
+MODULE_FILE = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
 
 
 def is_user_file(filename: str) -> bool:
@@ -107,7 +107,7 @@ def switching_call(frame: FrameType) -> str | None:
         if code.co_name == "decorate_context":
             decorated = caller.f_locals.get("func")
             return getattr(decorated, "__name__", None)
-        if code.co_filename not in (_MODE_SWITCH, _MODULE_CALL) and code.co_name != "forward":
+        if code.co_filename not in (_MODE_SWITCH, MODULE_FILE) and code.co_name != "forward":
             return code.co_name
     return None
 

@@ -14,11 +14,10 @@ from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
-from dotgrad.producer.capture.activations import mark_activations
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.flow import Flow
-from dotgrad.producer.capture.names import ModelNames, add_cut_off, discovered, positional_names
+from dotgrad.producer.capture.names import ModelNames, positional_names
+from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.records import ForwardPass
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.trace import Trace
@@ -116,8 +115,10 @@ def _run_once(
     args, kwargs = given
     inputs = named_inputs(model, args, kwargs)
     snapshot = Snapshot()
-    flow = Flow(inputs, 0 if options.values else None, given=given, reads_constants=True)
-    trace = Trace(snapshot.before_write, flow, timed=options.time)
+    step = 0 if options.values else None
+    trace = Trace(
+        inputs, given, watcher=snapshot.before_write, sketched_step=step, timed=options.time
+    )
     inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
@@ -126,7 +127,7 @@ def _run_once(
             if options.loss is not None:
                 output = {"loss": _checked_loss(options.loss(output))}
             outputs, lack = _outputs(output), None
-            if options.grads or options.time or options.order == 2 or not flow.count:
+            if options.grads or options.time or options.order == 2 or not trace.flow.count:
                 differentiable_outputs(output, model, trace)
             elif not _have_graph(outputs):
                 lack = why_no_graph([tensor for _, tensor in outputs], model, trace)
@@ -200,7 +201,7 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
         )
     outputs = differentiable_outputs(output, model)
     walk = _walk(outputs)
-    mark_activations(names, walk.leaves, model if isinstance(model, Mapping) else {}, ())
+    names.mark_activations(walk.leaves, model if isinstance(model, Mapping) else {})
     draft = GraphDraft(outputs, walk, names)
     if not grads:
         return draft.finish()
@@ -266,7 +267,7 @@ def _idle_if_all(trace: Trace) -> str | None:
     trainable = {
         id(parameter): name
         for one in trace.passes
-        for name, parameter in one.calls[0].module.named_parameters()
+        for name, parameter in one.module.named_parameters()
         if parameter.requires_grad
     }
     is_seen = used and not (trace.threaded or trace.origins)
@@ -274,7 +275,7 @@ def _idle_if_all(trace: Trace) -> str | None:
 
 
 def _trains_only_inside_functions(one: ForwardPass) -> bool:
-    trainable = {id(each) for each in one.calls[0].module.parameters() if each.requires_grad}
+    trainable = {id(each) for each in one.module.parameters() if each.requires_grad}
     inside = trainable & set().union(*one.used_inside.values())
     return bool(inside) and trainable.isdisjoint(one.used)
 
@@ -301,7 +302,7 @@ def _names(
     names.add_model(model)
     for name, tensor in inputs:
         names.add_tensor(tensor, name, "input")
-    mark_activations(names, walk.leaves, {}, ())
+    names.mark_activations(walk.leaves, {})
     return names
 
 
@@ -312,16 +313,21 @@ def names_in_run(
     passes = trace.passes_since(walk.first_number())
     inside = set().union(*(one.used for one in passes))
     loose = [leaf for key, leaf in walk.leaves.items() if key not in inside]
-    names = discovered([one.calls[0].module for one in passes], loose, variables)
-    if reach := trace.reach(walk):
-        earlier = [one.calls[0].module for one in reach.reached(trace.passes)]
-        add_cut_off(names, earlier, variables)
+    names = ModelNames()
+    names.add_owners([*(one.module for one in passes), *loose], variables, is_main=True)
+    names.variables = {
+        name: value for name, value in variables.items() if issubclass(type(value), torch.Tensor)
+    }
+    # Only the data flow leads to a model that is cut off.
+    others = [one for one in trace.passes if id(one.module) not in names.modules]
+    if others and not trace.threaded and (cut_off := Reach(trace.flow, walk).reached(others)):
+        names.add_owners([one.module for one in cut_off], variables, is_main=False)
     for name, value in variables.items():
         if id(value) in walk.leaves and id(value) not in names.tensors:
             names.add_tensor(value, name)
     for name, tensor in inputs:
         names.add_tensor(tensor, name, "input")
-    mark_activations(names, walk.leaves, variables, inside)
+    names.mark_activations(walk.leaves, variables, inside)
     return names
 
 

@@ -18,7 +18,7 @@ from dotgrad.producer.internals import local_tensor, storage_id, tree_map
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Objects in objects soon lead to a trainer, a data set or the whole program.
 _DEEPEST_OBJECT = 3
-_INTEGERS = frozenset([int])
+SCALARS = frozenset({int, float, bool, str, type(None)})
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
     | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
@@ -41,19 +41,17 @@ def meta_of(tensor: Any) -> TensorMeta:
     """`tensor` may also be autograd's metadata of one, which has no device in older torch."""
     device = getattr(tensor, "device", None)
     try:
-        shape = tuple(tensor.shape)
+        return _meta(tuple(tensor.shape), tensor.dtype, device)
     except RuntimeError:  # Nested and uninitialised tensors have no shape.
         return _meta(None, tensor.dtype, device)
-    if not _INTEGERS.issuperset(map(type, shape)):
-        shape = tuple(size if type(size) is int else None for size in shape)
-    return _meta(shape, tensor.dtype, device)
+    except TypeError:  # A symbolic size has no hash.
+        return _meta.__wrapped__(tensor.shape, tensor.dtype, device)
 
 
 @lru_cache(maxsize=4096)
 def _meta(shape: Shape | None, dtype: torch.dtype, device: torch.device | None) -> TensorMeta:
-    return TensorMeta(
-        shape, str(dtype).removeprefix("torch."), None if device is None else str(device)
-    )
+    sizes = None if shape is None else tuple(x if type(x) is int else None for x in shape)
+    return TensorMeta(sizes, str(dtype).removeprefix("torch."), str(device) if device else None)
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -94,16 +92,34 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor | None:
     if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     # FSDP2 frees the memory of a gathered weight between its uses.
-    return values if storage_key(values) and values.untyped_storage().nbytes() else None
+    return values if (storage := storage_of(values)) is not values and storage.nbytes() else None
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """Return the storage of this rank's part, or the tensor itself if it is sparse or opaque."""
+    try:
+        return (tensor if type(tensor) in _PLAIN else local_part(tensor)).untyped_storage()
+    except (RuntimeError, ValueError):
+        return tensor
 
 
 def storage_key(tensor: torch.Tensor) -> int | None:
-    """Equal for tensors that share memory, also on `meta`. None for sparse and opaque ones."""
-    try:
-        local = tensor if type(tensor) in _PLAIN else local_part(tensor)
-        return storage_id(local.untyped_storage())
-    except (RuntimeError, ValueError):
-        return None
+    """Return a number that tensors with one storage share, also on `meta`, or None without one."""
+    storage = storage_of(tensor)
+    return None if storage is tensor else storage_id(storage)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the tensors among the values, and in those that are lists or tuples."""
+    found = []
+    for value in values:
+        if type(value) in SCALARS:
+            continue
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [part for part in value if isinstance(part, torch.Tensor)]
+    return found
 
 
 def named_tensors(
@@ -120,6 +136,8 @@ def named_tensors(
         objects: Says of which other classes the attributes are searched too.
         repeats: List a tensor under each of its paths, and not only the first.
     """
+    if type(value) is torch.Tensor:
+        return [("", value)]
     found = []
     seen = {}  # Holds what it has seen, or an id could be reused.
     stack = [("", value, 0)]
@@ -135,7 +153,9 @@ def named_tensors(
         parts = [*_parts(item, passively=passively or depth > 0)]
         if not parts and objects and depth < _DEEPEST_OBJECT and objects(type(item)):
             parts, depth = [*attributes_of(item).items()], depth + 1
-        stack += [(f"{path}.{key}" if path else str(key), part, depth) for key, part in parts[::-1]]
+        for key, part in reversed(parts):
+            if type(part) not in SCALARS:
+                stack.append((f"{path}.{key}" if path else str(key), part, depth))
     return found
 
 
@@ -151,15 +171,6 @@ def attributes_of(value: Any) -> dict[str, Any]:
     slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
     held = _field(value, "__dict__")
     return {name: _field(value, name) for name in slots if name[:2] != "__"} | dict(held or {})
-
-
-def is_from_numpy(tensor: torch.Tensor) -> bool:
-    """Whether its memory is another library's, which torch cannot resize."""
-    return (
-        type(tensor) is torch.Tensor
-        and bool(storage_key(tensor))
-        and not tensor.untyped_storage().resizable()
-    )
 
 
 def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, Any]]:
@@ -212,15 +223,9 @@ def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
     return tree_map(changed, value)
 
 
-def first_tensor(result: Any) -> torch.Tensor | None:
-    """None for the result of a call that only asks about a tensor, such as `weight.dtype`."""
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    return first if isinstance(first, torch.Tensor) else None
-
-
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The tensors that a call of the torch function `name` may overwrite."""
-    if name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
+    if name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__"):
         targets = args[0] if args else kwargs.get("tensor")
     elif kwargs.get("max_norm") is not None or kwargs.get("inplace"):
         targets = args

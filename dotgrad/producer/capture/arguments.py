@@ -3,7 +3,7 @@
     F.softmax(x, -1), x.softmax(2), torch.softmax(x, dim=2)       input=<tensor 0>, dim=...
 
 Arguments are first `frozen`: made hashable, with a mark in place of each tensor. So a call keeps no
-tensor alive, and the work of naming is done once for each distinct call.
+tensor alive, and the names are worked out once for each distinct call.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Argument(NamedTuple):
 
 
 class _Parameter(NamedTuple):
-    """`type` is the schema's, or "" in Python."""
+    """`type` is the schema's. In Python it is "*" for `*args`, and otherwise empty."""
 
     name: str
     default: Frozen
@@ -50,17 +50,17 @@ class _Parameter(NamedTuple):
 
 
 def frozen(value: Any, tensors: list[torch.Tensor]) -> Frozen:
-    """Each tensor is added to `tensors`, and becomes `(TENSOR, its index there)`."""
+    """Make a value hashable. Each tensor is added to `tensors`, and becomes `(TENSOR, index)`."""
     kind = type(value)
-    if kind in _PLAIN:
-        return value
-    if isinstance(value, torch.Tensor):
+    if kind is not tuple and isinstance(value, torch.Tensor):
         tensors.append(value)
         return TENSOR, len(tensors) - 1
+    if issubclass(kind, (tuple, list, range)):
+        return tuple([part if type(part) in _PLAIN else frozen(part, tensors) for part in value])
+    if kind in _PLAIN:
+        return value
     if kind is bool:
         return TRUE if value else FALSE
-    if issubclass(kind, tuple | list | range):
-        return tuple([part if type(part) in _PLAIN else frozen(part, tensors) for part in value])
     if kind is slice:
         return SLICE, *frozen((value.start, value.stop, value.step), tensors)
     if value is ...:
@@ -85,7 +85,7 @@ def is_list(value: Frozen) -> bool:
 
 
 def with_numbers(change: Callable[[Any], Frozen], value: Frozen) -> Frozen:
-    """`value` with each number changed, and each `(FROM_DATA, number)`."""
+    """Apply `change` to each number inside `value`, and to each `(FROM_DATA, number)`."""
     if type(value) in (int, float) or is_marked(value, FROM_DATA):
         return change(value)
     if type(value) is not tuple or is_marked(value, TENSOR):
@@ -94,7 +94,7 @@ def with_numbers(change: Callable[[Any], Frozen], value: Frozen) -> Frozen:
 
 
 def revealed(value: Frozen) -> Frozen:
-    """Without the marks on numbers that may come from the data."""
+    """Remove the marks from the numbers that may come from the data."""
     return with_numbers(lambda number: number[1] if type(number) is tuple else number, value)
 
 
@@ -105,7 +105,7 @@ def tensors_of(value: Frozen) -> list[int]:
 
 
 def text_of(value: Frozen, brackets: str = "()") -> str:
-    """As Python would write it, but that a whole float is an integer. Data is never written."""
+    """Write a value as Python would, but `2.0` as `2`, and never a number from the data."""
     if type(value) is float and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     if type(value) is not tuple:
@@ -119,7 +119,7 @@ def text_of(value: Frozen, brackets: str = "()") -> str:
 
 
 def shortened(text: str) -> str:
-    """A long text ends in a digest of the whole, so that it still differs where the whole does."""
+    """Cut a long text, and end it with a digest of the whole so that differences still show."""
     if len(text) <= _LONGEST_TEXT:
         return text
     return f"{text[: _LONGEST_TEXT - 12]}… {digest(text)}"
@@ -132,7 +132,7 @@ def digest(text: str) -> str:
 def named(
     function: Any, operator: str, args: tuple[Frozen, ...], kwargs: Mapping[str, Frozen]
 ) -> dict[str, Argument]:
-    """In the order of the signature. The first is always `input`, unless it is a list.
+    """Name the arguments, in the order of the signature. The first tensor is called `input`.
 
     Args:
         function: Its signature is used if it is written in Python, and else a schema of `operator`.

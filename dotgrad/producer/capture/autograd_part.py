@@ -1,37 +1,38 @@
-"""Turning a walked autograd graph into dotgrad's graph."""
+"""Turns a walked autograd graph into the first part of dotgrad's graph."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import nn
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail
-from dotgrad.model.node import Node, Role, Status
+from dotgrad.model.node import Kind, Node, Role, Status
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.capture.records import ForwardPass, ModuleCall
-from dotgrad.producer.capture.trace import OpOrigin, Trace
-from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
-from dotgrad.producer.capture.wrappers import unwrapped
-from dotgrad.producer.internals import sequence_number, shows_saved_tensors
-from dotgrad.producer.tensors import TensorMeta, local_part, meta_of, storage_key
+from dotgrad.producer.capture.reach import Reach
+from dotgrad.producer.capture.records import Cut, ForwardPass, ModuleCall, Site
+from dotgrad.producer.capture.trace import Trace
+from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.internals import sequence_number, shows_saved_tensors, storage_id
+from dotgrad.producer.tensors import TensorMeta, is_parameter, meta_of, storage_key, storage_of
 
-_UNKNOWN_ORIGIN = OpOrigin(None, None)
+_UNKNOWN = Site()
 
 
 class AutogradPart:
     """Autograd's nodes and edges, and the parameters that they do not reach.
 
     Attributes:
-        ops: The index in `builder` of each live op.
-        leaves: The same for each tensor that needs a gradient, by its id.
+        ops: The index in `builder` of each live op. `sites` says where each was made.
+        leaves: The index of each tensor that needs a gradient, by its id.
         tensors: The live tensor of each leaf and output, by its index.
         reach: The recorded calls behind the graph, if they were recorded.
     """
@@ -44,118 +45,100 @@ class AutogradPart:
         trace: Trace | None = None,
     ) -> None:
         self.builder = GraphBuilder()
-        self.ops: dict[LiveNode, int] = {}
-        self.names = names
-        self.trace = trace
+        self.walk, self.names, self.trace = walk, names, trace
         self.timer = trace.timer if trace else None
-        self.walk = walk
-        self._writes = trace.writes if trace else {}
-        self._origins = trace.origins if trace and not trace.threaded else {}
+        self.reach = Reach(trace.flow, walk) if trace and not trace.threaded else None
         self._passes = trace.passes_since(walk.first_number()) if trace else []
-        reach = self.reach = trace.reach(walk) if trace else None
-        self._cuts = [cut for one in self._passes for cut in one.cuts.values()]
-        self._earlier: list[ForwardPass] = []  # Those that only the data flow leads to.
-        if trace and reach:
-            self._earlier = [one for one in reach.reached(trace.passes) if one not in self._passes]
-            self._cuts += [cut for one in self._earlier for cut in one.cuts.values()]
-            self._cuts += reach.discrete_cuts()
+        # The passes that only the data flow leads to.
+        earlier = [one for one in trace.passes if one not in self._passes] if trace else []
+        self._earlier = self.reach.reached(earlier) if self.reach and earlier else []
         self._places = _places([*self._earlier, *self._passes], names)
-        self._counted = _resident_storages(names)
+        origins = trace.origins if trace and self.reach else {}
+        self.sites = [origins.get(sequence_number(live), _UNKNOWN) for live in walk.ops]
 
+        self.ops: dict[LiveNode, int] = {}
         self.leaves: dict[int, int] = {}
         self.tensors: dict[int, torch.Tensor] = {}
-        self._add_leaves(walk)
-        self._add_ops(walk)
+        self._add_leaves()
+        self._add_ops()
         returned: dict[int, list[str]] = {}
         for name, tensor in outputs:
             returned.setdefault(id(tensor), []).append(name)
         for tensor in walk.outputs:
             self._add_output(tensor, *returned[id(tensor)])
-        self._add_unreached(traced=trace is not None and not trace.threaded)
-        self._describe(walk, threaded=trace is not None and trace.threaded)
+        self._add_unreached()
+        graph = self.builder.graph
+        graph.title, graph.classes = names.classes.get(""), names.classes
+        if names.parameters and names.classes:
+            graph.facts.all_parameters = True
+        graph.caveats += self._caveats()
 
     def sources(self, live: LiveNode) -> Iterator[tuple[int, int]]:
-        """The slot and the index of each input of an op."""
+        """Yield the slot and the index of each input of an op."""
         for slot, (source, _) in enumerate(self.walk.ops[live]):
             if source is not None:
                 yield slot, self.index_of(source)
 
+    def index_of(self, live: LiveNode) -> int:
+        return self.ops[live] if live in self.ops else self.leaves[id(live.variable)]
+
+    def op_node(
+        self, kind: Kind, op: str, meta: TensorMeta, site: Site, attrs: Any, **more: Any
+    ) -> Node:
+        """Return the node of an op or a call, with the module and line of its site."""
+        module, call = (
+            (None, None) if site is _UNKNOWN else self._places.get(site.call, (None, None))
+        )
+        return Node(kind, op, None, *meta, module, call, site.source, attrs=attrs, **more)
+
     def overwriting_line(self, live: LiveNode) -> str | None:
-        """Where a tensor that the op saved was later written in place."""
+        """Return the line that later wrote in place to a tensor that the op saved."""
+        known = self.trace.writes if self.trace else {}
         keys = filter(None, map(storage_key, nodes.saved_tensors(live)))
-        writes = (self._writes[key] for key in keys if key in self._writes)
+        writes = (known[key] for key in keys if key in known)
         return next((line for number, line in writes if number > sequence_number(live)), None)
 
     def _tensor(self, tensor: torch.Tensor) -> Node:
-        names = self.names
-        name, *aliases = names.tensors.get(id(tensor)) or [""]
-        role: Role | None = "parameter" if isinstance(tensor, nn.Parameter) else None
+        names, key = self.names, id(tensor)
+        name, *aliases = names.tensors.get(key) or [""]
+        role: Role | None = "parameter" if is_parameter(tensor) else None
+        module = name.rpartition(".")[0] if key in names.parameters else None
+        role = names.roles.get(key, role)
         return Node(
-            "leaf",
-            None,
-            name or None,
-            *meta_of(tensor),
-            module=name.rpartition(".")[0] if id(tensor) in names.parameters else None,
-            role=names.roles.get(id(tensor)) or role,
-            aliases=tuple(aliases),
+            "leaf", None, name or None, *meta_of(tensor), module, role=role, aliases=tuple(aliases)
         )
 
-    def _add_leaves(self, walk: AutogradGraph) -> None:
-        """A parameter that is used both sharded and gathered, as with a penalty, is one node."""
-        for key, leaf in walk.leaves.items():
+    def _add_leaves(self) -> None:
+        """A parameter that is used both sharded and gathered, as in a penalty, gets one node."""
+        for key, leaf in self.walk.leaves.items():
             named = self.names.gathered.get(key, leaf)
             if id(named) not in self.leaves:
                 index = self.leaves[id(named)] = self.builder.add(self._tensor(named))
-                self.tensors[index] = walk.leaves.get(id(named), leaf)
+                self.tensors[index] = self.walk.leaves.get(id(named), leaf)
             self.leaves[key] = self.leaves[id(named)]
 
-    def _add_ops(self, walk: AutogradGraph) -> None:
-        sized = shows_saved_tensors()
-        for live, inputs in walk.ops.items():
-            origin = self.origin_of(live)
-            module, call = (None, None) if origin is _UNKNOWN_ORIGIN else self.place_of(origin.call)
-            meta = nodes.result_meta(live) or TensorMeta()
-            index = self.ops[live] = self.builder.add(
-                Node(
-                    "op",
-                    type(live).__name__,
-                    None,
-                    *meta,
-                    module=module,
-                    call=call,
-                    source=origin.source,
-                    saved_bytes=self._newly_saved(live) if sized else None,
-                    attrs=nodes.scalar_attributes(live),
-                )
-            )
+    def _add_ops(self) -> None:
+        builder, is_sized = self.builder, shows_saved_tensors()
+        # Parameters and buffers take their memory whether or not an op saves them.
+        held = [parameter for parameter, _ in self.names.parameters.values()] + self.names.buffers
+        known = {storage_key(tensor) for tensor in held}
+        for (live, inputs), site in zip(self.walk.ops.items(), self.sites, strict=True):
+            saved = _new_bytes(live, known) if is_sized else None
+            meta, attrs = nodes.result_meta(live), nodes.scalar_attributes(live)
+            node = self.op_node("op", type(live).__name__, meta, site, attrs, saved_bytes=saved)
+            index = self.ops[live] = builder.add(node)
+            is_plain = True
             for slot, (source, result) in enumerate(inputs):
-                if source is not None:
-                    detail = EdgeDetail(slot, result=result)
-                    self.builder.connect(self.index_of(source), index, detail)
-
-    def origin_of(self, live: LiveNode) -> OpOrigin:
-        return self._origins.get(sequence_number(live), _UNKNOWN_ORIGIN)
-
-    def place_of(self, call: ModuleCall | None) -> tuple[str | None, int | None]:
-        return ("", None) if call is None else self._places.get(call, (None, None))
-
-    def index_of(self, live: LiveNode) -> int:
-        return self.leaves[id(live.variable)] if is_accumulator(live) else self.ops[live]
-
-    def _newly_saved(self, live: LiveNode) -> int:
-        """The bytes that this op is the first to keep alive."""
-        size = 0
-        for tensor in nodes.kept_for_backward(live):
-            key = storage_key(tensor)
-            if key is not None and key not in self._counted:
-                self._counted.add(key)
-                size += int(local_part(tensor).untyped_storage().nbytes())
-        return size
+                if source is None:
+                    is_plain = False
+                elif is_plain and not result:
+                    builder.connect(self.index_of(source), index)
+                else:
+                    builder.connect(self.index_of(source), index, EdgeDetail(slot, result=result))
 
     def _add_output(self, tensor: torch.Tensor, name: str, *aliases: str) -> None:
-        index = self.builder.add(
-            Node("output", None, name or None, *meta_of(tensor), aliases=aliases)
-        )
+        node = Node("output", None, name or None, *meta_of(tensor), aliases=aliases)
+        index = self.builder.add(node)
         self.tensors[index] = tensor
         if tensor.grad_fn is not None:
             detail = EdgeDetail(result=tensor.output_nr)
@@ -163,107 +146,107 @@ class AutogradPart:
         elif tensor.requires_grad:
             self.builder.connect(self.leaves[id(tensor)], index)
 
-    def _add_unreached(self, *, traced: bool) -> None:
-        in_graph = {sequence_number(live) for live in self.ops}
-        uses: dict[int, Status] = {}
-        for one in self._passes:
-            behind_cuts = (cut.leaves for cut in one.cuts.values())
-            used = one.used.union(*one.used_inside.values(), *behind_cuts)
-            uses |= dict.fromkeys(used, "detached")
-        for one in self._passes:
-            for number in one.used_inside.keys() & in_graph:
-                uses |= dict.fromkeys(one.used_inside[number], "hidden")
-        used_earlier = set().union(*(one.used for one in self._earlier))
+    def _add_unreached(self) -> None:
         for key, (parameter, holder) in self.names.parameters.items():
             if key in self.leaves:
                 continue
             node = self._tensor(parameter)
             if not parameter.requires_grad:
                 node = node._replace(kind="value", status="frozen")
-            elif traced and not isinstance(holder, torch.jit.ScriptModule):
-                node = node._replace(
-                    status=uses.get(key, "detached" if key in used_earlier else "unused")
-                )
-            if node.status == "detached":
-                node = node._replace(source=self._cut_line(key))
+            elif self.reach and not isinstance(holder, torch.jit.ScriptModule):
+                status = self._statuses.get(key, "unused")
+                line = self._cut_line(key) if status == "detached" else None
+                node = node._replace(status=status, source=line)
             self.tensors[self.builder.add(node)] = parameter
 
+    @cached_property
+    def _statuses(self) -> dict[int, Status]:
+        """Why a tensor that some call took is not in the graph, by its id."""
+        assert self.reach is not None
+        used = [one.used for one in (*self._earlier, *self._passes)]
+        used += [cut.leaves for one in self._passes for cut in one.cuts.values()]
+        inside = [each for one in self._passes for each in one.used_inside.items()]
+        statuses: dict[int, Status] = {}
+        for ids in (*used, *[ids for _, ids in inside]):
+            statuses |= dict.fromkeys(ids, "detached")
+        for number, ids in inside:
+            if number in self.reach.by_number:
+                statuses |= dict.fromkeys(ids, "hidden")
+        return statuses
+
+    @cached_property
+    def _cuts(self) -> list[Cut]:
+        assert self.reach is not None
+        noted = [cut for one in (*self._passes, *self._earlier) for cut in one.cuts.values()]
+        return [*noted, *self.reach.discrete_cuts()]
+
     def _cut_line(self, leaf: int) -> str | None:
-        """The line that cuts a leaf off. A fact under that line says how, and names any rivals."""
+        """Return the line that cuts a leaf off, and store how, with any other likely lines."""
         if not (cuts := likeliest([cut for cut in self._cuts if leaf in cut.leaves])):
             return None
         self.builder.graph.facts.cuts[cuts[0].line] = describe_cuts(cuts)
         return cuts[0].line
 
-    def _describe(self, walk: AutogradGraph, *, threaded: bool) -> None:
-        graph, names = self.builder.graph, self.names
-        graph.title = names.title
-        graph.classes = names.classes
-        if names.parameters and names.classes:
-            graph.facts.all_parameters = True
-            unregistered = sum(
-                isinstance(leaf, nn.Parameter) and key not in names.tensors
-                for key, leaf in walk.leaves.items()
+    def _caveats(self) -> Iterator[str]:
+        graph, leaves = self.builder.graph, self.walk.leaves
+        unnamed = [leaves[key] for key in leaves.keys() - self.names.tensors.keys()]
+        if graph.facts.all_parameters and (count := sum(map(is_parameter, unnamed))):
+            yield (
+                f"The graph uses {counted(count, 'parameter')} that the model does not register, "
+                "as happens with layers in a plain list."
             )
-            if unregistered:
-                graph.caveats.append(
-                    f"The graph uses {counted(unregistered, 'parameter')} that the model does not "
-                    "register, as happens with layers in a plain list."
-                )
-        if threaded:
-            graph.caveats.append(
-                "The model ran on several threads, so the modules and lines of ops are unknown."
-            )
-        if hidden := sum(node.status == "hidden" for node in graph.nodes):
-            graph.caveats.append(
+        if self.trace and self.trace.threaded:
+            yield "The model ran on several threads, so the modules and lines of ops are unknown."
+        if hidden := sum(graph.nodes[index].status == "hidden" for index in self.tensors):
+            yield (
                 f"The ops that use {counted(hidden, 'parameter')} are hidden inside a reentrant "
                 "checkpoint or another custom Function."
             )
-        if compiled := [
-            graph.nodes[at] for live, at in self.ops.items() if nodes.is_compiled(live)
-        ]:
-            places = {
-                f"{one.op} at {one.source}" if one.source else str(one.op): None for one in compiled
-            }
-            graph.caveats.append(
-                f"Code that runs compiled is shown as one op for each call: {listed([*places])}."
-            )
+        kinds = set(filter(nodes.is_compiled, {*map(type, self.ops)}))
+        if kinds:
+            compiled = (graph.nodes[at] for live, at in self.ops.items() if type(live) in kinds)
+            places = {f"{x.op} at {x.source}" if x.source else str(x.op): None for x in compiled}
+            yield f"Code that runs compiled is shown as one op for each call: {listed([*places])}."
         scripted = {
-            place[0] or "the model": None
-            for call, place in self._places.items()
-            if isinstance(call.module, torch.jit.ScriptModule)
+            path or "the model": None
+            for call, (path, _) in self._places.items()
+            if call and isinstance(call.module, torch.jit.ScriptModule)
         }
         if scripted:
-            graph.caveats.append(
+            yield (
                 f"TorchScript does not tell which inner module of {listed([*scripted])} made an "
                 "op, and fuses the ops of a module that has run before."
             )
 
 
+def _new_bytes(live: LiveNode, known: set[int | None]) -> int:
+    """Return the size of the storages that the op keeps alive and that are not yet `known`."""
+    size = 0
+    for tensor in nodes.kept_for_backward(live):
+        storage = storage_of(tensor)
+        if storage is not tensor and (key := storage_id(storage)) not in known:
+            known.add(key)
+            size += int(storage.nbytes())
+    return size
+
+
 def _places(
     passes: list[ForwardPass], names: ModelNames
-) -> dict[ModuleCall, tuple[str, int | None]]:
-    """The path and number of each call. An unregistered module counts as part of its caller."""
-    calls = [call for one in passes for call in one.calls]
-    paths = {
-        call: names.modules[id(call.module)] for call in calls if id(call.module) in names.modules
-    }
-    # A wrapper's call and the call inside it count as one.
-    counted_calls = {call for call in paths if unwrapped(call.module) is call.module}
-    totals = Counter(paths[call] for call in counted_calls)
+) -> dict[ModuleCall | None, tuple[str, int | None]]:
+    """Return the path of each module call, and its number if the module ran more than once.
+
+    An unregistered module counts as part of its caller, and a wrapper as the module inside it.
+    """
+    calls = [(call, names.modules.get(id(call.module))) for one in passes for call in one.calls]
+    totals = Counter([path for call, path in calls if id(call.module) not in names.wrappers])
     so_far: Counter[str] = Counter()
-    places: dict[ModuleCall, tuple[str, int | None]] = {}
-    for call in calls:
-        if call in paths:
-            path = paths[call]
-            places[call] = (path, so_far[path] if totals[path] > 1 else None)
-            so_far[path] += call in counted_calls
+    places: dict[ModuleCall | None, tuple[str, int | None]] = {None: ("", None)}
+    for call, path in calls:
+        if path is None:
+            places[call] = places[call.parent]
+        elif totals[path] > 1:
+            places[call] = path, so_far[path]
+            so_far[path] += id(call.module) not in names.wrappers
         else:
-            places[call] = ("", None) if call.parent is None else places[call.parent]
+            places[call] = path, None
     return places
-
-
-def _resident_storages(names: ModelNames) -> set[int | None]:
-    """Memory that is taken whether or not an op saves it."""
-    held = [parameter for parameter, _ in names.parameters.values()]
-    return {storage_key(tensor) for tensor in (*held, *names.buffers)}

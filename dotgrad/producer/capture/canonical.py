@@ -9,6 +9,7 @@ A function that is in none of the tables here is recorded all the same, with all
 
 from __future__ import annotations
 
+import inspect
 import re
 import string
 from collections.abc import Callable
@@ -33,23 +34,15 @@ from dotgrad.producer.capture.arguments import (
     revealed,
     text_of,
 )
-from dotgrad.producer.capture.calls import bare_name, namespace_of, spelling_of
+from dotgrad.producer.capture.functions import ALIASES, CASTS, UNSEEN, TorchFunction, bare_name
 from dotgrad.producer.tensors import TensorMeta
 
 _ALSO_SPECIAL = ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "logsumexp", "softmax")
 _INVERSE = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-_ALIASES = inverted(
+_ALIASES = ALIASES | inverted(
     {
-        "add": "radd iadd",
-        "sub": "isub subtract rsub",
-        "mul": "rmul imul multiply",
-        "div": "truediv itruediv rdiv rtruediv divide true_divide",
-        "floor_divide": "floordiv ifloordiv rfloordiv",
-        "remainder": "mod imod rmod",
-        "pow": "ipow rpow square",
-        "matmul": "rmatmul mm bmm linalg_matmul",
-        "clamp": "clip",
-        "cat": "concat concatenate",
+        "sub": "rsub",
+        "matmul": "mm bmm linalg_matmul",
         "abs": "absolute",
         "neg": "negative",
         "ne": "not_equal",
@@ -61,12 +54,7 @@ _ALIASES = inverted(
         **{name: f"special_{name}" for name in _ALSO_SPECIAL},
         **{f"a{name}": f"arc{name}" for name in _INVERSE},
         **{f"max_pool{n}d": f"max_pool{n}d_with_indices" for n in (1, 2, 3)},
-        "detach": "data",
         "threshold": "_threshold",
-        "bitwise_and": "and iand",
-        "bitwise_or": "or ior ror",
-        "bitwise_xor": "xor ixor rxor",
-        "bitwise_not": "invert",
     }
 )
 _REFLECTED = re.compile("_*r(sub|div|truediv|floordiv|mod|pow|matmul)_*")
@@ -76,8 +64,7 @@ _TOLD_BY_RESULT = inverted(
         "view": "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze",
         "expand": "expand expand_as broadcast_to",
         "repeat": "repeat tile",
-        "clone": "clone contiguous deepcopy to type type_as float double half bfloat16 long int "
-        "short char byte bool cpu cuda as_tensor asarray",
+        "clone": f"clone contiguous deepcopy {CASTS}",
     }
 )
 # These restate the result's shape or dtype, or say how to compute and not what.
@@ -96,7 +83,8 @@ _WHOLE = (SLICE, None, None, None)
 
 
 class Form(NamedTuple):
-    """
+    """A call as it is stored.
+
     Attributes:
         operands: For each tensor argument: its name, its slot, and its index among the tensors.
         has_data: An argument may come from the data.
@@ -110,7 +98,7 @@ class Form(NamedTuple):
 
 
 class _Call:
-    """A call on the way to its `Form`. The rules below edit it."""
+    """A call with named arguments, which the rules below edit before it becomes a `Form`."""
 
     def __init__(self, name: str, given: dict[str, Argument], taken: Metas, results: Metas) -> None:
         self.name, self.arguments, self.taken, self.results = name, given, taken, results
@@ -126,7 +114,7 @@ class _Call:
         self.arguments = {"input": first} | {key: Argument(one) for key, one in values.items()}
 
     def set_default(self, name: str, default: Frozen) -> None:
-        """For an argument whose None stands for a value."""
+        """Replace None with the value that it stands for in this argument."""
         if name in self.arguments:
             self.arguments[name] = Argument(
                 default if self[name] in (None, ()) else self[name], default
@@ -142,21 +130,20 @@ Metas = tuple[TensorMeta, ...]
 
 @lru_cache(maxsize=4096)
 def form_of(
-    func: Any,
-    args: tuple[Frozen, ...],
-    kwargs: tuple[tuple[str, Frozen], ...],
-    taken: Metas,
-    results: Metas,
+    function: TorchFunction, op: str, frozen: arguments.Given, taken: Metas, results: Metas
 ) -> Form:
     """`taken` describes the tensors that the frozen arguments refer to."""
-    spelling, namespace = spelling_of(func), namespace_of(func)
+    func, spelling, namespace = function.func, function.spelling, function.namespace
+    args, kwargs = frozen
+    if function is UNSEEN:
+        return Form(op, (), (), tuple((f"input[{at}]", at, at) for at in range(len(taken))))
+    if isinstance(func, type):
+        return _custom_form(func, args)
     name = bare_name(spelling)
-    if _REFLECTED.fullmatch(spelling) and len(args) > 1:
+    if (_REFLECTED.fullmatch(spelling) or func is torch.Tensor.where) and len(args) > 1:
         args = (args[1], args[0], *args[2:])
     elif name == "square":
         args = (*args, 2)
-    elif func is torch.Tensor.where and len(args) > 1:
-        args = (args[1], args[0], *args[2:])
     name = _ALIASES.get(name, name) if namespace == "aten" else spelling
     is_operator = spelling.startswith("__") or name != bare_name(spelling)
     given = arguments.named(
@@ -174,9 +161,12 @@ def form_of(
     return _form(f"{namespace}::{call.name}", call, as_given=namespace != "aten")
 
 
-def function_form(name: str, forward: Any, args: tuple[Frozen, ...]) -> Form:
-    """That of a custom Function. The meaning of its arguments is not known, so all stay."""
-    given = arguments.named(forward, "", args, {})
+def _custom_form(function: Any, args: tuple[Frozen, ...]) -> Form:
+    """The meaning of a custom Function's arguments is not known, so all are stored."""
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    if takes_context and inspect.isfunction(function.forward):
+        args = (None, *args)
+    name, given = f"{function.__name__}Backward", arguments.named(function.forward, "", args, {})
     return _form(name, _Call(name, given, (), ()), as_given=True)
 
 
@@ -214,7 +204,7 @@ def _form(function: str, call: _Call, *, as_given: bool = False) -> Form:
 
 
 def _restates_shape(call: _Call, name: str) -> bool:
-    """The `size` of `interpolate` does, and that of `local_response_norm` does not."""
+    """Whether an argument only repeats the result's shape, as `size` does in `interpolate`."""
     if name not in ("size", "shape", "output_size") or not call.results:
         return False
     value = revealed(call[name])
@@ -227,6 +217,7 @@ def _restates_shape(call: _Call, name: str) -> bool:
 
 
 def _plain(call: _Call, name: str, value: Frozen) -> Frozen:
+    """Count axes from 0 and sort them, and write `(3, 3)` as 3 where that means the same."""
     if AXIS.fullmatch(name) and not arguments.tensors_of(value):
         value = call.axis(value)
         # The last axis of a real FFT is special.
@@ -375,8 +366,7 @@ def _extreme(call: _Call) -> None:
 
 
 def _hardtanh(call: _Call) -> None:
-    """`nn.ReLU6` calls it."""
-    if (call["min_val"], call["max_val"]) == (0, 6):
+    if (call["min_val"], call["max_val"]) == (0, 6):  # As `nn.ReLU6` calls it.
         call.become("relu6")
 
 

@@ -22,15 +22,17 @@ import torch
 from torch import nn
 
 from dotgrad.producer.capture.arguments import FROM_DATA, Frozen, Given, is_list, with_numbers
-from dotgrad.producer.capture.containers import global_generators
+from dotgrad.producer.capture.pending import PendingCall
 from dotgrad.producer.capture.records import ModuleCall
+from dotgrad.producer.capture.saved_state import global_generators
 from dotgrad.producer.frames import callers, is_user_file
 from dotgrad.producer.tensors import attributes_of
 
 TO_PYTHON = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__complex__"}
 )
-FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_COMMON = (0, 1, -1, math.inf, -math.inf)
 _MOST_ITEMS = 1024
 
 
@@ -50,9 +52,9 @@ class DataNumbers:
         return self._is_outside if call is None else call.has_data
 
     def note(self, found: Any, call: ModuleCall | None, *, is_new: bool = True) -> None:
-        """Any numbers inside `found` have reached the code of `call`.
+        """Note that any numbers inside `found` have reached the code of `call`.
 
-        They are data if they are new. Otherwise they come from code that may hold data.
+        If `is_new`, they are data. Otherwise they only come from code that may hold data.
         """
         if numbers := set(_numbers_in(found)):
             if is_new:
@@ -67,34 +69,27 @@ class DataNumbers:
         if not self.are_in(call) and _random_state() != self._generators:
             self.note(math.nan, call, is_new=False)
 
-    def marked(
-        self,
-        spelling: str,
-        given: Given,
-        tensors: list[torch.Tensor],
-        call: ModuleCall | None,
-        frame: FrameType,
-    ) -> Given:
-        """The frozen arguments of a torch call, with `FROM_DATA` on each number that may be."""
-        if spelling in FROM_PYTHON or "random" in frame.f_code.co_names:
+    def marked(self, pending: PendingCall, given: Given, tensors: list[torch.Tensor]) -> Given:
+        """Put the mark `FROM_DATA` on each number in the arguments that may come from the data."""
+        call, is_from_python = pending.site.call, pending.function.spelling in _FROM_PYTHON
+        if is_from_python or "random" in pending.frame.f_code.co_names:
             self.note_draws(call)
         if not self.are_in(call):
             return given
-        frames = [one for one in callers(frame) if is_user_file(one.f_code.co_filename)]
-        literals = frozenset[float]().union(*[_literals(one.f_code) for one in frames])
+        frames = [one for one in callers(pending.frame) if is_user_file(one.f_code.co_filename)]
         held: set[float] = set()
 
         def mark(number: float) -> Frozen:
-            if number in literals or number in (0, 1, -1, math.inf, -math.inf):
+            if number in _COMMON or any(number in _literals(one.f_code) for one in frames):
                 return number
             if not held:
-                held.update(_held(call.module if call else None, frames, tensors), literals)
+                held.update(_held(call.module if call else None, frames, tensors))
             # A scale is often the root of a size.
             is_own = number in held or any(_near(number, power) in held for power in (2, -2))
             return number if is_own and number not in self._taken else (FROM_DATA, number)
 
-        if spelling in FROM_PYTHON and given[0] and is_list(items := given[0][-1]):
-            # Labels and masks hold only numbers that any code has, so the whole list must be its.
+        if is_from_python and given[0] and is_list(items := given[0][-1]):
+            # Labels and masks hold only common numbers, so the code must spell out the whole list.
             is_short = len(items) < 3 and tuple not in map(type, items)
             if not (is_short or any(items in one.f_code.co_consts for one in frames)):
                 return ((FROM_DATA, 0),), ()
@@ -115,7 +110,9 @@ def _near(number: float, power: int) -> int | None:
 def _held(
     module: nn.Module | None, frames: list[FrameType], tensors: list[torch.Tensor]
 ) -> Iterator[float]:
-    """The sizes of the tensors, the module's settings, and the code's upper-case globals."""
+    """Yield the tensors' sizes, the module's settings, and the code's literals and constants."""
+    for frame in frames:
+        yield from _literals(frame.f_code)
     for tensor in tensors:
         yield from () if tensor.is_nested else tensor.shape
     named = ((name, frame.f_globals) for frame in frames for name in frame.f_code.co_names)
@@ -129,7 +126,7 @@ def _literals(code: CodeType) -> frozenset[float]:
 
 
 def _numbers_in(value: Any) -> Iterator[float]:
-    """Some of those in containers, objects and arrays. NaN stands for those of an array."""
+    """Yield the numbers in containers and objects, up to a limit. NaN stands for an array."""
     seen: set[int] = set()
     stack = [value]
     while stack and len(seen) < _MOST_ITEMS:

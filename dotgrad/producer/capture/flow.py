@@ -1,4 +1,4 @@
-"""Recording what each torch call takes and gives, whether or not it needs a gradient.
+"""Records what each torch call takes and returns, whether or not it needs a gradient.
 
 A call refers to the values that it took, and each value to the call that made it. So the record of
 work that leads nowhere is freed with its tensors, and no tensor is kept alive.
@@ -7,126 +7,98 @@ work that leads nowhere is freed with its tensors, and no tensor is kept alive.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
-from types import FrameType, FunctionType
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn, overrides
 
 from dotgrad.model import ops
 from dotgrad.model.paths import reached
-from dotgrad.producer.capture import calls
-from dotgrad.producer.capture.calls import Signature
+from dotgrad.producer import internals
+from dotgrad.producer.capture import functions
 from dotgrad.producer.capture.constants import Contents
 from dotgrad.producer.capture.data_numbers import TO_PYTHON, DataNumbers
-from dotgrad.producer.capture.outer import frozen_call, is_random, unnamed_form
-from dotgrad.producer.capture.records import Call, ModuleCall, OuterCall, Site, Value
+from dotgrad.producer.capture.pending import PendingCall
+from dotgrad.producer.capture.records import Call, ModuleCall, Site, Value
 from dotgrad.producer.capture.sketches import Sketcher
+from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.capture.values import Values
-from dotgrad.producer.internals import (
-    BatchNorm,
-    next_number,
-    outside_transforms,
-    own_buffers,
-    redispatch,
-    without_torch_function,
-)
+from dotgrad.producer.internals import next_number, outside_transforms, without_torch_function
 from dotgrad.producer.internals.hooks import Application
 from dotgrad.producer.tensors import (
-    TensorMeta,
     any_class,
-    is_from_numpy,
     is_parameter,
     meta_of,
     named_tensors,
-    written_by,
+    storage_of,
+    tensors_in,
 )
 
-_COMPOSED_IN = ("torch.nn.functional", "torch.functional")
+# These only ask about a tensor, and are most of some models' calls.
+QUERIES = frozenset(
+    {getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
+    | {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel}
+)
 # These return a tensor, but compute none.
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
 _LEGACY = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)?Tensor")
-_IS_CONSTANT = attrgetter("is_constant")
-Runner = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
-_MERGE, _SCRIPT = Signature("", "aten::copy_slices"), Signature("", "prim::CallMethod")
-
-
-class _Open(NamedTuple):
-    """The outermost call that is running."""
-
-    func: Any
-    spelling: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    frame: FrameType
+_MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 class Flow:
-    """The data flow of a run.
-
-    Args:
-        inputs: Those of the run, by name. Without them it is a script, whose work on data alone
-            is not recorded: the flow starts at the arguments of each model.
-        sketched_step: The step whose values are sketched, if any.
-        given: The run's arguments, with whatever they hold beside tensors.
-        reads_constants: Without this, recording launches no kernel and never waits for a device.
-        looks_inside: Also record the calls that a function of torch's makes in Python.
+    """The data flow of a run. `Trace` explains the arguments.
 
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
-        functions: The calls of custom Functions, by the number of their node.
-        numbers: By step and line, the floats that `.item()` took from computed tensors.
-        left_torch: The first call by which data left torch as a list or an array, and its line.
-        count: How many calls were recorded.
-        starts: The count at the start of each outermost module call.
-        step: How many backward calls the script has made. Its runner advances this.
+        custom_calls: The calls of custom Functions, by the sequence number of their node.
+        floats: By step and line, the floats that `.item()` took from computed tensors.
+        first_export: The first call that turned data into a list or an array, with its line.
+        count: How many calls were recorded. `starts` has the count before each outermost module.
+        step: How many backward calls the script has made. Whoever runs the script advances it.
     """
 
     def __init__(
         self,
-        inputs: Sequence[tuple[str, torch.Tensor]] | None = None,
-        sketched_step: int | None = None,
-        *,
-        given: Any = None,
-        reads_constants: bool = False,
-        looks_inside: bool = True,
+        inputs: Sequence[tuple[str, torch.Tensor]] | None,
+        given: Any,
+        sketched_step: int | None,
+        timer: Timer | None,
+        is_passive: bool,
     ) -> None:
         self.roots: list[Call] = []
-        self.values = Values(partial(_merged, self.roots))
-        self.sketcher = None if sketched_step is None else Sketcher()
-        self._sketched_step = sketched_step
-        self._contents = Contents() if reads_constants else None
-        self._data = DataNumbers(given)
-        self._looks_inside = looks_inside
-        self.functions: dict[int | None, OuterCall] = {}
+        self.custom_calls: dict[int | None, Call] = {}
+        self.floats: dict[int, dict[str, list[float]]] = {}
+        self.first_export: str | None = None
         self.count = self.step = 0
-        self.numbers: dict[int, dict[str, list[float]]] = {}
-        self.left_torch: str | None = None
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
-        self._in_model = self._has_left_torch = False
+        self.values = Values(self.roots)
+        self.sketcher = None if sketched_step is None else Sketcher()
+        self._sketched_step, self._timer, self._is_passive = sketched_step, timer, is_passive
+        self._contents = Contents()
+        self._data = DataNumbers(given)
+        self._records_all = not self.is_script
+        self._python_holds_data = self.is_script
         self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
-        self._passed_through: dict[int, tuple[OuterCall, int]] = {}
-        self._open: _Open | None = None
-        self._outer: OuterCall | None = None
+        self._passed_through: dict[int, tuple[Call, int]] = {}
         with without_torch_function():
             self.inputs = [self._passed(None, name, tensor) for name, tensor in inputs or ()]
 
-    def enter(self, call: ModuleCall, args: Any, frame: FrameType) -> None:
-        """A global hook is not given the keyword arguments, so they are read from its caller."""
+    def enter(self, call: ModuleCall, args: Sequence[Any], frame: FrameType) -> None:
+        """Note the arguments of a module. `frame` is torch's, which knows the keywords."""
         module = call.module
         if self._data.are_in(call.parent):
             self._data.note((args, frame.f_locals.get("kwargs")), call, is_new=not call.parent)
         if call.parent is None and self.is_script:
-            self._in_model = any(True for _ in module.parameters())
+            self._records_all = any(True for _ in module.parameters())
             with without_torch_function():
                 arguments = {**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})}
                 given = named_tensors(arguments, objects=any_class)
-                if self._in_model or any(self.values.is_computed(one) for _, one in given):
+                if self._records_all or any(self.values.is_computed(one) for _, one in given):
                     self.starts[call] = self.count
                     for path, tensor in given:
                         self._passed(module, path, tensor)
@@ -136,144 +108,235 @@ class Flow:
                 inputs = [(self.values.of(one), one.requires_grad) for _, one in given]
             self._scripted.append((inputs, next_number()))
 
-    def leave(self, call: ModuleCall, output: Any, site: Callable[[], Site]) -> None:
-        """The torch calls of TorchScript cannot be seen, so they count as one."""
-        if isinstance(call.module, torch.jit.ScriptModule):
-            inputs, first = self._scripted.pop()
-            with without_torch_function():
-                if results := [one for _, one in named_tensors(output)]:
-                    outer = _unnamed(_SCRIPT, inputs, site(), *map(meta_of, results))
-                    self._add(_SCRIPT, inputs, outer.site, first, results, outer)
+    def leave(self, call: ModuleCall, output: Any) -> None:
         if call.has_data:
             self._data.note(output, call.parent, is_new=False)
-        self._in_model &= call.parent is not None
+        if call.parent is None and self.is_script:
+            self._records_all = False
+
+    def leave_script(self, output: Any, site: Site) -> None:
+        """Record a TorchScript module as one call, since those inside it cannot be seen."""
+        inputs, first = self._scripted.pop()
+        with without_torch_function():
+            if results := [one for _, one in named_tensors(output)]:
+                call = Call.unseen("prim::CallMethod", inputs, site, self.step)
+                call.mode = _mode(site)
+                self._add(call, first, results)
 
     def enter_function(self, use: Application, site: Site, frame: FrameType) -> None:
-        """A custom Function's `forward` is about to run."""
-        with without_torch_function():
-            if self._is_recorded(calls.tensors_in(use.args), []):
-                call = self._outer_call(_Open(use.function, "apply", use.args, {}, frame), site)
-                call.mode = None if use.with_grad else call.mode
-                self.functions[use.number] = call
+        """The `forward` of a custom Function is about to run."""
+        function = functions.torch_function(use.function)
+        if call := self._new_call(PendingCall(function, use.args, {}, site, frame)):
+            call.mode = None if use.with_grad else call.mode
+            self.custom_calls[use.number] = call
 
     def leave_function(self, number: int, result: Any) -> None:
-        """Each result gets a value of its own, since calls inside may have taken it too."""
-        if (function := self.functions.get(number)) is None:
+        """Give each result a value of its own, since calls inside may have taken it too."""
+        if (call := self.custom_calls.get(number)) is None:
             return
         with without_torch_function():
-            results = list(map(outside_transforms, calls.tensors_in((result,))))
+            results = list(map(outside_transforms, tensors_in((result,))))
             values = list(map(self.values.of, results))
             for position, (tensor, value) in enumerate(zip(results, values, strict=True)):
-                if value in function.operands:
-                    self._passed_through[id(tensor)] = function, position
+                if value in call.operands:
+                    self._passed_through[id(tensor)] = call, position
                 else:
-                    self._set_returned(tensor, function, position)
-        function.results = tuple(value.meta for value in values)
-        made = (value for value in values if value.call and value not in function.operands)
-        function.returned = tuple(one for one in made if one.call and one.call.mode is None)
+                    self._set_returned(tensor, call, position)
+        call.results = tuple(value.meta for value in values)
+        made = (value for value in values if value not in call.operands)
+        call.returned = tuple(one for one in made if one.call and one.call.mode is None)
 
-    def _set_returned(self, tensor: torch.Tensor, function: OuterCall, position: int) -> None:
-        value = replace(
-            self.values.of(tensor), function=function, result=position, is_constant=False
-        )
+    def _set_returned(self, tensor: torch.Tensor, call: Call, position: int) -> None:
+        value = replace(self.values.of(tensor), returned_by=call, result=position)
+        value.is_constant = False
         self.values.set(tensor, value)
         self._sketch(value, tensor)
 
-    def record(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        run: Runner,
-        site: Callable[[], Site],
-        frame: FrameType,
-    ) -> Any:
-        """Have `run` make an outermost call."""
-        spelling = calls.spelling_of(func)
-        self._open, self._outer = _Open(func, spelling, args, kwargs, frame), None
-        try:
-            result = self._record(func, types, args, kwargs, run, site)
-        finally:
-            outer, self._open, self._outer = self._outer, None, None
-        if self._passed_through and outer is not None:
-            # Autograd next takes a view of each argument that a Function returned as it was.
-            if spelling == "view_as" and id(args[0]) in self._passed_through:
+    def record(self, pending: PendingCall, types: Sequence[type]) -> None:
+        """Run an outermost call. `types` are those of its tensors that override torch functions."""
+        spelling = pending.function.spelling
+        if pending.function.is_composed and not self._is_passive and {*types} <= {torch.Tensor}:
+            call = self._record_parts(pending, types)
+        else:
+            call = self._record(pending)
+        if call and self._passed_through:
+            # Autograd next takes a view of each argument that a Function returned unchanged.
+            if spelling == "view_as" and (key := id(pending.args[0])) in self._passed_through:
                 with without_torch_function():
-                    self._set_returned(result, *self._passed_through.pop(id(args[0])))
+                    self._set_returned(pending.result, *self._passed_through.pop(key))
             else:
                 self._passed_through.clear()
         if spelling in TO_PYTHON:
-            self._note_exit(spelling, result, args[0], site(), frame)
-        elif outer is not None and not outer.results:
-            with without_torch_function():
-                values = list(map(self.values.of, calls.tensors_in((result,))))
-            outer.results = tuple([value.meta for value in values])
-            for position, value in enumerate(values):
-                if value.call and value.call.outer is outer:
-                    value.result = position
-        return result
+            self._note_export(pending)
 
-    def _record(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        run: Runner,
-        site: Callable[[], Site],
-    ) -> Any:
-        """Make the call, or each of those that it is composed of."""
-        if self._looks_inside and _is_composed(func, types):
-            with _Inside(partial(self._record, run=run, site=site)):
-                return redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
-        spelling = calls.spelling_of(func)
+    def _record_parts(self, pending: PendingCall, types: Sequence[type]) -> Call | None:
+        """Run a function that is written in Python, and record each torch call inside it."""
+        if (outer := self._new_call(pending)) is None:
+            pending.run()
+            return None
+
+        inside = _Inside(partial(self._record, outer=outer), pending)
+        pending.result = inside.run(pending.function.func, types, pending.args, pending.kwargs)
+        self._note_results(outer, pending.result)
+        return outer
+
+    def _record(self, pending: PendingCall, outer: Call | None = None) -> Call | None:
+        spelling, func = pending.function.spelling, pending.function.func
         # The property `.grad` shares its name with a function, which cuts unless it makes a graph.
-        if spelling in _NO_OPS and (func is not torch.autograd.grad or kwargs.get("create_graph")):
-            return run(func, args, kwargs)
-        assigns = spelling == "__set__" and func.__self__.__name__ == "data"
-        written = [args[0]] if assigns else written_by(spelling, args, kwargs)
-        # What is written to must be read first. Most other calls only ask for a size or the like.
-        taken = calls.operands(spelling, args, kwargs) if written else []
-        inputs = self._read(taken, written, site()) if written else None
+        is_cut = func is torch.autograd.grad and not pending.kwargs.get("create_graph")
+        if spelling in _NO_OPS and not is_cut:
+            pending.run(self._timer)
+            return None
+        if spelling == "__set__" and func.__self__.__name__ == "data":
+            pending.written = [pending.args[0]]
+        if pending.written:
+            return self._record_write(pending, outer)
         first = next_number()
-        result = run(func, args, kwargs)
-        results = written or calls.tensors_in((result,))
-        if results and not written:
-            taken = calls.operands(spelling, args, kwargs)
-            given = set(map(id, taken))
-            results = [one for one in results if id(one) not in given]
-        if not results:
-            return result
-        where = site()
-        inputs = inputs if written else self._read(taken, written, where)
-        if inputs is None or (outer := self._outer) is None:
-            return result
+        pending.run(self._timer)
+        # Many calls return no tensor, or their own argument, so those are read only now.
+        results, taken = tensors_in((pending.result,)), {*map(id, pending.inputs())}
+        made = [one for one in results if id(one) not in taken]
+        if not made or (call := self._new_call(pending, outer)) is None:
+            return None
         with without_torch_function():
-            signature = calls.signature_of(func, spelling, args, kwargs)
-            if not (written and _changes_no_data(signature, where, written[0])):
-                parts = _parts(spelling, args, written) if written else ()
-                call = self._add(signature, inputs, where, first, results, outer, parts)
-                if func is outer.func and (written or result is results[0]):
-                    outer.results = (call.meta,)
-        return result
+            self._add(call, first, made)
+        if len(made) < len(results) and outer is None:
+            self._note_results(call, pending.result)
+        return call
 
-    def _note_exit(
-        self, spelling: str, result: Any, tensor: torch.Tensor, site: Site, frame: FrameType
+    def _record_write(self, pending: PendingCall, outer: Call | None) -> Call | None:
+        call, written = self._new_call(pending, outer), pending.written
+        with without_torch_function():
+            for value in map(self.values.of, written if call else ()):
+                value.is_scratch = value.call is None
+        first = next_number()
+        pending.run(self._timer)
+        if call and not _changes_no_data(call, written[0]):
+            with without_torch_function():
+                self._add(call, first, written, _overwritten_parts(pending))
+            call.results = call.results[:1]
+        return call
+
+    def _new_call(self, pending: PendingCall, outer: Call | None = None) -> Call | None:
+        """Read the arguments of a call. Return None if it is not to be recorded."""
+        function, site, taken = pending.function, pending.site, pending.inputs()
+        with without_torch_function():
+            if not (self._records_all or self._concerns_model(taken, pending.written)):
+                return None
+            values = [*map(self.values.of, taken)]
+            inputs = [(values[at], one.requires_grad) for at, one in enumerate(taken)]
+            op = function.op_for(pending.args)
+            scalars = functions.scalars_of(pending.args, pending.kwargs)
+            call = Call(function, op, scalars, inputs, site, self.step, _mode(site), outer)
+            if outer is None:
+                given, tensors = pending.frozen()
+                call.given = self._data.marked(pending, given, tensors)
+                is_same = len(tensors) == len(taken)
+                call.operands = values if is_same else [*map(self.values.of, tensors)]
+                self._describe_operands(pending, tensors, call.operands)
+            if self.sketcher and not isinstance(function.func, type):
+                for value, tensor in zip(values, taken, strict=True):
+                    if not value.parameter and _is_sketched_on_use(value, site, self.step):
+                        self._sketch(value, tensor)
+        if function.spelling in ("__rsub__", "__rmatmul__", "__rpow__"):
+            inputs.reverse()
+        return call
+
+    def _concerns_model(self, taken: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
+        """Whether a script's call is neither work on data nor an update of parameters."""
+        if not written and any(map(is_parameter, taken)):
+            return True
+        return any(
+            (torch.is_grad_enabled() and (one.requires_grad or is_parameter(one)))
+            or self.values.is_computed(one)
+            for one in (*taken, *written)
+        )
+
+    def _describe_operands(
+        self, pending: PendingCall, tensors: list[torch.Tensor], values: list[Value]
     ) -> None:
-        """A tensor's values have become Python's or NumPy's."""
+        """Note who holds each tensor and what the constants contain, since both may change."""
+        constants = []
+        for at, value in enumerate(values):
+            if not (value.call or value.parameter):
+                self._find_holder(tensors[at], value, pending)
+            if value.is_constant:
+                constants.append((tensors[at], value))
+        if constants and not self._is_passive and (pending.site.call or not self.is_script):
+            meets_data = len(constants) < len(values) or isinstance(pending.function.func, type)
+            for tensor, value in constants:
+                if value.content is None and (meets_data or not value.call):
+                    value.content = self._contents.of(outside_transforms(tensor))
+
+    def _find_holder(self, tensor: torch.Tensor, value: Value, user: PendingCall) -> None:
+        """Find out where a tensor comes from that no recorded call made."""
+        if value.passed_as or value.kept_as:
+            return
+        call, names = user.site.call, user.frame.f_code.co_names
+        value.is_foreign = _is_from_numpy(tensor)
+        if call is None:
+            return
+        for name, kept in kept_tensors(call.module):
+            if kept is tensor:
+                value.kept_as = call.module, name
+                value.is_constant &= not is_learned(call.module, name)
+                return
+        for name in () if self.is_script else names:
+            if user.frame.f_globals.get(name) is tensor and value.is_constant:
+                value.kept_as = None, name
+        # No mode sees `torch.from_numpy(table)` or `torch.Tensor([0.5])`.
+        if value.is_foreign or any(map(_LEGACY.fullmatch, names)):
+            self._data.note_draws(call)
+            value.is_literal = not (self._python_holds_data or self._data.are_in(call))
+
+    def _add(
+        self, call: Call, first: int, made: list[torch.Tensor], parts: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """Complete the record of a call that has run. `parts` are what it overwrote of `made`."""
+        call.numbers, call.serial = range(first, next_number()), self.count
+        call.interval = self._timer.latest if self._timer else None
+        self.count += 1
+        if call.numbers or call.site.custom is not None:
+            self.roots.append(call)
+        is_constant = all(value.is_constant for value, _ in call.inputs)
+        if is_constant and functions.is_random(call.op):
+            is_constant, (call.outer or call).is_random = False, True
+        metas = []
+        for at, tensor in enumerate(map(outside_transforms, made)):
+            metas.append(meta_of(tensor))
+            has_gradient = tensor.requires_grad
+            value = Value(metas[at], has_gradient, call, at, at, is_constant and not has_gradient)
+            call.is_differentiable |= has_gradient
+            if self.sketcher and not (at or ops.is_move(call.op) or _is_unfinished(call)):
+                self._sketch(value, tensor)
+            self.values.set(tensor, value, parts[at] if parts else None)
+        call.meta, call.results = metas[0], tuple(metas)
+
+    def _note_results(self, call: Call, result: Any) -> None:
+        """Number the results of an outermost call that returns other tensors than it made."""
+        with without_torch_function():
+            values = [*map(self.values.of, tensors_in((result,)))]
+        call.results = tuple([value.meta for value in values])
+        for position, value in enumerate(values):
+            if value.call and (value.call.outer or value.call) is call:
+                value.result = position
+
+    def _note_export(self, pending: PendingCall) -> None:
+        """A call such as `.item()` has handed a tensor's values to Python or NumPy."""
+        tensor, result, source = pending.args[0], pending.result, pending.site.source
         with without_torch_function():
             value = self.values.of(tensor)
-            if not (value.call or value.parameter or value.passed_as or value.kept_as):
-                self._find_keeper(tensor, value, site.module, frame)
-            if _is_known_constant(value):
+            if not (value.call or value.parameter):
+                self._find_holder(tensor, value, pending)
+            if _is_made_of_buffers(value):
                 return
-            self._has_left_torch = True
-            self._data.note(result, site.module)
-            if type(result) is float and site.source and (tensor.requires_grad or value.call):
-                self.numbers.setdefault(self.step, {}).setdefault(site.source, []).append(result)
-        if spelling in ("tolist", "numpy", "__array__") and site.source and not self.left_torch:
-            self.left_torch = f"{'.tolist()' if spelling == 'tolist' else 'NumPy'} at {site.source}"
+            self._python_holds_data = True
+            self._data.note(result, pending.site.call)
+            if type(result) is float and source and (tensor.requires_grad or value.call):
+                self.floats.setdefault(self.step, {}).setdefault(source, []).append(result)
+        ways = {"tolist": ".tolist()", "numpy": "NumPy", "__array__": "NumPy"}
+        if source and not self.first_export and (way := ways.get(pending.function.spelling)):
+            self.first_export = f"{way} at {source}"
 
     def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> Value:
         value = self.values.of(tensor)
@@ -285,197 +348,86 @@ class Flow:
         if self.sketcher and self.step == self._sketched_step and value.sketch is None:
             value.sketch = self.sketcher.add(tensor)
 
-    def _read(
-        self, taken: list[torch.Tensor], written: list[torch.Tensor], site: Site
-    ) -> list[tuple[Value, bool]] | None:
-        """None for a call that is not recorded."""
-        with without_torch_function():
-            if not self._is_recorded(taken, written):
-                return None
-            if self._outer is None and self._open is not None:
-                self._outer = self._outer_call(self._open, site)
-                for value in map(self.values.of, written):
-                    value.is_scratch = value.call is None
-            inputs = [(self.values.of(one), one.requires_grad) for one in taken]
-            for tensor, (value, _) in zip(taken, inputs, strict=True) if self.sketcher else ():
-                if not value.parameter and _is_sketched_on_use(value, site, self.step):
-                    self._sketch(value, tensor)
-        return inputs
-
-    def _outer_call(self, call: _Open, site: Site) -> OuterCall:
-        given, tensors = frozen_call(call.spelling, call.args, call.kwargs)
-        given = self._data.marked(call.spelling, given, tensors, site.module, call.frame)
-        values = list(map(self.values.of, tensors))
-        for tensor, value in zip(tensors, values, strict=True):
-            if not (value.call or value.parameter or value.passed_as or value.kept_as):
-                self._find_keeper(tensor, value, site.module, call.frame)
-        is_mixed = isinstance(call.func, type) or not all(map(_IS_CONSTANT, values))
-        if self._contents and (site.module or not self.is_script):
-            for tensor, value in zip(tensors, values, strict=True):
-                if value.is_constant and value.content is None and (is_mixed or not value.call):
-                    value.content = self._contents.of(outside_transforms(tensor))
-        return OuterCall(call.func, given, values, site, _mode(site))
-
-    def _find_keeper(
-        self, tensor: torch.Tensor, value: Value, call: ModuleCall | None, frame: FrameType
-    ) -> None:
-        """Now, since the module may soon keep another tensor under that name."""
-        value.is_foreign = is_from_numpy(tensor)
-        if call is None:
-            return
-        for name, kept in kept_tensors(call.module):
-            if kept is tensor:
-                value.kept_as = call.module, name
-                value.is_constant &= not is_learned(call.module, name)
-                return
-        for name in () if self.is_script else frame.f_code.co_names:
-            if frame.f_globals.get(name) is tensor and value.is_constant:
-                value.kept_as = None, name
-        # No mode sees `torch.from_numpy(table)` or `torch.Tensor([0.5])`.
-        if value.is_foreign or any(map(_LEGACY.fullmatch, frame.f_code.co_names)):
-            self._data.note_draws(call)
-            value.is_literal = not (
-                self.is_script or self._has_left_torch or self._data.are_in(call)
-            )
-
-    def _is_recorded(self, taken: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
-        if self._in_model or not self.is_script or (not written and any(map(is_parameter, taken))):
-            return True
-        return any(map(self._belongs_to_model, (*taken, *written)))
-
-    def _belongs_to_model(self, tensor: torch.Tensor) -> bool:
-        """Initialisers and optimizers write to parameters, but with gradients off."""
-        is_weight = tensor.requires_grad or is_parameter(tensor)
-        return (is_weight and torch.is_grad_enabled()) or self.values.is_computed(tensor)
-
-    def _add(
-        self,
-        signature: Signature,
-        inputs: list[tuple[Value, bool]],
-        site: Site,
-        first: int,
-        results: list[torch.Tensor],
-        outer: OuterCall,
-        written: Sequence[torch.Tensor] = (),
-    ) -> Call:
-        results = list(map(outside_transforms, results))
-        numbers, metas = range(first, next_number()), list(map(meta_of, results))
-        call = Call(
-            signature, inputs, site, numbers, _mode(site), self.count, self.step, metas[0], outer
-        )
-        self.count += 1
-        if numbers or site.function is not None:
-            self.roots.append(call)
-        is_constant = all(value.is_constant for value, _ in inputs)
-        if is_constant and is_random(signature.op):
-            is_constant, outer.is_random = False, True
-        for position, tensor in enumerate(results):
-            value = Value(metas[position], tensor.requires_grad, call, position)
-            value.result, value.is_constant = position, is_constant and not value.has_gradient
-            call.is_differentiable |= value.has_gradient
-            if self.sketcher and not (
-                position or ops.is_move(signature.op) or _is_unfinished(call)
-            ):
-                self._sketch(value, tensor)
-            self.values.set(
-                tensor, value, outside_transforms(written[position]) if written else None
-            )
-        return call
-
-
-def _merged(roots: list[Call], tensor: torch.Tensor, old: Value, written: Value) -> Value:
-    """If the write made a `CopySlices`, this call shares that node."""
-    write = written.call
-    assert write is not None
-    inputs = [(old, old.has_gradient), (written, written.has_gradient)]
-    site, outer = write.site, _unnamed(_MERGE, inputs, write.site, old.meta)
-    call = Call(_MERGE, inputs, site, write.numbers, None, None, write.step, old.meta, outer, True)
-    if call.numbers:
-        roots.append(call)
-    is_constant = old.is_constant and written.is_constant
-    return Value(old.meta, tensor.requires_grad, call, is_constant=is_constant)
-
 
 class _Inside(overrides.TorchFunctionMode):
-    """Sees the calls that a function written in Python makes."""
+    """Has `record` run each torch call that `outer`, a function written in Python, makes."""
 
-    def __init__(self, record: Callable[..., Any]) -> None:
-        self._record = record
+    def __init__(self, record: Callable[[PendingCall], object], outer: PendingCall) -> None:
+        self._record, self._outer = record, outer
+
+    def run(self, func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self:
+            return internals.redispatch(func, types, tuple(args), kwargs)  # type: ignore[misc]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._record(func, types, args, kwargs or {})
-
-
-def _unnamed(
-    signature: Signature, inputs: list[tuple[Value, bool]], site: Site, *results: TensorMeta
-) -> OuterCall:
-    form = unnamed_form(signature.op, len(inputs))
-    return OuterCall(form, ((), ()), [value for value, _ in inputs], site, None, results)
+        kwargs = kwargs or {}
+        if func in QUERIES:
+            return func(*args, **kwargs)
+        function = functions.torch_function(func)
+        if function.is_composed and {*types} <= {torch.Tensor}:
+            return self.run(func, types, args, kwargs)
+        part = PendingCall(function, args, kwargs, self._outer.site, self._outer.frame)
+        self._record(part)
+        return part.result
 
 
 def _mode(site: Site) -> str | None:
-    if torch.is_grad_enabled() or site.function is not None:
+    if torch.is_grad_enabled() or site.custom is not None:
         return None
     return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
 
 
-def _is_known_constant(value: Value) -> bool:
-    """Whether it is made of nothing but buffers that have not changed."""
+def _is_made_of_buffers(value: Value) -> bool:
+    """Whether the value depends on nothing but literals and buffers that have not changed."""
     behind = reached([value], lambda one: (x for x, _ in one.call.inputs) if one.call else ())
     return all(one.is_constant and (one.call or one.kept_as or one.is_literal) for one in behind)
 
 
 def _is_unfinished(call: Call) -> bool:
-    """Whether a kernel may yet fill the result through a pointer, which no torch call shows."""
-    return call.site.function is not None or "empty" in call.signature.op
+    """Whether a kernel may still fill the result through a pointer, which no torch call shows."""
+    return call.site.custom is not None or "empty" in call.op
 
 
 def _is_sketched_on_use(value: Value, user: Site, step: int) -> bool:
+    """Whether the value could not be sketched when it was made, and can be now."""
     call = value.call
     if call is None or call.step < step:
         return True
-    return _is_unfinished(call) and (user.function is None or user.function != call.site.function)
+    return _is_unfinished(call) and (user.custom is None or user.custom != call.site.custom)
 
 
-def _is_composed(func: Any, types: Any) -> bool:
-    """Whether the function is made of other torch calls, and no tensor subclass overrides it."""
-    return (
-        type(func) is FunctionType
-        and (func.__module__ in _COMPOSED_IN or func.__name__ == "__rdiv__")
-        and redispatch is not None
-        and all(kind is torch.Tensor for kind in types)
-    )
-
-
-def _changes_no_data(signature: Signature, site: Site, target: torch.Tensor) -> bool:
-    """A dropout that is switched off, or a batch norm that counts its batches."""
-    if signature.op == "aten::dropout":
-        settings = calls.settings(signature)
+def _changes_no_data(call: Call, target: torch.Tensor) -> bool:
+    """True for a dropout that is switched off, and for a batch norm that counts its batches."""
+    if call.op == "aten::dropout":
+        settings = call.settings()
         return "False" in settings.values() or float(settings.get("p", 1)) == 0
-    module = site.module and site.module.module
-    return isinstance(module, BatchNorm) and target is module.num_batches_tracked
+    module = call.site.call and call.site.call.module
+    return isinstance(module, internals.BatchNorm) and target is module.num_batches_tracked
 
 
-def _parts(spelling: str, args: Sequence[Any], written: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The part of each tensor that a call overwrites."""
-    target = written[0]
-    if spelling == "__setitem__" and type(target) is torch.Tensor and calls.is_basic_index(args[1]):
-        return [target.detach()[args[1]]]
-    return written
+def _overwritten_parts(pending: PendingCall) -> list[torch.Tensor]:
+    if pending.function.spelling == "__setitem__":
+        target, index = pending.args[:2]
+        if type(target) is torch.Tensor and functions.is_basic_index(index):
+            return [target.detach()[index]]
+    return pending.written
+
+
+def _is_from_numpy(tensor: torch.Tensor) -> bool:
+    """Whether its memory is another library's, which torch cannot resize."""
+    storage = storage_of(tensor)
+    return type(tensor) is torch.Tensor and storage is not tensor and not storage.resizable()
 
 
 def is_learned(module: nn.Module | None, name: str) -> bool:
-    """Whether a buffer is a weight or a running statistic, by torch's own names for those."""
-    is_norm = module is not None and "running_mean" in own_buffers(module)
+    """Whether a buffer is a weight or a running statistic, judged by torch's names for those."""
+    is_norm = module is not None and "running_mean" in internals.own_buffers(module)
     return is_norm or name.startswith(("running_", "weight")) or name in ("_u", "_v")
 
 
-def kept_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """A module's buffers, and the tensors in its other attributes, each with its path."""
+def kept_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return a module's buffers and the tensors in its other attributes, each with its path."""
     own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
-    yield from named_tensors({**dict(own_buffers(module).items()), **own}, passively=True)
-
-
-_MODULES_OWN = frozenset(vars(nn.Module()))
+    return named_tensors({**dict(internals.own_buffers(module).items()), **own}, passively=True)

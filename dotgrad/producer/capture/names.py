@@ -1,41 +1,40 @@
-"""What the modules and parameters of a run are called."""
+"""Names the modules and tensors of a run, and says which tensors are parameters."""
 
 from __future__ import annotations
 
 import gc
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from dotgrad.model.names import WRAPPER_ATTRIBUTES
 from dotgrad.model.node import Role
-from dotgrad.producer.capture.wrappers import (
-    class_name,
-    unwrapped,
-    wrapped_module,
-)
-from dotgrad.producer.internals import own_buffers, own_modules, own_parameters
-from dotgrad.producer.internals.sharding import gathered_parameters
+from dotgrad.producer.internals import own_buffers, own_modules, own_parameters, sharding
 from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.tensors import is_parameter
+
+_MOST_ITEMS = 1024  # A longer list is a data set.
 
 
 class ModelNames:
-    """Paths, by the id of the module or tensor. Wrappers such as DDP's are left out of them.
+    """Paths, by the id of the module or tensor. Wrappers such as DDP are left out of the paths.
 
     Attributes:
         tensors: All the names of a tensor; a tied parameter has several.
         parameters: Every parameter of the models, with the module that holds it.
-        members: Every module of the models.
+        members: Every module of the models but the `wrappers`.
         gathered: For each parameter that FSDP2 shards, the form that ops use, which has the name.
         sharded: The reverse.
         variables: The tensors that a script's variables hold, by name.
     """
 
     def __init__(self) -> None:
-        self.title: str | None = None
         self.modules: dict[int, str] = {}
         self.classes: dict[str, str] = {}
         self.tensors: dict[int, list[str]] = {}
@@ -43,6 +42,7 @@ class ModelNames:
         self.parameters: dict[int, tuple[torch.Tensor, nn.Module]] = {}
         self.buffers: list[torch.Tensor] = []
         self.members: list[nn.Module] = []
+        self.wrappers: set[int] = set()
         self.gathered: dict[int, torch.Tensor] = {}
         self.sharded: dict[int, torch.Tensor] = {}
         self.variables: dict[str, torch.Tensor] = {}
@@ -52,75 +52,82 @@ class ModelNames:
         while stack:
             path, module = stack.pop()
             self.modules.setdefault(id(module), path)
-            for sharded, gathered in gathered_parameters(module):
+            for sharded, gathered in sharding.gathered_parameters(module):
                 self.gathered[id(sharded)], self.sharded[id(gathered)] = gathered, sharded
-            if (inner := wrapped_module(module)) is not None:
+            children = own_modules(module)
+            if children and (inner := _wrapped_module(module)) is not None:
+                self.wrappers.add(id(module))
                 stack.append((path, inner))
                 continue
             self.members.append(module)
-            self.classes[path] = class_name(module)
+            self.classes[path] = _class_name(module)
             for name, held in own_parameters(module).items():
                 if held is not None:
                     parameter = self.gathered.get(id(held), held)
                     self.add_tensor(parameter, joined(path, name), "parameter")
                     self.parameters.setdefault(id(parameter), (parameter, module))
             self.buffers += [one for one in own_buffers(module).values() if one is not None]
-            for name, child in reversed(list(own_modules(module).items())):
+            for name, child in reversed([*children.items()]):
                 if child is not None and not self._is_above(child, path):
                     stack.append((joined(path, name), child))
-        self.title = self.classes.get("")
 
     def add_tensor(self, tensor: torch.Tensor, name: str, role: Role | None = None) -> None:
         self.tensors.setdefault(id(tensor), []).append(name)
         if role is not None:
             self.roles.setdefault(id(tensor), role)
 
+    def add_owners(
+        self, parts: Iterable[object], variables: Mapping[str, Any], *, is_main: bool
+    ) -> None:
+        """Add the outermost live modules that hold these modules and parameters.
+
+        If `is_main`, a lone model keeps its own paths. Otherwise each is named after the
+        variable that holds it, as loss modules are.
+        """
+        models = _owners(set(map(id, parts)))
+        trainable = [model for model in models if any(True for _ in model.parameters())]
+        if len(trainable) == 1 and is_main:
+            self.add_model(trainable[0])
+        held, uses = _variable_names(variables), Counter(self.classes.keys())
+        for model in models:
+            if id(model) not in self.modules:
+                name = held.get(id(model)) or _class_name(model)
+                uses[name] += 1
+                self.add_model(model, name if uses[name] == 1 else f"{name}_{uses[name]}")
+
+    def mark_activations(
+        self,
+        leaves: Mapping[int, torch.Tensor],
+        variables: Mapping[str, Any],
+        used_in_modules: Collection[int] = (),
+    ) -> None:
+        """Give the role of an input to each leaf that no module, optimizer or variable keeps.
+
+            h = embed(ids).requires_grad_()            an activation, as transformers makes for LoRA
+            w = torch.randn(4, requires_grad=True)     a parameter of a model written by hand
+
+        A variable that is passed to a module holds data, so it does not count.
+        """
+        plain = {key for key, leaf in leaves.items() if not is_parameter(leaf)}
+        if len(plain) == len(leaves) and not self.parameters:
+            return  # The whole model is written by hand.
+        kept = _held_by(variables.values()).difference(used_in_modules)
+        if unclaimed := plain - self.roles.keys() - kept:
+            for module in self.members:
+                unclaimed -= _held_by(vars(module).values())
+            for optimizer in live_objects(torch.optim.Optimizer):
+                for group in vars(optimizer).get("param_groups", ()):
+                    unclaimed -= set(map(id, group["params"]))
+        self.roles |= dict.fromkeys(unclaimed, "input")
+
     def _is_above(self, module: nn.Module, path: str) -> bool:
-        """Whether a module has registered one of its own ancestors."""
+        """Whether `module` is an ancestor of the module at `path`, which has registered it too."""
         above = self.modules.get(id(module))
         return above is not None and (not above or f"{path}.".startswith(f"{above}."))
 
 
-def discovered(
-    called: Iterable[nn.Module], leaves: Iterable[torch.Tensor], variables: Mapping[str, Any]
-) -> ModelNames:
-    """Names for a run in which nobody said what the model is.
-
-    A lone model has the paths that it gives itself. Several are told apart by the `variables`
-    that hold them, as are loss modules.
-    """
-    models = _owners({id(thing) for thing in (*called, *leaves)})
-    trainable = [model for model in models if any(True for _ in model.parameters())]
-    names = ModelNames()
-    if len(trainable) == 1:
-        names.add_model(trainable[0])
-    _add_by_variable(names, models, variables)
-    names.variables = {
-        name: value for name, value in variables.items() if issubclass(type(value), torch.Tensor)
-    }
-    return names
-
-
-def add_cut_off(names: ModelNames, called: list[nn.Module], variables: Mapping[str, Any]) -> None:
-    """Add the models that only the data flow leads to. All other names stay as they are."""
-    if wanted := set(map(id, called)) - names.modules.keys():
-        _add_by_variable(names, _owners(wanted), variables)
-
-
-def _add_by_variable(
-    names: ModelNames, models: list[nn.Module], variables: Mapping[str, Any]
-) -> None:
-    held = _variable_names(variables)
-    uses: Counter[str] = Counter(names.classes.keys())
-    for model in models:
-        if id(model) not in names.modules:
-            name = held.get(id(model)) or class_name(model)
-            uses[name] += 1
-            names.add_model(model, name if uses[name] == 1 else f"{name}_{uses[name]}")
-
-
 def positional_names(model: Callable[..., Any], least: int) -> list[str]:
-    """The names of the model's positional arguments, made up where it has too few."""
+    """Return the names of the model's positional arguments, with made-up ones up to `least`."""
     try:
         forward = unwrapped(model).forward if isinstance(model, nn.Module) else model
         declared = inspect.signature(forward).parameters.values()
@@ -131,10 +138,36 @@ def positional_names(model: Callable[..., Any], least: int) -> list[str]:
     return names + [f"input{position or ''}" for position in range(len(names), least)]
 
 
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the model inside the wrappers for compilation, checkpoints and several ranks."""
+    while (inner := _wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
+def _wrapped_module(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, (nn.DataParallel, DistributedDataParallel)):
+        inner: nn.Module = module.module
+        return inner
+    children = own_modules(module).items()
+    return next((child for name, child in children if name in WRAPPER_ATTRIBUTES), None)
+
+
+def _class_name(module: nn.Module) -> str:
+    """Return the class that the user wrote. TorchScript and FSDP2 replace it with their own."""
+    name = sharding.unsharded_class(module).__name__
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return str(getattr(module, "original_name", name)) if is_scripted else name
+
+
 def _owners(wanted: set[int]) -> list[nn.Module]:
-    """Outermost live modules that between them hold the modules and parameters with these ids."""
+    """Return the outermost live modules that hold the modules and parameters with these ids."""
     owners = _holders(wanted)
-    # Any other than a module that was called may be garbage. Collecting that takes a while.
+    # A module that was not itself called may be garbage. Collecting that takes a while.
     if not wanted.issuperset(map(id, owners)):
         del owners
         gc.collect()
@@ -161,14 +194,18 @@ def _holders(wanted: set[int]) -> list[nn.Module]:
 
 
 def _variable_names(variables: Mapping[str, Any]) -> dict[int, str]:
-    """By id, the variable that holds an object, or else the attribute of `self` that does."""
+    """Return, by id, the variable that holds an object, or else the attribute of `self`."""
     attributes = getattr(variables.get("self"), "__dict__", {})
-    held: dict[int, str] = {}
-    for name, value in (*variables.items(), *attributes.items()):
-        if name != "self":
-            held.setdefault(id(value), name)
+    named = reversed([*variables.items(), *attributes.items()])
+    return {id(value): name for name, value in named if name != "self"}
+
+
+def _held_by(values: Iterable[Any]) -> set[int]:
+    """Return the ids of the values, and of the items of those that are lists, tuples or dicts."""
+    held = set()
+    for value in values:
+        held.add(id(value))
+        if issubclass(type(value), dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            held.update(map(id, islice(items, _MOST_ITEMS)))
     return held
-
-
-def joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name

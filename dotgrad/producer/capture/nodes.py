@@ -1,4 +1,4 @@
-"""What a live autograd node tells about itself.
+"""Reads the facts of a live autograd node.
 
 Tensors are read from `_raw_saved_*` only. Reading `_saved_*` unpacks them, which runs a
 checkpointed segment again and raises after a backward pass.
@@ -30,22 +30,21 @@ _COMPILERS = (
 )
 
 
-def result_meta(node: LiveNode) -> TensorMeta | None:
-    """The layout of the op's first result, if it tells."""
+def result_meta(node: LiveNode) -> TensorMeta:
+    """Return what the op tells about its first result."""
     try:
-        results = result_layouts(node)
-    except RuntimeError:
-        return None
-    return meta_of(results[0]) if results else None
+        return meta_of(result_layouts(node)[0])
+    except (RuntimeError, IndexError):
+        return TensorMeta()
 
 
 def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
     if type(node).__name__ == "CppFunction":
         return (("name", node.name()),)
     attributes = []
-    for name in _fields(node.__class__)[0]:
+    for name, field in _fields(node.__class__)[0]:
         try:
-            text = scalar_text(getattr(node, f"_saved_{name}"))
+            text = scalar_text(getattr(node, field))
         except RuntimeError:
             continue
         if text is not None:
@@ -53,94 +52,94 @@ def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
     return tuple(attributes)
 
 
+def scalar_text(value: Any) -> str | None:
+    """Return the text of a number, a string or a short tuple of those, and else None."""
+    if isinstance(value, tuple):
+        parts = [scalar_text(part) for part in value] if len(value) <= _LONGEST_TUPLE else [None]
+        return None if None in parts else f"({', '.join(map(str, parts))})"
+    if type(value) is int and value >= 2**63:
+        return str(value - 2**64)  # torch hands out `dim=-1` as an unsigned number.
+    return str(value) if isinstance(value, (int, float, complex, str)) else None
+
+
 def saved_tensors(node: LiveNode) -> Iterator[torch.Tensor]:
-    """What the op keeps for its backward. Checkpointed and freed tensors are not among them."""
+    """Yield what the op keeps for its backward, apart from checkpointed and freed tensors."""
     return (tensor for _, tensor in named_saved_tensors(node))
 
 
 def named_saved_tensors(node: LiveNode) -> Iterator[tuple[str, torch.Tensor]]:
     """The same, each with autograd's name for it, such as `self` or `result`."""
     for name, saved in _saved(node):
-        data = getattr(saved, "data", None)
-        if isinstance(data, torch.Tensor):
+        if isinstance(data := getattr(saved, "data", None), torch.Tensor):
             yield name.removeprefix("_raw_saved_"), data
 
 
 def unpack_hooks(node: LiveNode) -> Iterator[Callable[..., Any]]:
-    """The saved-tensor hooks that the op's backward will call, where torch shows them."""
+    """Yield the saved-tensor hooks that the op's backward will call, where torch shows them."""
     return filter(None, (getattr(saved, "unpack_hook", None) for _, saved in _saved(node)))
 
 
-def kept_for_backward(node: LiveNode) -> Iterator[torch.Tensor]:
-    """Its saved tensors, and what a non-reentrant checkpoint keeps to compute the others again."""
-    hooks = {}
+def kept_for_backward(node: LiveNode) -> list[torch.Tensor]:
+    """Return the op's saved tensors, and what a checkpoint keeps to compute the others again."""
+    kept, frames = [], {}
     for _, saved in _saved(node):
         if isinstance(data := getattr(saved, "data", None), torch.Tensor):
-            yield data
-        elif hook := getattr(saved, "unpack_hook", None):
-            hooks[id(hook)] = hook
-    for frame in filter(None, map(checkpoint_frame, hooks.values())):
+            kept.append(data)
+        elif frame := checkpoint_frame(getattr(saved, "unpack_hook", None)):
+            frames[id(frame)] = frame
+    for frame in frames.values():
         if saver := getattr(getattr(frame, "input_saver", None), "grad_fn", None):
-            yield from saved_tensors(saver)
+            kept += saved_tensors(saver)
         keywords = closure_variables(inspect.unwrap(frame.recompute_fn)).get("kwargs")
         held = [getattr(each, "data", each) for each in getattr(frame, "saved_args", ())]
-        yield from (tensor for _, tensor in named_tensors([held, keywords]))
+        kept += [tensor for _, tensor in named_tensors([held, keywords])]
+    return kept
 
 
-def checkpoint_frame(hook: Callable[..., Any]) -> Any:
-    """torch's record of the checkpoint that an unpack hook belongs to, if there is one."""
+def checkpoint_frame(hook: object) -> Any:
+    """Return torch's record of the checkpoint that an unpack hook belongs to, if there is one."""
     is_checkpoints = inspect.isfunction(hook) and hook.__module__ == "torch.utils.checkpoint"
     return closure_variables(hook).get("frame") if is_checkpoints else None
 
 
-def _saved(node: LiveNode) -> Iterator[tuple[str, Any]]:
+def _saved(node: LiveNode) -> list[tuple[str, Any]]:
+    found = []
     for name in _fields(node.__class__)[1]:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # A custom Function, after its backward.
             continue
         for one in saved if isinstance(saved, tuple) else (saved,):
-            yield name, one
+            found.append((name, one))
+    return found
 
 
 def function_class(node: LiveNode) -> type | None:
-    """The custom Function that made the node, if one did."""
+    """Return the custom Function that made the node, if one did."""
     return getattr(type(node), "_forward_cls", None)
 
 
-def is_compiled(node: LiveNode) -> bool:
-    """Whether the node stands for a whole function that `torch.compile` has traced."""
-    function = function_class(node)
-    return function is not None and function.__module__.startswith(_COMPILERS)
+def is_compiled(kind: type) -> bool:
+    """Whether a node of this type stands for a whole function that `torch.compile` has traced."""
+    return getattr(kind, "_forward_cls", type).__module__.startswith(_COMPILERS)
 
 
 def can_call(node: LiveNode) -> bool:
-    """The backward of a custom op may do anything, and a checkpoint runs its segment again."""
+    """False for a custom op, whose backward may do anything, and for a checkpointed one."""
     is_custom = function_class(node) is not None or type(node).__name__ == "CppFunction"
     return not is_custom and not any(unpack_hooks(node))
 
 
 @lru_cache(maxsize=1024)
-def _fields(kind: type) -> tuple[list[str], list[str]]:
-    """The names of a node type's scalars, and the attributes that hold its tensors."""
+def _fields(kind: type) -> tuple[list[tuple[str, str]], list[str]]:
+    """Return the name and attribute of each scalar of a node type, and those of its tensors."""
     names = dir(kind)
     tensors = [name for name in names if name.startswith("_raw_saved_")]
     scalars = [
-        name.removeprefix("_saved_")
+        (name.removeprefix("_saved_"), name)
         for name in names
         if name.startswith("_saved_")
         and f"_raw{name}" not in tensors
         and not _OF_THE_INPUTS.search(name)
     ]
     return scalars, tensors
-
-
-def scalar_text(value: Any) -> str | None:
-    if isinstance(value, tuple):
-        if len(value) > _LONGEST_TUPLE:
-            return None
-        parts = [text for part in value if (text := scalar_text(part)) is not None]
-        return f"({', '.join(parts)})" if len(parts) == len(value) else None
-    if type(value) is int and value >= 2**63:
-        return str(value - 2**64)  # torch hands out `dim=-1` as an unsigned number.
-    return str(value) if isinstance(value, int | float | complex | str) else None

@@ -3,26 +3,57 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from torch import nn
 
 from dotgrad.producer.capture.arguments import Given
-from dotgrad.producer.capture.calls import Signature
 from dotgrad.producer.capture.constants import Content
-from dotgrad.producer.capture.cuts import Cut
+from dotgrad.producer.capture.functions import UNSEEN, Scalars, TorchFunction, settings
 from dotgrad.producer.capture.timing import Interval
 from dotgrad.producer.tensors import TensorMeta
 
 
 @dataclass(eq=False, slots=True)
+class HelperCall:
+    """One call of a plain function of the user's, from inside a module."""
+
+    name: str
+    caller: HelperCall | ModuleCall
+
+
+@dataclass(eq=False, slots=True)
 class ModuleCall:
-    """One call of a module. With `has_data`, its code may hold numbers from the data."""
+    """One call of a module.
+
+    Attributes:
+        parent: The module call around it. `caller` is that too, or a helper that it called.
+        has_data: Its code may hold Python numbers that come from the data.
+        arguments: Its tensors, under the names that its code has for them. So are `results`.
+    """
 
     module: nn.Module
     parent: ModuleCall | None
+    caller: HelperCall | ModuleCall | None
     has_data: bool = False
+    arguments: Sequence[tuple[str, Value]] = ()
+    results: Sequence[tuple[str, Value]] = ()
+
+
+@dataclass(eq=False)
+class Cut:
+    """One line's way of cutting tensors off from the graph, such as `.detach()`.
+
+    Attributes:
+        likelihood: Higher if it is more likely to be a mistake.
+        leaves: The ids of the leaves behind it.
+    """
+
+    how: str
+    line: str
+    likelihood: int
+    leaves: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -30,10 +61,10 @@ class ForwardPass:
     """An outermost module call, with all that happened inside it.
 
     Attributes:
-        end: The number of the first node after it.
-        used: The ids of the arguments of its torch calls.
-        used_inside: The same for the forward of each custom Function, by its node's number.
-        cuts: Those made during it, or after it and before the next.
+        end: The sequence number of the first node after it.
+        used: The ids of the tensors that its torch calls took.
+        used_inside: The same for the `forward` of each custom Function, by its node's number.
+        cuts: Those made during it, or between it and the next pass.
     """
 
     with_grad: bool
@@ -43,60 +74,58 @@ class ForwardPass:
     used_inside: dict[int, set[int]] = field(default_factory=dict)
     cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
 
+    @property
+    def module(self) -> nn.Module:
+        return self.calls[0].module
+
 
 @dataclass(eq=False, slots=True)
-class CodeRun:
-    """One run of a `module`'s forward, or else of the helper function of that `name`."""
+class Site:
+    """Where a torch call ran or a node was made.
 
-    parent: CodeRun | None
-    module: nn.Module | None
-    name: str = ""
-    arguments: list[tuple[str, Value]] = field(default_factory=list)
-    results: list[tuple[str, Value]] = field(default_factory=list)
+    Attributes:
+        caller: The module or helper function that was running.
+        custom: Inside the `forward` of a custom Function, the sequence number of its node.
+    """
 
-
-class Site(NamedTuple):
-    """Where a call ran. `function` is the node of the custom Function whose forward made it."""
-
-    module: ModuleCall | None
-    source: str | None
-    function: int | None = None
-    interval: Interval | None = None
-    run: CodeRun | None = None
+    call: ModuleCall | None = None
+    source: str | None = None
+    caller: HelperCall | ModuleCall | None = None
+    custom: int | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """What a tensor held for a time.
+    """The content of a tensor between two writes to it.
 
     Attributes:
-        call: The call that made it, if that was seen, and `position` which of its results it is.
+        call: The call that made it, if that was seen. `position` says which result it is.
+        result: Which result of the outermost call it is, or of `returned_by`.
+        is_constant: It is not known to depend on a parameter, an input or a random draw.
         parameter: The id of the `nn.Parameter` that it is.
-        node: The number of its `grad_fn`, if it has one and no call.
-        passed_as: The outermost module that first took it, and the path among the arguments.
-        kept_as: The module that kept it when it was first used and the attribute, or a global.
+        node: The sequence number of its `grad_fn`, if it has one but no `call`.
+        passed_as: The outermost module that first took it, and its path among the arguments.
+        kept_as: The module and attribute that held it at its first use, or None and a global.
         sketch: Its number in the flow's `Sketcher`.
-        result: Which result of the outermost call it is.
-        function: The call of a custom Function that returned it. `result` is then of that call.
-        is_constant: It is not yet known to depend on a parameter, an input or a random draw.
-        content: What a constant held when other data first met it.
-        is_scratch: No call made it, and its first use was to be overwritten.
+        returned_by: The call of the custom Function that returned it.
+        content: What a constant held when it was first combined with other data.
+        is_scratch: No call made it, and it was overwritten before it was read.
         is_foreign: No call made it, and its memory is NumPy's.
-        is_literal: No call made it, but code did that holds no data, from a list or an array.
+        is_literal: No call made it. Code that holds no data made it from a list or an array.
     """
 
     meta: TensorMeta
     has_gradient: bool
     call: Call | None = None
     position: int = 0
+    result: int = 0
+    is_constant: bool = False
     parameter: int | None = None
     node: int | None = None
     passed_as: tuple[nn.Module | None, str] | None = None
     kept_as: tuple[nn.Module | None, str] | None = None
     sketch: int | None = None
-    result: int = 0
-    function: OuterCall | None = None
-    is_constant: bool = False
+    returned_by: Call | None = None
     content: Content | None = None
     is_scratch: bool = False
     is_foreign: bool = False
@@ -105,46 +134,47 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One torch call.
+    """One call of a torch function or of a custom Function.
 
     Attributes:
-        inputs: Each value that it read, and whether the tensor then needed a gradient.
-        numbers: Those of the autograd nodes that it made.
-        mode: `no_grad` or `inference_mode`, if gradients were off.
-        serial: How many calls were recorded before it; None for one that only stands for a write.
+        inputs: The values that get an edge, each with whether it then needed a gradient.
         step: How many backward calls came before it.
-        meta: That of its first result.
-        outer: The outermost call, which this one is or is a part of.
+        mode: `no_grad` or `inference_mode`, if gradients were off.
+        outer: The outermost call, such as `F.normalize(x)`, if this one ran inside another.
+        given: The frozen arguments of an outermost call. They refer to `operands` by index.
+        numbers: The sequence numbers of the autograd nodes that it made.
+        serial: How many calls were recorded before it. None if it only stands for a write.
+        meta: That of the first tensor that it made. `results` describes all that it returned.
+        returned: For a custom Function, those of its results that calls inside it made.
     """
 
-    signature: Signature
+    function: TorchFunction
+    op: str
+    scalars: Scalars
     inputs: list[tuple[Value, bool]]
     site: Site
-    numbers: range
-    mode: str | None
-    serial: int | None
     step: int
-    meta: TensorMeta
-    outer: OuterCall
-    is_differentiable: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class OuterCall:
-    """An outermost torch call, such as `F.normalize(x)`, or that of a custom Function.
-
-    Attributes:
-        func: The torch function, or the class of a custom Function, or a finished `Form`.
-        given: The frozen arguments and keywords. They refer to `operands` by index.
-        mode: `no_grad` or `inference_mode`, if gradients were off.
-        returned: What the calls inside a custom Function made of its results.
-    """
-
-    func: Any
-    given: Given
-    operands: list[Value]
-    site: Site
     mode: str | None = None
+    outer: Call | None = None
+    given: Given = ((), ())
+    operands: Sequence[Value] = ()
+    numbers: range = range(0)
+    serial: int | None = None
+    meta: TensorMeta = TensorMeta()  # noqa: RUF009
     results: tuple[TensorMeta, ...] = ()
+    interval: Interval | None = None
+    is_differentiable: bool = False
     is_random: bool = False
     returned: tuple[Value, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.spelling.strip("_")
+
+    def settings(self) -> dict[str, str]:
+        return settings(self.function, self.op, self.scalars)
+
+    @classmethod
+    def unseen(cls, op: str, inputs: list[tuple[Value, bool]], site: Site, step: int) -> Call:
+        """Record work that no torch call showed, and of which only the inputs are known."""
+        return cls(UNSEEN, op, ([], {}), inputs, site, step, operands=[x for x, _ in inputs])

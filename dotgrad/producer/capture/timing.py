@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,14 +15,14 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Time
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.internals import sequence_number, without_torch_function
+from dotgrad.producer.internals import next_number, sequence_number, without_torch_function
 from dotgrad.producer.tensors import named_tensors
 
 _ON_HOST = ("cpu", "meta")
 
 
 class Interval:
-    """From its making until `end`. An accelerator runs behind Python, so it times its own work."""
+    """The time from its creation until `end`. On an accelerator, events measure it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -64,17 +64,10 @@ def _has_timed_events(device: torch.device) -> bool:
 
 
 def _device_of(values: Any) -> torch.device:
-    """Where an op on these tensors runs. It may take numbers from the CPU as well."""
+    """Return where an op on these tensors runs. It may take scalars from the CPU as well."""
     with without_torch_function():
         devices = [tensor.device for _, tensor in named_tensors(values)]
     return next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
-
-
-class _Call(NamedTuple):
-    """A torch call, with the sequence numbers of the nodes that it made or that it is part of."""
-
-    numbers: range
-    interval: Interval
 
 
 class Timer:
@@ -84,30 +77,26 @@ class Timer:
         without_gradient: That of each `forward` node, by its index.
     """
 
-    def __init__(self, next_number: Callable[[], int]) -> None:
-        self._next_number = next_number
-        self._calls: list[_Call] = []
+    def __init__(self) -> None:
+        # Each torch call's time, with the numbers of the nodes that it made or that it is part of.
+        self._calls: list[tuple[range, Interval]] = []
         self._backward: dict[int, Interval] = {}
         self.latest: Interval | None = None
         self.without_gradient: dict[int, Interval] = {}
 
     def call(self, function: partial[Any], inside: int | None) -> Any:
         """Run a torch call. `inside` is the number of the custom Function that makes it, if any."""
-        first, count = self._next_number(), len(self._calls)
-        interval = Interval(_device_of([function.args, function.keywords]))
+        first = next_number()
+        interval = self.latest = Interval(_device_of([function.args, function.keywords]))
         result = function()
         interval.end()
-        self.latest = interval
-        if len(self._calls) == count:  # Otherwise the calls inside it have been timed.
-            numbers = (
-                range(first, self._next_number()) if inside is None else range(inside, inside + 1)
-            )
-            self._calls.append(_Call(numbers, interval))
+        numbers = range(first, next_number()) if inside is None else range(inside, inside + 1)
+        self._calls.append((numbers, interval))
         return result
 
     @contextmanager
     def hooked(self, indexes: Mapping[LiveNode, int]) -> Iterator[None]:
-        """Time the backward of these ops. Pre-hooks of before and hooks of after are left out."""
+        """Time the backward of these ops, without earlier pre-hooks and later hooks."""
         running: dict[int, Interval] = {}
 
         def start(index: int, gradients: object) -> None:
@@ -124,14 +113,13 @@ class Timer:
             yield
 
     def add_times(self, graph: Graph, indexes: Mapping[LiveNode, int]) -> None:
-        """A call that made several nodes, as `linear` does, gives its time to the telling one."""
+        """Store the times. If a call made several nodes, as `linear` does, the main one has it."""
         nodes, by_number = graph.nodes, {sequence_number(live): at for live, at in indexes.items()}
         forward = dict.fromkeys(indexes.values(), 0.0)
         for numbers, interval in self._calls:
             if made := [by_number[number] for number in numbers if number in by_number]:
-                forward[min(made, key=lambda at: ops.rank(nodes[at].op or ""))] += (
-                    interval.seconds()
-                )
+                main = min(made, key=lambda at: ops.rank(nodes[at].op or ""))
+                forward[main] += interval.seconds()
         forward |= {index: each.seconds() for index, each in self.without_gradient.items()}
         for index, seconds in forward.items():
             backward = self._backward[index].seconds() if index in self._backward else 0.0

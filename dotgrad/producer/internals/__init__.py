@@ -28,6 +28,7 @@ tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_l
 redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 Conv = torch.nn.modules.conv._ConvNd
 to_copy = torch.ops.aten._to_copy.default
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
@@ -235,6 +236,6 @@ def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextMan
 
 def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The whole batch behind a tensor that `vmap` or its kin have wrapped; any other as it is."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    while _is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor

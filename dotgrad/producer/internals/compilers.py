@@ -41,7 +41,6 @@ class EagerSwitch:
         self._around_compiled = around_compiled
         self._undo: ExitStack | None = None
         self._dynamo_is_off = False
-        self.is_retired = False  # It then never turns compilation off again.
 
     @contextmanager
     def eager(self, enabled: bool = True) -> Iterator[None]:
@@ -57,7 +56,7 @@ class EagerSwitch:
         if self._undo is not None and not enabled:
             undo, self._undo, self._dynamo_is_off = self._undo, None, False
             undo.close()
-        elif self._undo is None and enabled and not self.is_retired:
+        elif self._undo is None and enabled:
             undo = self._undo = ExitStack()
             undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             # The user may well have compiled it.
@@ -89,7 +88,7 @@ class EagerSwitch:
 
     def _kept_compiled(self, compiled: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with self._around_compiled(sys._getframe(1)):
+            with self._around_compiled(sys._getframe(1)), self.eager(False):
                 return compiled(*args, **kwargs)
 
         return run

@@ -35,16 +35,16 @@ def gathered_parameters(module: nn.Module) -> list[tuple[torch.Tensor, torch.Ten
     ]
 
 
-def refuse_unsafe_sharding(modules: Collection[nn.Module]) -> None:
-    """Raise unless FSDP can be put back as it was after a pass through `modules`."""
-    for module in modules:
-        if type(module).__name__ == "FullyShardedDataParallel":
-            raise DotgradError(
-                "a pass through FullyShardedDataParallel changes state that cannot be put back; "
-                "use `dotgrad record`, or capture the model before it is wrapped"
-            )
+def checked_parallel_modules(modules: Collection[nn.Module]) -> list[nn.Module]:
+    """Return those of DDP and FSDP2. Raise if FSDP could not be restored after a pass."""
+    if "FullyShardedDataParallel" in {type(module).__name__ for module in modules}:
+        raise DotgradError(
+            "a pass through FullyShardedDataParallel changes state that cannot be put back; "
+            "use `dotgrad record`, or capture the model before it is wrapped"
+        )
+    parallel = [x for x in modules if _is_sharded(x) or isinstance(x, DistributedDataParallel)]
     # The first sharded module to run takes itself for the whole model, for good.
-    new = {id(one) for one in modules if _is_sharded(one) and _state(one)._is_root is None}
+    new = {id(one) for one in parallel if _is_sharded(one) and _state(one)._is_root is None}
     known = set(map(id, modules))
     for outer in live_objects(nn.Module) if new else ():
         if _is_sharded(outer) and id(outer) not in known and new & {*map(id, outer.modules())}:
@@ -53,12 +53,11 @@ def refuse_unsafe_sharding(modules: Collection[nn.Module]) -> None:
                 f"FSDP2 cannot train this {name} if a part of it runs first; "
                 "capture the whole model, or run it once before"
             )
+    return parallel
 
 
-def out_of_training(module: nn.Module) -> ExitStack | None:
+def out_of_training(module: nn.Module) -> ExitStack:
     """Keep a pass out of the bookkeeping of DDP or FSDP2, until the result is closed."""
-    if not (_is_sharded(module) or isinstance(module, DistributedDataParallel)):
-        return None
     undo = ExitStack()
     if isinstance(module, DistributedDataParallel):
         # It then talks to no other rank, so one rank may capture alone.

@@ -18,7 +18,6 @@ from dotgrad.base.wording import counted
 from dotgrad.model.graph import Graph
 from dotgrad.producer import internals, ranks
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
@@ -65,8 +64,7 @@ class Recorder:
         self._is_saved = False
         self._inputs: list[tuple[str, torch.Tensor]] = []
         sketched_step = self.step - 1 if self.values else None
-        self._flow = Flow(sketched_step=sketched_step, reads_constants=True)
-        self._trace = Trace(flow=self._flow, timed=self.time)
+        self._trace = Trace(sketched_step=sketched_step, timed=self.time)
         self._patches, self._tracing = ExitStack(), ExitStack()
 
     def run(self, script: Script) -> None:
@@ -105,7 +103,7 @@ class Recorder:
                 with self._trace.paused(caller):
                     run()
             finally:
-                self._flow.step += 1
+                self._trace.flow.step += 1
                 if remaining == _STEPS_TRACED:
                     self._start_tracing()
         elif remaining == 0:

@@ -20,7 +20,6 @@ from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
 from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.flow import Flow
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
@@ -84,13 +83,13 @@ class Tracing:
 
     def before_forward(self, step: int) -> None:
         """Start or stop the trace for the forward pass of `step`. Call this while not paused."""
-        if self.trace is not None and self.trace.flow is not None:
+        if self.trace is not None:
             self.trace.flow.step += 1
         if step > self._window_end or (self._known and not self._remaining):
             self._window_end, self._remaining = 0, Counter()
             self.stop()
         elif self.trace is None and not self.is_compiled:
-            trace = self.trace = Trace(flow=Flow(looks_inside=False), on_failure=self._on_failure)
+            trace = self.trace = Trace(on_failure=self._on_failure)
             self._undo.enter_context(trace.watching())
             self._undo.enter_context(fast_paths_kept(trace))
             self._undo.enter_context(module_hooks(self._limit_passes))

@@ -1,0 +1,282 @@
+"""Turns the outermost calls behind a draft's outputs into the graph's `calls`.
+
+Calls that only build a constant are left out. The call that takes the constant stores its content.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dotgrad.model import graph as model
+from dotgrad.model.node import DATA, Constant, Node
+from dotgrad.producer.capture.arguments import shortened
+from dotgrad.producer.capture.canonical import AXIS, Form, form_of
+from dotgrad.producer.capture.constants import Content
+from dotgrad.producer.capture.reach import post_order
+from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.capture.value_nodes import ValueNodes
+from dotgrad.producer.tensors import TensorMeta
+
+# No torch call showed how the ops of these were made, so each op counts as a call of its own.
+_OPAQUE = ("aten::grad", "prim::CallMethod")
+_SAME_VALUES = ("aten::view", "aten::expand", "aten::clone", "aten::detach")
+_COMMUTATIVE = re.compile("aten::(add|mul|maximum|minimum|eq|ne|(bitwise|logical)_(and|or|xor))")
+_SIZES = ("input_size", "sizes")
+
+# A call; or the index of an output, a tensor or an op that no call made.
+Item = Call | int
+
+
+@dataclass(slots=True)
+class _Input:
+    """One argument of an item. `source` is None for a tensor that has no node."""
+
+    name: str
+    slot: int
+    source: Item | None
+    result: int
+    value: Value | None = None
+
+
+class _Recipe(NamedTuple):
+    """How a constant is made, and of which buffers."""
+
+    text: str
+    buffers: frozenset[Value] = frozenset()
+
+
+class CallsPart:
+    def __init__(self, values: ValueNodes) -> None:
+        self._values, self._reach, self._graph = values, values.reach, values.graph
+        self._returned = dict(zip(self._graph.outputs, values.reach.outputs, strict=True))
+        self._forms: dict[Call, Form] = {}
+        self._inputs: dict[Item, list[_Input]] = {}
+        self._recipes: dict[Item | None, _Recipe] = {}
+        self._ops: dict[Item | None, list[int]] = {}  # The nodes that each outermost call made.
+        self._makers: dict[int, Call] = {}  # The reverse.
+        made = {call: ops for call, ops in values.ops.items() if call.op not in _OPAQUE}
+        made |= {call: [node] for call, node in values.forward.items()}
+        custom = self._reach.flow.custom_calls
+        # A call that only stands for a write comes after that write.
+        for call in sorted(made, key=lambda call: math.inf if call.serial is None else call.serial):
+            self._assign(made[call], call.outer or call)
+            if call.site.custom in custom:
+                self._assign(made[call], custom[call.site.custom])
+        for number, live in self._reach.by_number.items() if custom else ():
+            if number in custom:
+                self._assign([values.draft.ops[live]], custom[number])
+
+    def _assign(self, nodes: list[int], call: Call) -> None:
+        self._ops.setdefault(call, []).extend(nodes)
+        for node in nodes:
+            self._makers[node] = call
+
+    def add(self) -> None:
+        graph = self._graph
+        order = post_order(list[Item](graph.outputs), self._read_inputs)
+        for item in order:
+            if type(item) is Call and (recipe := self._recipe_of_call(item)):
+                self._recipes[item] = recipe
+        # From the outputs backwards: the items that are stored, each with its nodes.
+        needed: dict[Item | None, list[int]] = {output: [output] for output in graph.outputs}
+        constants: dict[Item, dict[str, Content]] = {}
+        for item in filter(needed.__contains__, reversed(order)):
+            if type(item) is Call:
+                constants[item] = self._take_constants(item)
+            for each in self._inputs[item]:
+                if (source := each.source) not in needed:
+                    # A call whose own node autograd has dropped shares that of its user.
+                    own = [source] if type(source) is int else self._ops.get(source)
+                    needed[source] = own or needed[item][-1:]
+        numbers: dict[Item | None, int] = {}
+        for item in filter(needed.__contains__, order):
+            if isinstance(item, int) and graph.nodes[item].kind in ("leaf", "value"):
+                numbers[item] = item
+                continue
+            inputs = [each for each in self._inputs[item] if each.source is not None]
+            operands = tuple([model.Operand(numbers[x.source], x.slot, x.result) for x in inputs])
+            numbers[item] = ~len(graph.calls)
+            if isinstance(item, int):
+                graph.calls.append(model.Call(_as_call(graph.nodes[item]), operands, (item,)))
+            else:
+                graph.calls.append(self._call(item, operands, needed[item], constants[item]))
+        for call, nodes in self._ops.items():
+            self._hide_data(call, nodes)  # type: ignore[arg-type]
+
+    def _read_inputs(self, item: Item) -> list[Item]:
+        """Note the inputs of an item, and return their sources."""
+        if isinstance(item, Call):
+            inputs = self._inputs_of_call(item)
+        elif item in self._returned:
+            returned = _Input("", 0, *self._source(self._returned[item]))
+            inputs = [returned] if returned.source is not None else self._inputs_of_node(item)
+        else:
+            inputs = self._inputs_of_node(item) if self._graph.nodes[item].op else []
+        self._inputs[item] = inputs
+        return [each.source for each in inputs if each.source is not None]
+
+    def _form(self, call: Call) -> Form:
+        if call not in self._forms:
+            taken = tuple([value.meta for value in call.operands])
+            self._forms[call] = form_of(call.function, call.op, call.given, taken, call.results)
+        return self._forms[call]
+
+    def _inputs_of_call(self, call: Call) -> list[_Input]:
+        inputs, has_gap = [], False
+        for name, slot, at in self._form(call).operands:
+            source, result = self._source(value := call.operands[at])
+            inputs.append(_Input(name, slot, source, result, value))
+            has_gap |= source is None and value.has_gradient
+        for value in call.returned:
+            maker, slot = value.call and (value.call.outer or value.call), _next_slot(inputs)
+            inputs.append(_Input("result", slot, maker, value.result))
+        if has_gap:  # No call was seen to make that tensor, but autograd knows its source.
+            known = {call, *(each.source for each in inputs)}
+            for op in self._ops.get(call, ()):
+                for each in self._inputs_of_node(op):
+                    if each.source not in known:
+                        inputs.append(replace(each, slot=_next_slot(inputs)))
+        return inputs
+
+    def _inputs_of_node(self, node: int) -> list[_Input]:
+        return [
+            _Input("", at, self._makers.get(edge.source, edge.source), edge.result)
+            for at, edge in enumerate(sorted(self._edges.get(node, ()), key=lambda edge: edge.slot))
+        ]
+
+    @cached_property
+    def _edges(self) -> dict[int, list[model.Edge]]:
+        edges: dict[int, list[model.Edge]] = {}
+        for edge in self._values.draft.builder.build(keep_order=True).edges():
+            edges.setdefault(edge.target, []).append(edge)
+        return edges
+
+    def _source(self, value: Value) -> tuple[Item | None, int]:
+        """Return the item that a value comes from, and which of its results the value is."""
+        call = value.call and self._reach.maker(value)
+        if value.returned_by and (call or not value.call):
+            return value.returned_by, value.result
+        if call and (call.op not in _OPAQUE or call in self._ops):
+            return call.outer or call, value.result
+        if call or value.node in self._reach.by_number:
+            found = self._values.op_behind(value)
+            return (self._makers.get(found[0], found[0]), found[1]) if found else (None, 0)
+        return self._values.tensor_node(value), 0
+
+    def _recipe_of_input(self, taken: _Input) -> _Recipe | None:
+        """Return None unless the input is a constant."""
+        value = taken.value
+        if value is None or isinstance(taken.source, Call):
+            recipe = self._recipes.get(taken.source)
+        elif not value.is_constant:
+            return None
+        elif name := self._values.constant_name(value):
+            recipe = _Recipe(name.rpartition(".")[2], frozenset([value]))
+        else:
+            recipe = _Recipe("tensor()") if value.is_literal else None
+        if recipe and taken.result:
+            return recipe._replace(text=f"{recipe.text}[{taken.result}]")
+        return recipe
+
+    def _recipe_of_call(self, call: Call) -> _Recipe | None:
+        """Return None unless the call builds a constant."""
+        parts = []
+        for each in self._inputs[call]:
+            if (part := self._recipe_of_input(each)) is None:
+                return None
+            parts.append(part)
+        form = self._forms[call]
+        if call.is_random or form.has_data or isinstance(call.function.func, type):
+            return None
+        if form.function in _SAME_VALUES and len(parts) == 1:
+            return parts[0]
+        texts = [shortened(", ".join([part.text for part in parts]))] if parts else []
+        texts += [f"{name}={text}" for name, text in form.attrs if name not in _SIZES]
+        buffers = frozenset[Value]().union(*[part.buffers for part in parts])
+        return _Recipe(f"{form.function.removeprefix('aten::')}({', '.join(texts)})", buffers)
+
+    def _take_constants(self, call: Call) -> dict[str, Content]:
+        """Remove the constants from the inputs of a call, and return their contents by name."""
+        inputs, form = self._inputs[call], self._forms[call]
+        found = {
+            at: self._content(value, recipe)
+            for at, each in enumerate(inputs)
+            if (value := each.value) and not value.has_gradient
+            if (recipe := self._recipe_of_input(each))
+        }
+        if not found:
+            return {}
+        is_first_of_two = len(inputs) == 2 and [*found] == [0]
+        if is_first_of_two and _COMMUTATIVE.fullmatch(form.function) and not form.attrs:
+            inputs[0].name, inputs[1].slot = "other", 0  # `2 * x` is stored as `x * 2`.
+        self._inputs[call] = [each for at, each in enumerate(inputs) if at not in found]
+        return {inputs[at].name: content for at, content in found.items()}
+
+    def _content(self, value: Value, recipe: _Recipe) -> Content:
+        for buffer in recipe.buffers:
+            self._values.store_content(buffer)
+        content = value.content or Constant(value.meta.shape or (), value.meta.dtype)
+        if isinstance(content, str):
+            return content
+        names = sorted(self._values.constant_name(buffer) or "" for buffer in recipe.buffers)
+        return content._replace(recipe=recipe.text, buffers=tuple(names))
+
+    def _call(
+        self,
+        call: Call,
+        operands: tuple[model.Operand, ...],
+        ops: list[int],
+        contents: Mapping[str, Any],
+    ) -> model.Call:
+        form, results = self._forms[call], call.results
+        attrs, constants = form.attrs, ()
+        if contents:  # A constant that holds one value is stored as that number.
+            numbers = [each for each in contents.items() if isinstance(each[1], str)]
+            attrs = tuple(sorted([*attrs, *numbers]))
+            constants = tuple(each for each in contents.items() if each not in numbers)  # type: ignore[assignment]
+        last = self._graph.nodes[ops[-1]]
+        meta = results[0] if results else TensorMeta(last.shape, last.dtype, last.device)
+        node = self._values.draft.op_node(
+            "op", form.function, meta, call.site, attrs, defaults=form.defaults, constants=constants
+        )
+        shapes = tuple([each.shape for each in results]) if len(results) > 1 else ()
+        return model.Call(node, operands, tuple(dict.fromkeys(ops)), shapes, call.mode)
+
+    def _hide_data(self, call: Call, ops: list[int]) -> None:
+        """Remove numbers that may come from the data from the attributes that autograd keeps."""
+        form = self._form(call)
+        # An index may have been given as a tensor.
+        scalars = [x.meta for x in call.operands if x.meta.shape == () and not x.is_constant]
+        if form.has_data or (scalars and any(meta.is_discrete for meta in scalars)):
+            own = {text for _, text in (*form.attrs, *form.defaults)}
+            for op in ops:
+                node = self._graph.nodes[op]
+                attrs = [
+                    (name, text if AXIS.fullmatch(name) or _is_among(text, own) else DATA)
+                    for name, text in node.attrs
+                ]
+                self._graph.nodes[op] = node._replace(attrs=tuple(attrs))
+
+
+def _next_slot(inputs: list[_Input]) -> int:
+    return inputs[-1].slot + 1 if inputs else 0
+
+
+def _as_call(node: Node) -> Node:
+    """Return the node of the call that stands for an output, or for an op that no call made."""
+    if node.kind == "output":
+        return Node("output")
+    return Node("op", node.op, None, *node[3:9], attrs=node.attrs, defaults=())
+
+
+def _is_among(text: str, arguments: set[str]) -> bool:
+    """Whether an op's attribute holds no number, or only one that its call shows too."""
+    with suppress(ValueError):
+        return text in arguments or f"{float(text):.15g}" in arguments
+    return not re.search("[0-9]", text)
