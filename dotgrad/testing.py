@@ -40,12 +40,12 @@ def assert_same_graph(
     except dotgrad.DotgradError:
         if path is None or os.path.lexists(path):
             raise
-        trouble = f"the baseline {baseline} does not exist\n"
+        problem = f"the baseline {baseline} does not exist\n"
     else:
         if "values" not in ignore and expected.has_values() and not graph.has_values():
             raise AssertionError("the baseline holds values; capture the graph with values=True")
         if "values" not in ignore and graph.has_values() and not expected.has_values():
-            trouble = "the baseline holds no values\n"
+            problem = "the baseline holds no values\n"
         else:
             result = dotgrad.diff(
                 expected, graph, ignore=ignore, strict=strict, tolerance=tolerance
@@ -53,11 +53,11 @@ def assert_same_graph(
             if result.equal:
                 return
             text = dotgrad.render(result, "text").decode()
-            trouble = f"the graph differs from its baseline\n{text}"
+            problem = f"the graph differs from its baseline\n{text}"
     if path is None:
-        raise AssertionError(trouble)
+        raise AssertionError(problem)
     if os.environ.get(_UPDATE, "0") in ("", "0"):
-        raise AssertionError(f"{trouble}To accept this graph, run again with {_UPDATE}=1")
+        raise AssertionError(f"{problem}To accept this graph, run again with {_UPDATE}=1")
     if format_of(path) not in ("dot", "json"):
         raise dotgrad.DotgradError("a baseline must be a .dot or .json file", file=str(path))
     dotgrad.write(graph, path)

@@ -69,7 +69,7 @@ class _InProcess:
             raise _Ended(status)
 
         try:
-            with mock.patch("dotgrad.producer.launch.stopping.end_process", end_process):
+            with mock.patch("dotgrad.producer.launch.script.end_process", end_process):
                 main.main(**options)
         except _Ended as ended:
             sys.exit(*ended.args)

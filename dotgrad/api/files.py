@@ -1,4 +1,4 @@
-"""Reading and writing, as the public API and the command line both do it."""
+"""Reads and writes files, for both the public API and the command line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From input files to a report, as the command line, Sphinx and MkDocs all do it."""
+"""Makes a report from input files, for the API, the command line, Sphinx and MkDocs."""
 
 from __future__ import annotations
 

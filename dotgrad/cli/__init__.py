@@ -15,8 +15,8 @@ from dotgrad.cli.streams import flush_or_discard, reserve_closed_streams
 
 _MODULE_OF_COMMAND = {
     **dict.fromkeys(("collapse", "group", "convert", "info", "diff", "top", "report"), "graphs"),
-    **dict.fromkeys(("check", "watch"), "checks"),
-    **dict.fromkeys(("export", "record"), "exports"),
+    "check": "check",
+    **dict.fromkeys(("export", "record", "watch"), "running"),
 }
 
 
@@ -33,7 +33,7 @@ class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         reserve_closed_streams()
         # On Windows click expands patterns, also in the arguments that are meant for user code.
-        runs_code = not {"export", "record", "watch"}.isdisjoint(sys.argv[1:3])
+        runs_code = "running" in map(_MODULE_OF_COMMAND.get, sys.argv[1:3])
         try:
             return super().main(*args, windows_expand_args=not runs_code, **kwargs)
         except OSError:  # Click could not print a usage error.

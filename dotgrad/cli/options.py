@@ -9,6 +9,7 @@ import click
 from click import Choice, Option
 
 from dotgrad.cli.console import DEBUG
+from dotgrad.model.findings import WORST_FIRST
 from dotgrad.model.measures import MEASURES
 from dotgrad.writers import OUTPUT_FORMATS
 from dotgrad.writers.style import CHOICES
@@ -101,10 +102,17 @@ MODEL = [
     *MEASURING,
 ]
 
-# With `SCRIPT_SETTINGS`, all that follows the script's name is passed to the script.
-SCRIPT = [
-    click.Argument(["script"], type=PATH),
-    click.Argument(["args"], nargs=-1, type=click.UNPROCESSED),
-    flag("-m is_module", "SCRIPT is the name of a module, as in `python -m`."),
+JUDGING = [
+    choice(
+        "--fail-on",
+        WORST_FIRST[::-1],
+        "Exit with status 1 if a finding is at least this severe (default: warning).",
+        default="warning",
+    ),
+    option(
+        "--ignore",
+        "RULE[:GLOB]",
+        "Ignore a rule, everywhere or in some modules ('unused:aux*'). Can be repeated.",
+        multiple=True,
+    ),
 ]
-SCRIPT_SETTINGS = {"allow_interspersed_args": False}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -14,7 +15,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.cli.options import MODEL, PATH, PICTURE_FORMATS, choice, flag, output_options
 from dotgrad.cli.output import Output
-from dotgrad.cli.running import command_text, exported
+from dotgrad.model.graph import Graph
 from dotgrad.producer.launch.target import Target
 from dotgrad.readers import FORMATS
 
@@ -70,9 +71,10 @@ def reading_command(
             words = [*(one.place for one in targets), *ctx.params["args"]]
             output = Output(options, default, paths.values(), words)
             if models and run:
-                options |= zip(models, exported(targets, **_export_options(ctx)), strict=True)
-            elif models and not options["input_format"]:
-                _refuse_models([*models.values()], ctx)
+                options |= zip(models, _exported(targets, ctx), strict=True)
+            elif not options["input_format"]:
+                for path in models.values():
+                    _require_fx_code(path, ctx)
             function(output=output, **options)
 
         name, help = function.__name__, function.__doc__
@@ -81,28 +83,27 @@ def reading_command(
     return decorate
 
 
-def _export_options(ctx: click.Context) -> dict[str, Any]:
+def _exported(targets: list[Target], ctx: click.Context) -> list[Graph]:
+    from dotgrad.cli.running import exported
+
     options = {str(one.name): ctx.params[str(one.name)] for one in MODEL}
     for (name, value), implied in _IMPLIED.items():
         if ctx.params.get(name) == value:
             options |= dict.fromkeys(implied, True)
-    return options
+    return exported(targets, **options)
 
 
-def _refuse_models(models: list[str], ctx: click.Context) -> None:
-    for path in models:
-        if not _is_fx_code(path):
-            name, *words = ctx.meta["words"]
-            command = command_text([name, "--run", *words])
-            raise DotgradError(f"to run this model, add --run: {command}", file=path)
+def _require_fx_code(path: str, ctx: click.Context) -> None:
+    """Without `--run`, a Python file can be read only if it is a graph that torch.fx wrote."""
+    from dotgrad.cli.running import command_text
 
-
-def _is_fx_code(file: str) -> bool:
-    """torch.fx writes its graphs as Python files, which can be read without running them."""
     log.disabled = True
     try:
-        return read_all(file)[0].reader == "fx"
-    except DotgradError:
-        return False
+        with suppress(DotgradError):
+            if read_all(path)[0].reader == "fx":
+                return
     finally:
         log.disabled = False
+    name, *words = ctx.meta["words"]
+    command = command_text([name, "--run", *words])
+    raise DotgradError(f"to run this model, add --run: {command}", file=path)

@@ -6,18 +6,17 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple
 
 import dotgrad
 from dotgrad.api.files import split_number
-from dotgrad.base.errors import DotgradError
-from dotgrad.model.hierarchy import Level
-from dotgrad.view.parts import ColorBy
+from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.writers.style import CHOICES
 
 # Each of these takes a list, with commas between its items.
 _LISTS = ("close", "hide", "rename", "dim")
-OPTIONS = ("title", "level", "color-by", "height", "from", "templates", "focus", *_LISTS, "legend")
-
+_FOR_REPORT = ("title", "level", "focus", *_LISTS)
+OPTIONS = (*_FOR_REPORT, "legend", "color-by", "height", "from", "templates")
 _LENGTH = re.compile(r"[0-9]+(\.[0-9]+)?(px|em|rem|vh)?")
 
 
@@ -35,10 +34,8 @@ class Embedding(NamedTuple):
         for name in options:
             if name not in OPTIONS:
                 raise DotgradError(f"there is no option {name!r}; use {', '.join(OPTIONS)}")
-        if options.get("color-by", "op") not in get_args(ColorBy):
-            raise DotgradError(f"color-by must be one of {', '.join(get_args(ColorBy))}")
-        if options.get("legend", "true") not in ("true", "false"):
-            raise DotgradError("legend must be true or false")
+        require_choice("color-by", options.get("color-by", "op"), CHOICES["color_by"])
+        require_choice("legend", options.get("legend", "true"), ("true", "false"))
         if not _LENGTH.fullmatch(options.get("height", "0")):
             raise DotgradError("height must be a length, such as 480 or 70vh")
         if "templates" in options:
@@ -47,11 +44,11 @@ class Embedding(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for equal embeddings, and fit for a file's name."""
+        """A text that is the same for equal embeddings, and can be part of a file's name."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
 
     def files(self) -> list[Path]:
-        """All that the report is made from."""
+        """The graph files and templates that the report is made from."""
         files = [Path(split_number(source)[0]) for source in self.sources]
         if "templates" in self.options:
             files += sorted(filter(Path.is_file, Path(self.options["templates"]).rglob("*")))
@@ -67,20 +64,13 @@ class Embedding(NamedTuple):
         return f'<div style="--dotgrad-height: {height}{unit}">\n{fragment}</div>\n'
 
     def render(self, format: str, **style: Any) -> bytes:
-        options = self.options
-        lists: dict[str, Any] = {
-            name: [item.strip() for item in options[name].split(",")]
-            for name in _LISTS
-            if name in options
-        }
+        options: dict[str, Any] = {**self.options}
+        for name in options.keys() & _LISTS:
+            options[name] = [item.strip() for item in options[name].split(",")]
         report = dotgrad.report(
             *self.sources,
             format=options.get("from"),
-            title=options.get("title"),
-            level=cast("Level", options.get("level", "layer")),
-            focus=options.get("focus"),
-            legend=options.get("legend", "true") == "true",
-            **lists,
+            legend=options.get("legend") != "false",
+            **{name: options[name] for name in options.keys() & _FOR_REPORT},
         )
-        color_by = cast("ColorBy", options.get("color-by", "op"))
-        return dotgrad.render(report, format, color_by=color_by, **style)
+        return dotgrad.render(report, format, color_by=options.get("color-by", "op"), **style)

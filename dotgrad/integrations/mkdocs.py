@@ -39,7 +39,7 @@ _SLOT = re.compile(r'(<p>)?<div data-dotgrad-slot="(?P<key>\w+)"></div>(?(1)</p>
 
 
 class DotgradPlugin(BasePlugin[LegacyConfig]):  # type: ignore[no-untyped-call]
-    """A block first becomes an empty slot, which keeps the report from Markdown and the search.
+    """Each block first becomes an empty slot, so that Markdown and the search skip the report.
 
     Any finished page may hold any slot, since a blog shows its posts on other pages too.
     """

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class ReportNode(nodes.General, nodes.Element):
-    """Holds `embedding` and `html`, or else `fault`.
+    """Holds `embedding` and `html`, or else `error`.
 
     It is no `raw` node, since the search index would take in every word of that.
     """
@@ -50,7 +50,7 @@ class DotgradDirective(SphinxDirective):
             node["html"], node["embedding"] = embedding.html(), embedding
         except DotgradError as error:
             # This may be a worker process, which cannot fail the build.
-            node["fault"] = str(error)
+            node["error"] = str(error)
             self.env.note_reread()
         return [node]
 
@@ -68,13 +68,13 @@ class DotgradDirective(SphinxDirective):
 
 
 def _replace_reports(app: Sphinx, doctree: nodes.document, docname: str) -> None:
-    is_live = app.builder.format == "html" and app.builder.name != "epub"
+    is_interactive = app.builder.format == "html" and app.builder.name != "epub"
     for node in list(doctree.findall(ReportNode)):
         try:
-            if "fault" in node:
-                raise DotgradError(node["fault"])
-            if not is_live:
-                node.replace_self(_still(app, node["embedding"], docname))
+            if "error" in node:
+                raise DotgradError(node["error"])
+            if not is_interactive:
+                node.replace_self(_static_image(app, node["embedding"], docname))
         except DotgradError as error:
             logger.error("dotgrad: %s", error, location=node)
             app.statuscode = 1
@@ -86,7 +86,7 @@ def _write_report(translator: HTML5Translator, node: ReportNode) -> None:
     raise nodes.SkipNode
 
 
-def _still(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
+def _static_image(app: Sphinx, embedding: Embedding, docname: str) -> nodes.Node:
     format = "pdf" if "application/pdf" in app.builder.supported_image_types else "png"
     path = Path(app.doctreedir, "dotgrad", f"dotgrad-{embedding.key}.{format}")
     path.parent.mkdir(parents=True, exist_ok=True)

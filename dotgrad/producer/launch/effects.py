@@ -111,6 +111,8 @@ def _check(effect: str, lost: Sequence[Any]) -> None:
         return
     if not _state.is_allowed(frames):
         raise Refused(effect)
+    if any(module.startswith(_FETCH_MODELS) for module in _modules(frames)):
+        return  # They keep their downloads up to date.
     for name in (os.fsdecode(one) for one in lost if isinstance(one, str | os.PathLike)):
         path = os.path.realpath(name)
         if not os.path.lexists(path):

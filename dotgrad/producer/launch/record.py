@@ -22,8 +22,7 @@ from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.interpreter import warnings_at_callers
-from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import stop
+from dotgrad.producer.launch.script import Script, stop
 from dotgrad.producer.launch.user_code import reported
 from dotgrad.producer.live import differentiable_outputs, named_inputs, names_in_run
 from dotgrad.producer.measure.backward import GradientReceiver

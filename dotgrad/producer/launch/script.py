@@ -1,18 +1,29 @@
-"""Runs a script or a module as `python` would."""
+"""Runs a script or a module as `python` would, and stops it on request."""
 
 from __future__ import annotations
 
+import gc
+import io
+import multiprocessing
 import os
 import runpy
+import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from dotgrad.base.errors import DotgradError
+from dotgrad.base.errors import TROUBLE, DotgradError
 from dotgrad.base.progress import working_on
-from dotgrad.producer.launch.user_code import as_program
+from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.launch.user_code import as_program, flush_c_streams
+
+_COMPRESSORS = ("gzip", "bz2", "lzma")  # Their files can be read only once they are closed.
+_GRACE = 2.0  # Seconds for a program that the script writes to, such as `tee`.
 
 
 class Script(NamedTuple):
@@ -39,3 +50,57 @@ class Script(NamedTuple):
                 runpy.run_module(self.name, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(os.path.abspath(self.name), run_name="__main__")  # noqa: PTH100
+
+
+def stop(conclude: Callable[[], int]) -> NoReturn:
+    """Call `conclude` for the exit status, and end the process without running more of the script.
+
+    An exception would not do: `finally`, `with` and `atexit` may all save untrained weights over
+    good ones. So only those parts of Python's exit are done that are not the script's code.
+    """
+    status = TROUBLE
+    try:
+        status = conclude()
+    finally:
+        end_process(status)
+
+
+def end_process(status: int) -> NoReturn:
+    try:
+        gc.unfreeze()  # Frozen objects cannot be found.
+        _flush_files()
+        _end_workers()
+    finally:
+        os._exit(status)
+
+
+def _flush_files() -> None:
+    """From the outermost layer inwards. The methods of the script's own classes are its code."""
+    texts = [sys.stdout, sys.stderr, *live_objects(io.TextIOWrapper)]
+    layers = [
+        one for one in live_objects(io.BufferedIOBase) if type(one).__module__ in _COMPRESSORS
+    ]
+    buffers = [*live_objects(io.BufferedWriter), *live_objects(io.BufferedRandom)]
+    for files, method in ((texts, "flush"), (layers, "close"), (buffers, "flush")):
+        for file in files:
+            with suppress(Exception):  # It may be closed or missing, or its disk full.
+                getattr(file, method)()
+    flush_c_streams()
+
+
+def _end_workers() -> None:
+    """They are killed, since their handlers of SIGTERM are the script's code too."""
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A data loader raises when a worker dies.
+    # A pool's thread would replace its workers.
+    multiprocessing.process.BaseProcess.start = lambda self: threading.Event().wait()  # type: ignore
+    for worker in multiprocessing.active_children():
+        worker.kill()
+        worker.join()
+    for program in live_objects(subprocess.Popen):
+        with suppress(OSError, AttributeError, subprocess.TimeoutExpired):
+            program.stdin.close()  # type: ignore[union-attr]
+            program.wait(_GRACE)
+        with suppress(OSError, AttributeError):
+            program.kill()
+            program.wait()

@@ -19,8 +19,7 @@ from dotgrad.model.findings import Severity
 from dotgrad.model.graph import Graph
 from dotgrad.producer import ranks
 from dotgrad.producer.frames import is_own_file
-from dotgrad.producer.launch.script import Script
-from dotgrad.producer.launch.stopping import stop
+from dotgrad.producer.launch.script import Script, stop
 from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.session import Session, WatchOptions
 
