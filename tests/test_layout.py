@@ -11,9 +11,9 @@ import dotgrad
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.view.trunk import longest_path
+from dotgrad.writers import estimates, labels, pictures, plain_layout
 from dotgrad.writers import graphviz as engine
-from dotgrad.writers import labels, pictures, plain_layout
-from dotgrad.writers.dot import StyledEmitter
+from dotgrad.writers.dot import unplaced_dot
 from dotgrad.writers.style import CHOICES, Style
 from dotgrad.writers.theme import THEMES
 from tests.large_nets import irregular
@@ -171,8 +171,8 @@ def test_a_tangle_is_drawn_whole_in_the_plain_layout(caplog):
 
 
 def test_a_crowd_of_edges_needs_the_plain_layout_sooner_than_length_does():
-    assert plain_layout.needs_plain_layout(view_of(tangle(150)).panels)
-    assert not plain_layout.needs_plain_layout(view_of(irregular(500)).panels)
+    assert estimates.needs_plain_layout(view_of(tangle(150)).panels[0])
+    assert not estimates.needs_plain_layout(view_of(irregular(500)).panels[0])
 
 
 def test_the_sample_without_repeats_is_drawn():
@@ -189,7 +189,7 @@ def test_advice_names_only_what_can_help(monkeypatch):
         return re.findall(r"--depth|collapse|report", str(failure.value))
 
     assert advice(dotgrad.collapse(tangle(9))) == ["report"]
-    assert advice(dotgrad.collapse(residual_cnn([3]), open=["*"])) == ["--depth", "report"]
+    assert advice(dotgrad.collapse(residual_cnn([3]), depth=1, open=["*"])) == ["--depth", "report"]
     assert advice(residual_cnn([3])) == ["collapse", "report"]
 
 
@@ -198,7 +198,7 @@ def chains(*lengths):
     panels = []
     for number, length in enumerate(lengths):
         details = ["self_attn.q_proj · 4096×4096", "→ 1×2048×4096"]
-        boxes = [Box(f"n{number}_{at}", "op", "Linear", details) for at in range(length)]
+        boxes = [Box("op", "Linear", details) for _ in range(length)]
         arrows = [Arrow(*pair) for pair in [*pairwise(boxes), (boxes[0], boxes[-1])]]
         contents = [boxes[0], Frame("mlp", contents=boxes[1:-1]), boxes[-1]]
         panels.append(Panel(f"Body {number}" if number else "", "", contents, arrows))
@@ -214,7 +214,7 @@ def chains(*lengths):
 def test_panels_and_legend_fit_a_page(lengths, side, system, request, monkeypatch):
     if system:
         request.getfixturevalue("system_dot")
-    monkeypatch.setattr(pictures, "paged_view", lambda view, *_: view)
+    monkeypatch.setattr(pictures, "view_of", lambda view, *_: view)
     drawn = Drawn(pictures.write_svg(chains(*lengths), Style()))
     assert max(drawn.size) <= side
     assert_tidy(drawn)
@@ -226,14 +226,14 @@ def wide_chains():
     """Side by side these are too wide for a page, and the bodies are too tall to share a column."""
     view = chains(4, 18, 18)
     for panel in view.panels:
-        twins = [Box(f"{panel.path[0].id}_{at}", "op", "W" * 16) for at in range(2)]
+        twins = [Box("op", "W" * 16) for _ in range(2)]
         panel.contents[:0] = twins
         panel.arrows += [Arrow(twin, panel.path[1]) for twin in twins]
     return view
 
 
 def test_a_body_goes_under_the_spine_where_that_makes_a_page(monkeypatch):
-    monkeypatch.setattr(pictures, "paged_view", lambda view, *_: view)
+    monkeypatch.setattr(pictures, "view_of", lambda view, *_: view)
     assert max(Drawn(pictures.write_svg(wide_chains(), Style())).size) <= 1500
 
 
@@ -247,7 +247,25 @@ def test_a_tall_box_stretches_no_other_column():
     def heights(details):
         view = chains(4, 4)
         view.boxes()[1].details = details
-        boxes = Drawn(graphviz(StyledEmitter(view, Style()).dot(), "-Tsvg")).boxes
+        boxes = Drawn(graphviz(unplaced_dot(view, Style()), "-Tsvg")).boxes
         return round(boxes[7][3] - boxes[4][1])
 
     assert heights(["line"] * 9) == heights([])
+
+
+def test_one_child_serves_all_passes_of_a_picture(monkeypatch):
+    started, child = [], engine._Child
+    monkeypatch.setattr(engine, "_Child", lambda command: started.append(command) or child(command))
+    dotgrad.render(dotgrad.collapse(residual_cnn([3, 3])), "svg")
+    assert len(started) == 1
+
+
+def test_what_is_left_out_takes_one_line():
+    figure = dotgrad.collapse(dotgrad.read(CORPUS / "decoder.dot"), hide=["RoPE"])
+    *_, summary, note = [
+        text.text
+        for text in ElementTree.fromstring(dotgrad.render(figure, "svg")).find(f"{SVG}g/{SVG}g")[0]
+        if text.text
+    ]
+    assert "parameters" in summary
+    assert re.fullmatch(r"Not drawn: 8 RoPE \(hidden\); \d+ shape ops\.", note)

@@ -36,6 +36,6 @@ def test_a_new_measure_is_one_entry(monkeypatch):
     monkeypatch.setitem(CHOICES, "color_by", ("op", *MEASURES))
     figure = dotgrad.collapse(GRAPH)
     dot = dotgrad.render(figure, "dot", color_by="letters").decode()
-    assert "Colour is letters" in dot
+    assert "Letters, log scale" in dot
     assert re.search(r">\d+ long<", dot)
     assert b'<option value="letters">Letters<' in dotgrad.render(figure, "html")

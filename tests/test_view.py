@@ -67,7 +67,7 @@ def test_a_graph_with_too_few_repeats_is_drawn_coarser_with_a_notice(monkeypatch
     monkeypatch.setenv("DOTGRAD_MAX_DRAWN", "100")
     coarse = view(irregular(500))
     assert len(coarse.boxes()) < 100
-    assert "Too little repeats" in coarse.notes[0]
+    assert "Few blocks repeat" in coarse.notes[0]
 
 
 def test_parameters_outside_the_graph_are_drawn_apart():

@@ -1,8 +1,9 @@
 """Finds the distinct bodies that a report can show.
 
-A body is the inside of one block instance, or the top level, with its own names and shapes. The
-32 layers of a transformer are 32 bodies, since their names differ; 7,000 steps of one cell share
-one. A body refers to its ops by offset from its first op, so that equal instances can share it.
+A body is the top level, the inside of one block instance, or the ops of a layer. The 32 layers of a
+transformer are 32 bodies, since their names differ; 7,000 steps of one cell share one. So that
+equal instances can share a body, it refers to its ops by their offset from its first op. Names in
+a layer's body are relative to its module, so that every RMSNorm of a model can share one too.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from functools import partial
 from typing import Any
 
 from dotgrad.base.wording import counted
-from dotgrad.model.hierarchy import Block, Item, blocks_in, ops_in
-from dotgrad.page.layer_bodies import LayerBodies, LayerBody
+from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
+from dotgrad.model.names import relative
 from dotgrad.page.nodes import NodeTable, Numbering, display_text
-from dotgrad.view.drawing import Opens
-from dotgrad.view.fitting import fitting_plan
-from dotgrad.view.opening import sectioned
+from dotgrad.view.fitting import fitted
+from dotgrad.view.nesting import in_sections
+from dotgrad.view.opening import Opens
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Box, Panel
 from dotgrad.view.tidying import renamed
@@ -41,21 +42,23 @@ class Body:
         size: How many ops it holds, at any depth.
         module: Its place in the model, where that is known.
         inside: For each box of a block, the body of each of its instances.
-        layers: For each box of a layer that has several ops, those.
+        layers: For each box of a layer that has several ops, the body with those.
+        positions: In a layer's body, where each box's nodes are among those of the layer's box.
     """
 
     panel: Panel
     name: str
     about: str
-    start: int
-    size: int
+    start: int = 0
+    size: int = 0
     module: str | None = None
     inside: dict[Box, list[Body]] = field(default_factory=dict)
-    layers: dict[Box, LayerBody] = field(default_factory=dict)
+    layers: dict[Box, Body] = field(default_factory=dict)
+    positions: Sequence[list[int]] = ()
 
 
 class BodyTable:
-    """The bodies of one figure. The first is the top level.
+    """The bodies of one figure. The first is the top level, and those of layers come last.
 
     Given the share of a `screen` that a panel takes, a large one has its sub-modules closed.
     """
@@ -68,142 +71,166 @@ class BodyTable:
         if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.groups and figure.depth is None:
             figure = replace(figure, depth=0)
         self.maker = PanelMaker(figure)
+        by_op = replace(figure, level="op", groups=None, params="inline", before=None)
+        self._op_maker = PanelMaker(by_op) if figure.level == "layer" else None
         self._keys = self._node_keys()
         self._known: dict[Hashable, Body] = {}
+        self._layers: dict[Hashable, Body] = {}
         self.bodies: list[Body] = []
-        self._layers = LayerBodies(figure) if figure.level == "layer" else None
         spine = self._fitted(partial(self.maker.spine, self._with_sections(figure.items)))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
-        if apart := self.maker.apart():
-            self._add(Body(apart, apart.title, "parameters with no edges", 0, 0))
-        self.apart = self.bodies[-1] if apart else None
+        apart = self.maker.apart()
+        self.apart = (
+            self._add(Body(apart, apart.title, "parameters with no edges")) if apart else None
+        )
+        self.bodies += self._layers.values()
+        self.numbers = {body: number for number, body in enumerate(self.bodies)}
 
-    @property
-    def with_layers(self) -> list[Body | LayerBody]:
-        return [*self.bodies, *(self._layers.distinct.values() if self._layers else ())]
-
-    def data(self, body: Body | LayerBody, numbers: dict[Body | LayerBody, int]) -> dict[str, Any]:
-        data: dict[str, Any] = {"name": display_text(body.name)}
-        if isinstance(body, LayerBody):
-            pairs = zip(body.panel.boxes(), body.positions, strict=True)
-            boxes = [{"title": display_text(box.title), "nodes": nodes} for box, nodes in pairs]
-            return data | {"boxes": boxes}
-        return data | {
-            "module": body.module and display_text(body.module),
+    def data(self, body: Body) -> dict[str, Any]:
+        boxes = [
+            {"title": display_text(box.title)}
+            | ({"nodes": body.positions[at]} if body.positions else self._box_data(body, box))
+            for at, box in enumerate(body.panel.boxes())
+        ]
+        module = body.module and display_text(body.module)
+        return {
+            "name": display_text(body.name),
+            "module": module,
             "size": body.size,
-            "boxes": [self._box_data(body, box, numbers) for box in body.panel.boxes()],
+            "boxes": boxes,
         }
 
-    def _box_data(
-        self, body: Body, box: Box, numbers: dict[Body | LayerBody, int]
-    ) -> dict[str, Any]:
-        data: dict[str, Any] = {"title": display_text(box.title)}
-        if box in body.layers:
-            last = self.graph.nodes[self.table.layers.layer(box.nodes[0]).ops[-1]]
-            data["shape"] = last.shape and self.maker.steps.shape_text(last.shape)
-            data["layer"] = numbers[body.layers[box]]
+    def _box_data(self, body: Body, box: Box) -> dict[str, Any]:
+        nodes = self.table.numbers(box.nodes[:1] if box.block else box.nodes)
         if box.block is not None:
-            inside = body.inside[box]
-            return data | {
+            return {
                 "about": list(map(display_text, box.details)),
-                "offset": self.table.number[box.nodes[0]] - body.start if box.nodes else 0,
-                "size": sum(each.size for each in inside),
-                "bodies": [numbers[each] for each in inside],
+                "offset": nodes[0] - body.start if nodes else 0,
+                "size": sum(each.size for each in body.inside[box]),
+                "bodies": [self.numbers[each] for each in body.inside[box]],
             }
-        if not box.nodes:  # A port, or in a diff a box of the first graph.
+        # An offset for the instance's own ops; `~number` for other nodes, such as a shared weight.
+        own = range(body.start, body.start + body.size)
+        data: dict[str, Any] = {"nodes": [it - own.start if it in own else ~it for it in nodes]}
+        if box in body.layers:
+            shape = self.graph.nodes[self.table.layers.layer(box.nodes[0]).ops[-1]].shape
+            data["shape"] = shape and self.maker.visible.shape_text(shape)
+            data["layer"] = self.numbers[body.layers[box]]
+        if not nodes:  # A port, or in a diff a box of the first graph.
             is_fed = any(arrow.target is box for arrow in body.panel.arrows)
             data["port"] = box.role == "port" and ("out" if is_fed else "in")
             data["about"] = [*filter(None, [box.change]), *map(display_text, box.details)]
-        own = range(body.start, body.start + body.size)
-        nodes = self.table.numbers(box.nodes)
-        # An offset for the instance's own ops; `~number` for other nodes, such as a shared weight.
-        return data | {"nodes": [node - own.start if node in own else ~node for node in nodes]}
+        return data
 
     def _add(self, body: Body) -> Body:
         self.bodies.append(body)
         own, number = range(body.start, body.start + body.size), self.table.number
         for box in body.panel.boxes():
-            if box.role == "op" and self._layers:
-                # A move that is outside the instance is another one in each that shares the body.
+            if box.role == "op" and self._op_maker:
+                # A hidden op outside the instance is another one in each that shares the body.
                 ops = sorted(node for node in box.nodes if number[node] in own)
-                if layer := self._layers.of(box, ops):
-                    body.layers[box] = layer
+                if sum(map(self._op_maker.visible.has_box, ops)) > 1:
+                    body.layers[box] = self._layer_body(self._op_maker, box, ops)
             if box.block is not None:
                 last = ops_in(box.block.instances[-1].items)
                 fan_in = sum(len(self.graph.inputs[op]) for op in last)
                 indexes = range(len(box.block.instances))
-                body.inside[box] = [self._body(box.block, index, fan_in) for index in indexes]
+                body.inside[box] = [self._block_body(box.block, at, fan_in) for at in indexes]
         return body
 
-    def _body(self, block: Block, index: int, last_fan_in: int) -> Body:
-        instance = block.instances[index]
+    def _block_body(self, block: Block, index: int, last_fan_in: int) -> Body:
+        instance, visible = block.instances[index], self.maker.visible
         ops = ops_in(instance.items)
-        start = self.table.number[ops[0]] if ops else 0
-        inner = tuple((each.template, each.name, each.title) for each in blocks_in(instance.items))
-        names = (block.template, block.title, instance.name, inner)
-        key = (names, last_fan_in, self._wiring(ops, start))
+        wiring, outside = self._wiring(ops, ops)
+        key = (
+            (block.template, block.title, instance.name, last_fan_in, wiring),
+            tuple((each.template, each.name, each.title) for each in blocks_in(instance.items)),
+            tuple((self._keys[op], self.table.fact_of[op]) for op in ops),
+            # A tensor is drawn by its name, and any other source as a port.
+            tuple(
+                (self._keys[each], self.table.fact_of[each])
+                if visible.is_op(each) and not visible.is_inline(each)
+                else each
+                for each in outside
+            ),
+        )
         if key not in self._known:
             instances = list(block.instances)
             instances[index] = instance._replace(items=self._with_sections(instance.items))
-            alone = replace(block, instances=instances)
-            panel = self._fitted(partial(self.maker.body, alone, index))
+            panel = self._fitted(
+                partial(self.maker.body, replace(block, instances=instances), index)
+            )
             is_named = instance.name or self.table.layers.has_modules
             kind = None if is_named else block.letter and f"Block {block.letter}"
-            name, *facts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
+            texts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
+            name, *facts = (renamed(each, self.table.figure.controls.names) for each in texts)
+            start = self.table.number[ops[0]] if ops else 0
             module = None if block.kind == "section" else instance.name
-            name, about = (
-                renamed(each, self.table.figure.controls.names)
-                for each in (name, " · ".join(facts))
+            self._known[key] = self._add(
+                Body(panel, name, " · ".join(facts), start, len(ops), module)
             )
-            body = Body(panel, name, about, start, len(ops), module)
-            self._known[key] = self._add(body)
         return self._known[key]
+
+    def _layer_body(self, maker: PanelMaker, layer: Box, ops: list[int]) -> Body:
+        layers, nodes = self.table.layers, self.graph.nodes
+        module = layers.stated.get(layers.layer(layer.nodes[0]).ops[-1], "")
+        wiring, outside = self._wiring(ops, layer.nodes)
+        names = (
+            relative(it, module) for at in layer.nodes for it in (nodes[at].name, nodes[at].module)
+        )
+        ports = (maker.visible.label(each) for each in outside)
+        key = (
+            layer.title,
+            len(ops),
+            wiring,
+            *[self._keys[it] for it in layer.nodes],
+            *names,
+            *ports,
+        )
+        if key not in self._layers:
+            block = Block("module", module, [Instance(module, ops, (module,))], layer.title)
+            panel, position = maker.body(block), {node: at for at, node in enumerate(layer.nodes)}
+            positions = [
+                [position[it] for it in box.nodes if it in position] for box in panel.boxes()
+            ]
+            self._layers[key] = Body(
+                panel, layer.title, counted(len(ops), "op"), positions=positions
+            )
+        return self._layers[key]
 
     def _fitted(self, draw: Callable[[Opens | None], Panel]) -> Panel:
         panel, screen = draw(None), self._screen
         if screen is None or not any(panel.frames()) or screen(panel) <= _MOST_SCREENS:
             return panel
-
-        def share(panels: list[Panel]) -> float:
-            """No body needs room beside the panel, since a click opens it."""
-            return screen(panels[0]) if len(panels) == 1 else math.inf
-
-        return draw(fitting_plan(self.maker, draw, [], share).opens)
+        # No body needs room beside the panel, since a click opens it.
+        plan = fitted(self.maker, draw, [], lambda all: math.inf if all[1:] else screen(all[0]))
+        return plan[1][0] if plan else panel
 
     def _with_sections(self, items: Sequence[Item]) -> Sequence[Item]:
-        return sectioned(self.maker.steps, items, _MOST_ITEMS, _SECTION_ITEMS)
+        return in_sections(self.maker.visible, items, _MOST_ITEMS, _SECTION_ITEMS)
 
-    def _wiring(self, ops: list[int], start: int) -> Hashable:
-        """Equal for instances that would be drawn alike, wherever they are in the graph."""
-        number, keys, inputs = self.table.number, self._keys, self.graph.inputs
-        stop = start + len(ops)
-        outside: Numbering[int] = Numbering()
-        wiring = [
-            number[source] - start if start <= number[source] < stop else ~outside[source]
-            for op in ops
-            for source in inputs[op]
-        ]
-        boxes = self.maker.boxes
-        sources = [
-            ~keys[each] if boxes.is_op(each) and not boxes.steps.is_inline(each) else each
-            for each in outside
-        ]
-        return tuple(map(keys.__getitem__, ops)), tuple(wiring), tuple(sources)
+    def _wiring(self, ops: list[int], own: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        """The inputs of `ops` as positions among `own` nodes and the others; and those others."""
+        position = Numbering(zip(own, range(len(own)), strict=True))
+        wiring = tuple([position[source] for op in ops for source in self.graph.inputs[op]])
+        return wiring, list(position)[len(own) :]
 
     def _node_keys(self) -> list[int]:
-        """Equal for nodes that would be drawn alike."""
-        figure, graph, uses = self.table.figure, self.graph, self.maker.steps.uses
+        """Equal for nodes that would be drawn alike, but for their names."""
+        figure, graph, uses = self.table.figure, self.graph, self.maker.visible.uses
         marks: defaultdict[int, list[Hashable]] = defaultdict(list)
-        for by_node in (figure.changes, figure.remarks):
-            for node, mark in by_node.items():
-                marks[node].append(mark)
+        for node, mark in (*figure.changes.items(), *figure.remarks.items()):
+            marks[node].append(mark)
         for (node, at), detail in graph.details.items():
             marks[node].append((at, detail))
-        for index, finding in enumerate(figure.findings):
+        for finding in figure.findings:
             for node in finding.nodes:
-                marks[node].append((index, node == finding.nodes[0]))
-        keys: Numbering[Hashable] = Numbering()
+                marks[node].append((finding.rule, finding.severity))
+        keys, constants = Numbering[Hashable](), self.maker.visible.constants
         return [
-            keys[fact, len(graph.inputs[node]), uses[node], tuple(marks.get(node, ()))]
-            for node, fact in enumerate(self.table.fact_of)
+            keys[
+                (node.op, node.shape, node.attrs, node.status, node.aliases, at in constants),
+                (len(graph.inputs[at]), uses[at], *marks.get(at, ())),
+            ]
+            for at, node in enumerate(graph.nodes)
         ]

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from dotgrad.base.wording import byte_size, clipped, printable, shape_text
 from dotgrad.layers import layers_of
@@ -27,7 +28,7 @@ _NOT_SEARCHED = ("Elements", "Saves", "Gradient")
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Numbering(dict[Key, int], Generic[Key]):
+class Numbering(dict[Key, int]):
     """Gives each new key the next number."""
 
     def __missing__(self, key: Key) -> int:
@@ -154,6 +155,7 @@ class NodeTable:
         yield from node.attrs
 
 
+@lru_cache(maxsize=4096)
 def display_text(text: str) -> str:
     return printable(clipped(text, _LONGEST_FACT))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from heapq import nlargest
-from itertools import zip_longest
+from operator import add
 from typing import Any, NamedTuple, TypeVar
 
 from dotgrad.model.names import lineage
@@ -25,10 +25,10 @@ class ModuleRow:
 
     name: str
     kind: str | None
+    totals: list[float]
     ops: int = 0
     parameters: int = 0
     frozen: int = 0
-    totals: list[float] = field(default_factory=list)
     own_time: float = 0
 
 
@@ -43,12 +43,11 @@ class Tables:
     """A table that is too long keeps its largest rows; the counts are of all."""
 
     def __init__(self, table: NodeTable, scales: Sequence[Scale]) -> None:
-        parameters, modules = _parameters(table), _modules(table, scales)
+        parameters, self._all_modules = _parameters(table), _modules(table, scales)
         self.measures = [scale.measure for scale in scales]
-        self._all_modules = modules
-        self.parameter_count, self.module_count = len(parameters), len(modules)
+        self.parameter_count, self.module_count = len(parameters), len(self._all_modules)
         self.parameters = _largest(parameters, lambda row: row.node.elements)
-        self.modules = _largest(modules, lambda row: row.parameters + row.ops)
+        self.modules = _largest(self._all_modules, lambda row: row.parameters + row.ops)
         self.elements = sum(row.node.elements for row in parameters)
 
     def module_data(self) -> list[dict[str, Any]]:
@@ -76,8 +75,7 @@ class Tables:
 def _parameters(table: NodeTable) -> list[ParameterRow]:
     rows = []
     for index in table.order[len(table.ops) :]:
-        node = table.graph.nodes[index]
-        if node.is_parameter:
+        if (node := table.graph.nodes[index]).is_parameter:
             status = ", ".join(filter(None, [table.figure.changes.get(index), node.status]))
             gradient = node.grad.size if node.grad else None
             rows.append(ParameterRow(table.number[index], node, gradient, status))
@@ -85,23 +83,20 @@ def _parameters(table: NodeTable) -> list[ParameterRow]:
 
 
 def _modules(table: NodeTable, scales: Sequence[Scale]) -> list[ModuleRow]:
-    graph, members = table.graph, dict[str, list[int]]()
+    graph, members, rows = table.graph, dict[str, list[int]](), dict[str, ModuleRow]()
     for index in table.order:
         members.setdefault(graph.nodes[index].owner or "", []).append(index)
-    rows: dict[str, ModuleRow] = {}
     for module, indexes in members.items():
         nodes = [graph.nodes[index] for index in indexes]
         totals = [sum(scale.values.get(index, 0) for index in indexes) for scale in scales]
         ops, elements = sum(node.kind == "op" for node in nodes), graph.parameter_count(indexes)
         frozen = sum(node.elements for node in nodes if node.status == "frozen")
         for name in lineage(".".join(module.split(".")[:_DEEPEST_MODULE])):
-            row = rows.setdefault(name, ModuleRow(name, graph.classes.get(name)))
-            row.ops, row.parameters, row.frozen = (
-                row.ops + ops,
-                row.parameters + elements,
-                row.frozen + frozen,
-            )
-            row.totals = [*map(sum, zip_longest(row.totals, totals, fillvalue=0))]
+            row = rows.setdefault(name, ModuleRow(name, graph.classes.get(name), [0] * len(scales)))
+            row.ops += ops
+            row.parameters += elements
+            row.frozen += frozen
+            row.totals = [*map(add, row.totals, totals)]
         if module in rows:
             rows[module].own_time = sum(sum(node.time or ()) for node in nodes)
     return list(rows.values())

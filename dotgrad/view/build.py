@@ -9,20 +9,19 @@ from typing import Any
 from dotgrad.base import limits
 from dotgrad.base.progress import log
 from dotgrad.base.wording import counted, listed
-from dotgrad.model.flops import unknown_costs
 from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.hierarchy import Block, Figure, Item
 from dotgrad.model.node import Node
 from dotgrad.model.records import Record, graph_record, node_record, node_records, version_of
-from dotgrad.view import legend
 from dotgrad.view.boxes import BoxMaker
-from dotgrad.view.fitting import PageShare, Plan, fitting_plan
-from dotgrad.view.measures import not_recorded, scale_of
-from dotgrad.view.opening import sectioned
+from dotgrad.view.fitting import PageShare, box_count, fitted, fitted_diff
+from dotgrad.view.legend import omissions, with_legend
+from dotgrad.view.nesting import in_sections
 from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel, View
 from dotgrad.view.tidying import renamed
 from dotgrad.view.trunk import longest_path
+from dotgrad.view.visible import Visible
 
 _SECTIONS_ON_A_PAGE = 40
 
@@ -38,60 +37,40 @@ def view_of(result: Any, color_by: ColorBy = "op", page: PageShare | None = None
     return _folded(figure, (color_by == "op" and figure.measure) or color_by, page)
 
 
-def finished(graph: Graph, panels: list[Panel], color_by: ColorBy) -> View:
-    """A view of `panels`, with its legend."""
-    view = View(panels, graph.title, legend.summary(graph), directed=graph.directed)
-    if color_by != "op":
-        view.scale = scale_of(graph, color_by)
-        if view.scale is None:
-            raise not_recorded(color_by)
-    view.notes = legend.conventions(view)
-    if color_by == "flops" and (unknown := unknown_costs(graph)):
-        view.notes.insert(0, unknown)
-    view.caveats = [caveat[:1].upper() + caveat[1:] for caveat in graph.caveats]
-    return view
-
-
 def _whole(graph: Graph, color_by: ColorBy) -> View:
-    maker = BoxMaker(Figure(graph, [], params="nodes"), color_by)
-    boxes = list(_box_for_each_node(graph, maker))
-    panel = Panel()
+    boxes, panel = list(_box_for_each_node(graph, color_by)), Panel()
+    is_diagram = graph.facts.verbatim_labels
     frames: dict[str | None, Frame] = {None: panel}
-    for index, box in enumerate(boxes):
-        cluster = graph.nodes[index].module if maker.verbatim else None
+    for node, box in zip(graph.nodes, boxes, strict=True):
+        cluster = node.module if is_diagram else None
         if cluster not in frames:
             frames[cluster] = Frame(cluster or "")
             panel.contents.append(frames[cluster])
         frames[cluster].contents.append(box)
     for edge in graph.edges():
-        kind = "data" if edge.kind == "forward" else edge.kind
-        arrow = Arrow(boxes[edge.source], boxes[edge.target], kind, 1, edge.label, edge.inferred)
-        arrow.has_gradient = edge.kind != "forward"
-        arrow.record = _edge_record(*edge[2:])
-        panel.arrows.append(arrow)
-    if not maker.verbatim:
-        panel.path = longest_path(panel)
-    view = finished(graph, [panel], color_by)
+        ends, record = (boxes[edge.source], boxes[edge.target]), _edge_record(*edge[2:])
+        kind, has_gradient = "data" if edge.kind == "forward" else edge.kind, edge.kind != "forward"
+        panel.arrows.append(Arrow(*ends, kind, 1, edge.label, edge.inferred, has_gradient, record))
+    panel.path = [] if is_diagram else longest_path(panel)
+    view = with_legend(graph, [panel], color_by)
     view.record, view.version = graph_record(graph), version_of(graph)
     return view
 
 
-def _box_for_each_node(graph: Graph, maker: BoxMaker) -> Iterator[Box]:
-    """torchviz gives only the name of an op, so that most of its ops look like an earlier one."""
-    layers, has_context = maker.layers, graph.calls or graph.scopes or maker.layers.wiring.literals
-    is_plain = maker.color_by == "op" and not has_context
-    bare = {node for node in set(graph.nodes) if is_plain and node == Node("op", node.op)}
+def _box_for_each_node(graph: Graph, color_by: ColorBy) -> Iterator[Box]:
+    """torchviz gives only the name of an op, so most of its boxes are copies of an earlier one."""
+    maker = BoxMaker(Visible(Figure(graph, [], params="nodes")), color_by)
+    layers = maker.visible.layers
+    is_plain = color_by == "op" and not (graph.calls or graph.scopes or layers.wiring.literals)
+    bare = {node for node in set(graph.nodes) if node == Node("op", node.op)} if is_plain else ()
     records = None if is_plain else node_records(graph)
     first: dict[Hashable, Box] = {}
     for index, node in enumerate(graph.nodes):
         look = (node, layers.label(index), index in layers.weights.of) if node in bare else index
-        if like := first.get(look):
-            box = Box(str(index), "op", like.title, like.details, like.tooltip, [index], like=like)
-            box.category, box.record = like.category, like.record
-            yield box
+        if it := first.get(look):
+            yield Box("op", it.title, it.details, it.tooltip, [index], it.category, it.record, it)
             continue
-        make = maker.op if maker.is_op(index) else maker.tensor
-        box = first[look] = make(str(index), index, None)
+        box = first[look] = maker.node(index, None)
         box.record = records[index] if records else node_record(graph, index)
         del box.record["id"]
         yield box
@@ -105,64 +84,78 @@ def _edge_record(*details: Any) -> Record:
 
 
 def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
-    maker = PanelMaker(figure, color_by, is_tidied=page is not None)
-    most = limits.DRAWN_NODES.value
-    notes = []
-    items = sectioned(maker.steps, figure.items, most, _SECTIONS_ON_A_PAGE)
-    if items is not figure.items:
-        notes.append("Too little repeats to draw every op, so stretches of ops are single boxes.")
-    apart = list(filter(None, [maker.apart()]))
-    plan = Plan()
-    if (
-        page
-        and figure.level == "layer"
-        and figure.depth is None
-        and figure.groups is None
-        and not maker.is_diff
-    ):
-        plan = fitting_plan(maker, partial(maker.spine, items, with_globs=False), apart, page)
-    panels, undrawn = _panels(maker, items, plan, most)
-    closed = legend.closed(maker, panels) if plan.bodies is not None else []
-    if maker.globs.unmatched:
-        log.warning(f"no block is named like {listed(sorted(maker.globs.unmatched))}")
-    if undrawn:
-        notes.append(f"Too many to draw: the bodies of {counted(undrawn, 'block')}.")
+    maker, names = PanelMaker(figure, color_by, is_picture=page is not None), figure.controls.names
+    items = in_sections(maker.visible, figure.items, limits.DRAWN_NODES.value, _SECTIONS_ON_A_PAGE)
+    notes = ["Few blocks repeat, so a box stands for many ops."] * (items is not figure.items)
+    apart, closed = [*filter(None, [maker.apart()])], []
+    if panels := page and _panels_that_fit(maker, items, apart, page):
+        closed = _closed_titles(maker, panels)
+    else:
+        panels, undrawn = _all_panels(maker, items)
+        notes += [f"Too large to draw: the inside of {counted(undrawn, 'block')}."] * bool(undrawn)
+    if maker.opening.unmatched:
+        log.warning(f"no block is named like {listed(sorted(maker.opening.unmatched))}")
     for note in notes:
         log.warning(f"{note} `dotgrad report` opens them all.")
-    view = finished(figure.graph, panels + apart, color_by)
+    view = with_legend(figure.graph, panels + apart, color_by)
     view.summary, *view.caption = figure.caption or [view.summary]
-    view.notes = [*notes, *closed, *legend.omissions(maker.steps), *view.notes]
-    view.has_legend, view.is_fitted = figure.controls.legend, plan.bodies is not None
-    view.title = view.title and renamed(view.title, figure.controls.names)
-    view.notes = [renamed(note, figure.controls.names) for note in view.notes]
+    view.notes = [
+        renamed(it, names) for it in notes + omissions(maker.visible, closed) + view.notes
+    ]
+    view.title, view.has_legend = view.title and renamed(view.title, names), figure.controls.legend
     return view
 
 
-def _panels(
-    maker: PanelMaker, items: Sequence[Item], plan: Plan, room: int
-) -> tuple[list[Panel], int]:
+def _panels_that_fit(
+    maker: PanelMaker, items: Sequence[Item], apart: list[Panel], page: PageShare
+) -> list[Panel] | None:
+    """The spine and then the bodies, level by level. None for a figure that is not fitted."""
+    figure = maker.figure
+    if figure.level != "layer" or figure.depth is not None or figure.groups is not None:
+        return None
+    if maker.visible.is_diff:
+        spine, *chosen = fitted_diff(maker, maker.spine(items), apart)
+    elif plan := fitted(maker, partial(maker.spine, items, with_globs=False), apart, page):
+        opens, (spine, *chosen) = plan
+        spine = maker.spine(items, opens) if figure.open else spine
+    else:
+        return None
+    panels, bodies = [spine], {panel.body: panel for panel in chosen}
+    for panel in panels:
+        panels += filter(
+            None, (bodies.pop(box.block.body, None) for box in panel.boxes() if box.block)
+        )
+    return panels
+
+
+def _closed_titles(maker: PanelMaker, panels: list[Panel]) -> list[str]:
+    """The classes that a full page leaves closed; in a diff, those that changed."""
+    drawn = {panel.title for panel in panels}
+    titles = (
+        maker.bodies.title(block)
+        for panel in panels
+        for box in panel.boxes()
+        if (block := box.block) and block.kind not in ("routing", "function")
+        if maker.bodies.has_panel(block) and (box.change == "changed" or not maker.visible.is_diff)
+    )
+    return [title for title in dict.fromkeys(titles) if title not in drawn]
+
+
+def _all_panels(maker: PanelMaker, items: Sequence[Item]) -> tuple[list[Panel], int]:
     """The spine and each body once, level by level while there is room; and how many had none."""
-    figure, opens = maker.figure, plan.opens
-    allowed = None if plan.bodies is None else {block.body for block in plan.bodies}
-    level, depth = [maker.spine(items, opens)], 0
-    panels = {level[0].body: level[0]}
-    room -= len(list(level[0].boxes()))
-    while level:
+    most_depth, is_diff = maker.figure.depth, maker.visible.is_diff
+    level, depth = [maker.spine(items)], 0
+    panels, room = {level[0].body: level[0]}, limits.DRAWN_NODES.value - box_count(level)
+    while level and (is_diff or depth != most_depth):
         wanted: dict[Hashable, Block] = {}
         for box in [box for panel in level for box in panel.boxes()]:
-            block = box.block
-            if block is None or block.body in panels:
-                continue
-            in_depth = figure.depth is None or depth < figure.depth
-            is_wanted = box.change == "changed" if maker.is_diff else in_depth
-            is_planned = block.template is not None if allowed is None else block.body in allowed
-            if is_wanted and is_planned:
-                drawn = block if maker.is_diff else maker.bodies.drawn(block)
-                wanted.setdefault(block.body, drawn)
-        room -= sum(len(maker.steps.split(each.instances[0].items)) for each in wanted.values())
+            block, is_wanted = box.block, box.change == "changed" or not is_diff
+            if block and is_wanted and block.template is not None and block.body not in panels:
+                wanted.setdefault(block.body, block if is_diff else maker.bodies.drawn(block))
+        room -= sum(len(maker.visible.split(each.instances[0].items)) for each in wanted.values())
         if wanted and room < 0:
             return list(panels.values()), len(wanted)
-        level = [maker.body(block, 0, opens) for block in wanted.values() if maker.has_body(block)]
+        level = [maker.body(block) for block in wanted.values() if maker.bodies.has_panel(block)]
         panels |= {panel.body: panel for panel in level}
         depth += 1
     return list(panels.values()), 0

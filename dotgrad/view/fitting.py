@@ -6,18 +6,18 @@ where a module only occurs there, and otherwise as a panel, each class before a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 
-from dotgrad.model.hierarchy import Block
+from dotgrad.model.hierarchy import Block, blocks_in
 from dotgrad.view.bodies import class_of
-from dotgrad.view.drawing import Opens
+from dotgrad.view.opening import Opens
 from dotgrad.view.panels import PanelMaker
-from dotgrad.view.parts import Panel
+from dotgrad.view.parts import Box, Panel
+from dotgrad.view.visible import Visible
 
 # Without modules there is less that can be closed, so such a picture gets more room.
-MOST_BOXES, MOST_BOXES_WITHOUT_MODULES = 50, 80
-_PAGES_WITHOUT_MODULES = 1.25
+_MOST_BOXES, _MOST_BOXES_WITHOUT_MODULES, _PAGES_WITHOUT_MODULES = 50, 80, 1.25
 # A spine with more boxes would leave no room for the blocks beside it.
 _LONGEST_SPINE = 26
 # A module without weights is mostly bookkeeping if it takes more boxes than this.
@@ -30,28 +30,19 @@ _MAIN_SHARE = 0.25
 PageShare = Callable[[list[Panel]], float]
 
 
-class Plan(NamedTuple):
-    """
-    Attributes:
-        opens: Whether a module is drawn in place. None leaves that to `opens_in_place`.
-        bodies: The blocks that get a panel. None for all.
-    """
-
-    opens: Opens | None = None
-    bodies: list[Block] | None = None
-
-
-def box_count(panels: list[Panel]) -> int:
+def box_count(panels: Iterable[Panel]) -> int:
     return sum(1 for panel in panels for _ in panel.boxes())
 
 
-def fitting_plan(
+def fitted(
     maker: PanelMaker, first: Callable[[Opens], Panel], others: list[Panel], page: PageShare
-) -> Plan:
-    """`first` draws the panel to start from, such as the spine. `others` are drawn in any case."""
-    has_modules = maker.steps.layers.has_modules
-    most_boxes = MOST_BOXES if has_modules else MOST_BOXES_WITHOUT_MODULES
-    opened: set[Block] = set()
+) -> tuple[Opens, list[Panel]] | None:
+    """Which modules to draw in place, and the panels that fit. None if not even the first can.
+
+    `first` draws the panel to start from, such as the spine. `others` are drawn in any case.
+    """
+    has_modules, opened = maker.visible.layers.has_modules, set[Block]()
+    most_boxes = _MOST_BOXES if has_modules else _MOST_BOXES_WITHOUT_MODULES
 
     def draw(body: Block | None) -> Panel:
         return maker.body(body, 0, opened.__contains__) if body else first(opened.__contains__)
@@ -60,86 +51,113 @@ def fitting_plan(
         every = [*trial.values(), *others]
         return box_count(every) <= most_boxes and page(every) <= most_share
 
+    def is_in_place(owner: Block | None, block: Block) -> bool:
+        return block not in tried and maker.opening.reads_better_open(block, owner is None)
+
     panels: dict[Block | None, Panel] = {None: draw(None)}
-    if box_count([panels[None]]) > MOST_BOXES_WITHOUT_MODULES:
-        return Plan()
+    if box_count(panels.values()) > _MOST_BOXES_WITHOUT_MODULES:
+        return None
     # A spine that is too long however much is closed leaves room beside it.
     most_share = max(1 if has_modules else _PAGES_WITHOUT_MODULES, page([panels[None], *others]))
-    tried: set[Hashable] = set()
-    while found := _most_telling(maker, panels, tried):
-        owner, block = found
-        if maker.opens_in_place(block, owner is None) and block not in tried:
+    shares, tried = _shares(maker.visible), set[Hashable]()
+    while ranks := {
+        (owner, block): (in_place, *_rank(maker, shares, box, block, owner, panels))
+        for owner, panel in panels.items()
+        for box in panel.boxes()
+        if (block := box.block) and not block.is_closed
+        if (in_place := is_in_place(owner, block)) or block.body not in tried
+    }:
+        owner, block = max(ranks, key=ranks.__getitem__)
+        if is_in_place(owner, block):
             tried.add(block)
             opened.add(block)
-            trial = panels | {owner: draw(owner)}
-            if fits(trial) and (not has_modules or box_count([trial[owner]]) <= _LONGEST_SPINE):
-                panels = trial
+            panel = draw(owner)
+            is_short = not has_modules or box_count([panel]) <= _LONGEST_SPINE
+            if is_short and fits(panels | {owner: panel}):
+                panels[owner] = panel
             else:
                 opened.remove(block)
             continue
         tried.add(block.body)
-        if maker.has_body(block):
-            drawn = maker.bodies.drawn(block)
-            panel = draw(drawn)
-            if _is_worthwhile(maker, drawn, panel, panels) and fits(panels | {drawn: panel}):
+        if maker.bodies.has_panel(block):
+            panel = draw(drawn := maker.bodies.drawn(block))
+            is_wanted = not has_modules or _is_worthwhile(maker.visible, drawn, panel, panels)
+            if is_wanted and fits(panels | {drawn: panel}):
                 panels[drawn] = panel
-    return Plan(opened.__contains__, [block for block in panels if block])
+    return opened.__contains__, [*panels.values()]
 
 
-def _most_telling(
-    maker: PanelMaker, panels: dict[Block | None, Panel], tried: set[Hashable]
-) -> tuple[Block | None, Block] | None:
-    """The next block to open, and the body that has its box."""
-    steps, shown = maker.steps, {each for block in panels if block for each in _classes(block)}
-    ranks: dict[tuple[Block | None, Block], tuple[float, ...]] = {}
-    for owner, panel in panels.items():
-        for box in panel.boxes():
-            if not (block := box.block) or block.is_closed:
-                continue
-            is_in_place = block not in tried and maker.opens_in_place(block, owner is None)
-            if is_in_place or block.body not in tried:
-                # A class tells more the more of the model it is, and the fewer boxes that takes.
-                own = maker.shares.get(block.body) or len(box.nodes) / len(steps.graph.nodes)
-                cost = sum(map(steps.has_box, block.instances[0].items)) + _PORTS
-                share = maker.shares.get(class_of(block), own) / cost**2
-                is_main = box.repeats > 1 or (maker.uses[block.title] == 1 and own > _MAIN_SHARE)
-                ranks[owner, block] = (
-                    is_in_place,
-                    not (class_of(block) and shown.issuperset(_classes(block))),
-                    block.kind != "function",
-                    not steps.learned.isdisjoint(box.nodes) or (owner is None and is_main),
-                    not steps.layers.weights.carried.keys().isdisjoint(box.nodes),
-                    share if steps.layers.has_modules else own,
-                    own,
-                )
-    return max(ranks, key=ranks.__getitem__, default=None)
+def fitted_diff(maker: PanelMaker, spine: Panel, others: list[Panel]) -> list[Panel]:
+    """The panels of changed blocks that fit. Those down to the first change are always drawn."""
+    most = _MOST_BOXES if maker.visible.layers.has_modules else _MOST_BOXES_WITHOUT_MODULES
+    panels, waiting, shows_change = {spine.body: spine}, [*spine.boxes()][::-1], False
+    while waiting:
+        block = (box := waiting.pop()).block
+        is_new = block and block.template is not None and block.body not in panels
+        if block and is_new and box.change == "changed" and maker.bodies.has_panel(block):
+            panel = maker.body(block)
+            if not shows_change or box_count([*panels.values(), *others, panel]) <= most:
+                panels[panel.body] = panel
+                waiting += [*panel.boxes()][::-1]
+                shows_change |= bool(panel.second_path)
+    return [*panels.values()]
+
+
+def _shares(visible: Visible) -> dict[Hashable, float]:
+    """How much of the model each template and each class is: of its ops plus of its weights."""
+    nodes, weights = visible.graph.nodes, visible.layers.weights.of
+    sizes = {op: sum(nodes[leaf].elements for leaf in own) for op, own in weights.items()}
+    total, shares = sum(sizes.values()) or 1, defaultdict[Hashable, float](float)
+    for block in blocks_in(visible.figure.items):
+        ops = block.ops()
+        share = len(ops) / len(nodes) + sum(sizes[op] for op in sizes.keys() & ops) / total
+        for key in {block.template, class_of(block)} - {None}:
+            shares[key] += share
+    return shares
+
+
+def _rank(
+    maker: PanelMaker,
+    shares: dict[Hashable, float],
+    box: Box,
+    block: Block,
+    owner: Block | None,
+    drawn: Iterable[Block | None],
+) -> tuple[float, ...]:
+    """The block with the greatest is opened next. `owner` is the body that has its box."""
+    visible, shown = maker.visible, {each for body in drawn if body for each in _classes(body)}
+    # A class tells more the more of the model it is, and the fewer boxes that takes.
+    own = shares.get(block.body) or len(box.nodes) / len(visible.graph.nodes)
+    cost = sum(map(visible.has_box, block.instances[0].items)) + _PORTS
+    is_main = box.repeats > 1 or (maker.opening.uses[block.title] == 1 and own > _MAIN_SHARE)
+    return (
+        not (class_of(block) and shown.issuperset(_classes(block))),
+        block.kind != "function",
+        not visible.learned.isdisjoint(box.nodes) or (owner is None and is_main),
+        not visible.layers.weights.carried.keys().isdisjoint(box.nodes),
+        shares.get(class_of(block), own) / cost**2 if visible.layers.has_modules else own,
+        own,
+    )
 
 
 def _classes(block: Block) -> set[Hashable]:
     """Its class, and those in it. One class may serve an encoder and, with one more, a decoder."""
-    inner = (item for item in block.instances[0].items if isinstance(item, Block))
-    return {
-        block.title,
-        *[(block.title, class_of(each)) for each in inner if each.name and class_of(each)],
-    }
+    inner = (item for item in block.instances[0].items if isinstance(item, Block) and item.name)
+    return {block.title, *[(block.title, class_of(each)) for each in inner if class_of(each)]}
 
 
 def _is_worthwhile(
-    maker: PanelMaker, block: Block, panel: Panel, panels: dict[Block | None, Panel]
+    visible: Visible, block: Block, panel: Panel, panels: dict[Block | None, Panel]
 ) -> bool:
-    """Not so for a helper that is mere arithmetic, or for a variant that reads like its class."""
-    if not maker.steps.layers.has_modules:
-        return True
-    layers = maker.steps.layers
+    """Not so for a helper that is mere arithmetic, or for a variant that looks like its class."""
+    layers = visible.layers
     weighted = layers.weights.of.keys() & block.ops()
-    if block.kind == "routing":
+    if block.kind == "routing" or (not weighted and box_count([panel]) > _LARGEST_PLAIN_MODULE):
         return False
     if block.kind == "function":
         helpers = sum(box.block is not None for box in panel.boxes())
         if helpers < 2 and "linear" not in (layers.category(layers.layer(op)) for op in weighted):
             return False
-    if not weighted and box_count([panel]) > _LARGEST_PLAIN_MODULE:
-        return False
 
     def outline(each: Panel) -> list[str | None]:
         boxes = (box for box in each.boxes() if box.role != "port")

@@ -17,6 +17,14 @@ SHADES = 12
 _NEGLIGIBLE = 0.005
 
 
+class Shading(NamedTuple):
+    """The fills for a box's least and greatest value, and those values as text."""
+
+    low: str
+    high: str
+    text: str
+
+
 class Scale(NamedTuple):
     """A log scale of a few shades. It depends on the graph alone, so a value has the same colour
     in every picture and report of that graph, whatever is open."""
@@ -39,6 +47,11 @@ class Scale(NamedTuple):
         span = math.log(self.high) - math.log(self.low)
         share = (math.log(value) - math.log(self.low)) / span if span else 0.5
         return f"shade{round(min(max(share, 0), 1) * (SHADES - 1))}"
+
+    def shading(self, ends: Range | None) -> Shading | None:
+        return ends and Shading(
+            self.shade(ends.low), self.shade(ends.high), self.measure.text(ends)
+        )
 
     @property
     def ends(self) -> list[str]:

@@ -1,72 +1,102 @@
-"""Decides which instances are drawn in place, and cuts runs around them."""
+"""Decides which blocks are drawn open, in the place of their box."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from itertools import groupby
+from functools import cached_property
 
-from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, name_of, ops_in
-from dotgrad.model.names import lineage
-from dotgrad.view.steps import Steps
+from dotgrad.model.hierarchy import Block, Item, blocks_in, ops_in
+from dotgrad.model.names import CONTAINERS, lineage
+from dotgrad.view.bodies import class_of
+from dotgrad.view.visible import Visible
+
+_NEARLY_ALL = 0.85
+
+# Whether a module is drawn open.
+Opens = Callable[[Block], bool]
 
 
-class Globs:
-    """`--open` patterns. They match an instance's name, a module around it or inside it, or its
-    template's letter and its index in the run, as in `B.2`."""
+class Opening:
+    """`unmatched` has the `--open` patterns that have matched nothing so far."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self.patterns = patterns
-        self.unmatched = set(patterns)
+    def __init__(self, visible: Visible) -> None:
+        self.visible, self.figure = visible, visible.figure
+        self.unmatched = set(self.figure.open)
 
-    def opens(self, block: Block, index: int) -> bool:
-        if not self.patterns:
-            return False
-        inner = blocks_in(block.instances[index].items)
-        candidates = [(each, at) for each in inner for at in range(len(each.instances))]
-        return sum(self._matches(*candidate) for candidate in [(block, index), *candidates]) > 0
+    def reads_better_open(self, block: Block, on_spine: bool = False) -> bool:
+        """Whether a module is better drawn in place than as a box with a panel of its own.
 
-    def _matches(self, block: Block, index: int) -> bool:
-        name = block.instances[index].name or ""
-        names = [*lineage(name), block.name or "", block.letter or "", f"{block.letter}.{index}"]
-        matching = {
-            pattern
-            for pattern in self.patterns
-            if pattern.startswith(f"{name}.") or any(fnmatchcase(each, pattern) for each in names)
-        }
+        That is so for a list of blocks, for a Sequential that occurs once, and on the spine for a
+        main part of the model, such as an encoder.
+        """
+        if block.kind != "module" or block.is_closed or block.template is None:
+            return block.kind == "module" and not block.is_closed
+        if class_of(block) is None:
+            drawn = filter(self.visible.has_box, block.instances[0].items)
+            is_list = all(isinstance(item, Block) for item in drawn)
+            return is_list or not on_spine or self.uses[block.template] == 1
+        return on_spine and block in self._main_parts
+
+    def is_frameless(self, block: Block) -> bool:
+        """A list needs no frame, nor does a wrapper around all of a model but its head."""
+        if block.kind != "module" or self.visible.is_diff:
+            return block.kind == "module"
+        return block.template is not None and (block.title in CONTAINERS or block in self._wrappers)
+
+    def is_asked_for(self, block: Block, index: int) -> bool:
+        """Whether `--open` names an instance or one inside it."""
+        inner = blocks_in(block.instances[index].items) if self.figure.open else ()
+        candidates = [
+            (block, index),
+            *[(it, at) for it in inner for at in range(len(it.instances))],
+        ]
+        matching = {glob for glob in self.figure.open for it in candidates if _matches(glob, *it)}
         self.unmatched -= matching
         return bool(matching)
 
+    @cached_property
+    def uses(self) -> Counter[int | str | None]:
+        """How often each template and each class occurs."""
+        blocks = [each for each in blocks_in(self.figure.items) for _ in each.instances]
+        return Counter(key for each in blocks for key in (each.template, each.title))
 
-def split(block: Block, opens: Callable[[int], bool]) -> Iterator[Block | tuple[int, Instance]]:
-    """The block's open instances, by index, and shorter blocks for the closed ones between."""
-    for is_open, indexes in groupby(range(len(block.instances)), opens):
-        chosen = [(index, block.instances[index]) for index in indexes]
-        if is_open:
-            yield from chosen
-        elif len(chosen) == len(block.instances):
-            yield block
-        else:
-            instances = [instance for _, instance in chosen]
-            yield replace(block, name=name_of(instances), instances=instances)
+    @cached_property
+    def _wrappers(self) -> list[Block]:
+        """The modules that hold nearly all of the model, outermost first."""
+        found, level = [], self.figure.items
+        least = _NEARLY_ALL * len(ops_in(level))
+        while inner := [
+            it for it in _blocks(level) if it.kind == "module" and len(it.ops()) >= least
+        ]:
+            found += inner
+            level = inner[0].instances[0].items
+        return found
+
+    @cached_property
+    def _main_parts(self) -> set[Block]:
+        """The wrappers, and first-level modules that occur at most twice and stack some blocks."""
+        levels = [self.figure.items, *[block.instances[0].items for block in self._wrappers]]
+        weights = self.visible.layers.weights.of.keys()
+        return {*self._wrappers} | {
+            block
+            for level in levels
+            for block in _blocks(level)
+            if self.uses[block.title] <= 2 and not (block.name or "").rpartition(".")[2].isdigit()
+            if any(
+                inner.kind == "run" and inner.name and not weights.isdisjoint(inner.ops())
+                for inner in blocks_in([block])
+            )
+        }
 
 
-def sectioned(steps: Steps, items: Sequence[Item], longest: int, most: int) -> Sequence[Item]:
-    """A level of over `longest` steps, in nested sections of which none holds more than `most`."""
-    pieces = steps.split(items) if len(items) > longest else []
-    if len(pieces) <= max(longest, most):
-        return items
-    while len(pieces) > most:
-        count = -(-len(pieces) // most)
-        size = -(-len(pieces) // count)
-        sections: list[list[Item]] = []
-        first = 1
-        for start in range(0, len(pieces), size):
-            inside = [item for piece in pieces[start : start + size] for item in piece]
-            last = first + len(ops_in(inside)) - 1
-            name = f"ops {first:,}–{last:,}"
-            sections.append([Block("section", name, [Instance(name, inside)])])
-            first = last + 1
-        pieces = sections
-    return [section for (section,) in pieces]
+def _blocks(items: Sequence[Item]) -> list[Block]:
+    return [item for item in items if isinstance(item, Block)]
+
+
+def _matches(glob: str, block: Block, index: int) -> bool:
+    """By an instance's name, a module around it or inside it, or its letter and index (`B.2`)."""
+    name = block.instances[index].name or ""
+    names = [*lineage(name), block.name or "", block.letter or "", f"{block.letter}.{index}"]
+    return glob.startswith(f"{name}.") or any(fnmatchcase(each, glob) for each in names)

@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from difflib import SequenceMatcher
 
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, blocks_in, ops_in
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
@@ -119,6 +118,8 @@ def _mark_arrows(
 
 def _rows(old: Panel, new: Panel, twins: Mapping[Box, Box]) -> dict[Box, int]:
     """Twins share a row, as far as both sides have them in the same order."""
+    from difflib import SequenceMatcher  # Only a diff needs it.
+
     ours, theirs = list(old.boxes()), list(new.boxes())
     matcher = SequenceMatcher(None, ours, [twins.get(box, box) for box in theirs], autojunk=False)
     groups: list[tuple[Box, ...]] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from dotgrad.model.findings import Severity
 from dotgrad.model.hierarchy import Block, Change
@@ -17,11 +17,11 @@ Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"
 ColorBy = Literal["op", MeasureName]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Box:
     """
     Attributes:
-        role: A `port` is where a body meets the outside; `idle` lists parameters with no edges.
+        role: A `port` is an input or output of a body; `idle` lists parameters with no edges.
         nodes: All that the box stands for: the op that makes its result, then the rest.
         inferred: Only the wiring implies the layer's type, or in a grouping its module.
         record: In a view of a whole graph, the facts that make the node read back.
@@ -30,31 +30,30 @@ class Box:
         like: An earlier box that looks the same and has the same record.
     """
 
-    id: str
     role: Role
     title: str
     details: list[str] = field(default_factory=list)
     tooltip: str = ""
     nodes: Sequence[int] = ()
     category: Category | None = None
+    record: Record | None = None
+    like: Box | None = None
     block: Block | None = None
     change: Change | None = None
     severity: Severity | None = None
     measure: Range | None = None
     inferred: bool = False
-    record: Record | None = None
     frozen: bool = False
     is_constant: bool = False
     repeats: int = 1
-    like: Box | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Arrow:
     """`count` edges between two boxes.
 
     Attributes:
-        trunk: It lies on the panel's longest path.
+        trunk: It lies on the panel's main path.
         span: How many rows it goes down, or up if negative. None leaves that to the layout.
     """
 
@@ -64,33 +63,36 @@ class Arrow:
     count: int = 1
     label: str | None = None
     inferred: bool = False
+    has_gradient: bool = True
+    record: Record | None = None
     change: Change | None = None
     trunk: bool = False
-    record: Record | None = None
-    has_gradient: bool = True
     span: int | None = None
 
     @property
     def text(self) -> str:
         return " ".join(filter(None, [self.label, f"×{self.count:,}" if self.count > 1 else None]))
 
+    @property
+    def downward(self) -> tuple[Box, Box]:
+        """Its ends, the upper one first."""
+        return (self.target, self.source) if (self.span or 0) < 0 else (self.source, self.target)
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class Frame:
-    """Boxes and inner frames, in forward order: a block that is drawn open."""
+    """A block that is drawn open: its boxes and inner frames, in forward order."""
 
     title: str = ""
     subtitle: str = ""
     contents: list[Box | Frame] = field(default_factory=list)
 
     def boxes(self) -> Iterator[Box]:
-        stack: list[Box | Frame] = [self]
-        while stack:
-            part = stack.pop()
+        for part in self.contents:
             if isinstance(part, Box):
                 yield part
             else:
-                stack += reversed(part.contents)
+                yield from part.boxes()
 
     def frames(self) -> Iterator[Frame]:
         """The frames inside this one, each before those inside it."""
@@ -100,12 +102,12 @@ class Frame:
                 yield from part.frames()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Panel(Frame):
-    """A drawing of its own: the spine, or one body. No arrow leaves it.
+    """A drawing that no arrow leaves: the spine (the top level) or a body (the inside of a block).
 
     Attributes:
-        path: The boxes along its longest path.
+        path: The boxes along its main path.
         second_path: Those of a second straight line, such as the way up in a U.
         ties: Arrows that are not drawn, and only keep two rows apart.
         body: The `Block.body` that it shows, if any.
@@ -117,16 +119,20 @@ class Panel(Frame):
     ties: list[Arrow] = field(default_factory=list)
     body: Hashable = None
 
+    def outlined(self) -> list[Frame]:
+        """The frames that get an outline: the panel itself if it has a title, and those inside."""
+        return [self, *self.frames()] if self.title else [*self.frames()]
 
-@dataclass
+
+@dataclass(eq=False, repr=False)
 class View:
     """
     Attributes:
         panels: The spine comes first.
-        notes: For the legend: what is left out, and what its marks mean.
+        notes: What is left out.
+        marks: What the marks in use mean, such as a dashed line.
         caption: Lines under the summary, such as the changes of a diff.
         caveats: What the graph itself guesses or lacks.
-        is_fitted: It was planned to fit a page, and could show less.
         scale: Where a measure colours the boxes, its scale.
         record: In a view of a whole graph, its graph-level facts; None in a mere picture.
         version: The version of the stored format that those need.
@@ -136,27 +142,32 @@ class View:
     title: str | None = None
     summary: str = ""
     notes: list[str] = field(default_factory=list)
+    marks: Sequence[str] = ()
     caption: list[str] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)
+    caveats: Sequence[str] = ()
     has_legend: bool = True
-    is_fitted: bool = False
     scale: Scale | None = None
     directed: bool = True
     record: Record | None = None
     version: int = 1
 
-    @property
-    def remarks(self) -> list[str]:
+    def remarks(self, with_marks: bool = True) -> list[str]:
         """All of the legend but its summary, for an output that has room for it."""
-        return [*self.caption, *self.notes, *self.caveats] if self.has_legend else []
+        key = [f"Key: {'; '.join(self.marks)}."] if self.marks and with_marks else []
+        return [*self.caption, *self.notes, *key, *self.caveats] if self.has_legend else []
 
     def boxes(self) -> list[Box]:
         return [box for panel in self.panels for box in panel.boxes()]
+
+    def arrows(self) -> list[Arrow]:
+        return [arrow for panel in self.panels for arrow in panel.arrows]
 
     def changes(self) -> set[Change]:
         """The kinds of change in view. If there is any, colour means change."""
         found = {box.change for box in self.boxes()} | {arrow.change for arrow in self.arrows()}
         return {change for change in found if change is not None}
 
-    def arrows(self) -> list[Arrow]:
-        return [arrow for panel in self.panels for arrow in panel.arrows]
+    def families(self) -> list[Category]:
+        """The op families whose colours are in view, if colour tells any apart."""
+        found = {box.category for box in self.boxes() if not box.frozen}
+        return [each for each in get_args(Category) if each in found and found - {None, "other"}]

@@ -69,19 +69,17 @@ def cut_off_constants(panel: Panel, boxes: Collection[Box]) -> list[Box]:
 
 
 def name_shared_values(panel: Panel, values: Mapping[Arrow, Value]) -> None:
-    """A time embedding or a mask keeps its first edge. The other boxes say that they take it."""
+    """A time embedding or a mask keeps its first edge. The other boxes say that they take it.
+
+    `values` has the arrows that are off the main path.
+    """
     order = {box: at for at, box in enumerate(panel.boxes())}
     fed = {arrow.target for arrow in panel.arrows if arrow.trunk}
     inputs = Counter(arrow.target for arrow in panel.arrows if not arrow.source.is_constant)
     by_value: dict[tuple[Box, Hashable], list[Arrow]] = {}
     for arrow in panel.arrows:
         is_aside = arrow.target in fed or inputs[arrow.target] > 1 or arrow.source.is_constant
-        if (
-            arrow in values
-            and is_aside
-            and not arrow.trunk
-            and arrow.target.role in ("op", "block")
-        ):
+        if arrow in values and is_aside and arrow.target.role in ("op", "block"):
             by_value.setdefault((arrow.source, values[arrow].key), []).append(arrow)
     taken: dict[Box, list[str]] = {}
     given: dict[str, tuple[Box, Hashable]] = {}
@@ -186,9 +184,10 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
     >>> renamed("LlamaMLP ×2 · mlp, 4 heads", {"LlamaMLP": "FFN", "heads": "x", "ml": "y"})
     'FFN ×2 · mlp, 4 heads'
     """
+    if not names:
+        return text
     words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    pattern = rf"(?<!\w)(?<!\d )(?:{words})(?!\w)"
-    return re.sub(pattern, lambda found: names[found[0]], text) if names else text
+    return re.sub(rf"(?<!\w)(?<!\d )(?:{words})(?!\w)", lambda found: names[found[0]], text)
 
 
 def rename(panel: Panel, names: Mapping[str, str]) -> None:

@@ -17,7 +17,7 @@ from dotgrad.layers import Layers
 from dotgrad.layers.instances import Table, lined_up
 from dotgrad.layers.sameness import OTHER_VALUES, UNSET, Change, setting_changes
 from dotgrad.model.graph import PLAIN_EDGE
-from dotgrad.model.hierarchy import Block, Instance, ops_in
+from dotgrad.model.hierarchy import Instance, ops_in
 from dotgrad.model.indices import explicit_index
 from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
@@ -39,14 +39,14 @@ class _Varying(NamedTuple):
     is_size: bool = False
 
 
-def differences(layers: Layers, block: Block) -> list[str]:
+def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
     """A phrase for each way in which a run's instances differ, the most telling first."""
-    if len(block.instances) == 1:
+    if len(instances) == 1:
         return []
-    names = short_names(block.instances)
+    names = short_names(instances)
     said: set[Hashable] = set()
     phrases: dict[str, bool] = {}
-    for each in _varying(layers, block.instances):
+    for each in _varying(layers, instances):
         pattern = tuple(map({value: at for at, value in enumerate(each.values)}.get, each.values))
         # Of sizes that are all over the place, such as each expert's share, one says it.
         irregular = each.subject if len(set(pattern)) > 2 else None
@@ -57,20 +57,22 @@ def differences(layers: Layers, block: Block) -> list[str]:
     return sorted(phrases, key=phrases.__getitem__)
 
 
-def departures(layers: Layers, block: Block, drawn: Block) -> list[str]:
-    """How a block's settings differ from those of the body that is drawn for it."""
-    pair = drawn.instances[0], block.instances[0]
-    found = (each for each in _varying(layers, pair) if not each.is_size)
+def departures(layers: Layers, instance: Instance, drawn: Instance) -> list[str]:
+    """How an instance's settings differ from those of the one that is drawn for it."""
+    found = (each for each in _varying(layers, (drawn, instance)) if not each.is_size)
     return list(dict.fromkeys(f"differs: {each.subject} {each.values[1]}" for each in found))
 
 
-def sharing(layers: Layers, block: Block) -> str | None:
+def sharing(layers: Layers, instances: Sequence[Instance]) -> str | None:
     """Whether the instances of a run use the same parameters."""
     weights = layers.weights.of
-    first = {leaf for op in ops_in(block.instances[0].items) for leaf in weights.get(op, ())}
-    every = list(chain.from_iterable(filter(None, map(weights.get, block.ops()))))
-    first, distinct = first - layers.learned, len(set(every) - layers.learned)
-    if distinct >= len(first) * len(block.instances):
+    first, *others = (
+        set(chain.from_iterable(filter(None, map(weights.get, ops_in(each.items)))))
+        - layers.learned
+        for each in instances
+    )
+    distinct = len(first.union(*others))
+    if distinct >= len(first) * len(instances):
         return None
     return "shared" if distinct == len(first) else "partly shared"
 

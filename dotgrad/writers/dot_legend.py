@@ -1,12 +1,11 @@
-"""The legend of a picture, as a label, so that it adds no nodes."""
+"""The legend of a picture, as the graph's label, so that it adds no nodes."""
 
 from __future__ import annotations
 
 from textwrap import shorten, wrap
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from dotgrad.base.wording import printable
-from dotgrad.model.ops import Category
 from dotgrad.view.parts import View
 from dotgrad.writers.dot_text import font, markup, table
 from dotgrad.writers.geometry import Size
@@ -14,87 +13,74 @@ from dotgrad.writers.labels import CHANGE_SIGNS, DETAIL_SIZE, TITLE_SIZE, line, 
 from dotgrad.writers.theme import FAMILY_NAMES, Palette
 
 # In letters and in points: about as wide as a spine, under which it often stands.
-_LINE_LETTERS, _SWATCHES_WIDTH = 84, 400
-_MOST_NOTE_LINES = 8
+_LINE_LETTERS, _KEY_WIDTH = 96, 430
+_MOST_LINES = 8
 _SCALE_SWATCHES = 5
-_SWATCH = Size(14, 22)
-_LEADING = 2
+_SWATCH = Size(12, 22)
 
 
 class Legend(NamedTuple):
-    markup: str
+    statements: list[str]
     size: Size
 
 
 def legend_of(view: View, palette: Palette) -> Legend:
+    if not view.has_legend:
+        return Legend([], Size(0, 0))
     theme = palette.theme
 
-    def row(text: str, size: int, colour: str, bold: bool = False) -> Legend:
+    def row(text: str, size: int, colour: str, bold: bool = False) -> tuple[str, Size]:
         inner = f"<b>{markup(text)}</b>" if bold else markup(text)
-        return Legend(font(inner, size, colour), Size(width_of(text, size, bold), size + _LEADING))
+        return font(inner, size, colour), Size(width_of(text, size, bold), size + 2)
 
-    if not view.has_legend:
-        return Legend("", Size(0, 0))
-    notes = view.notes
-    if view.scale is not None:
-        notes = [f"Colour is {view.scale.measure.noun}, on a log scale.", *notes]
-    lines = [part for text in (*view.caption, " ".join(notes)) for part in _wrapped(text)]
-    rows = [row(" ", DETAIL_SIZE, theme.text), *_swatch_rows(_swatches(view, palette), theme.text)]
-    if view.title:
-        rows.append(row(line(view.title), TITLE_SIZE, theme.text, bold=True))
+    key = _swatches(view, palette) + [(mark, theme.background, theme.rule) for mark in view.marks]
+    lines = [part for text in (*view.caption, *view.notes) for part in _wrapped(text)]
+    if view.caveats:  # `read` has spelled them all out on standard error.
+        more = f" (+{len(view.caveats) - 1} more)" * (len(view.caveats) > 1)
+        first = printable(view.caveats[0]).partition(". ")[0]
+        lines.append(shorten(f"Note: {first}", _LINE_LETTERS - len(more), placeholder=" …") + more)
+    rows = [row(" ", DETAIL_SIZE, theme.text), *_key_rows(key, theme.text)]
+    rows += [row(line(view.title), TITLE_SIZE, theme.text, bold=True)] if view.title else []
     rows += [row(text, DETAIL_SIZE + 1, theme.text) for text in _wrapped(view.summary)]
-    rows += [row(text, DETAIL_SIZE, theme.faint) for text in (*lines, *_one_line(view.caveats))]
-    size = Size(max(each.size.width for each in rows), sum(each.size.height for each in rows))
-    return Legend(table([each.markup for each in rows], "left"), size)
+    rows += [row(text, DETAIL_SIZE, theme.faint) for text in lines]
+    label = table([text for text, _ in rows], "left")
+    size = Size(max(size.width for _, size in rows), sum(size.height for _, size in rows))
+    return Legend([f"graph [labelloc=b, labeljust=l, label=<{label}>]"], size)
 
 
 def _wrapped(text: str) -> list[str]:
-    return wrap(printable(text), _LINE_LETTERS, max_lines=_MOST_NOTE_LINES, placeholder=" …")
+    return wrap(printable(text), _LINE_LETTERS, max_lines=_MOST_LINES, placeholder=" …")
 
 
-def _one_line(caveats: list[str]) -> list[str]:
-    """The start of the first one. `read` has spelled them all out on standard error."""
-    more = f" (+{len(caveats) - 1} more)" * (len(caveats) > 1)
-    first = (printable(text).partition(". ")[0] for text in caveats[:1])
+def _key_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[tuple[str, Size]]:
+    rows: list[tuple[str, int]] = []
+    for text, fill, border in swatches:
+        width = round(width_of(text, DETAIL_SIZE) * 1.1 + _SWATCH.width)  # Fonts may be wider.
+        cells, used = rows.pop() if rows and rows[-1][1] + width <= _KEY_WIDTH else ("", 3)
+        look = f'bgcolor="{fill}" color="{border}" border="1" style="rounded"'
+        cells += f"<td {look}>{font(markup(text), DETAIL_SIZE, text_colour)}</td>"
+        rows.append((cells, used + width))
+    # Without a fixed size, the swatches would stretch to the width of the notes.
+    look = f'border="0" cellspacing="3" cellpadding="1" align="left" height="{_SWATCH.height}"'
     return [
-        shorten(f"Caveat: {text}", _LINE_LETTERS - len(more), placeholder=" …") + more
-        for text in first
+        (
+            f'<table {look} fixedsize="true" width="{w}"><tr>{cells}</tr></table>',
+            Size(w, _SWATCH[1]),
+        )
+        for cells, w in rows
     ]
 
 
-def _swatch_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[Legend]:
-    rows: list[list[tuple[str, float]]] = []
-    for text, fill, border in swatches:
-        width = width_of(text, DETAIL_SIZE) * 1.1 + _SWATCH.width  # With room for wider fonts.
-        if not rows or sum(used for _, used in rows[-1]) + width > _SWATCHES_WIDTH:
-            rows.append([])
-        look = f'bgcolor="{fill}" color="{border}" border="1" style="rounded"'
-        rows[-1].append((f"<td {look}>{font(markup(text), DETAIL_SIZE, text_colour)}</td>", width))
-    legends = []
-    for row in rows:
-        cells, widths = zip(*row, strict=True)
-        size = Size(round(sum(widths)) + 3, _SWATCH.height)
-        # Without a fixed size, the swatches would stretch to the width of the notes.
-        fixed = f'fixedsize="true" width="{size.width}" height="{size.height}"'
-        start = f'<table border="0" cellspacing="3" cellpadding="1" align="left" {fixed}>'
-        legends.append(Legend(f"{start}<tr>{''.join(cells)}</tr></table>", size))
-    return legends
-
-
 def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
-    theme, scale, boxes = palette.theme, view.scale, view.boxes()
+    """The text, fill and border of a sample of each colour in use."""
+    theme, scale = palette.theme, view.scale
     if palette.changes:
-        used = [
-            (change, sign) for change, sign in CHANGE_SIGNS.items() if change in palette.changes
-        ]
-        return [(f"{sign} {change}", *theme.paints[change]) for change, sign in used]
-    if scale is not None:
-        steps = (step / (_SCALE_SWATCHES - 1) for step in range(_SCALE_SWATCHES))
-        values = (scale.low ** (1 - share) * scale.high**share for share in steps)
-        shades = {scale.measure.number_text(each): scale.shade(each) for each in values}
-        return [(text, palette.fills[name], palette.fills[name]) for text, name in shades.items()]
-    families = {box.category for box in boxes if not box.frozen}
-    if families <= {None, "other"}:
-        return []
-    used_families = [family for family in get_args(Category) if family in families]
-    return [(FAMILY_NAMES.get(family, family), *theme.paints[family]) for family in used_families]
+        used = [each for each in CHANGE_SIGNS if each in palette.changes]
+        return [(f"{CHANGE_SIGNS[change]} {change}", *theme.paints[change]) for change in used]
+    if scale is None:
+        return [(FAMILY_NAMES.get(each, each), *theme.paints[each]) for each in view.families()]
+    steps = (step / (_SCALE_SWATCHES - 1) for step in range(_SCALE_SWATCHES))
+    values = (scale.low ** (1 - share) * scale.high**share for share in steps)
+    fills = {scale.measure.number_text(each): palette.fills[scale.shade(each)] for each in values}
+    heading = f"{scale.measure.title}, log scale:", theme.background, theme.background
+    return [heading, *[(text, fill, fill) for text, fill in fills.items()]]

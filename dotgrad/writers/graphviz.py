@@ -3,52 +3,46 @@
 from __future__ import annotations
 
 import marshal
-import subprocess
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from subprocess import PIPE, Popen
+from threading import Thread, Timer
+from typing import IO
 
 from dotgrad.base import limits, signals
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import clipped
 
-
-class Job(NamedTuple):
-    """A DOT text, to be laid out once and written in each of some formats."""
-
-    text: str
-    formats: tuple[str, ...]
-
-
 _CANNOT_LOAD = 3
 # Without a font, Graphviz draws every letter as the same box.
-_FONT_TEST = [
-    Job(f"digraph {{ {each} [shape=plain, fontname=Helvetica] }}", ("png",)) for each in "iW"
-]
+_FONT_TEST = [f"digraph {{ {letter} [shape=plain, fontname=Helvetica] }}" for letter in "iW"]
 # The child takes this process's module path, less the working folder. Importing pygraphviz takes
 # longer than most layouts, so where it can, the child loads only the C extension inside it.
 _CHILD = f"""
 import marshal, sys
-sys.path[:], seconds, jobs = marshal.load(sys.stdin.buffer)
-import faulthandler, gc, os
+sys.path[:], seconds, text, format = marshal.load(sys.stdin.buffer)
+import faulthandler, os
 faulthandler.dump_traceback_later(seconds, exit=True)  # In case the parent is killed.
-gc.disable()
 try:
     from importlib.machinery import PathFinder
     sys.path += PathFinder.find_spec("pygraphviz").submodule_search_locations
-    from _graphviz import agread, gvContextWithBuiltins, gvLayout, gvRenderData
-    context, file = gvContextWithBuiltins(), os.memfd_create("dot")
+    import _graphviz as gv
+    context, file = gv.gvContextWithBuiltins(), os.memfd_create("dot")
 
-    def draw(text, formats):
+    def draw(text, format):
         with open(file, "w+b", closefd=False) as stream:
             stream.truncate(stream.seek(0))
             stream.write(text.encode())
             stream.seek(0)
-            graph = agread(stream, None)
-        if gvLayout(context, graph, b"dot"):
+            graph = gv.agread(stream, None)
+        if gv.gvLayout(context, graph, b"dot"):
             sys.exit(1)
-        results = [gvRenderData(context, graph, format.encode()) for format in formats]
-        return [sys.exit(1) if result[0] else result[1] for result in results]
+        status, output = gv.gvRenderData(context, graph, format.encode())
+        gv.gvFreeLayout(context, graph)
+        gv.agclose(graph)
+        return sys.exit(1) if status else output
 except Exception:
     try:
         from pygraphviz import AGraph
@@ -56,76 +50,110 @@ except Exception:
         print(error, file=sys.stderr)
         sys.exit({_CANNOT_LOAD})
 
-    def draw(text, formats):
-        return [AGraph(string=text).draw(format=format, prog="dot") for format in formats]
-marshal.dump([draw(*job) for job in jobs], sys.stdout.buffer)
-sys.stdout.buffer.flush()
-os._exit(0)  # Tearing down takes a tenth of the time.
+    def draw(text, format):
+        return AGraph(string=text).draw(format=format, prog="dot")
+while True:
+    marshal.dump(draw(text, format), sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+    faulthandler.cancel_dump_traceback_later()
+    *_, text, format = marshal.load(sys.stdin.buffer)
+    faulthandler.dump_traceback_later(seconds, exit=True)
 """
 
 
-def draw(jobs: Sequence[Job], advice: str = "write JSON or text") -> list[list[bytes]]:
-    """With the Graphviz inside pygraphviz, or else with `dot` from PATH.
+class Graphviz(ExitStack):
+    """The Graphviz inside pygraphviz, or else `dot` from PATH.
 
-    `advice` is what a user can do if Graphviz fails or takes too long.
+    Starting a child takes ten times as long as a usual layout, so one serves a whole `with` block.
+    `advice` says what a user can do if Graphviz fails or takes too long.
     """
-    painted = [format for job in jobs for format in job.formats if format in ("png", "pdf")]
-    if not painted:
-        return _draw(jobs, advice)
-    *drawn, one_letter, another = _draw([*jobs, *_FONT_TEST], advice)
-    if one_letter == another:
-        raise DotgradError(
-            f"no font is installed, so the text of a {painted[0].upper()} would be empty boxes. "
-            "Install one (`apt install fonts-liberation`, `apk add font-liberation`), or write SVG"
-        )
-    return drawn
 
+    def __init__(self, advice: str) -> None:
+        super().__init__()
+        self.advice = advice
+        self._program: str | None = None
 
-def _draw(jobs: Sequence[Job], advice: str) -> list[list[bytes]]:
-    # Imports ignore entries that are not strings, and marshal takes no subclass of str or tuple.
-    path = [str(entry) for entry in sys.path if entry and isinstance(entry, str)]
-    request = marshal.dumps((path, limits.LAYOUT_SECONDS.value + 1, list(map(tuple, jobs))))
-    child = _run([sys.executable, "-S", "-c", _CHILD], request, advice)
-    if child.returncode != _CANNOT_LOAD:
-        drawn: list[list[bytes]] = marshal.loads(_output(child, advice))
-        return drawn
-    from shutil import which
+    def draw(self, text: str, format: str) -> bytes:
+        if format in ("png", "pdf") and len({self._run(each, "png") for each in _FONT_TEST}) == 1:
+            raise DotgradError(
+                f"no font is installed, so the text of a {format.upper()} would be empty boxes. "
+                "Install one (`apt install fonts-liberation`, `apk add font-liberation`), "
+                "or write SVG"
+            )
+        return self._run(text, format)
 
-    program = which("dot")
-    if program is None:
-        raise DotgradError(
-            f"pictures need Graphviz, and pygraphviz did not load ({_last_error(child)}). Install "
-            "Graphviz (`apt install graphviz`, `brew install graphviz`), or write DOT, JSON or text"
-        )
-    return [
-        [_output(_run([program, f"-T{each}"], text.encode(), advice), advice) for each in formats]
-        for text, formats in jobs
-    ]
+    @cached_property
+    def _child(self) -> _Child:
+        return self.enter_context(_Child([sys.executable, "-S", "-c", _CHILD]))
 
-
-def _run(command: list[str], request: bytes, advice: str) -> subprocess.CompletedProcess[bytes]:
-    limit = limits.LAYOUT_SECONDS
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+    def _run(self, text: str, format: str) -> bytes:
+        if self._program is not None:
+            with _Child([self._program, f"-T{format}"]) as child:
+                return child.ask(text.encode(), self.advice, is_last=True)
+        # Imports ignore entries that are not strings, and marshal takes no subclass of str.
+        path = [str(entry) for entry in sys.path if entry and isinstance(entry, str)]
+        request = marshal.dumps((path, limits.LAYOUT_SECONDS.value + 1, text, format))
         try:
-            signals.children.add(child)
-            output, errors = child.communicate(request, timeout=limit.value)
-        except subprocess.TimeoutExpired:
-            raise DotgradError(f"{limit.refusal()}, or {advice}") from None
+            return self._child.ask(request, self.advice)
+        except DotgradError:
+            if self._child.returncode != _CANNOT_LOAD:
+                raise
+        from shutil import which
+
+        self._program = which("dot")
+        if self._program is None:
+            raise DotgradError(
+                f"pictures need Graphviz, and pygraphviz did not load ({self._child.error}). "
+                "Install Graphviz (`apt install graphviz`, `brew install graphviz`), "
+                "or write DOT, JSON or text"
+            )
+        return self._run(text, format)
+
+
+class _Child(Popen[bytes]):
+    """A process that is killed when its `with` block ends. `error` is its last line of stderr."""
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+
+    def __init__(self, command: list[str]) -> None:
+        super().__init__(command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+        signals.children.add(self)
+        self.error = ""
+        self._listener = Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        for line in filter(bytes.strip, self.stderr):
+            self.error = clipped(line.decode(errors="replace").strip(), 200)
+
+    def ask(self, request: bytes, advice: str, is_last: bool = False) -> bytes:
+        """Send a request and return the answer: all of stdout if it `is_last`, else one object."""
+        limit, start = limits.LAYOUT_SECONDS, time.monotonic()
+        timer = Timer(limit.value, self.kill)
+        try:
+            timer.start()
+            with suppress(OSError, EOFError, ValueError):
+                self.stdin.write(request)
+                self.stdin.flush()
+                if not is_last:
+                    return bytes(marshal.load(self.stdout))
+                self.stdin.close()
+                if (output := self.stdout.read()) and self.wait() == 0:
+                    return output
+            self.wait()
         finally:
-            # After Ctrl-C, `subprocess.run` would not wait for the child to be gone.
-            child.kill()
-            child.wait()
-            signals.children.discard(child)
-    return subprocess.CompletedProcess(command, child.returncode, output, errors)
-
-
-def _output(child: subprocess.CompletedProcess[bytes], advice: str) -> bytes:
-    if child.returncode != 0 or not child.stdout:
-        cause = _last_error(child) or f"exit code {child.returncode}"
+            timer.cancel()
+        if time.monotonic() - start >= limit.value:
+            raise DotgradError(f"{limit.refusal()}, or {advice}")
+        self._listener.join()
+        cause = self.error or f"exit code {self.returncode}"
         raise DotgradError(f"Graphviz failed ({cause}); {advice}")
-    return child.stdout
 
-
-def _last_error(child: subprocess.CompletedProcess[bytes]) -> str:
-    return clipped(child.stderr.decode(errors="replace").strip().rpartition("\n")[2], 200)
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+        self.wait()
+        signals.children.discard(self)
+        with suppress(OSError):  # A request may be left unsent.
+            super().__exit__(None, None, None)

@@ -13,9 +13,13 @@ from unicodedata import east_asian_width
 
 from dotgrad.base.wording import clipped, printable
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
-from dotgrad.writers.geometry import Size, Sizes
+from dotgrad.writers.geometry import Size
+
+# The room that each box needs, and the title of each frame, and the text of each arrow with any.
+Sizes = dict[Box | Frame | Arrow, Size]
 
 CHANGE_SIGNS = {"added": "+", "removed": "−", "changed": "~"}
+BOLD_ROLES = ("block", "output")
 
 # In points.
 TITLE_SIZE, DETAIL_SIZE = 11, 9
@@ -70,14 +74,6 @@ def arrow_lines(arrow: Arrow) -> list[str]:
     return _details(text.split("\n")) if text else []
 
 
-def is_bold(box: Box) -> bool:
-    return box.role in ("block", "output")
-
-
-def is_stack(box: Box) -> bool:
-    return box.repeats > 1
-
-
 def sizes_in(panels: Iterable[Panel]) -> Sizes:
     sizes: Sizes = {}
     for panel in panels:
@@ -85,7 +81,7 @@ def sizes_in(panels: Iterable[Panel]) -> Sizes:
             sizes[box] = sizes.get(box.like or box) or _box_size(box)
         sizes.update((each, text_size(frame_lines(each))) for each in (panel, *panel.frames()))
         for arrow in panel.arrows:
-            if lines := arrow_lines(arrow):
+            if (arrow.label or arrow.count > 1 or arrow.change) and (lines := arrow_lines(arrow)):
                 width = max(width_of(f" {each} ", DETAIL_SIZE) for each in lines)
                 sizes[arrow] = Size(width, DETAIL_LINE * len(lines))
     return sizes
@@ -132,11 +128,7 @@ def _details(texts: list[str]) -> list[str]:
 
 
 def _box_size(box: Box) -> Size:
-    return _padded(tuple(box_lines(box)), box.role, is_bold(box), is_stack(box))
-
-
-@lru_cache(maxsize=4096)
-def _padded(lines: tuple[str, ...], role: str, bold: bool, stack: bool) -> Size:
-    text, padding = text_size(lines, bold), _PADDING.get(role, _USUAL_PADDING)
-    width = max(text.width + padding.width, 0 if role == "port" else _LEAST_BOX_WIDTH)
-    return Size(width, text.height + padding.height + STACK_DEPTH * stack)
+    text = text_size(box_lines(box), box.role in BOLD_ROLES)
+    padding = _PADDING.get(box.role, _USUAL_PADDING)
+    width = max(text.width + padding.width, 0 if box.role == "port" else _LEAST_BOX_WIDTH)
+    return Size(width, text.height + padding.height + STACK_DEPTH * (box.repeats > 1))

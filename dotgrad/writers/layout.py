@@ -1,94 +1,129 @@
-"""Has Graphviz place the parts of panels, and reads the positions that it gave them."""
+"""Has Graphviz place the parts of a panel. Graphviz sees only their sizes, never a user's text."""
 
 from __future__ import annotations
 
 import json
-import os
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-from dotgrad.base.progress import working_on
-from dotgrad.writers.curves import beside, kept_within
-from dotgrad.writers.dot_emitter import POINTS_PER_INCH, Emitter, is_turned
-from dotgrad.writers.geometry import Layout, Point, Rectangle, Route, Size
-from dotgrad.writers.graphviz import Job, draw
-from dotgrad.writers.plain_layout import needs_plain_layout, plain_layout
-from dotgrad.writers.titles import with_clear_titles
-
-_BATCH = 64
-_MOST_CHILDREN = 8
-
-
-def laid_out(emitters: Sequence[Emitter], share: float, advice: str) -> Iterator[Layout]:
-    """Each emitter has one panel, which may take a `share` of the work of one picture."""
-    plain = {each for each in emitters if needs_plain_layout(each.panels, share)}
-    jobs = [Job(each.dot(), ("json0",)) for each in emitters if each not in plain]
-    batches = [jobs[at : at + _BATCH] for at in range(0, len(jobs), _BATCH)]
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_CHILDREN))
-    try:
-        spread = pool.map if len(batches) > 1 else map
-        outputs = chain.from_iterable(spread(partial(draw, advice=advice), batches))
-        for number, each in enumerate(emitters, 1):
-            working_on(f"laying out piece {number:,} of {len(emitters):,}")
-            found = plain_layout(each) if each in plain else _layout_from(next(outputs)[0], each)
-            yield with_clear_titles(found, each)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+from dotgrad.view.parts import Panel
+from dotgrad.writers.dot_graph import DotGraph
+from dotgrad.writers.dot_text import table
+from dotgrad.writers.estimates import needs_plain_layout
+from dotgrad.writers.geometry import (
+    FRAME_MARGIN,
+    QUARTERS,
+    Curve,
+    Layout,
+    Rectangle,
+    Route,
+    Size,
+    part_of,
+    point_at,
+)
+from dotgrad.writers.graphviz import Graphviz
+from dotgrad.writers.labels import Sizes
+from dotgrad.writers.plain_layout import in_one_line, with_arcs
+from dotgrad.writers.titles import clear_titles
 
 
-def _layout_from(output: bytes, emitter: Emitter) -> Layout:
-    drawn = json.loads(output, strict=False)
+def laid_out(
+    panel: Panel, sizes: Sizes, rankdir: str, graphviz: Graphviz, share: float = 1
+) -> Layout:
+    """The panel gets the plain layout if it needs more than a `share` of a picture's work."""
+    if needs_plain_layout(panel, share):
+        line = in_one_line(panel)
+        placed = _placed(line, sizes | {line: sizes[panel]}, rankdir, graphviz)
+        return _with_texts(with_arcs(placed, panel, rankdir), panel, sizes)
+    layout = _with_texts(_placed(panel, sizes, rankdir, graphviz), panel, sizes)
+    if _gaps(layout):  # A title had no free place, which wider frames may give it.
+        wider = _with_texts(_placed(panel, sizes, rankdir, graphviz, 3), panel, sizes)
+        return min(layout, wider, key=_gaps)
+    return layout
+
+
+def _gaps(layout: Layout) -> int:
+    return sum(len(route.strokes()) - 1 for route in layout.routes)
+
+
+def _with_texts(layout: Layout, panel: Panel, sizes: Sizes) -> Layout:
+    """Find places for the texts of arrows and the titles of frames."""
+    texts = []
+    for at, (arrow, route) in enumerate(zip(panel.arrows, layout.routes, strict=True)):
+        if arrow in sizes:
+            centre = route.text or _beside(route, sizes[arrow], layout.boxes)
+            layout.routes[at] = route._replace(text=centre)
+            texts.append(Rectangle.around(centre, sizes[arrow]))
+    if any(panel.frames()):
+        clear_titles(layout, texts)
+    return layout
+
+
+def _placed(panel: Panel, sizes: Sizes, rankdir: str, graphviz: Graphviz, room: int = 2) -> Layout:
+    dot = DotGraph([[panel]], sizes, rankdir)
+    dot.settings.append('node [fixedsize=true, label=""]')
+    dot.guide_layout(_blank, room)
+    drawn = json.loads(graphviz.draw(dot.text(), "json0"), strict=False)
     left, bottom, right, top = _numbers(drawn.get("bb", "0,0,0,0"))
-    layout = Layout(Size(right - left, top - bottom), {}, {}, {}, {})
+    layout = Layout(Size(right - left, top - bottom), [], [], [], [])
 
-    def point(text: str) -> Point:
+    def point(text: str) -> complex:
         *_, x, y = text.split(",")
-        return Point(float(x) - left, top - float(y))
+        return complex(float(x) - left, top - float(y))  # Graphviz counts upward.
 
-    def route(edge: dict[str, Any], ends: list[Point], step: int) -> Route:
-        words = edge.get("pos", "").partition(";")[0].split()[::step]
-        tip = next((point(word) for word in words if word[0] in "es"), None)
-        # Where Graphviz fails to route an edge it leaves it out. A straight line keeps it.
-        at = [point(word) for word in words if word[0] not in "es"] or sorted(
-            ends * 2, key=ends.index
-        )
-        curves = [(at[n], at[n + 1], at[n + 2], at[n + 3]) for n in range(0, len(at) - 3, 3)]
-        curves = [part for curve in curves for part in kept_within(curve, layout.size.width)]
-        return Route(curves, tip, point(edge["lp"]) if "lp" in edge else None)
-
-    parts = {part["name"]: part for part in drawn.get("objects", ())}
-    for frame, name in emitter.clusters.items():
-        x, y, far_x, far_y = _numbers(parts[name].get("bb", "0,0,0,0"))
-        layout.frames[frame] = Rectangle(x - left, top - far_y, far_x - x, far_y - y)
-        if parts[name].get("lp"):
-            x, y = point(parts[name]["lp"])
-            centre = Point(x - emitter.title_padding(frame) / 2, y)
-            layout.titles[frame] = Rectangle.around(centre, emitter.sizes[frame])
+    by_name = {each["name"]: each for each in drawn.get("objects", ())}
+    parts = {part: by_name[name] for part, name in dot.names.items()}
+    layout.boxes.extend(Rectangle.around(point(parts[box]["pos"]), sizes[box]) for box in dot.boxes)
+    for frame in dot.frames:
+        x, y, far_x, far_y = _numbers(parts[frame].get("bb", "0,0,0,0"))
+        layout.frames.append(area := Rectangle(x - left, top - far_y, far_x - x, far_y - y))
+        title = Rectangle.around(point(parts[frame].get("lp") or "0,0"), sizes[frame])
+        layout.titles.append(title._replace(left=area.left + FRAME_MARGIN))
     # Edges between the same two nodes keep their order.
     edges: defaultdict[tuple[int, int], deque[dict[str, Any]]] = defaultdict(deque)
     for edge in drawn.get("edges", ()):
         edges[edge["tail"], edge["head"]].append(edge)
-    for panel in emitter.panels:
-        for box in panel.boxes():
-            part = parts[box.id]
-            size = Size(*[float(part[side]) * POINTS_PER_INCH for side in Size._fields])
-            layout.boxes[box] = Rectangle.around(point(part["pos"]), size)
-        for arrow in panel.arrows:
-            step = -1 if is_turned(arrow) else 1
-            tail, head = (parts[box.id]["_gvid"] for box in (arrow.source, arrow.target)[::step])
-            ends = [layout.boxes[box].centre for box in (arrow.source, arrow.target)]
-            found = route(edges[tail, head].popleft(), ends, step)
-            if arrow in emitter.sizes and found.text is None:
-                found = found._replace(
-                    text=beside(found, emitter.sizes[arrow], layout.boxes.values())
-                )
-            layout.routes[arrow] = found
+    for arrow in panel.arrows:
+        tail, head = dot.edges[arrow]
+        edge = edges[parts[tail]["_gvid"], parts[head]["_gvid"]].popleft()
+        words = edge.get("pos", "").partition(";")[0].split()[:: 1 if tail is arrow.source else -1]
+        # Where Graphviz fails to route an edge it leaves it out. A straight line keeps it.
+        words = words or [parts[box]["pos"] for box in [arrow.source] * 2 + [arrow.target] * 2]
+        line = [point(word) for word in words if word[0] not in "es"]
+        tip = next((point(word) for word in words if word[0] in "es"), line[-1])
+        curves = (line[at : at + 4] for at in range(0, len(line) - 3, 3))
+        kept = [part for curve in curves for part in _kept_within(curve, layout.size.width)]
+        layout.routes.append(Route(kept, tip, point(edge["lp"]) if "lp" in edge else None))
     return layout
+
+
+def _blank(part: object, size: Size) -> str:
+    fixed = f' fixedsize="true" width="{size.width or 1:.0f}" height="{size.height or 1:.0f}"'
+    return table([""], attributes=fixed)
 
 
 def _numbers(text: str) -> list[float]:
     return [float(each) for each in text.split(",")]
+
+
+def _kept_within(curve: Curve, width: float) -> list[Curve]:
+    """Graphviz widens a page for control points. Those of shorter parts lie close to the line."""
+    if all(0 <= point.real <= width for point in curve):
+        return [curve]
+    return [part_of(curve, *times) for times in pairwise(QUARTERS)]
+
+
+def _beside(route: Route, text: Size, boxes: Sequence[Rectangle]) -> complex:
+    """The centre for a text at the middle of an arrow: on its right, or above it if it is level.
+
+    Where a box is in the way, it is on the other side.
+    """
+    curve, time = route.curves[len(route.curves) // 2], len(route.curves) % 2 / 2
+    middle = point_at(curve, time)
+    way = point_at(curve, time + 0.1) - middle
+    slant = abs(way.real) / (abs(way.imag) or 1e-9)
+    shift = -0.7j * text.height if slant > 3 else (text.width + slant * text.height) / 2 + 2
+    is_blocked = any(box.grown(3).holds(middle + shift) for box in boxes)
+    return middle - shift if is_blocked else middle + shift

@@ -22,7 +22,7 @@ def write(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     lines = [*filter(None, [view.title]), view.summary, ""]
     lines = [*map(printable, lines), *_Outline(view, style.color).lines()]
-    remarks = list(map(printable, view.remarks))
+    remarks = list(map(printable, view.remarks(with_marks=False)))
     # With this, `git diff` on two outlines shows every change, also one that they leave out.
     graph = result.graph if isinstance(result, Figure) else result
     if isinstance(graph, Graph):

@@ -3,51 +3,33 @@
     spine  | body A | body B
     legend | body C
 
-Bodies go under the spine only to make a page.
+A body only goes under the spine if the picture would not fit a page otherwise.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate, product
+from operator import itemgetter
 
 from dotgrad.view.parts import Panel
 from dotgrad.writers.geometry import PANEL_GAP, Rectangle, Size
-from dotgrad.writers.labels import sizes_in
-from dotgrad.writers.ranks import expected_size
 
 # A page's side is 1,200 points, less its margins.
-PAGE = 1176
-MOST_CROSSINGS = 3
-LEGEND, _USUAL_LEGEND = "legend", Size(400, 100)
+_PAGE = 1176
+_MOST_CROSSINGS = 3
+# The legend is written after the panels are chosen, so a large one is assumed.
+_LEGEND_ROOM = Size(440, 125)
 _MOST_TRIES = 24
 
 
-class Measured(NamedTuple):
-    """What the layout of a panel turned out to be."""
-
-    size: Size
-    crossings: int = 0
-
-
-def key_of(panel: Panel) -> Hashable:
-    """The same for a panel and its like in a later view of the same figure."""
-    return tuple((box.title, *box.details) for box in panel.boxes())
-
-
-def page_share(panels: list[Panel], rankdir: str, known: Mapping[Hashable, Measured]) -> float:
+def page_share(sizes: Sequence[Size], crossings: int = 0) -> float:
     """How much of a page's side some panels take. Too many crossings count as too large."""
-    each = [
-        known.get(key_of(panel)) or Measured(expected_size(panel, sizes_in([panel]), rankdir))
-        for panel in panels
-    ]
-    legend = known[LEGEND].size if LEGEND in known else _USUAL_LEGEND
     # In an order that `packed` also tries, whichever order the panels end up in.
-    spine, *bodies = (size for size, _ in each)
-    share = max(extent(packed([spine, *sorted(bodies, reverse=True), legend]))) / PAGE
-    excess = sum(crossings for _, crossings in each) - MOST_CROSSINGS
+    spine, *bodies = sizes
+    share = max(extent(packed([spine, *sorted(bodies, reverse=True), _LEGEND_ROOM]))) / _PAGE
+    excess = crossings - _MOST_CROSSINGS
     return max(share, 1) + excess * 1e-6 if excess > 0 else share
 
 
@@ -57,68 +39,67 @@ def extent(areas: Sequence[Rectangle]) -> Size:
 
 def packed(sizes: Sequence[Size]) -> list[Rectangle]:
     """A place for each size. The first is the spine's, top left, and the last the legend's."""
-    *panels, legend = range(len(sizes))
-    by_width = [0, *sorted(panels[1:], key=sizes.__getitem__, reverse=True)]
-    by_height = [0, *sorted(by_width[1:], key=lambda at: -sizes[at].height)]
+    given, legend = tuple(range(len(sizes) - 1)), len(sizes) - 1
+    by_width = 0, *sorted(given[1:], key=sizes.__getitem__, reverse=True)
+    by_height = 0, *sorted(by_width[1:], key=lambda at: -sizes[at].height)
+    # A wider body only fits under the spine if the spine leaves room for it.
+    spines = {sizes[0], Size(max(size.width for size in sizes[:-1]), sizes[0].height)}
     found = []
-    for order in (panels, by_height, by_width):
-        sums = list(accumulate(sizes[at].width + PANEL_GAP for at in order))
-        for limit in (PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]):
-            placed = _filled([sizes[at] for at in (*order, legend)], limit)
+    for order, spine in product({given, by_height, by_width}, spines):
+        ordered = [spine, *[sizes[at] for at in (*order[1:], legend)]]
+        sums = list(accumulate(size.width + PANEL_GAP for size in ordered[:-1]))
+        for limit in {_PAGE, *sums[:: math.ceil(len(sums) / _MOST_TRIES)], sums[-1]}:
+            placed = _filled(ordered, limit)
             areas = [area for _, area in sorted(zip((*order, legend), placed, strict=True))]
             width, height = extent(areas)
             is_under_spine = any(area.left < areas[0].right for area in areas[1:-1])
-            tidiness = is_under_spine, order != panels, max(width, height) ** 2 + width * height
-            found.append((max(width, height, PAGE), tidiness, areas))
+            tidiness = is_under_spine, order != given, max(width, height) ** 2 + width * height
+            found.append((max(width, height, _PAGE), tidiness, areas))
     return min(found)[-1]
 
 
 def _filled(sizes: list[Size], width: float) -> list[Rectangle]:
-    """Each size as high up as there is room within `width`, and then as far left."""
+    """Put each size as high up as there is room within `width`, and then as far left."""
     areas: list[Rectangle] = []
     for at, size in enumerate(sizes, 1):
-        # A legend belongs at the bottom.
+        # The legend belongs at the bottom.
         highest = max(extent(areas).height - size.height, 0) if at == len(sizes) else 0
-        places, downward = [], sorted(areas, key=lambda area: area.top)
+        places = []
+        taken = sorted((area.top, area.bottom, area.left, area.right) for area in areas)
         for left in {0, *[area.right + PANEL_GAP for area in areas]}:
             top, right = highest, left + size.width
-            for area in downward:
-                is_above = top + size.height + PANEL_GAP <= area.top
+            if left and right > width:
+                continue
+            for upper, lower, start, stop in taken:
                 # Each has a margin, so two may touch.
-                if left <= area.right and area.left < right - 1 and not is_above:
-                    top = max(top, area.bottom + PANEL_GAP)
-            if not left or right <= width:
-                places.append((top, left))
+                if left <= stop and start < right - 1 and upper < top + size.height + PANEL_GAP:
+                    top = max(top, lower + PANEL_GAP)
+            places.append((top, left))
         top, left = min(places)
         areas.append(Rectangle(left, top, *size))
     return areas
 
 
-def columns_of(panels: Sequence[Panel], rankdir: str) -> list[list[Panel]]:
+def columns_of(sizes: dict[Panel, Size]) -> list[list[Panel]]:
     """For a DOT file, which holds no places: the spine, and the bodies in columns beside it."""
-    sizes = sizes_in(panels)
-    room = {panel: expected_size(panel, sizes, rankdir).turned(rankdir) for panel in panels}
+    spine, *bodies = sizes
 
-    def filled(limit: float, under_spine: bool) -> list[list[Panel]]:
-        columns, free = [[panels[0]]], [(limit - room[panels[0]].height) * under_spine]
-        for panel in panels[1:]:
-            needed = room[panel].height if panel.path else limit  # No edge stacks an empty one.
-            at = next((at for at, left in enumerate(free) if needed <= left), len(free))
-            if at == len(free):
-                columns.append([])
-                free.append(limit)
+    def filled(height: float, under_spine: bool) -> tuple[float, list[list[Panel]]]:
+        """The longer side, and the columns, if each body goes in the first that has room."""
+        columns, used = [[spine]], [sizes[spine].height]
+        for panel in bodies:
+            # Only an edge can stack two panels, and an empty one has no box for that.
+            room = height - sizes[panel].height if panel.path else -1
+            at = next((at for at in range(not under_spine, len(used)) if used[at] <= room), -1)
+            if at < 0:
+                columns, used = [*columns, []], [*used, 0]
             columns[at].append(panel)
-            free[at] -= needed
-        return columns
+            used[at] += sizes[panel].height if panel.path else height
+        return max(*used, sum(max(sizes[it].width for it in each) for each in columns)), columns
 
-    def longer_side(columns: list[list[Panel]]) -> float:
-        width = sum(max(room[panel].width for panel in column) for column in columns)
-        return max(width, *[sum(room[panel].height for panel in column) for column in columns])
-
-    tallest = max(size.height for size in room.values())
-    limits = [tallest * 1.15**step for step in range(_MOST_TRIES)]
-    beside, anywhere = (
-        min((filled(limit, under_spine) for limit in limits), key=longer_side)
-        for under_spine in (False, True)
-    )
-    return beside if longer_side(beside) <= PAGE else min(beside, anywhere, key=longer_side)
+    tallest = max(size.height for size in sizes.values())
+    tries = [
+        filled(tallest * 1.15**step, it) for it in (False, True) for step in range(_MOST_TRIES)
+    ]
+    beside = min(tries[:_MOST_TRIES], key=itemgetter(0))
+    return (beside if beside[0] <= _PAGE else min(tries, key=itemgetter(0)))[1]

@@ -61,3 +61,17 @@ def test_an_added_block_that_builds_tables_is_added_as_a_whole():
     graphs = [exported("decoder", "Decoder", layers=layers) for layers in (2, 4)]
     titles = Drawn(dotgrad.diff(*graphs)).titles
     assert [title for title in titles if title[0] in "+−~"] == ["+ DecoderLayer ×2"]
+
+
+def test_many_changes_fit_a_page_and_the_legend_names_the_rest():
+    def model(activation):
+        kinds = [type(f"Kind{number}", (Block,), {}) for number in range(8)]
+        blocks = [kind(norm_first=True) for kind in kinds]
+        for block in blocks:
+            block.up = nn.Sequential(block.up, activation())
+        return dotgrad.capture(nn.Sequential(*blocks), torch.ones(2, 4))
+
+    drawn = Drawn(dotgrad.diff(model(nn.Tanh), model(nn.Sigmoid)))
+    assert len(drawn.boxes) <= 50
+    assert "before" in drawn.texts
+    assert any("the inside of Kind" in text for text in drawn.texts)

@@ -52,7 +52,7 @@ def test_a_decoder_is_drawn_as_a_person_would():
     }
     assert {box.title for box in view.boxes() if box.inferred} == {"Linear", "RMSNorm", "RoPE"}
     moves = sum(ops.is_move(node.op) for node in decoder(4).nodes if node.op)
-    assert f"Not drawn: {moves} moves of data" in view.notes[0]
+    assert f"Not drawn: {moves} shape ops" in view.notes[0]
 
 
 def test_both_levels_have_the_same_runs_and_layers():
@@ -308,7 +308,7 @@ def test_what_would_not_fit_a_page_stays_closed_and_is_named():
     layout = graphviz(dot, "-Tplain").splitlines()
     assert 40 < sum(line.startswith("node ") for line in layout) <= 80
     assert max(map(float, layout[0].split()[2:])) * 72 <= 1500
-    assert "Closed, to fit a page: " in dot
+    assert "the inside of " in dot
     assert "Op15x9" not in dot
     for options in ({"depth": 9}, {"open": "stages.3.3"}):
         assert "Op15x9" in dotgrad.render(dotgrad.collapse(graph, **options), "dot").decode()

@@ -154,7 +154,7 @@ def test_the_view_downloads_as_a_standalone_svg(visit, cnn):
     assert download.value.suggested_filename == "layer2.1.svg"
     svg = ET.parse(download.value.path()).getroot()
     assert {"layer2.1", "conv1 · 16×16×3×3", "weights"} < set(svg.itertext())
-    assert any("of data" in text for text in svg.itertext())
+    assert any("shape ops" in text for text in svg.itertext())
     fills = {each.get("fill") for each in svg.iter() if each.get("class") == "face"}
     assert len(fills) > 4
     assert all(fill.startswith("rgb") for fill in fills)

@@ -14,7 +14,7 @@ from dotgrad.model.hierarchy import ops_in
 from dotgrad.page.bodies import BodyTable
 from dotgrad.page.nodes import NodeTable
 from dotgrad.view.panels import PanelMaker
-from dotgrad.writers import layout
+from dotgrad.writers.graphviz import Graphviz
 from tests import large_nets
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured
@@ -81,8 +81,8 @@ def test_size_follows_distinct_structure():
 
 
 def test_each_distinct_body_is_laid_out_once(monkeypatch):
-    sent, draw = [], layout.draw
-    monkeypatch.setattr(layout, "draw", lambda jobs, advice: sent.extend(jobs) or draw(jobs))
+    sent, draw = [], Graphviz.draw
+    monkeypatch.setattr(Graphviz, "draw", lambda *job: sent.append(job) or draw(*job))
     html = dotgrad.render(large_nets.decoder(32), "html")
     # The spine, a block, and the ops of each kind of layer.
     assert 0 < len(sent) < 12

@@ -1,8 +1,8 @@
 """The interactive report: one file that needs no network and no layout engine.
 
-`dotgrad.page` finds what the reader can open, `layouts` places it, `picture` draws it and `page`
-adds the words, tables and plots. The templates make HTML of all that. What only the script needs
-goes along as compressed JSON.
+`dotgrad.page` finds what the reader can open, `picture` lays it out and draws it, and `page` adds
+the words, tables and plots. The templates make HTML of all that. What only the script needs goes
+along as compressed JSON.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import hashlib
 import json
 import traceback
 import zlib
-from collections.abc import Sequence
 from functools import partial
 
 import jinja2
@@ -23,9 +22,8 @@ from dotgrad.page.bodies import BodyTable
 from dotgrad.page.nodes import NodeTable
 from dotgrad.view.measures import not_recorded
 from dotgrad.view.tidying import renamed
-from dotgrad.writers.html.layouts import layouts_of, screen_share
 from dotgrad.writers.html.page import PageContent
-from dotgrad.writers.html.picture import Picture
+from dotgrad.writers.html.picture import Picture, cards_of, screen_share
 from dotgrad.writers.html.script import linked_script
 from dotgrad.writers.html.templates import environment, source
 from dotgrad.writers.labels import CHANGE_SIGNS
@@ -48,23 +46,17 @@ def write(result: Report, style: Style) -> str:
 
 def _rendered(report: Report, style: Style, jinja: jinja2.Environment) -> str:
     screen = partial(screen_share, rankdir=style.rankdir)
-    body_tables = [BodyTable(NodeTable(page.figure), screen) for page in report.pages]
-    panels = [body.panel for body_table in body_tables for body in body_table.with_layers]
-    layouts = layouts_of(panels, style.rankdir)
-    macros = jinja.get_template("parts/picture.svg").module
+    tables = [BodyTable(NodeTable(page.figure), screen) for page in report.pages]
+    cards, macros = cards_of(tables, style.rankdir), jinja.get_template("parts/picture.svg").module
+    pictures = [Picture(table, cards, macros, style.rankdir) for table in tables]
     pages = [
-        PageContent(
-            number,
-            page,
-            Picture(body_tables[number], layouts, macros, style.rankdir),
-            style.color_by,
-        )
+        PageContent(number, page, pictures[number], style.color_by, report.diff is not None)
         for number, page in enumerate(report.pages)
     ]
     if style.color_by != "op" and all(page.color_by == "op" for page in pages):
         raise not_recorded(style.color_by)
-    others: Sequence[PageContent | None]
-    others = [pages[1], pages[2], pages[1]] if report.diff else [None] * len(pages)
+    # A diff has the pages Both, Before and After, of which the first shows the last one's graph.
+    others = [pages[2 if page.number == 1 else 1] if report.diff else None for page in pages]
     data = json.dumps(list(map(PageContent.data, pages, others)), separators=(",", ":")).encode()
     script = linked_script(partial(source, jinja))
     graph_title = report.figure.graph.title if len(pages) == 1 else None

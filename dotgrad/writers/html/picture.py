@@ -1,30 +1,39 @@
-"""The bodies of one page as SVG: all of them for the script, and the overview as a still."""
+"""Lays out the bodies of a report, and draws them as SVG.
+
+Panels with the same boxes and arrows share one layout. Each box gets room for its longest text
+among them, so nothing moves as the reader steps from one instance to the next.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from dotgrad.base import limits
+from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import working_on
 from dotgrad.page.bodies import Body, BodyTable
-from dotgrad.page.layer_bodies import LayerBody
 from dotgrad.page.nodes import Numbering
-from dotgrad.page.shading import ShadingTable
+from dotgrad.view.measures import Scale
 from dotgrad.view.parts import Box, Panel
 from dotgrad.writers import labels
+from dotgrad.writers.estimates import expected_size
 from dotgrad.writers.geometry import Layout, Size, flows_vertically
-from dotgrad.writers.html.drawing import drawing_of, pixels
+from dotgrad.writers.graphviz import Graphviz
+from dotgrad.writers.html.shapes import pixels, shapes_of
+from dotgrad.writers.layout import laid_out
 
-GAP = 36
-
-_PADDING = 16
-_HEADING = 44
-_ROOM_FOR_COUNT = 72
+# A report has many panels, so each gets less of Graphviz's time than a picture.
+_WORK_SHARE = 0.5
+# The points that a laptop's screen shows, at the smallest scale that can be read.
+_SCREEN = Size(1180, 800)
+# In pixels.
+_GAP, _PADDING, _HEADING, _ROOM_FOR_COUNT, _PREVIEW_WIDTH = 36, 16, 44, 72, 1400
 _MOST_PREVIEWS = 3
-_PREVIEW_WIDTH = 1400
 
 
 class Card(NamedTuple):
@@ -36,107 +45,118 @@ class Card(NamedTuple):
     top: int
     title: str
     subtitle: str
+    layout: Layout
 
 
-class Still(NamedTuple):
-    width: int
-    height: int
-    bodies: list[tuple[str, Markup]]
+def screen_share(panel: Panel, rankdir: str) -> float:
+    """How much of a screen a panel is expected to take, in width or in height."""
+    size = expected_size(panel, rankdir)
+    return max(size.width / _SCREEN.width, size.height / _SCREEN.height)
+
+
+def cards_of(tables: Sequence[BodyTable], rankdir: str) -> dict[Body, Card]:
+    groups: dict[Hashable, list[Body]] = {}
+    for body in [body for table in tables for body in table.bodies]:
+        groups.setdefault(_structure(body.panel), []).append(body)
+    cards, spines = {}, [table.bodies[0] for table in tables]
+    with Graphviz("write JSON or text") as graphviz:
+        for number, group in enumerate(groups.values(), 1):
+            working_on(f"laying out piece {number:,} of {len(groups):,}")
+            panels = [replace(body.panel, title="") for body in group]  # The card has the title.
+            sizes = [labels.sizes_in([panel]) for panel in panels]
+            alike = zip(sizes[0], *[each.values() for each in sizes], strict=True)
+            largest = {part: Size(*map(max, zip(*each, strict=True))) for part, *each in alike}
+            layout = laid_out(panels[0], largest, rankdir, graphviz, _WORK_SHARE)
+            headings = {body: [labels.line(body.name), labels.line(body.about)] for body in group}
+            widest = max(pixels(labels.text_size(each).width) for each in headings.values())
+            for body, (title, subtitle) in headings.items():
+                least, top = (0, 8) if body in spines else (widest + _ROOM_FOR_COUNT, _HEADING)
+                inner, height = map(pixels, layout.size)
+                width, height = max(inner, least) + 2 * _PADDING, top + height + _PADDING
+                cards[body] = Card(
+                    width, height, (width - inner) // 2, top, title, subtitle, layout
+                )
+    return cards
+
+
+def _structure(panel: Panel) -> Hashable:
+    index = {box: at for at, box in enumerate(panel.boxes())}
+    if len(index) > limits.DRAWN_NODES.value:
+        raise DotgradError(f"one level has {len(index):,} boxes, {limits.DRAWN_NODES.refusal()}")
+    return (
+        tuple(box.role for box in index),
+        tuple(tuple(map(index.get, frame.boxes())) for frame in panel.frames()),
+        tuple(
+            (index[it.source], index[it.target], it.span, not it.label, not labels.arrow_lines(it))
+            for it in panel.arrows
+        ),
+    )
 
 
 class Picture:
     """`macros` are those of `parts/picture.svg`. Where data flows sideways, bodies go below."""
 
     def __init__(
-        self, body_table: BodyTable, layouts: dict[Panel, Layout], macros: Any, rankdir: str
+        self, table: BodyTable, cards: dict[Body, Card], macros: Any, rankdir: str
     ) -> None:
-        self.body_table, self.macros, self.rankdir = body_table, macros, rankdir
-        self.layouts = {body: layouts[body.panel] for body in body_table.with_layers}
-        self.spine = body_table.bodies[0]
-        headings: dict[int, int] = {}
-        for body, layout in self.layouts.items():
-            width = pixels(labels.text_size(_heading(body)).width) + _ROOM_FOR_COUNT
-            headings[id(layout)] = max(width, headings.get(id(layout), 0))
-        self.cards = {
-            body: self._card(body, headings[id(layout)]) for body, layout in self.layouts.items()
-        }
+        self.table, self.cards, self.macros, self.rankdir = table, cards, macros, rankdir
+        self.spine = table.bodies[0]
         self.previews = self._previews()
 
     def data(self) -> dict[str, Any]:
-        numbers = {body: number for number, body in enumerate(self.cards)}
-        drawings: Numbering[str] = Numbering()
-        bodies: list[dict[str, Any]] = []
-        for body, card in self.cards.items():
-            working_on(f"drawing piece {len(bodies) + 1:,} of {len(numbers):,}")
-            bodies.append(
-                self.body_table.data(body, numbers)
-                | {"width": card.width, "height": card.height, "card": self._frame(body)}
-                | {"drawing": drawings[self._drawing(body)]}
-            )
-        boxes = list(self.spine.panel.boxes())
+        drawings, bodies = Numbering[str](), []
+        for number, body in enumerate(self.table.bodies, 1):
+            working_on(f"drawing piece {number:,} of {len(self.table.bodies):,}")
+            card, drawing = self.cards[body], drawings[self._drawing(body)]
+            look = {"width": card.width, "height": card.height, "card": self._frame(body)}
+            bodies.append(self.table.data(body) | look | {"drawing": drawing})
         return {
             "bodies": bodies,
             "drawings": list(drawings),
-            "previews": [boxes.index(box) for box in self.previews],
-            "apart": self.body_table.apart and numbers[self.body_table.apart],
-            "gap": GAP,
+            "previews": list(map([*self.spine.panel.boxes()].index, self.previews)),
+            "apart": self.table.apart and self.table.numbers[self.table.apart],
+            "gap": _GAP,
             "rankdir": self.rankdir,
         }
 
-    def still(self, shading: ShadingTable | None) -> Still:
-        """The top level beside the bodies of its main blocks."""
+    def still(self, scale: Scale | None) -> dict[str, Any]:
+        """What shows without the script: the top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
-        shown += filter(None, [self.body_table.apart])
+        shown += filter(None, [self.table.apart])
         bodies, start = [], 0
         for body in shown:
             place = str(start) if flows_vertically(self.rankdir) else f"0 {start}"
-            bodies.append((place, self._frame(body) + self._drawing(body, shading)))
-            start += round(self._size(body).width) + GAP
-        longest = max(self._size(body).height for body in shown)
-        width, height = Size(start - GAP, longest).turned(self.rankdir)
-        return Still(round(width), round(height), bodies)
+            bodies.append((place, self._frame(body) + self._drawing(body, scale)))
+            start += round(self._size(body).width) + _GAP
+        size = Size(start - _GAP, max(self._size(body).height for body in shown))
+        return size.turned(self.rankdir)._asdict() | {"bodies": bodies}
 
     def _size(self, body: Body) -> Size:
         """As if data flowed downward."""
         return Size(*self.cards[body][:2]).turned(self.rankdir)
 
-    def _card(self, body: Body | LayerBody, heading_width: int) -> Card:
-        layout, is_spine = self.layouts[body], body is self.spine
-        inner_width, inner_height = map(pixels, layout.size)
-        width = max(inner_width, 0 if is_spine else heading_width) + 2 * _PADDING
-        top = 8 if is_spine else _HEADING
-        height = top + inner_height + _PADDING
-        left = (width - inner_width) // 2
-        return Card(width, height, left, top, *_heading(body))
-
-    def _frame(self, body: Body | LayerBody) -> Markup:
+    def _frame(self, body: Body) -> Markup:
         return Markup("" if body is self.spine else self.macros.card(self.cards[body]))
 
-    def _drawing(self, body: Body | LayerBody, shading: ShadingTable | None = None) -> Markup:
-        layers = body.layers if isinstance(body, Body) else {}
-        drawing = drawing_of(body.panel, self.layouts[body], self.body_table.graph.directed, layers)
-        shadings = [shading and shading.of_box(box) for box in body.panel.boxes()]
-        return Markup(self.macros.drawing(drawing, self.cards[body], shadings))
+    def _drawing(self, body: Body, scale: Scale | None = None) -> Markup:
+        card, boxes = self.cards[body], body.panel.boxes()
+        shadings = [scale and scale.shading(scale.of(it.nodes, it.role == "op")) for it in boxes]
+        shapes = shapes_of(body, card.layout, self.table.graph.directed)
+        return Markup(self.macros.drawing(shapes, card, shadings))
 
     def _previews(self) -> list[Box]:
         """Whose bodies the overview shows: the largest blocks, or in a diff those that changed."""
         first: dict[Hashable, Box] = {}
-        weights: Counter[Hashable] = Counter()
-        is_diff = bool(self.body_table.table.figure.changes)
+        weights: Counter[Box] = Counter()
+        is_diff = bool(self.table.maker.figure.changes)
         for box, bodies in self.spine.inside.items():
             is_telling = box.change if is_diff else box.block and box.block.kind != "function"
             if box.block and bodies[0].size > 1 and is_telling:
-                first.setdefault(box.block.body, box)
-                weights[box.block.body] += sum(each.size for each in bodies)
-        largest = [body for body, _ in weights.most_common(_MOST_PREVIEWS)]
+                weights[first.setdefault(box.block.body, box)] += sum(each.size for each in bodies)
+        largest = [box for box, _ in weights.most_common(_MOST_PREVIEWS)]
         chosen, room = [], _PREVIEW_WIDTH - self._size(self.spine).width
-        for body in largest:
-            width = GAP + self._size(self.spine.inside[first[body]][0]).width
-            if width <= room:
-                chosen.append(body)
+        for box in largest:
+            if (width := _GAP + self._size(self.spine.inside[box][0]).width) <= room:
+                chosen.append(box)
                 room -= width
-        return [box for body, box in first.items() if body in (chosen or largest[:1])]
-
-
-def _heading(body: Body | LayerBody) -> list[str]:
-    return [labels.line(body.name), labels.line(body.about)]
+        return [box for box in weights if box in (chosen or largest[:1])]
