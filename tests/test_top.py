@@ -94,7 +94,7 @@ def test_every_format_says_what_is_left_out(graph):
     for format in ("text", "markdown"):
         table = cli("top", "-", "-n", 2, "-f", format, stdin=text).stdout
         assert f"{len(whole['rows']) - 2} more rows" in table
-        assert "optimiser state" in table
+        assert "optimizer state" in table
 
 
 @pytest.mark.parametrize(("by", "advice"), [("time", "--time"), ("saved", "dotgrad export")])

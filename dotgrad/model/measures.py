@@ -105,7 +105,7 @@ MEASURES: dict[MeasureName, Measure] = {
         "this graph does not record saved memory; make one with `dotgrad export`, "
         "on torch 2.10 or later",
         "bytes",
-        "Not counted: parameters, gradients, optimiser state, and the workspaces of kernels.",
+        "Not counted: parameters, gradients, optimizer state, and the workspaces of kernels.",
     ),
     "time": Measure(
         "time",
@@ -114,7 +114,7 @@ MEASURES: dict[MeasureName, Measure] = {
         duration,
         "this graph has no times; make one with `dotgrad export --time` or `record --time`",
         "seconds",
-        "Forward and backward together. Not counted: Python between the ops, and the optimiser.",
+        "Forward and backward together. Not counted: Python between the ops, and the optimizer.",
     ),
     "flops": Measure(
         "FLOPs",

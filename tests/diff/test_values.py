@@ -1,4 +1,4 @@
-"""Where the numbers of two runs first part."""
+"""Where the numbers of two runs first differ."""
 
 import json
 import re
@@ -122,7 +122,7 @@ def test_what_is_not_a_layers_fault():
 def test_a_bug_in_a_port_is_placed_on_both_sides(bug, module, original, is_reversed):
     graphs = [run_port(ports.Reference()), run_port(ports.Port(bug))]
     result = dotgrad.diff(*graphs[:: -1 if is_reversed else 1], only="values")
-    places = re.findall(r"(?:at|against) (\S+ \(\w+), \S*ports.py:(\d+)", result.values.text)
+    places = re.findall(r"(?:at|has) (\S+ \(\w+), \S*ports.py:(\d+)", result.values.text)
     (ours, line), (theirs, _) = places[:: -1 if is_reversed else 1]
     assert (result.equal, ours.split()[0], theirs) == (False, module, original)
     formula = Path(ports.__file__).read_text().splitlines()[int(line) - 1 :][:3]
@@ -143,6 +143,14 @@ def test_a_right_port_agrees_and_the_verdict_comes_first():
             assert text.lstrip("*").startswith("the values agree")
     other = dotgrad.diff(reference, run_port(ports.Port(scale=2)), only="values")
     assert other.values.text.startswith("the weights already differ")
+
+
+def test_the_picture_of_values_alone_shows_no_change_of_structure():
+    result = dotgrad.diff(run_port(ports.Reference()), run_port(ports.Port("eps")), only="values")
+    boxes = [box for box in view_of(result).boxes() if box.role == "op"]
+    assert not any(box.change for box in boxes)
+    assert [box.title for box in boxes if "first difference" in box.details] == ["LayerNorm"]
+    assert b"first difference" in dotgrad.render(result, "html")
 
 
 def test_tolerance_follows_the_dtype_and_can_be_set():

@@ -26,6 +26,7 @@ from dotgrad.transforms.diff.describe.notes import notes, unrelated
 from dotgrad.transforms.diff.describe.regions import structural_changes
 from dotgrad.transforms.diff.match.search import fewest_edits
 from dotgrad.transforms.diff.names import without_wrappers
+from dotgrad.transforms.diff.picture import values_figure
 from dotgrad.transforms.diff.refactorings import adapters
 from dotgrad.transforms.diff.refactorings.modules import fused_layers, replaced_modules
 from dotgrad.transforms.diff.refactorings.routing import other_routing
@@ -95,9 +96,10 @@ def diff(
     if not (only and values):
         return result
     changes = [change for change in result.changes if change.kind == "values"]
-    rest = counted(len(result.changes) - len(changes), "change")
-    note = f"only the values were compared: {rest} of structure not counted"
-    return replace(result, changes=changes, summary=values.text, notes=[note])
+    rest = len(result.changes) - len(changes)
+    note = f"only the values were compared: {counted(rest, 'change')} of structure not counted"
+    remarks = [note] if rest else []
+    return replace(result, changes=changes, summary=values.text, notes=remarks, _draw=values_figure)
 
 
 def _check_arguments(

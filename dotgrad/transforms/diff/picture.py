@@ -1,38 +1,68 @@
-"""The figure of a diff: that of the second graph, with the first one's beside it."""
+"""Builds the figure of a diff, and decides which nodes are marked in it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dotgrad.base.wording import counted
-from dotgrad.model.diff import Diff
+from dotgrad.model.diff import Diff, Pair
 from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import Graph
-from dotgrad.model.hierarchy import Figure, Level, Mark
+from dotgrad.model.hierarchy import Figure, Item, Level, Mark
+from dotgrad.model.measures import MeasureName
 from dotgrad.model.names import CONTAINERS, common_modules, lineage
 from dotgrad.model.node import Node
 
 _CAPTIONED_CHANGES = 8
-# These are told by the nodes that are added, removed or rewired.
+# These show through the nodes that are added, removed or rewired.
 _SEEN_OTHERWISE = ("added", "removed", "rewired", "moved", "unrelated")
 
 
-def figure_of(remarks: dict[int, str], result: Diff, level: Level) -> Figure:
+def values_figure(result: Diff, level: Level) -> Figure:
+    """The second graph, coloured by distance alone, and opened where the values first differ."""
+    graph, kinds = _with_distances(result)
+    remarks = {b: "first difference" for change in result.changes for b in change.after[-1:]}
+    return Figure(
+        graph,
+        _fold(graph, kinds | remarks, level),
+        changes=dict.fromkeys(remarks, "rewired"),  # The blocks that hold it get a panel.
+        remarks=remarks,
+        caption=[result.summary, *result.notes],
+        level=level,
+        measure="distance" if kinds else None,
+        before=Figure(result.before, _fold(result.before, {}, level), level=level),
+    )
+
+
+def _with_distances(result: Diff) -> tuple[Graph, dict[int, Hashable]]:
+    """If the values differ: the second graph with its distances, and a mark on those above 0."""
+    if result.values is None or result.values.equal:
+        return result.after, {}
+    distances = result.values.distances
+    nodes = [
+        node._replace(distance=distances.get(at)) for at, node in enumerate(result.after.nodes)
+    ]
+    return replace(result.after, nodes=nodes), {b: "differs" for b in distances if distances[b]}
+
+
+def _fold(graph: Graph, kinds: Mapping[int, Hashable], level: Level) -> Sequence[Item]:
     from dotgrad.transforms.collapse import fold  # Text and JSON do without it.
 
-    before, after = result.before, result.after
+    return fold(graph, kinds, level)
+
+
+def changes_figure(remarks: dict[int, str], result: Diff, level: Level) -> Figure:
+    """The second graph with the first as its `before`. `remarks` has the settings that changed."""
+    before, (after, kinds) = result.before, _with_distances(result)
+    measure: MeasureName | None = "distance" if kinds else None
     forward = {a: b for a, b in enumerate(result.partners) if b >= 0}
     backward = {b: a for a, b in forward.items()}
-    old = _marks(result, 0, _neighbours(after, result.added, backward))
-    new = _marks(result, 1, _neighbours(before, result.removed, forward))
-    distances = result.values.distances if result.values and not result.values.equal else {}
-    if distances:
-        nodes = [node._replace(distance=distances.get(at)) for at, node in enumerate(after.nodes)]
-        after = replace(after, nodes=nodes)
+    rewired = list(_rewired(result))
+    old = _marks(result, 0, rewired, _neighbours(result.after, result.added, backward))
+    new = _marks(result, 1, rewired, _neighbours(before, result.removed, forward))
     # Blocks only fold together if they changed in the same way. A moved layer shows in the wiring.
     moved = [change for change in result.changes if change.kind == "moved"]
-    kinds: dict[int, Hashable] = {b: "departs" for b, distance in distances.items() if distance}
     for b in new.keys() - {b for change in moved for b in change.after}:
         if new[b] != "changed":
             kinds[b] = new[b]
@@ -41,20 +71,20 @@ def figure_of(remarks: dict[int, str], result: Diff, level: Level) -> Figure:
     old_kinds = {a: old[a] for a in old.keys() - {a for change in moved for a in change.before}}
     return Figure(
         after,
-        fold(after, kinds, level),
+        _fold(after, kinds, level),
         changes=new,
         remarks=remarks,
         caption=_caption(result),
         level=level,
-        measure="distance" if distances else None,
-        before=Figure(before, fold(before, old_kinds, level), changes=old, level=level),
+        measure=measure,
+        before=Figure(before, _fold(before, old_kinds, level), changes=old, level=level),
         partners=backward,
     )
 
 
-def _marks(result: Diff, side: int, beside_gaps: set[int]) -> dict[int, Mark]:
+def _marks(result: Diff, side: int, rewired: list[Pair], beside_gaps: set[int]) -> dict[int, Mark]:
     marks: dict[int, Mark] = dict.fromkeys(beside_gaps, "rewired")
-    marks.update((pair[side], "rewired") for pair in _rewired(result))
+    marks.update((pair[side], "rewired") for pair in rewired)
     for change in result.changes:
         if change.kind not in _SEEN_OTHERWISE:
             marks.update(dict.fromkeys((change.before, change.after)[side], "changed"))
@@ -65,8 +95,10 @@ def _marks(result: Diff, side: int, beside_gaps: set[int]) -> dict[int, Mark]:
     return marks | dict.fromkeys(result.added if side else result.removed, whole)
 
 
-def _rewired(result: Diff) -> Iterator[tuple[int, int]]:
+def _rewired(result: Diff) -> Iterator[Pair]:
     """The rewired ops. Where an op only takes another result of one module, that module changed."""
+    if not result.rewired:
+        return
     before, after = forward_graph(result.before), forward_graph(result.after)
     removed, added = set(result.removed), set(result.added)
     for a, b in result.rewired:
@@ -86,14 +118,16 @@ def _closeness(one: Node, other: Node) -> int:
 
 
 def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int]) -> set[int]:
-    """Where the other graph lacks some of this one's ops: at the partners of the ops beside them.
+    """Where the other graph lacks this one's `missing` ops: the partners of their neighbours.
 
     Only those in the innermost module that both graphs have count, so that the right block is
     marked. For a block that is missing from a list, a layer of the list's owner has the mark.
     """
-    graph, gaps = forward_graph(stored), set(missing)
-    consumers = graph.consumers() if gaps else []
-    ops = {graph.nodes[op].module or "": op for op in partners if gaps and graph.nodes[op].op}
+    if not (gaps := set(missing)):
+        return set()
+    graph = forward_graph(stored)
+    consumers = graph.consumers()
+    ops = {graph.nodes[op].module or "": op for op in partners if graph.nodes[op].op}
     shared = {each for module in ops for each in lineage(module)}
     holders = {each for module in (*ops, *graph.classes) for each in lineage(module)[:-1]}
     own = {each.rpartition(".")[0]: op for each, op in ops.items() if each not in holders} | ops

@@ -11,7 +11,7 @@ from dotgrad.structure.alignment import UNPAIRED
 from dotgrad.transforms.diff.describe.notes import summary
 from dotgrad.transforms.diff.describe.parameters import Unconnected
 from dotgrad.transforms.diff.match.edits import Edits
-from dotgrad.transforms.diff.picture import figure_of
+from dotgrad.transforms.diff.picture import changes_figure
 
 
 def result_of(
@@ -60,7 +60,7 @@ def result_of(
         notes=notes,
         minimal=edits.matching.minimal or not changes,
         values=values and values._replace(distances=distances),
-        _draw=partial(figure_of, remarks),
+        _draw=partial(changes_figure, remarks),
     )
 
 

@@ -98,8 +98,8 @@ def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
         yield from (f"{name}: {caveat}" for caveat in side.file.caveats)
     # An op saves more if its input needs a gradient, as it does with `--grads`.
     if (first.file.facts.cotangent is None) == (second.file.facts.cotangent is None):
-        yield from _cost_change(first, second, MEASURES["saved"])
-    for note in _cost_change(first, second, MEASURES["flops"]):
+        yield from _cost_change(edits, MEASURES["saved"])
+    for note in _cost_change(edits, MEASURES["flops"]):
         unknown = unknown_costs(second.file) or unknown_costs(first.file)
         yield f"{note}. {unknown}" if unknown else note
     if first.file.has_values() != second.file.has_values() and "values" not in edits.ignore:
@@ -157,8 +157,9 @@ def _unread(edits: Edits) -> str:
     return "; ".join(f"{what} in {sorted_span_name(at)}" for what, at in places.items() if at)
 
 
-def _cost_change(first: Side, second: Side, measure: Measure) -> list[str]:
+def _cost_change(edits: Edits, measure: Measure) -> list[str]:
     """A note on the total of a measure if that changed, with the modules that changed it most."""
+    first, second = edits.first, edits.second
     values = [dict(measure.of_graph(side.file)) for side in (first, second)]
     old, new = (sum(each.values()) for each in values)
     if not (old and new) or abs(new - old) < _LEAST_COST_CHANGE * old:
@@ -168,6 +169,8 @@ def _cost_change(first: Side, second: Side, measure: Measure) -> list[str]:
     for side, of_node in zip((first, second), values, strict=True):
         for index, node in enumerate(side.whole.nodes):
             value = round(sum(of_node.pop(each, 0) for each in side.in_file([index])))
+            if value and side is first and (b := edits.forward[first.host_of(index)]) >= 0:
+                node = second.whole.nodes[b]  # Its module may have a new name.
             where = node.owner or ops.label(node.op or node.kind)
             changes[where] += value if side.is_second == (new > old) else -value
     series = grouped(filter(changes.get, changes), without_indices).values()

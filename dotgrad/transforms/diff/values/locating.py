@@ -1,7 +1,7 @@
-"""Where two runs first differ, found by their values alone.
+"""Finds where two runs first differ, by their values alone.
 
 A port may name, split and lay out its layers otherwise, so structure cannot pair them. But a result
-that is right also occurs somewhere in the other run. The layer to blame takes only such results,
+that is right also occurs somewhere in the other run. The layer at fault takes only such results,
 gives one that is not, and leads to a wrong output with no right result in between.
 """
 
@@ -18,14 +18,15 @@ from dotgrad.model.sketches import distance, norm
 
 _REORDERED = 0.5  # A distance from here up may be that of the same values in another order.
 _NEAR = 0.01  # Up to here two results are surely meant to be the same one.
-_JUMP = 30
+_JUMP = 30  # Rounding does not grow by this factor in one activation or norm.
 
 
-class Run:
-    """The layers of one graph, each known by its result.
+class Sketches:
+    """The sketches of one run, indexed by their norms. A layer is known by its result.
 
     Attributes:
         operands: For each result and input, the results and inputs that its layer takes.
+        behind: For each node, itself if it is one of those, or else the last ones before it.
         depth: The most layers on a path from an input to it.
     """
 
@@ -35,10 +36,10 @@ class Run:
         known = {*given, *results}
         self.operands: dict[int, frozenset[int]] = {}
         self.depth: dict[int, int] = {}
-        self._behind: list[frozenset[int]] = []
+        self.behind: list[frozenset[int]] = []
         for node, sources in enumerate(layers.graph.inputs):
-            taken = frozenset().union(*(self._behind[one] for one in sources if one < node))
-            self._behind.append(frozenset([node]) if node in known else taken)
+            taken = frozenset().union(*(self.behind[one] for one in sources if one < node))
+            self.behind.append(frozenset([node]) if node in known else taken)
             if node in known:
                 self.operands[node] = taken
                 self.depth[node] = 1 + max(map(self.depth.__getitem__, taken), default=0)
@@ -51,9 +52,6 @@ class Run:
                 self._norms.setdefault(elements, []).append((size, group))
         for entries in self._norms.values():
             entries.sort()
-
-    def behind(self, node: int) -> frozenset[int]:
-        return self._behind[node]
 
     def siblings(self) -> Iterator[tuple[int, ...]]:
         """Layers that another model may have as one, such as query, key and value."""
@@ -82,13 +80,13 @@ class Run:
         end = bisect_right(entries, size * (1 + within), key=lambda one: one[0])
         return [group for _, group in entries[start:end]]
 
-    def nearest(self, other: Run, node: int, within: float) -> tuple[float, int | None]:
+    def nearest(self, other: Sketches, node: int, within: float) -> tuple[float, int | None]:
         """The distance from a tensor of this run to the closest one of the `other`, and that."""
         groups = other.with_norm(*self.total([node]), within)
         found = [(self.apart(node, other, group[0]), group[0]) for group in groups if not group[1:]]
         return min((one for one in found if one[0] <= within), default=(math.inf, None))
 
-    def apart(self, node: int, other: Run, twin: int) -> float:
+    def apart(self, node: int, other: Sketches, twin: int) -> float:
         return distance(self.nodes[node].values or (), other.nodes[twin].values or ())
 
 
@@ -100,11 +98,13 @@ class Origin:
         within: The distance up to which two results are the same.
 
     Attributes:
-        results: Those of the layers to blame. Several stand side by side and cannot be told apart.
+        results: Those of the layers at fault. Several are side by side and cannot be told apart.
         unsure: Results just before those, which are known to have the right norm but no more.
     """
 
-    def __init__(self, run: Run, other: Run, outputs: Iterable[int], within: float) -> None:
+    def __init__(
+        self, run: Sketches, other: Sketches, outputs: Iterable[int], within: float
+    ) -> None:
         self._run, self._other, self._within = run, other, within
         self._reordered: set[int] = set()
         self._unsure: set[int] = set()
@@ -114,7 +114,7 @@ class Origin:
             is_there = run.nearest(other, result, within)[1] is not None
             if is_there or (operands <= right and (result in fused or self._has_twin(result))):
                 right.add(result)
-        lasts = (one for output in outputs for one in run.behind(output))
+        lasts = (one for output in outputs for one in run.behind[output])
         wrong = set(reached(lasts, run.operands.__getitem__, lambda one: one not in right))
         # One near the inputs may only be another way to something that is right.
         firsts = sorted(one for one in wrong if run.operands[one] <= right)
@@ -123,7 +123,7 @@ class Origin:
         self.unsure = sorted(self._unsure & {x for one in self.results for x in run.operands[one]})
 
     def likeliest(self, other: Origin) -> int | None:
-        """Of a type that the `other` run blames too. If it blames none, an unsure one."""
+        """A result of a type that the `other` run has at fault too, or else an unsure one."""
         alike = [one for one in self.results if self._type(one) in map(other._type, other.results)]
         return next(iter(alike + self.unsure + self.results), None)
 
@@ -149,10 +149,12 @@ class Origin:
         return bool(twins)
 
 
-def slight_change(run: Run, other: Run, least: float, most: float) -> tuple[int, int, float] | None:
+def slight_change(
+    run: Sketches, other: Sketches, least: float, most: float
+) -> tuple[int, int, float] | None:
     """An activation or norm whose formula differs a little: its result, its twin, their distance.
 
-    Such a layer does not magnify rounding, so a distance that leaps there comes of the formula.
+    Such a layer does not magnify rounding, so a distance that jumps there is due to the formula.
     """
     for result, operands in run.operands.items():
         if operands and run.layers.category(run.layers.layer(result)) in ("activation", "norm"):
