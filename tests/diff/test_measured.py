@@ -98,6 +98,30 @@ def test_measured_files_of_version_2_still_compare(suffix):
     assert told(stored, edited) == ["skip connection removed in 0 (1 op)"]
 
 
+def test_an_extension_that_only_the_gradient_shows_is_no_change():
+    class Extended(nn.Module):
+        def __init__(self, act):
+            super().__init__()
+            self.act, self.stem = act, nn.Linear(4, 4).requires_grad_(False)
+            self.head = nn.Linear(4, 2)
+
+        def forward(self, x):
+            h = self.stem(x)
+            with torch._C.DisableTorchFunction():  # As in C++, no call is seen.
+                h = h.sin().exp()
+            return self.head(self.act(h))
+
+    plain, measured = (dotgrad.capture(Extended(F.relu), X, grads=x) for x in (False, True))
+    for graphs in ((plain, measured), (measured, plain)):
+        result = dotgrad.diff(*graphs)
+        assert result.equal
+        assert any("No torch call that was seen" in note for note in result.notes)
+    for act in (F.gelu, lambda h: Twice.apply(h.relu())):
+        result = dotgrad.diff(plain, dotgrad.capture(Extended(act), X, grads=True))
+        assert len(result.changes) == 1
+        assert dotgrad.render(result, "dot")
+
+
 def test_inputs_that_change_places_are_seen():
     class Towers(nn.Module):
         def __init__(self, crossed):

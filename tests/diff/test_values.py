@@ -83,7 +83,7 @@ def test_a_rewrite_may_take_another_way_to_the_same_result():
 def test_a_mask_that_is_off_by_one_is_placed_in_its_block(attend):
     found = verdict(Decoder(5, attend=attend), off_by_one())
     assert (found.equal, found.where) == (False, "layers.3.attn")
-    assert re.search(r"\(Attention, \S*models.py:\d+\).*, by 0\.\d+", found.text)
+    assert re.search(r"\(Attention, \S*models.py:\d+\).*distance is 0\.\d+", found.text)
 
 
 def test_an_adapter_is_compared_with_its_bare_layer():

@@ -53,6 +53,9 @@ def normalise(first: Side, second: Side) -> None:
             rules.fuse_attention(side, by_hand)
         if side.calls:  # Last, so that no rule absorbs a value that was detached.
             rules.drop_detaches(side)
+    measured = [side for side in sides if side.file.facts.cotangent is not None]
+    if first.calls and len(measured) == 1:
+        rules.hide_extensions(*measured)
 
 
 def _contract_recurrent_modules(*sides: Side) -> None:

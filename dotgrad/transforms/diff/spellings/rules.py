@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from dotgrad.layers import Layer
 from dotgrad.layers.attention import Port, read_attention
 from dotgrad.model import ops
+from dotgrad.model.node import Node
+from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.side import Side
 
+# The names of the nodes that C++ code makes. That of a Python `Function` has no number.
+_AUTOGRAD_NODE = re.compile("Backward[0-9]+$|CppNode")
 _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
 
 
@@ -38,6 +43,24 @@ def drop_detaches(side: Side) -> None:
             side.redirect(user, [detach], side.inputs[detach][0])
         side.leave_out(detach)
         side.explained.add(detach)
+
+
+def hide_extensions(side: Side) -> None:
+    """An extension's ops make no torch call, so a file has them only if they need a gradient.
+
+    Where only `--grads` made them need one, the other file has just their result, as an input.
+    """
+    unseen = [op for op, node in enumerate(side.nodes) if _AUTOGRAD_NODE.search(node.op or "")]
+    hidden = [op for op in unseen if not side.needs_gradient(op)]
+    behind = set(reached(hidden, side.inputs.__getitem__))
+    for op in hidden:
+        side.set_inputs(op, [])
+        side.nodes[op] = Node("value", shape=side.nodes[op].shape, role="input")
+    side.tensors += hidden
+    side.explained.update(hidden)
+    for node in behind.difference(reached(side.graph.outputs, side.inputs.__getitem__)):
+        if side.nodes[node].role != "input" or not side.nodes[node].name:
+            side.leave_out(node)
 
 
 def rename_old_transposes(side: Side) -> None:

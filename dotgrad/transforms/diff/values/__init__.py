@@ -117,7 +117,7 @@ class _Comparison:
         pairs, layers, consumers = self.pairs, self.layers, self.graph.consumers()
         suspects = self.gradients.differing
         if self.is_rewritten:  # Only a difference that reaches a weight or an input counts.
-            starts = suspects.intersection(filter(self.results.agrees, pairs.given))
+            starts = [x for x in pairs.given if x in suspects and self.results.agrees(x)]
             suspects = suspects & _reached(starts, consumers, self.gradients.of.keys() - suspects)
         last = next((x for x in [*pairs.results[::-1], *pairs.given] if x in suspects), None)
         if last is None:
