@@ -74,7 +74,7 @@ def inner_pairs(net, x):
 # For each preference a graph, with the body and the repeats of its longest run.
 CASES = {
     "values_crossing": (side_inputs, "Sin Cos Sub", 4),
-    "parts_an_activation": (activations, "Conv ReLU", 4),
+    "splits_off_an_activation": (activations, "Conv ReLU", 4),
     "repeats_lost": (mlp_first, "Conv ReLU Add Sin Cos Exp Log Add", 4),
     "leaves_half_a_step": (stacked_cells, "Cat Conv Tanh Cat Conv Tanh", 5),
     "ends_before_a_fork": (scaled_residuals, "Conv ReLU Conv Add Div", 4),

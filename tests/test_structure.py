@@ -6,9 +6,8 @@ from itertools import product
 import networkx as nx
 import pytest
 
-from dotgrad.structure.dominators import post_dominators
 from dotgrad.structure.nesting import Nesting
-from dotgrad.structure.order import linear_order
+from dotgrad.structure.order import linear_order, post_dominators
 from dotgrad.structure.repetitions import repetitions
 from tests.nets import Net
 

@@ -1,40 +1,38 @@
-"""Groups a graph's ops into layers. Whatever speaks to a person asks `layers_of(graph)`.
+"""Groups a graph's ops into layers. All output for people gets them from `layers_of(graph)`.
 
     View, Transpose(weight), Mm, UnsafeView          Linear    q_proj
     Pow, Mean, Add, Rsqrt, Mul, Mul(weight)          RMSNorm   input_layernorm
 
-1. `weights` finds the ops that only prepare a parameter.
-2. `grouping` matches the table of `patterns`: among an export's calls if it has any, where
-   `formulas` checks the numbers too. It then merges the small module calls of an export.
-3. Any other op is a layer of its own, but a move of data joins a neighbour.
-4. `modules` says where each layer is in the model, and `contraction` makes a graph of them.
+1. `grouping` matches the table of `patterns`. In an export it does so among the recorded calls,
+   where `formulas` checks the numbers too, and `recorded` maps the result to ops.
+2. `grouping` then makes one layer of each small module call, and `constants` of each mask.
+3. Any other op is a layer of its own. But a move (a view, slice or cast) joins a neighbour, which
+   is called its host.
+4. `modules` says where each layer is in the model.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from dotgrad.layers.constants import consumers_of
-from dotgrad.layers.contraction import Contraction, contract, contract_by_type
-from dotgrad.layers.experts import Mixture, mixtures_in
+from dotgrad.layers.contraction import Contraction, contract
 from dotgrad.layers.grouping import group_ops, matched_layers
 from dotgrad.layers.layer import TYPES, Layer
-from dotgrad.layers.learned import learned_tensors
 from dotgrad.layers.modules import ImpliedModules, stated_modules
-from dotgrad.layers.recorded import recorded_layers
-from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
-from dotgrad.model.calls import CallGraph, call_graph
 from dotgrad.model.derived import once_per_graph
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import common_modules
+from dotgrad.model.names import common_modules, lineage
 from dotgrad.structure.order import Line, linearise
 
-__all__ = ["TYPES", "Layer", "Layers", "SideOps", "layers_of"]
+if TYPE_CHECKING:
+    from dotgrad.layers.experts import Mixture
+    from dotgrad.model.calls import CallGraph
+
+__all__ = ["TYPES", "Layer", "Layers", "layers_of"]
 
 
 @once_per_graph
@@ -42,17 +40,8 @@ def layers_of(graph: Graph) -> Layers:
     return Layers(graph)
 
 
-class SideOps(NamedTuple):
-    """A constant or a move, ending in `op`. The positions `first` to `last` of a line use it."""
-
-    first: int
-    op: int
-    last: int
-    ops: list[int]
-
-
 class Layers:
-    """Each part is worked out when it is first needed.
+    """Each part is computed when it is first needed. A layer's id is its last op.
 
     Attributes:
         graph: The `stored` one, with the ops and edges that need no gradient as ordinary ones.
@@ -60,60 +49,53 @@ class Layers:
 
     def __init__(self, stored: Graph) -> None:
         self.stored, self.wiring = stored, Wiring(stored)
-        self.graph = self.wiring.graph
-        self.weights = Weights(self.wiring)
+        self.graph, self.weights = self.wiring.graph, self.wiring.weights
 
     def __iter__(self) -> Iterator[Layer]:
-        """Every layer in forward order, with the moves that it hosts. Each op is in one."""
-        line, position = self.line.ops, dict(zip(self.line.ops, count()))
-        side_ops = [(each.first - 0.5, each.op) for each in self.side_ops(position, by_layer=True)]
-        for _, last in sorted([*enumerate(line), *side_ops]):
-            if last not in self.hosts:
-                layer = self.layer(last)
-                moves = self.moves_by_layer.get(last)
-                yield layer._replace(ops=sorted(layer.ops + moves)) if moves else layer
+        return iter(self.by_id.values())
 
     def layer(self, op: int) -> Layer:
         """The layer that an op is in. Its `ops` leave out the moves that it only hosts."""
         op = self.hosts.get(op, op)
         return self.grouped.get(op) or Layer(self.wiring.labels[op], [op], op)
 
+    def maker(self, node: int) -> int:
+        """The id of the layer that computed a value, before any hosted moves; or its tensor."""
+        node = self.origins[node] if node in self.hosts else node
+        return self.grouped[node].ops[-1] if node in self.grouped else node
+
     def label(self, op: int) -> str:
-        """What a person calls one op: the `Mul` of a dropout is Dropout, but that of a norm Mul."""
-        layer, wiring = self.grouped.get(op), self.wiring
+        """What to call one op: the `Mul` of a dropout is Dropout, but that of a norm is Mul."""
+        layer, label, node = self.grouped.get(op), self.wiring.labels[op], self.graph.nodes[op]
         if layer is None or not (layer.type in TYPES or layer.inferred):
-            return wiring.labels[op]
+            return label
         if op == layer.main and (layer.type == "Linear" or len(self.steps(layer)) == 1):
             return layer.type
-        # Attention and LoRA take in what would otherwise be layers of their own.
-        if wiring.labels[op] == "MatMul" and op in self.weights.of:
+        # Attention and LoRA include what would otherwise be layers of their own.
+        if label == "MatMul" and op in self.weights.of:
             return "Linear"
-        kind = self.graph.classes.get(self.graph.nodes[op].module or "", "")
-        has_rate = "p" in dict(self.graph.nodes[op].attrs)
-        is_dropout = wiring.labels[op] == "Mul" and (has_rate or ops.label(kind) == "Dropout")
-        return "Dropout" if is_dropout else wiring.labels[op]
+        in_dropout = ops.label(self.graph.classes.get(node.module or "", "")) == "Dropout"
+        return "Dropout" if label == "Mul" and (in_dropout or "p" in dict(node.attrs)) else label
 
     def steps(self, layer: Layer) -> list[int]:
         """The ops of a layer that compute, and do not only move data."""
         return [op for op in layer.ops if op not in self.wiring.moves]
+
+    def result(self, layer: Layer) -> int:
+        """The last op of a layer that computes."""
+        return (self.steps(layer) or [layer.main])[-1]
 
     def enclosing(self, op: int) -> str:
         """The words for the layer of which an op is one step, to stand before the op's module.
 
         "RMSNorm " for a module's own layer, "the RoPE of " for one inside a module, or else "".
         """
-        layer = self.grouped.get(op)
-        if layer is None or layer.type not in TYPES or layer.type == self.label(op):
-            return ""
-        if self.module(op) != self.name(layer):
+        layer = self.layer(op)
+        is_step = op in self.grouped and layer.type in TYPES and layer.type != self.label(op)
+        if not is_step or self.module(op) != self.name(layer):
             return ""
         is_module = self.parameters(layer) or not (layer.inferred or layer.type == "Attention")
         return f"{layer.type} " if is_module else f"the {layer.type} of "
-
-    def result(self, layer: Layer) -> int:
-        """The last op of a layer that computes."""
-        moves = self.wiring.moves
-        return next((op for op in reversed(layer.ops) if op not in moves), layer.main)
 
     def category(self, layer: Layer) -> ops.Category:
         if self.graph.facts.verbatim_labels:
@@ -124,8 +106,8 @@ class Layers:
         return "linear" if category == "shape" and self.parameters(layer) else category
 
     def parameters(self, layer: Layer) -> list[int]:
-        found = (self.weights.of.get(op, ()) for op in layer.ops)
-        return list(dict.fromkeys(leaf for leaves in found for leaf in leaves))
+        weights = self.weights.of
+        return list({leaf: None for op in layer.ops if op in weights for leaf in weights[op]})
 
     def module(self, op: int) -> str:
         """An op's module, as `stated` or else as its neighbours imply. "" is the model itself."""
@@ -138,50 +120,70 @@ class Layers:
         """The module that a layer is, or is in."""
         return self.module(self.layer(layer.main).ops[-1])
 
-    def side_ops(self, position: Mapping[int, int], by_layer: bool) -> list[SideOps]:
-        """The constants, which have no `position` on a line of layers or of ops."""
-        wiring, constants = self.wiring, self.wiring.constants
-        found = []
-        served = {op: each for op, each in self.grouped.items() if each.ops[-1] not in constants}
-        consumers = consumers_of(wiring, served if by_layer else {})
-        for op in consumers:
-            members = self.grouped[op].ops if op in self.grouped else [op]
-            if members[-1] not in constants:  # It is part of a module's one layer.
-                members = [] if by_layer else [op]
-            if members[-1:] == [op] and wiring.names[op] is not None:
-                places = [self.place(x, position) for each in members for x in consumers[each]]
-                places = places or [len(position)]
-                found.append(SideOps(min(places), op, max(places), members))
-        return sorted(found)
+    @cached_property
+    def by_id(self) -> dict[int, Layer]:
+        """Every layer in forward order, with the moves that it hosts. Each op is in one."""
+        found = {}
+        for op in (linearise(self.graph) if self.has_modules else self.line).ops:
+            if op == (layer := self.layer(op)).ops[-1]:
+                moves = self.moves_by_layer.get(op)
+                found[op] = layer._replace(ops=sorted(layer.ops + moves)) if moves else layer
+        return found
 
-    def place(self, node: int, position: Mapping[int, int]) -> int:
-        """The position of a node or of its layer. Inputs come first, and outputs last."""
-        if self.wiring.names[node] is None:
-            return len(position) if self.graph.inputs[node] else 0
-        return position.get(node if node in position else self.layer(node).ops[-1], len(position))
+    @cached_property
+    def sources(self) -> dict[int, list[int]]:
+        """By id, the `maker` of each input of a layer. For attention: query, key, value."""
+        inputs, found = self.graph.inputs, {}
+        for last in self.by_id:
+            members = self.layer(last).ops
+            inside, unseen, stack, taken = set(members), set(members), list(members), []
+            while stack:
+                node = stack.pop()
+                if node in unseen:
+                    unseen.remove(node)
+                    stack += reversed(inputs[node])
+                elif node not in inside and (maker := self.maker(node)) != last:
+                    taken.append(maker)
+            found[last] = taken
+        return found
+
+    @cached_property
+    def users(self) -> dict[int, set[int]]:
+        """By id, the layers that take a result of a layer."""
+        users: dict[int, set[int]] = {last: set() for last in self.by_id}
+        for last, sources in self.sources.items():
+            for source in filter(users.__contains__, sources):
+                users[source].add(last)
+        return users
 
     @cached_property
     def grouped(self) -> dict[int, Layer]:
-        """The layer of each op, but for hosted moves and ops that are layers as they stand."""
-        return group_ops(self.wiring, self.weights, self.matched)
+        """The layer of each op, except hosted moves and ops that are layers as they stand."""
+        return group_ops(self.wiring, self._matched)
 
     @cached_property
     def calls(self) -> CallGraph | None:
         """An export's recorded calls. `layers_of` takes their graph too."""
-        return call_graph(self.stored) if self.stored.calls else None
+        if not self.stored.calls:
+            return None
+        from dotgrad.model.calls import call_graph
+
+        return call_graph(self.stored)
 
     @cached_property
-    def matched(self) -> list[Layer]:
+    def _matched(self) -> list[Layer]:
         """The layers that are a pattern or a recorded call."""
         known: list[Layer] = []
-        if self.calls is not None:
-            known = recorded_layers(self.wiring, self.calls, layers_of(self.calls.graph).matched)
-        return matched_layers(self.wiring, self.weights, known)
+        if self.calls:
+            from dotgrad.layers.recorded import recorded_layers
+
+            known += recorded_layers(self.wiring, self.calls, layers_of(self.calls.graph)._matched)
+        return matched_layers(self.wiring, known) if self.wiring.has_spellings else known
 
     @cached_property
     def stated(self) -> dict[int, str]:
-        """The modules that the file records, or that the names of parameters give."""
-        return stated_modules(self.wiring, self.weights, self.grouped)
+        """The module of each op for which the file, or the name of a parameter, gives one."""
+        return stated_modules(self.wiring, self.grouped)
 
     @cached_property
     def consumers(self) -> list[list[int]]:
@@ -189,19 +191,42 @@ class Layers:
 
     @cached_property
     def mixtures(self) -> list[Mixture]:
+        if not self.graph.classes:
+            return []
+        from dotgrad.layers.experts import mixtures_in
+
         return mixtures_in(self)
 
     @cached_property
     def learned(self) -> set[int]:
-        return learned_tensors(self)
+        """The parameters that are used as data: a class token, a position table, queries.
+
+        They are concatenated with the data or added to it, or another module takes them as input.
+        """
+        nodes, carried, found = self.graph.nodes, self.weights.carried, set()
+        for op, leaves in self.weights.of.items():
+            if (module := nodes[op].module) is None:
+                continue
+            kind, members, _, _ = self.layer(op)
+            sources = {source for each in members for source in self.graph.inputs[each]}
+            has_data = not carried.keys() >= sources.difference(members)
+            for leaf in leaves:
+                is_input = not (has_data or nodes[leaf].aliases)
+                is_input = is_input and module not in ("", *lineage(nodes[leaf].owner or ""))
+                is_table = len(nodes[leaf].shape or ()) > 1
+                is_added = is_table and (is_input or kind in ("Add", "Sub", "Where"))
+                if is_added or (has_data and ops.is_concat(kind)):
+                    found.add(leaf)
+        return found
 
     @cached_property
     def has_modules(self) -> bool:
-        """Whether the file records the module of each op, as an export does."""
+        """Whether the file records which module or function made each op, as an export does."""
         graph = self.graph
         modules = {node.module for node in graph.nodes if node.kind == "op"}
         is_recorded = any(modules) and (bool(graph.classes) or None not in modules)
-        return is_recorded and not graph.scopes and not graph.facts.verbatim_labels
+        is_export = bool(graph.calls) or graph is not self.stored
+        return (is_recorded or is_export) and not graph.scopes and not graph.facts.verbatim_labels
 
     @cached_property
     def origins(self) -> dict[int, int]:
@@ -215,14 +240,16 @@ class Layers:
 
     @cached_property
     def hosts(self) -> dict[int, int]:
-        """For each of those moves, the last op of the neighbour that it joins, if it has one."""
+        """For each of those moves, the id of the layer that it joins, if there is one.
+
+        That is its only user, unless the op that made the value is nearer to the move's module.
+        """
         wiring, hosts = self.wiring, {}
         takers: dict[int, int] = {}
         for move, origin in reversed(self.origins.items()):
-            has_maker = wiring.names[origin] is not None
-            user = wiring.only_user(move) if has_maker else wiring.last_user.get(move)
+            host = None if wiring.names[origin] is None else origin
+            user = wiring.last_user.get(move) if host is None else wiring.only_user(move)
             taker = takers.get(user) if user is not None and user in self.origins else user
-            host = origin if has_maker else None
             if taker is not None and wiring.names[taker] is not None:
                 takers[move] = taker
                 if host is None or self._closeness(move, taker) >= self._closeness(move, host):
@@ -230,6 +257,10 @@ class Layers:
             if host is not None:
                 hosts[move] = self.grouped[host].ops[-1] if host in self.grouped else host
         return hosts
+
+    def _closeness(self, move: int, neighbour: int) -> int:
+        paths = [self.graph.nodes[op].module or "" for op in (move, neighbour)]
+        return len(common_modules(paths)) if paths[0] else 0
 
     @cached_property
     def moves_by_layer(self) -> dict[int, list[int]]:
@@ -241,20 +272,13 @@ class Layers:
 
     @cached_property
     def contraction(self) -> Contraction:
-        if self.wiring.is_compared_by_type:
-            origins = {move: self.origins[move] for move in self.hosts}
-            return contract_by_type(self.wiring, self.weights, self.grouped, origins)
-        return contract(self.wiring, self.grouped)
+        return contract(self.graph, self.grouped)
 
     @cached_property
     def line(self) -> Line:
-        """The layers, by their last ops, and the hosted moves, in forward order."""
+        """The layers and the hosted moves, in an order that keeps blocks together."""
         return linearise(self.contraction.graph)
 
     @cached_property
     def _implied(self) -> ImpliedModules:
         return ImpliedModules(self.contraction.graph, self.line, self.stated, self.origins)
-
-    def _closeness(self, move: int, neighbour: int) -> int:
-        paths = [self.graph.nodes[op].module for op in (move, neighbour)]
-        return len(common_modules(path or "" for path in paths)) if paths[0] else 0

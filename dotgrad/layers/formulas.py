@@ -1,8 +1,8 @@
-"""Checks that recorded calls which have the shape of a pattern also compute its formula.
+"""Checks that recorded calls which fit a pattern also compute its formula.
 
-    0.5 * x * (1 + erf(x * -0.7071))          the ops of a GELU, and another function
+    0.5 * x * (1 + erf(x * -0.7071))          has the ops of a GELU, but is another function
 
-A norm or an activation is worked out on a few numbers. In the others, the axes must agree.
+A norm or an activation is evaluated on a few numbers. For the other layers, the axes must agree.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 
-from dotgrad.layers.matcher import Match
+from dotgrad.layers.wiring import Wiring
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.indices import index_parts
 from dotgrad.model.node import DATA, Node
@@ -20,18 +20,22 @@ from dotgrad.model.node import DATA, Node
 Vector = Sequence[float]
 
 
-# Importing `statistics` for these would take longer than finding the layers of most models.
 def _mean(values: Vector) -> float:
+    """Importing `statistics` would take longer than finding the layers of most models."""
     return math.fsum(values) / len(values)
 
 
-def _variance(values: Vector) -> float:
-    centre = _mean(values)
-    return _mean([(x - centre) ** 2 for x in values])
+def _centred(values: Vector) -> Vector:
+    mean = _mean(values)
+    return [x - mean for x in values]
+
+
+def _rms(values: Vector) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))
 
 
 _SAMPLE = (-2.5, -0.7, 0.4, 1.0, 4.0)
-_EACH: dict[str, Callable[..., float]] = {
+_ELEMENTWISE: dict[str, Callable[..., float]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -45,8 +49,8 @@ _EACH: dict[str, Callable[..., float]] = {
 }
 _STATISTICS: dict[str, Callable[[Vector], float]] = {
     "Mean": _mean,
-    "Var": _variance,
-    "Std": lambda x: math.sqrt(_variance(x)),
+    "Var": lambda x: _rms(_centred(x)) ** 2,
+    "Std": lambda x: _rms(_centred(x)),
     "Sum": math.fsum,
     **dict.fromkeys(("Norm", "LinalgNorm", "LinalgVectorNorm"), lambda x: math.hypot(*x)),
 }
@@ -54,130 +58,116 @@ _PERMUTATIONS = ("Transpose", "Permute")
 _INTEGER = re.compile("-?[0-9]{1,9}")
 
 
-def is_gelu(match: Match) -> bool:
+def _is_gelu(wiring: Wiring, calls: list[int]) -> bool:
     exact = [x / 2 * (1 + math.erf(x / math.sqrt(2))) for x in _SAMPLE]
-    inner = [math.sqrt(2 / math.pi) * (x + 0.044715 * x**3) for x in _SAMPLE]
-    rough = [x / 2 * (1 + math.tanh(y)) for x, y in zip(_SAMPLE, inner, strict=True)]
-    return _computes(match, [exact, rough], 1e-4)
+    root = math.sqrt(2 / math.pi)
+    rough = [x / 2 * (1 + math.tanh(root * (x + 0.044715 * x**3))) for x in _SAMPLE]
+    return _computes(wiring, calls, [exact, rough], 1e-4)
 
 
-def is_rms_norm(match: Match) -> bool:
-    return _is_norm(match, _SAMPLE)
+def _is_unit_length(wiring: Wiring, calls: list[int]) -> bool:
+    return _computes(wiring, calls, [[x / math.hypot(*_SAMPLE) for x in _SAMPLE]], 1e-3)
 
 
-def is_layer_norm(match: Match) -> bool:
-    return _is_norm(match, [x - _mean(_SAMPLE) for x in _SAMPLE])
-
-
-def is_unit_length(match: Match) -> bool:
-    return _computes(match, [[x / math.hypot(*_SAMPLE) for x in _SAMPLE]], 1e-3)
-
-
-def _is_norm(match: Match, values: Vector) -> bool:
-    """Each parameter is 1 here, so the weight is 1 or 2, and the bias 0 or 1."""
-    nodes, carried = match.wiring.nodes, match.weights.carried
-    axes = {_axes(match, op) for op in match.ops if match.wiring.labels[op] in _STATISTICS}
-    if len(axes) != 1:
+def _is_norm(wiring: Wiring, calls: list[int], values: Vector) -> bool:
+    """Whether the calls turn the sample into `values` over their RMS, along a weight's axis."""
+    axes = {_axes(wiring, op) for op in calls if wiring.labels[op] in _STATISTICS}
+    taken = (source for op in calls if op not in wiring.moves for source in wiring.inputs[op])
+    shapes = [wiring.nodes[x].shape or () for x in taken if x in wiring.weights.carried]
+    # Without a weight to say otherwise, the last axis but one is time.
+    if len(axes) != 1 or (not shapes and axes == {frozenset([-2])}):
         return False
-    weights = [source for op in match.steps for source in match.inputs(op) if source in carried]
-    for shape in (nodes[weight].shape or () for weight in weights):
+    for shape in shapes:
         varying = {axis - len(shape) for axis, size in enumerate(shape) if size != 1}
         if varying and varying.isdisjoint(*axes):
             return False
-    if not weights and axes == {frozenset([-2])}:  # Over time, as far as one can tell.
-        return False
-    size = math.sqrt(_mean([x * x for x in values]))
+    # Each parameter is evaluated as 1, so `1 + weight` is 2.
+    size = _rms(values)
     options = [[gain * x / size + bias for x in values] for gain in (1, 2) for bias in (0, 1)]
-    return _computes(match, options if weights else options[:1], 0.01)
+    return _computes(wiring, calls, options if shapes else options[:1], 0.01)
 
 
-def _computes(match: Match, options: list[list[float]], tolerance: float) -> bool:
+def _computes(wiring: Wiring, calls: list[int], options: list[list[float]], within: float) -> bool:
+    """Whether the calls turn the sample into one of `options`. True if that cannot be known."""
+    if any(value == DATA for op in calls for _, value in wiring.nodes[op].attrs):
+        return True
     try:
-        found = _evaluated(match)
+        found = _evaluated(wiring, calls)
     except (ArithmeticError, ValueError, TypeError):
         return False
-    return found is None or any(math.dist(found, each) < tolerance for each in options)
+    return any(math.dist(found, each) < within for each in options)
 
 
-def _evaluated(match: Match) -> Vector | None:
-    """The result for the sample; None if a number came from the data. Other calls may raise."""
-    wiring, carried = match.wiring, match.weights.carried
-    values: dict[int, Vector] = {}
-    given = set()
-    for op in match.ops:
-        label, arguments = wiring.labels[op], dict(wiring.nodes[op].attrs)
-        operands = []
-        for source in match.inputs(op):
+def _evaluated(wiring: Wiring, calls: list[int]) -> Vector:
+    """The result for the sample. Raises if the calls take two inputs, or permute the one."""
+    carried, values, given = wiring.weights.carried, dict[int, Vector](), set()
+    for op in calls:
+        label, operands = wiring.labels[op], []
+        for source in wiring.inputs[op]:
+            operands.append(values.get(source, _all(1) if source in carried else _SAMPLE))
             if source not in values and source not in carried:
-                given.add(_before_casts(match, source))
-            operands.append(
-                values.get(source, [1.0] * len(_SAMPLE) if source in carried else _SAMPLE)
-            )
-        if DATA in arguments.values():
-            return None
-        for name, text in arguments.items() if label in _EACH else ():
-            operands.insert(0 if name == "input" else len(operands), [float(text)] * len(_SAMPLE))
-        if label in _EACH:
-            values[op] = list(map(_EACH[label], *operands))
-        elif label in _STATISTICS:
-            values[op] = [_STATISTICS[label](operands[0])] * len(_SAMPLE)
-        elif label not in _PERMUTATIONS or op in carried:
-            values[op] = operands[0]
-        if op not in values or len(given) > 1:
+                while wiring.labels[source] == "Cast" and source in wiring.moves:
+                    source = wiring.moves[source]
+                given.add(source)
+        if len(given) > 1 or (label in _PERMUTATIONS and op not in carried):
             raise ValueError
-    return values[match.ops[-1]]
+        if label in _ELEMENTWISE:
+            for name, text in wiring.nodes[op].attrs:
+                operands.insert(0 if name == "input" else len(operands), _all(float(text)))
+            values[op] = list(map(_ELEMENTWISE[label], *operands))
+        elif label in _STATISTICS:
+            values[op] = _all(_STATISTICS[label](operands[0]))
+        else:
+            values[op] = operands[0]
+    return values[calls[-1]]
 
 
-def _before_casts(match: Match, node: int) -> int:
-    while match.wiring.labels[node] == "Cast" and node in match.wiring.moves:
-        node = match.wiring.moves[node]
-    return node
+def _all(value: float) -> Vector:
+    return [value] * len(_SAMPLE)
 
 
-def _axes(match: Match, op: int) -> frozenset[int]:
-    """Those that a call works along, counted from the end."""
-    rank = len(match.wiring.nodes[match.inputs(op)[0]].shape or ())
-    given = _INTEGER.findall(match.wiring.nodes[op].arguments.get("dim", ""))
+def _axes(wiring: Wiring, op: int) -> frozenset[int]:
+    """The axes that a call works along, counted from the end."""
+    rank = len(wiring.nodes[wiring.inputs[op][0]].shape or ())
+    given = _INTEGER.findall(wiring.nodes[op].arguments.get("dim", ""))
     return frozenset(axis % (rank or 1) - rank for axis in map(int, given or range(rank)))
 
 
-def is_attention(match: Match) -> bool:
-    """The weights must add up to one along the axis that the last product sums over."""
-    wiring, op = match.wiring, match.ops[-1]
-    is_inverted = (
-        wiring.labels[each] in ("Sub", "Div") and "input" in _given(wiring.nodes[each])
-        for each in match.ops
-    )
-    if any(is_inverted):
-        return False
-    for at, source in enumerate(match.inputs(op)):
-        axis = _summed_axis(wiring.nodes[op], at)
-        while axis is not None and source in match.ops and wiring.inputs[source]:
-            if wiring.labels[source] == "Softmax":
-                return _axes(match, source) == {axis}
-            total = match.inputs(source)[-1]
-            if wiring.labels[source] == "Div" and wiring.labels[total] == "Sum":
-                return _axes(match, total) == {axis}
-            before = wiring.inputs[source][0]
-            axis, source = _axis_before(wiring.nodes[source], axis), before
-    return False
+def _given(call: Node) -> set[str]:
+    """The names of a call's arguments that are numbers or constants, and not the default."""
+    return {name for name, _ in (*call.attrs, *call.constants)}
 
 
-def is_linear(match: Match) -> bool:
-    """An einsum must sum over just one axis of the matrix, which the data has too."""
-    nodes = match.wiring.nodes
-    for op in match.ops:
-        if {"alpha", "beta"} & _given(nodes[op]):
+def _is_linear(wiring: Wiring, calls: list[int]) -> bool:
+    """No summand is scaled, and an einsum sums over just one axis, which both factors have."""
+    for call in map(wiring.nodes.__getitem__, calls):
+        if {"alpha", "beta"} & _given(call):
             return False
-        factors, _, result = nodes[op].arguments.get("equation", "").partition("->")
+        factors, _, result = call.arguments.get("equation", "").partition("->")
         if result:
             summed = set(factors) - {*result, ",", "."}
             return len(summed) == 1 and set.intersection(*map(set, factors.split(","))) == summed
     return True
 
 
-def _given(call: Node) -> set[str]:
-    return {name for name, _ in (*call.attrs, *call.constants)}
+def _is_attention(wiring: Wiring, calls: list[int]) -> bool:
+    """The weights must add up to one along the axis that the last product sums over."""
+    nodes, labels, inputs = wiring.nodes, wiring.labels, wiring.inputs
+    if labels[calls[-1]] == "Attention":
+        return True
+    if any(labels[op] in ("Sub", "Div") and "input" in _given(nodes[op]) for op in calls):
+        return False  # Such as `1 / scores`.
+    for at, op in enumerate(inputs[calls[-1]]):
+        axis = _summed_axis(nodes[calls[-1]], at)
+        while axis is not None and op in calls and inputs[op]:
+            if labels[op] == "Softmax":
+                return _axes(wiring, op) == {axis}
+            if labels[op] == "Div" and labels[inputs[op][-1]] == "Sum":
+                return _axes(wiring, inputs[op][-1]) == {axis}
+            if labels[op] in _PERMUTATIONS and (rank := len(nodes[op].shape or ())) >= -axis:
+                axis = axis_order(nodes[op], rank)[axis] - rank
+            op = inputs[op][0]
+    return False
 
 
 def _summed_axis(product: Node, operand: int) -> int | None:
@@ -189,64 +179,69 @@ def _summed_axis(product: Node, operand: int) -> int | None:
     return summed[0] if len(summed) == 1 else None
 
 
-def _axis_before(call: Node, axis: int) -> int:
-    """The axis of a call's input that becomes `axis` of its result, both counted from the end."""
-    rank, arguments = len(call.shape or ()), call.arguments
-    order = list(range(rank))
-    if call.op == "aten::permute":
-        order = list(map(int, _INTEGER.findall(arguments.get("dims", ""))))
-    elif call.op == "aten::transpose":
-        pair = [
-            int(each)
-            for each in _INTEGER.findall(f"{arguments.get('dim0')} {arguments.get('dim1')}")
-        ]
-        order = [sum(pair) - at if at in pair else at for at in order]
-    return order[axis] - rank if -len(order) <= axis else axis
+def axis_order(node: Node, rank: int) -> list[int]:
+    """For each axis of the result of a Transpose or a Permute, that axis of its input."""
+    given = " ".join(value for name, value in node.attrs if name in ("dims", "dim0", "dim1"))
+    axes = [int(axis) % rank for axis in _INTEGER.findall(given)] or [0, 1 % rank]
+    if len(axes) == rank and "dims" in dict(node.attrs):
+        return axes
+    return [{axes[0]: axes[-1], axes[-1]: axes[0]}.get(axis, axis) for axis in range(rank)]
 
 
-def is_rope(match: Match) -> bool:
-    """Two tables, and each of a pair of features meets the other."""
-    wiring = match.wiring
-    products = [wiring.nodes[op] for op in match.ops if wiring.labels[op] == "Mul"]
-    factors = [dict(each.attrs).get("other") for each in products]
+def _is_rope(wiring: Wiring, calls: list[int]) -> bool:
+    """There must be two different tables, and each feature of a pair must meet the other."""
+    products = [wiring.nodes[op] for op in calls if wiring.labels[op] == "Mul"]
     tables = [each.constants for each in products]
-    # At the first position, every cosine is 1 and every sine 0.
-    if not set(factors) <= {None, "0", "1"} or (
-        len(tables) > 1 and all(tables) and len({*tables}) < 2
-    ):
+    if len(tables) > 1 and all(tables) and len(set(tables)) < 2:
         return False
-    cuts = [op for op in match.ops if wiring.labels[op] in ("Slice", "Select", "Split", "Unbind")]
-    if not all(_cuts_features(match, op) for op in cuts):
+    # A table is one number only at the first position, where every cosine is 1 and every sine 0.
+    if not {dict(each.attrs).get("other") for each in products} <= {None, "0", "1"}:
         return False
-    for op in match.ops:
-        places = [_part(match, op, at) for at in range(len(match.inputs(op)))]
-        if len(places) == 2 and None not in places:
-            makers = map(wiring.before_reshapes, match.inputs(op))
+    for op in calls:
+        is_cut = wiring.labels[op] in ("Slice", "Select", "Split", "Unbind")
+        if is_cut and not _cuts_features(wiring, op):
+            return False
+        halves = [_is_second_half(wiring, calls, op, at) for at in _data_slots(wiring, op)]
+        if len(halves) == 2 and None not in halves:
+            makers = map(wiring.before_reshapes, wiring.inputs[op])
             is_swap = any(wiring.labels[maker] == "Neg" for maker in makers)
-            if places[0] == places[1] or (is_swap and places[1]):
+            if halves[0] == halves[1] or (is_swap and halves[1]):
                 return False
     return True
 
 
-def _cuts_features(match: Match, op: int) -> bool:
-    """Along the last axis, or along one just before it that holds the pair."""
-    arguments = match.wiring.nodes[op].arguments
-    shape = match.wiring.nodes[match.inputs(op)[0]].shape or ()
-    if "index" in arguments:
-        parts = [part for part in index_parts(arguments["index"]) if part != "None"]
-        axes = {at - len(shape) for at, part in enumerate(parts) if part != ":"}
-    else:
-        axes = set(_axes(match, op))
+def _cuts_features(wiring: Wiring, op: int) -> bool:
+    """Whether a selection cuts the last axis, or one of size 2 just before it."""
+    shape = wiring.nodes[wiring.inputs[op][0]].shape or ()
+    axes = _axes(wiring, op)
+    if index := dict(wiring.nodes[op].attrs).get("index"):
+        parts = [part for part in index_parts(index) if part != "None"]
+        axes = frozenset(at - len(shape) for at, part in enumerate(parts) if part != ":")
     return axes == {-1} or (axes == {-2} and shape[-2] == 2)
 
 
-def _part(match: Match, op: int, at: int) -> bool | None:
-    """Whether an input of `op` is made of the second of two parts; None if of no part alone."""
-    wiring = match.wiring
-    while (source := match.inputs(op)[at]) in match.ops and len(match.inputs(source)) == 1:
+def _data_slots(wiring: Wiring, op: int) -> list[int]:
+    return [at for at, each in enumerate(wiring.graph.inputs[op]) if each not in wiring.constants]
+
+
+def _is_second_half(wiring: Wiring, calls: list[int], op: int, at: int) -> bool | None:
+    """Which half of the features an input of `op` is made of; None if not of one alone."""
+    while (source := wiring.graph.inputs[op][at]) in calls and len(wiring.inputs[source]) == 1:
         if wiring.labels[source] in ("Split", "Unbind"):
-            return bool(wiring.core.details.get((op, at), PLAIN_EDGE).result)
-        if index := wiring.nodes[source].arguments.get("index"):
+            return bool(wiring.graph.details.get((op, at), PLAIN_EDGE).result)
+        if index := dict(wiring.nodes[source].attrs).get("index"):
             return index_parts(index)[-1].partition(":")[0] not in ("", "0")
-        op, at = source, 0
+        op, (at,) = source, _data_slots(wiring, source)
     return None
+
+
+# By type of layer. Each takes the matched calls, in forward order.
+CHECKS: dict[str, Callable[[Wiring, list[int]], bool]] = {
+    "LayerNorm": lambda wiring, calls: _is_norm(wiring, calls, _centred(_SAMPLE)),
+    "RMSNorm": lambda wiring, calls: _is_norm(wiring, calls, _SAMPLE),
+    "Normalize": _is_unit_length,
+    "GELU": _is_gelu,
+    "RoPE": _is_rope,
+    "Attention": _is_attention,
+    "Linear": _is_linear,
+}

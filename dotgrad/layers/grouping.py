@@ -4,75 +4,76 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
 
 from dotgrad.layers.constants import constant_layers
 from dotgrad.layers.layer import TYPES, Layer
 from dotgrad.layers.matcher import Matcher, Pattern
 from dotgrad.layers.patterns import PATTERNS
-from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.names import lineage
 from dotgrad.structure.order import own_order
 
-# A module with more steps than this is worth a look inside.
+# A module with more steps than this is not one layer, unless they are all elementwise.
 _FEW_STEPS = 8
-# With a constant, these leave a layer what it is: a scaled embedding, a padded convolution.
+# With a constant, these do not change a layer's type: a scaled embedding, a padded convolution.
 _ADJUSTMENTS = ("Mul", "Div", "ConstantPadNd", "ReflectionPad", "ReplicationPad")
-# Splitting and merging heads is part of these.
-_WITH_HEADS = ("Attention", "RoPE")
 _FUNCTION = re.compile("(.+)(?:Function|Func|Fn)")
 
 
-def matched_layers(wiring: Wiring, weights: Weights, known: Iterable[Layer] = ()) -> list[Layer]:
-    """`known`, and the patterns among the other ops.
+def matched_layers(wiring: Wiring, known: Sequence[Layer]) -> list[Layer]:
+    """The `known` layers, and the matches of `PATTERNS` among the other ops.
 
     They are tried from the outputs back, so that a norm takes its weight and LoRA its base.
     """
-    found = list(known)
-    # A nested program has an order of its own, in which a layer need not be one stretch.
-    if not wiring.is_of_ops or wiring.graph.scopes:
-        return found
-    taken = {op for layer in found for op in layer.ops}
-    matcher = Matcher(wiring, weights, taken)
+    found, taken = list(known), {op for layer in known for op in layer.ops}
+    matcher = Matcher(wiring, taken, partial(_computes, wiring))
     call_of = {op: at for at, call in enumerate(wiring.graph.calls) for op in call.ops}
-    by_label: dict[str, list[Pattern]] = {}
+    by_label: dict[str | None, list[Pattern]] = {}
     for pattern in PATTERNS:
-        for label in matcher.last_labels(pattern):
+        for label in matcher.choices(pattern.tree):
             by_label.setdefault(label, []).append(pattern)
-    for root in reversed(wiring.labelled(frozenset(by_label))):
+    for root in reversed(wiring.labelled(by_label)):
         for pattern in () if root in taken else by_label[wiring.labels[root]]:
-            if match := matcher.match(pattern, root):
-                main, members = min(match.ops, key=wiring.ranks.__getitem__), tuple(match.ops)
+            if members := matcher.match(pattern, root):
+                main = wiring.most_typical(members)
                 is_one_call = main in call_of and len(set(map(call_of.get, members))) == 1
-                is_stated = pattern.is_stated or is_one_call
-                is_inferred = wiring.labels[main] != pattern.type and not is_stated
-                found.append(
-                    Layer(pattern.type, match.ops, main, is_inferred, members, match.operands)
-                )
+                is_stated = pattern.is_stated or is_one_call or wiring.labels[main] == pattern.type
+                found.append(Layer(pattern.type, members, main, not is_stated))
                 taken.update(members)
                 break
     return found
 
 
-def group_ops(wiring: Wiring, weights: Weights, matched: list[Layer]) -> dict[int, Layer]:
-    """The layer of each op, but for moves and for the ops that are layers as they stand."""
-    grouping = _Grouping(wiring, weights, [Layer(x.type, [*x.ops], *x[2:]) for x in matched])
-    if wiring.is_of_ops and not wiring.graph.scopes:
+def _computes(wiring: Wiring, pattern: Pattern, members: list[int]) -> bool:
+    """Only recorded calls have the numbers and axes by which a formula can be checked."""
+    if not wiring.is_call(members[-1]) or not all(map(wiring.is_call, members)):
+        return True
+    from dotgrad.layers.formulas import CHECKS
+
+    return pattern.type not in CHECKS or CHECKS[pattern.type](wiring, members)
+
+
+def group_ops(wiring: Wiring, matched: list[Layer]) -> dict[int, Layer]:
+    """The layer of each op. Left-over moves, and ops that are layers as they stand, have none."""
+    grouping = _Grouping(wiring, matched)
+    if wiring.has_spellings:
         grouping.name_custom_functions()
-        grouping.add_operands()
+        grouping.add_moves()
     if wiring.graph.classes and not wiring.graph.facts.verbatim_labels:
-        grouping.merge_calls()
-    for layer in constant_layers(wiring, grouping.layers):
+        grouping.merge_module_calls()
+    for layer in list(constant_layers(wiring, grouping.layers)):
         grouping.add(layer)
     return grouping.layers
 
 
 class _Grouping:
-    def __init__(self, wiring: Wiring, weights: Weights, matched: list[Layer]) -> None:
-        self.wiring, self.weights, self.matched = wiring, weights, matched
-        self.layers = {op: layer for layer in matched for op in layer.ops}
+    def __init__(self, wiring: Wiring, matched: list[Layer]) -> None:
+        self.wiring = wiring
+        self.matched = [Layer(kind, ops.copy(), *rest) for kind, ops, *rest in matched]
+        self.layers = {op: layer for layer in self.matched for op in layer.ops}
 
     def add(self, layer: Layer) -> None:
         for op in layer.ops:
@@ -82,125 +83,119 @@ class _Grouping:
         return self.layers.get(op) or Layer(self.wiring.labels[op], [op], op)
 
     def name_custom_functions(self) -> None:
-        """By custom, the `autograd.Function` behind an RMSNorm is `RMSNormFunction`."""
-        named = [name for name in self.wiring.vocabulary if _FUNCTION.fullmatch(ops.stem(name))]
-        for layer in [*self.matched, *map(self.layer, self.wiring.named({*named}))]:
-            found = _FUNCTION.fullmatch(layer.type)
-            if found and ops.label(found[1]) in TYPES:
-                self.add(layer._replace(type=ops.label(found[1]), inferred=True))
+        """By convention, the `autograd.Function` behind an RMSNorm is `RMSNormFunction`."""
+        found = filter(None, map(_FUNCTION.fullmatch, map(ops.label, self.wiring.vocabulary)))
+        types = {each[0]: ops.label(each[1]) for each in found if ops.label(each[1]) in TYPES}
+        for op in self.wiring.labelled(types):
+            self.add(self.layer(op)._replace(type=types[self.wiring.labels[op]], inferred=True))
 
-    def add_operands(self) -> None:
-        """Give layers the moves that belong to their spelling. All others are left over."""
-        wiring, weights = self.wiring, self.weights
-        for op in weights.of:
-            if preparation := [x for x in weights.preparation(op) if x not in self.layers]:
-                self.extend(self.layer(op), before=preparation)
+    def add_moves(self) -> None:
+        """Gives each layer the moves that are part of its spelling."""
+        wiring = self.wiring
+        for op in wiring.weights.of:
+            self.add_weight_moves(op)
         products = [each.main for each in self.matched if each.type == "Linear"]
-        for op in [*products, *wiring.labelled(frozenset(["Linear"]))]:
+        for op in products + wiring.labelled(["Linear"]):
             self.add_batch_views(op)
         for layer in self.matched:
-            if layer.type in _WITH_HEADS:
-                self.add_reshapes(self.layers[layer.main])
+            if layer.type in ("Attention", "RoPE"):  # They split and merge heads.
+                self.add_reshapes(layer)
 
-    def extend(self, layer: Layer, before: list[int], after: list[int] | None = None) -> None:
-        self.layers[layer.main] = layer
-        layer.ops[:0] = reversed(before)
-        layer.ops.extend(after or ())
-        for op in before + after if after else before:
-            self.layers[op] = layer
+    def extend(self, op: int, before: list[int], after: Sequence[int] = ()) -> None:
+        """Adds moves to the layer of `op`. Those `before` it come last first."""
+        layer = self.layer(op)
+        layer.ops[:] = *reversed(before), *layer.ops, *after
+        for each in (op, *before, *after):
+            self.layers[each] = layer
 
-    def is_spare(self, move: int | None, beside: int) -> bool:
-        """Whether a node is a reshape that no layer has, from the same module as an op."""
-        nodes = self.wiring.nodes
-        return (
-            move is not None
-            and move not in self.layers
-            and self.wiring.is_reshape(move)
-            and nodes[move].module == nodes[beside].module
-        )
+    def add_weight_moves(self, op: int) -> None:
+        """Such as the transpose of a weight, if nothing else uses it."""
+        wiring, moves = self.wiring, []
+        for node in wiring.inputs[op]:
+            while wiring.weights.prepares(node) and wiring.uses[node] == 1:
+                moves += [node] * (node not in self.layers)
+                node = wiring.moves[node]
+        if moves:
+            self.extend(op, moves)
+
+    def is_spare(self, node: int, beside: int) -> bool:
+        """Whether a node is a reshape that is in no layer, and from the same module as an op."""
+        wiring = self.wiring
+        is_free = node not in self.layers and wiring.is_reshape(node)
+        return is_free and wiring.nodes[node].module == wiring.nodes[beside].module
 
     def add_batch_views(self, product: int) -> None:
         """torch flattens a batch before a product, and restores it afterwards."""
         wiring = self.wiring
-        restored = wiring.only_user(product)
-        if restored is None or wiring.labels[restored] != "View":
-            return
-        flattened = [
-            source
-            for source in wiring.inputs[product]
-            if self.is_spare(source, product) and wiring.uses[source] == 1
-        ]
-        after = [restored] if self.is_spare(restored, product) else []
-        self.extend(self.layer(product), flattened, after)
+        user = wiring.only_user(product)
+        if user is not None and wiring.labels[user] == "View":
+            sources = wiring.inputs[product]
+            before = [x for x in sources if self.is_spare(x, product) and wiring.uses[x] == 1]
+            self.extend(product, before, [user] * self.is_spare(user, product))
 
     def add_reshapes(self, layer: Layer) -> None:
+        """All those before and after a layer that serve nothing else."""
         wiring = self.wiring
-        inside = Counter([source for op in layer.ops for source in wiring.inputs[op]])
+        taken = Counter([source for op in layer.ops for source in wiring.inputs[op]])
         before, after, last = [], [], layer.ops[-1]
-        for source, count in reversed(inside.items()):
+        for source, count in reversed(taken.items()):
             while self.is_spare(source, last) and wiring.uses[source] == count:
                 before.append(source)
                 source, count = wiring.moves[source], 1
         while (user := wiring.only_user(last)) is not None and self.is_spare(user, last):
             after.append(last := user)
-        self.extend(layer, before, after)
+        self.extend(layer.main, before, after)
 
-    def merge_calls(self) -> None:
-        """Make one layer of each call of a module that has no others inside it, if it is small."""
+    def merge_module_calls(self) -> None:
+        """Makes one layer of each call of a module that is small and has no others inside it."""
         graph = self.wiring.graph
         calls: dict[tuple[str, int | None], list[int]] = {}
         for op, node in enumerate(graph.nodes):
             if node.module and node.kind == "op" and op not in self.wiring.literals:
                 calls.setdefault((node.module, node.call), []).append(op)
-        outer = {each for module in {key[0] for key in calls} for each in lineage(module)[:-1]}
+        parents = {module.rpartition(".")[0] for module, _ in calls}
+        outer = {each for parent in parents for each in lineage(parent)}
         for (module, _), members in calls.items():
             if module not in outer and module in graph.classes:
-                self.merge_call(members, graph.classes[module])
+                self.merge(members, graph.classes[module])
 
-    def merge_call(self, members: list[int], kind: str) -> None:
+    def merge(self, members: list[int], module_class: str) -> None:
         wiring = self.wiring
-        working = [op for op in members if op not in wiring.moves]
-        if working and wiring.constants.issuperset(members):
-            self.add(Layer(kind, members, working[-1]))
-            return
+        constants = [op for op in members if op in wiring.constants]
         own = [op for op in members if op not in wiring.constants]
-        layers = (self.layer(op) for op in working if op not in wiring.constants)
-        steps = list({layer.main: layer for layer in layers}.values())
-        if not steps or not all(map(set(own).issuperset, [step.ops for step in steps])):
+        working = [op for op in own or constants if op not in wiring.moves]
+        if working and not own:
+            self.add(Layer(module_class, members, working[-1]))
             return
-        found = self.type_of_call(steps, kind)
-        if found is not None:
-            constants = [op for op in members if op in wiring.constants]
-            ordered = constants + own_order(own, wiring.inputs, wiring.labels)
-            main = min([step.main for step in steps], key=wiring.ranks.__getitem__)
-            self.add(Layer(found, ordered, main))
+        steps = {layer.main: layer for layer in map(self.layer, working)}
+        is_whole = set(own).issuperset([op for step in steps.values() for op in step.ops])
+        if steps and is_whole and (kind := self.merged_type([*steps.values()], module_class)):
+            ordered = own_order(own, wiring.inputs, wiring.labels)
+            self.add(Layer(kind, constants + ordered, wiring.most_typical(steps)))
 
-    def type_of_call(self, steps: list[Layer], kind: str) -> str | None:
-        """None if the call is more than one layer."""
-        wiring, label = self.wiring, ops.label(kind)
-        typed = [
-            step
-            for step in steps
-            if step.type in TYPES or ops.category(wiring.names[step.main] or "") == "linear"
-        ]
-        is_torchs_own = ops.category(kind) not in ("other", "attention")
+    def merged_type(self, steps: list[Layer], module_class: str) -> str | None:
+        """The type of a module call that has these steps; None if it is more than one layer."""
+        names, label = self.wiring.names, ops.label(module_class)
+        products = [step for step in steps if ops.category(names[step.main] or "") == "linear"]
+        typed = [step for step in steps if step.type in TYPES or step in products]
+        is_torchs_own = ops.category(module_class) not in ("other", "attention")
         is_long = len(steps) > _FEW_STEPS and not all(map(self.is_elementwise, steps))
         if not is_torchs_own and (len(typed) > 1 or is_long):
             return None
         # InstanceNorm runs as a BatchNorm.
-        is_other_norm = ops.category(kind) == "norm" and label not in TYPES
+        is_other_norm = ops.category(module_class) == "norm" and label not in TYPES
         if len(typed) == 1 and typed[0].type in TYPES and not is_other_norm:
             others = [step.main for step in steps if step is not typed[0]]
             if all(map(self.is_adjustment, others)):
                 return typed[0].type
-        return label if label in TYPES and kind.startswith(label) else kind
+        return label if label in TYPES and module_class.startswith(label) else module_class
 
     def is_elementwise(self, step: Layer) -> bool:
-        """As every step of an activation function is. A discrete result is a comparison's."""
+        """True for each step of an activation function, comparisons included."""
         node = self.wiring.nodes[step.main]
         return node.is_discrete or ops.category(step.type) in ("activation", "arithmetic")
 
     def is_adjustment(self, op: int) -> bool:
         wiring = self.wiring
-        is_constant = len(wiring.inputs[op]) == 1 and op not in self.weights.of
-        return is_constant and wiring.labels[op].startswith(_ADJUSTMENTS)
+        has_one_input = len(wiring.inputs[op]) == 1 and op not in wiring.weights.of
+        return has_one_input and wiring.labels[op].startswith(_ADJUSTMENTS)

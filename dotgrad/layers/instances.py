@@ -19,17 +19,19 @@ from dotgrad.layers import Layers, layers_of
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
-from dotgrad.model.names import without_digits
+from dotgrad.model.names import lineage, without_digits
 
 
 class Table(NamedTuple):
     """
     Attributes:
         layers: Those of the graph whose nodes these are.
-        columns: For each node of the usual instance, its like in every instance. One that has
-            none stands in with the usual node.
+        bodies: The nodes of each instance.
+        columns: For each node of the usual instance, its partner in every instance. Where an
+            instance has none, the usual node takes its place.
         structure: For each instance, how its ops or their wiring differ from the usual; or "".
-        starts_constant: The state that the others are handed is a constant in the first.
+        starts_constant: The first instance starts from a constant, where the others take the
+            state of the one before.
     """
 
     layers: Layers
@@ -40,24 +42,26 @@ class Table(NamedTuple):
 
     def inputs(self) -> Iterator[list[tuple[int, int]]]:
         """For each edge from outside, its source and result in every instance."""
-        graph, weights = self.layers.graph, self.layers.weights.carried
-        inside = {node for body in self.bodies for node in body}
+        graph = self.layers.graph
+        own = set(self.layers.weights.carried).union(*self.bodies)
         for column in self.columns:
             for at, sources in enumerate(zip(*[graph.inputs[op] for op in column], strict=False)):
-                if inside.isdisjoint(sources) and weights.keys().isdisjoint(sources):
+                if own.isdisjoint(sources):
                     results = (graph.details.get((op, at), PLAIN_EDGE).result for op in column)
                     yield list(zip(sources, results, strict=True))
 
 
 def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
     bodies = [ops_in(instance.items) for instance in instances]
+    if not layers.has_modules:  # The fold by wiring has compared their ops.
+        return Table(layers, bodies, list(zip(*bodies, strict=False)), [""] * len(bodies))
+    bodies[0] = _without_callers_moves(layers, instances[0], bodies[0], bodies[1], is_last=False)
+    bodies[-1] = _without_callers_moves(layers, instances[-1], bodies[-1], bodies[-2], is_last=True)
     if calls := layers.calls:
         bodies = [sorted(x for op in body for x in calls.ending_in.get(op, ())) for body in bodies]
         layers = layers_of(calls.graph)
-    elif constants := layers.wiring.constants:
-        bodies = [[op for op in body if op not in constants] for body in bodies]
-    if not (calls or layers.wiring.is_compared_by_type):  # The fold has compared their ops.
-        return Table(layers, bodies, list(zip(*bodies, strict=False)), [""] * len(bodies))
+    else:
+        bodies = [[op for op in body if op not in layers.wiring.constants] for body in bodies]
     numbers: dict[Hashable, int] = {}
     keys = [_keys(layers, *pair, numbers) for pair in zip(bodies, instances, strict=True)]
     if unused := _unused_results(layers, keys):
@@ -66,24 +70,39 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
     forms = [tuple(sorted(each.values())) for each in keys]
     usual = forms.index(max(reversed(forms), key=Counter(forms).__getitem__))
     model, structure, rows = bodies[usual], [], []
+    model_by_key = sorted(model, key=keys[usual].__getitem__)
     for body, key, form in zip(bodies, keys, forms, strict=True):
         if form == forms[usual]:
-            ours, theirs = (
-                sorted(body, key=key.__getitem__),
-                sorted(model, key=keys[usual].__getitem__),
-            )
-            partners = dict(zip(theirs, ours, strict=True))
+            partners = dict(zip(model_by_key, sorted(body, key=key.__getitem__), strict=True))
         else:
             partners = _nearest_partners(layers, model, body)
         rows.append([partners.get(node, node) for node in model])
         structure.append("" if form == forms[usual] else _other_structure(layers, model, body))
-    starts_constant = _starts_constant(layers, bodies)
-    structure[0] *= not starts_constant
-    # Nothing may use one of the last instance's results, and so the calls for that are not stored.
+    if starts_constant := _starts_constant(layers, bodies):
+        structure[0] = ""
+    # If nothing uses one of the last instance's results, the calls for that are not stored.
     if structure[-1] and not Counter(forms[-1]) - Counter(forms[usual]):
         structure[-1] *= _result_count(layers, bodies[-1]) >= _result_count(layers, model)
     table = Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
     return table._replace(columns=[*table.columns, *_moves_before(table)])
+
+
+def _without_callers_moves(
+    layers: Layers, instance: Instance, body: list[int], neighbour: list[int], is_last: bool
+) -> list[int]:
+    """A move just before a run, or just after it, is hosted by an instance but is no part of it."""
+    graph, labels, modules = layers.graph, layers.wiring.labels, set(instance.modules)
+    made = graph.invocations[instance.invocation or 0].ops if graph.invocations else ()
+    own = made if instance.invocation else ()
+    surplus = Counter(labels[op] for op in body) - Counter(labels[op] for op in neighbour)
+    kept = set(body)
+    for op in sorted(filter(layers.hosts.__contains__, body), reverse=is_last):
+        if surplus[labels[op]] > 0 and op not in own:
+            is_at_end = kept.isdisjoint(layers.consumers[op] if is_last else graph.inputs[op])
+            if is_at_end and modules.isdisjoint(lineage(graph.nodes[op].module or "")):
+                kept.remove(op)
+                surplus[labels[op]] -= 1
+    return [op for op in body if op in kept]
 
 
 def _keys(
@@ -97,26 +116,25 @@ def _keys(
         taken: list[int] = []
         for at, source in enumerate(inputs[node]):
             slot, _, _, result, _ = details.get((node, at), PLAIN_EDGE)
+            origin: Hashable = None
             if source in keys:
-                origin: Hashable = keys[source], result
+                origin = keys[source], result
             elif nodes[source].is_parameter:
                 name = nodes[source].name or ""
                 own = name.removeprefix(prefix) if name.startswith(prefix) else name.split(".")[-1]
                 origin = without_digits(own)
-            else:
-                origin = None
             taken.append(numbers.setdefault((origin, slot), len(numbers)))
         op = nodes[node].op or ""
-        if ops.is_concat(op) and keys.keys().isdisjoint(inputs[node]):
-            taken = []  # A dense block gathers one more value each time.
-        if ops.is_commutative(op) and not nodes[node].attrs:
+        if len(taken) > 1 and ops.is_commutative(op) and not nodes[node].attrs:
             taken.sort()
+        elif ops.is_concat(op) and keys.keys().isdisjoint(inputs[node]):
+            taken = []  # A dense block gathers one more value each time.
         keys[node] = numbers.setdefault((op, *taken), len(numbers))
     return keys
 
 
 def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
-    """The keys of the parts that an instance returns, if the last has one that nothing takes."""
+    """The keys of the slices that an instance returns, if the last lacks one that nothing takes."""
     earlier, last = keys[-2:]
     missing = Counter(earlier.values()) - Counter(last.values())
     taken = {source for node in earlier for source in layers.graph.inputs[node]}
@@ -126,7 +144,7 @@ def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
 
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:
-    """Of two calls on one line, that with the same arguments is meant."""
+    """Pairs calls by their name and source line, first those whose arguments agree too."""
     nodes, partners = layers.graph.nodes, dict[int, int]()
     for with_arguments in (True, False):
         ours, theirs = (
@@ -146,9 +164,16 @@ def _result_count(layers: Layers, body: list[int]) -> int:
 
 
 def _other_structure(layers: Layers, model: list[int], body: list[int]) -> str:
-    """Autograd has other ops for a layer than a frozen one has, which is no difference."""
-    gaps = {_edges_without_gradient(layers, each) for each in (model, body)}
-    if len(gaps) > 1 and not layers.wiring.is_call(model[0]):
+    """Such as "extra Permute", for a body whose ops or wiring are not those of the `model`."""
+    graph = layers.graph
+
+    def edges_without_gradient(nodes: list[int]) -> int:
+        edges = ((op, at) for op in nodes for at in range(len(graph.inputs[op])))
+        return sum(graph.details.get(edge, PLAIN_EDGE).forward for edge in edges)
+
+    # Autograd has other ops for a layer than a frozen one has, which is no difference.
+    is_of_calls = any(map(layers.wiring.is_call, model[:1]))
+    if not is_of_calls and edges_without_gradient(model) != edges_without_gradient(body):
         return ""
     ours, theirs = (Counter(map(layers.wiring.labels.__getitem__, each)) for each in (model, body))
     extra, missing = listed([*(theirs - ours)]), listed([*(ours - theirs)])
@@ -157,32 +182,22 @@ def _other_structure(layers: Layers, model: list[int], body: list[int]) -> str:
     return f"extra {extra}" if extra else f"no {missing}" if missing else "other wiring"
 
 
-def _edges_without_gradient(layers: Layers, body: list[int]) -> int:
-    inputs, details = layers.graph.inputs, layers.graph.details
-    edges = ((op, at) for op in body for at in range(len(inputs[op])))
-    return sum(details.get(edge, PLAIN_EDGE).forward for edge in edges)
-
-
 def _starts_constant(layers: Layers, bodies: list[list[int]]) -> bool:
     graph, weights = layers.graph, layers.weights.carried
-    first, *others = (
+    first, second, *third = (
         {x for op in body for x in graph.inputs[op] if x not in weights}.difference(body)
         for body in bodies[:3]
     )
-    shared = others[0].difference(bodies[0]).intersection(*others) if len(others) > 1 else set()
-    is_carried = not others[0].isdisjoint(bodies[0])
-    return is_carried and len(first) < len(others[0]) and shared <= first
+    shared = second.difference(bodies[0]) & third[0] if third else set()
+    return not second.isdisjoint(bodies[0]) and len(first) < len(second) and shared <= first
 
 
 def _moves_before(table: Table) -> Iterator[tuple[int, ...]]:
-    """What the caller does to the input of each instance, such as `x[:, t]`."""
-    wiring = table.layers.wiring
+    """Columns for what the caller does to the input of each instance, such as `x[:, t]`."""
+    names, inputs = table.layers.wiring.names, table.layers.graph.inputs
     for column in dict.fromkeys(tuple(source for source, _ in each) for each in table.inputs()):
-        while len(set(column)) > 1 and len({wiring.names[node] for node in column}) == 1:
-            if not (
-                ops.is_move(wiring.names[column[0]] or "")
-                and all(map(wiring.graph.inputs.__getitem__, column))
-            ):
+        while len(set(column)) > 1 and ops.is_move(name := names[column[0]] or ""):
+            if not all(names[node] == name and inputs[node] for node in column):
                 break
             yield column
-            column = tuple(wiring.graph.inputs[node][0] for node in column)
+            column = tuple(inputs[node][0] for node in column)

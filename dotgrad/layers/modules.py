@@ -12,7 +12,6 @@ from bisect import bisect_left
 from collections.abc import Mapping
 
 from dotgrad.layers.layer import Layer
-from dotgrad.layers.weights import Weights
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
@@ -20,9 +19,9 @@ from dotgrad.model.names import common_module
 from dotgrad.structure.order import Line
 
 
-def stated_modules(wiring: Wiring, weights: Weights, layers: Mapping[int, Layer]) -> dict[int, str]:
+def stated_modules(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, str]:
     """The module of each op that has one recorded, or whose layer has a named parameter."""
-    nodes, labels = wiring.nodes, wiring.labels
+    nodes, labels, weights = wiring.nodes, wiring.labels, wiring.weights
     owners = {leaf: nodes[leaf].owner for leaf in set(weights.carried.values())}
     first_use: dict[int, str] = {}
     stated: dict[int, str] = {}

@@ -1,89 +1,83 @@
-"""A graph's ops and edges, indexed for the passes that find layers."""
+"""Indexes a graph's ops, edges and parameters for the passes that find layers."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Container, Sequence, Set
 from functools import cached_property
 from itertools import chain, compress
 from operator import not_
 
 from dotgrad.model import ops
-from dotgrad.model.flow import forward_graph, without_edges
+from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import Graph
 
 
 class Wiring:
     """
     Attributes:
-        graph: With all that the forward pass computed, as `flow.forward_graph` gives it.
-        forward: Its ops that need no gradient.
-        constants: Its buffers, integers and booleans, and what is made of those alone.
-        core: The graph less the edges of those. `inputs` are its.
+        graph: The stored graph, with the ops and edges that need no gradient as ordinary ones.
+        forward: The ops that need no gradient.
+        constants: Buffers, integers and booleans, and whatever is computed from those alone.
+        inputs: Each node's inputs without the constants. A constant has none.
+        names: Each op's name in the file; None for a tensor.
         labels: Each op's short name; "" for a tensor.
         literals: The ops that only name a constant, as in TorchScript.
-        moves: The ops that only move data, in forward order, each with the node that it moves.
-        uses: How many edges leave each node. An edge into a constant counts only from another.
-        is_of_ops: Not so for a diagram, a printed model or a hook log, which need no grouping.
+        moves: The ops that only move data, in forward order, each with its input.
+        uses: How many edges leave each node. An edge from data into a constant does not count.
+        has_spellings: Whether several ops may spell one layer. Not in a diagram, a printed model
+            or a hook log, nor in a nested program, whose order a layer need not follow.
     """
 
     def __init__(self, stored: Graph) -> None:
-        self.graph = self.core = graph = forward_graph(stored)
-        self.forward: set[int] = set()
-        self.constants: set[int] = set()
-        self._used = graph.inputs
-        if graph is not stored or any(node.role == "input" for node in graph.nodes):
-            self._set_constants_apart(stored)
-        self.nodes, self.inputs = graph.nodes, self.core.inputs
-        facts = graph.facts
-        self.is_of_ops = not (facts.verbatim_labels or facts.printed_settings or facts.records)
+        self.graph = graph = forward_graph(stored)
+        self.nodes, facts = graph.nodes, graph.facts
+        is_of_ops = not (facts.verbatim_labels or facts.printed_settings or facts.records)
+        self.has_spellings = is_of_ops and not graph.scopes
         self.names = [node.op for node in graph.nodes]
         self.tensors = [index for index, node in enumerate(graph.nodes) if node.kind != "op"]
         self.vocabulary = {name for name in set(self.names) if name is not None}
-        labels: dict[str | None, str] = {
-            name: name if facts.verbatim_labels else ops.label(name) for name in self.vocabulary
-        }
-        labels[None] = ""
-        self.labels = list(map(labels.__getitem__, self.names))
+        labels = {x: x if facts.verbatim_labels else ops.label(x) for x in self.vocabulary}
+        self.labels = list(map({None: "", **labels}.__getitem__, self.names))
         self.literals = ops.literals(self.names, graph.inputs)
-        self.uses = Counter(chain.from_iterable(self._used))
+        self.forward: set[int] = set()
+        self.constants: set[int] = set()
+        self.inputs = self._counted_inputs = graph.inputs
+        if graph is not stored or any(self.nodes[at].role == "input" for at in self.tensors):
+            self._find_constants(stored)
+        self.uses = Counter(chain.from_iterable(self._counted_inputs))
         self.moves: dict[int, int] = {}
-        for op in self.named(set(filter(ops.is_move, self.vocabulary))) if self.is_of_ops else ():
+        for op in self.labelled(ops.RESHAPES | ops.SELECTIONS) if is_of_ops else ():
             sources = graph.inputs[op]
             if len(sources) > 1 and self.literals.issuperset(sources[1:]):
                 sources = sources[:1]
             if len(sources) == 1 and sources[0] < op and sources[0] not in self.literals:
                 self.moves[op] = sources[0]
+        self.weights = Weights(self)
 
-    def _set_constants_apart(self, stored: Graph) -> None:
+    def _find_constants(self, stored: Graph) -> None:
         constants, inputs = self.constants, self.graph.inputs
-        self._used = list(inputs)
-        for index, node in enumerate(stored.nodes):
-            if node.kind == "forward":
-                self.forward.add(index)
-            # A traced graph does not say which of its ops need a gradient.
-            if node.kind == "forward" or (node.op or "").startswith("aten::"):
-                if node.is_discrete or constants.issuperset(inputs[index]):
-                    constants.add(index)
-                    self._used[index] = tuple(filter(constants.__contains__, inputs[index]))
-            elif node.role == "buffer" or (node.role == "input" and node.is_discrete):
+        self.inputs, self._counted_inputs = list(inputs), list(inputs)
+        self.forward = {index for index, node in enumerate(stored.nodes) if node.kind == "forward"}
+        # A traced graph does not say which of its ops need a gradient.
+        traced = {name for name in self.vocabulary if name.startswith("aten::")}
+        for index, node in enumerate(self.nodes):
+            if node.op in traced or index in self.forward:
+                is_constant = node.is_discrete or constants.issuperset(inputs[index])
+            else:
+                is_constant = node.role == "buffer" or (node.role == "input" and node.is_discrete)
+            if is_constant:
                 constants.add(index)
-        self.core = without_edges(self.graph, constants)
+                self.inputs[index] = ()
+                self._counted_inputs[index] = tuple(x for x in inputs[index] if x in constants)
+        for user in users_of(constants, self.inputs):
+            self.inputs[user] = tuple(x for x in inputs[user] if x not in constants)
 
-    @cached_property
-    def is_compared_by_type(self) -> bool:
-        """Whether like layers may have unlike ops: if calls say the rest, or some are frozen."""
-        return bool(self.graph.calls) or any(
-            detail.forward for detail in self.core.details.values()
-        )
-
-    def named(self, names: set[str]) -> list[int]:
-        """The ops that are spelled in one of these ways."""
+    def labelled(self, labels: Container[str]) -> list[int]:
+        """The ops that have one of these short names."""
+        names = {name for name in self.vocabulary if ops.label(name) in labels}
         everything = range(len(self.names) if names else 0)
         return list(compress(everything, map(names.__contains__, self.names)))
-
-    def labelled(self, labels: frozenset[str]) -> list[int]:
-        return self.named({name for name in self.vocabulary if ops.label(name) in labels})
 
     def is_call(self, node: int) -> bool:
         """Whether the node is a recorded torch call, which has all its arguments."""
@@ -94,23 +88,59 @@ class Wiring:
         return node in self.moves and self.labels[node] in ops.RESHAPES
 
     def before_reshapes(self, node: int) -> int:
-        """The node that made the values which this one only reshapes, or else the node itself."""
+        """The node that a chain of reshapes starts from; any other node itself."""
         while self.is_reshape(node):
             node = self.moves[node]
         return node
 
+    def most_typical(self, members: Collection[int]) -> int:
+        """The op that says most about a group of ops: a product, not its reshapes."""
+        return min(members, key=self._ranks.__getitem__)
+
     @cached_property
-    def ranks(self) -> list[int]:
-        """Each node's `ops.rank`. The op with the lowest is the most typical of its layer."""
+    def _ranks(self) -> list[int]:
         ranks = {name: ops.rank(name or "") for name in (None, *self.vocabulary)}
         return list(map(ranks.__getitem__, self.names))
 
     @cached_property
     def last_user(self) -> dict[int, int]:
-        return {source: node for node, sources in enumerate(self._used) for source in sources}
+        rows = enumerate(self._counted_inputs)
+        return {source: node for node, sources in rows for source in sources}
 
     def only_user(self, node: int) -> int | None:
         return self.last_user[node] if self.uses[node] == 1 else None
+
+
+class Weights:
+    """Tells the ops that only prepare a parameter from those that compute with one.
+
+    Under autocast a linear layer is `Addmm(Cast(bias), x, Transpose(Cast(weight)))`. The casts and
+    the transpose prepare, and `Addmm` computes.
+
+    Attributes:
+        carried: For each parameter, and each op that only moves one, that parameter.
+        of: For each op that computes with parameters, those, in the order of its arguments.
+    """
+
+    def __init__(self, wiring: Wiring) -> None:
+        nodes = wiring.nodes
+        self.carried = carried = {
+            index: index
+            for index in wiring.tensors
+            if nodes[index].is_parameter and (nodes[index].kind == "leaf" or nodes[index].status)
+        }
+        for move, source in wiring.moves.items():
+            if source in carried:
+                carried[move] = carried[source]
+        self.of = {
+            op: [carried[source] for source in wiring.inputs[op] if source in carried]
+            for op in users_of(set(carried), wiring.inputs)
+            if op not in carried and wiring.names[op] is not None
+        }
+
+    def prepares(self, node: int) -> bool:
+        """Whether the node is an op that only moves a parameter."""
+        return self.carried.get(node, node) != node
 
 
 def users_of(

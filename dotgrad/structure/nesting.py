@@ -19,8 +19,8 @@ class Nesting:
         self.whole = (0, length)
         self._around = [self.whole] * (length + 1)
         opened = [self.whole]
-        filled = 0
-        for start, stop in [*sorted(intervals, key=_outermost_first), (length, length)]:
+        filled, outermost_first = 0, sorted(intervals, key=lambda each: (each[0], -each[1]))
+        for start, stop in [*outermost_first, (length, length)]:
             while len(opened) > 1 and opened[-1][1] <= start:
                 filled = self._fill(filled, opened[-1][1], opened.pop())
             if stop <= opened[-1][1]:
@@ -56,5 +56,6 @@ class Nesting:
         return stop
 
 
-def _outermost_first(interval: Interval) -> Interval:
-    return interval[0], -interval[1]
+def longest_first(interval: Interval) -> Interval:
+    """A key for sorting."""
+    return interval[0] - interval[1], interval[0]

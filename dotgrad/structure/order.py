@@ -1,12 +1,13 @@
 """Puts a graph's ops in a line on which every natural block is one unbroken stretch.
 
 Plain post-order would put a value that all layers share inside the first layer to use it. Here
-it goes before them all: at each op come first the forks that end there, then the heaviest
-input, which is the trunk, and then the lighter branches.
+it goes before them all: before each op come first the forks that end there, then its largest
+input, which is the trunk, and then the smaller branches.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -14,16 +15,16 @@ from typing import NamedTuple
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node
-from dotgrad.structure.dominators import post_dominators
 
-# An op with more branches than this gathers a series of results; it closes no block.
+# An op with more branches than this gathers a series of results, and closes no block.
 _MANY = 4
+_LEAST_STEPS = 3
 
 
 class Line(NamedTuple):
     """
     Attributes:
-        ops: The nodes on the line, in order.
+        ops: Each after its inputs, unless they lie on a cycle.
         joins: Pairs of nodes: a fork, and the op at which its branches meet again.
         forks: The nodes that several ops consume.
     """
@@ -34,24 +35,86 @@ class Line(NamedTuple):
 
 
 def linear_order(graph: Graph) -> list[int]:
-    """The ops, each after its inputs unless they lie on a cycle."""
     return linearise(graph).ops
 
 
 def linearise(graph: Graph) -> Line:
     nodes = graph.nodes
-    if graph.scopes:
-        # Nested programs state their own order, in which each block is unbroken.
+    if graph.scopes:  # A nested program states its own order, in which each block is unbroken.
         return Line([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
     if all(source < node for node, sources in enumerate(graph.inputs) for source in sources):
         return _post_order(graph.inputs, nodes)
+    # Renumber the nodes, and leave out the edges that close a cycle.
     order = walk_order(graph)
-    line = _post_order(_forward_inputs(graph, order), [nodes[node] for node in order])
-    return Line(
-        [order[at] for at in line.ops],
-        [(order[fork], order[join]) for fork, join in line.joins],
-        {order[fork] for fork in line.forks},
-    )
+    new = {node: at for at, node in enumerate(order)}
+    inputs = [[new[x] for x in graph.inputs[node] if new[x] < new[node]] for node in order]
+    line, joins, forks = _post_order(inputs, [nodes[node] for node in order])
+    joins = [(order[fork], order[join]) for fork, join in joins]
+    return Line([order[at] for at in line], joins, {order[fork] for fork in forks})
+
+
+def _post_order(inputs: Sequence[Sequence[int]], nodes: list[Node]) -> Line:
+    """Walks the tree of post-dominators."""
+    parent, forks = post_dominators(inputs)
+    sink = len(inputs)
+    is_op = [node.kind == "op" for node in nodes]
+    size = [*map(int, is_op), 0]
+    children: dict[int, list[int]] = {}
+    for node, above in enumerate(parent):
+        if size[node]:
+            size[above] += size[node]
+            children.setdefault(above, []).append(node)
+    line, joins, stack = [], [], children.get(sink, [])
+    while stack:  # From the end of the line to its start.
+        node = stack.pop()
+        if is_op[node]:
+            line.append(node)
+        below = children.get(node, ())
+        if len(below) > 1:
+            shared = [child for child in below if forks[child]]
+            if 0 < len(shared) <= _MANY:
+                joins.append((max(shared, key=size.__getitem__), node))
+            own = [x for x in dict.fromkeys(inputs[node]) if size[x] and not forks[x]]
+            if len(own) > _MANY:  # Put like branches together, so that they fold.
+                own.sort(key=lambda child: nodes[child].op or "")
+            below = shared + sorted(own, key=size.__getitem__, reverse=True)
+        stack += below
+    return Line(line[::-1], joins, set(compress(range(sink), forks)))
+
+
+def post_dominators(inputs: Sequence[Sequence[int]]) -> tuple[list[int], bytearray]:
+    """For each node, the first one that all paths from it pass; and whether it has several users.
+
+    In `y = relu(f(x) + x)` that is the addition for `x`, which is how a skip connection shows.
+    Every input must have a lower number than its user. `len(inputs)` stands for a sink behind all
+    sinks. Skew-binary jump pointers (Myers, 1983) keep this O(E log V) even when one value feeds
+    every layer.
+    """
+    sink = len(inputs)
+    parent, jump, depth = [sink] * (sink + 1), [sink] * (sink + 1), [0] * (sink + 1)
+    last_user, forks = [-1] * sink, bytearray(sink)
+    for node in range(sink - 1, -1, -1):
+        if not inputs[node]:
+            continue
+        above = parent[node]
+        far = jump[above]
+        depth[node] = depth[above] + 1
+        is_even = depth[above] - depth[far] == depth[far] - depth[jump[far]]
+        jump[node] = jump[far] if is_even else above
+        for source in inputs[node]:
+            if last_user[source] < 0:
+                parent[source] = node
+            elif last_user[source] != node:
+                forks[source] = 1
+                # Ancestors have higher numbers, so the lower of the two is the one to climb.
+                low, high = node, parent[source]
+                while low != high:
+                    if low > high:
+                        low, high = high, low
+                    low = jump[low] if jump[low] <= high else parent[low]
+                parent[source] = low
+            last_user[source] = node
+    return parent[:sink], forks
 
 
 def own_order(
@@ -74,60 +137,27 @@ def own_order(
     return order
 
 
-def _forward_inputs(graph: Graph, order: list[int]) -> list[tuple[int, ...]]:
-    """The inputs by position in `order`, less the edges that close a cycle."""
-    position = {node: at for at, node in enumerate(order)}
-    return [
-        tuple(position[source] for source in graph.inputs[node] if position[source] < at)
-        for at, node in enumerate(order)
-    ]
+def by_step(
+    line: list[int], inputs: Sequence[Sequence[int]], cells: Mapping[int, int]
+) -> list[int]:
+    """`line` with stacked recurrent cells in the order of time, not one cell after the other.
 
-
-def _post_order(inputs: list[tuple[int, ...]], nodes: list[Node]) -> Line:
-    on_line = [node.kind == "op" for node in nodes]
-    parent, forks = post_dominators(inputs)
-    sink = len(inputs)
-    weight = [*map(int, on_line), 0]
-    children: dict[int, list[int]] = {}
-    only_child = [-1] * (sink + 1)
-    for node, above in enumerate(parent):
-        if weight[node]:
-            weight[above] += weight[node]
-            if only_child[above] < 0:
-                only_child[above] = node
-            elif above in children:
-                children[above].append(node)
-            else:
-                children[above] = [only_child[above], node]
-
-    # A subtree fills the stretch that ends at its root, so its weight says where all of it goes.
-    end = [0] * (sink + 1)
-    end[sink] = weight[sink]
-    line = [0] * weight[sink]
-    joins = []
-    for node in range(sink, -1, -1):
-        stop = end[node]
-        if node < sink and on_line[node]:
-            stop -= 1
-            line[stop] = node
-        if node not in children:
-            if only_child[node] >= 0:
-                end[only_child[node]] = stop
-            continue
-        below = children[node]
-        if node < sink:
-            shared = [child for child in below if forks[child]]
-            if 0 < len(shared) <= _MANY:
-                joins.append((max(shared, key=weight.__getitem__), node))
-            if len(below) - len(shared) > 1:
-                own = [child for child in dict.fromkeys(inputs[node]) if not forks[child]]
-                if len(own) > _MANY:  # Put like branches together, so that they fold.
-                    own.sort(key=lambda child: nodes[child].op or "")
-                own.sort(key=weight.__getitem__, reverse=True)
-            else:
-                own = [child for child in below if not forks[child]]
-            below = shared + own
-        for child in reversed(below):
-            end[child] = stop
-            stop -= weight[child]
-    return Line(line, joins, set(compress(range(sink), forks)))
+    `cells` has a number for each op that uses shared weights. Its nth use is in step n.
+    """
+    uses: Counter[int] = Counter()
+    steps: dict[int, int] = {}
+    for op in filter(cells.__contains__, line):
+        steps[op] = uses[cells[op]]
+        uses[cells[op]] += 1
+    if max(uses.values(), default=0) < _LEAST_STEPS or sorted(steps.values()) == [*steps.values()]:
+        return line
+    for op in line:
+        if known := [steps[each] for each in (op, *inputs[op]) if each in steps]:
+            steps[op] = max(known)
+    # What no cell feeds, such as one step's slice of the input, goes with its first user.
+    early = {op: len(line) for op in line if op not in steps}
+    for op in reversed(line):
+        step = steps.setdefault(op, early.get(op, 0))
+        for source in filter(early.__contains__, inputs[op]):
+            early[source] = min(early[source], step)
+    return sorted(line, key=steps.__getitem__)

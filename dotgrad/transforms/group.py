@@ -53,7 +53,7 @@ def group(
             modules.update({op: layers.module(op) for op in layer.ops})
     figure = Figure(graph, [], groups=_groups(graph, owners, depth), level=level)
     if collapse:
-        figure.items = _framed(layers, fold(graph, level=level), modules, depth, level)
+        figure.items = _framed(layers, fold(graph), modules, depth, level)
     else:
         figure.items = _nested(graph, list(modules.items()))
         figure.depth = (depth or _fitting_depth(figure.items, layers, level)) - 1

@@ -43,18 +43,15 @@ def collapse(
     require_choice("level", level, get_args(Level))
     require_choice("params", params, get_args(Params))
     globs = (open,) if isinstance(open, str) else tuple(open)
-    items, chosen = controlled(layers_of(graph), partial(fold, graph, level=level), **controls)
+    items, chosen = controlled(layers_of(graph), partial(fold, graph), **controls)
     return Figure(graph, items, depth, globs, params, level=level, controls=chosen)
 
 
-def fold(
-    graph: Graph, marks: Mapping[int, Hashable] | None = None, level: Level = "op"
-) -> list[Item]:
+def fold(graph: Graph, marks: Mapping[int, Hashable] | None = None) -> list[Item]:
     """The graph's ops in blocks. Ops with different `marks` count as different ops."""
     working_on("finding repeated blocks")
     layers = layers_of(graph)
-    level = "layer" if layers.has_modules else level
-    marks = _marks_on_ops(layers, level, marks) if marks else {}
+    marks = _marks_by_layer(layers, marks or {})
     # A command needs only one of the two searches, so only that is imported.
     if layers.has_modules:
         from dotgrad.transforms.collapse.modules import module_hierarchy
@@ -62,21 +59,15 @@ def fold(
         return module_hierarchy(layers, marks)
     from dotgrad.transforms.collapse.assembly import sequence_hierarchy
 
-    return sequence_hierarchy(layers, level, marks)
+    return sequence_hierarchy(layers, marks)
 
 
-def _marks_on_ops(
-    layers: Layers, level: Level, marks: Mapping[int, Hashable]
-) -> dict[int, Hashable]:
-    """Tensors are no part of a block, so their marks go to the ops that use them.
-
-    Likewise, the marks of a layer's ops go to its last one, however many ops it takes.
-    """
+def _marks_by_layer(layers: Layers, marks: Mapping[int, Hashable]) -> dict[int, Hashable]:
+    """By a layer's id, the marks of its ops and of the tensors that they take."""
     graph = layers.graph
     tensors = {node for node in marks if graph.nodes[node].kind != "op"}
     combined: dict[int, set[Hashable]] = {}
     for op in (marks.keys() - tensors).union(users_of(tensors, graph.inputs)):
         marked = [op] * (op in marks) + [each for each in graph.inputs[op] if each in tensors]
-        last = layers.layer(op).ops[-1] if level == "layer" else op
-        combined.setdefault(last, set()).update(map(marks.__getitem__, marked))
+        combined.setdefault(layers.layer(op).ops[-1], set()).update(map(marks.__getitem__, marked))
     return {op: frozenset(held) for op, held in combined.items()}

@@ -14,9 +14,9 @@ from dotgrad.layers import TYPES, Layers
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of, ops_in
 from dotgrad.model.invocations import Invocation, implied_invocations
 from dotgrad.model.names import CONTAINERS, common_module, lineage, span_name, without_digits
+from dotgrad.structure.order import by_step
 from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference
 from dotgrad.transforms.collapse.parts import Flow, Part
-from dotgrad.transforms.collapse.reordering import by_step
 from dotgrad.transforms.collapse.siblings import Stack, stacks_in
 
 
@@ -39,11 +39,7 @@ class _Builder:
         invocations = graph.invocations or implied_invocations(graph.nodes, graph.classes)
         made_in = {op: number for number, each in enumerate(invocations) for op in each.ops}
         contents: list[list[Part]] = [[] for _ in invocations]
-        spellings = layers.contraction.spellings
-        single = {
-            last: flow.part(last, (spellings.get(last, layer.type), self.marks.get(last)))
-            for last, layer in flow.every.items()
-        }
+        single = {last: flow.part(last, self.marks.get(last)) for last in flow.every}
         for mixture in layers.mixtures:
             made = {made_in.get(op, 0) for op in (*mixture.router, *mixture.experts)}
             while len(made) > 1:  # A caller comes before all that it calls.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dotgrad.layers import TYPES, Layer, Layers
-from dotgrad.layers.contraction import taken_by
+from dotgrad.layers import TYPES, Layers
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Item
 from dotgrad.model.names import numbers_in
@@ -47,14 +47,9 @@ class Flow:
 
     def __init__(self, layers: Layers) -> None:
         self.layers, self.nodes = layers, layers.graph.nodes
-        self.every = {layers.layer(each.main).ops[-1]: each for each in layers}
-        self.sources = {last: self._taken(layers.layer(last)) for last in self.every}
-        self.users: dict[int, list[int]] = {last: [] for last in self.every}
-        for last, sources in self.sources.items():
-            for source in filter(self.users.__contains__, sources):
-                self.users[source].append(last)
+        self.every, self.users = layers.by_id, layers.users
         self.returned = {
-            self._maker(source)
+            layers.maker(source)
             for tensor in layers.wiring.tensors
             for source in layers.graph.inputs[tensor]
         }
@@ -69,32 +64,35 @@ class Flow:
     def shape(self, part: Part) -> Shape | None:
         return self.nodes[self.layers.result(self.every[part.layers[-1]])].shape
 
-    def _maker(self, node: int) -> int:
-        layers = self.layers
-        node = layers.origins[node] if node in layers.hosts else node
-        return layers.grouped[node].ops[-1] if node in layers.grouped else node
-
-    def _taken(self, layer: Layer) -> list[int]:
-        """In the order of its arguments: for attention, query, key and value."""
-        layers, members, taken = self.layers, set(layer.ops), []
-        for maker in map(self._maker, taken_by(layers.graph, layer.ops)):
-            is_weight = maker in layers.weights.carried and maker not in layers.learned
-            is_other = maker not in members and (maker in self.every or not is_weight)
-            if is_other and self.nodes[maker].role != "buffer":
-                taken.append(maker)
+    def _taken(self, last: int) -> list[int]:
+        """The layers and tensors that a layer takes, without its own weights and buffers."""
+        layers, layer = self.layers, self.layers.layer(last)
+        taken = [
+            each
+            for each in layers.sources[last]
+            if each in self.every
+            or each in layers.learned
+            or (each not in layers.weights.carried and self.nodes[each].role != "buffer")
+        ]
         # Autograd lists the tensors that need no gradient elsewhere than the call does.
-        if len(taken) > 1 and (calls := layers.calls) and layer.ops[-1] in calls.ending_in:
-            operands = calls.graph.inputs[calls.ending_in[layer.ops[-1]][-1]]
-            order = {self._maker(calls.held[each][-1]): at for at, each in enumerate(operands)}
+        if len(taken) > 1 and (calls := layers.calls) and last in calls.ending_in:
+            operands = calls.graph.inputs[calls.ending_in[last][-1]]
+            order = {layers.maker(calls.held[each][-1]): at for at, each in enumerate(operands)}
             if order.keys() >= set(taken):
                 taken.sort(key=order.__getitem__)
-        return list(dict.fromkeys(taken)) if len(members) > 1 or layer.type in TYPES else taken
+        return list(dict.fromkeys(taken)) if len(layer.ops) > 1 or layer.type in TYPES else taken
 
-    def part(self, last: int, token: Hashable) -> Part:
+    def part(self, last: int, mark: Hashable) -> Part:
+        """Layers are alike if they have the same type, and the same of their weights are frozen.
+
+        Their ops may differ, since a layer that needs no gradient is recorded in other ops.
+        """
         layer = self.every[last]
+        weights = [self.nodes[leaf] for leaf in self.layers.parameters(self.layers.layer(last))]
+        weights.sort(key=lambda node: (-len(node.shape or ()), node.name or ""))
+        token = self.number((layer.type, mark, *[node.status == "frozen" for node in weights]))
         is_bundle = ops.is_concat(self.nodes[layer.main].op or "")
-        items: list[Item] = [*layer.ops]
-        return Part(self.number(token), "", items, [last], {last: 0}, self.sources[last], is_bundle)
+        return Part(token, "", [*layer.ops], [last], {last: 0}, self._taken(last), is_bundle)
 
     def joined(self, parts: Sequence[Part], kind: Hashable) -> Part:
         """One part for a row of them."""
@@ -160,22 +158,20 @@ class Flow:
                     cyclic.update([*path][[*path].index(source) :])
                 elif source not in done:
                     path[source] = iter(feeding[source])
-        return _with_tables_first(list(done), feeding, self.is_table), cyclic
+        return self._constants_first(list(done), feeding), cyclic
 
-    def is_table(self, part: Part) -> bool:
-        last = part.layers[-1]
-        return self.is_constant(part) and (self.is_mask(last) or len(self.users[last]) > 1)
+    def _constants_first(self, parts: list[Part], feeding: dict[Part, list[Part]]) -> list[Part]:
+        """Moves masks, shared tables and a loop's first state as early as their inputs allow.
 
-
-def _with_tables_first(
-    parts: list[Part], feeding: dict[Part, list[Part]], is_table: Callable[[Part], bool]
-) -> list[Part]:
-    """A mask that only the second of some blocks takes would stand between them."""
-    wanted = set(filter(is_table, parts))
-    if not wanted:
-        return parts
-    place: dict[Part, int] = {}
-    for at, part in enumerate(parts):
-        earliest = max((place.get(source, at) for source in feeding[part]), default=0)
-        place[part] = earliest if part in wanted else at
-    return sorted(parts, key=place.__getitem__)
+        They would else stand inside the first block that takes them, and keep it out of its run.
+        """
+        counts = Counter(part.token for part in parts if not part.module)
+        has_loop = counts.total() > 2 * len(counts)
+        place: dict[Part, int] = {}
+        for at, part in enumerate(parts):
+            last = part.layers[-1]
+            is_shared = self.is_mask(last) or len(self.users[last]) > 1
+            if self.is_constant(part) and (is_shared or (has_loop and counts[part.token] == 1)):
+                at = max((place.get(source, at) for source in feeding[part]), default=-has_loop)
+            place[part] = at
+        return sorted(parts, key=place.__getitem__)

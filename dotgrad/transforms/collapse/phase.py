@@ -14,45 +14,44 @@ from itertools import accumulate
 from dotgrad.model import ops
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.sequence import OpSequence
-from dotgrad.transforms.collapse.spans import ModuleSpans
 
 # A unit may be followed by a norm and an activation before the cut.
 _FINISHING_OPS = 2
 
 
-def best_start(sequence: OpSequence, modules: ModuleSpans, repetition: Repetition) -> int | None:
+def best_start(sequence: OpSequence, repetition: Repetition) -> int | None:
     """The start of the first repeat, or None if every rotation would cut a unit or a module."""
     first, stop, period = repetition
     cuts = [
         cut
         for cut in range(first + period, min(first + 2 * period, stop - period + 1))
-        if modules.is_whole(cut - period, cut) or modules.is_whole(cut, cut + period)
+        if sequence.is_whole(cut - period, cut) or sequence.is_whole(cut, cut + period)
     ]
-    rotations = Rotations(sequence, modules, repetition)
+    rotations = Rotations(sequence, repetition)
     for preference in PREFERENCES:
-        if len(cuts) < 2:
-            break
-        scores = [preference(rotations, cut) for cut in cuts]
-        best = min(scores)
-        cuts = [cut for cut, score in zip(cuts, scores, strict=True) if score == best]
+        if len(cuts) > 1:
+            scores = {cut: preference(rotations, cut) for cut in cuts}
+            best = min(scores.values())
+            cuts = [cut for cut in cuts if scores[cut] == best]
     return cuts[0] - period if cuts else None
 
 
 class Rotations:
-    def __init__(self, sequence: OpSequence, modules: ModuleSpans, repetition: Repetition) -> None:
-        self.sequence, self.modules = sequence, modules
-        self.first, self.stop, self.period = repetition
+    def __init__(self, sequence: OpSequence, repetition: Repetition) -> None:
+        self.sequence, (self.first, self.stop, self.period) = sequence, repetition
+        # Where the second repeat ends at the latest.
+        self._end = min(self.first + 3 * self.period, self.stop)
 
     def values_crossing(self, cut: int) -> int:
-        """A block hands on few values."""
+        """A block passes few values to the next."""
         return self._widths[cut - self.first]
 
-    def parts_an_activation(self, cut: int) -> bool:
+    def splits_off_an_activation(self, cut: int) -> bool:
         """An activation stays with what it follows, and so does a norm after weights."""
         return self.sequence.category(cut) == "activation" or self.sequence.splits_a_layer(cut)
 
     def repeats_lost(self, cut: int) -> int:
-        is_first_lost = not self.modules.is_whole(cut - self.period, cut)
+        is_first_lost = not self.sequence.is_whole(cut - self.period, cut)
         return is_first_lost - (self.stop - cut) // self.period
 
     def leaves_half_a_step(self, cut: int) -> bool:
@@ -87,19 +86,13 @@ class Rotations:
         )
 
     @cached_property
-    def _end(self) -> int:
-        """Where the second repeat ends at the latest."""
-        return min(self.first + 3 * self.period, self.stop)
-
-    @cached_property
     def _inner_runs(self) -> set[Repetition]:
-        if self.period <= 2:
-            return set()
-        return repetitions(self.sequence.text, self.first, self._end, self.period - 1)
+        text, longest = self.sequence.text, self.period - 1
+        return repetitions(text, self.first, self._end, longest) if longest > 1 else set()
 
     @cached_property
     def _widths(self) -> list[int]:
-        """A value that outlives a period crosses all cuts alike, so it does not count."""
+        """How many values cross each cut, less those that outlive a period and so cross all."""
         last_use = {}
         for at in range(self.first, self._end):
             for source in self.sequence.sources(at):
@@ -114,7 +107,7 @@ class Rotations:
 
 PREFERENCES: tuple[Callable[[Rotations, int], int], ...] = (
     Rotations.values_crossing,
-    Rotations.parts_an_activation,
+    Rotations.splits_off_an_activation,
     Rotations.repeats_lost,
     Rotations.leaves_half_a_step,
     Rotations.ends_before_a_fork,

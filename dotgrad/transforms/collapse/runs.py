@@ -17,7 +17,6 @@ from dotgrad.structure.order import own_order
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.phase import best_start
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
-from dotgrad.transforms.collapse.spans import ModuleSpans
 from dotgrad.transforms.collapse.verification import Run, boxes_saved, verified_runs
 
 _FEW_REPEATS = 3
@@ -27,37 +26,37 @@ LEAST_INNER_SAVING = 3
 _FREE = re.compile(b"\0{2,}")
 
 
-def find_runs(sequence: OpSequence, modules: ModuleSpans) -> tuple[list[Run], dict[Pattern, int]]:
+def find_runs(sequence: OpSequence) -> tuple[list[Run], dict[Pattern, int]]:
     """The runs, and where each pattern's model instance starts. Only those hold inner runs."""
     runs: list[Run] = []
     models: dict[Pattern, int] = {}
     regions = [(0, len(sequence))]
     for start, stop in regions:
-        for run in _Search(sequence, modules, start, stop).runs():
+        for run in _Search(sequence, start, stop).runs():
             runs.append(run)
             if run.pattern not in models:
                 models[run.pattern] = run.start
-                regions.append((run.start, run.start + run.period))
+                regions.append(run.body)
     return runs, models
 
 
 class _Search:
     """The runs of one level: the whole sequence, or one instance of a block."""
 
-    def __init__(self, sequence: OpSequence, modules: ModuleSpans, start: int, stop: int) -> None:
-        self.sequence, self.modules, self.start, self.stop = sequence, modules, start, stop
+    def __init__(self, sequence: OpSequence, start: int, stop: int) -> None:
+        self.sequence, self.start, self.stop = sequence, start, stop
         self.taken = bytearray(stop - start)
         self.queue: list[tuple[int, int, int, Run, Repetition]] = []
         self.proposed: dict[str, list[Run]] = {}
         self.least_saving = 1 if stop - start == len(sequence) else LEAST_INNER_SAVING
 
     def runs(self) -> list[Run]:
+        """Where a long repetition gives no run, shorter periods inside it are tried."""
         chosen: list[Run] = []
         searches = [(self.start, self.stop, self.stop - self.start)]
         while searches:
-            found = [
-                each for search in searches for each in repetitions(self.sequence.text, *search)
-            ]
+            text = self.sequence.text
+            found = [each for search in searches for each in repetitions(text, *search)]
             for repetition in sorted(found, key=lambda each: (each.start - each.stop, each)):
                 self.propose(repetition)
             chosen += self.choose()
@@ -70,17 +69,19 @@ class _Search:
         return chosen
 
     def propose(self, repetition: Repetition) -> None:
+        """Queues the runs in a repetition, by how many boxes they save."""
         first, stop, period = repetition
         period *= self.cells_in_a_step(repetition)
         repetition = Repetition(first, stop, period)
         size = len(self.sequence.members(first, first + period))
         if boxes_saved(size, (stop - first) // period) < self.least_saving:
             return
-        start = best_start(self.sequence, self.modules, repetition)
-        for run in () if start is None else self.verified(start, stop, period):
+        start = best_start(self.sequence, repetition)
+        for run in () if start is None else verified_runs(self.sequence, start, stop, period):
             if self.is_worthwhile(run):
                 self.proposed.setdefault(run.pattern.tokens, []).append(run)
-                heapq.heappush(self.queue, (-run.saving, period, run.start, run, repetition))
+                saving = boxes_saved(period, run.repeats)
+                heapq.heappush(self.queue, (-saving, period, run.start, run, repetition))
 
     def cells_in_a_step(self, repetition: Repetition) -> int:
         """Stacked recurrent cells look alike. A step ends where the same weights come again."""
@@ -93,7 +94,7 @@ class _Search:
         return cells if 2 * cells <= len(starts) else 1
 
     def is_worthwhile(self, run: Run) -> bool:
-        sequence, body = self.sequence, (run.start, run.start + run.period)
+        sequence, body = self.sequence, run.body
         saving = boxes_saved(sequence.boxes(*body), run.repeats)
         if saving >= _CLEAR_SAVING:
             return True
@@ -104,15 +105,13 @@ class _Search:
             return False
         if self.least_saving > 1:
             return saving >= self.least_saving
-        # On the spine, both levels have the same runs.
+        # On the main path, a small run is worth a box if it saves ops.
         saving = boxes_saved(len(sequence.members(*body)), run.repeats)
         is_misaligned = sequence.splits_a_layer(run.start) or sequence.splits_a_layer(run.stop)
         return saving >= (_CLEAR_SAVING if run.repeats == 2 and is_misaligned else 1)
 
-    def verified(self, start: int, stop: int, period: int) -> Iterator[Run]:
-        return verified_runs(self.sequence, self.modules, start, stop, period)
-
     def choose(self) -> Iterator[Run]:
+        """Takes runs from the queue. What is left of one that overlaps is proposed again."""
         lengths = sorted({len(body) for body in self.proposed} - {1})
         while self.queue:
             *_, run, repetition = heapq.heappop(self.queue)
@@ -125,7 +124,8 @@ class _Search:
                 yield self.extended(run)
 
     def is_accident(self, run: Run, lengths: list[int]) -> bool:
-        if run.repeats > _FEW_REPEATS or (run.start, run.stop) in self.modules.extents.values():
+        """Whether a run is a chance repeat of smaller runs, as in the example above."""
+        if run.repeats > _FEW_REPEATS or (run.start, run.stop) in self.sequence.spans.extents:
             return False
         for length in takewhile(lambda length: length < run.period, lengths):
             for body, counts in self.inner_runs(run, length).items():
@@ -138,7 +138,7 @@ class _Search:
     def inner_runs(self, run: Run, length: int) -> dict[str, list[int]]:
         """The proposed bodies of one length inside a run's body, and how often each repeats."""
         text, found = self.sequence.text, defaultdict(list)
-        at, stop = run.start, run.start + run.period
+        at, stop = run.body
         while at + length <= stop:
             body, first = text[at : at + length], at
             while body in self.proposed and text.startswith(body, at, stop):
@@ -150,7 +150,7 @@ class _Search:
         return found
 
     def is_proposed(self, start: int, stop: int) -> bool:
-        """Cross-attention has the ops of self-attention, but not its wiring."""
+        """By its pattern, since cross-attention has the ops of self-attention, wired otherwise."""
         pattern = self.sequence.pattern(start, stop)[0]
         return any(run.pattern == pattern for run in self.proposed[pattern.tokens])
 
@@ -160,22 +160,20 @@ class _Search:
         return all(last - first > run.period for first, last in units)
 
     def extended(self, run: Run) -> Run:
-        """Take in a last instance whose ops stand in another order, as no successor uses them."""
+        """Adds a last instance whose ops stand in another order, as no successor uses them."""
         sequence, start, stop = self.sequence, run.stop, run.stop + run.period
         if (
             stop > self.stop
             or sequence.graph.scopes
             or sorted(sequence.text[start:stop]) != sorted(run.pattern.tokens)
-            or not (self.is_free(start, stop) and self.modules.is_whole(start, stop))
-            or not self.modules.cuts_no_unit(run.start, stop)
+            or not (self.is_free(start, stop) and sequence.is_whole(start, stop))
+            or not sequence.uncut.admits(run.start, stop)
         ):
             return run
         before = sequence.ops[start:stop]
-        pairs = zip(
-            _walk(sequence, start - run.period, start), _walk(sequence, start, stop), strict=True
-        )
-        sequence.rearrange(start, [at for _, at in sorted(pairs)])
-        tail = next(self.verified(start - 2 * run.period, stop, run.period), run)
+        model, own = _walk(sequence, start - run.period, start), _walk(sequence, start, stop)
+        sequence.rearrange(start, [at for _, at in sorted(zip(model, own, strict=True))])
+        tail = next(verified_runs(sequence, start - 2 * run.period, stop, run.period), run)
         if tail.stop == stop and tail.repeats == 3:
             self.take(start, stop)
             return run._replace(repeats=run.repeats + 1)
@@ -194,6 +192,7 @@ class _Search:
 
 
 def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
+    """Whether `other` crosses from one instance of `run` to the next, or has another length."""
     if run.start <= other.start and other.stop <= run.stop:
         return (other.start - run.start) // run.period != (other.stop - 1 - run.start) // run.period
     return other.repeats != repeats_inside

@@ -1,4 +1,4 @@
-"""A graph's ops as a string, one character each, so that blocks are substrings.
+"""A graph as a string with one character for each layer, so that blocks are substrings.
 
 Equal substrings only suggest equal blocks. `OpSequence.pattern` decides, from the wiring. Each
 instance may have its own parameters, shapes and users outside the block.
@@ -10,95 +10,85 @@ import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from itertools import accumulate, repeat
+from itertools import accumulate, groupby, repeat
 from typing import NamedTuple
 from zlib import crc32
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.layers import Layers
-from dotgrad.layers.contraction import contract
 from dotgrad.model import ops
-from dotgrad.model.hierarchy import Level
 from dotgrad.structure.nesting import Interval, Nesting
-from dotgrad.structure.order import linearise
-from dotgrad.transforms.collapse.reordering import by_step
+from dotgrad.structure.order import by_step
+from dotgrad.transforms.collapse.spans import ModuleSpans
 
 ABSENT = -1
 
 
 class Pattern(NamedTuple):
-    """What makes two stretches the same block."""
+    """Two stretches are the same block if their patterns are equal."""
 
     tokens: str
     wiring: tuple[Hashable, ...]
 
 
 class Boundary(NamedTuple):
-    """The positions that feed a stretch. A concat's outside inputs are one bundle."""
+    """The positions that feed a stretch. The outside inputs of a concatenation are one bundle."""
 
     ports: list[int]
     bundles: list[list[int]]
 
 
 class OpSequence:
-    """At the level of layers, an "op" here is a whole layer, or a move of data between two.
+    """An "op" here is a node of the graph of layers: a whole layer, or a move between two.
 
     Attributes:
         position: Of each node. Tensors and literals are `ABSENT`.
         forks: The nodes that several ops consume.
-        modules: The stated module of each op, but for those that serve many modules.
-        units: Fork-to-join stretches that occur more than once, such as residual blocks.
+        modules: The stated module of each op, except those that serve many modules.
+        units: Stretches from a fork to its join that occur twice or more, such as residual blocks.
         scopes: The stretches that the source nests, each ending in its owner.
         uncut: Both of those. No block may cross one.
     """
 
-    def __init__(self, layers: Layers, level: Level, marks: Mapping[int, Hashable]) -> None:
-        self.layers, self.level = layers, level
-        if level == "layer":
-            (graph, spellings), line = layers.contraction, layers.line
-        else:
-            graph, spellings = contract(layers.wiring, {})
-            line = linearise(graph)
-        self.graph, self.forks = graph, line.forks
-        self._concats = {"Cat", "Stack", *filter(ops.is_concat, layers.wiring.vocabulary)}
-        literals = layers.wiring.literals
-        self.ops = [op for op in line.ops if op not in literals] if literals else list(line.ops)
-        self._layer_ops = layers.grouped if level == "layer" else {}
+    def __init__(self, layers: Layers, marks: Mapping[int, Hashable]) -> None:
+        self.layers, self.graph, self.forks = layers, layers.contraction.graph, layers.line.forks
+        graph, wiring = self.graph, layers.wiring
+        self._concats = set(filter(ops.is_concat, wiring.vocabulary))
+        self._results = {edge: at.result for edge, at in graph.details.items() if at.result}
+        self.ops = [op for op in layers.line.ops if op not in wiring.literals]
         if not graph.scopes:
-            self.ops = by_step(self.ops, graph.inputs, self._shared_weights())
+            weights = layers.weights.of.items()
+            shared = {layers.maker(op): own[-1] for op, own in weights if own[-1] in self.forks}
+            self.ops = by_step(self.ops, graph.inputs, shared)
         self.position = [ABSENT] * len(graph.nodes)
         self._number(0, len(self.ops))
         stated, serving = layers.stated, self._serving_many()
         self.modules = {op: stated[op] for op in self.ops if op in stated and op not in serving}
+        self.spans = ModuleSpans(list(map(self.modules.get, self.ops)))
         # An input tensor feeds a block as an op would, so it gets a position, a negative one.
-        self._inputs = {
-            index: ABSENT - 1 - index
-            for index in layers.wiring.tensors
-            if not graph.nodes[index].is_parameter
-        }
-        self.text = self._spell(spellings, marks)
-        self.units = self._repeated_units(line.joins)
-        self.scopes = self._scopes()
+        inputs = (at for at in wiring.tensors if not graph.nodes[at].is_parameter)
+        self._inputs = {at: ABSENT - 1 - at for at in inputs}
+        self.text = self._spell(marks)
+        self.units, self.scopes = self._repeated_units(), self._scopes()
         self.uncut = Nesting(len(self.ops), self.units + self.scopes)
-        self._results = {edge: at.result for edge, at in graph.details.items() if at.result}
-        self.hidden = layers.origins if level == "layer" else {}
 
     def __len__(self) -> int:
         return len(self.ops)
 
     def members(self, start: int, stop: int) -> list[int]:
-        """The graph's own ops in a stretch."""
-        layers, members = self._layer_ops, []
-        for op in self.ops[start:stop]:
-            if op in layers:
-                members += layers[op].ops
-            else:
-                members.append(op)
-        return members
+        """The ops of the original graph in a stretch."""
+        layers = self.layers.grouped
+        return [
+            x for op in self.ops[start:stop] for x in (layers[op].ops if op in layers else [op])
+        ]
 
     def boxes(self, start: int, stop: int) -> int:
-        """How many boxes a picture draws for a stretch."""
-        return stop - start - sum(map(self.hidden.__contains__, self.ops[start:stop]))
+        """How many boxes a picture draws for a stretch. A move has none."""
+        return stop - start - sum(map(self.layers.origins.__contains__, self.ops[start:stop]))
+
+    def is_whole(self, start: int, stop: int) -> bool:
+        """Whether a stretch may be a block: it crosses no unit, scope or module."""
+        return self.uncut.admits(start, stop) and not self.spans.straddles(start, stop)
 
     def forks_past(self, start: int, stop: int, limit: int) -> bool:
         """Whether a value of a stretch also starts a branch at `limit` or later."""
@@ -117,6 +107,9 @@ class OpSequence:
     def name(self, at: int) -> str:
         return self.graph.nodes[self.ops[at]].op or ""
 
+    def category(self, at: int) -> ops.Category:
+        return ops.category(self.name(at))
+
     def sources(self, at: int) -> list[int]:
         """The positions of the ops that feed the op at `at`."""
         positions = map(self.position.__getitem__, self.graph.inputs[self.ops[at]])
@@ -124,17 +117,11 @@ class OpSequence:
 
     def follows(self, at: int) -> bool:
         """Whether the op at `at` is the one user of the op before it, and uses no other."""
-        return (
-            0 < at < len(self)
-            and self.sources(at) == [at - 1]
-            and self.ops[at - 1] not in self.forks
-        )
-
-    def category(self, at: int) -> ops.Category:
-        return ops.category(self.name(at))
+        is_next = 0 < at < len(self) and self.sources(at) == [at - 1]
+        return is_next and self.ops[at - 1] not in self.forks
 
     def splits_a_layer(self, cut: int) -> bool:
-        """Whether a cut parts an op from its activation, or a weighted op from its norm."""
+        """Whether a cut separates an op from its activation, or a weighted op from its norm."""
         if not self.follows(cut):
             return False
         after = self.category(cut)
@@ -147,9 +134,11 @@ class OpSequence:
         ports: dict[int, int] = {}
         bundles = []
         for op in self.ops[start:stop]:
-            if nodes[op].op in concats:
+            if nodes[op].op in concats:  # Outside inputs in a row count as one, however many.
                 sources = [self._inputs.get(source, position[source]) for source in inputs[op]]
-                wiring.append(_concat_wiring(sources, start, stop))
+                offsets = [at - start if start <= at < stop else ABSENT for at in sources]
+                series = groupby(offsets)
+                wiring.append(tuple((at, at == ABSENT or len([*same])) for at, same in series))
                 bundles.append([at for at in sources if not start <= at < stop])
                 continue
             for source in inputs[op]:
@@ -159,14 +148,12 @@ class OpSequence:
                 elif at != ABSENT or (at := self._inputs.get(source, at)) != ABSENT:
                     wiring.append(~ports.setdefault(at, len(ports)))
             if results:
-                inside = (start <= position[source] < stop for source in inputs[op])
-                wiring.append(
-                    tuple(own and results.get((op, i), 0) for i, own in enumerate(inside))
-                )
+                inside = enumerate(start <= position[source] < stop for source in inputs[op])
+                wiring.append(tuple(is_own and results.get((op, at), 0) for at, is_own in inside))
         return Pattern(self.text[start:stop], tuple(wiring)), Boundary(list(ports), bundles)
 
     def rearrange(self, start: int, order: list[int]) -> None:
-        """Put the ops now at the positions in `order` at `start` and onward."""
+        """Puts the ops now at the positions in `order` at `start` and onward."""
         stop = start + len(order)
         self.text = self.text[:start] + "".join(self.text[at] for at in order) + self.text[stop:]
         self.ops[start:stop] = [self.ops[at] for at in order]
@@ -184,58 +171,40 @@ class OpSequence:
         last |= {source: len(self) for output in self._inputs for source in inputs[output]}
         return {fork: last[fork] for fork in self.forks if fork in last}
 
-    def _standing_for(self, op: int) -> int:
-        return self._layer_ops[op].ops[-1] if op in self._layer_ops else op
-
-    def _shared_weights(self) -> dict[int, int]:
-        weights = self.layers.weights.of.items()
-        return {self._standing_for(op): own[-1] for op, own in weights if own[-1] in self.forks}
-
     def _serving_many(self) -> set[int]:
         """The ops of a value that is made from parameters alone, and then used in many places.
 
         Such a value, like a position bias, may be named after the first block but is no part of it.
         """
-        weights, serving = self.layers.weights, set()
-        wiring = self.layers.wiring
-        nodes, inputs = wiring.nodes, wiring.inputs
-        for op, own in weights.of.items():
-            if not self.forks.isdisjoint(own) or len(own) < len(inputs[op]):
-                continue
-            first = last = self.position[self._standing_for(op)]
-            if first == ABSENT or self.sources(first):
-                continue
-            while self.follows(last + 1) and self.category(last + 1) in ("shape", "arithmetic"):
-                last += 1
-            if (fork := self.ops[last]) in self.forks:
-                module = nodes[fork].module
-                if module is None or module != nodes[wiring.last_user[fork]].module:
+        layers, serving = self.layers, set()
+        for op, own in layers.weights.of.items():
+            if len(own) == len(layers.wiring.inputs[op]) and self.forks.isdisjoint(own):
+                first = last = self.position[layers.maker(op)]
+                while self.follows(last + 1) and self.category(last + 1) in ("shape", "arithmetic"):
+                    last += 1
+                if first != ABSENT and not self.sources(first) and self.ops[last] in self.forks:
                     serving.update(self.ops[first : last + 1])
         return serving
 
-    def _spell(self, spellings: Mapping[int, int], marks: Mapping[int, Hashable]) -> str:
-        graph = self.graph
+    def _spell(self, marks: Mapping[int, Hashable]) -> str:
+        """One character for each op, by its spelling, the kinds of its inputs, and its mark."""
+        graph, wiring, concats = self.graph, self.layers.wiring, self._concats
+        nodes, inputs, spellings = graph.nodes, graph.inputs, self.layers.contraction.spellings
         # A leaf's rank tells a frozen weight from a frozen bias.
-        kinds, wiring = [0] * len(graph.nodes), self.layers.wiring
+        kinds = [0] * len(nodes)
         for index in {*wiring.tensors, *wiring.literals}.difference(self._inputs):
-            kinds[index] = 1 + (len(graph.nodes[index].shape or ()) > 1)
-        operand = kinds.__getitem__
+            kinds[index] = 1 + (len(nodes[index].shape or ()) > 1)
         extras: dict[int, list[Hashable]] = {node: [mark] for node, mark in marks.items()}
         for (node, at), detail in sorted(graph.details.items()):
-            if detail.slot is not None and graph.nodes[node].op not in self._concats:
+            if detail.slot is not None and nodes[node].op not in concats:
                 extras.setdefault(node, []).append((at, detail.slot))
         for node, (owner, branch) in graph.scopes.items():
             extras.setdefault(node, []).append((self.position[owner] - self.position[node], branch))
-
         alphabet: dict[Hashable, int] = {}
-        codes = []
-        nodes, inputs, concats = graph.nodes, graph.inputs, self._concats
+        codes, kind_of = [], kinds.__getitem__
         for op in self.ops:
-            name = spellings.get(op, nodes[op].op)
-            if name in concats:
-                token: tuple[Hashable, ...] = (name, *filter(None, map(operand, inputs[op])))
-            else:
-                token = (name, *map(operand, inputs[op]))
+            name, taken = spellings.get(op, nodes[op].op), map(kind_of, inputs[op])
+            token: tuple[Hashable, ...] = name, *(filter(None, taken) if name in concats else taken)
             if op in extras:
                 token += (tuple(extras[op]),)
             codes.append(alphabet.setdefault(token, len(alphabet)))
@@ -243,23 +212,20 @@ class OpSequence:
             raise DotgradError(f"{len(alphabet):,} different ops are too many to fold")
         return "".join(map(chr, codes))
 
-    def _repeated_units(self, joins: list[tuple[int, int]]) -> list[Interval]:
+    def _repeated_units(self) -> list[Interval]:
         position, text = self.position, self.text
         units = [
             (position[fork] + 1, position[join] + 1)
-            for fork, join in joins
+            for fork, join in self.layers.line.joins
             if ABSENT != position[fork] < position[join]
         ]
         # Nested units can be long, so a checksum tells them apart. It goes by category, so that
         # a frozen block, or one with another activation, is still a unit like its neighbours.
-        weights = {
-            token: crc32(self.category(at).encode())
-            for token, at in dict(zip(text, range(len(text)), strict=True)).items()
-        }
+        examples = dict(zip(text, range(len(text)), strict=True))
+        weights = {token: crc32(self.category(at).encode()) for token, at in examples.items()}
         sums = [0, *accumulate(map(weights.__getitem__, text))]
-        keys = [sums[stop] - sums[start] for start, stop in units]
-        uses = Counter(keys)
-        return [unit for unit, key in zip(units, keys, strict=True) if uses[key] > 1]
+        uses = Counter([sums[stop] - sums[start] for start, stop in units])
+        return [(start, stop) for start, stop in units if uses[sums[stop] - sums[start]] > 1]
 
     def _scopes(self) -> list[Interval]:
         first: dict[int, int] = {}
@@ -267,14 +233,3 @@ class OpSequence:
             if ABSENT not in (self.position[node], self.position[owner]):
                 first.setdefault(owner, first.get(node, self.position[node]))
         return [(start, self.position[owner] + 1) for owner, start in first.items()]
-
-
-def _concat_wiring(sources: list[int], start: int, stop: int) -> tuple[int, ...]:
-    """Inside inputs by offset, and -1 for each unbroken series of outside ones."""
-    wiring: list[int] = []
-    for at in sources:
-        if start <= at < stop:
-            wiring.append(at - start)
-        elif not wiring or wiring[-1] != -1:
-            wiring.append(-1)
-    return tuple(wiring)

@@ -98,7 +98,8 @@ class _Search:
         one, other = (
             flow.signature(parts[at : at + period], state) for at in (start, start + period)
         )
-        if period > 1 and one.wiring == other.wiring:
+        has_start = flow.layers.calls or len(state) > len(rows[0].layers)
+        if period > 1 and has_start and one.wiring == other.wiring:
             rows[0].token = rows[1].token
         free = end = 0
         for link, alike in groupby(map(self.link, rows, rows[1:])):
@@ -160,6 +161,8 @@ class _Search:
             return False
         if stack.period == 1 and first[0].module and isinstance(first[0].items[0], Block):
             return count > 2 or self.any_shapes or len(set(map(self.weights, stack.instances))) == 1
+        if stack.period == 1 and isinstance(first[0].items[0], Block) and count >= _LEAST_STEPS:
+            return True
         # Layers such as `conv1`, `conv2` and `conv3` are written out one by one, not as a loop.
         second = self.parts[stack.start + stack.period : stack.start + 2 * stack.period]
         names = ([without_indices(part.module) for part in row] for row in (first, second))

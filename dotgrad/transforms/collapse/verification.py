@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import ne
 from typing import NamedTuple
 
 from dotgrad.transforms.collapse.sequence import ABSENT, Boundary, OpSequence, Pattern
-from dotgrad.transforms.collapse.spans import ModuleSpans
 
 
 class Run(NamedTuple):
@@ -26,8 +25,9 @@ class Run(NamedTuple):
         return self.start + self.period * self.repeats
 
     @property
-    def saving(self) -> int:
-        return boxes_saved(self.period, self.repeats)
+    def body(self) -> tuple[int, int]:
+        """The start and stop of the first instance."""
+        return self.start, self.start + self.period
 
 
 def boxes_saved(period: int, repeats: int) -> int:
@@ -51,45 +51,38 @@ class _Link(NamedTuple):
     forks: bool
 
 
-def verified_runs(
-    sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, period: int
+def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> Iterator[Run]:
+    """Splits a repetition wherever an instance differs, inside or in how it is fed."""
+    starts = range(start, stop - period + 1, period)
+    instances = ((at, *sequence.pattern(at, at + period)) for at in starts)
+    for pattern, same in groupby(
+        instances, lambda x: sequence.is_whole(x[0], x[0] + period) and x[1]
+    ):
+        boundaries = {at: boundary for at, _, boundary in same}
+        if pattern and len(boundaries) > 1:
+            pairs = pairwise(boundaries.items())
+            links = [_link(sequence, before, own, at, period) for (_, before), (at, own) in pairs]
+            yield from _linked_runs(sequence, min(boundaries), pattern, links)
+
+
+def _linked_runs(
+    sequence: OpSequence, first: int, pattern: Pattern, links: list[_Link]
 ) -> Iterator[Run]:
-    """Split a repetition wherever an instance differs, inside or in how it is fed."""
-    for first, pattern, links in _equal_instances(sequence, modules, start, stop, period):
-        usual = min(Counter(links).most_common(), key=lambda each: (each[0].forks, -each[1]))[0]
-        series = [(link, len(list(alike))) for link, alike in groupby(links)]
-        free, high = 0, 0
-        for index, (link, length) in enumerate(series):
-            low, high = max(high, free), high + length
-            # The instance between two series goes to the usual one.
-            last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
-            span = first + low * period, first + (last + 1) * period
-            for begin, end in modules.pieces(*span, period):
-                run = Run(begin, period, (end - begin) // period, pattern, not any(link.taken))
-                # A fork ends a run, unless instance after instance has one, as with a head on each.
-                if run.repeats > 1 + link.forks and modules.cuts_no_unit(begin, end):
-                    free = (end - first) // period
-                    yield run
-
-
-def _equal_instances(
-    sequence: OpSequence, modules: ModuleSpans, start: int, stop: int, period: int
-) -> Iterator[tuple[int, Pattern, list[_Link]]]:
-    """Each series of two or more instances of one pattern: its start, and the links in it."""
-    first, model, before = start, None, Boundary([], [])
-    links: list[_Link] = []
-    for at in range(start, stop - period + 1, period):
-        pattern, boundary = sequence.pattern(at, at + period)
-        is_whole = modules.is_whole(at, at + period)
-        if is_whole and pattern == model:
-            links.append(_link(sequence, before, boundary, at, period))
-        else:
-            if model is not None and links:
-                yield first, model, links
-            first, model, links = at, pattern if is_whole else None, []
-        before = boundary
-    if model is not None and links:
-        yield first, model, links
+    """Splits the instances of one pattern wherever the link from one to the next changes."""
+    usual = min(Counter(links).most_common(), key=lambda each: (each[0].forks, -each[1]))[0]
+    series = [(link, len(list(alike))) for link, alike in groupby(links)]
+    period, free, high = len(pattern.tokens), 0, 0
+    for index, (link, length) in enumerate(series):
+        low, high = max(high, free), high + length
+        # The instance between two series goes to the usual one.
+        last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
+        span = first + low * period, first + (last + 1) * period
+        for begin, end in sequence.spans.pieces(*span, period):
+            run = Run(begin, period, (end - begin) // period, pattern, not any(link.taken))
+            # A fork ends a run, unless instance after instance has one, as with a head on each.
+            if run.repeats > 1 + link.forks and sequence.uncut.admits(begin, end):
+                free = (end - first) // period
+                yield run
 
 
 def _link(

@@ -49,7 +49,7 @@ def _with_distances(result: Diff) -> tuple[Graph, dict[int, Hashable]]:
 def _fold(graph: Graph, kinds: Mapping[int, Hashable], level: Level) -> Sequence[Item]:
     from dotgrad.transforms.collapse import fold  # Text and JSON do without it.
 
-    return fold(graph, kinds, level)
+    return fold(graph, kinds)
 
 
 def changes_figure(remarks: dict[int, str], result: Diff, level: Level) -> Figure:
@@ -71,13 +71,13 @@ def changes_figure(remarks: dict[int, str], result: Diff, level: Level) -> Figur
     old_kinds = {a: old[a] for a in old.keys() - {a for change in moved for a in change.before}}
     return Figure(
         after,
-        _fold(after, kinds, level),
+        _fold(after, kinds),
         changes=new,
         remarks=remarks,
         caption=_caption(result),
         level=level,
         measure=measure,
-        before=Figure(before, _fold(before, old_kinds, level), changes=old, level=level),
+        before=Figure(before, _fold(before, old_kinds), changes=old, level=level),
         partners=backward,
     )
 
