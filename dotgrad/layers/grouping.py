@@ -31,9 +31,9 @@ def matched_layers(wiring: Wiring, known: Sequence[Layer]) -> list[Layer]:
     found, taken = list(known), {op for layer in known for op in layer.ops}
     matcher = Matcher(wiring, taken, partial(_computes, wiring))
     call_of = {op: at for at, call in enumerate(wiring.graph.calls) for op in call.ops}
-    by_label: dict[str | None, list[Pattern]] = {}
+    by_label: dict[str, list[Pattern]] = {}
     for pattern in PATTERNS:
-        for label in matcher.choices(pattern.tree):
+        for label in filter(None, matcher.choices(pattern.tree)):
             by_label.setdefault(label, []).append(pattern)
     for root in reversed(wiring.labelled(by_label)):
         for pattern in () if root in taken else by_label[wiring.labels[root]]:
@@ -72,7 +72,7 @@ def group_ops(wiring: Wiring, matched: list[Layer]) -> dict[int, Layer]:
 class _Grouping:
     def __init__(self, wiring: Wiring, matched: list[Layer]) -> None:
         self.wiring = wiring
-        self.matched = [Layer(kind, ops.copy(), *rest) for kind, ops, *rest in matched]
+        self.matched = [Layer(x.type, [*x.ops], x.main, x.inferred) for x in matched]
         self.layers = {op: layer for layer in self.matched for op in layer.ops}
 
     def add(self, layer: Layer) -> None:

@@ -139,7 +139,7 @@ class Matcher:
         options, source, rest = goals
         node = self._origin[source]
         for each, inputs in options:
-            if type(each) is Op:
+            if isinstance(each, Op):
                 for more in self._input_goals(each, inputs, node, rest):
                     if match := self._solve(more, (source, each.is_shown, found), named):
                         return match

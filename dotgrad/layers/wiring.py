@@ -37,8 +37,9 @@ class Wiring:
         self.names = [node.op for node in graph.nodes]
         self.tensors = [index for index, node in enumerate(graph.nodes) if node.kind != "op"]
         self.vocabulary = {name for name in set(self.names) if name is not None}
-        labels = {x: x if facts.verbatim_labels else ops.label(x) for x in self.vocabulary}
-        self.labels = list(map({None: "", **labels}.__getitem__, self.names))
+        labels: dict[str | None, str] = {None: ""}
+        labels.update({x: x if facts.verbatim_labels else ops.label(x) for x in self.vocabulary})
+        self.labels = list(map(labels.__getitem__, self.names))
         self.literals = ops.literals(self.names, graph.inputs)
         self.forward: set[int] = set()
         self.constants: set[int] = set()
