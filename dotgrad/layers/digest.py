@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import marshal
 import math
 from operator import attrgetter
 
@@ -11,7 +12,9 @@ from dotgrad.layers.sameness import is_read
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Constant
 
-_COMPARED = ("kind", "op", "name", "shape", "dtype", "attrs", "status", "aliases", "values")
+_COMPARED = attrgetter(
+    "kind", "op", "name", "shape", "dtype", "attrs", "status", "aliases", "values"
+)
 # Finer than the tolerance for float32, and much coarser than its rounding.
 _STEP = 2e-5
 
@@ -20,20 +23,17 @@ def digest_of(graph: Graph) -> str:
     """Other spellings of one computation may have other digests too."""
     layers = layers_of(graph)
     graph = layers.calls.graph if layers.calls else layers.graph
-    columns = [list(map(attrgetter(field), graph.nodes)) for field in _COMPARED]
     constants = [
         (index, name, _rounded(constant))
         for index, node in enumerate(graph.nodes if layers.calls else ())
         for name, constant in node.constants
     ]
-    wiring = (
-        graph.inputs,
-        graph.outputs,
-        sorted(graph.details.items()),
-        sorted(graph.scopes.items()),
+    sparse = repr((constants, sorted(graph.details.items()), sorted(graph.scopes.items())))
+    # Much faster than `repr`. Version 2 gives equal bytes for equal values, shared or not.
+    data = marshal.dumps(
+        (list(map(_COMPARED, graph.nodes)), graph.inputs, graph.outputs, sparse), 2
     )
-    text = repr(([column for column in columns if any(column)], constants, wiring))
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def _rounded(constant: Constant) -> object:

@@ -11,21 +11,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from dotgrad.layers import Layers
 from dotgrad.model import ops
 from dotgrad.model.names import by_module, common_module, lineage, without_digits
 from dotgrad.model.paths import reached
 
-if TYPE_CHECKING:
-    from dotgrad.layers import Layers
-
-_CHOICES = frozenset({"Topk", "Argmax", "Max"})
-# The experts are this near to their router among the modules.
+# The experts are in one of this many modules around their router.
 _LEVELS_UP = 3
 _LONGEST_ROUTER = 64
 
-# How many like modules a list has, by its path and by theirs without the numbers.
+# The length of each list of modules, by its path and by theirs without the numbers.
 _Lists = Counter[tuple[str, str]]
 
 
@@ -43,7 +40,7 @@ class Mixture(NamedTuple):
 def mixtures_in(layers: Layers) -> list[Mixture]:
     graph = layers.graph
     choices: dict[int, int] = {}
-    for choice in layers.wiring.labelled(_CHOICES) if graph.classes else ():
+    for choice in layers.wiring.labelled(("Topk", "Argmax", "Max")):
         if (scores := _scoring_op(layers, choice)) is not None:
             choices[scores] = choice  # Groups of experts are chosen before the experts are.
     if not choices:
@@ -71,22 +68,17 @@ def _scoring_op(layers: Layers, choice: int) -> int | None:
 def _expert_weights(
     layers: Layers, inside: list[int], lists: _Lists, holder: str, count: int
 ) -> dict[int, str]:
-    """The parameters of `count` experts inside a module, each with the module of them all."""
+    """The parameters of `count` experts inside a module, each with the module that holds all."""
     nodes, found = layers.graph.nodes, {}
-    tensors = [leaf for leaf in inside if nodes[leaf].kind != "op"]
-    for leaf in tensors:
-        node, name = nodes[leaf], nodes[leaf].name or ""
-        if node.is_parameter:
-            for module in lineage(name)[len(lineage(holder)) : -1]:
-                if lists[outer := module.rpartition(".")[0], without_digits(module)] == count:
-                    found[leaf] = outer
-            if node.shape and len(node.shape) == 3 and node.shape[0] == count:
-                found[leaf] = node.owner or ""
-    # Biases may be stacked as well.
-    owners = set(found.values()) - {holder}
-    return {
-        leaf: nodes[leaf].owner or "" for leaf in tensors if nodes[leaf].owner in owners
-    } | found
+    owners = {leaf: nodes[leaf].owner or "" for leaf in inside if nodes[leaf].is_parameter}
+    for leaf, owner in owners.items():
+        for module in lineage(nodes[leaf].name or "")[len(lineage(holder)) : -1]:
+            if lists[outer := module.rpartition(".")[0], without_digits(module)] == count:
+                found[leaf] = outer
+        if len(shape := nodes[leaf].shape or ()) == 3 and shape[0] == count:
+            found[leaf] = owner
+    modules = set(found.values()) - {holder}  # Their biases may be stacked as well.
+    return {leaf: owner for leaf, owner in owners.items() if owner in modules} | found
 
 
 def _mixture(
@@ -107,13 +99,10 @@ def _mixture(
 
     before = ancestors([scores], lambda _: True) - set(layers.layer(scores).ops)
     router = ancestors([choice], lambda op: op not in before)
-    routed: set[int] = set()
-    foreign: set[int] = set()
+    routed, foreign, carried = set[int](), set[int](), layers.weights.carried
     for op in sorted(inside - before - router):
         own = layers.weights.of.get(op, ())
-        data = {
-            each for each in inputs[op] if each not in layers.weights.carried
-        } - wiring.constants
+        data = {x for x in inputs[op] if x not in carried and x not in wiring.constants}
         is_chosen = not routed.isdisjoint(inputs[op])
         # The experts end where a shared expert or the residual stream is added.
         is_joined = wiring.labels[op] == "Add" and is_chosen and not data <= routed | router

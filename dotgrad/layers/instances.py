@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from dotgrad.base.wording import listed
@@ -145,6 +144,8 @@ def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:
     """Pairs calls by their name and source line, first those whose arguments agree too."""
+    from difflib import SequenceMatcher
+
     nodes, partners = layers.graph.nodes, dict[int, int]()
     for with_arguments in (True, False):
         ours, theirs = (

@@ -17,16 +17,14 @@ from typing import NamedTuple
 from dotgrad.base.wording import clipped, listed, setting_name, shape_text, short_numbers
 from dotgrad.model import ops
 from dotgrad.model.indices import compare_indices
-from dotgrad.model.node import DATA, Constant, Node
+from dotgrad.model.node import ADDED, DATA, Constant, Node
 from dotgrad.model.sketches import TOLERANCES, distance, tolerance_of
 
-# The `new` of a constant whose content changed in a way that has no words.
+# The `new` of a constant whose change cannot be described more exactly.
 OTHER_VALUES = "other values"
 UNSET = "None"
-# Stands for a rate of which a file shows only that it is not 0.
+# A dropout rate of which the file only shows that it is not 0.
 POSITIVE = "above 0"
-# Ends the words for a mask that is added to the scores.
-ADDED = ", added"
 
 _SYNONYMS = {"epsilon": "eps", "train": "training"}
 # Attributes of autograd's ops that repeat the shapes, or describe a layout or a kernel's settings.
@@ -38,7 +36,7 @@ _INCIDENTAL = re.compile(
 # A constant of one value is stored with seven digits, and may have been a float32.
 _ROUNDING, _ROUNDED_FROM = 6e-7, 1e7
 _AXIS, _NUMBER = re.compile("dim[01]?"), re.compile(r"(?<![-0-9])[0-9]{1,9}")
-_WORD = re.compile(r"[^\s,()\[\]]+")
+_WORD = re.compile(r"([^\s,()\[\]]+)")
 
 
 class Change(NamedTuple):
@@ -64,11 +62,9 @@ class Change(NamedTuple):
         if self.name == "is_causal":
             return "gains a causal mask" if self.new == "True" else "loses its causal mask"
         if self.name == "mask" and UNSET in (self.old, self.new):
-            words = self.new if self.old == UNSET else self.old
-            mask = "mask" if words in ("a tensor", DATA) else f"mask ({words})"
-            return f"{'gains a' if self.old == UNSET else 'loses its'} {mask}".replace(
-                "mask (causal)", "causal mask"
-            )
+            verb, words = ("gains a", self.new) if self.old == UNSET else ("loses its", self.old)
+            plain = {"a tensor": "mask", DATA: "mask", "causal": "causal mask"}
+            return f"{verb} {plain.get(words, f'mask ({words})')}"
         if self.name == "applied":
             return f"mask {self.old} → {self.new}"
         texts = short_numbers([self.old, self.new])
@@ -92,7 +88,7 @@ def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> l
 
 def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
     old, new = _given(ours), _given(theirs)
-    # Then one that is missing was None, as the upper bound of `clamp(min=0)` is.
+    # If both list every argument, a missing one was None, as `max` is in `clamp(min=0)`.
     is_complete = ours.op == theirs.op and all(map(_lists_every_argument, (ours, theirs)))
     defaults = dict(ours.defaults or ()), dict(theirs.defaults or ())
     shared = dict(ours.constants).keys() & dict(theirs.constants)
@@ -143,6 +139,7 @@ def _lists_every_argument(node: Node) -> bool:
 
 
 def _is_size(name: str, ours: Node, was: str, theirs: Node, now: str) -> bool:
+    """Whether a changed argument only follows from a change of shape."""
     if name == "groups":  # A depthwise convolution has as many as it has channels.
         channels = [str(size) for node in (ours, theirs) for size in (node.shape or ())[1:2]]
         return channels == [was, now]
@@ -154,7 +151,7 @@ def _is_size(name: str, ours: Node, was: str, theirs: Node, now: str) -> bool:
 
 
 def same_value(ours: str, theirs: str) -> bool:
-    """Fractions may differ as seven digits round, and what came from the data matches anything.
+    """Numbers are equal to seven digits, and a value that came from the data equals any other.
 
     >>> same_value("(0.1, 2)", "(0.10000000149, 2.0)"), same_value("1", "0.9999999")
     (True, False)
@@ -163,15 +160,9 @@ def same_value(ours: str, theirs: str) -> bool:
         return True
     if POSITIVE in (ours, theirs):
         return not any(same_value(each, "0") for each in {ours, theirs} - {POSITIVE})
-    old, new = _WORD.findall(ours), _WORD.findall(theirs)
-    return _WORD.sub("", ours) == _WORD.sub("", theirs) and (
-        len(old) == len(new) and all(map(_same_word, old, new))
-    )
-
-
-def _same_word(ours: str, theirs: str) -> bool:
-    if ours == theirs or DATA in (ours, theirs):
-        return True
+    old, new = _WORD.split(ours), _WORD.split(theirs)
+    if len(old) > 3 or old[0]:  # It is a tuple or a list.
+        return old[::2] == new[::2] and all(map(same_value, old[1::2], new[1::2]))
     try:
         numbers = float(ours), float(theirs)
     except ValueError:
@@ -181,7 +172,7 @@ def _same_word(ours: str, theirs: str) -> bool:
 
 
 def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change | None:
-    """A mask is compared by what it lets through. Without values, how they were built decides."""
+    """Compares masks by what they keep, and constants without values by how they were built."""
     name = listed(theirs.buffers) or ("the mask" if ours.mask and theirs.mask else "the constant")
     masks = [one.mask for one in (ours, theirs) if one.mask and "pattern" not in one.mask]
     if len(set(masks)) == 2:
@@ -211,17 +202,15 @@ def _mask_change(old: str, new: str) -> Change:
     """
     if old.endswith(ADDED) and new.endswith(ADDED):
         old, new = old.removesuffix(ADDED), new.removesuffix(ADDED)
-    (start, is_window, was), (other_start, _, now) = (
-        old.partition("window "),
-        new.partition("window "),
-    )
+    start, is_window, was = old.partition("window ")
+    other_start, _, now = new.partition("window ")
     if is_window and start == other_start and (ADDED in was) == (ADDED in now):
         return Change("window", was, now)
     return Change("mask", old, new)
 
 
 def _tolerance(ours: Constant, theirs: Constant) -> float:
-    """Two spellings of one table differ as float32 rounds, and by more only if one was cast."""
+    """Two spellings of one table differ by float32's rounding, or by more if one was cast."""
     if ours.dtype != theirs.dtype:
         return max(tolerance_of(ours.dtype), tolerance_of(theirs.dtype))
     is_exact = tolerance_of(ours.dtype) < TOLERANCES["float64"]

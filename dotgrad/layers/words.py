@@ -13,9 +13,9 @@ from functools import cached_property
 
 from dotgrad.base.wording import counted
 from dotgrad.layers import Layer, Layers, layers_of
-from dotgrad.layers.sameness import ADDED
+from dotgrad.layers.recorded import MULTI_HEAD_ATTENTION
 from dotgrad.model.names import lineage
-from dotgrad.model.node import Node
+from dotgrad.model.node import ADDED, Node, Shape
 from dotgrad.model.paths import reached
 
 _NUMBER = re.compile("[0-9]{1,9}")
@@ -25,11 +25,10 @@ _REPEATS = ("Expand", "Repeat", "RepeatInterleave")
 # Through these, a position that one mask hides stays hidden.
 _NARROWING = ("BitwiseAnd", "LogicalAnd", "Add", "Mul", "Where", "MaskedFill", "Minimum")
 _SIGNS = {"Add": "+", "Sub": "−", "Mul": "×", "Div": "/", "Pow": "^"}
-_TORCHS_OWN = "aten::multi_head_attention_forward"
 
 
 class Words:
-    """It reads an export's calls. A file without any has only its ops."""
+    """Reads an export's calls, or the ops of a file that has none."""
 
     def __init__(self, layers: Layers) -> None:
         self._layers, self._calls = layers, layers.calls
@@ -39,21 +38,25 @@ class Words:
         self._call_of = {op: call for call, made in held for op in made}
 
     def of(self, layer: Layer) -> list[str]:
-        main = self._call_of.get(layer.main) if self._calls else layer.main
-        shapes = [self._layers.graph.nodes[at].shape or () for at in self._layers.parameters(layer)]
         if layer.type == "LoRA":
-            ranks = [min(filter(None, shape[:2]), default=0) for shape in shapes if len(shape) > 1]
+            ranks = [min(filter(None, shape[:2]), default=0) for shape in self._matrices(layer)]
             return [f"rank {min(ranks)}"] if ranks else []
-        if main is not None and layer.type == "Attention":
+        main = self._call_of.get(layer.main) if self._calls else layer.main
+        if main is None or ((node := self._graph.nodes[main]).shape is None and not node.attrs):
+            return []
+        if layer.type == "Attention":
             return self._attention(main)
-        if main is not None and self._labels[main].startswith(("Conv", "MaxPool", "AvgPool")):
-            return _window(self._graph.nodes[main], max((each[2:] for each in shapes), default=()))
-        if main is not None and layer.type in _SIGNS and self._calls:
-            given = dict(self._graph.nodes[main].attrs)
-            number = given.get("other") or given.get("exponent") or ""
-            is_number = re.fullmatch("-?[0-9][-+.e0-9]*", number)
-            return [f"{_SIGNS[layer.type]} {float(number):.4g}"] if is_number else []
+        if self._labels[main].startswith(("Conv", "MaxPool", "AvgPool")):
+            return _window(node, max((shape[2:] for shape in self._matrices(layer)), default=()))
+        number = dict(node.attrs).get("other") or dict(node.attrs).get("exponent") or ""
+        if layer.type in _SIGNS and self._calls and re.fullmatch("-?[0-9][-+.e0-9]*", number):
+            return [f"{_SIGNS[layer.type]} {float(number):.4g}"]
         return []
+
+    def _matrices(self, layer: Layer) -> list[Shape]:
+        """The shapes of a layer's weights, without its biases."""
+        shapes = (self._layers.graph.nodes[at].shape for at in self._layers.parameters(layer))
+        return [shape for shape in shapes if shape and len(shape) > 1]
 
     def split(self, last: int, moves: Iterable[int]) -> str | None:
         """Such as `split in 3`, if the moves after an op cut its result into a few parts."""
@@ -66,7 +69,7 @@ class Words:
         return self._sliced(self._call_of[last]) if last in self._call_of else None
 
     def _sliced(self, call: int) -> str | None:
-        """As in `qkv[0], qkv[1], qkv[2]`. Two slices are more often a layer's own halves."""
+        """For a result that is used as `qkv[0], qkv[1], qkv[2]`. Two slices are not worth words."""
         nodes, users = self._graph.nodes, self._recorded.consumers[call]
         while len(users) == 1 and users[0] in self._recorded.wiring.moves:
             users = self._recorded.consumers[users[0]]
@@ -94,6 +97,7 @@ class Words:
         return words + ["cross"] * self._is_cross(core, query, value)
 
     def _follows(self, op: int, earlier: int) -> bool:
+        """Whether a chain of first inputs leads back from `op` to `earlier`."""
         while op > earlier and self._graph.inputs[op]:
             op = self._graph.inputs[op][0]
         return op == earlier
@@ -113,7 +117,7 @@ class Words:
         return None
 
     def _value_heads(self, value: int, heads: int) -> int:
-        """Fewer than the queries', if a kernel takes them so or they are repeated on the way."""
+        """The heads of the values: fewer than `heads` if a kernel or a repeat shares them."""
         nodes, inputs = self._graph.nodes, self._graph.inputs
         shape = nodes[value].shape or ()
         if len(shape) == 4 and self._labels[self._recorded.consumers[value][-1]] == "Attention":
@@ -128,13 +132,13 @@ class Words:
         return heads
 
     def _masks(self, steps: list[int], query: int, value: int) -> list[str]:
-        """Also those that are first combined with a padding mask or with a position bias."""
+        """Such as `causal`, also for a mask that is first combined with padding or with a bias."""
         nodes, inputs, words = self._graph.nodes, self._graph.inputs, []
         queue = list(steps)
         for op in queue:
             for _, constant in nodes[op].constants:
                 mask = constant.mask or ""
-                is_hidden = self._labels[op] == "MaskedFill" or nodes[op].op == _TORCHS_OWN
+                is_hidden = self._labels[op] == "MaskedFill" or nodes[op].op == MULTI_HEAD_ATTENTION
                 if mask.startswith("not ") == (is_hidden and not mask.endswith(ADDED)):
                     parts = mask.removeprefix("not ").split(", ")
                     words += [each for each in parts if each.startswith(("causal", "window"))]
@@ -156,22 +160,22 @@ class Words:
         holders = lineage(nodes[core].module or "")[::-1]
 
         def sources(start: int, module: str) -> tuple[set[int], bool]:
+            """The module's inputs that a value is made of, and whether weights come between."""
+
             def is_inside(op: int) -> bool:
-                return bool(nodes[op].op) and module in lineage(nodes[op].module or "")
+                return bool(nodes[op].op) and f"{nodes[op].module}.".startswith(f"{module}.")
 
             behind = list(reached([start], lambda op: inputs[op] if is_inside(op) else ()))
             entering = (op for op in behind if not is_inside(op) and op not in weights.carried)
             found = {self._recorded.origins.get(op, op) for op in entering}
             return found, any(op in weights.of and op not in found for op in behind)
 
-        # The module that counts has the projections, but torch's own only gets them as arguments.
-        is_torchs = nodes[core].op == _TORCHS_OWN
+        # Find the module with the projections. torch's own call gets them as arguments.
+        is_torchs = nodes[core].op == MULTI_HEAD_ATTENTION
         for module in holders[is_torchs:]:
             theirs, is_projected = sources(value, module)
             if is_projected or is_torchs:
                 return bool(theirs) and theirs.isdisjoint(sources(query, module)[0])
-        if not self._model_sources:
-            return False
         ours, (taken, is_projected) = self._model_sources[query][0], self._model_sources[value]
         return bool((holders if is_torchs else is_projected) and taken and not taken & ours)
 
@@ -180,11 +184,8 @@ class Words:
         """For each node, a bit for each of the model's tensors behind it, and if weights are too.
 
         One pass finds them all. A walk from each attention would take quadratic time.
-        The list is empty if the graph shows only parameters, as most torchviz files do.
         """
-        wiring, weights, bits = self._recorded.wiring, self._recorded.weights, itertools.count()
-        if weights.carried.keys() >= wiring.uses.keys() & wiring.tensors:
-            return []
+        weights, bits = self._recorded.weights, itertools.count()
         found = [(0, False)] * len(self._graph.nodes)
         for at, node in enumerate(self._graph.nodes):
             mask, has_weights = 0 if node.op or at in weights.carried else 1 << next(bits), False
@@ -194,7 +195,7 @@ class Words:
         return found
 
 
-def _window(node: Node, weight: tuple[int | None, ...]) -> list[str]:
+def _window(node: Node, weight: Shape) -> list[str]:
     """The kernel of a convolution or a pool, and the settings that are not 1."""
 
     def sizes(name: str) -> list[str]:

@@ -15,6 +15,8 @@ Share = Annotated[float, "from 0 to 1"]
 
 # Stands for an argument or attribute that may come from the data, and so is never stored.
 DATA = "<data>"
+# A mask that is added to scores hides where it is `MASKED` or less. Its words end in `ADDED`.
+MASKED, ADDED = -1e4, ", added"
 
 _MOST_DIMENSIONS = 64
 _USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
@@ -53,7 +55,7 @@ class Constant(NamedTuple):
     Attributes:
         shape: Without the axes along which it only repeats.
         sketch: Of its values; None where they were not read, as on `meta`. Values that hide a
-            position (-1e4 and below) count as 0 here.
+            position (`MASKED` and below) count as 0 here.
         mask: If it is boolean, holds only 0 and 1, or hides positions: which positions are set
             (true, 1, or not hidden), such as `causal`, `causal, window 4` or `not causal`. Any
             other pattern is `pattern` and a digest.

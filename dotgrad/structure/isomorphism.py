@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from dotgrad.structure.order import is_sorted
+
 # Visits of a node, beyond those that a graph of any size is granted.
 BUDGET = 1_000_000
 _VISITS_PER_NODE = 6
@@ -48,7 +50,7 @@ class _Search:
         self.visits_left = BUDGET + _VISITS_PER_NODE * 2 * size
         self.consumers: list[list[tuple[int, int]]] = []
         # Where inputs come first, one sweep carries a colour through the whole graph.
-        self.sorted = all(not row or max(row) < node for node, row in enumerate(self.inputs))
+        self.sorted = is_sorted(self.inputs)
 
     def run(self) -> list[int] | None:
         palette: dict[Hashable, int] = {}

@@ -8,7 +8,7 @@ input, which is the trunk, and then the smaller branches.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -34,6 +34,11 @@ class Line(NamedTuple):
     forks: set[int]
 
 
+def is_sorted(inputs: Sequence[Sequence[int]]) -> bool:
+    """Whether every node comes after its inputs."""
+    return all(source < node for node, sources in enumerate(inputs) for source in sources)
+
+
 def linear_order(graph: Graph) -> list[int]:
     return linearise(graph).ops
 
@@ -42,7 +47,7 @@ def linearise(graph: Graph) -> Line:
     nodes = graph.nodes
     if graph.scopes:  # A nested program states its own order, in which each block is unbroken.
         return Line([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
-    if all(source < node for node, sources in enumerate(graph.inputs) for source in sources):
+    if is_sorted(graph.inputs):
         return _post_order(graph.inputs, nodes)
     # Renumber the nodes, and leave out the edges that close a cycle.
     order = walk_order(graph)
@@ -138,13 +143,13 @@ def own_order(
 
 
 def by_step(
-    line: list[int], inputs: Sequence[Sequence[int]], cells: Mapping[int, int]
+    line: list[int], inputs: Sequence[Sequence[int]], cells: Mapping[int, Hashable]
 ) -> list[int]:
     """`line` with stacked recurrent cells in the order of time, not one cell after the other.
 
-    `cells` has a number for each op that uses shared weights. Its nth use is in step n.
+    `cells` names the cell of each op that uses shared weights. A cell's nth use is in step n.
     """
-    uses: Counter[int] = Counter()
+    uses: Counter[Hashable] = Counter()
     steps: dict[int, int] = {}
     for op in filter(cells.__contains__, line):
         steps[op] = uses[cells[op]]

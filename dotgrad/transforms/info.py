@@ -5,12 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import repeat
+from operator import attrgetter, ne
 
 from dotgrad.model import ops
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph, require_graph
 from dotgrad.model.inventory import Entry, Inventory
-from dotgrad.model.paths import longest_paths
+from dotgrad.model.node import Node
+from dotgrad.structure.order import is_sorted
 
 _FACTS = {
     "name": "names",
@@ -35,55 +38,39 @@ def info(graphs: Graph | Sequence[Graph]) -> Inventory:
     for graph in graphs:
         require_graph(graph, "sum up")
     entries = list(map(_entry, graphs))
-    return Inventory(
-        [
-            entry._replace(backward_of=forward, repeats=original)
-            for entry, forward, original in zip(
-                entries, _forward_graphs(graphs), _originals(entries), strict=True
-            )
-        ]
-    )
+    related = zip(entries, _forward_graphs(graphs), _originals(entries), strict=True)
+    return Inventory([each._replace(backward_of=a, repeats=b) for each, a, b in related])
 
 
 def _entry(graph: Graph) -> Entry:
-    kinds = graph.kind_counts()
-    verbatim = graph.facts.verbatim_labels
+    kinds, verbatim = graph.kind_counts(), graph.facts.verbatim_labels
     labels: Counter[str] = Counter()
-    for op, count in Counter(node.op or "" for node in graph.nodes if node.kind == "op").items():
+    for op, count in Counter([node.op or "" for node in graph.nodes if node.kind == "op"]).items():
         labels[op if verbatim else ops.label(op)] += count
-    distinct = set(graph.nodes)
-    recorded = [
-        words
-        for field, words in _FACTS.items()
-        if any(_is_stated(field, getattr(node, field)) for node in distinct)
-    ]
+    common_ops = sorted(labels.items(), key=lambda item: (-item[1], item[0]))
+    recorded = [words for field, words in _FACTS.items() if _is_stated(graph, field)]
+    parameters = graph.parameter_count()
     return Entry(
-        graph,
-        ops=kinds["op"],
-        leaves=kinds["leaf"],
-        parameters=graph.parameter_count(),
-        depth=_depth(graph),
-        common_ops=sorted(labels.items(), key=lambda item: (-item[1], item[0])),
-        recorded=recorded,
+        graph, kinds["op"], kinds["leaf"], parameters, depth_of(graph), common_ops, recorded
     )
 
 
-def _is_stated(field: str, value: object) -> bool:
-    return value is not None and (value != () or field == "shape")
+def _is_stated(graph: Graph, field: str) -> bool:
+    return any(map(ne, map(attrgetter(field), graph.nodes), repeat(Node._field_defaults[field])))
 
 
-def _depth(graph: Graph) -> int | None:
-    if not graph.directed:
-        return None
+def depth_of(graph: Graph) -> int | None:
+    """The number of ops on the longest path; None if the graph has a cycle or no direction."""
+    nodes, inputs = graph.nodes, graph.inputs
     # Without the links, since an op that saves its own result closes no cycle of data flow.
-    order = walk_order(Graph(graph.nodes, graph.inputs))
-    seen = bytearray(len(order))
-    for index in order:
-        if not all(map(seen.__getitem__, graph.inputs[index])):
-            return None
-        seen[index] = True
-    is_op = [node.kind == "op" for node in graph.nodes]
-    return max(longest_paths(order, graph.inputs, is_op.__getitem__), default=0)
+    order = range(len(nodes)) if is_sorted(inputs) else walk_order(Graph(nodes, inputs))
+    lengths: dict[int, int] = {}
+    try:
+        for at in order:
+            lengths[at] = max([0, *map(lengths.__getitem__, inputs[at])]) + (nodes[at].kind == "op")
+    except KeyError:  # An input comes later, so it lies on a cycle.
+        return None
+    return max(lengths.values(), default=0) if graph.directed else None
 
 
 def _forward_graphs(graphs: Sequence[Graph]) -> Iterator[int | None]:
@@ -99,9 +86,10 @@ def _forward_graphs(graphs: Sequence[Graph]) -> Iterator[int | None]:
 
 
 def _originals(entries: list[Entry]) -> Iterator[int | None]:
+    """For each graph, the number of an earlier one that is equal to it."""
     distinct: dict[Hashable, list[int]] = {}
     for index, entry in enumerate(entries):
-        gradients = frozenset(node.grad for node in entry.graph.nodes if node.grad)
+        gradients = frozenset(map(attrgetter("grad"), entry.graph.nodes))
         rivals = distinct.setdefault((entry.leaves, gradients, *entry.common_ops), [])
         equal = (rival for rival in rivals if _are_equal(entries[rival].graph, entry.graph))
         original = next(equal, None)

@@ -16,7 +16,7 @@ from dotgrad.model.hierarchy import Controls, Figure, Level
 from dotgrad.model.report import Page, Report
 from dotgrad.transforms.check import check
 from dotgrad.transforms.collapse import collapse
-from dotgrad.transforms.info import info
+from dotgrad.transforms.info import depth_of, info
 
 # A log can hold a graph for each of thousands of training steps.
 _GRAPHS_AT_EACH_END = 25
@@ -29,9 +29,9 @@ def as_report(result: Drawable) -> Drawable:
     if isinstance(result, Diff):
         return report_of_diff(result)
     if isinstance(result, Figure):
-        return Report([_page("", result, _depth(result.graph))])
+        return Report([_page("", result, depth_of(result.graph))])
     if isinstance(result, Checkup):
-        return Report([Page("", result.figure, _depth(result.graph), checkup=result)])
+        return Report([Page("", result.figure, depth_of(result.graph), checkup=result)])
     return result
 
 
@@ -66,14 +66,14 @@ def report_of_diff(
     first = replace(both.before, controls=both.controls, partners=forward)
     pages = [
         Page("Both", both, places=after),
-        Page("Before", first, _depth(diff.before), before),
-        Page("After", replace(both, before=None), _depth(diff.after), after),
+        Page("Before", first, depth_of(diff.before), before),
+        Page("After", replace(both, before=None), depth_of(diff.after), after),
     ]
     return Report(pages, title, diff, diff.notes)
 
 
 def _page(name: str, figure: Figure, depth: int | None) -> Page:
-    """With findings, unless it has its own marks or is no autograd graph."""
+    """Adds the findings of `check`, unless the figure has marks already or is a plain diagram."""
     if figure.findings or figure.changes or figure.graph.facts.verbatim_labels:
         return Page(name, figure, depth)
     checkup = check(figure.graph)
@@ -85,7 +85,3 @@ def _bordering(other: Graph, nodes: Sequence[int], partners: Mapping[int, int]) 
     inputs = layers_of(other).graph.inputs
     sources = {source for node in nodes for source in inputs[node]}
     return tuple(sorted(partners[each] for each in sources if each in partners))[-1:]
-
-
-def _depth(graph: Graph) -> int | None:
-    return info(graph).graphs[0].depth

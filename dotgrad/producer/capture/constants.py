@@ -15,7 +15,7 @@ from itertools import dropwhile
 
 import torch
 
-from dotgrad.model.node import Constant
+from dotgrad.model.node import ADDED, MASKED, Constant
 from dotgrad.producer.capture.arguments import digest, text_of
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.internals import unobserved
@@ -25,8 +25,6 @@ Content = Constant | str
 
 # A model builds the same small table in each layer, and looking it up beats reading it again.
 _SMALL = 4096
-# A score at or below this is hidden from a softmax.
-_HIDDEN = -1e4
 
 
 class Contents:
@@ -83,9 +81,9 @@ def _content(values: torch.Tensor) -> Content:
     if (low, high) == (0, 1) and values.count_nonzero() == (values == 1).count_nonzero():
         return Constant(shape or (), dtype, mask=_pattern(values.bool()))
     mask = None
-    if low <= _HIDDEN and values.is_floating_point():
+    if low <= MASKED and values.is_floating_point():
         hidden = values <= max(low, -1e9)
-        mask, values = f"{_pattern(~hidden)}, added", values.masked_fill(hidden, 0)
+        mask, values = _pattern(~hidden) + ADDED, values.masked_fill(hidden, 0)
         if not values.any():
             return Constant(shape or (), dtype, mask=mask)
     if not high < math.inf:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import TypedDict
@@ -38,10 +37,11 @@ def wording(
 ) -> Controls:
     """The controls that only change a figure's words. They are all that a diff takes."""
     for option in filter(others.get, others):
-        raise DotgradError(f"--{option} is for one graph, since it could hide a change of a diff")
-    return Controls(
-        None, frozenset(), _pairs("rename", rename, "OLD=NEW"), _dimensions(dim), legend
-    )
+        raise DotgradError(
+            f"--{option} cannot be used with two graphs, since it could hide a change"
+        )
+    names = _pairs("rename", rename, "OLD=NEW")
+    return Controls(names=names, dimensions=_dimensions(dim), legend=legend)
 
 
 def controlled(
@@ -97,20 +97,12 @@ class _Model:
         """Its path, each end of that, and its class."""
         steps = module.split(".")
         ends = (".".join(steps[start:]) for start in range(len(steps)))
-        return [
-            module,
-            *[end for end in ends if not end[0].isdigit()],
-            self.classes.get(module, ""),
-        ]
+        return [module, self.classes.get(module, ""), *(x for x in ends if not x[:1].isdigit())]
 
     def matching(self, glob: str) -> list[str]:
-        """A whole path comes before the end of one."""
+        """The modules whose whole path matches; or else those whose class or end of path does."""
         whole = [module for module in self.ops if fnmatchcase(module, glob)]
-        return whole or [
-            module
-            for module, names in self.names.items()
-            if any(fnmatchcase(name, glob) for name in names)
-        ]
+        return whole or [x for x in self.ops if any(fnmatchcase(y, glob) for y in self.names[x])]
 
     def modules(self, option: str, glob: str) -> list[str]:
         if found := self.matching(glob):
@@ -125,6 +117,8 @@ class _Model:
 
 
 def _no_match(option: str, pattern: str, names: Collection[str]) -> DotgradError:
+    from difflib import get_close_matches
+
     by_case = {name.lower(): name for name in sorted(names) if name}
     near = get_close_matches(pattern.lower().strip("*"), by_case, _NEAR_NAMES, cutoff=0)
     hint = f"near names: {', '.join(map(by_case.__getitem__, near))}"
@@ -158,7 +152,7 @@ def _dimensions(given: Mapping[str, int] | Iterable[str]) -> dict[int, str]:
 
 
 def _within(items: Sequence[Item], kept: set[int], module: str) -> list[Item]:
-    """One block for a module, of the ops `kept`. Recursion follows the nesting of blocks."""
+    """Cuts the hierarchy down to one block with the ops `kept`."""
 
     def cut(level: Sequence[Item]) -> list[Item]:
         found: list[Item] = []
@@ -178,7 +172,7 @@ def _within(items: Sequence[Item], kept: set[int], module: str) -> list[Item]:
 
 
 def _closed(items: Sequence[Item], holders: Mapping[int, str], layers: Layers) -> list[Item]:
-    """`holders` has the closed module of each op in one."""
+    """Makes one closed block of each module. `holders` has the module of each op to close."""
 
     def holder(item: Item) -> str | None:
         """The one closed module that has all of an item; "" if several have it between them."""
@@ -196,8 +190,7 @@ def _closed(items: Sequence[Item], holders: Mapping[int, str], layers: Layers) -
         for item in row:
             if isinstance(item, Block) and module is None:
                 inner = [
-                    each._replace(items=_closed(each.items, holders, layers))
-                    for each in item.instances
+                    x._replace(items=_closed(x.items, holders, layers)) for x in item.instances
                 ]
                 item = replace(item, instances=inner)
             elif isinstance(item, Block):

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from dotgrad.layers import TYPES, Layers
 from dotgrad.model import ops
-from dotgrad.model.hierarchy import Item
+from dotgrad.model.hierarchy import Block, Item
 from dotgrad.model.names import numbers_in
 from dotgrad.model.node import Shape
+from dotgrad.structure.order import by_step
 
 
 @dataclass(eq=False, slots=True)
 class Part:
-    """A layer, or a call of a module or helper function. A layer goes by its last op.
+    """A layer, or a call of a module or helper function. Layers are given by their ids.
 
     Attributes:
         token: The same for parts with the same layers and wiring.
@@ -24,6 +26,7 @@ class Part:
         results: The layers in it that others may take, each with a number for its place inside.
         sources: The layers and tensors that it takes, in the order of its arguments.
         is_bundle: It only concatenates what it takes, however many values that is.
+        children: For a call, the parts that it is made of.
     """
 
     token: int
@@ -33,6 +36,12 @@ class Part:
     results: dict[int, int]
     sources: list[int]
     is_bundle: bool = False
+    children: list[Part] = field(default_factory=list)
+
+    @property
+    def block(self) -> Block | None:
+        """Its only item, if that is a block."""
+        return self.items[0] if len(self.items) == 1 and isinstance(self.items[0], Block) else None
 
 
 class Signature(NamedTuple):
@@ -43,16 +52,13 @@ class Signature(NamedTuple):
 
 
 class Flow:
-    """The edges between a graph's layers. Weights and buffers are part of their layer."""
+    """Makes parts, and compares and orders them. Weights and buffers belong to their layer."""
 
     def __init__(self, layers: Layers) -> None:
         self.layers, self.nodes = layers, layers.graph.nodes
-        self.every, self.users = layers.by_id, layers.users
-        self.returned = {
-            layers.maker(source)
-            for tensor in layers.wiring.tensors
-            for source in layers.graph.inputs[tensor]
-        }
+        self.by_id, self.users = layers.by_id, layers.users
+        inputs = layers.graph.inputs
+        self.returned = {layers.maker(x) for at in layers.wiring.tensors for x in inputs[at]}
         self._numbers: dict[Hashable, int] = {}
 
     def number(self, key: Hashable) -> int:
@@ -62,7 +68,7 @@ class Flow:
         return self.layers.wiring.constants.issuperset(part.layers)
 
     def shape(self, part: Part) -> Shape | None:
-        return self.nodes[self.layers.result(self.every[part.layers[-1]])].shape
+        return self.nodes[self.layers.result(self.by_id[part.layers[-1]])].shape
 
     def _taken(self, last: int) -> list[int]:
         """The layers and tensors that a layer takes, without its own weights and buffers."""
@@ -70,7 +76,7 @@ class Flow:
         taken = [
             each
             for each in layers.sources[last]
-            if each in self.every
+            if each in self.by_id
             or each in layers.learned
             or (each not in layers.weights.carried and self.nodes[each].role != "buffer")
         ]
@@ -87,7 +93,7 @@ class Flow:
 
         Their ops may differ, since a layer that needs no gradient is recorded in other ops.
         """
-        layer = self.every[last]
+        layer = self.by_id[last]
         weights = [self.nodes[leaf] for leaf in self.layers.parameters(self.layers.layer(last))]
         weights.sort(key=lambda node: (-len(node.shape or ()), node.name or ""))
         token = self.number((layer.type, mark, *[node.status == "frozen" for node in weights]))
@@ -111,20 +117,14 @@ class Flow:
     def signature(self, parts: Sequence[Part], ignored: Container[int] = ()) -> Signature:
         """Masks are left out, since a run can say in words which one each instance takes."""
         made = {
-            layer: (at, place)
-            for at, part in enumerate(parts)
-            for layer, place in part.results.items()
+            x: (at, place) for at, part in enumerate(parts) for x, place in part.results.items()
         }
         outside: dict[int, None] = {}
         ports: dict[int, int] = {}
         wiring: list[Hashable] = []
         for part in parts:
             outside.update(dict.fromkeys(each for each in part.sources if each not in made))
-            taken = [
-                each
-                for each in part.sources
-                if each in made or not (each in ignored or self.is_mask(each))
-            ]
+            taken = [x for x in part.sources if x in made or not (x in ignored or self.is_mask(x))]
             if part.is_bundle and made.keys().isdisjoint(taken):
                 taken = []
             places = (made.get(each) or ports.setdefault(each, len(ports)) for each in taken)
@@ -132,22 +132,40 @@ class Flow:
         return Signature(tuple(wiring), list(outside))
 
     def is_mask(self, source: int) -> bool:
-        return source in self.every and self.every[source].type == "Mask"
+        return source in self.by_id and self.by_id[source].type == "Mask"
 
-    def ordered(self, parts: Sequence[Part]) -> tuple[list[Part], set[Part]]:
-        """Each part after those that feed it; and the parts that lie on a cycle, if any do."""
-        home = {layer: part for part in parts for layer in part.results}
-        feeding = {part: [home[each] for each in part.sources if each in home] for part in parts}
+    def ordered(self, parts: list[Part], take_apart: bool = True) -> list[Part]:
+        """Each part after those that feed it.
+
+        With `take_apart`, a call that data would leave and enter again is replaced by its children.
+        """
+        while True:
+            home = {layer: part for part in parts for layer in part.results}
+            feeding = {part: [home[x] for x in part.sources if x in home] for part in parts}
+            parts, cyclic = self._sorted(feeding)
+            parts = self._constants_first(parts, feeding)
+            if not (take_apart and any(part.children for part in cyclic)):
+                break
+            parts = [x for part in parts for x in (part in cyclic and part.children) or [part]]
+        # The steps of stacked recurrent cells go in the order of time.
+        uses, place = Counter(part.module for part in parts), dict(zip(parts, count()))
+        cells = {place[x]: x.module for x in parts if x.module and uses[x.module] > 1}
+        if len(set(cells.values())) < 2 or cyclic or not take_apart:
+            return parts
+        inputs = [[place[source] for source in feeding[part]] for part in parts]
+        return [parts[at] for at in by_step(list(range(len(parts))), inputs, cells)]
+
+    def _sorted(self, feeding: dict[Part, list[Part]]) -> tuple[list[Part], set[Part]]:
+        """The parts in post-order, and those among them that lie on a cycle."""
         used = {source for sources in feeding.values() for source in sources}
 
         def place(part: Part) -> tuple[bool, str, tuple[int, ...]]:
-            node = self.nodes[part.layers[-1]]
-            return part in used, node.source or "", numbers_in(part.module)
+            return part in used, self.nodes[part.layers[-1]].source or "", numbers_in(part.module)
 
         done: dict[Part, None] = {}
         cyclic: set[Part] = set()
         path: dict[Part, Iterator[Part]] = {}
-        for root in sorted(parts, key=place):
+        for root in sorted(feeding, key=place):
             if root not in done:
                 path[root] = iter(feeding[root])
             while path:
@@ -158,7 +176,7 @@ class Flow:
                     cyclic.update([*path][[*path].index(source) :])
                 elif source not in done:
                     path[source] = iter(feeding[source])
-        return self._constants_first(list(done), feeding), cyclic
+        return list(done), cyclic
 
     def _constants_first(self, parts: list[Part], feeding: dict[Part, list[Part]]) -> list[Part]:
         """Moves masks, shared tables and a loop's first state as early as their inputs allow.

@@ -6,11 +6,10 @@ reader something one by one. They are stacked only where the level would else be
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from dotgrad.model.hierarchy import Block
 from dotgrad.model.names import without_digits, without_indices
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.parts import Flow, Part
@@ -40,7 +39,7 @@ class Stack(NamedTuple):
         return self.stop - self.start - 1
 
 
-def stacks_in(flow: Flow, parts: Sequence[Part]) -> list[Stack]:
+def stacks_in(flow: Flow, parts: list[Part]) -> list[Stack]:
     """In order, and without overlap."""
     names = [(part.token, without_digits(part.module)) for part in parts]
     if len(set(names)) == len(names):
@@ -60,21 +59,21 @@ def stacks_in(flow: Flow, parts: Sequence[Part]) -> list[Stack]:
 
 
 class _Search:
-    def __init__(
-        self, flow: Flow, parts: Sequence[Part], any_shapes: bool, any_skips: bool
-    ) -> None:
-        self.flow, self.parts = flow, parts
-        self.any_shapes, self.any_skips = any_shapes, any_skips
+    """One attempt. It may stack blocks of `any_shapes`, and blocks with `any_skips`."""
+
+    def __init__(self, flow: Flow, parts: list[Part], any_shapes: bool, any_skips: bool) -> None:
+        self.flow, self.parts, self.any_shapes, self.any_skips = flow, parts, any_shapes, any_skips
         self.home = {layer: part for part in parts for layer in part.layers}
 
     def stacks(self, found: list[Repetition]) -> list[Stack]:
         taken, chosen = bytearray(len(self.parts)), list[Stack]()
         for first, last, period in found:
+            known = len(chosen)
             for is_taken, places in groupby(range(first, last), taken.__getitem__):
                 free = [] if is_taken else list(places)
                 if len(free) >= 2 * period:
                     chosen += self.within(free[0], free[-1] + 1, period)
-            for stack in chosen:
+            for stack in chosen[known:]:
                 taken[stack.start : stack.stop] = b"\1" * (stack.stop - stack.start)
         return sorted(chosen, key=lambda stack: stack.start)
 
@@ -82,7 +81,7 @@ class _Search:
         flow, parts = self.flow, self.parts
 
         def cost(start: int) -> tuple[int, int]:
-            """A step hands on few values."""
+            """A step passes few values to the next."""
             before = {layer for part in parts[start : start + period] for layer in part.results}
             taken = flow.signature(parts[start + period : start + 2 * period]).sources
             return len(before.intersection(taken)), -((stop - start) // period)
@@ -121,7 +120,7 @@ class _Search:
             return None
         sources = [each for each in row.sources if not flow.is_mask(each)]
         own = set(sources).difference(before.sources, before.results, constants)
-        if not self.any_skips and any(each in flow.every for each in own):
+        if not self.any_skips and any(each in flow.by_id for each in own):
             return None
         # Counted from the end, since a dense block takes one more value each time.
         taken = enumerate(reversed(sources))
@@ -131,14 +130,9 @@ class _Search:
         self, rows: list[Part], start: int, stop: int, is_serial: bool
     ) -> Iterator[tuple[int, int]]:
         """A stack ends where a skip connection leaves it, unless all go to the same place."""
-        inside = {layer for row in rows[start:stop] for layer in row.layers}
+        inside, users = {layer for row in rows[start:stop] for layer in row.layers}, self.flow.users
         targets = [
-            {
-                self.home.get(user, user)
-                for layer in row.results
-                for user in self.flow.users[layer]
-                if user not in inside
-            }
+            {self.home.get(user, user) for layer in row.results for user in users[layer] - inside}
             for row in rows[start:stop]
         ]
         common = set.intersection(*targets) if targets else set()
@@ -152,17 +146,15 @@ class _Search:
     def weights(self, row: Part) -> Hashable:
         """The shapes of its parameters."""
         flow = self.flow
-        leaves = (leaf for each in row.layers for leaf in flow.layers.parameters(flow.every[each]))
+        leaves = (leaf for each in row.layers for leaf in flow.layers.parameters(flow.by_id[each]))
         return tuple(flow.nodes[leaf].shape for leaf in leaves)
 
     def is_worthwhile(self, stack: Stack) -> bool:
         count, first = len(stack.instances), self.parts[stack.start : stack.start + stack.period]
         if count < (_LEAST_PARALLEL if stack.is_parallel else 2):
             return False
-        if stack.period == 1 and first[0].module and isinstance(first[0].items[0], Block):
+        if stack.period == 1 and first[0].block and (first[0].module or count > 2):
             return count > 2 or self.any_shapes or len(set(map(self.weights, stack.instances))) == 1
-        if stack.period == 1 and isinstance(first[0].items[0], Block) and count >= _LEAST_STEPS:
-            return True
         # Layers such as `conv1`, `conv2` and `conv3` are written out one by one, not as a loop.
         second = self.parts[stack.start + stack.period : stack.start + 2 * stack.period]
         names = ([without_indices(part.module) for part in row] for row in (first, second))
