@@ -74,7 +74,7 @@ def test_one_graph_of_several_can_be_picked(tmp_path):
 def test_guesses_are_counted_and_explained():
     text = cli("info", "-", stdin="[ReLU(), Tanh()]").stdout
     assert "1 edge (1 inferred)" in text
-    assert "caveat      the layers are chained" in text
+    assert "caveat      the edges are a guess" in text
 
 
 @pytest.mark.parametrize("copies", [1, 2])

@@ -107,7 +107,7 @@ def test_diff_notes_what_checkpointing_saves(graph):
     result = dotgrad.diff(graph, dotgrad.capture(Model(checkpointed=True), TOKENS))
     (note,) = [note for note in result.notes if "saved memory" in note]
     assert result.equal
-    assert "layers.*.act (−76.8 kB)" in note
+    assert "layers.0–2.act (−76.8 kB)" in note
     assert not dotgrad.diff(graph, graph).notes
 
 

@@ -28,7 +28,7 @@ class _Share(NamedTuple):
 def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = None) -> list[Row]:
     """Largest first. With a `depth`, a row is one module at that level, with all that is in it."""
     series = _numbered_modules(graph)
-    groups: dict[tuple[str, Hashable, str, str], list[_Share]] = {}
+    groups: dict[tuple[str, tuple[str, ...], str, str], list[_Share]] = {}
     for share in _shares(layers_of(graph), measure, per):
         if depth is not None:
             share = share._replace(module="".join(lineage(share.module)[:depth][-1:]))
@@ -39,7 +39,7 @@ def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = No
         steps = zip(lineage(module), without_indices(module).split("."), strict=False)
         repeated = tuple(without_digits(step) if path in series else step for path, step in steps)
         # In a Sequential, neighbours have like names but other types.
-        key = before, repeated if depth is None else module, after, kind if module else ""
+        key = before, repeated if depth is None else (module,), after, kind if module else ""
         groups.setdefault(key, []).append(_Share(share.value, unit, kind, module))
     values = {key: sum(share.value for share in shares) for key, shares in groups.items()}
     total, rows = sum(values.values()), []

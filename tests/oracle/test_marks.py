@@ -194,3 +194,32 @@ def test_a_first_block_whose_input_needs_no_gradient_is_in_the_run():
     model = Stack([])
     model.blocks.extend(Scaled(None) for _ in range(3))
     assert marks(model) == []
+
+
+def test_a_move_before_or_after_a_run_marks_no_block():
+    class Moved(Stack):
+        def forward(self, x):
+            state = x.sin().transpose(0, 1)
+            for block in self.blocks:
+                state = block(state, None)
+            return state.flatten(1)
+
+    assert marks(Moved([lambda h, _: h.relu()] * 4)) == []
+
+
+def test_a_loop_of_a_model_without_submodules_is_one_run():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.Parameter(torch.eye(6)) for _ in range(2))
+
+        def forward(self, x):
+            state = torch.zeros(3, 6)
+            for step in range(4):
+                state = torch.tanh(x[:, step] @ self.first + state @ self.second)
+            return state
+
+    figure = dotgrad.collapse(dotgrad.capture(Recurrent(), X))
+    boxes = [box for box in view_of(figure).panels[0].boxes() if box.role in ("op", "block")]
+    assert [box.title for box in boxes] == ["Zeros", "Linear, Add, … ×4"]
+    assert "differ" not in " ".join(boxes[1].details)

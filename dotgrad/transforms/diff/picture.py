@@ -25,13 +25,13 @@ def values_figure(result: Diff, level: Level) -> Figure:
     remarks = {b: "first difference" for change in result.changes for b in change.after[-1:]}
     return Figure(
         graph,
-        _fold(graph, kinds | remarks, level),
+        _fold(graph, kinds | remarks),
         changes=dict.fromkeys(remarks, "rewired"),  # The blocks that hold it get a panel.
         remarks=remarks,
         caption=[result.summary, *result.notes],
         level=level,
         measure="distance" if kinds else None,
-        before=Figure(result.before, _fold(result.before, {}, level), level=level),
+        before=Figure(result.before, _fold(result.before, {}), level=level),
     )
 
 
@@ -46,7 +46,7 @@ def _with_distances(result: Diff) -> tuple[Graph, dict[int, Hashable]]:
     return replace(result.after, nodes=nodes), {b: "differs" for b in distances if distances[b]}
 
 
-def _fold(graph: Graph, kinds: Mapping[int, Hashable], level: Level) -> Sequence[Item]:
+def _fold(graph: Graph, kinds: Mapping[int, Hashable]) -> Sequence[Item]:
     from dotgrad.transforms.collapse import fold  # Text and JSON do without it.
 
     return fold(graph, kinds)
