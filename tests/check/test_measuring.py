@@ -352,7 +352,7 @@ def test_export_saves_the_input_gradient_of_the_loss(folder, loss, file):
     ("options", "message"),
     [
         (["--grads", "--device", "meta"], "meta"),
-        (["--loss", "output +"], "no Python expression"),
+        (["--loss", "output +"], "not a Python expression"),
         (["--loss", "missing"], "NameError"),
         (["--loss", "output.sum().item()"], "is a float"),
         (["--save-grads", "g.png"], ".npz"),

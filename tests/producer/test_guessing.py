@@ -233,6 +233,18 @@ CONV = "self.conv = nn.Conv2d(3, 4, 3, stride=2, padding=1)"
             {"pair.0": (2, 5), "pair.1": (2, 5)},
         ),
         (
+            "self.fc = nn.Linear(5, 4)",
+            "xs",
+            "return self.fc(xs[0]) * self.fc(xs[1])",
+            {"xs.0": (2, 5), "xs.1": (2, 5)},
+        ),
+        (
+            "self.fc = nn.Linear(5, 4)",
+            "x",
+            "return self.fc(x) * x[0].sum() * x[1].sum()",
+            {"x": (2, 5)},
+        ),
+        (
             CONV,
             "x",
             "return self.conv(x[:, :, : int(x.abs().max() > 0) + 5])",  # It reads a value.
@@ -312,7 +324,7 @@ def test_a_guessed_input_is_never_too_large():
     write(module("", "self.conv = nn.Conv2d(3, 4, 1)", "x", result))
     done = Export()
     assert done.shapes["x"] == (2, 3, 32, 32)
-    assert "a smaller one is taken" in done.notes
+    assert "a smaller one is used" in done.notes
 
 
 def test_a_table_that_is_filled_number_by_number_leaves_time_for_the_inputs():

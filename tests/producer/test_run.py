@@ -211,4 +211,4 @@ def test_a_repositorys_own_code_is_never_run(transformers):
     write({"own/config.json": json.dumps(config), "own/own.py": "open('ran', 'w')"})
     assert "needs its own code" in Export(target="hf:own").notes
     assert not Path("ran").exists()
-    assert "is no folder" in Export(target="hf:./none").notes
+    assert "is neither a folder" in Export(target="hf:./none").notes

@@ -86,7 +86,7 @@ def value_of(text: str, scope: Mapping[str, Any]) -> Any:
         with reported(f"computing {text}", _WRITE_FACTORY):
             return eval(text.removeprefix("py:"), with_torch(scope))
     if text.startswith(tuple("[({'\"")):
-        raise DotgradError(f"{text} is no Python literal")
+        raise DotgradError(f"{text} is not a valid Python literal")
     return _WORDS.get(text, text)
 
 

@@ -1,6 +1,6 @@
 """Stops a user's code before it trains, downloads, writes or waits for input.
 
-This protects a user from an ordinary script. It is no sandbox against a hostile one.
+This protects a user from an ordinary script. It is not a sandbox against a hostile one.
 """
 
 from __future__ import annotations

@@ -284,5 +284,5 @@ def _loss(text: str, scope: Mapping[str, Any], model: nn.Module) -> Callable[[An
     try:
         code = compile(text.strip(), "--loss", "eval")
     except (SyntaxError, ValueError):
-        raise DotgradError(f"--loss {text}: this is no Python expression; {_LOSS_ADVICE}") from None
+        raise DotgradError(f"--loss {text}: not a Python expression; {_LOSS_ADVICE}") from None
     return loss

@@ -22,13 +22,13 @@ _ADVICE = {
     "GatedRepoError": "is gated; accept its terms on huggingface.co, then run `hf auth login`",
     "RevisionNotFoundError": "has no such revision on the Hub",
     "RepositoryNotFoundError": "is not on the Hub; check the name, or run `hf auth login`",
-    "HFValidationError": "is no folder, and no name such as hf:openai/whisper-tiny",
+    "HFValidationError": "is neither a folder nor a name such as hf:openai/whisper-tiny",
     "LocalEntryNotFoundError": (
         "cannot be fetched; check the name and the network, run `hf auth login` if it is gated, "
         "or give a folder, as in hf:./FOLDER"
     ),
     "trust_remote_code": "needs its own code; download and read that, then export its file",
-    "does not recognize": "is new to this transformers; run `pip install --upgrade transformers`",
+    "does not recognize": "is too new for transformers; run `pip install --upgrade transformers`",
     "model_type": "has no config.json of a transformers model",
 }
 

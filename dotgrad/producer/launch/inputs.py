@@ -84,7 +84,7 @@ def _value(key: str, spec: str, model: nn.Module, scope: Mapping[str, Any]) -> A
     usual = next(floats, torch.get_default_dtype())
     dtype = getattr(torch, dtype_name, None) if dtype_name else usual
     if not isinstance(dtype, torch.dtype):
-        raise DotgradError(f"--input {spec}: {dtype_name} is no dtype like float32 or int64")
+        raise DotgradError(f"--input {spec}: {dtype_name} is not a dtype such as int64")
     shape = [int(size) for size in re.findall(r"\d+", sizes)]
     try:  # On `meta`, an input that is not huge can still be read.
         with torch.device("cpu") if math.prod(shape) < 2**22 else nullcontext():
@@ -97,13 +97,13 @@ def _sample(shape: list[int], dtype: torch.dtype, name: str, model: nn.Module) -
     is_mask = "mask" in name.lower()
     zero, one = (False, True) if dtype == torch.bool else (0, 1)
     if is_mask and (visible := _visible_in(name.lower(), model)) is not None:
-        log.info(f"filling {name} with {one if visible else zero}, which by its name hides nothing")
+        log.info(f"filling {name} with {one if visible else zero}, which should mask nothing")
         return torch.full(shape, visible, dtype=dtype)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape).to(dtype)
     if is_mask or dtype == torch.bool:
         log.info(
-            f"filling {name} with {one} and {zero} in turn, since either may mean hidden; "
+            f"filling {name} with {one} and {zero} in turn, since either may mean masked; "
             "for other values, define example_inputs"
         )
         return _alternating(shape).to(dtype)

@@ -272,7 +272,7 @@ def _parsed(path: Path) -> ast.Module:
     except (SyntaxError, ValueError):
         text = _cleaned(data)
     if path.suffix != ".py" and _MODULE_CLASS.search(text):
-        log.info(f"{path} is not Python as a whole; running only its classes")
+        log.info(f"{path} is not valid Python, so only the classes in it are run")
         text = _only_classes(text)
     # TorchScript and tracebacks look the source up again.
     file = str(path.resolve())

@@ -137,7 +137,7 @@ class InputGuesses:
         if guess in self._too_large:
             raise TooLarge
         if self._too_large.intersection(starts):
-            log.info("the usual input may take more than 4 GB, so a smaller one is taken")
+            log.info("the usual input may take more than 4 GB, so a smaller one is used")
         return {key: str(spec) for key, spec in guess}
 
     def _simplified(self, guess: Guess) -> Guess:
@@ -215,24 +215,30 @@ class InputGuesses:
 
 
 def _parts_of(name: str, model: nn.Module) -> list[str]:
-    """The keys of an input: `x.0`, `x.1.0` and `x.1.1` if its first use is `a, (b, c) = x`.
+    """The keys of an input, which are those of its parts if `forward` treats it as a tuple.
 
-    A trial cannot tell this, since a tensor with a batch of two can be unpacked too.
+    A trial cannot tell this, since a tensor with a batch of two can be unpacked and indexed too.
     """
-
-    def keys(target: ast.expr, key: str) -> list[str]:
-        if not isinstance(target, ast.Tuple | ast.List):
-            return [key]
-        return [one for at, part in enumerate(target.elts) for one in keys(part, f"{key}.{at}")]
-
-    if not hasattr(model, f"init_{name}"):  # Such a method makes the whole of a recurrent state.
-        source = arguments.source_of(forward_of(model))
-        with suppress(SyntaxError, IndexError, AttributeError):
-            function: Any = ast.parse(textwrap.dedent(source)).body[0]
-            first = next((one for one in function.body if name in globals_in(one)), None)
-            if isinstance(first, ast.Assign) and ast.unparse(first.value) == name:
-                return keys(first.targets[0], name)
+    source = textwrap.dedent(arguments.source_of(forward_of(model)))
+    if hasattr(model, f"init_{name}"):  # Such a method makes the whole of a recurrent state.
+        return [name]
+    with suppress(SyntaxError, IndexError, AttributeError):
+        function: Any = ast.parse(source).body[0]
+        first = next((one for one in function.body if name in globals_in(one)), None)
+        if isinstance(first, ast.Assign) and ast.unparse(first.value) == name:
+            return _unpacked(first.targets[0], name)
+        code = ast.unparse(function.body)
+        indices = sorted(set(re.findall(rf"(?<![\w.]){name}\b(?:\[(\d)\])?", code)))
+        if len(indices) > 1 and all(indices):  # It is only ever used as `x[0]`, `x[1]` and so on.
+            return [f"{name}.{index}" for index in indices]
     return [name]
+
+
+def _unpacked(target: ast.expr, key: str) -> list[str]:
+    """`x.0`, `x.1.0` and `x.1.1` for the target of `a, (b, c) = x`."""
+    if not isinstance(target, ast.Tuple | ast.List):
+        return [key]
+    return [one for at, part in enumerate(target.elts) for one in _unpacked(part, f"{key}.{at}")]
 
 
 def _sizes_in(model: nn.Module, args: Mapping[str, str]) -> dict[str, int]:
