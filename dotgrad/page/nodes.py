@@ -8,10 +8,10 @@ unrolled loop read alike and compress to almost nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dotgrad.base.wording import byte_size, clipped, printable, shape_text
 from dotgrad.layers import layers_of
@@ -22,7 +22,6 @@ _LONGEST_FACT = 2000
 # An input farther back is probably read by every step, so its number repeats and its distance not.
 _NEAR = 1000
 # A search for a shape would match the numbers in these rows.
-_CALL, _GRAD, _TIME = map(Node._fields.index, ("call", "grad", "time"))
 _NOT_SEARCHED = ("Elements", "Saves", "Gradient")
 
 Key = TypeVar("Key", bound=Hashable)
@@ -36,12 +35,23 @@ class Numbering(dict[Key, int]):
         return number
 
 
+class Fact(NamedTuple):
+    """What the page says of a node. It `prepares` a weight if it only reshapes one."""
+
+    node: Node
+    title: str
+    shape: Shape | None
+    part_of: str | None
+    prepares: bool
+    is_forward: bool
+
+
 class NodeTable:
     """
     Attributes:
         order: The graph's nodes, by the page's numbers.
         number: The page's number for each node of the graph.
-        fact_of: For each node of the graph, the number of its facts but `call`, `grad`, `time`.
+        fact_of: For each node of the graph, the number of its `Fact`.
     """
 
     def __init__(self, figure: Figure) -> None:
@@ -53,19 +63,8 @@ class NodeTable:
         self.number = [0] * len(self.order)
         for number, node in enumerate(self.order):
             self.number[node] = number
-        facts: Numbering[Hashable] = Numbering()
-        self.fact_of = [
-            facts[
-                node[:_CALL],
-                node[_CALL + 1 : _GRAD],
-                node[_GRAD + 1 : _TIME],
-                node.grad and node.grad.shape,
-                self._in_layer(index),
-                self._shown_shape(index),
-                index in self.layers.wiring.forward,
-            ]
-            for index, node in enumerate(self.graph.nodes)
-        ]
+        self._facts: Numbering[Fact] = Numbering()
+        self.fact_of = [self._facts[self._fact(index)] for index in range(len(self.order))]
 
     def numbers(self, nodes: Iterable[int]) -> list[int]:
         return [self.number[node] for node in nodes]
@@ -73,10 +72,9 @@ class NodeTable:
     def data(self) -> dict[str, Any]:
         graph, number = self.graph, self.number
         nodes = [graph.nodes[node] for node in self.order]
-        examples = dict(zip(self.fact_of, range(len(graph.nodes)), strict=True))
         return {
             "opCount": len(self.ops),
-            "facts": list(map(self._fact, examples.values())),
+            "facts": list(map(self._fact_data, self._facts)),
             "factOf": [self.fact_of[node] for node in self.order],
             "inputs": [self._inputs(node) for node in self.order],
             "calls": [node.call for node in nodes],
@@ -99,60 +97,58 @@ class NodeTable:
             for source in map(self.number.__getitem__, self.graph.inputs[node])
         ]
 
-    def _in_layer(self, index: int) -> tuple[str | None, str | None, bool]:
-        """A node's title, the layer that it is only a part of, and whether it prepares a weight."""
-        layers, layer = self.layers, self.layers.grouped.get(index)
-        if layer is None:
-            return None, None, layers.weights.prepares(index)
-        has_box = self.figure.level == "layer" and index == layers.result(layer)
-        title = layer.type if has_box else layers.label(index)
-        return title, None if title == layer.type else layer.type, layers.weights.prepares(index)
+    def _fact(self, index: int) -> Fact:
+        layers, node, layer = self.layers, self.graph.nodes[index], self.layers.grouped.get(index)
+        # The op that stands for a layer has the layer's shape, which a view may have given it.
+        is_main = (
+            layer is not None and self.figure.level == "layer" and index == layers.result(layer)
+        )
+        shape = self.graph.nodes[layer.ops[-1]].shape if layer and is_main else node.shape
+        title = layer.type if layer and is_main else layers.label(index) or node.name or node.kind
+        if node.call is not None or node.grad or node.time or node.values:  # These vary by step.
+            gradient = node.grad and Gradient(shape=node.grad.shape)
+            node = node._replace(call=None, grad=gradient, time=None, values=None, grad_values=None)
+        part_of = layer.type if layer and title != layer.type else None
+        is_forward = index in layers.wiring.forward
+        return Fact(node, title, shape, part_of, layers.weights.prepares(index), is_forward)
 
-    def _shown_shape(self, index: int) -> Shape | None:
-        """The op that stands for a layer has the layer's shape, which a view may have given it."""
-        layer = self.layers.grouped.get(index) if self.figure.level == "layer" else None
-        is_result = layer and index == self.layers.result(layer)
-        return self.graph.nodes[layer.ops[-1] if layer and is_result else index].shape
-
-    def _fact(self, index: int) -> dict[str, Any]:
-        node, (title, layer, prepares) = self.graph.nodes[index], self._in_layer(index)
-        label = title or self.layers.wiring.labels[index] or node.name or node.kind
+    def _fact_data(self, fact: Fact) -> dict[str, Any]:
+        node = fact.node
         is_parameter = node.kind != "op" and node.is_parameter
-        gradient = "none needed" if index in self.layers.wiring.forward else None
-        shape = self._shown_shape(index)
-        fact = {
+        gradient_shape = node.grad.shape if node.grad and node.grad.shape != node.shape else None
+        rows = {
+            "Part of": fact.part_of,
+            "Op": node.op and node.op.replace("\n", " · "),
+            "Name": node.op and node.name,
+            "Also named": ", ".join(node.aliases),
+            "Module": node.owner,
+            "Class": node.owner is not None and self.graph.classes.get(node.owner),
+            "Shape": node.shape is not None and shape_text(node.shape),
+            "Elements": node.kind != "op" and node.elements and f"{node.elements:,}",
+            "Type": node.dtype,
+            "Device": node.device,
+            "Status": node.status,
+            "Source": node.source,
+            "Saves": node.saved_bytes and byte_size(node.saved_bytes),
+            "Gradient shape": gradient_shape is not None and shape_text(gradient_shape),
+        }
+        pairs = [*rows.items(), *node.attrs, ("Gradient", "none needed" * fact.is_forward)]
+        data = {
             "kind": "parameter" if is_parameter else node.role or node.kind,
-            "title": display_text(label.partition("\n")[0]),
+            "title": display_text(fact.title.partition("\n")[0]),
             "module": node.owner and display_text(node.owner),
-            "shape": None if shape is None else shape_text(shape),
+            "shape": fact.shape is not None and shape_text(fact.shape),
             "params": is_parameter and node.elements,
             "name": node.op and node.name and display_text(node.name),
-            "prepares": prepares,
+            "prepares": fact.prepares,
             "frozen": node.status == "frozen",
             "rows": [
                 [display_text(key), display_text(text), key not in _NOT_SEARCHED]
-                for key, text in [("Part of", layer), *self._rows(node), ("Gradient", gradient)]
+                for key, text in pairs
                 if text
             ],
         }
-        return {key: value for key, value in fact.items() if value}
-
-    def _rows(self, node: Node) -> Iterator[tuple[str, str | None]]:
-        yield "Op", node.op and " · ".join(node.op.split("\n"))
-        yield "Name", node.name if node.op else None
-        yield "Also named", ", ".join(node.aliases)
-        yield "Module", node.owner
-        yield "Class", None if node.owner is None else self.graph.classes.get(node.owner)
-        yield "Shape", None if node.shape is None else shape_text(node.shape)
-        yield "Elements", f"{node.elements:,}" if node.elements and node.kind != "op" else None
-        yield "Type", node.dtype
-        yield "Device", node.device
-        yield "Status", node.status
-        yield "Source", node.source
-        yield "Saves", byte_size(node.saved_bytes) if node.saved_bytes else None
-        if node.grad and node.grad.shape not in (None, node.shape):
-            yield "Gradient shape", shape_text(node.grad.shape or ())
-        yield from node.attrs
+        return {key: value for key, value in data.items() if value}
 
 
 @lru_cache(maxsize=4096)

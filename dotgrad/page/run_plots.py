@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
+from operator import itemgetter
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -50,6 +51,21 @@ class RunPlot(NamedTuple):
     data: dict[str, Any]
 
 
+class Axis:
+    """A vertical axis that holds some values, or on a log scale their exponents."""
+
+    def __init__(self, values: Collection[float], is_log: bool) -> None:
+        self.is_log = is_log
+        self.ticks = _ticks(min(values, default=0), max(values, default=0), whole=is_log)
+
+    def place(self, value: float) -> float:
+        return round(100 * (self.ticks[-1] - value) / (self.ticks[-1] - self.ticks[0]), 1)
+
+    def labels(self) -> list[tuple[str, float]]:
+        texts = (f"1e{each:g}" if self.is_log else f"{each:.4g}" for each in self.ticks)
+        return list(zip(texts, map(self.place, self.ticks), strict=True))
+
+
 def run_plots(graph: Graph) -> Iterator[RunPlot]:
     if (run := graph.run) is None:
         return
@@ -87,38 +103,27 @@ def _plot(
     def scaled(point: Point) -> float:
         return math.log10(point.value) if is_log else min(max(point.value, -1e300), 1e300)
 
-    def y(height: float) -> float:
-        return round(100 * (ticks[-1] - height) / (ticks[-1] - ticks[0]), 1)
+    def spelled(point: Point) -> str:
+        return f"{step_place(point.step, steps):g},{axis.place(scaled(point)):g}"
 
     def path(row: list[Point]) -> str:
         """`h0` makes a dot of a lone point."""
-        parts = ([*part] for drawn, part in groupby(row, is_drawn) if drawn)
-        places = (
-            [f"{step_place(one.step, steps):g},{y(scaled(one)):g}" for one in part]
-            for part in parts
-        )
-        return "".join(f"M{' '.join(part)}h0" for part in places)
+        parts = (" ".join(map(spelled, part)) for drawn, part in groupby(row, is_drawn) if drawn)
+        return "".join(f"M{part}h0" for part in parts)
 
-    heights = [scaled(point) for point in points if is_drawn(point)] or [0]
-    ticks = _ticks(min(heights), max(heights), whole=is_log)
-    has_scale = any(map(is_drawn, points))
+    axis = Axis([scaled(point) for point in points if is_drawn(point)], is_log)
     drawn = [*range(len(rows))]
     if has_map := is_by_layer and len(rows) > _MOST_LINES:
-        sizes = [[one.value for one in row if is_drawn(one)] or [math.nan] for row in rows]
-        drawn = [at for at in drawn if not math.isnan(sizes[at][0])] or drawn
-        drawn = sorted(
-            {min(drawn, key=lambda at: min(sizes[at])), max(drawn, key=lambda at: max(sizes[at]))}
-        )
+        sizes = [(one.value, at) for at in drawn for one in rows[at] if is_drawn(one)] or [(0, 0)]
+        drawn = sorted({pick(sizes, key=itemgetter(0))[1] for pick in (min, max)})
+    shares = [100 * place // max(len(drawn) - 1, 1) for place in range(len(drawn))]
     stored = [_columns(row, steps) for row in rows] if has_map else rows
     numbers = [int(step) for step in _ticks(1, steps, whole=True) if 1 < step <= steps]
     return RunPlot(
         title,
         [*series],
-        [
-            Line(at, path(rows[at]), 100 * place // max(len(drawn) - 1, 1))
-            for place, at in enumerate(drawn)
-        ],
-        [(f"1e{each:g}" if is_log else f"{each:.4g}", y(each)) for each in ticks if has_scale],
+        [Line(at, path(rows[at]), share) for at, share in zip(drawn, shares, strict=True)],
+        axis.labels() if any(map(is_drawn, points)) else [],
         [(step, step_place(step, steps)) for step in (1, *numbers)],
         sorted({round(step_place(step, steps)) for step, value in points if is_log and value <= 0}),
         sorted({round(step_place(step, steps)) for step, value in points if value == math.inf}),
@@ -127,7 +132,7 @@ def _plot(
             "steps": [[step for step, _ in row] for row in stored],
             "values": [[value if value < math.inf else None for _, value in row] for row in stored],
             "last": steps,
-            "range": [ticks[0], ticks[-1]],
+            "range": [axis.ticks[0], axis.ticks[-1]],
             "isLog": is_log,
             "isByLayer": is_by_layer,
             "hasMap": has_map,

@@ -98,7 +98,7 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     for note in notes:
         log.warning(f"{note} `dotgrad report` opens them all.")
     view = with_legend(figure.graph, panels + apart, color_by)
-    view.summary, *view.caption = figure.caption or [view.summary]
+    view.summary, *view.caption = dict.fromkeys(figure.caption or [view.summary])
     view.notes = [
         renamed(it, names) for it in notes + omissions(maker.visible, closed) + view.notes
     ]

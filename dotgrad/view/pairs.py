@@ -22,11 +22,12 @@ class Counterparts:
 
     def __init__(self, figure: Figure, before: Figure) -> None:
         self._partners, self._order = figure.partners, ops_in(before.items)
-        self._removed = {op for op, mark in before.changes.items() if mark == "removed"}
+        self._matched = set(figure.partners.values())
         self._holders: dict[int, list[tuple[Block, int, int]]] = {}
         for block in blocks_in(before.items):
             for index, instance in enumerate(block.instances):
-                ops = ops_in(instance.items)
+                # Ops that are only written differently have no partner, and so do not count.
+                ops = [op for op in ops_in(instance.items) if op in self._matched]
                 for op in ops:
                     self._holders.setdefault(op, []).append((block, index, len(ops)))
 
@@ -44,7 +45,7 @@ class Counterparts:
             return best[:2]
         places = [at for at, op in enumerate(self._order) if op in ops] or [0]
         between = self._order[places[0] : places[-1] + 1]
-        items = [op for op in between if op in ops or op in self._removed]
+        items = [op for op in between if op in ops or op not in self._matched]
         return Block(
             "section", instance.name, [Instance(instance.name, items, instance.modules)]
         ), 0

@@ -1,7 +1,7 @@
 """The table of output formats.
 
-A writer is a function `(result, style) -> str | bytes`. Each kind of result names its own
-writers for text, JSON and Markdown; anything that has a figure can be drawn.
+A writer is a function `write_FORMAT(result, style) -> str | bytes`. Each kind of result has its
+own for text, JSON and Markdown; anything that has a figure can be drawn.
 """
 
 from __future__ import annotations
@@ -30,36 +30,18 @@ OUTPUT_FORMATS = {
     "latex": (".tex",),
 }
 
-_PICTURES = {
-    "dot": "dot:write",
-    "svg": "pictures:write_svg",
-    "png": "pictures:write_png",
-    "pdf": "pictures:write_pdf",
-    "html": "html:write",
-}
-_GRAPHS = _PICTURES | {
-    "json": "stored_json:write",
-    "text": "outline:write",
-    "markdown": "mermaid:write",
-}
-
-# By the class name of the result, so that only the writer in use is imported.
+_PICTURES = {"dot": "dot", **dict.fromkeys(["svg", "png", "pdf"], "pictures"), "html": "html"}
+_TEXTS = ["json", "text", "markdown"]
+_GRAPHS = _PICTURES | {"json": "stored_json", "text": "outline", "markdown": "mermaid"}
+# By the class of a result, the module that writes each format. Only the one in use is imported.
 _WRITERS = {
     "Graph": _GRAPHS,
     "Figure": _GRAPHS,
-    "Diff": _PICTURES
-    | {"json": "diff:write_json", "text": "diff:write_text", "markdown": "diff:write_markdown"},
-    "Checkup": _PICTURES
-    | {"json": "check:write_json", "text": "check:write_text", "markdown": "check:write_markdown"},
+    "Diff": _PICTURES | dict.fromkeys(_TEXTS, "diff"),
+    "Checkup": _PICTURES | dict.fromkeys(_TEXTS, "check"),
     "Report": _PICTURES,
-    "Ranking": {
-        "json": "top:write_json",
-        "text": "top:write_text",
-        "markdown": "top:write_markdown",
-        "csv": "top:write_csv",
-        "latex": "top:write_latex",
-    },
-    "Inventory": {"json": "info:write_json", "text": "info:write_text"},
+    "Ranking": dict.fromkeys([*_TEXTS, "csv", "latex"], "top"),
+    "Inventory": dict.fromkeys(["json", "text"], "info"),
 }
 
 
@@ -84,6 +66,6 @@ def render(result: Result, format: str, style: Style) -> bytes:
     if format not in writers:
         raise DotgradError(f"cannot write this as {format}; choose from {', '.join(writers)}")
     working_on(f"writing {format}")
-    module, function = writers[format].split(":")
-    output: str | bytes = getattr(import_module(f"{__name__}.{module}"), function)(result, style)
+    module = import_module(f"{__name__}.{writers[format]}")
+    output: str | bytes = getattr(module, f"write_{format}")(result, style)
     return output if isinstance(output, bytes) else output.encode("utf-8", "backslashreplace")

@@ -30,7 +30,7 @@ _PICTURE_NOTICE = (
 )
 
 
-def write(result: Drawable, style: Style) -> str:
+def write_dot(result: Drawable, style: Style) -> str:
     size = cache(partial(expected_size, rankdir=style.rankdir))
     view = view_of(result, style.color_by, lambda panels: page_share([*map(size, panels)]))
     return _PICTURE_NOTICE * (view.record is None) + unplaced_dot(view, style)
@@ -122,8 +122,6 @@ class StyledGraph(DotGraph):
             yield f'color="{self.theme.paints["idle"][1]}", arrowhead=onormal'
         if arrow.change is not None:
             yield f'color="{self.theme.paints[arrow.change][1]}", penwidth=1.8'
-        if arrow.change == "removed":
-            yield "arrowhead=onormal"
         if arrow.record is not None:
             label = self.label(arrow, self.sizes[arrow]) if arrow in self.sizes else ""
             yield _edge_attribute(tuple(arrow.record.items()), label)

@@ -40,7 +40,7 @@ def to_pydot(result: Drawable, **style: Unpack[StyleOptions]) -> pydot.Dot:
 
     root = pydot.Dot("dotgrad")
     scopes: list[pydot.Graph] = [root]
-    text = dot.write(result, checked_style(style))
+    text = dot.write_dot(result, checked_style(style))
     for found in _STATEMENT.finditer(text, text.index("{\n") + 1, text.rindex("}")):
         attributes = dict(_ATTRIBUTE.findall(found["attributes"] or ""))
         if found["subgraph"]:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from dotgrad.base.wording import byte_size, clipped, counted, listed, printable, shape_text
+from dotgrad.base.wording import byte_size, clipped, counted, listed, shape_text
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.inventory import Entry, Inventory
+from dotgrad.model.names import ranges
 from dotgrad.model.node import Node
 from dotgrad.model.records import Record
-from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
+from dotgrad.writers.texts import in_columns, json_text, wrapped
 
-_WIDTH = 100
 _MARGIN = 12
 _GLUE = "\N{NO-BREAK SPACE}"
 _MOST_OPS = 8
@@ -23,7 +22,7 @@ _LONGEST_NAME = 40
 
 
 def write_json(inventory: Inventory, style: Style) -> str:
-    return json_text({"graphs": list(map(_record, inventory.graphs))})
+    return json_text(graphs=list(map(_record, inventory.graphs)))
 
 
 def _record(entry: Entry) -> Record:
@@ -48,21 +47,10 @@ def _record(entry: Entry) -> Record:
 
 def write_text(inventory: Inventory, style: Style) -> str:
     entries = inventory.graphs
-    lines = _rows(_facts(entries[0])) if len(entries) == 1 else _overview(entries)
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _rows(facts: Iterable[tuple[str, str]]) -> Iterator[str]:
-    for heading, text in facts:
-        lines = textwrap.wrap(
-            printable(text),
-            _WIDTH,
-            initial_indent=heading.ljust(_MARGIN),
-            subsequent_indent=" " * _MARGIN,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
-        yield from (line.replace(_GLUE, " ") for line in lines)
+    lines = [] if len(entries) == 1 else _overview(entries)
+    for heading, text in _shared_facts(entries) if lines else _facts(entries[0]):
+        lines += wrapped(text, heading.ljust(_MARGIN), " " * _MARGIN)
+    return "".join(f"{line.replace(_GLUE, ' ')}\n" for line in lines)
 
 
 def _facts(entry: Entry) -> Iterator[tuple[str, str]]:
@@ -141,36 +129,20 @@ def _described(node: Node) -> str:
     return f"{_short(name)} ({shape})" if name and shape else _short(name or shape or "unnamed")
 
 
-def _short(text: str) -> str:
-    return clipped(" ".join(text.split()), _LONGEST_NAME)
+def _short(text: str | None) -> str:
+    return clipped(" ".join((text or "").split()), _LONGEST_NAME)
 
 
-def _overview(entries: list[Entry]) -> Iterator[str]:
+def _overview(entries: list[Entry]) -> list[str]:
     readers = sorted({entry.graph.reader for entry in entries if entry.graph.reader})
-    yield counted(len(entries), "graph") + (f", read as {listed(readers)}" if readers else "")
-    yield ""
-    yield from _table(entries)
-    yield ""
-    yield from _rows(_shared_facts(entries))
-
-
-def _table(entries: list[Entry]) -> Iterator[str]:
+    heading = counted(len(entries), "graph") + (f", read as {listed(readers)}" if readers else "")
     rows = [["#", "title", "ops", "leaves", "edges", "parameters", ""]]
     for number, entry in enumerate(entries, 1):
         counts = (entry.ops, entry.leaves, entry.graph.edge_count(), entry.parameters)
         ties = (("backward of", entry.backward_of), ("repeats", entry.repeats))
-        rows.append(
-            [
-                str(number),
-                printable(_short(entry.graph.title or "")),
-                *(f"{count:,}" for count in counts),
-                ", ".join(f"{tie} #{other}" for tie, other in ties if other),
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, "><>>>><", widths, strict=True)
-        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
+        related = ", ".join(f"{tie} #{other}" for tie, other in ties if other)
+        rows.append([str(number), _short(entry.graph.title), *map("{:,}".format, counts), related])
+    return [heading, "", *in_columns(rows, "><>>>><"), ""]
 
 
 def _shared_facts(entries: list[Entry]) -> Iterator[tuple[str, str]]:
@@ -195,10 +167,4 @@ def _numbers(numbers: list[int]) -> str:
     >>> _numbers([1, 2, 3, 7])
     '#1–3 and #7'
     """
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return listed([f"#{run[0]}–{run[-1]}" if run[1:] else f"#{run[0]}" for run in runs], 6)
+    return listed([f"#{each}" for each in ranges(map(str, numbers))], 6)

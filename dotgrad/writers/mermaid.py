@@ -21,7 +21,7 @@ _SPECIAL = re.compile(r"[^\w .,()×→·–…+/?-]|(?<![^\W_])_|_(?![^\W_])|^[-
 _SHAPES = {"op": "({})", "block": "[[{}]]", "port": "([{}])"}
 
 
-def write(result: Drawable, style: Style) -> str:
+def write_markdown(result: Drawable, style: Style) -> str:
     view = view_of(result, style.color_by)
     if len(view.arrows()) > _MERMAID_MOST_EDGES:
         log.warning(f"Mermaid draws at most {_MERMAID_MOST_EDGES} edges; write SVG or HTML")

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
-
 from dotgrad.layers import Layers, layers_of
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, blocks_in, ops_in
 from dotgrad.model.records import Record, graph_to_data
 from dotgrad.writers.style import Style
+from dotgrad.writers.texts import json_text
 
-_encode = json.JSONEncoder(allow_nan=False).encode
 
-
-def write(result: Graph | Figure, style: Style) -> str:
+def write_json(result: Graph | Figure, style: Style) -> str:
     if isinstance(result, Graph):
-        return json_text(graph_to_data(result))
+        return json_text(**graph_to_data(result))
     data = graph_to_data(result.graph)
     data["blocks"] = _block_records(result)
     layers = layers_of(result.graph)
@@ -26,19 +22,7 @@ def write(result: Graph | Figure, style: Style) -> str:
         for op, record in enumerate(data["nodes"] if any(layers.stated.values()) else ()):
             if record["kind"] == "op" and "module" not in record:
                 record |= {"module": layers.module(op), "inferred": op not in layers.stated}
-    return json_text(data)
-
-
-def json_text(data: dict[str, Any]) -> str:
-    """Strict JSON with one list element to a line, which keeps line-based diffs useful."""
-    fields = []
-    for key, value in data.items():
-        if isinstance(value, list) and value:
-            lines = ",\n    ".join(map(_encode, value))
-            fields.append(f"  {_encode(key)}: [\n    {lines}\n  ]")
-        else:
-            fields.append(f"  {_encode(key)}: {_encode(value)}")
-    return "{\n" + ",\n".join(fields) + "\n}\n"
+    return json_text(**data)
 
 
 def _layer_records(layers: Layers) -> list[Record]:

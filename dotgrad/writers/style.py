@@ -37,6 +37,14 @@ class Style(NamedTuple):
     fragment: bool = False
     templates: str | os.PathLike[str] | None = None
 
+    def paint(
+        self, text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False
+    ) -> str:
+        """The text with terminal colours, if those are wanted."""
+        from click import style
+
+        return style(text, colour, bold=bold or None, dim=dim or None) if self.color else text
+
 
 class StyleOptions(TypedDict, total=False):
     """The fields of `Style` as keyword arguments, for type checkers."""

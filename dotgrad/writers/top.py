@@ -8,8 +8,8 @@ import io
 from dotgrad.base.progress import log
 from dotgrad.base.wording import counted, listed, markdown_text, printable
 from dotgrad.model.ranking import Ranking, Row
-from dotgrad.writers.stored_json import json_text
 from dotgrad.writers.style import Style
+from dotgrad.writers.texts import in_columns, json_text
 
 _USUAL_ROWS = 20
 _LATEX = str.maketrans(
@@ -23,9 +23,7 @@ _FORMULA = ("=", "+", "-", "@")
 
 
 def write_text(result: Ranking, style: Style) -> str:
-    table = [list(map(printable, row)) for row in _table(result)]
-    value, share, where, _ = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = [f"{a:>{value}}  {b:>{share}}  {c:<{where}}  {d}".rstrip() for a, b, c, d in table]
+    lines = in_columns(_table(result), ">><<")
     return "\n".join([*lines, "", *map(printable, result.notes)]).rstrip() + "\n"
 
 
@@ -58,10 +56,8 @@ def write_csv(result: Ranking, style: Style) -> str:
         numbers = [str(row.repeats), str(row.value), f"{row.share:.6f}"]
         table.append([text(row.where), text(" ".join(row.types)), *numbers])
     if rest:
-        value = sum(row.value for row in rest)
-        table.append(
-            [counted(len(rest), "more row"), "", "", str(value), f"{value / result.total:.6f}"]
-        )
+        value, name = sum(row.value for row in rest), counted(len(rest), "more row")
+        table.append([name, "", "", str(value), f"{value / result.total:.6f}"])
     for note in result.notes:
         if note != result.measure.leaves_out:
             log.warning(printable(note))
@@ -71,15 +67,9 @@ def write_csv(result: Ranking, style: Style) -> str:
 
 def write_json(result: Ranking, style: Style) -> str:
     rows, rest = _split(result, len(result.rows))
-    return json_text(
-        {
-            "total": result.total,
-            "unit": result.unit,
-            "rows": [row._asdict() for row in rows],
-            "left_out": {"rows": len(rest), "value": sum(row.value for row in rest)},
-            "notes": result.notes,
-        }
-    )
+    left_out = {"rows": len(rest), "value": sum(row.value for row in rest)}
+    table = {"rows": [row._asdict() for row in rows], "left_out": left_out}
+    return json_text(total=result.total, unit=result.unit, **table, notes=result.notes)
 
 
 def _split(result: Ranking, usual: int) -> tuple[list[Row], list[Row]]:

@@ -31,7 +31,7 @@ from dotgrad.writers.style import Style
 from dotgrad.writers.theme import FAMILY_NAMES, THEMES
 
 
-def write(result: Report, style: Style) -> str:
+def write_html(result: Report, style: Style) -> str:
     jinja = environment(style.templates)
     try:
         html = _rendered(result, style, jinja)

@@ -26,23 +26,17 @@ def built_in_folder() -> Path:
 
 def overriding_files(overrides: str | None) -> list[str]:
     """The paths in `overrides` at which a file would replace a built-in template."""
-    if overrides is None:
-        return []
     names = jinja2.FileSystemLoader(built_in_folder()).list_templates()
-    return [str(Path(overrides, name)) for name in names]
+    return [] if overrides is None else [str(Path(overrides, name)) for name in names]
 
 
 def environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
     """A name is looked up in `overrides` first. `dotgrad/NAME` is always the built-in one."""
-    return _built_in_environment() if overrides is None else _environment(overrides)
+    # Compiling takes longer than most reports do, and a site has many. A user's files may change.
+    return _environment(None) if overrides is None else _environment.__wrapped__(overrides)
 
 
 @cache
-def _built_in_environment() -> jinja2.Environment:
-    """Compiling the templates takes longer than most reports do, and a site has many."""
-    return _environment(None)
-
-
 def _environment(overrides: str | os.PathLike[str] | None) -> jinja2.Environment:
     built_in = jinja2.FileSystemLoader(built_in_folder())
     loaders = [jinja2.PrefixLoader({"dotgrad": built_in}), built_in]
@@ -93,4 +87,4 @@ def _with_code(text: str) -> Markup:
 
 def _as_text(value: object) -> object:
     """Control characters would pass through escaping, and break the SVG."""
-    return escape(wording.printable(value)) if type(value) is str else value
+    return wording.printable(value) if type(value) is str else value
