@@ -62,9 +62,7 @@ class BlockBoxes:
         kind, nodes = class_of(block), self.visible.closed(block).nodes
         title = kind or name or block.title or f"Block {block.letter}"
         types = None if kind else self._layer_types(block)
-        # A diff draws only the bodies that changed, so other pointers would lead nowhere.
-        has_body = not self.figure.changes or self.visible.change(nodes) == "changed"
-        has_pointer = has_body and not (block.is_closed or types)
+        has_pointer = self.visible.needs_panel(nodes) and not (block.is_closed or types)
         pointer = self.bodies.pointer(block, title) if has_pointer else None
         facts = " · ".join(
             filter(None, [pointer, "in parallel" * (block.kind == "parallel"), size])
@@ -83,7 +81,7 @@ class BlockBoxes:
         # A class's panel says which instance it shows, and claims nothing of the others.
         is_told = self.visible.is_picture and layers.has_modules
         is_told = is_told and bool(class_of(block) or self._layer_types(block))
-        if drawn not in own[:2] and not is_told and not self.figure.changes:
+        if drawn not in own[:2] and not is_told and not self.visible.is_diff:
             phrases += variation.departures(layers, own[0], drawn)
         return phrases, variation.sharing(layers, own)
 

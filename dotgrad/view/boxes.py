@@ -92,7 +92,7 @@ class BoxMaker:
             shows_count = self.color_by == "params" and box.role in ("block", "idle")
             if box.measure is not None and not shows_count:
                 box.details.append(measure.phrase.format(measure.text(box.measure)))
-        if remarks and box.role != "block":
+        if remarks and not (box.block and box.change):
             box.details += dict.fromkeys(filter(None, map(remarks.get, nodes)))
         found = [it for node in nodes if self._findings for it in self._findings.get(node, ())]
         # A box says itself what is frozen, and an adapter beside frozen weights is trained.

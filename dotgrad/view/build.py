@@ -136,7 +136,7 @@ def _closed_titles(maker: PanelMaker, panels: list[Panel]) -> list[str]:
         for panel in panels
         for box in panel.boxes()
         if (block := box.block) and block.kind not in ("routing", "function")
-        if maker.bodies.has_panel(block) and (box.change == "changed" or not maker.visible.is_diff)
+        if maker.bodies.has_panel(block) and maker.visible.needs_panel(box.nodes)
     )
     return [title for title in dict.fromkeys(titles) if title not in drawn]
 
@@ -149,8 +149,10 @@ def _all_panels(maker: PanelMaker, items: Sequence[Item]) -> tuple[list[Panel], 
     while level and (is_diff or depth != most_depth):
         wanted: dict[Hashable, Block] = {}
         for box in [box for panel in level for box in panel.boxes()]:
-            block, is_wanted = box.block, box.change == "changed" or not is_diff
-            if block and is_wanted and block.template is not None and block.body not in panels:
+            is_new = (
+                (block := box.block) and block.template is not None and block.body not in panels
+            )
+            if block and is_new and maker.visible.needs_panel(box.nodes):
                 wanted.setdefault(block.body, block if is_diff else maker.bodies.drawn(block))
         room -= sum(len(maker.visible.split(each.instances[0].items)) for each in wanted.values())
         if wanted and room < 0:

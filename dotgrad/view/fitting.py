@@ -94,7 +94,12 @@ def fitted_diff(maker: PanelMaker, spine: Panel, others: list[Panel]) -> list[Pa
     while waiting:
         block = (box := waiting.pop()).block
         is_new = block and block.template is not None and block.body not in panels
-        if block and is_new and box.change == "changed" and maker.bodies.has_panel(block):
+        if (
+            block
+            and is_new
+            and maker.visible.needs_panel(box.nodes)
+            and maker.bodies.has_panel(block)
+        ):
             panel = maker.body(block)
             if not shows_change or box_count([*panels.values(), *others, panel]) <= most:
                 panels[panel.body] = panel

@@ -92,6 +92,12 @@ class Visible:
         states = {changes.get(node) for node in own or nodes}
         return "added" if states == {"added"} else "removed" if states == {"removed"} else "changed"
 
+    def needs_panel(self, nodes: Sequence[int]) -> bool:
+        """A diff only draws the blocks that changed in part, or that hold a remark."""
+        if not self.is_diff or self.change(nodes) == "changed":
+            return True
+        return not self.figure.remarks.keys().isdisjoint(nodes)
+
     def is_inline(self, node: int) -> bool:
         """Whether a node is written inside the box of its user: a parameter, or a constant."""
         wiring = self.layers.wiring

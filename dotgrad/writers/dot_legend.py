@@ -74,13 +74,15 @@ def _key_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[tu
 def _swatches(view: View, palette: Palette) -> list[tuple[str, str, str]]:
     """The text, fill and border of a sample of each colour in use."""
     theme, scale = palette.theme, view.scale
-    if palette.changes:
-        used = [each for each in CHANGE_SIGNS if each in palette.changes]
-        return [(f"{CHANGE_SIGNS[change]} {change}", *theme.paints[change]) for change in used]
+    changes = [
+        (f"{sign} {change}", palette.fills["plain" if scale else change], theme.paints[change][1])
+        for change, sign in CHANGE_SIGNS.items()
+        if change in palette.changes
+    ]
     if scale is None:
-        return [(FAMILY_NAMES.get(each, each), *theme.paints[each]) for each in view.families()]
+        return changes or [(FAMILY_NAMES.get(it, it), *theme.paints[it]) for it in view.families()]
     steps = (step / (_SCALE_SWATCHES - 1) for step in range(_SCALE_SWATCHES))
     values = (scale.low ** (1 - share) * scale.high**share for share in steps)
     fills = {scale.measure.number_text(each): palette.fills[scale.shade(each)] for each in values}
     heading = f"{scale.measure.title}, log scale:", theme.background, theme.background
-    return [heading, *[(text, fill, fill) for text, fill in fills.items()]]
+    return [heading, *[(text, fill, fill) for text, fill in fills.items()], *changes]

@@ -59,12 +59,22 @@ class Theme(NamedTuple):
 
 THEMES = {
     "light": Theme(
-        *("#ffffff", "#f8f9fb", "#d5d9e0", "#697180", "#1b2029", "#4b5361"),
+        background="#ffffff",
+        panel="#f8f9fb",
+        rule="#d5d9e0",
+        edge="#697180",
+        text="#1b2029",
+        faint="#4b5361",
         ramp=("#9db7f0", "#9fdbd6", "#d5eda2", "#ffe27a"),
         paints={name: light for name, (light, _) in _PAINTS.items()},
     ),
     "dark": Theme(
-        *("#12151b", "#191d25", "#343b48", "#919aab", "#eceff4", "#bcc3cf"),
+        background="#12151b",
+        panel="#191d25",
+        rule="#343b48",
+        edge="#919aab",
+        text="#eceff4",
+        faint="#bcc3cf",
         ramp=("#2a2f7a", "#175a66", "#35652a", "#7d6508"),
         paints={name: dark for name, (_, dark) in _PAINTS.items()},
     ),
@@ -87,9 +97,12 @@ class Palette:
         self.fills |= {f"shade{step}": fill for step, fill in enumerate(theme.shades())}
 
     def of_box(self, box: Box) -> tuple[list[str], str]:
-        """The fill, or two for a range of values, and the colour of the border."""
+        """The fill, or two for a range of values, and the colour of the border.
+
+        A measure takes the fill, and leaves a change only the border.
+        """
         paint = box.change or ("plain" if self.changes or self.scale else family_paint(box))
-        fills = [paint]
-        if self.scale and box.measure and not box.change:
+        fills = ["plain" if self.scale else paint]
+        if self.scale and box.measure:
             fills = list(dict.fromkeys(map(self.scale.shade, box.measure)))
         return [self.fills[name] for name in fills], self.theme.paints[box.severity or paint][1]

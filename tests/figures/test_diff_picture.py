@@ -3,6 +3,7 @@
 import pytest
 
 import dotgrad
+from dotgrad.view.build import view_of
 from tests.figures.drawn import Drawn, exported
 from tests.support import CORPUS, need_module
 
@@ -75,3 +76,19 @@ def test_many_changes_fit_a_page_and_the_legend_names_the_rest():
     assert len(drawn.boxes) <= 50
     assert "before" in drawn.texts
     assert any("the inside of Kind" in text for text in drawn.texts)
+
+
+def test_ops_that_are_only_written_differently_stay_in_their_block(monkeypatch):
+    monkeypatch.syspath_prepend(CORPUS)
+    graphs = exported("decoder", "Decoder"), exported("decoder_port", "Port")
+    view = view_of(dotgrad.diff(*graphs))
+    ports = [arrow.target for arrow in view.arrows() if arrow.target.role == "port"]
+    assert len(ports) == len(set(ports)) > 0
+
+
+def test_a_removed_edge_does_not_look_like_one_without_a_gradient():
+    files = [CORPUS / f"residual_cnn{suffix}.dot" for suffix in ("", "_no_skip")]
+    lines = dotgrad.render(dotgrad.diff(*map(dotgrad.read, files)), "dot").decode().split("\n")
+    removed = [line for line in lines if " -> " in line and "#c8372d" in line]
+    assert removed
+    assert not any("onormal" in line for line in removed)

@@ -26,7 +26,6 @@ def values_figure(result: Diff, level: Level) -> Figure:
     return Figure(
         graph,
         _fold(graph, kinds | remarks),
-        changes=dict.fromkeys(remarks, "rewired"),  # The blocks that hold it get a panel.
         remarks=remarks,
         caption=[result.summary, *result.notes],
         level=level,
