@@ -143,10 +143,10 @@ class Flow:
             home = {layer: part for part in parts for layer in part.results}
             feeding = {part: [home[x] for x in part.sources if x in home] for part in parts}
             parts, cyclic = self._sorted(feeding)
-            parts = self._constants_first(parts, feeding)
             if not (take_apart and any(part.children for part in cyclic)):
                 break
             parts = [x for part in parts for x in (part in cyclic and part.children) or [part]]
+        parts = self._with_whole_steps(parts, feeding)
         # The steps of stacked recurrent cells go in the order of time.
         uses, place = Counter(part.module for part in parts), dict(zip(parts, count()))
         cells = {place[x]: x.module for x in parts if x.module and uses[x.module] > 1}
@@ -154,6 +154,27 @@ class Flow:
             return parts
         inputs = [[place[source] for source in feeding[part]] for part in parts]
         return [parts[at] for at in by_step(list(range(len(parts))), inputs, cells)]
+
+    def _with_whole_steps(self, parts: list[Part], feeding: dict[Part, list[Part]]) -> list[Part]:
+        """Reorders parts so that nothing stands inside a loop's step or a block of a run."""
+        lines = {x: (x.token, self.nodes[x.layers[-1]].source) for x in parts if not x.module}
+        runs = Counter(lines.values())
+        looped = {part for part, line in lines.items() if runs[line] > 2}
+        if has_loop := 2 * len(looped) > len(lines):
+            depth: Counter[Part] = Counter()
+            for part in parts:  # The deepest input is the step before, which must come first.
+                if part in looped and not part.is_bundle:
+                    feeding[part].sort(key=depth.__getitem__, reverse=True)
+                depth[part] = 1 + max(map(depth.__getitem__, feeding[part]), default=0)
+            parts = self._sorted(feeding)[0]
+        # A mask, a shared table or a loop's first state comes as early as its inputs allow.
+        place: dict[Part, int] = {}
+        for at, part in enumerate(parts):
+            is_shared = self.is_mask(part.layers[-1]) or len(self.users[part.layers[-1]]) > 1
+            if self.is_constant(part) and (is_shared or (has_loop and part not in looped)):
+                at = max((place.get(source, at) for source in feeding[part]), default=-has_loop)
+            place[part] = at
+        return sorted(parts, key=place.__getitem__)
 
     def _sorted(self, feeding: dict[Part, list[Part]]) -> tuple[list[Part], set[Part]]:
         """The parts in post-order, and those among them that lie on a cycle."""
@@ -177,19 +198,3 @@ class Flow:
                 elif source not in done:
                     path[source] = iter(feeding[source])
         return list(done), cyclic
-
-    def _constants_first(self, parts: list[Part], feeding: dict[Part, list[Part]]) -> list[Part]:
-        """Moves masks, shared tables and a loop's first state as early as their inputs allow.
-
-        They would else stand inside the first block that takes them, and keep it out of its run.
-        """
-        counts = Counter(part.token for part in parts if not part.module)
-        has_loop = counts.total() > 2 * len(counts)
-        place: dict[Part, int] = {}
-        for at, part in enumerate(parts):
-            last = part.layers[-1]
-            is_shared = self.is_mask(last) or len(self.users[last]) > 1
-            if self.is_constant(part) and (is_shared or (has_loop and counts[part.token] == 1)):
-                at = max((place.get(source, at) for source in feeding[part]), default=-has_loop)
-            place[part] = at
-        return sorted(parts, key=place.__getitem__)
