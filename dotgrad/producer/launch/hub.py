@@ -1,4 +1,4 @@
-"""Builds a transformers model, given its name on the Hugging Face Hub, or by its folder."""
+"""Builds a transformers model from its name on the Hugging Face Hub, or from its folder."""
 
 from __future__ import annotations
 

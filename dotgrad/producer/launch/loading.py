@@ -236,12 +236,12 @@ class ModelFile:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, program: ModelFile) -> None:
+    def __init__(self, name: str, path: str, file: ModelFile) -> None:
         super().__init__(name, path)
-        self._program = program
+        self._file = file
 
     def exec_module(self, module: ModuleType) -> None:
-        self._program.run(ast.parse(self.get_data(self.path), self.path), module)
+        self._file.run(ast.parse(self.get_data(self.path), self.path), module)
 
 
 def is_module_class(value: Any) -> bool:

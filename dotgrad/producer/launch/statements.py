@@ -71,11 +71,15 @@ def unneeded(tree: ast.Module, model: str | None) -> set[ast.stmt]:
     always = (one for one in leaves if one not in reads and not isinstance(one, ast.FunctionDef))
     variables = {name for one in reads for name in bound_by(one)}
     needed = _with_uses(models.union(factories, *map(globals_in, always)), definitions) & variables
-    rest = reads.keys() - never
-    while more := {one for one in rest if _may_affect(one, needed, reads[one] & variables)}:
-        rest -= more
-        needed |= variables.intersection(name for one in more for name in reads[one])
-    return never | rest
+    kept: set[ast.stmt] = set()
+    count = -1
+    while count < len(kept):
+        count = len(kept)
+        for one in reversed(reads):  # What a statement needs is mostly set above it.
+            if one not in never and _may_affect(one, needed, reads[one] & variables):
+                kept.add(one)
+                needed |= reads[one] & variables
+    return reads.keys() - kept
 
 
 def set_in_main(tree: ast.Module, defined: Collection[str]) -> list[ast.stmt]:
