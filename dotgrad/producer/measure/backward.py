@@ -1,4 +1,4 @@
-"""A measured backward pass that leaves no trace on the model."""
+"""Runs and measures a backward pass of dotgrad's own, and leaves the model as it was."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def measured(
 
 
 def _keep_backward_state(ops: list[LiveNode], snapshot: Snapshot) -> None:
-    """Note what a backward pass changes in the caller's own graph."""
+    """Add to the snapshot what a backward pass changes in the caller's own graph."""
     for live in ops:
         function = nodes.function_class(live)
         # To save memory, a custom Function may delete what it saved, or compute in it.

@@ -1,4 +1,4 @@
-"""What can be told about an error of a backward pass, from the graph that it leaves behind."""
+"""Explains an error of a backward pass, from the graph that the pass leaves."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def is_freed(live: LiveNode) -> bool:
 
 
 def _writer(draft: GraphDraft, failed: LiveNode) -> LiveNode | None:
-    """A write in place gives its tensor a new node, so it is the last op to use the old one."""
+    """The op that overwrote the tensor. It gave the tensor a new node, and used the old last."""
     name, tensor = overwritten(failed) or ("", None)
     if tensor is None:
         return None

@@ -10,7 +10,7 @@ from dotgrad.producer.internals import without_torch_function
 
 
 class Hooks(ExitStack):
-    """Leaving the `with` block removes them. None returns anything, so no gradient changes."""
+    """Leaving the `with` block removes the hooks. They return nothing, so no gradient changes."""
 
     _failure: Exception | None = None
 
@@ -25,6 +25,6 @@ class Hooks(ExitStack):
         self.callback(register(guarded).remove)
 
     def require_success(self) -> None:
-        """Raise what a hook would have raised."""
+        """Raise the first error that was caught in a hook."""
         if self._failure is not None:
             raise self._failure

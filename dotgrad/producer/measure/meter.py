@@ -24,6 +24,7 @@ from dotgrad.producer.measure.failure import note_failure
 from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.measure.mixing import note_mixing
 from dotgrad.producer.measure.non_finite import Gradients, NanFinder
+from dotgrad.producer.measure.probe import Probe
 from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.measure.saliency import saliency_map
 from dotgrad.producer.measure.scaler import loss_scale
@@ -42,6 +43,7 @@ class GradientMeter:
     Attributes:
         input_gradients: Those of the named tensors that are no parameters, by name.
         running: The op whose backward has begun and not ended.
+        reenters: Some op runs a backward pass of its own, as a reentrant checkpoint does.
     """
 
     def __init__(
@@ -63,15 +65,11 @@ class GradientMeter:
         self._sums: dict[int, torch.Tensor] = {}
         self._unreadable: set[int] = set()
         self._when_measured: Callable[[], None] | None = None
-        self._scale = loss_scale(draft)
-        self.finder = NanFinder(draft.walk, self._readings, is_thorough=True) if gradients else None
-
-    @property
-    def reenters(self) -> bool:
-        """Whether some op runs a backward pass of its own, as a reentrant checkpoint does."""
-        return any(
+        self.reenters = any(
             node.status == "hidden" or "Checkpoint" in (node.op or "") for node in self._graph.nodes
         )
+        self._scale, self._unscaled = loss_scale(draft)
+        self.finder = NanFinder(draft.walk, self._readings, is_thorough=True) if gradients else None
 
     def watch(
         self, backward: Callable[[], object], when_measured: Callable[[], None] | None = None
@@ -93,37 +91,32 @@ class GradientMeter:
         return error
 
     def probe(self, *, is_own_pass: bool) -> None:
-        """Note what `probe.py` can tell. Call it while the graph is whole."""
+        """Look for mixed samples and leaking targets. Call this before the graph is freed."""
         if self.finder is not None:
+            probe = Probe(self._draft, is_own_pass=is_own_pass)
             with torch.no_grad():
-                note_mixing(self._draft, is_own_pass=is_own_pass)
-                note_targets(self._draft, is_own_pass=is_own_pass)
+                note_mixing(probe)
+                note_targets(probe)
 
     def attach(self, hooks: Hooks) -> None:
-        draft, reenters = self._draft, self.reenters
+        draft = self._draft
         for live in draft.ops:
             hooks.add(live.register_prehook, self._before, live)
         if draft.timer is not None:
             hooks.enter_context(draft.timer.hooked(draft.ops))
         if self.finder is None:
             return
-        for live in draft.ops:
-            hooks.add(live.register_hook, self._after)
-        self.finder.attach(draft.walk, hooks)
+        for position, live in enumerate(draft.ops):
+            hooks.add(live.register_hook, self._after, self.finder, position)
         for index, tensor in draft.tensors.items():
             if tensor.requires_grad and not tensor.is_meta:
                 node = self._graph.nodes[index]
-                is_whole = node.kind == "leaf" and (reenters or _is_named_input(node))
-                hook = self._keep if is_whole and self._may_copy else self._note_tensor
+                is_whole = node.kind == "leaf" and (self.reenters or _is_named_input(node))
+                hook = self._keep if is_whole and self._may_copy else self._note
                 hooks.add(tensor.register_hook, hook, index)
 
     def finish(self, cotangent: str, error: Exception | None = None) -> Graph:
-        """The draft's graph, with the gradients.
-
-        Args:
-            cotangent: What the pass started from.
-            error: What it ended in.
-        """
+        """The draft's graph with the gradients, of a pass that started from `cotangent`."""
         graph, draft = self._graph, self._draft
         if error is not None:
             note_failure(draft, error, self.running)
@@ -133,7 +126,7 @@ class GradientMeter:
         if self.finder is None:
             return draft.finish()
         for index, gradient in self._sums.items():
-            self._note(index, [gradient])
+            self._note(index, gradient)
             if _is_named_input(graph.nodes[index]):
                 name = str(graph.nodes[index].name)
                 if name in self.input_gradients:
@@ -152,7 +145,7 @@ class GradientMeter:
                 node = node._replace(status="hidden", source=None)
             graph.nodes[index] = node
         graph.facts.cotangent = cotangent
-        graph.facts.loss_scale = self._scale.factor if self._scale else None
+        graph.facts.loss_scale = self._scale
         graph.facts.untrained_batch_norm = _has_untrained_norms(draft.names)
         self._note_non_finite(self.finder)
         for name, gradient in self.input_gradients.items():
@@ -164,7 +157,7 @@ class GradientMeter:
 
     def _factor(self, index: int) -> float:
         """What a loss scaler has multiplied the node's gradient by."""
-        return self._scale.factor if self._scale and index not in self._scale.unscaled else 1
+        return self._scale if self._scale and index not in self._unscaled else 1
 
     def _before(self, live: LiveNode, gradients: Gradients) -> None:
         if self._when_measured is not None:  # Callbacks run in the order in which they are queued.
@@ -172,13 +165,11 @@ class GradientMeter:
             self._when_measured = None
         self.running = live
         if self.finder is not None:
-            self._note(self._draft.ops[live], gradients)
+            self._note(self._draft.ops[live], *gradients)
 
-    def _after(self, _outgoing: Gradients, _incoming: Gradients) -> None:
+    def _after(self, finder: NanFinder, position: int, *gradients: Gradients) -> None:
         self.running = None
-
-    def _note_tensor(self, index: int, gradient: torch.Tensor | None) -> None:
-        self._note(index, [gradient])
+        finder.after_op(position, *gradients)
 
     def _keep(self, index: int, gradient: torch.Tensor | None) -> None:
         """Each inner backward pass brings a part of the gradient."""
@@ -187,7 +178,7 @@ class GradientMeter:
             part = gradient.detach()
             self._sums[index] = self._sums[index] + part if index in self._sums else part.clone()
 
-    def _note(self, index: int, gradients: Gradients) -> None:
+    def _note(self, index: int, *gradients: torch.Tensor | None) -> None:
         if self._graph.nodes[index].values and gradients and gradients[0] is not None:
             self._sketches[index] = self._sketcher.add(gradients[0])
         try:
@@ -204,14 +195,14 @@ class GradientMeter:
         finder.keep_wiring(draft.walk)
         finder.note(graph, dict(enumerate(draft.ops.values())) | draft.leaves)
         non_finite = [node for node in graph.nodes if node.grad and not node.grad.finite]
-        if non_finite and self._scale and self._scale.factor > 1 and finder.is_overflow:
+        if non_finite and (self._scale or 1) > 1 and finder.is_overflow:
             facts.scaler_overflow = True
         is_masked = finder.is_loss_finite and not any(node.is_parameter for node in non_finite)
         if facts.scaler_overflow or is_masked:
             facts.non_finite_forward = facts.non_finite_cause = None
 
     def _note_zero_parameters(self) -> None:
-        """Only values tell a zero-initialised layer from a hook that zeroes a gradient."""
+        """Only their values tell a zero-initialised layer from a hook that zeroes a gradient."""
         draft, known = self._draft, self._graph.nodes
         hidden = [index for index in draft.tensors if known[index].status == "hidden"]
         if any((known[at].grad or Gradient()).size == 0 for at in (*draft.ops.values(), *hidden)):

@@ -41,7 +41,7 @@ _SAFE = re.compile(
     "Add|Sub|Rsub|Neg|Mul|Sum|Mean|Dropout|Linear|MatMul|Baddbmm|Conv|Embedding|.*Pool|Where"
     "|MaskedFill|Clamp.*|.*ReLU|GELU|SiLU|Sigmoid|Tanh|Hard.*"
 )
-# Their derivatives are infinite somewhere: those of the first kind where what they saved is 0.
+# Their derivatives are infinite somewhere; for those in the group, where what they saved is 0.
 _SINGULAR = re.compile(
     r"(Sqrt|Rsqrt|Pow|Log|Log2|Log10|Reciprocal|Div)|Log1P|Logit|Std|Xlogy|A(cos|sin|tan)h?|Atan2"
 )
@@ -55,7 +55,7 @@ _SOURCE = itemgetter(0)
 
 
 class NanFinder:
-    """Make it and `attach` it before the backward pass.
+    """Make it before the backward pass. Then `attach` it, or call `after_op` for every op.
 
     Args:
         is_thorough: Look at every op. Otherwise those that cannot make NaN are left out.
@@ -84,16 +84,16 @@ class NanFinder:
         self._leaves = readings.sizes(walk.leaves if is_worth_it else {})
 
     def attach(self, walk: AutogradGraph, hooks: Hooks) -> None:
-        wanted = [*enumerate(walk.ops)]
-        if not self._is_thorough:
-            kinds = {kind for kind in {*map(type, walk.ops)} if _needs_hook(kind)}
-            wanted = [(at, x) for at, x in wanted if type(x) in kinds and not _is_polynomial(x)]
-        if not (self._is_thorough or self._is_on_cpu):
-            # Singular ops are kept before custom Functions, and of each those nearest to the loss.
+        """Hook the ops whose derivative can be infinite, and custom Functions."""
+        kinds = set(filter(_needs_hook, {*map(type, walk.ops)}))
+        live_ops = enumerate(walk.ops if kinds else ())
+        wanted = [(at, live) for at, live in live_ops if type(live) in kinds]
+        wanted = [(at, live) for at, live in wanted if not _is_polynomial(live)]
+        if not self._is_on_cpu:  # Keep singular ops first, and those nearest to the loss.
             wanted.sort(key=lambda pair: is_singular(self.ops[pair[0]]))
             wanted = wanted[-max(len(self.ops) // _OPS_FOR_A_HOOK, 2) :]
         for position, live in wanted:
-            hooks.add(live.register_hook, self._after_op, position)
+            hooks.add(live.register_hook, self.after_op, position)
 
     def keep_wiring(self, walk: AutogradGraph) -> None:
         """`note` needs this. A pass that is already known to be finite can do without."""
@@ -107,10 +107,11 @@ class NanFinder:
             for sources in walk.ops.values()
         ]
 
-    def _after_op(self, position: int, outgoing: Gradients, incoming: Gradients) -> None:
+    def after_op(self, position: int, outgoing: Gradients, incoming: Gradients) -> None:
         """This may run on one of autograd's device threads."""
         gradients = {(True, slot): one for slot, one in enumerate(outgoing)}
-        if self._is_on_cpu and are_finite(self._readings.sizes(gradients).values()):
+        is_on_cpu = all(one is None or one.is_cpu for one in outgoing)
+        if is_on_cpu and are_finite(self._readings.sizes(gradients).values()):
             return
         gradients |= {(False, slot): one for slot, one in enumerate(incoming)}
         self._backward[position] = self._readings.sizes(gradients)
@@ -130,24 +131,16 @@ class NanFinder:
     @property
     def is_overflow(self) -> bool:
         """Whether a smaller factor of a loss scaler may cure all that was seen."""
-        sizes = [*self._forward.values(), *self._leaves.values()]
         infinite = [place for place, size in self._forward.items() if size == math.inf]
         # The scaled loss may overflow, but not as the result of an infinity before it.
         in_loss = {name == "loss" for _, kind, name in infinite if kind != "data"}
-        has_reached_loss = True in in_loss and (
-            False in in_loss or math.inf in self._leaves.values()
-        )
-        if has_reached_loss or any(map(math.isnan, sizes)):
+        if in_loss == {True, False} or any(map(math.isnan, self._forward.values())):
             return False
         singular = (at for at in self._makers() if is_singular(self.ops[at]))
         return all(self._least.get(at, {}).get(at) for at in singular)
 
     def note(self, graph: Graph, index: Mapping[int, int]) -> None:
-        """Write what was found into the graph's facts.
-
-        Args:
-            index: The node of each op's position, and of each leaf's id.
-        """
+        """Write the graph's facts. `index` has the node of each op's position and leaf's id."""
         facts = graph.facts
         facts.non_finite_from = tuple(index[at] for at in self._makers()[:_MOST_MARKS]) or None
         if not (starts := self._forward_starts()):
@@ -201,7 +194,7 @@ class NanFinder:
         ]
 
     def _makers(self) -> list[int]:
-        """The ops that got finite gradients, and passed on others."""
+        """The ops that got finite gradients, and passed on NaN or infinity."""
         return [
             position
             for position, norms in self._backward.items()

@@ -1,4 +1,4 @@
-"""Graphs that dotgrad must not run a backward pass of its own through.
+"""Refuses the graphs for which a backward pass of dotgrad's own would fail or do harm.
 
 That pass keeps the graph, since the caller's backward pass may follow. Some ops refuse this, and
 some allow only one pass, so that the caller's would fail.
@@ -7,7 +7,7 @@ some allow only one pass, so that the caller's would fail.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -26,21 +26,14 @@ _CUDNN_RNN = (
     "cuDNN has no backward pass for a recurrent layer in evaluation mode; call train() on that "
     "layer, or run the model under torch.backends.cudnn.flags(enabled=False)"
 )
-_ONE_PASS = (
-    "a selective checkpoint or a saved-tensor hook may allow one backward pass only, which must "
-    f"be left for yours; {_INSTEAD}"
-)
-_HIDDEN = "a reentrant checkpoint hides parameters whose .grad would change; pass the model too"
 _DDP = (
     "DistributedDataParallel would take this backward pass for a training step; "
     "use `dotgrad record --grads`"
 )
-_OWN_BACKWARD = (
-    "a training framework insists on its own backward call; use `dotgrad record --grads`"
-)
 # By words of the error, for the cases that do not show beforehand.
 _CAUSES = {
-    "instead of `loss.backward()`": _OWN_BACKWARD,
+    "instead of `loss.backward()`": "a training framework insists on its own backward call; use "
+    "`dotgrad record --grads`",
     "donated buffer": _DONATED,
     "rnn backward can only be called in training": _CUDNN_RNN,
 }
@@ -53,42 +46,39 @@ def refuse_unsafe(draft: GraphDraft, callers_ops: list[LiveNode], *, reenters: b
         callers_ops: The ops that dotgrad did not make itself.
         reenters: The pass will accumulate into `.grad`, as reentrant checkpoints require.
     """
-    for cause in _causes(draft, callers_ops, reenters):
-        raise _refusal(cause)
+    rnns = (live for live in draft.ops if type(live).__name__.startswith(("CudnnRnn", "MiopenRnn")))
+    if not all(internals.saved_value(live, "train") for live in rnns):
+        _refuse(_CUDNN_RNN)
+    if any(map(_has_donated_buffers, draft.ops)):
+        _refuse(_DONATED)
+    hooks = {id(hook): hook for live in callers_ops for hook in nodes.unpack_hooks(live)}
+    if not all(map(_can_unpack_again, hooks.values())):
+        _refuse(
+            "a selective checkpoint or a saved-tensor hook may allow one backward pass only, which "
+            f"must be left for yours; {_INSTEAD}"
+        )
+    sinks = [live.ddp_weakref() for live in callers_ops if hasattr(live, "ddp_weakref")]
+    if any(wrapper is not None and wrapper.static_graph for wrapper in sinks):
+        _refuse(_DDP)
+    if reenters and not any(node.is_parameter and node.name for node in draft.builder.graph.nodes):
+        _refuse(
+            "a reentrant checkpoint hides parameters whose .grad would change; pass the model too"
+        )
+    ids = set(map(id, draft.tensors.values()))
+    for wrapper in ranks.ddp_wrappers() if reenters else ():
+        if (callers_ops or wrapper.static_graph) and ids & {*map(id, wrapper.parameters())}:
+            _refuse(_DDP)
 
 
 def refuse_if_own_fault(error: Exception) -> None:
-    """Raise if the error tells of dotgrad's backward pass, and not of the model."""
+    """Raise if the error is caused by dotgrad's backward pass, and not by the model."""
     for words, cause in _CAUSES.items():
         if words in str(error).lower():
-            raise _refusal(cause) from None
+            _refuse(cause)
 
 
-def _refusal(cause: str) -> DotgradError:
-    return DotgradError(f"cannot measure gradients: {cause}")
-
-
-def _causes(draft: GraphDraft, callers_ops: list[LiveNode], reenters: bool) -> Iterator[str]:
-    for live in draft.ops:
-        if type(live).__name__.startswith(("CudnnRnn", "MiopenRnn")) and not internals.saved_value(
-            live, "train"
-        ):
-            yield _CUDNN_RNN
-        if _has_donated_buffers(live):
-            yield _DONATED
-    hooks = {id(hook): hook for live in callers_ops for hook in nodes.unpack_hooks(live)}
-    if not all(map(_can_unpack_again, hooks.values())):
-        yield _ONE_PASS
-    sinks = [live.ddp_weakref() for live in callers_ops if hasattr(live, "ddp_weakref")]
-    if any(wrapper is not None and wrapper.static_graph for wrapper in sinks):
-        yield _DDP
-    if reenters:
-        if not any(node.is_parameter and node.name for node in draft.builder.graph.nodes):
-            yield _HIDDEN
-        ids = set(map(id, draft.tensors.values()))
-        wrappers = (one for one in ranks.ddp_wrappers() if ids & {*map(id, one.parameters())})
-        if any(callers_ops or one.static_graph for one in wrappers):
-            yield _DDP
+def _refuse(cause: str) -> None:
+    raise DotgradError(f"cannot measure gradients: {cause}") from None
 
 
 def _has_donated_buffers(live: LiveNode) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 
+from dotgrad.model.paths import reached
 from dotgrad.producer import internals
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.draft import GraphDraft
@@ -15,35 +16,22 @@ from dotgrad.producer.interpreter import live_objects
 from dotgrad.producer.tensors import storage_key
 
 
-class LossScale(NamedTuple):
-    """`unscaled` are the nodes from the multiplication to the output. All others carry `factor`."""
+def loss_scale(draft: GraphDraft) -> tuple[float | None, set[int]]:
+    """The factor, and the nodes from that product to the output, whose gradients do not have it.
 
-    factor: float
-    unscaled: frozenset[int]
-
-
-def loss_scale(draft: GraphDraft) -> LossScale | None:
-    """None unless every path from an output to a leaf is scaled, and by one factor."""
-    graph = draft.builder.graph
+    There is a factor only if every path from an output to a leaf is scaled, and by the same.
+    """
     scales = _scaling_ops(draft)
-    if not scales:
-        return None
-    live_ops = {index: live for live, index in draft.ops.items()}
-    unscaled, factors = set(graph.outputs), set()
-    roots = (draft.tensors[output].grad_fn for output in graph.outputs)
-    stack = [draft.ops[root] for root in roots if root is not None]
-    while stack:
-        if (index := stack.pop()) not in live_ops:
-            return None
-        if index not in unscaled:
-            unscaled.add(index)
-            if live_ops[index] in scales:
-                factors.add(float(scales[live_ops[index]]))
-            else:
-                stack += [source for _, source in draft.sources(live_ops[index])]
-    if len(factors) != 1 or not 0 < min(factors) < math.inf:
-        return None
-    return LossScale(min(factors), frozenset(unscaled))
+
+    def unscaled_inputs(live: LiveNode) -> Iterable[LiveNode]:
+        return () if live in scales else filter(None, dict(draft.walk.ops.get(live, ())))
+
+    roots = [output.grad_fn for output in draft.walk.outputs if scales and output.grad_fn]
+    unscaled = set(reached(roots, unscaled_inputs))
+    factors = {float(scales[live]) for live in unscaled & scales.keys()}
+    if unscaled <= draft.ops.keys() and len(factors) == 1 and 0 < min(factors) < math.inf:
+        return min(factors), {*draft.builder.graph.outputs, *map(draft.ops.__getitem__, unscaled)}
+    return None, set()
 
 
 def _scaling_ops(draft: GraphDraft) -> dict[LiveNode, torch.Tensor]:

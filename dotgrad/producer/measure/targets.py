@@ -1,4 +1,4 @@
-"""What the targets of a loss tell: their range, and for a language model their place in its input.
+"""Checks the targets of a loss: their range, and in a language model their place in its input.
 
     ids        7  3  9  4  0  0
     targets    3  9  4  0  0  0       equal to the ids at an offset of 1, and half of them padding
@@ -17,8 +17,6 @@ import torch
 
 from dotgrad.model import ops
 from dotgrad.producer.capture import nodes
-from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.internals import saved_value
 from dotgrad.producer.measure.probe import CannotProbe, Probe
 
@@ -39,7 +37,7 @@ class _Match(NamedTuple):
         is_time_major: In the model, positions come before samples.
     """
 
-    loss: LiveNode
+    loss: int
     offset: int
     ids: torch.Tensor
     targets: torch.Tensor
@@ -48,89 +46,76 @@ class _Match(NamedTuple):
     is_time_major: bool
 
 
-def note_targets(draft: GraphDraft, *, is_own_pass: bool) -> None:
-    facts, embedded = draft.builder.graph.facts, [*_embedded_ids(draft)]
-    matches: list[_Match] = []
-    labels = {live: ops.label(type(live).__name__) for live in draft.ops}
+def note_targets(probe: Probe) -> None:
+    """Set the facts about targets, as far as the graph shows them."""
+    facts, embedded, matches = probe.graph.facts, [*_embedded_ids(probe)], []
     # Compiled code or a fused kernel may hold the embedding or the loss.
-    may_be_hidden = any(map(nodes.function_class, labels))
-    is_seen = bool(embedded and "NLLLoss" in labels.values()) or not may_be_hidden
-    for live, label in labels.items():
+    may_be_hidden = any(map(nodes.function_class, probe.live.values()))
+    is_seen = bool(embedded and "NLLLoss" in probe.labels) or not may_be_hidden
+    for op in probe.live:
         try:
-            if label == "BinaryCrossEntropyWithLogits":
-                _note_range(draft, live, *_targets(draft, live, is_own_pass))
-            elif label == "NLLLoss" and embedded:
-                matches += _matches(live, *_targets(draft, live, is_own_pass), embedded)
+            if probe.labels[op] == "BinaryCrossEntropyWithLogits":
+                least, most = map(float, torch.mul(*_targets(probe, op)).aminmax())
+                if least < -0.01 or most > 1.01:
+                    facts.odd_target_at = op
+                    facts.odd_target = f"{most if most > 1.01 else least:.3g}"
+            elif probe.labels[op] == "NLLLoss" and embedded:
+                matches += [*_matches(op, *_targets(probe, op), embedded)]
         except (RuntimeError, KeyError):  # A checkpoint hides what its ops have saved.
             is_seen = False
     facts.leaks_target = () if is_seen else None
     if matches:
-        _note_tokens(draft, matches, is_own_pass)
+        _note_tokens(probe, matches)
 
 
-def _note_range(
-    draft: GraphDraft, loss: LiveNode, targets: torch.Tensor, counted: torch.Tensor
-) -> None:
-    facts = draft.builder.graph.facts
-    least, most = map(float, (targets * counted).aminmax())
-    if least < -0.01 or most > 1.01:
-        facts.odd_target_at = draft.ops[loss]
-        facts.odd_target = f"{most if most > 1.01 else least:.3g}"
-
-
-def _note_tokens(draft: GraphDraft, matches: list[_Match], is_own_pass: bool) -> None:
-    facts = draft.builder.graph.facts
-    offset = min((match.offset for match in matches), key=_OFFSETS.index)
-    if offset != 1 and len({match.offset for match in matches}) > 1:
-        return  # Heads for several tokens ahead.
+def _note_tokens(probe: Probe, matches: list[_Match]) -> None:
+    facts, offset = probe.graph.facts, min((one.offset for one in matches), key=_OFFSETS.index)
     best = [match for match in matches if match.offset == offset]
-    facts.token_loss, facts.leaks_target = draft.ops[best[0].loss], None
+    if offset != 1 and len(best) < len(matches):
+        return  # Heads for several tokens ahead.
+    facts.token_loss, facts.leaks_target = best[0].loss, None
     if offset == 1:
         facts.padding_share = _padding_share(best[0])
     elif offset > 1 and best[0].targets.shape[1] >= best[0].ids.shape[1] - 1:
         facts.target_offset = offset
     with suppress(RuntimeError, TypeError):  # A backward function may refuse to be called.
-        # An encoder may rightly read the same text as a decoder does.
-        answers = {_sees_ahead(draft, match, is_own_pass) for match in best[:4]} - {None}
-        if not answers:  # No earlier token matters, as in a bigram model.
-            facts.target_offset, facts.leaks_target = None, ()
-        elif offset == 1 and all(answers):
-            facts.leaks_target = (_leaking_op(draft, best[0], is_own_pass),)
-        else:
-            facts.leaks_target = ()
-            facts.target_offset = None if offset == 1 or all(answers) else offset
+        # An encoder may rightly read the same text as a decoder does. In a bigram model, no other
+        # token matters, and there is no answer.
+        answers = {_sees_ahead(probe, match) for match in best[:4]} - {None}
+        leaks = offset == 1 and answers == {True}
+        facts.leaks_target = (_leaking_op(probe, best[0]),) if leaks else ()
+        facts.target_offset = offset if offset != 1 and False in answers else None
 
 
-def _embedded_ids(draft: GraphDraft) -> Iterator[tuple[torch.Tensor, int | None]]:
-    for live, index in draft.ops.items():
-        if ops.label(type(live).__name__) == "Embedding":
-            yield from ((ids.cpu(), index) for ids in nodes.saved_tensors(live))
-    for ids in draft.trace.frozen_ids if draft.trace else ():
+def _embedded_ids(probe: Probe) -> Iterator[tuple[torch.Tensor, int | None]]:
+    for op, live in probe.live.items():
+        if probe.labels[op] == "Embedding":
+            yield from ((ids.cpu(), op) for ids in nodes.saved_tensors(live))
+    for ids in probe.draft.trace.frozen_ids if probe.draft.trace else ():
         yield ids.cpu(), None
 
 
-def _targets(
-    draft: GraphDraft, loss: LiveNode, is_own_pass: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _targets(probe: Probe, loss: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A loss's targets, and which of them count. A script may weigh them after the loss too."""
-    saved = dict(nodes.named_saved_tensors(loss))
+    live = probe.live[loss]
+    saved = dict(nodes.named_saved_tensors(live))
     targets, weight = saved["target"].detach().cpu(), saved.get("weight")
     counted = torch.ones_like(targets, dtype=torch.bool)
     if not targets.is_floating_point():
-        ignored = saved_value(loss, "ignore_index")  # Torch gives it as unsigned.
+        ignored = saved_value(live, "ignore_index")  # Torch gives it as unsigned.
         counted = targets != (ignored - 2**64 if ignored >= 2**63 else ignored)
         weight = None if weight is None else weight.cpu()[targets * counted]
     if weight is not None:
         counted = counted & (weight.cpu() != 0)
-    if saved_value(loss, "reduction") == 0:
-        index = draft.ops[loss]
-        probe = Probe(draft, draft.walk.outputs[0].grad_fn, [index], is_own_pass=is_own_pass)
-        counted = counted & (dict(probe.gradients(probe.zeros() + 1))[index].cpu() != 0)
+    if saved_value(live, "reduction") == 0:
+        path = probe.path(probe.draft.ops[probe.draft.walk.outputs[0].grad_fn], [loss])
+        gradients = dict(probe.gradients(path, lambda seed: seed.fill_(1)))
+        counted = counted & (gradients[loss].cpu() != 0)
     return targets, counted
 
 
 def _matches(
-    loss: LiveNode,
+    loss: int,
     targets: torch.Tensor,
     counted: torch.Tensor,
     embedded: list[tuple[torch.Tensor, int | None]],
@@ -142,9 +127,7 @@ def _matches(
             ids = given.T if is_time_major else given.reshape(-1, given.shape[-1])
             if targets.numel() % len(ids):
                 continue
-            rows, is_counted = (
-                _by_sample(one, len(ids), is_time_major) for one in (targets, counted)
-            )
+            rows, is_counted = (_by_sample(x, len(ids), is_time_major) for x in (targets, counted))
             if not 0 <= ids.shape[1] - rows.shape[1] <= max(_OFFSETS):
                 continue
             is_new = ids != ids.roll(1, 1)  # A run of one id, such as padding, fits any offset.
@@ -183,57 +166,55 @@ def _positions(match: _Match) -> dict[int, int]:
     eligible = (is_text[:, : match.counted.shape[1]] & match.counted[:, :length]).nonzero()
     # If the two axes are equally long, a second sample could be mistaken for a later position.
     most = 1 if match.entry is None and len(ids) == ids.shape[1] else _MOST_SAMPLES
-    return {
-        sample: position for sample, position in eligible.tolist() if position and sample < most
-    }
+    return {sample: at for sample, at in eligible.tolist() if at and sample < most}
 
 
 def _sent_back(
-    draft: GraphDraft, match: _Match, positions: dict[int, int], is_own_pass: bool
+    probe: Probe, match: _Match, positions: dict[int, int]
 ) -> Iterator[tuple[int, bool, torch.Tensor | None]]:
     """Each node, whether it is an entry, and if possible its gradient's size at each token."""
     samples, length = match.ids.shape
     axes = (length, samples) if match.is_time_major else (samples, length)
-    entries = {match.entry} if match.entry is not None else _first_layers(draft, axes)
-    scores = draft.walk.ops[match.loss][0][0]
-    if ops.label(type(scores).__name__) == "LogSoftmax":  # That saves a tensor of their size.
-        scores = draft.walk.ops[scores][0][0]
-    probe = Probe(draft, scores, entries, is_own_pass=is_own_pass)
-    seeds = [probe.zeros()]
+    entries = {match.entry} if match.entry is not None else _first_layers(probe, axes)
+    scores = probe.inputs[match.loss][0]
+    if probe.labels[scores] == "LogSoftmax":  # Its backward would take the memory of the scores.
+        scores = probe.inputs[scores][0]
     rows = _by_sample(torch.arange(match.targets.numel()), samples, match.is_time_major)
-    for sample, position in positions.items():
-        row = torch.unravel_index(rows[sample, position], seeds[0].movedim(1, -1).shape[:-1])
-        seeds[0].movedim(1, -1)[(*map(int, row), int(match.targets[sample, position]))] = 1
-    for index, gradient in probe.gradients(seeds.pop()):
+
+    def fill(seed: torch.Tensor) -> None:
+        classes_last = seed.movedim(1, -1)
+        for sample, position in positions.items():
+            row = torch.unravel_index(rows[sample, position], classes_last.shape[:-1])
+            classes_last[(*map(int, row), int(match.targets[sample, position]))] = 1
+
+    for node, gradient in probe.gradients(probe.path(scores, entries), fill):
         sizes = None
-        if index == match.entry or gradient.shape[:-1] in (axes, axes[::-1]):
+        if node == match.entry or gradient.shape[:-1] in (axes, axes[::-1]):
             sizes = torch.linalg.vector_norm(gradient, torch.inf, -1)
             is_turned = gradient.dim() == 3 and sizes.shape != axes
             sizes = _by_sample(sizes, samples, match.is_time_major != is_turned)
-        yield index, index in entries, sizes
+        yield node, node in entries, sizes
 
 
-def _first_layers(draft: GraphDraft, axes: tuple[int, int]) -> set[int]:
-    """Behind a frozen embedding, what first needs a gradient and has a row for each token."""
-    graph, found = draft.builder.graph, set()
+def _first_layers(probe: Probe, axes: tuple[int, int]) -> set[int]:
+    """After a frozen embedding, the first nodes that need a gradient and have a row per token."""
+    found: set[int] = set()
     later: set[int] = set()
-    sources = {index: [at for _, at in draft.sources(live)] for live, index in draft.ops.items()}
-    for index in (*draft.leaves.values(), *sources):
-        node = graph.nodes[index]
-        if not later.isdisjoint(sources.get(index, ())):
-            later.add(index)
-        elif (node.shape or ())[:-1] in (axes, axes[::-1]) and not node.is_parameter:
-            found.add(index)
-            later.add(index)
+    for node, sources in probe.inputs.items():
+        has_rows = probe.shape(node)[:-1] in (axes, axes[::-1])
+        if not later.isdisjoint(sources):
+            later.add(node)
+        elif has_rows and not probe.graph.nodes[node].is_parameter:
+            found.add(node)
+            later.add(node)
     return found
 
 
-def _sees_ahead(draft: GraphDraft, match: _Match, is_own_pass: bool) -> bool | None:
+def _sees_ahead(probe: Probe, match: _Match) -> bool | None:
     """Whether predictions depend on the next token. None if they depend on no other token."""
-    positions = _positions(match)
-    if not positions:
+    if not (positions := _positions(match)):
         raise CannotProbe
-    found = _sent_back(draft, match, positions, is_own_pass)
+    found = _sent_back(probe, match, positions)
     parts = [sizes.cpu().float() for _, is_entry, sizes in found if is_entry and sizes is not None]
     answers = set()
     for sample, position in positions.items() if parts else ():
@@ -245,14 +226,14 @@ def _sees_ahead(draft: GraphDraft, match: _Match, is_own_pass: bool) -> bool | N
     return (all if match.offset == 1 else any)(answers) if answers else None
 
 
-def _leaking_op(draft: GraphDraft, match: _Match, is_own_pass: bool) -> int:
-    """The last op to mix positions before the gradient is first seen at the target's."""
+def _leaking_op(probe: Probe, match: _Match) -> int:
+    """The last op to mix positions before the gradient first reaches the target's position."""
     (sample, position), *_ = _positions(match).items()
     blamed = None
-    for index, _, sizes in _sent_back(draft, match, {sample: position}, is_own_pass):
+    for node, _, sizes in _sent_back(probe, match, {sample: position}):
         if sizes is not None and sizes[sample, position + 1] > _NOISE * sizes.max():
-            return index if blamed is None else blamed
-        op = draft.builder.graph.nodes[index].op or ""
+            return node if blamed is None else blamed
+        op = probe.graph.nodes[node].op or ""
         if ops.label(op) in _MIX_POSITIONS or ops.stem(op) == "Bmm":
-            blamed = index
-    return draft.ops[match.loss]
+            blamed = node
+    return match.loss

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dotgrad.layers.formulas import axis_order
 from dotgrad.model import ops
 from dotgrad.model.findings import Finding
 from dotgrad.model.graph import PLAIN_EDGE
@@ -184,7 +184,7 @@ def _misplaced_classes(view: CheckedGraph, chain: list[int], wanted: int) -> str
     for node, before, shape in zip(chain[1:], shapes, shapes[1:], strict=False):
         if view.labels[node] in ("Transpose", "Permute"):
             axes = _sizes_and_strides(before)
-            moved = [axes[at] for at in _axis_order(view, node) if at < len(axes)]
+            moved = [axes[at] for at in axis_order(view.nodes[node], len(shape)) if at < len(axes)]
             if (classes, stride) not in moved:
                 return None
             stride = math.prod(shape[moved.index((classes, stride)) + 1 :])
@@ -200,12 +200,3 @@ def _misplaced_classes(view: CheckedGraph, chain: list[int], wanted: int) -> str
 
 def _sizes_and_strides(shape: list[int]) -> list[tuple[int, int]]:
     return [(size, math.prod(shape[at + 1 :])) for at, size in enumerate(shape)]
-
-
-def _axis_order(view: CheckedGraph, op: int) -> list[int]:
-    """For each axis of the result of a transpose or permute, the axis of its input."""
-    attrs, rank = dict(view.nodes[op].attrs), len(_shape(view, op))
-    if view.labels[op] == "Permute":
-        return [int(axis) % rank for axis in re.findall(r"-?\d+", attrs.get("dims", ""))]
-    first, second = int(attrs.get("dim0", 0)) % rank, int(attrs.get("dim1", 1)) % rank
-    return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
