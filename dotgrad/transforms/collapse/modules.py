@@ -49,13 +49,12 @@ class _Builder:
         for last, part in single.items():
             contents[made_in.get(last, 0)].append(part)
         for number in reversed(range(1, len(invocations))):
-            if parts := contents[number]:
-                invocation = invocations[number]
-                contents[invocation.parent] += self.called(invocation, number, parts)
-        parts = self.flow.ordered(contents[0])
-        while len(parts) == 1 and parts[0].children:
-            parts = parts[0].children
-        return self.stacked(parts, "")
+            invocation, parts = invocations[number], contents[number]
+            # A call that holds the whole model gets no box.
+            if 0 < sum(len(part.layers) for part in parts) < len(layers.by_id):
+                parts = self.called(invocation, number, parts)
+            contents[invocation.parent] += parts
+        return self.stacked(self.flow.ordered(contents[0]), "")
 
     def called(self, invocation: Invocation, number: int, parts: list[Part]) -> list[Part]:
         """What a call adds to its caller: itself, after any tables that it builds for others."""
@@ -126,11 +125,14 @@ class _Builder:
     def template(self, part: Part) -> int:
         return self.templates.setdefault(part.token, len(self.templates))
 
-    def stacked(self, parts: list[Part], module: str) -> list[Item]:
+    def stacked(
+        self, parts: list[Part], module: str, known: list[Stack] | None = None
+    ) -> list[Item]:
+        """The items of some parts, with each stack as one block. The stacks may be `known`."""
         items: list[Item] = []
         self.note_differences(parts)
         at = 0
-        for stack in stacks_in(self.flow, parts):
+        for stack in stacks_in(self.flow, parts) if known is None else known:
             items += [item for part in parts[at : stack.start] for item in part.items]
             items.append(self.run(stack, parts, module))
             at = stack.stop
@@ -144,20 +146,21 @@ class _Builder:
         if stack.period == 1 and first is not None and first.kind in ("module", "function"):
             instances = [each for (part,) in rows if part.block for each in part.block.instances]
             return replace(first, kind=kind, name=name_of(instances), instances=instances)
-        instances = [self.step(row, module) for row in rows]
+        inner = stacks_in(self.flow, rows[-1])
+        instances = [self.step(row, module, inner) for row in rows]
         titles = [self.title(part) for part in rows[0]]
         title = " → ".join(titles) if len(titles) <= LONGEST_TITLE else None
         if title is None and not instances[0].name:
             title = f"{', '.join(list(dict.fromkeys(titles))[:2])}, …"
         return Block(kind, name_of(instances), instances, title, self.template(stack.instances[0]))
 
-    def step(self, row: list[Part], module: str) -> Instance:
+    def step(self, row: list[Part], module: str, inner: list[Stack]) -> Instance:
         """One step of a loop. It is called by the item of a list that holds all its modules."""
         modules = tuple(dict.fromkeys(part.module for part in row if part.module))
         holder = common_module(modules)
         if holder not in ("", *lineage(module)) and holder.rpartition(".")[2].isdigit():
             modules = (holder,)
-        return Instance(span_name(modules) or None, self.stacked(row, module), modules)
+        return Instance(span_name(modules) or None, self.stacked(row, module, inner), modules)
 
     def title(self, part: Part) -> str:
         if part.block:

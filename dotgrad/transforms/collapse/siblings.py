@@ -143,18 +143,18 @@ class _Search:
             cuts = []
         return pairwise(sorted({start, *cuts, stop}))
 
-    def weights(self, row: Part) -> Hashable:
-        """The shapes of its parameters."""
-        flow = self.flow
-        leaves = (leaf for each in row.layers for leaf in flow.layers.parameters(flow.by_id[each]))
-        return tuple(flow.nodes[leaf].shape for leaf in leaves)
+    def weight_shapes(self, row: Part) -> Hashable:
+        layers = self.flow.layers
+        leaves = (leaf for each in row.layers for leaf in layers.parameters(layers.by_id[each]))
+        return tuple(layers.graph.nodes[leaf].shape for leaf in leaves)
 
     def is_worthwhile(self, stack: Stack) -> bool:
         count, first = len(stack.instances), self.parts[stack.start : stack.start + stack.period]
         if count < (_LEAST_PARALLEL if stack.is_parallel else 2):
             return False
         if stack.period == 1 and first[0].block and (first[0].module or count > 2):
-            return count > 2 or self.any_shapes or len(set(map(self.weights, stack.instances))) == 1
+            is_alike = len(set(map(self.weight_shapes, stack.instances[:2]))) == 1
+            return count > 2 or self.any_shapes or is_alike
         # Layers such as `conv1`, `conv2` and `conv3` are written out one by one, not as a loop.
         second = self.parts[stack.start + stack.period : stack.start + 2 * stack.period]
         names = ([without_indices(part.module) for part in row] for row in (first, second))
