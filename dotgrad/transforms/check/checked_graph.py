@@ -14,6 +14,7 @@ from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.graph import Graph, Link
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.model.paths import reached
+from dotgrad.transforms.check.references import Reference, find_references
 
 VANISHING = 1e-6
 EXPLODING = 1e4
@@ -42,8 +43,10 @@ class CheckedGraph:
 
     def passes_values_on(self, node: int) -> bool:
         """Whether the node only moves, picks, joins or drops the values of its inputs."""
-        op = self.nodes[node].op
-        return op is None or ops.keeps_values(op) or self.layers.label(node) == "Dropout"
+        if (op := self.nodes[node].op) is None or ops.keeps_values(op):
+            return True
+        may_drop = self.labels[node] in ("Mul", "Dropout") or self.category(node) == "other"
+        return may_drop and self.layers.label(node) == "Dropout"  # Finding layers is slow.
 
     @cached_property
     def layers(self) -> Layers:
@@ -73,6 +76,20 @@ class CheckedGraph:
         return set(reached(parameters, self.consumers.__getitem__))
 
     @cached_property
+    def probabilities(self) -> dict[int, int]:
+        """The nodes that hold only results of Softmax, or only of Sigmoid, each with one such op.
+
+        The results may since have been rearranged, joined or dropped out.
+        """
+        origins = {node: node for node in self.with_label(("Softmax", "Sigmoid"))}
+        for node, sources in enumerate(self.inputs if origins else ()):
+            if sources and sources[0] in origins and all(each in origins for each in sources):
+                kinds = {self.labels[origins[each]] for each in sources}
+                if len(kinds) == 1 and self.passes_values_on(node):
+                    origins[node] = origins[sources[0]]
+        return origins
+
+    @cached_property
     def sizes(self) -> dict[int, float]:
         """The RMS of each measured gradient; infinity for one that is not finite."""
         sizes = ((index, node.grad.size) for index, node in enumerate(self.nodes) if node.grad)
@@ -98,6 +115,14 @@ class CheckedGraph:
             if self.sizes.get(node) == 0 or (node not in self.sizes and consumer in sources):
                 sources[node] = sources.get(consumer, consumer)
         return sources
+
+    @cached_property
+    def references(self) -> dict[int, Reference]:
+        return find_references(self)
+
+    def has_vanished(self, node: int) -> bool:
+        reference = self.references.get(node)
+        return reference is not None and self.sizes[node] < reference.size * self.vanishing
 
     def users(self) -> dict[int, list[int]]:
         """Each measured parameter that is not excused, with the ops that use it.

@@ -15,7 +15,7 @@ from itertools import pairwise
 from dotgrad.base.wording import counted
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.transforms.check.checked_graph import CheckedGraph, in_text
-from dotgrad.transforms.check.references import change_between, has_vanished, ratio, references
+from dotgrad.transforms.check.references import change_between, ratio
 
 _FLUSHED = 1e-6  # An RMS at which float16 has about four bits left.
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
@@ -50,7 +50,7 @@ class _Drift:
     def __init__(self, checked: CheckedGraph, threshold: float) -> None:
         self._checked, self._threshold, self._sizes = checked, threshold, checked.sizes
         self._sign, self._verb = (1, "grows") if threshold > 1 else (-1, "falls")
-        self._references, self._users = references(checked), checked.users()
+        self._references, self._users = checked.references, checked.users()
         # For each node, the first on its path at which one op took half of the threshold's decades.
         self._jumps: dict[int | None, int] = {}
         for node, (_, previous, change) in self._references.items():
@@ -166,7 +166,7 @@ class _Drift:
         """Shared weights that learn from their last uses only, as those of an unrolled RNN do."""
         checked, fading = self._checked, {}
         for parameter, users in self._users.items():
-            faded = [user for user in users if has_vanished(checked, self._references, user)]
+            faded = [user for user in users if checked.has_vanished(user)]
             if 1 < len(faded) < len(users):
                 faded += [user for user in users if self._sizes[user] == 0]
                 fading[parameter] = len(faded), len(users), max(faded)

@@ -57,7 +57,7 @@ _WRONG_INPUTS = {
 
 
 def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
-    origins, labels = probabilities(checked), checked.labels
+    origins, labels = checked.probabilities, checked.labels
     places: dict[object, list[int]] = defaultdict(list)
     for second in sorted({user for node in origins for user in checked.consumers[node]}):
         # Probabilities are right as the target, which is a later argument.
@@ -72,20 +72,6 @@ def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
             f"loss stops falling. Remove the {label}: {_TAKE_SCORES[label]} take raw scores."
         )
         yield checked.finding(nodes, text, places=map(checked.where, nodes[::2]))
-
-
-def probabilities(checked: CheckedGraph) -> dict[int, int]:
-    """The nodes that hold only results of Softmax, or only of Sigmoid, each with one such op.
-
-    The results may since have been rearranged, joined or dropped out.
-    """
-    origins = {node: node for node in checked.with_label(_TAKE_SCORES)}
-    for node, sources in enumerate(checked.inputs if origins else ()):
-        if sources and sources[0] in origins and all(each in origins for each in sources):
-            kinds = {checked.labels[origins[each]] for each in sources}
-            if len(kinds) == 1 and node not in origins and checked.passes_values_on(node):
-                origins[node] = origins[sources[0]]
-    return origins
 
 
 def loss_input(checked: CheckedGraph) -> Iterator[Finding]:

@@ -88,7 +88,7 @@ def _before_reshapes(checked: CheckedGraph, node: int) -> int:
 
 def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
     terms = linear_terms(checked)
-    additions: dict[str | None, int] = {}
+    additions: dict[str, int] = {}
     for op in sorted(node for node in terms if checked.labels[node] in _SUMS):
         cuts = [_cut_before(checked, link, terms) for link in checked.forward_links[op]]
         if op == checked.facts.adds_number:
@@ -126,11 +126,11 @@ def _cut_before(checked: CheckedGraph, term: Link, terms: set[int]) -> str | Non
         node = checked.nodes[index]
         if cut and cut.label == "detach":
             # These are meant: a straight-through estimator, and `term - term.detach()`.
-            if node.elements > 1 and index in checked.inputs[term.target]:
+            if index in checked.inputs[term.target] and node.elements > 1:
                 return None
-            if node.elements == 1 and index in terms and cut.source == index:
+            if cut.source == index and index in terms and node.elements == 1:
                 return None
-        if node.is_parameter and node.kind == "leaf" and checked.consumers[index]:
+        if node.kind == "leaf" and node.is_parameter and checked.consumers[index]:
             found = found or cut
         if index not in seen:
             seen.add(index)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dotgrad.transforms.check.checked_graph import CheckedGraph
-from dotgrad.transforms.check.loss_input import probabilities
 
 _EXPORT = "make the graph with `dotgrad export` or `dotgrad record`"
 _NO_FORWARD_PASS = f"the input says too little about the forward pass; {_EXPORT}"
@@ -42,7 +41,7 @@ def outputs(checked: CheckedGraph) -> str | None:
 def loss(checked: CheckedGraph) -> str | None:
     if not any(checked.inputs):
         return "the input has no connected ops"
-    origins = probabilities(checked)
+    origins = checked.probabilities
     last = [checked.labels[origins[node]] for node in checked.graph.outputs if node in origins]
     if last and "loss" not in map(checked.category, range(len(checked.nodes))):
         return (

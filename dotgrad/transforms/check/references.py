@@ -12,9 +12,10 @@ A gradient has vanished or exploded when it is far from its reference, whatever 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dotgrad.transforms.check.checked_graph import CheckedGraph
+if TYPE_CHECKING:
+    from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 # A log may begin after the gradient has vanished, so a reference is never taken to be less.
 _LEAST_REFERENCE = 1e-4
@@ -35,7 +36,7 @@ class Reference(NamedTuple):
     change: float
 
 
-def references(checked: CheckedGraph) -> dict[int, Reference]:
+def find_references(checked: CheckedGraph) -> dict[int, Reference]:
     """The reference of each node whose gradient is finite and not zero, in backward order."""
     found: dict[int, Reference] = {}
     nearest: dict[int | None, int | None] = {}  # The nearest measured node, towards the output.
@@ -55,10 +56,6 @@ def references(checked: CheckedGraph) -> dict[int, Reference]:
         reference = min(max(size, _LEAST_REFERENCE), scales.get(node, scales[previous]))
         found[node] = Reference(reference, None, size / reference)
     return found
-
-
-def has_vanished(checked: CheckedGraph, found: dict[int, Reference], node: int) -> bool:
-    return node in found and checked.sizes[node] < found[node].size * checked.vanishing
 
 
 def _passed_on(checked: CheckedGraph, reference: Reference, op: int, node: int) -> Reference:

@@ -11,7 +11,6 @@ from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.names import sorted_span_name
 from dotgrad.model.paths import reached
 from dotgrad.transforms.check.checked_graph import CheckedGraph, in_text
-from dotgrad.transforms.check.references import has_vanished, references
 
 # Where these give zeros, their derivative is zero too.
 _FLAT = re.compile("ReLU6?|Threshold|(Hards|S)igmoid|Softmax|Exp|Round|Floor|Ceil|Trunc|Sign|Sgn")
@@ -44,10 +43,10 @@ def zero(checked: CheckedGraph) -> Iterator[Finding]:
     if not stops:
         yield from _weights_with_zero_input(checked, [one for one in users if sizes.get(one) == 0])
         return
-    found, dead_factors, learning = references(checked), _dead_factors(checked), _learning(checked)
+    dead_factors, learning = _dead_factors(checked), _learning(checked)
     groups: dict[object, dict[int, int]] = defaultdict(dict)
     for parameter, stop in stops.items():
-        if not has_vanished(checked, found, stop):  # Otherwise zero is only underflow.
+        if not checked.has_vanished(stop):  # Otherwise zero is only underflow.
             stop = dead_factors.get(stop, stop)
             groups[checked.kind_of_place(stop)][parameter] = stop
     for group in groups.values():
