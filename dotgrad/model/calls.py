@@ -9,6 +9,7 @@ A constant is an argument here, not a node, so it does not matter how or where i
 from __future__ import annotations
 
 from collections import Counter
+from operator import attrgetter
 from typing import NamedTuple
 
 from dotgrad.model import ops
@@ -19,6 +20,7 @@ from dotgrad.model.graph import Call, EdgeDetail, Graph, Operand
 from dotgrad.model.node import Node, Shape
 
 _VIEW, _COPY = "aten::view", "aten::clone"
+_source = attrgetter("source")
 
 
 class CallGraph(NamedTuple):
@@ -56,7 +58,7 @@ def call_graph(stored: Graph) -> CallGraph:
         sources = [numbers[x] if x in numbers else add_tensor(x) for x, _, _ in call.operands]
         target = numbers[~index] = builder.add(_measured(call, stored), *sources)
         made = stored.calls[index].ops
-        computing = [op for op in made if not ops.is_move(stored.nodes[op].op or "")]
+        computing = made[1:] and [op for op in made if not ops.is_move(stored.nodes[op].op or "")]
         found.places.append((computing or made)[-1])
         found.held.append(list(call.ops))
         found.ending_in.setdefault(made[-1], []).append(target)
@@ -85,7 +87,7 @@ def _simplified(stored: Graph) -> dict[int, Call]:
     passed: dict[int, Operand] = {}
     spare: dict[int, tuple[int, ...]] = {}
     for index, call in enumerate(stored.calls):
-        if passed and any(source in passed for source, _, _ in call.operands):
+        if not passed.keys().isdisjoint(map(_source, call.operands)):
             made = [op for source, _, _ in call.operands for op in spare.pop(source, ())]
             operands = [passed.get(x.source, x)._replace(slot=x.slot) for x in call.operands]
             call = call._replace(operands=tuple(operands), ops=(*made, *call.ops))

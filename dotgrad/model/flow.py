@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter
 
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link
 
 
 def has_forward_flow(graph: Graph) -> bool:
-    is_linked = any(link.kind == "forward" for link in graph.links)
-    return is_linked or any(node.kind == "forward" for node in graph.nodes)
+    return "forward" in map(attrgetter("kind"), chain(graph.links, graph.nodes))
 
 
 def forward_graph(graph: Graph) -> Graph:

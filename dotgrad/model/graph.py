@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from dotgrad.base.errors import DotgradError
@@ -189,7 +190,7 @@ class Graph(Drawable):
 
     def has_values(self) -> bool:
         """Whether the graph was captured with sketches of its tensors."""
-        return any(node.values for node in self.nodes)
+        return any(map(attrgetter("values"), self.nodes))
 
     def kind_counts(self) -> Counter[str]:
         return Counter([node.kind for node in self.nodes])

@@ -12,7 +12,7 @@ from dotgrad.model.diff import Difference, Pair
 from dotgrad.model.flops import unknown_costs
 from dotgrad.model.measures import MEASURES, Measure
 from dotgrad.model.names import sorted_span_name, without_indices
-from dotgrad.model.node import DATA
+from dotgrad.model.node import DATA, Node
 from dotgrad.transforms.diff.describe.sentences import grouped
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.scope import is_whole_export
@@ -51,9 +51,12 @@ def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
 def summary(edits: Edits, changes: int, removed: Iterable[int], added: Iterable[int]) -> str:
     """It counts calls if those were compared, and else autograd's ops."""
     sides = first, second = edits.first, edits.second
-    old, new = (_op_count(side, range(len(side.nodes))) for side in sides)
+    old, new = (_op_count(side.whole.nodes) for side in sides)
     size = counted(new, first.unit) if old == new else f"{old:,} → {counted(new, first.unit)}"
-    old, new = _op_count(first, removed), _op_count(second, added)
+    old, new = (
+        _op_count([x.whole.nodes[op] for op in nodes])
+        for x, nodes in ((first, removed), (second, added))
+    )
     parts = [f"{size} ({new:,} added, {old:,} removed)" if old or new else size]
     old, new = (
         sum(x.elements for x in map(s.nodes.__getitem__, s.tensors) if x.is_trained) for s in sides
@@ -69,9 +72,8 @@ def summary(edits: Edits, changes: int, removed: Iterable[int], added: Iterable[
     return f"{verdict}: {', '.join(filter(None, parts))}"
 
 
-def _op_count(side: Side, nodes: Iterable[int]) -> int:
-    found = map(side.whole.nodes.__getitem__, nodes)
-    return sum(node.kind == "op" and node.op != "aten::detach" for node in found)
+def _op_count(nodes: list[Node]) -> int:
+    return len([node for node in nodes if node.kind == "op" and node.op != "aten::detach"])
 
 
 def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
@@ -99,7 +101,7 @@ def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
     # An op saves more if its input needs a gradient, as it does with `--grads`.
     if (first.file.facts.cotangent is None) == (second.file.facts.cotangent is None):
         yield from _cost_change(edits, MEASURES["saved"])
-    for note in _cost_change(edits, MEASURES["flops"]):
+    for note in _cost_change(edits, MEASURES["flops"]) if first.calls else ():
         unknown = unknown_costs(second.file) or unknown_costs(first.file)
         yield f"{note}. {unknown}" if unknown else note
     if first.file.has_values() != second.file.has_values() and "values" not in edits.ignore:

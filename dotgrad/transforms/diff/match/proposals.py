@@ -50,6 +50,14 @@ class Matching(NamedTuple):
 
 def quick_proposal(first: Side, second: Side) -> Matching:
     """From the ops alone, in the order in which the graphs hold them."""
+    if (first.inputs, first.present) == (second.inputs, second.present):
+        replaced = {(x, y) for x, y in {*zip(first.tokens, second.tokens, strict=True)} if x != y}
+        # Most changes of a setting, or of one kind of op, leave each node where it was.
+        if len(replaced) < 2 and not any("<" in x + y for x, y in replaced):
+            same = [
+                node if is_present else UNPAIRED for node, is_present in enumerate(first.present)
+            ]
+            return Matching(same, list(same))
     return _aligned(first, first.ops, second, second.ops, None)
 
 

@@ -109,8 +109,8 @@ def _precedes(side: Side, other: Side) -> bool:
     keys = [(len(each.nodes), each.tokens, each.inputs) for each in (side, other)]
     if keys[0] != keys[1]:
         return keys[0] < keys[1]
-    facts = [[repr(each.nodes[tensor]) for tensor in each.tensors] for each in (side, other)]
-    return facts[0] < facts[1]
+    pairs = ((side.nodes[tensor], other.nodes[tensor]) for tensor in side.tensors)
+    return next((repr(ours) < repr(theirs) for ours, theirs in pairs if ours != theirs), False)
 
 
 def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> tuple[Matching | None, bool]:
