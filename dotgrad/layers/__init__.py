@@ -52,7 +52,9 @@ class Layers:
         self.graph, self.weights = self.wiring.graph, self.wiring.weights
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self.by_id.values())
+        """Every layer in forward order, with the trunk before its branches."""
+        line = linearise(self.graph) if self.has_modules else self.line
+        return (self.by_id[op] for op in line.ops if op in self.by_id)
 
     def layer(self, op: int) -> Layer:
         """The layer that an op is in. Its `ops` leave out the moves that it only hosts."""
@@ -122,11 +124,12 @@ class Layers:
 
     @cached_property
     def by_id(self) -> dict[int, Layer]:
-        """Every layer in forward order, with the moves that it hosts. Each op is in one."""
-        found = {}
-        for op in (linearise(self.graph) if self.has_modules else self.line).ops:
-            if op == (layer := self.layer(op)).ops[-1]:
-                moves = self.moves_by_layer.get(op)
+        """Every layer, with the moves that it hosts. Each op is in one."""
+        found, grouped = {}, self.grouped
+        for op, name in enumerate(self.wiring.names):
+            is_alone = name is not None and op not in grouped and op not in self.hosts
+            if is_alone or (op in grouped and op == grouped[op].ops[-1]):
+                layer, moves = self.layer(op), self.moves_by_layer.get(op)
                 found[op] = layer._replace(ops=sorted(layer.ops + moves)) if moves else layer
         return found
 
@@ -159,7 +162,7 @@ class Layers:
     @cached_property
     def grouped(self) -> dict[int, Layer]:
         """The layer of each op, except hosted moves and ops that are layers as they stand."""
-        return group_ops(self.wiring, self._matched)
+        return group_ops(self.wiring, self.matched)
 
     @cached_property
     def calls(self) -> CallGraph | None:
@@ -171,13 +174,13 @@ class Layers:
         return call_graph(self.stored)
 
     @cached_property
-    def _matched(self) -> list[Layer]:
+    def matched(self) -> list[Layer]:
         """The layers that are a pattern or a recorded call."""
         known: list[Layer] = []
         if self.calls:
             from dotgrad.layers.recorded import recorded_layers
 
-            known += recorded_layers(self.wiring, self.calls, layers_of(self.calls.graph)._matched)
+            known += recorded_layers(self.wiring, self.calls, layers_of(self.calls.graph).matched)
         return matched_layers(self.wiring, known) if self.wiring.has_spellings else known
 
     @cached_property

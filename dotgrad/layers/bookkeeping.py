@@ -25,7 +25,7 @@ def bookkeeping(layers: Layers) -> Bookkeeping:
     nodes, constants, by_id = layers.graph.nodes, layers.wiring.constants, layers.by_id
     empty = {last for last in by_id if 0 in (nodes[last].shape or ())}
     found, filled, joins = set(empty), set[int](), set[int]()
-    for last, (kind, _, _, _) in sorted(by_id.items()):
+    for last, (kind, _, _, _) in by_id.items():
         sources, users = set(layers.sources[last]), layers.users[last]
         is_inverse = len(sources) == 1 and nodes[last].dtype == nodes[min(sources)].dtype == "bool"
         if is_inverse or (kind == "Cat" and len(sources - empty) == 1 < len(sources)):

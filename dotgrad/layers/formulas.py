@@ -201,8 +201,9 @@ def _is_rope(wiring: Wiring, calls: list[int]) -> bool:
         is_cut = wiring.labels[op] in ("Slice", "Select", "Split", "Unbind")
         if is_cut and not _cuts_features(wiring, op):
             return False
-        halves = [_is_second_half(wiring, calls, op, at) for at in _data_slots(wiring, op)]
-        if len(halves) == 2 and None not in halves:
+        slots = _data_slots(wiring, op) if len(wiring.inputs[op]) == 2 else ()
+        halves = [_is_second_half(wiring, calls, op, at) for at in slots]
+        if halves and None not in halves:
             makers = map(wiring.before_reshapes, wiring.inputs[op])
             is_swap = any(wiring.labels[maker] == "Neg" for maker in makers)
             if halves[0] == halves[1] or (is_swap and halves[1]):

@@ -14,7 +14,6 @@ from dotgrad.layers.patterns import PATTERNS
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.names import lineage
-from dotgrad.structure.order import own_order
 
 # A module with more steps than this is not one layer, unless they are all elementwise.
 _FEW_STEPS = 8
@@ -170,8 +169,7 @@ class _Grouping:
         steps = {layer.main: layer for layer in map(self.layer, working)}
         is_whole = set(own).issuperset([op for step in steps.values() for op in step.ops])
         if steps and is_whole and (kind := self.merged_type([*steps.values()], module_class)):
-            ordered = own_order(own, wiring.inputs, wiring.labels)
-            self.add(Layer(kind, constants + ordered, wiring.most_typical(steps)))
+            self.add(Layer(kind, constants + own, wiring.most_typical(steps)))
 
     def merged_type(self, steps: list[Layer], module_class: str) -> str | None:
         """The type of a module call that has these steps; None if it is more than one layer."""

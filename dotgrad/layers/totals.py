@@ -65,7 +65,7 @@ def _numbered_modules(graph: Graph) -> set[str]:
 def _shares(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Share]:
     """A parameter goes to the first op that computes with it."""
     nodes, values = layers.graph.nodes, dict(measure.of_graph(layers.stored))
-    every = [(layer, layers.module(last)) for last, layer in layers.by_id.items()] if values else []
+    every = [(layer, layers.name(layer)) for layer in layers] if values else []
     sizes = Counter((module, nodes[layer.main].call) for layer, module in every)
     holders = {"", *(outer for module, _ in sizes for outer in lineage(module)[:-1])}
     for layer, module in every:

@@ -94,6 +94,11 @@ class Wiring:
             node = self.moves[node]
         return node
 
+    def before_moves(self, node: int) -> int:
+        while node in self.moves:
+            node = self.moves[node]
+        return node
+
     def most_typical(self, members: Collection[int]) -> int:
         """The op that says most about a group of ops: a product, not its reshapes."""
         return min(members, key=self._ranks.__getitem__)

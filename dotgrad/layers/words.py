@@ -36,6 +36,8 @@ class Words:
         self._graph, self._labels = self._recorded.graph, self._recorded.wiring.labels
         held = enumerate(self._calls.held if self._calls else ())
         self._call_of = {op: call for call, made in held for op in made}
+        attention = (each.ops for each in self._recorded.matched if each.type == "Attention")
+        self._steps = {op: steps for steps in attention for op in steps}
 
     def of(self, layer: Layer) -> list[str]:
         if layer.type == "LoRA":
@@ -80,7 +82,7 @@ class Words:
 
     def _attention(self, main: int) -> list[str]:
         nodes, inputs, labels = self._graph.nodes, self._graph.inputs, self._labels
-        steps = self._recorded.layer(main).ops
+        steps = self._steps.get(main, [main])
         products = [op for op in steps if labels[op] in ("MatMul", "Einsum", "Baddbmm")]
         core = next((op for op in steps if labels[op] in ("Attention", "Softmax")), main)
         if labels[core] == "Softmax" and products:
@@ -167,7 +169,7 @@ class Words:
 
             behind = list(reached([start], lambda op: inputs[op] if is_inside(op) else ()))
             entering = (op for op in behind if not is_inside(op) and op not in weights.carried)
-            found = {self._recorded.origins.get(op, op) for op in entering}
+            found = set(map(self._recorded.wiring.before_moves, entering))
             return found, any(op in weights.of and op not in found for op in behind)
 
         # Find the module with the projections. torch's own call gets them as arguments.

@@ -168,8 +168,8 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
             if not (at == 0 and table.starts_constant and UNSET in change[1:3]):
                 name = change.old if change.new == OTHER_VALUES else change.name
                 found.setdefault(name, {})[at] = change
-    label, has_weights = table.layers.label(op), op in table.layers.weights.of
     for name, changes in found.items():
+        label, has_weights = table.layers.label(op), op in table.layers.weights.of
         first = next(iter(changes.values()))
         texts = [changes[at].new if at in changes else first.old for at in range(len(row))]
         recipes = [each.recipe for node in row for key, each in node.constants if key == name]
