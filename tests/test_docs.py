@@ -16,7 +16,7 @@ import click
 import pytest
 
 from dotgrad.cli import main
-from dotgrad.transforms.check.rules import globs_by_rule
+from dotgrad.transforms.check.rules import RULES, RUN_RULES
 from tests.support import CORPUS, ROOT, need_module, need_program
 
 README, REFERENCE = ROOT / "README.md", ROOT / "docs" / "reference"
@@ -87,7 +87,7 @@ def test_links_lead_somewhere(page):
 
 def test_each_rule_has_an_example_that_causes_its_finding():
     sections = dict(re.findall(r"(?ms)^### (\S+)$(.*?)(?=^##|\Z)", text_of(REFERENCE / "rules.md")))
-    for rule in globs_by_rule([]):
+    for rule in (*(rule.name for rule in RULES), *RUN_RULES):
         assert f"[{rule}]" in EXAMPLE.search(sections[rule])["output"]
 
 

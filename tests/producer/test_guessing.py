@@ -228,15 +228,15 @@ CONV = "self.conv = nn.Conv2d(3, 4, 3, stride=2, padding=1)"
         ),
         (
             "self.fc = nn.Linear(5, 4)",
-            "pair",  # One tensor with a batch of two would run as well.
+            "pair",  # One tensor runs, and stored baselines were made with it.
             "left, right = pair; return self.fc(left) * self.fc(right)",
-            {"pair.0": (2, 5), "pair.1": (2, 5)},
+            {"pair": (2, 5)},
         ),
         (
-            "self.fc = nn.Linear(5, 4)",
+            "self.conv = nn.Sequential(nn.Conv2d(3, 4, 3, 8), nn.BatchNorm2d(4))",
             "xs",
-            "return self.fc(xs[0]) * self.fc(xs[1])",
-            {"xs.0": (2, 5), "xs.1": (2, 5)},
+            "return self.conv(xs[0]) * self.conv(xs[1])",
+            {"xs.0": (2, 3, 224, 224), "xs.1": (2, 3, 224, 224)},
         ),
         (
             "self.fc = nn.Linear(5, 4)",

@@ -73,6 +73,10 @@ class InputGuesses:
         known = {key.partition(".")[0] for key in given}
         self._names = [name for name in required or [first] if name not in known]
         self.keys = [key for name in self._names for key in _parts_of(name, model)]
+        # Stored baselines have one tensor wherever that runs, even if `forward` unpacks it.
+        is_one_tuple = len(self._names) == 1 and self.keys != self._names and not given
+        specs = _for_first_layer(model) if is_one_tuple else []
+        self._as_one_tensor: list[Guess] = [((self._names[0], spec),) for spec in specs]
         self._may_suffice = bool(given) and not required  # As `inputs_embeds` does without ids.
         self.may_use_meta, self.passed_on_meta = True, False
         self._is_small = weight_bytes(model) < _FEW_BYTES
@@ -104,6 +108,7 @@ class InputGuesses:
         further = (best[0], Spec((BATCH,)), Spec((BATCH,), "int64"))
         starts: list[Guess] = [()] if self._may_suffice else []
         starts += filter(None, map(self._adopted, preferred))
+        starts += self._as_one_tensor
         starts += [self._filled(best, spec) for spec in further]
         return starts + [self._filled(specs, specs[0]) for specs in others]
 
@@ -184,6 +189,8 @@ class InputGuesses:
 
     def _attempt(self, guess: Guess) -> FailedAttempt[Guess] | None:
         trial, error = self._latest = self._run(guess)
+        if error and guess in self._as_one_tensor:
+            return FailedAttempt((-1,))
         if isinstance(error, TooLarge):
             self._too_large.add(guess)
             return FailedAttempt((len(trial.reached),), shapes.smaller(guess))
