@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from itertools import count
+from itertools import filterfalse
 from typing import NamedTuple
 
 from dotgrad.layers.layer import TYPES, Layer
@@ -30,27 +30,26 @@ class Contraction(NamedTuple):
 
 def contract(graph: Graph, layers: Mapping[int, Layer]) -> Contraction:
     """`layers` has the layer of each op that is in one."""
-    nodes, inputs, details = list(graph.nodes), list(graph.inputs), dict(graph.details)
+    nodes, inputs = list(graph.nodes), list(graph.inputs)
+    inner = {op for op, layer in layers.items() if op != layer.ops[-1]}
+    for op in inner:
+        nodes[op], inputs[op] = _UNUSED, ()
+    merged = inner | {layers[op].ops[-1] for op in inner} if graph.details else set()
+    details = {edge: detail for edge, detail in graph.details.items() if edge[0] not in merged}
     numbers: dict[Hashable, int] = {}
     spellings: dict[int, int] = {}
     op_named = cache(partial(Node, "op"))
-    for last, (kind, members, main, _) in layers.items():
-        if last != members[-1]:
-            nodes[last], inputs[last] = _UNUSED, ()
-            continue
+    for last in filterfalse(inner.__contains__, layers):
+        kind, members, main, _ = layers[last]
         spelling, taken = _spelled_out(graph, members)
-        spellings[last] = numbers.setdefault((kind, spelling), len(numbers))
+        spellings[last] = numbers.setdefault((kind, *spelling), len(numbers))
         nodes[last] = op_named(kind if kind in TYPES else graph.nodes[main].op)
         if len(members) > 1:
             inputs[last] = tuple([source for source, _ in taken])
-            for op in members if graph.details else ():
-                for at in range(len(graph.inputs[op])):
-                    details.pop((op, at), None)
             for at, (_, result) in enumerate(taken if graph.details else ()):
                 if result:
                     details[last, at] = EdgeDetail(result=result)
     # An edge from an inner op, such as an LSTM's cell state, becomes one more result of the layer.
-    inner = layers.keys() - spellings.keys()
     for node in users_of(inner, inputs):
         for at, source in enumerate(inputs[node]):
             if source in inner:
@@ -62,18 +61,23 @@ def contract(graph: Graph, layers: Mapping[int, Layer]) -> Contraction:
     return Contraction(contracted, spellings)
 
 
-def _spelled_out(graph: Graph, members: list[int]) -> tuple[Hashable, list[tuple[int, int]]]:
+def _spelled_out(
+    graph: Graph, members: list[int]
+) -> tuple[list[Hashable], dict[tuple[int, int], int]]:
     """A layer's ops with their wiring, and the (node, result) of each value that it takes."""
     nodes, inputs, details = graph.nodes, graph.inputs, graph.details
-    own = dict(zip(members, count()))
     outside: dict[tuple[int, int], int] = {}
     spelling: list[Hashable] = []
+    own, result = {}, 0
     for op in members:
+        own[op] = len(spelling)
         spelling.append(nodes[op].op)
         for at, source in enumerate(inputs[op]):
-            slot, _, _, result, _ = details.get((op, at), PLAIN_EDGE) if details else PLAIN_EDGE
+            if details:
+                slot, _, _, result, _ = details.get((op, at), PLAIN_EDGE)
+                spelling += slot, source in own and result
             if source in own:
-                spelling += own[source], slot, result
+                spelling.append(own[source])
             else:
-                spelling += ~outside.setdefault((source, result), len(outside)), slot
-    return tuple(spelling), list(outside)
+                spelling.append(~outside.setdefault((source, result), len(outside)))
+    return spelling, outside

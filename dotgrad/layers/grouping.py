@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -90,60 +89,53 @@ class _Grouping:
 
     def add_moves(self) -> None:
         """Gives each layer the moves that are part of its spelling."""
-        wiring = self.wiring
-        for op in wiring.weights.of:
-            self.add_weight_moves(op)
+        wiring, layers = self.wiring, self.layers
+        moves, uses, carried = wiring.moves, wiring.uses, wiring.weights.carried
+        for op in wiring.weights.of:  # Such as the transpose of a weight, if nothing else uses it.
+            before = []
+            for node in wiring.inputs[op]:
+                while node in moves and node in carried and uses[node] == 1:
+                    before += [node] * (node not in layers)
+                    node = moves[node]
+            if before:
+                self.extend(op, before, [])
         products = [each.main for each in self.matched if each.type == "Linear"]
+        # torch flattens a batch before a product, and restores it afterwards.
         for op in products + wiring.labelled(["Linear"]):
-            self.add_batch_views(op)
+            if (user := wiring.only_user(op)) is not None and wiring.labels[user] == "View":
+                before = [x for x in wiring.inputs[op] if self.is_spare(x, op) and uses[x] == 1]
+                self.extend(op, before, [user] * self.is_spare(user, op))
         for layer in self.matched:
             if layer.type in ("Attention", "RoPE"):  # They split and merge heads.
                 self.add_reshapes(layer)
 
-    def extend(self, op: int, before: list[int], after: Sequence[int] = ()) -> None:
-        """Adds moves to the layer of `op`. Those `before` it come last first."""
-        layer = self.layer(op)
-        layer.ops[:] = *reversed(before), *layer.ops, *after
-        for each in (op, *before, *after):
-            self.layers[each] = layer
-
-    def add_weight_moves(self, op: int) -> None:
-        """Such as the transpose of a weight, if nothing else uses it."""
-        wiring, moves = self.wiring, []
-        for node in wiring.inputs[op]:
-            while wiring.weights.prepares(node) and wiring.uses[node] == 1:
-                moves += [node] * (node not in self.layers)
-                node = wiring.moves[node]
-        if moves:
-            self.extend(op, moves)
-
-    def is_spare(self, node: int, beside: int) -> bool:
-        """Whether a node is a reshape that is in no layer, and from the same module as an op."""
-        wiring = self.wiring
-        is_free = node not in self.layers and wiring.is_reshape(node)
-        return is_free and wiring.nodes[node].module == wiring.nodes[beside].module
-
-    def add_batch_views(self, product: int) -> None:
-        """torch flattens a batch before a product, and restores it afterwards."""
-        wiring = self.wiring
-        user = wiring.only_user(product)
-        if user is not None and wiring.labels[user] == "View":
-            sources = wiring.inputs[product]
-            before = [x for x in sources if self.is_spare(x, product) and wiring.uses[x] == 1]
-            self.extend(product, before, [user] * self.is_spare(user, product))
-
     def add_reshapes(self, layer: Layer) -> None:
         """All those before and after a layer that serve nothing else."""
         wiring = self.wiring
-        taken = Counter([source for op in layer.ops for source in wiring.inputs[op]])
+        taken = [x for op in layer.ops for x in wiring.inputs[op] if x not in self.layers]
         before, after, last = [], [], layer.ops[-1]
-        for source, count in reversed(taken.items()):
+        for source in reversed(dict.fromkeys(taken)):
+            count = taken.count(source)
             while self.is_spare(source, last) and wiring.uses[source] == count:
                 before.append(source)
                 source, count = wiring.moves[source], 1
         while (user := wiring.only_user(last)) is not None and self.is_spare(user, last):
             after.append(last := user)
         self.extend(layer.main, before, after)
+
+    def is_spare(self, node: int, beside: int) -> bool:
+        """Whether a node is a reshape that is in no layer, and from the same module as an op."""
+        nodes = self.wiring.nodes
+        is_free = node not in self.layers and node in self.wiring.reshaped
+        return is_free and nodes[node].module == nodes[beside].module
+
+    def extend(self, op: int, before: list[int], after: list[int]) -> None:
+        """Adds moves to the layer of `op`. Those `before` it come last first."""
+        layers = self.layers
+        layer = layers[op] = self.layer(op)
+        layer.ops[:] = before[::-1] + layer.ops + after
+        for move in before + after:
+            layers[move] = layer
 
     def merge_module_calls(self) -> None:
         """Makes one layer of each call of a module that is small and has no others inside it."""

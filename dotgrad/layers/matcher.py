@@ -98,11 +98,8 @@ class Matcher:
         self._present = set(map(ops.label, wiring.vocabulary))
         self._unordered = set(filter(ops.is_commutative, self._present))
         self._choices: dict[int, _Choices] = {}
-        # Each node, or for a reshape the node that its chain starts from.
-        self._origin = list(range(len(wiring.nodes)))
-        for move, source in wiring.moves.items():
-            if wiring.labels[move] in ops.RESHAPES:
-                self._origin[move] = self._origin[source]
+        nodes = range(len(wiring.nodes))
+        self._origin = list(map(wiring.reshaped.get, nodes, nodes))
         self._labels = list(map(wiring.labels.__getitem__, self._origin))
         self._root, self._pattern = 0, Pattern("", [])
 

@@ -24,6 +24,7 @@ class Wiring:
         labels: Each op's short name; "" for a tensor.
         literals: The ops that only name a constant, as in TorchScript.
         moves: The ops that only move data, in forward order, each with its input.
+        reshaped: The moves that keep all of their input, each with the node before their chain.
         uses: How many edges leave each node. An edge from data into a constant does not count.
         has_spellings: Whether several ops may spell one layer. Not in a diagram, a printed model
             or a hook log, nor in a nested program, whose order a layer need not follow.
@@ -48,12 +49,15 @@ class Wiring:
             self._find_constants(stored)
         self.uses = Counter(chain.from_iterable(self._counted_inputs))
         self.moves: dict[int, int] = {}
+        self.reshaped: dict[int, int] = {}
         for op in self.labelled(ops.RESHAPES | ops.SELECTIONS) if is_of_ops else ():
             sources = graph.inputs[op]
             if len(sources) > 1 and self.literals.issuperset(sources[1:]):
                 sources = sources[:1]
             if len(sources) == 1 and sources[0] < op and sources[0] not in self.literals:
-                self.moves[op] = sources[0]
+                self.moves[op] = source = sources[0]
+                if self.labels[op] in ops.RESHAPES:
+                    self.reshaped[op] = self.reshaped.get(source, source)
         self.weights = Weights(self)
 
     def _find_constants(self, stored: Graph) -> None:
@@ -84,15 +88,8 @@ class Wiring:
         """Whether the node is a recorded torch call, which has all its arguments."""
         return self.nodes[node].defaults is not None and "::" in (self.names[node] or "")
 
-    def is_reshape(self, node: int) -> bool:
-        """Whether the node is a move that keeps all of its input."""
-        return node in self.moves and self.labels[node] in ops.RESHAPES
-
     def before_reshapes(self, node: int) -> int:
-        """The node that a chain of reshapes starts from; any other node itself."""
-        while self.is_reshape(node):
-            node = self.moves[node]
-        return node
+        return self.reshaped.get(node, node)
 
     def before_moves(self, node: int) -> int:
         while node in self.moves:

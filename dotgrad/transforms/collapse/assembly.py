@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import cache
+from itertools import chain
 
 from dotgrad.base.wording import listed
 from dotgrad.layers import Layers
@@ -39,8 +40,8 @@ class _Assembler:
         self.templates: dict[Pattern, int] = {}
         self.inner: dict[Pattern | None, list[Run]] = {}
         self.paths = list(map(self.sequence.modules.get, self.sequence.ops))
-        distinct = filter(None, set(self.paths))
-        self.paths_inside = Counter([module for path in distinct for module in lineage(path)])
+        distinct = filter(None, dict.fromkeys(self.paths))
+        self.paths_inside = Counter(chain.from_iterable(map(lineage, distinct)))
         # The thousands of steps of a loop all have the same modules.
         self.modules_of, self.name_of = cache(self._modules_of), cache(span_name)
 
