@@ -67,7 +67,7 @@ def _adapter(layers: Layers, layer: Layer) -> Adapter | None:
     graph, weights, total = layers.graph, layers.weights.of, layers.result(layer)
 
     def is_inside(op: int) -> bool:
-        return op in layer.ops or (layers.wiring.is_reshape(op) and layers.wiring.uses[op] == 1)
+        return op in layer.ops or (op in layers.wiring.reshaped and layers.wiring.uses[op] == 1)
 
     for branch in graph.inputs[total]:
         nodes = sorted(reached([branch], graph.inputs.__getitem__, is_inside))
