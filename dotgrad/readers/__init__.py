@@ -24,11 +24,12 @@ from dotgrad.readers.source import Source
 
 
 class Format(NamedTuple):
-    """
+    """An input format, and the module that reads it.
+
     Attributes:
         kind: A `document` has a grammar, and its reader enforces the limits. A `printout` has
             none. A `log` is a printout that may end in the exception that stopped the program.
-        markers: Every such file holds one of these. Without any, the reader is not imported.
+        markers: Such a file holds one of these words. The reader is imported only if it does.
     """
 
     name: str

@@ -21,13 +21,13 @@ from dotgrad.base.wording import listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail, Link
 from dotgrad.model.node import Node
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 
 _WRITES = re.compile(r"\w*[^\W_]_|__i(?:and|x?or|[lr]shift)__|append|extend|insert|_?set_?item")
 _VIEWS = re.compile(r"select|slice|narrow|diagonal|view(?:_as)?|(?:un)?squeeze|t|transpose|permute")
 
 
-class Value(NamedTuple):
+class NodeResult(NamedTuple):
     """One result of a node."""
 
     node: int
@@ -37,7 +37,7 @@ class Value(NamedTuple):
 class Use(NamedTuple):
     """A value that an op takes. `slot` is the position of the argument that holds it."""
 
-    value: Value
+    value: NodeResult
     inferred: bool = False
     slot: int = 0
     label: str | None = None
@@ -56,25 +56,25 @@ class Dataflow:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.uses: list[list[Use]] = []
-        self.values: dict[str, Value | None] = {}
+        self.values: dict[str, NodeResult | None] = {}
         self.undefined: list[str] = []
         self.subgraphs: list[str] = []
         # A storage is identified by the first value that it held.
-        self._storages: dict[Value, Value] = {}
-        self._view_bases: dict[Value, Value] = {}
-        self.last_writers: MutableMapping[Value, Value] = {}
+        self._storages: dict[NodeResult, NodeResult] = {}
+        self._view_bases: dict[NodeResult, NodeResult] = {}
+        self.last_writers: MutableMapping[NodeResult, NodeResult] = {}
 
-    def add(self, node: Node, uses: Iterable[Use] = ()) -> Value:
+    def add(self, node: Node, uses: Iterable[Use] = ()) -> NodeResult:
         self.nodes.append(node)
         self.uses.append(list(uses))
-        return Value(len(self.nodes) - 1)
+        return NodeResult(len(self.nodes) - 1)
 
-    def use(self, value: Value, slot: int = 0, label: str | None = None) -> Use:
+    def use(self, value: NodeResult, slot: int = 0, label: str | None = None) -> Use:
         """A use of the latest content of `value`."""
         latest = self.last_writers.get(self._storages.get(value, value), value)
         return Use(latest, latest != value, slot, label)
 
-    def note_effect(self, function: str, result: Value, operand: Value) -> None:
+    def note_effect(self, function: str, result: NodeResult, operand: NodeResult) -> None:
         """Record whether a function of torch changes its first operand, or returns a view of it."""
         storage = self._storages.get(operand, operand)
         base = self._view_bases.get(storage, storage)
@@ -85,9 +85,9 @@ class Dataflow:
             self.last_writers[storage] = self.last_writers[base] = result
 
     @contextmanager
-    def branch(self) -> Iterator[dict[Value, Value]]:
+    def branch(self) -> Iterator[dict[NodeResult, NodeResult]]:
         """Collect the writes of a block, then undo them, since another branch may run instead."""
-        writes: dict[Value, Value] = {}
+        writes: dict[NodeResult, NodeResult] = {}
         outer, self.last_writers = self.last_writers, ChainMap(writes, self.last_writers)
         yield writes
         self.last_writers = outer
@@ -116,7 +116,7 @@ class Dataflow:
         return builder
 
 
-def still_open(first: Line, following: Line) -> DotgradError:
+def still_open(first: TextLine, following: TextLine) -> DotgradError:
     """The error for a statement that has not ended where the next one starts."""
     return DotgradError(
         f"this statement is still open where line {following.number} starts another; "

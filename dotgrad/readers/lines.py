@@ -41,7 +41,7 @@ _CUT = re.compile(
 )
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     """A line that is not blank.
 
     Attributes:
@@ -85,10 +85,10 @@ def file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
 
-def lines_in(text: str) -> list[Line]:
+def lines_in(text: str) -> list[TextLine]:
     if not text.isascii():
         text = text.translate(_LOOKALIKES)
-    lines: list[Line] = []
+    lines: list[TextLine] = []
     for number, row in enumerate(_STYLING.sub("", text).split("\n"), 1):
         for piece in _BREAK.split(row) if "<" in row else (row,):
             line = _line(len(lines), number, piece)
@@ -97,7 +97,7 @@ def lines_in(text: str) -> list[Line]:
     return lines
 
 
-def _line(position: int, number: int, row: str) -> Line:
+def _line(position: int, number: int, row: str) -> TextLine:
     if "&" in row:
         row = _ENTITY.sub(lambda entity: _ENTITIES[entity[1]], row)
     if marks := _MARKS.match(row):
@@ -105,4 +105,4 @@ def _line(position: int, number: int, row: str) -> Line:
     text = row.strip()
     indent = len(row[: len(row) - len(row.lstrip())].expandtabs())
     text = "" if _FENCE.fullmatch(text) else text.strip("`").strip()
-    return Line(position, number, indent, text, marks is not None and "#" in marks[0])
+    return TextLine(position, number, indent, text, marks is not None and "#" in marks[0])

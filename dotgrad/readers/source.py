@@ -17,7 +17,7 @@ from dotgrad.base.wording import clipped, counted
 from dotgrad.model.graph import Graph
 
 if TYPE_CHECKING:
-    from dotgrad.readers.lines import Line
+    from dotgrad.readers.lines import TextLine
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**24
@@ -63,7 +63,7 @@ class Source:
         return self.data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
 
     @cached_property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[TextLine]:
         from dotgrad.readers.lines import lines_in  # DOT and JSON do not need its patterns.
 
         return lines_in(self.text)
@@ -78,7 +78,7 @@ class Source:
         """Where each line starts in `joined`."""
         return [0, *accumulate(len(line.text) + 1 for line in self.lines)]
 
-    def line_at(self, offset: int) -> Line:
+    def line_at(self, offset: int) -> TextLine:
         """The line that holds `joined[offset]`."""
         return self.lines[bisect_right(self.offsets, offset) - 1]
 

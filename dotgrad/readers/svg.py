@@ -34,7 +34,7 @@ _SHAPES = ("polygon", "ellipse", "path")
 _MOST_CUTS = 20
 
 
-class _Group(NamedTuple):
+class _SvgGroup(NamedTuple):
     """The drawing of one graph, cluster, node or edge. `label` is escaped as in DOT."""
 
     serial: int
@@ -97,7 +97,7 @@ def _graph(element: re.Match[str]) -> Graph:
     return graph
 
 
-def _groups(root: Element) -> list[list[_Group]]:
+def _groups(root: Element) -> list[list[_SvgGroup]]:
     """The groups of each of the `_KINDS`, in the order of the DOT."""
     parts: dict[tuple[str, Element], list[Element]] = {}
     stack = [(root, list[Element](), 0)]
@@ -114,7 +114,7 @@ def _groups(root: Element) -> list[list[_Group]]:
     return [sorted(each, key=lambda group: group.serial) for each in groups]
 
 
-def _group(elements: list[Element]) -> _Group:
+def _group(elements: list[Element]) -> _SvgGroup:
     titles, texts = (
         ["".join(each.itertext()).replace("\xa0", " ") for each in elements if each.tag == tag]
         for tag in ("title", "text")
@@ -122,7 +122,7 @@ def _group(elements: list[Element]) -> _Group:
     limits.LABEL_LENGTH.enforce(max(map(len, titles + texts), default=0))
     label = "\n".join(text.replace("\n", " ") for text in texts)
     serial = _SERIAL.search(elements[0].get("id", "")[-20:])
-    return _Group(
+    return _SvgGroup(
         int(serial[1]) if serial else 0,
         titles[0].strip() if titles else "",
         label.replace("\\", "\\\\").replace("&", "&amp;"),
@@ -130,7 +130,7 @@ def _group(elements: list[Element]) -> _Group:
     )
 
 
-def _diagram(nodes: list[_Group], edges: list[_Group]) -> Diagram:
+def _diagram(nodes: list[_SvgGroup], edges: list[_SvgGroup]) -> Diagram:
     limits.NODES.enforce(len(nodes))
     limits.EDGES.enforce(len(edges))
     diagram = Diagram(ids=[node.title for node in nodes])
@@ -173,7 +173,7 @@ def _node(end: str, known: dict[str, int]) -> str:
     return next((candidate for candidate in candidates if candidate in known), end)
 
 
-def _assign_clusters(diagram: Diagram, nodes: list[_Group], clusters: list[_Group]) -> None:
+def _assign_clusters(diagram: Diagram, nodes: list[_SvgGroup], clusters: list[_SvgGroup]) -> None:
     """Only position tells which clusters hold a node. Outer clusters are painted first."""
     centres = sorted(
         (sum(bounds[1]) / 2, sum(bounds[0]) / 2, index)

@@ -23,7 +23,7 @@ from dotgrad.model.names import CONTAINERS
 from dotgrad.model.node import Node, Shape
 from dotgrad.readers.brackets import shape_of
 from dotgrad.readers.chains import Chain
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 from dotgrad.readers.source import Source, check_total
 
 _HEADER = re.compile(r"Layer \(type(?: \(var_name\))?(?::depth-idx)?\)")
@@ -53,7 +53,7 @@ _CHAIN = (
 _BLOCKS = "torchsummary lists a block after its layers, so these rows may not be layers: {}"
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     """`parameters` is None for a module that has none or has run before."""
 
     depth: int
@@ -75,11 +75,11 @@ def read(source: Source) -> list[Graph]:
     return [graph for lines in tables if (graph := _table(source, lines)).nodes]
 
 
-def _table(source: Source, lines: list[Line]) -> Graph:
+def _table(source: Source, lines: list[TextLine]) -> Graph:
     """`lines` run from the heading to the next table, or to the end."""
     columns = _COLUMN.findall(lines[0].text)
     name = _NAME if any("├─" in line.text for line in lines) else _GARBLED_NAME
-    rows: list[_Row] = []
+    rows: list[_TableRow] = []
     understood, unread = [lines[0].position], None
     for line in lines[1:]:
         row = None if line.is_rule else _row(line, name, columns)
@@ -110,7 +110,7 @@ def _table(source: Source, lines: list[Line]) -> Graph:
     return graph
 
 
-def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
+def _row(line: TextLine, name: re.Pattern[str], columns: list[str]) -> _TableRow | None:
     found = name.match(line.text)
     if found is None or _PARAMETER_ROW.search(line.text):
         return None
@@ -124,7 +124,7 @@ def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
     sizes = (output or "").partition("]")[0].lstrip("[") if output != "--" else ""
     number = int((count[2] or "0").replace(",", ""))
     leaf = Node("leaf", shape=(number,), role="parameter", status="frozen" if count[1] else None)
-    return _Row(
+    return _TableRow(
         int(found["depth"] or bool(found["flat"]) or len(found["branch"])),
         found["class"],
         found["name"],
@@ -134,7 +134,7 @@ def _row(line: Line, name: re.Pattern[str], columns: list[str]) -> _Row | None:
     )
 
 
-def _broken(line: Line) -> DotgradError:
+def _broken(line: TextLine) -> DotgradError:
     return DotgradError(
         "this line does not fit the table's columns, as if it was cut short or a terminal had "
         "wrapped or garbled it; write the summary to a file",
@@ -142,7 +142,7 @@ def _broken(line: Line) -> DotgradError:
     )
 
 
-def _graph(rows: list[_Row]) -> Graph:
+def _graph(rows: list[_TableRow]) -> Graph:
     chain = Chain(_CHAIN)
     graph = chain.graph
     above: list[tuple[int, str]] = []

@@ -46,7 +46,7 @@ class Field(NamedTuple):
     end: int
 
 
-class Column(NamedTuple):
+class FieldColumn(NamedTuple):
     """One field of each line of a group; it is empty where a line has ended before it.
 
     `kind` and `text` are those of the first line that has the field.
@@ -77,7 +77,7 @@ def _field(kind: str, spaced: str, end: int) -> Field:
     return Field("stamp" if kind == "tag" and _HOLDS_STAMP.search(text) else kind, text, shape, end)
 
 
-def workers_of(columns: list[Column], texts: list[str], is_records: bool) -> list[str]:
+def workers_of(columns: list[FieldColumn], texts: list[str], is_records: bool) -> list[str]:
     """Each line's worker, or nothing if the prefix names none. `texts` are without the prefix.
 
     `[rank1]` says that it is a worker. A bare number may as well count lines, so it is one only if

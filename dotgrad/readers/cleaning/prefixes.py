@@ -15,7 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from dotgrad.readers.cleaning.documents import OPENING, is_bare_document
-from dotgrad.readers.cleaning.fields import Column, Field, field_at, workers_of
+from dotgrad.readers.cleaning.fields import Field, FieldColumn, field_at, workers_of
 
 _MOST_PREFIXES = 4
 _MOST_FIELDS = 40
@@ -46,31 +46,31 @@ _LABEL = re.compile(rf"(?<![\w<.])(?:{_STEP}|(?:module|layer|name|param\w*) ?[:=
 
 
 @dataclass(slots=True, eq=False)
-class Row:
+class LogRow:
     text: str
     prefix: str = ""
     worker: str = ""
 
 
-def without_prefixes(texts: list[str]) -> list[Row]:
+def without_prefixes(texts: list[str]) -> list[LogRow]:
     """
     >>> without_prefixes(["job7 | Net(", "job7 |   (a): ReLU()", "job7 | )"])[1]
-    Row(text='  (a): ReLU()', prefix='job7 | ', worker='')
+    LogRow(text='  (a): ReLU()', prefix='job7 | ', worker='')
     """
-    rows = [Row(text) for text in texts]
+    rows = [LogRow(text) for text in texts]
     for _ in range(_MOST_PREFIXES):
         if not _remove_one(rows) or is_bare_document("\n".join(row.text for row in rows)):
             break
     return rows
 
 
-def _remove_one(rows: list[Row]) -> bool:
+def _remove_one(rows: list[LogRow]) -> bool:
     """Remove one prefix from each group of lines that has one. Returns whether any had."""
     filled = [row for row in rows if row.text.strip()]
     openings = {row for row in filled if _OPENING.search(row.text, 0, _LONGEST_PREFIX)}
     has_records = not openings and any(map(_is_record, filled))
     signs = [_DATA, _LABEL if has_records else _OPENING]
-    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[LogRow]] = defaultdict(list)
     for row in filled:
         if first := field_at(row.text, 0, _LONGEST_PREFIX):
             groups[first.kind, first.shape].append(row)
@@ -86,17 +86,17 @@ def _remove_one(rows: list[Row]) -> bool:
     return found
 
 
-def _is_record(row: Row) -> bool:
+def _is_record(row: LogRow) -> bool:
     return "grad" in row.text.lower() and _DATA.search(row.text, 0, _LONGEST_PREFIX) is not None
 
 
-def _shared_columns(rows: list[Row], signs: list[re.Pattern[str]]) -> list[Column]:
+def _shared_columns(rows: list[LogRow], signs: list[re.Pattern[str]]) -> list[FieldColumn]:
     """The fields on which the lines agree, up to the first sign of data in any of them."""
     limits = []
     for row in rows:
         found = filter(None, (sign.search(row.text, 0, _LONGEST_PREFIX) for sign in signs))
         limits.append(min((match.start() for match in found), default=_LONGEST_PREFIX))
-    columns: list[Column] = []
+    columns: list[FieldColumn] = []
     fields = [Field("", "", "", 0)] * len(rows)
     while len(columns) < _MOST_FIELDS:
         # Behind a stamp, the names of loggers and files may change too.
@@ -111,11 +111,11 @@ def _shared_columns(rows: list[Row], signs: list[re.Pattern[str]]) -> list[Colum
         if not keys:
             break
         first = next(field for field in fields if field.text)
-        columns.append(Column(first.kind, first.text, fields))
+        columns.append(FieldColumn(first.kind, first.text, fields))
     return columns
 
 
-def _cut(rows: list[Row], columns: list[Column], is_whole: bool, is_most: bool) -> bool:
+def _cut(rows: list[LogRow], columns: list[FieldColumn], is_whole: bool, is_most: bool) -> bool:
     """Remove the prefix, if the columns hold one. `is_whole` means that `rows` has all the data."""
     columns = _without_name(rows, columns) if columns else []
     while columns and not _can_end(rows, columns[-1], is_whole):
@@ -133,7 +133,7 @@ def _cut(rows: list[Row], columns: list[Column], is_whole: bool, is_most: bool) 
     return True
 
 
-def _without_name(rows: list[Row], columns: list[Column]) -> list[Column]:
+def _without_name(rows: list[LogRow], columns: list[FieldColumn]) -> list[FieldColumn]:
     """Drop the last columns if they name a module, as in `fc1 (Linear) | grad_output norm`."""
     for row, field in zip(rows, columns[-1].fields, strict=True):
         if row.text[field.end :].strip() and not _BEFORE_MEASURE.match(row.text, field.end):
@@ -154,7 +154,7 @@ def _without_name(rows: list[Row], columns: list[Column]) -> list[Column]:
     return columns[:at] if varies or (is_word and not is_logger) else columns
 
 
-def _can_end(rows: list[Row], last: Column, is_whole: bool) -> bool:
+def _can_end(rows: list[LogRow], last: FieldColumn, is_whole: bool) -> bool:
     """Whether a prefix can end with this column, and has data behind it."""
     rests = [row.text[it.end : it.end + 81] for row, it in zip(rows, last.fields, strict=True)]
     if not any(map(str.strip, rests)):
@@ -169,7 +169,7 @@ def _can_end(rows: list[Row], last: Column, is_whole: bool) -> bool:
     return len(shapes) == 1 and (is_shared or last.text[0] == "[")
 
 
-def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
+def _past_tags(rows: list[LogRow], ends: list[int]) -> list[int]:
     """Tags that stand only before records, as `[fc1] grad_output` does, name a module or a step."""
     found = [_TAGS.match(row.text, end) for row, end in zip(rows, ends, strict=True)]
     general = {
@@ -181,7 +181,9 @@ def _past_tags(rows: list[Row], ends: list[int]) -> list[int]:
     return [tags.end() if tags and tags[0] in general else end for tags, end in pairs]
 
 
-def _text_starts(rows: list[Row], last: Column, ends: list[int], is_whole: bool) -> list[int]:
+def _text_starts(
+    rows: list[LogRow], last: FieldColumn, ends: list[int], is_whole: bool
+) -> list[int]:
     """One space goes with the prefix, so that indentation survives; all do if it is padded."""
     texts = [row.text for row in rows]
     # A level is padded to its own width, and any other field to a column of the line.

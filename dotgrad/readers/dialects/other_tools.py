@@ -196,7 +196,7 @@ def _hiddenlayer(diagram: Diagram, nodes: list[Node]) -> GraphBuilder | None:
         return None
     for edge, tail in enumerate(diagram.tails):
         if sizes := _HIDDENLAYER_SHAPE.fullmatch(" ".join(diagram.edge_lines(edge))):
-            nodes[tail] = nodes[tail]._replace(shape=tuple(map(int, sizes[0].split("x"))))
+            nodes[tail] = nodes[tail]._replace(shape=shape_of(sizes[0].replace("x", ",")))
     builder = diagram.builder(nodes)
     if any(node.attrs or " > " in (node.op or "") for node in nodes):
         builder.graph.caveats.append("hiddenlayer folded some layers; each fold counts as one op")

@@ -15,9 +15,9 @@ from dotgrad.model.node import Node, Role
 from dotgrad.model.paths import reached
 from dotgrad.readers.brackets import shape_of, split, without_strings
 from dotgrad.readers.chains import op_of_module
-from dotgrad.readers.dataflow import Dataflow, Use, Value
+from dotgrad.readers.dataflow import Dataflow, NodeResult, Use
 from dotgrad.readers.fx.programs import Program
-from dotgrad.readers.fx.statements import Statement
+from dotgrad.readers.fx.statements import FxStatement
 from dotgrad.readers.lines import portable
 
 # AOTAutograd's numbers shift with every edit of the model, so they are not used as names.
@@ -51,7 +51,7 @@ class FxGraph(Dataflow):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.program = program
-        self.inputs: dict[str, Value | None] = {}
+        self.inputs: dict[str, NodeResult | None] = {}
         self.caveats: list[str] = []
         self._tuples: set[int] = set()
         self._calls: Counter[str] = Counter()
@@ -105,7 +105,7 @@ class FxGraph(Dataflow):
             )
         return builder.build()
 
-    def _value(self, statement: Statement) -> Value | None:
+    def _value(self, statement: FxStatement) -> NodeResult | None:
         node, target = _typed(statement.type), statement.target
         if statement.kind == "placeholder":
             is_numbered = NUMBERED_INPUT.fullmatch(statement.name)
@@ -136,7 +136,7 @@ class FxGraph(Dataflow):
             return "parameter" if name[0] == "p" else "buffer", path
         return "input", re.sub(r"^[Ll]_(\w+)_$", r"\1", name)
 
-    def _call(self, statement: Statement, node: Node) -> Value | None:
+    def _call(self, statement: FxStatement, node: Node) -> NodeResult | None:
         arguments, target = list(split(statement.arguments)), statement.target
         is_module = statement.kind == "call_module"
         space, function = ("", "") if is_module else self._function(target, arguments)
@@ -177,7 +177,7 @@ class FxGraph(Dataflow):
         space = parts[0].lstrip("_") if len(parts) > 1 else "builtins"
         return space if space.isidentifier() else "builtins", portable(parts[-1])
 
-    def _pick(self, use: Use, index: str, node: Node) -> Value | None:
+    def _pick(self, use: Use, index: str, node: Node) -> NodeResult | None:
         """`getitem` is not an op if it only picks one of another op's results."""
         op = use.value.node
         if op not in self._tuples or not index.isdecimal() or len(index) > 9:
@@ -185,7 +185,7 @@ class FxGraph(Dataflow):
         if index == "0":
             made = self.nodes[op]
             self.nodes[op] = made._replace(shape=node.shape, dtype=node.dtype, device=node.device)
-        return Value(op, int(index))
+        return NodeResult(op, int(index))
 
     def _settings(self, op: str, arguments: list[str]) -> tuple[tuple[str, str], ...]:
         """The arguments that are no tensors. A size is `?`, since its name shifts with any edit."""

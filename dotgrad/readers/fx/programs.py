@@ -9,8 +9,8 @@ from itertools import pairwise
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import depth_change, parenthesised, split, without_strings
 from dotgrad.readers.dataflow import still_open
-from dotgrad.readers.fx.statements import Statement, statement_of
-from dotgrad.readers.lines import Line, file_name
+from dotgrad.readers.fx.statements import FxStatement, statement_of
+from dotgrad.readers.lines import TextLine, file_name
 from dotgrad.readers.modules import layers, modules_in
 
 # What tells fx's output from a person's code: a count of users, a freed value, or a quoted type.
@@ -40,7 +40,8 @@ _OLD_SIGNATURE = re.compile(r"\.(\w+): \d>, arg=\w+\(name='(\w+)'\),")
 
 @dataclass
 class Program:
-    """
+    """The text of one fx graph.
+
     Attributes:
         start, stop: The bounds of its lines.
         understood: The positions of the lines that it was read from.
@@ -54,7 +55,7 @@ class Program:
     title: str | None
     start: int
     stop: int = 0
-    statements: list[Statement] = field(default_factory=list)
+    statements: list[FxStatement] = field(default_factory=list)
     returned: str | None = None
     is_listing: bool = False
     is_flattened: bool = False
@@ -93,10 +94,10 @@ class Program:
         self.classes = {path: name for path, name in self.classes.items() if name != "Module"}
 
 
-def is_printed_by_fx(lines: list[Line]) -> bool:
-    """A formatter moves the freeing of a value to the line below its last use.
+def is_printed_by_fx(lines: list[TextLine]) -> bool:
+    """Whether the lines have a mark of fx, or set two values to None right after their last use.
 
-    People free a value that way too, but hardly twice.
+    The second is how fx's code looks after a formatter. People rarely write that twice.
     """
     if any(_ONLY_IN_FX.match(line.text) or _TABLE_HEADER.match(line.text) for line in lines):
         return True
@@ -104,7 +105,7 @@ def is_printed_by_fx(lines: list[Line]) -> bool:
     return sum(found[1] in re.findall(r"\w+", above)[1:] for found, above in freed if found) > 1
 
 
-def programs(lines: list[Line]) -> list[Program]:
+def programs(lines: list[TextLine]) -> list[Program]:
     found = [each for each in _candidates(lines) if is_printed_by_fx(lines[each.start : each.stop])]
     stops, starts = [0, *(each.stop for each in found)], [*(each.start for each in found), None]
     gaps = ("\n".join(line.text for line in lines[a:b]) for a, b in zip(stops, starts, strict=True))
@@ -113,7 +114,7 @@ def programs(lines: list[Line]) -> list[Program]:
     return found
 
 
-def _candidates(lines: list[Line]) -> list[Program]:
+def _candidates(lines: list[TextLine]) -> list[Program]:
     """Everything that reads like a program, even a person's own `forward`."""
     found: list[Program] = []
     title = source = None
@@ -144,7 +145,7 @@ def _candidates(lines: list[Line]) -> list[Program]:
     return found
 
 
-def _joined(lines: list[Line], start: int) -> tuple[str, int]:
+def _joined(lines: list[TextLine], start: int) -> tuple[str, int]:
     """A statement that an editor has wrapped, and where it stops. One cut short is empty."""
     pieces: list[str] = []
     depth = 0
@@ -161,6 +162,6 @@ def _joined(lines: list[Line], start: int) -> tuple[str, int]:
     return "", len(lines)
 
 
-def _declared(text: str, separator: str) -> list[Statement]:
+def _declared(text: str, separator: str) -> list[FxStatement]:
     declarations = filter(None, map(_DECLARATION.match, split(text, separator)))
-    return [Statement("placeholder", found[1], type=found[2] or "") for found in declarations]
+    return [FxStatement("placeholder", found[1], type=found[2] or "") for found in declarations]

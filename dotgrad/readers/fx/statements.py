@@ -55,7 +55,7 @@ _DEEPEST_GETATTR = 100
 _KINDS = ("placeholder", "get_attr", "call_module", "call_function")
 
 
-class Statement(NamedTuple):
+class FxStatement(NamedTuple):
     """One node. `kind` is one of `_KINDS`, or `alias`. `type` is as printed."""
 
     kind: str
@@ -66,7 +66,7 @@ class Statement(NamedTuple):
     source: str | None = None
 
 
-def statement_of(text: str) -> Statement | None:
+def statement_of(text: str) -> FxStatement | None:
     if text.startswith("%"):
         found = _NODE.match(text)
         parts = found and _NODE_ARGUMENTS.fullmatch(found[4] or "")
@@ -77,7 +77,7 @@ def statement_of(text: str) -> Statement | None:
     return _table_row(*row.groups()) if (row := _TABLE_ROW.match(text)) else _code(text)
 
 
-def _table_row(kind: str, name: str, target: str, args: str, kwargs: str) -> Statement | None:
+def _table_row(kind: str, name: str, target: str, args: str, kwargs: str) -> FxStatement | None:
     """A table shows a function's `repr`, which names no module. Most are torch's or operators."""
     if function := _FUNCTION.fullmatch(target):
         # A function that torch makes at run time is only named by its node.
@@ -89,23 +89,23 @@ def _table_row(kind: str, name: str, target: str, args: str, kwargs: str) -> Sta
     return _statement(kind, name, target, args, re.sub(r'"(\w+)": ', r"\1: ", kwargs))
 
 
-def _statement(kind: str, name: str, target: str, args: str, kwargs: str) -> Statement | None:
+def _statement(kind: str, name: str, target: str, args: str, kwargs: str) -> FxStatement | None:
     if kind == "call_method":
         kind, target = "call_function", f"Tensor.{target}"
     keywords = (each.replace(": ", " = ", 1) for each in split(kwargs))
     arguments = ", ".join([*split(args), *keywords])
-    return Statement(kind, name, target, arguments) if kind in _KINDS else None
+    return FxStatement(kind, name, target, arguments) if kind in _KINDS else None
 
 
-def _code(text: str) -> Statement | None:
+def _code(text: str) -> FxStatement | None:
     if found := _AUGMENTED.match(text):
         left, sign, right, name, type_text = found.groups("")
-        return Statement(*_expression(name, f"{left} {sign} {right}"), type_text)
+        return FxStatement(*_expression(name, f"{left} {sign} {right}"), type_text)
     text = next(split(text, ";"), "")
     if found := _ASSIGNMENT.fullmatch(text):
-        return Statement(*_expression(found[1], found[3].strip()), found[2] or "")
+        return FxStatement(*_expression(found[1], found[3].strip()), found[2] or "")
     if found := _ITEM_ASSIGNMENT.fullmatch(text):
-        return Statement("call_function", "", "operator.setitem", ", ".join(found.groups()))
+        return FxStatement("call_function", "", "operator.setitem", ", ".join(found.groups()))
     return None
 
 

@@ -13,7 +13,7 @@ from dotgrad.model import ops
 from dotgrad.readers.brackets import shape_of
 from dotgrad.readers.grad_fn import printed
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, OP_NAME, REPR, Dump, PrintedNode
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 from dotgrad.readers.source import Source
 
 _SHARED = "nodes that are printed with the same id are treated as one node"
@@ -33,16 +33,16 @@ _NAME = re.compile(r"""# ?['"]?([\w.]+)['"]?$""")
 _SIZE = re.compile(r"Size\(\[([\d, ]*)\]\)")
 
 
-class Row(NamedTuple):
+class TreeRow(NamedTuple):
     """A row `is_distinctive` if it could not be prose, or the text of a picture."""
 
-    line: Line
+    line: TextLine
     column: int
     node: PrintedNode | None
     is_distinctive: bool
 
 
-def rows_in(lines: list[Line]) -> list[Row]:
+def rows_in(lines: list[TextLine]) -> list[TreeRow]:
     rows = []
     for line, following in zip_longest(lines, lines[1:]):
         if row := _row(line) or (following and _captioned_root(line, following)):
@@ -53,8 +53,8 @@ def rows_in(lines: list[Line]) -> list[Row]:
     return rows
 
 
-def _captioned_root(line: Line, following: Line) -> Row | None:
-    """`print("graph:", tree)` puts its caption before the first node."""
+def _captioned_root(line: TextLine, following: TextLine) -> TreeRow | None:
+    """The row behind a caption, as `print("graph:", tree)` puts one before the first node."""
     caption = _CAPTION.match(line.text)
     below = caption and _row(following)
     if not caption or not below or below.column <= line.indent:
@@ -62,12 +62,12 @@ def _captioned_root(line: Line, following: Line) -> Row | None:
     return _row(line._replace(text=line.text[caption.end() :]))
 
 
-def _row(line: Line) -> Row | None:
+def _row(line: TextLine) -> TreeRow | None:
     text = _BRANCH.sub("", line.text, count=1)
     branch = len(line.text) - len(text)
     column = line.indent + branch
     if _NOTHING.fullmatch(text):
-        return Row(line, column, None, is_distinctive=False)
+        return TreeRow(line, column, None, is_distinctive=False)
     found = REPR.search(text)
     if found and not text.endswith("grad_fn=", 0, found.start()):
         if not (IS_OP(found[1]) or "<torch.autograd._f" in text or "<torch.nn._f" in text):
@@ -89,7 +89,7 @@ def _row(line: Line) -> Row | None:
         node.name = name[1]
     if result := _RESULT.match(text, found.end()):
         node.result = int(result[1])
-    return Row(line, column, node, is_distinctive)
+    return TreeRow(line, column, node, is_distinctive)
 
 
 def dumps_of(source: Source) -> list[Dump]:
@@ -109,8 +109,8 @@ def dumps_of(source: Source) -> list[Dump]:
     return dumps
 
 
-def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
-    """A lone node right beside a tree, or a branch after the last, shows lost indentation."""
+def _refuse_lost_indentation(rows: list[TreeRow], roots: list[PrintedNode]) -> None:
+    """Raise an error for a single node right next to a tree, or a branch after the last one."""
     lone: dict[PrintedNode | None, str] = {root: root.op for root in roots if not root.inputs}
     tops = set(roots)
     for above, row in pairwise(rows):
@@ -128,7 +128,7 @@ def _refuse_lost_indentation(rows: list[Row], roots: list[PrintedNode]) -> None:
             )
 
 
-def _nested(rows: list[Row]) -> list[PrintedNode]:
+def _nested(rows: list[TreeRow]) -> list[PrintedNode]:
     roots = []
     above: list[tuple[int, PrintedNode]] = []
     for _, column, node, _ in rows:

@@ -17,7 +17,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.readers.grad_fn import printed
 from dotgrad.readers.grad_fn.printed import IS_OP, LEAF, REPR, Dump, PrintedNode
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 from dotgrad.readers.source import Source
 
 _ENTRY = re.compile(rf"[ \t]*\((?:{REPR.pattern}|None), ?(\d{{1,9}})L?\),?")
@@ -56,7 +56,7 @@ def dumps_of(source: Source) -> list[Dump]:
     return linker.finish()
 
 
-def _tuple(line: Line, position: int, remaining: Iterator[Line]) -> tuple[Entries, int]:
+def _tuple(line: TextLine, position: int, remaining: Iterator[TextLine]) -> tuple[Entries, int]:
     """Its entries, and how many lines it takes. A notebook prints one entry to a line."""
     entries: Entries = []
     text, length = line.text, 1
@@ -83,7 +83,7 @@ class _TupleLinker:
         self._unconnected: set[str] = set()
 
     def mention(self, node: PrintedNode, path: Path | None) -> None:
-        """A node on its own: it introduces the next tuple, if one follows."""
+        """Take a node that is printed alone. If a tuple follows, it lists this node's inputs."""
         self._drop_mention()
         self._mentioned = self._at(path) or node
 

@@ -24,7 +24,7 @@ from dotgrad.readers.chains import Chain, op_of_module
 from dotgrad.readers.grad_norms import sentences
 from dotgrad.readers.grad_norms.sentences import MENTION, PARAMETER, TOTAL, Norm
 from dotgrad.readers.grad_norms.tables import as_sentences
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 from dotgrad.readers.printed_values import NO_GRADIENT, with_norm
 from dotgrad.readers.source import Source, check_total
 
@@ -40,7 +40,7 @@ _CHAIN = (
 )
 
 
-class _Entry(NamedTuple):
+class _LoggedNorm(NamedTuple):
     """One norm. `model` is the heading above it, with the words before its name."""
 
     step: str
@@ -55,7 +55,7 @@ class _Entry(NamedTuple):
 
 
 def recognises(source: Source) -> bool:
-    """A single norm under a plain word is that of the whole model."""
+    """It takes a parameter's name or two other names, as one norm may be the whole model's."""
     names = set()
     is_named_so = MENTION.search(source.name) is not None
     if is_named_so or MENTION.search(source.text):
@@ -90,7 +90,7 @@ def read(source: Source) -> list[Graph]:
     return graphs
 
 
-def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
+def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_LoggedNorm]:
     counters: dict[str, str] = {}
     heading, is_list = "", False
     for line, text in as_sentences(source, all_are_norms=all_are_norms):
@@ -105,22 +105,22 @@ def _entries(source: Source, *, all_are_norms: bool) -> Iterator[_Entry]:
         elif "norm" in text.lower():
             is_list = MENTION.search(text) is not None
         for name, gradient, model in norms:
-            yield _Entry(step, f"{heading} {model}".strip(), name, gradient, line.position)
+            yield _LoggedNorm(step, f"{heading} {model}".strip(), name, gradient, line.position)
         if not norms and (words := _heading_in(line, text)):
             heading = words
             source.understood.add(line.position)
 
 
-def _heading_in(line: Line, text: str) -> str | None:
+def _heading_in(line: TextLine, text: str) -> str | None:
     """A heading is a word or two, or else is set off by a colon, a rule or brackets."""
     found = None if line.marks_a_cut else _HEADING.fullmatch(text)
     words = re.findall(r"\w+", found[1]) if found else []
     return " ".join(words) if len(words) <= 2 or line.is_comment or text[-1] in ":=-*#]" else None
 
 
-def _steps(entries: list[_Entry]) -> list[list[_Entry]]:
+def _steps(entries: list[_LoggedNorm]) -> list[list[_LoggedNorm]]:
     """A step ends where the counters change, or where a name comes again."""
-    steps: list[dict[str, _Entry]] = []
+    steps: list[dict[str, _LoggedNorm]] = []
     for before, entry in zip([None, *entries], entries, strict=False):
         if before is None or before.step != entry.step or entry.name in steps[-1]:
             steps.append({})
@@ -128,8 +128,8 @@ def _steps(entries: list[_Entry]) -> list[list[_Entry]]:
     return [list(step.values()) for step in steps]
 
 
-def _models(step: list[_Entry]) -> list[list[_Entry]]:
-    """Split a step at headings, unless those are of single layers, or only mark some of them."""
+def _models(step: list[_LoggedNorm]) -> list[list[_LoggedNorm]]:
+    """Split a step into models at its headings, unless the headings belong to single layers."""
     parts = [list(part) for _, part in groupby(step, lambda entry: entry.model)]
     labels = {part[0].model for part in parts}
     sizes = [len({entry.module for entry in part}) for part in parts]
@@ -137,8 +137,8 @@ def _models(step: list[_Entry]) -> list[list[_Entry]]:
     return parts if are_models else [step]
 
 
-def _graph(entries: list[_Entry]) -> Graph:
-    modules: dict[str, list[_Entry]] = {}
+def _graph(entries: list[_LoggedNorm]) -> Graph:
+    modules: dict[str, list[_LoggedNorm]] = {}
     for entry in entries:
         modules.setdefault(entry.module, []).append(entry)
     order, paths = _forward_order(list(modules))
@@ -155,7 +155,7 @@ def _graph(entries: list[_Entry]) -> Graph:
     return chain.build()
 
 
-def _total(entries: list[_Entry]) -> Gradient | None:
+def _total(entries: list[_LoggedNorm]) -> Gradient | None:
     """The norm over several parameters; None if none of them has a gradient."""
     known = [entry.gradient for entry in entries if entry.gradient != NO_GRADIENT]
     norm = math.hypot(*(math.inf if each.norm is None else each.norm for each in known))

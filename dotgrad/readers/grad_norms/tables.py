@@ -17,7 +17,7 @@ from typing import Any
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import clipped
 from dotgrad.readers.grad_norms.sentences import MENTION, NUMBER, has_number, is_path
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 from dotgrad.readers.source import Source
 
 _COUNTER = re.compile(r"(?:\w+[/_]){0,2}(epoch|step|iter|iteration|batch)", re.IGNORECASE)
@@ -34,7 +34,7 @@ _WORDS = {"nan": "NaN", "inf": "Infinity", "None": "null", "True": "true", "Fals
 Fields = list[tuple[str, str]]
 
 
-def as_sentences(source: Source, *, all_are_norms: bool) -> Iterator[tuple[Line, str]]:
+def as_sentences(source: Source, *, all_are_norms: bool) -> Iterator[tuple[TextLine, str]]:
     """Each line of `source`, with its text or with each sentence that its record amounts to.
 
     `all_are_norms` takes a bare name such as `fc.weight` for the caption of a gradient's norm.
@@ -74,7 +74,9 @@ def _cells(row: str, separator: str | None) -> list[str]:
     return [cell.strip() if separator == "," else cell.strip().replace(",", ".") for cell in cells]
 
 
-def _row_record(heading: list[str], cells: list[str], line: Line, is_last: bool) -> list[Fields]:
+def _row_record(
+    heading: list[str], cells: list[str], line: TextLine, is_last: bool
+) -> list[Fields]:
     """The last row may be unfinished, since the program may still be writing it."""
     numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
     if len(cells) == len(heading):
@@ -114,7 +116,7 @@ def _json_records(text: str) -> list[Fields]:
     return list(records.values())
 
 
-def _sentences(fields: Fields, line: Line, all_are_norms: bool) -> Iterator[str]:
+def _sentences(fields: Fields, line: TextLine, all_are_norms: bool) -> Iterator[str]:
     """In a table with a row for each parameter, a cell holds the name, or the whole caption."""
     names = " ".join(
         value

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.model import ops
-from dotgrad.readers.lines import Line
+from dotgrad.readers.lines import TextLine
 
 ACCUMULATOR = "AccumulateGrad"
 
@@ -55,7 +55,7 @@ class _LabelPart(NamedTuple):
     row: int
 
 
-def find_boxes(lines: list[Line]) -> tuple[list[ListedBox], set[int]]:
+def find_boxes(lines: list[TextLine]) -> tuple[list[ListedBox], set[int]]:
     """The boxes in the order of the text, and the positions of their lines."""
     pieces = list(_pieces(lines))
     modern = any(piece.text == ACCUMULATOR for piece in pieces)
@@ -85,7 +85,7 @@ def find_boxes(lines: list[Line]) -> tuple[list[ListedBox], set[int]]:
     return boxes, used
 
 
-def _pieces(lines: list[Line]) -> Iterator[_LabelPart]:
+def _pieces(lines: list[TextLine]) -> Iterator[_LabelPart]:
     last = _LabelPart("prose", "", 0)
     key = ""
     for line in lines:
@@ -133,7 +133,7 @@ def _is_known_op(word: str) -> bool:
 
 
 def _is_plain_op(pieces: list[_LabelPart], index: int, modern: bool) -> bool:
-    """An op without `Backward` must stand between others, unless it is one known before 2018."""
+    """Whether a word without `Backward` is an op: it is between ops, or known before 2018."""
 
     def is_op(at: int) -> bool:
         if not 0 <= at < len(pieces):

@@ -14,12 +14,12 @@ from dotgrad.model import ops
 from dotgrad.readers.listing import signatures
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
 from dotgrad.readers.listing.priors import Priors
-from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Signature, Slot
+from dotgrad.readers.listing.signatures import WEIGHT_NORMS, OpSignature, Slot
 from dotgrad.readers.listing.tensors import Tensors
 from dotgrad.readers.listing.values import (
     MISMATCH,
     Inputs,
-    Operand,
+    NodeOutput,
     as_bias,
     as_weight,
     layer_fit,
@@ -91,7 +91,7 @@ class Costs:
         return 1 if is_custom or self.tensors.has_names else 2.5
 
     def _placements(
-        self, op: int, given: Inputs, value: Operand, pulled: bool
+        self, op: int, given: Inputs, value: NodeOutput, pulled: bool
     ) -> list[tuple[float, int, Inputs]]:
         """The cost, the slot and the new summary for each way to make `value` the next input."""
         options = []
@@ -101,7 +101,9 @@ class Costs:
             options.append((cost, index, after._replace(slot=index + 1)))
         return options
 
-    def _reserve(self, op: int, given: Inputs, value: Operand) -> tuple[float, int, Inputs] | None:
+    def _reserve(
+        self, op: int, given: Inputs, value: NodeOutput
+    ) -> tuple[float, int, Inputs] | None:
         """Put `value` into the slot that suits it best, ahead of its turn."""
         options = []
         for _, index, slot in self._open_slots(op, given, True, value):
@@ -125,7 +127,7 @@ class Costs:
             for skipped, _, slot in slots
         )
         for_parameter = passes_on and all(slot.misused >= MISMATCH for _, _, slot in slots)
-        return least + self.priors.edge_cost(Operand(child), op), for_parameter
+        return least + self.priors.edge_cost(NodeOutput(child), op), for_parameter
 
     def passes_parameters(self, op: int) -> bool:
         """Whether the op's result can still be a weight or a bias."""
@@ -136,7 +138,9 @@ class Costs:
         stem = ops.stem(self.boxes[op].op or "") if self.labels[op] else ""
         return _ON_PARAMETERS.get(stem, 1.2) if self.passes_parameters(op) else 6
 
-    def _finish(self, op: int, given: Inputs, pulled: bool, forks: bool) -> tuple[float, Operand]:
+    def _finish(
+        self, op: int, given: Inputs, pulled: bool, forks: bool
+    ) -> tuple[float, NodeOutput]:
         """The cost of the slots that stay empty, and the op's result."""
         signature, flow = self.signatures[op], given.flow
         cost = 0.0
@@ -176,7 +180,7 @@ class Costs:
             cost += 0.5 * (is_alone and (flow.forks or self.labels[flow.box] == "Add"))
             last_sum = op if is_alone or pulled or flow.forks else last_sum
         name = given.weight.name if given.weight else ""
-        return cost, Operand(op, None, name, None, width, forks, is_gate, is_frozen, last_sum)
+        return cost, NodeOutput(op, None, name, None, width, forks, is_gate, is_frozen, last_sum)
 
     def _split_parameters_cost(self, op: int, given: Inputs) -> float:
         """The cost of a layer that has a module's weight without its bias, or the reverse."""
@@ -195,7 +199,7 @@ class Costs:
         return 0.0 if "Cudnn" in (self.boxes[op].op or "") else 1.0
 
     def _open_slots(
-        self, op: int, given: Inputs, pulled: bool, value: Operand | None
+        self, op: int, given: Inputs, pulled: bool, value: NodeOutput | None
     ) -> Iterator[tuple[float, int, Slot]]:
         """Each slot that is left, with the cost of skipping those before it."""
         signature = self.signatures[op]
@@ -211,7 +215,7 @@ class Costs:
         if signature.further is not None:
             yield skipped + signature.further, len(signature.slots), Slot("any", 0)
 
-    def _omission(self, slot: Slot, pulled: bool, following: Operand | None) -> float:
+    def _omission(self, slot: Slot, pulled: bool, following: NodeOutput | None) -> float:
         if pulled:
             # Edges into an op that is already painted leave no trace.
             return min(slot.omitted, 0.4 if slot.takes in ("data", "any") else 2)
@@ -224,7 +228,7 @@ class Costs:
                 return 2
         return slot.omitted
 
-    def _fill(self, op: int, given: Inputs, slot: Slot, value: Operand) -> tuple[float, Inputs]:
+    def _fill(self, op: int, given: Inputs, slot: Slot, value: NodeOutput) -> tuple[float, Inputs]:
         signature = self.signatures[op]
         family = signature.family
         if value.box in self.tensors.activations:
@@ -247,7 +251,7 @@ class Costs:
         return cost, after
 
 
-def _signature(box: ListedBox, is_result: bool) -> Signature:
+def _signature(box: ListedBox, is_result: bool) -> OpSignature:
     if box.op is None or box.op == ACCUMULATOR:
         return signatures.RESULT if is_result else signatures.LEAF
     return signatures.signature_of(box.op)

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
 from dotgrad.readers.listing.tokens import Token
-from dotgrad.readers.listing.values import Inputs, Operand
+from dotgrad.readers.listing.values import Inputs, NodeOutput
 
 _SHARED_LEAF = 2.4
 _KEEPS_ANOTHER = 0.05
@@ -33,20 +33,24 @@ Stage = Literal["tentative", "fresh", "busy", "closed"]
 
 
 class Event(NamedTuple):
-    """A decision. `slot` is for inputs; a `stray` box has no target."""
+    """One decision of a parse.
+
+    An `input`, a `puller` or a saved `leaf` becomes an input of `target`, in `slot`. A `saved` or
+    `kept` tensor was saved by it. A `finished` node has all its inputs; a `stray` one has no place.
+    """
 
     kind: Literal["input", "puller", "leaf", "saved", "kept", "finished", "stray"]
     source: int
     target: int = -1
     slot: int = 0
     cost: float = 0.0
-    value: Operand | None = None
+    value: NodeOutput | None = None
 
 
 class _PulledOps(NamedTuple):
     """Tokens `start` to `stop` were pulled by `value`, and will be visited in that order."""
 
-    value: Operand
+    value: NodeOutput
     start: int
     stop: int
 
@@ -56,7 +60,8 @@ class StackFrame(NamedTuple):
 
     Attributes:
         stage: A `tentative` op may yet prove pulled. A `fresh` one is a step, still without
-            inputs of its own, so it may yet prove to have pulled the ops above it.
+            inputs of its own, so it may yet prove to have pulled the ops above it. A `busy` one
+            has inputs, and a `closed` one can take no more.
         below: The frame under this one, as an index into the parser's table.
         paid: How much of the next input's cost has been charged in advance.
         for_parameter: Whether its result is to be a weight or a bias.
@@ -72,7 +77,7 @@ class StackFrame(NamedTuple):
     pulls: tuple[int, int] | None = None
     paid: float = 0.0
     for_parameter: bool = False
-    beside: Operand | None = None
+    beside: NodeOutput | None = None
 
     @property
     def may_pull(self) -> bool:
@@ -85,7 +90,7 @@ class ParseState(NamedTuple):
 
     top: StackFrame
     pool: tuple[_PulledOps, ...] = ()
-    carried: Operand | None = None
+    carried: NodeOutput | None = None
 
 
 class Move(NamedTuple):
@@ -178,13 +183,13 @@ class Grammar:
             box, position, index, stage, for_parameter=for_parameter, beside=self._beside(top)
         )
 
-    def _beside(self, top: StackFrame) -> Operand | None:
+    def _beside(self, top: StackFrame) -> NodeOutput | None:
         first = top.inputs.flow
         if first is None or first.parameter is not None:
             return top.beside
         return first if self.costs.labels[top.box] == "Add" else None
 
-    def _deliver(self, state: ParseState, value: Operand, consumes: bool) -> Iterator[Move]:
+    def _deliver(self, state: ParseState, value: NodeOutput, consumes: bool) -> Iterator[Move]:
         """Give a finished node to the op on top, or find that this op was only pulled."""
         top, pool, _ = state
         is_result = self.costs.labels[top.box] == "" and top.below >= 0
@@ -203,7 +208,7 @@ class Grammar:
             yield Move(cost, ParseState(below, pool, value))
 
     def _pull_by_leaf(self, state: ParseState, token: Token, position: int) -> Iterator[Move]:
-        """The ops that follow a leaf may be its other consumers."""
+        """Take the op after a leaf as another consumer of that leaf."""
         if token.role == "result" or (token.role == "op" and self._has_results) or not position:
             return
         pool, before = state.pool, self.tokens[position - 1]
@@ -222,7 +227,7 @@ class Grammar:
         )
 
     def _pull_at_once(self, state: ParseState, position: int) -> Iterator[Move]:
-        """A pulled op may have no inputs left to visit, so its own pulls cannot wait for one."""
+        """Let a pulled op pull the next one now, since it may have no inputs left to visit."""
         top = state.top
         if top.was_pulled and top.stage == "fresh":
             cost = self._pull_cost(position, position - 1 if top.pulls else None)
@@ -234,7 +239,7 @@ class Grammar:
         return self.costs.priors.pull_cost(self.tokens[position].box, beside)
 
     def _visit_pulled(self, state: ParseState) -> Iterator[Move]:
-        """Step to an op that is painted already. The latest to be pulled is the likeliest."""
+        """Step to an op that is painted already. The one that was pulled last is most likely."""
         top, pool, _ = state
         if top.below < 0 and self._has_results:
             return
@@ -254,7 +259,7 @@ class Grammar:
                 (Event("puller", value.box, box, reserved[1], reserved[0]),),
             )
 
-    def _group(self, value: Operand, start: int, stop: int) -> tuple[_PulledOps, ...]:
+    def _group(self, value: NodeOutput, start: int, stop: int) -> tuple[_PulledOps, ...]:
         while start < stop and self.tokens[start].role == "result":
             start += 1
         return (_PulledOps(value, start, stop),) if start < stop else ()

@@ -7,7 +7,7 @@ from itertools import takewhile
 from dotgrad.model import ops
 from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.signatures import is_padding, signature_of
-from dotgrad.readers.listing.values import Operand
+from dotgrad.readers.listing.values import NodeOutput
 
 # By the categories of (producer, consumer).
 _UNUSUAL_EDGES = {
@@ -61,7 +61,7 @@ class Priors:
         alike = takewhile(self.labels[op].__eq__, reversed(self.labels[max(0, op - 8) : op]))
         return 0.5 * max(0, len(list(alike)) - 2)
 
-    def branch_cost(self, puller: Operand, operand: Operand | None) -> float:
+    def branch_cost(self, puller: NodeOutput, operand: NodeOutput | None) -> float:
         """The cost of a branch that starts at `puller`, in a sum whose first operand is known.
 
         Both sides of a sum mostly start behind the same earlier sum.
@@ -70,7 +70,7 @@ class Priors:
             return 0
         return _OTHER_BLOCK * (operand.last_sum != puller.last_sum)
 
-    def edge_cost(self, value: Operand, op: int, *, pulled: bool = False) -> float:
+    def edge_cost(self, value: NodeOutput, op: int, *, pulled: bool = False) -> float:
         """The cost of an edge from `value` to `op`, which it may have pulled."""
         producer, consumer = self.labels[value.box], self.labels[op]
         pair = (self.categories[value.box], self.categories[op])

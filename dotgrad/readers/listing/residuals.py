@@ -1,10 +1,10 @@
 """Where the skip connection of an Add with one input may start.
 
-The candidates are the nodes that every path to the Add passes (its dominators). The signs:
+The candidates are the nodes that every path to the Add passes (its dominators). A good one has:
 
-- the widths agree;
-- the parameters in between make up one module, such as `layer2.1`;
-- it is where the previous block ends, or the ops in between are those of the other blocks.
+- the same width as the Add;
+- one whole module, such as `layer2.1`, between it and the Add;
+- the end of another block before it, or the same ops behind it as in the other blocks.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ class Slot(NamedTuple):
     misused: float = 0.0
 
 
-class Signature(NamedTuple):
+class OpSignature(NamedTuple):
     """`further` is the cost of each input beyond the slots, or None where there can be none."""
 
     family: Family
@@ -45,48 +45,48 @@ _OPERAND = Slot("any", 6)
 _OPTIONAL = Slot("any", 0)
 _SCALE, _SHIFT = Slot("weight", 1.5, 6), Slot("bias", 1.5, 6)
 
-RESULT = Signature("unary", (Slot("any", 3),))
-LEAF = Signature("other", ())
-OUTPUTS = Signature("other", (_OPERAND,), further=2)
-_UNKNOWN = Signature("other", (_OPERAND,), further=1)
+RESULT = OpSignature("unary", (Slot("any", 3),))
+LEAF = OpSignature("other", ())
+OUTPUTS = OpSignature("other", (_OPERAND,), further=2)
+_UNKNOWN = OpSignature("other", (_OPERAND,), further=1)
 
 _SIGNATURES = {
     label: signature
     for labels, signature in {
-        "Conv ConvTranspose": Signature("conv", (_DATA, _WEIGHT, _BIAS)),
-        "Linear": Signature("matrix", (Slot("bias", 1.5, 2), _DATA, Slot("weight", 3, 3))),
-        "Mm": Signature("matrix", (_DATA, Slot("weight", 3, 1))),
-        "Embedding EmbeddingBag": Signature("other", (Slot("weight", 6, 3),)),
-        "BatchNorm LayerNorm GroupNorm InstanceNorm": Signature("norm", (_DATA, _SCALE, _SHIFT)),
-        "RMSNorm PReLU": Signature("norm", (_DATA, _SCALE)),
-        "Add": Signature("elementwise", (_OPERAND, Slot("any", 0.3))),
-        "Mul Sub Div Where CopySlices": Signature("elementwise", (_OPERAND, Slot("any", 0.2))),
-        "MatMul Dot": Signature("other", (_OPERAND, Slot("any", 1.5))),
-        "Addcmul Addcdiv Baddbmm": Signature("other", (_OPERAND, Slot("any", 1), Slot("any", 1))),
-        "Cat Stack": Signature("concat", (_OPERAND, Slot("any", 1)), further=0),
-        "PixelShuffle PixelUnshuffle": Signature("other", (Slot("data", 6, 2),)),
-        " ".join(WEIGHT_NORMS): Signature("other", (_OPERAND, _OPERAND)),
+        "Conv ConvTranspose": OpSignature("conv", (_DATA, _WEIGHT, _BIAS)),
+        "Linear": OpSignature("matrix", (Slot("bias", 1.5, 2), _DATA, Slot("weight", 3, 3))),
+        "Mm": OpSignature("matrix", (_DATA, Slot("weight", 3, 1))),
+        "Embedding EmbeddingBag": OpSignature("other", (Slot("weight", 6, 3),)),
+        "BatchNorm LayerNorm GroupNorm InstanceNorm": OpSignature("norm", (_DATA, _SCALE, _SHIFT)),
+        "RMSNorm PReLU": OpSignature("norm", (_DATA, _SCALE)),
+        "Add": OpSignature("elementwise", (_OPERAND, Slot("any", 0.3))),
+        "Mul Sub Div Where CopySlices": OpSignature("elementwise", (_OPERAND, Slot("any", 0.2))),
+        "MatMul Dot": OpSignature("other", (_OPERAND, Slot("any", 1.5))),
+        "Addcmul Addcdiv Baddbmm": OpSignature("other", (_OPERAND, Slot("any", 1), Slot("any", 1))),
+        "Cat Stack": OpSignature("concat", (_OPERAND, Slot("any", 1)), further=0),
+        "PixelShuffle PixelUnshuffle": OpSignature("other", (Slot("data", 6, 2),)),
+        " ".join(WEIGHT_NORMS): OpSignature("other", (_OPERAND, _OPERAND)),
         "NoneType": LEAF,
-        "Attention": Signature("other", (_DATA, _DATA, _DATA, Slot("any", 0))),
-        "RNN LSTMCell GRUCell": Signature("other", (_OPERAND, Slot("any", 1)), further=0),
+        "Attention": OpSignature("other", (_DATA, _DATA, _DATA, Slot("any", 0))),
+        "RNN LSTMCell GRUCell": OpSignature("other", (_OPERAND, Slot("any", 1)), further=0),
     }.items()
     for label in labels.split()
 }
 
 
 @lru_cache(maxsize=4096)
-def signature_of(op: str) -> Signature:
+def signature_of(op: str) -> OpSignature:
     label, stem, category = ops.label(op), ops.stem(op), ops.category(op)
     if stem == "Linear":
-        return Signature("matrix", (_DATA, _WEIGHT, _BIAS))
+        return OpSignature("matrix", (_DATA, _WEIGHT, _BIAS))
     if known := _SIGNATURES.get(stem) or _SIGNATURES.get(label):
         return known
     if category == "loss":
-        return Signature("other", (_OPERAND, _OPTIONAL))
+        return OpSignature("other", (_OPERAND, _OPTIONAL))
     if ops.most_inputs(op) != 1 and label not in _WITH_CONSTANTS:
         return _UNKNOWN
     takes_any = category == "shape" and (not is_padding(label) or label == "ConstantPadNd")
-    return Signature("unary", (_OPERAND if takes_any else Slot("data", 6, 2),))
+    return OpSignature("unary", (_OPERAND if takes_any else Slot("data", 6, 2),))
 
 
 def is_padding(label: str) -> bool:

@@ -15,7 +15,7 @@ from collections import Counter
 
 from dotgrad.model.node import Node
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
-from dotgrad.readers.listing.values import Operand, common_depth, module_of
+from dotgrad.readers.listing.values import NodeOutput, common_depth, module_of
 
 
 class Tensors:
@@ -50,18 +50,18 @@ class Tensors:
         nameless = [index for index in matrices if not boxes[index].name]
         self._input = self.first_matrix if layers and nameless == matrices[:1] else None
 
-    def leaf(self, box: int, tensor: int | None) -> Operand:
+    def leaf(self, box: int, tensor: int | None) -> NodeOutput:
         if tensor is None:
-            return Operand(box, box)
+            return NodeOutput(box, box)
         name, shape = self._boxes[tensor].name, self._boxes[tensor].shape
         if tensor == self._input or not Node("leaf", name=name).is_parameter:
-            return Operand(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
+            return NodeOutput(box, width=shape[1] if shape and len(shape) in (2, 4, 5) else 0)
         if tensor == self.first_matrix and shape and self._is_transposed(tensor, shape):
             shape = (shape[1], shape[0], *shape[2:])
-        return Operand(box, tensor, name or "", shape)
+        return NodeOutput(box, tensor, name or "", shape)
 
     def suits_the_input(self, kernel: tuple[int, ...] | None) -> bool:
-        """Whether a kernel takes the input's channels, which the first layer changed."""
+        """Whether a kernel has the first layer's channels, and so may take the input too."""
         first = () if self.first_matrix is None else self._boxes[self.first_matrix].shape or ()
         if kernel is None or not 2 < len(kernel) == len(first):
             return False
@@ -80,13 +80,13 @@ class Tensors:
         return common_depth(*paths) if len(paths) == 2 else 0
 
     def _is_transposed(self, kernel: int, shape: tuple[int, ...]) -> bool:
-        """With no width to go by, the vector behind a kernel tells how many channels it gives."""
+        """Whether the first kernel is transposed, judging by the length of the next vector."""
         after = [box.shape for box in self._boxes[kernel + 1 : kernel + 3] if box.shape]
         return len(shape) > 2 and after[:1] == [shape[1:2]]
 
 
 def _activations(boxes: list[ListedBox]) -> set[int]:
-    """Before 2018 pictures showed saved feature maps, which are larger than any kernel."""
+    """The saved feature maps of a picture from before 2018. They are larger than any kernel."""
     if any(box.op == ACCUMULATOR for box in boxes):
         return set()
     shapes = {i: box.shape for i, box in enumerate(boxes) if box.shape and not box.name}

@@ -105,7 +105,7 @@ def _pair_accumulators(boxes: list[ListedBox], shows_saved: bool) -> dict[int, i
 def _add_saved(
     tokens: list[Token], boxes: list[ListedBox], index: int, leaves: tuple[tuple[int, int], ...]
 ) -> None:
-    """One op's saved tensors come in alphabetical order, so an earlier name starts a new op."""
+    """Add a saved tensor. An op's are in alphabetical order, so an earlier name starts a token."""
     last = tokens[-1]
     if last.role == "saved" and last.saved[-1] == index - 1 and len(last.saved) < 64:
         names = [(boxes[at].name or "").partition("[")[0] for at in (index - 1, index)]

@@ -1,6 +1,6 @@
 """Whether shapes and names allow a value to be a layer's input, weight or bias.
 
->>> as_weight("conv", Operand(0, 0, "bn1.weight", (64,))) >= MISMATCH
+>>> as_weight("conv", NodeOutput(0, 0, "bn1.weight", (64,))) >= MISMATCH
 True
 """
 
@@ -10,14 +10,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, Signature
+from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, OpSignature
 
 MISMATCH = 3.0
 """The cost of shapes or names that contradict each other. Any cost this high gives a warning."""
 _NUMBERED = re.compile(r"(.*\.|)([0-9]{1,4})\.weight")
 
 
-class Operand(NamedTuple):
+class NodeOutput(NamedTuple):
     """What later ops need to know of a finished node.
 
     Attributes:
@@ -53,14 +53,14 @@ class Inputs(NamedTuple):
 
     slot: int = 0
     reserved: int = 0
-    flow: Operand | None = None
-    weight: Operand | None = None
-    bias: Operand | None = None
+    flow: NodeOutput | None = None
+    weight: NodeOutput | None = None
+    bias: NodeOutput | None = None
 
 
 def merged(
-    family: Family, label: str, flow: Operand | None, value: Operand
-) -> tuple[float, Operand]:
+    family: Family, label: str, flow: NodeOutput | None, value: NodeOutput
+) -> tuple[float, NodeOutput]:
     """How badly a further operand suits the earlier ones, and what they all amount to."""
     if flow is None:
         return 0, value
@@ -71,14 +71,14 @@ def merged(
     last_sum = (flow if flow.parameter is None else value).last_sum
     forks = flow.forks or value.forks
     if family == "concat":
-        return odd, Operand(0, width=narrow and narrow + wide, last_sum=last_sum)
+        return odd, NodeOutput(0, width=narrow and narrow + wide, last_sum=last_sum)
     cost = odd + MISMATCH * (1 < narrow < wide) if family == "elementwise" else 0
-    return cost, Operand(0, width=wide, forks=forks, last_sum=last_sum)
+    return cost, NodeOutput(0, width=wide, forks=forks, last_sum=last_sum)
 
 
 def _merged_parameters(
-    family: Family, label: str, flow: Operand, value: Operand
-) -> tuple[float, Operand]:
+    family: Family, label: str, flow: NodeOutput, value: NodeOutput
+) -> tuple[float, NodeOutput]:
     """Shapes must fit, or a wrong parse could give its leftover parameters to this op for free."""
     first, second = flow.shape or (), value.shape or ()
     sizes = list(zip(reversed(first), reversed(second), strict=False))
@@ -91,8 +91,8 @@ def _merged_parameters(
     return 2.5 * clash, flow._replace(shape=None)
 
 
-def _as_operand(label: str, value: Operand) -> float:
-    """Data is scaled and shifted by vectors, or by tensors with names of their own."""
+def _as_operand(label: str, value: NodeOutput) -> float:
+    """The cost of a parameter in a sum or product. Vectors and named tensors are usual there."""
     if value.parameter is None:
         return 0
     shape = value.shape or ()
@@ -106,7 +106,7 @@ def _as_operand(label: str, value: Operand) -> float:
     return 0.8 if usual else 4
 
 
-def as_weight(family: Family, value: Operand) -> float:
+def as_weight(family: Family, value: NodeOutput) -> float:
     if family == "norm":
         return MISMATCH * value.name.endswith("bias") + _as_vector(family, value)
     rank = None if value.shape is None else len(value.shape)
@@ -115,17 +115,17 @@ def as_weight(family: Family, value: Operand) -> float:
     return MISMATCH * (value.name.endswith("bias") or (family == "matrix" and (rank or 2) > 2))
 
 
-def as_bias(family: Family, value: Operand) -> float:
+def as_bias(family: Family, value: NodeOutput) -> float:
     return MISMATCH * value.name.endswith("weight") + _as_vector(family, value)
 
 
-def _as_vector(family: Family, value: Operand) -> float:
+def _as_vector(family: Family, value: NodeOutput) -> float:
     rank = len(value.shape or ())
     # A LayerNorm may span several dimensions.
     return 0 if rank < 2 else 2 if family == "norm" and rank < 4 else 5
 
 
-def layer_fit(signature: Signature, given: Inputs) -> tuple[float, int]:
+def layer_fit(signature: OpSignature, given: Inputs) -> tuple[float, int]:
     """How badly a layer's input, weight and bias disagree, and the width of its result."""
     cost, width = _widths(signature, given)
     if given.weight and given.bias and module_of(given.weight.name) != module_of(given.bias.name):
@@ -153,7 +153,7 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0].removesuffix(".parametrizations.weight")
 
 
-def _widths(signature: Signature, given: Inputs) -> tuple[float, int]:
+def _widths(signature: OpSignature, given: Inputs) -> tuple[float, int]:
     width = given.flow.width if given.flow else 0
     weight = (given.weight and given.weight.shape) or ()
     bias = (given.bias and given.bias.shape) or ()
@@ -172,7 +172,7 @@ def _widths(signature: Signature, given: Inputs) -> tuple[float, int]:
 
 
 def _conv_widths(width: int, takes: int, gives: int, bias: int) -> tuple[float, int]:
-    """The op's name tells neither a grouped nor a transposed convolution from a plain one."""
+    """A convolution's cost and width. Its name does not say if it is grouped or transposed."""
     if bias and bias != gives:
         transposed = takes and bias % takes == 0 and width in (0, gives)
         return 0 if transposed else MISMATCH, bias

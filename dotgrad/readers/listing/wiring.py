@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
-from dotgrad.readers.listing.values import Operand, module_of
+from dotgrad.readers.listing.values import NodeOutput, module_of
 
 REACH = 96
 """How many dominators are tried as the start of a skip connection."""
@@ -38,7 +38,7 @@ class PartialGraph:
         self,
         costs: Costs,
         inputs: list[list[int]],
-        values: dict[int, Operand],
+        values: dict[int, NodeOutput],
         parents: dict[int, int],
     ) -> None:
         self.boxes, self.signatures = costs.boxes, costs.signatures

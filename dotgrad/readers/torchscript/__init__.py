@@ -20,10 +20,10 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.model.graph import Graph, Scope
 from dotgrad.model.names import lineage
 from dotgrad.readers.brackets import parenthesised
-from dotgrad.readers.dataflow import Dataflow, Use, Value
+from dotgrad.readers.dataflow import Dataflow, NodeResult, Use
 from dotgrad.readers.source import Source
 from dotgrad.readers.torchscript import syntax
-from dotgrad.readers.torchscript.syntax import HEADER, TYPED_NODE, VALUE, OpCall, Statement
+from dotgrad.readers.torchscript.syntax import HEADER, TYPED_NODE, VALUE, OpCall, ScriptStatement
 
 _COUNTER = re.compile(r"(?:^|\.)\d{1,9}$")
 # A traced module that ran again has `forward1` and so on.
@@ -54,7 +54,7 @@ def read(source: Source) -> list[Graph]:
 class _ScriptGraph(Dataflow):
     """Reads the statements of one graph."""
 
-    def __init__(self, statements: list[Statement]) -> None:
+    def __init__(self, statements: list[ScriptStatement]) -> None:
         super().__init__()
         self._unread = statements[::-1]
         self._types: dict[str, str] = {}
@@ -81,7 +81,7 @@ class _ScriptGraph(Dataflow):
             )
         return graph
 
-    def _read_block(self, depth: int) -> Statement | None:
+    def _read_block(self, depth: int) -> ScriptStatement | None:
         """Read on to the `->` or `return` that ends the block, and return that, if it is there."""
         first = self._unread[-1]
         limits.NESTING.enforce(depth, first.line)
@@ -103,7 +103,7 @@ class _ScriptGraph(Dataflow):
     def _read_op(self, call: OpCall, depth: int) -> None:
         uses = [self._use(name) for name in call.inputs]
         blocks: list[range] = []
-        changed: dict[Value, Value] = {}
+        changed: dict[NodeResult, NodeResult] = {}
         while self._unread and self._unread[-1].kind == "block":
             start, label = len(self.nodes), f"block{len(blocks)}"
             with self.branch() as writes:
@@ -128,12 +128,14 @@ class _ScriptGraph(Dataflow):
         if _SUBGRAPH_CALL.fullmatch(kind):
             self.subgraphs.append(kind)
         if kind.startswith("aten::") and call.inputs:
-            self.note_effect(kind.removeprefix("aten::"), Value(op), self._value(call.inputs[0]))
+            self.note_effect(
+                kind.removeprefix("aten::"), NodeResult(op), self._value(call.inputs[0])
+            )
         for result, (name, type_text) in enumerate(call.results):
-            self.values[name], self._types[name] = Value(op, result), type_text
+            self.values[name], self._types[name] = NodeResult(op, result), type_text
         # What a block changed in place becomes a further result of the op.
         for result, storage in enumerate(changed, len(call.results)):
-            self.last_writers[storage] = Value(op, result)
+            self.last_writers[storage] = NodeResult(op, result)
 
     def _with_module(self, call: OpCall) -> OpCall:
         """Turn a call of a submodule's `forward` into an op of that module's class."""
@@ -159,13 +161,13 @@ class _ScriptGraph(Dataflow):
     def _use(self, name: str, label: str | None = None) -> Use:
         return self.use(self._value(name), label=label)
 
-    def _value(self, name: str) -> Value:
+    def _value(self, name: str) -> NodeResult:
         if value := self.values.get(name):
             return value
         self.undefined.append(f"%{name}")
         return self._declare(name, "")
 
-    def _declare(self, name: str, type_text: str, *, is_argument: bool = False) -> Value:
+    def _declare(self, name: str, type_text: str, *, is_argument: bool = False) -> NodeResult:
         """Add an input. The number of a graph's argument is its position, so it can be its name."""
         node = syntax.typed(type_text)._replace(
             name=f"%{name}" if is_argument and name.isdecimal() else _shown(name),

@@ -12,7 +12,7 @@ from dotgrad.base.wording import clipped
 from dotgrad.model.node import Node
 from dotgrad.readers.brackets import arguments, depth_change, outermost, shape_of, without_strings
 from dotgrad.readers.dataflow import still_open
-from dotgrad.readers.lines import Line, file_name, portable
+from dotgrad.readers.lines import TextLine, file_name, portable
 from dotgrad.readers.source import Source
 
 HEADER = re.compile(r"(?<![^\s:])graph\((?=%[^\s,()]{1,500}(?: :|[,)]|$)|\) ?[:{]|$)")
@@ -53,7 +53,7 @@ _INCIDENTAL = re.compile(
 )
 
 
-class Statement(NamedTuple):
+class ScriptStatement(NamedTuple):
     """`kind` is `graph` or a group of `_STARTS`. `remark` is a graph's title or an op's comment."""
 
     kind: str
@@ -72,10 +72,10 @@ class OpCall(NamedTuple):
     classes: dict[str, str]
 
 
-def bodies(source: Source) -> list[list[Statement]]:
+def bodies(source: Source) -> list[list[ScriptStatement]]:
     """The statements of each graph. One that the end of the file cuts short is dropped."""
     lines = source.lines
-    found: list[list[Statement]] = []
+    found: list[list[ScriptStatement]] = []
     stop = 0
     for line in lines:
         if line.position < stop:
@@ -103,7 +103,7 @@ def bodies(source: Source) -> list[list[Statement]]:
     return found
 
 
-def _joined(kind: str, lines: list[Line], start: int, column: int) -> Statement | None:
+def _joined(kind: str, lines: list[TextLine], start: int, column: int) -> ScriptStatement | None:
     """Take lines until the brackets close and, for a node, until its call has been seen."""
     pieces: list[str] = []
     depth = 0
@@ -122,7 +122,9 @@ def _joined(kind: str, lines: list[Line], start: int, column: int) -> Statement 
             whole = " ".join(pieces)
             limits.LABEL_LENGTH.enforce(len(whole) if kind == "node" else 0, lines[start].number)
             comment = text[len(pieces[-1]) :].strip(" #")
-            return Statement(kind, whole, comment, lines[start].number, range(start, index + 1))
+            return ScriptStatement(
+                kind, whole, comment, lines[start].number, range(start, index + 1)
+            )
     return None
 
 
@@ -162,7 +164,7 @@ def typed(type_text: str) -> Node:
     return Node("value", shape=shape, dtype=_DTYPES.get(tensor[1]), device=fields.get("device"))
 
 
-def call(statement: Statement) -> OpCall:
+def call(statement: ScriptStatement) -> OpCall:
     """Take apart `%results = op[attributes](arguments of a Python function)(inputs), scope: …`."""
     text = statement.text
     found = _CALL.search(outermost(text))
