@@ -59,7 +59,7 @@ class GradientMeter:
         self.running: LiveNode | None = None
         self._draft, self._graph = draft, draft.builder.graph
         self._readings, self._may_copy = readings or Readings(), readings is None
-        self._seen: dict[int, list[PendingGradient]] = {}  # In the order of the backward pass.
+        self._seen: dict[int, list[PendingGradient]] = {}
         self._sketcher = Sketcher()
         self._sketches: dict[int, int | None] = {}
         self._sums: dict[int, torch.Tensor] = {}
@@ -116,7 +116,7 @@ class GradientMeter:
                 hooks.add(tensor.register_hook, hook, index)
 
     def finish(self, cotangent: str, error: Exception | None = None) -> Graph:
-        """The draft's graph with the gradients, of a pass that started from `cotangent`."""
+        """Return the graph with its gradients. `cotangent` says what the pass started from."""
         graph, draft = self._graph, self._draft
         if error is not None:
             note_failure(draft, error, self.running)

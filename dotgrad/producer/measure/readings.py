@@ -50,11 +50,11 @@ class Readings:
         """The value of each tensor of one element."""
         found: dict[K, float] = {}
         for key, scalar in scalars.items():
-            if scalar is not None:  # A pack has the widest type of its parts.
+            if scalar is not None and scalar.is_cpu:
+                found[key] = scalar.item()
+            elif scalar is not None:  # A pack has the widest type of its parts.
                 wide = torch.promote_types(scalar.dtype, torch.float32)
-                self._request(
-                    [scalar if scalar.is_cpu else scalar.reshape(()).to(wide)], [key], found
-                )
+                self._request([scalar.reshape(()).to(wide)], [key], found)
         return found
 
     def sizes(self, tensors: Mapping[K, torch.Tensor | None]) -> dict[K, float]:
@@ -73,7 +73,8 @@ class Readings:
         An accelerator's squares overflow from 1e19 on. With `may_be_huge`, the largest absolute
         value then stands in for the norm, at the cost of a second kernel.
         """
-        return self._norms(tensors, {} if into is None else into, [2, math.inf][: 1 + may_be_huge])
+        orders = [2, math.inf] if may_be_huge else [2]
+        return self._norms(tensors, {} if into is None else into, orders)
 
     def _norms(
         self, tensors: Mapping[K, torch.Tensor | None], found: dict[K, float], orders: list[float]
@@ -85,9 +86,8 @@ class Readings:
             for order in [2] if is_cpu else orders:  # The CPU's other norms are 15 times slower.
                 norms = internals.foreach_norm(values, dtype if is_kept else torch.float32, order)
                 self._request(norms, [*group], found)
-            for key in group if is_cpu and math.inf in found.values() else ():
-                if found[key] == math.inf:
-                    found[key] = float(torch.linalg.vector_norm(group[key], dtype=torch.float64))
+            for key in [key for key in group if is_cpu and found[key] == math.inf]:
+                found[key] = float(torch.linalg.vector_norm(group[key], dtype=torch.float64))
         return found
 
     def checksums(self, tensors: Mapping[K, torch.Tensor | None]) -> dict[K, float]:

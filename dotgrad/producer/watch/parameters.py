@@ -82,10 +82,8 @@ class Parameters:
         return found if found and found.get() is tensor else None
 
     def alive(self) -> dict[Parameter, torch.Tensor]:
-        known = self.by_id.values()
-        return {
-            one: tensor for one in known if (tensor := one.get()) is not None and tensor.is_leaf
-        }
+        pairs = [(one, one.get()) for one in self.by_id.values()]
+        return {one: tensor for one, tensor in pairs if tensor is not None and tensor.is_leaf}
 
     def register(self, draft: GraphDraft, kept_as: Mapping[int, str]) -> dict[str, str]:
         """Follow the draft's parameters from now on. Returns the run's name for each of its own."""
@@ -120,8 +118,8 @@ class Parameters:
 
     def find_optimizers(self) -> None:
         """If a new parameter is in no optimizer that has stepped, search the heap for others."""
-        new, self._has_new = self.alive() if self._has_new else {}, False
-        if any(tensor.requires_grad and not one.in_optimizer for one, tensor in new.items()):
+        alive, self._has_new = self.alive() if self._has_new else {}, False
+        if any(tensor.requires_grad and not one.in_optimizer for one, tensor in alive.items()):
             for optimizer in live_objects(torch.optim.Optimizer):
                 self.has_optimizer = True
                 for group in vars(optimizer).get("param_groups", ()):

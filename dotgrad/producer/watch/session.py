@@ -134,14 +134,12 @@ class Session:
     def result(self, ending: str | None = None) -> Graph:
         """The run so far."""
         ending = self._outcome.ending or (_FAILED if self.has_failed else ending)
-        run, last = (
-            replace(self._outcome, steps=self._run.steps, ending=ending),
-            self._run.last_step,
-        )
+        run = replace(self._outcome, steps=self._run.steps, ending=ending)
+        judged = self._run.last_step.number if self._run.last_step else 0
         caveats = [_COMPILED] * self._run.tracing.is_compiled + [_CAPTURED] * self._was_captured
         with self._guarded():
             self._history.fill(run)
-            return self._judge.result(run, last.number if last else 0, caveats)
+            return self._judge.result(run, judged, caveats)
         return Graph(run=replace(run, ending=_FAILED))
 
     def require_steps(self) -> None:
@@ -282,7 +280,7 @@ class Session:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """For dotgrad's own work, which the script's modes do not see and which must not end it."""
+        """Runs dotgrad's own work. The script's modes do not see it, and it raises nothing."""
         try:
             with internals.without_torch_function():
                 yield

@@ -26,7 +26,7 @@ from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.tensors import is_parameter
 
 _MEASUREMENTS = 2
-_LONGEST_WINDOW = 6  # Steps that are traced in a row.
+_LONGEST_WINDOW = 6  # A window is a row of steps that may be traced.
 _FREE_WINDOWS = 4  # After these, there is at most one each time that the step count doubles.
 _LONGEST_PAUSE = 2_000  # Steps. That bounds the wait, for a script that trains many models.
 _MOST_PASSES = 2_000  # A script may run a model for long before it trains.
@@ -56,10 +56,10 @@ class Tracing:
     def wants(self, step: int, line: str | None, walk: AutogradGraph) -> bool:
         """Whether this step is to be measured in full."""
         known = self._known[line]
-        new: set[object] = {kind for kind in {*map(type, walk.ops)} if kind not in known}
-        new.update(key for key in walk.leaves.keys() - known if is_parameter(walk.leaves[key]))
-        if new and self._open_window(step):
-            known |= new
+        new_ids = [key for key in walk.leaves.keys() - known if is_parameter(walk.leaves[key])]
+        kinds = set(map(type, walk.ops))
+        if (new_ids or not kinds <= known) and self._open_window(step):
+            known.update(new_ids, kinds)
             # The probe must keep below the peak of memory, which only the second step reaches.
             self._remaining[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
         return step <= self._window_end and self._remaining[line] > 0 and bool(walk.ops)
@@ -130,7 +130,7 @@ class Tracing:
         )
 
     def _open_window(self, step: int) -> bool:
-        """Whether the next steps may be traced. A window is a few such steps in a row."""
+        """Start a window unless one is open, or too many were. Returns whether one is open."""
         if step > self._window_end:
             pause = min(self._window_start, _LONGEST_PAUSE)
             if self._windows >= _FREE_WINDOWS and step < self._window_start + pause:

@@ -18,6 +18,7 @@ from dotgrad.transforms.check.checked_graph import CheckedGraph, in_text
 from dotgrad.transforms.check.references import change_between, ratio
 
 _FLUSHED = 1e-6  # An RMS at which float16 has about four bits left.
+_DENSE = ("Cast", "Mean")  # Like losses and products, these make no zeros of their own.
 _SATURATING = ("Softmax", "Sigmoid", "Tanh")
 _SATURATED = "A saturated {} is the likely cause: print its input, and normalise the data."
 _AFTER_SOFTMAX = (
@@ -90,9 +91,8 @@ class _Drift:
             if parameter in sizes and (name := nodes[parameter].name):
                 own = max(own, named.get(name.removesuffix("bias") + "weight", own))
             last = self._checked.zero_sources.get(user, user)  # It may have underflowed to zero.
-            if last in self._references and all(
-                self._is_past(size, last) for size in (sizes[user], own, sizes[last])
-            ):
+            measured = sizes[user], own, sizes.get(last, 0)
+            if last in self._references and all(self._is_past(size, last) for size in measured):
                 yield parameter, last
 
     def _by_cause(self) -> dict[object, dict[int, int]]:
@@ -211,10 +211,7 @@ def _flushed(checked: CheckedGraph) -> Iterator[Finding]:
     for index in (one for one in checked.backward_order if nodes[one].dtype == "float16"):
         op = checked.main_consumer.get(index, index)
         after, before = nodes[index].grad, nodes[op].grad
-        is_dense = checked.labels[op] in ("Cast", "Mean") or checked.category(op) in (
-            "loss",
-            "linear",
-        )
+        is_dense = checked.labels[op] in _DENSE or checked.category(op) in ("loss", "linear")
         if is_dense and after and before and before.rms:
             lost = (after.zero_share or 0) - (before.zero_share or 0)
             if lost >= 0.25 and (after.rms or before.rms) * scale < _FLUSHED:

@@ -143,11 +143,9 @@ def _faults_before_softmax(
 
 def _moves_before(view: CheckedGraph, node: int) -> list[int]:
     """The op that made the node's values, and the ops that have only moved them since."""
-    chain = [node]
-    while (
-        len(inputs := view.inputs[node]) == 1 and inputs[0] < node and view.passes_values_on(node)
-    ):
-        chain.append(node := inputs[0])
+    chain, inputs = [node], view.inputs
+    while len(inputs[node]) == 1 and inputs[node][0] < node and view.passes_values_on(node):
+        chain.append(node := inputs[node][0])
     return chain[::-1]
 
 

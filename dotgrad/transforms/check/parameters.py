@@ -94,6 +94,5 @@ def _by_module(
     for node, module in zip(nodes, checked.outermost_modules(nodes) if nodes else (), strict=True):
         groups[without_digits(module)][node] = module
     for group in groups.values():
-        yield checked.finding(
-            [*group], text.format(checked.amount(group)), severity, group.values()
-        )
+        words = text.format(checked.amount(group))
+        yield checked.finding([*group], words, severity, group.values())

@@ -68,10 +68,8 @@ class BackwardFailed(Rule):
             return False
         run, subject, unused = self.run, "This line", []
         if words == _DDP:
-            trained = (
-                one for one, tensor in run.parameters.alive().items() if tensor.requires_grad
-            )
-            unused = [one for one in trained if one not in self._reached]
+            alive = run.parameters.alive().items()
+            unused = [one for one, x in alive if x.requires_grad and one not in self._reached]
             subject = (
                 "DistributedDataParallel is still waiting for the gradients of "
                 f"{named(unused) or 'parameters'}, which the last step did not use, and so"

@@ -5,7 +5,6 @@ One step often proves little: a GAN's generator is detached in one step, and tra
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
@@ -13,8 +12,8 @@ from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Line, Rule
 from dotgrad.producer.watch.state import RunState, Step
 
-_ON_THE_TARGETS = ("double-softmax", "loss-input", "target-leak", "label-shift", "padding-in-loss")
-_PROVED_BY_ONE_STEP = (*_ON_THE_TARGETS, "broadcast", "constant-term", "batch-mixing")
+_ON_THE_LOSS = ("double-softmax", "loss-input", "target-leak", "label-shift", "padding-in-loss")
+_PROVED_BY_ONE_STEP = (*_ON_THE_LOSS, "broadcast", "constant-term", "batch-mixing")
 _DEAD_STEPS = 8
 _DRIFT = 1e3  # By so much a layer's gradient must have changed since it was last measured,
 _LASTING = 6  # and for so many steps.
@@ -72,10 +71,8 @@ class DeadGradients(Rule):
             if count >= min(_DEAD_STEPS, one.steps if one.is_nn_parameter else self.run.steps)
         }
         for step in reversed(self.run.judge.graphs):
-            names = [
-                name for name in step.names.values() if dead.get(name, math.inf) <= step.number
-            ]
-            for found in step.check("zero", {*names}) if names else ():
+            names = {x for x in step.names.values() if x in dead and dead[x] <= step.number}
+            for found in step.check("zero", names) if names else ():
                 yield found.edited(step=min(dead[name] for name in names))
 
 

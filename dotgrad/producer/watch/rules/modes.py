@@ -113,17 +113,12 @@ class FrozenMoves(Rule):
             self.report(step.number - 1, self.run.update_line or step.line, moved, text)
 
     def _look_for_flags(self, call: BackwardCall) -> None:
-        alive, earlier, self._flagged = (
-            self.run.parameters.alive(),
-            self._flagged,
-            defaultdict(dict),
-        )
+        alive = self.run.parameters.alive()
+        earlier, self._flagged = self._flagged, defaultdict(dict)
         models = {model for one in alive if (model := one.model()) is not None}
         owners: list[Any] = [*(x for model in models for x in model.modules()), *alive.values()]
         for owner in owners:
-            for flag in [
-                flag for flag in vars(owner).keys() & _FLAGS if vars(owner)[flag] is False
-            ]:
+            for flag in [name for name in _FLAGS if vars(owner).get(name) is False]:
                 line = line_matching(self.run.lines, call.caller, rf"\.{flag} *= *False")
                 key = flag, line or call.step.line
                 for tensor in owner.parameters() if isinstance(owner, nn.Module) else [owner]:

@@ -47,7 +47,7 @@ class GrowingGraph(Rule):
         if self._is_reported:
             return
         size, previous = len(call.numbers), self._sizes[-1] if self._sizes else 0
-        if new := sorted(filter(self._next_number.__le__, call.numbers)):
+        if new := sorted([number for number in call.numbers if number >= self._next_number]):
             self._mark(call, new)
         if not (new and size > previous and 2 * len(call.carried) > previous):
             self._has_shrunk |= len(self._sizes) > 1
@@ -127,10 +127,8 @@ class StaleWeights(Rule):
                 ((leaf, _),) = ops[source]
                 if is_accumulator(leaf) and (parameter := self.run.parameters.of(leaf.variable)):
                     casts[internals.sequence_number(source)] = parameter
-        first = self._updates = {
-            at: self._updates.get(at, one.updates) for at, one in casts.items()
-        }
-        if stale := [one for at, one in casts.items() if one.updates - first[at] == SURE - 1]:
+        self._updates = {at: self._updates.get(at, one.updates) for at, one in casts.items()}
+        if stale := [x for at, x in casts.items() if x.updates - self._updates[at] == SURE - 1]:
             text = (
                 f"The forward pass still uses a copy of {named(stale)} that was cast {SURE} "
                 "updates ago, so updates have no effect on it. torch.autocast caches such copies "

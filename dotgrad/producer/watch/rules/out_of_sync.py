@@ -55,10 +55,9 @@ class OutOfSync(Rule):
         self._rank, self._other = ranks.rank(), (ranks.rank() + 1) % size
         self._session = self._store.add(f"dotgrad/sessions/{self._rank}", 1)
         for ddp in ranks.ddp_wrappers():
+            has_all_ranks = ddp.process_group.size() == size
             for name, tensor in ddp.module.named_parameters():
-                is_shared = (
-                    ddp.process_group.size() == size and name not in ddp.parameters_to_ignore
-                )
+                is_shared = has_all_ranks and name not in ddp.parameters_to_ignore
                 if parameter := self.run.parameters.of(tensor):
                     (self._in_ddp if is_shared else self._ignored).add(parameter.name)
 

@@ -30,9 +30,9 @@ class Erased(Rule):
         self._sound_lines: set[Line] = set()
 
     def on_step(self, step: Step) -> None:
-        self._unused = (
-            self._unused | step.useful.intersection(step.after) if step.is_finite else set()
-        )
+        if not step.is_finite:
+            self._unused.clear()
+        self._unused |= step.useful.intersection(step.after)
 
     def on_update(self, update: Update) -> None:
         """A script may drop some gradients on purpose, but not all that an optimizer has."""
@@ -75,9 +75,7 @@ class LostBatches(Rule):
     def before_backward(self, call: BackwardCall) -> None:
         if call.meter and all(map(is_parameter, call.walk.leaves.values())):
             last_ops = [*call.walk.ops][-2:]  # A loss scaler's product may follow the division.
-            saved = (
-                one for live in last_ops for one in saved_tensors(live) if not one.requires_grad
-            )
+            saved = (x for live in last_ops for x in saved_tensors(live) if not x.requires_grad)
             numbers = (float(one) for one in saved if one.is_cpu and one.numel() == 1)
             self._is_halved[call.step.line] = not {2, 0.5}.isdisjoint(numbers)
 
