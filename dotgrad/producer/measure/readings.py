@@ -73,7 +73,7 @@ class Readings:
         An accelerator's squares overflow from 1e19 on. With `may_be_huge`, the largest absolute
         value then stands in for the norm, at the cost of a second kernel.
         """
-        orders = [2, math.inf] if may_be_huge else [2]
+        orders = [2.0, math.inf] if may_be_huge else [2.0]
         return self._norms(tensors, {} if into is None else into, orders)
 
     def _norms(
