@@ -7,7 +7,8 @@ import runpy
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
@@ -30,6 +31,7 @@ _MODE_DISPATCH = f"{_TORCH}overrides.py"
 _DYNAMO_WRAPPER = f"{_TORCH}_dynamo{os.sep}eval_frame.py"
 _MODE_SWITCH = f"{_TORCH}autograd{os.sep}grad_mode.py"
 MODULE_FILE = f"{_TORCH}nn{os.sep}modules{os.sep}module.py"
+_resolved: Callable[[Path], Path] = lru_cache(maxsize=1024)(Path.resolve)
 
 
 def is_user_file(filename: str) -> bool:
@@ -113,45 +115,40 @@ def switching_call(frame: FrameType) -> str | None:
 
 
 class SourceLines:
-    """Spells places as `file:line`, with paths that are the same on every machine."""
+    """Writes places as `file:line`, with paths that are the same on every machine."""
 
     def __init__(self) -> None:
-        self._paths: dict[str, str] = {}
+        self._paths: dict[str, str] = {}  # Empty for a file that is not the user's.
 
     def nearest(self, frame: FrameType | None) -> str | None:
-        """The innermost line of the user's that led to `frame`."""
+        """Return the innermost line of the user's that led to `frame`."""
         # This runs for every torch call, so it does not go through `callers`.
         while frame is not None:
             code = frame.f_code
             if (path := self._paths.get(filename := code.co_filename)) is None:
                 if filename.startswith(_DOTGRAD) and filename not in _PASS_THROUGH:
                     return None
-                path = self._path(filename)
+                path = self._paths[filename] = (
+                    _import_path(filename) if is_user_file(filename) else ""
+                )
             if path and code.co_name != "__torch_function__":
                 return sys.intern(f"{path}:{frame.f_lineno}")
             frame = frame.f_back
         return None
 
     def of_error(self, error: BaseException) -> str | None:
-        """The innermost line of the user's in the error's traceback."""
+        """Return the innermost line of the user's in the error's traceback."""
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if is_user_file(frame.filename)]
         return self.spelled(own[-1].filename, own[-1].lineno or 0) if own else None
 
     def spelled(self, filename: str, line: int) -> str:
-        return f"{self._path(filename) or _import_path(filename)}:{line}"
-
-    def _path(self, filename: str) -> str:
-        """Empty for a file that is not the user's."""
-        if filename not in self._paths:
-            self._paths[filename] = _import_path(filename) if is_user_file(filename) else ""
-        return self._paths[filename]
+        return f"{self._paths.get(filename) or _import_path(filename)}:{line}"
 
 
 def _import_path(filename: str) -> str:
-    """The path from the nearest folder on `sys.path`, or else just the file's name."""
-    path = Path(filename).resolve()
-    roots = {Path(entry).resolve() for entry in sys.path}
+    """Return the path from the nearest folder on `sys.path`, or else just the file's name."""
+    path, *roots = (_resolved(Path(each).absolute()) for each in (filename, *sys.path))
     # Seen from the root of the file system, a path would be absolute in all but name.
     root = next((folder for folder in path.parents[:-1] if folder in roots), path.parent)
     return path.relative_to(root).as_posix()

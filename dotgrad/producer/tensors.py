@@ -86,7 +86,7 @@ def _replicated(tensor: Any) -> list[Any]:
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's part of a tensor, if its values lie in memory that can be read directly."""
-    values: torch.Tensor = local_part(tensor)
+    values: torch.Tensor = tensor if type(tensor) in _PLAIN else local_part(tensor)
     if values.layout != torch.strided or values.is_nested or values.is_meta:
         return None
     if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -400,3 +400,16 @@ def test_a_lazy_model_has_the_graph_that_it_has_once_it_ran():
     model(X)
     later = dotgrad.capture(model, X)
     assert (lazy.nodes, lazy.calls) == (later.nodes, later.calls)
+
+
+def test_a_helper_that_builds_a_module_on_the_way_is_one_invocation():
+    def scaled(h, weights):
+        h = h.sin()
+        for weight in weights[:2]:  # The slice is a new module, which registers its parameters.
+            h = h * weight
+        return h
+
+    model = Net(lambda net, h: scaled(h, net.weights))
+    model.weights = nn.ParameterList(torch.ones(4) for _ in range(3))
+    helpers = [one for one in dotgrad.capture(model, X).invocations if not one.is_module]
+    assert [(one.name, len(one.ops)) for one in helpers] == [("scaled", 3)]

@@ -63,6 +63,16 @@ def test_torch_still_has(name):
         value = getattr(value, attribute)
 
 
+@pytest.mark.parametrize(
+    "name",
+    re.findall(
+        r'(?:attrgetter|methodcaller)\("(\w+)', (INTERNALS / "__init__.py").read_text("utf-8")
+    ),
+)
+def test_an_object_of_torch_still_has(name):
+    assert any(hasattr(value, name) for value in samples().values()), f"torch has dropped {name}"
+
+
 def test_fsdp_still_has_its_state():
     """Its objects need a process group, so its source is searched."""
     folder = Path(torch.__file__).parent / "distributed/fsdp/_fully_shard"

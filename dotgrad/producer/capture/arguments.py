@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -49,26 +49,36 @@ class _Parameter(NamedTuple):
     type: str = ""
 
 
-def frozen(value: Any, tensors: list[torch.Tensor]) -> Frozen:
-    """Make a value hashable. Each tensor is added to `tensors`, and becomes `(TENSOR, index)`."""
+def frozen_items(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Frozen, ...]:
+    """Make values hashable. Each tensor is added to `tensors`, and becomes `(TENSOR, index)`."""
+    items = []
+    for value in values:
+        if type(value) in _PLAIN:
+            items.append(value)
+        elif isinstance(value, torch.Tensor):
+            items.append((TENSOR, len(tensors)))
+            tensors.append(value)
+        else:
+            items.append(_frozen(value, tensors))
+    return tuple(items)
+
+
+def _frozen(value: Any, tensors: list[torch.Tensor]) -> Frozen:
     kind = type(value)
-    if kind is not tuple and isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return TENSOR, len(tensors) - 1
     if issubclass(kind, (tuple, list, range)):
-        return tuple([part if type(part) in _PLAIN else frozen(part, tensors) for part in value])
+        return frozen_items(value, tensors)
     if kind in _PLAIN:
         return value
     if kind is bool:
         return TRUE if value else FALSE
     if kind is slice:
-        return SLICE, *frozen((value.start, value.stop, value.step), tensors)
+        return SLICE, *frozen_items((value.start, value.stop, value.step), tensors)
     if value is ...:
         return ELLIPSIS
     if issubclass(kind, dict):
-        return frozen([*value.items()], tensors)
+        return frozen_items(value.items(), tensors)
     if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
-        return frozen(value.tolist(), tensors)
+        return _frozen(value.tolist(), tensors)
     if issubclass(kind, torch.dtype | complex | enum.Enum):
         return str(value).removeprefix("torch.")
     if plain := next((each for each in (int, float, str) if issubclass(kind, each)), None):
@@ -202,7 +212,7 @@ def _python_signature(function: Any) -> tuple[tuple[_Parameter, ...], ...]:
     parameters = [
         _Parameter(
             one.name,
-            REQUIRED if one.default is one.empty else frozen(one.default, []),
+            REQUIRED if one.default is one.empty else _frozen(one.default, []),
             one.kind != one.KEYWORD_ONLY,
             "*" * (one.kind == one.VAR_POSITIONAL),
         )
@@ -220,7 +230,7 @@ def _schemas(operator: str) -> tuple[tuple[_Parameter, ...], ...]:
         parameters = [
             _Parameter(
                 one.name,
-                frozen(one.default_value, []) if one.has_default_value() else REQUIRED,
+                _frozen(one.default_value, []) if one.has_default_value() else REQUIRED,
                 not one.kwarg_only,
                 str(one.type),
             )

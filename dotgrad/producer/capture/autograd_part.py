@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail
-from dotgrad.model.node import Kind, Node, Role, Status
+from dotgrad.model.node import Constant, Kind, Node, Status
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.names import ModelNames
@@ -24,7 +23,9 @@ from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals import sequence_number, shows_saved_tensors, storage_id
 from dotgrad.producer.tensors import TensorMeta, is_parameter, meta_of, storage_key, storage_of
 
-_UNKNOWN = Site()
+Attributes = tuple[tuple[str, str], ...]
+
+_UNKNOWN, _NOWHERE = Site(), (None, None)
 
 
 class AutogradPart:
@@ -54,12 +55,13 @@ class AutogradPart:
         self._earlier = self.reach.reached(earlier) if self.reach and earlier else []
         self._places = _places([*self._earlier, *self._passes], names)
         origins = trace.origins if trace and self.reach else {}
-        self.sites = [origins.get(sequence_number(live), _UNKNOWN) for live in walk.ops]
+        self.sites = [origins.get(number, _UNKNOWN) for number in map(sequence_number, walk.ops)]
 
         self.ops: dict[LiveNode, int] = {}
         self.leaves: dict[int, int] = {}
         self.tensors: dict[int, torch.Tensor] = {}
         self._add_leaves()
+        self._indexes = {live: self.leaves[key] for live, key in walk.accumulators.items()}
         self._add_ops()
         returned: dict[int, list[str]] = {}
         for name, tensor in outputs:
@@ -77,19 +79,37 @@ class AutogradPart:
         """Yield the slot and the index of each input of an op."""
         for slot, (source, _) in enumerate(self.walk.ops[live]):
             if source is not None:
-                yield slot, self.index_of(source)
-
-    def index_of(self, live: LiveNode) -> int:
-        return self.ops[live] if live in self.ops else self.leaves[id(live.variable)]
+                yield slot, self._indexes[source]
 
     def op_node(
-        self, kind: Kind, op: str, meta: TensorMeta, site: Site, attrs: Any, **more: Any
+        self,
+        kind: Kind,
+        op: str,
+        meta: TensorMeta,
+        site: Site,
+        attrs: Attributes,
+        saved_bytes: int | None = None,
+        defaults: Attributes | None = None,
+        constants: tuple[tuple[str, Constant], ...] = (),
     ) -> Node:
         """Return the node of an op or a call, with the module and line of its site."""
-        module, call = (
-            (None, None) if site is _UNKNOWN else self._places.get(site.call, (None, None))
+        module, call = _NOWHERE if site is _UNKNOWN else self._places.get(site.call, _NOWHERE)
+        shape, dtype, device = meta
+        return Node(
+            kind,
+            op,
+            None,
+            shape,
+            dtype,
+            device,
+            module,
+            call,
+            site.source,
+            saved_bytes,
+            attrs,
+            defaults=defaults,
+            constants=constants,
         )
-        return Node(kind, op, None, *meta, module, call, site.source, attrs=attrs, **more)
 
     def overwriting_line(self, live: LiveNode) -> str | None:
         """Return the line that later wrote in place to a tensor that the op saved."""
@@ -101,11 +121,11 @@ class AutogradPart:
     def _tensor(self, tensor: torch.Tensor) -> Node:
         names, key = self.names, id(tensor)
         name, *aliases = names.tensors.get(key) or [""]
-        role: Role | None = "parameter" if is_parameter(tensor) else None
         module = name.rpartition(".")[0] if key in names.parameters else None
-        role = names.roles.get(key, role)
+        role = names.roles.get(key) or ("parameter" if is_parameter(tensor) else None)
+        shape, dtype, device = meta_of(tensor)
         return Node(
-            "leaf", None, name or None, *meta_of(tensor), module, role=role, aliases=tuple(aliases)
+            "leaf", None, name or None, shape, dtype, device, module, role=role, aliases=(*aliases,)
         )
 
     def _add_leaves(self) -> None:
@@ -118,23 +138,23 @@ class AutogradPart:
             self.leaves[key] = self.leaves[id(named)]
 
     def _add_ops(self) -> None:
-        builder, is_sized = self.builder, shows_saved_tensors()
+        builder, indexes, is_sized = self.builder, self._indexes, shows_saved_tensors()
         # Parameters and buffers take their memory whether or not an op saves them.
         held = [parameter for parameter, _ in self.names.parameters.values()] + self.names.buffers
-        known = {storage_key(tensor) for tensor in held}
+        known = set(map(storage_key, held))
         for (live, inputs), site in zip(self.walk.ops.items(), self.sites, strict=True):
-            saved = _new_bytes(live, known) if is_sized else None
-            meta, attrs = nodes.result_meta(live), nodes.scalar_attributes(live)
-            node = self.op_node("op", type(live).__name__, meta, site, attrs, saved_bytes=saved)
-            index = self.ops[live] = builder.add(node)
-            is_plain = True
+            kind = nodes.node_type(live.__class__)
+            saved = _new_bytes(live, known) if kind.tensors else 0
+            meta, attrs = nodes.result_meta(live), nodes.scalar_attributes(live, kind)
+            node = self.op_node("op", kind.name, meta, site, attrs, saved if is_sized else None)
+            plain = [indexes[source] for source, result in inputs if source and not result]
+            if len(plain) == len(inputs):
+                self.ops[live] = indexes[live] = builder.add(node, *plain)
+                continue
+            index = self.ops[live] = indexes[live] = builder.add(node)
             for slot, (source, result) in enumerate(inputs):
-                if source is None:
-                    is_plain = False
-                elif is_plain and not result:
-                    builder.connect(self.index_of(source), index)
-                else:
-                    builder.connect(self.index_of(source), index, EdgeDetail(slot, result=result))
+                if source is not None:
+                    builder.connect(indexes[source], index, EdgeDetail(slot, result=result))
 
     def _add_output(self, tensor: torch.Tensor, name: str, *aliases: str) -> None:
         node = Node("output", None, name or None, *meta_of(tensor), aliases=aliases)
@@ -202,8 +222,7 @@ class AutogradPart:
                 f"The ops that use {counted(hidden, 'parameter')} are hidden inside a reentrant "
                 "checkpoint or another custom Function."
             )
-        kinds = set(filter(nodes.is_compiled, {*map(type, self.ops)}))
-        if kinds:
+        if kinds := {kind for kind in {*map(type, self.ops)} if nodes.node_type(kind).is_compiled}:
             compiled = (graph.nodes[at] for live, at in self.ops.items() if type(live) in kinds)
             places = {f"{x.op} at {x.source}" if x.source else str(x.op): None for x in compiled}
             yield f"Code that runs compiled is shown as one op for each call: {listed([*places])}."

@@ -52,14 +52,18 @@ class _Recipe(NamedTuple):
 
 
 class CallsPart:
-    def __init__(self, values: ValueNodes) -> None:
+    """`final` has the number that each node of the draft will have in the graph."""
+
+    def __init__(self, values: ValueNodes, final: Mapping[int, int]) -> None:
+        self._final = final
         self._values, self._reach, self._graph = values, values.reach, values.graph
         self._returned = dict(zip(self._graph.outputs, values.reach.outputs, strict=True))
-        self._forms: dict[Call, Form] = {}
-        self._inputs: dict[Item, list[_Input]] = {}
-        self._recipes: dict[Item | None, _Recipe] = {}
-        self._ops: dict[Item | None, list[int]] = {}  # The nodes that each outermost call made.
+        self._inputs: dict[Call, tuple[Form, list[_Input]]] = {}
+        self._recipes: dict[Item | None, _Recipe | None] = {}
+        self._stored: dict[Item, tuple[list[_Input], dict[str, Content]]] = {}
+        self._ops: dict[Call, list[int]] = {}  # The nodes that each outermost call made.
         self._makers: dict[int, Call] = {}  # The reverse.
+        self._shared: dict[Call, list[int]] = {}
         made = {call: ops for call, ops in values.ops.items() if call.op not in _OPAQUE}
         made |= {call: [node] for call, node in values.forward.items()}
         custom = self._reach.flow.custom_calls
@@ -77,59 +81,63 @@ class CallsPart:
         for node in nodes:
             self._makers[node] = call
 
-    def add(self) -> None:
-        graph = self._graph
-        order = post_order(list[Item](graph.outputs), self._read_inputs)
-        for item in order:
-            if type(item) is Call and (recipe := self._recipe_of_call(item)):
-                self._recipes[item] = recipe
-        # From the outputs backwards: the items that are stored, each with its nodes.
-        needed: dict[Item | None, list[int]] = {output: [output] for output in graph.outputs}
-        constants: dict[Item, dict[str, Content]] = {}
-        for item in filter(needed.__contains__, reversed(order)):
-            if type(item) is Call:
-                constants[item] = self._take_constants(item)
-            for each in self._inputs[item]:
-                if (source := each.source) not in needed:
-                    # A call whose own node autograd has dropped shares that of its user.
-                    own = [source] if type(source) is int else self._ops.get(source)
-                    needed[source] = own or needed[item][-1:]
-        numbers: dict[Item | None, int] = {}
-        for item in filter(needed.__contains__, order):
-            if isinstance(item, int) and graph.nodes[item].kind in ("leaf", "value"):
-                numbers[item] = item
-                continue
-            inputs = [each for each in self._inputs[item] if each.source is not None]
-            operands = tuple([model.Operand(numbers[x.source], x.slot, x.result) for x in inputs])
-            numbers[item] = ~len(graph.calls)
+    def calls(self) -> list[model.Call]:
+        calls: list[model.Call] = []
+        # An operand refers to a tensor by its node, and to call `i` as `~i`.
+        numbers: dict[Any, int] = dict(self._final)
+        for item in post_order(list[Item](self._graph.outputs), self._stored_sources):
+            inputs, constants = self._stored[item]
+            operands = tuple(
+                [
+                    model.Operand(numbers[x.source], x.slot, x.result)
+                    for x in inputs
+                    if x.source is not None
+                ]
+            )
+            numbers[item] = ~len(calls)
             if isinstance(item, int):
-                graph.calls.append(model.Call(_as_call(graph.nodes[item]), operands, (item,)))
+                node = _as_call(self._graph.nodes[item])
+                calls.append(model.Call(node, operands, (self._final[item],)))
             else:
-                graph.calls.append(self._call(item, operands, needed[item], constants[item]))
+                calls.append(self._call(item, operands, constants))
         for call, nodes in self._ops.items():
-            self._hide_data(call, nodes)  # type: ignore[arg-type]
+            self._hide_data(call, nodes)
+        return calls
 
-    def _read_inputs(self, item: Item) -> list[Item]:
-        """Note the inputs of an item, and return their sources."""
+    def _stored_sources(self, item: Item) -> list[Item]:
+        """Decide which inputs of an item are stored how, and return the items that feed it."""
+        constants: dict[str, Content] = {}
         if isinstance(item, Call):
-            inputs = self._inputs_of_call(item)
+            inputs = self._without_constants(item, constants)
         elif item in self._returned:
             returned = _Input("", 0, *self._source(self._returned[item]))
             inputs = [returned] if returned.source is not None else self._inputs_of_node(item)
         else:
-            inputs = self._inputs_of_node(item) if self._graph.nodes[item].op else []
-        self._inputs[item] = inputs
-        return [each.source for each in inputs if each.source is not None]
+            inputs = self._inputs_of_node(item)
+        self._stored[item] = inputs, constants
+        sources: list[Item] = []
+        for each in inputs:
+            if isinstance(source := each.source, Call):
+                sources.append(source)
+                # A call whose own node autograd has dropped shares that of its user.
+                if source not in self._ops:
+                    nodes = [item] if isinstance(item, int) else self._nodes_of(item)
+                    self._shared.setdefault(source, nodes[-1:])
+            elif source is not None and self._graph.nodes[source].op:
+                sources.append(source)
+        return sources
 
-    def _form(self, call: Call) -> Form:
-        if call not in self._forms:
-            taken = tuple([value.meta for value in call.operands])
-            self._forms[call] = form_of(call.function, call.op, call.given, taken, call.results)
-        return self._forms[call]
+    def _nodes_of(self, call: Call) -> list[int]:
+        return self._ops.get(call) or self._shared[call]
 
-    def _inputs_of_call(self, call: Call) -> list[_Input]:
+    def _read(self, call: Call) -> tuple[Form, list[_Input]]:
+        """Return the stored form of a call, and all its inputs."""
+        if call in self._inputs:
+            return self._inputs[call]
+        taken = tuple([value.meta for value in call.operands])
+        form = form_of(call.function, call.op, call.given, taken, call.results)
         inputs, has_gap = [], False
-        for name, slot, at in self._form(call).operands:
+        for name, slot, at in form.operands:
             source, result = self._source(value := call.operands[at])
             inputs.append(_Input(name, slot, source, result, value))
             has_gap |= source is None and value.has_gradient
@@ -142,7 +150,8 @@ class CallsPart:
                 for each in self._inputs_of_node(op):
                     if each.source not in known:
                         inputs.append(replace(each, slot=_next_slot(inputs)))
-        return inputs
+        self._inputs[call] = form, inputs
+        return form, inputs
 
     def _inputs_of_node(self, node: int) -> list[_Input]:
         return [
@@ -153,13 +162,13 @@ class CallsPart:
     @cached_property
     def _edges(self) -> dict[int, list[model.Edge]]:
         edges: dict[int, list[model.Edge]] = {}
-        for edge in self._values.draft.builder.build(keep_order=True).edges():
+        for edge in self._graph.edges():
             edges.setdefault(edge.target, []).append(edge)
         return edges
 
     def _source(self, value: Value) -> tuple[Item | None, int]:
         """Return the item that a value comes from, and which of its results the value is."""
-        call = value.call and self._reach.maker(value)
+        call = self._reach.maker(value)
         if value.returned_by and (call or not value.call):
             return value.returned_by, value.result
         if call and (call.op not in _OPAQUE or call in self._ops):
@@ -172,9 +181,12 @@ class CallsPart:
     def _recipe_of_input(self, taken: _Input) -> _Recipe | None:
         """Return None unless the input is a constant."""
         value = taken.value
-        if value is None or isinstance(taken.source, Call):
-            recipe = self._recipes.get(taken.source)
-        elif not value.is_constant:
+        if isinstance(taken.source, Call):
+            if taken.source not in self._recipes:
+                for call in post_order([taken.source], self._sources_without_recipe):
+                    self._recipes[call] = self._recipe_of_call(call)
+            recipe = self._recipes[taken.source]
+        elif value is None or not value.is_constant:
             return None
         elif name := self._values.constant_name(value):
             recipe = _Recipe(name.rpartition(".")[2], frozenset([value]))
@@ -184,14 +196,17 @@ class CallsPart:
             return recipe._replace(text=f"{recipe.text}[{taken.result}]")
         return recipe
 
+    def _sources_without_recipe(self, call: Call) -> list[Call]:
+        sources = [each.source for each in self._read(call)[1]]
+        return [one for one in sources if isinstance(one, Call) and one not in self._recipes]
+
     def _recipe_of_call(self, call: Call) -> _Recipe | None:
         """Return None unless the call builds a constant."""
-        parts = []
-        for each in self._inputs[call]:
+        (form, inputs), parts = self._read(call), []
+        for each in inputs:
             if (part := self._recipe_of_input(each)) is None:
                 return None
             parts.append(part)
-        form = self._forms[call]
         if call.is_random or form.has_data or isinstance(call.function.func, type):
             return None
         if form.function in _SAME_VALUES and len(parts) == 1:
@@ -201,22 +216,20 @@ class CallsPart:
         buffers = frozenset[Value]().union(*[part.buffers for part in parts])
         return _Recipe(f"{form.function.removeprefix('aten::')}({', '.join(texts)})", buffers)
 
-    def _take_constants(self, call: Call) -> dict[str, Content]:
-        """Remove the constants from the inputs of a call, and return their contents by name."""
-        inputs, form = self._inputs[call], self._forms[call]
-        found = {
-            at: self._content(value, recipe)
-            for at, each in enumerate(inputs)
-            if (value := each.value) and not value.has_gradient
-            if (recipe := self._recipe_of_input(each))
-        }
-        if not found:
-            return {}
-        is_first_of_two = len(inputs) == 2 and [*found] == [0]
+    def _without_constants(self, call: Call, constants: dict[str, Content]) -> list[_Input]:
+        """Return the inputs of a call, and put those that are constant into `constants` instead."""
+        (form, inputs), others = self._read(call), []
+        for each in inputs:
+            value = each.value
+            if value and not value.has_gradient and (recipe := self._recipe_of_input(each)):
+                constants[each.name] = self._content(value, recipe)
+            else:
+                others.append(each)
+        is_first_of_two = constants and len(inputs) == 2 and others == inputs[1:]
         if is_first_of_two and _COMMUTATIVE.fullmatch(form.function) and not form.attrs:
-            inputs[0].name, inputs[1].slot = "other", 0  # `2 * x` is stored as `x * 2`.
-        self._inputs[call] = [each for at, each in enumerate(inputs) if at not in found]
-        return {inputs[at].name: content for at, content in found.items()}
+            constants["other"] = constants.popitem()[1]  # `2 * x` is stored as `x * 2`.
+            return [replace(others[0], slot=0)]
+        return others
 
     def _content(self, value: Value, recipe: _Recipe) -> Content:
         for buffer in recipe.buffers:
@@ -228,29 +241,25 @@ class CallsPart:
         return content._replace(recipe=recipe.text, buffers=tuple(names))
 
     def _call(
-        self,
-        call: Call,
-        operands: tuple[model.Operand, ...],
-        ops: list[int],
-        contents: Mapping[str, Any],
+        self, call: Call, operands: tuple[model.Operand, ...], contents: Mapping[str, Any]
     ) -> model.Call:
-        form, results = self._forms[call], call.results
+        form, results, ops = self._inputs[call][0], call.results, self._nodes_of(call)
         attrs, constants = form.attrs, ()
         if contents:  # A constant that holds one value is stored as that number.
             numbers = [each for each in contents.items() if isinstance(each[1], str)]
             attrs = tuple(sorted([*attrs, *numbers]))
             constants = tuple(each for each in contents.items() if each not in numbers)  # type: ignore[assignment]
-        last = self._graph.nodes[ops[-1]]
-        meta = results[0] if results else TensorMeta(last.shape, last.dtype, last.device)
+        meta = results[0] if results else TensorMeta(*self._graph.nodes[ops[-1]][3:6])
         node = self._values.draft.op_node(
-            "op", form.function, meta, call.site, attrs, defaults=form.defaults, constants=constants
+            "op", form.function, meta, call.site, attrs, None, form.defaults, constants
         )
         shapes = tuple([each.shape for each in results]) if len(results) > 1 else ()
-        return model.Call(node, operands, tuple(dict.fromkeys(ops)), shapes, call.mode)
+        made = tuple(dict.fromkeys(map(self._final.__getitem__, ops)))
+        return model.Call(node, operands, made, shapes, call.mode)
 
     def _hide_data(self, call: Call, ops: list[int]) -> None:
         """Remove numbers that may come from the data from the attributes that autograd keeps."""
-        form = self._form(call)
+        form = self._read(call)[0]
         # An index may have been given as a tensor.
         scalars = [x.meta for x in call.operands if x.meta.shape == () and not x.is_constant]
         if form.has_data or (scalars and any(meta.is_discrete for meta in scalars)):

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from dotgrad.model.builder import renumbered, walk_order
 from dotgrad.model.graph import Graph
 from dotgrad.producer.capture.autograd_part import AutogradPart
-from dotgrad.producer.capture.call_stack import invocations_of
 from dotgrad.producer.capture.calls_part import CallsPart
 from dotgrad.producer.capture.forward_part import ForwardPart
+from dotgrad.producer.capture.invocations_part import invocations_of
 from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.value_nodes import ValueNodes
@@ -28,15 +29,18 @@ class GraphDraft(AutogradPart):
         trace: Trace | None = None,
     ) -> None:
         super().__init__(outputs, walk, names, trace)
-        if self.reach:
-            values = ValueNodes(self, self.reach)
+        values = self.reach and ValueNodes(self, self.reach)
+        if values:
             ForwardPart(values).add()
-            CallsPart(values).add()
-            made = [*zip(self.ops.values(), [site.caller for site in self.sites], strict=True)]
-            made += [(op, call.site.caller) for call, op in values.forward.items()]
-            self.builder.graph.invocations = invocations_of(made, names.modules, values.find)
+        self._order = walk_order(self.builder.build(keep_order=True))
+        # Calls and invocations refer to the nodes by the numbers that those have when finished.
+        final = {index: number for number, index in enumerate(self._order)}
+        self._calls = CallsPart(values, final).calls() if values else []
+        self._invocations = invocations_of(values, final) if values else []
 
     def finish(self) -> Graph:
         if self.timer is not None:
             self.timer.add_times(self.builder.graph, self.ops)
-        return self.builder.build()
+        graph = renumbered(self.builder.graph, self._order)
+        graph.calls, graph.invocations = self._calls, self._invocations
+        return graph

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -46,6 +47,7 @@ QUERIES = frozenset(
 # These return a tensor, but compute none.
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
 _LEGACY = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)?Tensor")
+_IS_CONSTANT, _REQUIRES_GRAD = attrgetter("is_constant"), attrgetter("requires_grad")
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
@@ -117,11 +119,10 @@ class Flow:
     def leave_script(self, output: Any, site: Site) -> None:
         """Record a TorchScript module as one call, since those inside it cannot be seen."""
         inputs, first = self._scripted.pop()
-        with without_torch_function():
-            if results := [one for _, one in named_tensors(output)]:
-                call = Call.unseen("prim::CallMethod", inputs, site, self.step)
-                call.mode = _mode(site)
-                self._add(call, first, results)
+        if results := [one for _, one in named_tensors(output)]:
+            call = Call.unseen("prim::CallMethod", inputs, site, self.step)
+            call.mode = _mode(site)
+            self._add(call, first, results)
 
     def enter_function(self, use: Application, site: Site, frame: FrameType) -> None:
         """The `forward` of a custom Function is about to run."""
@@ -174,7 +175,6 @@ class Flow:
         if (outer := self._new_call(pending)) is None:
             pending.run()
             return None
-
         inside = _Inside(partial(self._record, outer=outer), pending)
         pending.result = inside.run(pending.function.func, types, pending.args, pending.kwargs)
         self._note_results(outer, pending.result)
@@ -194,12 +194,12 @@ class Flow:
         first = next_number()
         pending.run(self._timer)
         # Many calls return no tensor, or their own argument, so those are read only now.
-        results, taken = tensors_in((pending.result,)), {*map(id, pending.inputs())}
-        made = [one for one in results if id(one) not in taken]
+        made = results = tensors_in((pending.result,))
+        if not (taken := {*map(id, pending.inputs)}).isdisjoint(map(id, results)):
+            made = [one for one in results if id(one) not in taken]
         if not made or (call := self._new_call(pending, outer)) is None:
             return None
-        with without_torch_function():
-            self._add(call, first, made)
+        self._add(call, first, made)
         if len(made) < len(results) and outer is None:
             self._note_results(call, pending.result)
         return call
@@ -212,19 +212,18 @@ class Flow:
         first = next_number()
         pending.run(self._timer)
         if call and not _changes_no_data(call, written[0]):
-            with without_torch_function():
-                self._add(call, first, written, _overwritten_parts(pending))
+            self._add(call, first, written, _overwritten_parts(pending))
             call.results = call.results[:1]
         return call
 
     def _new_call(self, pending: PendingCall, outer: Call | None = None) -> Call | None:
         """Read the arguments of a call. Return None if it is not to be recorded."""
-        function, site, taken = pending.function, pending.site, pending.inputs()
+        function, site, taken = pending.function, pending.site, pending.inputs
         with without_torch_function():
             if not (self._records_all or self._concerns_model(taken, pending.written)):
                 return None
             values = [*map(self.values.of, taken)]
-            inputs = [(values[at], one.requires_grad) for at, one in enumerate(taken)]
+            inputs = [*zip(values, map(_REQUIRES_GRAD, taken), strict=True)]
             op = function.op_for(pending.args)
             scalars = functions.scalars_of(pending.args, pending.kwargs)
             call = Call(function, op, scalars, inputs, site, self.step, _mode(site), outer)
@@ -238,6 +237,7 @@ class Flow:
                 for value, tensor in zip(values, taken, strict=True):
                     if not value.parameter and _is_sketched_on_use(value, site, self.step):
                         self._sketch(value, tensor)
+        call.is_constant = all(map(_IS_CONSTANT, values))
         if function.spelling in ("__rsub__", "__rmatmul__", "__rpow__"):
             inputs.reverse()
         return call
@@ -298,18 +298,20 @@ class Flow:
         self.count += 1
         if call.numbers or call.site.custom is not None:
             self.roots.append(call)
-        is_constant = all(value.is_constant for value, _ in call.inputs)
-        if is_constant and functions.is_random(call.op):
-            is_constant, (call.outer or call).is_random = False, True
+        if call.is_constant and functions.is_random(call.op):
+            call.is_constant, (call.outer or call).is_random = False, True
         metas = []
-        for at, tensor in enumerate(map(outside_transforms, made)):
-            metas.append(meta_of(tensor))
-            has_gradient = tensor.requires_grad
-            value = Value(metas[at], has_gradient, call, at, at, is_constant and not has_gradient)
-            call.is_differentiable |= has_gradient
-            if self.sketcher and not (at or ops.is_move(call.op) or _is_unfinished(call)):
-                self._sketch(value, tensor)
-            self.values.set(tensor, value, parts[at] if parts else None)
+        with without_torch_function():
+            for at, tensor in enumerate(map(outside_transforms, made)):
+                meta, has_gradient = meta_of(tensor), tensor.requires_grad
+                value = Value(
+                    meta, has_gradient, call, at, at, call.is_constant and not has_gradient
+                )
+                metas.append(meta)
+                call.is_differentiable |= has_gradient
+                if self.sketcher and not (at or ops.is_move(call.op) or _is_unfinished(call)):
+                    self._sketch(value, tensor)
+                self.values.set(tensor, value, parts[at] if parts else None)
         call.meta, call.results = metas[0], tuple(metas)
 
     def _note_results(self, call: Call, result: Any) -> None:
@@ -411,7 +413,8 @@ def _overwritten_parts(pending: PendingCall) -> list[torch.Tensor]:
     if pending.function.spelling == "__setitem__":
         target, index = pending.args[:2]
         if type(target) is torch.Tensor and functions.is_basic_index(index):
-            return [target.detach()[index]]
+            with without_torch_function():
+                return [target.detach()[index]]
     return pending.written
 
 

@@ -121,11 +121,14 @@ class ForwardPart:
 
     def _link_autograd_nodes(self, call: Call, nodes: list[LiveNode]) -> None:
         """Add an edge for each input of a call that autograd has none for."""
-        missing = {
-            position: value
-            for position, (value, has_gradient) in enumerate(_shown_inputs(call))
-            if not self._is_in_graph(value, has_gradient, nodes)
-        }
+        missing, reach = {}, self._reach
+        for position, (value, has_gradient) in enumerate(_shown_inputs(call)):
+            maker, has_edge = reach.maker(value), has_gradient
+            if maker and value not in reach.leaves:
+                # The value may also lie inside the nodes, as it does in a custom Function.
+                has_edge = maker in reach.nodes and (has_gradient or reach.nodes[maker] == nodes)
+            if not has_edge:
+                missing[position] = value
         if not missing or call.op == "aten::grad":  # The nodes of that are a whole backward pass.
             return
         if call.site.custom is None:
@@ -139,14 +142,6 @@ class ForwardPart:
         for at, (node, slot) in places.items():
             value = missing[at]
             self._link(value, self._draft.ops[node], slot, self._stop_behind(value), call)
-
-    def _is_in_graph(self, value: Value, has_gradient: bool, nodes: list[LiveNode]) -> bool:
-        """Whether autograd has the edge from a value into `nodes`, or the value is inside them."""
-        call = value.call and self._reach.maker(value)
-        if call is None or value in self._reach.leaves:
-            return has_gradient
-        makers = self._reach.nodes.get(call)
-        return makers is not None and (has_gradient or makers == nodes)
 
     def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
         """Give arguments such as `eps` and `p` to the op that computes with them."""

@@ -177,14 +177,14 @@ def may_take(op: str, names: frozenset[str]) -> bool:
 
 
 def scalars_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scalars:
-    return [*map(_scalar, args)], kwargs and {key: _scalar(one) for key, one in kwargs.items()}
+    """Return a shallow copy of a call's arguments that holds no tensor."""
+    scalars = [_TENSOR if isinstance(one, torch.Tensor) else _scalar(one) for one in args]
+    return scalars, kwargs and {key: _scalar(one) for key, one in kwargs.items()}
 
 
 def _scalar(value: Any) -> Any:
     if type(value) in SCALARS:
         return value
-    if isinstance(value, torch.Tensor):
-        return _TENSOR
     if type(value) in (list, tuple, torch.Size):
         return tuple(value) if len(value) <= 8 and {*map(type, value)} <= {int, float} else None
     return float(value) if isinstance(value, float) else None  # NumPy's float64 is one.
@@ -192,9 +192,10 @@ def _scalar(value: Any) -> Any:
 
 def settings(function: TorchFunction, op: str, scalars: Scalars) -> dict[str, str]:
     """Return the scalar arguments of a call as text, under the names that autograd has for them."""
-    if function.spelling in ("__getitem__", "__setitem__"):
-        return {}
     args, named = [_TENSOR, 2] if function.spelling == "square" else scalars[0], dict(scalars[1])
+    only_tensors = not named and args.count(_TENSOR) == len(args)
+    if only_tensors or function.spelling in ("__getitem__", "__setitem__"):
+        return {}
     declared = _declared(function, op, tuple([value is _TENSOR for value in args]), tuple(named))
     for (name, length), value in zip(declared, args, strict=False):
         named[name] = (value,) * length if length and type(value) is int else value

@@ -10,7 +10,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +30,34 @@ _COMPILERS = (
 )
 
 
+class NodeType(NamedTuple):
+    """
+    Attributes:
+        scalars: The name and the attribute of each saved scalar. `tensors` has the attributes.
+        is_compiled: It stands for a whole function that `torch.compile` has traced.
+    """
+
+    name: str
+    scalars: list[tuple[str, str]]
+    tensors: list[str]
+    is_compiled: bool
+
+
+@lru_cache(maxsize=1024)
+def node_type(kind: Any) -> NodeType:
+    fields = dir(kind)
+    scalars = [
+        (field.removeprefix("_saved_"), field)
+        for field in fields
+        if field.startswith("_saved_")
+        and f"_raw{field}" not in fields
+        and not _OF_THE_INPUTS.search(field)
+    ]
+    tensors = [field for field in fields if field.startswith("_raw_saved_")]
+    is_compiled = getattr(kind, "_forward_cls", type).__module__.startswith(_COMPILERS)
+    return NodeType(kind.__name__, scalars, tensors, is_compiled)
+
+
 def result_meta(node: LiveNode) -> TensorMeta:
     """Return what the op tells about its first result."""
     try:
@@ -38,11 +66,11 @@ def result_meta(node: LiveNode) -> TensorMeta:
         return TensorMeta()
 
 
-def scalar_attributes(node: LiveNode) -> tuple[tuple[str, str], ...]:
-    if type(node).__name__ == "CppFunction":
+def scalar_attributes(node: LiveNode, kind: NodeType) -> tuple[tuple[str, str], ...]:
+    if kind.name == "CppFunction":
         return (("name", node.name()),)
     attributes = []
-    for name, field in _fields(node.__class__)[0]:
+    for name, field in kind.scalars:
         try:
             text = scalar_text(getattr(node, field))
         except RuntimeError:
@@ -104,7 +132,7 @@ def checkpoint_frame(hook: object) -> Any:
 
 def _saved(node: LiveNode) -> list[tuple[str, Any]]:
     found = []
-    for name in _fields(node.__class__)[1]:
+    for name in node_type(node.__class__).tensors:
         try:
             saved = getattr(node, name)
         except RuntimeError:  # A custom Function, after its backward.
@@ -119,27 +147,7 @@ def function_class(node: LiveNode) -> type | None:
     return getattr(type(node), "_forward_cls", None)
 
 
-def is_compiled(kind: type) -> bool:
-    """Whether a node of this type stands for a whole function that `torch.compile` has traced."""
-    return getattr(kind, "_forward_cls", type).__module__.startswith(_COMPILERS)
-
-
 def can_call(node: LiveNode) -> bool:
     """False for a custom op, whose backward may do anything, and for a checkpointed one."""
     is_custom = function_class(node) is not None or type(node).__name__ == "CppFunction"
     return not is_custom and not any(unpack_hooks(node))
-
-
-@lru_cache(maxsize=1024)
-def _fields(kind: type) -> tuple[list[tuple[str, str]], list[str]]:
-    """Return the name and attribute of each scalar of a node type, and those of its tensors."""
-    names = dir(kind)
-    tensors = [name for name in names if name.startswith("_raw_saved_")]
-    scalars = [
-        (name.removeprefix("_saved_"), name)
-        for name in names
-        if name.startswith("_saved_")
-        and f"_raw{name}" not in tensors
-        and not _OF_THE_INPUTS.search(name)
-    ]
-    return scalars, tensors

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dotgrad.producer.capture.arguments import Given, frozen
+from dotgrad.producer.capture.arguments import Given, frozen_items
 from dotgrad.producer.capture.functions import TorchFunction
 from dotgrad.producer.capture.records import Site
 from dotgrad.producer.capture.timing import Timer
@@ -27,10 +27,9 @@ class PendingCall:
     """
     Attributes:
         tensors: All among its arguments. `written` are those that it may overwrite.
+        inputs: Those whose values the result depends on.
         result: `NOT_RUN` at first. It stays `RUNNING` if the call raises.
     """
-
-    __slots__ = ("args", "frame", "function", "kwargs", "result", "site", "tensors", "written")
 
     def __init__(
         self,
@@ -45,6 +44,12 @@ class PendingCall:
         self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         self.written = written_by(function.spelling, args, kwargs)
         self.result: Any = NOT_RUN
+        inputs = (
+            tensors_in([*args, *_without_out(kwargs).values()]) if "out" in kwargs else self.tensors
+        )
+        if function.ignores_first:
+            inputs = inputs[1:]
+        self.inputs = inputs[:1] if function.spelling in _READING_ONLY_FIRST else inputs
 
     def run(self, timer: Timer | None = None) -> None:
         func, self.result = self.function.func, RUNNING
@@ -52,15 +57,6 @@ class PendingCall:
             self.result = func(*self.args, **self.kwargs)
         else:
             self.result = timer.call(partial(func, *self.args, **self.kwargs), self.site.custom)
-
-    def inputs(self) -> list[torch.Tensor]:
-        """Return the tensors whose values the result depends on."""
-        tensors = self.tensors
-        if "out" in self.kwargs:
-            tensors = tensors_in([*self.args, *{**self.kwargs, "out": None}.values()])
-        if self.function.ignores_first:
-            return tensors[1:]
-        return tensors[:1] if self.function.spelling in _READING_ONLY_FIRST else tensors
 
     def frozen(self) -> tuple[Given, list[torch.Tensor]]:
         """Return the frozen arguments, and the tensors that they refer to.
@@ -77,8 +73,10 @@ class PendingCall:
             is_part = spelling.endswith("_") and base_of(args[0]) is not args[0]
             args = args if is_part else (0, *args[1:])
         tensors: list[torch.Tensor] = []
-        positional = frozen(args, tensors)
-        if not kwargs:
-            return (positional, ()), tensors
-        named = [(key, frozen(one, tensors)) for key, one in kwargs.items() if key != "out"]
-        return (positional, tuple(named)), tensors
+        positional = frozen_items(args, tensors)
+        named = frozen_items(_without_out(kwargs).items(), tensors) if kwargs else ()
+        return (positional, named), tensors
+
+
+def _without_out(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key != "out"}

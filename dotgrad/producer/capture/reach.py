@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import TypeVar
 
 from dotgrad.producer.capture.cuts import LIKELY, NOT_FLOATING
@@ -27,6 +28,7 @@ class Reach:
         outputs: The value of each of the graph's outputs.
         leaves: The id of each leaf that is no `nn.Parameter`, by its value.
         by_number: The nodes of autograd's graph.
+        maker: Returns the call that made a value in this step, or None.
     """
 
     def __init__(self, flow: Flow, walk: AutogradGraph) -> None:
@@ -35,21 +37,22 @@ class Reach:
             self.outputs = list(map(flow.values.of, walk.outputs))
             plain = (leaf for leaf in walk.leaves.values() if not is_parameter(leaf))
             self.leaves = {flow.values.of(leaf): id(leaf) for leaf in plain}
-        known = self.by_number = {sequence_number(live): live for live in walk.ops}
+        known = self.by_number = dict(zip(map(sequence_number, walk.ops), walk.ops, strict=True))
         self.nodes: dict[Call, list[LiveNode]] = {}
         for call in flow.roots:
             numbers = call.numbers if call.site.custom is None else [call.site.custom]
             if nodes := [known[number] for number in numbers if number in known]:
                 self.nodes[call] = nodes
         self._first_step = min((call.step for call in self.nodes), default=flow.step)
+        self.maker = self._maker_in_step if self._first_step else attrgetter("call")
         taken = [value for call in self.nodes for value, _ in call.inputs]
         first = self._other_makers([*self.outputs, *self.leaves, *taken])
         self.others = post_order(
             first, lambda call: self._other_makers([x for x, _ in call.inputs])
         )
 
-    def maker(self, value: Value) -> Call | None:
-        """Return the call that made a value in this step. Detaching an older one does not count."""
+    def _maker_in_step(self, value: Value) -> Call | None:
+        """Detaching a value of an earlier step does not count as making one."""
         call = value.call
         if call is None or call.step < self._first_step:
             return None
@@ -57,8 +60,7 @@ class Reach:
         return None if earlier and earlier.step < self._first_step else call
 
     def _other_makers(self, values: list[Value]) -> list[Call]:
-        outside = [value for value in reversed(values) if value.call not in self.nodes]
-        return [call for value in outside if value.call and (call := self.maker(value))]
+        return [call for call in map(self.maker, values[::-1]) if call and call not in self.nodes]
 
     def reached(self, passes: list[ForwardPass]) -> list[ForwardPass]:
         """Return those of the passes that made one of the calls."""

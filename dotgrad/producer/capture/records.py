@@ -35,10 +35,13 @@ class ModuleCall:
 
     module: nn.Module
     parent: ModuleCall | None
-    caller: HelperCall | ModuleCall | None
+    caller: Caller
     has_data: bool = False
     arguments: Sequence[tuple[str, Value]] = ()
     results: Sequence[tuple[str, Value]] = ()
+
+
+Caller = HelperCall | ModuleCall | None
 
 
 @dataclass(eq=False)
@@ -90,7 +93,7 @@ class Site:
 
     call: ModuleCall | None = None
     source: str | None = None
-    caller: HelperCall | ModuleCall | None = None
+    caller: Caller = None
     custom: int | None = None
 
 
@@ -145,6 +148,7 @@ class Call:
         numbers: The sequence numbers of the autograd nodes that it made.
         serial: How many calls were recorded before it. None if it only stands for a write.
         meta: That of the first tensor that it made. `results` describes all that it returned.
+        is_constant: All its inputs are constant, and it draws no random numbers.
         returned: For a custom Function, those of its results that calls inside it made.
     """
 
@@ -164,6 +168,7 @@ class Call:
     results: tuple[TensorMeta, ...] = ()
     interval: Interval | None = None
     is_differentiable: bool = False
+    is_constant: bool = False
     is_random: bool = False
     returned: tuple[Value, ...] = ()
 
@@ -177,4 +182,6 @@ class Call:
     @classmethod
     def unseen(cls, op: str, inputs: list[tuple[Value, bool]], site: Site, step: int) -> Call:
         """Record work that no torch call showed, and of which only the inputs are known."""
-        return cls(UNSEEN, op, ([], {}), inputs, site, step, operands=[x for x, _ in inputs])
+        call = cls(UNSEEN, op, ([], {}), inputs, site, step, operands=[x for x, _ in inputs])
+        call.is_constant = all(value.is_constant for value in call.operands)
+        return call

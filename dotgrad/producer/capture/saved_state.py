@@ -174,7 +174,7 @@ def _restore_values(
     if storage.nbytes() < size:
         pass  # FSDP2 has freed the memory of its weights.
     elif isinstance(copy, bytes):
-        if ctypes.string_at(storage.data_ptr(), size) != copy:
+        if not copy.startswith((ctypes.c_char * size).from_address(storage.data_ptr())):
             ctypes.memmove(storage.data_ptr(), copy, size)
     else:
         # `equal` takes one element at a time, so wide ones go faster.

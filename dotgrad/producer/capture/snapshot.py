@@ -13,6 +13,7 @@ from collections import OrderedDict, UserDict, UserList
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import filterfalse
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -35,8 +36,10 @@ _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 # An object that holds something from these may be changed by another thread, or mirror a file.
 _CONCURRENT = ("threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio", "_io")
-# FSDP2 adds such hooks in its first forward pass, and never again.
-_HOOKS_THAT_STAY = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+# Every module has these tables of parameters, children and hooks. Most of them are empty.
+_TABLES = {name: None for name, one in vars(nn.Module()).items() if type(one) in _PLAIN_CONTAINERS}
+# FSDP2 adds these hooks in its first forward pass, and never again.
+_TABLES_TO_RESTORE = [name for name in _TABLES if not name.endswith("state_dict_pre_hooks")]
 
 
 class Snapshot:
@@ -52,7 +55,6 @@ class Snapshot:
         self._packages: set[str] = set()
         self._uncopied: dict[int | None, list[torch.Tensor]] = {}
         self._buffer_copies: dict[int, torch.Tensor] = {}
-        # Each module has a dozen empty tables of hooks, so empty containers take a short cut.
         self._empty: list[Any] = []
         self._classes: list[tuple[nn.Module, type[nn.Module]]] = []
         self._thread = threading.get_ident()
@@ -145,17 +147,16 @@ class Snapshot:
             if buffer is not None and not (is_lazy(buffer) or buffer.requires_grad):
                 if id(buffer) not in self._buffer_copies:
                     self._buffer_copies[id(buffer)] = buffer.clone()
-                # The table itself is saved later, with the copies in it, and so is restored first.
+                # The table itself is saved below, with the copies in it, and so is restored first.
                 self._undo.append(partial(buffers.__setitem__, name, buffer))
                 buffers[name] = self._buffer_copies[id(buffer)]
-        for name, value in attributes.items():
-            if type(value) in SCALARS or (name in _HOOKS_THAT_STAY and not was_lazy):
-                continue
-            if type(value) in _PLAIN_CONTAINERS and not value and id(value) not in self._seen:
-                self._empty.append(value)
-            else:
-                held.append(value)
-        return held
+        tables = _TABLES if was_lazy else _TABLES_TO_RESTORE
+        self._empty += filterfalse(None, map(attributes.get, tables))
+        for name in filter(attributes.get, tables):
+            content = self._keep_content(attributes[name])
+            held += content if content and "hook" in name else ()
+        others = map(attributes.get, filterfalse(_TABLES.__contains__, attributes))
+        return [one for one in (*held, *others) if type(one) not in SCALARS]
 
     def _keep_object(self, value: Any) -> list[Any]:
         """Save a container, a record or a generator, and return what it holds."""

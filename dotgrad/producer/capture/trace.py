@@ -181,8 +181,9 @@ class Trace(overrides.TorchFunctionMode):
             self.flow.record(pending, types)
         if sources and self.passes:
             cuts.after(pending, sources, self.passes[-1])
-        cuts.follow_mode(frame, self._functions)
-        if pending.function.func is nn.functional.embedding and not pending.result.requires_grad:
+        if pending.result is None:  # As of the call that switches gradients.
+            cuts.follow_mode(frame, self._functions)
+        elif pending.function.func is nn.functional.embedding and not pending.result.requires_grad:
             self.frozen_ids.append(pending.args[0])
         if site.call is not None:
             self._note_use(pending, self.passes[-1])

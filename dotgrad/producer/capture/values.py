@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from dotgrad.producer.capture.records import Call, Value
-from dotgrad.producer.internals import base_of, outside_transforms, sequence_number
+from dotgrad.producer.internals import base_of, is_transformed, outside_transforms, sequence_number
 from dotgrad.producer.tensors import is_parameter, meta_of, storage_of
 
 
@@ -81,13 +81,12 @@ class Values:
 
     def of(self, tensor: torch.Tensor) -> Value:
         """Return the tensor's value. A parameter keeps one value, whatever is written to it."""
-        tensor = outside_transforms(tensor)
-        key = id(tensor)
+        key = id(tensor := outside_transforms(tensor) if is_transformed(tensor) else tensor)
         if type(tensor) is not torch.Tensor and is_parameter(tensor):
             if key not in self._parameters:
                 self._parameters[key] = Value(meta_of(tensor), tensor.requires_grad, parameter=key)
             return self._parameters[key]
-        memory = self._memory(tensor)
+        memory = self._memories.get(id(storage_of(tensor))) or self._new_memory(tensor)
         if key not in memory.values:
             memory.values[key] = _unseen(tensor, memory), 0
         value, seen = memory.values[key]
@@ -103,19 +102,17 @@ class Values:
         """`written` is the part of the tensor that was overwritten, if any."""
         if type(tensor) is not torch.Tensor and is_parameter(tensor):
             return
-        memory = self._memory(tensor)
+        memory = self._memories.get(id(storage_of(tensor))) or self._new_memory(tensor)
         if written is not None:
             for earlier, _ in () if memory.writes else memory.values.values():
                 earlier.is_constant &= earlier.call is not None  # A buffer that changes is data.
             memory.writes.append((value, Region.of(outside_transforms(written))))
         memory.values[id(tensor)] = value, len(memory.writes)
 
-    def _memory(self, tensor: torch.Tensor) -> _Memory:
+    def _new_memory(self, tensor: torch.Tensor) -> _Memory:
         key = id(storage := storage_of(tensor))
-        if key not in self._memories:
-            forget = partial(self._memories.pop, key)
-            self._memories[key] = _Memory(weakref.ref(storage, forget), {}, [])
-        return self._memories[key]
+        forget = partial(self._memories.pop, key)
+        return self._memories.setdefault(key, _Memory(weakref.ref(storage, forget), {}, []))
 
     def _merged(self, tensor: torch.Tensor, old: Value, written: Value) -> Value:
         """Return the value of a tensor of which a part was overwritten."""
@@ -127,8 +124,7 @@ class Values:
         if write.numbers:  # The write made a `CopySlices` node, which the two calls share.
             call.numbers = write.numbers
             self._roots.append(call)
-        is_constant = old.is_constant and written.is_constant
-        return Value(old.meta, tensor.requires_grad, call, is_constant=is_constant)
+        return Value(old.meta, tensor.requires_grad, call, is_constant=call.is_constant)
 
 
 def _unseen(tensor: torch.Tensor, memory: _Memory) -> Value:

@@ -1,4 +1,4 @@
-"""Reading the autograd graph behind some tensors."""
+"""Reads the autograd graph behind some tensors."""
 
 from __future__ import annotations
 
@@ -19,42 +19,45 @@ class AutogradGraph:
     Attributes:
         ops: Each op after its inputs, with its `next_functions`.
         leaves: The tensors that need a gradient, by id, in the order of their first use.
+        accumulators: The id of the leaf of each `AccumulateGrad`.
     """
 
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
         self.outputs = list({id(one): one for one in outputs}.values())
         self.ops: dict[LiveNode, tuple[tuple[LiveNode, int], ...]] = {}
         self.leaves: dict[int, torch.Tensor] = {}
-        seen = set()
-        stack: list[tuple[LiveNode, Any]] = [(one.grad_fn, None) for one in reversed(outputs)]
-        while stack:
-            node, inputs = stack.pop()
-            if inputs is not None:  # They have been visited.
-                self.ops[node] = inputs
-            elif node is not None and node not in seen:
-                seen.add(node)
-                if (inputs := node.next_functions) or not is_accumulator(node):
-                    stack.append((node, inputs))
-                    for source, _ in reversed(inputs):
-                        stack.append((source, None))
-                else:
+        self.accumulators: dict[LiveNode, int] = {}
+        seen = {None}
+        # Each node on the path from an output, with its inputs and those still to be visited.
+        roots = tuple((one.grad_fn, 0) for one in outputs)
+        path: list[tuple[LiveNode, Any, Any]] = [(None, roots, iter(roots))]
+        while path:
+            for node, _ in path[-1][2]:
+                if node not in seen:
+                    seen.add(node)
+                    if (inputs := node.next_functions) or not is_accumulator(node):
+                        path.append((node, inputs, iter(inputs)))
+                        break
                     leaf = node.variable
-                    self.leaves[id(leaf)] = leaf
+                    self.leaves[id(leaf)], self.accumulators[node] = leaf, id(leaf)
+            else:
+                node, self.ops[node], _ = path.pop()
+        del self.ops[None]
         self.leaves |= {id(one): one for one in outputs if one.is_leaf and one.requires_grad}
         if len(self.ops) > _SAFE_DEPTH:
             for node, inputs in self.ops.items():
                 hold_inputs(node, inputs)
 
     def first_number(self) -> int:
-        """The sequence number of the oldest op."""
-        return min((sequence_number(node) for node in self.ops), default=0)
+        """Return the sequence number of the oldest op."""
+        return min(map(sequence_number, self.ops), default=0)
 
 
 def hold_inputs(node: LiveNode, inputs: object) -> None:
-    """Have Python free the graph, whenever and from whichever tensor that starts.
+    """Keep a deep graph from crashing the process when it is freed.
 
-    torch frees nodes that Python has seen recursively, which overflows the C stack. Python
-    frees nested containers at a bounded depth, so each node gets its inputs in one.
+    torch uses recursion to free the nodes that Python has seen, which overflows the C stack.
+    Python frees nested containers at a bounded depth, so each node gets its inputs in a container.
     """
     node.metadata["dotgrad.inputs"] = inputs
 

@@ -1,8 +1,8 @@
 """Every private name of torch's that dotgrad uses, and every patch that it makes to torch.
 
-`hooks`, `compilers` and `sharding` have those of one subject each. Write each name in full,
- as `torch._C.Name`, and put each private attribute of an object into a
-function. `tests/producer/test_internals.py` then names whichever one a new torch has dropped.
+`hooks`, `compilers` and `sharding` have those of one subject each. Write each name in full, as
+`torch._C.Name`, and read each private attribute of an object in a function or an `attrgetter`.
+`tests/producer/test_internals.py` then names whichever one a new torch has dropped.
 """
 
 from __future__ import annotations
@@ -11,9 +11,12 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from operator import attrgetter, methodcaller
 from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.interpreter import patched
@@ -28,8 +31,25 @@ tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_l
 redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 Conv = torch.nn.modules.conv._ConvNd
 to_copy = torch.ops.aten._to_copy.default
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+# Each thread numbers the autograd nodes that it makes, in rising order.
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+# The `shape`, `dtype` and `device` of each result of an autograd node.
+result_layouts: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
+# A count of the writes to a tensor, apart from those through `.data` or a raw pointer.
+version: Callable[[Tensor], int] = attrgetter("_version")
+# Unlike `values()`, this does not need the tensor to be coalesced.
+sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
+gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+local_tensor: Callable[[Any], Any] = attrgetter("_local_tensor")
+storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -55,24 +75,9 @@ def require_torch_for_measuring() -> None:
         )
 
 
-def sequence_number(node: Any) -> int:
-    """Each thread numbers the autograd nodes that it makes, in rising order."""
-    return node._sequence_nr()  # type: ignore[no-any-return]
-
-
-def result_layouts(node: Any) -> Sequence[Any]:
-    """The `shape`, `dtype` and `device` of each result of an autograd node."""
-    return node._input_metadata  # type: ignore[no-any-return]
-
-
 def saved_value(node: Any, name: str) -> Any:
     """What a node saved, or None. For a tensor this runs its unpack hook, and may raise."""
     return getattr(node, f"_saved_{name}", None)
-
-
-def version(tensor: torch.Tensor) -> int:
-    """A count of the writes to the tensor, apart from those through `.data` or a raw pointer."""
-    return tensor._version
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,34 +85,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike `values()`, this does not need the tensor to be coalesced."""
-    return tensor._values()
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order."""
     return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
-
-
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_modules(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def gradient_hooks(tensor: torch.Tensor) -> Any:
-    return tensor._backward_hooks
-
-
-def accumulate_hooks(tensor: torch.Tensor) -> Any:
-    return tensor._post_accumulate_grad_hooks
 
 
 def set_accumulate_hooks(tensor: torch.Tensor, hooks: Any) -> None:
@@ -119,14 +99,6 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
     except TypeError:  # torch 2.6 takes one tensor.
         torch._C._autograd._unsafe_set_version_counter(tensor, number)  # type: ignore[arg-type]
-
-
-def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata  # type: ignore[no-any-return]
-
-
-def local_tensor(dtensor: Any) -> Any:
-    return dtensor._local_tensor
 
 
 @contextmanager
@@ -236,6 +208,6 @@ def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextMan
 
 def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The whole batch behind a tensor that `vmap` or its kin have wrapped; any other as it is."""
-    while _is_transformed(tensor):
+    while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
