@@ -23,7 +23,7 @@ from dotgrad.view.fitting import fitted
 from dotgrad.view.nesting import in_sections
 from dotgrad.view.opening import Opens
 from dotgrad.view.panels import PanelMaker
-from dotgrad.view.parts import Box, Panel
+from dotgrad.view.parts import Box, Panel, dotted
 from dotgrad.view.tidying import renamed
 
 # Layout slows down, and a reader gets lost, in a level with more items than this.
@@ -65,9 +65,9 @@ class BodyTable:
 
     def __init__(self, table: NodeTable, screen: Callable[[Panel], float] | None = None) -> None:
         self.table, self.graph, figure = table, table.graph, table.figure
-        # `group` and `diff` have their own rules for what is open.
+        # `group`, `diff` and `--open` have their own rules for what is open.
         is_fitted = figure.level == "layer" and figure.groups is None and not figure.before
-        self._screen = screen if is_fitted else None
+        self._screen = screen if is_fitted and not figure.open else None
         if len(table.ops) > _MOST_OPS_IN_OPEN_MODULES and figure.groups and figure.depth is None:
             figure = replace(figure, depth=0)
         self.maker = PanelMaker(figure)
@@ -79,10 +79,8 @@ class BodyTable:
         self.bodies: list[Body] = []
         spine = self._fitted(partial(self.maker.spine, self._with_sections(figure.items)))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
-        apart = self.maker.apart()
-        self.apart = (
-            self._add(Body(apart, apart.title, "parameters with no edges")) if apart else None
-        )
+        apart, about = self.maker.apart(), "parameters with no edges"
+        self.apart = self._add(Body(apart, apart.title, about)) if apart else None
         self.bodies += self._layers.values()
         self.numbers = {body: number for number, body in enumerate(self.bodies)}
 
@@ -92,13 +90,8 @@ class BodyTable:
             | ({"nodes": body.positions[at]} if body.positions else self._box_data(body, box))
             for at, box in enumerate(body.panel.boxes())
         ]
-        module = body.module and display_text(body.module)
-        return {
-            "name": display_text(body.name),
-            "module": module,
-            "size": body.size,
-            "boxes": boxes,
-        }
+        name, module = display_text(body.name), body.module and display_text(body.module)
+        return {"name": name, "module": module, "size": body.size, "boxes": boxes}
 
     def _box_data(self, body: Body, box: Box) -> dict[str, Any]:
         nodes = self.table.numbers(box.nodes[:1] if box.block else box.nodes)
@@ -139,63 +132,44 @@ class BodyTable:
         return body
 
     def _block_body(self, block: Block, index: int, last_fan_in: int) -> Body:
-        instance, visible = block.instances[index], self.maker.visible
+        instance, visible, fact_of = block.instances[index], self.maker.visible, self.table.fact_of
         ops = ops_in(instance.items)
         wiring, outside = self._wiring(ops, ops)
-        key = (
-            (block.template, block.title, instance.name, last_fan_in, wiring),
-            tuple((each.template, each.name, each.title) for each in blocks_in(instance.items)),
-            tuple((self._keys[op], self.table.fact_of[op]) for op in ops),
-            # A tensor is drawn by its name, and any other source as a port.
-            tuple(
-                (self._keys[each], self.table.fact_of[each])
-                if visible.is_op(each) and not visible.is_inline(each)
-                else each
-                for each in outside
-            ),
-        )
+        # A port stands for any op from outside, but a tensor is drawn by its name.
+        ports = {node for node in outside if visible.is_op(node) and not visible.is_inline(node)}
+        tensors = tuple(None if node in ports else node for node in outside)
+        looks = tuple((self._keys[node], fact_of[node]) for node in (*ops, *outside))
+        inner = tuple((each.template, each.name, each.title) for each in blocks_in(instance.items))
+        key = block.template, block.title, instance.name, last_fan_in, wiring, tensors, looks, inner
         if key not in self._known:
             instances = list(block.instances)
             instances[index] = instance._replace(items=self._with_sections(instance.items))
-            panel = self._fitted(
-                partial(self.maker.body, replace(block, instances=instances), index)
-            )
+            draw = partial(self.maker.body, replace(block, instances=instances), index)
             is_named = instance.name or self.table.layers.has_modules
             kind = None if is_named else block.letter and f"Block {block.letter}"
             texts = filter(None, [instance.name, block.title, kind, counted(len(ops), "op")])
             name, *facts = (renamed(each, self.table.figure.controls.names) for each in texts)
             start = self.table.number[ops[0]] if ops else 0
             module = None if block.kind == "section" else instance.name
-            self._known[key] = self._add(
-                Body(panel, name, " · ".join(facts), start, len(ops), module)
-            )
+            body = Body(self._fitted(draw), name, dotted(*facts), start, len(ops), module)
+            self._known[key] = self._add(body)
         return self._known[key]
 
     def _layer_body(self, maker: PanelMaker, layer: Box, ops: list[int]) -> Body:
-        layers, nodes = self.table.layers, self.graph.nodes
+        layers, nodes, label = self.table.layers, self.graph.nodes, maker.visible.label
         module = layers.stated.get(layers.layer(layer.nodes[0]).ops[-1], "")
         wiring, outside = self._wiring(ops, layer.nodes)
-        names = (
-            relative(it, module) for at in layer.nodes for it in (nodes[at].name, nodes[at].module)
-        )
-        ports = (maker.visible.label(each) for each in outside)
-        key = (
-            layer.title,
-            len(ops),
-            wiring,
-            *[self._keys[it] for it in layer.nodes],
-            *names,
-            *ports,
-        )
+        paths = (path for at in layer.nodes for path in (nodes[at].name, nodes[at].module))
+        names = [relative(path, module) for path in paths]
+        looks = [(self._keys[at], nodes[at].op and label(at)) for at in layer.nodes]
+        ports = [(label(at), layers.stated.get(at, "").rpartition(".")[2]) for at in outside]
+        key = layer.title, len(ops), wiring, *names, *looks, *ports
         if key not in self._layers:
             block = Block("module", module, [Instance(module, ops, (module,))], layer.title)
-            panel, position = maker.body(block), {node: at for at, node in enumerate(layer.nodes)}
-            positions = [
-                [position[it] for it in box.nodes if it in position] for box in panel.boxes()
-            ]
-            self._layers[key] = Body(
-                panel, layer.title, counted(len(ops), "op"), positions=positions
-            )
+            body = self._layers[key] = Body(maker.body(block), layer.title, counted(len(ops), "op"))
+            place = {node: at for at, node in enumerate(layer.nodes)}
+            boxes = body.panel.boxes()
+            body.positions = [[place[node] for node in box.nodes if node in place] for box in boxes]
         return self._layers[key]
 
     def _fitted(self, draw: Callable[[Opens | None], Panel]) -> Panel:
@@ -203,7 +177,7 @@ class BodyTable:
         if screen is None or not any(panel.frames()) or screen(panel) <= _MOST_SCREENS:
             return panel
         # No body needs room beside the panel, since a click opens it.
-        plan = fitted(self.maker, draw, [], lambda all: math.inf if all[1:] else screen(all[0]))
+        plan = fitted(self.maker, draw, [], lambda each: math.inf if each[1:] else screen(*each))
         return plan[1][0] if plan else panel
 
     def _with_sections(self, items: Sequence[Item]) -> Sequence[Item]:

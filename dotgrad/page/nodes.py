@@ -100,11 +100,10 @@ class NodeTable:
     def _fact(self, index: int) -> Fact:
         layers, node, layer = self.layers, self.graph.nodes[index], self.layers.grouped.get(index)
         # The op that stands for a layer has the layer's shape, which a view may have given it.
-        is_main = (
-            layer is not None and self.figure.level == "layer" and index == layers.result(layer)
-        )
-        shape = self.graph.nodes[layer.ops[-1]].shape if layer and is_main else node.shape
-        title = layer.type if layer and is_main else layers.label(index) or node.name or node.kind
+        if layer and self.figure.level == "layer" and index == layers.result(layer):
+            title, shape = layer.type, self.graph.nodes[layer.ops[-1]].shape
+        else:
+            title, shape = layers.label(index) or node.name or node.kind, node.shape
         if node.call is not None or node.grad or node.time or node.values:  # These vary by step.
             gradient = node.grad and Gradient(shape=node.grad.shape)
             node = node._replace(call=None, grad=gradient, time=None, values=None, grad_values=None)

@@ -124,10 +124,8 @@ def bars(graph: Graph, measure: Measure) -> list[Row]:
     """The modules with the largest totals of their own ops, as `top` has them."""
     rows = rows_of(graph, measure, "module")
     if rest := rows[_MOST_BARS:]:
-        value = sum(row.value for row in rest)
-        rows[_MOST_BARS:] = [
-            rest[0]._replace(where="all others", value=value, repeats=1, module="")
-        ]
+        others = rest[0]._replace(where="all others", repeats=1, module="")
+        rows[_MOST_BARS:] = [others._replace(value=sum(row.value for row in rest))]
     return rows
 
 

@@ -12,7 +12,7 @@ from dotgrad.model.hierarchy import Block, Instance, blocks_in, ops_in
 from dotgrad.model.names import CONTAINERS, lineage, ranges, relative, short_path, span_name
 from dotgrad.view import variation
 from dotgrad.view.bodies import Bodies, class_of
-from dotgrad.view.parts import Box
+from dotgrad.view.parts import Box, dotted
 from dotgrad.view.tidying import in_lines
 from dotgrad.view.visible import Visible
 
@@ -62,11 +62,9 @@ class BlockBoxes:
         kind, nodes = class_of(block), self.visible.closed(block).nodes
         title = kind or name or block.title or f"Block {block.letter}"
         types = None if kind else self._layer_types(block)
-        has_pointer = self.visible.needs_panel(nodes) and not (block.is_closed or types)
+        has_pointer = self.visible.matters(nodes) and not (block.is_closed or types)
         pointer = self.bodies.pointer(block, title) if has_pointer else None
-        facts = " · ".join(
-            filter(None, [pointer, "in parallel" * (block.kind == "parallel"), size])
-        )
+        facts = dotted(pointer, "in parallel" if block.kind == "parallel" else None, size)
         if len(block.instances) > 1:
             title = f"{f'({title})' if ' × ' in title else title} ×{len(block.instances):,}"
         words = in_lines([block.note, *self._words(block)])
@@ -112,7 +110,7 @@ class BlockBoxes:
             text = "" if text in (block.title or "") else text
         if group := self._groups.get(block.name or "") if block.kind == "module" else None:
             return [tally(group.leaves, group.parameters), text]
-        return [" · ".join(filter(None, [text, _size_text(*self._trained_and_frozen(nodes))]))]
+        return [dotted(text, _size_text(*self._trained_and_frozen(nodes)))]
 
     def _trained_and_frozen(self, nodes: Sequence[int]) -> tuple[int, int]:
         held = self.layers.weights.carried.keys() & nodes

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from dotgrad.model.hierarchy import Block, ops_in
 from dotgrad.model.names import CONTAINERS, without_digits
+from dotgrad.view.parts import dotted
 from dotgrad.view.visible import Visible
 
 
@@ -47,7 +48,7 @@ class Bodies:
         """A body shows the names and shapes of one instance, so it says which."""
         name = block.instances[0].name
         origin = f"as in {name}" if name and name != self.title(block) else None
-        return " · ".join(filter(None, [self._letter(block), origin]))
+        return dotted(self._letter(block), origin)
 
     def pointer(self, block: Block, title: str) -> str | None:
         """Which panel has a block's body, where the `title` of its box does not say."""

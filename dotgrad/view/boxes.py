@@ -14,7 +14,7 @@ from dotgrad.view.block_boxes import BlockBoxes, tally
 from dotgrad.view.bodies import Bodies
 from dotgrad.view.layer_boxes import LayerBoxes, tensor_line
 from dotgrad.view.measures import scale_of
-from dotgrad.view.parts import Box, ColorBy, Role
+from dotgrad.view.parts import Box, ColorBy, Role, dotted
 from dotgrad.view.visible import Visible
 
 _LONG_NAME = 24
@@ -60,7 +60,7 @@ class BoxMaker:
             title = title.removesuffix(".weight").rpartition(".")[2]
             facts.append(None if node.status else "learned")
         facts += [node.dtype if node.shape is None or node.role == "input" else None, node.status]
-        details = [" · ".join(filter(None, facts))]
+        details = [dotted(*facts)]
         if visible.is_picture and len(title) > _LONG_NAME and is_output:
             start = max(title.rstrip("0123456789.").rfind("."), 0)
             details[:0], title = [title[:start]], title[start:].lstrip(".")

@@ -89,7 +89,7 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     notes = ["Few blocks repeat, so a box stands for many ops."] * (items is not figure.items)
     apart, closed = [*filter(None, [maker.apart()])], []
     if panels := page and _panels_that_fit(maker, items, apart, page):
-        closed = _closed_titles(maker, panels)
+        closed = _left_closed(maker, panels)
     else:
         panels, undrawn = _all_panels(maker, items)
         notes += [f"Too large to draw: the inside of {counted(undrawn, 'block')}."] * bool(undrawn)
@@ -99,9 +99,8 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
         log.warning(f"{note} `dotgrad report` opens them all.")
     view = with_legend(figure.graph, panels + apart, color_by)
     view.summary, *view.caption = dict.fromkeys(figure.caption or [view.summary])
-    view.notes = [
-        renamed(it, names) for it in notes + omissions(maker.visible, closed) + view.notes
-    ]
+    notes += omissions(maker.visible, closed) + view.notes
+    view.notes = [renamed(note, names) for note in notes]
     view.title, view.has_legend = view.title and renamed(view.title, names), figure.controls.legend
     return view
 
@@ -115,49 +114,39 @@ def _panels_that_fit(
         return None
     if maker.visible.is_diff:
         spine, *chosen = fitted_diff(maker, maker.spine(items), apart)
-    elif plan := fitted(maker, partial(maker.spine, items, with_globs=False), apart, page):
+    elif plan := fitted(maker, partial(maker.spine, items), apart, page):
         opens, (spine, *chosen) = plan
-        spine = maker.spine(items, opens) if figure.open else spine
+        spine = maker.spine(items, maker.opening.with_globs(opens)) if figure.open else spine
     else:
         return None
     panels, bodies = [spine], {panel.body: panel for panel in chosen}
     for panel in panels:
-        panels += filter(
-            None, (bodies.pop(box.block.body, None) for box in panel.boxes() if box.block)
-        )
+        panels += filter(None, (bodies.pop(it.body, None) for it in maker.closed_blocks(panel)))
     return panels
 
 
-def _closed_titles(maker: PanelMaker, panels: list[Panel]) -> list[str]:
-    """The classes that a full page leaves closed; in a diff, those that changed."""
-    drawn = {panel.title for panel in panels}
-    titles = (
-        maker.bodies.title(block)
-        for panel in panels
-        for box in panel.boxes()
-        if (block := box.block) and block.kind not in ("routing", "function")
-        if maker.bodies.has_panel(block) and maker.visible.needs_panel(box.nodes)
-    )
-    return [title for title in dict.fromkeys(titles) if title not in drawn]
+def _left_closed(maker: PanelMaker, panels: list[Panel]) -> list[str]:
+    """The names of the classes that have no panel; in a diff, of the changed blocks."""
+    drawn, title = {key for it in panels for key in (it.title, it.body)}, maker.bodies.title
+    blocks = [it for panel in panels for it in maker.closed_blocks(panel) if it.body not in drawn]
+    if maker.visible.is_diff:
+        return [block.name or title(block) for block in blocks]
+    titles = (title(block) for block in blocks if block.kind not in ("routing", "function"))
+    return [each for each in dict.fromkeys(titles) if each not in drawn]
 
 
 def _all_panels(maker: PanelMaker, items: Sequence[Item]) -> tuple[list[Panel], int]:
     """The spine and each body once, level by level while there is room; and how many had none."""
-    most_depth, is_diff = maker.figure.depth, maker.visible.is_diff
-    level, depth = [maker.spine(items)], 0
+    level, depth, is_diff = [maker.spine(items)], 0, maker.visible.is_diff
     panels, room = {level[0].body: level[0]}, limits.DRAWN_NODES.value - box_count(level)
-    while level and (is_diff or depth != most_depth):
+    while level and (is_diff or depth != maker.figure.depth):
         wanted: dict[Hashable, Block] = {}
-        for box in [box for panel in level for box in panel.boxes()]:
-            is_new = (
-                (block := box.block) and block.template is not None and block.body not in panels
-            )
-            if block and is_new and maker.visible.needs_panel(box.nodes):
+        for block in [block for panel in level for block in maker.closed_blocks(panel)]:
+            if block.template is not None and block.body not in panels:
                 wanted.setdefault(block.body, block if is_diff else maker.bodies.drawn(block))
         room -= sum(len(maker.visible.split(each.instances[0].items)) for each in wanted.values())
         if wanted and room < 0:
             return list(panels.values()), len(wanted)
-        level = [maker.body(block) for block in wanted.values() if maker.bodies.has_panel(block)]
+        level, depth = list(map(maker.body, wanted.values())), depth + 1
         panels |= {panel.body: panel for panel in level}
-        depth += 1
     return list(panels.values()), 0

@@ -37,26 +37,29 @@ def box_count(panels: Iterable[Panel]) -> int:
 def fitted(
     maker: PanelMaker, first: Callable[[Opens], Panel], others: list[Panel], page: PageShare
 ) -> tuple[Opens, list[Panel]] | None:
-    """Which modules to draw in place, and the panels that fit. None if not even the first can.
+    """Which modules to draw in place, and the panels that fit; None if closing blocks is no use.
 
     `first` draws the panel to start from, such as the spine. `others` are drawn in any case.
     """
     has_modules, opened = maker.visible.layers.has_modules, set[Block]()
     most_boxes = _MOST_BOXES if has_modules else _MOST_BOXES_WITHOUT_MODULES
 
+    def opens(block: Block, index: int) -> bool:
+        return block in opened
+
     def draw(body: Block | None) -> Panel:
-        return maker.body(body, 0, opened.__contains__) if body else first(opened.__contains__)
+        return maker.body(body, 0, opens) if body else first(opens)
 
     def fits(trial: dict[Block | None, Panel]) -> bool:
         every = [*trial.values(), *others]
         return box_count(every) <= most_boxes and page(every) <= most_share
 
     def is_in_place(owner: Block | None, block: Block) -> bool:
-        return block not in tried and maker.opening.reads_better_open(block, owner is None)
+        return block not in tried and maker.opening.by_default(block, on_spine=owner is None)
 
     panels: dict[Block | None, Panel] = {None: draw(None)}
     if box_count(panels.values()) > _MOST_BOXES_WITHOUT_MODULES:
-        return None
+        return None if any(box.block for box in panels[None].boxes()) else (opens, [panels[None]])
     # A spine that is too long however much is closed leaves room beside it.
     most_share = max(1 if has_modules else _PAGES_WITHOUT_MODULES, page([panels[None], *others]))
     shares, tried = _shares(maker.visible), set[Hashable]()
@@ -84,27 +87,20 @@ def fitted(
             is_wanted = not has_modules or _is_worthwhile(maker.visible, drawn, panel, panels)
             if is_wanted and fits(panels | {drawn: panel}):
                 panels[drawn] = panel
-    return opened.__contains__, [*panels.values()]
+    return opens, [*panels.values()]
 
 
 def fitted_diff(maker: PanelMaker, spine: Panel, others: list[Panel]) -> list[Panel]:
     """The panels of changed blocks that fit. Those down to the first change are always drawn."""
     most = _MOST_BOXES if maker.visible.layers.has_modules else _MOST_BOXES_WITHOUT_MODULES
-    panels, waiting, shows_change = {spine.body: spine}, [*spine.boxes()][::-1], False
+    panels, waiting, shows_change = {spine.body: spine}, maker.closed_blocks(spine)[::-1], False
     while waiting:
-        block = (box := waiting.pop()).block
-        is_new = block and block.template is not None and block.body not in panels
-        if (
-            block
-            and is_new
-            and maker.visible.needs_panel(box.nodes)
-            and maker.bodies.has_panel(block)
-        ):
+        if (block := waiting.pop()).template is not None and block.body not in panels:
             panel = maker.body(block)
             if not shows_change or box_count([*panels.values(), *others, panel]) <= most:
                 panels[panel.body] = panel
-                waiting += [*panel.boxes()][::-1]
-                shows_change |= bool(panel.second_path)
+                waiting += maker.closed_blocks(panel)[::-1]
+                shows_change |= bool(panel.second_path)  # It has a side before and one after.
     return [*panels.values()]
 
 

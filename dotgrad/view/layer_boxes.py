@@ -10,7 +10,7 @@ from dotgrad.layers import TYPES, Layer
 from dotgrad.model import ops
 from dotgrad.model.names import lineage, relative, short_path
 from dotgrad.model.node import Node
-from dotgrad.view.parts import Box
+from dotgrad.view.parts import Box, dotted
 from dotgrad.view.visible import Visible
 
 _SHAPES_LISTED = 3
@@ -35,9 +35,8 @@ class LayerBoxes:
         title, *details = self._lines(last, layer, tensors, is_frozen, within)
         tooltip = [", ".join(nodes[op].op or "" for op in members), nodes[last].name]
         tooltip += [nodes[last].module, nodes[layer.main].source, *map(tensor_line, tensors)]
-        tooltip += [
-            " = ".join(at) for op in layers.steps(layer) or [last] for at in nodes[op].attrs
-        ]
+        for op in layers.steps(layer) or [last]:
+            tooltip += [f"{key} = {value}" for key, value in nodes[op].attrs]
         if last in self.graph.scopes:
             tooltip.append(f"in block{self.graph.scopes[last].branch}")
         box = Box("op", title, details, "\n".join(filter(None, tooltip)), frozen=is_frozen)
@@ -79,7 +78,7 @@ class LayerBoxes:
             sizes = [] if is_plain else [*filter(None, [weights]), *sizes]
         # A bare index, as in a Sequential, would read as a size.
         paths = [f"[{name}]" if name.isdigit() else short_path(name) for name in names if name]
-        facts = " · ".join(filter(None, [*dict.fromkeys(paths), *sizes, "frozen" * is_frozen]))
+        facts = dotted(*dict.fromkeys(paths), *sizes, "frozen" * is_frozen)
         if visible.by_layer:
             is_known = category in ("norm", "activation", "arithmetic") and self._keeps_shape(last)
             result = f"{', '.join(visible.words.of(layer))} {'' if is_known else result}".strip()
@@ -88,10 +87,8 @@ class LayerBoxes:
         if helper and not helper.startswith("_") and helper.lower() != layer.type.lower():
             return [helper, *details]
         if layer.type == "LoRA":
-            rank = max(
-                len(self.graph.nodes[it].shape or ()) for it in self.layers.parameters(layer)
-            )
-            return [f"{'Conv' if rank > 2 else 'Linear'} + LoRA", *details]
+            shapes = [self.graph.nodes[leaf].shape or () for leaf in self.layers.parameters(layer)]
+            return [f"{'Conv' if max(map(len, shapes)) > 2 else 'Linear'} + LoRA", *details]
         return [*("Cat" if last in visible.bookkeeping.joins else layer.type).split("\n"), *details]
 
     @cached_property

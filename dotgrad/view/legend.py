@@ -58,9 +58,7 @@ def omissions(visible: Visible, closed: Sequence[str] = ()) -> list[str]:
     """Sentences on what has no box of its own. `closed` names the blocks that did not fit."""
     graph, layers, wiring = visible.graph, visible.layers, visible.layers.wiring
     drawn = layers.origins.keys() - visible.hidden.keys() if visible.by_layer else wiring.moves
-    hidden = {
-        layer.main: layer.type for layer in map(visible.layer, visible.figure.controls.hidden)
-    }
+    hidden = {each.main: each.type for each in map(visible.layer, visible.figure.controls.hidden)}
     inline = filter(visible.is_inline, [*wiring.literals, *(() if visible.by_layer else drawn)])
     counts = {
         ("shape op", "shape ops"): len(wiring.moves.keys() - drawn),

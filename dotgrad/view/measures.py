@@ -36,7 +36,7 @@ class Scale(NamedTuple):
     values: Mapping[int, float]
 
     def of(self, nodes: Sequence[int], is_op: bool) -> Range | None:
-        """The value of a box. Of a measure with no total, an op's box shows that of its main op."""
+        """The value of a box. If the measure has no total, a layer shows that of its result."""
         own = nodes[:1] if is_op and not self.measure.adds_up else set(nodes)
         return self.measure.over(self.graph, self.values, own)
 
@@ -49,9 +49,7 @@ class Scale(NamedTuple):
         return f"shade{round(min(max(share, 0), 1) * (SHADES - 1))}"
 
     def shading(self, ends: Range | None) -> Shading | None:
-        return ends and Shading(
-            self.shade(ends.low), self.shade(ends.high), self.measure.text(ends)
-        )
+        return ends and Shading(self.shade(ends[0]), self.shade(ends[1]), self.measure.text(ends))
 
     @property
     def ends(self) -> list[str]:

@@ -14,8 +14,8 @@ from dotgrad.view.visible import Visible
 
 _NEARLY_ALL = 0.85
 
-# Whether a module is drawn open.
-Opens = Callable[[Block], bool]
+# Whether the instance of a block with some index is drawn open.
+Opens = Callable[[Block, int], bool]
 
 
 class Opening:
@@ -25,7 +25,7 @@ class Opening:
         self.visible, self.figure = visible, visible.figure
         self.unmatched = set(self.figure.open)
 
-    def reads_better_open(self, block: Block, on_spine: bool = False) -> bool:
+    def by_default(self, block: Block, index: int = 0, on_spine: bool = False) -> bool:
         """Whether a module is better drawn in place than as a box with a panel of its own.
 
         That is so for a list of blocks, for a Sequential that occurs once, and on the spine for a
@@ -45,14 +45,14 @@ class Opening:
             return block.kind == "module"
         return block.template is not None and (block.title in CONTAINERS or block in self._wrappers)
 
-    def is_asked_for(self, block: Block, index: int) -> bool:
-        """Whether `--open` names an instance or one inside it."""
+    def with_globs(self, opens: Opens) -> Opens:
+        """Also open the instances that `--open` names, and those around them."""
+        return lambda block, index: opens(block, index) or self._is_asked_for(block, index)
+
+    def _is_asked_for(self, block: Block, index: int) -> bool:
         inner = blocks_in(block.instances[index].items) if self.figure.open else ()
-        candidates = [
-            (block, index),
-            *[(it, at) for it in inner for at in range(len(it.instances))],
-        ]
-        matching = {glob for glob in self.figure.open for it in candidates if _matches(glob, *it)}
+        named = [(block, index), *[(it, at) for it in inner for at in range(len(it.instances))]]
+        matching = {glob for glob in self.figure.open for it in named if _matches(glob, *it)}
         self.unmatched -= matching
         return bool(matching)
 
@@ -67,9 +67,7 @@ class Opening:
         """The modules that hold nearly all of the model, outermost first."""
         found, level = [], self.figure.items
         least = _NEARLY_ALL * len(ops_in(level))
-        while inner := [
-            it for it in _blocks(level) if it.kind == "module" and len(it.ops()) >= least
-        ]:
+        while inner := [block for block in _modules(level) if len(block.ops()) >= least]:
             found += inner
             level = inner[0].instances[0].items
         return found
@@ -82,7 +80,7 @@ class Opening:
         return {*self._wrappers} | {
             block
             for level in levels
-            for block in _blocks(level)
+            for block in _modules(level)
             if self.uses[block.title] <= 2 and not (block.name or "").rpartition(".")[2].isdigit()
             if any(
                 inner.kind == "run" and inner.name and not weights.isdisjoint(inner.ops())
@@ -91,8 +89,8 @@ class Opening:
         }
 
 
-def _blocks(items: Sequence[Item]) -> list[Block]:
-    return [item for item in items if isinstance(item, Block)]
+def _modules(items: Sequence[Item]) -> list[Block]:
+    return [item for item in items if isinstance(item, Block) and item.kind == "module"]
 
 
 def _matches(glob: str, block: Block, index: int) -> bool:

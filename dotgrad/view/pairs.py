@@ -10,7 +10,7 @@ Add           Add
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from dotgrad.model.hierarchy import Block, Change, Figure, Instance, blocks_in, ops_in
@@ -46,13 +46,12 @@ class Counterparts:
         places = [at for at, op in enumerate(self._order) if op in ops] or [0]
         between = self._order[places[0] : places[-1] + 1]
         items = [op for op in between if op in ops or op not in self._matched]
-        return Block(
-            "section", instance.name, [Instance(instance.name, items, instance.modules)]
-        ), 0
+        loose = Instance(instance.name, items, instance.modules)
+        return Block("section", instance.name, [loose]), 0
 
 
 def side_by_side(old: Panel, new: Panel, partners: Mapping[int, int]) -> Panel:
-    """`new` alone if all that differs is inside its blocks. Neither panel may have frames."""
+    """Returns just `new` if all that differs is inside its blocks. Neither may have frames."""
     twins = _twins(old, new, partners)
     _mark_arrows(new.arrows, old.arrows, twins, "added")
     _mark_arrows(old.arrows, new.arrows, {one: other for other, one in twins.items()}, "removed")
@@ -71,9 +70,8 @@ def side_by_side(old: Panel, new: Panel, partners: Mapping[int, int]) -> Panel:
         box.nodes, box.block = (), None
     sides = [Frame(name, "", each.contents) for name, each in (("before", old), ("after", new))]
     pair = replace(new, contents=[*sides], arrows=arrows, second_path=old.path)
-    upper, lower = sorted(
-        (min(each.boxes(), key=rows.__getitem__) for each in (old, new)), key=rows.__getitem__
-    )
+    row = rows.__getitem__
+    upper, lower = sorted([min(old.boxes(), key=row), min(new.boxes(), key=row)], key=row)
     if rows[upper] < rows[lower]:
         pair.ties = [Arrow(upper, lower, span=rows[lower] - rows[upper])]
     return pair
@@ -86,27 +84,24 @@ def _twins(old: Panel, new: Panel, partners: Mapping[int, int]) -> dict[Box, Box
     for box in new.boxes():
         votes = Counter(home[partners[node]] for node in box.nodes if partners.get(node) in home)
         twins.update((box, each) for each, _ in votes.most_common(1) if each not in twins.values())
-
-    def ports(panel: Panel, boxes: Iterable[Box]) -> list[Box]:
-        found = set(boxes)
-        return [box for box in panel.boxes() if box.role == "port" and box in found]
-
-    for end in ("source", "target"):
-        ours, theirs = (
-            ports(each, (getattr(it, end) for it in each.arrows)) for each in (old, new)
-        )
+    for are_outputs in (False, True):
+        ours, theirs = _ports(old, are_outputs), _ports(new, are_outputs)
         by_name = {box.title: box for box in ours}
-        is_named = len(by_name) == len(ours) and by_name.keys() >= {box.title for box in theirs}
-        twins.update(
-            zip(theirs, [by_name[box.title] for box in theirs] if is_named else ours, strict=False)
-        )
+        if len(by_name) == len(ours) and by_name.keys() >= {box.title for box in theirs}:
+            ours = [by_name[box.title] for box in theirs]
+        twins.update(zip(theirs, ours, strict=False))
     return twins
+
+
+def _ports(panel: Panel, are_outputs: bool) -> list[Box]:
+    ends = {arrow.target if are_outputs else arrow.source for arrow in panel.arrows}
+    return [box for box in panel.boxes() if box.role == "port" and box in ends]
 
 
 def _mark_arrows(
     arrows: list[Arrow], others: list[Arrow], twins: Mapping[Box, Box], change: Change
 ) -> None:
-    """An arrow is new if the other side has both its ends and not it, but no detour either."""
+    """Mark an arrow if the other side has both its ends but no edge, even through a new box."""
     present = {(arrow.source, arrow.target) for arrow in others}
     matched = set(twins.values())
     detours = {arrow.target for arrow in others if arrow.source not in matched}

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import groupby
 
-from dotgrad.model.hierarchy import Block, Figure, Instance, Item, name_of, ops_in
+from dotgrad.model.hierarchy import Block, Figure, Item, name_of, ops_in
 from dotgrad.model.names import common_module, relative
 from dotgrad.view.boxes import BoxMaker
 from dotgrad.view.drawing import Drawing
 from dotgrad.view.nesting import in_modules
 from dotgrad.view.opening import Opening, Opens
 from dotgrad.view.pairs import Counterparts, side_by_side
-from dotgrad.view.parts import ColorBy, Frame, Panel
+from dotgrad.view.parts import ColorBy, Frame, Panel, dotted
 from dotgrad.view.visible import Visible
 
 _SMALL_SCOPE = 8
 
 
 class PanelMaker:
-    """`opens` overrides which sub-modules are drawn in place. `--open` applies `with_globs`."""
+    """`opens` overrides which instances are drawn in place."""
 
     def __init__(
         self,
@@ -41,25 +41,21 @@ class PanelMaker:
             self._before = PanelMaker(before, color_by, is_picture, is_diff=True)
             self._counterparts = Counterparts(figure, before)
 
-    def spine(
-        self, items: Sequence[Item], opens: Opens | None = None, with_globs: bool = True
-    ) -> Panel:
+    def spine(self, items: Sequence[Item], opens: Opens | None = None) -> Panel:
         """The top level, with the graph's inputs and outputs; or the module in focus."""
-        opens = opens or partial(self.opening.reads_better_open, on_spine=True)
+        opens = opens or self.opening.with_globs(partial(self.opening.by_default, on_spine=True))
         if self.figure.controls.focus and isinstance(items[0], Block):
-            return replace(self.body(items[0], 0, opens, with_globs), body=None)
+            return replace(self.body(items[0], 0, opens), body=None)
         drawing = Drawing(self.boxes, Panel())
         framed = items if self.figure.groups is not None else self._framed(items, is_spine=True)
-        self._place(drawing, framed, drawing.panel, self._prefix, 0, (opens, with_globs))
+        self._fill(drawing, framed, self._prefix, opens)
         drawing.add_tensors()
         if self._before is None or items is not self.figure.items:
             return drawing.finish()
         old = self._before.spine(self._before.figure.items)
         return side_by_side(old, drawing.finish(), self.figure.partners)
 
-    def body(
-        self, block: Block, index: int = 0, opens: Opens | None = None, with_globs: bool = False
-    ) -> Panel:
+    def body(self, block: Block, index: int = 0, opens: Opens | None = None) -> Panel:
         """One instance of a block, with ports for its inputs and outputs."""
         instance, stated = block.instances[index], self.visible.layers.stated
         within = instance.name
@@ -69,8 +65,7 @@ class PanelMaker:
         panel = Panel(self.bodies.title(block), self.bodies.subtitle(block), body=block.body)
         drawing = Drawing(self.boxes, panel, within)
         items = instance.items if block.template is None else self._framed(instance.items)
-        choice = opens or self.opening.reads_better_open, with_globs
-        self._place(drawing, items, panel, within, 1, choice)
+        self._fill(drawing, items, within, opens or self.opening.by_default)
         drawing.add_ports(block, instance)
         if self._before is not None:
             nodes = self.visible.closed(replace(block, instances=[instance])).nodes
@@ -88,52 +83,47 @@ class PanelMaker:
         boxes = [self.boxes.parameters(by_status[each], None, each) for each in sorted(by_status)]
         return Panel("Not in the graph", contents=[*boxes], path=boxes[:1]) if boxes else None
 
-    def _place(
-        self,
-        drawing: Drawing,
-        items: Sequence[Item],
-        frame: Frame,
-        within: str | None,
-        level: int,
-        choice: tuple[Opens, bool],
-    ) -> None:
-        """Put a box for each item in `frame`, or a frame for each instance that is open."""
-        for item in filter(self.visible.has_box, items):
-            if isinstance(item, int):
-                drawing.add_layer(item, frame, within)
-                continue
-            opens = partial(self._is_open, item, drawing.panel, level, *choice)
-            for is_open, indexes in groupby(range(len(item.instances)), opens):
-                instances = {index: item.instances[index] for index in indexes}
-                if not is_open:
-                    drawing.add_block(_cut_to(item, [*instances.values()]), frame, within)
-                for index, (name, inside, *_) in instances.items() if is_open else ():
-                    if self.opening.is_frameless(item):
-                        self._place(drawing, inside, frame, within, level + 1, choice)
-                        continue
-                    frame.contents.append(inner := self._frame(item, index, within))
-                    inside = inside if item.template is None else self._framed(inside)
-                    self._place(drawing, inside, inner, name or within, level + 1, choice)
+    def closed_blocks(self, panel: Panel) -> list[Block]:
+        """The blocks of a panel's boxes whose insides could have panels of their own."""
+        boxes = (box for box in panel.boxes() if box.block and self.visible.matters(box.nodes))
+        return [box.block for box in boxes if box.block and self.bodies.has_panel(box.block)]
 
-    def _is_open(
-        self, block: Block, panel: Panel, level: int, opens: Opens, with_globs: bool, index: int
-    ) -> bool:
-        figure = self.figure
-        if block.kind == "module" and figure.groups is not None and block.template is None:
-            is_layer = not self.bodies.has_panel(replace(block, title=""))
-            return figure.depth is None or (level < figure.depth and not is_layer)
-        if block.is_closed or (block.kind == "module" and opens(block)):
-            return not block.is_closed
-        if block.kind == "scope" and panel.body is not None and not self.visible.is_diff:
-            return len(ops_in(block.instances[index].items)) <= _SMALL_SCOPE
-        return with_globs and self.opening.is_asked_for(block, index)
+    def _fill(self, drawing: Drawing, top: Sequence[Item], name: str | None, opens: Opens) -> None:
+        """Add a box for each item, or a frame for each instance that is open."""
+        figure, in_body = self.figure, drawing.panel.body is not None
+
+        def is_open(block: Block, level: int, index: int) -> bool:
+            if block.kind == "module" and figure.groups is not None and block.template is None:
+                is_layer = not self.bodies.has_panel(replace(block, title=""))
+                return figure.depth is None or (level < figure.depth and not is_layer)
+            if block.kind == "scope" and in_body and not self.visible.is_diff:
+                return len(ops_in(block.instances[index].items)) <= _SMALL_SCOPE
+            return not block.is_closed and opens(block, index)
+
+        def place(items: Sequence[Item], frame: Frame, within: str | None, level: int) -> None:
+            for item in filter(self.visible.has_box, items):
+                if isinstance(item, int):
+                    drawing.add_layer(item, frame, within)
+                    continue
+                for part in _cut(item, partial(is_open, item, level)):
+                    if isinstance(part, Block):
+                        drawing.add_block(part, frame, within)
+                    elif self.opening.is_frameless(item):
+                        place(item.instances[part].items, frame, within, level + 1)
+                    else:
+                        name, inside, *_ = item.instances[part]
+                        frame.contents.append(inner := self._frame(item, part, within))
+                        inside = inside if item.template is None else self._framed(inside)
+                        place(inside, inner, name or within, level + 1)
+
+        place(top, drawing.panel, name, int(in_body))
 
     def _frame(self, block: Block, index: int, within: str | None) -> Frame:
         instance, title = block.instances[index], block.title or ""
         name = relative(instance.name, within)
         if block.kind == "module" and self.figure.groups is not None:
             contents = self.boxes.blocks.contents(block, ops_in(instance.items))
-            return Frame(" · ".join(filter(None, [name, title])), contents[0])
+            return Frame(dotted(name, title), contents[0])
         if block.kind == "module":
             return Frame(name or title)
         if block.kind == "scope" or (not name and block.kind in ("function", "routing")):
@@ -154,6 +144,12 @@ class PanelMaker:
         return prefix if "." in prefix else None
 
 
-def _cut_to(block: Block, instances: list[Instance]) -> Block:
-    is_whole = len(instances) == len(block.instances)
-    return block if is_whole else replace(block, name=name_of(instances), instances=instances)
+def _cut(block: Block, is_open: Callable[[int], bool]) -> Iterator[Block | int]:
+    """The index of each open instance, and shorter blocks for the closed ones between."""
+    for are_open, indexes in groupby(range(len(block.instances)), is_open):
+        if are_open:
+            yield from indexes
+        elif len(kept := [block.instances[at] for at in indexes]) == len(block.instances):
+            yield block
+        else:
+            yield replace(block, name=name_of(kept), instances=kept)

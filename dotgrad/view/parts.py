@@ -17,6 +17,14 @@ Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"
 ColorBy = Literal["op", MeasureName]
 
 
+def dotted(*facts: str | None) -> str:
+    """
+    >>> dotted("conv1", None, "64×3×7×7")
+    'conv1 · 64×3×7×7'
+    """
+    return " · ".join(filter(None, facts))
+
+
 @dataclass(eq=False, repr=False)
 class Box:
     """

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dotgrad.model.paths import reached
 from dotgrad.view.parts import Arrow, Box, Frame, Panel
 
-# A value that this many boxes take on the side is named instead of drawn.
+# A value that this many boxes take off the main path is named instead of drawn.
 _MANY_TAKERS = 3
 _LEAST_SKIPS = 3
 _LINE = 40
@@ -121,11 +121,9 @@ def bend_into_u(panel: Panel) -> None:
           middle
     """
     place = {box: at for at, box in enumerate(panel.path)}
-    ends = sorted(
-        (place.get(it.source, len(place)), place.get(it.target, 0)) for it in panel.arrows
-    )
-    # Of several skips into one box, that from the deepest level is the level one.
-    sources = {stop: start for start, stop in ends if start + 1 < stop}
+    ends = ((place.get(it.source, len(place)), place.get(it.target, 0)) for it in panel.arrows)
+    # Of several skips into one box, the shortest is drawn level.
+    sources = {stop: start for start, stop in sorted(ends) if start + 1 < stop}
     nested: list[tuple[int, int]] = []
     for stop, start in sorted(sources.items(), key=lambda skip: (skip[1], -skip[0])):
         if not nested or (nested[-1][0] < start and stop < nested[-1][1]):
@@ -168,10 +166,9 @@ def wrap_into_columns(panel: Panel) -> None:
                 column.setdefault(other, column[one])
     spans = (sorted(column.get(box, 0) for box in (it.source, it.target)) for it in panel.arrows)
     crossing = Counter(at for start, stop in spans for at in range(start, stop))
-    attached = ("norm", "activation")  # These stay with the layer before them.
-    if cuts := [
-        at for at in crossing if crossing[at] == 1 and panel.path[at + 1].category not in attached
-    ]:
+    # A norm or an activation stays with the layer before it.
+    attached = {at for at, box in enumerate(panel.path) if box.category in ("norm", "activation")}
+    if cuts := [at for at in crossing if crossing[at] == 1 and at + 1 not in attached]:
         cut = min(cuts, key=lambda at: (abs(2 * heights[at] - heights[-1]), at))
         panel.path, panel.second_path = panel.path[: cut + 1], panel.path[cut + 1 :]
         for arrow in panel.arrows:

@@ -22,13 +22,14 @@ from dotgrad.model.indices import explicit_index
 from dotgrad.model.names import numbers_in, ranges, without_digits
 from dotgrad.model.node import Node
 
-# These attributes of autograd's ops restate a size, and go unsaid where that size is said.
-_SIZES = frozenset(
-    {"groups", "group", "size", "repeats", "split_size", "start", "end", "source_dim"}
-)
+# These attributes of autograd's ops repeat a size, and are left out where that size is named.
+_SIZES = {"groups", "group", "size", "repeats", "split_size", "start", "end", "source_dim"}
+# These need no layer's name before them.
+_PLAIN_SETTINGS = ("dtype", "mask", "window")
 _MODES = {"True": "in training mode", "False": "in evaluation mode"}
 _NUMBER = re.compile(r"(-?[0-9]{1,18}(?:\.[0-9]+)?)")
 _MOST_LISTED = 4
+_USUAL_OPS = "the usual ops"
 
 
 class _Varying(NamedTuple):
@@ -48,7 +49,7 @@ def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
     phrases: dict[str, bool] = {}
     for each in _varying(layers, instances):
         pattern = tuple(map({value: at for at, value in enumerate(each.values)}.get, each.values))
-        # Of sizes that are all over the place, such as each expert's share, one says it.
+        # Of several sizes with many values, such as each expert's share, one is enough.
         irregular = each.subject if len(set(pattern)) > 2 else None
         values = tuple(each.values)  # One number may be the argument of several calls.
         if not (values in said or (each.is_size and (pattern in said or irregular in said))):
@@ -60,7 +61,9 @@ def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
 def departures(layers: Layers, instance: Instance, drawn: Instance) -> list[str]:
     """How an instance's settings differ from those of the one that is drawn for it."""
     found = (each for each in _varying(layers, (drawn, instance)) if not each.is_size)
-    return list(dict.fromkeys(f"differs: {each.subject} {each.values[1]}" for each in found))
+    # The drawn one may be the odd one of the two.
+    texts = (f"{each.subject} {each.values[1].replace(_USUAL_OPS, 'other ops')}" for each in found)
+    return [f"differs: {text}" for text in dict.fromkeys(texts)]
 
 
 def sharing(layers: Layers, instances: Sequence[Instance]) -> str | None:
@@ -82,7 +85,7 @@ def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying
     table = lined_up(layers, instances)
     nodes, weights = table.layers.graph.nodes, table.layers.weights
     if any(table.structure):
-        yield _Varying("has", [text or "the usual ops" for text in table.structure])
+        yield _Varying("has", [text or _USUAL_OPS for text in table.structure])
     yield from _gradients(table)
     yield from _inputs(table)
     for column in [column for column in table.columns if column[0] in weights.of]:
@@ -101,15 +104,13 @@ def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying
 
 
 def _gradients(table: Table) -> Iterator[_Varying]:
-    """That a frozen layer or an input needs no gradient is no difference."""
+    """Where gradients are off or cut. A frozen layer does not count as a difference."""
     graph, weights = table.layers.graph, table.layers.weights.of
     missed, modes = [], []
     for body in table.bodies if table.layers.wiring.graph.details else ():
         leaves = (graph.nodes[leaf] for op in body for leaf in weights.get(op, ()))
-        cut_off = {
-            (x.module or "").rpartition(".")[2]: None for x in leaves if x.status == "detached"
-        }
-        missed.append(listed([*cut_off]) or "none of them")
+        cut_off = ((x.module or "").rpartition(".")[2] for x in leaves if x.status == "detached")
+        missed.append(listed([*dict.fromkeys(cut_off)]) or "none of them")
         labels = (graph.details.get((op, 0), PLAIN_EDGE).label for op in body)
         modes.append(next((x for x in labels if x in ("no_grad", "inference_mode")), "autograd"))
     for subject, values in (("runs under", modes), ("no gradient reaches", missed)):
@@ -118,7 +119,7 @@ def _gradients(table: Table) -> Iterator[_Varying]:
 
 
 def _inputs(table: Table) -> Iterator[_Varying]:
-    """Instances take one value, or each its own. Otherwise it is said which takes which."""
+    """Which instance takes which value, unless they all take the same or each its own."""
     layers, inputs = table.layers, table.layers.graph.inputs
     for taken in table.inputs():
         origins = []
@@ -149,9 +150,7 @@ def _width(leaves: list[Node]) -> _Varying:
     for axis, sizes in enumerate(zip(*shapes, strict=False)):
         if _differ(sizes):
             is_kernel = axis > 1 and (leaves[0].name or "weight").endswith("weight")
-            return _Varying(
-                "kernel" if is_kernel else "width", list(map(str, sizes)), not is_kernel
-            )
+            return _Varying("kernel" if is_kernel else "width", [*map(str, sizes)], not is_kernel)
     return _Varying("weight", list(map(shape_text, shapes)), is_size=True)
 
 
@@ -174,32 +173,30 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
         texts = [changes[at].new if at in changes else first.old for at in range(len(row))]
         recipes = [each.recipe for node in row for key, each in node.constants if key == name]
         # A loop may take a table row by row, and the first row may hold one value alone.
-        if len(recipes) >= max(len(row) - 1, 2) and _steps(recipes):
+        if len(recipes) >= max(len(row) - 1, 2) and _is_loop_index(recipes):
             continue
         if OTHER_VALUES in texts:
             subject = next(each.name for each in changes.values() if each.new == OTHER_VALUES)
             yield _Varying(f"{subject.rpartition('.')[2]} has", texts)
         elif name == "index" or (name in ("start", "end") and usual.defaults is None):
             sizes = (dict(node.attrs).get("input_size", "") for node in row)
-            if not _steps(list(map(explicit_index, texts, sizes))):
+            if not _is_loop_index(list(map(explicit_index, texts, sizes))):
                 yield _Varying(f"{label} {name}", [f"[{x}]" for x in texts], first.is_size)
         elif name in ("training", "train"):
             yield _Varying(label, [_MODES.get(text, text) for text in texts])
-        elif has_weights or len(row) < 3 or not _steps(texts, by_one=True):
-            subject = (
-                name if name in ("dtype", "mask", "window") else f"{label} {setting_name(name)}"
-            )
+        elif has_weights or len(row) < 3 or not _is_loop_index(texts, by_one=True):
+            subject = name if name in _PLAIN_SETTINGS else f"{label} {setting_name(name)}"
             is_size = first.is_size or (name in _SIZES and usual.defaults is None)
             yield _Varying(subject, [clipped(x, 40) for x in short_numbers(texts)], is_size)
 
 
-def _steps(texts: list[str], *, by_one: bool = False) -> bool:
+def _is_loop_index(texts: list[str], *, by_one: bool = False) -> bool:
     """Whether only whole numbers differ, each by the same step from one text to the next.
 
-    Any two numbers do that, so of two, one must follow the other, or one slice the other.
+    Any two numbers do that, so of only two texts the second must come right after the first.
 
-    >>> _steps([":, 0", ":, 2", ":, 4"]), _steps(["0:4", "4:8"]), _steps([":, 0", ":, -1"])
-    (True, True, False)
+    >>> list(map(_is_loop_index, [[":, 0", ":, 2", ":, 4"], ["0:4", "4:8"], [":, 0", ":, -1"]]))
+    [True, True, False]
     """
     parts = [_NUMBER.split(text) for text in texts]
     if not texts or _differ([each[::2] for each in parts]):

@@ -92,8 +92,8 @@ class Visible:
         states = {changes.get(node) for node in own or nodes}
         return "added" if states == {"added"} else "removed" if states == {"removed"} else "changed"
 
-    def needs_panel(self, nodes: Sequence[int]) -> bool:
-        """A diff only draws the blocks that changed in part, or that hold a remark."""
+    def matters(self, nodes: Sequence[int]) -> bool:
+        """Whether to show a block's inside. In a diff, only if a part changed or has a remark."""
         if not self.is_diff or self.change(nodes) == "changed":
             return True
         return not self.figure.remarks.keys().isdisjoint(nodes)
@@ -135,11 +135,11 @@ class Visible:
         nodes = self.graph.nodes
         buffers = {node for node in self.constants if nodes[node].role == "buffer"}
         for user in users_of(buffers, self.inputs):
-            layer, module = self._grouped.get(user), nodes[user].module
-            if layer is None or layer.ops[-1] not in self.constants:
-                buffers -= {
-                    it for it in self.inputs[user] if not layer or nodes[it].module != module
-                }
+            layer, sources = self._grouped.get(user), self.inputs[user]
+            if layer is None:
+                buffers.difference_update(sources)
+            elif layer.ops[-1] not in self.constants:
+                buffers -= {each for each in sources if nodes[each].module != nodes[user].module}
         return buffers
 
     @cached_property

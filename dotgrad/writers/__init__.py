@@ -54,9 +54,8 @@ def format_of(path: str | os.PathLike[str], default: str | None = None) -> str:
     if not suffix and default is not None:
         return default
     known = ", ".join(suffixes[0] for suffixes in OUTPUT_FORMATS.values())
-    raise DotgradError(
-        f"the extension names no format; use one of {known}, or choose with -f", file=str(path)
-    )
+    cause = f"the extension names no format; use one of {known}, or choose with -f"
+    raise DotgradError(cause, file=str(path))
 
 
 def render(result: Result, format: str, style: Style) -> bytes:

@@ -28,6 +28,9 @@ from dotgrad.writers.labels import Sizes
 from dotgrad.writers.plain_layout import in_one_line, with_arcs
 from dotgrad.writers.titles import clear_titles
 
+# A second try at more boxes than this would take too long.
+_MOST_RETRIED = 100
+
 
 def laid_out(
     panel: Panel, sizes: Sizes, rankdir: str, graphviz: Graphviz, share: float = 1
@@ -38,7 +41,8 @@ def laid_out(
         placed = _placed(line, sizes | {line: sizes[panel]}, rankdir, graphviz)
         return _with_texts(with_arcs(placed, panel, rankdir), panel, sizes)
     layout = _with_texts(_placed(panel, sizes, rankdir, graphviz), panel, sizes)
-    if _gaps(layout):  # A title had no free place, which wider frames may give it.
+    # A gap means that a title had no free place, which wider frames may give it.
+    if _gaps(layout) and len(layout.boxes) <= _MOST_RETRIED:
         wider = _with_texts(_placed(panel, sizes, rankdir, graphviz, 3), panel, sizes)
         return min(layout, wider, key=_gaps)
     return layout

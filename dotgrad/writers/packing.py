@@ -98,8 +98,7 @@ def columns_of(sizes: dict[Panel, Size]) -> list[list[Panel]]:
         return max(*used, sum(max(sizes[it].width for it in each) for each in columns)), columns
 
     tallest = max(size.height for size in sizes.values())
-    tries = [
-        filled(tallest * 1.15**step, it) for it in (False, True) for step in range(_MOST_TRIES)
-    ]
-    beside = min(tries[:_MOST_TRIES], key=itemgetter(0))
-    return (beside if beside[0] <= _PAGE else min(tries, key=itemgetter(0)))[1]
+    heights = [tallest * 1.15**step for step in range(_MOST_TRIES)]
+    beside = min((filled(height, False) for height in heights), key=itemgetter(0))
+    under = min((filled(height, True) for height in heights), key=itemgetter(0))
+    return (beside if beside[0] <= max(_PAGE, under[0]) else under)[1]

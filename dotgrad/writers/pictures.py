@@ -48,10 +48,11 @@ def _write(result: Drawable, style: Style, format: str) -> bytes:
         graphviz.advice, (spine, *bodies) = _ways_to_draw_less(view), view.panels
         _check_size(len(view.boxes()), graphviz.advice)
         working_on(f"laying out {len(view.boxes()):,} boxes")
-        if view.record is None or bodies or any(spine.frames()) or needs_plain_layout(spine):
+        is_simple = not (layout.cache_info().currsize or bodies or any(spine.frames()))
+        if not is_simple or spine.second_path or needs_plain_layout(spine):
             text = _placed_dot(view, style, list(map(layout, view.panels)))
         else:
-            text = unplaced_dot(view, style)  # Nothing to arrange, so one pass is enough.
+            text = unplaced_dot(view, style)  # Nothing is placed yet or needs arranging.
         text = f"{text.rstrip().removesuffix('}')}{_SETTINGS.get(format, '')}}}"
         return graphviz.draw(text, format)
 
@@ -71,9 +72,8 @@ def _placed_dot(view: View, style: Style, layouts: list[Layout]) -> str:
 
     def spelled(origin: complex, *points: complex) -> str:
         """Graphviz counts upward from the bottom."""
-        return " ".join(
-            f"{(origin + it).real:.1f},{height - (origin + it).imag:.1f}" for it in points
-        )
+        moved = (origin + point for point in points)
+        return " ".join([f"{each.real:.1f},{height - each.imag:.1f}" for each in moved])
 
     for panel, layout, place in zip(view.panels, layouts, areas, strict=True):
         at = partial(spelled, complex(place.left, place.top))

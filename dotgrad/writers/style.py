@@ -61,9 +61,8 @@ def checked_style(options: Mapping[str, Any]) -> Style:
     """A style from a caller's keyword arguments."""
     for key, value in options.items():
         if key not in Style._fields:
-            raise DotgradError(
-                f"there is no option {key!r}; choose from {', '.join(Style._fields)}"
-            )
+            known = ", ".join(Style._fields)
+            raise DotgradError(f"there is no option {key!r}; choose from {known}")
         if key in CHOICES:
             require_choice(key, value, CHOICES[key])
     return Style(**options)
