@@ -18,7 +18,7 @@ from dotgrad.writers.style import CHOICES, Style
 from dotgrad.writers.theme import THEMES
 from tests.large_nets import irregular
 from tests.nets import Net, parse, residual_cnn
-from tests.support import CORPUS, cli, graphviz, need_program, shared
+from tests.support import CORPUS, cli, graphviz, need_module, need_program, shared
 
 RANKDIRS = CHOICES["rankdir"]
 SVG = "{http://www.w3.org/2000/svg}"
@@ -269,3 +269,14 @@ def test_what_is_left_out_takes_one_line():
     ]
     assert "parameters" in summary
     assert re.fullmatch(r"Not drawn: 8 RoPE \(hidden\); \d+ shape ops\.", note)
+
+
+@pytest.mark.parametrize("format", ["svg", "png"])
+def test_pygraphviz_itself_draws_where_its_libraries_are_in_no_folder(format, monkeypatch):
+    need_module("pygraphviz")
+    figure = dotgrad.collapse(residual_cnn([3, 3]))
+    usual = dotgrad.render(figure, format)
+    monkeypatch.setattr(engine, "_CHILD", engine._CHILD.replace('".libs"', '".absent"'))
+    monkeypatch.setenv("PATH", "")
+    drawn = dotgrad.render(figure, format)
+    assert drawn == usual if format == "png" else Drawn(drawn).texts == Drawn(usual).texts

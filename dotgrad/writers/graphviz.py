@@ -19,39 +19,46 @@ _CANNOT_LOAD = 3
 # Without a font, Graphviz draws every letter as the same box.
 _FONT_TEST = [f"digraph {{ {letter} [shape=plain, fontname=Helvetica] }}" for letter in "iW"]
 # The child takes this process's module path, less the working folder. Importing pygraphviz takes
-# longer than most layouts, so where it can, the child loads only the C extension inside it.
+# longer than all the layouts, mostly for fonts and images. So where it has its libraries in a
+# folder, as the Linux wheel does, the child calls those itself and loads only the plugins it needs.
 _CHILD = f"""
 import marshal, sys
 sys.path[:], seconds, text, format = marshal.load(sys.stdin.buffer)
 import faulthandler, os
 faulthandler.dump_traceback_later(seconds, exit=True)  # In case the parent is killed.
-try:
+
+def load(c, format):
     from importlib.machinery import PathFinder
-    sys.path += PathFinder.find_spec("pygraphviz").submodule_search_locations
-    import _graphviz as gv
-    context, file = gv.gvContextWithBuiltins(), os.memfd_create("dot")
+    folder = os.path.dirname(PathFinder.find_spec("pygraphviz").origin) + ".libs"
+    paths = {{name.partition("-")[0]: os.path.join(folder, name) for name in os.listdir(folder)}}
+    plugins = []
+    for name in ["core", "dot_layout", "neato_layout", *["pango"] * (format in ("png", "pdf"))]:
+        library, symbol = c.CDLL(paths["libgvplugin_" + name]), "gvplugin_%s_LTX_library" % name
+        plugins += symbol.encode(), c.addressof(c.c_char.in_dll(library, symbol))
+    return c.CDLL(paths["libgvc"]), (c.c_char_p * (len(plugins) + 2))(*plugins)
 
-    def draw(text, format):
-        with open(file, "w+b", closefd=False) as stream:
-            stream.truncate(stream.seek(0))
-            stream.write(text.encode())
-            stream.seek(0)
-            graph = gv.agread(stream, None)
-        if gv.gvLayout(context, graph, b"dot"):
-            sys.exit(1)
-        status, output = gv.gvRenderData(context, graph, format.encode())
-        gv.gvFreeLayout(context, graph)
-        gv.agclose(graph)
-        return sys.exit(1) if status else output
-except Exception:
+def draw(text, format):
     try:
-        from pygraphviz import AGraph
-    except (ImportError, OSError) as error:
-        print(error, file=sys.stderr)
-        sys.exit({_CANNOT_LOAD})
-
-    def draw(text, format):
+        import ctypes as c  # Some builds of Python lack it.
+        gv, plugins = load(c, format)
+    except Exception:
+        try:
+            from pygraphviz import AGraph
+        except (ImportError, OSError) as error:
+            print(error, file=sys.stderr)
+            sys.exit({_CANNOT_LOAD})
         return AGraph(string=text).draw(format=format, prog="dot")
+    gv.gvContextPlugins.restype = gv.agmemread.restype = c.c_void_p
+    context, graph = map(c.c_void_p, (gv.gvContextPlugins(plugins, 0), gv.agmemread(text.encode())))
+    data, size = c.c_void_p(), c.c_size_t()
+    if not graph or gv.gvLayout(context, graph, b"dot"):
+        sys.exit(1)
+    if gv.gvRenderData(context, graph, format.encode(), c.byref(data), c.byref(size)):
+        sys.exit(1)
+    gv.gvFreeLayout(context, graph)
+    gv.agclose(graph)
+    return c.string_at(data, size.value)
+
 while True:
     marshal.dump(draw(text, format), sys.stdout.buffer)
     sys.stdout.buffer.flush()
