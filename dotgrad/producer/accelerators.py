@@ -1,7 +1,9 @@
-"""What the process's accelerator is doing. Asking never starts one that is not in use."""
+"""Reads and sets the state of the accelerator, and never starts one that is not in use."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ def is_capturing() -> bool:
 
 
 def pending_error() -> Exception | None:
-    """The error of a kernel shows at the next wait, whoever waits, and at each one after it."""
+    """Wait for the device and return an earlier kernel's error. Later waits still raise it."""
     try:
         if _module_in_use() is not None and not is_capturing():
             torch.accelerator.synchronize()
@@ -24,7 +26,7 @@ def pending_error() -> Exception | None:
 
 
 def spare_bytes(device: torch.device) -> float:
-    """How much may be allocated on a device without raising its peak by more than 2%."""
+    """Return how much may be allocated on a device without raising its peak by more than 2%."""
     if device.type == "cpu":
         return float("inf")
     try:
@@ -32,6 +34,17 @@ def spare_bytes(device: torch.device) -> float:
         return 1.02 * peak - torch.accelerator.memory_allocated(device)
     except RuntimeError:  # Its allocator keeps no count.
         return 0
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make cuDNN compute in full float32. By default it rounds more than `diff` tolerates."""
+    with ExitStack() as undo:
+        with suppress(RuntimeError):  # The user has set the precision in another way.
+            if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32:  # type: ignore[no-untyped-call]
+                torch.backends.cudnn.allow_tf32 = False
+                undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+        yield
 
 
 def _module_in_use() -> Any:

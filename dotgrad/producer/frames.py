@@ -1,4 +1,4 @@
-"""Telling the user's code from torch's and dotgrad's, in stacks and tracebacks."""
+"""Tells the user's code from torch's and dotgrad's, in stacks and tracebacks."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def is_loss_scaler(frame: FrameType) -> bool:
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame` and its callers, as far as the place where dotgrad called the user's code."""
+    """Yield `frame` and its callers, up to the place where dotgrad called the user's code."""
     while frame is not None:
         filename = frame.f_code.co_filename
         if not filename.startswith(_DOTGRAD):
@@ -85,7 +85,7 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def plain_caller(frame: FrameType, filename: str, line: int) -> tuple[FrameType, FrameType] | None:
-    """If this line is dotgrad's and on the stack: its frame, and the one that it stands in for."""
+    """Find a line of dotgrad's on the stack. Return its frame and the first caller outside it."""
     if not filename.startswith(_DOTGRAD):
         return None
     stack = (one for one, _ in traceback.walk_stack(frame))
@@ -100,7 +100,7 @@ def plain_caller(frame: FrameType, filename: str, line: int) -> tuple[FrameType,
 
 
 def switching_call(frame: FrameType) -> str | None:
-    """The function that switches gradients off at `frame`, unless the user's own line does."""
+    """Name the function of torch's that switches gradients off at `frame`, if there is one."""
     inside = [*takewhile(lambda one: not is_user_file(one.f_code.co_filename), callers(frame))]
     if not inside or inside[0].f_code.co_filename != _MODE_SWITCH:
         return None

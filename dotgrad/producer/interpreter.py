@@ -1,4 +1,4 @@
-"""Process-wide state of the interpreter: live objects and warnings."""
+"""Reads and patches the state of the whole process: attributes, live objects and warnings."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def live_objects(kind: type[T]) -> list[T]:
-    """Every instance of `kind` in the process. This takes about 0.03 s."""
+    """Return every instance of `kind` in the process. This takes about 0.03 s."""
     kinds, stack = set(), [kind]
     while stack:
         kinds.add(stack[-1])
@@ -44,7 +44,7 @@ def live_objects(kind: type[T]) -> list[T]:
 
 
 def closure_variables(function: Any) -> dict[str, Any]:
-    """The variables that a function closes over. `inspect.getclosurevars` fails on an unset one."""
+    """Return a function's closure by name. `inspect.getclosurevars` fails on an unset cell."""
     variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
@@ -68,9 +68,9 @@ def warning_filter(action: Any, **matching: str) -> Iterator[None]:
 
 @contextmanager
 def warnings_at_callers() -> Iterator[None]:
-    """Issue a warning that lands on a line of dotgrad's again, where it would land without it.
+    """Make warnings point at the lines that they would point at without dotgrad.
 
-    torch blames a warning on its caller, and while a run is traced, that caller is dotgrad.
+    torch attributes a warning to its caller, and while a run is traced, that caller is dotgrad.
     """
     show = warnings._showwarnmsg  # type: ignore[attr-defined]
 

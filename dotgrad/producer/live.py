@@ -1,10 +1,11 @@
-"""The graph of a model, or of tensors, that the caller holds."""
+"""Captures the graph of a model, or of tensors, that the caller holds."""
 
 from __future__ import annotations
 
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
+from dotgrad.producer import accelerators
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.names import ModelNames, positional_names
@@ -26,23 +28,21 @@ from dotgrad.producer.frames import is_own_class
 from dotgrad.producer.internals import tree_leaves
 from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
-from dotgrad.producer.tensors import (
-    any_class,
-    differentiable,
-    named_tensors,
-    origin_of,
-    seeded_noise,
-)
+from dotgrad.producer.tensors import any_class, differentiable, named_tensors, seeded_noise
 
+Model = Callable[..., Any]
+Given = tuple[Sequence[Any], Mapping[str, Any]]
 Named = list[tuple[str, torch.Tensor]]
+
+_NO_GRAPH = "the output has no grad_fn, so there is no graph: "
 
 
 class CaptureOptions(NamedTuple):
     """What to do beyond the forward pass.
 
     Attributes:
-        loss: Makes the graph's output of the model's.
-        keep: Is handed the gradients of the inputs.
+        loss: Turns the model's output into a loss, which then ends the graph.
+        keep: Is called with the gradients of the inputs.
     """
 
     order: int = 1
@@ -54,138 +54,124 @@ class CaptureOptions(NamedTuple):
 
 
 def capture(
-    model: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    options: CaptureOptions,
+    model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], options: CaptureOptions
 ) -> Graph:
     if options.order not in (1, 2):
         raise DotgradError(f"the order must be 1 or 2, not {options.order!r}")
-    for function, what in (
-        (model, "a module or a function"),
-        (options.loss or model, "a function as the loss"),
-    ):
-        if not callable(function):
-            raise DotgradError(f"cannot run a {type(function).__name__}; pass {what}")
+    if not callable(model):
+        raise DotgradError(f"cannot run a {type(model).__name__}; pass a module or a function")
+    if not callable(options.loss or model):
+        raise DotgradError(
+            f"cannot run a {type(options.loss).__name__}; pass a function as the loss"
+        )
     with (
         collector_paused(),
         warnings_at_callers(),
         torch.inference_mode(False),
         torch.enable_grad(),
+        accelerators.without_tf32() if options.values else nullcontext(),
     ):
         if options.order == 2:
             return _run(model, differentiable((args, kwargs)), options)
-        if not options.grads:
-            return _run(model, (args, kwargs), options)
-        # Inputs that need a gradient can change how a model behaves. A copy may be written to.
-        for copied in (False, True):
-            try:
-                given = differentiable((args, kwargs), copied=copied)
-                graph = _run(model, given, options)
-            except RuntimeError as error:
-                if not re.search("requires.grad", str(error)):
-                    raise
-            else:
-                if not _checkpoints_bare_input(graph) or _any_needs_gradient((args, kwargs)):
-                    _note_unmeasured(graph, given)
-                    return graph
-                break
+        if options.grads and (graph := _run_measuring_inputs(model, (args, kwargs), options)):
+            return graph
         graph = _run(model, (args, kwargs), options)
+    if options.grads:
         graph.caveats.append(
             "The inputs are not measured: the model behaves otherwise if they need a gradient."
         )
+    return graph
+
+
+def _run_measuring_inputs(model: Model, given: Given, options: CaptureOptions) -> Graph | None:
+    """Make the inputs need a gradient. Return None if that changes how the model behaves."""
+    for copied in (False, True):  # The model may write to a copy, but not to a leaf.
+        try:
+            graph = _run(model, changed := differentiable(given, copied=copied), options)
+        except RuntimeError as error:
+            if not re.search("requires.grad", str(error)):
+                raise
+            continue
+        had_gradient = any(tensor.requires_grad for _, tensor in named_tensors(given))
+        if not had_gradient and _checkpoints_bare_input(graph):
+            return None
+        # An object of an unknown class cannot be rebuilt around other tensors.
+        if kinds := {
+            type(one).__name__: None
+            for one in tree_leaves(changed)
+            if not isinstance(one, torch.Tensor | nn.Module)
+            for _, tensor in named_tensors([one, getattr(one, "__dict__", None)])
+            if tensor.is_floating_point() and not tensor.requires_grad
+        }:
+            graph.caveats.append(
+                f"The inputs inside {listed([*kinds])} are not measured; pass them in a dataclass "
+                "or dict, or call requires_grad_() on them."
+            )
         return graph
-
-
-def _run(
-    model: Callable[..., Any],
-    given: tuple[Sequence[Any], Mapping[str, Any]],
-    options: CaptureOptions,
-) -> Graph:
-    if options.time:  # The first run pays for allocations and the choice of kernels.
-        _run_once(model, given, options._replace(keep=None))
-    return _run_once(model, given, options)
-
-
-def _run_once(
-    model: Callable[..., Any],
-    given: tuple[Sequence[Any], Mapping[str, Any]],
-    options: CaptureOptions,
-) -> Graph:
-    args, kwargs = given
-    inputs = named_inputs(model, args, kwargs)
-    snapshot = Snapshot()
-    step = 0 if options.values else None
-    trace = Trace(
-        inputs, given, watcher=snapshot.before_write, sketched_step=step, timed=options.time
-    )
-    inputs = [(name, origin_of(tensor)) for name, tensor in inputs]
-    modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
-    with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
-        with trace.watching():
-            output = model(*args, **kwargs)
-            if options.loss is not None:
-                output = {"loss": _checked_loss(options.loss(output))}
-            outputs, lack = _outputs(output), None
-            if options.grads or options.time or options.order == 2 or not trace.flow.count:
-                differentiable_outputs(output, model, trace)
-            elif not _have_graph(outputs):
-                lack = why_no_graph([tensor for _, tensor in outputs], model, trace)
-            if options.order == 2:
-                outputs += _gradients(outputs, inputs, _names(model, trace, _walk(outputs), inputs))
-        walk = _walk(outputs)
-        draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
-        _note_objects(draft, output)
-        if lack:
-            draft.builder.graph.caveats.append(f"No output needs a gradient: {lack}.")
-        if options.grads or options.time:
-            return measured(draft, snapshot, options.keep, gradients=options.grads)
-        return draft.finish()
-
-
-def _note_objects(draft: GraphDraft, output: Any) -> None:
-    graph, plain = draft.builder.graph, {id(tensor) for _, tensor in named_tensors(output)}
-    inside = tuple(at for at in graph.outputs if id(draft.tensors[at]) not in plain)
-    graph.facts.in_objects = inside if inside and plain else None
-
-
-def _note_unmeasured(graph: Graph, given: Any) -> None:
-    """An object of an unknown class cannot be rebuilt around tensors that need a gradient."""
-    kinds = {
-        type(one).__name__: None
-        for one in tree_leaves(given)
-        if not isinstance(one, torch.Tensor | nn.Module)
-        for _, tensor in named_tensors([one, getattr(one, "__dict__", None)])
-        if tensor.is_floating_point() and not tensor.requires_grad
-    }
-    if kinds:
-        graph.caveats.append(
-            f"The inputs inside {listed([*kinds])} are not measured; pass them in a dataclass or "
-            "dict, or call requires_grad_() on them."
-        )
-
-
-def _checked_loss(loss: Any) -> torch.Tensor:
-    if not isinstance(loss, torch.Tensor):
-        raise DotgradError(
-            f"the loss is a {type(loss).__name__}; it must be a tensor, without .item()"
-        )
-    return loss
+    return None
 
 
 def _checkpoints_bare_input(graph: Graph) -> bool:
-    """A reentrant checkpoint trains nothing unless one of its inputs needs a gradient."""
-    needs_gradient: list[bool] = []  # Even if dotgrad had not made the inputs need one.
+    """Whether a reentrant checkpoint trains only because dotgrad made an input need a gradient."""
+    needs_gradient: list[bool] = []  # As it would be without dotgrad.
     for node, sources in zip(graph.nodes, graph.inputs, strict=True):
         is_own_leaf = node.kind == "leaf" and not (node.role == "input" and node.name)
-        needs_gradient.append(is_own_leaf or any(needs_gradient[source] for source in sources))
+        needs_gradient.append(is_own_leaf or any(map(needs_gradient.__getitem__, sources)))
         if "Checkpoint" in (node.op or "") and not needs_gradient[-1]:
             return True
     return False
 
 
-def _any_needs_gradient(value: Any) -> bool:
-    return any(tensor.requires_grad for _, tensor in named_tensors(value))
+def _run(model: Model, given: Given, options: CaptureOptions) -> Graph:
+    if options.time:  # The first run pays for allocations and the choice of kernels.
+        _run_once(model, given, options._replace(keep=None))
+    return _run_once(model, given, options)
+
+
+def _run_once(model: Model, given: Given, options: CaptureOptions) -> Graph:
+    inputs, snapshot = named_inputs(model, *given), Snapshot()
+    step = 0 if options.values else None
+    trace = Trace(
+        inputs, given, watcher=snapshot.before_write, sketched_step=step, timed=options.time
+    )
+    inputs = [(name, _leaf_behind_copy(tensor)) for name, tensor in inputs]
+    modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
+    with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
+        with trace.watching():
+            output = model(*given[0], **given[1])
+            if options.loss is not None:
+                output = {"loss": _checked_loss(options.loss(output))}
+            needs_graph = options.grads or options.time or options.order == 2
+            outputs = _outputs(output)
+            cause = None if _have_graph(outputs) else why_no_graph(_tensors(outputs), model, trace)
+            if cause and (needs_graph or not trace.flow.count):
+                raise DotgradError(_NO_GRAPH + cause)
+            if options.order == 2:
+                names = _names(model, trace, AutogradGraph(_tensors(outputs)), inputs)
+                outputs += _gradients(outputs, inputs, names)
+        walk = AutogradGraph(_tensors(outputs))
+        draft = GraphDraft(outputs, walk, _names(model, trace, walk, inputs), trace)
+        graph, plain = draft.builder.graph, {id(tensor) for _, tensor in named_tensors(output)}
+        inside = tuple(at for at in graph.outputs if id(draft.tensors[at]) not in plain)
+        graph.facts.in_objects = inside if inside and plain else None
+        if cause:
+            graph.caveats.append(f"No output needs a gradient: {cause}.")
+        if options.grads or options.time:
+            return measured(draft, snapshot, options.keep, gradients=options.grads)
+        return draft.finish()
+
+
+def _leaf_behind_copy(tensor: Any) -> Any:
+    """Return the leaf that `tensor` is a clone of, or else the tensor itself."""
+    is_clone = type(tensor.grad_fn).__name__ == "CloneBackward0"
+    return getattr(tensor.grad_fn.next_functions[0][0], "variable", tensor) if is_clone else tensor
+
+
+def _checked_loss(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor):
+        kind = type(loss).__name__
+        raise DotgradError(f"the loss is a {kind}; it must be a tensor, without .item()")
+    return loss
 
 
 def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
@@ -200,7 +186,7 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
             f"cannot take names from a {type(model).__name__}; pass a module or a dict of tensors"
         )
     outputs = differentiable_outputs(output, model)
-    walk = _walk(outputs)
+    walk = AutogradGraph(_tensors(outputs))
     names.mark_activations(walk.leaves, model if isinstance(model, Mapping) else {})
     draft = GraphDraft(outputs, walk, names)
     if not grads:
@@ -211,16 +197,15 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
 
 
 def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> Named:
-    """The tensors in `output`, of which at least one must have a graph."""
+    """Return the tensors in `output`. At least one of them must have a graph."""
     outputs = _outputs(output)
     if not _have_graph(outputs):
-        cause = why_no_graph([tensor for _, tensor in outputs], model, trace)
-        raise DotgradError(f"the output has no grad_fn, so there is no graph: {cause}")
+        raise DotgradError(_NO_GRAPH + why_no_graph(_tensors(outputs), model, trace))
     return outputs
 
 
 def _outputs(output: Any) -> Named:
-    """A library's objects beside a model's results, such as a cache, are not among them."""
+    """Return its tensors. Those in a library's objects, such as a cache, are the last resort."""
     for objects in (is_own_class, any_class):
         if outputs := named_tensors(output, objects=objects, repeats=True):
             return outputs
@@ -228,11 +213,12 @@ def _outputs(output: Any) -> Named:
 
 
 def _have_graph(outputs: Named) -> bool:
-    # Asking for `grad_fn` also renews that of a stale view, while the trace still watches.
+    # Asking an outdated view for its `grad_fn` makes a new one, which the trace must see.
     return bool([tensor for _, tensor in outputs if tensor.grad_fn or tensor.requires_grad])
 
 
 def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None) -> str:
+    """Return the most likely reason why none of the outputs needs a gradient."""
     if not any(one.is_floating_point() or one.is_complex() for one in outputs):
         return (
             f"it is {outputs[0].dtype}, as after argmax or a comparison, and only floating-point "
@@ -250,7 +236,7 @@ def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None
         )
     if trace and (cuts := likeliest([cut for one in trace.passes for cut in one.cuts.values()])):
         return f"it is cut off by {describe_cuts(cuts[::-1])}"
-    if trace and (idle := _idle_if_all(trace)):
+    if trace and (idle := _parameter_if_none_used(trace)):
         return f"the forward pass uses no parameter that needs a gradient, such as {idle}"
     lines = [origin.source for origin in trace.origins.values() if origin.source] if trace else []
     if lines:
@@ -261,8 +247,8 @@ def why_no_graph(outputs: list[torch.Tensor], model: object, trace: Trace | None
     return "most likely it was made under torch.no_grad(), or passed through .detach() or .data"
 
 
-def _idle_if_all(trace: Trace) -> str | None:
-    """The name of a trainable parameter, if torch calls were seen and none of them used one."""
+def _parameter_if_none_used(trace: Trace) -> str | None:
+    """Return the name of a trainable parameter, if torch calls were seen and none used any."""
     used = set().union(*(one.used for one in trace.passes))
     trainable = {
         id(parameter): name
@@ -270,7 +256,7 @@ def _idle_if_all(trace: Trace) -> str | None:
         for name, parameter in one.module.named_parameters()
         if parameter.requires_grad
     }
-    is_seen = used and not (trace.threaded or trace.origins)
+    is_seen = trace.flow.count and not (trace.threaded or trace.origins)
     return next(iter(trainable.values()), None) if is_seen and used.isdisjoint(trainable) else None
 
 
@@ -280,12 +266,12 @@ def _trains_only_inside_functions(one: ForwardPass) -> bool:
     return bool(inside) and trainable.isdisjoint(one.used)
 
 
-def _walk(outputs: Named) -> AutogradGraph:
-    return AutogradGraph([tensor for _, tensor in outputs])
+def _tensors(named: Named) -> list[torch.Tensor]:
+    return [tensor for _, tensor in named]
 
 
-def _variables_of(model: Callable[..., Any]) -> dict[str, Any]:
-    """The global and enclosing variables that a plain function mentions."""
+def _variables_of(model: Model) -> dict[str, Any]:
+    """Return the global and enclosing variables that a plain function mentions."""
     if not inspect.isfunction(model):
         return {}
     scope = model.__globals__
@@ -293,9 +279,7 @@ def _variables_of(model: Callable[..., Any]) -> dict[str, Any]:
     return mentioned | closure_variables(model)
 
 
-def _names(
-    model: Callable[..., Any], trace: Trace, walk: AutogradGraph, inputs: Named
-) -> ModelNames:
+def _names(model: Model, trace: Trace, walk: AutogradGraph, inputs: Named) -> ModelNames:
     if not isinstance(model, nn.Module):
         return names_in_run(trace, walk, _variables_of(model), inputs)
     names = ModelNames()
@@ -331,16 +315,14 @@ def names_in_run(
     return names
 
 
-def named_inputs(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Named:
-    """Input tensors, called as the model's `forward` calls them."""
+def named_inputs(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
+    """Return the input tensors, under the names that the model's `forward` has for them."""
     names = positional_names(model, len(args))
     return named_tensors({**dict(zip(names, args, strict=False)), **kwargs}, objects=any_class)
 
 
 def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:
-    """The gradients by the inputs, or by the parameters if no input can have one."""
+    """Return the gradients by the inputs, or by the parameters if no input can have one."""
     targets = [(name, tensor) for name, tensor in inputs if tensor.requires_grad] or [
         (names.tensors[key][0], parameter)
         for key, (parameter, _) in names.parameters.items()
@@ -349,13 +331,8 @@ def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:
     if not targets:
         raise DotgradError("a second order needs a floating-point input or a parameter")
     results = [tensor for _, tensor in outputs if tensor.requires_grad]
-    gradients = torch.autograd.grad(
-        results,
-        [tensor for _, tensor in targets],
-        seeded_noise(results),
-        create_graph=True,
-        allow_unused=True,
-    )
+    seeds, by = seeded_noise(results), _tensors(targets)
+    gradients = torch.autograd.grad(results, by, seeds, create_graph=True, allow_unused=True)
     return [
         (f"gradient of {name}", gradient)
         for (name, _), gradient in zip(targets, gradients, strict=True)

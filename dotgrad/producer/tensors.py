@@ -1,4 +1,4 @@
-"""Finding the tensors in whatever a model takes or returns."""
+"""Finds the tensors in whatever a model takes or returns, and reads their basic facts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dotgrad.model.node import Node, Shape
 from dotgrad.producer.internals import local_tensor, storage_id, tree_map
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-# Objects in objects soon lead to a trainer, a data set or the whole program.
+# A deeper search through objects would reach a trainer, a data set or the whole program.
 _DEEPEST_OBJECT = 3
 SCALARS = frozenset({int, float, bool, str, type(None)})
 _WRITERS = frozenset(
@@ -60,18 +60,18 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
-    """`isinstance` alone is slow, since `nn.Parameter` answers it in Python."""
+    """Like `isinstance(tensor, nn.Parameter)`, which is slow since it runs Python code."""
     kind = type(tensor)
     return kind is not torch.Tensor and (kind in _PLAIN or isinstance(tensor, torch.nn.Parameter))
 
 
 def local_part(tensor: Any) -> Any:
-    """The part of a DTensor that this rank holds; any other tensor as it is."""
+    """Return the part of a DTensor that this rank holds, and any other tensor unchanged."""
     return local_tensor(tensor) if is_distributed(tensor) else tensor
 
 
 def gathered(tensor: Any) -> Any:
-    """A DTensor as one plain tensor, for which every rank must ask; any other as it is."""
+    """Return a DTensor as one plain tensor, and any other unchanged. Every rank must call it."""
     if is_distributed(tensor):
         tensor = tensor.redistribute(placements=_replicated(tensor)).to_local()
     # The result of a collective that may still be running.
@@ -85,7 +85,7 @@ def _replicated(tensor: Any) -> list[Any]:
 
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor | None:
-    """This rank's part of a tensor, if its values lie in memory that can be read directly."""
+    """Return this rank's part of a tensor, if its values are in memory that can be read."""
     values: torch.Tensor = tensor if type(tensor) in _PLAIN else local_part(tensor)
     if values.layout != torch.strided or values.is_nested or values.is_meta:
         return None
@@ -129,11 +129,11 @@ def named_tensors(
     objects: Callable[[type], bool] | None = None,
     repeats: bool = False,
 ) -> list[tuple[str, torch.Tensor]]:
-    """Each tensor inside `value`, in order, with a path such as `hidden_states.2`.
+    """Return each tensor inside `value`, in order, with a path such as `hidden_states.2`.
 
     Args:
         passively: Call no method of a mapping, which may load its items when it is asked for them.
-        objects: Says of which other classes the attributes are searched too.
+        objects: Selects further classes whose attributes are searched.
         repeats: List a tensor under each of its paths, and not only the first.
     """
     if type(value) is torch.Tensor:
@@ -164,7 +164,7 @@ def any_class(_: type) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those of an object that holds data, and so not of a module, a class or a function."""
+    """Return an object's attributes, but none of a module, a class or a function."""
     kind = type(value)
     if issubclass(kind, torch.nn.Module | type | ModuleType | FunctionType):
         return {}
@@ -174,7 +174,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, Any]]:
-    """An object's own `__getattribute__` is not asked: that of a configuration may raise."""
+    """Return the keys and items of a container or a record."""
     kind = type(value)
     if issubclass(kind, dict if passively else Mapping):
         # The text of any other key could hold a memory address.
@@ -194,6 +194,7 @@ def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, 
 
 
 def _field(record: Any, name: str) -> Any:
+    """Read an attribute without the object's own `__getattribute__`, which may raise."""
     try:
         return object.__getattribute__(record, name)
     except AttributeError:
@@ -201,7 +202,7 @@ def _field(record: Any, name: str) -> Any:
 
 
 def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """`value` with each tensor changed. What holds tensors is copied, and the original stays."""
+    """Apply `change` to each tensor in `value`. Containers that hold tensors are copied."""
     copies: dict[int, Any] = {}
 
     def changed(item: Any) -> Any:
@@ -211,20 +212,20 @@ def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
         if not (is_record or isinstance(item, dict | UserDict)) or not named_tensors(item):
             return item
         if id(item) not in copies:
-            twin = copies[id(item)] = copy.copy(item)
+            clone = copies[id(item)] = copy.copy(item)
             if isinstance(item, dict | UserDict):
                 for key, part in [*item.items()]:
-                    twin[key] = tree_map(changed, part)
+                    clone[key] = tree_map(changed, part)
             else:
                 for name, part in _parts(item):  # A dataclass may be frozen.
-                    object.__setattr__(twin, str(name), tree_map(changed, part))
+                    object.__setattr__(clone, str(name), tree_map(changed, part))
         return copies[id(item)]
 
     return tree_map(changed, value)
 
 
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The tensors that a call of the torch function `name` may overwrite."""
+    """Return the tensors that a call of the torch function `name` may overwrite."""
     if name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__"):
         targets = args[0] if args else kwargs.get("tensor")
     elif kwargs.get("max_norm") is not None or kwargs.get("inplace"):
@@ -237,7 +238,7 @@ def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 
 
 def differentiable(inputs: Any, *, copied: bool = False) -> Any:
-    """`inputs` with floating-point tensors that need a gradient. Only a copy may be written to."""
+    """Make the floating-point tensors need a gradient. Only if `copied` can they be written to."""
     made: dict[int, torch.Tensor] = {}  # Attention tells self-attention by `query is key`.
 
     def replaced(one: torch.Tensor) -> torch.Tensor:
@@ -251,25 +252,19 @@ def differentiable(inputs: Any, *, copied: bool = False) -> Any:
     return with_tensors(replaced, inputs)
 
 
-def origin_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The leaf that `tensor` is a copy of, or else itself."""
-    if type(tensor.grad_fn).__name__ != "CloneBackward0":
-        return tensor
-    return getattr(tensor.grad_fn.next_functions[0][0], "variable", tensor)  # type: ignore[union-attr]
-
-
 def seeded_noise(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """A normal sample like each tensor, the same on every device and in every run."""
+    """Return normal noise like each tensor, the same on every device and in every run."""
     generator = torch.Generator().manual_seed(0)
 
     def noise_of(shape: torch.Size) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device="cpu")
 
-    def noise(tensor: torch.Tensor) -> torch.Tensor:
+    def noise(tensor: Any) -> Any:
         if tensor.is_meta:
             return torch.empty_like(tensor)
         if is_distributed(tensor):
-            return _distributed_like(tensor, noise_of(tensor.shape).to(local_part(tensor)))
+            whole, mesh = noise_of(tensor.shape).to(local_part(tensor)), tensor.device_mesh
+            return type(tensor).from_local(whole, mesh, _replicated(tensor), run_check=False)
         if not tensor.is_nested:
             return noise_of(tensor.shape).to(tensor)
         whole = tensor.detach().clone()  # A nested tensor has no one shape.
@@ -278,10 +273,3 @@ def seeded_noise(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         return whole
 
     return list(map(noise, tensors))
-
-
-def _distributed_like(other: Any, whole: torch.Tensor) -> torch.Tensor:
-    copy: torch.Tensor = type(other).from_local(
-        whole, other.device_mesh, _replicated(other), run_check=False
-    )
-    return copy

@@ -413,3 +413,18 @@ def test_a_helper_that_builds_a_module_on_the_way_is_one_invocation():
     model.weights = nn.ParameterList(torch.ones(4) for _ in range(3))
     helpers = [one for one in dotgrad.capture(model, X).invocations if not one.is_module]
     assert [(one.name, len(one.ops)) for one in helpers] == [("scaled", 3)]
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_values_are_computed_without_tf32(values, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    seen = []
+    model = Net(lambda _, h: seen.append(torch.backends.cudnn.allow_tf32) or h)
+    dotgrad.capture(model, X, values=values)
+    assert (seen, torch.backends.cudnn.allow_tf32) == ([not values], True)
+
+
+def test_an_op_under_vmap_has_one_edge_for_each_input():
+    graph = dotgrad.capture(Net(lambda _, h: torch.vmap(torch.sin)(h)), X)
+    (sin,) = [at for at, node in enumerate(graph.nodes) if node.op == "SinBackward0"]
+    assert [edge.kind for edge in graph.edges() if edge.target == sin] == ["data"]

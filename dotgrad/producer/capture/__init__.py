@@ -1,1 +1,5 @@
-"""Recording a forward pass: its autograd graph, and the module and line of each op."""
+"""Records a forward pass, and builds a graph from the record.
+
+`trace.py` watches the pass, with `flow.py`, `call_stack.py` and `cuts.py`. `draft.py` then builds
+the graph's parts, each in a `*_part.py`. `snapshot.py` undoes what the pass has changed.
+"""

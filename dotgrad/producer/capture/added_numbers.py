@@ -1,9 +1,9 @@
-"""Python numbers that are taken from the graph and added to it again.
+"""Finds Python numbers that are taken out of the graph and added to it again.
 
     loss = loss + 0.01 * sum(p.norm().item() for p in model.parameters())
 
-A float cannot be followed. It is known by its value: a round multiple of what `.item()` gave on one
-line, which does not happen by chance.
+A float cannot be followed through Python code. It is recognised by being a round multiple of what
+`.item()` gave on one line, which does not happen by chance.
 """
 
 from __future__ import annotations

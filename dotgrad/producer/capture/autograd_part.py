@@ -11,7 +11,7 @@ import torch
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.graph import EdgeDetail
-from dotgrad.model.node import Constant, Kind, Node, Status
+from dotgrad.model.node import Node, Status
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.capture.cuts import describe_cuts, likeliest
 from dotgrad.producer.capture.names import ModelNames
@@ -21,9 +21,7 @@ from dotgrad.producer.capture.records import Cut, ForwardPass, ModuleCall, Site
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals import sequence_number, shows_saved_tensors, storage_id
-from dotgrad.producer.tensors import TensorMeta, is_parameter, meta_of, storage_key, storage_of
-
-Attributes = tuple[tuple[str, str], ...]
+from dotgrad.producer.tensors import is_parameter, meta_of, storage_key, storage_of
 
 _UNKNOWN, _NOWHERE = Site(), (None, None)
 
@@ -81,35 +79,10 @@ class AutogradPart:
             if source is not None:
                 yield slot, self._indexes[source]
 
-    def op_node(
-        self,
-        kind: Kind,
-        op: str,
-        meta: TensorMeta,
-        site: Site,
-        attrs: Attributes,
-        saved_bytes: int | None = None,
-        defaults: Attributes | None = None,
-        constants: tuple[tuple[str, Constant], ...] = (),
-    ) -> Node:
-        """Return the node of an op or a call, with the module and line of its site."""
+    def place(self, site: Site) -> tuple[str | None, int | None, str | None]:
+        """Return the `module`, `call` and `source` of a node that was made at a site."""
         module, call = _NOWHERE if site is _UNKNOWN else self._places.get(site.call, _NOWHERE)
-        shape, dtype, device = meta
-        return Node(
-            kind,
-            op,
-            None,
-            shape,
-            dtype,
-            device,
-            module,
-            call,
-            site.source,
-            saved_bytes,
-            attrs,
-            defaults=defaults,
-            constants=constants,
-        )
+        return module, call, site.source
 
     def overwriting_line(self, live: LiveNode) -> str | None:
         """Return the line that later wrote in place to a tensor that the op saved."""
@@ -123,10 +96,8 @@ class AutogradPart:
         name, *aliases = names.tensors.get(key) or [""]
         module = name.rpartition(".")[0] if key in names.parameters else None
         role = names.roles.get(key) or ("parameter" if is_parameter(tensor) else None)
-        shape, dtype, device = meta_of(tensor)
-        return Node(
-            "leaf", None, name or None, shape, dtype, device, module, role=role, aliases=(*aliases,)
-        )
+        meta = meta_of(tensor)
+        return Node("leaf", None, name or None, *meta, module, role=role, aliases=tuple(aliases))
 
     def _add_leaves(self) -> None:
         """A parameter that is used both sharded and gathered, as in a penalty, gets one node."""
@@ -144,9 +115,9 @@ class AutogradPart:
         known = set(map(storage_key, held))
         for (live, inputs), site in zip(self.walk.ops.items(), self.sites, strict=True):
             kind = nodes.node_type(live.__class__)
-            saved = _new_bytes(live, known) if kind.tensors else 0
+            saved = (_new_bytes(live, known) if kind.tensors else 0) if is_sized else None
             meta, attrs = nodes.result_meta(live), nodes.scalar_attributes(live, kind)
-            node = self.op_node("op", kind.name, meta, site, attrs, saved if is_sized else None)
+            node = Node("op", kind.name, None, *meta, *self.place(site), saved, attrs)
             plain = [indexes[source] for source, result in inputs if source and not result]
             if len(plain) == len(inputs):
                 self.ops[live] = indexes[live] = builder.add(node, *plain)
@@ -181,7 +152,7 @@ class AutogradPart:
 
     @cached_property
     def _statuses(self) -> dict[int, Status]:
-        """Why a tensor that some call took is not in the graph, by its id."""
+        """Return, by id, why each tensor that some call took may be missing from the graph."""
         assert self.reach is not None
         used = [one.used for one in (*self._earlier, *self._passes)]
         used += [cut.leaves for one in self._passes for cut in one.cuts.values()]

@@ -23,7 +23,6 @@ from torch import nn
 from dotgrad.producer.capture.records import Caller, HelperCall, ModuleCall, Value
 from dotgrad.producer.capture.values import Values
 from dotgrad.producer.frames import MODULE_FILE, is_user_file
-from dotgrad.producer.internals import without_torch_function
 from dotgrad.producer.tensors import named_tensors
 
 _TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -87,13 +86,12 @@ class CallStack:
             call.results = self._named({names[0]: output})
 
     def _named(self, given: Mapping[Any, Any]) -> list[tuple[str, Value]]:
-        with without_torch_function():
-            return [
-                (name, self._values.of(tensor))
-                for name, value in given.items()
-                if name and isinstance(name, str) and value is not None
-                for _, tensor in named_tensors(value, passively=True)
-            ]
+        return [
+            (name, self._values.of(tensor))
+            for name, value in given.items()
+            if name and isinstance(name, str) and value is not None
+            for _, tensor in named_tensors(value, passively=True)
+        ]
 
 
 def _is_helper(code: CodeType) -> bool:

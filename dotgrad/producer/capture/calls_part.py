@@ -55,15 +55,15 @@ class CallsPart:
     """`final` has the number that each node of the draft will have in the graph."""
 
     def __init__(self, values: ValueNodes, final: Mapping[int, int]) -> None:
-        self._final = final
         self._values, self._reach, self._graph = values, values.reach, values.graph
+        self._final = final
         self._returned = dict(zip(self._graph.outputs, values.reach.outputs, strict=True))
         self._inputs: dict[Call, tuple[Form, list[_Input]]] = {}
         self._recipes: dict[Item | None, _Recipe | None] = {}
         self._stored: dict[Item, tuple[list[_Input], dict[str, Content]]] = {}
         self._ops: dict[Call, list[int]] = {}  # The nodes that each outermost call made.
         self._makers: dict[int, Call] = {}  # The reverse.
-        self._shared: dict[Call, list[int]] = {}
+        self._shared: dict[Call, list[int]] = {}  # For a call without nodes, that of its user.
         made = {call: ops for call, ops in values.ops.items() if call.op not in _OPAQUE}
         made |= {call: [node] for call, node in values.forward.items()}
         custom = self._reach.flow.custom_calls
@@ -87,13 +87,7 @@ class CallsPart:
         numbers: dict[Any, int] = dict(self._final)
         for item in post_order(list[Item](self._graph.outputs), self._stored_sources):
             inputs, constants = self._stored[item]
-            operands = tuple(
-                [
-                    model.Operand(numbers[x.source], x.slot, x.result)
-                    for x in inputs
-                    if x.source is not None
-                ]
-            )
+            operands = tuple([model.Operand(numbers[x.source], x.slot, x.result) for x in inputs])
             numbers[item] = ~len(calls)
             if isinstance(item, int):
                 node = _as_call(self._graph.nodes[item])
@@ -105,7 +99,7 @@ class CallsPart:
         return calls
 
     def _stored_sources(self, item: Item) -> list[Item]:
-        """Decide which inputs of an item are stored how, and return the items that feed it."""
+        """Note the operands and constants of an item, and return the items that feed it."""
         constants: dict[str, Content] = {}
         if isinstance(item, Call):
             inputs = self._without_constants(item, constants)
@@ -114,13 +108,12 @@ class CallsPart:
             inputs = [returned] if returned.source is not None else self._inputs_of_node(item)
         else:
             inputs = self._inputs_of_node(item)
-        self._stored[item] = inputs, constants
+        self._stored[item] = [each for each in inputs if each.source is not None], constants
         sources: list[Item] = []
         for each in inputs:
             if isinstance(source := each.source, Call):
                 sources.append(source)
-                # A call whose own node autograd has dropped shares that of its user.
-                if source not in self._ops:
+                if source not in self._ops:  # Autograd has dropped its node.
                     nodes = [item] if isinstance(item, int) else self._nodes_of(item)
                     self._shared.setdefault(source, nodes[-1:])
             elif source is not None and self._graph.nodes[source].op:
@@ -243,16 +236,15 @@ class CallsPart:
     def _call(
         self, call: Call, operands: tuple[model.Operand, ...], contents: Mapping[str, Any]
     ) -> model.Call:
-        form, results, ops = self._inputs[call][0], call.results, self._nodes_of(call)
-        attrs, constants = form.attrs, ()
+        op, attrs, defaults, _, _ = self._inputs[call][0]
+        results, ops = call.results, self._nodes_of(call)
+        meta = results[0] if results else TensorMeta(*self._graph.nodes[ops[-1]][3:6])
+        place = self._values.draft.place(call.site)
+        node = Node("op", op, None, *meta, *place, attrs=attrs, defaults=defaults)
         if contents:  # A constant that holds one value is stored as that number.
             numbers = [each for each in contents.items() if isinstance(each[1], str)]
-            attrs = tuple(sorted([*attrs, *numbers]))
-            constants = tuple(each for each in contents.items() if each not in numbers)  # type: ignore[assignment]
-        meta = results[0] if results else TensorMeta(*self._graph.nodes[ops[-1]][3:6])
-        node = self._values.draft.op_node(
-            "op", form.function, meta, call.site, attrs, None, form.defaults, constants
-        )
+            constants = tuple(each for each in contents.items() if each not in numbers)
+            node = node._replace(attrs=tuple(sorted([*attrs, *numbers])), constants=constants)
         shapes = tuple([each.shape for each in results]) if len(results) > 1 else ()
         made = tuple(dict.fromkeys(map(self._final.__getitem__, ops)))
         return model.Call(node, operands, made, shapes, call.mode)

@@ -1,4 +1,4 @@
-"""What is in a constant tensor: one number, a mask in words, or a sketch.
+"""Describes the content of a constant tensor as one number, a mask in words, or a sketch.
 
     torch.zeros(2, 8)                  0
     torch.ones(8, 8).tril().bool()     causal
@@ -32,7 +32,7 @@ class Contents:
         self._known: dict[Hashable, Content] = {}
 
     def of(self, tensor: torch.Tensor) -> Content | None:
-        """None if its values cannot be read, as on `meta`."""
+        """Return None if its values cannot be read, as on `meta`."""
         with unobserved():
             if tensor.layout != torch.strided and not (tensor.is_meta or tensor.is_mkldnn):
                 return _sparse(tensor)
@@ -93,7 +93,7 @@ def _content(values: torch.Tensor) -> Content:
 
 
 def _pattern(is_set: torch.Tensor) -> str:
-    """Rows are queries and columns keys."""
+    """Describe a boolean mask. Its rows are queries and its columns keys."""
     if is_set.dim() == 2:
         plain, inverted = _band(is_set), _band(~is_set)
         if inverted and (not plain or ("causal" in inverted and "causal" not in plain)):
@@ -106,7 +106,7 @@ def _pattern(is_set: torch.Tensor) -> str:
 
 
 def _band(is_set: torch.Tensor) -> str | None:
-    """The words for a matrix in which just the diagonals between two are set."""
+    """Describe a matrix in which exactly one range of diagonals is set. Else return None."""
     rows, columns = is_set.shape
     # From the bottom left corner, up the first column and along the first row.
     border = [*is_set[1:, 0].flip(0).tolist(), *is_set[0].tolist()]

@@ -16,6 +16,7 @@ from dotgrad.producer.capture.names import ModelNames
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.value_nodes import ValueNodes
 from dotgrad.producer.capture.walk import AutogradGraph
+from dotgrad.producer.internals import without_torch_function
 
 
 class GraphDraft(AutogradPart):
@@ -30,13 +31,14 @@ class GraphDraft(AutogradPart):
     ) -> None:
         super().__init__(outputs, walk, names, trace)
         values = self.reach and ValueNodes(self, self.reach)
-        if values:
-            ForwardPart(values).add()
-        self._order = walk_order(self.builder.build(keep_order=True))
-        # Calls and invocations refer to the nodes by the numbers that those have when finished.
-        final = {index: number for number, index in enumerate(self._order)}
-        self._calls = CallsPart(values, final).calls() if values else []
-        self._invocations = invocations_of(values, final) if values else []
+        with without_torch_function():
+            if values:
+                ForwardPart(values).add()
+            self._order = walk_order(self.builder.build(keep_order=True))
+            # Calls and invocations refer to nodes by the numbers that those have when finished.
+            final = {index: number for number, index in enumerate(self._order)}
+            self._calls = CallsPart(values, final).calls() if values else []
+            self._invocations = invocations_of(values, final) if values else []
 
     def finish(self) -> Graph:
         if self.timer is not None:

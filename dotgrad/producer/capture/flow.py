@@ -54,6 +54,8 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 class Flow:
     """The data flow of a run. `Trace` explains the arguments.
 
+    Call the methods for modules and custom Functions with torch function modes switched off.
+
     Attributes:
         roots: The calls that made an autograd node, or ran inside a custom Function.
         custom_calls: The calls of custom Functions, by the sequence number of their node.
@@ -97,17 +99,15 @@ class Flow:
             self._data.note((args, frame.f_locals.get("kwargs")), call, is_new=not call.parent)
         if call.parent is None and self.is_script:
             self._records_all = any(True for _ in module.parameters())
-            with without_torch_function():
-                arguments = {**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})}
-                given = named_tensors(arguments, objects=any_class)
-                if self._records_all or any(self.values.is_computed(one) for _, one in given):
-                    self.starts[call] = self.count
-                    for path, tensor in given:
-                        self._passed(module, path, tensor)
+            arguments = {**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})}
+            given = named_tensors(arguments, objects=any_class)
+            if self._records_all or any(self.values.is_computed(one) for _, one in given):
+                self.starts[call] = self.count
+                for path, tensor in given:
+                    self._passed(module, path, tensor)
         if isinstance(module, torch.jit.ScriptModule):
-            with without_torch_function():
-                given = named_tensors([args, frame.f_locals.get("kwargs"), [*module.parameters()]])
-                inputs = [(self.values.of(one), one.requires_grad) for _, one in given]
+            given = named_tensors([args, frame.f_locals.get("kwargs"), [*module.parameters()]])
+            inputs = [(self.values.of(one), one.requires_grad) for _, one in given]
             self._scripted.append((inputs, next_number()))
 
     def leave(self, call: ModuleCall, output: Any) -> None:
@@ -135,14 +135,13 @@ class Flow:
         """Give each result a value of its own, since calls inside may have taken it too."""
         if (call := self.custom_calls.get(number)) is None:
             return
-        with without_torch_function():
-            results = list(map(outside_transforms, tensors_in((result,))))
-            values = list(map(self.values.of, results))
-            for position, (tensor, value) in enumerate(zip(results, values, strict=True)):
-                if value in call.operands:
-                    self._passed_through[id(tensor)] = call, position
-                else:
-                    self._set_returned(tensor, call, position)
+        results = list(map(outside_transforms, tensors_in((result,))))
+        values = list(map(self.values.of, results))
+        for position, (tensor, value) in enumerate(zip(results, values, strict=True)):
+            if value in call.operands:
+                self._passed_through[id(tensor)] = call, position
+            else:
+                self._set_returned(tensor, call, position)
         call.results = tuple(value.meta for value in values)
         made = (value for value in values if value not in call.operands)
         call.returned = tuple(one for one in made if one.call and one.call.mode is None)
@@ -223,7 +222,9 @@ class Flow:
             if not (self._records_all or self._concerns_model(taken, pending.written)):
                 return None
             values = [*map(self.values.of, taken)]
-            inputs = [*zip(values, map(_REQUIRES_GRAD, taken), strict=True)]
+            inputs = [
+                *zip(values, map(_REQUIRES_GRAD, map(outside_transforms, taken)), strict=True)
+            ]
             op = function.op_for(pending.args)
             scalars = functions.scalars_of(pending.args, pending.kwargs)
             call = Call(function, op, scalars, inputs, site, self.step, _mode(site), outer)

@@ -93,8 +93,8 @@ class ForwardPart:
             nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))
 
     def _add_forward_node(self, call: Call) -> None:
-        attrs = tuple(call.settings().items())
-        node = self._draft.op_node("forward", call.op, call.meta, call.site, attrs)
+        place, attrs = self._draft.place(call.site), tuple(call.settings().items())
+        node = Node("forward", call.op, None, *call.meta, *place, attrs=attrs)
         index = self._values.forward[call] = self._draft.builder.add(node)
         if self._draft.timer and call.interval:
             self._draft.timer.without_gradient[index] = call.interval

@@ -1,4 +1,4 @@
-"""A few numbers for each tensor, from which the distance between two tensors can be estimated.
+"""Reduces a tensor to a few numbers, from which its distance to another can be estimated.
 
 A sketch is the norm, and eight projections on fixed random directions. A norm alone would not
 notice a permutation. The tensor is read as rows of a prime length, which no model's own shapes
@@ -31,7 +31,7 @@ _DIGITS = {torch.float32: "%.7g ", torch.float64: "%.15g "}
 
 
 class Sketcher:
-    """Computes where the tensors lie, and makes the host wait only in `fetch`."""
+    """Computes sketches on the tensors' own device, and waits for that only in `fetch`."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -40,7 +40,7 @@ class Sketcher:
         self._fetched: dict[int, Sketch] = {}
 
     def add(self, tensor: torch.Tensor, *, may_change: bool = True) -> int | None:
-        """The number to `fetch` the sketch by; None if the tensor's values cannot be read."""
+        """Return the number to `fetch` the sketch by, or None if the values cannot be read."""
         with unobserved():
             if is_distributed(tensor) or tensor.is_quantized or dense_values(tensor) is None:
                 return None
@@ -80,7 +80,7 @@ class Sketcher:
 
 
 def _sketches(batch: torch.Tensor) -> torch.Tensor:
-    """That of each `batch[i]`. It multiplies no two matrices, since that might run in TF32."""
+    """Sketch each `batch[i]`. No two matrices are multiplied, since that might run in TF32."""
     if batch.is_complex():
         batch = torch.view_as_real(batch.resolve_conj())
     is_exact = batch.dtype == torch.float64 or not (batch.is_floating_point() or batch.is_mps)
@@ -106,9 +106,10 @@ def _sketches(batch: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _tables(device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weights of rows, and the directions. Their mean square is 1, and none is small.
+    """Return the weights of rows, and the directions.
 
-    `random()` is the one generator that is promised to stay the same in every version.
+    Their mean square is 1, and none is small. `random()` is the one generator that is promised
+    to stay the same in every version.
     """
     draw, scale = random.Random(0).random, math.sqrt(12 / 13)
     count = 2 * _ROWS_AT_ONCE + _PROJECTIONS * _ROW

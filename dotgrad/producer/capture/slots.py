@@ -1,4 +1,4 @@
-"""Where a tensor without a gradient enters the autograd nodes of one call.
+"""Finds where a tensor without a gradient enters the autograd nodes of one call.
 
     F.linear(x, frozen)      View(x), Mm(view, _), UnsafeView(mm)      `frozen` fills the gap in Mm
 
@@ -21,7 +21,7 @@ _RECURRENT = ("aten::lstm", "aten::gru", "aten::rnn")
 
 
 def main_node(nodes: Sequence[LiveNode]) -> LiveNode:
-    """The last one that does more than move data, or else the last."""
+    """Return the last one that does more than move data, or else the last."""
     return next((one for one in reversed(nodes) if not ops.is_move(type(one).__name__)), nodes[-1])
 
 
@@ -36,7 +36,7 @@ class Slots:
     def fill(
         self, op: str, nodes: Sequence[LiveNode], operands: Mapping[int, TensorMeta]
     ) -> dict[int, tuple[LiveNode, int]]:
-        """The node and slot for each operand of the call `op`, by its position among all."""
+        """Choose a node and a slot for each operand of the call `op`, given by its position."""
         empty = {
             (node, slot): _is_factor(node, slot)
             for node in nodes
@@ -47,9 +47,8 @@ class Slots:
         if len(nodes) > 1 and op.startswith(_RECURRENT):
             products = [node for node in nodes if _is_factor(node, 1)]
             found = {at: self.append((products or nodes)[-1]) for at in operands if at > 0}
-        for position in sorted(
-            operands.keys() - found, key=lambda at: (operands[at].is_discrete, at)
-        ):
+        rest = sorted(operands.keys() - found, key=lambda at: (operands[at].is_discrete, at))
+        for position in rest:
             meta = operands[position]
             if ops.stem(op) in _WITH_ADDEND:
                 is_factor = position > 0
@@ -69,5 +68,6 @@ class Slots:
 
 
 def _is_factor(node: LiveNode, slot: int) -> bool:
+    """Whether the slot is for one of the two sides of a matrix product or a convolution."""
     name = type(node).__name__
     return ops.category(name) == "linear" and (slot > 0 or ops.stem(name) not in _WITH_ADDEND)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import threading
 from collections import OrderedDict, UserDict, UserList
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import filterfalse
+from threading import get_ident
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -57,7 +57,7 @@ class Snapshot:
         self._buffer_copies: dict[int, torch.Tensor] = {}
         self._empty: list[Any] = []
         self._classes: list[tuple[nn.Module, type[nn.Module]]] = []
-        self._thread = threading.get_ident()
+        self._thread = get_ident()
 
     @contextmanager
     def restoring(self, *values: Any) -> Iterator[None]:
@@ -80,12 +80,11 @@ class Snapshot:
                     continue
                 if issubclass(kind, nn.Module):
                     stack += self._keep_model(value)
-                    continue
+                elif issubclass(kind, torch.Tensor):
+                    stack += self._keep_tensor(value, copy_now)
+                else:
+                    stack += self._keep_object(value)
                 seen[id(value)] = value
-                is_tensor = issubclass(kind, torch.Tensor)
-                stack += (
-                    self._keep_tensor(value, copy_now) if is_tensor else self._keep_object(value)
-                )
 
     def before_write(self, targets: list[torch.Tensor]) -> None:
         """Copy the saved tensors that share memory with one of `targets`."""
@@ -110,9 +109,7 @@ class Snapshot:
             raise errors[0]
 
     def _keep_called(self, module: nn.Module, _inputs: Any) -> None:
-        if is_compiling() or id(module) in self._seen:
-            return
-        if threading.get_ident() == self._thread:
+        if not (is_compiling() or id(module) in self._seen or get_ident() != self._thread):
             self.keep(module)
 
     def _keep_model(self, model: nn.Module) -> list[Any]:
@@ -127,9 +124,8 @@ class Snapshot:
         self._packages |= {*map(_package, kinds)} - {"torch"}
         # Methods may keep state in a closure.
         classes = {base for kind in kinds for base in kind.__mro__} - {nn.Module}
-        held: list[Any] = [
-            x for one in classes for x in vars(one).values() if type(x) is FunctionType
-        ]
+        attributes = [value for one in classes for value in vars(one).values()]
+        held: list[Any] = [value for value in attributes if type(value) is FunctionType]
         for module in modules:
             held += self._keep_module(module)
         # Children first, since closing runs backwards and FSDP2's root resets its children.

@@ -34,7 +34,7 @@ from dotgrad.producer.capture.pending import NOT_RUN, RUNNING, PendingCall
 from dotgrad.producer.capture.records import ForwardPass, Site
 from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.frames import SourceLines, callers, is_loss_scaler, is_own_work
-from dotgrad.producer.internals import hooks, next_number, sequence_number
+from dotgrad.producer.internals import hooks, next_number, sequence_number, without_torch_function
 from dotgrad.producer.internals.compilers import EagerSwitch, is_compiling
 from dotgrad.producer.tensors import named_tensors, storage_key, tensors_in
 
@@ -206,7 +206,8 @@ class Trace(overrides.TorchFunctionMode):
         if is_compiling() or not self._hooked or self._has_failed:
             return
         try:
-            handle(sys._getframe(1), *given)
+            with without_torch_function():
+                handle(sys._getframe(1), *given)
         except Exception as error:
             self._fail(error)
 

@@ -12,7 +12,6 @@ from dotgrad.producer.capture.flow import is_learned, kept_tensors
 from dotgrad.producer.capture.names import joined, positional_names
 from dotgrad.producer.capture.reach import Reach
 from dotgrad.producer.capture.records import Call, Value
-from dotgrad.producer.internals import without_torch_function
 
 
 class ValueNodes:
@@ -101,9 +100,8 @@ class ValueNodes:
     def _kept_now(self, module: nn.Module) -> dict[Value, str]:
         """Return the values that a module holds after the pass, with their names."""
         if module not in self._kept_by:
-            with without_torch_function():
-                value_of = self.reach.flow.values.of
-                self._kept_by[module] = {value_of(one): name for name, one in kept_tensors(module)}
+            value_of = self.reach.flow.values.of
+            self._kept_by[module] = {value_of(one): name for name, one in kept_tensors(module)}
         return self._kept_by[module]
 
     @cached_property
@@ -115,6 +113,5 @@ class ValueNodes:
 
     @cached_property
     def _variables(self) -> dict[Value, str]:
-        with without_torch_function():
-            variables = reversed(self.draft.names.variables.items())
-            return {self.reach.flow.values.of(tensor): name for name, tensor in variables}
+        variables = reversed(self.draft.names.variables.items())
+        return {self.reach.flow.values.of(tensor): name for name, tensor in variables}

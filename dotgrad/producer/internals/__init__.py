@@ -76,12 +76,12 @@ def require_torch_for_measuring() -> None:
 
 
 def saved_value(node: Any, name: str) -> Any:
-    """What a node saved, or None. For a tensor this runs its unpack hook, and may raise."""
+    """Return what a node saved, or None. For a tensor this runs its unpack hook, and may raise."""
     return getattr(node, f"_saved_{name}", None)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this is a view of, or else itself."""
+    """Return the tensor that this is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -103,7 +103,7 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """No mode sees these ops, so a selective checkpoint does not count them. Nor does autocast."""
+    """Hide ops from autocast and all modes, so that a selective checkpoint does not count them."""
     with without_torch_function(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
         yield
 
@@ -111,7 +111,7 @@ def unobserved() -> Iterator[None]:
 def foreach_norm(
     tensors: list[torch.Tensor], dtype: torch.dtype, order: float = 2
 ) -> Sequence[torch.Tensor]:
-    """One kernel for dense tensors of one device and type."""
+    """Compute the norms in one kernel. The tensors must be dense, and of one device and type."""
     return torch._foreach_norm(tensors, order, dtype)
 
 
@@ -120,7 +120,7 @@ def foreach_sub(first: list[torch.Tensor], second: list[torch.Tensor]) -> Sequen
 
 
 def scaler_factor(scaler: Any) -> torch.Tensor | None:
-    """`get_scale()` would wait for the device. There is no factor before the first `scale()`."""
+    """Like `get_scale()`, but without waiting for the device. None before the first `scale()`."""
     return getattr(scaler, "_scale", None)
 
 
@@ -129,17 +129,17 @@ def is_in_backward() -> bool:
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call this after the last op. Callbacks run in the order of queueing."""
+    """From a hook, queue a callback for the end of the backward pass. They run in order."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def default_store() -> Any:
-    """The key-value store of the default process group."""
+    """Return the key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def never_compiled(function: Function) -> Function:
-    """Compiled code calls the result as it is, and does not trace into it."""
+    """Wrap a function so that compiled code calls it without tracing into it."""
     importlib.import_module("torch._dynamo")
     return cast("Function", torch._dynamo.disable(function))  # type: ignore[no-untyped-call]
 
@@ -207,7 +207,7 @@ def compiled_calls_announced(announce: Callable[[], None]) -> AbstractContextMan
 
 
 def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole batch behind a tensor that `vmap` or its kin have wrapped; any other as it is."""
+    """Unwrap a tensor inside `vmap` or another `torch.func` transform. Others are unchanged."""
     while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor

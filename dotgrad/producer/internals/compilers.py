@@ -1,4 +1,4 @@
-"""Switching `torch.compile` and TorchScript's optimiser off, so that each op has its own node.
+"""Switches `torch.compile` and TorchScript's optimiser off, so that each op has its own node.
 
 Two things would change a model's results if compilation were simply off:
 

@@ -23,7 +23,7 @@ class Application(NamedTuple):
     """One use of a custom Function.
 
     Attributes:
-        number: That of its node, which is made whether or not it needs a gradient.
+        number: The sequence number of its node, which is made whether or not it needs a gradient.
         with_grad: Gradients were on where it was applied. In its `forward` they are off.
     """
 
@@ -54,7 +54,8 @@ def functions_announced(
     """Call `enter` before the `forward` of each custom Function, and `leave` with its result.
 
     `apply` cannot be wrapped: it is written in C, and may have been looked up earlier. But it makes
-    a context before it looks up `forward`, so making one wraps that for a single call.
+    a context object before it looks up `forward`, so the constructor of that object wraps
+    `forward` for a single call.
     """
     thread = threading.get_ident()
 

@@ -19,14 +19,14 @@ from dotgrad.producer.interpreter import live_objects
 
 
 def unsharded_class(module: nn.Module) -> type:
-    """FSDP2 replaces a module's class with one of its own."""
+    """Return the class that the module had before FSDP2 replaced it."""
     kind = type(module)
     is_replaced = _is_sharded(module) and kind.__module__.startswith("torch.distributed")
     return kind.__bases__[-1] if is_replaced else kind
 
 
 def gathered_parameters(module: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The sharded and the gathered form of each parameter that FSDP2 has gathered for `module`."""
+    """Return the sharded and the gathered form of each parameter that FSDP2 has gathered."""
     return [
         (one.sharded_param, one._unsharded_param)
         for group in _parameter_groups(module)
@@ -43,7 +43,7 @@ def checked_parallel_modules(modules: Collection[nn.Module]) -> list[nn.Module]:
             "use `dotgrad record`, or capture the model before it is wrapped"
         )
     parallel = [x for x in modules if _is_sharded(x) or isinstance(x, DistributedDataParallel)]
-    # The first sharded module to run takes itself for the whole model, for good.
+    # FSDP2 permanently takes the first sharded module that runs for the whole model.
     new = {id(one) for one in parallel if _is_sharded(one) and _state(one)._is_root is None}
     known = set(map(id, modules))
     for outer in live_objects(nn.Module) if new else ():
@@ -107,7 +107,7 @@ def _was_interrupted(root: Any) -> bool:
 
 
 def _end_pass(root: Any) -> None:
-    """After an exception. Older torch has no method for it, and would skip the next gather."""
+    """Reset FSDP2 after an exception, or it skips the next gather. Older torch has no method."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
         return
