@@ -98,7 +98,7 @@ def walk_order(graph: Graph) -> list[int]:
     if len(order) < len(sources):
         rest = [node for node, visited in enumerate(seen) if not visited]
         used = {source for node in rest for source in sources[node]}
-        # What the other sinks do not reach lies on cycles.
+        # Nodes that no sink reaches are on cycles.
         _visit([node for node in rest if node not in used] + rest, sources, seen, order)
     return order
 

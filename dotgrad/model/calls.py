@@ -24,13 +24,14 @@ _source = attrgetter("source")
 
 
 class CallGraph(NamedTuple):
-    """
+    """The graph of calls, and how its nodes map to those of the export.
+
     Attributes:
         graph: The export's tensors and calls. Each call is an `op`, each parameter a `leaf` and
             each input a `value`, whatever needs a gradient. An edge is `forward` only where the
             call ran with gradients off.
         held: For each of its nodes, those of the export that it stands for, oldest first.
-        places: For each of its nodes, the one among those that stands for it best.
+        places: For each of its nodes, the main one among those.
         shapes: For the calls that have several results, the shape of each.
         ending_in: By a node of the export, the calls whose last node it is.
     """

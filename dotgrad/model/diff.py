@@ -61,8 +61,8 @@ class Values(NamedTuple):
     """Whether two runs computed the same numbers.
 
     Attributes:
-        where: If not, the first layer that departs, or the inputs or weights that differ.
-        distances: By a node of the second graph, that of its layer's result; 0 where it agrees.
+        where: If not, the first layer that differs, or the inputs or weights that differ.
+        distances: By node of the second graph, the distance of its layer's result; 0 if it agrees.
     """
 
     equal: bool
@@ -81,8 +81,8 @@ class Diff(Drawable):
         rewired: Matched nodes whose inputs differ.
         summary: One line that counts changes, ops and parameters.
         notes: What was not counted as a change, and what is in doubt.
-        minimal: False if the search was cut short, so that fewer changes may suffice.
-        values: If both graphs hold sketches. Values that depart are also one of the `changes`.
+        minimal: False if the search was stopped early, so that fewer changes may be enough.
+        values: If both graphs hold sketches. Values that differ are also one of the `changes`.
     """
 
     before: Graph
@@ -108,7 +108,7 @@ class Diff(Drawable):
 
     @cached_property
     def figure(self) -> Figure:
-        """That of the second graph, with the first one's as its `before`."""
+        """The figure of the second graph, with that of the first as its `before`."""
         return self.figure_at("layer")
 
     def figure_at(self, level: Level) -> Figure:

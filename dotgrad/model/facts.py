@@ -55,7 +55,7 @@ class Facts:
             does, and None if that was not probed.
         token_loss: A loss whose targets are the ids that an embedding took.
         target_offset: How many places after its prediction each of those stands, if that is not 1.
-        padding_share: The share of them that is padding, if that is much.
+        padding_share: The share of them that is padding, if that is large.
         leaks_target: As `mixes_samples`, for a prediction that depends on its own target.
         odd_target: A target outside 0 to 1, which the binary loss `odd_target_at` takes.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.

@@ -1,4 +1,4 @@
-"""The FLOPs of a forward pass, worked out from an export's calls.
+"""The FLOPs of a forward pass, computed from an export's calls.
 
 They are 2 for each multiply-add of a matrix product, a convolution or attention, which counts as
 the whole square, masked or not. Norms, activations and sums count as nothing, as is usual.
@@ -21,7 +21,7 @@ from dotgrad.model.graph import Graph
 
 Sizes = Sequence[int]
 
-# In the names of torch's other functions that multiply matrices. Another library's may all do so.
+# Matches torch's other functions that multiply matrices. Any function of another library may too.
 _HAS_PRODUCTS = re.compile(
     r"(?:^|_)(?:\w*(?:mm|mv|dot|fft|stft|matmul)[2n]?|conv(?:olution|[123]d)?|attention|rnn|lstm"
     r"|linear|matrix|[cp]dist|solve|p?inverse|cholesky|svd|qr|det|inner|cov|corrcoef|affine|grad)"
@@ -30,7 +30,7 @@ _HAS_PRODUCTS = re.compile(
 
 
 class Flops(NamedTuple):
-    """`unknown` counts the calls of each function whose cost cannot be told."""
+    """The FLOPs of each node. `unknown` counts the calls of each function with an unknown cost."""
 
     by_node: dict[int, float]
     unknown: Counter[str]

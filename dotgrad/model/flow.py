@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 
-from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link
+from dotgrad.base.groups import grouped
+from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
 
 
 def has_forward_flow(graph: Graph) -> bool:
@@ -15,13 +16,10 @@ def has_forward_flow(graph: Graph) -> bool:
 
 
 def forward_graph(graph: Graph) -> Graph:
-    """The graph with `forward` nodes as ops and `forward` edges as inputs. Numbers stay."""
+    """The graph with `forward` nodes as ops and `forward` edges as inputs. Ids are kept."""
     if not has_forward_flow(graph):
         return graph
-    added: dict[int, list[Link]] = {}
-    for link in graph.links:
-        if link.kind == "forward":
-            added.setdefault(link.target, []).append(link)
+    added = grouped([link for link in graph.links if link.kind == "forward"], attrgetter("target"))
     result = replace(
         graph,
         nodes=[
@@ -51,7 +49,7 @@ def forward_only(graph: Graph) -> set[int]:
 
 
 def without_edges(graph: Graph, nodes: Container[int]) -> Graph:
-    """The graph less the edges that start or end in `nodes`."""
+    """The graph without the edges that start or end in `nodes`."""
     result = replace(graph, inputs=list(graph.inputs), details=dict(graph.details))
     for target, sources in enumerate(graph.inputs):
         if target in nodes:

@@ -1,7 +1,7 @@
 """The graph that every reader makes and every transform takes.
 
 A node is an index into `nodes` and `inputs`. Edges run forward, from a value to its consumer.
-What most edges lack is stored sparsely, so that a million nodes stay cheap.
+Details that few edges have are in a separate dictionary, so that a million nodes stay cheap.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.groups import grouped
 from dotgrad.model.drawable import Drawable
 from dotgrad.model.facts import Facts
 from dotgrad.model.invocations import Invocation
@@ -132,10 +133,10 @@ class Graph(Drawable):
         classes: The class of each module, by path.
         facts: Statements about the whole graph, such as the `error` that ended a log.
         caveats: What is guessed or missing. Every output repeats these.
-        run: What `watch` saw of the training run that the graph is a step of.
+        run: What `watch` saw of the training run, if the graph is one step of a run.
         calls: In an export, the torch calls behind the outputs, each after those that feed it.
         invocations: In an export, the runs of modules and helper functions that made its ops.
-        reader: The format that the graph came from. It is no part of the graph's identity.
+        reader: The format that the graph came from. It is not part of the graph's identity.
     """
 
     nodes: list[Node] = field(default_factory=list)
@@ -159,9 +160,7 @@ class Graph(Drawable):
 
     def edges(self) -> Iterator[Edge]:
         """Every edge, by target. Its data edges come by slot, and then its links."""
-        links: dict[int, list[Link]] = {}
-        for link in self.links:
-            links.setdefault(link.target, []).append(link)
+        links = grouped(self.links, attrgetter("target"))
         for target, sources in enumerate(self.inputs):
             slot = -1
             for position, source in enumerate(sources):
@@ -244,21 +243,19 @@ class Graph(Drawable):
         yield from self._scope_faults()
 
     def _scope_faults(self) -> Iterator[str]:
-        if not self.scopes:
-            return
         if any(not 0 <= node < owner < len(self.nodes) for node, (owner, _) in self.scopes.items()):
             yield "a nested node does not precede its owner"
         open_owners: list[int] = []
-        for index in reversed(range(len(self.nodes))):
+        for index in reversed(range(len(self.nodes))) if self.scopes else ():
             scope = self.scopes.get(index)
             while open_owners and (scope is None or open_owners[-1] != scope.owner):
                 open_owners.pop()
             if scope is not None and not open_owners:
-                yield f"node {index} stands apart from the block that holds it"
+                yield f"node {index} is not next to the block that holds it"
             open_owners.append(index)
 
 
 def require_graph(value: object, verb: str) -> None:
-    """Refuse a path, or the result of another transform, where a graph belongs."""
+    """Refuse a path, or the result of another transform, where a graph is needed."""
     if not isinstance(value, Graph):
         raise DotgradError(f"cannot {verb} a {type(value).__name__}; pass what `read` returns")

@@ -50,7 +50,7 @@ class Block:
         name: The place in the model, such as `layer3.1–5`.
         title: What the block is, such as a module's class.
         template: Blocks with one template have the same ops, wiring and inner blocks.
-        note: How an odd block differs from its neighbours.
+        note: How the block differs from the others in its run.
         is_closed: The user asked for one box, with no panel.
     """
 
@@ -115,7 +115,7 @@ class Group(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """How the user has tidied a figure.
+    """The user's options for a figure.
 
     Attributes:
         focus: The module that is drawn instead of the whole model.

@@ -17,7 +17,7 @@ _NEW_AXES = ("None", "True", "False")
 
 
 def compare_indices(old: str, old_size: str, new: str, new_size: str) -> Likeness:
-    """Each index comes with the size of the tensor that it indexes.
+    """Whether two indices pick the same items. Each comes with the size of its tensor.
 
     >>> compare_indices(":, -1", "(2, 8)", ":, 7", "(2, 8)")
     'same'
@@ -37,7 +37,7 @@ def compare_indices(old: str, old_size: str, new: str, new_size: str) -> Likenes
 
 
 def explicit_index(index: str, size: str) -> str:
-    """With both bounds of each slice.
+    """The index with the bounds and the step of each slice written out.
 
     >>> explicit_index(":, :4", "(2, 8)")
     '0:2:1, 0:4:1'

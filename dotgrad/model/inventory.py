@@ -17,7 +17,7 @@ class Entry(NamedTuple):
         parameters: The number of elements in the parameters whose shape is known.
         depth: The ops on the longest path; None if the graph has a cycle or no direction.
         common_ops: Each op's short name with its count, commonest first.
-        recorded: The kinds of fact that at least one node has, such as "shapes".
+        recorded: What at least one node records, such as "shapes".
         backward_of: The forward graph that this one differentiates, judged by their titles.
         repeats: The first graph in which `diff` finds no change from this one.
     """

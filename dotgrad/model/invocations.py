@@ -17,7 +17,7 @@ _NEVER_CALLED = ("ModuleList", "ModuleDict")
 
 
 class Named(NamedTuple):
-    """What the code calls one `result` of a `node`."""
+    """The name that the code gives to one `result` of a `node`."""
 
     name: str
     node: int

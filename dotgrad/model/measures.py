@@ -22,14 +22,15 @@ class Range(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """
+    """Something that a picture can be coloured by, or a table sorted by.
+
     Attributes:
         noun: Its name in a sentence.
         phrase: Its value on a box, with `{}` for the number.
         of_graph: The value of each node that has one.
-        missing: What a graph without it lacks, and how to record that.
+        missing: The error for a graph without it, which says how to record it.
         unit: Of its numbers in JSON.
-        leaves_out: What a reader might expect in its total, but which is not there.
+        leaves_out: What a reader might expect in its total, but which is not counted.
         adds_up: Several nodes have a total. Otherwise they have a range.
         least_span: Its colour scale covers at least this ratio of values.
     """
@@ -82,7 +83,7 @@ MEASURES: dict[MeasureName, Measure] = {
         lambda size: "not finite" if size == math.inf else f"{size:.1e}" if size else "0",
         "this graph has no gradients; make one with `dotgrad export --grads`",
         adds_up=False,
-        # Healthy gradients differ tenfold or so. Spread over every colour, they look alarming.
+        # Healthy gradients differ about tenfold. A narrower scale would make them look wrong.
         least_span=1e4,
     ),
     "params": Measure(

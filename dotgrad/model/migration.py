@@ -1,6 +1,6 @@
-"""Brings a stored graph of an earlier release to today's form, so that no later stage knows of it.
+"""Converts a graph that an earlier release stored, so that no other code has to handle it.
 
-A record's `unmeasured` needs no step: like any field that is not known, it is skipped.
+A record's `unmeasured` needs no code here: like any unknown field, it is skipped.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from dotgrad.model.graph import Graph
 
 
 def migrated(graph: Graph) -> Graph:
-    graph.facts.other.pop("found_by_flow", None)  # `diff` works that out now.
+    graph.facts.other.pop("found_by_flow", None)  # `diff` computes that now.
     return _without_sharded_copies(graph)
 
 

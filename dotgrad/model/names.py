@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from dotgrad.base import limits
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import listed
 
 Member = TypeVar("Member")
@@ -36,7 +37,8 @@ _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
 def lineage(path: str) -> list[str]:
-    """
+    """The module and those around it, outermost first.
+
     >>> lineage("layer1.0.conv")
     ['layer1', 'layer1.0', 'layer1.0.conv']
     """
@@ -48,7 +50,7 @@ def lineage(path: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def _holders(path: str) -> list[str]:
-    """Neighbours in a model share all but their last name."""
+    """Cached, since the modules of one parent share this part."""
     return lineage(path)
 
 
@@ -92,7 +94,7 @@ def without_digits(name: str) -> str:
 
 @lru_cache(maxsize=65536)
 def without_indices(name: str | None) -> str:
-    """The name less the positions in a `Sequential` or a `ModuleList`.
+    """The name without the positions in a `Sequential` or a `ModuleList`.
 
     >>> without_indices("layer3.1.bn2")
     'layer3.#.bn2'
@@ -144,11 +146,8 @@ def span_name(names: Iterable[str]) -> str:
     >>> span_name(["attn.q", "attn.k", "attn.v"])
     'attn.{q,k,v}'
     """
-    families: dict[str, list[str]] = {}
-    for name in dict.fromkeys(names):
-        families.setdefault(without_digits(name), []).append(name)
     siblings: dict[str, list[str]] = {}
-    for members in families.values():
+    for members in grouped(dict.fromkeys(names), without_digits).values():
         for pattern in _patterns(members):
             parent, _, last = pattern.rpartition(".")
             if parent and "{" not in last:
@@ -169,14 +168,13 @@ def sorted_span_name(names: Iterable[str]) -> str:
 
 def numbered_series(names: Iterable[str]) -> list[list[str]]:
     """The names that differ only in their numbers, together and sorted by those."""
-    series: dict[str, list[str]] = {}
-    for name in dict.fromkeys(names):
-        series.setdefault(without_digits(name), []).append(name)
+    series = grouped(dict.fromkeys(names), without_digits)
     return [sorted(members, key=numbers_in) for members in series.values()]
 
 
 def ranges(numbers: Iterable[str]) -> list[str]:
-    """
+    """Consecutive numbers as ranges.
+
     >>> ranges(["0", "1", "2", "7", "5", "4"])
     ['0–2', '7', '5–4']
     """
@@ -190,7 +188,7 @@ def ranges(numbers: Iterable[str]) -> list[str]:
 
 
 def _patterns(names: Sequence[str]) -> list[str]:
-    """Names that differ only in their numbers, as one pattern if that says the same."""
+    """Names that differ only in their numbers, as one pattern if it matches no other name."""
     pieces = _NUMBER.split(names[0])
     rows = [_NUMBER.findall(name) for name in names]
     if len(names) == 1 or any(len(row) != len(pieces) // 2 for row in rows):
@@ -202,9 +200,7 @@ def _patterns(names: Sequence[str]) -> list[str]:
     varying = next((at for at, column in enumerate(columns) if len(column) > 1), None)
     if varying is None:
         return list(names)
-    parts: dict[str, list[str]] = {}
-    for name, row in zip(names, rows, strict=True):
-        parts.setdefault(row[varying], []).append(name)
+    parts = grouped(names, lambda name: _NUMBER.findall(name)[varying])
     return [text for members in parts.values() for text in _patterns(members)]
 
 

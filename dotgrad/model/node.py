@@ -89,7 +89,7 @@ class Node(NamedTuple):
         values: A sketch of the tensor, or of the op's result; `grad_values` is of its gradient.
         distance: In the picture of a diff, how far that is from the other graph's; 0 if they agree.
         defaults: For a recorded call, the arguments that it left at their defaults. `attrs` then
-            has all the others. None for anything but a call.
+            has all the others. None unless it is a call.
         constants: A call's constant tensors, by argument. A buffer has its content under "".
     """
 
@@ -138,7 +138,7 @@ class Node(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """The number of elements, or 0 where the shape is not fully known or no tensor's."""
+        """The number of elements, or 0 where the shape is not fully known or is impossible."""
         if self.shape is None or len(self.shape) > _MOST_DIMENSIONS:
             return 0
         count = math.prod(filter(None, self.shape)) if all(self.shape) else 0

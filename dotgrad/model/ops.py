@@ -1,4 +1,4 @@
-"""All that an op's name implies, across torch versions, devices and dump formats.
+"""What an op's name tells, across torch versions, devices and dump formats.
 
 `ThnnConv2DBackward`, `CudnnConvolutionBackward0` and `aten::conv2d` are all a convolution:
 
@@ -23,13 +23,13 @@ _NAMESPACE = re.compile(r"^(?:\w+::)+")
 _DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?=$|[A-Z])")
 
 
-def inverted(table: dict[str, str]) -> dict[str, str]:
+def _by_word(table: dict[str, str]) -> dict[str, str]:
     """Each word of a value, in lower case, with its key."""
     return {word.lower(): key for key, words in table.items() for word in words.split()}
 
 
-# Kernels and old spellings, by the name that a person uses. `2d` and its like are left out.
-_LABELS = inverted(
+# Kernels and old spellings, by the name that a person uses. `2d` and `3d` are left out.
+_LABELS = _by_word(
     {
         "Conv": "Conv Convolution ConvNd ThnnConv ThnnConvDilated ThnnConvDepthwise SlowConv "
         "SlowConvDilated ConvDepthwise MkldnnConvolution CudnnConvolution MiopenConvolution "
@@ -102,7 +102,7 @@ _SIZED_LABELS = frozenset({"MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMax
 
 # Where the family is not the label. Today's `Convolution` is also the transposed one, a CPU
 # records dropout as the product with a mask, and an old file's threshold may be a ReLU.
-_FAMILIES = inverted(
+_FAMILIES = _by_word(
     {
         "Conv": "ConvTranspose",
         "Mul": "Dropout",
@@ -121,7 +121,7 @@ _SECOND_OVERLOAD_IS_ALIKE = re.compile(
     "|Threshold|MaskedFill|Upsample|Transpose|Unsqueeze|CTCLoss"
 )
 
-# What an op computes with, but autograd's node may not tell. A whole-model export adds these.
+# Arguments that autograd's node may not keep. A whole-model export adds these.
 SCALARS = frozenset({"other", "eps", "p", "value"})
 
 # Ops that give each value of their one input another place or type, and compute nothing.
@@ -137,7 +137,7 @@ _COPIES = frozenset(
     | {"Diagonal", "Roll", "Flip", "Unfold", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle"}
 )
 
-_CATEGORIES = inverted(
+_CATEGORIES = _by_word(
     {
         "linear": "Conv ConvTranspose ConvTbc Linear LazyLinear MatMul GroupedMm Baddbmm Addbmm "
         "Addmv Addr Dot Vdot Embedding EmbeddingBag Einsum Bilinear Trilinear RNN LSTM GRU RNNCell "
@@ -230,7 +230,8 @@ def family(op: str) -> str:
 
 
 def dimensions(op: str) -> str:
-    """
+    """The number of axes that the op works on, if its name has it.
+
     >>> dimensions("aten::conv1d"), dimensions("ConvolutionBackward0")
     ('1D', '')
     """
@@ -240,7 +241,7 @@ def dimensions(op: str) -> str:
 
 @lru_cache(maxsize=4096)
 def rank(op: str) -> int:
-    """Lower for the op that says most about a group of them: a product, not its reshapes."""
+    """Lowest for the op that best describes a group of ops, such as a product among reshapes."""
     return get_args(Category).index(category(op))
 
 
@@ -265,18 +266,18 @@ def keeps_values(op: str) -> bool:
 
 
 def is_from_old_torch(op: str) -> bool:
-    """Whether only a torch that could still run ReLU as a threshold spells the op this way."""
+    """Whether the name is from a torch so old that it recorded ReLU as a threshold."""
     return _OLD_NAMES.fullmatch(op) is not None
 
 
 @lru_cache(maxsize=4096)
 def is_commutative(op: str) -> bool:
-    """Whether the order of the op's inputs is of no consequence."""
+    """Whether the order of the op's inputs does not matter."""
     return label(op) in ("Add", "Mul", "Maximum", "Minimum", "Dot", "AutogradAdd")
 
 
 def is_concat(op: str) -> bool:
-    """Whether the op gathers any number of like inputs."""
+    """Whether the op joins any number of tensors."""
     return label(op) in ("Cat", "Stack")
 
 

@@ -13,7 +13,7 @@ def reached(
     onward: Callable[[Vertex], Iterable[Vertex]],
     admits: Callable[[Vertex], object] = lambda vertex: True,
 ) -> Iterator[Vertex]:
-    """The starts and all that they lead to, nearest first. It enters only what it `admits`.
+    """The starts and all that they lead to, nearest first. Vertices must pass `admits`.
 
     >>> list(reached([3], [[], [0], [1], [0, 2]].__getitem__, lambda node: node != 1))
     [3, 0, 2]

@@ -13,7 +13,8 @@ RankPer = Literal["layer", "module", "line", "op"]
 
 
 class Row(NamedTuple):
-    """
+    """One line of the table.
+
     Attributes:
         where: The place, with `*` for the numbers that differ between its repeats.
         share: Of the total, from 0 to 1.

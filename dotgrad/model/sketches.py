@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dotgrad.model.node import Sketch
 
-# Well above what other kernels or another order of summing do to a deep model.
+# Well above the error that other kernels, or another order of summing, cause in a deep model.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 _EXACT = 1e-11
 
@@ -30,7 +30,7 @@ def distance(ours: Sketch, theirs: Sketch) -> float:
 
 
 def norm(sketch: Sketch) -> float:
-    """Where its square left the range of a float, the projections tell it."""
+    """The stored norm, or an estimate from the projections if it overflowed or underflowed."""
     return sketch[0] if 0 < sketch[0] < math.inf else _rms(sketch[1:])
 
 

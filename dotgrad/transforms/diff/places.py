@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import TYPES
 from dotgrad.model import ops
@@ -191,10 +192,7 @@ class Places:
 
     @cached_property
     def _by_label(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for op in self.side.ops:
-            found.setdefault(self.label(op), []).append(op)
-        return found
+        return grouped(self.side.ops, self.label)
 
     @cached_property
     def classes(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, listed
 from dotgrad.layers.sameness import OTHER_VALUES
 from dotgrad.model.diff import Difference, Pair
@@ -13,7 +14,6 @@ from dotgrad.transforms.diff.describe.notes import fusion_words
 from dotgrad.transforms.diff.describe.sentences import (
     Sentence,
     excerpt,
-    grouped,
     merged,
     of_pairs,
     pair_lines,

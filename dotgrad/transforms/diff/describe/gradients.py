@@ -8,11 +8,12 @@ from functools import partial
 from statistics import median
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, rounded
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import CONTAINERS, lineage, numbered_series, sorted_span_name
 from dotgrad.model.node import Status
-from dotgrad.transforms.diff.describe.sentences import excerpt, grouped, of_pairs, pair_lines
+from dotgrad.transforms.diff.describe.sentences import excerpt, of_pairs, pair_lines
 from dotgrad.transforms.diff.match.edits import Edits, Stop
 from dotgrad.transforms.diff.places import Places
 

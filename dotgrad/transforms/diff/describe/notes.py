@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, listed, rounded
 from dotgrad.layers.sameness import is_read
 from dotgrad.model import ops
@@ -13,7 +14,6 @@ from dotgrad.model.flops import unknown_costs
 from dotgrad.model.measures import MEASURES, Measure
 from dotgrad.model.names import sorted_span_name, without_indices
 from dotgrad.model.node import DATA, Node
-from dotgrad.transforms.diff.describe.sentences import grouped
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.scope import is_whole_export
 from dotgrad.transforms.diff.side import Side

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, shape_text
 from dotgrad.model.diff import Difference, Kind, Pair
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.describe.gradients import get_gradient, status_change
-from dotgrad.transforms.diff.describe.sentences import excerpt, grouped, of_pairs
+from dotgrad.transforms.diff.describe.sentences import excerpt, of_pairs
 from dotgrad.transforms.diff.describe.unmatched import Unmatched
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.settings import shapes_differ

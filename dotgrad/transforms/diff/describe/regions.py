@@ -13,7 +13,7 @@ from dotgrad.transforms.diff.describe.notes import BY_HAND, FUSED
 from dotgrad.transforms.diff.describe.parameters import without_gradient
 from dotgrad.transforms.diff.describe.sentences import Sentence, excerpt, merged
 from dotgrad.transforms.diff.describe.unmatched import Unmatched
-from dotgrad.transforms.diff.match.edits import Edits, Region
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.places import Location
 from dotgrad.transforms.diff.side import Side
 
@@ -49,21 +49,21 @@ def _has_new_ops(lost: Unmatched, gained: Unmatched) -> bool:
     return bool(lost.steps or gained.steps or has_no_weights)
 
 
-def _with_ties_joined(edits: Edits) -> list[Region]:
+def _with_ties_joined(edits: Edits) -> list[EditRegion]:
     """Sharing a module touches an op for each of its tensors, and is still one edit."""
 
     def are_leaves(ours: list[int], theirs: list[int]) -> bool:
         nodes = [*[edits.first.nodes[a] for a in ours], *[edits.second.nodes[b] for b in theirs]]
         return {node.kind for node in nodes} == {"leaf"}
 
-    joined: dict[object, Region] = {}
+    joined: dict[object, EditRegion] = {}
     for number, region in enumerate(edits.regions):
         removed, added, replaced, rewired = region
         is_tie = rewired and not (replaced or (removed and added)) and are_leaves(removed, added)
         exchanges = (edits.exchanged(*pair) for pair in rewired)
         is_tie = is_tie and all(len(x) == len(y) and are_leaves(x, y) for x, y in exchanges)
         whole = joined.setdefault(
-            ("tie", bool(added)) if is_tie else number, Region([], [], [], [])
+            ("tie", bool(added)) if is_tie else number, EditRegion([], [], [], [])
         )
         whole.removed.extend(removed)
         whole.added.extend(added)
@@ -72,7 +72,7 @@ def _with_ties_joined(edits: Edits) -> list[Region]:
     return list(joined.values())
 
 
-def _replacement(edits: Edits, region: Region, lost: Unmatched, gained: Unmatched) -> Sentence:
+def _replacement(edits: Edits, region: EditRegion, lost: Unmatched, gained: Unmatched) -> Sentence:
     old, new = edits.old, edits.new
     # A linear layer without a bias is another op.
     swaps = {(edits.first.tokens[a], edits.second.tokens[b]) for a, b in region.replaced}
@@ -119,7 +119,7 @@ def _attention_ops(side: Side, nodes: list[int]) -> set[str]:
     return set(map(side.family, inside))
 
 
-def _mask(edits: Edits, region: Region, lost: Unmatched, gained: Unmatched) -> Sentence | None:
+def _mask(edits: Edits, region: EditRegion, lost: Unmatched, gained: Unmatched) -> Sentence | None:
     """The sentence for a mask that was added or removed, with the ops that make it."""
     old, new = _masks_exchanged(edits, region)
     unmatched, appliers = (lost, old) if old else (gained, new)
@@ -138,7 +138,7 @@ def _mask(edits: Edits, region: Region, lost: Unmatched, gained: Unmatched) -> S
     return Sentence("masked", what, Location("in", modules, None, "the Attention of "), lines=lines)
 
 
-def _masks_exchanged(edits: Edits, region: Region) -> tuple[list[int], list[int]]:
+def _masks_exchanged(edits: Edits, region: EditRegion) -> tuple[list[int], list[int]]:
     """The ops that apply a mask in only the first graph, and those in only the second."""
     old, new = _masking(edits.first, region.removed), _masking(edits.second, region.added)
     for a, b in (*region.replaced, *region.rewired):

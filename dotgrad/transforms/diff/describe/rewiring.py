@@ -8,11 +8,11 @@ from dotgrad.base.wording import counted, listed
 from dotgrad.model.diff import Pair
 from dotgrad.model.names import common_module, sorted_span_name
 from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, pair_lines
-from dotgrad.transforms.diff.match.edits import Edits, Region
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.places import Location, Places
 
 
-def describe(edits: Edits, region: Region) -> Sentence:
+def describe(edits: Edits, region: EditRegion) -> Sentence:
     """The sentence for a region in which no op was added, removed or replaced."""
     rewired, (a, b) = region.rewired, region.rewired[0]
     lost, gained = edits.exchanged(a, b)
@@ -34,7 +34,11 @@ def describe(edits: Edits, region: Region) -> Sentence:
 
 
 def appended(
-    sentence: Sentence, edits: Edits, region: Region, old_entries: list[int], new_entries: list[int]
+    sentence: Sentence,
+    edits: Edits,
+    region: EditRegion,
+    old_entries: list[int],
+    new_entries: list[int],
 ) -> Sentence:
     """Adds the rewiring that is not just that of the values which the unmatched nodes take."""
     passed_on = {edits.backward[b] for b in new_entries}
@@ -78,7 +82,7 @@ def _other_inputs(
     return Sentence("rewired", f"{what} {verb}", place, f": from {was or now}")
 
 
-def _other_weights(edits: Edits, region: Region) -> Sentence:
+def _other_weights(edits: Edits, region: EditRegion) -> Sentence:
     exchanges = [edits.exchanged(*pair) for pair in region.rewired]
     lost, gained = (sorted({x for each in exchanges for x in each[at]}) for at in (0, 1))
     what = "another weight used"

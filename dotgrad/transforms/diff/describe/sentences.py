@@ -13,7 +13,6 @@ from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.transforms.diff.places import Location
 
 Item = TypeVar("Item")
-Key = TypeVar("Key")
 Lines = tuple[tuple[Sign, str], ...]
 
 _MOST_LINES = 8
@@ -60,13 +59,6 @@ def of_pairs(
 ) -> Difference:
     before, after = zip(*pairs, strict=True)
     return Difference(kind, where, text, before, after, lines)
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def merged(

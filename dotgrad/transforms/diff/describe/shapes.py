@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, listed, shape_text
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference
 from dotgrad.model.names import sorted_span_name
 from dotgrad.model.node import Shape
 from dotgrad.structure.disjoint_sets import DisjointSets
-from dotgrad.transforms.diff.describe.sentences import grouped, of_pairs, pair_lines
+from dotgrad.transforms.diff.describe.sentences import of_pairs, pair_lines
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.match.search import MOST_KINDS
 from dotgrad.transforms.diff.places import Places

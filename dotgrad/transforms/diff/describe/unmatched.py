@@ -13,7 +13,7 @@ from dotgrad.model import ops
 from dotgrad.model.names import common_module, sorted_span_name, without_digits
 from dotgrad.transforms.diff.describe.gradients import gradient_clause
 from dotgrad.transforms.diff.describe.sentences import Sentence, excerpt
-from dotgrad.transforms.diff.match.edits import Edits, Region
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.places import FARTHEST, FEWEST_CALLS, Location
 from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.spellings import may_be_dropout
@@ -30,7 +30,7 @@ class Unmatched:
         steps: The ops among the nodes that do more than prepare a weight.
     """
 
-    def __init__(self, edits: Edits, region: Region, *, added: bool) -> None:
+    def __init__(self, edits: Edits, region: EditRegion, *, added: bool) -> None:
         self.region, self.added = region, added
         self.own, self.other = (edits.new, edits.old) if added else (edits.old, edits.new)
         self.partners = edits.backward if added else edits.forward

@@ -24,7 +24,7 @@ from dotgrad.transforms.diff.side import Side
 from dotgrad.transforms.diff.spellings import same_computation
 
 
-class Region(NamedTuple):
+class EditRegion(NamedTuple):
     """Structural edits that touch each other."""
 
     removed: list[int]
@@ -187,14 +187,14 @@ class Edits:
         shared = set(ours).intersection(theirs)
         return [b for b in ours if b in shared] != [b for b in theirs if b in shared]
 
-    def nodes_of(self, region: Region) -> tuple[list[int], list[int]]:
+    def nodes_of(self, region: EditRegion) -> tuple[list[int], list[int]]:
         """All that the region touches in the first graph, and in the second."""
         pairs = region.replaced + region.rewired
         before = self.first.with_parts(region.removed) + [a for a, _ in pairs]
         return before, self.second.with_parts(region.added) + [b for _, b in pairs]
 
     @cached_property
-    def regions(self) -> list[Region]:
+    def regions(self) -> list[EditRegion]:
         """The structural edits in connected groups, from the input to the output."""
         groups, key = DisjointSets(), self._key
         new = [*self.added, *[b for _, b in self.replaced]]
@@ -220,7 +220,7 @@ class Edits:
             return key / len(self.backward) if key >= 0 else 1 + ~key / len(self.forward)
 
         roots = dict.fromkeys(map(groups.find, sorted(edited | rewired, key=depth)))
-        regions = {root: Region([], [], [], []) for root in roots}
+        regions = {root: EditRegion([], [], [], []) for root in roots}
         for a in self.removed:
             regions[groups.find(~a)].removed.append(a)
         for b in self.added:

@@ -14,7 +14,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from dotgrad.model import ops
-from dotgrad.model.names import without_indices
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
 from dotgrad.transforms.diff.match.repair import Repair
@@ -24,7 +23,6 @@ from dotgrad.transforms.diff.side import Side
 Clue = Callable[[Node], Hashable]
 _NAME: Clue = attrgetter("name")
 _SHAPE: Clue = attrgetter("shape")
-_ROLE: Clue = lambda leaf: (without_indices(leaf.name), leaf.shape)  # noqa: E731
 
 # These break ties between places where an inserted block may begin. Each costs less than one value
 # that crosses the boundary. A norm or an activation belongs with the op before it.
@@ -63,7 +61,7 @@ def quick_proposal(first: Side, second: Side) -> Matching:
 
 def proposals(first: Side, second: Side, *, with_clues: bool) -> Iterator[Matching]:
     """Matchings that keep blocks whole, those from the better clues first."""
-    clues = [_NAME, _ROLE, _SHAPE] if first.names and second.names else [_SHAPE]
+    clues = [_NAME, _SHAPE] if first.names and second.names else [_SHAPE]
     for clue in [*clues * with_clues, None]:
         yield _aligned(first, first.line, second, second.line, clue)
 

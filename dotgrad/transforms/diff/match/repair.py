@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from dotgrad.model import ops
@@ -64,7 +65,7 @@ class Repair:
     """Takes a matching of ops, and changes it in place.
 
     Attributes:
-        trusts_names: An equal name counts for much. Otherwise its numbers count for nothing.
+        trusts_names: Equal names score high. Otherwise the numbers in names are ignored.
     """
 
     def __init__(self, first: Side, second: Side, backward: list[int], trusts_names: bool) -> None:
@@ -97,32 +98,19 @@ class Repair:
         return self._work_left > 0
 
     def _match_tensors(self) -> None:
+        """Pair each tensor with the most similar one that is next to its neighbours' matches."""
         first, second, forward, backward = self.first, self.second, self.forward, self.backward
         for a in first.tensors:
-            in_same_slot: dict[int, bool] = {}
+            near: list[int] = []
             for user in first.consumers[a][:3]:
                 if forward[user] >= 0:
-                    ours, theirs = first.inputs[user], second.inputs[forward[user]]
-                    slots = self._slots_of(0, user)[a]
-                    if len(ours) == len(theirs):
-                        in_same_slot[theirs[slots[0]]] = True
-                    in_same_slot = dict.fromkeys(theirs[:_NEIGHBOURS], False) | in_same_slot
+                    theirs, slot = second.inputs[forward[user]], self._slots_of(0, user)[a][0]
+                    near += theirs[slot : slot + 1] + theirs[:_NEIGHBOURS]
             for source in first.inputs[a][:3]:
                 if forward[source] >= 0:
-                    users = second.consumers[forward[source]][-_NEIGHBOURS:]
-                    in_same_slot |= dict.fromkeys(users, False)
-            free = [
-                b for b in in_same_slot if backward[b] < 0 and second.tokens[b] == first.tokens[a]
-            ]
-            if len(free) > 1:
-                name = first.nodes[a].name
-                ranks = {
-                    b: (self._likeness(a, b), in_same_slot[b], second.nodes[b].name == name)
-                    for b in free
-                }
-                free.sort(key=ranks.__getitem__, reverse=True)
-            if free:
-                forward[a], backward[free[0]] = free[0], a
+                    near += second.consumers[forward[source]][-_NEIGHBOURS:]
+            if free := [b for b in near if backward[b] < 0 and self._is_new(a, b)]:
+                self._set(a, max(free, key=partial(self._likeness, a)))
 
     def _same_named_tensors(self) -> list[Pair]:
         """Tensors of one name and shape that are not matched to each other."""
@@ -229,6 +217,7 @@ class Repair:
                         yield x, y
 
     def _is_new(self, a: int, b: int) -> bool:
+        """Whether the two are the same kind of node, and not yet a pair."""
         return self.forward[a] != b and self.first.tokens[a] == self.second.tokens[b]
 
     def _mismatched(
@@ -244,7 +233,7 @@ class Repair:
         return our_rest[:_NEIGHBOURS], their_rest[:_NEIGHBOURS]
 
     def _may_replace(self, a: int, b: int) -> bool:
-        """Two different ops are a pair if they are of a kind, or sit in the same place."""
+        """Two different ops are a pair if they are of one category, or are in the same place."""
         first, second = self.first, self.second
         if not (first.is_op(a) and second.is_op(b)):
             return False
@@ -258,7 +247,7 @@ class Repair:
         )
 
     def _score(self, a: int, b: int) -> float:
-        """What the pair is worth, with the edges that it preserves."""
+        """The score of the pair, with that of the edges which it keeps."""
         forward = self.forward
         sources, users = self._slots_of(0, a), set(self.first.consumers[a])
         self._work_left -= 1 + len(sources) + len(users)

@@ -9,7 +9,7 @@ from itertools import compress
 from dotgrad.model.names import without_indices
 from dotgrad.structure.alignment import UNPAIRED, inverted
 from dotgrad.structure.isomorphism import BudgetError, Labelled, isomorphism
-from dotgrad.transforms.diff.match.edits import Edits, Region
+from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.match.proposals import Matching, proposals, quick_proposal
 from dotgrad.transforms.diff.names import changed_part
 from dotgrad.transforms.diff.side import Side
@@ -77,7 +77,7 @@ def _cost(edits: Edits) -> float:
     return _SENTENCE_COST * sentences + nodes + rest
 
 
-def _op_kinds(edits: Edits, region: Region) -> Hashable:
+def _op_kinds(edits: Edits, region: EditRegion) -> Hashable:
     """Equal for regions that one sentence can describe."""
     old = [*region.removed, *[a for a, _ in region.replaced]]
     new = [*region.added, *[b for _, b in region.replaced]]

@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from statistics import median
 from typing import Literal
 
+from dotgrad.base.groups import grouped
 from dotgrad.layers import Layers, layers_of
 from dotgrad.model.sketches import TOLERANCES, distance, norm, tolerance_of
-from dotgrad.transforms.diff.describe.sentences import grouped
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.values.locating import Sketches
 
