@@ -23,13 +23,13 @@ _NAMESPACE = re.compile(r"^(?:\w+::)+")
 _DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?=$|[A-Z])")
 
 
-def _by_word(table: dict[str, str]) -> dict[str, str]:
+def inverted(table: dict[str, str]) -> dict[str, str]:
     """Each word of a value, in lower case, with its key."""
     return {word.lower(): key for key, words in table.items() for word in words.split()}
 
 
 # Kernels and old spellings, by the name that a person uses. `2d` and `3d` are left out.
-_LABELS = _by_word(
+_LABELS = inverted(
     {
         "Conv": "Conv Convolution ConvNd ThnnConv ThnnConvDilated ThnnConvDepthwise SlowConv "
         "SlowConvDilated ConvDepthwise MkldnnConvolution CudnnConvolution MiopenConvolution "
@@ -102,7 +102,7 @@ _SIZED_LABELS = frozenset({"MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMax
 
 # Where the family is not the label. Today's `Convolution` is also the transposed one, a CPU
 # records dropout as the product with a mask, and an old file's threshold may be a ReLU.
-_FAMILIES = _by_word(
+_FAMILIES = inverted(
     {
         "Conv": "ConvTranspose",
         "Mul": "Dropout",
@@ -137,7 +137,7 @@ _COPIES = frozenset(
     | {"Diagonal", "Roll", "Flip", "Unfold", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle"}
 )
 
-_CATEGORIES = _by_word(
+_CATEGORIES = inverted(
     {
         "linear": "Conv ConvTranspose ConvTbc Linear LazyLinear MatMul GroupedMm Baddbmm Addbmm "
         "Addmv Addr Dot Vdot Embedding EmbeddingBag Einsum Bilinear Trilinear RNN LSTM GRU RNNCell "
