@@ -79,6 +79,10 @@ def test_depth_does_not_crowd_out_the_last_projection():
     assert_exact(torchviz_dot(listings.residual("bottleneck", (3, 40, 3))))
 
 
+def test_a_long_dense_block_is_exact():
+    assert_exact(torchviz_dot(listings.dense((6, 40))))
+
+
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize(
     "build",
