@@ -63,11 +63,12 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
         bodies = [[op for op in body if op not in layers.wiring.constants] for body in bodies]
     numbers: dict[Hashable, int] = {}
     keys = [_keys(layers, *pair, numbers) for pair in zip(bodies, instances, strict=True)]
-    if unused := _unused_results(layers, keys):
-        keys = [{node: key for node, key in each.items() if key not in unused} for each in keys]
-        bodies = [list(each) for each in keys]
     forms = [tuple(sorted(each.values())) for each in keys]
-    usual = forms.index(max(reversed(forms), key=Counter(forms).__getitem__))
+    # If nothing uses one of the last instance's results, the calls for that are not stored.
+    is_part = forms[-1] != forms[-2] and not Counter(forms[-1]) - Counter(forms[-2])
+    is_cut = is_part and _result_count(layers, bodies[-1]) < _result_count(layers, bodies[-2])
+    votes = Counter(forms[: len(forms) - is_cut])
+    usual = forms.index(max(reversed(forms), key=votes.__getitem__))
     model, structure, rows = bodies[usual], [], []
     model_by_key = sorted(model, key=keys[usual].__getitem__)
     for body, key, form in zip(bodies, keys, forms, strict=True):
@@ -79,9 +80,8 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
         structure.append("" if form == forms[usual] else _other_structure(layers, model, body))
     if starts_constant := _starts_constant(layers, bodies):
         structure[0] = ""
-    # If nothing uses one of the last instance's results, the calls for that are not stored.
-    if structure[-1] and not Counter(forms[-1]) - Counter(forms[usual]):
-        structure[-1] *= _result_count(layers, bodies[-1]) >= _result_count(layers, model)
+    if is_cut:
+        structure[-1] = structure[-2]
     table = Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
     return table._replace(columns=[*table.columns, *_moves_before(table)])
 
@@ -130,16 +130,6 @@ def _keys(
             taken = []  # A dense block gathers one more value each time.
         keys[node] = numbers.setdefault((op, *taken), len(numbers))
     return keys
-
-
-def _unused_results(layers: Layers, keys: list[dict[int, int]]) -> set[int]:
-    """The keys of the slices that an instance returns, if the last lacks one that nothing takes."""
-    earlier, last = keys[-2:]
-    missing = Counter(earlier.values()) - Counter(last.values())
-    taken = {source for node in earlier for source in layers.graph.inputs[node]}
-    parts = [node for node, key in earlier.items() if key in missing]
-    are_results = all(node in layers.wiring.moves and node not in taken for node in parts)
-    return set(missing) if are_results and set(missing) <= set(last.values()) else set()
 
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:

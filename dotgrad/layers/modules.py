@@ -21,28 +21,24 @@ from dotgrad.structure.order import Line
 
 def stated_modules(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, str]:
     """The module of each op that has one recorded, or whose layer has a named parameter."""
-    nodes, labels, weights = wiring.nodes, wiring.labels, wiring.weights
-    owners = {leaf: nodes[leaf].owner for leaf in set(weights.carried.values())}
+    nodes, labels = wiring.nodes, wiring.labels
+    recorded = {op: x.module for op, x in enumerate(nodes) if x.op and x.module is not None}
     first_use: dict[int, str] = {}
     stated: dict[int, str] = {}
-    for op, leaves in weights.of.items():
-        for leaf in leaves:
+    for op, leaves in wiring.weights.of.items():
+        for leaf in leaves if op not in recorded else ():
             # A tied weight has the name of its first use, which says nothing of the others.
             is_own = first_use.setdefault(leaf, labels[op]) == labels[op]
-            if is_own and (owner := owners[leaf]) is not None:
+            if is_own and (owner := nodes[leaf].owner) is not None:
                 if stated.get(op, owner) != owner:
                     owner = common_module([owner, stated[op]])
-                for member in layers[op].ops if op in layers else [op]:
-                    stated[member] = owner
+                stated.update(dict.fromkeys(layers[op].ops if op in layers else [op], owner))
                 break
-    for op, node in enumerate(nodes):
-        if node.module is not None and node.kind == "op":
-            stated[op] = node.module
-    return stated
+    return stated | recorded
 
 
 class ImpliedModules:
-    """Places the other layers, a stretch between two stated ones at a time, when first asked."""
+    """Finds the other layers' modules on demand, for each stretch between two stated ones."""
 
     def __init__(
         self, graph: Graph, line: Line, stated: Mapping[int, str], origins: Mapping[int, int]
@@ -61,7 +57,7 @@ class ImpliedModules:
         return self._found.get(op, "")
 
     def _module(self, index: int) -> str | None:
-        """That of the stated layer of that number."""
+        """The module of the stated layer of that number, if there is one."""
         is_there = 0 <= index < len(self._known)
         return self._stated[self._line.ops[self._known[index]]] if is_there else None
 
@@ -77,17 +73,19 @@ class ImpliedModules:
             self._found[op] = before if before and op in cell else max(options, key=len)
 
     def _of_join(self, op: int, index: int) -> str:
+        """For an op at which branches meet, the module that holds the layers in them."""
         if self._forks.get(op) not in self._position:
             return ""
         first = bisect_left(self._known, self._position[self._forks[op]] + 1)
         if first >= index:
             return ""
         ends = [self._module(first) or "", self._module(index - 1) or ""]
-        # A layer such as a convolution holds no further ops.
+        # The module of one layer, such as a convolution, holds no further ops.
         shared = common_module(ends)
         return shared.rpartition(".")[0] if shared == ends[0] else shared
 
     def _of_activation(self, op: int) -> str:
+        """For an activation or a norm that is the only user of its input, the module of that."""
         graph = self._graph
         if ops.category(graph.nodes[op].op or "") in ("activation", "norm"):
             for source in graph.inputs[op][:1]:

@@ -55,7 +55,7 @@ def common_subsequence(first: Sequence[Hashable], second: Sequence[Hashable]) ->
             continue
         last = i + len(left) == end_i and j + len(right) == end_j
         exact &= last
-        # The far half of a window is bent by its cut end, so it is aligned again.
+        # The cut at its end distorts the far half of a window, so that is aligned again.
         pairs, (used_i, used_j) = _window(left, right, WINDOW if last else WINDOW // 2)
         for at, to in pairs:
             partners[i + at] = j + to
@@ -151,7 +151,7 @@ def slide(
                 partners[start], partners[end] = partners[end], UNPAIRED
                 start, end = start + 1, _end_of_gap(partners, end)
         done = end
-        # Only periodic tokens let a gap travel, so its last few periods hold every choice.
+        # A gap can only move through periodic tokens, so a few periods hold every choice.
         choices = range(start, max(earliest, start - 2 * size - 16) - 1, -1)
         best = min([(cost(at, at + size), -at) for at in choices]) if start > earliest else None
         while best is not None and start > -best[1]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dotgrad.structure.order import is_sorted
 
-# Visits of a node, beyond those that a graph of any size is granted.
+# The search gives up after this many visits of a node, plus a few for each node.
 BUDGET = 1_000_000
 _VISITS_PER_NODE = 6
 
@@ -20,7 +20,7 @@ _VISITS_PER_NODE = 6
 class Labelled(NamedTuple):
     """
     Attributes:
-        unordered: For each node, whether the order of its inputs is of no consequence.
+        unordered: For each node, whether its inputs may come in any order.
     """
 
     labels: Sequence[Hashable]
@@ -33,7 +33,7 @@ class BudgetError(Exception):
 
 
 def isomorphism(first: Labelled, second: Labelled) -> list[int] | None:
-    """For each node of `first`, its twin, or None if there are none. May raise `BudgetError`."""
+    """The node of `second` for each of `first`; None if they differ. May raise `BudgetError`."""
     if len(first.labels) != len(second.labels):
         return None
     return _Search(first, second).run()
@@ -60,9 +60,9 @@ class _Search:
             if guess is None:
                 guesses.pop()
             elif (found := self._refined(guess)) is not None:
-                colours, twins = found
-                if twins is not None:
-                    return twins
+                colours, partners = found
+                if partners is not None:
+                    return partners
                 guesses.append(self._guesses(colours))
         if self.visits_left <= 0:
             raise BudgetError
@@ -75,9 +75,9 @@ class _Search:
             colours = self._by_inputs(colours)
             if sorted(colours[: self.size]) != sorted(colours[self.size :]):
                 return None
-            twins = self._paired_in_order(colours)
-            if twins is not None or colour_count == len(set(colours)):
-                return colours, twins
+            partners = self._paired_in_order(colours)
+            if partners is not None or colour_count == len(set(colours)):
+                return colours, partners
             colour_count = len(set(colours))
             colours = self._by_consumers(colours)
         return None
@@ -109,19 +109,19 @@ class _Search:
 
     def _paired_in_order(self, colours: list[int]) -> list[int] | None:
         size = self.size
-        twins = [0] * size
+        partners = [0] * size
         firsts = sorted(range(size), key=colours.__getitem__)
         seconds = sorted(range(size, 2 * size), key=colours.__getitem__)
-        for node, twin in zip(firsts, seconds, strict=True):
-            twins[node] = twin
-        for node, twin in enumerate(twins):
-            ours, theirs = tuple(map(twins.__getitem__, self.inputs[node])), self.inputs[twin]
+        for node, partner in zip(firsts, seconds, strict=True):
+            partners[node] = partner
+        for node, partner in enumerate(partners):
+            ours, theirs = tuple(map(partners.__getitem__, self.inputs[node])), self.inputs[partner]
             if ours != theirs and not (self.unordered[node] and sorted(ours) == sorted(theirs)):
                 return None
-        return [twin - size for twin in twins]
+        return [partner - size for partner in partners]
 
     def _guesses(self, colours: list[int]) -> Iterator[list[int]]:
-        """Every way to give one node that has look-alikes a twin."""
+        """Picks a node whose colour is not unique, and pairs it with each candidate in turn."""
         seen: set[int] = set()
         for node in range(self.size):
             if colours[node] in seen:
@@ -129,8 +129,8 @@ class _Search:
             seen.add(colours[node])
         else:
             return
-        for twin in range(self.size, 2 * self.size):
-            if colours[twin] == colours[node]:
+        for partner in range(self.size, 2 * self.size):
+            if colours[partner] == colours[node]:
                 guess = colours.copy()
-                guess[node] = guess[twin] = -1
+                guess[node] = guess[partner] = -1
                 yield guess

@@ -8,7 +8,7 @@ input, which is the trunk, and then the smaller branches.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -120,26 +120,6 @@ def post_dominators(inputs: Sequence[Sequence[int]]) -> tuple[list[int], bytearr
                 parent[source] = low
             last_user[source] = node
     return parent[:sink], forks
-
-
-def own_order(
-    nodes: Collection[int],
-    inputs: Sequence[Sequence[int]] | Mapping[int, Sequence[int]],
-    names: Sequence[str],
-) -> list[int]:
-    """Some nodes, each after its inputs, in an order that only their own wiring decides."""
-    waiting = set(nodes)
-    used = {source for node in nodes for source in inputs[node]}
-    stack = sorted(nodes, key=lambda node: (node not in used, names[node]))
-    order = []
-    while stack:
-        node = stack.pop()
-        if node < 0:
-            order.append(~node)
-        elif node in waiting:
-            waiting.remove(node)
-            stack += (~node, *reversed(inputs[node]))
-    return order
 
 
 def by_step(

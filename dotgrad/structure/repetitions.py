@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# A probe that is itself periodic occurs everywhere, and its first copies say it all.
+# A probe that is itself periodic occurs everywhere, so only its first copies are tried.
 _COPIES_TRIED = 4
 _LONG = 8
 
@@ -24,7 +24,7 @@ class Repetition(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """Whether shorter periods inside it were left for a search of one repeat."""
+        """If so, `repetitions` did not search the middle of it for shorter periods."""
         return self.stop - self.start >= _LONG * self.period
 
 

@@ -31,7 +31,7 @@ def group(
     require_graph(graph, "group")
     require_choice("level", level, get_args(Level))
     if depth is not None and depth < 1:
-        raise DotgradError(f"the depth of a grouping is 1 or more, not {depth}")
+        raise DotgradError(f"the depth must be 1 or more, not {depth}")
     working_on("grouping by module")
     layers = layers_of(graph)
     owners = {
@@ -61,7 +61,7 @@ def group(
 
 
 def _groups(graph: Graph, owners: dict[int, str | None], depth: int | None) -> list[Group]:
-    """The group "" holds only what no module does, so the outermost groups add up to the total."""
+    """The group "" has the parameters that are in no module, so the outermost add up to all."""
     members: dict[str, list[int]] = {}
     for leaf, owner in owners.items():
         for module in lineage(owner or "")[:depth] or [""]:
@@ -76,10 +76,8 @@ def _nested(graph: Graph, placed: Sequence[tuple[Item, str]]) -> list[Item]:
         for module in lineage(path) if path not in contents else ():
             if module not in contents:
                 contents[module] = []
-                instances = [Instance(module, contents[module])]
-                contents[outer].append(
-                    Block("module", module, instances, graph.classes.get(module))
-                )
+                instance, title = Instance(module, contents[module]), graph.classes.get(module)
+                contents[outer].append(Block("module", module, [instance], title))
             outer = module
         contents[path].append(item)
     return contents[""]
@@ -106,6 +104,7 @@ def _has_box(item: Item, layers: Layers, level: Level) -> bool:
 
 
 def _fitting_depth(items: Sequence[Item], layers: Layers, level: Level) -> int:
+    """The number of levels of modules that fit on a page."""
     depth, boxes = 1, sum(_has_box(item, layers, level) for item in items)
     while blocks := [item for item in items if isinstance(item, Block)]:
         items = [item for block in blocks for item in block.instances[0].items]

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from dotgrad.structure.order import own_order
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.phase import best_start
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
@@ -181,6 +180,7 @@ class _Search:
         return run
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The stretches of two or more ops that no chosen run has taken."""
         found = _FREE.finditer(self.taken, start - self.start, stop - self.start)
         return [(gap.start() + self.start, gap.end() + self.start) for gap in found]
 
@@ -199,6 +199,14 @@ def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
 
 
 def _walk(sequence: OpSequence, start: int, stop: int) -> list[int]:
-    """A stretch's positions in an order that only its own wiring decides."""
-    inside = range(start, stop)
-    return own_order(inside, {at: sequence.sources(at) for at in inside}, sequence.text)
+    """A stretch's positions in a post-order that only its own wiring decides."""
+    waiting, order = set(range(start, stop)), []
+    used = {source for at in waiting for source in sequence.sources(at)}
+    stack = sorted(range(start, stop), key=lambda at: (at not in used, sequence.text[at]))
+    while stack:
+        if (at := stack.pop()) < 0:
+            order.append(~at)
+        elif at in waiting:
+            waiting.remove(at)
+            stack += (~at, *reversed(sequence.sources(at)))
+    return order
