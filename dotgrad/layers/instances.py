@@ -18,7 +18,7 @@ from dotgrad.layers import Layers, layers_of
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
-from dotgrad.model.names import lineage, without_digits
+from dotgrad.model.names import common_module, lineage, without_digits
 
 
 class Table(NamedTuple):
@@ -109,7 +109,11 @@ def _keys(
 ) -> dict[int, int]:
     """For each node, a number that is the same wherever the same ops compute it."""
     nodes, inputs, details = layers.graph.nodes, layers.graph.inputs, layers.graph.details
+    # A wrapper is one block with what it wraps, so names count from the innermost module.
     prefix = f"{instance.name}."
+    names = [nodes[x].name or "" for op in body for x in layers.weights.of.get(op, ())]
+    if inside := [name for name in names if name.startswith(prefix)]:
+        prefix = common_module(name.rpartition(".")[0] for name in inside) + "."
     keys: dict[int, int] = {}
     for node in sorted(body):
         taken: list[int] = []

@@ -223,3 +223,17 @@ def test_a_loop_of_a_model_without_submodules_is_one_run():
     boxes = [box for box in view_of(figure).panels[0].boxes() if box.role in ("op", "block")]
     assert [box.title for box in boxes] == ["Zeros", "Linear, Add, … ×4"]
     assert "differ" not in " ".join(boxes[1].details)
+
+
+def test_a_wrapper_around_a_block_is_no_difference():
+    class Plain(Block):
+        def __init__(self):
+            super().__init__(torch.mul)
+
+        def forward(self, x):
+            return super().forward(x, x)
+
+    model = nn.Sequential(Plain(), nn.Tanh(), nn.Sequential(Plain()), nn.ReLU())
+    text = dotgrad.render(dotgrad.collapse(dotgrad.capture(model, X)), "text").decode()
+    assert text.count("Plain") > 1
+    assert "differ" not in text
