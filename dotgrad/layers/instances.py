@@ -19,6 +19,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
 from dotgrad.model.names import common_module, lineage, without_digits
+from dotgrad.model.paths import reached
 
 
 class Table(NamedTuple):
@@ -54,13 +55,13 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
     bodies = [ops_in(instance.items) for instance in instances]
     if not layers.has_modules:  # The fold by wiring has compared their ops.
         return Table(layers, bodies, list(zip(*bodies, strict=False)), [""] * len(bodies))
-    bodies[0] = _without_callers_moves(layers, instances[0], bodies[0], bodies[1], is_last=False)
-    bodies[-1] = _without_callers_moves(layers, instances[-1], bodies[-1], bodies[-2], is_last=True)
     if calls := layers.calls:
         bodies = [sorted(x for op in body for x in calls.ending_in.get(op, ())) for body in bodies]
         layers = layers_of(calls.graph)
     else:
         bodies = [[op for op in body if op not in layers.wiring.constants] for body in bodies]
+    cores = [_core(layers, *pair) for pair in zip(bodies, instances, strict=True)]
+    bodies = [_with_moves_before(layers, core) for core in cores]
     numbers: dict[Hashable, int] = {}
     keys = [_keys(layers, *pair, numbers) for pair in zip(bodies, instances, strict=True)]
     forms = [tuple(sorted(each.values())) for each in keys]
@@ -78,30 +79,34 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
             partners = _nearest_partners(layers, model, body)
         rows.append([partners.get(node, node) for node in model])
         structure.append("" if form == forms[usual] else _other_structure(layers, model, body))
+    if structure[0]:  # The moves before the first instance are those of another layer.
+        first, other = (_keys(layers, cores[at], instances[at], numbers) for at in (0, usual))
+        structure[0] *= Counter(first.values()) != Counter(other.values())
     if starts_constant := _starts_constant(layers, bodies):
         structure[0] = ""
     if is_cut:
         structure[-1] = structure[-2]
-    table = Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
-    return table._replace(columns=[*table.columns, *_moves_before(table)])
+    return Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
 
 
-def _without_callers_moves(
-    layers: Layers, instance: Instance, body: list[int], neighbour: list[int], is_last: bool
-) -> list[int]:
-    """A move just before a run, or just after it, is hosted by an instance but is no part of it."""
-    graph, labels, modules = layers.graph, layers.wiring.labels, set(instance.modules)
-    made = graph.invocations[instance.invocation or 0].ops if graph.invocations else ()
-    own = made if instance.invocation else ()
-    surplus = Counter(labels[op] for op in body) - Counter(labels[op] for op in neighbour)
-    kept = set(body)
-    for op in sorted(filter(layers.hosts.__contains__, body), reverse=is_last):
-        if surplus[labels[op]] > 0 and op not in own:
-            is_at_end = kept.isdisjoint(layers.consumers[op] if is_last else graph.inputs[op])
-            if is_at_end and modules.isdisjoint(lineage(graph.nodes[op].module or "")):
-                kept.remove(op)
-                surplus[labels[op]] -= 1
-    return [op for op in body if op in kept]
+def _core(layers: Layers, body: list[int], instance: Instance) -> list[int]:
+    """A body without the moves at its edges, unless they are from the instance's own modules."""
+    nodes, moves, modules = layers.graph.nodes, layers.wiring.moves, set(instance.modules)
+    foreign = {x for x in body if x in moves and modules.isdisjoint(lineage(nodes[x].module or ""))}
+    own = set(body) - foreign
+    inner = reached(own, lambda op: foreign.intersection(layers.graph.inputs[op]))
+    return [op for op in inner if op in own or layers.wiring.before_moves(op) in own]
+
+
+def _with_moves_before(layers: Layers, core: list[int]) -> list[int]:
+    """Adds the moves that serve only this instance, such as the caller's `x[:, t]`."""
+    moves, body, waiting = layers.wiring.moves, set(core), list(core)
+    while waiting:
+        for source in layers.graph.inputs[waiting.pop()]:
+            if source in moves and source not in body and body.issuperset(layers.consumers[source]):
+                body.add(source)
+                waiting.append(source)
+    return sorted(body)
 
 
 def _keys(
@@ -185,14 +190,3 @@ def _starts_constant(layers: Layers, bodies: list[list[int]]) -> bool:
     )
     shared = second.difference(bodies[0]) & third[0] if third else set()
     return not second.isdisjoint(bodies[0]) and len(first) < len(second) and shared <= first
-
-
-def _moves_before(table: Table) -> Iterator[tuple[int, ...]]:
-    """Columns for what the caller does to the input of each instance, such as `x[:, t]`."""
-    names, inputs = table.layers.wiring.names, table.layers.graph.inputs
-    for column in dict.fromkeys(tuple(source for source, _ in each) for each in table.inputs()):
-        while len(set(column)) > 1 and ops.is_move(name := names[column[0]] or ""):
-            if not all(names[node] == name and inputs[node] for node in column):
-                break
-            yield column
-            column = tuple(inputs[node][0] for node in column)

@@ -120,13 +120,8 @@ def _gradients(table: Table) -> Iterator[_Varying]:
 
 def _inputs(table: Table) -> Iterator[_Varying]:
     """Which instance takes which value, unless they all take the same or each its own."""
-    layers, inputs = table.layers, table.layers.graph.inputs
-    for taken in table.inputs():
-        origins = []
-        for source, result in taken:
-            while layers.wiring.labels[source] in ("Slice", "Select", "View") and inputs[source]:
-                source, result = inputs[source][0], 0
-            origins.append((source, result))
+    layers = table.layers
+    for origins in table.inputs():
         distinct = list(dict.fromkeys(origins))
         is_mask = all(
             x in layers.wiring.constants and layers.wiring.names[x] and not result

@@ -237,3 +237,35 @@ def test_a_wrapper_around_a_block_is_no_difference():
     text = dotgrad.render(dotgrad.collapse(dotgrad.capture(model, X)), "text").decode()
     assert text.count("Plain") > 1
     assert "differ" not in text
+
+
+def test_a_split_of_the_input_belongs_to_the_block_that_makes_it():
+    class Halves(Block):
+        def forward(self, state, _):
+            left, right = state.chunk(2, 1)
+            return torch.cat([self.first(right).relu(), left], 1)
+
+    model = Stack([])
+    model.blocks.extend(Halves(None) for _ in range(4))
+    assert marks(model) == []
+
+
+def test_one_split_that_serves_every_block_marks_none():
+    class Steps(Stack):
+        def forward(self, x):
+            state = x[:, 0].sin()
+            for block, row in zip(self.blocks, x.unbind(1), strict=True):
+                state = block(state, row)
+            return state
+
+    assert marks(Steps([torch.mul] * 4)) == []
+
+
+def test_blocks_that_share_another_slice_are_said():
+    slices = []
+
+    def given(x, index):
+        slices.extend([] if index else [x[:, :1], x[:, -1:]])
+        return slices[-2:][index % 2]
+
+    assert marks(Stack([torch.mul] * 4, given=given)) == ["1 and 3 differ: takes Slice 2"]
