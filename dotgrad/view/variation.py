@@ -120,7 +120,7 @@ def _gradients(table: Table) -> Iterator[_Varying]:
 
 def _inputs(table: Table) -> Iterator[_Varying]:
     """Which instance takes which value, unless they all take the same or each its own."""
-    layers = table.layers
+    layers, nodes = table.layers, table.layers.graph.nodes
     for origins in table.inputs():
         distinct = list(dict.fromkeys(origins))
         is_mask = all(
@@ -128,7 +128,10 @@ def _inputs(table: Table) -> Iterator[_Varying]:
             for x, result in distinct
         )
         if 1 < len(distinct) < len(origins) + is_mask:
-            kinds = (layers.layer(x).type or layers.graph.nodes[x].name for x, _ in distinct)
+            kinds = (
+                layers.label(x) if x in layers.hosts else layers.layer(x).type or nodes[x].name
+                for x, _ in distinct
+            )
             names = {
                 x: f"{kind} {at}"
                 for at, (x, kind) in enumerate(zip(distinct, kinds, strict=True), 1)
