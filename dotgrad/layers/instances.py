@@ -10,7 +10,7 @@ A file that holds no calls is lined up op by op.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from dotgrad.base.wording import listed
@@ -32,6 +32,7 @@ class Table(NamedTuple):
         structure: For each instance, how its ops or their wiring differ from the usual; or "".
         starts_constant: The first instance starts from a constant, where the others take the
             state of the one before.
+        tables: The constants that the instances build, which are in no body.
     """
 
     layers: Layers
@@ -39,11 +40,12 @@ class Table(NamedTuple):
     columns: list[tuple[int, ...]]
     structure: list[str]
     starts_constant: bool = False
+    tables: Collection[int] = ()
 
     def inputs(self) -> Iterator[list[tuple[int, int]]]:
         """For each edge from outside, its source and result in every instance."""
         graph = self.layers.graph
-        own = set(self.layers.weights.carried).union(*self.bodies)
+        own = set(self.layers.weights.carried).union(self.tables, *self.bodies)
         for column in self.columns:
             for at, sources in enumerate(zip(*[graph.inputs[op] for op in column], strict=False)):
                 if own.isdisjoint(sources):
@@ -55,11 +57,13 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
     bodies = [ops_in(instance.items) for instance in instances]
     if not layers.has_modules:  # The fold by wiring has compared their ops.
         return Table(layers, bodies, list(zip(*bodies, strict=False)), [""] * len(bodies))
+    tables: set[int] = set()
     if calls := layers.calls:
         bodies = [sorted(x for op in body for x in calls.ending_in.get(op, ())) for body in bodies]
         layers = layers_of(calls.graph)
     else:
-        bodies = [[op for op in body if op not in layers.wiring.constants] for body in bodies]
+        tables = layers.wiring.constants & set().union(*bodies)
+        bodies = [[op for op in body if op not in tables] for body in bodies]
     cores = [_core(layers, *pair) for pair in zip(bodies, instances, strict=True)]
     bodies = [_with_moves_before(layers, core) for core in cores]
     numbers: dict[Hashable, int] = {}
@@ -86,7 +90,7 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
         structure[0] = ""
     if is_cut:
         structure[-1] = structure[-2]
-    return Table(layers, bodies, list(zip(*rows, strict=True)), structure, starts_constant)
+    return Table(layers, bodies, [*zip(*rows, strict=True)], structure, starts_constant, tables)
 
 
 def _core(layers: Layers, body: list[int], instance: Instance) -> list[int]:

@@ -146,3 +146,14 @@ def test_other_moves_in_one_instance_are_said():
         x = net.op("Relu", f"net.{index}", x)
     (run,) = [box for box in view_of(dotgrad.collapse(net.finish(x))).boxes() if box.block]
     assert (len(run.block.instances), run.details[-1]) == (6, "3 differs: has extra Permute")
+
+
+def test_a_table_that_each_block_builds_is_no_difference():
+    net = Recorder()
+    x = net.tensor("x", "input", 2, 8)
+    for at in ("net.0", "net.1", "net.2"):
+        table = net.op("Cos", at, net.op("Arange", at))
+        x = net.op("Mul", at, net.linear(x, f"{at}.fc", 8, 8, trained=True), table)
+    (run,) = [box for box in view_of(dotgrad.collapse(net.finish(x))).boxes() if box.block]
+    assert len(run.block.instances) == 3
+    assert "takes" not in " ".join(run.details)
