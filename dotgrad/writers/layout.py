@@ -40,16 +40,14 @@ def laid_out(
         line = in_one_line(panel)
         placed = _placed(line, sizes | {line: sizes[panel]}, rankdir, graphviz)
         return _with_texts(with_arcs(placed, panel, rankdir), panel, sizes)
-    layout = _with_texts(_placed(panel, sizes, rankdir, graphviz), panel, sizes)
-    # A gap means that a title had no free place, which wider frames may give it.
-    if _gaps(layout) and len(layout.boxes) <= _MOST_RETRIED:
-        wider = _with_texts(_placed(panel, sizes, rankdir, graphviz, 3), panel, sizes)
-        return min(layout, wider, key=_gaps)
-    return layout
-
-
-def _gaps(layout: Layout) -> int:
-    return sum(len(route.strokes()) - 1 for route in layout.routes)
+    tried = []
+    # An edge has a gap where a title found no free place, which wider frames may give it.
+    for room in (2, 3, 4):
+        layout = _with_texts(_placed(panel, sizes, rankdir, graphviz, room), panel, sizes)
+        tried.append((gaps := sum(len(it.strokes()) - 1 for it in layout.routes), room, layout))
+        if not gaps or len(layout.boxes) > _MOST_RETRIED:
+            break
+    return min(tried)[-1]
 
 
 def _with_texts(layout: Layout, panel: Panel, sizes: Sizes) -> Layout:

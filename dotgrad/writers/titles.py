@@ -43,7 +43,8 @@ def clear_titles(layout: Layout, texts: Sequence[Rectangle]) -> None:
         for at in obstacles[title][1]:
             area, curves = title.grown(_CLEARANCE), routes[at].curves
             kept = [part for curve in curves for part in _parts_outside(curve, area)]
-            routes[at] = routes[at]._replace(curves=kept or curves)
+            # The last point stays in any case, since the arrow's head starts there.
+            routes[at] = routes[at]._replace(curves=[*kept, [curves[-1][-1]] * 4])
 
 
 def _samples(curve: Curve, area: Rectangle) -> list[tuple[float, complex]]:
