@@ -55,11 +55,8 @@ class DotGraph:
         for box in self.boxes:
             self.attributes[box] = [_size_attributes(sizes[box])]
 
-    def guide_layout(self, label: Labeller, room: int = 2) -> None:
-        """Add labels, and what makes `dot` keep main paths straight and rows and columns apart.
-
-        A frame that an edge enters gets `room` times the width of its title, so the edge can pass.
-        """
+    def guide_layout(self, label: Labeller) -> None:
+        """Add labels, and what makes `dot` keep main paths straight and rows and columns apart."""
         attributes, count = self.attributes, len(self.columns)
         # The two lines of a U need room between them, for the edges across.
         is_bent = len(self.panels) == 1 and any((it.span or 0) < 0 for it in self.edges)
@@ -90,7 +87,8 @@ class DotGraph:
                 size, inside = self.sizes[frame], set(frame.boxes())
                 entering = (it.target in inside and it.source not in inside for it in panel.arrows)
                 if frame.title and flows_vertically(self.rankdir) and any(entering):
-                    size = Size(room * (size.width + FRAME_MARGIN), size.height)
+                    # Blank room beside the title lets an edge down the middle pass it.
+                    size = Size(2 * (size.width + FRAME_MARGIN), size.height)
                 text = label(frame, size)
                 attributes[frame].append(f"labeljust=l, margin={FRAME_MARGIN}, label=<{text}>")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from dotgrad.view.parts import Panel
+from dotgrad.view.parts import Frame, Panel
 from dotgrad.writers.dot_graph import DotGraph
 from dotgrad.writers.dot_text import table
 from dotgrad.writers.estimates import needs_plain_layout
@@ -28,8 +28,8 @@ from dotgrad.writers.labels import Sizes
 from dotgrad.writers.plain_layout import in_one_line, with_arcs
 from dotgrad.writers.titles import clear_titles
 
-# A second try at more boxes than this would take too long.
-_MOST_RETRIED = 100
+# If a title finds no free place, a panel of up to so many boxes is tried again with a wider frame.
+_MOST_RETRIED, _MOST_TRIES = 100, 4
 
 
 def laid_out(
@@ -38,35 +38,38 @@ def laid_out(
     """The panel gets the plain layout if it needs more than a `share` of a picture's work."""
     if needs_plain_layout(panel, share):
         line = in_one_line(panel)
-        placed = _placed(line, sizes | {line: sizes[panel]}, rankdir, graphviz)
-        return _with_texts(with_arcs(placed, panel, rankdir), panel, sizes)
-    tried = []
-    # An edge has a gap where a title found no free place, which wider frames may give it.
-    for room in (2, 3, 4):
-        layout = _with_texts(_placed(panel, sizes, rankdir, graphviz, room), panel, sizes)
-        tried.append((gaps := sum(len(it.strokes()) - 1 for it in layout.routes), room, layout))
-        if not gaps or len(layout.boxes) > _MOST_RETRIED:
+        placed = _placed(line, sizes | {line: sizes[panel]}, {}, rankdir, graphviz)
+        _place_texts(layout := with_arcs(placed, panel, rankdir), panel, sizes)
+        return layout
+    tried, wider = [], Sizes()
+    for attempt in range(_MOST_TRIES if len([*panel.boxes()]) <= _MOST_RETRIED else 1):
+        layout = _placed(panel, sizes, wider, rankdir, graphviz)
+        crowded = _place_texts(layout, panel, sizes)
+        tried.append((len(crowded), attempt, layout))
+        if not crowded:
             break
+        for frame in crowded:
+            wider[frame] = Size(1.4 * wider.get(frame, sizes[frame]).width, sizes[frame].height)
     return min(tried)[-1]
 
 
-def _with_texts(layout: Layout, panel: Panel, sizes: Sizes) -> Layout:
-    """Find places for the texts of arrows and the titles of frames."""
+def _place_texts(layout: Layout, panel: Panel, sizes: Sizes) -> list[Frame]:
+    """Place the texts of arrows and frames. Returns the frames whose title found no free place."""
     texts = []
     for at, (arrow, route) in enumerate(zip(panel.arrows, layout.routes, strict=True)):
         if arrow in sizes:
             centre = route.text or _beside(route, sizes[arrow], layout.boxes)
             layout.routes[at] = route._replace(text=centre)
             texts.append(Rectangle.around(centre, sizes[arrow]))
-    if any(panel.frames()):
-        clear_titles(layout, texts)
-    return layout
+    frames = panel.outlined()
+    return [frames[at] for at in clear_titles(layout, texts)] if any(panel.frames()) else []
 
 
-def _placed(panel: Panel, sizes: Sizes, rankdir: str, graphviz: Graphviz, room: int = 2) -> Layout:
-    dot = DotGraph([[panel]], sizes, rankdir)
+def _placed(panel: Panel, sizes: Sizes, wider: Sizes, rankdir: str, graphviz: Graphviz) -> Layout:
+    """`wider` gives some frames more room than their titles need."""
+    dot = DotGraph([[panel]], sizes | wider, rankdir)
     dot.settings.append('node [fixedsize=true, label=""]')
-    dot.guide_layout(_blank, room)
+    dot.guide_layout(_blank)
     drawn = json.loads(graphviz.draw(dot.text(), "json0"), strict=False)
     left, bottom, right, top = _numbers(drawn.get("bb", "0,0,0,0"))
     layout = Layout(Size(right - left, top - bottom), [], [], [], [])

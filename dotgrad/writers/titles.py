@@ -20,9 +20,12 @@ from dotgrad.writers.geometry import FRAME_MARGIN, Curve, Layout, Rectangle, par
 _CLEARANCE = 3
 
 
-def clear_titles(layout: Layout, texts: Sequence[Rectangle]) -> None:
-    """Move the titles and cut the routes of `layout`. Titles also avoid the `texts` of arrows."""
-    routes = layout.routes
+def clear_titles(layout: Layout, texts: Sequence[Rectangle]) -> list[int]:
+    """Move the titles of `layout` clear of its routes and of some `texts`, or else cut the routes.
+
+    Returns the numbers of the titles that found no free place.
+    """
+    routes, crowded = layout.routes, []
     bounds = [route.bounds() for route in routes]
     for number, (frame, title) in enumerate(zip(layout.frames, layout.titles, strict=True)):
         band = title._replace(left=frame.left, width=frame.width).grown(_CLEARANCE)
@@ -40,11 +43,13 @@ def clear_titles(layout: Layout, texts: Sequence[Rectangle]) -> None:
             if not obstacles[place][0]:
                 break
         title = layout.titles[number] = min(obstacles, key=lambda place: obstacles[place][0])
+        crowded += [number] if obstacles[title][0] else []
         for at in obstacles[title][1]:
             area, curves = title.grown(_CLEARANCE), routes[at].curves
             kept = [part for curve in curves for part in _parts_outside(curve, area)]
             # The last point stays in any case, since the arrow's head starts there.
             routes[at] = routes[at]._replace(curves=[*kept, [curves[-1][-1]] * 4])
+    return crowded
 
 
 def _samples(curve: Curve, area: Rectangle) -> list[tuple[float, complex]]:
