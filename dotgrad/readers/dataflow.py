@@ -71,7 +71,11 @@ class Dataflow:
 
     def use(self, value: NodeResult, slot: int = 0, label: str | None = None) -> Use:
         """A use of the latest content of `value`."""
-        latest = self.last_writers.get(self._storages.get(value, value), value)
+        storage = self._storages.get(value, value)
+        latest = self.last_writers.get(storage, value)
+        # A write to all of a tensor changes its earlier views. One to another view may not.
+        if (base := self._view_bases.get(storage)) and (writer := self.last_writers.get(base)):
+            latest = max(latest, writer) if self._storages.get(writer) == base else latest
         return Use(latest, latest != value, slot, label)
 
     def note_effect(self, function: str, result: NodeResult, operand: NodeResult) -> None:

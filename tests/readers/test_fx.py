@@ -168,6 +168,21 @@ def test_a_write_in_place_is_followed():
     assert [ops.label(node.op) for node in graph.nodes if node.op] == ["Sin", "ReLU"]
 
 
+def test_an_attribute_that_may_be_a_buffer_is_named_in_a_caveat():
+    class Scaled(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("scale", torch.ones(4))
+
+        def forward(self, x):
+            return super().forward(x) * self.scale + torch.tensor([1.0])
+
+    module = torch.export.export(Scaled(), (torch.ones(2, 4),)).module()
+    graph = parse(module.print_readable(print_output=False))
+    assert {node.name for node in graph.nodes if node.kind == "leaf"} == {"weight", "bias", "scale"}
+    assert graph.caveats[0].endswith("may be buffers: scale")
+
+
 def test_shapes_and_lines():
     nodes = [(node.op, node.shape, node.source) for node in parse(SAMPLES["fx code"]).nodes]
     assert nodes[2:4] == [("aten::mul", (2, 3), "net.py:7"), ("aten::mean", (), "net.py:7")]

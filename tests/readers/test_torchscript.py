@@ -251,6 +251,13 @@ def test_a_write_through_a_view_or_to_a_list_counts():
     assert (found["append"], found["output"]) == (["ListConstruct", "copy_?"], ["append?"])
 
 
+def test_an_earlier_view_follows_a_write_to_its_base_but_not_to_another_view():
+    views = ["%a : Tensor = aten::select(%y)", "%b : Tensor = aten::slice(%y)"]
+    for written, source in (("%y", "relu_?"), ("%a", "slice")):
+        found = wiring(*views, f"%1 : Tensor = aten::relu_({written})", "return (%b)")
+        assert found["output"] == [source]
+
+
 def test_a_write_leaves_its_block_only_through_the_owner():
     found = wiring(
         "= prim::Loop(%x)",

@@ -34,7 +34,7 @@ _FIRST_SETTING = {"Pow": "exponent"} | dict.fromkeys(("Mean", "Sum", "Var", "Sof
 
 _TYPE = re.compile(r'"?(bf|f|i|u|c|b)(\d{1,3})(\w{0,20})\[([^\[\]]*)\](?:\[[^\[\]]*\])?([\w:]*)"?')
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
-_BUFFER = re.compile(r"running_(?:mean|var)$|num_batches_tracked$|_tensor_constant\d+$")
+_BUFFER = re.compile(r"running_(?:mean|var)$|num_batches_tracked$|_tensor_(?:constant)?\d+$")
 # Compilers pass a parameter as an input whose name spells its path. Dynamo writes
 # `L_self_modules_fc_parameters_bias_`, and torch.export `p_layer1_0_q_proj_bias`.
 _DYNAMO = re.compile(r"[LlGg]_\w{1,99}?_(?=modules_|parameters_|buffers_)(\w+)_")
@@ -53,6 +53,7 @@ class FxGraph(Dataflow):
         self.program = program
         self.inputs: dict[str, NodeResult | None] = {}
         self.caveats: list[str] = []
+        self._maybe_buffers: dict[str, None] = {}
         self._tuples: set[int] = set()
         self._calls: Counter[str] = Counter()
         is_exported = any(each.target.startswith("torch.ops.") for each in program.statements)
@@ -64,6 +65,8 @@ class FxGraph(Dataflow):
                 self.inputs[statement.name] = self.values[statement.name]
         if self._guesses_paths and any(name.startswith("p_") for name in self.inputs):
             self.caveats.append(_GUESSED_PATHS)
+        if names := listed(list(self._maybe_buffers)):
+            self.caveats.append(f"these are counted as parameters, but may be buffers: {names}")
 
     def update_input(self, name: str, /, **fields: Any) -> None:
         if value := self.inputs[name]:
@@ -116,6 +119,8 @@ class FxGraph(Dataflow):
                 return None
             # The text does not say which tensors of the module are buffers, so their names must.
             is_buffer = _BUFFER.search(target) or node.is_discrete
+            if not (is_buffer or target.endswith(("weight", "bias"))):
+                self._maybe_buffers[target] = None
             return self.add(_tensor(node, "buffer" if is_buffer else "parameter", target))
         if statement.kind == "alias":
             return next((use.value for use in self._uses_in(statement.arguments)), None)
