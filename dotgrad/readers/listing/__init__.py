@@ -3,8 +3,8 @@
 boxes       cuts the text into labels
 tokens      tells ops, leaves and outputs apart
 grammar     the moves of a parser that retraces torchviz's depth-first walk
-costs       what each move costs, by `signatures` (numbers of inputs), `values` and `tensors`
-            (shapes and names) and `priors` (edges that are rare in real models)
+costs       what each move costs, by `signatures` (numbers of inputs), `tensors` (shapes and
+            names) and `priors` (edges that are rare in real models)
 search      finds the cheapest series of moves
 skips       adds the edges that do not show in that walk, with `residuals` and `wiring`
 paint_order replays the order in which Graphviz paints, to check the result

@@ -1,7 +1,7 @@
 """How plausible it is that a value is some op's input.
 
 Many graphs replay to one listing. Most give a convolution two weights or none, or put a ReLU
-between it and its norm. These costs, with the shapes and names in `values`, tell them apart.
+between it and its norm. These costs, with the shapes and names in `tensors`, tell them apart.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from dotgrad.readers.listing import signatures
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
 from dotgrad.readers.listing.priors import Priors
 from dotgrad.readers.listing.signatures import WEIGHT_NORMS, OpSignature, Slot
-from dotgrad.readers.listing.tensors import Tensors
-from dotgrad.readers.listing.values import (
+from dotgrad.readers.listing.tensors import (
     MISMATCH,
     Inputs,
     NodeOutput,
+    Tensors,
     as_bias,
     as_weight,
     layer_fit,

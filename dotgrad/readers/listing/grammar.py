@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
+from dotgrad.readers.listing.tensors import Inputs, NodeOutput
 from dotgrad.readers.listing.tokens import Token
-from dotgrad.readers.listing.values import Inputs, NodeOutput
 
 _SHARED_LEAF = 2.4
 _KEEPS_ANOTHER = 0.05

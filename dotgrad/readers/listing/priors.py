@@ -7,7 +7,7 @@ from itertools import takewhile
 from dotgrad.model import ops
 from dotgrad.readers.listing.boxes import ListedBox
 from dotgrad.readers.listing.signatures import is_padding, signature_of
-from dotgrad.readers.listing.values import NodeOutput
+from dotgrad.readers.listing.tensors import NodeOutput
 
 # By the categories of (producer, consumer).
 _UNUSUAL_EDGES = {

@@ -13,8 +13,8 @@ from dotgrad.readers.listing.grammar import Event
 from dotgrad.readers.listing.paint_order import TorchvizPicture
 from dotgrad.readers.listing.search import cheapest_parse
 from dotgrad.readers.listing.skips import place_skips
+from dotgrad.readers.listing.tensors import MISMATCH
 from dotgrad.readers.listing.tokens import Token, tokenise
-from dotgrad.readers.listing.values import MISMATCH
 from dotgrad.readers.listing.wiring import PartialGraph
 
 _UNUSUAL_EDGE_COST = 0.6

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dotgrad.readers.listing.values import common_depth
+from dotgrad.readers.listing.tensors import common_depth
 from dotgrad.readers.listing.wiring import Candidate, Module, PartialGraph
 
 _SCALINGS = {"Mul", "Div", "Dropout"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dotgrad.readers.listing.costs import Costs
-from dotgrad.readers.listing.values import NodeOutput, module_of
+from dotgrad.readers.listing.tensors import NodeOutput, module_of
 
 REACH = 96
 """How many dominators are tried as the start of a skip connection."""
