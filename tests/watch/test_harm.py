@@ -100,7 +100,7 @@ def test_no_model_is_kept_alive_and_nothing_stays_patched():
     [
         "capture.trace.Trace._note_use",  # After a torch call.
         "capture.cuts.CutDetector.before",  # Before one.
-        "capture.flow.Flow.enter",  # In a module's hook.
+        "capture.flow.DataFlow.enter",  # In a module's hook.
         "watch.parameters.Parameters.register",
         "measure.meter.GradientMeter._before",  # In the backward pass.
         "measure.non_finite.NanFinder.keep_wiring",

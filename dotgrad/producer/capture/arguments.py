@@ -40,7 +40,7 @@ class Argument(NamedTuple):
     default: Frozen = REQUIRED
 
 
-class _Parameter(NamedTuple):
+class _Declared(NamedTuple):
     """`type` is the schema's. In Python it is "*" for `*args`, and otherwise empty."""
 
     name: str
@@ -161,7 +161,7 @@ def named(
 
 
 def _bound(
-    parameters: tuple[_Parameter, ...],
+    parameters: tuple[_Declared, ...],
     args: tuple[Frozen, ...],
     kwargs: Mapping[str, Frozen],
     is_strict: bool,
@@ -206,11 +206,11 @@ def _fits(value: Frozen, kind: str, is_strict: bool) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _python_signature(function: Any) -> tuple[tuple[_Parameter, ...], ...]:
+def _python_signature(function: Any) -> tuple[tuple[_Declared, ...], ...]:
     if not inspect.isfunction(function) or not inspect.isfunction(inspect.unwrap(function)):
         return ()
     parameters = [
-        _Parameter(
+        _Declared(
             one.name,
             REQUIRED if one.default is one.empty else _frozen(one.default, []),
             one.kind != one.KEYWORD_ONLY,
@@ -224,11 +224,11 @@ def _python_signature(function: Any) -> tuple[tuple[_Parameter, ...], ...]:
 
 
 @lru_cache(maxsize=1024)
-def _schemas(operator: str) -> tuple[tuple[_Parameter, ...], ...]:
+def _schemas(operator: str) -> tuple[tuple[_Declared, ...], ...]:
     found = []
     for schema in schemas_of(operator):
         parameters = [
-            _Parameter(
+            _Declared(
                 one.name,
                 _frozen(one.default_value, []) if one.has_default_value() else REQUIRED,
                 not one.kwarg_only,
@@ -241,7 +241,7 @@ def _schemas(operator: str) -> tuple[tuple[_Parameter, ...], ...]:
     return tuple(found)
 
 
-def _with_usual_names(parameters: list[_Parameter]) -> tuple[_Parameter, ...]:
+def _with_usual_names(parameters: list[_Declared]) -> tuple[_Declared, ...]:
     return tuple(
         one._replace(name="input")
         if at == 0 and one.name in ("self", "tensor")

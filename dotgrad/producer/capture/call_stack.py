@@ -20,8 +20,8 @@ from typing import Any
 
 from torch import nn
 
-from dotgrad.producer.capture.records import Caller, HelperCall, ModuleCall, Value
-from dotgrad.producer.capture.values import Values
+from dotgrad.producer.capture.records import Caller, HelperCall, ModuleCall, TensorValue
+from dotgrad.producer.capture.values import LiveValues
 from dotgrad.producer.frames import MODULE_FILE, is_user_file
 from dotgrad.producer.tensors import named_tensors
 
@@ -34,7 +34,7 @@ class CallStack:
         call: The innermost module call. `caller` is that too, or the helper that runs inside it.
     """
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: LiveValues) -> None:
         self.call: ModuleCall | None = None
         self.caller: Caller = None
         self._values = values
@@ -85,7 +85,7 @@ class CallStack:
         elif (names := _returned_names(kind, None, False)) and names[0]:
             call.results = self._named({names[0]: output})
 
-    def _named(self, given: Mapping[Any, Any]) -> list[tuple[str, Value]]:
+    def _named(self, given: Mapping[Any, Any]) -> list[tuple[str, TensorValue]]:
         return [
             (name, self._values.of(tensor))
             for name, value in given.items()

@@ -19,7 +19,7 @@ from dotgrad.producer.capture.arguments import shortened
 from dotgrad.producer.capture.canonical import AXIS, Form, form_of
 from dotgrad.producer.capture.constants import Content
 from dotgrad.producer.capture.reach import post_order
-from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.capture.records import TensorValue, TorchCall
 from dotgrad.producer.capture.value_nodes import ValueNodes
 from dotgrad.producer.tensors import TensorMeta
 
@@ -30,7 +30,7 @@ _COMMUTATIVE = re.compile("aten::(add|mul|maximum|minimum|eq|ne|(bitwise|logical
 _SIZES = ("input_size", "sizes")
 
 # A call; or the index of an output, a tensor or an op that no call made.
-Item = Call | int
+Item = TorchCall | int
 
 
 @dataclass(slots=True)
@@ -41,14 +41,14 @@ class _Input:
     slot: int
     source: Item | None
     result: int
-    value: Value | None = None
+    value: TensorValue | None = None
 
 
 class _Recipe(NamedTuple):
     """How a constant is made, and of which buffers."""
 
     text: str
-    buffers: frozenset[Value] = frozenset()
+    buffers: frozenset[TensorValue] = frozenset()
 
 
 class CallsPart:
@@ -58,12 +58,12 @@ class CallsPart:
         self._values, self._reach, self._graph = values, values.reach, values.graph
         self._final = final
         self._returned = dict(zip(self._graph.outputs, values.reach.outputs, strict=True))
-        self._inputs: dict[Call, tuple[Form, list[_Input]]] = {}
+        self._inputs: dict[TorchCall, tuple[Form, list[_Input]]] = {}
         self._recipes: dict[Item | None, _Recipe | None] = {}
         self._stored: dict[Item, tuple[list[_Input], dict[str, Content]]] = {}
-        self._ops: dict[Call, list[int]] = {}  # The nodes that each outermost call made.
-        self._makers: dict[int, Call] = {}  # The reverse.
-        self._shared: dict[Call, list[int]] = {}  # For a call without nodes, that of its user.
+        self._ops: dict[TorchCall, list[int]] = {}  # The nodes that each outermost call made.
+        self._makers: dict[int, TorchCall] = {}  # The reverse.
+        self._shared: dict[TorchCall, list[int]] = {}  # For a call without nodes, that of its user.
         made = {call: ops for call, ops in values.ops.items() if call.op not in _OPAQUE}
         made |= {call: [node] for call, node in values.forward.items()}
         custom = self._reach.flow.custom_calls
@@ -76,7 +76,7 @@ class CallsPart:
             if number in custom:
                 self._assign([values.draft.ops[live]], custom[number])
 
-    def _assign(self, nodes: list[int], call: Call) -> None:
+    def _assign(self, nodes: list[int], call: TorchCall) -> None:
         self._ops.setdefault(call, []).extend(nodes)
         for node in nodes:
             self._makers[node] = call
@@ -101,7 +101,7 @@ class CallsPart:
     def _stored_sources(self, item: Item) -> list[Item]:
         """Note the operands and constants of an item, and return the items that feed it."""
         constants: dict[str, Content] = {}
-        if isinstance(item, Call):
+        if isinstance(item, TorchCall):
             inputs = self._without_constants(item, constants)
         elif item in self._returned:
             returned = _Input("", 0, *self._source(self._returned[item]))
@@ -111,7 +111,7 @@ class CallsPart:
         self._stored[item] = [each for each in inputs if each.source is not None], constants
         sources: list[Item] = []
         for each in inputs:
-            if isinstance(source := each.source, Call):
+            if isinstance(source := each.source, TorchCall):
                 sources.append(source)
                 if source not in self._ops:  # Autograd has dropped its node.
                     nodes = [item] if isinstance(item, int) else self._nodes_of(item)
@@ -120,10 +120,10 @@ class CallsPart:
                 sources.append(source)
         return sources
 
-    def _nodes_of(self, call: Call) -> list[int]:
+    def _nodes_of(self, call: TorchCall) -> list[int]:
         return self._ops.get(call) or self._shared[call]
 
-    def _read(self, call: Call) -> tuple[Form, list[_Input]]:
+    def _read(self, call: TorchCall) -> tuple[Form, list[_Input]]:
         """Return the stored form of a call, and all its inputs."""
         if call in self._inputs:
             return self._inputs[call]
@@ -159,7 +159,7 @@ class CallsPart:
             edges.setdefault(edge.target, []).append(edge)
         return edges
 
-    def _source(self, value: Value) -> tuple[Item | None, int]:
+    def _source(self, value: TensorValue) -> tuple[Item | None, int]:
         """Return the item that a value comes from, and which of its results the value is."""
         call = self._reach.maker(value)
         if value.returned_by and (call or not value.call):
@@ -174,7 +174,7 @@ class CallsPart:
     def _recipe_of_input(self, taken: _Input) -> _Recipe | None:
         """Return None unless the input is a constant."""
         value = taken.value
-        if isinstance(taken.source, Call):
+        if isinstance(taken.source, TorchCall):
             if taken.source not in self._recipes:
                 for call in post_order([taken.source], self._sources_without_recipe):
                     self._recipes[call] = self._recipe_of_call(call)
@@ -189,11 +189,11 @@ class CallsPart:
             return recipe._replace(text=f"{recipe.text}[{taken.result}]")
         return recipe
 
-    def _sources_without_recipe(self, call: Call) -> list[Call]:
+    def _sources_without_recipe(self, call: TorchCall) -> list[TorchCall]:
         sources = [each.source for each in self._read(call)[1]]
-        return [one for one in sources if isinstance(one, Call) and one not in self._recipes]
+        return [one for one in sources if isinstance(one, TorchCall) and one not in self._recipes]
 
-    def _recipe_of_call(self, call: Call) -> _Recipe | None:
+    def _recipe_of_call(self, call: TorchCall) -> _Recipe | None:
         """Return None unless the call builds a constant."""
         (form, inputs), parts = self._read(call), []
         for each in inputs:
@@ -206,10 +206,10 @@ class CallsPart:
             return parts[0]
         texts = [shortened(", ".join([part.text for part in parts]))] if parts else []
         texts += [f"{name}={text}" for name, text in form.attrs if name not in _SIZES]
-        buffers = frozenset[Value]().union(*[part.buffers for part in parts])
+        buffers = frozenset[TensorValue]().union(*[part.buffers for part in parts])
         return _Recipe(f"{form.function.removeprefix('aten::')}({', '.join(texts)})", buffers)
 
-    def _without_constants(self, call: Call, constants: dict[str, Content]) -> list[_Input]:
+    def _without_constants(self, call: TorchCall, constants: dict[str, Content]) -> list[_Input]:
         """Return the inputs of a call, and put those that are constant into `constants` instead."""
         (form, inputs), others = self._read(call), []
         for each in inputs:
@@ -224,7 +224,7 @@ class CallsPart:
             return [replace(others[0], slot=0)]
         return others
 
-    def _content(self, value: Value, recipe: _Recipe) -> Content:
+    def _content(self, value: TensorValue, recipe: _Recipe) -> Content:
         for buffer in recipe.buffers:
             self._values.store_content(buffer)
         content = value.content or Constant(value.meta.shape or (), value.meta.dtype)
@@ -234,7 +234,7 @@ class CallsPart:
         return content._replace(recipe=recipe.text, buffers=tuple(names))
 
     def _call(
-        self, call: Call, operands: tuple[model.Operand, ...], contents: Mapping[str, Any]
+        self, call: TorchCall, operands: tuple[model.Operand, ...], contents: Mapping[str, Any]
     ) -> model.Call:
         op, attrs, defaults, _, _ = self._inputs[call][0]
         results, ops = call.results, self._nodes_of(call)
@@ -249,7 +249,7 @@ class CallsPart:
         made = tuple(dict.fromkeys(map(self._final.__getitem__, ops)))
         return model.Call(node, operands, made, shapes, call.mode)
 
-    def _hide_data(self, call: Call, ops: list[int]) -> None:
+    def _hide_data(self, call: TorchCall, ops: list[int]) -> None:
         """Remove numbers that may come from the data from the attributes that autograd keeps."""
         form = self._read(call)[0]
         # An index may have been given as a tensor.

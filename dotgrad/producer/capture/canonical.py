@@ -97,7 +97,7 @@ class Form(NamedTuple):
     has_data: bool = False
 
 
-class _Call:
+class _NamedCall:
     """A call with named arguments, which the rules below edit before it becomes a `Form`."""
 
     def __init__(self, name: str, given: dict[str, Argument], taken: Metas, results: Metas) -> None:
@@ -149,7 +149,7 @@ def form_of(
     given = arguments.named(
         None if is_operator else func, f"{namespace}::{name}", args, dict(kwargs)
     )
-    call = _Call(name, given, taken, results)
+    call = _NamedCall(name, given, taken, results)
     if namespace == "aten" and name.endswith("_like") and "input" in given:
         call.name = name.removesuffix("_like")
         del given["input"]
@@ -167,10 +167,10 @@ def _custom_form(function: Any, args: tuple[Frozen, ...]) -> Form:
     if takes_context and inspect.isfunction(function.forward):
         args = (None, *args)
     name, given = f"{function.__name__}Backward", arguments.named(function.forward, "", args, {})
-    return _form(name, _Call(name, given, (), ()), as_given=True)
+    return _form(name, _NamedCall(name, given, (), ()), as_given=True)
 
 
-def _form(function: str, call: _Call, *, as_given: bool = False) -> Form:
+def _form(function: str, call: _NamedCall, *, as_given: bool = False) -> Form:
     attrs, defaults, operands = {}, {}, []
     slot = 0
     for name, (value, default) in call.arguments.items():
@@ -203,7 +203,7 @@ def _form(function: str, call: _Call, *, as_given: bool = False) -> Form:
     )
 
 
-def _restates_shape(call: _Call, name: str) -> bool:
+def _restates_shape(call: _NamedCall, name: str) -> bool:
     """Whether an argument only repeats the result's shape, as `size` does in `interpolate`."""
     if name not in ("size", "shape", "output_size") or not call.results:
         return False
@@ -216,7 +216,7 @@ def _restates_shape(call: _Call, name: str) -> bool:
     return all(given in (size, None, -1) for given, size in pairs)
 
 
-def _plain(call: _Call, name: str, value: Frozen) -> Frozen:
+def _plain(call: _NamedCall, name: str, value: Frozen) -> Frozen:
     """Count axes from 0 and sort them, and write `(3, 3)` as 3 where that means the same."""
     if AXIS.fullmatch(name) and not arguments.tensors_of(value):
         value = call.axis(value)
@@ -231,14 +231,14 @@ def _plain(call: _Call, name: str, value: Frozen) -> Frozen:
     return value
 
 
-def _told_by_result(call: _Call) -> None:
+def _told_by_result(call: _NamedCall) -> None:
     name, is_cast = _TOLD_BY_RESULT[call.name], call.taken[0].dtype != call.results[0].dtype
     if is_cast:
         name = "_to_copy" if name == "clone" else "view_dtype"
     call.become(name)
 
 
-def _permute(call: _Call) -> None:
+def _permute(call: _NamedCall) -> None:
     order = list(range(len(call.shape)))
     given = [call.axis(each.value) for each in call.arguments.values()][1:]
     if call.name == "permute":
@@ -262,7 +262,7 @@ def _permute(call: _Call) -> None:
         call.become("view")
 
 
-def _index(call: _Call) -> None:
+def _index(call: _NamedCall) -> None:
     _, index, *written = [each.value for each in call.arguments.values()]
     parts = list(index)
     widths = [_axes_taken(call, part) for part in parts]
@@ -293,13 +293,13 @@ def _kind(part: Frozen) -> Any:
     return part[0] if type(part) is tuple else type(part)
 
 
-def _axes_taken(call: _Call, part: Frozen) -> int:
+def _axes_taken(call: _NamedCall, part: Frozen) -> int:
     if is_marked(part, TENSOR) and call.taken[part[1]].dtype in ("bool", "uint8"):
         return len(call.taken[part[1]].shape or ())
     return int(part not in (None, ELLIPSIS, TRUE, FALSE))
 
 
-def _as_index(call: _Call) -> None:
+def _as_index(call: _NamedCall) -> None:
     part, start, length = call["index"], call["start"], call["length"]
     if call.name == "narrow":
         if type(start) is not int or type(length) is not int:
@@ -309,7 +309,7 @@ def _as_index(call: _Call) -> None:
     _index(call)
 
 
-def _split(call: _Call) -> None:
+def _split(call: _NamedCall) -> None:
     axis = call.axis(call["dim"])
     sizes = tuple((each.shape or ())[axis] for each in call.results)
     call.become(
@@ -317,7 +317,7 @@ def _split(call: _Call) -> None:
     )
 
 
-def _einsum(call: _Call) -> None:
+def _einsum(call: _NamedCall) -> None:
     equation, *operands = [each.value for each in call.arguments.values()]
     if type(equation) is not str:
         return
@@ -333,7 +333,7 @@ def _einsum(call: _Call) -> None:
     }
 
 
-def _norm_over(call: _Call) -> None:
+def _norm_over(call: _NamedCall) -> None:
     sizes, rank = call["normalized_shape"], len(call.shape)
     axes = tuple(range(rank - (len(sizes) if is_list(sizes) else 1), rank))
     call.arguments = {
@@ -343,41 +343,37 @@ def _norm_over(call: _Call) -> None:
         call.set_default("eps", 2.0 ** (-52 if call.taken[0].dtype == "float64" else -23))
 
 
-def _variance(call: _Call) -> None:
+def _variance(call: _NamedCall) -> None:
     if (unbiased := call.arguments.pop("unbiased", None)) and unbiased.value is not None:
         call.arguments["correction"] = Argument(int(unbiased.value != FALSE))
     call.set_default("correction", 1)
 
 
-def _multi_head_attention(call: _Call) -> None:
+def _multi_head_attention(call: _NamedCall) -> None:
     if call.arguments.pop("training").value == FALSE:
         call.arguments["dropout_p"] = Argument(0)
     if call["attn_mask"] is not None:  # It is only a hint then.
         call.arguments["is_causal"] = Argument(FALSE, FALSE)
 
 
-def _bound(call: _Call) -> None:
-    call.name = "clamp"
-
-
-def _extreme(call: _Call) -> None:
+def _extreme(call: _NamedCall) -> None:
     if "other" in call.arguments:
         call.name += "imum"
 
 
-def _hardtanh(call: _Call) -> None:
+def _hardtanh(call: _NamedCall) -> None:
     if (call["min_val"], call["max_val"]) == (0, 6):  # As `nn.ReLU6` calls it.
         call.become("relu6")
 
 
-def _stacked(call: _Call) -> None:
+def _stacked(call: _NamedCall) -> None:
     """`hstack` and `vstack` of matrices are `cat`."""
     if all(len(each.shape or ()) > 1 for each in call.taken):
         call.arguments["dim"] = Argument(int(call.name == "hstack"), 0)
         call.name = "cat"
 
 
-def _vector_norm(call: _Call) -> None:
+def _vector_norm(call: _NamedCall) -> None:
     order, axes = call["p"] if call.name == "norm" else call["ord"], call["dim"]
     is_of_matrix = len(axes) > 1 if is_list(axes) else axes is None and order is not None
     if order != "nuc" and not (call.name == "linalg_norm" and is_of_matrix):
@@ -385,7 +381,7 @@ def _vector_norm(call: _Call) -> None:
         call.become("linalg_vector_norm", **given, keepdim=call["keepdim"])
 
 
-_RULES: dict[str, Callable[[_Call], None]] = {
+_RULES: dict[str, Callable[[_NamedCall], None]] = {
     name: rule
     for names, rule in {
         "permute transpose swapaxes swapdims movedim moveaxis t T mT": _permute,
@@ -399,7 +395,7 @@ _RULES: dict[str, Callable[[_Call], None]] = {
         "hardtanh": _hardtanh,
         "hstack vstack": _stacked,
         "norm linalg_norm linalg_vector_norm": _vector_norm,
-        "clamp_min clamp_max": _bound,
+        "clamp_min clamp_max": lambda call: setattr(call, "name", "clamp"),
         "multi_head_attention_forward": _multi_head_attention,
         "sort argsort": lambda call: call.arguments.update(
             stable=Argument(call["stable"] or FALSE, FALSE)

@@ -24,10 +24,10 @@ from dotgrad.producer.capture import functions
 from dotgrad.producer.capture.constants import Contents
 from dotgrad.producer.capture.data_numbers import TO_PYTHON, DataNumbers
 from dotgrad.producer.capture.pending import PendingCall
-from dotgrad.producer.capture.records import Call, ModuleCall, Site, Value
+from dotgrad.producer.capture.records import ModuleCall, Site, TensorValue, TorchCall
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.timing import Timer
-from dotgrad.producer.capture.values import Values
+from dotgrad.producer.capture.values import LiveValues
 from dotgrad.producer.internals import next_number, outside_transforms, without_torch_function
 from dotgrad.producer.internals.hooks import Application
 from dotgrad.producer.tensors import (
@@ -51,7 +51,7 @@ _IS_CONSTANT, _REQUIRES_GRAD = attrgetter("is_constant"), attrgetter("requires_g
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
-class Flow:
+class DataFlow:
     """The data flow of a run. `Trace` explains the arguments.
 
     Call the methods for modules and custom Functions with torch function modes switched off.
@@ -73,22 +73,22 @@ class Flow:
         timer: Timer | None,
         is_passive: bool,
     ) -> None:
-        self.roots: list[Call] = []
-        self.custom_calls: dict[int | None, Call] = {}
+        self.roots: list[TorchCall] = []
+        self.custom_calls: dict[int | None, TorchCall] = {}
         self.floats: dict[int, dict[str, list[float]]] = {}
         self.first_export: str | None = None
         self.count = self.step = 0
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
-        self.values = Values(self.roots)
+        self.values = LiveValues(self.roots)
         self.sketcher = None if sketched_step is None else Sketcher()
         self._sketched_step, self._timer, self._is_passive = sketched_step, timer, is_passive
         self._contents = Contents()
         self._data = DataNumbers(given)
         self._records_all = not self.is_script
         self._python_holds_data = self.is_script
-        self._scripted: list[tuple[list[tuple[Value, bool]], int]] = []
-        self._passed_through: dict[int, tuple[Call, int]] = {}
+        self._scripted: list[tuple[list[tuple[TensorValue, bool]], int]] = []
+        self._passed_through: dict[int, tuple[TorchCall, int]] = {}
         with without_torch_function():
             self.inputs = [self._passed(None, name, tensor) for name, tensor in inputs or ()]
 
@@ -120,7 +120,7 @@ class Flow:
         """Record a TorchScript module as one call, since those inside it cannot be seen."""
         inputs, first = self._scripted.pop()
         if results := [one for _, one in named_tensors(output)]:
-            call = Call.unseen("prim::CallMethod", inputs, site, self.step)
+            call = TorchCall.unseen("prim::CallMethod", inputs, site, self.step)
             call.mode = _mode(site)
             self._add(call, first, results)
 
@@ -146,7 +146,7 @@ class Flow:
         made = (value for value in values if value not in call.operands)
         call.returned = tuple(one for one in made if one.call and one.call.mode is None)
 
-    def _set_returned(self, tensor: torch.Tensor, call: Call, position: int) -> None:
+    def _set_returned(self, tensor: torch.Tensor, call: TorchCall, position: int) -> None:
         value = replace(self.values.of(tensor), returned_by=call, result=position)
         value.is_constant = False
         self.values.set(tensor, value)
@@ -169,7 +169,7 @@ class Flow:
         if spelling in TO_PYTHON:
             self._note_export(pending)
 
-    def _record_parts(self, pending: PendingCall, types: Sequence[type]) -> Call | None:
+    def _record_parts(self, pending: PendingCall, types: Sequence[type]) -> TorchCall | None:
         """Run a function that is written in Python, and record each torch call inside it."""
         if (outer := self._new_call(pending)) is None:
             pending.run()
@@ -179,7 +179,7 @@ class Flow:
         self._note_results(outer, pending.result)
         return outer
 
-    def _record(self, pending: PendingCall, outer: Call | None = None) -> Call | None:
+    def _record(self, pending: PendingCall, outer: TorchCall | None = None) -> TorchCall | None:
         spelling, func = pending.function.spelling, pending.function.func
         # The property `.grad` shares its name with a function, which cuts unless it makes a graph.
         is_cut = func is torch.autograd.grad and not pending.kwargs.get("create_graph")
@@ -203,7 +203,7 @@ class Flow:
             self._note_results(call, pending.result)
         return call
 
-    def _record_write(self, pending: PendingCall, outer: Call | None) -> Call | None:
+    def _record_write(self, pending: PendingCall, outer: TorchCall | None) -> TorchCall | None:
         call, written = self._new_call(pending, outer), pending.written
         with without_torch_function():
             for value in map(self.values.of, written if call else ()):
@@ -215,19 +215,19 @@ class Flow:
             call.results = call.results[:1]
         return call
 
-    def _new_call(self, pending: PendingCall, outer: Call | None = None) -> Call | None:
+    def _new_call(self, pending: PendingCall, outer: TorchCall | None = None) -> TorchCall | None:
         """Read the arguments of a call. Return None if it is not to be recorded."""
         function, site, taken = pending.function, pending.site, pending.inputs
         with without_torch_function():
             if not (self._records_all or self._concerns_model(taken, pending.written)):
                 return None
             values = [*map(self.values.of, taken)]
-            inputs = [
-                *zip(values, map(_REQUIRES_GRAD, map(outside_transforms, taken)), strict=True)
-            ]
+            # A tensor inside `vmap` never says that it needs a gradient.
+            gradients = map(_REQUIRES_GRAD, map(outside_transforms, taken))
+            inputs = [*zip(values, gradients, strict=True)]
             op = function.op_for(pending.args)
             scalars = functions.scalars_of(pending.args, pending.kwargs)
-            call = Call(function, op, scalars, inputs, site, self.step, _mode(site), outer)
+            call = TorchCall(function, op, scalars, inputs, site, self.step, _mode(site), outer)
             if outer is None:
                 given, tensors = pending.frozen()
                 call.given = self._data.marked(pending, given, tensors)
@@ -240,7 +240,7 @@ class Flow:
                         self._sketch(value, tensor)
         call.is_constant = all(map(_IS_CONSTANT, values))
         if function.spelling in ("__rsub__", "__rmatmul__", "__rpow__"):
-            inputs.reverse()
+            inputs.reverse()  # Into the order of autograd's edges.
         return call
 
     def _concerns_model(self, taken: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
@@ -254,7 +254,7 @@ class Flow:
         )
 
     def _describe_operands(
-        self, pending: PendingCall, tensors: list[torch.Tensor], values: list[Value]
+        self, pending: PendingCall, tensors: list[torch.Tensor], values: list[TensorValue]
     ) -> None:
         """Note who holds each tensor and what the constants contain, since both may change."""
         constants = []
@@ -269,7 +269,7 @@ class Flow:
                 if value.content is None and (meets_data or not value.call):
                     value.content = self._contents.of(outside_transforms(tensor))
 
-    def _find_holder(self, tensor: torch.Tensor, value: Value, user: PendingCall) -> None:
+    def _find_holder(self, tensor: torch.Tensor, value: TensorValue, user: PendingCall) -> None:
         """Find out where a tensor comes from that no recorded call made."""
         if value.passed_as or value.kept_as:
             return
@@ -277,7 +277,9 @@ class Flow:
         value.is_foreign = _is_from_numpy(tensor)
         if call is None:
             return
-        for name, kept in kept_tensors(call.module):
+        buffers = internals.own_buffers(call.module).items()
+        is_buffer = any(kept is tensor for _, kept in buffers)  # Then skip the slow search.
+        for name, kept in buffers if is_buffer else kept_tensors(call.module):
             if kept is tensor:
                 value.kept_as = call.module, name
                 value.is_constant &= not is_learned(call.module, name)
@@ -291,7 +293,11 @@ class Flow:
             value.is_literal = not (self._python_holds_data or self._data.are_in(call))
 
     def _add(
-        self, call: Call, first: int, made: list[torch.Tensor], parts: Sequence[torch.Tensor] = ()
+        self,
+        call: TorchCall,
+        first: int,
+        made: list[torch.Tensor],
+        parts: Sequence[torch.Tensor] = (),
     ) -> None:
         """Complete the record of a call that has run. `parts` are what it overwrote of `made`."""
         call.numbers, call.serial = range(first, next_number()), self.count
@@ -305,9 +311,8 @@ class Flow:
         with without_torch_function():
             for at, tensor in enumerate(map(outside_transforms, made)):
                 meta, has_gradient = meta_of(tensor), tensor.requires_grad
-                value = Value(
-                    meta, has_gradient, call, at, at, call.is_constant and not has_gradient
-                )
+                is_constant = call.is_constant and not has_gradient
+                value = TensorValue(meta, has_gradient, call, at, at, is_constant)
                 metas.append(meta)
                 call.is_differentiable |= has_gradient
                 if self.sketcher and not (at or ops.is_move(call.op) or _is_unfinished(call)):
@@ -315,7 +320,7 @@ class Flow:
                 self.values.set(tensor, value, parts[at] if parts else None)
         call.meta, call.results = metas[0], tuple(metas)
 
-    def _note_results(self, call: Call, result: Any) -> None:
+    def _note_results(self, call: TorchCall, result: Any) -> None:
         """Number the results of an outermost call that returns other tensors than it made."""
         with without_torch_function():
             values = [*map(self.values.of, tensors_in((result,)))]
@@ -341,13 +346,13 @@ class Flow:
         if source and not self.first_export and (way := ways.get(pending.function.spelling)):
             self.first_export = f"{way} at {source}"
 
-    def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> Value:
+    def _passed(self, module: nn.Module | None, path: str, tensor: torch.Tensor) -> TensorValue:
         value = self.values.of(tensor)
         value.passed_as, value.is_constant = value.passed_as or (module, path), False
         self._sketch(value, tensor)
         return value
 
-    def _sketch(self, value: Value, tensor: torch.Tensor) -> None:
+    def _sketch(self, value: TensorValue, tensor: torch.Tensor) -> None:
         if self.sketcher and self.step == self._sketched_step and value.sketch is None:
             value.sketch = self.sketcher.add(tensor)
 
@@ -382,18 +387,18 @@ def _mode(site: Site) -> str | None:
     return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
 
 
-def _is_made_of_buffers(value: Value) -> bool:
+def _is_made_of_buffers(value: TensorValue) -> bool:
     """Whether the value depends on nothing but literals and buffers that have not changed."""
     behind = reached([value], lambda one: (x for x, _ in one.call.inputs) if one.call else ())
     return all(one.is_constant and (one.call or one.kept_as or one.is_literal) for one in behind)
 
 
-def _is_unfinished(call: Call) -> bool:
+def _is_unfinished(call: TorchCall) -> bool:
     """Whether a kernel may still fill the result through a pointer, which no torch call shows."""
     return call.site.custom is not None or "empty" in call.op
 
 
-def _is_sketched_on_use(value: Value, user: Site, step: int) -> bool:
+def _is_sketched_on_use(value: TensorValue, user: Site, step: int) -> bool:
     """Whether the value could not be sketched when it was made, and can be now."""
     call = value.call
     if call is None or call.step < step:
@@ -401,7 +406,7 @@ def _is_sketched_on_use(value: Value, user: Site, step: int) -> bool:
     return _is_unfinished(call) and (user.custom is None or user.custom != call.site.custom)
 
 
-def _changes_no_data(call: Call, target: torch.Tensor) -> bool:
+def _changes_no_data(call: TorchCall, target: torch.Tensor) -> bool:
     """True for a dropout that is switched off, and for a batch norm that counts its batches."""
     if call.op == "aten::dropout":
         settings = call.settings()

@@ -12,7 +12,7 @@ from dotgrad.model.node import Node
 from dotgrad.producer.capture import functions
 from dotgrad.producer.capture.added_numbers import note_added_numbers
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.capture.records import TensorValue, TorchCall
 from dotgrad.producer.capture.sketches import Sketcher
 from dotgrad.producer.capture.slots import Slots, main_node
 from dotgrad.producer.capture.value_nodes import ValueNodes
@@ -27,9 +27,10 @@ class ForwardPart:
         self._values, self._graph = values, values.graph
         self._draft, self._reach = values.draft, values.reach
         self._slots = Slots(values.draft.walk.ops)
-        self._after_weights: set[Call] = set()  # Calls without gradients on trainable parameters.
-        self._taken_by_functions: set[tuple[LiveNode, Value]] = set()
-        self._unexplained: dict[Value, str] = {}  # Tensors of unknown origin, and their users.
+        # The calls that ran with gradients off, and that depend on a trainable parameter.
+        self._after_weights: set[TorchCall] = set()
+        self._taken_by_functions: set[tuple[LiveNode, TensorValue]] = set()
+        self._unexplained: dict[TensorValue, str] = {}  # Of unknown origin, each with its user.
 
     def add(self) -> None:
         reach, graph = self._reach, self._graph
@@ -92,7 +93,7 @@ class ForwardPart:
         for index, number in numbers.items():
             nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))
 
-    def _add_forward_node(self, call: Call) -> None:
+    def _add_forward_node(self, call: TorchCall) -> None:
         place, attrs = self._draft.place(call.site), tuple(call.settings().items())
         node = Node("forward", call.op, None, *call.meta, *place, attrs=attrs)
         index = self._values.forward[call] = self._draft.builder.add(node)
@@ -109,7 +110,7 @@ class ForwardPart:
                 label = call.mode or call.name
             self._link(value, index, slot, label, call)
 
-    def _stop_behind(self, value: Value) -> str | None:
+    def _stop_behind(self, value: TensorValue) -> str | None:
         """Return what kept the gradient from a value, if no earlier edge has that label."""
         call = self._reach.maker(value)
         if call is None:
@@ -119,7 +120,7 @@ class ForwardPart:
         is_index = call.is_differentiable and not value.has_gradient
         return call.name or None if is_index else None
 
-    def _link_autograd_nodes(self, call: Call, nodes: list[LiveNode]) -> None:
+    def _link_autograd_nodes(self, call: TorchCall, nodes: list[LiveNode]) -> None:
         """Add an edge for each input of a call that autograd has none for."""
         missing, reach = {}, self._reach
         for position, (value, has_gradient) in enumerate(_shown_inputs(call)):
@@ -143,7 +144,7 @@ class ForwardPart:
             value = missing[at]
             self._link(value, self._draft.ops[node], slot, self._stop_behind(value), call)
 
-    def _add_scalars(self, call: Call, nodes: list[LiveNode]) -> None:
+    def _add_scalars(self, call: TorchCall, nodes: list[LiveNode]) -> None:
         """Give arguments such as `eps` and `p` to the op that computes with them."""
         found = call.settings()
         if _SCALARS.isdisjoint(found):
@@ -165,7 +166,7 @@ class ForwardPart:
         attrs = tuple(sorted((scalars | dict(node.attrs)).items()))
         self._graph.nodes[index] = node._replace(attrs=attrs)
 
-    def _save_as_kernel(self, call: Call, nodes: list[LiveNode]) -> None:
+    def _save_as_kernel(self, call: TorchCall, nodes: list[LiveNode]) -> None:
         """Count the memory that a fused attention kernel would save.
 
         On `meta` torch runs attention as several ops, which also save the attention weights. A
@@ -181,7 +182,12 @@ class ForwardPart:
                 self._graph.nodes[index] = node._replace(saved_bytes=total * (live is main))
 
     def _link(
-        self, value: Value, target: int, slot: int, label: str | None, user: Call | None = None
+        self,
+        value: TensorValue,
+        target: int,
+        slot: int,
+        label: str | None,
+        user: TorchCall | None = None,
     ) -> None:
         source, result = self._values.source(value)
         node = self._graph.nodes[source]
@@ -191,7 +197,7 @@ class ForwardPart:
         self._graph.links.append(Link(source, target, "forward", False, slot, label, result))
 
 
-def _shown_inputs(call: Call) -> list[tuple[Value, bool]]:
+def _shown_inputs(call: TorchCall) -> list[tuple[TensorValue, bool]]:
     """Return the inputs of a call, without the running statistics of a norm."""
     if call.op not in ("aten::batch_norm", "aten::instance_norm"):
         return call.inputs

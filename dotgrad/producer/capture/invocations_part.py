@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from dotgrad.model.invocations import Invocation, Named
-from dotgrad.producer.capture.records import Caller, HelperCall, ModuleCall, Value
+from dotgrad.producer.capture.records import Caller, HelperCall, ModuleCall, TensorValue
 from dotgrad.producer.capture.value_nodes import ValueNodes
 
 
@@ -39,7 +39,7 @@ def invocations_of(values: ValueNodes, final: Mapping[int, int]) -> list[Invocat
             if isinstance(each, ModuleCall):
                 modules[numbers[each]] = each
 
-    def named(tensors: Sequence[tuple[str, Value]]) -> tuple[Named, ...]:
+    def named(tensors: Sequence[tuple[str, TensorValue]]) -> tuple[Named, ...]:
         found = [(name, values.find(value)) for name, value in tensors]
         return tuple({Named(name, final[at[0]], at[1]): None for name, at in found if at})
 

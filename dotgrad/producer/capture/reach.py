@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import TypeVar
 
 from dotgrad.producer.capture.cuts import LIKELY, NOT_FLOATING
-from dotgrad.producer.capture.flow import Flow
+from dotgrad.producer.capture.flow import DataFlow
 from dotgrad.producer.capture.nodes import LiveNode
-from dotgrad.producer.capture.records import Call, Cut, ForwardPass, ModuleCall, Value
+from dotgrad.producer.capture.records import Cut, ForwardPass, ModuleCall, TensorValue, TorchCall
 from dotgrad.producer.capture.walk import AutogradGraph
 from dotgrad.producer.internals import sequence_number, without_torch_function
 from dotgrad.producer.tensors import is_parameter
@@ -31,14 +31,14 @@ class Reach:
         maker: Returns the call that made a value in this step, or None.
     """
 
-    def __init__(self, flow: Flow, walk: AutogradGraph) -> None:
+    def __init__(self, flow: DataFlow, walk: AutogradGraph) -> None:
         self.flow = flow
         with without_torch_function():
             self.outputs = list(map(flow.values.of, walk.outputs))
             plain = (leaf for leaf in walk.leaves.values() if not is_parameter(leaf))
             self.leaves = {flow.values.of(leaf): id(leaf) for leaf in plain}
         known = self.by_number = dict(zip(map(sequence_number, walk.ops), walk.ops, strict=True))
-        self.nodes: dict[Call, list[LiveNode]] = {}
+        self.nodes: dict[TorchCall, list[LiveNode]] = {}
         for call in flow.roots:
             numbers = call.numbers if call.site.custom is None else [call.site.custom]
             if nodes := [known[number] for number in numbers if number in known]:
@@ -51,7 +51,7 @@ class Reach:
             first, lambda call: self._other_makers([x for x, _ in call.inputs])
         )
 
-    def _maker_in_step(self, value: Value) -> Call | None:
+    def _maker_in_step(self, value: TensorValue) -> TorchCall | None:
         """Detaching a value of an earlier step does not count as making one."""
         call = value.call
         if call is None or call.step < self._first_step:
@@ -59,7 +59,7 @@ class Reach:
         earlier = call.inputs[0][0].call if call.op == "aten::detach" else None
         return None if earlier and earlier.step < self._first_step else call
 
-    def _other_makers(self, values: list[Value]) -> list[Call]:
+    def _other_makers(self, values: list[TensorValue]) -> list[TorchCall]:
         return [call for call in map(self.maker, values[::-1]) if call and call not in self.nodes]
 
     def reached(self, passes: list[ForwardPass]) -> list[ForwardPass]:

@@ -37,8 +37,8 @@ class ModuleCall:
     parent: ModuleCall | None
     caller: Caller
     has_data: bool = False
-    arguments: Sequence[tuple[str, Value]] = ()
-    results: Sequence[tuple[str, Value]] = ()
+    arguments: Sequence[tuple[str, TensorValue]] = ()
+    results: Sequence[tuple[str, TensorValue]] = ()
 
 
 Caller = HelperCall | ModuleCall | None
@@ -98,7 +98,7 @@ class Site:
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class TensorValue:
     """The content of a tensor between two writes to it.
 
     Attributes:
@@ -119,7 +119,7 @@ class Value:
 
     meta: TensorMeta
     has_gradient: bool
-    call: Call | None = None
+    call: TorchCall | None = None
     position: int = 0
     result: int = 0
     is_constant: bool = False
@@ -128,7 +128,7 @@ class Value:
     passed_as: tuple[nn.Module | None, str] | None = None
     kept_as: tuple[nn.Module | None, str] | None = None
     sketch: int | None = None
-    returned_by: Call | None = None
+    returned_by: TorchCall | None = None
     content: Content | None = None
     is_scratch: bool = False
     is_foreign: bool = False
@@ -136,7 +136,7 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class TorchCall:
     """One call of a torch function or of a custom Function.
 
     Attributes:
@@ -155,13 +155,13 @@ class Call:
     function: TorchFunction
     op: str
     scalars: Scalars
-    inputs: list[tuple[Value, bool]]
+    inputs: list[tuple[TensorValue, bool]]
     site: Site
     step: int
     mode: str | None = None
-    outer: Call | None = None
+    outer: TorchCall | None = None
     given: Given = ((), ())
-    operands: Sequence[Value] = ()
+    operands: Sequence[TensorValue] = ()
     numbers: range = range(0)
     serial: int | None = None
     meta: TensorMeta = TensorMeta()  # noqa: RUF009
@@ -170,7 +170,7 @@ class Call:
     is_differentiable: bool = False
     is_constant: bool = False
     is_random: bool = False
-    returned: tuple[Value, ...] = ()
+    returned: tuple[TensorValue, ...] = ()
 
     @property
     def name(self) -> str:
@@ -180,7 +180,9 @@ class Call:
         return settings(self.function, self.op, self.scalars)
 
     @classmethod
-    def unseen(cls, op: str, inputs: list[tuple[Value, bool]], site: Site, step: int) -> Call:
+    def unseen(
+        cls, op: str, inputs: list[tuple[TensorValue, bool]], site: Site, step: int
+    ) -> TorchCall:
         """Record work that no torch call showed, and of which only the inputs are known."""
         call = cls(UNSEEN, op, ([], {}), inputs, site, step, operands=[x for x, _ in inputs])
         call.is_constant = all(value.is_constant for value in call.operands)

@@ -27,7 +27,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from dotgrad.producer.capture.call_stack import CallStack
 from dotgrad.producer.capture.cuts import CutDetector
-from dotgrad.producer.capture.flow import QUERIES, Flow
+from dotgrad.producer.capture.flow import QUERIES, DataFlow
 from dotgrad.producer.capture.functions import torch_function
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.pending import NOT_RUN, RUNNING, PendingCall
@@ -70,7 +70,7 @@ class Trace(overrides.TorchFunctionMode):
         on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         self.timer = Timer() if timed else None
-        self.flow = Flow(inputs, given, sketched_step, self.timer, on_failure is not None)
+        self.flow = DataFlow(inputs, given, sketched_step, self.timer, on_failure is not None)
         self.origins: dict[int, Site] = {}
         self.passes: list[ForwardPass] = []
         self.threaded = False

@@ -11,7 +11,7 @@ from dotgrad.producer.capture.autograd_part import AutogradPart
 from dotgrad.producer.capture.flow import is_learned, kept_tensors
 from dotgrad.producer.capture.names import joined, positional_names
 from dotgrad.producer.capture.reach import Reach
-from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.capture.records import TensorValue, TorchCall
 
 
 class ValueNodes:
@@ -24,13 +24,13 @@ class ValueNodes:
     def __init__(self, draft: AutogradPart, reach: Reach) -> None:
         self.draft, self.reach, self.graph = draft, reach, draft.builder.graph
         self.ops = {call: [*map(draft.ops.__getitem__, own)] for call, own in reach.nodes.items()}
-        self.forward: dict[Call, int] = {}
+        self.forward: dict[TorchCall, int] = {}
         self._tensors = {value: draft.leaves[key] for value, key in reach.leaves.items()}
         self._parameters = {id(one): index for index, one in draft.tensors.items()} | draft.leaves
-        self._kept_by: dict[nn.Module, dict[Value, str]] = {}
-        self._constant_names: dict[Value, str | None] = {}
+        self._kept_by: dict[nn.Module, dict[TensorValue, str]] = {}
+        self._constant_names: dict[TensorValue, str | None] = {}
 
-    def source(self, value: Value) -> tuple[int, int]:
+    def source(self, value: TensorValue) -> tuple[int, int]:
         """Return the node of a value and which of its results the value is. Make one if need be."""
         if found := self.op_behind(value):
             return found
@@ -38,12 +38,12 @@ class ValueNodes:
             node = self._tensors[value] = self.draft.builder.add(self._described(value))
         return node, 0
 
-    def find(self, value: Value) -> tuple[int, int] | None:
+    def find(self, value: TensorValue) -> tuple[int, int] | None:
         """The same without making a node. A tensor's own node comes before the op that made it."""
         node = self.tensor_node(value)
         return self.op_behind(value) if node is None else (node, 0)
 
-    def op_behind(self, value: Value) -> tuple[int, int] | None:
+    def op_behind(self, value: TensorValue) -> tuple[int, int] | None:
         call = self.reach.maker(value)
         if call and call in self.forward:
             return self.forward[call], value.position
@@ -56,13 +56,13 @@ class ValueNodes:
             return self.draft.ops[self.reach.by_number[value.node]], value.position
         return None
 
-    def tensor_node(self, value: Value) -> int | None:
+    def tensor_node(self, value: TensorValue) -> int | None:
         """Return the node of a parameter, input or buffer, if it has one."""
         return (
             self._parameters.get(value.parameter) if value.parameter else self._tensors.get(value)
         )
 
-    def constant_name(self, value: Value) -> str | None:
+    def constant_name(self, value: TensorValue) -> str | None:
         """Return the name of a buffer or attribute that neither this pass nor training changes."""
         if value not in self._constant_names:
             name = None
@@ -73,7 +73,7 @@ class ValueNodes:
             self._constant_names[value] = name
         return self._constant_names[value]
 
-    def store_content(self, value: Value) -> None:
+    def store_content(self, value: TensorValue) -> None:
         """Give the node of a constant buffer its content."""
         nodes, node, content = self.graph.nodes, self._tensors.get(value), value.content
         if node is not None and content is not None and not nodes[node].constants:
@@ -81,7 +81,7 @@ class ValueNodes:
                 content = Constant((), value.meta.dtype, recipe=content)
             nodes[node] = nodes[node]._replace(constants=(("", content),))
 
-    def _described(self, value: Value) -> Node:
+    def _described(self, value: TensorValue) -> Node:
         if value.passed_as:
             model, path = value.passed_as
             position, dot, rest = path.partition(".")
@@ -97,7 +97,7 @@ class ValueNodes:
         name = name and joined(module or "", name)
         return Node("value", None, name, *value.meta, module, role="buffer")
 
-    def _kept_now(self, module: nn.Module) -> dict[Value, str]:
+    def _kept_now(self, module: nn.Module) -> dict[TensorValue, str]:
         """Return the values that a module holds after the pass, with their names."""
         if module not in self._kept_by:
             value_of = self.reach.flow.values.of
@@ -105,13 +105,13 @@ class ValueNodes:
         return self._kept_by[module]
 
     @cached_property
-    def _kept(self) -> dict[Value, tuple[nn.Module, str]]:
+    def _kept(self) -> dict[TensorValue, tuple[nn.Module, str]]:
         modules = reversed(self.draft.names.members)
         return {
             value: (one, name) for one in modules for value, name in self._kept_now(one).items()
         }
 
     @cached_property
-    def _variables(self) -> dict[Value, str]:
+    def _variables(self) -> dict[TensorValue, str]:
         variables = reversed(self.draft.names.variables.items())
         return {self.reach.flow.values.of(tensor): name for name, tensor in variables}

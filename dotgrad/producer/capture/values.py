@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dotgrad.producer.capture.records import Call, Value
+from dotgrad.producer.capture.records import TensorValue, TorchCall
 from dotgrad.producer.internals import base_of, is_transformed, outside_transforms, sequence_number
 from dotgrad.producer.tensors import is_parameter, meta_of, storage_of
 
@@ -56,19 +56,19 @@ class _Memory:
     """One storage. `values` has each tensor's value by id, with how many `writes` it includes."""
 
     reference: weakref.ref[Any]
-    values: dict[int, tuple[Value, int]]
-    writes: list[tuple[Value, Region | None]]
+    values: dict[int, tuple[TensorValue, int]]
+    writes: list[tuple[TensorValue, Region | None]]
 
 
-class Values:
+class LiveValues:
     """
     Args:
         roots: A merge of two values is added to this list if it has an autograd node.
     """
 
-    def __init__(self, roots: list[Call]) -> None:
+    def __init__(self, roots: list[TorchCall]) -> None:
         self._roots = roots
-        self._parameters: dict[int, Value] = {}
+        self._parameters: dict[int, TensorValue] = {}
         self._memories: dict[int, _Memory] = {}
 
     def is_computed(self, tensor: torch.Tensor) -> bool:
@@ -79,12 +79,13 @@ class Values:
         value, _ = memory.values.get(id(tensor), (None, 0))
         return bool(memory.writes or (value and value.call))
 
-    def of(self, tensor: torch.Tensor) -> Value:
+    def of(self, tensor: torch.Tensor) -> TensorValue:
         """Return the tensor's value. A parameter keeps one value, whatever is written to it."""
         key = id(tensor := outside_transforms(tensor) if is_transformed(tensor) else tensor)
         if type(tensor) is not torch.Tensor and is_parameter(tensor):
             if key not in self._parameters:
-                self._parameters[key] = Value(meta_of(tensor), tensor.requires_grad, parameter=key)
+                meta = meta_of(tensor)
+                self._parameters[key] = TensorValue(meta, tensor.requires_grad, parameter=key)
             return self._parameters[key]
         memory = self._memories.get(id(storage_of(tensor))) or self._new_memory(tensor)
         if key not in memory.values:
@@ -98,7 +99,9 @@ class Values:
             memory.values[key] = value, len(memory.writes)
         return value
 
-    def set(self, tensor: torch.Tensor, value: Value, written: torch.Tensor | None = None) -> None:
+    def set(
+        self, tensor: torch.Tensor, value: TensorValue, written: torch.Tensor | None = None
+    ) -> None:
         """`written` is the part of the tensor that was overwritten, if any."""
         if type(tensor) is not torch.Tensor and is_parameter(tensor):
             return
@@ -114,28 +117,28 @@ class Values:
         forget = partial(self._memories.pop, key)
         return self._memories.setdefault(key, _Memory(weakref.ref(storage, forget), {}, []))
 
-    def _merged(self, tensor: torch.Tensor, old: Value, written: Value) -> Value:
+    def _merged(self, tensor: torch.Tensor, old: TensorValue, written: TensorValue) -> TensorValue:
         """Return the value of a tensor of which a part was overwritten."""
         write = written.call
         assert write is not None
         inputs = [(old, old.has_gradient), (written, written.has_gradient)]
-        call = Call.unseen("aten::copy_slices", inputs, write.site, write.step)
+        call = TorchCall.unseen("aten::copy_slices", inputs, write.site, write.step)
         call.meta, call.results, call.is_differentiable = old.meta, (old.meta,), True
         if write.numbers:  # The write made a `CopySlices` node, which the two calls share.
             call.numbers = write.numbers
             self._roots.append(call)
-        return Value(old.meta, tensor.requires_grad, call, is_constant=call.is_constant)
+        return TensorValue(old.meta, tensor.requires_grad, call, is_constant=call.is_constant)
 
 
-def _unseen(tensor: torch.Tensor, memory: _Memory) -> Value:
+def _unseen(tensor: torch.Tensor, memory: _Memory) -> TensorValue:
     """Return the value of a tensor that no recorded call returned. It may be an alias of one."""
     meta = meta_of(tensor)
     # Asking an outdated view for its node makes a new one, or raises.
     is_outdated = memory.writes and base_of(tensor) is not tensor
     with suppress(RuntimeError):
         if not is_outdated and (node := tensor.grad_fn) is not None:
-            return Value(meta, True, None, tensor.output_nr, node=sequence_number(node))
+            return TensorValue(meta, True, None, tensor.output_nr, node=sequence_number(node))
     made = (value for value, _ in reversed(memory.values.values()) if value.call)
-    return next((one for one in made if one.meta == meta), None) or Value(
-        meta, tensor.requires_grad, is_constant=not (tensor.requires_grad or memory.writes)
-    )
+    alias = next((one for one in made if one.meta == meta), None)
+    is_constant = not (tensor.requires_grad or memory.writes)
+    return alias or TensorValue(meta, tensor.requires_grad, is_constant=is_constant)
