@@ -208,7 +208,7 @@ def advantage_broadcast():
     train(model, lambda step: -(model(data()[0]).log_softmax(1)[:, 0] * torch.randn(12, 1)).mean())
 
 
-@expect("constant-term")
+@expect("constant-term", ".data passes on no gradient")
 def penalty_on_data():
     model = mlp()
     train(

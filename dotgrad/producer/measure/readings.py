@@ -25,7 +25,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PRIME = 2**24 - 3  # The largest that float32 holds exactly.
 
 
-class _Request(NamedTuple):
+class _Unread(NamedTuple):
     """The elements of `tensors`, in order, are the values of `keys`."""
 
     tensors: Sequence[torch.Tensor]
@@ -37,9 +37,9 @@ class Readings:
     """Hooks on any thread may make requests. Call `pack` and `fetch` outside a backward pass."""
 
     def __init__(self) -> None:
-        self._requests: list[_Request] = []
+        self._requests: list[_Unread] = []
         self._packs: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-        self._packed: dict[torch.device, list[_Request]] = defaultdict(list)
+        self._packed: dict[torch.device, list[_Unread]] = defaultdict(list)
         self._waiting: deque[Callable[[], None]] = deque()
 
     @property
@@ -109,7 +109,7 @@ class Readings:
             values = tensors[0].tolist() if is_vector else map(torch.Tensor.item, tensors)
             into.update(zip(keys, values, strict=True))
         else:
-            self._requests.append(_Request(tensors, keys, into))
+            self._requests.append(_Unread(tensors, keys, into))
 
     def pack(self) -> None:
         """Copy what was asked for into one tensor on each device, to free the scalars' memory."""

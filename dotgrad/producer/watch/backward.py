@@ -47,12 +47,9 @@ class BackwardCall:
         self.meter: GradientMeter | None = None
         self._names: dict[str, str] | None = None
         self._kept_as: dict[int, str] = {}
-        known, alive = run.parameters.by_id, run.parameters.alive()
-        # A new tensor may have the id of a parameter that is gone.
-        for key in walk.leaves.keys() & known if len(alive) < len(known) else ():
-            if known[key].get() is None:
-                del known[key]
-                run.tracing.forget(key)
+        alive = run.parameters.alive()
+        if len(alive) < len(run.parameters.by_id):
+            run.tracing.forget(run.parameters.forget_replaced(walk.leaves))
         if run.tracing.wants(run.steps, line, walk):
             self._start_measuring(line)
             alive = run.parameters.alive()

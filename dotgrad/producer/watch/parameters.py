@@ -85,6 +85,13 @@ class Parameters:
         pairs = [(one, one.get()) for one in self.by_id.values()]
         return {one: tensor for one, tensor in pairs if tensor is not None and tensor.is_leaf}
 
+    def forget_replaced(self, leaves: Mapping[int, torch.Tensor]) -> list[int]:
+        """Drop and return the ids of parameters that are gone, if these tensors now have them."""
+        reused = [key for key in leaves.keys() & self.by_id if self.by_id[key].get() is None]
+        for key in reused:
+            del self.by_id[key]
+        return reused
+
     def register(self, draft: GraphDraft, kept_as: Mapping[int, str]) -> dict[str, str]:
         """Follow the draft's parameters from now on. Returns the run's name for each of its own."""
         names, found = draft.names, {}

@@ -64,9 +64,9 @@ class Tracing:
             self._remaining[line] = _MEASUREMENTS + (not walk.outputs[0].is_cpu)
         return step <= self._window_end and self._remaining[line] > 0 and bool(walk.ops)
 
-    def forget(self, parameter_id: int) -> None:
+    def forget(self, parameter_ids: list[int]) -> None:
         for known in self._known.values():
-            known.discard(parameter_id)
+            known.difference_update(parameter_ids)
 
     def measure_again(self, step: int) -> None:
         """Measure the steps after this one, unless too many were measured lately."""

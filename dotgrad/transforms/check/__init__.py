@@ -13,7 +13,7 @@ from dotgrad.model.findings import WORST_FIRST, Finding
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure
 from dotgrad.transforms.check.checked_graph import EXPLODING, VANISHING, CheckedGraph
-from dotgrad.transforms.check.rules import RULES, Ignored, Rule
+from dotgrad.transforms.check.rules import RULES, GraphRule, Ignored
 
 _WITH_THRESHOLDS = ("vanishing", "exploding")
 
@@ -64,7 +64,9 @@ def check(
     return Checkup(graphs[shown].graph, findings, skipped, dropped, _figure)
 
 
-def _first_occurrences(rule: Rule, graphs: list[CheckedGraph]) -> Iterator[tuple[int, Finding]]:
+def _first_occurrences(
+    rule: GraphRule, graphs: list[CheckedGraph]
+) -> Iterator[tuple[int, Finding]]:
     """The rule's findings, each with the number of the first graph that shows it."""
     first: dict[tuple[str, str], int] = {}
     for number, checked in enumerate(graphs):

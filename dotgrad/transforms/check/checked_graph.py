@@ -144,7 +144,7 @@ class CheckedGraph:
         severity: Severity = "warning",
         places: Iterable[str] = (),
     ) -> Finding:
-        """A finding at `places`, or else at the first node. `Rule.findings` adds the rule."""
+        """A finding at `places`, or else at the first node. `GraphRule.findings` adds the rule."""
         names = tuple(dict.fromkeys(places)) or (self.where(nodes[0]),)
         where = sorted_span_name(names) if len(names) > 1 else names[0]
         return Finding("", severity, where, text, tuple(dict.fromkeys(nodes)), names)

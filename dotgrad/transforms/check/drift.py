@@ -37,15 +37,15 @@ _CURES = {
 
 
 def vanishing(checked: CheckedGraph) -> Iterator[Finding]:
-    drift = _Drift(checked, checked.vanishing)
+    drift = _DriftFinder(checked, checked.vanishing)
     yield from [*_flushed(checked)] or [*drift.findings()] or drift.fading_steps()
 
 
 def exploding(checked: CheckedGraph) -> Iterator[Finding]:
-    return _Drift(checked, checked.exploding).findings()
+    return _DriftFinder(checked, checked.exploding).findings()
 
 
-class _Drift:
+class _DriftFinder:
     """Gradients that fall below a threshold of less than 1, or grow above one of more than 1."""
 
     def __init__(self, checked: CheckedGraph, threshold: float) -> None:

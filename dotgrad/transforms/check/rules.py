@@ -22,7 +22,7 @@ from dotgrad.transforms.check import (
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
 
-class Rule(NamedTuple):
+class GraphRule(NamedTuple):
     """`lacks` says why the rule cannot run on a graph, or returns None."""
 
     name: str
@@ -37,24 +37,24 @@ class Rule(NamedTuple):
 
 # Findings of one severity are listed in this order: causes before their possible effects.
 RULES = (
-    Rule("no-graph", faults.no_graph, needs.outputs),
-    Rule("backward-failed", faults.backward_failed, needs.backward_pass),
-    Rule("non-finite", faults.non_finite, needs.values),
-    Rule("double-softmax", loss_input.double_softmax, needs.loss),
-    Rule("loss-input", loss_input.loss_input, needs.loss),
-    Rule("target-leak", probed.target_leak, needs.target_probe),
-    Rule("label-shift", probed.label_shift, needs.targets),
-    Rule("padding-in-loss", probed.padding_in_loss, needs.targets),
-    Rule("broadcast", losses.broadcast, needs.loss_shapes),
-    Rule("constant-term", losses.constant_term, needs.loss_flow),
-    Rule("batch-mixing", probed.batch_mixing, needs.sample_probe),
-    Rule("detached", parameters.detached, needs.all_parameters),
-    Rule("unused", parameters.unused, needs.all_parameters),
-    Rule("zero", zeros.zero, needs.gradients),
-    Rule("exploding", drift.exploding, needs.gradients),
-    Rule("vanishing", drift.vanishing, needs.gradients),
-    Rule("legacy-hook", faults.legacy_hook, needs.kind_of_hook),
-    Rule("frozen", parameters.frozen, needs.all_parameters),
+    GraphRule("no-graph", faults.no_graph, needs.outputs),
+    GraphRule("backward-failed", faults.backward_failed, needs.backward_pass),
+    GraphRule("non-finite", faults.non_finite, needs.values),
+    GraphRule("double-softmax", loss_input.double_softmax, needs.loss),
+    GraphRule("loss-input", loss_input.loss_input, needs.loss),
+    GraphRule("target-leak", probed.target_leak, needs.target_probe),
+    GraphRule("label-shift", probed.label_shift, needs.targets),
+    GraphRule("padding-in-loss", probed.padding_in_loss, needs.targets),
+    GraphRule("broadcast", losses.broadcast, needs.loss_shapes),
+    GraphRule("constant-term", losses.constant_term, needs.loss_flow),
+    GraphRule("batch-mixing", probed.batch_mixing, needs.sample_probe),
+    GraphRule("detached", parameters.detached, needs.all_parameters),
+    GraphRule("unused", parameters.unused, needs.all_parameters),
+    GraphRule("zero", zeros.zero, needs.gradients),
+    GraphRule("exploding", drift.exploding, needs.gradients),
+    GraphRule("vanishing", drift.vanishing, needs.gradients),
+    GraphRule("legacy-hook", faults.legacy_hook, needs.kind_of_hook),
+    GraphRule("frozen", parameters.frozen, needs.all_parameters),
 )
 # These need a whole run; they are in `producer/watch/rules/`.
 RUN_RULES = (
@@ -103,7 +103,7 @@ class Ignored:
         paths = (checked.nodes[node].name or checked.module(node) for node in finding.nodes)
         return all(matches(*lineage(path) or [""]) for path in paths)
 
-    def skips(self, rules: Iterable[Rule], graphs: Sequence[CheckedGraph]) -> list[Skip]:
+    def skips(self, rules: Iterable[GraphRule], graphs: Sequence[CheckedGraph]) -> list[Skip]:
         """The rules that are not ignored and could run on none of the graphs, by reason."""
         skipped: dict[str, tuple[str, ...]] = {}
         for rule in rules:

@@ -12,7 +12,7 @@ from dotgrad.producer.measure.failure import error_text, is_freed, note_failure,
 from dotgrad.producer.tensors import is_parameter
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import Line, Rule, named
+from dotgrad.producer.watch.rules.rule import CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState
 from dotgrad.producer.watch.updates import Update
 
@@ -42,7 +42,7 @@ class BackwardFailed(Rule):
         super().__init__(run)
         self._explained: str | None = None
         self._reached: list[Parameter] = []
-        self._updates: dict[Line, Update] = {}  # The last one of each line.
+        self._updates: dict[CodeLine, Update] = {}  # The last one of each line.
 
     def on_update(self, update: Update) -> None:
         self._updates[update.line] = update

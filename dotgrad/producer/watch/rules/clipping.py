@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule
 from dotgrad.producer.watch.state import RunState, Step
 from dotgrad.producer.watch.updates import Clip, Update
 
@@ -51,9 +51,9 @@ class IdleClip(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         # By line: its last call, and those of its parameters that no backward has reached since.
-        self._clips: dict[Line, tuple[Clip, set[Parameter]]] = {}
-        self._misses: Counter[Line] = Counter()
-        self._useful_lines: set[Line] = set()
+        self._clips: dict[CodeLine, tuple[Clip, set[Parameter]]] = {}
+        self._misses: Counter[CodeLine] = Counter()
+        self._useful_lines: set[CodeLine] = set()
 
     def on_clip(self, clip: Clip) -> None:
         if clip.line not in self._useful_lines and clip.limit < _ONLY_MEASURES:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import Line, Rule
+from dotgrad.producer.watch.rules.rule import CodeLine, Rule
 from dotgrad.producer.watch.state import RunState, Step
 
 _ON_THE_LOSS = ("double-softmax", "loss-input", "target-leak", "label-shift", "padding-in-loss")
@@ -87,7 +87,7 @@ class Drift(Rule):
         self._first_norms: dict[Parameter, float] = {}
         self._measured_sizes: dict[str, float] = {}
         self._drifting: list[int] = []  # The steps in a row at which some layer has drifted.
-        self._unconfirmed: dict[Line, dict[object, RunFinding]] = {}
+        self._unconfirmed: dict[CodeLine, dict[object, RunFinding]] = {}
 
     def on_step(self, step: Step) -> None:
         if not step.is_finite:

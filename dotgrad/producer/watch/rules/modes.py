@@ -13,7 +13,7 @@ from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import line_matching
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule, named
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState, Step
 from dotgrad.producer.watch.updates import Update
 
@@ -27,7 +27,7 @@ class EvalMode(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._mode_matters: dict[Parameter, bool] = {}
-        self._line: Line = None
+        self._line: CodeLine = None
         self._in_training: set[Parameter] = set()  # Since their last update.
         self._in_eval: set[Parameter] = set()
         self._trained: set[Parameter] = set()
@@ -78,7 +78,7 @@ class FrozenMoves(Rule):
         self._updates: dict[Parameter, int] = {}  # Their count when each was first seen frozen.
         self._checksums: dict[Parameter, float] = {}
         # By a flag and its line: the parameters under it, each with the step of the first look.
-        self._flagged: dict[tuple[str, Line], dict[Parameter, int]] = defaultdict(dict)
+        self._flagged: dict[tuple[str, CodeLine], dict[Parameter, int]] = defaultdict(dict)
         self._next_look = 1
 
     def before_backward(self, call: BackwardCall) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule, named
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState, Step
 from dotgrad.producer.watch.updates import Update
 
@@ -105,8 +105,8 @@ class Skipped(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         # By line: the first and the last of the skipped steps in a row, and their count.
-        self._streaks: dict[Line, tuple[Step, Step, int]] = {}
-        self._finite_lines: set[Line] = set()
+        self._streaks: dict[CodeLine, tuple[Step, Step, int]] = {}
+        self._finite_lines: set[CodeLine] = set()
 
     def on_step(self, step: Step) -> None:
         if step.is_finite:
@@ -148,7 +148,7 @@ class Stopped(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         # The line of the backward call before each one's last update, and its steps since then.
-        self._lines: dict[Parameter, Line] = {}
+        self._lines: dict[Parameter, CodeLine] = {}
         self._waits: dict[Parameter, int] = {}
         self._last_reached: dict[Parameter, int] = {}
         self._longest_pause: Counter[Parameter] = Counter()

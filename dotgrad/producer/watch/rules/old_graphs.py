@@ -12,7 +12,7 @@ from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.code import line_matching, tensors_in
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule, named
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState
 
 _MARKER = "dotgrad.step"
@@ -40,7 +40,7 @@ class GrowingGraph(Rule):
         self._markers: weakref.WeakSet[_Marker] = weakref.WeakSet()
         self._next_look = self._next_number = 0
         self._sizes: list[int] = []  # Of the last graphs, while each has held the one before.
-        self._line: Line = None  # Where they join.
+        self._line: CodeLine = None  # Where they join.
         self._has_shrunk = self._is_reported = False
 
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule, named
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState, Step
 from dotgrad.producer.watch.updates import Update
 
@@ -22,7 +22,7 @@ _NOISE = 1e-4
 
 
 @dataclass
-class _Group:
+class _RateGroup:
     """A parameter group. Its last `zero_updates` had a rate of 0, from the step `zero_from` on."""
 
     parameters: list[Parameter]
@@ -47,7 +47,7 @@ class LearningRate(Rule):
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        self._groups: dict[Parameter, _Group] = {}  # By the first parameter.
+        self._groups: dict[Parameter, _RateGroup] = {}  # By the first parameter.
         self._norms: dict[Parameter, float] = {}
 
     def on_step(self, step: Step) -> None:
@@ -60,7 +60,7 @@ class LearningRate(Rule):
             return
         for index in update.groups.keys() & update.rates:
             parameters, rate = update.groups[index], update.rates[index]
-            group = self._groups.setdefault(parameters[0], _Group(parameters, update, rate))
+            group = self._groups.setdefault(parameters[0], _RateGroup(parameters, update, rate))
             group.has_risen, group.rate, group.peak = rate > group.rate, rate, max(group.peak, rate)
             group.updates += 1
             group.zero_updates = group.zero_updates + 1 if rate <= _NO_RATE * group.peak else 0
@@ -80,7 +80,7 @@ class LearningRate(Rule):
         plain = [one for one in groups if one.update.kind.__module__.startswith("torch.optim")]
         yield from self._rounded([one for one in plain if one.rate and not one.has_risen])
 
-    def _rounded(self, groups: list[_Group]) -> Iterator[RunFinding]:
+    def _rounded(self, groups: list[_RateGroup]) -> Iterator[RunFinding]:
         sizes = {one: norm / (one.elements or 1) ** 0.5 for one, norm in self._norms.items()}
         noise, alike = _NOISE * max(sizes.values(), default=0), defaultdict(list)
         for group in groups:
@@ -107,7 +107,7 @@ class OptimizerReset(Rule):
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        self._lines_with_state: set[Line] = set()
+        self._lines_with_state: set[CodeLine] = set()
         self._resets: dict[Parameter, list[int]] = {}  # By the first parameter: steps in a row.
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:

@@ -16,7 +16,7 @@ from dotgrad.producer.watch.updates import Clip, Update
 
 SURE = 3  # So many times in a row is no accident.
 
-Line = str | None
+CodeLine = str | None  # Such as `train.py:12`.
 Places = Iterable[Parameter | str]
 
 
@@ -30,13 +30,13 @@ class Rule:
         self.run = run
 
     def finding(
-        self, step: int, line: Line, places: Places, text: str, kind: str = ""
+        self, step: int, line: CodeLine, places: Places, text: str, kind: str = ""
     ) -> RunFinding:
         """One finding is kept for each line and `kind`."""
         finding = Finding(self.name, self.severity, "", text, (), _names(places), line, step)
         return RunFinding(finding, (type(self), line, kind))
 
-    def report(self, step: int, line: Line, places: Places, text: str) -> None:
+    def report(self, step: int, line: CodeLine, places: Places, text: str) -> None:
         """Report a finding at once, without waiting for more steps."""
         self.run.judge.add(self.finding(step, line, places, text))
 

@@ -13,7 +13,7 @@ from dotgrad.producer.tensors import is_parameter
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import SURE, Line, Rule, named
+from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState, Step
 from dotgrad.producer.watch.updates import Update
 
@@ -26,8 +26,10 @@ class Erased(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._unused: set[Parameter] = set()
-        self._streaks: dict[Line, list[RunFinding]] = defaultdict(list)  # By the line of step().
-        self._sound_lines: set[Line] = set()
+        self._streaks: dict[CodeLine, list[RunFinding]] = defaultdict(
+            list
+        )  # By the line of step().
+        self._sound_lines: set[CodeLine] = set()
 
     def on_step(self, step: Step) -> None:
         if not step.is_finite:
@@ -68,7 +70,7 @@ class LostBatches(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         # For the lines that train only parameters, whether the loss is halved.
-        self._is_halved: dict[Line, bool] = {}
+        self._is_halved: dict[CodeLine, bool] = {}
         self._last: Step | None = None  # Since the last update.
         self._count = self._repeats = 0  # Of such steps in a row, and of such updates.
 
