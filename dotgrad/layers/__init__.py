@@ -26,7 +26,7 @@ from dotgrad.model import ops
 from dotgrad.model.derived import once_per_graph
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_modules, lineage
-from dotgrad.structure.order import Line, linearise
+from dotgrad.structure.order import OpLine, linearise
 
 if TYPE_CHECKING:
     from dotgrad.layers.experts import Mixture
@@ -278,7 +278,7 @@ class Layers:
         return contract(self.graph, self.grouped)
 
     @cached_property
-    def line(self) -> Line:
+    def line(self) -> OpLine:
         """The layers and the hosted moves, in an order that keeps blocks together."""
         return linearise(self.contraction.graph)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from dotgrad.layers.constants import constant_layers
 from dotgrad.layers.layer import TYPES, Layer
-from dotgrad.layers.matcher import Matcher, Pattern
+from dotgrad.layers.matcher import LayerPattern, Matcher
 from dotgrad.layers.patterns import PATTERNS
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
@@ -29,7 +29,7 @@ def matched_layers(wiring: Wiring, known: Sequence[Layer]) -> list[Layer]:
     found, taken = list(known), {op for layer in known for op in layer.ops}
     matcher = Matcher(wiring, taken, partial(_computes, wiring))
     call_of = {op: at for at, call in enumerate(wiring.graph.calls) for op in call.ops}
-    by_label: dict[str, list[Pattern]] = {}
+    by_label: dict[str, list[LayerPattern]] = {}
     for pattern in PATTERNS:
         for label in filter(None, matcher.choices(pattern.tree)):
             by_label.setdefault(label, []).append(pattern)
@@ -45,7 +45,7 @@ def matched_layers(wiring: Wiring, known: Sequence[Layer]) -> list[Layer]:
     return found
 
 
-def _computes(wiring: Wiring, pattern: Pattern, members: list[int]) -> bool:
+def _computes(wiring: Wiring, pattern: LayerPattern, members: list[int]) -> bool:
     """Only recorded calls have the numbers and axes by which a formula can be checked."""
     if not wiring.is_call(members[-1]) or not all(map(wiring.is_call, members)):
         return True

@@ -1,6 +1,6 @@
 """Finds trees of ops in a graph, as if the reshapes, copies and casts between them were not there.
 
-    x = Value("x")
+    x = AnyNode("x")
     op("Mul", x, op("Sigmoid", x))      # x * sigmoid(x), or sigmoid(x.float()) * x
 
 A tree lists an op's inputs without the constants, so `op("Mul", x)` is `x` times a constant. A
@@ -34,7 +34,7 @@ class Op(NamedTuple):
     any_weights: bool
 
 
-class Value(NamedTuple):
+class AnyNode(NamedTuple):
     """Any node that passes the test; the same node wherever the name is the same.
 
     It is no part of the match, unless `tree` says what it is made of.
@@ -46,10 +46,10 @@ class Value(NamedTuple):
 
 
 # A list holds alternatives, of which the first that fits is taken.
-Tree = Op | Value | list["Tree"]
+Tree = Op | AnyNode | list["Tree"]
 
 
-class Pattern(NamedTuple):
+class LayerPattern(NamedTuple):
     """One way to spell a type of layer.
 
     Attributes:
@@ -79,7 +79,7 @@ def maybe(labels: str, inner: Tree, *others: Tree) -> Tree:
 
 
 # Alternatives, each with the choices for its inputs.
-_Options = list[tuple[Op | Value, list["_Choices"]]]
+_Options = list[tuple[Op | AnyNode, list["_Choices"]]]
 # A tree's alternatives by the label of their last op, with None for any label.
 _Choices = dict[str | None, _Options]
 # Linked lists, so that going back to try another alternative has nothing to undo.
@@ -91,7 +91,10 @@ class Matcher:
     """A search with backtracking. Its recursion follows a tree, never the graph."""
 
     def __init__(
-        self, wiring: Wiring, taken: Container[int], accepts: Callable[[Pattern, list[int]], bool]
+        self,
+        wiring: Wiring,
+        taken: Container[int],
+        accepts: Callable[[LayerPattern, list[int]], bool],
     ) -> None:
         """A match has no op that is `taken` at the time, and is one that `accepts` passes."""
         self._wiring, self._taken, self._accepts = wiring, taken, accepts
@@ -101,7 +104,7 @@ class Matcher:
         nodes = range(len(wiring.nodes))
         self._origin = list(map(wiring.reshaped.get, nodes, nodes))
         self._labels = list(map(wiring.labels.__getitem__, self._origin))
-        self._root, self._pattern = 0, Pattern("", [])
+        self._root, self._pattern = 0, LayerPattern("", [])
 
     def choices(self, tree: Tree) -> _Choices:
         """Leaves out the alternatives that need an op which this graph lacks."""
@@ -114,7 +117,7 @@ class Matcher:
                         + inner.get(label, inner.get(None, []))
                         for label in {*found, *inner}
                     }
-            elif isinstance(tree, Value):
+            elif isinstance(tree, AnyNode):
                 inputs = [] if tree.tree is None else [self.choices(tree.tree)]
                 found = {label: [(tree, inputs)] for label in (inputs[0] if inputs else [None])}
             elif all(inputs := list(map(self.choices, tree.inputs))):
@@ -122,7 +125,7 @@ class Matcher:
             self._choices[id(tree)] = found
         return self._choices[id(tree)]
 
-    def match(self, pattern: Pattern, root: int) -> list[int] | None:
+    def match(self, pattern: LayerPattern, root: int) -> list[int] | None:
         """The ops of the first match that ends in `root`, in forward order."""
         self._root, self._pattern = root, pattern
         options = self._choices[id(pattern.tree)].get(self._labels[root], [])

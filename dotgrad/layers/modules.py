@@ -16,7 +16,7 @@ from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import common_module
-from dotgrad.structure.order import Line
+from dotgrad.structure.order import OpLine
 
 
 def stated_modules(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, str]:
@@ -41,7 +41,7 @@ class ImpliedModules:
     """Finds the other layers' modules on demand, for each stretch between two stated ones."""
 
     def __init__(
-        self, graph: Graph, line: Line, stated: Mapping[int, str], origins: Mapping[int, int]
+        self, graph: Graph, line: OpLine, stated: Mapping[int, str], origins: Mapping[int, int]
     ) -> None:
         """`graph` has a node for each layer, and `origins` the node behind each move."""
         self._graph, self._line, self._stated, self._origins = graph, line, stated, origins

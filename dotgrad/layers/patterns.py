@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from dotgrad.layers.matcher import Pattern, Test, Tree, Value, maybe, op
+from dotgrad.layers.matcher import AnyNode, LayerPattern, Test, Tree, maybe, op
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 
@@ -39,7 +39,7 @@ def _moves_before(wiring: Wiring, node: int) -> list[str]:
     return labels
 
 
-def _weight(rank: int | None = None) -> Value:
+def _weight(rank: int | None = None) -> AnyNode:
     """A parameter, or one of a stack of them, with this rank if both ranks are known."""
 
     def test(wiring: Wiring, node: int) -> bool:
@@ -50,10 +50,10 @@ def _weight(rank: int | None = None) -> Value:
         moves = _moves_before(wiring, node)
         return len(shape) - moves.count("Select") - moves.count("Unbind") == rank
 
-    return Value(test=test)
+    return AnyNode(test=test)
 
 
-def _changes_width(sign: int) -> Value:
+def _changes_width(sign: int) -> AnyNode:
     """A weight that narrows (-1) or widens (1) the data, as the second factor of a product."""
 
     def test(wiring: Wiring, node: int) -> bool:
@@ -66,7 +66,7 @@ def _changes_width(sign: int) -> Value:
         growth = shape[0] - shape[1] if turns % 2 or len(shape) > 2 else shape[1] - shape[0]
         return sign * growth > 0
 
-    return Value(test=test)
+    return AnyNode(test=test)
 
 
 def _is_computed(wiring: Wiring, node: int) -> bool:
@@ -127,7 +127,7 @@ def _has_rate(wiring: Wiring, node: int) -> bool:
     return _attribute(wiring, node, "p") is not None
 
 
-ANY, X, COMPUTED = Value(), Value("x"), Value(test=_is_computed)
+ANY, X, COMPUTED = AnyNode(), AnyNode("x"), AnyNode(test=_is_computed)
 
 
 def _power(base: Tree, exponent: str) -> Tree:
@@ -141,7 +141,7 @@ def _square(value: Tree) -> Tree:
 def _linear() -> Tree:
     matrix = _weight(2)
     product: Tree = [
-        op("MatMul Einsum Linear", Value(test=_may_be_data), matrix),
+        op("MatMul Einsum Linear", AnyNode(test=_may_be_data), matrix),
         op("MatMul Einsum", matrix, COMPUTED),
         op("MatMul", matrix),
         op("MatMul", COMPUTED, test=_has_frozen_matrix),
@@ -236,7 +236,7 @@ def _rope() -> Tree:
         ]
 
     # Some models rotate only a part of each head.
-    return [op("Cat", rotation(Value("rotated", tree=part(X))), part(X)), rotation(X)]
+    return [op("Cat", rotation(AnyNode("rotated", tree=part(X))), part(X)), rotation(X)]
 
 
 # These may be scaled, or concatenated with a cache that needs no gradient.
@@ -259,9 +259,9 @@ def _attention() -> Tree:
             op("Add Mul", scores, ANY),
             product,
         ]
-    named = Value("scores", tree=scores)
+    named = AnyNode("scores", tree=scores)
     shifted = [op("Sub", named, op("Max Amax", named)), scores]
-    exponential = Value("exponential", tree=op("Exp", shifted))
+    exponential = AnyNode("exponential", tree=op("Exp", shifted))
     weights: Tree = [
         op("Softmax", shifted, test=_over_keys, is_shown=True),
         op("Div", exponential, op("Sum", exponential, test=_over_keys), is_shown=True),
@@ -281,15 +281,15 @@ def _fused_attention() -> Tree:
 
 # Where several end in one op, the first that fits is taken.
 PATTERNS = (
-    Pattern("LoRA", _lora(), spans_modules=True),
-    Pattern("LayerNorm", _layer_norm()),
-    Pattern("RMSNorm", _normalised(X, _mean_square(X))),
-    Pattern("Normalize", _unit_length()),
-    Pattern("GELU", _gelu()),
-    Pattern("RoPE", _rope()),
-    Pattern("Attention", _attention(), spans_modules=True),
-    Pattern("Attention", _fused_attention()),
-    Pattern("Linear", _linear()),
-    Pattern("Dropout", op("Mul", ANY, test=_has_rate), is_stated=True),
-    Pattern("ReLU", op("Threshold", ANY, test=_is_old_relu)),
+    LayerPattern("LoRA", _lora(), spans_modules=True),
+    LayerPattern("LayerNorm", _layer_norm()),
+    LayerPattern("RMSNorm", _normalised(X, _mean_square(X))),
+    LayerPattern("Normalize", _unit_length()),
+    LayerPattern("GELU", _gelu()),
+    LayerPattern("RoPE", _rope()),
+    LayerPattern("Attention", _attention(), spans_modules=True),
+    LayerPattern("Attention", _fused_attention()),
+    LayerPattern("Linear", _linear()),
+    LayerPattern("Dropout", op("Mul", ANY, test=_has_rate), is_stated=True),
+    LayerPattern("ReLU", op("Threshold", ANY, test=_is_old_relu)),
 )

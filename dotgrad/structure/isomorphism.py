@@ -36,10 +36,10 @@ def isomorphism(first: Labelled, second: Labelled) -> list[int] | None:
     """The node of `second` for each of `first`; None if they differ. May raise `BudgetError`."""
     if len(first.labels) != len(second.labels):
         return None
-    return _Search(first, second).run()
+    return _Colouring(first, second).run()
 
 
-class _Search:
+class _Colouring:
     """Colours both graphs as one, the nodes of the second after those of the first."""
 
     def __init__(self, first: Labelled, second: Labelled) -> None:

@@ -21,7 +21,7 @@ _MANY = 4
 _LEAST_STEPS = 3
 
 
-class Line(NamedTuple):
+class OpLine(NamedTuple):
     """
     Attributes:
         ops: Each after its inputs, unless they lie on a cycle.
@@ -43,10 +43,10 @@ def linear_order(graph: Graph) -> list[int]:
     return linearise(graph).ops
 
 
-def linearise(graph: Graph) -> Line:
+def linearise(graph: Graph) -> OpLine:
     nodes = graph.nodes
     if graph.scopes:  # A nested program states its own order, in which each block is unbroken.
-        return Line([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
+        return OpLine([index for index, node in enumerate(nodes) if node.kind == "op"], [], set())
     if is_sorted(graph.inputs):
         return _post_order(graph.inputs, nodes)
     # Renumber the nodes, and leave out the edges that close a cycle.
@@ -55,10 +55,10 @@ def linearise(graph: Graph) -> Line:
     inputs = [[new[x] for x in graph.inputs[node] if new[x] < new[node]] for node in order]
     line, joins, forks = _post_order(inputs, [nodes[node] for node in order])
     joins = [(order[fork], order[join]) for fork, join in joins]
-    return Line([order[at] for at in line], joins, {order[fork] for fork in forks})
+    return OpLine([order[at] for at in line], joins, {order[fork] for fork in forks})
 
 
-def _post_order(inputs: Sequence[Sequence[int]], nodes: list[Node]) -> Line:
+def _post_order(inputs: Sequence[Sequence[int]], nodes: list[Node]) -> OpLine:
     """Walks the tree of post-dominators."""
     parent, forks = post_dominators(inputs)
     sink = len(inputs)
@@ -84,7 +84,7 @@ def _post_order(inputs: Sequence[Sequence[int]], nodes: list[Node]) -> Line:
                 own.sort(key=lambda child: nodes[child].op or "")
             below = shared + sorted(own, key=size.__getitem__, reverse=True)
         stack += below
-    return Line(line[::-1], joins, set(compress(range(sink), forks)))
+    return OpLine(line[::-1], joins, set(compress(range(sink), forks)))
 
 
 def post_dominators(inputs: Sequence[Sequence[int]]) -> tuple[list[int], bytearray]:

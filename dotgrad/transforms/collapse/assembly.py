@@ -17,7 +17,7 @@ from dotgrad.transforms.collapse.lone_blocks import Blocks
 from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference, labels_of
 from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING, find_runs
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
-from dotgrad.transforms.collapse.verification import Run, boxes_saved
+from dotgrad.transforms.collapse.verification import FoundRun, boxes_saved
 
 
 def sequence_hierarchy(layers: Layers, marks: Mapping[int, Hashable]) -> list[Item]:
@@ -38,7 +38,7 @@ class _Assembler:
         self.uses = Counter(run.pattern for run in self.runs)
         self.scopes = set(self.sequence.scopes)
         self.templates: dict[Pattern, int] = {}
-        self.inner: dict[Pattern | None, list[Run]] = {}
+        self.inner: dict[Pattern | None, list[FoundRun]] = {}
         self.paths = list(map(self.sequence.modules.get, self.sequence.ops))
         distinct = filter(None, dict.fromkeys(self.paths))
         self.paths_inside = Counter(chain.from_iterable(map(lineage, distinct)))
@@ -56,7 +56,7 @@ class _Assembler:
             at = run.stop
         return items + self.sequence.members(at, stop)
 
-    def runs_in(self, pattern: Pattern | None) -> list[Run]:
+    def runs_in(self, pattern: Pattern | None) -> list[FoundRun]:
         """The outermost runs inside a pattern, with starts relative to it."""
         if pattern not in self.inner:
             start, stop = (0, len(self.sequence)) if pattern is None else self.model(pattern)
@@ -74,7 +74,7 @@ class _Assembler:
     def model(self, pattern: Pattern) -> tuple[int, int]:
         return self.blocks.models[pattern], self.blocks.models[pattern] + len(pattern.tokens)
 
-    def block(self, run: Run, outer_name: str | None) -> Block:
+    def block(self, run: FoundRun, outer_name: str | None) -> Block:
         template = self.templates.setdefault(run.pattern, len(self.templates))
         starts, instances = range(run.start, run.stop, run.period), []
         for start in starts:

@@ -12,7 +12,7 @@ from itertools import compress, groupby, pairwise
 from dotgrad.model import ops
 from dotgrad.structure.nesting import Interval, Nesting, longest_first
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
-from dotgrad.transforms.collapse.verification import Run
+from dotgrad.transforms.collapse.verification import FoundRun
 
 # With fewer boxes than this in the figure, a block inside a block is harder to read than its ops.
 _CROWDED = 56
@@ -30,7 +30,9 @@ class Blocks:
         usual: For the pattern of an odd block, that of the run which it resembles.
     """
 
-    def __init__(self, sequence: OpSequence, runs: list[Run], models: dict[Pattern, int]) -> None:
+    def __init__(
+        self, sequence: OpSequence, runs: list[FoundRun], models: dict[Pattern, int]
+    ) -> None:
         self.sequence, self.runs, self.models = sequence, runs, models
         self.usual: dict[Pattern, Pattern] = {}
         self._is_drawn = bytearray(b"\1" * len(sequence))
@@ -62,7 +64,7 @@ class Blocks:
         It is beside the run and has the same kinds of op, or of a like size between two such runs.
         """
         sequence = self.sequence
-        latest: dict[Pattern, Run] = {}
+        latest: dict[Pattern, FoundRun] = {}
         for run in self._top_level():
             if (
                 run.repeats == 1
@@ -159,8 +161,8 @@ class Blocks:
             and self.sequence.is_whole(start, stop)
         )
 
-    def _top_level(self) -> list[Run]:
-        top: list[Run] = []
+    def _top_level(self) -> list[FoundRun]:
+        top: list[FoundRun] = []
         for run in sorted(self.runs, key=lambda run: (run.start, -run.stop)):
             if not top or top[-1].stop <= run.start:
                 top.append(run)
@@ -168,11 +170,11 @@ class Blocks:
 
     def _add(self, start: int, stop: int, pattern: Pattern) -> None:
         self.models.setdefault(pattern, start)
-        self.runs.append(Run(start, stop - start, 1, pattern))
+        self.runs.append(FoundRun(start, stop - start, 1, pattern))
         self._nesting.add(start, stop)
         self._note(self.runs[-1])
 
-    def _note(self, run: Run) -> None:
+    def _note(self, run: FoundRun) -> None:
         self._spans.add((run.start, run.stop))
         self._bodies.add(run.body)
         hidden_from = run.start

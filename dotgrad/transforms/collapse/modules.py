@@ -16,7 +16,7 @@ from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of, o
 from dotgrad.model.invocations import Invocation, implied_invocations
 from dotgrad.model.names import CONTAINERS, common_module, lineage, span_name, without_digits
 from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference
-from dotgrad.transforms.collapse.parts import Flow, Part
+from dotgrad.transforms.collapse.parts import LayerFlow, Part
 from dotgrad.transforms.collapse.siblings import Stack, stacks_in
 
 
@@ -27,7 +27,7 @@ def module_hierarchy(layers: Layers, marks: Mapping[int, Hashable]) -> list[Item
 
 class _Builder:
     def __init__(self, layers: Layers) -> None:
-        self.layers, self.graph, self.flow = layers, layers.graph, Flow(layers)
+        self.layers, self.graph, self.flow = layers, layers.graph, LayerFlow(layers)
         self.routed = {op for mixture in layers.mixtures for op in mixture.experts}
         self.templates: dict[int, int] = {}
 
@@ -155,7 +155,7 @@ class _Builder:
         return Block(kind, name_of(instances), instances, title, self.template(stack.instances[0]))
 
     def step(self, row: list[Part], module: str, inner: list[Stack]) -> Instance:
-        """One step of a loop. It is called by the item of a list that holds all its modules."""
+        """One step of a loop. It is named after the item of a list that holds all its modules."""
         modules = tuple(dict.fromkeys(part.module for part in row if part.module))
         holder = common_module(modules)
         if holder not in ("", *lineage(module)) and holder.rpartition(".")[2].isdigit():
@@ -196,6 +196,5 @@ class _Builder:
     def child_names(self, part: Part) -> list[str]:
         """The names of the modules in a part. An item of a list goes by its title."""
         names = {each: each.module.removeprefix(f"{part.module}.") for each in part.children}
-        return [
-            *{self.title(x) if name.isdigit() else name: x for x, name in names.items() if name}
-        ]
+        titled = (self.title(each) if name.isdigit() else name for each, name in names.items())
+        return list(dict.fromkeys(filter(None, titled)))

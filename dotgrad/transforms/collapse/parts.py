@@ -51,7 +51,7 @@ class Signature(NamedTuple):
     sources: list[int]
 
 
-class Flow:
+class LayerFlow:
     """Makes parts, and compares and orders them. Weights and buffers belong to their layer."""
 
     def __init__(self, layers: Layers) -> None:
@@ -116,9 +116,7 @@ class Flow:
 
     def signature(self, parts: Sequence[Part], ignored: Container[int] = ()) -> Signature:
         """Masks are left out, since a run can say in words which one each instance takes."""
-        made = {
-            x: (at, place) for at, part in enumerate(parts) for x, place in part.results.items()
-        }
+        made = {x: (at, part.results[x]) for at, part in enumerate(parts) for x in part.results}
         outside: dict[int, None] = {}
         ports: dict[int, int] = {}
         wiring: list[Hashable] = []

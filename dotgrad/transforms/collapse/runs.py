@@ -16,7 +16,7 @@ from itertools import takewhile
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.phase import best_start
 from dotgrad.transforms.collapse.sequence import OpSequence, Pattern
-from dotgrad.transforms.collapse.verification import Run, boxes_saved, verified_runs
+from dotgrad.transforms.collapse.verification import FoundRun, boxes_saved, verified_runs
 
 _FEW_REPEATS = 3
 _CLEAR_SAVING = 4
@@ -25,13 +25,13 @@ LEAST_INNER_SAVING = 3
 _FREE = re.compile(b"\0{2,}")
 
 
-def find_runs(sequence: OpSequence) -> tuple[list[Run], dict[Pattern, int]]:
+def find_runs(sequence: OpSequence) -> tuple[list[FoundRun], dict[Pattern, int]]:
     """The runs, and where each pattern's model instance starts. Only those hold inner runs."""
-    runs: list[Run] = []
+    runs: list[FoundRun] = []
     models: dict[Pattern, int] = {}
     regions = [(0, len(sequence))]
     for start, stop in regions:
-        for run in _Search(sequence, start, stop).runs():
+        for run in _RunSearch(sequence, start, stop).runs():
             runs.append(run)
             if run.pattern not in models:
                 models[run.pattern] = run.start
@@ -39,19 +39,19 @@ def find_runs(sequence: OpSequence) -> tuple[list[Run], dict[Pattern, int]]:
     return runs, models
 
 
-class _Search:
+class _RunSearch:
     """The runs of one level: the whole sequence, or one instance of a block."""
 
     def __init__(self, sequence: OpSequence, start: int, stop: int) -> None:
         self.sequence, self.start, self.stop = sequence, start, stop
         self.taken = bytearray(stop - start)
-        self.queue: list[tuple[int, int, int, Run, Repetition]] = []
-        self.proposed: dict[str, list[Run]] = {}
+        self.queue: list[tuple[int, int, int, FoundRun, Repetition]] = []
+        self.proposed: dict[str, list[FoundRun]] = {}
         self.least_saving = 1 if stop - start == len(sequence) else LEAST_INNER_SAVING
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[FoundRun]:
         """Where a long repetition gives no run, shorter periods inside it are tried."""
-        chosen: list[Run] = []
+        chosen: list[FoundRun] = []
         searches = [(self.start, self.stop, self.stop - self.start)]
         while searches:
             text = self.sequence.text
@@ -92,7 +92,7 @@ class _Search:
         cells = next((count for count, each in enumerate(weights, 1) if each == model), 1)
         return cells if 2 * cells <= len(starts) else 1
 
-    def is_worthwhile(self, run: Run) -> bool:
+    def is_worthwhile(self, run: FoundRun) -> bool:
         sequence, body = self.sequence, run.body
         saving = boxes_saved(sequence.boxes(*body), run.repeats)
         if saving >= _CLEAR_SAVING:
@@ -109,7 +109,7 @@ class _Search:
         is_misaligned = sequence.splits_a_layer(run.start) or sequence.splits_a_layer(run.stop)
         return saving >= (_CLEAR_SAVING if run.repeats == 2 and is_misaligned else 1)
 
-    def choose(self) -> Iterator[Run]:
+    def choose(self) -> Iterator[FoundRun]:
         """Takes runs from the queue. What is left of one that overlaps is proposed again."""
         lengths = sorted({len(body) for body in self.proposed} - {1})
         while self.queue:
@@ -122,7 +122,7 @@ class _Search:
                 self.take(run.start, run.stop)
                 yield self.extended(run)
 
-    def is_accident(self, run: Run, lengths: list[int]) -> bool:
+    def is_accident(self, run: FoundRun, lengths: list[int]) -> bool:
         """Whether a run is a chance repeat of smaller runs, as in the example above."""
         if run.repeats > _FEW_REPEATS or (run.start, run.stop) in self.sequence.spans.extents:
             return False
@@ -134,7 +134,7 @@ class _Search:
                     return True
         return False
 
-    def inner_runs(self, run: Run, length: int) -> dict[str, list[int]]:
+    def inner_runs(self, run: FoundRun, length: int) -> dict[str, list[int]]:
         """The proposed bodies of one length inside a run's body, and how often each repeats."""
         text, found = self.sequence.text, defaultdict(list)
         at, stop = run.body
@@ -153,12 +153,12 @@ class _Search:
         pattern = self.sequence.pattern(start, stop)[0]
         return any(run.pattern == pattern for run in self.proposed[pattern.tokens])
 
-    def is_exposed(self, run: Run, start: int, stop: int) -> bool:
+    def is_exposed(self, run: FoundRun, start: int, stop: int) -> bool:
         """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""
         units = self.sequence.uncut.around(start), self.sequence.uncut.around(stop)
         return all(last - first > run.period for first, last in units)
 
-    def extended(self, run: Run) -> Run:
+    def extended(self, run: FoundRun) -> FoundRun:
         """Adds a last instance whose ops stand in another order, as no successor uses them."""
         sequence, start, stop = self.sequence, run.stop, run.stop + run.period
         if (
@@ -191,7 +191,7 @@ class _Search:
         self.taken[start - self.start : stop - self.start] = b"\1" * (stop - start)
 
 
-def _is_rival(other: Run, run: Run, repeats_inside: int) -> bool:
+def _is_rival(other: FoundRun, run: FoundRun, repeats_inside: int) -> bool:
     """Whether `other` crosses from one instance of `run` to the next, or has another length."""
     if run.start <= other.start and other.stop <= run.stop:
         return (other.start - run.start) // run.period != (other.stop - 1 - run.start) // run.period

@@ -1,7 +1,7 @@
 """Stacks the children of one module call: a row of sibling modules, or the steps of a loop.
 
-Blocks that change the shape, and blocks that each have a skip connection of their own, tell a
-reader something one by one. They are stacked only where the level would else be too long.
+Blocks that change the shape, or that each have a skip connection of their own, are better drawn
+one by one. They are stacked only where the level would otherwise be too long.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dotgrad.model.names import without_digits, without_indices
 from dotgrad.structure.repetitions import Repetition, repetitions
-from dotgrad.transforms.collapse.parts import Flow, Part
+from dotgrad.transforms.collapse.parts import LayerFlow, Part
 
 # With more boxes than these, a level stacks blocks of unequal shapes, and then those with skips.
 _LONG_LEVEL, _OVERLONG_LEVEL = 24, 44
@@ -39,8 +39,8 @@ class Stack(NamedTuple):
         return self.stop - self.start - 1
 
 
-def stacks_in(flow: Flow, parts: list[Part]) -> list[Stack]:
-    """In order, and without overlap."""
+def stacks_in(flow: LayerFlow, parts: list[Part]) -> list[Stack]:
+    """The stacks among some siblings, in order and without overlap."""
     names = [(part.token, without_digits(part.module)) for part in parts]
     if len(set(names)) == len(names):
         return []
@@ -52,16 +52,18 @@ def stacks_in(flow: Flow, parts: list[Part]) -> list[Stack]:
         (_OVERLONG_LEVEL, True, False),
         (len(parts), True, True),
     ):
-        stacks = _Search(flow, parts, any_shapes, any_skips).stacks(found)
+        stacks = _StackSearch(flow, parts, any_shapes, any_skips).stacks(found)
         if len(parts) - sum(stack.saving for stack in stacks) <= most:
             break
     return stacks
 
 
-class _Search:
+class _StackSearch:
     """One attempt. It may stack blocks of `any_shapes`, and blocks with `any_skips`."""
 
-    def __init__(self, flow: Flow, parts: list[Part], any_shapes: bool, any_skips: bool) -> None:
+    def __init__(
+        self, flow: LayerFlow, parts: list[Part], any_shapes: bool, any_skips: bool
+    ) -> None:
         self.flow, self.parts, self.any_shapes, self.any_skips = flow, parts, any_shapes, any_skips
         self.home = {layer: part for part in parts for layer in part.layers}
 
@@ -78,6 +80,7 @@ class _Search:
         return sorted(chosen, key=lambda stack: stack.start)
 
     def within(self, first: int, stop: int, period: int) -> Iterator[Stack]:
+        """The stacks in one repetition of tokens."""
         flow, parts = self.flow, self.parts
 
         def cost(start: int) -> tuple[int, int]:
@@ -129,7 +132,7 @@ class _Search:
     def unbranched(
         self, rows: list[Part], start: int, stop: int, is_serial: bool
     ) -> Iterator[tuple[int, int]]:
-        """A stack ends where a skip connection leaves it, unless all go to the same place."""
+        """Cuts a stack where a skip connection leaves it, unless all go to the same place."""
         inside, users = {layer for row in rows[start:stop] for layer in row.layers}, self.flow.users
         targets = [
             {self.home.get(user, user) for layer in row.results for user in users[layer] - inside}

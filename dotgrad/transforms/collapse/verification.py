@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dotgrad.transforms.collapse.sequence import ABSENT, Boundary, OpSequence, Pattern
 
 
-class Run(NamedTuple):
+class FoundRun(NamedTuple):
     """`repeats` instances of one pattern, side by side on the sequence."""
 
     start: int
@@ -51,7 +51,7 @@ class _Link(NamedTuple):
     forks: bool
 
 
-def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> Iterator[Run]:
+def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> Iterator[FoundRun]:
     """Splits a repetition wherever an instance differs, inside or in how it is fed."""
     starts = range(start, stop - period + 1, period)
     instances = ((at, *sequence.pattern(at, at + period)) for at in starts)
@@ -67,7 +67,7 @@ def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> I
 
 def _linked_runs(
     sequence: OpSequence, first: int, pattern: Pattern, links: list[_Link]
-) -> Iterator[Run]:
+) -> Iterator[FoundRun]:
     """Splits the instances of one pattern wherever the link from one to the next changes."""
     usual = min(Counter(links).most_common(), key=lambda each: (each[0].forks, -each[1]))[0]
     series = [(link, len(list(alike))) for link, alike in groupby(links)]
@@ -78,7 +78,7 @@ def _linked_runs(
         last = high - (index + 1 < len(series) and series[index + 1][0] == usual)
         span = first + low * period, first + (last + 1) * period
         for begin, end in sequence.spans.pieces(*span, period):
-            run = Run(begin, period, (end - begin) // period, pattern, not any(link.taken))
+            run = FoundRun(begin, period, (end - begin) // period, pattern, not any(link.taken))
             # A fork ends a run, unless instance after instance has one, as with a head on each.
             if run.repeats > 1 + link.forks and sequence.uncut.admits(begin, end):
                 free = (end - first) // period
