@@ -13,7 +13,7 @@ from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, blocks_in, ops_in
 from tests import large_nets
 from tests.nets import Net, residual_cnn, transformer, unrolled_rnn
-from tests.support import graphviz, shared
+from tests.support import graphviz, need_module, shared
 
 NAMED_OR_NOT = pytest.mark.parametrize("named", [True, False], ids=["named", "nameless"])
 
@@ -344,3 +344,19 @@ def test_a_block_fed_by_an_input_joins_the_run():
     for index in range(4):
         x = net.encoder_layer(x, f"layers.{index}")
     assert runs(folded(net.finish(x)).items) == [(18, 4)]
+
+
+def test_a_layer_of_many_steps_takes_linear_work():
+    torch = need_module("torch")
+
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.head = torch.nn.GRU(4, 4), torch.nn.Linear(4, 1)
+
+        def forward(self, x):
+            return self.head(self.gru(x)[0])
+
+    graphs = [dotgrad.capture(Recurrent(), torch.zeros(steps, 1, 4)) for steps in (20, 160)]
+    work = [lines_run(lambda graph=graph: dotgrad.collapse(graph)) for graph in graphs]
+    assert work[1] < 11 * work[0]

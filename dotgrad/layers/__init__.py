@@ -207,15 +207,13 @@ class Layers:
         They are concatenated with the data or added to it, or another module takes them as input.
         """
         nodes, carried, found = self.graph.nodes, self.weights.carried, set()
-        for op, leaves in self.weights.of.items():
-            if (module := nodes[op].module) is None:
-                continue
-            kind, members, _, _ = self.layer(op)
+        recorded = (op for op in self.weights.of if nodes[op].module is not None)
+        for kind, members, _, _ in {x.main: x for x in map(self.layer, recorded)}.values():
             sources = {source for each in members for source in self.graph.inputs[each]}
             has_data = not carried.keys() >= sources.difference(members)
-            for leaf in leaves:
-                is_input = not (has_data or nodes[leaf].aliases)
-                is_input = is_input and module not in ("", *lineage(nodes[leaf].owner or ""))
+            for op, leaf in ((at, x) for at in members for x in self.weights.of.get(at, ())):
+                is_own = nodes[op].module in ("", *lineage(nodes[leaf].owner or ""))
+                is_input = not (has_data or is_own or nodes[leaf].aliases)
                 is_table = len(nodes[leaf].shape or ()) > 1
                 is_added = is_table and (is_input or kind in ("Add", "Sub", "Where"))
                 if is_added or (has_data and ops.is_concat(kind)):

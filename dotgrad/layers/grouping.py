@@ -166,8 +166,8 @@ class _Grouping:
     def merged_type(self, steps: list[Layer], module_class: str) -> str | None:
         """The type of a module call that has these steps; None if it is more than one layer."""
         names, label = self.wiring.names, ops.label(module_class)
-        products = [step for step in steps if ops.category(names[step.main] or "") == "linear"]
-        typed = [step for step in steps if step.type in TYPES or step in products]
+        categories = ((step, ops.category(names[step.main] or "")) for step in steps)
+        typed = [step for step, kind in categories if step.type in TYPES or kind == "linear"]
         is_torchs_own = ops.category(module_class) not in ("other", "attention")
         is_long = len(steps) > _FEW_STEPS and not all(map(self.is_elementwise, steps))
         if not is_torchs_own and (len(typed) > 1 or is_long):

@@ -43,14 +43,16 @@ def recorded_layers(wiring: Wiring, calls: CallGraph, matched: Iterable[Layer]) 
 
 
 def _without_leading_copies(wiring: Wiring, members: list[int], first: int) -> list[int]:
-    """A call also holds the copies before it. Those stay out that another op or module has."""
-    kept = members.copy()
+    """A call also holds the copies before it. Leaves out those of other ops and modules."""
+    nodes, module = wiring.nodes, wiring.nodes[first].module
+    kept, uses = [], dict[int, int]()
     for op in reversed(members):
-        if op < first and op in wiring.moves:
-            is_shared = wiring.uses[op] > sum([wiring.inputs[user].count(op) for user in kept])
-            if is_shared or wiring.nodes[op].module != wiring.nodes[first].module:
-                kept.remove(op)
-    return kept
+        is_copy = op < first and op in wiring.moves
+        if not (is_copy and (wiring.uses[op] > uses.get(op, 0) or nodes[op].module != module)):
+            kept.append(op)
+            for source in wiring.inputs[op]:
+                uses[source] = uses.get(source, 0) + 1
+    return kept[::-1]
 
 
 def _holds_layers(wiring: Wiring, calls: CallGraph, call: int) -> bool:

@@ -33,9 +33,8 @@ class Drawing:
         self.edges: dict[Arrow, list[tuple[int, int]]] = {}
 
     def add_layer(self, last: int, frame: Frame, within: str | None) -> None:
-        members = self.visible.layer(last).ops
         frame.contents.append(box := self.boxes.node(last, within))
-        self.box_of.update(dict.fromkeys(members, box))
+        self.box_of.update(members := dict.fromkeys(self.visible.layer(last).ops, box))
         self.incoming += [
             (source, member, at, frame)
             for member in members
