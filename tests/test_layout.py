@@ -11,7 +11,7 @@ import dotgrad
 from dotgrad.view.build import view_of
 from dotgrad.view.parts import Arrow, Box, Frame, Panel, View
 from dotgrad.view.trunk import longest_path
-from dotgrad.writers import estimates, labels, pictures, plain_layout
+from dotgrad.writers import estimates, labels, layout, pictures, plain_layout
 from dotgrad.writers import graphviz as engine
 from dotgrad.writers.dot import unplaced_dot
 from dotgrad.writers.style import CHOICES, Style
@@ -138,7 +138,7 @@ def test_a_frame_grows_so_that_no_edge_needs_a_gap():
     assert {len(edge) for edge in drawn.edges} == {1}
 
 
-def test_where_no_place_is_free_an_edge_runs_behind_the_title():
+def test_where_no_place_is_free_an_edge_runs_behind_the_title(monkeypatch):
     frames = [
         f'subgraph cluster_{name} {{ label="frame {name} has a long title" {name}1 {name}2 }}'
         for name in "abc"
@@ -146,6 +146,8 @@ def test_where_no_place_is_free_an_edge_runs_behind_the_title():
     sources = " ".join(f"s{number}" for number in range(8))
     text = f"digraph {{ {' '.join(frames)} {{ {sources} }} -> {{ a1 a2 b1 b2 c1 c2 }} }}"
     assert Drawn(graphviz(dotgrad.render(parse(text), "dot"), "-Tsvg")).struck_titles()
+    assert_tidy(Drawn(dotgrad.render(parse(text), "svg")))
+    monkeypatch.setattr(layout, "_MOST_RETRIED", 0)  # As in a large panel, frames cannot grow.
     drawn = Drawn(dotgrad.render(parse(text), "svg"))
     assert_tidy(drawn)
     assert max(map(len, drawn.edges)) > 1
