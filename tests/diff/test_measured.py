@@ -1,6 +1,7 @@
 """An export with `--grads` against one without, where the first layers are frozen."""
 
 import random
+from collections import OrderedDict
 
 import pytest
 
@@ -157,3 +158,12 @@ def test_saved_memory_is_compared_by_module_when_all_ops_of_one_graph_share_a_mo
 
     before, after = (dotgrad.capture(Stack(*each), torch.ones(2, 4)) for each in ((2, 0), (5, 1)))
     assert "saved memory: 64 B → 160 B, in blocks.2–4 (+96 B)" in dotgrad.diff(before, after).notes
+
+
+def test_a_renamed_module_is_not_named_as_the_cause_of_a_cost():
+    def model(name, width):
+        layers = {name: nn.Linear(4, 16), "head": nn.Linear(16, width)}
+        return dotgrad.capture(nn.Sequential(OrderedDict(layers)), torch.ones(2, 4))
+
+    notes = dotgrad.diff(model("stem", 2), model("body", 3)).notes
+    assert "FLOPs: 384 FLOPs → 448 FLOPs, in head (+64 FLOPs)" in notes

@@ -32,7 +32,6 @@ from dotgrad.transforms.diff.refactorings.modules import fused_layers, replaced_
 from dotgrad.transforms.diff.refactorings.routing import other_routing
 from dotgrad.transforms.diff.result import result_of
 from dotgrad.transforms.diff.scope import compared_graphs, sides_of
-from dotgrad.transforms.diff.values import compare_values
 
 IGNORABLE = ("shapes", "names", "values", "constants")
 
@@ -84,6 +83,8 @@ def diff(
 
     values, remarks = None, []
     if before.has_values() and after.has_values() and "values" not in ignore:
+        from dotgrad.transforms.diff.values import compare_values  # Most files hold none.
+
         values, difference = compare_values(edits, tolerance, is_rewritten=bool(changes))
         changes[:0] = difference
         remarks += [values.text] if values.equal else []

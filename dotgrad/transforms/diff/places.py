@@ -54,12 +54,6 @@ class Places:
         self.verb: Kind = "added" if side.is_second else "removed"
         self.sign: Sign = "+" if side.is_second else "-"
 
-    def in_order(
-        self, ours: Iterable[int], theirs: Iterable[int]
-    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """What is of this side and of the other, as before and after."""
-        return ((*theirs,), (*ours,)) if self.side.is_second else ((*ours,), (*theirs,))
-
     def label(self, node: int) -> str:
         """What a person calls the node."""
         record = self.nodes[node]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
-from statistics import median
 
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.groups import grouped
@@ -98,6 +97,8 @@ def status_change(
 
 def size_changes(edits: Edits) -> Iterator[Difference]:
     """Gradients that changed much, reported by parameter where those were measured."""
+    from statistics import median  # It is slow to import.
+
     old, new, forward = _sizes(edits.old, "first"), _sizes(edits.new, "second"), edits.forward
     sizes = {(a, forward[a]): (old[a], new[forward[a]]) for a in old if forward[a] in new}
     sizes = {x: size for x, size in sizes.items() if edits.new.nodes[x[1]].kind == "leaf"} or sizes

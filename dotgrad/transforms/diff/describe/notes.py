@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from dotgrad.base.groups import grouped
@@ -10,10 +9,9 @@ from dotgrad.base.wording import counted, listed, rounded
 from dotgrad.layers.sameness import is_read
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference, Pair
-from dotgrad.model.flops import unknown_costs
-from dotgrad.model.measures import MEASURES, Measure
-from dotgrad.model.names import sorted_span_name, without_indices
+from dotgrad.model.names import sorted_span_name
 from dotgrad.model.node import DATA, Node
+from dotgrad.transforms.diff.describe.costs import cost_notes
 from dotgrad.transforms.diff.match.edits import Edits
 from dotgrad.transforms.diff.scope import is_whole_export
 from dotgrad.transforms.diff.side import Side
@@ -26,8 +24,6 @@ BY_HAND = "fused attention is now written by hand"
 _COMMON_SHARE = 0.45
 _MANY_CHANGES = 6
 _TOO_MANY_REGIONS = 2000
-# A cost that changes by less than this share differs only by a few scalars or indices.
-_LEAST_COST_CHANGE = 0.01
 
 
 def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
@@ -49,24 +45,20 @@ def unrelated(edits: Edits, changes: int = 0) -> list[Difference]:
 
 
 def summary(edits: Edits, changes: int, removed: Iterable[int], added: Iterable[int]) -> str:
-    """It counts calls if those were compared, and else autograd's ops."""
-    sides = first, second = edits.first, edits.second
-    old, new = (_op_count(side.whole.nodes) for side in sides)
-    size = counted(new, first.unit) if old == new else f"{old:,} → {counted(new, first.unit)}"
-    old, new = (
-        _op_count([x.whole.nodes[op] for op in nodes])
-        for x, nodes in ((first, removed), (second, added))
-    )
-    parts = [f"{size} ({new:,} added, {old:,} removed)" if old or new else size]
-    old, new = (
-        sum(x.elements for x in map(s.nodes.__getitem__, s.tensors) if x.is_trained) for s in sides
-    )
+    """The last line. It counts calls if those were compared, and else autograd's ops."""
+    first, second = edits.first, edits.second
+    had, has = _op_count(first.whole.nodes), _op_count(second.whole.nodes)
+    size = counted(has, first.unit) if had == has else f"{had:,} → {counted(has, first.unit)}"
+    lost = _op_count([first.whole.nodes[a] for a in removed])
+    gained = _op_count([second.whole.nodes[b] for b in added])
+    parts = [f"{size} ({gained:,} added, {lost:,} removed)" if lost or gained else size]
+    old, new = _trained_count(first), _trained_count(second)
     if old != new:
         change = f"{'+' if new > old else '−'}{rounded(abs(new - old))}"
         parts.append(f"{rounded(old)} → {rounded(new)} trained parameters ({change})")
     elif new:
         parts.append(f"{rounded(new)} trained parameters")
-    was, now = (side.file.facts.stand_in_note() for side in sides)
+    was, now = first.file.facts.stand_in_note(), second.file.facts.stand_in_note()
     parts += [now] if was == now else [was and f"before {was}", now and f"after {now}"]
     verdict = counted(changes, "change") if changes else "no differences"
     return f"{verdict}: {', '.join(filter(None, parts))}"
@@ -74,6 +66,10 @@ def summary(edits: Edits, changes: int, removed: Iterable[int], added: Iterable[
 
 def _op_count(nodes: list[Node]) -> int:
     return len([node for node in nodes if node.kind == "op" and node.op != "aten::detach"])
+
+
+def _trained_count(side: Side) -> int:
+    return sum(side.nodes[leaf].elements for leaf in side.tensors if side.nodes[leaf].is_trained)
 
 
 def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
@@ -98,12 +94,7 @@ def notes(edits: Edits, strict: bool, changes: int) -> Iterator[str]:
         yield f"the search was stopped early: {rest}"
     for name, side in (("before", first), ("after", second)):
         yield from (f"{name}: {caveat}" for caveat in side.file.caveats)
-    # An op saves more if its input needs a gradient, as it does with `--grads`.
-    if (first.file.facts.cotangent is None) == (second.file.facts.cotangent is None):
-        yield from _cost_change(edits, MEASURES["saved"])
-    for note in _cost_change(edits, MEASURES["flops"]) if first.calls else ():
-        unknown = unknown_costs(second.file) or unknown_costs(first.file)
-        yield f"{note}. {unknown}" if unknown else note
+    yield from cost_notes(edits)
     if first.file.has_values() != second.file.has_values() and "values" not in edits.ignore:
         yield "only one file holds values, so those are not compared"
 
@@ -147,40 +138,16 @@ def _unrecorded(first: Side, second: Side) -> str:
 
 def _unread(edits: Edits) -> str:
     """What could not be compared although both exports have calls."""
-    nodes = [side.nodes[op] for side in (edits.first, edits.second) for op in side.ops]
-    with_constants = [node for node in nodes if node.constants and "constants" not in edits.ignore]
-    found = {
-        "the values of constants that were not read (as on the meta device)": [
-            node for node in with_constants if not all(is_read(x) for _, x in node.constants)
-        ],
-        "numbers that come from the data": [x for x in nodes for _, y in x.attrs if y == DATA],
-    }
-    places = {what: [node.module or "the model" for node in found[what]] for what in found}
-    return "; ".join(f"{what} in {sorted_span_name(at)}" for what, at in places.items() if at)
-
-
-def _cost_change(edits: Edits, measure: Measure) -> list[str]:
-    """A note on the total of a measure if that changed, with the modules that changed it most."""
-    first, second = edits.first, edits.second
-    values = [dict(measure.of_graph(side.file)) for side in (first, second)]
-    old, new = (sum(each.values()) for each in values)
-    if not (old and new) or abs(new - old) < _LEAST_COST_CHANGE * old:
-        return []
-    # By module, how much it moved in the same direction as the total.
-    sign, changes = "+" if new > old else "−", Counter[str]()
-    for side, of_node in zip((first, second), values, strict=True):
-        for index, node in enumerate(side.whole.nodes):
-            value = round(sum(of_node.pop(each, 0) for each in side.in_file([index])))
-            if value and side is first and (b := edits.forward[first.host_of(index)]) >= 0:
-                node = second.whole.nodes[b]  # Its module may have a new name.
-            where = node.owner or ops.label(node.op or node.kind)
-            changes[where] += value if side.is_second == (new > old) else -value
-    series = grouped(filter(changes.get, changes), without_indices).values()
-    sizes = [(sum(map(changes.__getitem__, modules)), modules) for modules in series]
-    causes = [
-        f"{sorted_span_name(modules)} ({sign}{measure.number_text(size)})"
-        for size, modules in sorted(sizes, key=lambda each: -each[0])
-        if size > 0
-    ]
-    totals = " → ".join(map(measure.number_text, (old, new)))
-    return [f"{measure.noun}: {totals}, in {listed(causes)}"]
+    tables, numbers = [], []
+    for node in [side.nodes[op] for side in (edits.first, edits.second) for op in side.ops]:
+        if node.constants and not all(is_read(constant) for _, constant in node.constants):
+            tables.append(node.module or "the model")
+        if node.attrs and DATA in dict(node.attrs).values():
+            numbers.append(node.module or "the model")
+    found = []
+    if tables and "constants" not in edits.ignore:
+        what = "the values of constants that were not read (as on the meta device)"
+        found.append(f"{what} in {sorted_span_name(tables)}")
+    if numbers:
+        found.append(f"numbers that come from the data in {sorted_span_name(numbers)}")
+    return "; ".join(found)

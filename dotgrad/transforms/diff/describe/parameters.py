@@ -126,7 +126,8 @@ class Unconnected:
                 where = sorted_span_name(node.name or "" for node in nodes)
                 text = f"{counted(len(nodes), f'{status} parameter tensor')} {places.verb}: {where}"
                 lines = excerpt(places.sign, leaves, places.line)
-                yield Difference(places.verb, where, text, *places.in_order(leaves, ()), lines)
+                before, after = ((), (*leaves,)) if places.side.is_second else ((*leaves,), ())
+                yield Difference(places.verb, where, text, before, after, lines)
         for what, pairs in grouped(self.changed, self._change).items():
             where = sorted_span_name(self.edits.new.label(b) for _, b in pairs)
             yield of_pairs("attribute", where, f"{where}: {what}", pairs)

@@ -11,10 +11,10 @@ from dotgrad.model.names import sorted_span_name
 from dotgrad.transforms.diff.describe import rewiring
 from dotgrad.transforms.diff.describe.notes import BY_HAND, FUSED
 from dotgrad.transforms.diff.describe.parameters import without_gradient
-from dotgrad.transforms.diff.describe.sentences import Sentence, excerpt, merged
+from dotgrad.transforms.diff.describe.sentences import Lines, Sentence, excerpt, merged
 from dotgrad.transforms.diff.describe.unmatched import Unmatched
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
-from dotgrad.transforms.diff.places import Location
+from dotgrad.transforms.diff.places import Location, Places
 from dotgrad.transforms.diff.side import Side
 
 
@@ -62,9 +62,8 @@ def _with_ties_joined(edits: Edits) -> list[EditRegion]:
         is_tie = rewired and not (replaced or (removed and added)) and are_leaves(removed, added)
         exchanges = (edits.exchanged(*pair) for pair in rewired)
         is_tie = is_tie and all(len(x) == len(y) and are_leaves(x, y) for x, y in exchanges)
-        whole = joined.setdefault(
-            ("tie", bool(added)) if is_tie else number, EditRegion([], [], [], [])
-        )
+        key = ("tie", bool(added)) if is_tie else number
+        whole = joined.setdefault(key, EditRegion([], [], [], []))
         whole.removed.extend(removed)
         whole.added.extend(added)
         whole.replaced.extend(replaced)
@@ -84,17 +83,7 @@ def _replacement(edits: Edits, region: EditRegion, lost: Unmatched, gained: Unma
 
     before = sorted([*(lost.steps or lost.nodes), *[a for a, _ in region.replaced]])
     after = sorted([*(gained.steps or gained.nodes), *[b for _, b in region.replaced]])
-    sides = (old, before), (new, after)
-    names = [places.listing(nodes) for places, nodes in sides]
-    lines = excerpt("-", before, old.line) + excerpt("+", after, new.line)
-    # Where the short names are equal, longer and longer ones are tried.
-    if names[0] == names[1]:
-        names = [places.listing(nodes, whole=False) for places, nodes in sides]
-    raw = [[*dict.fromkeys(filter(None, [x.nodes[op].op for op in nodes]))] for x, nodes in sides]
-    if names[0] == names[1] and all(raw) and raw[0] != raw[1]:
-        lines = ("-", listed(raw[0])), ("+", listed(raw[1]))
-        names = [listed([*map(ops.stem, each)]) for each in raw]
-        names = names if names[0] != names[1] else [*map(listed, raw)]
+    names, lines = _distinct_names((old, before), (new, after))
     what, tail = " → ".join(names), ""
     sizes = [each.op_count + len(region.replaced) for each in (lost, gained)]
     if (lost.op_count or gained.op_count) and sizes != [1, 1]:
@@ -102,7 +91,7 @@ def _replacement(edits: Edits, region: EditRegion, lost: Unmatched, gained: Unma
     had, has = _masks_exchanged(edits, region)
     if bool(had) != bool(has):
         tail += f"; the attention {'loses its' if had else 'gains a'} mask"
-    was, now = (_attention_ops(places.side, nodes) for places, nodes in sides)
+    was, now = _attention_ops(old.side, before), _attention_ops(new.side, after)
     for words, by_hand, fused in ((BY_HAND, now, was), (FUSED, was, now)):
         if "Softmax" in by_hand and "Attention" in fused:
             what, tail = words, f", and may compute something else: {what}{tail}"
@@ -112,6 +101,22 @@ def _replacement(edits: Edits, region: EditRegion, lost: Unmatched, gained: Unma
         earlier = old.of(before)  # Its wiring may still imply the module.
         place = earlier if earlier.preposition == "in" else place
     return Sentence("replaced", what, place, tail, lines)
+
+
+def _distinct_names(*sides: tuple[Places, list[int]]) -> tuple[list[str], Lines]:
+    """The shortest names that tell the old nodes from the new ones, and an excerpt of both."""
+    for whole in (True, False):
+        names = [places.listing(nodes, whole=whole) for places, nodes in sides]
+        if names[0] != names[1]:
+            break
+    old, new = (
+        [*dict.fromkeys(filter(None, [x.nodes[op].op for op in nodes]))] for x, nodes in sides
+    )
+    if names[0] != names[1] or not (old and new) or old == new:
+        was, now = (excerpt(places.sign, nodes, places.line) for places, nodes in sides)
+        return names, was + now
+    stems, raw = [listed([*map(ops.stem, each)]) for each in (old, new)], [listed(old), listed(new)]
+    return stems if stems[0] != stems[1] else raw, (("-", raw[0]), ("+", raw[1]))
 
 
 def _attention_ops(side: Side, nodes: list[int]) -> set[str]:

@@ -66,10 +66,8 @@ def _other_inputs(
 ) -> Sentence:
     """`lost` and `gained` are the inputs that the first of the ops exchanged."""
     place = edits.new.of([b for _, b in rewired])
-    was, now = (
-        listed([*map(edits.old.title, lost[:9])]),
-        listed([*map(edits.new.title, gained[:9])]),
-    )
+    was = listed([*map(edits.old.title, lost[:9])])
+    now = listed([*map(edits.new.title, gained[:9])])
     back = [edits.backward[b] for b in gained], [edits.forward[a] for a in lost]
     if len(rewired) == 2 and len(lost) == len(gained) == 1 and edits.exchanged(*rewired[1]) == back:
         was, now = (name.removeprefix(f"{place.name}.") for name in (was, now))
@@ -112,16 +110,14 @@ def _same_inputs(edits: Edits, rewired: list[Pair]) -> Sentence:
     in_order = [edits.forward[x] for x in edits.first.inputs[a]] == [*edits.second.inputs[b]]
     change = edits.edge_change(a, b) if in_order or edits.first.is_unordered(a) else None
     if change is None or change[0] == "slot":
-        return Sentence(
-            "swapped", f"operands of {label} swapped", place, "", _lines(edits, rewired)
-        )
+        lines = _lines(edits, rewired)
+        return Sentence("swapped", f"operands of {label} swapped", place, lines=lines)
     what, was, now = change
+    tail = f": {what} {was} → {now}"
     if what == "result" and edits.second.nodes[b].kind == "output":
         source = Location("of", edits.new.title(edits.second.inputs[b][0]))
-        return Sentence(
-            "rewired", "the graph returns another result", source, f": {what} {was} → {now}"
-        )
-    return Sentence("rewired", f"input of {label} changed", place, f": {what} {was} → {now}")
+        return Sentence("rewired", "the graph returns another result", source, tail)
+    return Sentence("rewired", f"input of {label} changed", place, tail)
 
 
 def _flips(edits: Edits, rewired: list[Pair]) -> Sentence | None:

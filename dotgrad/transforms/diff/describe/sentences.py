@@ -132,6 +132,7 @@ def _difference(
         text = f"{start}{_relative(first.what, first)} {place}{_relative(first.tail, first)}"
         if not start.startswith(f"in all {len(group):,} "):
             counts.insert(0, counted(len(group), "place"))
+        # Sentences may share one excerpt that shows all their places.
         if not all(sentence.lines is lines for sentence in group[1:]) or not lines:
             lines += ((" ", f"… and the same in {counted(len(group) - 1, 'more place')}"),)
     text += f" ({', '.join(counts)})" if counts else ""

@@ -55,9 +55,8 @@ class Unmatched:
     @property
     def is_only_weights(self) -> bool:
         """Also true if the other graph has frozen the weights, and so lacks their ops."""
-        is_frozen = not self.side.has_flow and {*map(self.status_in_other, self.leaves)} == {
-            "frozen"
-        }
+        statuses = set(map(self.status_in_other, self.leaves))
+        is_frozen = statuses == {"frozen"} and not self.side.has_flow
         return bool(self.leaves) and (is_frozen or not self.steps) and self._is_cut
 
     @cached_property
@@ -105,12 +104,15 @@ class Unmatched:
     def _sentence(self, what: str, place: Location, tail: str = "") -> Sentence:
         return Sentence(self.own.verb, f"{what} {self.own.verb}", place, tail, size=self.op_count)
 
-    def _more(self, extra: int, noun: str, place: Location, total: int, of: str) -> Sentence:
-        """Such as "2 blocks added in layer3: 4 → 6 blocks". The counts need a `total`."""
-        (was,), (now,) = self.own.in_order([total], [total - extra])
-        what = f"a {noun}" if extra == 1 else f"{extra:,} {noun}{'es' if 'branch' in noun else 's'}"
-        sentence = self._sentence(what, place, f": {was:,} → {now:,} {of}" if total else "")
-        return sentence._replace(alone="branch" not in noun)
+    def _sizes(self, total: int, extra: int) -> str:
+        """Such as ": 4 → 6", where the own graph has a `total`, and the other lacks the `extra`."""
+        was, now = (total - extra, total) if self.added else (total, total - extra)
+        return f": {was:,} → {now:,}"
+
+    def _more(self, extra: int, noun: str, place: Location, tail: str = "") -> Sentence:
+        """Such as "2 blocks added in layer3". Each place gets a sentence of its own."""
+        what = f"a {noun}" if extra == 1 else counted(extra, noun)
+        return self._sentence(what, place._replace(call=None), tail)._replace(alone=True)
 
     def _place(self) -> Location:
         place = self.own.of(self.steps or self.nodes)
@@ -140,10 +142,12 @@ class Unmatched:
             sum(module.removeprefix(stem).isdigit() for module in places.parameters)
             for places in (self.own, self.other)
         )
-        place = Location("in", series.pop()[1] or "the model")
+        if not theirs:
+            return None
         if ours - theirs != len(names):
-            place, ours = Location("at", sorted_span_name(names)), 0
-        return self._more(len(names), "block", place, ours, "blocks") if theirs else None
+            return self._more(len(names), "block", Location("at", sorted_span_name(names)))
+        place = Location("in", names[0].rpartition(".")[0] or "the model")
+        return self._more(len(names), "block", place, f"{self._sizes(ours, len(names))} blocks")
 
     def _more_steps(self) -> Sentence | None:
         """More calls of a cell, whose weights both graphs have."""
@@ -156,7 +160,7 @@ class Unmatched:
         if extra == len(users) or len(users) < FEWEST_CALLS or len(self.steps) < 2:
             return None
         place = self.own.of(shared if self.own.module(shared[0]) else self.steps[:1])
-        return self._more(extra, "step", place._replace(call=None), len(users), "steps")
+        return self._more(extra, "step", place, f"{self._sizes(len(users), extra)} steps")
 
     def _repeats(self) -> Sentence | None:
         """More of what comes just before or after, where no names say what a block is."""
@@ -170,8 +174,8 @@ class Unmatched:
             weighted = sum(op in side.weights for op in self.steps) // extra
             if self.leaves and weighted <= _MOST_WEIGHTED_OPS_OF_A_LAYER:
                 return None
-            place = self._place()._replace(call=None)
-            return self._more(extra, "block", place, total, "such blocks in a row")
+            tail = f"{self._sizes(total, extra)} such blocks in a row"
+            return self._more(extra, "block", self._place(), tail)
         return None
 
     def _parallel_branches(self) -> Sentence | None:
@@ -181,10 +185,10 @@ class Unmatched:
         if not (is_branch and self.leaves) or any(map(self.status_in_other, self.leaves)):
             return None
         join, partner = next(iter(self.users.items()))
-        ours, place = len(side.inputs[join]), Location("before", self.own.title(join))
-        found = self._more(
-            ours - len(other.inputs[partner]), "parallel branch", place, ours, "branches"
-        )
+        total, place = len(side.inputs[join]), Location("before", self.own.title(join))
+        extra = total - len(other.inputs[partner])
+        what = "a parallel branch" if extra == 1 else f"{extra:,} parallel branches"
+        found = self._sentence(what, place, f"{self._sizes(total, extra)} branches")
         is_known = self.added or other.is_export
         return found if is_known else found._replace(what=f"{found.what} or detached")
 
@@ -196,13 +200,8 @@ class Unmatched:
         parameters = [leaf for leaf in self.leaves if side.nodes[leaf].is_parameter]
         is_named = parameters and all(side.nodes[leaf].name for leaf in parameters)
         # An export lists every parameter, so one that it does not list has left the model.
-        if (
-            self.other.side.is_export
-            and is_named
-            and not any(map(self.status_in_other, parameters))
-        ):
-            return None
-        if not self.leaves and self._ends_in_concat:
+        has_left = is_named and not any(map(self.status_in_other, parameters))
+        if (has_left and self.other.side.is_export) or (self._ends_in_concat and not self.leaves):
             return None
         name = common_module(own.module(node) or "" for node in users) if len(users) > 1 else ""
         place = Location("before", name or own.title(users[0]))

@@ -48,13 +48,13 @@ class Matching(NamedTuple):
 
 def quick_proposal(first: Side, second: Side) -> Matching:
     """From the ops alone, in the order in which the graphs hold them."""
-    if (first.inputs, first.present) == (second.inputs, second.present):
-        replaced = {(x, y) for x, y in {*zip(first.tokens, second.tokens, strict=True)} if x != y}
-        # Most changes of a setting, or of one kind of op, leave each node where it was.
-        if len(replaced) < 2 and not any("<" in x + y for x, y in replaced):
-            same = [
-                node if is_present else UNPAIRED for node, is_present in enumerate(first.present)
-            ]
+    # Most changes of a setting, or of one kind of op, leave each node where it was.
+    if first.inputs == second.inputs and first.present == second.present:
+        kinds = {*zip(first.tokens, second.tokens, strict=True)}
+        tensors = first.tensors + second.tensors
+        keeps_tensors = all(first.tokens[x] == second.tokens[x] for x in tensors)
+        if keeps_tensors and sum(ours != theirs for ours, theirs in kinds) < 2:
+            same = [node if first.present[node] else UNPAIRED for node in range(len(first.nodes))]
             return Matching(same, list(same))
     return _aligned(first, first.ops, second, second.ops, None)
 

@@ -101,7 +101,7 @@ def take_out(side: Side, adapters: list[Adapter]) -> None:
 def describe(adapters: list[Adapter], places: Places, changes: list[Difference]) -> Difference:
     """The freezing that goes with adapters joins this sentence, and is removed from `changes`."""
     side, added = places.side, places.side.is_second
-    nodes = sorted({node for adapter in adapters for node in adapter.nodes})
+    nodes = tuple(sorted({node for adapter in adapters for node in adapter.nodes}))
     by_rank: dict[int, list[str]] = {}
     for adapter in adapters:
         by_rank.setdefault(adapter.rank, []).append(adapter.module)
@@ -118,7 +118,7 @@ def describe(adapters: list[Adapter], places: Places, changes: list[Difference])
         if trained := [leaf for leaf in rest if side.needs_gradient(leaf)]:
             text += f"{', except' if added else ' too, not only'} {places.name_of(trained)}"
     where = sorted_span_name(adapter.module for adapter in adapters)
-    return Difference(places.verb, where, text, *places.in_order(nodes, ()))
+    return Difference(places.verb, where, text, *(((), nodes) if added else (nodes, ())))
 
 
 def _targets(modules: list[str]) -> str:
