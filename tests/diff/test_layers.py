@@ -67,6 +67,17 @@ def test_equal_graphs_are_not_grouped_into_layers(monkeypatch):
     assert dotgrad.diff(normed(), normed()).equal
 
 
+def test_a_frozen_weight_with_an_edge_is_compared_like_any_other():
+    def frozen(width):
+        net = Net()
+        graph = net.finish(net.op("Mul", net.linear(None, "fc"), net.leaf("gain", width)))
+        nodes = [x._replace(status="frozen") if x.name == "gain" else x for x in graph.nodes]
+        return replace(graph, nodes=nodes)
+
+    assert texts(frozen(8), frozen(8)) == []
+    assert texts(frozen(8), frozen(1)) == ["gain changed shape: 8 → 1"]
+
+
 def test_a_dropout_inside_attention_is_still_called_so():
     def model(drops):
         net = Net()

@@ -84,7 +84,7 @@ def _leave_out_extras(side: Side, keep_outputs: bool) -> None:
     for tensor in side.tensors:
         node = side.nodes[tensor]
         if (
-            (node.status and not (side.has_flow and side.uses[tensor]))
+            (node.status and not side.uses[tensor])
             or (tensor in linked and node.kind in ("saved", "value"))
             or (node.kind == "output" and not keep_outputs)
         ):
