@@ -15,6 +15,7 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import log
 from dotgrad.base.signals import cleanup_on_signal
 from dotgrad.base.wording import printable
+from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.readers import read_graphs
 from dotgrad.readers.source import Source, read_bounded
@@ -100,7 +101,7 @@ def read_pair(before: GraphSource, after: GraphSource, format: str | None) -> tu
     return first, second
 
 
-def render(result: writers.Result, format: str, **style: Unpack[StyleOptions]) -> bytes:
+def render(result: Drawable, format: str, **style: Unpack[StyleOptions]) -> bytes:
     """The bytes that `write` would put in a file."""
     if format == "html":
         from dotgrad.transforms.report import as_report
@@ -110,7 +111,7 @@ def render(result: writers.Result, format: str, **style: Unpack[StyleOptions]) -
         return writers.render(result, format, checked_style(style))
 
 
-def notebook_bundle(result: writers.Result) -> dict[str, str]:
+def notebook_bundle(result: Drawable) -> dict[str, str]:
     """What a notebook shows for a result, by MIME type."""
     from dotgrad.transforms.report import as_report
     from dotgrad.writers.notebook import bundle
@@ -120,7 +121,7 @@ def notebook_bundle(result: writers.Result) -> dict[str, str]:
 
 
 def write(
-    result: writers.Result,
+    result: Drawable,
     path: str | os.PathLike[str],
     *,
     format: str | None = None,

@@ -12,7 +12,8 @@ from typing import Any
 from dotgrad.api.files import render, split_number, write
 from dotgrad.base.errors import DotgradError
 from dotgrad.cli.console import allows_color, stop_progress
-from dotgrad.writers import Result, format_of
+from dotgrad.model.drawable import Drawable
+from dotgrad.writers import format_of
 from dotgrad.writers.files import refuse_overwriting, write_standard_output, write_whole
 from dotgrad.writers.style import Style
 
@@ -40,7 +41,7 @@ class Output:
         self.format: str = options.pop("format") or format_of(self.path, default)
         self.style = {name: options.pop(name) for name in Style._fields if name in options}
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Drawable) -> None:
         refuse_overwriting(self.path, [split_number(source)[0] for source in self.inputs])
         if self.format == "html":
             from dotgrad.api.reporting import titled
@@ -93,7 +94,7 @@ class RunOutput(Output):
         self._check(map(self._absolute, names), self._start)
         return names
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Drawable) -> None:
         self.path = self._absolute(self.names_for_rank[0])
         super().write(result)
 

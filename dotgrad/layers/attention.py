@@ -56,7 +56,7 @@ class Attention:
 def read_attention(wiring: Wiring, last: int) -> Attention | None:
     """`last` is a kernel, or the last product of a layer that was found to be attention."""
     try:
-        return _Reader(wiring, last).read()
+        return _AttentionReader(wiring, last).read()
     except _OtherFormulaError:
         return None
 
@@ -70,7 +70,7 @@ def _require(condition: object) -> None:
         raise _OtherFormulaError
 
 
-class _Reader:
+class _AttentionReader:
     """Walks back from the last op, and fills in `found`."""
 
     def __init__(self, wiring: Wiring, last: int) -> None:

@@ -39,7 +39,7 @@ _AXIS, _NUMBER = re.compile("dim[01]?"), re.compile(r"(?<![-0-9])[0-9]{1,9}")
 _WORD = re.compile(r"([^\s,()\[\]]+)")
 
 
-class Change(NamedTuple):
+class SettingChange(NamedTuple):
     """
     Attributes:
         name: An argument, `dtype`, a property of a mask, or the buffers that a constant is made of.
@@ -54,8 +54,10 @@ class Change(NamedTuple):
     @property
     def text(self) -> str:
         """
-        >>> Change("scale", "0.35355339", "1").text, Change("other", "0.1000001", "0.1000002").text
-        ('scale 0.3536 → 1', 'constant 0.1000001 → 0.1000002')
+        >>> SettingChange("scale", "0.35355339", "1").text
+        'scale 0.3536 → 1'
+        >>> SettingChange("other", "0.1000001", "0.1000002").text
+        'constant 0.1000001 → 0.1000002'
         """
         if self.new == OTHER_VALUES:
             return f"{self.name} has {OTHER_VALUES}"
@@ -72,11 +74,11 @@ class Change(NamedTuple):
         return f"{setting_name(self.name)} {clipped(old, 40)} → {clipped(new, 40)}"
 
 
-def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> list[Change]:
+def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> list[SettingChange]:
     """The dtype, then the arguments, then the constants. `ignore` takes `shapes`, `constants`."""
     changes = []
     if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
-        changes.append(Change("dtype", ours.dtype, theirs.dtype))
+        changes.append(SettingChange("dtype", ours.dtype, theirs.dtype))
     if ours.attrs != theirs.attrs or ours.constants != theirs.constants:
         changes += _argument_changes(ours, theirs)
     if ours.constants != theirs.constants and "constants" not in ignore:
@@ -86,7 +88,7 @@ def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> l
     return [change for change in changes if not (change.is_size and "shapes" in ignore)]
 
 
-def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
+def _argument_changes(ours: Node, theirs: Node) -> Iterator[SettingChange]:
     old, new = _given(ours), _given(theirs)
     # If both list every argument, a missing one was None, as `max` is in `clamp(min=0)`.
     is_complete = ours.op == theirs.op and all(map(_lists_every_argument, (ours, theirs)))
@@ -97,13 +99,13 @@ def _argument_changes(ours: Node, theirs: Node) -> Iterator[Change]:
         if was is None or now is None:
             if is_complete and UNSET not in (was, now):
                 missing = "equal" if name == "sizes" else UNSET
-                yield Change(name, was or missing, now or missing, name == "sizes")
+                yield SettingChange(name, was or missing, now or missing, name == "sizes")
         elif name == "index" and ours.defaults is not None:
             sizes = [dict(node.attrs).get("input_size", "") for node in (ours, theirs)]
             if (likeness := compare_indices(was, sizes[0], now, sizes[1])) != "same":
-                yield Change(name, was, now, likeness == "resized")
+                yield SettingChange(name, was, now, likeness == "resized")
         elif not same_value(was, now):
-            yield Change(name, was, now, _is_size(name, ours, was, theirs, now))
+            yield SettingChange(name, was, now, _is_size(name, ours, was, theirs, now))
 
 
 def _given(node: Node) -> dict[str, str]:
@@ -171,7 +173,7 @@ def same_value(ours: str, theirs: str) -> bool:
     return math.isclose(*numbers, rel_tol=1e-12 if is_exact else _ROUNDING)
 
 
-def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change | None:
+def constant_change(argument: str, ours: Constant, theirs: Constant) -> SettingChange | None:
     """Compares masks by what they keep, and constants without values by how they were built."""
     name = listed(theirs.buffers) or ("the mask" if ours.mask and theirs.mask else "the constant")
     masks = [one.mask for one in (ours, theirs) if one.mask and "pattern" not in one.mask]
@@ -179,7 +181,7 @@ def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change |
         return _mask_change(*masks)
     if ours.shape != theirs.shape and is_read(ours) == is_read(theirs):
         is_size = [size == 1 for size in ours.shape] == [size == 1 for size in theirs.shape]
-        return Change(name, shape_text(ours.shape), shape_text(theirs.shape), is_size)
+        return SettingChange(name, shape_text(ours.shape), shape_text(theirs.shape), is_size)
     if not (is_read(ours) and is_read(theirs)):
         is_same = ours.recipe == theirs.recipe or not (ours.recipe and theirs.recipe)
     elif ours.sketch and theirs.sketch:
@@ -187,7 +189,7 @@ def constant_change(argument: str, ours: Constant, theirs: Constant) -> Change |
         is_same = is_near and ours.mask == theirs.mask
     else:
         is_same = (ours.mask, ours.sketch) == (theirs.mask, theirs.sketch)
-    return None if is_same else Change(name, argument, OTHER_VALUES)
+    return None if is_same else SettingChange(name, argument, OTHER_VALUES)
 
 
 def is_read(constant: Constant) -> bool:
@@ -195,7 +197,7 @@ def is_read(constant: Constant) -> bool:
     return bool(constant.sketch or constant.mask)
 
 
-def _mask_change(old: str, new: str) -> Change:
+def _mask_change(old: str, new: str) -> SettingChange:
     """
     >>> _mask_change("causal, window 4, added", "causal, window 8, added").text
     'window 4 → 8'
@@ -205,8 +207,8 @@ def _mask_change(old: str, new: str) -> Change:
     start, is_window, was = old.partition("window ")
     other_start, _, now = new.partition("window ")
     if is_window and start == other_start and (ADDED in was) == (ADDED in now):
-        return Change("window", was, now)
-    return Change("mask", old, new)
+        return SettingChange("window", was, now)
+    return SettingChange("mask", old, new)
 
 
 def _tolerance(ours: Constant, theirs: Constant) -> float:

@@ -14,8 +14,8 @@ from dotgrad.model.names import lineage, without_digits, without_indices
 from dotgrad.model.ranking import RankPer, Row
 
 
-class _Share(NamedTuple):
-    """Some of the total. Shares of one `unit`, such as the ops of one layer, are one repeat."""
+class _Amount(NamedTuple):
+    """Some of the total. Amounts of one `unit`, such as the ops of one layer, are one repeat."""
 
     value: float
     unit: Hashable
@@ -28,20 +28,20 @@ class _Share(NamedTuple):
 def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = None) -> list[Row]:
     """Largest first. With a `depth`, a row is one module at that level, with all that is in it."""
     series = _numbered_modules(graph)
-    groups: dict[tuple[str, tuple[str, ...], str, str], list[_Share]] = {}
-    for share in _shares(layers_of(graph), measure, per):
+    groups: dict[tuple[str, tuple[str, ...], str, str], list[_Amount]] = {}
+    for amount in _amounts(layers_of(graph), measure, per):
         if depth is not None:
-            share = share._replace(module="".join(lineage(share.module)[:depth][-1:]))
-        before, module, after = _name(share, per)
-        kind, unit = share.type, share.unit
+            amount = amount._replace(module="".join(lineage(amount.module)[:depth][-1:]))
+        before, module, after = _name(amount, per)
+        kind, unit = amount.type, amount.unit
         if per == "module" and module:
             kind, unit = graph.classes.get(module, kind), module
         steps = zip(lineage(module), without_indices(module).split("."), strict=False)
         repeated = tuple(without_digits(step) if path in series else step for path, step in steps)
         # In a Sequential, neighbours have like names but other types.
         key = before, repeated if depth is None else (module,), after, kind if module else ""
-        groups.setdefault(key, []).append(_Share(share.value, unit, kind, module))
-    values = {key: sum(share.value for share in shares) for key, shares in groups.items()}
+        groups.setdefault(key, []).append(_Amount(amount.value, unit, kind, module))
+    values = {key: sum(amount.value for amount in amounts) for key, amounts in groups.items()}
     total, rows = sum(values.values()), []
     for key in sorted(values, key=values.__getitem__, reverse=True):
         _, units, types, modules, *_ = zip(*groups[key], strict=True)
@@ -62,7 +62,7 @@ def _numbered_modules(graph: Graph) -> set[str]:
     return {module for family in families.values() if len(family) > 1 for module in family}
 
 
-def _shares(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Share]:
+def _amounts(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Amount]:
     """A parameter goes to the first op that computes with it."""
     nodes, values = layers.graph.nodes, dict(measure.of_graph(layers.stored))
     every = [(layer, layers.name(layer)) for layer in layers] if values else []
@@ -73,31 +73,31 @@ def _shares(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Share]:
         for op in layer.ops:
             value = sum([values.pop(node, 0) for node in (op, *layers.weights.of.get(op, ()))])
             if value and per == "op":
-                yield _Share(value, op, layers.label(op))
+                yield _Amount(value, op, layers.label(op))
             elif value:
                 own = layers.module(op) if per == "module" else module
                 source = nodes[op if per == "line" else layer.main].source
-                yield _Share(value, layer.main, layer.type, own, source, is_module)
+                yield _Amount(value, layer.main, layer.type, own, source, is_module)
     for index, value in values.items():  # Parameters that no op uses.
         node = nodes[index]
         kind = f"{node.status or 'idle'} {'parameter' if node.is_parameter else node.kind}"
-        yield _Share(value, node.owner or index, kind, node.owner or "", None, bool(node.owner))
+        yield _Amount(value, node.owner or index, kind, node.owner or "", None, bool(node.owner))
 
 
-def _name(share: _Share, per: RankPer) -> tuple[str, str, str]:
+def _name(amount: _Amount, per: RankPer) -> tuple[str, str, str]:
     """A row's name in three parts: the text before the module, the module, and the text after it.
 
     What is in no module, such as a loss, goes by its type and line.
     """
     if per == "op":
-        return share.type, "", ""
-    if per == "line" and share.source:
-        return share.source, "", ""
-    if share.module and (share.is_module or per == "module"):
-        return "", share.module, ""
-    is_clear = share.module and share.type in TYPES
-    line = f" at {share.source}" if share.source and not is_clear else ""
-    return share.type + " in " * bool(share.module), share.module, line
+        return amount.type, "", ""
+    if per == "line" and amount.source:
+        return amount.source, "", ""
+    if amount.module and (amount.is_module or per == "module"):
+        return "", amount.module, ""
+    is_clear = amount.module and amount.type in TYPES
+    line = f" at {amount.source}" if amount.source and not is_clear else ""
+    return amount.type + " in " * bool(amount.module), amount.module, line
 
 
 def _starred(modules: set[str]) -> str:

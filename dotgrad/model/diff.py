@@ -11,7 +11,7 @@ from dotgrad.model.drawable import Drawable
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, Level
 
-Kind = Literal[
+DifferenceKind = Literal[
     "added",
     "removed",
     "replaced",
@@ -49,7 +49,7 @@ class Difference(NamedTuple):
         lines: An excerpt in the manner of a code diff.
     """
 
-    kind: Kind
+    kind: DifferenceKind
     where: str
     text: str
     before: tuple[int, ...] = ()

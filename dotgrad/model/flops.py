@@ -19,7 +19,7 @@ from dotgrad.model.calls import CallGraph, call_graph
 from dotgrad.model.derived import once_per_graph
 from dotgrad.model.graph import Graph
 
-Sizes = Sequence[int]
+_KnownShape = Sequence[int]
 
 # Matches torch's other functions that multiply matrices. Any function of another library may too.
 _HAS_PRODUCTS = re.compile(
@@ -39,9 +39,9 @@ class Flops(NamedTuple):
 class _Operation(NamedTuple):
     """One call. `taken` has the shape of each operand by its slot, but no constant."""
 
-    taken: dict[int, Sizes]
-    weights: list[Sizes]
-    result: Sizes
+    taken: dict[int, _KnownShape]
+    weights: list[_KnownShape]
+    result: _KnownShape
     arguments: dict[str, str]
 
 

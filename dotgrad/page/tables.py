@@ -16,7 +16,7 @@ from dotgrad.view.measures import Scale
 _MOST_ROWS = 1500
 _DEEPEST_MODULE = 32
 
-Row = TypeVar("Row")
+AnyRow = TypeVar("AnyRow")
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Tables:
         ]
 
     @staticmethod
-    def filled(rows: list[Row], *columns: str) -> list[bool]:
+    def filled(rows: list[AnyRow], *columns: str) -> list[bool]:
         """For each column, whether any row has something to say in it."""
         return [any(getattr(row, column) for row in rows) for column in columns]
 
@@ -102,6 +102,6 @@ def _modules(table: NodeTable, scales: Sequence[Scale]) -> list[ModuleRow]:
     return list(rows.values())
 
 
-def _largest(rows: list[Row], size: Callable[[Row], int]) -> list[Row]:
+def _largest(rows: list[AnyRow], size: Callable[[AnyRow], int]) -> list[AnyRow]:
     kept = nlargest(_MOST_ROWS, range(len(rows)), key=lambda index: size(rows[index]))
     return [rows[index] for index in sorted(kept)]

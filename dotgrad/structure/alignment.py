@@ -163,7 +163,7 @@ def _step_back(partners: list[int], start: int, end: int) -> tuple[int, int]:
     return start - 1, end - 1
 
 
-def inverted(partners: Sequence[int], size: int) -> list[int]:
+def inverse_of(partners: Sequence[int], size: int) -> list[int]:
     """The same pairs as seen from the other side, which has `size` positions."""
     inverse = [UNPAIRED] * (size + 1)
     for at, partner in enumerate(partners):

@@ -14,7 +14,7 @@ from dotgrad.view.block_boxes import BlockBoxes, tally
 from dotgrad.view.bodies import Bodies
 from dotgrad.view.layer_boxes import LayerBoxes, tensor_line
 from dotgrad.view.measures import scale_of
-from dotgrad.view.parts import Box, ColorBy, Role, dotted
+from dotgrad.view.parts import Box, BoxRole, ColorBy, dotted
 from dotgrad.view.visible import Visible
 
 _LONG_NAME = 24
@@ -65,7 +65,7 @@ class BoxMaker:
             start = max(title.rstrip("0123456789.").rfind("."), 0)
             details[:0], title = [title[:start]], title[start:].lstrip(".")
         details += [f"also {listed(node.aliases)}"] * bool(node.aliases and is_output)
-        role = "idle" if node.status else cast("Role", node.kind)
+        role = "idle" if node.status else cast("BoxRole", node.kind)
         box = Box(role, title, [*filter(None, details)], tensor_line(node), [index])
         box.category = "linear" if is_learned and not node.status else None
         return box

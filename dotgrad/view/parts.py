@@ -13,7 +13,7 @@ from dotgrad.model.ops import Category
 from dotgrad.model.records import Record
 from dotgrad.view.measures import Scale
 
-Role = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"]
+BoxRole = Literal["op", "block", "leaf", "output", "saved", "value", "port", "idle"]
 ColorBy = Literal["op", MeasureName]
 
 
@@ -38,7 +38,7 @@ class Box:
         like: An earlier box that looks the same and has the same record.
     """
 
-    role: Role
+    role: BoxRole
     title: str
     details: list[str] = field(default_factory=list)
     tooltip: str = ""

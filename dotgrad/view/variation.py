@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dotgrad.base.wording import clipped, listed, setting_name, shape_text, short_numbers
 from dotgrad.layers import Layers
 from dotgrad.layers.instances import Table, lined_up
-from dotgrad.layers.sameness import OTHER_VALUES, UNSET, Change, setting_changes
+from dotgrad.layers.sameness import OTHER_VALUES, UNSET, SettingChange, setting_changes
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
 from dotgrad.model.indices import explicit_index
@@ -159,7 +159,7 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
     if not (_differ(keys) or any(node.constants for node in row)):
         return
     usual = row[keys.index(max(keys, key=Counter(keys).__getitem__))]
-    found: dict[str, dict[int, Change]] = {}
+    found: dict[str, dict[int, SettingChange]] = {}
     for at, node in enumerate(row):
         for change in setting_changes(usual, node):
             if not (at == 0 and table.starts_constant and UNSET in change[1:3]):

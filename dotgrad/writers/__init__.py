@@ -15,8 +15,6 @@ from dotgrad.base.progress import working_on
 from dotgrad.model.drawable import Drawable
 from dotgrad.writers.style import Style
 
-Result = Drawable
-
 OUTPUT_FORMATS = {
     "dot": (".dot", ".gv"),
     "svg": (".svg",),
@@ -58,7 +56,7 @@ def format_of(path: str | os.PathLike[str], default: str | None = None) -> str:
     raise DotgradError(cause, file=str(path))
 
 
-def render(result: Result, format: str, style: Style) -> bytes:
+def render(result: Drawable, format: str, style: Style) -> bytes:
     writers = _WRITERS.get(type(result).__name__)
     if writers is None:
         raise DotgradError(f"cannot write a {type(result).__name__}; pass a result of dotgrad")

@@ -26,9 +26,9 @@ _MOST_TRIES = 24
 
 def page_share(sizes: Sequence[Size], crossings: int = 0) -> float:
     """How much of a page's side some panels take. Too many crossings count as too large."""
-    # In an order that `packed` also tries, whichever order the panels end up in.
+    # In an order that `arranged` also tries, whichever order the panels end up in.
     spine, *bodies = sizes
-    share = max(extent(packed([spine, *sorted(bodies, reverse=True), _LEGEND_ROOM]))) / _PAGE
+    share = max(extent(arranged([spine, *sorted(bodies, reverse=True), _LEGEND_ROOM]))) / _PAGE
     excess = crossings - _MOST_CROSSINGS
     return max(share, 1) + excess * 1e-6 if excess > 0 else share
 
@@ -37,7 +37,7 @@ def extent(areas: Sequence[Rectangle]) -> Size:
     return Size(max(area.right for area in areas), max(area.bottom for area in areas))
 
 
-def packed(sizes: Sequence[Size]) -> list[Rectangle]:
+def arranged(sizes: Sequence[Size]) -> list[Rectangle]:
     """A place for each size. The first is the spine's, top left, and the last the legend's."""
     given, legend = tuple(range(len(sizes) - 1)), len(sizes) - 1
     by_width = 0, *sorted(given[1:], key=sizes.__getitem__, reverse=True)

@@ -18,7 +18,7 @@ from dotgrad.writers.geometry import Layout, crossings
 from dotgrad.writers.graphviz import Graphviz
 from dotgrad.writers.labels import sizes_in
 from dotgrad.writers.layout import laid_out
-from dotgrad.writers.packing import extent, packed, page_share
+from dotgrad.writers.packing import arranged, extent, page_share
 from dotgrad.writers.plain_layout import PLAIN_NOTE
 from dotgrad.writers.style import Style
 
@@ -67,7 +67,7 @@ def _placed_dot(view: View, style: Style, layouts: list[Layout]) -> str:
         view.caption.append(PLAIN_NOTE)
     dot = StyledGraph(view, style, [view.panels])
     dot.settings.append("graph [layout=nop2]")
-    *areas, legend = every = packed([*[each.size for each in layouts], dot.legend.size])
+    *areas, legend = every = arranged([*[each.size for each in layouts], dot.legend.size])
     height, attributes = extent(every).height, dot.attributes
 
     def spelled(origin: complex, *points: complex) -> str:

@@ -28,7 +28,7 @@ _GUESSED = "the printout does not say which op each tuple belongs to; dashed edg
 _LOOK_BACK = 50
 
 # The slots in `y.grad_fn.next_functions[1][0].next_functions[0][0]`.
-Path = tuple[int, ...]
+SlotPath = tuple[int, ...]
 Entries = list[PrintedNode | None]
 
 
@@ -82,12 +82,12 @@ class _TupleLinker:
         self._seen: set[str] = set()
         self._unconnected: set[str] = set()
 
-    def mention(self, node: PrintedNode, path: Path | None) -> None:
+    def mention(self, node: PrintedNode, path: SlotPath | None) -> None:
         """Take a node that is printed alone. If a tuple follows, it lists this node's inputs."""
         self._drop_mention()
         self._mentioned = self._at(path) or node
 
-    def expand(self, entries: Entries, path: Path | None) -> None:
+    def expand(self, entries: Entries, path: SlotPath | None) -> None:
         owner, inferred = self._owner(len(entries), path)
         self._mentioned = None
         nodes = list(filter(None, entries))
@@ -111,7 +111,7 @@ class _TupleLinker:
             dumps[-1].caveats.append(printed.UNCONNECTED.format(listed(sorted(self._unconnected))))
         return dumps
 
-    def _owner(self, length: int, path: Path | None) -> tuple[PrintedNode | None, bool]:
+    def _owner(self, length: int, path: SlotPath | None) -> tuple[PrintedNode | None, bool]:
         """The op that a tuple belongs to, and whether that is a guess."""
         mentioned = self._mentioned
         if (path or mentioned is None) and (owner := self._at(path)) and (path or not owner.inputs):
@@ -128,7 +128,7 @@ class _TupleLinker:
         self._start([mentioned])
         return mentioned, False
 
-    def _at(self, path: Path | None) -> PrintedNode | None:
+    def _at(self, path: SlotPath | None) -> PrintedNode | None:
         if path is None or not self._dumps or len(self._dumps[-1].roots) != 1:
             return None
         node: PrintedNode | None = self._dumps[-1].roots[0]

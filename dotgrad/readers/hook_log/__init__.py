@@ -25,7 +25,7 @@ from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Node, Shape
 from dotgrad.readers.chains import GUESSED, Chain
-from dotgrad.readers.hook_log.records import FIELD, HookLog, Record, split_steps
+from dotgrad.readers.hook_log.records import FIELD, HookLog, HookRecord, split_steps
 from dotgrad.readers.modules import layers
 from dotgrad.readers.printed_values import NO_GRADIENT, NUMERIC, value_at
 from dotgrad.readers.source import Source
@@ -77,7 +77,7 @@ def read(source: Source) -> list[Graph]:
     return graphs
 
 
-def _chain(records: list[Record], seen: _InputShapes) -> Graph:
+def _chain(records: list[HookRecord], seen: _InputShapes) -> Graph:
     chain = Chain(_CHAIN)
     graph = chain.graph
     hooked = []
@@ -101,7 +101,7 @@ def _chain(records: list[Record], seen: _InputShapes) -> Graph:
     return chain.build()
 
 
-def _append(chain: Chain, record: Record, name: str, body: list[Node], is_legacy: bool) -> None:
+def _append(chain: Chain, record: HookRecord, name: str, body: list[Node], is_legacy: bool) -> None:
     """Add one module's layers, with its gradients placed as the top of this file says."""
     by_output, by_input = record.tensor("grad_output"), record.tensor("grad_input")
     if by_output != NO_GRADIENT:
@@ -118,7 +118,7 @@ def _append(chain: Chain, record: Record, name: str, body: list[Node], is_legacy
         chain.connect(chain.add(value), last, GUESSED)
 
 
-def _mismatch(record: Record, first: Node, seen: _InputShapes) -> str | None:
+def _mismatch(record: HookRecord, first: Node, seen: _InputShapes) -> str | None:
     """Why the record's `grad_input` cannot be the gradient by its module's input, if so."""
     shape = record.shape("grad_input")
     if not shape or None in shape:

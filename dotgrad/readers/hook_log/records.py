@@ -28,7 +28,7 @@ _TYPE_NOTE = re.compile(r"Inside class:|(?:grad_)?(?:in|out)put(?:\[\d+\])?: +<(
 
 
 @dataclass
-class Record:
+class HookRecord:
     """`tensors` has the keys `grad_input` and `grad_output`, or `input` and `output`."""
 
     name: str | None = None
@@ -60,8 +60,8 @@ class HookLog:
     """`passes` holds the records. A new pass starts wherever the text shows a new step."""
 
     def __init__(self, source: Source) -> None:
-        self.passes: list[list[Record]] = [[]]
-        self._record = Record()
+        self.passes: list[list[HookRecord]] = [[]]
+        self._record = HookRecord()
         self._step: list[str] = []
         self._text = source.joined
         self._modules = list(modules_in(self._text))[::-1]
@@ -149,7 +149,7 @@ class HookLog:
         if named.lastindex == 2:
             record.class_name = named[2]
 
-    def _next_record(self, *, always: bool = False) -> Record:
+    def _next_record(self, *, always: bool = False) -> HookRecord:
         """Start a new record if the present one has tensors, and return the one to fill."""
         record = self._record
         if record.tensors:
@@ -157,7 +157,7 @@ class HookLog:
                 self.passes.append([])
             self.passes[-1].append(record)
         if record.tensors or always:
-            self._record = Record()
+            self._record = HookRecord()
         return self._record
 
 
@@ -167,7 +167,7 @@ def _overlaps(old: Gradient, new: Gradient) -> bool:
     return all(has_norm) or None not in (old.shape, new.shape)
 
 
-def split_steps(records: list[Record]) -> tuple[list[list[Record]], bool]:
+def split_steps(records: list[HookRecord]) -> tuple[list[list[HookRecord]], bool]:
     """Backward records that repeat are several steps, or one deep stack of equal modules.
 
     Returns the steps, and whether the only one might be several after all.
@@ -181,7 +181,7 @@ def split_steps(records: list[Record]) -> tuple[list[list[Record]], bool]:
     return [records[start : start + period] for start in range(0, len(records), period)], False
 
 
-def _identity(record: Record) -> Hashable:
+def _identity(record: HookRecord) -> Hashable:
     """The last batch of an epoch may be smaller, so the first dimension does not count."""
     shapes = [(record.shape(key) or ())[1:] for key in ("grad_input", "grad_output")]
     return record.name, record.class_name, record.module and record.module.arguments, *shapes

@@ -36,7 +36,7 @@ _ATTRIBUTE = re.compile(r"([a-z_]\w{0,80}) *: *(.*)")
 _LAST_OP = re.compile(rf"(?<=\S) ({ACCUMULATOR}|\w{{1,80}}Backward[0-9]?)$")
 _CAPITALISED = re.compile(r"[A-Z][A-Za-z0-9]+")
 
-_Kind = Literal["op", "shape", "word", "rule", "attribute", "prose"]
+_PartKind = Literal["op", "shape", "word", "rule", "attribute", "prose"]
 
 
 class ListedBox(NamedTuple):
@@ -50,7 +50,7 @@ class ListedBox(NamedTuple):
 
 
 class _LabelPart(NamedTuple):
-    kind: _Kind
+    kind: _PartKind
     text: str
     row: int
 
@@ -122,7 +122,7 @@ def _labels(text: str, row: int) -> list[_LabelPart]:
         is_call = match["word"] and text[position : position + 1] == "("
         if is_call or (after_name and not match["shape"]):
             return []
-        kind: _Kind = "word" if match["word"] else "op" if match["op"] else "shape"
+        kind: _PartKind = "word" if match["word"] else "op" if match["op"] else "shape"
         label = ACCUMULATOR if match[0].endswith(f"::{ACCUMULATOR}") else match[0].strip()
         found.append(_LabelPart(kind, label, row))
     return found

@@ -58,7 +58,7 @@ def controlled(
     controls = wording(rename, dim, legend)
     if not (focus or close or hide or controls.names):
         return fold({}), controls
-    model = _Model(layers)
+    model = _NameIndex(layers)
     closed = {module for glob in _listed(close) for module in model.modules("close", glob)}
     hidden = frozenset(op for glob in _listed(hide) for op in model.ops_to_hide(glob))
     holders = {op: module for module in sorted(closed, reverse=True) for op in model.ops[module]}
@@ -76,7 +76,7 @@ def controlled(
     return items, controls._replace(focus=focus, hidden=hidden)
 
 
-class _Model:
+class _NameIndex:
     """The names that a pattern can match. `ops` has those of each module, in forward order."""
 
     def __init__(self, layers: Layers) -> None:

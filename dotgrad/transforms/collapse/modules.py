@@ -22,10 +22,10 @@ from dotgrad.transforms.collapse.siblings import Stack, stacks_in
 
 def module_hierarchy(layers: Layers, marks: Mapping[int, Hashable]) -> list[Item]:
     """Layers with different `marks` count as different layers."""
-    return _Builder(layers).top_level(marks)
+    return _HierarchyBuilder(layers).top_level(marks)
 
 
-class _Builder:
+class _HierarchyBuilder:
     def __init__(self, layers: Layers) -> None:
         self.layers, self.graph, self.flow = layers, layers.graph, LayerFlow(layers)
         self.routed = {op for mixture in layers.mixtures for op in mixture.experts}

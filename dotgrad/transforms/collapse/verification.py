@@ -35,7 +35,7 @@ def boxes_saved(period: int, repeats: int) -> int:
     return period * (repeats - 1) - 1
 
 
-class _Link(NamedTuple):
+class _Connection(NamedTuple):
     """How an instance is fed, compared with the one before it.
 
     Attributes:
@@ -66,7 +66,7 @@ def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> I
 
 
 def _linked_runs(
-    sequence: OpSequence, first: int, pattern: Pattern, links: list[_Link]
+    sequence: OpSequence, first: int, pattern: Pattern, links: list[_Connection]
 ) -> Iterator[FoundRun]:
     """Splits the instances of one pattern wherever the link from one to the next changes."""
     usual = min(Counter(links).most_common(), key=lambda each: (each[0].forks, -each[1]))[0]
@@ -87,7 +87,7 @@ def _linked_runs(
 
 def _link(
     sequence: OpSequence, before: Boundary, boundary: Boundary, start: int, period: int
-) -> _Link:
+) -> _Connection:
     previous = range(start - period, start)
     taken: list[Hashable] = [at in previous and start - at for at in boundary.ports]
     fresh: list[int] = list(map(ne, before.ports, boundary.ports))
@@ -97,6 +97,6 @@ def _link(
         fresh.append(len(set(new).difference(old, [ABSENT])))
         growth.append(len(new) - len(old))
     if not any(taken):  # Parallel branches are alike whatever they hang from.
-        return _Link(tuple(taken), (), tuple(growth), False)
+        return _Connection(tuple(taken), (), tuple(growth), False)
     forks = sequence.forks_past(previous.start, start, start + period)
-    return _Link(tuple(taken), tuple(fresh), tuple(growth), forks)
+    return _Connection(tuple(taken), tuple(fresh), tuple(growth), forks)

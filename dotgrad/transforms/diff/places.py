@@ -17,7 +17,7 @@ from dotgrad.base.groups import grouped
 from dotgrad.base.wording import clipped, listed, shape_text
 from dotgrad.layers import TYPES
 from dotgrad.model import ops
-from dotgrad.model.diff import Kind, Sign
+from dotgrad.model.diff import DifferenceKind, Sign
 from dotgrad.model.hierarchy import blocks_in
 from dotgrad.model.names import CONTAINERS, by_module, common_module, lineage, sorted_span_name
 from dotgrad.transforms.diff.side import Side
@@ -51,7 +51,7 @@ class Places:
 
     def __init__(self, side: Side) -> None:
         self.side, self.nodes = side, side.nodes
-        self.verb: Kind = "added" if side.is_second else "removed"
+        self.verb: DifferenceKind = "added" if side.is_second else "removed"
         self.sign: Sign = "+" if side.is_second else "-"
 
     def label(self, node: int) -> str:

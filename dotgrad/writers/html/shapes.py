@@ -5,7 +5,7 @@ A shape's `lines` are its texts, each with its baseline.
 
 from __future__ import annotations
 
-from types import SimpleNamespace as Shape
+from types import SimpleNamespace
 
 from dotgrad.page.bodies import Body
 from dotgrad.view.parts import Arrow, Box, Frame
@@ -18,11 +18,11 @@ _PIXELS_PER_POINT = 11 / labels.DETAIL_SIZE
 _HEAD_HALF_WIDTH = 2.4
 
 
-def shapes_of(body: Body, layout: Layout, directed: bool) -> Shape:
+def shapes_of(body: Body, layout: Layout, directed: bool) -> SimpleNamespace:
     panel, index = body.panel, {box: at for at, box in enumerate(body.panel.boxes())}
     opens = [box in body.layers or box.block is not None for box in index]
     arrows = zip(panel.arrows, layout.routes, strict=True)
-    return Shape(
+    return SimpleNamespace(
         boxes=list(map(_box, index, layout.boxes, opens)),
         frames=list(map(_frame, panel.frames(), layout.frames, layout.titles)),
         arrows=[_arrow(arrow, route, index, directed) for arrow, route in arrows],
@@ -37,12 +37,14 @@ def _baselines(lines: list[str], first: float) -> list[tuple[str, int]]:
     return [(text, pixels(first + row * labels.DETAIL_LINE)) for row, text in enumerate(lines)]
 
 
-def _box(box: Box, area: Rectangle, opens: bool) -> Shape:
+def _box(box: Box, area: Rectangle, opens: bool) -> SimpleNamespace:
     """`stack` is how far the cards behind a repeated block stick out below it."""
     stack, lines = labels.STACK_DEPTH * (box.repeats > 1), labels.box_lines(box)
     top = (area.height - stack - labels.text_size(lines).height) / 2
     classes = [box.role, box.change, box.severity, "inferred" * box.inferred]
-    shape = Shape(role=box.role, opens=opens, stack=pixels(stack), is_flagged=bool(box.severity))
+    shape = SimpleNamespace(
+        role=box.role, opens=opens, stack=pixels(stack), is_flagged=bool(box.severity)
+    )
     shape.x, shape.y, shape.width, shape.height = map(pixels, (*area[:3], area.height - stack))
     shape.classes, shape.paint = " ".join(filter(None, classes)), family_paint(box)
     shape.lines = _baselines(lines, top + labels.TITLE_SIZE - 1)
@@ -50,19 +52,21 @@ def _box(box: Box, area: Rectangle, opens: bool) -> Shape:
     return shape
 
 
-def _frame(frame: Frame, area: Rectangle, title: Rectangle) -> Shape:
+def _frame(frame: Frame, area: Rectangle, title: Rectangle) -> SimpleNamespace:
     x, y, width, height = map(pixels, area)
     lines = _baselines(labels.frame_lines(frame), title.top - area.top + labels.TITLE_SIZE - 1)
-    return Shape(x=x, y=y, width=width, height=height, lines=lines, text_x=pixels(title.left) - x)
+    return SimpleNamespace(
+        x=x, y=y, width=width, height=height, lines=lines, text_x=pixels(title.left) - x
+    )
 
 
-def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) -> Shape:
+def _arrow(arrow: Arrow, route: Route, index: dict[Box, int], directed: bool) -> SimpleNamespace:
     has_head, end = directed and arrow.kind == "data", route.curves[-1][-1]
     across = (route.tip - end) * -1j * _HEAD_HALF_WIDTH / (abs(route.tip - end) or 1)
     lines, centre = labels.arrow_lines(arrow), route.text or end
     first = centre.imag - len(lines) * labels.DETAIL_LINE / 2 + labels.DETAIL_SIZE
     kind = "link" if arrow.kind != "data" else None if arrow.has_gradient else "forward"
-    return Shape(
+    return SimpleNamespace(
         source=index[arrow.source],
         target=index[arrow.target],
         classes=" ".join(filter(None, [kind, arrow.change, "inferred" * arrow.inferred])),

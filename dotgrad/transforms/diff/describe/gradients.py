@@ -9,7 +9,7 @@ from functools import partial
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, rounded
-from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.model.diff import Difference, DifferenceKind, Pair
 from dotgrad.model.names import CONTAINERS, lineage, numbered_series, sorted_span_name
 from dotgrad.model.node import Status
 from dotgrad.transforms.diff.describe.sentences import excerpt, of_pairs, pair_lines
@@ -86,7 +86,7 @@ def status_change(
     where = subject = sorted_span_name(names)
     if len(series) > 3 >= len(numbered_series(rest)):
         subject = f"everything except {sorted_span_name(rest)}" if rest else "everything"
-    kind: Kind = "unfrozen" if now in (None, "hidden") else "frozen"
+    kind: DifferenceKind = "unfrozen" if now in (None, "hidden") else "frozen"
     what = f"{was or 'trained'} → {now or 'trained'}"
     if "frozen" in (was, now):
         what = kind if kind == "unfrozen" or now == "frozen" else f"unfrozen, but {now}"

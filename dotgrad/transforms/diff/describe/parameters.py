@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, shape_text
-from dotgrad.model.diff import Difference, Kind, Pair
+from dotgrad.model.diff import Difference, DifferenceKind, Pair
 from dotgrad.model.names import sorted_span_name, without_digits
 from dotgrad.model.node import Node
 from dotgrad.transforms.diff.describe.gradients import get_gradient, status_change
@@ -47,7 +47,7 @@ def _sentence(group: list[Unmatched], reason: str) -> Difference:
     subject = f"the {subject} of {where}" if are_modules else f"{subject} ({where})"
     if len(leaves) == 1 and places.nodes[leaves[0]].name:
         subject = ("the input " if reason == "input" else "") + places.label(leaves[0])
-    kind: Kind = "unfrozen" if added else "frozen"
+    kind: DifferenceKind = "unfrozen" if added else "frozen"
     text = f"{subject} {get_gradient(len(leaves), not added)}"
     if reason == "absent":
         kind, text = places.verb, f"{subject} {places.verb}"

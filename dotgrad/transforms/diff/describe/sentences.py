@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from dotgrad.base.wording import counted, listed
-from dotgrad.model.diff import Difference, Kind, Pair, Sign
+from dotgrad.model.diff import Difference, DifferenceKind, Pair, Sign
 from dotgrad.model.names import lineage, sorted_span_name, without_digits
 from dotgrad.transforms.diff.places import Location
 
@@ -26,7 +26,7 @@ class Sentence(NamedTuple):
         alone: The sentence is never merged with others.
     """
 
-    kind: Kind
+    kind: DifferenceKind
     what: str
     place: Location
     tail: str = ""
@@ -55,7 +55,7 @@ def pair_lines(
 
 
 def of_pairs(
-    kind: Kind, where: str, text: str, pairs: Iterable[Pair], lines: Lines = ()
+    kind: DifferenceKind, where: str, text: str, pairs: Iterable[Pair], lines: Lines = ()
 ) -> Difference:
     before, after = zip(*pairs, strict=True)
     return Difference(kind, where, text, before, after, lines)

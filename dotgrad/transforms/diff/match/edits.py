@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
-from dotgrad.layers.sameness import Change
+from dotgrad.layers.sameness import SettingChange
 from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.structure.disjoint_sets import DisjointSets
@@ -71,7 +71,7 @@ class Edits:
         self.replaced: list[Pair] = []
         self.rewired: list[Pair] = []
         self.reshaped: list[Pair] = []
-        self.altered: dict[Pair, list[Change]] = {}
+        self.altered: dict[Pair, list[SettingChange]] = {}
         self.respelled: list[Pair] = []
         self.restated: list[Pair] = []
         self._compare_nodes()
@@ -261,17 +261,17 @@ def _flows(side: Side, source: int, target: int) -> int:
     return sum(side.source(x) == source and not side.detail(x).forward for x in side.ports(target))
 
 
-class _Edge(NamedTuple):
+class _ComparedEdge(NamedTuple):
     source: int
     result: int
     label: str
     slot: int
 
 
-def _edges(side: Side, node: int, sources: Iterable[int]) -> list[_Edge]:
+def _edges(side: Side, node: int, sources: Iterable[int]) -> list[_ComparedEdge]:
     edges = []
     for at, source in enumerate(sources):
         slot, _, label, result, is_forward = side.detail((node, at))
         label = "" if is_forward else label or ""
-        edges.append(_Edge(source, result, label, at if slot is None else slot))
+        edges.append(_ComparedEdge(source, result, label, at if slot is None else slot))
     return edges

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dotgrad.model import ops
 from dotgrad.model.node import Node
-from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverted, slide
+from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverse_of, slide
 from dotgrad.transforms.diff.match.repair import Repair
 from dotgrad.transforms.diff.side import Side
 
@@ -79,7 +79,7 @@ def _aligned(
         keys, other_keys = _keys(first, line, clue), _keys(second, other_line, clue)
         partners, exact = _anchored(keys, tokens, other_keys, other_tokens), True
     slide(keys, partners, _Boundaries(first, line).cost)
-    other_partners = inverted(partners, len(other_line))
+    other_partners = inverse_of(partners, len(other_line))
     slide(other_keys, other_partners, _Boundaries(second, other_line).cost)
 
     backward = [UNPAIRED] * len(second.nodes)

@@ -15,7 +15,7 @@ from itertools import islice
 from dotgrad.model import ops
 from dotgrad.model.diff import Pair
 from dotgrad.model.names import without_digits, without_indices
-from dotgrad.structure.alignment import UNPAIRED, inverted
+from dotgrad.structure.alignment import UNPAIRED, inverse_of
 from dotgrad.transforms.diff.side import Side
 
 # Edges that one repair may look at.
@@ -70,7 +70,7 @@ class Repair:
 
     def __init__(self, first: Side, second: Side, backward: list[int], trusts_names: bool) -> None:
         self.first, self.second, self.trusts_names = first, second, trusts_names
-        self.forward, self.backward = inverted(backward, len(first.nodes)), backward
+        self.forward, self.backward = inverse_of(backward, len(first.nodes)), backward
         self._work_left = BUDGET
         self._slots: tuple[dict[int, dict[int, list[int]]], ...] = ({}, {})
 

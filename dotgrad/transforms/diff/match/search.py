@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from itertools import compress
 
 from dotgrad.model.names import without_indices
-from dotgrad.structure.alignment import UNPAIRED, inverted
+from dotgrad.structure.alignment import UNPAIRED, inverse_of
 from dotgrad.structure.isomorphism import BudgetError, Labelled, isomorphism
 from dotgrad.transforms.diff.match.edits import EditRegion, Edits
 from dotgrad.transforms.diff.match.proposals import Matching, proposals, quick_proposal
@@ -136,7 +136,7 @@ def _isomorphic(first: Side, second: Side, ignore: Collection[str]) -> tuple[Mat
     forward = [UNPAIRED] * len(first.nodes)
     for node, twin in zip(members[0], best, strict=True):
         forward[node] = members[1][twin]
-    return Matching(forward, inverted(forward, len(second.nodes))), is_complete
+    return Matching(forward, inverse_of(forward, len(second.nodes))), is_complete
 
 
 def _degrees(side: Side) -> Counter[tuple[str, int]]:
@@ -148,6 +148,6 @@ def _labelled(side: Side, members: list[int], facts: Sequence[str]) -> Labelled:
         (side.tokens[node], *[getattr(side.nodes[node], fact) for fact in facts])
         for node in members
     ]
-    number = inverted(members, len(side.nodes)).__getitem__
+    number = inverse_of(members, len(side.nodes)).__getitem__
     inputs = [tuple(map(number, side.inputs[node])) for node in members]
     return Labelled(labels, inputs, list(map(side.is_unordered, members)))

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dotgrad.base.wording import listed
-from dotgrad.layers.sameness import OTHER_VALUES, UNSET, Change, constant_change, setting_changes
+from dotgrad.layers.sameness import (
+    OTHER_VALUES,
+    UNSET,
+    SettingChange,
+    constant_change,
+    setting_changes,
+)
 from dotgrad.model import ops
 from dotgrad.model.node import Constant, Shape
 from dotgrad.transforms.diff.side import Side
@@ -21,7 +27,7 @@ def shapes_differ(ours: Shape | None, theirs: Shape | None) -> bool:
 
 def reported_changes(
     first: Side, a: int, second: Side, b: int, ignore: Collection[str]
-) -> list[Change]:
+) -> list[SettingChange]:
     """The settings that differ, without those that are reported as shapes or as wiring."""
     ours, theirs = first.nodes[a], second.nodes[b]
     if first.graph.facts.printed_settings and second.graph.facts.printed_settings:
@@ -34,7 +40,7 @@ def reported_changes(
         pairs = [(name, one, others[name]) for name, one in ours.constants if name in others]
         changes += filter(None, [_constant_change(first, second, *pair) for pair in pairs])
 
-    def is_reported_otherwise(change: Change) -> bool:
+    def is_reported_otherwise(change: SettingChange) -> bool:
         if UNSET in (change.old, change.new) and change.name != "mask":
             if not first.has_flow:
                 return change.name in ops.SCALARS
@@ -54,7 +60,7 @@ def reported_changes(
 
 def _constant_change(
     first: Side, second: Side, argument: str, ours: Constant, theirs: Constant
-) -> Change | None:
+) -> SettingChange | None:
     """Names just the buffers that differ. Those can be compared even if the input is longer."""
     change = constant_change(argument, ours, theirs)
     if change is None or not (change.is_size or change.new == OTHER_VALUES):
@@ -65,6 +71,6 @@ def _constant_change(
         if old in first.buffers and name in second.buffers
     }
     if names := [name for name, each in own.items() if each and not each.is_size]:
-        return Change(listed(names), argument, OTHER_VALUES)
+        return SettingChange(listed(names), argument, OTHER_VALUES)
     is_derived = own and not any(own.values())
     return change._replace(name=f"a constant made of {change.name}") if is_derived else change

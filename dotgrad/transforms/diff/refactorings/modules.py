@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.model import ops
-from dotgrad.model.diff import Difference, Kind
+from dotgrad.model.diff import Difference, DifferenceKind
 from dotgrad.model.names import CONTAINERS, by_module, numbers_in, sorted_span_name
 from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.describe.sentences import Sentence, merged
@@ -38,13 +38,13 @@ def fused_layers(first: Side, second: Side) -> list[Difference]:
     if has_same_names or ours <= theirs or theirs <= ours:
         return []
     old, new = _projections(first, theirs), _projections(second, ours)
-    found: dict[tuple[Kind, str], list[tuple[_Projections, _Projections]]] = {}
+    found: dict[tuple[DifferenceKind, str], list[tuple[_Projections, _Projections]]] = {}
     for key in old:
         for was, now in zip(old[key], new.get(key, ()), strict=False):
             side, one, many = (first, was, now) if len(was.names) == 1 else (second, now, was)
             is_split = any(ops.label(side.nodes[op].op or "") in ops.SELECTIONS for op in one.ops)
             if len(many.names) > 1 == len(one.names) and is_split:
-                kind: Kind = "split" if one is was else "fused"
+                kind: DifferenceKind = "split" if one is was else "fused"
                 text = f"{listed(was.names, 6)} {kind} into {listed(now.names, 6)}"
                 found.setdefault((kind, text), []).append((was, now))
     changes = []

@@ -21,7 +21,7 @@ _GATHERS = ("IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd")
 # Their settings are an expert's number, or a count of tokens.
 _PICKS = ("Select", "Slice", "Index", "Eq")
 
-_ModuleCall = tuple[str, int | None]
+_ModuleAndCall = tuple[str, int | None]
 
 
 def other_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Difference]:
@@ -59,11 +59,11 @@ def other_routing(first: Side, second: Side, ignore: Collection[str]) -> list[Di
     return [Difference("routed", where, text, (*touched[0],), (*touched[1],))] if modules else []
 
 
-def _experts(side: Side) -> dict[_ModuleCall, list[int]]:
+def _experts(side: Side) -> dict[_ModuleAndCall, list[int]]:
     """The ops of the experts, by the call of the innermost module that also holds the router."""
     gathers = side.of_family(*_GATHERS)
     choices = by_module((op, side.nodes[op].module) for op in gathers and side.of_family(*_CHOICES))
-    ends: dict[_ModuleCall, list[int]] = {}
+    ends: dict[_ModuleAndCall, list[int]] = {}
     for op in gathers:
         holders = [module for module in _holders(side.nodes[op]) if module in choices]
         if holders and (holders[-1] or not side.nodes[op].module):
