@@ -128,9 +128,8 @@ class SourceLines:
             if (path := self._paths.get(filename := code.co_filename)) is None:
                 if filename.startswith(_DOTGRAD) and filename not in _PASS_THROUGH:
                     return None
-                path = self._paths[filename] = (
-                    _import_path(filename) if is_user_file(filename) else ""
-                )
+                path = _import_path(filename) if is_user_file(filename) else ""
+                self._paths[filename] = path
             if path and code.co_name != "__torch_function__":
                 return sys.intern(f"{path}:{frame.f_lineno}")
             frame = frame.f_back

@@ -419,3 +419,10 @@ def test_an_error_that_only_measuring_causes_is_no_fault_of_the_model(message, a
 def test_a_cudnn_rnn_in_evaluation_mode_is_declined():
     with pytest.raises(dotgrad.DotgradError, match="evaluation mode"):
         dotgrad.capture(nn.LSTM(4, 4).cuda().eval(), X.cuda(), grads=True)
+
+
+def test_a_write_through_an_overload_of_an_aten_op_is_undone():
+    model = Layer("large tensor")
+    model.act = lambda layer, _: torch.ops.aten.mul_.Scalar(layer.held[0], 2)
+    dotgrad.capture(model, X)
+    assert model.held[0].eq(1).all()

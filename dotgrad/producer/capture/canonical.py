@@ -116,9 +116,8 @@ class _NamedCall:
     def set_default(self, name: str, default: Frozen) -> None:
         """Replace None with the value that it stands for in this argument."""
         if name in self.arguments:
-            self.arguments[name] = Argument(
-                default if self[name] in (None, ()) else self[name], default
-            )
+            value = default if self[name] in (None, ()) else self[name]
+            self.arguments[name] = Argument(value, default)
 
     def axis(self, value: Frozen) -> Frozen:
         rank = len(self.shape) + (self.name == "stack")

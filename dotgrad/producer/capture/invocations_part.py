@@ -11,7 +11,7 @@ from dotgrad.producer.capture.value_nodes import ValueNodes
 
 def invocations_of(values: ValueNodes, final: Mapping[int, int]) -> list[Invocation]:
     """`final` has the number that each node of the draft will have in the graph."""
-    draft = values.draft
+    draft, paths = values.draft, values.draft.names.modules
     # For each invocation: its parent, its name and whether it is a module's; its ops; and its call.
     heads, ops, modules = [(-1, "", True)], [list[int]()], dict[int, ModuleCall]()
     numbers: dict[Caller, int] = {None: 0}
@@ -24,11 +24,7 @@ def invocations_of(values: ValueNodes, final: Mapping[int, int]) -> list[Invocat
         for each in reversed(new):
             parent = numbers[each] = numbers[each.caller]
             is_module = isinstance(each, ModuleCall)
-            name = (
-                each.name
-                if isinstance(each, HelperCall)
-                else draft.names.modules.get(id(each.module))
-            )
+            name = each.name if isinstance(each, HelperCall) else paths.get(id(each.module))
             if name is None:  # An unregistered module is part of its caller.
                 continue
             # A wrapper such as DDP has the path of the module inside it.

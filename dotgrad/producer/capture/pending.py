@@ -44,9 +44,9 @@ class PendingCall:
         self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         self.written = written_by(function.spelling, args, kwargs)
         self.result: Any = NOT_RUN
-        inputs = (
-            tensors_in([*args, *_without_out(kwargs).values()]) if "out" in kwargs else self.tensors
-        )
+        inputs = self.tensors
+        if "out" in kwargs:
+            inputs = tensors_in([*args, *_without_out(kwargs).values()])
         if function.ignores_first:
             inputs = inputs[1:]
         self.inputs = inputs[:1] if function.spelling in _READING_ONLY_FIRST else inputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import TypeVar
 
@@ -43,21 +44,12 @@ class Reach:
             numbers = call.numbers if call.site.custom is None else [call.site.custom]
             if nodes := [known[number] for number in numbers if number in known]:
                 self.nodes[call] = nodes
-        self._first_step = min((call.step for call in self.nodes), default=flow.step)
-        self.maker = self._maker_in_step if self._first_step else attrgetter("call")
+        step = min((call.step for call in self.nodes), default=flow.step)
+        self.maker: Callable[[TensorValue], TorchCall | None]
+        self.maker = partial(_maker_since, step) if step else attrgetter("call")
         taken = [value for call in self.nodes for value, _ in call.inputs]
         first = self._other_makers([*self.outputs, *self.leaves, *taken])
-        self.others = post_order(
-            first, lambda call: self._other_makers([x for x, _ in call.inputs])
-        )
-
-    def _maker_in_step(self, value: TensorValue) -> TorchCall | None:
-        """Detaching a value of an earlier step does not count as making one."""
-        call = value.call
-        if call is None or call.step < self._first_step:
-            return None
-        earlier = call.inputs[0][0].call if call.op == "aten::detach" else None
-        return None if earlier and earlier.step < self._first_step else call
+        self.others = post_order(first, lambda one: self._other_makers([x for x, _ in one.inputs]))
 
     def _other_makers(self, values: list[TensorValue]) -> list[TorchCall]:
         return [call for call in map(self.maker, values[::-1]) if call and call not in self.nodes]
@@ -102,6 +94,15 @@ class Reach:
                         seen.add(source.call)
                         stack.append(source.call)
             yield cut
+
+
+def _maker_since(step: int, value: TensorValue) -> TorchCall | None:
+    """Detaching a value of an earlier step does not count as making one."""
+    call = value.call
+    if call is None or call.step < step:
+        return None
+    earlier = call.inputs[0][0].call if call.op == "aten::detach" else None
+    return None if earlier and earlier.step < step else call
 
 
 def post_order(roots: Iterable[T], sources: Callable[[T], Iterable[T]]) -> list[T]:

@@ -58,9 +58,9 @@ class ValueNodes:
 
     def tensor_node(self, value: TensorValue) -> int | None:
         """Return the node of a parameter, input or buffer, if it has one."""
-        return (
-            self._parameters.get(value.parameter) if value.parameter else self._tensors.get(value)
-        )
+        if value.parameter:
+            return self._parameters.get(value.parameter)
+        return self._tensors.get(value)
 
     def constant_name(self, value: TensorValue) -> str | None:
         """Return the name of a buffer or attribute that neither this pass nor training changes."""
