@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from dotgrad.base import limits
 from dotgrad.base.wording import counted
 from dotgrad.model.hierarchy import Block, Instance, Item, blocks_in, ops_in
 from dotgrad.model.names import relative
@@ -77,6 +78,7 @@ class BodyTable:
         self._known: dict[Hashable, Body] = {}
         self._layers: dict[Hashable, Body] = {}
         self.bodies: list[Body] = []
+        self.has_huge_layers = False
         spine = self._fitted(partial(self.maker.spine, self._with_sections(figure.items)))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
         apart, about = self.maker.apart(), "parameters with no edges"
@@ -122,7 +124,11 @@ class BodyTable:
             if box.role == "op" and self._op_maker:
                 # A hidden op outside the instance is another one in each that shares the body.
                 ops = sorted(node for node in box.nodes if number[node] in own)
-                if sum(map(self._op_maker.visible.has_box, ops)) > 1:
+                count = sum(map(self._op_maker.visible.has_box, ops))
+                # One call of an RNN may hold thousands of ops. Ports need some room too.
+                if count > 0.9 * limits.DRAWN_NODES.value:
+                    self.has_huge_layers = True
+                elif count > 1:
                     body.layers[box] = self._layer_body(self._op_maker, box, ops)
             if box.block is not None:
                 last = ops_in(box.block.instances[-1].items)

@@ -91,7 +91,8 @@ class BlockBoxes:
             return [Instance(None, [])]
         if not (learned or self.layers.mixtures):
             return block.instances
-        routed = {op for each in blocks_in([block]) if each.title == "Experts" for op in each.ops()}
+        inner = (each for each in blocks_in([block]) if each is not block)
+        routed = {op for each in inner if each.title == "Experts" for op in each.ops()}
         routed.update(op for op in block.ops() if carried.get(op) in learned)
         return [
             each._replace(items=[op for op in ops_in(each.items) if op not in routed])

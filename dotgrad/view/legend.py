@@ -61,13 +61,13 @@ def omissions(visible: Visible, closed: Sequence[str] = ()) -> list[str]:
     hidden = {each.main: each.type for each in map(visible.layer, visible.figure.controls.hidden)}
     inline = filter(visible.is_inline, [*wiring.literals, *(() if visible.by_layer else drawn)])
     counts = {
-        ("shape op", "shape ops"): len(wiring.moves.keys() - drawn),
-        ("unused op", "unused ops"): graph.facts.idle_ops or 0,
-        ("saved tensor", "saved tensors"): sum(link.kind == "saved" for link in graph.links),
+        "shape op": len(wiring.moves.keys() - drawn),
+        "unused op": graph.facts.idle_ops or 0,
+        "saved tensor": sum(link.kind == "saved" for link in graph.links),
     }
     parts = [f"{count:,} {kind}" for kind, count in Counter(hidden.values()).most_common()]
     parts = [f"{listed(parts)} (hidden)"] if parts else []
-    parts += [counted(count, *nouns) for nouns, count in counts.items() if count]
+    parts += [counted(count, noun) for noun, count in counts.items() if count]
     parts += [f"the inside of {listed(closed, most=1 if len(closed) > 2 else 2)}"] * bool(closed)
     notes = [f"Not drawn: {'; '.join(parts)}."] * bool(parts)
     if kinds := sorted(Counter(wiring.labels[op] for op in inline).items()):

@@ -12,8 +12,8 @@ from dotgrad.view.parts import Arrow, Box, Panel
 def longest_path(panel: Panel, sizes: Mapping[Box, int] = {}) -> list[Box]:
     """Mark the arrows of the longest path as `trunk`, and return its boxes.
 
-    Where the `sizes` of boxes' results are known, it is the path with most data, and so not that
-    of a time embedding. A constant is on it only if it is made of the main flow.
+    Where the `sizes` of boxes' results are known, it is the path that carries the most data, and
+    not, say, a time embedding's. A constant is only on it if it is computed from that path.
     """
     order = {box: at for at, box in enumerate(panel.boxes())}
     incoming: list[dict[int, Arrow]] = [{} for _ in order]

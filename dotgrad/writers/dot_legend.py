@@ -61,13 +61,11 @@ def _key_rows(swatches: list[tuple[str, str, str]], text_colour: str) -> list[tu
         cells += f"<td {look}>{font(markup(text), DETAIL_SIZE, text_colour)}</td>"
         rows.append((cells, used + width))
     # Without a fixed size, the swatches would stretch to the width of the notes.
-    look = f'border="0" cellspacing="3" cellpadding="1" align="left" height="{_SWATCH.height}"'
+    start = '<table border="0" cellspacing="3" cellpadding="1" align="left" fixedsize="true"'
+    sized = [(cells, Size(width, _SWATCH.height)) for cells, width in rows]
     return [
-        (
-            f'<table {look} fixedsize="true" width="{w}"><tr>{cells}</tr></table>',
-            Size(w, _SWATCH[1]),
-        )
-        for cells, w in rows
+        (f'{start} width="{size.width}" height="{size.height}"><tr>{cells}</tr></table>', size)
+        for cells, size in sized
     ]
 
 

@@ -18,7 +18,7 @@ from dotgrad.writers.graphviz import Graphviz
 from tests import large_nets
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured
-from tests.support import cli, shared
+from tests.support import cli, need_module, shared
 
 
 def data_of(result):
@@ -188,3 +188,10 @@ def test_a_very_long_log_keeps_both_ends_and_says_what_is_left_out():
 def test_a_result_can_be_given_a_title():
     report = dotgrad.report(dotgrad.diff(transformer(1), transformer(2)), title="One more layer")
     assert b"<h1>One more layer</h1>" in dotgrad.render(report, "html")
+
+
+def test_a_layer_with_too_many_ops_stays_closed(monkeypatch):
+    torch = need_module("torch")
+    graph = dotgrad.capture(torch.nn.Sequential(torch.nn.GRU(2, 2)), torch.ones(20, 1, 2))
+    monkeypatch.setenv("DOTGRAD_MAX_DRAWN", "100")
+    assert b"too many ops to open" in dotgrad.render(dotgrad.report(graph), "html")

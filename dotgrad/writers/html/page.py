@@ -48,12 +48,9 @@ class PageContent:
     ) -> None:
         self.number, self.page, self.picture = number, page, picture
         self.name, self.findings, self.checkup = page.name, page.figure.findings, page.checkup
-        self.graph, self.table, bodies = (
-            page.figure.graph,
-            picture.table.table,
-            picture.table.bodies,
-        )
-        graph, self.error = self.graph, self.graph.facts.error
+        self.graph = graph = page.figure.graph
+        self.error, self.body_table = graph.facts.error, picture.body_table
+        self.table, bodies = self.body_table.table, self.body_table.bodies
         self.scales = {name: scale for name in MEASURES if (scale := scale_of(graph, name))}
         self.totals = [self.scales[name] for name in _TOTALS if name in self.scales]
         self.color_by = color_by if color_by in self.scales else "op"
@@ -62,21 +59,19 @@ class PageContent:
         self.changes, self.families = view.changes(), view.families()
         self.has_frozen = any(box.frozen for box in view.boxes())
         notes = [
+            *omissions(self.body_table.maker.visible),
+            *view.remarks(),
             unknown_costs(graph) if "flops" in self.scales else None,
             "Click a layer with a › to see its ops." * any(body.layers for body in bodies),
+            "Some layers have too many ops to open." * self.body_table.has_huge_layers,
             PLAIN_NOTE * any(picture.cards[body].layout.is_plain for body in bodies),
         ]
-        self.notes = [
-            *omissions(picture.table.maker.visible),
-            *view.remarks(),
-            *filter(None, notes),
-        ]
+        self.notes = list(filter(None, notes))
         self.tables, self.templates = Tables(self.table, self.totals), self._listed_blocks()
         self.statistics, self.run_plots = [*self._statistics()], [*run_plots(graph)]
         self.gradient_plot = None if is_diff else plots.gradient_plot(self.table)
-        self.bars = [
-            (it.measure, plots.bars(graph, it.measure)) for it in self.totals if not is_diff
-        ]
+        measures = [] if is_diff else [scale.measure for scale in self.totals]
+        self.bars = [(measure, plots.bars(graph, measure)) for measure in measures]
         self.saliency_maps = [] if is_diff else [*plots.saliency_maps(graph)]
 
     def step_place(self, step: int) -> float:
@@ -88,11 +83,7 @@ class PageContent:
 
     def data(self, other: PageContent | None) -> dict[str, Any]:
         """For the script. In a diff, `other` is the page of the other graph."""
-        numbers, partners, bodies = (
-            self.table.numbers,
-            self.page.figure.partners,
-            self.picture.table,
-        )
+        numbers, partners, bodies = self.table.numbers, self.page.figure.partners, self.body_table
         return {
             **self.table.data(),
             **self.picture.data(),
@@ -111,7 +102,7 @@ class PageContent:
 
     def _listed_blocks(self) -> list[ListedBlock]:
         """Level by level, so that the path to each is a shortest one."""
-        found, maker = dict[int, ListedBlock](), self.picture.table.maker
+        found, maker = dict[int, ListedBlock](), self.body_table.maker
         queue, paths = [self.picture.spine], {self.picture.spine: ""}
         for body in queue:
             for at, box in enumerate(body.panel.boxes()):
@@ -119,14 +110,10 @@ class PageContent:
                     if inner not in paths:
                         paths[inner] = f"{paths[body]}-{at}.{index}".lstrip("-")
                         queue.append(inner)
-                if (
-                    (block := box.block)
-                    and block.template is not None
-                    and block.template not in found
-                ):
+                if (block := box.block) and block.template is not None:
                     first, uses = body.inside[box][0], maker.opening.uses[block.template]
                     names = block.letter or "", maker.bodies.title(block)
-                    found[block.template] = ListedBlock(*names, uses, first, paths[first])
+                    found.setdefault(block.template, ListedBlock(*names, uses, first, paths[first]))
         order = found if self.table.layers.has_modules else sorted(found)  # Those have letters.
         return [found[template] for template in order]
 

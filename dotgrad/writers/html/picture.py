@@ -71,11 +71,10 @@ def cards_of(tables: Sequence[BodyTable], rankdir: str) -> dict[Body, Card]:
             widest = max(pixels(labels.text_size(each).width) for each in headings.values())
             for body, (title, subtitle) in headings.items():
                 least, top = (0, 8) if body in spines else (widest + _ROOM_FOR_COUNT, _HEADING)
-                inner, height = map(pixels, layout.size)
-                width, height = max(inner, least) + 2 * _PADDING, top + height + _PADDING
-                cards[body] = Card(
-                    width, height, (width - inner) // 2, top, title, subtitle, layout
-                )
+                width = max(pixels(layout.size.width), least) + 2 * _PADDING
+                height = top + pixels(layout.size.height) + _PADDING
+                left = (width - pixels(layout.size.width)) // 2
+                cards[body] = Card(width, height, left, top, title, subtitle, layout)
     return cards
 
 
@@ -99,22 +98,22 @@ class Picture:
     def __init__(
         self, table: BodyTable, cards: dict[Body, Card], macros: Any, rankdir: str
     ) -> None:
-        self.table, self.cards, self.macros, self.rankdir = table, cards, macros, rankdir
+        self.body_table, self.cards, self.macros, self.rankdir = table, cards, macros, rankdir
         self.spine = table.bodies[0]
         self.previews = self._previews()
 
     def data(self) -> dict[str, Any]:
         drawings, bodies = Numbering[str](), []
-        for number, body in enumerate(self.table.bodies, 1):
-            working_on(f"drawing piece {number:,} of {len(self.table.bodies):,}")
+        for number, body in enumerate(self.body_table.bodies, 1):
+            working_on(f"drawing piece {number:,} of {len(self.body_table.bodies):,}")
             card, drawing = self.cards[body], drawings[self._drawing(body)]
             look = {"width": card.width, "height": card.height, "card": self._frame(body)}
-            bodies.append(self.table.data(body) | look | {"drawing": drawing})
+            bodies.append(self.body_table.data(body) | look | {"drawing": drawing})
         return {
             "bodies": bodies,
             "drawings": list(drawings),
             "previews": list(map([*self.spine.panel.boxes()].index, self.previews)),
-            "apart": self.table.apart and self.table.numbers[self.table.apart],
+            "apart": self.body_table.apart and self.body_table.numbers[self.body_table.apart],
             "gap": _GAP,
             "rankdir": self.rankdir,
         }
@@ -122,7 +121,7 @@ class Picture:
     def still(self, scale: Scale | None) -> dict[str, Any]:
         """What shows without the script: the top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
-        shown += filter(None, [self.table.apart])
+        shown += filter(None, [self.body_table.apart])
         bodies, start = [], 0
         for body in shown:
             place = str(start) if flows_vertically(self.rankdir) else f"0 {start}"
@@ -141,14 +140,14 @@ class Picture:
     def _drawing(self, body: Body, scale: Scale | None = None) -> Markup:
         card, boxes = self.cards[body], body.panel.boxes()
         shadings = [scale and scale.shading(scale.of(it.nodes, it.role == "op")) for it in boxes]
-        shapes = shapes_of(body, card.layout, self.table.graph.directed)
+        shapes = shapes_of(body, card.layout, self.body_table.graph.directed)
         return Markup(self.macros.drawing(shapes, card, shadings))
 
     def _previews(self) -> list[Box]:
         """Whose bodies the overview shows: the largest blocks, or in a diff those that changed."""
         first: dict[Hashable, Box] = {}
         weights: Counter[Box] = Counter()
-        is_diff = bool(self.table.maker.figure.changes)
+        is_diff = bool(self.body_table.maker.figure.changes)
         for box, bodies in self.spine.inside.items():
             is_telling = box.change if is_diff else box.block and box.block.kind != "function"
             if box.block and bodies[0].size > 1 and is_telling:
