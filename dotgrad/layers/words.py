@@ -19,7 +19,7 @@ from dotgrad.model.node import ADDED, Node, Shape
 from dotgrad.model.paths import reached
 
 _NUMBER = re.compile("[0-9]{1,9}")
-_SPLITS = ("Split", "Chunk", "Unbind")
+_SPLITS, _SLICES = {"Split", "Chunk", "Unbind"}, {"Select", "Slice"}
 _MOST_PARTS = 12
 _REPEATS = ("Expand", "Repeat", "RepeatInterleave")
 # Through these, a position that one mask hides stays hidden.
@@ -75,9 +75,8 @@ class Words:
         nodes, users = self._graph.nodes, self._recorded.consumers[call]
         while len(users) == 1 and users[0] in self._recorded.wiring.moves:
             users = self._recorded.consumers[users[0]]
-        is_cut = all(self._labels[user] in ("Select", "Slice") for user in users)
-        is_whole = sum(nodes[user].elements for user in users) == nodes[call].elements
-        is_split = is_cut and is_whole and 2 < len(users) <= _MOST_PARTS
+        is_cut = 2 < len(users) <= _MOST_PARTS and {self._labels[x] for x in users} <= _SLICES
+        is_split = is_cut and sum(nodes[user].elements for user in users) == nodes[call].elements
         return f"split in {len(users)}" if is_split else None
 
     def _attention(self, main: int) -> list[str]:

@@ -38,17 +38,13 @@ def top(
     if depth is not None and depth < 1:
         raise DotgradError(f"the depth must be 1 or more, not {depth}")
     if depth is not None and per in ("line", "op"):
-        raise DotgradError(
-            f"--depth gives one row for each module, so it cannot be used with --per {per}"
-        )
+        raise DotgradError(f"--depth lists modules, so it cannot be used with --per {per}")
     measure, per = MEASURES[by], per if depth is None else "module"
     rows = rows_of(graph, measure, per, depth)
     unknown = unknown_costs(graph) if by == "flops" else None
     if not rows:
         raise DotgradError(f"cannot rank by {measure.noun}: {unknown or measure.missing}")
     if per == "line" and not any(node.source for node in graph.nodes):
-        raise DotgradError(
-            "this graph records no source lines; make one that does with `dotgrad export`"
-        )
+        raise DotgradError("this graph records no source lines; make one with `dotgrad export`")
     notes = [*filter(None, [measure.leaves_out, unknown]), *graph.caveats]
     return Ranking(measure, per, sum(row.value for row in rows), rows, n, notes)

@@ -53,11 +53,13 @@ class _Connection(NamedTuple):
 
 def verified_runs(sequence: OpSequence, start: int, stop: int, period: int) -> Iterator[FoundRun]:
     """Splits a repetition wherever an instance differs, inside or in how it is fed."""
+
+    def pattern_of(instance: tuple[int, Pattern, Boundary]) -> Pattern | None:
+        return instance[1] if sequence.is_whole(instance[0], instance[0] + period) else None
+
     starts = range(start, stop - period + 1, period)
     instances = ((at, *sequence.pattern(at, at + period)) for at in starts)
-    for pattern, same in groupby(
-        instances, lambda x: sequence.is_whole(x[0], x[0] + period) and x[1]
-    ):
+    for pattern, same in groupby(instances, pattern_of):
         boundaries = {at: boundary for at, _, boundary in same}
         if pattern and len(boundaries) > 1:
             pairs = pairwise(boundaries.items())
