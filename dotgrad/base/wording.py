@@ -97,6 +97,17 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def in_place_of(extra: Sequence[str], missing: Sequence[str]) -> str:
+    """How a block differs from the usual one, given what it has in addition and what it lacks.
+
+    >>> in_place_of(["SiLU"], ["GELU"]), in_place_of(["Cast"], []), in_place_of([], ["Add"])
+    ('SiLU instead of GELU', 'extra Cast', 'no Add')
+    """
+    if extra and missing:
+        return f"{listed(extra)} instead of {listed(missing)}"
+    return f"extra {listed(extra)}" if extra else f"no {listed(missing)}" if missing else ""
+
+
 def printable(text: str) -> str:
     r"""The text on one line, with escapes for characters that control a terminal or break XML.
 

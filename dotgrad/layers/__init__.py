@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from dotgrad.base.groups import grouped
 from dotgrad.layers.contraction import Contraction, contract
 from dotgrad.layers.grouping import group_ops, matched_layers
 from dotgrad.layers.layer import TYPES, Layer
@@ -25,7 +26,7 @@ from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.derived import once_per_graph
 from dotgrad.model.graph import Graph
-from dotgrad.model.names import common_modules, lineage
+from dotgrad.model.names import common_depth, lineage
 from dotgrad.structure.order import OpLine, linearise
 
 if TYPE_CHECKING:
@@ -260,16 +261,13 @@ class Layers:
         return hosts
 
     def _closeness(self, move: int, neighbour: int) -> int:
-        paths = [self.graph.nodes[op].module or "" for op in (move, neighbour)]
-        return len(common_modules(paths)) if paths[0] else 0
+        module = self.graph.nodes[move].module
+        return common_depth(module, self.graph.nodes[neighbour].module) if module else 0
 
     @cached_property
     def moves_by_layer(self) -> dict[int, list[int]]:
         """The reverse of `hosts`, in forward order."""
-        moves: dict[int, list[int]] = {}
-        for move, host in reversed(self.hosts.items()):
-            moves.setdefault(host, []).append(move)
-        return moves
+        return grouped(reversed(self.hosts), self.hosts.__getitem__)
 
     @cached_property
     def contraction(self) -> Contraction:

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from dotgrad.layers.sameness import POSITIVE, UNSET
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
-from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.node import ADDED, MASKED, Constant
 
 # An edge, by its target and its position among the inputs there.
@@ -126,8 +125,7 @@ class _AttentionReader:
             query, key, value = (self.take(port, "Cast ") for port in operands)
             operands = [query, self.ungrouped(key), self.ungrouped(value)]
         found.operands = operands + mask
-        details = self.wiring.graph.details
-        modes = {details.get((op, 0), PLAIN_EDGE).label for op in (*parts, self.last)}
+        modes = {self.wiring.graph.detail(op, 0).label for op in (*parts, self.last)}
         dtypes = {self.nodes[op].dtype for op in parts} - {self.nodes[found.result].dtype}
         _require((len(modes) == 1 and dtypes <= {"float32"}) or not self.is_call)
 
@@ -261,10 +259,8 @@ class _AttentionReader:
         """Makes the result's only user the result, if it has that family and the same module."""
         result = self.found.result
         user = self.wiring.only_user(result)
-        if not user or (self.family(user), self.nodes[user].module) != (
-            family,
-            self.nodes[result].module,
-        ):
+        module = self.nodes[result].module
+        if not user or (self.family(user), self.nodes[user].module) != (family, module):
             return False
         self.found.parts.append(result)
         self.found.result = user

@@ -13,9 +13,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from dotgrad.layers.wiring import Wiring
-from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.indices import index_parts
 from dotgrad.model.node import DATA, Node
+from dotgrad.model.sketches import rms
 
 Vector = Sequence[float]
 
@@ -28,10 +28,6 @@ def _mean(values: Vector) -> float:
 def _centred(values: Vector) -> Vector:
     mean = _mean(values)
     return [x - mean for x in values]
-
-
-def _rms(values: Vector) -> float:
-    return math.hypot(*values) / math.sqrt(len(values))
 
 
 _SAMPLE = (-2.5, -0.7, 0.4, 1.0, 4.0)
@@ -49,8 +45,8 @@ _ELEMENTWISE: dict[str, Callable[..., float]] = {
 }
 _STATISTICS: dict[str, Callable[[Vector], float]] = {
     "Mean": _mean,
-    "Var": lambda x: _rms(_centred(x)) ** 2,
-    "Std": lambda x: _rms(_centred(x)),
+    "Var": lambda x: rms(_centred(x)) ** 2,
+    "Std": lambda x: rms(_centred(x)),
     "Sum": math.fsum,
     **dict.fromkeys(("Norm", "LinalgNorm", "LinalgVectorNorm"), lambda x: math.hypot(*x)),
 }
@@ -82,7 +78,7 @@ def _is_norm(wiring: Wiring, calls: list[int], values: Vector) -> bool:
         if varying and varying.isdisjoint(*axes):
             return False
     # Each parameter is evaluated as 1, so `1 + weight` is 2.
-    size = _rms(values)
+    size = rms(values)
     options = [[gain * x / size + bias for x in values] for gain in (1, 2) for bias in (0, 1)]
     return _computes(wiring, calls, options if shapes else options[:1], 0.01)
 
@@ -229,7 +225,7 @@ def _is_second_half(wiring: Wiring, calls: list[int], op: int, at: int) -> bool 
     """Which half of the features an input of `op` is made of; None if not of one alone."""
     while (source := wiring.graph.inputs[op][at]) in calls and len(wiring.inputs[source]) == 1:
         if wiring.labels[source] in ("Split", "Unbind"):
-            return bool(wiring.graph.details.get((op, at), PLAIN_EDGE).result)
+            return bool(wiring.graph.detail(op, at).result)
         if index := dict(wiring.nodes[source].attrs).get("index"):
             return index_parts(index)[-1].partition(":")[0] not in ("", "0")
         op, (at,) = source, _data_slots(wiring, source)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from dotgrad.base.wording import listed
+from dotgrad.base.wording import in_place_of
 from dotgrad.layers import Layers, layers_of
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
@@ -49,7 +49,7 @@ class Table(NamedTuple):
         for column in self.columns:
             for at, sources in enumerate(zip(*[graph.inputs[op] for op in column], strict=False)):
                 if own.isdisjoint(sources):
-                    results = (graph.details.get((op, at), PLAIN_EDGE).result for op in column)
+                    results = (graph.detail(op, at).result for op in column)
                     yield list(zip(sources, results, strict=True))
 
 
@@ -169,21 +169,17 @@ def _result_count(layers: Layers, body: list[int]) -> int:
 
 def _other_structure(layers: Layers, model: list[int], body: list[int]) -> str:
     """Such as "extra Permute", for a body whose ops or wiring are not those of the `model`."""
-    graph = layers.graph
+    graph, inputs = layers.graph, layers.graph.inputs
 
     def edges_without_gradient(nodes: list[int]) -> int:
-        edges = ((op, at) for op in nodes for at in range(len(graph.inputs[op])))
-        return sum(graph.details.get(edge, PLAIN_EDGE).forward for edge in edges)
+        return sum(graph.detail(op, at).forward for op in nodes for at in range(len(inputs[op])))
 
     # Autograd has other ops for a layer than a frozen one has, which is no difference.
     is_of_calls = any(map(layers.wiring.is_call, model[:1]))
     if not is_of_calls and edges_without_gradient(model) != edges_without_gradient(body):
         return ""
     ours, theirs = (Counter(map(layers.wiring.labels.__getitem__, each)) for each in (model, body))
-    extra, missing = listed([*(theirs - ours)]), listed([*(ours - theirs)])
-    if extra and missing:
-        return f"{extra} for {missing}"
-    return f"extra {extra}" if extra else f"no {missing}" if missing else "other wiring"
+    return in_place_of([*(theirs - ours)], [*(ours - theirs)]) or "other wiring"
 
 
 def _starts_constant(layers: Layers, bodies: list[list[int]]) -> bool:

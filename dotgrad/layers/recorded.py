@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.layers.layer import Layer
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
@@ -20,9 +21,7 @@ def recorded_layers(wiring: Wiring, calls: CallGraph, matched: Iterable[Layer]) 
     """`matched` has the layers of several calls. Any other call that computes is one layer."""
     nodes, constants = calls.graph.nodes, wiring.constants
     owners = {op: call for call, held in enumerate(calls.held) if nodes[call].op for op in held}
-    made: dict[int, list[int]] = {}
-    for op in sorted(owners):
-        made.setdefault(owners[op], []).append(op)
+    made = grouped(sorted(owners), owners.__getitem__)
     groups = {call: layer for layer in matched for call in layer.ops}
     for call, node in enumerate(nodes):
         if node.op and call not in groups:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from dotgrad.base.groups import grouped
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
 
@@ -52,10 +53,8 @@ class Invocation(NamedTuple):
 
 def implied_invocations(nodes: Sequence[Node], classes: Mapping[str, str]) -> list[Invocation]:
     """For a file that only has each op's module: every module is called by the one around it."""
-    places: dict[tuple[str, int | None], list[int]] = {}
-    for op, node in enumerate(nodes):
-        if node.kind == "op":
-            places.setdefault((node.module or "", node.call), []).append(op)
+    every = (op for op, node in enumerate(nodes) if node.kind == "op")
+    places = grouped(every, lambda op: (nodes[op].module or "", nodes[op].call))
     # A module ran once if anything in it did.
     once = {each for module, call in places if call is None for each in lineage(module)}
     found = [Invocation(-1, "")]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import TypeVar
 
 from dotgrad.base import limits
-from dotgrad.base.groups import grouped
+from dotgrad.base.groups import common_prefix_length, grouped
 from dotgrad.base.wording import listed
 
 Member = TypeVar("Member")
@@ -67,6 +68,15 @@ def by_module(members: Iterable[tuple[Member, str | None]]) -> dict[str, list[Me
     return found
 
 
+def count_by_module(paths: Iterable[str | None]) -> Counter[str]:
+    """For each module, how many of the paths are inside it."""
+    counts: Counter[str] = Counter()
+    for path, count in Counter(paths).items():
+        for module in lineage(path or ""):
+            counts[module] += count
+    return counts
+
+
 def common_modules(paths: Iterable[str]) -> list[str]:
     """The modules that hold all of `paths`, outermost first."""
     levels = zip(*map(lineage, paths), strict=False)
@@ -80,6 +90,16 @@ def common_module(paths: Iterable[str]) -> str:
     'layer3'
     """
     return "".join(common_modules(set(paths))[-1:])
+
+
+def common_depth(path: str | None, other: str | None) -> int:
+    """How many modules hold both paths."""
+    return common_prefix_length(lineage(path or ""), lineage(other or ""))
+
+
+def is_list_item(path: str) -> bool:
+    """Whether a module is an item of a `Sequential` or a `ModuleList`, such as `layers.3`."""
+    return path.rpartition(".")[2].isdigit()
 
 
 @lru_cache(maxsize=65536)

@@ -23,7 +23,7 @@ def distance(ours: Sketch, theirs: Sketch) -> float:
     finite = [all(map(math.isfinite, sketch[1:])) for sketch in (ours, theirs)]
     if not all(finite) or len(ours) != len(theirs):
         return math.inf if any(finite) else math.nan
-    apart = _rms([a - b for a, b in zip(ours[1:], theirs[1:], strict=True)])
+    apart = rms([a - b for a, b in zip(ours[1:], theirs[1:], strict=True)])
     if 0 < ours[0] < math.inf and 0 < theirs[0] < math.inf:
         apart = max(apart, abs(ours[0] - theirs[0]))
     return apart and apart / max(norm(ours), norm(theirs))
@@ -31,8 +31,8 @@ def distance(ours: Sketch, theirs: Sketch) -> float:
 
 def norm(sketch: Sketch) -> float:
     """The stored norm, or an estimate from the projections if it overflowed or underflowed."""
-    return sketch[0] if 0 < sketch[0] < math.inf else _rms(sketch[1:])
+    return sketch[0] if 0 < sketch[0] < math.inf else rms(sketch[1:])
 
 
-def _rms(numbers: Sequence[float]) -> float:
+def rms(numbers: Sequence[float]) -> float:
     return math.hypot(*numbers) / math.sqrt(len(numbers) or 1)

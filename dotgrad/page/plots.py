@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median, median_low
 from typing import NamedTuple
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.progress import log
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.graph import Graph
@@ -77,9 +78,8 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
     def column_of(depth: int) -> int:
         return (depth - 1) * _MOST_COLUMNS // deepest
 
-    columns, buckets = [], dict[int, list[int]]()
-    for op in sorted(known, key=known.__getitem__):
-        buckets.setdefault(column_of(depths[op]), []).append(op)
+    columns = []
+    buckets = grouped(sorted(known, key=known.__getitem__), lambda op: column_of(depths[op]))
     for _, ops in sorted(buckets.items()):
         span = min(map(depths.__getitem__, ops)), max(map(depths.__getitem__, ops))
         ordinary = [op for op in ops if op in exponents]

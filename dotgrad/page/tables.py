@@ -8,6 +8,7 @@ from heapq import nlargest
 from operator import add
 from typing import Any, NamedTuple, TypeVar
 
+from dotgrad.base.groups import grouped
 from dotgrad.model.names import lineage
 from dotgrad.model.node import Node
 from dotgrad.page.nodes import NodeTable, display_text
@@ -83,9 +84,8 @@ def _parameters(table: NodeTable) -> list[ParameterRow]:
 
 
 def _modules(table: NodeTable, scales: Sequence[Scale]) -> list[ModuleRow]:
-    graph, members, rows = table.graph, dict[str, list[int]](), dict[str, ModuleRow]()
-    for index in table.order:
-        members.setdefault(graph.nodes[index].owner or "", []).append(index)
+    graph, rows = table.graph, dict[str, ModuleRow]()
+    members = grouped(table.order, lambda index: graph.nodes[index].owner or "")
     for module, indexes in members.items():
         nodes = [graph.nodes[index] for index in indexes]
         totals = [sum(scale.values.get(index, 0) for index in indexes) for scale in scales]

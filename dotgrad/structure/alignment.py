@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import compress, count
-from operator import ne
 from typing import NamedTuple
+
+from dotgrad.base.groups import common_prefix_length
 
 UNPAIRED = -1
 
@@ -41,9 +41,9 @@ def common_subsequence(first: Sequence[Hashable], second: Sequence[Hashable]) ->
     Alignment(partners=[0, -1, 2, 4], exact=True)
     """
     partners = [UNPAIRED] * len(first)
-    i = j = _common_prefix(first, second)
+    i = j = common_prefix_length(first, second)
     partners[:i] = range(i)
-    tail = _common_prefix(first[i:][::-1], second[j:][::-1])
+    tail = common_prefix_length(first[i:][::-1], second[j:][::-1])
     end_i, end_j = len(first) - tail, len(second) - tail
     partners[end_i:] = range(end_j, len(second))
     exact = True
@@ -64,10 +64,6 @@ def common_subsequence(first: Sequence[Hashable], second: Sequence[Hashable]) ->
         most = (Counter(first) & Counter(second)).total()
         exact = len(first) - partners.count(UNPAIRED) == most
     return Alignment(partners, exact)
-
-
-def _common_prefix(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def _window(

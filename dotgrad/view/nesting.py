@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from dotgrad.model.hierarchy import Block, Instance, Item, ops_in
-from dotgrad.model.names import common_modules, lineage
+from dotgrad.model.names import common_modules, is_list_item, lineage
 from dotgrad.view.visible import Visible
 
 # A frame around fewer boxes is more clutter than help.
@@ -63,7 +63,7 @@ def _is_list(group: list[_Piece], module: str) -> bool:
     children = Counter(piece.modules[depth] for piece in group if len(piece.modules) > depth)
     layers = {piece.modules[-1] for piece in group if piece.is_layer}
     return module not in layers and all(
-        child.rpartition(".")[2].isdigit() and (size > 1 or child not in layers)
+        is_list_item(child) and (size > 1 or child not in layers)
         for child, size in children.items()
     )
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from dotgrad.model.hierarchy import Block, Item, blocks_in, ops_in
-from dotgrad.model.names import CONTAINERS, lineage
+from dotgrad.model.names import CONTAINERS, is_list_item, lineage
 from dotgrad.view.bodies import class_of
 from dotgrad.view.visible import Visible
 
@@ -81,7 +81,7 @@ class Opening:
             block
             for level in levels
             for block in _modules(level)
-            if self.uses[block.title] <= 2 and not (block.name or "").rpartition(".")[2].isdigit()
+            if self.uses[block.title] <= 2 and not is_list_item(block.name or "")
             if any(
                 inner.kind == "run" and inner.name and not weights.isdisjoint(inner.ops())
                 for inner in blocks_in([block])

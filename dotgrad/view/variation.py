@@ -16,7 +16,6 @@ from dotgrad.base.wording import clipped, listed, setting_name, shape_text, shor
 from dotgrad.layers import Layers
 from dotgrad.layers.instances import Table, lined_up
 from dotgrad.layers.sameness import OTHER_VALUES, UNSET, SettingChange, setting_changes
-from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
 from dotgrad.model.indices import explicit_index
 from dotgrad.model.names import numbers_in, ranges, without_digits
@@ -111,7 +110,7 @@ def _gradients(table: Table) -> Iterator[_Varying]:
         leaves = (graph.nodes[leaf] for op in body for leaf in weights.get(op, ()))
         cut_off = ((x.module or "").rpartition(".")[2] for x in leaves if x.status == "detached")
         missed.append(listed([*dict.fromkeys(cut_off)]) or "none of them")
-        labels = (graph.details.get((op, 0), PLAIN_EDGE).label for op in body)
+        labels = (graph.detail(op, 0).label for op in body)
         modes.append(next((x for x in labels if x in ("no_grad", "inference_mode")), "autograd"))
     for subject, values in (("runs under", modes), ("no gradient reaches", missed)):
         if values and _differ(values):

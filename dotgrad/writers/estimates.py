@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import accumulate
 
 from dotgrad.base import limits
+from dotgrad.base.groups import overlap_counts
 from dotgrad.model.builder import walk_order
 from dotgrad.model.graph import Graph
 from dotgrad.model.paths import longest_paths
@@ -64,10 +64,6 @@ def _ranks(panel: Panel) -> dict[Box, int]:
 
 def _passing_edges(panel: Panel, ranks: dict[Box, int]) -> list[int]:
     """For each rank, how many edges run through it. Graphviz lays out a hidden node for each."""
-    steps = [0] * (max(ranks.values(), default=0) + 2)
-    for arrow in panel.arrows:
-        first, last = sorted([ranks[arrow.source], ranks[arrow.target]])
-        if first < last:
-            steps[first + 1] += 1
-            steps[last] -= 1
-    return list(accumulate(steps))
+    ends = (sorted([ranks[arrow.source], ranks[arrow.target]]) for arrow in panel.arrows)
+    spans = ((first + 1, last) for first, last in ends if first < last)
+    return overlap_counts(spans, max(ranks.values(), default=0) + 1)

@@ -62,7 +62,7 @@ def without_gradient(h, x):
         (
             lambda h, x: h @ x[0].T @ x,
             lambda h, x: h @ x[0].view(6, 4) @ x,
-            "has View for Transpose",
+            "has View instead of Transpose",
         ),
         (lambda h, x: h * x, lambda h, x: h.detach() * x, "has extra Detach"),
         (lambda h, x: h * x, without_gradient, "runs under no_grad"),

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import listed
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import numbers_in, without_digits
@@ -138,9 +139,7 @@ def _models(step: list[_LoggedNorm]) -> list[list[_LoggedNorm]]:
 
 
 def _graph(entries: list[_LoggedNorm]) -> Graph:
-    modules: dict[str, list[_LoggedNorm]] = {}
-    for entry in entries:
-        modules.setdefault(entry.module, []).append(entry)
+    modules = grouped(entries, lambda entry: entry.module)
     order, paths = _forward_order(list(modules))
     chain = Chain(_CHAIN.format(order))
     for path in paths:
@@ -167,10 +166,8 @@ def _forward_order(paths: list[str]) -> tuple[str, list[str]]:
 
     Hooks print the last layer first, and some loggers sort by name, even `10` before `2`.
     """
-    series: dict[str, list[tuple[int, ...]]] = {}
-    for path in paths:
-        series.setdefault(without_digits(path), []).append(numbers_in(path))
-    falls = [later < earlier for numbers in series.values() for earlier, later in pairwise(numbers)]
+    series = grouped(paths, without_digits).values()
+    falls = [numbers_in(b) < numbers_in(a) for alike in series for a, b in pairwise(alike)]
     if paths == sorted(paths) and (any(falls) or len(series) > 2):
         return "the order that their names suggest", sorted(paths, key=_place_by_name)
     falls = falls or [bool(_LAST_LAYER.match(paths[0]) and _FIRST_LAYER.match(paths[-1]))]

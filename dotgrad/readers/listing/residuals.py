@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dotgrad.readers.listing.tensors import common_depth
+from dotgrad.base.groups import common_prefix_length
 from dotgrad.readers.listing.wiring import Candidate, Module, PartialGraph
 
 _SCALINGS = {"Mul", "Div", "Dropout"}
@@ -51,7 +51,9 @@ class _Span:
             # A layer is a module in its block, and a bare parameter is the block's own.
             is_bare = wiring.signatures[op].family == "elementwise" and not is_join
             owner = module if is_bare else module[:-1]
-            self.scope = owner if self.scope is None else owner[: common_depth(self.scope, owner)]
+            self.scope = (
+                owner if self.scope is None else owner[: common_prefix_length(self.scope, owner)]
+            )
 
 
 class Residuals:
@@ -95,7 +97,9 @@ class Residuals:
         # Behind frozen layers, the first block's input needs no gradient and is not drawn.
         first = chain[-1]
         if span.layers and not span.joins and 0 < width == wiring.width_for(first):
-            in_block = span.scope is None or common_depth(span.scope, wiring.modules[first]) > 0
+            in_block = (
+                span.scope is None or common_prefix_length(span.scope, wiring.modules[first]) > 0
+            )
             branch = tuple(wiring.labels[box] for box in chain)
             yield Candidate(
                 0.3 + 3.0 * (not in_block) - self._equal_blocks(add, branch), -1, branch
@@ -129,8 +133,8 @@ def _name_cost(span: _Span, before: Module, after: Module) -> tuple[float, bool]
     """The cost of the span's names as a block's, and whether they make up a module."""
     if span.scope is None:
         return 0, False
-    cut = common_depth(span.earliest, before)
-    cost = 0.6 * cut + (cut > common_depth(span.earliest, after))
+    cut = common_prefix_length(span.earliest, before)
+    cost = 0.6 * cut + (cut > common_prefix_length(span.earliest, after))
     # A group of blocks is not over while the next layer belongs to it.
     cost += bool(span.joins and span.scope and after[: len(span.scope)] == span.scope)
     if len(span.scope) <= cut:

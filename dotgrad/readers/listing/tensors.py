@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from dotgrad.base.groups import common_prefix_length
 from dotgrad.model.node import Node
 from dotgrad.readers.listing.boxes import ACCUMULATOR, ListedBox
 from dotgrad.readers.listing.signatures import WEIGHT_NORMS, Family, OpSignature
@@ -137,12 +137,6 @@ def layer_fit(signature: OpSignature, given: Inputs) -> tuple[float, int]:
     return cost, width
 
 
-def common_depth(first: Sequence[str], second: Sequence[str]) -> int:
-    """The length of the common start of two module paths."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
 def passes_over(first: str, second: str) -> bool:
     """Whether an `nn.Sequential` has other modules between those of two parameters.
 
@@ -256,7 +250,7 @@ class Tensors:
         at = bisect_left(self._named, box)
         around = self._named[max(0, at - 1) : at + 1]
         paths = [(self._boxes[index].name or "").split(".") for index in around]
-        return common_depth(*paths) if len(paths) == 2 else 0
+        return common_prefix_length(*paths) if len(paths) == 2 else 0
 
     def _is_transposed(self, kernel: int, shape: tuple[int, ...]) -> bool:
         """Whether the first kernel is transposed, judging by the length of the next vector."""

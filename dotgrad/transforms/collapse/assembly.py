@@ -6,13 +6,12 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import cache
-from itertools import chain
 
 from dotgrad.base.wording import listed
 from dotgrad.layers import Layers
 from dotgrad.model import ops
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of
-from dotgrad.model.names import common_modules, lineage, span_name
+from dotgrad.model.names import common_modules, count_by_module, lineage, span_name
 from dotgrad.transforms.collapse.lone_blocks import Blocks
 from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference, labels_of
 from dotgrad.transforms.collapse.runs import LEAST_INNER_SAVING, find_runs
@@ -40,8 +39,7 @@ class _Assembler:
         self.templates: dict[Pattern, int] = {}
         self.inner: dict[Pattern | None, list[FoundRun]] = {}
         self.paths = list(map(self.sequence.modules.get, self.sequence.ops))
-        distinct = filter(None, dict.fromkeys(self.paths))
-        self.paths_inside = Counter(chain.from_iterable(map(lineage, distinct)))
+        self.paths_inside = count_by_module(set(self.paths))
         # The thousands of steps of a loop all have the same modules.
         self.modules_of, self.name_of = cache(self._modules_of), cache(span_name)
 

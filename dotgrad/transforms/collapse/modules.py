@@ -14,7 +14,14 @@ from dotgrad.base.wording import listed
 from dotgrad.layers import TYPES, Layers
 from dotgrad.model.hierarchy import Block, BlockKind, Instance, Item, name_of, ops_in
 from dotgrad.model.invocations import Invocation, implied_invocations
-from dotgrad.model.names import CONTAINERS, common_module, lineage, span_name, without_digits
+from dotgrad.model.names import (
+    CONTAINERS,
+    common_module,
+    is_list_item,
+    lineage,
+    span_name,
+    without_digits,
+)
 from dotgrad.transforms.collapse.naming import LONGEST_TITLE, difference
 from dotgrad.transforms.collapse.parts import LayerFlow, Part
 from dotgrad.transforms.collapse.siblings import Stack, stacks_in
@@ -158,7 +165,7 @@ class _HierarchyBuilder:
         """One step of a loop. It is named after the item of a list that holds all its modules."""
         modules = tuple(dict.fromkeys(part.module for part in row if part.module))
         holder = common_module(modules)
-        if holder not in ("", *lineage(module)) and holder.rpartition(".")[2].isdigit():
+        if holder not in ("", *lineage(module)) and is_list_item(holder):
             modules = (holder,)
         return Instance(span_name(modules) or None, self.stacked(row, module, inner), modules)
 

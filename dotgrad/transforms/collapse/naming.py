@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from dotgrad.base.wording import listed
+from dotgrad.base.wording import in_place_of
 from dotgrad.layers import Layers
 
 # A title lists this many layers at most.
@@ -41,8 +41,4 @@ def difference(layers: Layers, odd: Sequence[int], usual: Sequence[int]) -> str 
             return "fewer parameters get a gradient"
         if len(odd) <= len(usual) and operands(odd, "op") < operands(usual, "op"):
             return "fewer inputs get a gradient"
-    if not 0 < len(extra) + len(missing) <= 2:
-        return None
-    if extra and missing:
-        return f"{extra[0]} instead of {missing[0]}"
-    return f"extra {listed(extra)}" if extra else f"lacks {listed(missing)}"
+    return in_place_of(extra, missing) if 0 < len(extra) + len(missing) <= 2 else None

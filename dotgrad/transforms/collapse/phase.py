@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate
 
+from dotgrad.base.groups import overlap_counts
 from dotgrad.model import ops
 from dotgrad.structure.repetitions import Repetition, repetitions
 from dotgrad.transforms.collapse.sequence import OpSequence
@@ -98,11 +98,8 @@ class Rotations:
             for source in self.sequence.sources(at):
                 if max(self.first, at - self.period) <= source < at:
                     last_use[source] = at
-        steps = [0] * (self._end - self.first + 1)
-        for source, at in last_use.items():
-            steps[source + 1 - self.first] += 1
-            steps[at + 1 - self.first] -= 1
-        return list(accumulate(steps))
+        spans = ((one + 1 - self.first, at + 1 - self.first) for one, at in last_use.items())
+        return overlap_counts(spans, self._end - self.first)
 
 
 PREFERENCES: tuple[Callable[[Rotations, int], int], ...] = (

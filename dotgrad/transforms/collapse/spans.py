@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
+from dotgrad.base.groups import overlap_counts
 from dotgrad.model.names import lineage
 from dotgrad.structure.nesting import Interval
 
@@ -30,15 +31,10 @@ class ModuleSpans:
                 spans[module] = first, index
                 if last < index - 1:
                     broken.add(module)
-        self.extents: set[Interval] = set()
-        steps = [0] * (len(self._places) + 1)
-        for module, (first, last) in spans.items():
-            if first < last and module not in broken:
-                self.extents.add((self._places[first], self._places[last] + 1))
-                steps[first + 1] += 1
-                steps[last + 1] -= 1
+        whole = [span for name, span in spans.items() if span[0] < span[1] and name not in broken]
+        self.extents = {(self._places[first], self._places[last] + 1) for first, last in whole}
         # How many modules a cut would split, before each of `_places` and after the last.
-        self._depths = list(accumulate(steps))
+        self._depths = overlap_counts([(a + 1, b + 1) for a, b in whole], len(self._places))
 
     def straddles(self, start: int, stop: int) -> bool:
         """Whether a stretch holds part of a module together with something outside it."""

@@ -11,8 +11,7 @@ from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import Graph
 from dotgrad.model.hierarchy import Figure, Item, Level, Mark
 from dotgrad.model.measures import MeasureName
-from dotgrad.model.names import CONTAINERS, common_modules, lineage
-from dotgrad.model.node import Node
+from dotgrad.model.names import CONTAINERS, common_depth, lineage
 
 _CAPTIONED_CHANGES = 8
 # These show through the nodes that are added, removed or rewired.
@@ -104,16 +103,12 @@ def _rewired(result: Diff) -> Iterator[Pair]:
         sources = zip(before.inputs[a], after.inputs[b], strict=False)
         swapped = [(old, new) for old, new in sources if result.partners[old] != new]
         is_elsewhere = swapped and all(
-            _closeness(before.nodes[old], after.nodes[new])
-            > _closeness(after.nodes[b], after.nodes[new])
+            common_depth(before.nodes[old].module, after.nodes[new].module)
+            > common_depth(after.nodes[b].module, after.nodes[new].module)
             for old, new in swapped
         )
         unmarked = [(old, new) for old, new in swapped if old not in removed and new not in added]
         yield from unmarked if is_elsewhere else [(a, b)]
-
-
-def _closeness(one: Node, other: Node) -> int:
-    return len(common_modules([one.module or "", other.module or ""]))
 
 
 def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int]) -> set[int]:
@@ -140,8 +135,8 @@ def _neighbours(stored: Graph, missing: Iterable[int], partners: dict[int, int])
             found.update(partners[own[owner]] for owner in owners[-1:])
             continue
         for other in (*consumers[gap], *(graph.inputs[gap] if around else ())):
-            is_near = _closeness(graph.nodes[gap], graph.nodes[other]) >= len(around)
-            if other in partners and graph.nodes[other].op and is_near:
+            depth = common_depth(graph.nodes[gap].module, graph.nodes[other].module)
+            if other in partners and graph.nodes[other].op and depth >= len(around):
                 found.add(partners[other])
     return found
 

@@ -19,7 +19,14 @@ from dotgrad.layers import TYPES
 from dotgrad.model import ops
 from dotgrad.model.diff import DifferenceKind, Sign
 from dotgrad.model.hierarchy import blocks_in
-from dotgrad.model.names import CONTAINERS, by_module, common_module, lineage, sorted_span_name
+from dotgrad.model.names import (
+    CONTAINERS,
+    by_module,
+    common_module,
+    count_by_module,
+    lineage,
+    sorted_span_name,
+)
 from dotgrad.transforms.diff.side import Side
 
 # How many ops are searched for a name. Without a limit, each edit would search the whole graph.
@@ -196,11 +203,7 @@ class Places:
     @cached_property
     def sizes(self) -> Counter[str]:
         """How many ops each module has, with those of the modules inside it."""
-        own = Counter([self.nodes[op].module for op in self.side.ops])
-        sizes: Counter[str] = Counter()
-        for module, count in own.items():
-            sizes.update(dict.fromkeys(lineage(module or ""), count))
-        return sizes
+        return count_by_module([self.nodes[op].module for op in self.side.ops])
 
     @cached_property
     def runs(self) -> list[tuple[int, set[int]]]:

@@ -15,6 +15,7 @@ from markupsafe import Markup
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.groups import grouped
 from dotgrad.base.progress import working_on
 from dotgrad.page.bodies import Body, BodyTable
 from dotgrad.page.nodes import Numbering
@@ -55,9 +56,8 @@ def screen_share(panel: Panel, rankdir: str) -> float:
 
 
 def cards_of(tables: Sequence[BodyTable], rankdir: str) -> dict[Body, Card]:
-    groups: dict[Hashable, list[Body]] = {}
-    for body in [body for table in tables for body in table.bodies]:
-        groups.setdefault(_structure(body.panel), []).append(body)
+    bodies = (body for table in tables for body in table.bodies)
+    groups = grouped(bodies, lambda body: _structure(body.panel))
     cards, spines = {}, [table.bodies[0] for table in tables]
     with Graphviz("write JSON or text") as graphviz:
         for number, group in enumerate(groups.values(), 1):

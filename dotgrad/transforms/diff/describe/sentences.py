@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from dotgrad.base.wording import counted, listed
 from dotgrad.model.diff import Difference, DifferenceKind, Pair, Sign
-from dotgrad.model.names import lineage, sorted_span_name, without_digits
+from dotgrad.model.names import is_list_item, lineage, sorted_span_name, without_digits
 from dotgrad.transforms.diff.places import Location
 
 Item = TypeVar("Item")
@@ -88,7 +88,7 @@ def _blocks(path: str) -> list[str]:
     >>> _blocks("stages.1.blocks.0.conv")
     ['stages.1', 'stages.1.blocks.0']
     """
-    return [module for module in lineage(path) if module.rpartition(".")[2].isdigit()]
+    return [module for module in lineage(path) if is_list_item(module)]
 
 
 def _relative(text: str, sentence: Sentence) -> str:

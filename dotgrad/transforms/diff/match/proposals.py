@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
+from dotgrad.base.groups import common_prefix_length, overlap_counts
 from dotgrad.model import ops
 from dotgrad.model.node import Node
 from dotgrad.structure.alignment import UNPAIRED, common_subsequence, inverse_of, slide
@@ -144,18 +144,17 @@ class _Boundaries:
     def _crossing(self) -> list[int]:
         """For each position, how many values are made before it and used from it on."""
         position = {op: at for at, op in enumerate(self.line)}
-        steps = [0] * (len(self.line) + 1)
-        for at, op in enumerate(self.line):
-            last_use = max([at, *[position.get(user, at) for user in self.side.consumers[op]]])
-            steps[at + 1] += 1
-            steps[last_use + 1] -= 1
-        return list(accumulate(steps))
+        spans = (
+            (at + 1, max([at, *[position.get(user, at) for user in self.side.consumers[op]]]) + 1)
+            for at, op in enumerate(self.line)
+        )
+        return overlap_counts(spans, len(self.line))
 
 
 def _module_boundary(module: str | None, other: str | None) -> float:
     """Reward for a boundary between modules: whole if their paths differ at the root, else less."""
-    if module is None or other is None or module == other:
+    if module is None or other is None:
         return 0
-    pairs = zip(module.split("."), other.split("."), strict=False)
-    depth = next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
-    return 0 if depth is None else _BETWEEN_MODULES / (1 + depth)
+    paths = module.split("."), other.split(".")
+    depth = common_prefix_length(*paths)
+    return 0 if depth in map(len, paths) else _BETWEEN_MODULES / (1 + depth)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dotgrad.base.wording import counted, listed
 from dotgrad.model import ops
 from dotgrad.model.diff import Difference, DifferenceKind
-from dotgrad.model.names import CONTAINERS, by_module, numbers_in, sorted_span_name
+from dotgrad.model.names import CONTAINERS, by_module, is_list_item, numbers_in, sorted_span_name
 from dotgrad.model.paths import reached
 from dotgrad.transforms.diff.describe.sentences import Sentence, merged
 from dotgrad.transforms.diff.names import parameter_names
@@ -109,7 +109,7 @@ def replaced_modules(first: Side, second: Side) -> list[Difference]:
     modules = [
         module
         for module, kind in new.items()
-        if old.get(module, kind) != kind and module and not module.rpartition(".")[2].isdigit()
+        if old.get(module, kind) != kind and module and not is_list_item(module)
         if kind not in CONTAINERS and old[module] not in CONTAINERS
     ]
     inside = [(side, _members(side, set(modules))) for side in (first, second) if modules]
