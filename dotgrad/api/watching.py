@@ -54,8 +54,7 @@ def watch(
     file = getattr(sys.modules.get("__main__"), "__file__", None)  # A notebook has none.
     options = WatchOptions(steps, keep_running, stop_on, _leave, file and Path(file).name)
     printer, graph = Printer(), Graph()
-    judge = RunJudge([ignore] if isinstance(ignore, str) else ignore, printer.finding)
-    session = Session(judge, options)
+    session = Session(RunJudge(ignore, printer.finding), options)
     try:
         with session.watching():
             yield graph

@@ -43,6 +43,7 @@ def is_own_file(filename: str) -> bool:
     return filename.startswith((_DOTGRAD, runpy.run_path.__code__.co_filename))
 
 
+@lru_cache(maxsize=1024)
 def is_installed(filename: str) -> bool:
     """Whether a file belongs to Python, to dotgrad or to an installed package."""
     folders = Path(filename).parts
@@ -82,6 +83,12 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         elif filename not in _PASS_THROUGH:
             return
         frame = frame.f_back
+
+
+def user_frames(error: BaseException | None) -> traceback.StackSummary:
+    """Return the user's frames in the error's traceback, outermost first."""
+    frames = traceback.extract_tb(None if error is None else error.__traceback__)
+    return traceback.StackSummary(one for one in frames if is_user_file(one.filename))
 
 
 def plain_caller(frame: FrameType, filename: str, line: int) -> tuple[FrameType, FrameType] | None:
@@ -135,10 +142,14 @@ class SourceLines:
             frame = frame.f_back
         return None
 
+    def in_script(self, caller: FrameType) -> str | None:
+        """Like `nearest`, but prefer a line outside installed packages, such as a trainer."""
+        own = (frame for frame in callers(caller) if not is_installed(frame.f_code.co_filename))
+        return self.nearest(next(own, caller))
+
     def of_error(self, error: BaseException) -> str | None:
         """Return the innermost line of the user's in the error's traceback."""
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if is_user_file(frame.filename)]
+        own = user_frames(error)
         return self.spelled(own[-1].filename, own[-1].lineno or 0) if own else None
 
     def spelled(self, filename: str, line: int) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from dotgrad.producer.internals import local_tensor, storage_id, tree_map
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A deeper search through objects would reach a trainer, a data set or the whole program.
 _DEEPEST_OBJECT = 3
+_SEQUENCES = (list, tuple, deque, set, range)
 SCALARS = frozenset({int, float, bool, str, type(None)})
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
@@ -122,6 +124,10 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def has_parameters(module: torch.nn.Module) -> bool:
+    return any(True for _ in module.parameters())
+
+
 def named_tensors(
     value: Any,
     *,
@@ -171,6 +177,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
     slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
     held = _field(value, "__dict__")
     return {name: _field(value, name) for name in slots if name[:2] != "__"} | dict(held or {})
+
+
+def first_items(value: Any, most: int) -> list[tuple[Any, Any]]:
+    """Return the first keys and items of a built-in container. No method of a subclass is run."""
+    if issubclass(kind := type(value), dict):
+        return [*islice(dict.items(value), most)]
+    base: Any = next((each for each in _SEQUENCES if issubclass(kind, each)), None)
+    return [*enumerate(islice(base.__iter__(value), most))] if base else []
 
 
 def _parts(value: Any, *, passively: bool = False) -> Iterable[tuple[str | int, Any]]:

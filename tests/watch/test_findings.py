@@ -1,4 +1,7 @@
+import cProfile
+import linecache
 import math
+import pstats
 import runpy
 from contextlib import suppress
 from functools import partial
@@ -263,3 +266,63 @@ def test_new_models_in_every_step_are_traced_ever_more_rarely(monkeypatch):
             models.append(nn.Linear(8, 3))
             runs.cross_entropy(models[-1]).backward()
     assert 0 < len([step for step in measured if step > 40]) <= 7
+
+
+def code_of(finding):
+    return linecache.getline(__file__, int(finding.source.rpartition(":")[2])).strip()
+
+
+def test_eval_mode_names_the_call_that_ran_on_this_model():
+    class Net(torch.nn.Sequential):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    def script():
+        model, teacher = Net(runs.mlp(8, 3, torch.nn.Dropout())), runs.mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(2):
+            runs.train(model, lambda step: runs.cross_entropy(model), 4, optimizer)
+            if epoch:
+                model.train(False)
+            torch.nn.ModuleList([model]).train()
+            model.eval()
+            teacher.eval()
+
+    before = torch.nn.Module.train
+    (finding,) = watched(script).run.findings
+    assert (finding.rule, code_of(finding)) == ("eval-mode", "model.eval()")
+    assert torch.nn.Module.train is before
+
+
+def test_growing_graph_names_the_op_that_keeps_the_graphs():
+    def script():
+        model, total = runs.mlp(), 0
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = runs.cross_entropy(model)
+            total = loss + total
+            loss.backward()
+            optimizer.step()
+        total = total / 20
+
+    (finding,) = watched(script).run.findings
+    assert (finding.rule, code_of(finding)) == ("growing-graph", "total = loss + total")
+
+
+def test_constant_terms_take_work_in_proportion_to_their_number():
+    def calls_for(count):
+        def loss(out):
+            total, hidden = out.mean(), out
+            for _ in range(count):
+                hidden = hidden.tanh()
+                total = total + hidden.detach().mean()
+            return total
+
+        graph, profile = dotgrad.capture(runs.mlp(), runs.data()[0], loss=loss), cProfile.Profile()
+        assert [one.rule for one in profile.runcall(dotgrad.check, graph).findings] == [
+            "constant-term"
+        ]
+        return pstats.Stats(profile).total_calls
+
+    assert calls_for(400) < 5 * calls_for(100)

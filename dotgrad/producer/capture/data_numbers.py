@@ -12,9 +12,8 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,7 +25,7 @@ from dotgrad.producer.capture.pending import PendingCall
 from dotgrad.producer.capture.records import ModuleCall
 from dotgrad.producer.capture.saved_state import global_generators
 from dotgrad.producer.frames import callers, is_user_file
-from dotgrad.producer.tensors import attributes_of
+from dotgrad.producer.tensors import attributes_of, first_items
 
 TO_PYTHON = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__complex__"}
@@ -34,6 +33,7 @@ TO_PYTHON = frozenset(
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _COMMON = (0, 1, -1, math.inf, -math.inf)
 _MOST_ITEMS = 1024
+_NOT_SEARCHED = (torch.Tensor, torch.Size, nn.Module, str)
 
 
 class DataNumbers:
@@ -136,14 +136,7 @@ def _numbers_in(value: Any) -> Iterator[float]:
             yield item
         elif kind.__module__ == "numpy":
             yield math.nan
-        elif id(item) not in seen and not issubclass(kind, torch.Tensor | nn.Module | str):
+        elif id(item) not in seen and not issubclass(kind, _NOT_SEARCHED):
             seen.add(id(item))
-            stack += islice(_items(item), _MOST_ITEMS)
-
-
-def _items(value: Any) -> Iterable[Any]:
-    if issubclass(type(value), dict):
-        return dict.values(value)
-    if type(value) is not torch.Size and issubclass(type(value), list | tuple | set | range):
-        return value  # type: ignore[no-any-return]
-    return attributes_of(value).values()
+            items = first_items(item, _MOST_ITEMS) or first_items(attributes_of(item), _MOST_ITEMS)
+            stack += [part for _, part in items]

@@ -32,6 +32,7 @@ from dotgrad.producer.internals import next_number, outside_transforms, without_
 from dotgrad.producer.internals.hooks import Application
 from dotgrad.producer.tensors import (
     any_class,
+    has_parameters,
     is_parameter,
     meta_of,
     named_tensors,
@@ -48,7 +49,6 @@ QUERIES = frozenset(
 _NO_OPS = frozenset({"requires_grad_", "share_memory_", "retain_grad", "grad", "_grad", "_base"})
 _LEGACY = re.compile("(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)?Tensor")
 _IS_CONSTANT, _REQUIRES_GRAD = attrgetter("is_constant"), attrgetter("requires_grad")
-_MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 class DataFlow:
@@ -98,7 +98,7 @@ class DataFlow:
         if self._data.are_in(call.parent):
             self._data.note((args, frame.f_locals.get("kwargs")), call, is_new=not call.parent)
         if call.parent is None and self.is_script:
-            self._records_all = any(True for _ in module.parameters())
+            self._records_all = has_parameters(module)
             arguments = {**dict(enumerate(args)), **frame.f_locals.get("kwargs", {})}
             given = named_tensors(arguments, objects=any_class)
             if self._records_all or any(self.values.is_computed(one) for _, one in given):
@@ -438,5 +438,5 @@ def is_learned(module: nn.Module | None, name: str) -> bool:
 
 def kept_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Return a module's buffers and the tensors in its other attributes, each with its path."""
-    own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
-    return named_tensors({**dict(internals.own_buffers(module).items()), **own}, passively=True)
+    held = dict(internals.own_buffers(module).items()) | internals.own_attributes(module)
+    return named_tensors(held, passively=True)

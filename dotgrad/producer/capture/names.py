@@ -6,7 +6,7 @@ import gc
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import islice
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from dotgrad.model.names import WRAPPER_ATTRIBUTES
 from dotgrad.model.node import Role
 from dotgrad.producer.internals import own_buffers, own_modules, own_parameters, sharding
 from dotgrad.producer.interpreter import live_objects
-from dotgrad.producer.tensors import is_parameter
+from dotgrad.producer.tensors import first_items, has_parameters, is_parameter
 
 _MOST_ITEMS = 1024  # A longer list is a data set.
 
@@ -85,7 +85,7 @@ class ModelNames:
         variable that holds it, as loss modules are.
         """
         models = _owners(set(map(id, parts)))
-        trainable = [model for model in models if any(True for _ in model.parameters())]
+        trainable = [*filter(has_parameters, models)]
         if len(trainable) == 1 and is_main:
             self.add_model(trainable[0])
         held, uses = _variable_names(variables), Counter(self.classes.keys())
@@ -115,15 +115,19 @@ class ModelNames:
         if unclaimed := plain - self.roles.keys() - kept:
             for module in self.members:
                 unclaimed -= _held_by(vars(module).values())
-            for optimizer in live_objects(torch.optim.Optimizer):
-                for group in vars(optimizer).get("param_groups", ()):
-                    unclaimed -= set(map(id, group["params"]))
+            unclaimed -= set(map(id, optimized_tensors()))
         self.roles |= dict.fromkeys(unclaimed, "input")
 
     def _is_above(self, module: nn.Module, path: str) -> bool:
         """Whether `module` is an ancestor of the module at `path`, which has registered it too."""
         above = self.modules.get(id(module))
         return above is not None and (not above or f"{path}.".startswith(f"{above}."))
+
+
+def optimized_tensors() -> list[torch.Tensor]:
+    """Return the parameters of every optimizer in the process. This searches the heap."""
+    groups = (vars(one).get("param_groups", ()) for one in live_objects(torch.optim.Optimizer))
+    return [tensor for group in chain(*groups) for tensor in group["params"]]
 
 
 def positional_names(model: Callable[..., Any], least: int) -> list[str]:
@@ -200,12 +204,7 @@ def _variable_names(variables: Mapping[str, Any]) -> dict[int, str]:
     return {id(value): name for name, value in named if name != "self"}
 
 
-def _held_by(values: Iterable[Any]) -> set[int]:
-    """Return the ids of the values, and of the items of those that are lists, tuples or dicts."""
-    held = set()
-    for value in values:
-        held.add(id(value))
-        if issubclass(type(value), dict | list | tuple):
-            items = value.values() if isinstance(value, dict) else value
-            held.update(map(id, islice(items, _MOST_ITEMS)))
-    return held
+def _held_by(values: Collection[Any]) -> set[int]:
+    """Return the ids of the values, and of the items of those that are containers."""
+    items = [item for value in values for _, item in first_items(value, _MOST_ITEMS)]
+    return {*map(id, values), *map(id, items)}

@@ -60,12 +60,8 @@ class Reach:
         return [one for one in passes if one.calls[0] in outermost]
 
     def _outermost_calls(self) -> set[ModuleCall]:
-        outermost = set()
-        for module in filter(None, {call.site.call for call in (*self.nodes, *self.others)}):
-            while module.parent is not None:
-                module = module.parent
-            outermost.add(module)
-        return outermost
+        calls = {call.site.call for call in (*self.nodes, *self.others)}
+        return {call.outermost() for call in calls if call}
 
     def idle_count(self) -> int:
         """Count the calls that reach no output, from the start of the first model on."""

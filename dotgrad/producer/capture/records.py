@@ -40,6 +40,12 @@ class ModuleCall:
     arguments: Sequence[tuple[str, TensorValue]] = ()
     results: Sequence[tuple[str, TensorValue]] = ()
 
+    def outermost(self) -> ModuleCall:
+        call = self
+        while call.parent is not None:
+            call = call.parent
+        return call
+
 
 Caller = HelperCall | ModuleCall | None
 

@@ -36,7 +36,7 @@ from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.frames import SourceLines, callers, is_loss_scaler, is_own_work
 from dotgrad.producer.internals import hooks, next_number, sequence_number, without_torch_function
 from dotgrad.producer.internals.compilers import EagerSwitch, is_compiling
-from dotgrad.producer.tensors import named_tensors, storage_key, tensors_in
+from dotgrad.producer.tensors import has_parameters, named_tensors, storage_key, tensors_in
 
 
 class Trace(overrides.TorchFunctionMode):
@@ -277,6 +277,6 @@ def _is_initialising(pending: PendingCall) -> bool:
 
 def _is_trainable(module: nn.Module, output: Any) -> bool:
     """Whether the call can matter to a graph. An image transform, called very often, cannot."""
-    return any(True for _ in module.parameters()) or any(
+    return has_parameters(module) or any(
         tensor.requires_grad for _, tensor in named_tensors(output)
     )

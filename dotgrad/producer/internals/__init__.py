@@ -50,12 +50,18 @@ storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
 own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
+_MODULE_STATE = frozenset(vars(Module()))
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping would import dynamo, which takes a second.
+
+
+def own_attributes(module: Module) -> dict[str, Any]:
+    """Return what a module holds besides its parameters, buffers, children and hooks."""
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}
 
 
 def writes_values(op: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +47,23 @@ def module_hooks(
         # A compiled module asks this only to warn about global hooks.
         stack.enter_context(patched(torch_module, "_has_any_global_hook", lambda: False))
         yield
+
+
+def eval_announced(
+    announce: Callable[[nn.Module, FrameType], None],
+) -> AbstractContextManager[None]:
+    """Call `announce` with each module that is switched to evaluation mode, and the caller."""
+    original = nn.Module.train
+
+    @wraps(original)
+    def train(self: nn.Module, mode: bool = True) -> nn.Module:
+        is_switched = not is_compiling() and mode is False and getattr(self, "training", False)
+        # `train` calls itself for each module inside.
+        if is_switched and (caller := sys._getframe(1)).f_code is not original.__code__:
+            announce(self, caller)
+        return original(self, mode)
+
+    return patched(nn.Module, "train", train)
 
 
 @contextmanager

@@ -13,9 +13,10 @@ import torch
 from dotgrad.base.errors import DotgradError
 from dotgrad.producer.launch.arguments import Factory, no_such, parameters, required
 from dotgrad.producer.launch.inputs import from_specs
-from dotgrad.producer.launch.operands import flat, tensors_in
+from dotgrad.producer.launch.operands import flat
 from dotgrad.producer.launch.target import Target
 from dotgrad.producer.launch.user_code import silenced
+from dotgrad.producer.tensors import tensors_in
 
 # By the name of an error's class, or by words in its message. The first that applies is given.
 _ADVICE = {

@@ -19,8 +19,8 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.producer.frames import SourceLines, is_user_file
 from dotgrad.producer.internals import DispatchMode, to_copy, without_torch_function, writes_values
-from dotgrad.producer.launch.operands import new_bytes, tensors_in, with_each
-from dotgrad.producer.tensors import storage_key
+from dotgrad.producer.launch.operands import new_bytes, with_each
+from dotgrad.producer.tensors import storage_key, tensors_in
 
 _MOST_BYTES = 2**24
 _MOST_BYTES_IN_ALL = 2**28

@@ -7,15 +7,11 @@ from typing import Any
 
 import torch
 
-from dotgrad.producer.tensors import storage_key
+from dotgrad.producer.tensors import storage_key, tensors_in
 
 
 def flat(values: Iterable[Any]) -> list[Any]:
     return [one for each in values for one in (each if isinstance(each, tuple | list) else [each])]
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    return [one for one in flat(values) if isinstance(one, torch.Tensor)]
 
 
 def with_each(change: Callable[[torch.Tensor], Any], value: Any) -> Any:

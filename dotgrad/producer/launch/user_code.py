@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from dotgrad.base.errors import DotgradError
-from dotgrad.producer.frames import is_user_file
+from dotgrad.producer.frames import user_frames
 from dotgrad.producer.interpreter import warning_filter
 
 
@@ -41,9 +41,7 @@ def reported(doing: str, advice: str = "") -> Iterator[None]:
     except (DotgradError, BrokenPipeError):
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if is_user_file(frame.filename)]
-        lines = [*traceback.format_list(own), *traceback.format_exception_only(error), advice]
+        lines = [*user_frames(error).format(), *traceback.format_exception_only(error), advice]
         raise UserCodeError(f"{doing} failed:\n{''.join(lines).rstrip()}") from error
 
 
@@ -82,15 +80,13 @@ def flush_c_streams() -> None:
 
 def user_lines(error: BaseException | None) -> list[int]:
     """The numbers of the user's lines in a traceback, outermost first."""
-    frames = traceback.walk_tb(error.__traceback__ if error else None)
-    return [line for frame, line in frames if is_user_file(frame.f_code.co_filename)]
+    return [frame.lineno or 0 for frame in user_frames(error)]
 
 
 def failing_lines(error: BaseException) -> str:
     """The user's lines in a traceback, each with those around it, as a call may be split."""
     return "".join(
-        linecache.getline(frame.f_code.co_filename, line + step)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if is_user_file(frame.f_code.co_filename)
+        linecache.getline(frame.filename, (frame.lineno or 0) + step)
+        for frame in user_frames(error)
         for step in (-1, 0, 1)
     )

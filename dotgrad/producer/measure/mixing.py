@@ -15,7 +15,7 @@ from dotgrad.model.node import Shape
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.internals import saved_value, sequence_number
 from dotgrad.producer.measure.probe import Probe
-from dotgrad.producer.tensors import seeded_noise
+from dotgrad.producer.tensors import has_parameters, seeded_noise
 
 # If their results all keep the batch as their first axis, these treat each sample by itself.
 _PER_SAMPLE = ("Conv", "Linear", "BatchNorm", "GroupNorm", "View", "Reshape", "Mean", "Add", "Mul")
@@ -32,15 +32,12 @@ def note_mixing(probe: Probe) -> None:
 def _model_output(probe: Probe) -> int | None:
     """The last op, inside a model with parameters, whose result is more than one number."""
     draft = probe.draft
-    origins = draft.trace.origins if draft.trace else {}
+    sites = dict(zip(draft.ops, draft.sites, strict=True))
     for live in sorted(draft.ops, key=sequence_number, reverse=True):
-        op, origin = draft.ops[live], origins.get(sequence_number(live))
-        call = origin and origin.call
-        while call and call.parent:
-            call = call.parent
+        op, call = draft.ops[live], sites[live].call
         # DDP and FSDP end in custom Functions.
         is_result = probe.graph.nodes[op].elements > 1 and not nodes.function_class(live)
-        if call and is_result and any(True for _ in call.module.parameters()):
+        if call and is_result and has_parameters(call.outermost().module):
             return _before_flattening(probe, op)
     return None
 

@@ -19,9 +19,9 @@ from dotgrad.producer.measure.non_finite import NanFinder
 from dotgrad.producer.measure.readings import readable_values
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.tensors import is_distributed, is_parameter, local_part, named_tensors
-from dotgrad.producer.watch.code import name_unregistered, own_line
 from dotgrad.producer.watch.judge import StepGraph
 from dotgrad.producer.watch.state import RunState, Step
+from dotgrad.producer.watch.variables import name_unregistered
 
 _MOST_PROBES = 3  # A later probe helps where layers start at zero, or memory was short.
 
@@ -38,7 +38,7 @@ class BackwardCall:
     """
 
     def __init__(self, run: RunState, loss: Any, caller: FrameType, scaler: Any) -> None:
-        self._run, readings, line = run, run.readings, own_line(run.lines, caller)
+        self._run, readings, line = run, run.readings, run.lines.in_script(caller)
         self.caller, self.outputs = caller, named_tensors(loss)
         walk = self.walk = AutogradGraph([tensor for _, tensor in self.outputs])
         self.numbers = dict(zip(map(internals.sequence_number, walk.ops), walk.ops, strict=True))

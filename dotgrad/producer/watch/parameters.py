@@ -12,7 +12,7 @@ from torch import nn
 
 from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
-from dotgrad.producer.interpreter import live_objects
+from dotgrad.producer.capture.names import optimized_tensors
 from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.tensors import local_part
 
@@ -95,7 +95,7 @@ class Parameters:
     def register(self, draft: GraphDraft, kept_as: Mapping[int, str]) -> dict[str, str]:
         """Follow the draft's parameters from now on. Returns the run's name for each of its own."""
         names, found = draft.names, {}
-        called = (one.calls[0].module for one in (draft.trace.passes if draft.trace else ()))
+        called = (one.module for one in (draft.trace.passes if draft.trace else ()))
         models = {id(module): module for module in called if any(True for _ in module.children())}
         for module in names.members:  # A module comes before those inside it.
             outer = models.setdefault(id(module), module)
@@ -127,11 +127,9 @@ class Parameters:
         """If a new parameter is in no optimizer that has stepped, search the heap for others."""
         alive, self._has_new = self.alive() if self._has_new else {}, False
         if any(tensor.requires_grad and not one.in_optimizer for one, tensor in alive.items()):
-            for optimizer in live_objects(torch.optim.Optimizer):
-                self.has_optimizer = True
-                for group in vars(optimizer).get("param_groups", ()):
-                    for parameter in filter(None, map(self.of, group["params"])):
-                        parameter.in_optimizer = True
+            self.has_optimizer |= bool(tensors := optimized_tensors())
+            for parameter in filter(None, map(self.of, tensors)):
+                parameter.in_optimizer = True
 
     def look_for_changes(self, readings: Readings, step: int | None = None) -> None:
         """Take the checksums that are due, or all. They also show a write through `.data`."""

@@ -21,12 +21,12 @@ from dotgrad.model.findings import Severity
 from dotgrad.model.graph import Graph
 from dotgrad.model.run import Run
 from dotgrad.producer import accelerators, internals
+from dotgrad.producer.internals.hooks import eval_announced
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.measure.failure import error_text
 from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.steps import steps_handled
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.code import own_line
 from dotgrad.producer.watch.history import History
 from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.rules import RULES
@@ -93,6 +93,7 @@ class Session:
             undo.enter_context(steps_handled(self._backward))
             undo.enter_context(internals.scaling_announced(partial(setattr, self, "_scaler")))
             undo.enter_context(internals.clipping_announced(self._clip))
+            undo.enter_context(eval_announced(self._eval))
             before, after = partial(self._update, False), partial(self._update, True)
             undo.enter_context(optimizers.register_optimizer_step_pre_hook(before))
             undo.enter_context(optimizers.register_optimizer_step_post_hook(after))
@@ -224,7 +225,7 @@ class Session:
             # With a closure, the gradients are computed inside the step.
             if is_after == any(map(callable, (*args[1:], *kwargs.values()))):
                 run.updates += 1
-                run.update_line = own_line(run.lines, sys._getframe(1))
+                run.update_line = run.lines.in_script(sys._getframe(1))
                 run.parameters.has_optimizer = True
                 update = Update(run, optimizer, self._running)
                 run.readings.when_read(partial(self._judge_update, update))
@@ -239,8 +240,13 @@ class Session:
         run, is_number = self._run, isinstance(limit, int | float)
         with self._guarded():
             if self._is_watching and is_number and not accelerators.is_capturing():
-                clip = Clip(run, own_line(run.lines, sys._getframe(2)), function, tensors, limit)
+                clip = Clip(run, run.lines.in_script(sys._getframe(2)), function, tensors, limit)
                 run.readings.when_read(partial(self._judge_clip, clip))
+
+    def _eval(self, module: torch.nn.Module, caller: FrameType) -> None:
+        with self._guarded():
+            for rule in self._rules:
+                rule.before_eval(module, caller)
 
     @property
     def _active_rules(self) -> list[Rule]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from dotgrad.base.wording import shape_text
 from dotgrad.model import ops
@@ -88,9 +88,10 @@ def _before_reshapes(checked: CheckedGraph, node: int) -> int:
 
 def constant_term(checked: CheckedGraph) -> Iterator[Finding]:
     terms = linear_terms(checked)
-    additions: dict[str, int] = {}
-    for op in sorted(node for node in terms if checked.labels[node] in _SUMS):
-        cuts = [_cut_before(checked, link, terms) for link in checked.forward_links[op]]
+    sums = sorted(node for node in terms if checked.labels[node] in _SUMS)
+    finder, additions = _CutFinder(checked, terms, sums), dict[str, int]()
+    for op in sums:
+        cuts = [finder.cut_before(link) for link in checked.forward_links[op]]
         if op == checked.facts.adds_number:
             cuts.append(f".item() makes it a Python number ({checked.facts.number_from})")
         if cut := next(filter(None, cuts), None):
@@ -117,40 +118,66 @@ def linear_terms(checked: CheckedGraph) -> set[int]:
     return set(reached(losses, linear_inputs))
 
 
-def _cut_before(checked: CheckedGraph, term: Link, terms: set[int]) -> str | None:
-    """Says what cuts the term off from parameters that the loss trains, if it depends on any."""
-    stack: list[tuple[int, Link | None]] = [(term.source, term if term.label else None)]
-    seen, found = set(), None
-    while stack:
-        index, cut = stack.pop()
-        node = checked.nodes[index]
-        if cut and cut.label == "detach":
-            # These are meant: a straight-through estimator, and `term - term.detach()`.
-            if index in checked.inputs[term.target] and node.elements > 1:
-                return None
-            if cut.source == index and index in terms and node.elements == 1:
-                return None
-        if node.kind == "leaf" and node.is_parameter and checked.consumers[index]:
-            found = found or cut
-        if index not in seen:
-            seen.add(index)
-            stack += [(source, cut) for source in checked.inputs[index]]
-            for link in checked.forward_links[index]:
-                stack.append((link.source, cut or (link if link.label else None)))
-    if found is None or _is_target(checked, found, term.target):
-        return None
-    label, line = str(found.label), checked.nodes[found.target].source
-    return _CUTS.get(label, f"{label}() passes on no gradient") + (f" ({line})" if line else "")
+class _CutFinder:
+    """Finds what cuts the terms of some `sums` off from the parameters that the loss trains."""
 
+    def __init__(self, checked: CheckedGraph, terms: set[int], sums: list[int]) -> None:
+        self._checked, self._terms = checked, terms
+        self._after_parameters: set[int] = set()
+        self._cuts: dict[int, Link] = {}  # For each node, the last cut between it and a parameter.
+        self._cancelling: set[int] = set()  # Made of a detached term, as in `term - term.detach()`.
+        added = [link.source for op in sums for link in checked.forward_links[op]]
+        for index in sorted(reached(added, self._sources)):
+            node = checked.nodes[index]
+            is_used = node.kind == "leaf" and node.is_parameter and checked.consumers[index]
+            if is_used or not self._after_parameters.isdisjoint(self._sources(index)):
+                self._after_parameters.add(index)
+            edges = [Link(source, index, "forward") for source in checked.inputs[index]]
+            for link in (*edges, *checked.forward_links[index]):
+                if cut := self._cut_of(link):
+                    self._cuts[index] = cut
+                if self._cancels(link):
+                    self._cancelling.add(index)
 
-def _is_target(checked: CheckedGraph, cut: Link, addition: int) -> bool:
-    """Whether what is cut off also enters the loss elsewhere, as p does in p log p - p log q."""
-    nodes, users = checked.nodes, defaultdict(list)
-    for link in checked.graph.links:
-        users[link.source].append(link.target)
-    start = cut.source if nodes[cut.source].kind == "forward" else cut.target
-    later = reached([start], lambda node: () if nodes[node].kind == "op" else users[node])
-    return any(
-        nodes[op].kind == "op" and op != addition and checked.labels[op] not in _SUMS
-        for op in later
-    )
+    def cut_before(self, term: Link) -> str | None:
+        """Say why a term has no gradient. Return None if it needs none, or if that is intended."""
+        cut, nodes = self._cut_of(term), self._checked.nodes
+        if cut is None or self._cancels(term) or self._is_straight_through(term, cut):
+            return None
+        if (cut.source if nodes[cut.source].kind == "forward" else cut.target) in self._targets:
+            return None
+        label, line = str(cut.label), nodes[cut.target].source
+        how = _CUTS.get(label, f"{label}() passes on no gradient")
+        return f"{how} ({line})" if line else how
+
+    def _sources(self, node: int) -> list[int]:
+        links = self._checked.forward_links[node]
+        return [*self._checked.inputs[node], *(link.source for link in links)]
+
+    def _cut_of(self, link: Link) -> Link | None:
+        if link.label:
+            return link if link.source in self._after_parameters else None
+        return self._cuts.get(link.source)
+
+    def _cancels(self, link: Link) -> bool:
+        if link.label == "detach":
+            return link.source in self._terms and self._checked.nodes[link.source].elements == 1
+        return not link.label and link.source in self._cancelling
+
+    def _is_straight_through(self, term: Link, cut: Link) -> bool:
+        """Whether the term is made of the tensor that it is added to: `x + (f(x) - x).detach()`."""
+        nodes, others = self._checked.nodes, self._checked.inputs[term.target]
+        tensors = {node for node in others if nodes[node].elements > 1 and cut.label == "detach"}
+        first = min(tensors, default=term.target)
+        return not tensors.isdisjoint(reached([term.source], self._sources, first.__le__))
+
+    @cached_property
+    def _targets(self) -> set[int]:
+        """The constants that also enter the loss elsewhere, as p does in p log p - p log q."""
+        nodes, links = self._checked.nodes, self._checked.forward_links
+
+        def constant_sources(node: int) -> list[int]:
+            return [link.source for link in links[node] if nodes[link.source].kind != "op"]
+
+        users = [x for x in links if nodes[x].kind == "op" and self._checked.labels[x] not in _SUMS]
+        return set(reached(users, constant_sources))

@@ -20,6 +20,7 @@ from torch import nn
 
 from dotgrad.base.progress import log
 from dotgrad.producer import internals
+from dotgrad.producer.capture.saved_state import saved_content
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.launch import arguments
 from dotgrad.producer.launch.arguments import MissingFieldError
@@ -137,7 +138,7 @@ class InputGuesses:
             # Restoring all of a model is too slow to do after each trial.
             tables = [vars(one) for one in self._model.modules()]
             tables += [internals.own_buffers(one) for one in self._model.modules()]
-            self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+            self._undo = [saved[1] for saved in map(saved_content, tables) if saved]
             guess = self._simplified(search(starts, self._attempt, has_time))
         if guess in self._too_large:
             raise TooLarge
@@ -182,9 +183,8 @@ class InputGuesses:
         except (Exception, OutOfTime, TooLarge) as error:
             return trial, error
         finally:
-            for table, content in self._tables:
-                table.clear()
-                table.update(content)
+            for undo in self._undo:
+                undo()
         return trial, None
 
     def _attempt(self, guess: Guess) -> FailedAttempt[Guess] | None:

@@ -24,8 +24,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.frames import is_user_file
 from dotgrad.producer.launch.devices import TooLarge
-from dotgrad.producer.launch.operands import flat, new_bytes, tensors_in, with_each
-from dotgrad.producer.tensors import written_by
+from dotgrad.producer.launch.operands import flat, new_bytes, with_each
+from dotgrad.producer.tensors import tensors_in, written_by
 
 # The axis of the data, and the axis of the weight, that a function needs to be equal.
 _AXES = {

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from dotgrad.producer.frames import callers
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.code import line_matching
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
@@ -27,7 +29,7 @@ class EvalMode(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._mode_matters: dict[Parameter, bool] = {}
-        self._line: CodeLine = None
+        self._switches: WeakKeyDictionary[nn.Module, CodeLine] = WeakKeyDictionary()  # In order.
         self._in_training: set[Parameter] = set()  # Since their last update.
         self._in_eval: set[Parameter] = set()
         self._trained: set[Parameter] = set()
@@ -37,8 +39,13 @@ class EvalMode(Rule):
         if new := call.step.in_eval.difference(self._mode_matters):
             matters = {model: _reads_mode(model) for model in {one.model() for one in new}}
             self._mode_matters |= {one: matters[one.model()] for one in new}
-            line = line_matching(self.run.lines, call.caller, r"\.eval\(\)|\.train\(False\)")
-            self._line = line or call.step.line
+
+    def before_eval(self, module: nn.Module, caller: FrameType) -> None:
+        """A class's own `train` method only passes the call on, so its lines are skipped."""
+        methods = [getattr(vars(x).get("train"), "__code__", None) for x in type(module).__mro__]
+        caller = next((one for one in callers(caller) if one.f_code not in methods), caller)
+        self._switches.pop(module, None)
+        self._switches[module] = self.run.lines.in_script(caller)
 
     def on_step(self, step: Step) -> None:
         self._in_eval |= step.in_eval
@@ -56,7 +63,9 @@ class EvalMode(Rule):
                 "The model was switched to eval() and is still being trained. Dropout is off, and "
                 "BatchNorm no longer updates its statistics. Call train() after validation."
             )
-            self.report(self._first_steps[again[0]], self._line, again, text)
+            model = again[0].model()
+            lines = [line for one, line in self._switches.items() if model in one.modules()]
+            self.report(self._first_steps[again[0]], [update.line, *lines][-1], again, text)
             self._trained.difference_update(again)
         kept = {one: first for one, first in self._first_steps.items() if one not in trained}
         self._first_steps = {one: update.step for one in update.gradients if one in left} | kept
@@ -77,8 +86,8 @@ class FrozenMoves(Rule):
         super().__init__(run)
         self._updates: dict[Parameter, int] = {}  # Their count when each was first seen frozen.
         self._checksums: dict[Parameter, float] = {}
-        # By a flag and its line: the parameters under it, each with the step of the first look.
-        self._flagged: dict[tuple[str, CodeLine], dict[Parameter, int]] = defaultdict(dict)
+        # By a flag: the parameters under it, each with the step at which it was first seen.
+        self._flagged: dict[str, dict[Parameter, int]] = defaultdict(dict)
         self._next_look = 1
 
     def before_backward(self, call: BackwardCall) -> None:
@@ -94,13 +103,13 @@ class FrozenMoves(Rule):
             self._look_for_flags(call)
 
     def review(self, *, is_over: bool) -> Iterator[RunFinding]:
-        for (flag, line), steps in self._flagged.items():
+        for flag, steps in self._flagged.items():
             if moving := [one for one in steps if one.updates and one.has_changed]:
                 text = (
                     f"`.{flag} = False` only sets an attribute that torch never reads, so "
                     f"{named(moving)} still learn. Call requires_grad_(False) on the module."
                 )
-                yield self.finding(steps[moving[0]], line, moving, text, "flag")
+                yield self.finding(steps[moving[0]], self.run.update_line, moving, text, flag)
 
     def _compare(self, checksums: dict[Parameter, float], step: Step) -> None:
         old, self._checksums = self._checksums, checksums
@@ -119,8 +128,6 @@ class FrozenMoves(Rule):
         owners: list[Any] = [*(x for model in models for x in model.modules()), *alive.values()]
         for owner in owners:
             for flag in [name for name in _FLAGS if vars(owner).get(name) is False]:
-                line = line_matching(self.run.lines, call.caller, rf"\.{flag} *= *False")
-                key = flag, line or call.step.line
                 for tensor in owner.parameters() if isinstance(owner, nn.Module) else [owner]:
                     if tensor.requires_grad and (one := self.run.parameters.of(tensor)):
-                        self._flagged[key][one] = earlier[key].get(one, call.step.number)
+                        self._flagged[flag][one] = earlier[flag].get(one, call.step.number)

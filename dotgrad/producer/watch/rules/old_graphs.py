@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import re
 import weakref
 from dataclasses import dataclass
 
@@ -11,16 +10,14 @@ from dotgrad.producer import internals
 from dotgrad.producer.capture.walk import AutogradGraph, is_accumulator
 from dotgrad.producer.steps import script_variables
 from dotgrad.producer.watch.backward import BackwardCall
-from dotgrad.producer.watch.code import line_matching, tensors_in
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
 from dotgrad.producer.watch.state import RunState
+from dotgrad.producer.watch.variables import tensors_in_variables
 
 _MARKER = "dotgrad.step"
 _KEPT_UPDATES = 12  # A script's variables may well hold the graphs of some earlier updates.
 _KEPT_AT_FIRST = 6  # The same, where those are most of all its steps.
 _KEPT_STEPS = 4096  # Without an optimizer, nothing tells where an accumulation ends.
-# A line that adds to a variable: `x += y`, `x.append(y)`, `x = x + y` or `x[i] = y`.
-_GROWS = r"\b{0}(\[.*\])? *(\+=|\.(append|extend|insert)\(|=.*\b{0}\b)|\b{0}\[.*\] *="
 _GROWING_STEPS = 16
 
 
@@ -41,6 +38,7 @@ class GrowingGraph(Rule):
         self._next_look = self._next_number = 0
         self._sizes: list[int] = []  # Of the last graphs, while each has held the one before.
         self._line: CodeLine = None  # Where they join.
+        self._side_lines: dict[int, CodeLine] = {}  # By number, of traced ops that feed no loss.
         self._has_shrunk = self._is_reported = False
 
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
@@ -55,6 +53,9 @@ class GrowingGraph(Rule):
         elif call.meter and (joint := call.joining_op()) is not None:
             self._line = call.draft.builder.graph.nodes[joint].source or self._line
         self._sizes.append(size)
+        if trace := self.run.tracing.trace:
+            unused = (x for x in trace.origins.keys() - call.numbers if x >= self._next_number)
+            self._side_lines |= {number: trace.origins[number].source for number in unused}
         self._next_number = internals.next_number()
         if len(self._sizes) > _GROWING_STEPS:
             self._report_growth()
@@ -96,11 +97,13 @@ class GrowingGraph(Rule):
     def _report_kept(self, call: BackwardCall) -> None:
         oldest = sorted(marker.step for marker in self._markers)[:-2]
         holder, line = "the script", None
-        for name, tensor in tensors_in(script_variables(call.caller)):
-            markers = (live.metadata.get(_MARKER) for live in AutogradGraph([tensor]).ops)
+        for name, tensor in tensors_in_variables(script_variables(call.caller)):
+            ops = AutogradGraph([tensor]).ops
+            markers = (live.metadata.get(_MARKER) for live in ops)
             if any(marker and marker.step in oldest for marker in markers):
-                grows = _GROWS.format(re.escape(name.rpartition(".")[2]))
-                holder, line = name, line_matching(self.run.lines, call.caller, grows)
+                # An op that the loss does not need, such as `total += loss`, shows the line.
+                numbers = self._side_lines.keys() & map(internals.sequence_number, ops)
+                holder, line = name, self._side_lines.get(max(numbers, default=-1))
                 break
         text = (
             f"The graphs of {len(self._markers):,} steps are still in memory, held by {holder}, so "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FrameType
 
 import torch
 
@@ -47,6 +48,8 @@ class Rule:
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None: ...
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def before_eval(self, module: torch.nn.Module, caller: FrameType) -> None: ...
 
     def at_end(self, *, is_over: bool) -> None:
         """`is_over` if the script has run to its end."""
