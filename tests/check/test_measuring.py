@@ -5,10 +5,9 @@ import copy
 import io
 import json
 import math
-import struct
-import zlib
 
 import pytest
+from PIL import Image
 
 import dotgrad
 from tests.accelerator import on_device
@@ -283,10 +282,8 @@ def test_statistics_come_back_in_one_transfer(sim):
 
 
 def pixels(text):
-    png = base64.b64decode(text)
-    width, height = struct.unpack_from(">II", png, 16)
-    data = zlib.decompress(png[png.index(b"IDAT") + 4 :])
-    return torch.tensor(list(data)).view(height, width + 1)[:, 1:]
+    image = Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"])
+    return torch.tensor(list(image.tobytes())).view(image.height, image.width)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -241,6 +241,15 @@ def test_a_mask_hides_no_whole_row(export, layer, name, spec, values, by_name):
     assert f"filling {name} with" in result.stderr
 
 
+ONLY_WITH_VALUES = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x @ self.weight,))
+"""
+
+
 def test_meta_allocates_nothing(export):
     found = nodes(export("model = nn.Linear(10**6, 10**6)", "--device", "meta"))
     assert [10**6, 10**6] in [node.get("shape") for node in found]
@@ -265,6 +274,7 @@ def test_meta_allocates_nothing(export):
         (NET + "example_inputs = int('x')", [], "there are no example_inputs, as model.py:18"),
         (NET, ["--input", "2;4"], "write it like"),
         (NET, ["--input", "2,4:real"], "not a dtype"),
+        (ONLY_WITH_VALUES, ["--device", "meta", "--input", "2,4"], "so try --device cpu"),
         (NET, ["--device", "cuda:99"], "CUDA"),
         (NET, ["--device", "tpu"], "choose cpu"),
         (NET, ["-o", "model.py"], "is also an input"),

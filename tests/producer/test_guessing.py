@@ -360,3 +360,14 @@ def test_a_trial_on_meta_does_not_import_the_compiler():
     result = "import sys; y = self.conv(x).relu(); print('torch._dynamo' in sys.modules); return y"
     write(module("", CONV, "x", result))
     assert cli_process("export", "model.py", "out.dot").stderr.startswith("False")
+
+
+def test_a_model_may_be_the_first_to_import_the_compiler():
+    """A checkpoint hides its segment from dynamo, but only if that was imported before."""
+    branches = "torch.cond(h.sum() > -1e9, lambda x: x.sin(), lambda x: x.cos(), (h,))"
+    segment = f"lambda h: torch.compile(self.fc)({branches})"
+    result = "from torch.utils.checkpoint import checkpoint; "
+    result += f"return checkpoint({segment}, self.fc(x), use_reentrant=False)"
+    write(module("", "self.fc = nn.Linear(4, 4)", "x", result))
+    graph = json.loads(cli_process("export", "model.py", "-f", "json").stdout)
+    assert sum(node.get("op") == "AddmmBackward0" for node in graph["nodes"]) == 2

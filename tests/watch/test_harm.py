@@ -52,6 +52,22 @@ def test_compiled_code_stays_compiled_and_is_compiled_once():
     assert any("compiled code" in caveat for caveat in run.caveats)
 
 
+def test_compiled_code_may_switch_modes_without_a_graph_break():
+    torch._dynamo.reset()
+    model = runs.mlp(8, 3, nn.Dropout())
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def loss(x):
+        model.eval()
+        target = model(x).detach()
+        model.train()
+        return (model(x) - target).square().mean()
+
+    with dotgrad.watch() as run:
+        runs.train(model, lambda step: loss(runs.data()[0]), 3)
+    assert (run.run.steps, run.run.ending, model.training) == (3, None, True)
+
+
 def test_a_nan_is_found_behind_a_compiled_optimizer():
     torch._dynamo.reset()
     model = runs.mlp()

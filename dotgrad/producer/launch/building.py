@@ -26,7 +26,7 @@ _QUICK_BYTES = 768 * 2**20
 _MOST_TRIAL_WRITES = 500  # A table that is filled number by number is very slow on `meta`.
 
 
-class Builder(ExitStack):
+class ModelBuilder(ExitStack):
     """Loads a target's file and builds its models. The file stays loaded until this is closed.
 
     Args:

@@ -23,14 +23,15 @@ from dotgrad.model.graph import Graph
 from dotgrad.producer import live
 from dotgrad.producer.internals.compilers import without_importing_dynamo
 from dotgrad.producer.launch import arguments, hub, inputs
-from dotgrad.producer.launch.building import Builder
+from dotgrad.producer.launch.building import ModelBuilder
 from dotgrad.producer.launch.devices import META, weight_bytes
 from dotgrad.producer.launch.effects import files_protected
 from dotgrad.producer.launch.finding import AmbiguityError, Candidates
-from dotgrad.producer.launch.guessing.arguments import ArgumentGuesses, Guess
+from dotgrad.producer.launch.guessing.arguments import ArgumentGuess, ArgumentGuesses
 from dotgrad.producer.launch.guessing.inputs import InputGuesses
 from dotgrad.producer.launch.guessing.repository import Repository
 from dotgrad.producer.launch.guessing.search import Clock, FailedAttempt, search
+from dotgrad.producer.launch.meta import needs_values
 from dotgrad.producer.launch.request import Guessed, Request
 from dotgrad.producer.launch.target import Target
 from dotgrad.producer.launch.user_code import UserCodeError, reported, user_lines
@@ -75,7 +76,7 @@ class Exporter:
         self._is_limited = request.device is None and device != META
         limit = _MOST_WEIGHT_BYTES if self._is_limited else math.inf
         needs_weights = request.grads or request.values
-        self._builder = Builder(target._replace(place=place), device, limit, needs_weights)
+        self._builder = ModelBuilder(target._replace(place=place), device, limit, needs_weights)
         self._notes = {_ON_META: INFO} if request.device is None and device == META else {}
         self._unknown: set[str] = set()
         self._candidates: Candidates | None = None
@@ -94,6 +95,8 @@ class Exporter:
             for note, level in self._notes.items():
                 log.log(level, note)
             advice = "no guess worked; edit" if guessed.options() else "check"
+            if self._device == META and needs_values(result.__cause__ or result):
+                advice = f"this may fail only on meta, so try --device cpu. Otherwise, {advice}"
             message = f"{result}\n{advice} this command:\n  {self._command(guessed)}"
             raise UserCodeError(message) from result.__cause__
 
@@ -155,9 +158,9 @@ class Exporter:
 
     def _try_arguments(self, name: str) -> _Outcome:
         given, guesses = self._arguments_of(name)
-        outcomes: dict[Guess, _Outcome] = {}
+        outcomes: dict[ArgumentGuess, _Outcome] = {}
 
-        def attempt(guess: Guess) -> FailedAttempt[Guess] | None:
+        def attempt(guess: ArgumentGuess) -> FailedAttempt[ArgumentGuess] | None:
             guessed = Guessed(name, dict(guess), guesses.origins(guess), guesses.defaults())
             texts, model = given | guessed.args, None
             submodules: list[None] = []  # Their number tells how far the constructor got.

@@ -46,7 +46,7 @@ class Candidates:
 
     Args:
         given: The texts of `--arg`.
-        size_of: The bytes of weights that a name builds, as `Builder.measure` gives them.
+        size_of: The bytes of weights that a name builds, as `ModelBuilder.measure` gives them.
 
     Attributes:
         names: All that could be meant, without losses and building blocks.

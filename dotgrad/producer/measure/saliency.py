@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import struct
-import zlib
 from collections.abc import Mapping
 from pathlib import PurePath
 
@@ -34,26 +32,17 @@ def saliency_map(gradient: torch.Tensor) -> str | None:
     plane = image.amax(0).cpu().double()
     if not plane.isfinite().all():
         return None
+    from PIL import Image
+
     shrink = max(max(sides) / _LONGEST_SIDE, 1)
     height, width = (max(round(side / shrink), 1) for side in sides)
     plane = torch.nn.functional.adaptive_avg_pool2d(plane[None], (height, width))[0]
     # A few hot pixels would leave the rest black.
     white = float(plane.quantile(0.99)) or float(plane.max()) or 1.0
-    rows = (plane / white * 255).clamp(max=255).round().to(torch.uint8).tolist()
-    return base64.b64encode(_png(rows)).decode()
-
-
-def _png(rows: list[list[int]]) -> bytes:
-    """Eight-bit greyscale, with no filter on any row."""
-    chunks = (
-        b"IHDR" + struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 0, 0, 0, 0),
-        b"IDAT" + zlib.compress(b"".join(bytes([0, *row]) for row in rows), 9),
-        b"IEND",
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in chunks
-    )
+    pixels = (plane / white * 255).clamp(max=255).round().to(torch.uint8).flatten().tolist()
+    png = io.BytesIO()
+    Image.frombytes("L", (width, height), bytes(pixels)).save(png, "PNG", optimize=True)
+    return base64.b64encode(png.getvalue()).decode()
 
 
 def array_file(gradients: Mapping[str, torch.Tensor], path: str) -> bytes:

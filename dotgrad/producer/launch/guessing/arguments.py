@@ -19,7 +19,7 @@ from dotgrad.producer.launch.loading import is_module_class
 from dotgrad.producer.launch.request import Guessed
 from dotgrad.producer.launch.user_code import failing_lines
 
-Guess = tuple[tuple[str, str], ...]  # Each key with the text of its value.
+ArgumentGuess = tuple[tuple[str, str], ...]  # Each key with the text of its value.
 
 # The first that matches a name. The sizes divide one another, as widths, heads and patches must.
 _STAND_INS = {
@@ -57,11 +57,11 @@ class ArgumentGuesses:
         self._origins |= {(key, other.args[key]): place for key, place in other.origins.items()}
         self._sources: dict[str, TextFile] = {}
 
-    def origins(self, guess: Guess) -> dict[str, str]:
+    def origins(self, guess: ArgumentGuess) -> dict[str, str]:
         """Where the repository states each value. The others are stand-ins."""
         return {one[0]: self._origins[one] for one in guess if one in self._origins}
 
-    def first(self) -> Guess:
+    def first(self) -> ArgumentGuess:
         """A value for each required argument: from a call, a config or an option, or a stand-in."""
         missing = arguments.missing(self._factory, self._given)
         found: dict[str, str] = {}
@@ -87,7 +87,7 @@ class ArgumentGuesses:
         plain = (one for one in declared if isinstance(one.default, int | float | str | tuple))
         return {one.name: arg_text(one.default) for one in plain if one.name not in self._given}
 
-    def changes(self, guess: Guess, error: BaseException) -> Iterator[Guess]:
+    def changes(self, guess: ArgumentGuess, error: BaseException) -> Iterator[ArgumentGuess]:
         """Other guesses, first for the arguments that the failing lines name."""
         if isinstance(error, MissingFieldError) and (key := error.args[0]) not in dict(guess):
             name = key.rpartition(".")[2]

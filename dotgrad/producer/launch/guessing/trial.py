@@ -41,7 +41,7 @@ class OutOfTime(BaseException):
     """Ends a trial when the time for guessing is over."""
 
 
-class _TorchCall(NamedTuple):
+class _RunningCall(NamedTuple):
     name: str = ""
     args: Sequence[Any] = ()
     tensors: Sequence[torch.Tensor] = ()
@@ -76,7 +76,7 @@ class Trial(TorchFunctionMode):
         self._sources: Any = WeakIdKeyDictionary({one: {key} for key, one in inputs.items()})
         self._meta_results, self._room = meta_results, limit
         self._snapshot, self._has_time = snapshot, has_time
-        self.call = _TorchCall()
+        self.call = _RunningCall()
         self.reached: set[Any] = set()
         self.used: set[str] = set()
         self.suspects: set[str] = set()
@@ -92,7 +92,7 @@ class Trial(TorchFunctionMode):
         self.used |= sources
         if name == "__get__":
             return self._marked(func(*args), sources)
-        self.call = _TorchCall(name, args, tensors)
+        self.call = _RunningCall(name, args, tensors)
         if any(one.is_meta for one in tensors):
             result = self._on_meta(func, args, kwargs)
         else:
@@ -101,7 +101,7 @@ class Trial(TorchFunctionMode):
                     self._require_room(new_bytes(self._on_meta(func, args, kwargs), []))
             self._snapshot.before_write(written_by(name, args, kwargs))
             result = func(*args, **kwargs)
-        self.call = _TorchCall()
+        self.call = _RunningCall()
         self._room -= new_bytes(result, tensors)
         self._require_room(0)
         caller = sys._getframe(1)

@@ -64,7 +64,7 @@ class EvalMode(Rule):
                 "BatchNorm no longer updates its statistics. Call train() after validation."
             )
             model = again[0].model()
-            lines = [line for one, line in self._switches.items() if model in one.modules()]
+            lines = [line for one, line in self._switches.items() if model in {*one.modules()}]
             self.report(self._first_steps[again[0]], [update.line, *lines][-1], again, text)
             self._trained.difference_update(again)
         kept = {one: first for one, first in self._first_steps.items() if one not in trained}

@@ -18,7 +18,7 @@ from dotgrad.producer.watch.updates import Clip, Update
 SURE = 3  # So many times in a row is no accident.
 
 CodeLine = str | None  # Such as `train.py:12`.
-Places = Iterable[Parameter | str]
+Subjects = Iterable[Parameter | str]
 
 
 class Rule:
@@ -31,13 +31,13 @@ class Rule:
         self.run = run
 
     def finding(
-        self, step: int, line: CodeLine, places: Places, text: str, kind: str = ""
+        self, step: int, line: CodeLine, places: Subjects, text: str, kind: str = ""
     ) -> RunFinding:
         """One finding is kept for each line and `kind`."""
         finding = Finding(self.name, self.severity, "", text, (), _names(places), line, step)
         return RunFinding(finding, (type(self), line, kind))
 
-    def report(self, step: int, line: CodeLine, places: Places, text: str) -> None:
+    def report(self, step: int, line: CodeLine, places: Subjects, text: str) -> None:
         """Report a finding at once, without waiting for more steps."""
         self.run.judge.add(self.finding(step, line, places, text))
 
@@ -71,10 +71,10 @@ class Rule:
         return ()
 
 
-def named(places: Places) -> str:
+def named(places: Subjects) -> str:
     """Such as `0.weight, 0.bias, 2.weight and 3 more`."""
     return listed(_names(places))
 
 
-def _names(places: Places) -> tuple[str, ...]:
+def _names(places: Subjects) -> tuple[str, ...]:
     return tuple(dict.fromkeys(one if isinstance(one, str) else one.name for one in places))
