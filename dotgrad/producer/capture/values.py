@@ -87,7 +87,7 @@ class LiveValues:
                 meta = meta_of(tensor)
                 self._parameters[key] = TensorValue(meta, tensor.requires_grad, parameter=key)
             return self._parameters[key]
-        memory = self._memories.get(id(storage_of(tensor))) or self._new_memory(tensor)
+        memory = self._memories.get(id(storage := storage_of(tensor))) or self._new_memory(storage)
         if key not in memory.values:
             memory.values[key] = _unseen(tensor, memory), 0
         value, seen = memory.values[key]
@@ -105,15 +105,15 @@ class LiveValues:
         """`written` is the part of the tensor that was overwritten, if any."""
         if type(tensor) is not torch.Tensor and is_parameter(tensor):
             return
-        memory = self._memories.get(id(storage_of(tensor))) or self._new_memory(tensor)
+        memory = self._memories.get(id(storage := storage_of(tensor))) or self._new_memory(storage)
         if written is not None:
             for earlier, _ in () if memory.writes else memory.values.values():
                 earlier.is_constant &= earlier.call is not None  # A buffer that changes is data.
             memory.writes.append((value, Region.of(outside_transforms(written))))
         memory.values[id(tensor)] = value, len(memory.writes)
 
-    def _new_memory(self, tensor: torch.Tensor) -> _Memory:
-        key = id(storage := storage_of(tensor))
+    def _new_memory(self, storage: object) -> _Memory:
+        key = id(storage)
         forget = partial(self._memories.pop, key)
         return self._memories.setdefault(key, _Memory(weakref.ref(storage, forget), {}, []))
 
