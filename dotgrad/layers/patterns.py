@@ -47,7 +47,7 @@ def _weight(rank: int | None = None) -> AnyNode:
             return False
         if rank is None or (shape := wiring.nodes[leaf].shape) is None:
             return True
-        moves = _moves_before(wiring, node)
+        moves = [] if wiring.before_reshapes(node) == leaf else _moves_before(wiring, node)
         return len(shape) - moves.count("Select") - moves.count("Unbind") == rank
 
     return AnyNode(test=test)
