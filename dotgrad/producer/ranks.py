@@ -22,7 +22,7 @@ def has_other_ranks() -> bool:
 
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
-    """Those that are fully built. This searches the heap."""
+    """Return every fully built DDP wrapper. This searches the heap."""
     wrappers = live_objects(DistributedDataParallel) if _is_distributed() else []
     return [one for one in wrappers if "reducer" in vars(one)]
 

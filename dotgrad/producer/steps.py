@@ -58,7 +58,7 @@ def script_variables(caller: FrameType) -> dict[str, Any]:
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, asking leaves a copy in the frame, which would keep old tensors alive."""
+    """Read `f_locals`, and empty the copy that Python before 3.13 keeps, with its tensors."""
     snapshot, code = frame.f_locals, frame.f_code
     variables = dict(snapshot)
     is_copy = type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED

@@ -135,7 +135,7 @@ class ModelBuilder(ExitStack):
 
 
 def _seed() -> None:
-    """Models that skip layers at random should still give the same graph each time."""
+    """Seed all generators, so that a model that skips layers at random gives one graph."""
     random.seed(0)
     torch.manual_seed(0)
     if numpy := sys.modules.get("numpy"):

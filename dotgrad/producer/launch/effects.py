@@ -25,7 +25,7 @@ from dotgrad.producer.frames import callers, is_installed
 from dotgrad.producer.interpreter import patched
 
 _WRITES, _STARTS, _CONNECTS = "change files", "start a program", "use the network"
-# Python's audit events. Of some, so many of the first arguments are files that may be lost.
+# Python's audit events, each with how many of its first arguments are files that may be lost.
 _LOSES_FILES = {"open": 1, "os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
 _EFFECTS = {
     **dict.fromkeys((*_LOSES_FILES, "os.mkdir", "os.rmdir", "os.link", "os.symlink"), _WRITES),
@@ -122,7 +122,7 @@ def _check(effect: str, lost: Sequence[Any]) -> None:
 
 
 def _sets_up_library(frames: list[FrameType]) -> bool:
-    """An import writes caches and asks the system for libraries. So does a compiler."""
+    """Whether a library is being imported or is compiling. Both may write caches."""
     files = [one.f_code.co_filename for one in frames if one.f_code.co_name == "<module>"]
     modules = _modules(frames)
     writes_bytecode = any(module.startswith("importlib.") for module in modules[:1])

@@ -29,7 +29,7 @@ def export(targets: list[Target], request: Request) -> list[Graph]:
 
 
 def _export_pair(before: Target, after: Target, request: Request) -> list[Export]:
-    """Both models get the same guesses, wherever both can take them."""
+    """Export two models with the same guesses, wherever both can take them."""
     new = _export(after, request)
     old = _export(before, request, new.guessed)
     is_same_file = before.place == after.place and not after.name
@@ -65,7 +65,7 @@ def _export(target: Target, request: Request, other: Guessed | None = None) -> E
 
 
 def _log_notes(exports: dict[Target, Export]) -> None:
-    """A note that holds for both models is shown once. Any other names its model."""
+    """Log the notes. One that holds for both models is shown once; others name their model."""
     levels = {}
     for target, done in exports.items():
         for note, level in done.notes.items():

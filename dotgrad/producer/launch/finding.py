@@ -50,7 +50,7 @@ class Candidates:
 
     Attributes:
         names: All that could be meant, without losses and building blocks.
-        count: How many there are with those.
+        count: How many there are, including losses and building blocks.
         smallest: The name that was chosen for its size, if any.
     """
 
@@ -131,7 +131,7 @@ class Candidates:
         return names + methods + [name for name in bases if name in self._classes]
 
     def _missing(self, name: str) -> tuple[float, int]:
-        """To sort by: how many arguments must be guessed; then instance, function or class."""
+        """A sort key: how many arguments must be guessed; then instance, function or class."""
         kind = (name not in self._instances) + (name in self._classes)
         if name in self._instances or name not in self._values:
             return 0, kind
@@ -158,7 +158,7 @@ class Candidates:
         return [best, *(name for name in names if name not in tied)]
 
     def _is_class(self, name: str) -> bool:
-        """A class that could not be defined counts too, or a part would be taken for the model."""
+        """Whether it is a module class, even one that could not be defined and may be the model."""
         definition = self._definitions[name]
         if not isinstance(definition, ast.ClassDef):
             return False

@@ -167,7 +167,7 @@ class Recorder:
         ranks.wait_for_other_ranks()
 
     def _stop_if_due(self) -> None:
-        """A failure is not raised, since the script could catch it."""
+        """End the process after a failure or the recording. The script could catch an error."""
         if (failure := self._failure) is not None:
             is_known = isinstance(failure, DotgradError)
             log.error(str(failure) if is_known else f"dotgrad has a bug ({failure!r})")

@@ -75,7 +75,7 @@ def end_process(status: int) -> NoReturn:
 
 
 def _flush_files() -> None:
-    """From the outermost layer inwards. The methods of the script's own classes are its code."""
+    """Flush open files, outermost layer first. The script's own classes are left out."""
     texts = [sys.stdout, sys.stderr, *live_objects(io.TextIOWrapper)]
     layers = [
         one for one in live_objects(io.BufferedIOBase) if type(one).__module__ in _COMPRESSORS
@@ -89,7 +89,7 @@ def _flush_files() -> None:
 
 
 def _end_workers() -> None:
-    """They are killed, since their handlers of SIGTERM are the script's code too."""
+    """Kill child processes. SIGTERM would run their handlers, which are the script's code."""
     if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A data loader raises when a worker dies.
     # A pool's thread would replace its workers.

@@ -14,7 +14,7 @@ from dotgrad.producer.internals import saved_value, sequence_number
 
 # torch's advice is to use anomaly mode, or repeats what `check` says.
 _ADVICE = re.compile(r"\s*(?:Hint:|Saved intermediate values|This error indicates|\n).*", re.DOTALL)
-# The folders of an absolute path, and an address.
+# The folders of an absolute path, and a memory address.
 _OF_THIS_MACHINE = re.compile(
     r"(?<![\w.:/])(?:/|[A-Z]:\\+)(?:[^\s'\"/\\]+[/\\]+)+| at 0x[0-9a-fA-F]+"
 )
@@ -64,7 +64,7 @@ def is_freed(live: LiveNode) -> bool:
 
 
 def _writer(draft: GraphDraft, failed: LiveNode) -> LiveNode | None:
-    """The op that overwrote the tensor. It gave the tensor a new node, and used the old last."""
+    """Find the op that overwrote a saved tensor: the tensor's new node, or its last user."""
     name, tensor = overwritten(failed) or ("", None)
     if tensor is None:
         return None

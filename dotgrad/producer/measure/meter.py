@@ -37,11 +37,11 @@ class GradientMeter:
     """Watches one backward pass over a draft's graph, and writes what it saw into the draft.
 
     Args:
-        gradients: Without it, the pass is only timed.
-        readings: Those of a watched run, whose gradients are never copied.
+        gradients: If false, the pass is only timed.
+        readings: The `Readings` of a watched run. With them, no gradient is ever copied.
 
     Attributes:
-        input_gradients: Those of the named tensors that are no parameters, by name.
+        input_gradients: The gradients of the named tensors that are not parameters.
         running: The op whose backward has begun and not ended.
         reenters: Some op runs a backward pass of its own, as a reentrant checkpoint does.
     """
@@ -172,7 +172,7 @@ class GradientMeter:
         finder.after_op(position, *gradients)
 
     def _keep(self, index: int, gradient: torch.Tensor | None) -> None:
-        """Each inner backward pass brings a part of the gradient."""
+        """Add up a leaf's gradient, which reentrant checkpoints deliver in several parts."""
         self._seen[index] = []
         if gradient is not None:
             part = gradient.detach()
@@ -202,7 +202,7 @@ class GradientMeter:
             facts.non_finite_forward = facts.non_finite_cause = None
 
     def _note_zero_parameters(self) -> None:
-        """Only their values tell a zero-initialised layer from a hook that zeroes a gradient."""
+        """Note which parameters are all zeros, since that may explain a zero gradient."""
         draft, known = self._draft, self._graph.nodes
         hidden = [index for index in draft.tensors if known[index].status == "hidden"]
         if any((known[at].grad or Gradient()).size == 0 for at in (*draft.ops.values(), *hidden)):

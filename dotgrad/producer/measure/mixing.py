@@ -43,7 +43,7 @@ def _model_output(probe: Probe) -> int | None:
 
 
 def _before_flattening(probe: Probe, output: int) -> int:
-    """A language model merges samples and positions for its loss, so look just before that."""
+    """Return the scores before a language model flattens samples and positions for its loss."""
     view = probe.inputs[output][0] if probe.labels[output] == "LogSoftmax" else None
     if view is not None and probe.labels[view] == "View":
         scores = probe.inputs[view][0]
@@ -94,7 +94,7 @@ class _Samples:
                 given.setdefault(link.target, given[link.source])
             elif link.source in given and self._is_first_layer(link.target, link.source):
                 entries[link.target] = given[link.source]
-        # A Linear merges the leading axes, and the view after it parts them again.
+        # A Linear merges the leading axes, and the view after it splits them again.
         for op, sources in probe.inputs.items():
             if probe.labels[op] == "View" and sources[0] in entries:
                 before, after = probe.shape(sources[0]), probe.shape(op)
@@ -103,7 +103,7 @@ class _Samples:
         return entries
 
     def _is_first_layer(self, op: int, source: int) -> bool:
-        """An op that adds positions or a label's embedding to the input is one too."""
+        """Whether the op is a first layer. Adding an embedding to the input counts as one."""
         category, before, after = self._probe.category(op), *map(self._probe.shape, (source, op))
         adds = category == "arithmetic" and before == after and self._nodes[source].role == "input"
         joins = self._probe.labels[op] == "Cat" and before[:1] == after[:1]
@@ -116,7 +116,7 @@ class _Samples:
         return is_per_sample and self._probe.shape(op)[:1] == self._shape[:1]
 
     def _spread(self, path: list[int], axis: int, among: Collection[int]) -> set[int]:
-        """Those nodes at which the gradient of one sample, along `axis`, has reached others."""
+        """Return the nodes at which one sample's gradient has reached other samples on `axis`."""
         size, spread = self._shape[axis] or 1, set()
 
         def fill(seed: torch.Tensor) -> None:
@@ -139,7 +139,7 @@ class _Samples:
         return spread
 
     def _blamed(self, path: list[int], entry: int, spread: set[int]) -> int:
-        """The last op that takes spread values from `entry`, or the reduction that feeds it."""
+        """Return the op on the path from `entry` that mixes samples, or the reduction before it."""
         probe, causes, blamed = self._probe, {entry: entry}, entry
         for op in () if entry in self._mixing_within else reversed(path):
             if sources := [source for source in probe.inputs[op] if source in causes]:
@@ -155,7 +155,7 @@ class _Samples:
 
 
 def _is_batch(shape: Shape, size: int | None) -> bool:
-    """A shape such as T×1×F is one sequence."""
+    """Whether the shape is a batch of `size` samples. T×1×F is a single sequence instead."""
     is_sequence = len(shape) == 3 and shape[1] == 1
     return len(shape) > 1 and shape[0] == size != 1 and not is_sequence
 

@@ -58,11 +58,11 @@ class NanFinder:
     """Make it before the backward pass. Then `attach` it, or call `after_op` for every op.
 
     Args:
-        is_thorough: Look at every op. Otherwise those that cannot make NaN are left out.
+        is_thorough: Look at every op, and not only at the ops that can make NaN.
 
     Attributes:
         ops: The name of each op of the walk.
-        wiring: The inputs of each, as positions or as the ids of leaves. See `keep_wiring`.
+        wiring: The inputs of each op, as positions or as the ids of leaves. See `keep_wiring`.
     """
 
     def __init__(self, walk: AutogradGraph, readings: Readings, *, is_thorough: bool) -> None:
@@ -96,7 +96,7 @@ class NanFinder:
             hooks.add(live.register_hook, self.after_op, position)
 
     def keep_wiring(self, walk: AutogradGraph) -> None:
-        """`note` needs this. A pass that is already known to be finite can do without."""
+        """Store `wiring` for `note`. This can be skipped if the pass is known to be finite."""
         positions = dict(zip(walk.ops, range(len(self.ops)), strict=True))
         self.wiring = [
             [
@@ -108,7 +108,7 @@ class NanFinder:
         ]
 
     def after_op(self, position: int, outgoing: Gradients, incoming: Gradients) -> None:
-        """This may run on one of autograd's device threads."""
+        """Measure the gradients around one op. This may run on one of autograd's threads."""
         gradients = {(True, slot): one for slot, one in enumerate(outgoing)}
         is_on_cpu = all(one is None or one.is_cpu for one in outgoing)
         if is_on_cpu and are_finite(self._readings.sizes(gradients).values()):
@@ -124,7 +124,7 @@ class NanFinder:
 
     @property
     def has_seen_any(self) -> bool:
-        """Infinities in the forward pass do not count, since masks hold them on purpose."""
+        """Whether any NaN or infinity was seen. Infinities in masks do not count."""
         backward = (norm for norms in self._backward.values() for norm in norms.values())
         return self._forward_starts() != [] or not are_finite(backward)
 
@@ -187,7 +187,7 @@ class NanFinder:
         return sorted(reached([start], unknown_sources))
 
     def _forward_starts(self) -> list[int]:
-        """An infinity counts only if it reaches the loss."""
+        """Return the ops with NaN in the forward pass, or else those with an infinite loss."""
         norms = self._forward.items()
         return [at for (at, _, _), norm in norms if math.isnan(norm)] or [
             at for (at, _, name), norm in norms if name == "loss" and norm == math.inf
@@ -244,7 +244,7 @@ class NanFinder:
         return None
 
     def _note_least(self, position: int, name: str, tensor: torch.Tensor) -> None:
-        """Read how near to 0 its input comes. Further from 0, it may just overflow float16."""
+        """Read the op's smallest input. If that is not 0, its infinity is a float16 overflow."""
         match = _SINGULAR.fullmatch(ops.stem(self.ops[position]))
         if match and match[1] and (name == "other") == (match[1] == "Div"):
             values = readable_values(tensor) if tensor.dtype == torch.float16 else None

@@ -34,7 +34,7 @@ class Probe:
         is_own_pass: dotgrad made the graph and undoes what it changes, so any op may run.
 
     Attributes:
-        inputs: Those of each leaf and op, in forward order.
+        inputs: The inputs of each leaf and op, in forward order.
     """
 
     def __init__(self, draft: GraphDraft, *, is_own_pass: bool) -> None:
@@ -67,7 +67,7 @@ class Probe:
     def gradients(
         self, path: list[int], fill: Callable[[torch.Tensor], object]
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Each node of the path that gets a gradient, with that of its first result.
+        """Yield each node of the path that gets a gradient, and its first result's gradient.
 
         The gradient of the output starts as zeros, into which `fill` writes.
         """
@@ -106,7 +106,7 @@ class Probe:
 
 
 def _is_harmless(live: LiveNode) -> bool:
-    """FSDP frees a weight that an op has saved, and gathers it again only in a hook."""
+    """Whether the op can be called. FSDP may have freed a weight that it has saved."""
     saved = (tensor for tensor in nodes.saved_tensors(live) if tensor.numel())
     return nodes.can_call(live) and all(dense_values(tensor) is not None for tensor in saved)
 

@@ -122,7 +122,7 @@ class Readings:
             self._packs[device].append(torch.hstack(tensors))
 
     def fetch(self) -> None:
-        """Wait once for each device."""
+        """Bring all requested numbers to the host. This waits once for each device."""
         self.pack()
         for device in [*self._packs]:
             values = iter(torch.cat(self._packs.pop(device)).tolist())
@@ -169,7 +169,7 @@ def readable_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def _grouped(
     tensors: Mapping[K, torch.Tensor | None],
 ) -> dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]]:
-    """One kernel can read each group."""
+    """Group the tensors by device and dtype, so that one kernel can read each group."""
     groups: dict[tuple[torch.device, torch.dtype], dict[K, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if (values := readable_values(tensor)) is not None:

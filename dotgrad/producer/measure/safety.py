@@ -82,7 +82,7 @@ def _refuse(cause: str) -> None:
 
 
 def _has_donated_buffers(live: LiveNode) -> bool:
-    """A backward function that is not compiled yet will be compiled without donating."""
+    """Whether compiled code reuses its saved tensors. If not yet compiled, it will not."""
     function = nodes.function_class(live)
     donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
     return bool(donated) and getattr(function, "compiled_bw", None) is not None

@@ -48,14 +48,14 @@ def combined(parts: Sequence[PendingGradient], scale: float = 1) -> Gradient:
     if not all(map(math.isfinite, ends)):
         return Gradient(None, shape, False, None, None, zero_share)
     peak, norm = max(ends, default=0), math.hypot(*(row["norm"] for row in rows)) / scale
-    if not peak / 2 <= norm < math.inf:  # An accelerator's squares end at 1e-23 and 1e19.
+    if not peak / 2 <= norm < math.inf:  # Squares underflow below 1e-23 and overflow at 1e19.
         norm = peak
     rms = norm / math.sqrt(elements)
     return Gradient(_short(norm), shape, True, _short(rms), _short(peak), zero_share)
 
 
 def _on_cpu(values: torch.Tensor) -> dict[str, float]:
-    """In float64, since the CPU's float32 norm of a large tensor is off by more than 1e-4."""
+    """Compute in float64. The CPU's float32 norm of a large tensor is off by over 1e-4."""
     least, most = map(float, torch.aminmax(values)) if values.numel() else (0, 0)
     squares = nonzeros = 0.0
     for chunk in torch.split(values.flatten(), _CHUNK) if values.numel() else ():
@@ -84,5 +84,5 @@ def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _short(value: float) -> float:
-    """Rounded to the precision of float32."""
+    """Round to the precision of float32."""
     return float(f"{value:.7g}")

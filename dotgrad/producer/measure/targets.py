@@ -146,7 +146,7 @@ def _by_sample(values: torch.Tensor, samples: int, is_time_major: bool) -> torch
 
 
 def _padding_share(match: _Match) -> float | None:
-    """Padding is one id that fills an end of the samples, each to another length."""
+    """The share of padding: one id that fills an end of the samples to varying lengths."""
     used = match.counted.any(0)  # transformers fills up the shifted labels with an ignored one.
     for flips in ((1,), ()):
         targets, counted = match.targets[:, used].flip(flips), match.counted[:, used].flip(flips)
@@ -160,7 +160,7 @@ def _padding_share(match: _Match) -> float | None:
 
 
 def _positions(match: _Match) -> dict[int, int]:
-    """For some samples, the last counted prediction that two more tokens of text follow."""
+    """Choose a position in some samples: the last counted one before two more real tokens."""
     ids, length = match.ids, match.ids.shape[1] - 2
     is_text = (ids[:, 1:-1] != ids[:, 2:]) & (ids[:, :-2] != ids[:, 1:-1])
     eligible = (is_text[:, : match.counted.shape[1]] & match.counted[:, :length]).nonzero()
@@ -172,7 +172,7 @@ def _positions(match: _Match) -> dict[int, int]:
 def _sent_back(
     probe: Probe, match: _Match, positions: dict[int, int]
 ) -> Iterator[tuple[int, bool, torch.Tensor | None]]:
-    """Each node, whether it is an entry, and if possible its gradient's size at each token."""
+    """Yield each node, whether it is a first layer, and its gradient's size at each token."""
     samples, length = match.ids.shape
     axes = (length, samples) if match.is_time_major else (samples, length)
     entries = {match.entry} if match.entry is not None else _first_layers(probe, axes)

@@ -34,7 +34,7 @@ class BackwardCall:
         numbers: The ops by their sequence numbers.
         carried: The ops that were in the last step's graph too.
         with_gradient: The parameters that had a `.grad` before the call.
-        meter: Only a step that is measured in full has one.
+        meter: Measures every gradient. None unless this step is measured in full.
     """
 
     def __init__(self, run: RunState, loss: Any, caller: FrameType, scaler: Any) -> None:
@@ -68,7 +68,7 @@ class BackwardCall:
 
     @cached_property
     def draft(self) -> GraphDraft:
-        """This takes a search of the heap, so only measured and failed steps have one."""
+        """The step's graph. It needs a search of the heap, so most steps never ask for it."""
         trace, variables = self._run.tracing.trace, script_variables(self.caller)
         names = names_in_run(trace or Trace(), self.walk, variables, [])
         self._kept_as = name_unregistered(names, self.walk, variables)
@@ -93,12 +93,12 @@ class BackwardCall:
             self.step.finder.attach(self.walk, hooks)
 
     def step_graph(self) -> StepGraph:
-        """Call this once, after the pass."""
+        """Finish the step's graph. Call this only once, after the backward pass."""
         graph = self.meter.finish("loss") if self.meter else self.draft.finish()
         return StepGraph(graph, self.step.number, self.step.line, self._names or {})
 
     def conclude(self) -> None:
-        """Read what a pass without an error has left."""
+        """Read the gradients after a backward pass that raised no error."""
         run, step, leaves = self._run, self.step, self.walk.leaves
         gradients = {}
         for one, tensor in run.parameters.alive().items():
@@ -131,5 +131,5 @@ class BackwardCall:
 
 
 def _version(gradient: torch.Tensor | None) -> tuple[int, int] | None:
-    """Changes when a backward pass adds to the gradient."""
+    """Return a value that changes when a backward pass adds to the gradient."""
     return None if gradient is None else (id(gradient), internals.version(local_part(gradient)))

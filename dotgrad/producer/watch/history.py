@@ -16,12 +16,11 @@ from dotgrad.model.run import Run, Series
 from dotgrad.producer import internals
 from dotgrad.producer.measure.readings import readable_values
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 _MOST_LINES = 12  # In the plots of losses and rates.
-_FEWEST_VALUES, _MOST_VALUES, _SHARE = 4, 256, 256  # One value in so many is sampled.
-_STEPS_BETWEEN = 33  # At least, but for the first steps. It is odd, for models that take turns.
+_FEWEST_VALUES, _MOST_VALUES, _SHARE = 4, 256, 256  # One value in `_SHARE` is sampled.
+_STEPS_BETWEEN = 33  # Between samples, early on fewer. Odd, so alternating models both get one.
 
 
 class History:
@@ -31,7 +30,7 @@ class History:
         self._plots: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._losses: dict[str | None, tuple[float, float]] = {}  # The first and latest, by line.
         self._samples: dict[Parameter, torch.Tensor] = {}
-        self._counts: dict[Parameter, int] = {}  # Their updates when they were sampled.
+        self._counts: dict[Parameter, int] = {}  # Each one's `updates` when it was sampled.
         self._updates = self._next_step = 0
 
     def fill(self, run: Run) -> None:
@@ -109,7 +108,7 @@ class History:
 
 
 def _copied(views: dict[Parameter, torch.Tensor]) -> dict[Parameter, torch.Tensor]:
-    """Copies that take one kernel and one block of memory on each device."""
+    """Copy the views, with one kernel and one block of memory on each device."""
     copies = dict(views)
     for device in {view.device for view in views.values()}:
         group = {one: view for one, view in views.items() if view.device == device}

@@ -67,7 +67,7 @@ class StepGraph:
         return found
 
     def placed(self, finding: Finding) -> Finding:
-        """The finding, with the nodes and modules of the parameters that its places name."""
+        """Add nodes and modules to a finding whose places are names of parameters."""
         nodes = enumerate(self.graph.nodes)
         parameters = {self.name_of(index): index for index, node in nodes if node.is_parameter}
         places = [*finding.places]
@@ -120,7 +120,7 @@ class RunJudge:
         self._final.pop(cause, None)
 
     def review(self, findings: Iterable[RunFinding]) -> None:
-        """Report findings that later steps may disprove, in place of those of the last review."""
+        """Report findings that later steps may disprove. They replace the last review's."""
         self._provisional = {}
         for found in findings:
             self._keep(self._provisional, found)
@@ -130,7 +130,7 @@ class RunJudge:
         return any(_rank(found)[0] <= WORST_FIRST.index(severity) for found in self._kept())
 
     def result(self, run: Run, judged_steps: int, caveats: list[str]) -> Graph:
-        """The graph of the worst finding, or else the largest, with the run attached."""
+        """Return the graph with the worst finding, or else the largest, with the run attached."""
         kept = sorted(self._kept(), key=_rank)
         marked = (one.step for one in kept if one.finding.nodes and one.finding.severity != "info")
         shown = worst = next(marked, None) or self._step_with(())
@@ -178,7 +178,7 @@ class RunJudge:
             self._announce(finding)
 
     def _step_with(self, names: Collection[str]) -> StepGraph:
-        """The measured step with most of these parameters; then without NaN, then the largest."""
+        """Choose the step with most of these parameters, if possible finite and large."""
 
         def merit(step: StepGraph) -> tuple[int, bool, int]:
             shared = set(step.names.values()).intersection(names)
@@ -192,7 +192,7 @@ def _rank(found: RunFinding) -> tuple[int, int]:
 
 
 def _moved(finding: Finding, graph: Graph, onto: Graph) -> Finding:
-    """The finding with the nodes of `onto` that correspond to its own."""
+    """Replace the finding's nodes, which are in `graph`, by the matching nodes of `onto`."""
     if graph is onto:
         return finding
     ours, theirs = [*_identities(graph)], {key: at for at, key in enumerate(_identities(onto))}

@@ -16,20 +16,22 @@ from dotgrad.producer.capture.names import optimized_tensors
 from dotgrad.producer.measure.readings import Readings
 from dotgrad.producer.tensors import local_part
 
-_FIRST_LOOKS = 16  # Steps at each of which a parameter is compared, until it has changed.
+_FIRST_LOOKS = 16  # A parameter that has not changed is checked in each of so many first steps.
 
 
 @dataclass(eq=False, slots=True)
 class Parameter:
-    """What several rules need to know. It keeps neither the tensor nor its model alive.
+    """The record of one parameter. It keeps neither the tensor nor its model alive.
 
     Attributes:
         get: Returns the tensor, or None once it is gone.
         model: Returns the module around it that the script calls, or else the outermost one.
-        elements: How many this rank holds.
+        elements: How many of its elements this rank holds.
         kept_as: `unregistered` or `converted`, if no model registers it.
-        steps: How many brought it a gradient; `updates` counts the optimizer steps that used one.
-        gradient_id: The id of its `.grad` after the last of those steps.
+        steps: How many backward calls gave it a gradient.
+        updates: How many optimizer steps used its gradient.
+        update_line: The line of the last of those optimizer steps.
+        gradient_id: The id of its `.grad` after the last backward call that reached it.
         has_changed: Its values were seen to change. Until then, `unchanged_steps` and
             `unchanged_updates` say for how long they were seen to keep their first `checksum`.
     """
@@ -44,6 +46,7 @@ class Parameter:
     in_optimizer: bool = False
     steps: int = 0
     updates: int = 0
+    update_line: str | None = None
     gradient_id: int | None = None
     checksum: float | None = None
     has_changed: bool = False
@@ -68,8 +71,8 @@ class Parameter:
 class Parameters:
     """
     Attributes:
-        by_id: By the id of the tensor, also of one that is gone.
-        has_optimizer: The script has made one.
+        by_id: The records by the id of their tensor, even if that tensor has been freed.
+        has_optimizer: The script has made an optimizer.
     """
 
     def __init__(self) -> None:
@@ -86,14 +89,14 @@ class Parameters:
         return {one: tensor for one, tensor in pairs if tensor is not None and tensor.is_leaf}
 
     def forget_replaced(self, leaves: Mapping[int, torch.Tensor]) -> list[int]:
-        """Drop and return the ids of parameters that are gone, if these tensors now have them."""
+        """Forget the freed parameters whose ids these tensors now have, and return the ids."""
         reused = [key for key in leaves.keys() & self.by_id if self.by_id[key].get() is None]
         for key in reused:
             del self.by_id[key]
         return reused
 
     def register(self, draft: GraphDraft, kept_as: Mapping[int, str]) -> dict[str, str]:
-        """Follow the draft's parameters from now on. Returns the run's name for each of its own."""
+        """Start to follow the draft's parameters. Return a map from its names to the run's."""
         names, found = draft.names, {}
         called = (one.module for one in (draft.trace.passes if draft.trace else ()))
         models = {id(module): module for module in called if any(True for _ in module.children())}
@@ -132,7 +135,7 @@ class Parameters:
                 parameter.in_optimizer = True
 
     def look_for_changes(self, readings: Readings, step: int | None = None) -> None:
-        """Take the checksums that are due, or all. They also show a write through `.data`."""
+        """Compare the checksums that are due at `step`, or all. They show `.data` writes too."""
         unchanged = [one for one in self.by_id.values() if not one.has_changed]
         tensors = {one: one.get() for one in unchanged if step is None or one.is_due(step)}
         due = {one: x for one, x in tensors.items() if x is not None and x.requires_grad}

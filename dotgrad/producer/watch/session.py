@@ -31,12 +31,11 @@ from dotgrad.producer.watch.history import History
 from dotgrad.producer.watch.judge import RunJudge
 from dotgrad.producer.watch.rules import RULES
 from dotgrad.producer.watch.rules.rule import Rule
-from dotgrad.producer.watch.state import RunState, Step
+from dotgrad.producer.watch.state import Clip, RunState, Step, Update
 from dotgrad.producer.watch.tracing import Tracing
-from dotgrad.producer.watch.updates import Clip, Update
 
 _STEPS_FOR_A_WAIT = 12
-_FIRST_REVIEW = 128  # What has not happened is reported at this step, at 512, at 2,048, ...
+_FIRST_REVIEW = 128  # Faults such as a missing update are reported at step 128, 512, 2,048, ...
 _COMPILED = (
     "The script runs compiled code, so no step was traced and the ops inside that code were not "
     "seen. To see them, watch a run with TORCH_COMPILE_DISABLE=1."
@@ -50,10 +49,10 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 class WatchOptions(NamedTuple):
     """
     Attributes:
-        steps: Watch only so many.
-        keep_running: Let the script run on after those.
+        steps: Watch only this many backward calls.
+        keep_running: Let the script run on after `steps`.
         stop_on: Stop at the first finding that is this severe.
-        stop: Leaves the script.
+        stop: Is called to end the script.
         script: The name of what is run.
         after_step: Is called after each step.
     """
@@ -107,7 +106,7 @@ class Session:
         self._undo.close()
 
     def explain(self, error: BaseException) -> bool:
-        """Take note of what ended the script. True if a finding, not ignored, explains it."""
+        """Record the error that ended the script. Return whether a reported finding explains it."""
         is_explained, outcome = False, self._outcome
         with self._guarded():
             outcome.error = error_text(error) if isinstance(error, Exception) else None
@@ -133,7 +132,7 @@ class Session:
                 self._review(is_over=is_over and not (self._was_captured or run.has_nan_weights))
 
     def result(self, ending: str | None = None) -> Graph:
-        """The run so far."""
+        """Return the graph of one step, with the findings and history of the run so far."""
         ending = self._outcome.ending or (_FAILED if self.has_failed else ending)
         run = replace(self._outcome, steps=self._run.steps, ending=ending)
         judged = self._run.last_step.number if self._run.last_step else 0
@@ -308,7 +307,7 @@ class Session:
 
 
 def _detach_all() -> None:
-    """A forked worker of a data loader would otherwise be traced for as long as it lives."""
+    """Stop watching in a forked process, such as a worker of a data loader."""
     for session in _sessions:
         session.detach()
 

@@ -26,9 +26,9 @@ from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
 from dotgrad.producer.tensors import is_parameter
 
 _MEASUREMENTS = 2
-_LONGEST_WINDOW = 6  # A window is a row of steps that may be traced.
-_FREE_WINDOWS = 4  # After these, there is at most one each time that the step count doubles.
-_LONGEST_PAUSE = 2_000  # Steps. That bounds the wait, for a script that trains many models.
+_LONGEST_WINDOW = 6  # A window is a range of consecutive steps that may be traced.
+_FREE_WINDOWS = 4  # Later windows are rarer: at most one each time the step count doubles.
+_LONGEST_PAUSE = 2_000  # Steps between windows, since a script may train many models in turn.
 _MOST_PASSES = 2_000  # A script may run a model for long before it trains.
 _MOST_GRAPHS = 8
 
@@ -36,9 +36,9 @@ _MOST_GRAPHS = 8
 class Tracing:
     """
     Attributes:
-        trace: That of the current step, if there is one.
+        trace: The trace of the current step, if it is traced.
         is_compiled: The script runs compiled code, so nothing is traced.
-        times_measured: By the line that calls backward.
+        times_measured: How many steps were measured in full, by the line that calls backward.
     """
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
@@ -146,7 +146,7 @@ class Tracing:
             self.stop()
 
     def _leave_to_compiler(self) -> None:
-        """The compiler would see the trace's hooks, and compile again once they are gone."""
+        """Stop tracing. The compiler would see the hooks, and compile again once they are gone."""
         if not self._is_paused:
             self.is_compiled = True
             self.stop()

@@ -52,7 +52,7 @@ class _DriftFinder:
         self._checked, self._threshold, self._sizes = checked, threshold, checked.sizes
         self._sign, self._verb = (1, "grows") if threshold > 1 else (-1, "falls")
         self._references, self._users = checked.references, checked.users()
-        # For each node, the first on its path at which one op took half of the threshold's decades.
+        # For each node, the first on its path where one op changed the size by √threshold or more.
         self._jumps: dict[int | None, int] = {}
         for node, (_, previous, change) in self._references.items():
             if previous in self._jumps or self._sign * change > self._sign * threshold**0.5:
@@ -109,7 +109,7 @@ class _DriftFinder:
         return groups
 
     def _has_one_cause(self, end: int) -> bool:
-        """Whether one op is saturated, or takes half of all decades on the way to `end`."""
+        """Whether one op is saturated, or causes half of the change to `end` on a log scale."""
         if (jump := self._jumps.get(end)) is None:
             return False
         op = self._checked.main_consumer.get(jump, jump)
@@ -190,7 +190,7 @@ class _DriftFinder:
 
 
 def _weighted_layers(checked: CheckedGraph, node: int) -> list[int]:
-    """A log names no parameters. These are the layers that learn from one of its gradients."""
+    """Return the layers that learn from one gradient of a log, which names no parameters."""
     chain = [node]
     while (inputs := checked.inputs[node]) and inputs[0] < node and inputs[0] not in checked.sizes:
         chain.append(node := inputs[0])

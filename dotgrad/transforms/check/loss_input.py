@@ -75,7 +75,7 @@ def double_softmax(checked: CheckedGraph) -> Iterator[Finding]:
 
 
 def loss_input(checked: CheckedGraph) -> Iterator[Finding]:
-    """This reads an export's calls, since autograd has no op for `cross_entropy` or `kl_div`."""
+    """Check each loss's input. Calls are read, since autograd has no op for `cross_entropy`."""
     calls = checked.layers.calls if checked.graph.calls else None
     view = CheckedGraph(calls.graph) if calls else checked
     losses, found = view.with_label(_LOSSES), {}
@@ -160,7 +160,7 @@ def _class_axis(view: CheckedGraph, op: int) -> int | None:
 
 
 def _misplaced_classes(view: CheckedGraph, chain: list[int], wanted: int) -> str | None:
-    """Says why the classes do not end on axis `wanted`. They are followed by their stride."""
+    """Say why the classes do not end up on axis `wanted`. Their stride identifies their axis."""
     shapes, axis = [_shape(view, node) for node in chain], _class_axis(view, chain[0])
     if axis is None or not all(shapes) or len(shapes[-1]) <= wanted:
         return None

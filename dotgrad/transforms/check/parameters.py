@@ -36,7 +36,7 @@ def unused(checked: CheckedGraph) -> Iterator[Finding]:
 
 
 def detached(checked: CheckedGraph) -> Iterator[Finding]:
-    """A detached parameter's `source` is the line of the cut, and a fact says what cuts there."""
+    """Report detached parameters. Their `source` is the line that cuts them off."""
     by_line = defaultdict(list)
     for node in _with_status(checked, "detached"):
         by_line[checked.nodes[node].source].append(node)

@@ -94,7 +94,7 @@ def _is_attention(checked: CheckedGraph, op: int) -> bool:
 
 
 def _squares_error(checked: CheckedGraph, op: int) -> bool:
-    """The gradient of a squared error is the error itself, so it has the scale of the targets."""
+    """Whether the op is a squared error, whose gradient has the scale of the targets."""
     label, sources = checked.labels[op], checked.inputs[op]
     is_square = label == "Pow" or (label == "Mul" and len(sources) > len(set(sources)))
     return label == "MSELoss" or (is_square and checked.labels[sources[0]] in ("Sub", "Rsub"))

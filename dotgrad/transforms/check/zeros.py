@@ -103,7 +103,7 @@ def _learning(checked: CheckedGraph) -> set[int]:
 
 
 def _has_learning_factor(checked: CheckedGraph, op: int, learning: set[int]) -> bool:
-    """A bias does not count: it learns even where the weight and the input are both stuck at 0."""
+    """Whether a factor of the op will stop being zero. A bias is not a factor."""
     factors, carried = [*checked.inputs[op]], checked.layers.weights.carried
     if checked.category(op) in ("linear", "norm"):
         names = {each: checked.nodes[carried.get(each, each)].name or "" for each in factors}
@@ -127,7 +127,7 @@ def _dead_factors(checked: CheckedGraph) -> dict[int, int]:
 
 
 def _weights_with_zero_input(checked: CheckedGraph, parameters: list[int]) -> Iterator[Finding]:
-    """Vectors are left out: a bias before a norm, or on attention's keys, has no gradient."""
+    """Report matrices with a zero gradient. A bias before a norm rightly has none."""
     nodes = checked.nodes
     if weights := [x for x in parameters if sum((n or 0) > 1 for n in nodes[x].shape or ()) > 1]:
         text = (

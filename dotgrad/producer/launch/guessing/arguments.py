@@ -210,11 +210,11 @@ class ArgumentGuesses:
 
 
 def _source(factory: Factory) -> str:
-    """A function only passes its arguments on, so their use shows in the rest of its file."""
+    """Return a class's source, or a function's whole file, since it passes its arguments on."""
     whole = inspect.getmodule(factory) if inspect.isfunction(factory) else factory
     return arguments.source_of(whole)
 
 
 def _as_list(value: str) -> str:
-    """Widths grow from stage to stage."""
+    """Return a list of four such values. Widths grow from stage to stage."""
     return "[16, 32, 64, 128]" if value == "64" else f"[{', '.join([value] * 4)}]"

@@ -263,7 +263,7 @@ def _sizes_in(model: nn.Module, args: Mapping[str, str]) -> dict[str, int]:
 
 
 def _for_first_layer(model: nn.Module) -> list[Spec]:
-    """Inputs that suit it, the likeliest first. Users' stored baselines depend on these."""
+    """Return inputs that suit the first layer, best first. Stored baselines depend on these."""
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             return [Spec((BATCH, STEPS), "int64")]

@@ -177,7 +177,7 @@ def _replaced(spec: Spec, found: int, wanted: int) -> Iterator[Spec]:
 
 
 def _scaled(spec: Spec, found: int, wanted: int) -> Iterator[Spec]:
-    """For a size that grows with the input's, as after a flatten, a stride or a concatenation."""
+    """Resize the input to fit a size that grows with it, as after a flatten or a stride."""
     for axes in _axes(spec.shape):
         old = spec.shape[axes[0]]
         size = old * (wanted / found) ** (1 / len(axes))

@@ -12,9 +12,8 @@ from dotgrad.producer.measure.failure import error_text, is_freed, note_failure,
 from dotgrad.producer.tensors import is_parameter
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.rules.rule import CodeLine, Rule, named
+from dotgrad.producer.watch.rules.rule import Rule, named
 from dotgrad.producer.watch.state import RunState
-from dotgrad.producer.watch.updates import Update
 
 _DDP = "Expected to have finished reduction"
 # For the errors of autograd that are raised outside a backward call, by their words.
@@ -42,10 +41,6 @@ class BackwardFailed(Rule):
         super().__init__(run)
         self._explained: str | None = None
         self._reached: list[Parameter] = []
-        self._updates: dict[CodeLine, Update] = {}  # The last one of each line.
-
-    def on_update(self, update: Update) -> None:
-        self._updates[update.line] = update
 
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
         run, walk, self._reached = self.run, call.walk, call.step.reached
@@ -91,15 +86,14 @@ class BackwardFailed(Rule):
         note_failure(call.draft, error, failed)
         if failed is not None and call.draft.trace is None and (saved := overwritten(failed)):
             parameter = self.run.parameters.of(internals.base_of(saved[1]))
-            for line, update in self._updates.items():
-                if parameter in update.gradients:
-                    graph.facts.overwritten_at, graph.facts.overwritten_by = line, None
+            if parameter and parameter.update_line:
+                graph.facts.overwritten_at, graph.facts.overwritten_by = parameter.update_line, None
         self.run.judge.add(*call.step_graph().check(self.name))
         self._explained = str(error)
 
 
 def _failed_op(call: BackwardCall, error: str) -> LiveNode | None:
-    """Without hooks on every op, it shows only if it failed to unpack what it had saved."""
+    """Find the op that raised, without hooks. This works only if a saved tensor was at fault."""
     for _, live in sorted(call.numbers.items(), reverse=True):
         if "second time" in error and live in call.carried and is_freed(live):
             return live

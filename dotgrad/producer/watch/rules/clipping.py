@@ -6,8 +6,7 @@ from collections import Counter
 
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Clip, Update
+from dotgrad.producer.watch.state import Clip, RunState, Step, Update
 
 _ONLY_MEASURES = 1e5  # With such a limit, a script only wants the norm for its log.
 

@@ -15,8 +15,8 @@ from dotgrad.producer.watch.state import RunState, Step
 _ON_THE_LOSS = ("double-softmax", "loss-input", "target-leak", "label-shift", "padding-in-loss")
 _PROVED_BY_ONE_STEP = (*_ON_THE_LOSS, "broadcast", "constant-term", "batch-mixing")
 _DEAD_STEPS = 8
-_DRIFT = 1e3  # By so much a layer's gradient must have changed since it was last measured,
-_LASTING = 6  # and for so many steps.
+# The run is measured again if a layer's gradient has changed by this factor for this many steps.
+_DRIFT, _LASTING = 1e3, 6
 _SOLVED = 1e-3  # Once the loss has fallen to this share, gradients are rightly tiny.
 
 

@@ -16,8 +16,7 @@ from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 # Attributes that a script may set in the belief that they freeze. torch reads none of them.
 _FLAGS = ("requires_grad", "requires_grad_", "require_grad", "required_grad", "requires_grads")
@@ -33,7 +32,7 @@ class EvalMode(Rule):
         self._in_training: set[Parameter] = set()  # Since their last update.
         self._in_eval: set[Parameter] = set()
         self._trained: set[Parameter] = set()
-        self._first_steps: dict[Parameter, int] = {}  # Of the updates in evaluation mode.
+        self._first_steps: dict[Parameter, int] = {}  # The first update in evaluation mode.
 
     def after_backward(self, call: BackwardCall, error: Exception | None) -> None:
         if new := call.step.in_eval.difference(self._mode_matters):
@@ -84,7 +83,7 @@ class FrozenMoves(Rule):
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        self._updates: dict[Parameter, int] = {}  # Their count when each was first seen frozen.
+        self._updates: dict[Parameter, int] = {}  # Each one's `updates` when first seen frozen.
         self._checksums: dict[Parameter, float] = {}
         # By a flag: the parameters under it, each with the step at which it was first seen.
         self._flagged: dict[str, dict[Parameter, int]] = defaultdict(dict)
@@ -109,7 +108,7 @@ class FrozenMoves(Rule):
                     f"`.{flag} = False` only sets an attribute that torch never reads, so "
                     f"{named(moving)} still learn. Call requires_grad_(False) on the module."
                 )
-                yield self.finding(steps[moving[0]], self.run.update_line, moving, text, flag)
+                yield self.finding(steps[moving[0]], moving[0].update_line, moving, text, flag)
 
     def _compare(self, checksums: dict[Parameter, float], step: Step) -> None:
         old, self._checksums = self._checksums, checksums
@@ -119,7 +118,7 @@ class FrozenMoves(Rule):
                 "old .grad is left, so momentum and weight decay still apply. Set .grad to None "
                 "when you freeze a parameter."
             )
-            self.report(step.number - 1, self.run.update_line or step.line, moved, text)
+            self.report(step.number - 1, moved[0].update_line, moved, text)
 
     def _look_for_flags(self, call: BackwardCall) -> None:
         alive = self.run.parameters.alive()

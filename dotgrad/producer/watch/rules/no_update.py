@@ -10,8 +10,7 @@ import torch
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 _LONG_ACCUMULATION = 2000  # Steps.
 _SCALER_SEARCH = 32  # Skips in a row that a loss scaler may need to find its factor.
@@ -32,7 +31,7 @@ _NOT_OPTIMIZED = {
 
 
 class NotOptimized(Rule):
-    """They are in no optimizer, and never change."""
+    """Parameters that get gradients, but are in no optimizer and never change."""
 
     name = "not-optimized"
 
@@ -62,7 +61,7 @@ class NotOptimized(Rule):
 
 
 class NotStepped(Rule):
-    """An optimizer holds them, but never takes a step."""
+    """Parameters that get gradients, but whose optimizer never takes a step."""
 
     name = "not-updated"
 
@@ -147,7 +146,7 @@ class Stopped(Rule):
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
-        # The line of the backward call before each one's last update, and its steps since then.
+        # By parameter: the backward line before its last update, and the steps since then.
         self._lines: dict[Parameter, CodeLine] = {}
         self._waits: dict[Parameter, int] = {}
         self._last_reached: dict[Parameter, int] = {}
@@ -195,7 +194,7 @@ class Stopped(Rule):
                 yield self.finding(last + 1, line, cuts, text, "cut")
 
     def _cuts(self, step: StepGraph, now: int) -> dict[Parameter, str]:
-        """The parameters that have long been idle and that `step` shows cut off, with the line."""
+        """Find the line that cuts off each parameter that has long had no gradient."""
         idle = {
             one.name: one
             for one, last in self._last_reached.items()

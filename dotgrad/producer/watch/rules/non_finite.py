@@ -22,8 +22,7 @@ from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.judge import RunFinding, StepGraph
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import Rule, named
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 _MASKED = "there was NaN or infinity that reached no .grad."
 _SKIPPED = (
@@ -79,7 +78,7 @@ class NonFinite(Rule):
             yield found.edited(severity="info", text=text)._replace(cause=words)
 
     def _read_weights(self, gradients: dict[Parameter, float] | None) -> None:
-        """`gradients` are the sizes of those that an update may still use, if they are known."""
+        """Check the weights for NaN. `gradients` has the size of each waiting `.grad`, if known."""
         if self._suspects and not self._is_reading:
             tensors = {one: one.get() for step in self._suspects for one in _not_finite(step)}
             weights, self._is_reading = self.run.readings.sizes(tensors), True
@@ -99,7 +98,7 @@ class NonFinite(Rule):
             self._suspects.clear()
 
     def _has_spread(self, used: Step) -> bool:
-        """If the model is gone, the only proof is that no loss was finite after an update."""
+        """Whether NaN reached the weights of a freed model: no later loss was finite."""
         may_have_skipped = used.scale > 1 or self._counts[_SKIPPED] or not self._is_in_gradients
         later = (step for step in self._suspects if step.number > used.number)
         return not may_have_skipped and not any(step.finder.is_loss_finite for step in later)

@@ -16,14 +16,14 @@ from dotgrad.producer.watch.variables import tensors_in_variables
 
 _MARKER = "dotgrad.step"
 _KEPT_UPDATES = 12  # A script's variables may well hold the graphs of some earlier updates.
-_KEPT_AT_FIRST = 6  # The same, where those are most of all its steps.
+_KEPT_AT_FIRST = 6  # The lower limit, if more than half of all steps are still in memory.
 _KEPT_STEPS = 4096  # Without an optimizer, nothing tells where an accumulation ends.
 _GROWING_STEPS = 16
 
 
 @dataclass(eq=False)
 class _Marker:
-    """It is put into the metadata of one node of each step, and lives as long as that node."""
+    """Stored in the metadata of one node of each step, so it lives as long as that node."""
 
     step: int
     updates: int
@@ -36,7 +36,7 @@ class GrowingGraph(Rule):
         super().__init__(run)
         self._markers: weakref.WeakSet[_Marker] = weakref.WeakSet()
         self._next_look = self._next_number = 0
-        self._sizes: list[int] = []  # Of the last graphs, while each has held the one before.
+        self._sizes: list[int] = []  # Of the last graphs, if each contained the one before.
         self._line: CodeLine = None  # Where they join.
         self._side_lines: dict[int, CodeLine] = {}  # By number, of traced ops that feed no loss.
         self._has_shrunk = self._is_reported = False
@@ -54,8 +54,9 @@ class GrowingGraph(Rule):
             self._line = call.draft.builder.graph.nodes[joint].source or self._line
         self._sizes.append(size)
         if trace := self.run.tracing.trace:
-            unused = (x for x in trace.origins.keys() - call.numbers if x >= self._next_number)
-            self._side_lines |= {number: trace.origins[number].source for number in unused}
+            lines = self._side_lines if trace.flow.step else {}
+            lines |= {at: x.source for at, x in trace.origins.items() if at >= self._next_number}
+            self._side_lines = {at: lines[at] for at in lines.keys() - call.numbers}
         self._next_number = internals.next_number()
         if len(self._sizes) > _GROWING_STEPS:
             self._report_growth()
@@ -66,12 +67,12 @@ class GrowingGraph(Rule):
             self._next_look = 2 * self.run.steps
 
     def at_end(self, *, is_over: bool) -> None:
-        """A short run is over before growth is beyond doubt."""
+        """Report growth in a run that ended before `_GROWING_STEPS` steps could show it."""
         if len(self._sizes) > SURE and not (self._has_shrunk or self._is_reported):
             self._report_growth()
 
     def _mark(self, call: BackwardCall, new: list[int]) -> None:
-        """The oldest op that takes an activation is kept alive by nearly any later tensor."""
+        """Mark the oldest op with several inputs. Nearly any later tensor keeps that alive."""
         run = self.run
         inner = (number for number in new if len(call.walk.ops[call.numbers[number]]) > 1)
         updates = run.updates or run.steps * any(one.has_changed for one in run.parameters.all)

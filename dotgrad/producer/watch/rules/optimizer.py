@@ -11,8 +11,7 @@ import torch
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 # A rate this far below its peak is as good as 0. A decay that is stepped too often gets there.
 _NO_RATE = torch.finfo(torch.float32).eps / 2

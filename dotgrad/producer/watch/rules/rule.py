@@ -12,10 +12,9 @@ from dotgrad.model.findings import Finding, Severity
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Clip, Update
+from dotgrad.producer.watch.state import Clip, RunState, Step, Update
 
-SURE = 3  # So many times in a row is no accident.
+SURE = 3  # A fault must repeat this many times in a row before it is reported.
 
 CodeLine = str | None  # Such as `train.py:12`.
 Subjects = Iterable[Parameter | str]
@@ -33,7 +32,7 @@ class Rule:
     def finding(
         self, step: int, line: CodeLine, places: Subjects, text: str, kind: str = ""
     ) -> RunFinding:
-        """One finding is kept for each line and `kind`."""
+        """Make a finding. Of those with the same line and `kind`, only the first is kept."""
         finding = Finding(self.name, self.severity, "", text, (), _names(places), line, step)
         return RunFinding(finding, (type(self), line, kind))
 
@@ -52,7 +51,7 @@ class Rule:
     def before_eval(self, module: torch.nn.Module, caller: FrameType) -> None: ...
 
     def at_end(self, *, is_over: bool) -> None:
-        """`is_over` if the script has run to its end."""
+        """Called when watching ends. `is_over` is true if the script has run to its end."""
 
     def explains(self, error: BaseException) -> bool:
         """Whether this rule has a finding for the error that ended the script."""
@@ -67,12 +66,12 @@ class Rule:
     def on_update(self, update: Update) -> None: ...
 
     def review(self, *, is_over: bool) -> Iterable[RunFinding]:
-        """The findings that hold so far, in place of those of the last review."""
+        """Return the findings that hold so far. They replace those of the last review."""
         return ()
 
 
 def named(places: Subjects) -> str:
-    """Such as `0.weight, 0.bias, 2.weight and 3 more`."""
+    """Return a text such as `0.weight, 0.bias, 2.weight and 3 more`."""
     return listed(_names(places))
 
 

@@ -14,8 +14,7 @@ from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.judge import RunFinding
 from dotgrad.producer.watch.parameters import Parameter
 from dotgrad.producer.watch.rules.rule import SURE, CodeLine, Rule, named
-from dotgrad.producer.watch.state import RunState, Step
-from dotgrad.producer.watch.updates import Update
+from dotgrad.producer.watch.state import RunState, Step, Update
 
 
 class Erased(Rule):
@@ -26,9 +25,7 @@ class Erased(Rule):
     def __init__(self, run: RunState) -> None:
         super().__init__(run)
         self._unused: set[Parameter] = set()
-        self._streaks: dict[CodeLine, list[RunFinding]] = defaultdict(
-            list
-        )  # By the line of step().
+        self._streaks: dict[CodeLine, list[RunFinding]] = defaultdict(list)  # By step()'s line.
         self._sound_lines: set[CodeLine] = set()
 
     def on_step(self, step: Step) -> None:
@@ -54,7 +51,7 @@ class Erased(Rule):
                 self.run.judge.add(streak[0])
 
     def review(self, *, is_over: bool) -> Iterator[RunFinding]:
-        """A short run has fewer than three updates."""
+        """Report the fault in a run that ended before it could repeat `SURE` times."""
         return (found[0] for line, found in self._streaks.items() if line not in self._sound_lines)
 
 
@@ -72,7 +69,7 @@ class LostBatches(Rule):
         # For the lines that train only parameters, whether the loss is halved.
         self._is_halved: dict[CodeLine, bool] = {}
         self._last: Step | None = None  # Since the last update.
-        self._count = self._repeats = 0  # Of such steps in a row, and of such updates.
+        self._count = self._repeats = 0  # Erased steps in a row; updates in a row after those.
 
     def before_backward(self, call: BackwardCall) -> None:
         if call.meter and all(map(is_parameter, call.walk.leaves.values())):
@@ -141,7 +138,7 @@ class StaleGradient(Rule):
             self.report(update.step, update.line, stale, text)
 
     def _check_updates_by_hand(self, step: Step, left_over: set[Parameter]) -> None:
-        """Those are not seen, so only a gradient that is never cleared is sure to be stale."""
+        """Updates without an optimizer are not seen, so report only a `.grad` never cleared."""
         kept = self._never_cleared
         kept |= {one: one not in kept or (kept[one] and one in left_over) for one in step.reached}
         if stale := self._seen_often([x for x in step.reached if x.has_changed and kept[x]], SURE):
