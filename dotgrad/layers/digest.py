@@ -8,7 +8,7 @@ import math
 from operator import attrgetter
 
 from dotgrad.layers import layers_of
-from dotgrad.layers.sameness import is_read
+from dotgrad.layers.sameness import as_applied, is_read
 from dotgrad.model.graph import Graph
 from dotgrad.model.node import Constant
 
@@ -24,7 +24,7 @@ def digest_of(graph: Graph) -> str:
     layers = layers_of(graph)
     graph = layers.calls.graph if layers.calls else layers.graph
     constants = [
-        (index, name, _rounded(constant))
+        (index, name, _rounded(as_applied(name, constant)))
         for index, node in enumerate(graph.nodes if layers.calls else ())
         for name, constant in node.constants
     ]

@@ -26,6 +26,7 @@ UNSET = "None"
 # A dropout rate of which the file only shows that it is not 0.
 POSITIVE = "above 0"
 
+_ATTENTION_MASKS = ("attn_mask", "key_padding_mask")
 _SYNONYMS = {"epsilon": "eps", "train": "training"}
 # Attributes of autograd's ops that repeat the shapes, or describe a layout or a kernel's settings.
 _INCIDENTAL = re.compile(
@@ -175,6 +176,7 @@ def same_value(ours: str, theirs: str) -> bool:
 
 def constant_change(argument: str, ours: Constant, theirs: Constant) -> SettingChange | None:
     """Compares masks by what they keep, and constants without values by how they were built."""
+    ours, theirs = as_applied(argument, ours), as_applied(argument, theirs)
     name = listed(theirs.buffers) or ("the mask" if ours.mask and theirs.mask else "the constant")
     masks = [one.mask for one in (ours, theirs) if one.mask and "pattern" not in one.mask]
     if len(set(masks)) == 2:
@@ -190,6 +192,13 @@ def constant_change(argument: str, ours: Constant, theirs: Constant) -> SettingC
     else:
         is_same = (ours.mask, ours.sketch) == (theirs.mask, theirs.sketch)
     return None if is_same else SettingChange(name, argument, OTHER_VALUES)
+
+
+def as_applied(argument: str, constant: Constant) -> Constant:
+    """Attention adds a float mask to its scores, so one of zeros and ones hides nothing."""
+    words, is_float = constant.mask or ADDED, "float" in (constant.dtype or "")
+    is_added = is_float and argument in _ATTENTION_MASKS and not words.endswith(ADDED)
+    return constant._replace(mask=f"1 where {words}") if is_added else constant
 
 
 def is_read(constant: Constant) -> bool:

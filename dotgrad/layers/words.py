@@ -127,7 +127,7 @@ class Words:
             made, taken = nodes[value], nodes[inputs[value][0]]
             is_repeated = self._labels[value] in _REPEATS and taken.elements
             if is_repeated and (made.shape or ())[:1] == (taken.shape or ())[:1]:
-                times = made.elements // taken.elements
+                times = made.elements // taken.elements or 1
                 heads = heads if heads % times else heads // times
             value = inputs[value][0]
         return heads

@@ -21,6 +21,9 @@ from dotgrad.model.invocations import Invocation
 from dotgrad.model.node import Node, Shape
 from dotgrad.model.run import Run
 
+# The values of `Call.mode`, which are also the labels of the edges into such a call.
+NO_GRAD_MODES = ("no_grad", "inference_mode")
+
 LinkKind = Literal["saved", "view", "forward"]
 
 

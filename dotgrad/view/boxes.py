@@ -47,10 +47,8 @@ class BoxMaker:
 
     def _tensor(self, index: int, within: str | None) -> Box:
         visible, node = self.visible, self.graph.nodes[index]
-        title, is_output = (
-            relative(node.name, within) or visible.label(index),
-            node.kind == "output",
-        )
+        title = relative(node.name, within) or visible.label(index)
+        is_output = node.kind == "output"
         if is_output and (node.name or "0").isdigit() and visible.figure.items:
             returned = (self._returned.get(visible.origin(it)) for it in self.graph.inputs[index])
             title = next(returned, None) or f"output {node.name or ''}".strip()

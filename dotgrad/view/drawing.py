@@ -200,10 +200,8 @@ class Drawing:
         new = Arrow(self.box_of[source], end, "data", 0, label, inferred, has_gradient)
         arrow = self.arrows.setdefault((new.source, end, inferred, label), new)
         self.carried.setdefault(arrow, {})[value] = source
-        arrow.count, arrow.has_gradient = (
-            len(self.carried[arrow]),
-            arrow.has_gradient or has_gradient,
-        )
+        arrow.count = len(self.carried[arrow])
+        arrow.has_gradient |= has_gradient
         return arrow
 
     def _value(self, arrow: Arrow) -> tidying.Value:

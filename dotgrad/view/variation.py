@@ -16,6 +16,7 @@ from dotgrad.base.wording import clipped, listed, setting_name, shape_text, shor
 from dotgrad.layers import Layers
 from dotgrad.layers.instances import Table, lined_up
 from dotgrad.layers.sameness import OTHER_VALUES, UNSET, SettingChange, setting_changes
+from dotgrad.model.graph import NO_GRAD_MODES
 from dotgrad.model.hierarchy import Instance, ops_in
 from dotgrad.model.indices import explicit_index
 from dotgrad.model.names import numbers_in, ranges, without_digits
@@ -37,6 +38,10 @@ class _Varying(NamedTuple):
     subject: str
     values: list[str]
     is_size: bool = False
+
+    def said(self, value: str) -> str:
+        """Without a subject, each value is a whole phrase."""
+        return f"{self.subject} {value}".lstrip()
 
 
 def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
@@ -61,7 +66,7 @@ def departures(layers: Layers, instance: Instance, drawn: Instance) -> list[str]
     """How an instance's settings differ from those of the one that is drawn for it."""
     found = (each for each in _varying(layers, (drawn, instance)) if not each.is_size)
     # The drawn one may be the odd one of the two.
-    texts = (f"{each.subject} {each.values[1].replace(_USUAL_OPS, 'other ops')}" for each in found)
+    texts = (each.said(each.values[1].replace(_USUAL_OPS, "other ops")) for each in found)
     return [f"differs: {text}" for text in dict.fromkeys(texts)]
 
 
@@ -102,19 +107,19 @@ def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying
         yield from _settings(table, column[0], row)
 
 
-def _gradients(table: Table) -> Iterator[_Varying]:
+def _gradients(table: Table) -> list[_Varying]:
     """Where gradients are off or cut. A frozen layer does not count as a difference."""
     graph, weights = table.layers.graph, table.layers.weights.of
     missed, modes = [], []
     for body in table.bodies if table.layers.wiring.graph.details else ():
         leaves = (graph.nodes[leaf] for op in body for leaf in weights.get(op, ()))
         cut_off = ((x.module or "").rpartition(".")[2] for x in leaves if x.status == "detached")
-        missed.append(listed([*dict.fromkeys(cut_off)]) or "none of them")
+        names = listed([*dict.fromkeys(cut_off)])
+        missed.append(f"no gradient reaches {names}" if names else "gradients reach all its layers")
         labels = (graph.detail(op, 0).label for op in body)
-        modes.append(next((x for x in labels if x in ("no_grad", "inference_mode")), "autograd"))
-    for subject, values in (("runs under", modes), ("no gradient reaches", missed)):
-        if values and _differ(values):
-            yield _Varying(subject, values)
+        mode = next((x for x in labels if x in NO_GRAD_MODES), None)
+        modes.append(f"runs under {mode}" if mode else "runs with gradients on")
+    return [_Varying("", values) for values in (modes, missed) if values and _differ(values)]
 
 
 def _inputs(table: Table) -> Iterator[_Varying]:
@@ -222,11 +227,12 @@ def _phrase(varying: _Varying, names: list[str]) -> str:
         return f"{subject} from {values[0]} to {values[-1]}"
     usual = counts.most_common()[0][0]
     if len(counts) > 3:
-        return f"{subject} varies: {listed(list(counts))}"
+        return varying.said(f"varies: {listed(list(counts))}")
     phrases = []
     for odd in [value for value in counts if value != usual]:
         which = [name for name, value in zip(names, values, strict=True) if value == odd]
-        phrases.append(f"{listed(ranges(which))} differ{'s' * (len(which) == 1)}: {subject} {odd}")
+        verb = "differs" if len(which) == 1 else "differ"
+        phrases.append(f"{listed(ranges(which))} {verb}: {varying.said(odd)}")
     return "; ".join(phrases)
 
 

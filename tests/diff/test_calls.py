@@ -59,6 +59,7 @@ def behaviour(code):
         ("F.rms_norm(h, (4,), w, 1e-3)", RMS.format("h")),
         ("F.rms_norm(h, (4,), w, 1e-2)", RMS.format("h")),
         ("F.rms_norm(h, (4,), w, 1e-3)", RMS.format("h.detach()")),
+        ("F.rms_norm(h, (4,), w, 1e-3)", RMS.replace(") +", ").bfloat16().float() +").format("h")),
         ("F.adaptive_avg_pool2d(h, 1)", "h.mean((-1, -2), keepdim=True)"),
         ("F.adaptive_avg_pool1d(h, 1)", "h.mean(1, keepdim=True).mT"),
         ("F.relu6(9 * h)", "F.hardtanh(9 * h, 0, 6)"),

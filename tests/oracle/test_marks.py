@@ -269,3 +269,26 @@ def test_blocks_that_share_another_slice_are_said():
         return slices[-2:][index % 2]
 
     assert marks(Stack([torch.mul] * 4, given=given)) == ["1 and 3 differ: takes Slice 2"]
+
+
+def test_a_float_mask_of_zeros_and_ones_is_not_the_boolean_one():
+    def attention(dtype):
+        attend = nn.functional.scaled_dot_product_attention
+        return lambda h, x: attend(h, x, x, band(-4, 0)[:4, :4].to(dtype))
+
+    usual, odd = attention(torch.bool), attention(torch.float32)
+    assert not torch.allclose(usual(X, X), odd(X, X))
+    assert marks(Stack([usual, usual, odd, usual]))[-1] == "2 differs: mask 1 where causal"
+    first, second = (dotgrad.capture(Stack([each]), X) for each in (usual, odd))
+    assert dotgrad.render(first, "text") != dotgrad.render(second, "text")
+
+
+def test_only_the_block_whose_gradient_mode_differs_is_named():
+    usual = [without_gradient] * 4
+    odd = Stack([without_gradient, without_gradient, torch.mul, without_gradient])
+    assert marks(odd) == [
+        "2 differs: runs with gradients on",
+        "2 differs: gradients reach all its layers",
+    ]
+    (change,) = dotgrad.diff(dotgrad.capture(Stack(usual), X), dotgrad.capture(odd, X)).changes
+    assert change.text.startswith("no_grad removed around blocks.2;")

@@ -10,13 +10,13 @@ from dotgrad.base.errors import DotgradError
 from dotgrad.base.groups import grouped
 from dotgrad.base.wording import counted, rounded
 from dotgrad.model.diff import Difference, DifferenceKind, Pair
+from dotgrad.model.graph import NO_GRAD_MODES
 from dotgrad.model.names import CONTAINERS, lineage, numbered_series, sorted_span_name
 from dotgrad.model.node import Status
 from dotgrad.transforms.diff.describe.sentences import excerpt, of_pairs, pair_lines
 from dotgrad.transforms.diff.match.edits import Edits, Stop
 from dotgrad.transforms.diff.places import Places
 
-_MODES = ("no_grad", "inference_mode")
 # A gradient that changed by less than this factor is within the noise of two batches.
 _LARGE_FACTOR = 10
 # Gradients this far below the median are rounding noise, as that of a bias before a batch norm.
@@ -27,21 +27,29 @@ def flow_changes(edits: Edits) -> Iterator[Difference]:
     """Frozen layers, `detach` and `no_grad`. A cut includes the parameters that are behind it."""
     old, new = edits.first.nodes, edits.second.nodes
     restated = grouped(edits.restated, lambda pair: (old[pair[0]].status, new[pair[1]].status))
-    cuts = grouped(edits.stops, lambda x: (x.is_new, x.label if x.label in _MODES else None))
+    cuts = grouped(edits.stops, lambda x: (x.is_new, x.label if x.label in NO_GRAD_MODES else None))
     for (is_new, mode), stops in cuts.items():
         behind = restated.pop((None, "detached") if is_new else ("detached", None), [])
-        yield _cut(edits.new if is_new else edits.old, stops, mode, behind)
+        yield _cut(edits, stops, mode, behind)
     for statuses, pairs in restated.items():
         before, after = zip(*pairs, strict=True)
         yield status_change(edits.new, [*after], *statuses)._replace(before=before, after=after)
 
 
-def _cut(places: Places, stops: list[Stop], mode: str | None, behind: list[Pair]) -> Difference:
-    """`places` are those of the graph in which the gradient stops."""
-    side, is_new = places.side, places.side.is_second
+def _cut(edits: Edits, stops: list[Stop], mode: str | None, behind: list[Pair]) -> Difference:
+    """The gradient stops in the same one of the two graphs at all of the `stops`."""
+    is_new = stops[0].is_new
+    places, partners = (edits.new, edits.backward) if is_new else (edits.old, edits.forward)
+    side, other = places.side, edits.first if is_new else edits.second
     if mode:
-        inside = [op for op in side.ops if side.detail((op, 0)).label == mode]
-        modules = [*places.whole_modules(inside)] or map(places.module, inside)
+        inside = [
+            op
+            for op in side.ops
+            if side.detail((op, 0)).label == mode != other.detail((partners[op], 0)).label
+        ]
+        modules = [*places.whole_modules(inside)] or map(
+            places.module, inside or [stops[0].pair[is_new]]
+        )
         where = sorted_span_name(module or "the model" for module in modules)
         text = f"{mode} {places.verb} around {where}"
     else:

@@ -180,10 +180,8 @@ class Edits:
 
     @property
     def outputs_reordered(self) -> bool:
-        ours, theirs = (
-            [self.forward[a] for a in self.first.graph.outputs],
-            self.second.graph.outputs,
-        )
+        ours = [self.forward[a] for a in self.first.graph.outputs]
+        theirs = self.second.graph.outputs
         shared = set(ours).intersection(theirs)
         return [b for b in ours if b in shared] != [b for b in theirs if b in shared]
 

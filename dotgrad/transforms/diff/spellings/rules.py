@@ -196,8 +196,11 @@ def fuse_rms_norms(side: Side) -> None:
             continue
         square, mean, add = (side.nodes[op] for op in steps[:3])
         last = str(len(square.shape or ()) - 1)
+        # The kernel computes the mean square in float32 at least, also for a half-precision input.
+        dtypes = {side.nodes[op].dtype for op in layer.ops if steps[0] <= op <= steps[3]}
         if not (
             all(side.family(op) == "Cast" for op in layer.ops if op not in steps)
+            and dtypes.isdisjoint(("float16", "bfloat16"))
             and mean.arguments.get("dim", "-1").strip("(,)") in ("-1", last)
             and mean.arguments.get("keepdim") != "False"
             and add.arguments.get("alpha", "1") == "1"
