@@ -47,6 +47,7 @@ STRINGS = {
     "leaks_target": "",
     "odd_target": "255",
     "odd_target_at": "1",
+    "transforms": "used",
     "stand_ins": "depth=2",
     "later:key": "unknown",
 }

@@ -63,6 +63,7 @@ class Facts:
         unordered: The ops for which the file does not show the order of the operands.
         in_objects: The outputs that were found inside an object of the user's own class.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
+        uses_transforms: The model calls `vmap` or another transform of `torch.func`.
         stand_ins: The arguments of the model that `export` made up, each as `name=value`.
         other: Stored strings that this version cannot interpret. They are written back unchanged.
     """
@@ -102,6 +103,7 @@ class Facts:
     leaks_target: tuple[NodeId, ...] | None = None
     odd_target: str | None = None
     odd_target_at: NodeId | None = None
+    uses_transforms: bool = _flag("transforms", "used")
     stand_ins: tuple[str, ...] | None = None
     other: dict[str, str] = field(default_factory=dict)
 

@@ -244,7 +244,9 @@ def test_a_checkpoint_wrapper_stays_out_of_names(reentrant):
     assert [module for _, module in placed(graph)] == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["checkpoint-wrapper", "input-gradients", "object-output"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint-wrapper", "input-gradients", "object-output", "transforms"]
+)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_baseline_of_the_first_release_is_still_equal(name):
     folder = ROOT / "tests" / "producer" / "baselines"

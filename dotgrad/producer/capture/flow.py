@@ -61,6 +61,7 @@ class DataFlow:
         custom_calls: The calls of custom Functions, by the sequence number of their node.
         floats: By step and line, the floats that `.item()` took from computed tensors.
         first_export: The first call that turned data into a list or an array, with its line.
+        saw_transform: Whether a call ran inside `vmap` or another transform of `torch.func`.
         count: How many calls were recorded. `starts` has the count before each outermost module.
         step: How many backward calls the script has made. Whoever runs the script advances it.
     """
@@ -77,6 +78,7 @@ class DataFlow:
         self.custom_calls: dict[int | None, TorchCall] = {}
         self.floats: dict[int, dict[str, list[float]]] = {}
         self.first_export: str | None = None
+        self.saw_transform = False
         self.count = self.step = 0
         self.starts: dict[ModuleCall, int] = {}
         self.is_script = inputs is None
@@ -303,6 +305,7 @@ class DataFlow:
         call.numbers, call.serial = range(first, next_number()), self.count
         call.interval = self._timer.latest if self._timer else None
         self.count += 1
+        self.saw_transform |= internals.is_inside_transform()
         if call.numbers or call.site.custom is not None:
             self.roots.append(call)
         if call.is_constant and functions.is_random(call.op):

@@ -52,6 +52,7 @@ class ForwardPart:
         self._add_unused_inputs()
         note_added_numbers(graph, reach.flow.floats.get(reach.flow.step, {}))
         graph.facts.idle_ops = reach.idle_count()
+        graph.facts.uses_transforms = reach.flow.saw_transform
         if reach.flow.sketcher:
             self._add_sketches(reach.flow.sketcher)
         if unexplained := self._unexplained:

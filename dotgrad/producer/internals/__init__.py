@@ -31,6 +31,7 @@ tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_l
 redispatch = getattr(torch._C, "_skip_one_hop_torch_function", None)
 Conv = torch.nn.modules.conv._ConvNd
 to_copy = torch.ops.aten._to_copy.default
+is_inside_transform = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 

@@ -38,6 +38,8 @@ def sides_of(files: tuple[Graph, Graph], graphs: tuple[Graph, Graph]) -> list[Si
     has_flow = (
         all(map(is_whole_export, graphs))
         and not any(unknown)
+        # An export without calls has false forward edges inside those.
+        and not any(graph.facts.uses_transforms for graph in graphs)
         and not _is_trained_in_one(*graphs)
         and _untraced(graphs[0]) == _untraced(graphs[1])
         and not on_other_devices(*graphs)  # Devices move their constants with different ops.
@@ -46,7 +48,7 @@ def sides_of(files: tuple[Graph, Graph], graphs: tuple[Graph, Graph]) -> list[Si
     sides = []
     for at, (file, whole) in enumerate(zip(files, graphs, strict=True)):
         graph, unseen = whole, unknown[at] | _before_training(whole, inputs)
-        if not has_flow and has_forward_flow(graph):
+        if not has_flow and is_whole_export(graph):
             unseen |= forward_only(graph)
             graph = replace(graph, links=[link for link in graph.links if link.kind != "forward"])
         sides.append(Side(file, whole, _without(graph, unseen), bool(at), None, has_flow, unseen))

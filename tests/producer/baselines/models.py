@@ -38,6 +38,17 @@ def object_output():
     return WithExtras(nn.Embedding(2, 4), nn.Linear(4, 4))
 
 
+class WithTransforms(nn.Sequential):
+    def forward(self, ids):
+        hidden = self[0](ids)
+        _, slope = torch.func.jvp(lambda x: x.sin() * 2, (hidden,), (torch.ones_like(hidden),))
+        return self[1](slope) + torch.func.grad(lambda x: self[1](x).tanh().sum())(torch.ones(4))
+
+
+def transforms():
+    return WithTransforms(nn.Embedding(2, 4), nn.Linear(4, 4))
+
+
 class WithConstants(nn.Module):
     """That of `tests/frozen/calls-2.*`."""
 
