@@ -168,7 +168,8 @@ class BodyTable:
         paths = (path for at in layer.nodes for path in (nodes[at].name, nodes[at].module))
         names = [relative(path, module) for path in paths]
         looks = [(self._keys[at], nodes[at].op and label(at)) for at in layer.nodes]
-        ports = [(label(at), layers.stated.get(at, "").rpartition(".")[2]) for at in outside]
+        labels = list(map(label, outside))
+        ports = [maker.visible.source_name(node, labels) for node in outside]
         key = layer.title, len(ops), wiring, *names, *looks, *ports
         if key not in self._layers:
             block = Block("module", module, [Instance(module, ops, (module,))], layer.title)

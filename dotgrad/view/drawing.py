@@ -128,9 +128,7 @@ class Drawing:
             if isinstance(key, str) or key in visible.learned:
                 port.title = key if isinstance(key, str) else labels[key]
             elif title == "in" and len(by_key) > 1:
-                module = visible.layers.stated.get(key, "").rpartition(".")[2]
-                is_unclear = [*labels.values()].count(labels[key]) > 1 and not module.isdigit()
-                port.details.append(f"from {module if module and is_unclear else labels[key]}")
+                port.details.append(f"from {visible.source_name(key, [*labels.values()])}")
         return ports
 
     def _input_count(self, instance: Instance) -> int:

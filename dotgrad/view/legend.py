@@ -68,7 +68,7 @@ def omissions(visible: Visible, closed: Sequence[str] = ()) -> list[str]:
     parts = [f"{count:,} {kind}" for kind, count in Counter(hidden.values()).most_common()]
     parts = [f"{listed(parts)} (hidden)"] if parts else []
     parts += [counted(count, noun) for noun, count in counts.items() if count]
-    parts += [f"the inside of {listed(closed, most=1 if len(closed) > 2 else 2)}"] * bool(closed)
+    parts += [f"the inside of {listed(closed, most=1)}"] * bool(closed)
     notes = [f"Not drawn: {'; '.join(parts)}."] * bool(parts)
     if kinds := sorted(Counter(wiring.labels[op] for op in inline).items()):
         texts = [f"{count:,} {kind}" for kind, count in kinds]

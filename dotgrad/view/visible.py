@@ -71,6 +71,12 @@ class Visible:
             return "requires_grad_()"
         return self.layer(index).type if node.op else node.name or node.kind
 
+    def source_name(self, node: int, labels: Sequence[str]) -> str:
+        """What to call one of several inputs: its label, or its module if that label repeats."""
+        label = self.label(node).partition("\n")[0]
+        module = self.layers.stated.get(node, "").rpartition(".")[2]
+        return module if module and labels.count(label) > 1 and not module.isdigit() else label
+
     def is_op(self, index: int) -> bool:
         return self.graph.nodes[index].kind == "op"
 

@@ -16,6 +16,7 @@ from dotgrad.page.nodes import NodeTable
 from dotgrad.view.panels import PanelMaker
 from dotgrad.writers.graphviz import Graphviz
 from tests import large_nets
+from tests.figures.drawn import exported
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.report.reader import measured
 from tests.support import cli, need_module, shared
@@ -195,3 +196,11 @@ def test_a_layer_with_too_many_ops_stays_closed(monkeypatch):
     graph = dotgrad.capture(torch.nn.Sequential(torch.nn.GRU(2, 2)), torch.ones(20, 1, 2))
     monkeypatch.setenv("DOTGRAD_MAX_DRAWN", "100")
     assert b"too many ops to open" in dotgrad.render(dotgrad.report(graph), "html")
+
+
+def test_like_layers_share_one_body_however_deep_the_model():
+    def layer_bodies(layers):
+        figure = dotgrad.collapse(exported("decoder", "Decoder", layers=layers))
+        return sum(bool(body.positions) for body in BodyTable(NodeTable(figure)).bodies)
+
+    assert layer_bodies(6) == layer_bodies(3) > 0
