@@ -292,7 +292,7 @@ def test_an_odd_module_of_a_runs_class_is_a_block():
     paths = ["", *[f"net.{index}" for index in range(4) for _ in range(7 if index else 6)]]
     graph = exported(net.finish(x), paths, {f"net.{index}": "Unit" for index in range(4)})
     found = [(each.title, each.name, each.note) for each in blocks_in(folded(graph).items)]
-    assert found == [("Unit", "net.0", "no Add"), ("Unit", "net.1–3", None)]
+    assert found == [("Unit", "net.0", "without Add"), ("Unit", "net.1–3", None)]
 
 
 def test_alternating_blocks_that_fill_a_module_are_a_run():

@@ -101,11 +101,11 @@ def in_place_of(extra: Sequence[str], missing: Sequence[str]) -> str:
     """How a block differs from the usual one, given what it has in addition and what it lacks.
 
     >>> in_place_of(["SiLU"], ["GELU"]), in_place_of(["Cast"], []), in_place_of([], ["Add"])
-    ('SiLU instead of GELU', 'extra Cast', 'no Add')
+    ('SiLU instead of GELU', 'extra Cast', 'without Add')
     """
     if extra and missing:
         return f"{listed(extra)} instead of {listed(missing)}"
-    return f"extra {listed(extra)}" if extra else f"no {listed(missing)}" if missing else ""
+    return f"extra {listed(extra)}" if extra else f"without {listed(missing)}" if missing else ""
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from dotgrad.layers.masks import ADDS, HIDES, KEEPS, number
 from dotgrad.layers.sameness import POSITIVE, UNSET
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
@@ -20,7 +21,6 @@ from dotgrad.model.node import ADDED, MASKED, Constant
 # An edge, by its target and its position among the inputs there.
 Port = tuple[int, int]
 
-KEEPS, HIDES, ADDS = "keeps where true", "hides where true", "is added"
 # For each op that applies a mask: the argument with the mask, and that with the value to fill in.
 _MASK_ARGUMENTS = {"Add": ("other", ""), "MaskedFill": ("mask", "value")}
 _MASK_ARGUMENTS["Where"] = ("condition", "other")
@@ -144,7 +144,7 @@ class _AttentionReader:
         scale = 1.0
         for op in steps:
             _require(not self.is_call or len(self.nodes[op].attrs) == 1)
-            factor = self.number(op, "other")
+            factor = number(self.nodes[op], "other")
             scale *= factor if self.family(op) == "Mul" else 1 / (factor or math.nan)
         if math.isnan(scale):  # Only a file of autograd's ops alone may lack the number.
             _require(not (self.is_call or self.wiring.forward))
@@ -173,7 +173,7 @@ class _AttentionReader:
             self.note_causal(str(is_torchs_own and len(ports) == 1))
         argument, fill = _MASK_ARGUMENTS[family]
         if fill:
-            _require(self.number(op, fill) <= MASKED)
+            _require(number(self.nodes[op], fill) <= MASKED)
             meaning = KEEPS if family == "Where" else HIDES
         else:
             _require(self.nodes[op].arguments.get("alpha", "1") == "1")
@@ -187,8 +187,8 @@ class _AttentionReader:
     def read_mask(self, op: int, argument: str, ports: list[Port], meaning: str) -> list[Port]:
         """Notes the mask that an op takes, and returns its edge. `meaning` is that of booleans."""
         found, node = self.found, self.nodes[op]
-        if (number := node.arguments.get(argument)) is not None:
-            _require(number in ("0", {KEEPS: "True", HIDES: "False"}.get(meaning)))
+        if (given := node.arguments.get(argument)) is not None:
+            _require(given in ("0", {KEEPS: "True", HIDES: "False"}.get(meaning)))
             # It hides nothing, but may be a mask whose values another file could not read.
             found.settings["mask"] = UNSET
         if (constant := dict(node.constants).get(argument)) is not None:
@@ -206,11 +206,11 @@ class _AttentionReader:
 
     def meaning_before(self, op: int, meaning: str) -> str | None:
         """That of a mask before an op that only changes its form; None for any other op."""
-        label, other = self.wiring.labels[op], self.number(op, "other")
+        label, other = self.wiring.labels[op], number(self.nodes[op], "other")
         if len(self.inputs[op]) != 1:
             return None
         if meaning == ADDS:
-            is_mask = label == "Where" and self.number(op, "self") == 0 and other <= MASKED
+            is_mask = label == "Where" and number(self.nodes[op], "self") == 0 and other <= MASKED
             return KEEPS if is_mask else None
         if label in ("BitwiseNot", "LogicalNot") or (label, other) == ("Eq", 0):
             return HIDES if meaning == KEEPS else KEEPS
@@ -268,12 +268,6 @@ class _AttentionReader:
 
     def is_private(self, node: int) -> bool:
         return self.nodes[node].op is not None and self.wiring.uses[node] == 1
-
-    def number(self, op: int, argument: str) -> float:
-        try:
-            return float(self.nodes[op].arguments.get(argument, "nan"))
-        except ValueError:
-            return math.nan
 
     def family(self, node: int) -> str:
         return ops.family(self.nodes[node].op or "")

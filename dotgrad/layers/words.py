@@ -15,15 +15,13 @@ from dotgrad.base.wording import counted
 from dotgrad.layers import Layer, Layers, layers_of
 from dotgrad.layers.recorded import MULTI_HEAD_ATTENTION
 from dotgrad.model.names import lineage
-from dotgrad.model.node import ADDED, Node, Shape
+from dotgrad.model.node import Node, Shape
 from dotgrad.model.paths import reached
 
 _NUMBER = re.compile("[0-9]{1,9}")
 _SPLITS, _SLICES = {"Split", "Chunk", "Unbind"}, {"Select", "Slice"}
 _MOST_PARTS = 12
 _REPEATS = ("Expand", "Repeat", "RepeatInterleave")
-# Through these, a position that one mask hides stays hidden.
-_NARROWING = ("BitwiseAnd", "LogicalAnd", "Add", "Mul", "Where", "MaskedFill", "Minimum")
 _SIGNS = {"Add": "+", "Sub": "−", "Mul": "×", "Div": "/", "Pow": "^"}
 
 
@@ -94,7 +92,7 @@ class Words:
         if heads and (shared := self._value_heads(value, heads)) < heads:
             words.append(counted(shared, "KV head"))
         is_causal = any(nodes[op].arguments.get("is_causal") == "True" for op in steps)
-        words += dict.fromkeys(["causal"] * is_causal + self._masks(steps, query, value))
+        words += dict.fromkeys(["causal"] * is_causal + self._masks(core))
         return words + ["cross"] * self._is_cross(core, query, value)
 
     def _follows(self, op: int, earlier: int) -> bool:
@@ -132,28 +130,16 @@ class Words:
             value = inputs[value][0]
         return heads
 
-    def _masks(self, steps: list[int], query: int, value: int) -> list[str]:
-        """Such as `causal`, also for a mask that is first combined with padding or with a bias."""
-        nodes, inputs, words = self._graph.nodes, self._graph.inputs, []
-        queue = list(steps)
-        for op in queue:
-            for _, constant in nodes[op].constants:
-                mask = constant.mask or ""
-                is_hidden = self._labels[op] == "MaskedFill" or nodes[op].op == MULTI_HEAD_ATTENTION
-                if mask.startswith("not ") == (is_hidden and not mask.endswith(ADDED)):
-                    parts = mask.removeprefix("not ").split(", ")
-                    words += [each for each in parts if each.startswith(("causal", "window"))]
-            for source in inputs[op]:
-                is_mask = nodes[source].is_discrete or self._is_square(source)
-                is_on_the_way = self._labels[source] in (*_NARROWING, "Eq")
-                is_on_the_way |= source in self._recorded.wiring.moves
-                if is_mask and is_on_the_way and source not in (*queue, query, value):
-                    queue.append(source)
-        return words
+    def _masks(self, core: int) -> list[str]:
+        """Such as `causal` and `window 5`. Only calls have their masks."""
+        if not self._calls:
+            return []
+        from dotgrad.layers.masks import masks_of
 
-    def _is_square(self, op: int) -> bool:
-        shape = self._graph.nodes[op].shape or ()
-        return len(shape) > 1 and shape[-1] == shape[-2]
+        parts = (
+            part for mask in masks_of(self._recorded.wiring, core) for part in mask.split(", ")
+        )
+        return [part for part in parts if part.startswith(("causal", "window"))]
 
     def _is_cross(self, core: int, query: int, value: int) -> bool:
         """Whether the values come from other arguments of the module than the queries do."""

@@ -89,7 +89,7 @@ def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying
     table = lined_up(layers, instances)
     nodes, weights = table.layers.graph.nodes, table.layers.weights
     if any(table.structure):
-        yield _Varying("has", [text or _USUAL_OPS for text in table.structure])
+        yield _Varying("", [text or _USUAL_OPS for text in table.structure])
     yield from _gradients(table)
     yield from _inputs(table)
     for column in [column for column in table.columns if column[0] in weights.of]:

@@ -159,3 +159,49 @@ def test_picking_every_row_of_a_result_is_a_split(rows, is_split):
             return qkv[0] * qkv[1] + qkv[2]
 
     assert ("split in" in figure(Picking(), torch.ones(2, 4)).named("qkv").text) == is_split
+
+
+class Masked(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.code, self.qkv = code, nn.Linear(12, 36)
+        self.own, self.bias = nn.MultiheadAttention(12, 3), nn.Parameter(torch.randn(5, 5))
+        self.register_buffer("seen", torch.ones(5, 5).tril().bool())
+
+    def forward(self, x, real):
+        q, k, v = self.qkv(x).view(2, 5, 3, 3, 4).permute(2, 0, 3, 1, 4)
+        names = {"m": self.seen, "real": real[:, None, None], "b": self.bias, "torch": torch}
+        names["kernel"] = lambda mask: F.scaled_dot_product_attention(q, k, v, mask)[:, :, 2]
+        names["by_hand"] = lambda edit: (edit(q @ k.mT / 2).softmax(-1) @ v)[:, :, 2]
+        names["own"] = lambda mask: self.own(*[x.transpose(0, 1)] * 3, attn_mask=mask)[0][2]
+        return eval(self.code, names)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *(f"kernel({mask})" for mask in ("m", "m.float()", "m & real", "m | real", "b + m")),
+        *(f"kernel({mask})" for mask in ("(m & real).mT", "(m & real) == 0", "~(~m | ~real)")),
+        *(f"kernel(b.masked_fill(~m, {fill}))" for fill in (0, -1e9)),
+        *(f"own({mask})" for mask in ("~m", "m", "(~m).float()")),
+        *(
+            f"by_hand(lambda s: {scores})"
+            for scores in (
+                "s + m",
+                "s * m",
+                "s.masked_fill(~m, 1e-9)",
+                "s.masked_fill(~(m & real), -1e9)",
+                "s.masked_fill(m & real, -1e9)",
+                "torch.where(m, s, -1e9)",
+                "torch.where(m, -1e9, s)",
+                "s.masked_fill(torch.where(m & real, 0, -1e9).bool(), -1e9)",
+                "s + (1 - (m & real).float()) * -1e9",
+            )
+        ),
+    ],
+)
+def test_attention_is_called_causal_only_if_no_gradient_comes_from_later_tokens(code):
+    model, x, real = Masked(code), torch.randn(2, 5, 12), torch.ones(2, 5).bool()
+    outline = dotgrad.render(dotgrad.collapse(dotgrad.capture(model, x, real)), "text").decode()
+    (gradient,) = torch.autograd.grad(model(x.requires_grad_(), real).square().sum(), x)
+    assert ("causal" in outline) == (not gradient[:, 3:].any())

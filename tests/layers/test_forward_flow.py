@@ -145,7 +145,7 @@ def test_other_moves_in_one_instance_are_said():
         x = net.op("Permute", f"net.{index}", x) if index == 3 else x
         x = net.op("Relu", f"net.{index}", x)
     (run,) = [box for box in view_of(dotgrad.collapse(net.finish(x))).boxes() if box.block]
-    assert (len(run.block.instances), run.details[-1]) == (6, "3 differs: has extra Permute")
+    assert (len(run.block.instances), run.details[-1]) == (6, "3 differs: extra Permute")
 
 
 def test_a_table_that_each_block_builds_is_no_difference():

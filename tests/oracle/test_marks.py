@@ -62,9 +62,9 @@ def without_gradient(h, x):
         (
             lambda h, x: h @ x[0].T @ x,
             lambda h, x: h @ x[0].view(6, 4) @ x,
-            "has View instead of Transpose",
+            "View instead of Transpose",
         ),
-        (lambda h, x: h * x, lambda h, x: h.detach() * x, "has extra Detach"),
+        (lambda h, x: h * x, lambda h, x: h.detach() * x, "extra Detach"),
         (lambda h, x: h * x, without_gradient, "runs under no_grad"),
     ],
 )
@@ -167,7 +167,7 @@ def test_weights_that_change_places_are_said():
             normalized_shape=[6],
             **dict(zip(names, norm.parameters(), strict=True)),
         )
-    assert marks(model) == ["2 differs: has other wiring"]
+    assert marks(model) == ["2 differs: other wiring"]
 
 
 def test_blocks_that_take_other_masks_of_the_data_are_said():
