@@ -30,9 +30,9 @@ from dotgrad.producer.interpreter import closure_variables, warnings_at_callers
 from dotgrad.producer.measure.backward import GradientReceiver, measured
 from dotgrad.producer.tensors import any_class, differentiable, named_tensors, seeded_noise
 
-Model = Callable[..., Any]
-Given = tuple[Sequence[Any], Mapping[str, Any]]
-Named = list[tuple[str, torch.Tensor]]
+Runnable = Callable[..., Any]
+ArgsAndKwargs = tuple[Sequence[Any], Mapping[str, Any]]
+NamedTensors = list[tuple[str, torch.Tensor]]
 
 _NO_GRAPH = "the output has no grad_fn, so there is no graph: "
 
@@ -54,7 +54,7 @@ class CaptureOptions(NamedTuple):
 
 
 def capture(
-    model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], options: CaptureOptions
+    model: Runnable, args: Sequence[Any], kwargs: Mapping[str, Any], options: CaptureOptions
 ) -> Graph:
     if options.order not in (1, 2):
         raise DotgradError(f"the order must be 1 or 2, not {options.order!r}")
@@ -83,7 +83,9 @@ def capture(
     return graph
 
 
-def _run_measuring_inputs(model: Model, given: Given, options: CaptureOptions) -> Graph | None:
+def _run_measuring_inputs(
+    model: Runnable, given: ArgsAndKwargs, options: CaptureOptions
+) -> Graph | None:
     """Make the inputs need a gradient. Return None if that changes how the model behaves."""
     for copied in (False, True):  # The model may write to a copy, but not to a leaf.
         try:
@@ -122,18 +124,16 @@ def _checkpoints_bare_input(graph: Graph) -> bool:
     return False
 
 
-def _run(model: Model, given: Given, options: CaptureOptions) -> Graph:
+def _run(model: Runnable, given: ArgsAndKwargs, options: CaptureOptions) -> Graph:
     if options.time:  # The first run pays for allocations and the choice of kernels.
         _run_once(model, given, options._replace(keep=None))
     return _run_once(model, given, options)
 
 
-def _run_once(model: Model, given: Given, options: CaptureOptions) -> Graph:
+def _run_once(model: Runnable, given: ArgsAndKwargs, options: CaptureOptions) -> Graph:
     inputs, snapshot = named_inputs(model, *given), Snapshot()
     step = 0 if options.values else None
-    trace = Trace(
-        inputs, given, watcher=snapshot.before_write, sketched_step=step, timed=options.time
-    )
+    trace = Trace(inputs, given, snapshot=snapshot, sketched_step=step, timed=options.time)
     inputs = [(name, _leaf_behind_copy(tensor)) for name, tensor in inputs]
     modules = [one for one in _variables_of(model).values() if isinstance(one, nn.Module)]
     with snapshot.restoring(getattr(model, "__self__", model), given, *modules):
@@ -196,7 +196,7 @@ def from_tensor(output: Any, model: Any, grads: bool) -> Graph:
         return measured(draft, snapshot)
 
 
-def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> Named:
+def differentiable_outputs(output: Any, model: object, trace: Trace | None = None) -> NamedTensors:
     """Return the tensors in `output`. At least one of them must have a graph."""
     outputs = _outputs(output)
     if not _have_graph(outputs):
@@ -204,7 +204,7 @@ def differentiable_outputs(output: Any, model: object, trace: Trace | None = Non
     return outputs
 
 
-def _outputs(output: Any) -> Named:
+def _outputs(output: Any) -> NamedTensors:
     """Return its tensors. Those in a library's objects, such as a cache, are the last resort."""
     for objects in (is_own_class, any_class):
         if outputs := named_tensors(output, objects=objects, repeats=True):
@@ -212,7 +212,7 @@ def _outputs(output: Any) -> Named:
     raise DotgradError(f"the output is a {type(output).__name__} that holds no tensor")
 
 
-def _have_graph(outputs: Named) -> bool:
+def _have_graph(outputs: NamedTensors) -> bool:
     # Asking an outdated view for its `grad_fn` makes a new one, which the trace must see.
     return bool([tensor for _, tensor in outputs if tensor.grad_fn or tensor.requires_grad])
 
@@ -266,11 +266,11 @@ def _trains_only_inside_functions(one: ForwardPass) -> bool:
     return bool(inside) and trainable.isdisjoint(one.used)
 
 
-def _tensors(named: Named) -> list[torch.Tensor]:
+def _tensors(named: NamedTensors) -> list[torch.Tensor]:
     return [tensor for _, tensor in named]
 
 
-def _variables_of(model: Model) -> dict[str, Any]:
+def _variables_of(model: Runnable) -> dict[str, Any]:
     """Return the global and enclosing variables that a plain function mentions."""
     if not inspect.isfunction(model):
         return {}
@@ -279,7 +279,7 @@ def _variables_of(model: Model) -> dict[str, Any]:
     return mentioned | closure_variables(model)
 
 
-def _names(model: Model, trace: Trace, walk: AutogradGraph, inputs: Named) -> ModelNames:
+def _names(model: Runnable, trace: Trace, walk: AutogradGraph, inputs: NamedTensors) -> ModelNames:
     if not isinstance(model, nn.Module):
         return names_in_run(trace, walk, _variables_of(model), inputs)
     names = ModelNames()
@@ -291,7 +291,7 @@ def _names(model: Model, trace: Trace, walk: AutogradGraph, inputs: Named) -> Mo
 
 
 def names_in_run(
-    trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any], inputs: Named
+    trace: Trace, walk: AutogradGraph, variables: Mapping[str, Any], inputs: NamedTensors
 ) -> ModelNames:
     """Find the models behind a graph: those that were called, or whose parameters it uses."""
     passes = trace.passes_since(walk.first_number())
@@ -315,13 +315,13 @@ def names_in_run(
     return names
 
 
-def named_inputs(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
+def named_inputs(model: Runnable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NamedTensors:
     """Return the input tensors, under the names that the model's `forward` has for them."""
     names = positional_names(model, len(args))
     return named_tensors({**dict(zip(names, args, strict=False)), **kwargs}, objects=any_class)
 
 
-def _gradients(outputs: Named, inputs: Named, names: ModelNames) -> Named:
+def _gradients(outputs: NamedTensors, inputs: NamedTensors, names: ModelNames) -> NamedTensors:
     """Return the gradients by the inputs, or by the parameters if no input can have one."""
     targets = [(name, tensor) for name, tensor in inputs if tensor.requires_grad] or [
         (names.tensors[key][0], parameter)

@@ -23,7 +23,7 @@ _SEQUENCES = (list, tuple, deque, set, range)
 SCALARS = frozenset({int, float, bool, str, type(None)})
 _WRITERS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__"}
-    | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"}
+    | {"__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 )
 
 
@@ -241,7 +241,7 @@ def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Return the tensors that a call of the torch function `name` may overwrite."""
     if name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__"):
-        targets = args[0] if args else kwargs.get("tensor")
+        targets = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
     elif kwargs.get("max_norm") is not None or kwargs.get("inplace"):
         targets = args
     elif "out" in kwargs:

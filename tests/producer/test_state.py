@@ -426,3 +426,24 @@ def test_a_write_through_an_overload_of_an_aten_op_is_undone():
     model.act = lambda layer, _: torch.ops.aten.mul_.Scalar(layer.held[0], 2)
     dotgrad.capture(model, X)
     assert model.held[0].eq(1).all()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda held: held.numpy().fill(0),
+        lambda held: torch.neg_(input=held),
+        lambda held: held.view(torch.int32).__ilshift__(1),
+        lambda held: nn.functional.batch_norm(
+            torch.zeros(2, held.numel()), held.view(-1), torch.ones(held.numel()), training=True
+        ),
+    ],
+    ids=["numpy", "keyword", "shift", "running mean"],
+)
+def test_an_unusual_write_to_a_large_tensor_is_undone(write):
+    model = Layer("large tensor")
+    model.act = lambda layer, _: write(layer.held[0])
+    dotgrad.capture(model, X)
+    assert model.held[0].eq(1).all()
+    model(X)
+    assert not model.held[0].eq(1).any()

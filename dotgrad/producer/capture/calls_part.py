@@ -30,7 +30,7 @@ _COMMUTATIVE = re.compile("aten::(add|mul|maximum|minimum|eq|ne|(bitwise|logical
 _SIZES = ("input_size", "sizes")
 
 # A call; or the index of an output, a tensor or an op that no call made.
-Item = TorchCall | int
+CallOrNode = TorchCall | int
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class _Input:
 
     name: str
     slot: int
-    source: Item | None
+    source: CallOrNode | None
     result: int
     value: TensorValue | None = None
 
@@ -59,8 +59,8 @@ class CallsPart:
         self._final = final
         self._returned = dict(zip(self._graph.outputs, values.reach.outputs, strict=True))
         self._inputs: dict[TorchCall, tuple[Form, list[_Input]]] = {}
-        self._recipes: dict[Item | None, _Recipe | None] = {}
-        self._stored: dict[Item, tuple[list[_Input], dict[str, Content]]] = {}
+        self._recipes: dict[CallOrNode | None, _Recipe | None] = {}
+        self._stored: dict[CallOrNode, tuple[list[_Input], dict[str, Content]]] = {}
         self._ops: dict[TorchCall, list[int]] = {}  # The nodes that each outermost call made.
         self._makers: dict[int, TorchCall] = {}  # The reverse.
         self._shared: dict[TorchCall, list[int]] = {}  # For a call without nodes, that of its user.
@@ -85,7 +85,7 @@ class CallsPart:
         calls: list[model.Call] = []
         # An operand refers to a tensor by its node, and to call `i` as `~i`.
         numbers: dict[Any, int] = dict(self._final)
-        for item in post_order(list[Item](self._graph.outputs), self._stored_sources):
+        for item in post_order(list[CallOrNode](self._graph.outputs), self._stored_sources):
             inputs, constants = self._stored[item]
             operands = tuple([model.Operand(numbers[x.source], x.slot, x.result) for x in inputs])
             numbers[item] = ~len(calls)
@@ -98,7 +98,7 @@ class CallsPart:
             self._hide_data(call, nodes)
         return calls
 
-    def _stored_sources(self, item: Item) -> list[Item]:
+    def _stored_sources(self, item: CallOrNode) -> list[CallOrNode]:
         """Note the operands and constants of an item, and return the items that feed it."""
         constants: dict[str, Content] = {}
         if isinstance(item, TorchCall):
@@ -109,7 +109,7 @@ class CallsPart:
         else:
             inputs = self._inputs_of_node(item)
         self._stored[item] = [each for each in inputs if each.source is not None], constants
-        sources: list[Item] = []
+        sources: list[CallOrNode] = []
         for each in inputs:
             if isinstance(source := each.source, TorchCall):
                 sources.append(source)
@@ -159,7 +159,7 @@ class CallsPart:
             edges.setdefault(edge.target, []).append(edge)
         return edges
 
-    def _source(self, value: TensorValue) -> tuple[Item | None, int]:
+    def _source(self, value: TensorValue) -> tuple[CallOrNode | None, int]:
         """Return the item that a value comes from, and which of its results the value is."""
         call = self._reach.maker(value)
         if value.returned_by and (call or not value.call):

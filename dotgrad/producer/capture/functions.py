@@ -37,6 +37,8 @@ ALIASES = inverted(
         "bitwise_and": "and iand",
         "bitwise_or": "or ior ror",
         "bitwise_xor": "xor ixor rxor",
+        "lshift": "ilshift",
+        "rshift": "irshift",
         "bitwise_not": "invert",
     }
 )

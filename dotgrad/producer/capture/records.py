@@ -11,7 +11,7 @@ from torch import nn
 from dotgrad.producer.capture.arguments import Given
 from dotgrad.producer.capture.constants import Content
 from dotgrad.producer.capture.functions import UNSEEN, Scalars, TorchFunction, settings
-from dotgrad.producer.capture.timing import Interval
+from dotgrad.producer.capture.timing import Stopwatch
 from dotgrad.producer.tensors import TensorMeta
 
 
@@ -172,7 +172,7 @@ class TorchCall:
     serial: int | None = None
     meta: TensorMeta = TensorMeta()  # noqa: RUF009
     results: tuple[TensorMeta, ...] = ()
-    interval: Interval | None = None
+    interval: Stopwatch | None = None
     is_differentiable: bool = False
     is_constant: bool = False
     is_random: bool = False

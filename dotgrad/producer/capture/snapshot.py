@@ -32,6 +32,8 @@ from dotgrad.producer.tensors import SCALARS, dense_values, storage_key
 # A longer container is a vocabulary or a data set. It is restored, but its items are not.
 _LONGEST_SEARCHED = 1024
 _MOST_FLAGS = 64
+# These update their arguments, or let NumPy do so, though they are not in-place functions.
+_WRITE_UNSEEN = frozenset({"numpy", "__array__", "batch_norm", "instance_norm"})
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 # An object that holds something from these may be changed by another thread, or mirror a file.
@@ -45,7 +47,7 @@ _TABLES_TO_RESTORE = [name for name in _TABLES if not name.endswith("state_dict_
 class Snapshot:
     """The state of some modules, tensors and containers, and of all that they hold.
 
-    Large tensors are copied only just before a write, which `before_write` must announce.
+    Large tensors are copied only just before a write, which `before_call` must announce.
     """
 
     def __init__(self) -> None:
@@ -86,11 +88,13 @@ class Snapshot:
                     stack += self._keep_object(value)
                 seen[id(value)] = value
 
-    def before_write(self, targets: list[torch.Tensor]) -> None:
-        """Copy the saved tensors that share memory with one of `targets`."""
-        for target in targets:
-            if tensors := self._uncopied.pop(storage_key(target), None):
-                self._undo.append(saved_state.saved_values(tensors))
+    def before_call(
+        self, name: str, tensors: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> None:
+        """Copy the saved tensors that a torch call may change. `tensors` are its arguments."""
+        for target in tensors if name in _WRITE_UNSEEN else written:
+            if sharing := self._uncopied.pop(storage_key(target), None):
+                self._undo.append(saved_state.saved_values(sharing))
 
     def _restore(self) -> None:
         """Undo the last step first, and go on after an error. An `ExitStack` would be slow."""
@@ -232,7 +236,7 @@ class Snapshot:
                 self._undo.append(partial(saved_state.restore_view, tensor, tensor.data))
             storage = values.untyped_storage()
             self._uncopied.setdefault(key := internals.storage_id(storage), []).append(values)
-            # Kernels such as batch_norm write to small tensors, and no call shows it.
+            # Kernels such as a quantization observer's write to small tensors unannounced.
             if copy_now or storage.nbytes() <= saved_state.SMALL:
                 self._undo.append(saved_state.saved_values(self._uncopied.pop(key)))
         return [internals.gradient_hooks(tensor)]

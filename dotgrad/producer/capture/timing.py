@@ -21,7 +21,7 @@ from dotgrad.producer.tensors import named_tensors
 _ON_HOST = ("cpu", "meta")
 
 
-class Interval:
+class Stopwatch:
     """The time from its creation until `end`. On an accelerator, events measure it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -79,15 +79,15 @@ class Timer:
 
     def __init__(self) -> None:
         # Each torch call's time, with the numbers of the nodes that it made or that it is part of.
-        self._calls: list[tuple[range, Interval]] = []
-        self._backward: dict[int, Interval] = {}
-        self.latest: Interval | None = None
-        self.without_gradient: dict[int, Interval] = {}
+        self._calls: list[tuple[range, Stopwatch]] = []
+        self._backward: dict[int, Stopwatch] = {}
+        self.latest: Stopwatch | None = None
+        self.without_gradient: dict[int, Stopwatch] = {}
 
     def call(self, function: partial[Any], inside: int | None) -> Any:
         """Run a torch call. `inside` is the number of the custom Function that makes it, if any."""
         first = next_number()
-        interval = self.latest = Interval(_device_of([function.args, function.keywords]))
+        interval = self.latest = Stopwatch(_device_of([function.args, function.keywords]))
         result = function()
         interval.end()
         numbers = range(first, next_number()) if inside is None else range(inside, inside + 1)
@@ -97,10 +97,10 @@ class Timer:
     @contextmanager
     def hooked(self, indexes: Mapping[LiveNode, int]) -> Iterator[None]:
         """Time the backward of these ops, without earlier pre-hooks and later hooks."""
-        running: dict[int, Interval] = {}
+        running: dict[int, Stopwatch] = {}
 
         def start(index: int, gradients: object) -> None:
-            running[index] = Interval(_device_of(gradients))
+            running[index] = Stopwatch(_device_of(gradients))
 
         def end(index: int, *_: object) -> None:
             running[index].end()

@@ -32,6 +32,7 @@ from dotgrad.producer.capture.functions import torch_function
 from dotgrad.producer.capture.nodes import LiveNode
 from dotgrad.producer.capture.pending import NOT_RUN, RUNNING, PendingCall
 from dotgrad.producer.capture.records import ForwardPass, Site
+from dotgrad.producer.capture.snapshot import Snapshot
 from dotgrad.producer.capture.timing import Timer
 from dotgrad.producer.frames import SourceLines, callers, is_loss_scaler, is_own_work
 from dotgrad.producer.internals import hooks, next_number, sequence_number, without_torch_function
@@ -45,7 +46,7 @@ class Trace(overrides.TorchFunctionMode):
     Args:
         inputs: The tensors that the run takes, by name, and `given` all its arguments. Without
             them the run is a script, whose data flow is recorded from each model's arguments on.
-        watcher: Is told which tensors a torch call is about to overwrite.
+        snapshot: Is told of each torch call, so that it can save what the call overwrites.
         sketched_step: The step whose values are sketched, if any.
         on_failure: Makes the trace passive, for a run that must go as it would alone. The trace
             then reads no values, leaves compilers and autograd's threads as they are, and passes
@@ -64,7 +65,7 @@ class Trace(overrides.TorchFunctionMode):
         inputs: Sequence[tuple[str, torch.Tensor]] | None = None,
         given: Any = None,
         *,
-        watcher: Callable[[list[torch.Tensor]], None] | None = None,
+        snapshot: Snapshot | None = None,
         sketched_step: int | None = None,
         timed: bool = False,
         on_failure: Callable[[Exception], None] | None = None,
@@ -77,7 +78,7 @@ class Trace(overrides.TorchFunctionMode):
         self.writes: dict[int | None, tuple[int, str | None]] = {}
         self.loss_scales: dict[int, torch.Tensor] = {}
         self.frozen_ids: deque[torch.Tensor] = deque(maxlen=4)
-        self._watcher, self._on_failure = watcher, on_failure
+        self._snapshot, self._on_failure = snapshot, on_failure
         self._compilers: EagerSwitch | None = None
         self._hooked = self._has_failed = False
         self._lines = SourceLines()
@@ -168,9 +169,9 @@ class Trace(overrides.TorchFunctionMode):
         """Run a torch call, and note all that there is to know about it."""
         site, frame, cuts = pending.site, pending.frame, self._cuts
         self._place_unseen(frame)
+        if self._snapshot:
+            self._snapshot.before_call(pending.function.spelling, pending.tensors, pending.written)
         if pending.written:
-            if self._watcher:
-                self._watcher(pending.written)
             write = next_number(), site.source
             self.writes |= dict.fromkeys(map(storage_key, pending.written), write)
         cuts.follow_mode(frame, self._functions)

@@ -21,9 +21,8 @@ import torch
 from torch.utils import checkpoint
 
 from dotgrad.producer.frames import callers, is_control_flow
+from dotgrad.producer.internals import Function
 from dotgrad.producer.interpreter import patched, warning_filter
-
-Function = Callable[..., Any]
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 State = TypeVar("State", bound=Hashable)
-Value = TypeVar("Value")
+T = TypeVar("T")
 
 _SECONDS = 4.5
 
@@ -67,8 +67,6 @@ def search(
     return max(failed, key=lambda state: failed[state].progress)
 
 
-def with_value(
-    guess: tuple[tuple[str, Value], ...], key: str, value: Value
-) -> tuple[tuple[str, Value], ...]:
+def with_value(guess: tuple[tuple[str, T], ...], key: str, value: T) -> tuple[tuple[str, T], ...]:
     """The same guess but for one key, which keeps its place."""
     return tuple((dict(guess) | {key: value}).items())

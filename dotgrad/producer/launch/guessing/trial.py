@@ -99,7 +99,7 @@ class Trial(TorchFunctionMode):
             if sum(one.numel() for one in tensors if one in self._sources) > _FEW_ELEMENTS:
                 with suppress(Exception):  # Its result may be too large even to make.
                     self._require_room(new_bytes(self._on_meta(func, args, kwargs), []))
-            self._snapshot.before_write(written_by(name, args, kwargs))
+            self._snapshot.before_call(name, tensors, written_by(name, args, kwargs))
             result = func(*args, **kwargs)
         self.call = _RunningCall()
         self._room -= new_bytes(result, tensors)
