@@ -6,6 +6,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import dotgrad
 from tests.watch import healthy, runs
@@ -186,3 +188,25 @@ def test_a_new_parameter_in_an_old_ones_place_is_no_update_of_it():
         model[2].weight = nn.Parameter(torch.randn(3, 16))
     (finding,) = [one for one in run.run.findings if one.rule == "not-optimized"]
     assert "2.weight" in finding.text
+
+
+def test_the_scripts_own_count_of_flops_is_unchanged():
+    def flops():
+        model = runs.mlp(8, 3, nn.Softmax(1))
+        with FlopCounterMode(display=False) as counter:
+            runs.train(model, lambda step: runs.cross_entropy(model), 3)
+        return counter.get_total_flops()
+
+    with dotgrad.watch():
+        watched = flops()
+    assert watched == flops()
+
+
+@pytest.mark.parametrize("without_values", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_backward_pass_without_values_is_no_step(without_values, caplog):
+    with dotgrad.watch() as run:
+        with without_values():
+            runs.mlp()(torch.ones(2, 8)).sum().backward()
+        model = runs.mlp()
+        runs.train(model, lambda step: runs.cross_entropy(model), 3)
+    assert (run.run.steps, run.run.ending, run.run.findings, caplog.messages) == (3, None, [], [])

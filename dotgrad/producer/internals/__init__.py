@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from operator import attrgetter, methodcaller
 from typing import Any, cast
@@ -113,6 +113,12 @@ def unobserved() -> Iterator[None]:
     """Hide ops from autocast and all modes, so that a selective checkpoint does not count them."""
     with without_torch_function(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
         yield
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide ops from a script's modes, such as a counter of FLOPs. Tensor subclasses still work."""
+    has_modes = torch._C._len_torch_dispatch_stack()
+    return torch.utils._python_dispatch._disable_current_modes() if has_modes else nullcontext()
 
 
 def foreach_norm(

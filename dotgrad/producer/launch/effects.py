@@ -91,8 +91,9 @@ def _add_hook() -> None:
     sys.addaudithook(_audit)
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EFFECTS or not hasattr(_state, "is_allowed"):
+def _audit(event: str, args: tuple[Any, ...], events: Any = _EFFECTS, state: Any = _state) -> None:
+    """This also runs while Python exits and the module's globals are gone, hence the defaults."""
+    if event not in events or "is_allowed" not in state.__dict__:
         return
     if event == "open":
         is_file = not isinstance(args[0], int) and args[0] != os.devnull

@@ -142,7 +142,8 @@ class Recorder:
     def _measure(self, draft: GraphDraft, run: Callable[[], None]) -> Exception | None:
         """Run the script's backward pass, and return what it raises."""
         meter = GradientMeter(draft, gradients=self.grads)
-        meter.probe(is_own_pass=False)
+        with internals.without_dispatch_modes():
+            meter.probe(is_own_pass=False)
 
         def before_ranks_sync() -> None:
             self._save(partial(meter.finish, "loss"), meter.input_gradients)

@@ -26,6 +26,7 @@ from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.measure.failure import error_text
 from dotgrad.producer.measure.hooks import Hooks
 from dotgrad.producer.steps import steps_handled
+from dotgrad.producer.tensors import storage_of, tensors_in
 from dotgrad.producer.watch.backward import BackwardCall
 from dotgrad.producer.watch.history import History
 from dotgrad.producer.watch.judge import RunJudge
@@ -156,6 +157,9 @@ class Session:
         if not self._is_watching:
             self.detach()
             return backward()
+        if _has_no_values(loss):  # As in an estimate of memory or FLOPs.
+            with tracing.paused(caller):
+                return backward()
         run.steps += 1
         if accelerators.is_capturing():  # Even a kernel would become part of every replay.
             self._was_captured = True
@@ -287,7 +291,7 @@ class Session:
     def _guarded(self) -> Iterator[None]:
         """Runs dotgrad's own work. The script's modes do not see it, and it raises nothing."""
         try:
-            with internals.without_torch_function():
+            with internals.without_torch_function(), internals.without_dispatch_modes():
                 yield
         except Exception as error:
             self._fail(error)
@@ -304,6 +308,12 @@ class Session:
             cause = f"dotgrad has a bug ({error_text(error)})"
         log.error(f"{cause}, so the run is not watched from step {max(self._run.steps, 1)} on")
         log.debug("where it happened", exc_info=error)
+
+
+def _has_no_values(loss: Any) -> bool:
+    """Whether the loss is on `meta`, or is a fake tensor."""
+    with internals.without_torch_function():
+        return any(storage_of(one).device.type == "meta" for one in tensors_in([loss]))
 
 
 def _detach_all() -> None:
