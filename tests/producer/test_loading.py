@@ -100,6 +100,23 @@ def test_a_model_may_add_to_a_log_and_replace_the_files_that_it_made(tmp_path):
     assert (tmp_path / "log").read_text() == "old"
 
 
+def test_a_model_may_reopen_a_lock_and_remove_its_own_folder(tmp_path):
+    work = "open('lock', 'w'); os.makedirs('own', exist_ok=True); os.system('echo > own/notes'); "
+    work += "shutil.rmtree('own')"
+    text = "import os, shutil\n" + NET.replace("return", f"{work}; return")
+    write({"model.py": text, "lock": "", "notes": "old"})
+    assert Export().shapes["fc.weight"] == (2, 4)
+    assert (tmp_path / "notes").read_text() == "old"
+
+
+def test_a_project_that_is_named_like_a_cache_loses_no_file(tmp_path, monkeypatch):
+    (tmp_path / "kv-cache").mkdir()
+    monkeypatch.chdir(tmp_path / "kv-cache")
+    write({"model.py": NET.replace("return", "torch.save(1, 'best.pt'); return"), "best.pt": "old"})
+    assert Export().result.exit_code == 2
+    assert (tmp_path / "kv-cache/best.pt").read_text() == "old"
+
+
 def test_what_shapes_the_model_is_run_and_nothing_else():
     script = """
 def load():

@@ -101,8 +101,16 @@ def _audit(event: str, args: tuple[Any, ...], events: Any = _EFFECTS, state: Any
             return
     if event in ("open", "os.mkdir") and not os.path.lexists(args[0]):
         _new_paths.add(os.path.realpath(args[0]))
-    is_kept = event == "open" and not args[2] & os.O_TRUNC
-    _check(_EFFECTS[event], () if is_kept else args[: _LOSES_FILES.get(event, 0)])
+    _check(_EFFECTS[event], _files_lost(event, args))
+
+
+def _files_lost(event: str, args: tuple[Any, ...]) -> Sequence[Any]:
+    if event == "open":  # A lock file is empty, and is opened again and again.
+        path = Path(os.fsdecode(args[0]))
+        is_lost = args[2] & os.O_TRUNC and path.is_file() and path.stat().st_size
+        return args[:1] if is_lost else ()
+    # `rmtree` was checked as a whole. It then names each file relative to its folder.
+    return () if event == "os.remove" and args[1] != -1 else args[: _LOSES_FILES.get(event, 0)]
 
 
 def _check(effect: str, lost: Sequence[Any]) -> None:
@@ -116,9 +124,12 @@ def _check(effect: str, lost: Sequence[Any]) -> None:
         return  # They keep their downloads up to date.
     for name in (os.fsdecode(one) for one in lost if isinstance(one, str | os.PathLike)):
         path = os.path.realpath(name)
+        # A project may itself be called `kv-cache`, or lie in such a folder.
+        inside = path.removeprefix(f"{Path.cwd()}{os.sep}")
+        is_exempt = "cache" in inside.lower() or path.startswith(("/dev/", "/proc/"))
         if not os.path.lexists(path):
             _new_paths.add(path)
-        elif path not in _new_paths and not re.search("(?i)cache|^/dev/|^/proc/", path):
+        elif not is_exempt and _new_paths.isdisjoint([path, *map(str, Path(path).parents)]):
             raise Refused(f"overwrite or delete {name}")
 
 
