@@ -20,6 +20,7 @@ from dotgrad.model.paths import reached
 
 _NUMBER = re.compile("[0-9]{1,9}")
 _SPLITS, _SLICES = {"Split", "Chunk", "Unbind"}, {"Select", "Slice"}
+_EQUATION = re.compile(r"(\w+),(\w+)->(\w+)")
 _MOST_PARTS = 12
 _REPEATS = ("Expand", "Repeat", "RepeatInterleave")
 _SIGNS = {"Add": "+", "Sub": "−", "Mul": "×", "Div": "/", "Pow": "^"}
@@ -48,8 +49,10 @@ class Words:
             return self._attention(main)
         if self._labels[main].startswith(("Conv", "MaxPool", "AvgPool")):
             return _window(node, max((shape[2:] for shape in self._matrices(layer)), default=()))
-        number = dict(node.attrs).get("other") or dict(node.attrs).get("exponent") or ""
-        if layer.type in _SIGNS and self._calls and re.fullmatch("-?[0-9][-+.e0-9]*", number):
+        # With a further argument, such as `alpha` or `rounding_mode`, a sign would be wrong.
+        name, number = node.attrs[0] if len(node.attrs) == 1 and self._calls else ("", "")
+        is_number = name in ("other", "exponent") and re.fullmatch("-?[0-9][-+.e0-9]*", number)
+        if layer.type in _SIGNS and is_number:
             return [f"{_SIGNS[layer.type]} {float(number):.4g}"]
         return []
 
@@ -87,7 +90,7 @@ class Words:
             value = next((it for it in inputs[products[-1]] if not self._follows(it, core)), core)
         else:
             query, value = inputs[core][0], inputs[core][:3][-1]
-        heads = self._heads(core, query)
+        heads = self._heads(core, query, products)
         words = [counted(heads, "head")] if heads else []
         if heads and (shared := self._value_heads(value, heads)) < heads:
             words.append(counted(shared, "KV head"))
@@ -101,11 +104,17 @@ class Words:
             op = self._graph.inputs[op][0]
         return op == earlier
 
-    def _heads(self, core: int, query: int) -> int | None:
+    def _heads(self, core: int, query: int, products: list[int]) -> int | None:
         nodes, moves = self._graph.nodes, self._recorded.wiring.moves
         if count := nodes[core].arguments.get("num_heads", ""):
             return int(count) if count.isdecimal() else None
-        batch, *axes = (nodes[core].shape or (0,))[:-2] or (0,)
+        shape = nodes[core].shape or (0,)
+        batch, *axes = shape[:-2] or (0,)
+        equation = nodes[products[0]].arguments.get("equation", "") if products else ""
+        if found := _EQUATION.fullmatch(equation):  # An einsum may put the heads anywhere.
+            query_axes, key_axes, score_axes = found.groups()
+            sizes = zip(score_axes, shape, strict=False)
+            axes = [size for axis, size in sizes if axis in query_axes and axis in key_axes][1:]
         if axes:
             return math.prod(size or 0 for size in axes)
         # `bmm` has the heads in its batch, and a view before it has them apart.

@@ -205,3 +205,29 @@ def test_attention_is_called_causal_only_if_no_gradient_comes_from_later_tokens(
     outline = dotgrad.render(dotgrad.collapse(dotgrad.capture(model, x, real)), "text").decode()
     (gradient,) = torch.autograd.grad(model(x.requires_grad_(), real).square().sum(), x)
     assert ("causal" in outline) == (not gradient[:, 3:].any())
+
+
+@pytest.mark.parametrize("scores", ["bhij", "bijh", "bihj"])
+def test_the_heads_of_an_einsum_are_found_on_any_axis(scores):
+    class Summed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(8, 24)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).view(3, 5, 3, 4, 2).unbind(2)
+            weights = torch.einsum(f"bihd,bjhd->{scores}", q, k).softmax(scores.index("j"))
+            return torch.einsum(f"{scores},bjhd->bihd", weights, v)
+
+    [box] = figure(Summed(), torch.randn(3, 5, 8)).titled("Attention")
+    assert box.lines[1].startswith("4 heads →")
+
+
+def test_a_division_by_one_that_rounds_is_drawn():
+    class Floored(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).div(1, rounding_mode="floor").add(2, alpha=3)
+
+    drawn = figure(Floored(4, 4), torch.randn(2, 4))
+    assert drawn.titled("Div")
+    assert "+ 2" not in drawn.titled("Add")[0].text
