@@ -70,7 +70,7 @@ def require_torch() -> None:
             trouble = "is not installed; run `pip install torch`"
         else:
             trouble = (
-                f"fails to load ({type(error).__name__}: {error}); mend it with `pip install "
+                f"fails to load ({type(error).__name__}: {error}); repair it with `pip install "
                 "--force-reinstall torch`, and see that no file or folder of yours is called torch"
             )
         raise DotgradError(f"this needs PyTorch, which {trouble}") from None

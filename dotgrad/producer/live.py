@@ -78,7 +78,7 @@ def capture(
         graph = _run(model, (args, kwargs), options)
     if options.grads:
         graph.caveats.append(
-            "The inputs are not measured: the model behaves otherwise if they need a gradient."
+            "The inputs are not measured: the model runs differently if they need a gradient."
         )
     return graph
 

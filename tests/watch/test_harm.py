@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import dotgrad
@@ -200,6 +201,24 @@ def test_the_scripts_own_count_of_flops_is_unchanged():
     with dotgrad.watch():
         watched = flops()
     assert watched == flops()
+
+
+def test_a_dispatch_mode_sees_only_the_scripts_own_ops():
+    def ops():
+        model, seen = runs.mlp(), []
+
+        class Log(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                seen.append(func)
+                return func(*args, **kwargs or {})
+
+        with Log():
+            runs.train(model, lambda step: runs.cross_entropy(model).sqrt(), 5)
+        return seen
+
+    with dotgrad.watch():
+        watched = ops()
+    assert watched == ops()
 
 
 @pytest.mark.parametrize("without_values", [lambda: torch.device("meta"), FakeTensorMode])

@@ -102,6 +102,8 @@ class Trace(overrides.TorchFunctionMode):
                 undo.enter_context(self._compilers.eager())
                 # Each thread numbers its own nodes, and a backward pass may make nodes.
                 undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self.flow.is_script:  # A script must compute what it would without dotgrad.
+                undo.enter_context(hooks.fast_paths_kept(self))
             hooks.insert_mode(self)
             self._hooked = True
             try:

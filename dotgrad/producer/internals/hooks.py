@@ -110,7 +110,7 @@ def functions_announced(
 def fast_paths_kept(mode: overrides.TorchFunctionMode) -> Iterator[None]:
     """Hide `mode` from torch's transformer layers, which give up their fused kernels under any.
 
-    In evaluation, those kernels round otherwise and put zeros in padded positions.
+    In evaluation, those kernels round differently and put zeros in padded positions.
     """
     original = overrides.has_torch_function
     outermost: list[nn.Module] = []

@@ -20,7 +20,7 @@ from dotgrad.producer import internals, ranks
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
+from dotgrad.producer.internals.hooks import module_hooks
 from dotgrad.producer.interpreter import warnings_at_callers
 from dotgrad.producer.launch.script import Script, stop
 from dotgrad.producer.launch.user_code import reported
@@ -92,7 +92,6 @@ class Recorder:
         if self.save_gradients is not None:
             self._tracing.enter_context(module_hooks(self._require_input_gradients))
         self._tracing.enter_context(self._trace.watching())
-        self._tracing.enter_context(fast_paths_kept(self._trace))
 
     def _on_backward(self, loss: Any, caller: FrameType, run: Callable[[], None]) -> None:
         self._calls += 1

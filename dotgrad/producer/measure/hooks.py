@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from dotgrad.producer.internals import without_torch_function
+from dotgrad.producer.internals import without_dispatch_modes, without_torch_function
 
 
 class Hooks(ExitStack):
@@ -17,7 +17,7 @@ class Hooks(ExitStack):
     def add(self, register: Callable[..., Any], hook: Callable[..., None], *bound: Any) -> None:
         def guarded(*gradients: Any) -> None:
             try:
-                with without_torch_function():
+                with without_torch_function(), without_dispatch_modes():
                     hook(*bound, *gradients)
             except Exception as error:
                 self._failure = self._failure or error

@@ -22,7 +22,7 @@ from dotgrad.producer import internals
 from dotgrad.producer.capture.draft import GraphDraft
 from dotgrad.producer.capture.trace import Trace
 from dotgrad.producer.capture.walk import AutogradGraph
-from dotgrad.producer.internals.hooks import fast_paths_kept, module_hooks
+from dotgrad.producer.internals.hooks import module_hooks
 from dotgrad.producer.tensors import is_parameter
 
 _MEASUREMENTS = 2
@@ -89,9 +89,8 @@ class Tracing:
             self._window_end, self._remaining = 0, Counter()
             self.stop()
         elif self.trace is None and not self.is_compiled:
-            trace = self.trace = Trace(on_failure=self._on_failure)
-            self._undo.enter_context(trace.watching())
-            self._undo.enter_context(fast_paths_kept(trace))
+            self.trace = Trace(on_failure=self._on_failure)
+            self._undo.enter_context(self.trace.watching())
             self._undo.enter_context(module_hooks(self._limit_passes))
             self._undo.enter_context(internals.compiled_calls_announced(self._leave_to_compiler))
 
