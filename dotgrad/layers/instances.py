@@ -11,10 +11,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from dotgrad.base.wording import in_place_of
 from dotgrad.layers import Layers, layers_of
+from dotgrad.layers.wiring import users_of
 from dotgrad.model import ops
 from dotgrad.model.graph import PLAIN_EDGE
 from dotgrad.model.hierarchy import Instance, ops_in
@@ -83,6 +85,8 @@ def lined_up(layers: Layers, instances: Sequence[Instance]) -> Table:
             partners = _nearest_partners(layers, model, body)
         rows.append([partners.get(node, node) for node in model])
         structure.append("" if form == forms[usual] else _other_structure(layers, model, body))
+    for at in _fed_otherwise(layers, bodies, structure):
+        structure[at] = "other wiring"
     if structure[0]:  # The moves before the first instance are those of another layer.
         first, other = (_keys(layers, cores[at], instances[at], numbers) for at in (0, usual))
         structure[0] *= Counter(first.values()) != Counter(other.values())
@@ -143,6 +147,17 @@ def _keys(
             taken = []  # A dense block gathers one more value each time.
         keys[node] = numbers.setdefault((op, *taken), len(numbers))
     return keys
+
+
+def _fed_otherwise(layers: Layers, bodies: list[list[int]], structure: list[str]) -> list[int]:
+    """The instances in which an unusual number of nodes take a result of the instance before."""
+    counts = {
+        at: len(users_of(set(before), layers.graph.inputs, body))
+        for at, (before, body) in enumerate(pairwise(bodies), 1)
+        if not (structure[at - 1] or structure[at])
+    }
+    usual = Counter(counts.values()).most_common(1)
+    return [at for at, count in counts.items() if count != usual[0][0]]
 
 
 def _nearest_partners(layers: Layers, model: list[int], body: list[int]) -> dict[int, int]:

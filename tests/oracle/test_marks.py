@@ -292,3 +292,22 @@ def test_only_the_block_whose_gradient_mode_differs_is_named():
     ]
     (change,) = dotgrad.diff(dotgrad.capture(Stack(usual), X), dotgrad.capture(odd, X)).changes
     assert change.text.startswith("no_grad removed around blocks.2;")
+
+
+def test_a_block_that_takes_the_input_in_place_of_the_state_is_marked():
+    class Joined(nn.Linear):
+        def forward(self, state, x):
+            joined = torch.cat([x if self.is_odd else state, x], -1)
+            return super().forward(state).tanh() + joined.sum(-1, keepdim=True)
+
+    def stack(odd):
+        model = Stack([])
+        model.blocks.extend(Joined(6, 6) for _ in range(5))
+        for index, block in enumerate(model.blocks):
+            block.is_odd = index == odd
+        return model
+
+    assert marks(stack(None)) == []
+    assert marks(stack(3)) == ["3 differs: other wiring"]
+    (change,) = dotgrad.diff(*(dotgrad.capture(stack(odd), X) for odd in (3, None))).changes
+    assert change.text.startswith("input of Cat rewired in blocks.3")

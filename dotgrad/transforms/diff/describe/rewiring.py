@@ -26,7 +26,7 @@ def describe(edits: Edits, region: EditRegion) -> Sentence:
         found = move
     elif not (lost or gained):
         return _same_inputs(edits, rewired)
-    elif lost and gained and not any(map(edits.first.is_op, lost)):
+    elif lost and gained and all(edits.first.nodes[x].is_parameter for x in lost):
         found = _other_weights(edits, region)
     else:
         found = _other_inputs(edits, rewired, lost, gained)
