@@ -89,7 +89,7 @@ class Layers:
         return (self.steps(layer) or [layer.main])[-1]
 
     def enclosing(self, op: int) -> str:
-        """The words for the layer of which an op is one step, to stand before the op's module.
+        """Names the layer that an op is a step of, for use before the name of the op's module.
 
         "RMSNorm " for a module's own layer, "the RoPE of " for one inside a module, or else "".
         """
@@ -232,7 +232,7 @@ class Layers:
 
     @cached_property
     def origins(self) -> dict[int, int]:
-        """For each move that is no part of a layer's spelling, the node that its chain moves."""
+        """For each move that is not a part of a layer, the node before its chain of moves."""
         origins: dict[int, int] = {}
         grouped = self.grouped
         for move, source in self.wiring.moves.items():

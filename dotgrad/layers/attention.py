@@ -35,7 +35,8 @@ _LONGEST_CHAIN = 12
 
 @dataclass
 class Attention:
-    """
+    """What one attention layer computes, in the terms of the fused kernel.
+
     Attributes:
         result: The op that gives its result. `parts` are the others, which serve nothing else.
         operands: The edges of the query, the key, the value, and a mask that is a node.
@@ -152,7 +153,7 @@ class _AttentionReader:
             self.found.settings["scale"] = f"{scale:.12g}"
 
     def note_causal(self, is_causal: str | None) -> None:
-        """Only calls tell a causal mask from another."""
+        """Records that the layer is causal: as a mask for a call, and as a setting for an op."""
         if self.is_call and is_causal == "True":
             _require(self.found.mask is None)
             self.found.mask = Constant(mask="causal")
@@ -205,7 +206,7 @@ class _AttentionReader:
         return [port]
 
     def meaning_before(self, op: int, meaning: str) -> str | None:
-        """That of a mask before an op that only changes its form; None for any other op."""
+        """The meaning of a mask before an op that inverts or casts it; None for any other op."""
         label, other = self.wiring.labels[op], number(self.nodes[op], "other")
         if len(self.inputs[op]) != 1:
             return None
@@ -280,7 +281,7 @@ class _AttentionReader:
 
 
 def _as_kept(constant: Constant, meaning: str) -> Constant:
-    """A mask in the words for the positions that it keeps. Any other constant stays as it is."""
+    """Rewrites a mask to describe the positions that it keeps. Other constants stay the same."""
     if not (words := constant.mask) or constant.sketch:
         return constant
     if constant.dtype == "bool" and meaning == HIDES:

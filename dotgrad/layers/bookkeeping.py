@@ -1,4 +1,4 @@
-"""Finds the layers that a figure leaves out, since no reader would miss them."""
+"""Finds the layers that only prepare tensors for others, which a figure leaves out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ _WRITES = ("Copy", "CopySlices", "IndexPut", "IndexCopy")
 
 
 class Bookkeeping(NamedTuple):
-    """
+    """The ops that a figure leaves out, and the writes that it draws as `Cat`.
+
     Attributes:
         ops: Those that make empty tensors, blank ones to write into, or counts. Also those that
             invert a mask, or concatenate with an empty tensor as a new cache does.

@@ -1,6 +1,6 @@
 """Makes one layer of each mask, position table or set of indices, however many ops build it.
 
-No gradient can pass through these, so they are no part of another layer's spelling.
+No gradient can pass through these, so they never count as a part of another layer.
 """
 
 from __future__ import annotations

@@ -17,7 +17,8 @@ _UNUSED = Node("saved")
 
 
 class Contraction(NamedTuple):
-    """
+    """A graph with one node for each layer.
+
     Attributes:
         graph: Nodes keep their numbers. A layer's last op has the inputs of the whole layer, and
             its other ops have no edges.

@@ -46,7 +46,7 @@ def matched_layers(wiring: Wiring, known: Sequence[Layer]) -> list[Layer]:
 
 
 def _computes(wiring: Wiring, pattern: LayerPattern, members: list[int]) -> bool:
-    """Only recorded calls have the numbers and axes by which a formula can be checked."""
+    """Whether the ops compute the pattern's formula. Only recorded calls can be checked."""
     if not wiring.is_call(members[-1]) or not all(map(wiring.is_call, members)):
         return True
     from dotgrad.layers.formulas import CHECKS
@@ -88,7 +88,7 @@ class _Grouping:
             self.add(self.layer(op)._replace(type=types[self.wiring.labels[op]], inferred=True))
 
     def add_moves(self) -> None:
-        """Gives each layer the moves that are part of its spelling."""
+        """Adds to each layer the moves that torch runs as a part of it."""
         wiring, layers = self.wiring, self.layers
         moves, uses, carried = wiring.moves, wiring.uses, wiring.weights.carried
         for op in wiring.weights.of:  # Such as the transpose of a weight, if nothing else uses it.
@@ -103,8 +103,10 @@ class _Grouping:
         # torch flattens a batch before a product, and restores it afterwards.
         for op in products + wiring.labelled(["Linear"]):
             if (user := wiring.only_user(op)) is not None and wiring.labels[user] == "View":
-                before = [x for x in wiring.inputs[op] if self.is_spare(x, op) and uses[x] == 1]
-                self.extend(op, before, [user] * self.is_spare(user, op))
+                before = [
+                    x for x in wiring.inputs[op] if self.is_free_reshape(x, op) and uses[x] == 1
+                ]
+                self.extend(op, before, [user] * self.is_free_reshape(user, op))
         for layer in self.matched:
             if layer.type in ("Attention", "RoPE"):  # They split and merge heads.
                 self.add_reshapes(layer)
@@ -116,14 +118,14 @@ class _Grouping:
         before, after, last = [], [], layer.ops[-1]
         for source in reversed(dict.fromkeys(taken)):
             count = taken.count(source)
-            while self.is_spare(source, last) and wiring.uses[source] == count:
+            while self.is_free_reshape(source, last) and wiring.uses[source] == count:
                 before.append(source)
                 source, count = wiring.moves[source], 1
-        while (user := wiring.only_user(last)) is not None and self.is_spare(user, last):
+        while (user := wiring.only_user(last)) is not None and self.is_free_reshape(user, last):
             after.append(last := user)
         self.extend(layer.main, before, after)
 
-    def is_spare(self, node: int, beside: int) -> bool:
+    def is_free_reshape(self, node: int, beside: int) -> bool:
         """Whether a node is a reshape that is in no layer, and from the same module as an op."""
         nodes = self.wiring.nodes
         is_free = node not in self.layers and node in self.wiring.reshaped

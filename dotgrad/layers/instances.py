@@ -1,4 +1,4 @@
-"""Lines up the instances of a run, call by call, so that `sameness` can compare each column.
+"""Pairs up the calls of a run's instances, so that `sameness` can compare each column.
 
     block 0    linear   select [:, 0]   add
     block 1    linear   select [:, 0]   add
@@ -25,7 +25,8 @@ from dotgrad.model.paths import reached
 
 
 class Table(NamedTuple):
-    """
+    """The instances of a run, with their matching nodes in columns.
+
     Attributes:
         layers: Those of the graph whose nodes these are.
         bodies: The nodes of each instance.

@@ -1,4 +1,4 @@
-"""What one layer is."""
+"""The type for one layer, and the names of the known kinds of layer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ TYPES = (
 
 
 class Layer(NamedTuple):
-    """
+    """The ops that a person would call one layer, such as the six of an RMSNorm.
+
     Attributes:
         type: One of `TYPES`, or else the class of its module, or else its op's short name.
         ops: Each after those that feed it. The last op is the layer's id.

@@ -50,7 +50,7 @@ Tree = Op | AnyNode | list["Tree"]
 
 
 class LayerPattern(NamedTuple):
-    """One way to spell a type of layer.
+    """One tree of ops that computes a type of layer.
 
     Attributes:
         spans_modules: Its ops may be recorded in modules inside that of its last op.

@@ -57,7 +57,7 @@ class ImpliedModules:
         return self._found.get(op, "")
 
     def _module(self, index: int) -> str | None:
-        """The module of the stated layer of that number, if there is one."""
+        """The module of the nth layer that has a stated one; None if `index` is out of range."""
         is_there = 0 <= index < len(self._known)
         return self._stated[self._line.ops[self._known[index]]] if is_there else None
 
@@ -96,7 +96,7 @@ class ImpliedModules:
         return ""
 
     def _rest_of_cell(self, index: int, stretch: list[int]) -> set[int]:
-        """The arithmetic after the weights of a recurrent cell: what follows them at every step."""
+        """The ops that follow a recurrent cell's weights at every step, and so belong to it."""
         graph, line, module = self._graph, self._line.ops, self._module(index)
         if module is None or not stretch:
             return set()

@@ -1,4 +1,4 @@
-"""How layers are spelled in ops. To add a spelling, add a tree to `PATTERNS`.
+"""The trees of ops that make up each type of layer. To add another form, add a tree to `PATTERNS`.
 
 An op with fewer inputs than it takes in Python has constants in their place, such as a scale, a
 mask, `eps`, or the cosines of a rotary embedding.
@@ -74,7 +74,7 @@ def _is_computed(wiring: Wiring, node: int) -> bool:
 
 
 def _may_be_data(wiring: Wiring, node: int) -> bool:
-    """A leaf without a name may be an input that needs a gradient."""
+    """True unless the node is a named weight. A leaf without a name may be an input."""
     leaf = wiring.weights.carried.get(node)
     return leaf is None or wiring.nodes[leaf].name is None
 
@@ -89,7 +89,7 @@ def _dimensions(wiring: Wiring, node: int) -> tuple[set[int], int] | None:
 
 
 def _over_features(wiring: Wiring, node: int) -> bool:
-    """A statistic over the batch, or over each channel's pixels, belongs to another norm."""
+    """Whether a statistic is over the features, and not over the batch or a channel's pixels."""
     found = _dimensions(wiring, node)
     if found is None:  # If the file would have recorded a `dim`, this is the mean of everything.
         return not (wiring.is_call(node) or wiring.names[node] == "MeanBackward0")

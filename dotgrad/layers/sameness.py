@@ -41,7 +41,8 @@ _WORD = re.compile(r"([^\s,()\[\]]+)")
 
 
 class SettingChange(NamedTuple):
-    """
+    """One setting that differs between two nodes, with both of its values as text.
+
     Attributes:
         name: An argument, `dtype`, a property of a mask, or the buffers that a constant is made of.
         is_size: It only restates a change of shape.

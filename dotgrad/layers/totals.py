@@ -15,7 +15,7 @@ from dotgrad.model.ranking import RankPer, Row
 
 
 class _Amount(NamedTuple):
-    """Some of the total. Amounts of one `unit`, such as the ops of one layer, are one repeat."""
+    """A part of the total. Amounts of one `unit`, such as the ops of one layer, are one repeat."""
 
     value: float
     unit: Hashable
@@ -26,7 +26,7 @@ class _Amount(NamedTuple):
 
 
 def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = None) -> list[Row]:
-    """Largest first. With a `depth`, a row is one module at that level, with all that is in it."""
+    """The rows, largest first. With a `depth`, each is one whole module at that level."""
     series = _numbered_modules(graph)
     groups: dict[tuple[str, tuple[str, ...], str, str], list[_Amount]] = {}
     for amount in _amounts(layers_of(graph), measure, per):
@@ -52,7 +52,7 @@ def rows_of(graph: Graph, measure: Measure, per: RankPer, depth: int | None = No
 
 
 def _numbered_modules(graph: Graph) -> set[str]:
-    """Those like `encoder_layer_3`: one of several blocks of a class, though in no list."""
+    """The modules like `encoder_layer_3`, which repeat a class without being in a list."""
     families: dict[Hashable, list[str]] = {}
     for module in {module.rpartition(".")[0] for module in graph.classes} & graph.classes.keys():
         parent, _, name = module.rpartition(".")
@@ -63,7 +63,7 @@ def _numbered_modules(graph: Graph) -> set[str]:
 
 
 def _amounts(layers: Layers, measure: Measure, per: RankPer) -> Iterator[_Amount]:
-    """A parameter goes to the first op that computes with it."""
+    """The amount of each op. A parameter counts for the first op that computes with it."""
     nodes, values = layers.graph.nodes, dict(measure.of_graph(layers.stored))
     every = [(layer, layers.name(layer)) for layer in layers] if values else []
     sizes = Counter((module, nodes[layer.main].call) for layer, module in every)

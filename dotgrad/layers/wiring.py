@@ -14,7 +14,8 @@ from dotgrad.model.graph import Graph
 
 
 class Wiring:
-    """
+    """Lookup tables over one graph, by node.
+
     Attributes:
         graph: The stored graph, with the ops and edges that need no gradient as ordinary ones.
         forward: The ops that need no gradient.
@@ -26,7 +27,7 @@ class Wiring:
         moves: The ops that only move data, in forward order, each with its input.
         reshaped: The moves that keep all of their input, each with the node before their chain.
         uses: How many edges leave each node. An edge from data into a constant does not count.
-        has_spellings: Whether several ops may spell one layer. Not in a diagram, a printed model
+        has_spellings: Whether a layer may have several ops. Not in a diagram, a printed model
             or a hook log, nor in a nested program, whose order a layer need not follow.
     """
 
@@ -97,7 +98,7 @@ class Wiring:
         return node
 
     def most_typical(self, members: Collection[int]) -> int:
-        """The op that says most about a group of ops: a product, not its reshapes."""
+        """The op that a group of ops is named after, such as a product and not its reshapes."""
         return min(members, key=self._ranks.__getitem__)
 
     @cached_property

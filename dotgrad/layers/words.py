@@ -1,6 +1,6 @@
-"""What a researcher says of a layer: `8 heads`, `causal`, `rank 4`, `3×3, stride 2`.
+"""Short descriptions of a layer for its box: `8 heads`, `causal`, `rank 4`, `3×3, stride 2`.
 
-Every word comes from the recorded calls and shapes. Where those do not tell, there is none.
+They come from the recorded calls and shapes. What those do not show is left unsaid.
 """
 
 from __future__ import annotations

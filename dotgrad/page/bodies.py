@@ -37,7 +37,8 @@ _MOST_OPS_IN_OPEN_MODULES = 300
 
 @dataclass(eq=False)
 class Body:
-    """
+    """One panel of a report, with the bodies that its boxes open.
+
     Attributes:
         start: The number of the first op, in the instance that the panel was made from.
         size: How many ops it holds, at any depth.
@@ -81,8 +82,8 @@ class BodyTable:
         self.has_huge_layers = False
         spine = self._fitted(partial(self.maker.spine, self._with_sections(figure.items)))
         self._add(Body(spine, "Overview", "", 0, len(table.ops)))
-        apart, about = self.maker.apart(), "parameters with no edges"
-        self.apart = self._add(Body(apart, apart.title, about)) if apart else None
+        panel, about = self.maker.unconnected(), "parameters with no edges"
+        self.unconnected = self._add(Body(panel, panel.title, about)) if panel else None
         self.bodies += self._layers.values()
         self.numbers = {body: number for number, body in enumerate(self.bodies)}
 

@@ -47,7 +47,8 @@ class Fact(NamedTuple):
 
 
 class NodeTable:
-    """
+    """The nodes of one figure, with the numbers that the page's script uses.
+
     Attributes:
         order: The graph's nodes, by the page's numbers.
         number: The page's number for each node of the graph.

@@ -34,7 +34,8 @@ class Line(NamedTuple):
 
 
 class RunPlot(NamedTuple):
-    """
+    """One plot of values over the steps of a run.
+
     Attributes:
         lines: With a heat map, only the series that reach lowest and highest.
         zeros: The places of the steps at which a series is 0 on a log scale; `infinite` likewise.

@@ -25,7 +25,7 @@ class ShadingTable:
         self._known: dict[Hashable, int] = {}
 
     def data(self) -> dict[str, Any]:
-        tops = filter(None, [self.bodies.bodies[0], self.bodies.apart])
+        tops = filter(None, [self.bodies.bodies[0], self.bodies.unconnected])
         return {
             "title": self.scale.measure.title,
             "tops": [self._instance(body, 0) for body in tops],

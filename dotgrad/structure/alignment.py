@@ -24,7 +24,8 @@ WINDOW = 8192
 
 
 class Alignment(NamedTuple):
-    """
+    """Which positions of two sequences are paired.
+
     Attributes:
         partners: For each position of the first sequence, that in the second, or `UNPAIRED`.
         exact: No longer common subsequence exists.

@@ -18,7 +18,8 @@ _VISITS_PER_NODE = 6
 
 
 class Labelled(NamedTuple):
-    """
+    """A graph whose nodes may only be paired if their labels are equal.
+
     Attributes:
         unordered: For each node, whether its inputs may come in any order.
     """

@@ -22,7 +22,8 @@ _LEAST_STEPS = 3
 
 
 class OpLine(NamedTuple):
-    """
+    """The ops of a graph in order, and where its branches start and end.
+
     Attributes:
         ops: Each after its inputs, unless they lie on a cycle.
         joins: Pairs of nodes: a fork, and the op at which its branches meet again.

@@ -1,4 +1,4 @@
-"""Sums up what a file holds."""
+"""Summarizes the graphs of a file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FACTS = {
 }
 _DIRECTION = re.compile(r"\b(?:forward|backward)\b", re.IGNORECASE)
 # A graph is compared with this many different ones that have the same ops, to stay linear.
-_MOST_RIVALS = 8
+_MOST_CANDIDATES = 8
 
 
 def info(graphs: Graph | Sequence[Graph]) -> Inventory:
@@ -90,11 +90,11 @@ def _originals(entries: list[Entry]) -> Iterator[int | None]:
     distinct: dict[Hashable, list[int]] = {}
     for index, entry in enumerate(entries):
         gradients = frozenset(map(attrgetter("grad"), entry.graph.nodes))
-        rivals = distinct.setdefault((entry.leaves, gradients, *entry.common_ops), [])
-        equal = (rival for rival in rivals if _are_equal(entries[rival].graph, entry.graph))
+        candidates = distinct.setdefault((entry.leaves, gradients, *entry.common_ops), [])
+        equal = (other for other in candidates if _are_equal(entries[other].graph, entry.graph))
         original = next(equal, None)
-        if original is None and len(rivals) < _MOST_RIVALS:
-            rivals.append(index)
+        if original is None and len(candidates) < _MOST_CANDIDATES:
+            candidates.append(index)
         yield None if original is None else original + 1
 
 

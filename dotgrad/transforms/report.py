@@ -81,7 +81,7 @@ def _page(name: str, figure: Figure, depth: int | None) -> Page:
 
 
 def _bordering(other: Graph, nodes: Sequence[int], partners: Mapping[int, int]) -> tuple[int, ...]:
-    """Where nodes that only the other graph has would be: behind the ops that feed them."""
+    """For nodes that only `other` has, the place to show here: the last op that feeds them."""
     inputs = layers_of(other).graph.inputs
     sources = {source for node in nodes for source in inputs[node]}
     return tuple(sorted(partners[each] for each in sources if each in partners))[-1:]

@@ -1,1 +1,1 @@
-"""What is visible of a result. Writers draw views and know nothing else."""
+"""Turns a result into a view: the boxes, arrows and text that writers then draw."""

@@ -62,7 +62,7 @@ class BlockBoxes:
         kind, nodes = class_of(block), self.visible.closed(block).nodes
         title = kind or name or block.title or f"Block {block.letter}"
         types = None if kind else self._layer_types(block)
-        has_pointer = self.visible.matters(nodes) and not (block.is_closed or types)
+        has_pointer = self.visible.is_worth_opening(nodes) and not (block.is_closed or types)
         pointer = self.bodies.pointer(block, title) if has_pointer else None
         facts = dotted(pointer, "in parallel" if block.kind == "parallel" else None, size)
         if len(block.instances) > 1:
@@ -77,9 +77,9 @@ class BlockBoxes:
         drawn = self._compared(replace(model, instances=model.instances[:1]))[0]
         phrases = variation.differences(layers, own)
         # A class's panel says which instance it shows, and claims nothing of the others.
-        is_told = self.visible.is_picture and layers.has_modules
-        is_told = is_told and bool(class_of(block) or self._layer_types(block))
-        if drawn not in own[:2] and not is_told and not self.visible.is_diff:
+        is_explained = self.visible.is_picture and layers.has_modules
+        is_explained = is_explained and bool(class_of(block) or self._layer_types(block))
+        if drawn not in own[:2] and not is_explained and not self.visible.is_diff:
             phrases += variation.departures(layers, own[0], drawn)
         return phrases, variation.sharing(layers, own)
 
@@ -110,7 +110,7 @@ class BlockBoxes:
             text = visible.label(inside[0]).partition("\n")[0]
             text = "" if text in (block.title or "") else text
         if group := self._groups.get(block.name or "") if block.kind == "module" else None:
-            return [tally(group.leaves, group.parameters), text]
+            return [parameter_text(group.leaves, group.parameters), text]
         return [dotted(text, _size_text(*self._trained_and_frozen(nodes)))]
 
     def _trained_and_frozen(self, nodes: Sequence[int]) -> tuple[int, int]:
@@ -121,7 +121,7 @@ class BlockBoxes:
 
     @cached_property
     def _words_by_op(self) -> dict[int, list[str]]:
-        """The words that tell one model from another, and so show on any box around their op."""
+        """Words such as `8 heads`, by op. They also show on every block that holds the op."""
         found = {
             op: ["LoRA " * (layer.type == "LoRA") + word for word in self.visible.words.of(layer)]
             for op, layer in self.layers.grouped.items()
@@ -204,7 +204,7 @@ class BlockBoxes:
         return f"→ {', '.join(shown)}" if shown else ""
 
 
-def tally(leaves: Sequence[int], elements: int) -> str:
+def parameter_text(leaves: Sequence[int], elements: int) -> str:
     return counted(len(leaves), "tensor") + (f" · {counted(elements, 'param')}" if elements else "")
 
 

@@ -12,7 +12,7 @@ from dotgrad.view.visible import Visible
 
 
 class Bodies:
-    """A body is called by its class, or else by its module, or else by a letter."""
+    """Titles each body by its class, or else by its module, or else by a letter."""
 
     def __init__(self, visible: Visible) -> None:
         self._visible, self._layers = visible, visible.layers
@@ -31,11 +31,11 @@ class Bodies:
         return self._drawn.get(block.template, block)
 
     def has_panel(self, block: Block) -> bool:
-        """A block needs none if it is one layer, and has that layer as its title."""
+        """Whether a block can have a panel. One that is a single layer needs none."""
         items = block.instances[0].items
         is_flat = block.title is not None and all(isinstance(item, int) for item in items)
-        is_told = is_flat and len(self._visible.split(items)) == 1
-        return block.kind != "section" and not is_told and not block.is_closed
+        is_one_layer = is_flat and len(self._visible.split(items)) == 1
+        return block.kind != "section" and not is_one_layer and not block.is_closed
 
     def title(self, block: Block) -> str:
         drawn = self.drawn(block)
@@ -45,7 +45,7 @@ class Bodies:
         return class_of(drawn) or (is_named and name) or f"Block {drawn.letter}"
 
     def subtitle(self, block: Block) -> str:
-        """A body shows the names and shapes of one instance, so it says which."""
+        """Says which instance the panel shows, since it has that one's names and shapes."""
         name = block.instances[0].name
         origin = f"as in {name}" if name and name != self.title(block) else None
         return dotted(self._letter(block), origin)
@@ -76,5 +76,5 @@ class Bodies:
 
 
 def class_of(block: Block) -> str | None:
-    """Its title, unless that is one like `Sequential`, which says nothing."""
+    """A block's title, or None if that is only a container such as `Sequential`."""
     return None if block.title in CONTAINERS else block.title

@@ -10,7 +10,7 @@ from dotgrad.base.wording import listed, shape_text
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.hierarchy import Block
 from dotgrad.model.names import relative
-from dotgrad.view.block_boxes import BlockBoxes, tally
+from dotgrad.view.block_boxes import BlockBoxes, parameter_text
 from dotgrad.view.bodies import Bodies
 from dotgrad.view.layer_boxes import LayerBoxes, tensor_line
 from dotgrad.view.measures import scale_of
@@ -72,7 +72,7 @@ class BoxMaker:
         """One box for the parameters of a module, or for all that one `status` keeps unused."""
         nodes = [self.graph.nodes[leaf] for leaf in leaves]
         title = status or relative(nodes[0].owner, within) or "parameters"
-        details = [tally(leaves, self.graph.parameter_count(leaves))]
+        details = [parameter_text(leaves, self.graph.parameter_count(leaves))]
         if status:
             details.append(listed([*{node.owner or node.name or "?": 0 for node in nodes}], most=2))
             if cuts := list(dict.fromkeys(node.source for node in nodes if node.source)):

@@ -58,7 +58,7 @@ def _whole(graph: Graph, color_by: ColorBy) -> View:
 
 
 def _box_for_each_node(graph: Graph, color_by: ColorBy) -> Iterator[Box]:
-    """torchviz gives only the name of an op, so most of its boxes are copies of an earlier one."""
+    """A box for each node. Ops that have only a name, as in torchviz, copy an earlier box."""
     maker = BoxMaker(Visible(Figure(graph, [], params="nodes")), color_by)
     layers = maker.visible.layers
     is_plain = color_by == "op" and not (graph.calls or graph.scopes or layers.wiring.literals)
@@ -87,8 +87,8 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     maker, names = PanelMaker(figure, color_by, is_picture=page is not None), figure.controls.names
     items = in_sections(maker.visible, figure.items, limits.DRAWN_NODES.value, _SECTIONS_ON_A_PAGE)
     notes = ["Few blocks repeat, so a box stands for many ops."] * (items is not figure.items)
-    apart, closed = [*filter(None, [maker.apart()])], []
-    if panels := page and _panels_that_fit(maker, items, apart, page):
+    unconnected, closed = [*filter(None, [maker.unconnected()])], []
+    if panels := page and _panels_that_fit(maker, items, unconnected, page):
         closed = _left_closed(maker, panels)
     else:
         panels, undrawn = _all_panels(maker, items)
@@ -97,7 +97,7 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
         log.warning(f"no block is named like {listed(sorted(maker.opening.unmatched))}")
     for note in notes:
         log.warning(f"{note} `dotgrad report` opens them all.")
-    view = with_legend(figure.graph, panels + apart, color_by)
+    view = with_legend(figure.graph, panels + unconnected, color_by)
     view.summary, *view.caption = dict.fromkeys(figure.caption or [view.summary])
     notes += omissions(maker.visible, closed) + view.notes
     view.notes = [renamed(note, names) for note in notes]
@@ -106,15 +106,15 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
 
 
 def _panels_that_fit(
-    maker: PanelMaker, items: Sequence[Item], apart: list[Panel], page: PageShare
+    maker: PanelMaker, items: Sequence[Item], unconnected: list[Panel], page: PageShare
 ) -> list[Panel] | None:
     """The spine and then the bodies, level by level. None for a figure that is not fitted."""
     figure = maker.figure
     if figure.level != "layer" or figure.depth is not None or figure.groups is not None:
         return None
     if maker.visible.is_diff:
-        spine, *chosen = fitted_diff(maker, maker.spine(items), apart)
-    elif plan := fitted(maker, partial(maker.spine, items), apart, page):
+        spine, *chosen = fitted_diff(maker, maker.spine(items), unconnected)
+    elif plan := fitted(maker, partial(maker.spine, items), unconnected, page):
         opens, (spine, *chosen) = plan
         spine = maker.spine(items, maker.opening.with_globs(opens)) if figure.open else spine
     else:

@@ -19,7 +19,7 @@ _MOST_LIKE_OUTPUTS = 3
 
 
 class Drawing:
-    """One panel in the making: add its boxes, then its tensors or ports, and `finish` it."""
+    """Builds one panel: add its boxes, then its tensors or ports, and `finish` it."""
 
     def __init__(self, boxes: BoxMaker, panel: Panel, within: str | None = None) -> None:
         self.boxes, self.panel, self.within = boxes, panel, within
@@ -77,7 +77,7 @@ class Drawing:
                 self.arrows[link] = Arrow(*ends, "view", inferred=link.inferred)
 
     def _join_outputs(self, outputs: list[int]) -> None:
-        """Make one box of the results of a stack of heads, or of every layer."""
+        """Make one box of many like outputs, such as one from each head or each layer."""
         box, *others = boxes = [self.box_of[output] for output in outputs]
         if any(each.details != box.details for each in others):
             box.details = []
@@ -115,7 +115,7 @@ class Drawing:
     def _ports(
         self, title: str, nodes: list[int], names: dict[Hashable, str]
     ) -> dict[Box, set[int]]:
-        """The values of one argument share a port, and so do those of one layer."""
+        """The ports for some values. Those of one argument, or of one layer, share a port."""
         visible, by_key, ports = self.visible, dict[str | int, set[int]](), dict[Box, set[int]]()
         for node in nodes:
             origin = visible.origin(node)
@@ -225,7 +225,7 @@ class Drawing:
         return is_ordinary and all(map(self.visible.is_left_out, ops))
 
     def _label_early_results(self) -> None:
-        """An edge out of a run comes from its last instance, or from all, unless it says which."""
+        """Labels each edge that leaves a run from only some instances, and not from the last."""
         places: dict[Block, dict[int, int]] = {}
         for arrow, carried in self.carried.items():
             block = arrow.source.block

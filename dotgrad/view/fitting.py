@@ -125,9 +125,9 @@ def _rank(
     owner: Block | None,
     drawn: Iterable[Block | None],
 ) -> tuple[float, ...]:
-    """The block with the greatest is opened next. `owner` is the body that has its box."""
+    """The block with the highest rank is opened next. `owner` is the body that has its box."""
     visible, shown = maker.visible, {each for body in drawn if body for each in _classes(body)}
-    # A class tells more the more of the model it is, and the fewer boxes that takes.
+    # Prefer a class that makes up much of the model and needs few boxes.
     own = shares.get(block.body) or len(box.nodes) / len(visible.graph.nodes)
     cost = sum(map(visible.has_box, block.instances[0].items)) + _PORTS
     is_main = box.repeats > 1 or (maker.opening.uses[block.title] == 1 and own > _MAIN_SHARE)
@@ -142,7 +142,7 @@ def _rank(
 
 
 def _classes(block: Block) -> set[Hashable]:
-    """Its class, and those in it. One class may serve an encoder and, with one more, a decoder."""
+    """A block's class and its children's. The children tell an encoder from a decoder."""
     inner = (item for item in block.instances[0].items if isinstance(item, Block) and item.name)
     return {block.title, *[(block.title, class_of(each)) for each in inner if class_of(each)]}
 
@@ -150,7 +150,7 @@ def _classes(block: Block) -> set[Hashable]:
 def _is_worthwhile(
     visible: Visible, block: Block, panel: Panel, panels: dict[Block | None, Panel]
 ) -> bool:
-    """Not so for a helper that is mere arithmetic, or for a variant that looks like its class."""
+    """Whether a panel is worth drawing. One that is only arithmetic, or like another, is not."""
     layers = visible.layers
     weighted = layers.weights.of.keys() & block.ops()
     if block.kind == "routing" or (not weighted and box_count([panel]) > _LARGEST_PLAIN_MODULE):

@@ -1,4 +1,4 @@
-"""The words under a picture: what it holds, what is left out, and what its marks mean."""
+"""The legend of a picture: what it holds, what is left out, and what its marks mean."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a box measures, and the one scale that turns that into a colour."""
+"""The scale that turns a box's measure into a colour."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _piece(visible: Visible, items: list[Item]) -> _Piece:
 
 
 def _nested(level: list[_Piece], depth: int, is_spine: bool) -> Iterator[Item]:
-    """Recursion here follows the depth of modules, which is bounded."""
+    """Wraps the pieces in blocks by module. It recurses on module depth, which is limited."""
     for key, alike in groupby(level, lambda piece: piece.modules[depth : depth + 1]):
         group = list(alike)
         if not key or len(group) < _LEAST_FRAMED:
@@ -58,7 +58,7 @@ def _nested(level: list[_Piece], depth: int, is_spine: bool) -> Iterator[Item]:
 
 
 def _is_list(group: list[_Piece], module: str) -> bool:
-    """A list needs no frame, since the numbers in its blocks' names show that they belong to it."""
+    """Whether the module is a list. It then needs no frame, since its items are numbered."""
     depth = len(lineage(module))
     children = Counter(piece.modules[depth] for piece in group if len(piece.modules) > depth)
     layers = {piece.modules[-1] for piece in group if piece.is_layer}

@@ -74,7 +74,7 @@ class PanelMaker:
                 return side_by_side(old, drawing.finish(), self.figure.partners)
         return drawing.finish()
 
-    def apart(self) -> Panel | None:
+    def unconnected(self) -> Panel | None:
         """The parameters that have no edges, with a box for each reason."""
         visible, by_status = self.visible, dict[str, list[int]]()
         for index in () if self.figure.controls.focus else visible.layers.wiring.tensors:
@@ -85,7 +85,9 @@ class PanelMaker:
 
     def closed_blocks(self, panel: Panel) -> list[Block]:
         """The blocks of a panel's boxes whose insides could have panels of their own."""
-        boxes = (box for box in panel.boxes() if box.block and self.visible.matters(box.nodes))
+        boxes = (
+            box for box in panel.boxes() if box.block and self.visible.is_worth_opening(box.nodes)
+        )
         return [box.block for box in boxes if box.block and self.bodies.has_panel(box.block)]
 
     def _fill(self, drawing: Drawing, top: Sequence[Item], name: str | None, opens: Opens) -> None:
@@ -137,7 +139,7 @@ class PanelMaker:
 
     @cached_property
     def _prefix(self) -> str | None:
-        """What a picture leaves out of all names: wrappers inside wrappers, as PEFT has them."""
+        """The start that a picture drops from all names, such as PEFT's `base_model.model`."""
         if not self.visible.is_picture or not self.visible.layers.has_modules or self.figure.groups:
             return None
         prefix = common_module(node.module or "" for node in self.visible.graph.nodes if node.op)

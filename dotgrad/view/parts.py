@@ -27,7 +27,8 @@ def dotted(*facts: str | None) -> str:
 
 @dataclass(eq=False, repr=False)
 class Box:
-    """
+    """A layer, a tensor or a closed block, with the text that it shows.
+
     Attributes:
         role: A `port` is an input or output of a body; `idle` lists parameters with no edges.
         nodes: All that the box stands for: the op that makes its result, then the rest.
@@ -134,7 +135,8 @@ class Panel(Frame):
 
 @dataclass(eq=False, repr=False)
 class View:
-    """
+    """All that one picture or outline shows.
+
     Attributes:
         panels: The spine comes first.
         notes: What is left out.

@@ -45,7 +45,7 @@ class _Varying(NamedTuple):
 
 
 def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
-    """A phrase for each way in which a run's instances differ, the most telling first."""
+    """A phrase for each way in which a run's instances differ. Those about sizes come last."""
     if len(instances) == 1:
         return []
     names = short_names(instances)
@@ -85,7 +85,7 @@ def sharing(layers: Layers, instances: Sequence[Instance]) -> str | None:
 
 
 def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying]:
-    """Widths come before shapes, since they explain most of those."""
+    """Every property that varies. Widths come before shapes, since they explain most of them."""
     table = lined_up(layers, instances)
     nodes, weights = table.layers.graph.nodes, table.layers.weights
     if any(table.structure):
@@ -241,5 +241,5 @@ def short_names(instances: Sequence[Instance]) -> list[str]:
     names = [instance.name or "" for instance in instances]
     is_series = len(set(map(without_digits, names))) == 1
     columns = zip(*map(numbers_in, names if is_series else ()), strict=False)
-    telling = [column for column in columns if len(set(column)) == len(instances)]
-    return list(map(str, telling[0] if telling else range(len(instances))))
+    unique = [column for column in columns if len(set(column)) == len(instances)]
+    return list(map(str, unique[0] if unique else range(len(instances))))

@@ -32,7 +32,8 @@ class Closed(NamedTuple):
 
 
 class Visible:
-    """
+    """Answers, for the nodes of one figure, whether and in which box they are drawn.
+
     Attributes:
         is_picture: A picture names a shared value in place of its edges. Text keeps every edge.
         hidden: The ops that only move data, and get no box. Edges pass through them.
@@ -98,7 +99,7 @@ class Visible:
         states = {changes.get(node) for node in own or nodes}
         return "added" if states == {"added"} else "removed" if states == {"removed"} else "changed"
 
-    def matters(self, nodes: Sequence[int]) -> bool:
+    def is_worth_opening(self, nodes: Sequence[int]) -> bool:
         """Whether to show a block's inside. In a diff, only if a part changed or has a remark."""
         if not self.is_diff or self.change(nodes) == "changed":
             return True

@@ -23,7 +23,10 @@ _piped: dict[str, tuple[int, int]] = {}
 
 
 def note_piped(name: str, data: bytes) -> None:
-    """A pipe does not tell which file feeds it, as in `cat x.dot | dotgrad collapse - -o x.dot`."""
+    """Remember what a pipe delivered, since it does not say which file feeds it.
+
+    That is needed to refuse `cat x.dot | dotgrad collapse - -o x.dot`.
+    """
     _piped[name] = len(data), hash(data)
 
 

@@ -23,7 +23,8 @@ CHOICES = {
 
 
 class Style(NamedTuple):
-    """
+    """The options that every writer takes.
+
     Attributes:
         color: Text may use terminal colours.
         fragment: HTML is a piece for another page, not a page.

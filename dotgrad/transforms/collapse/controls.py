@@ -35,7 +35,7 @@ def wording(
     legend: bool = True,
     **others: object,
 ) -> Controls:
-    """The controls that only change a figure's words. They are all that a diff takes."""
+    """Checks the options that only change a figure's text. A diff accepts no others."""
     for option in filter(others.get, others):
         raise DotgradError(
             f"--{option} cannot be used with two graphs, since it could hide a change"

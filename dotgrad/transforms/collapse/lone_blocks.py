@@ -1,4 +1,4 @@
-"""Adds runs of one instance to the runs of a sequence.
+"""Finds the blocks that stand alone, and adds each as a run of one instance.
 
 These are the nested blocks of the source, the odd blocks that interrupt a run, and blocks that
 occur several times without being neighbours.
@@ -59,7 +59,7 @@ class Blocks:
         self._share((one.stop, other.start) for one, other in pairwise(self._top_level()))
 
     def _odd_blocks(self) -> Iterator[tuple[Interval, Pattern]]:
-        """Each stretch that stands where an instance of a run would, with that run's pattern.
+        """The stretches that look like a changed instance of a run, each with the run's pattern.
 
         It is beside the run and has the same kinds of op, or of a like size between two such runs.
         """

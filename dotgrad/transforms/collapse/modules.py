@@ -64,7 +64,7 @@ class _HierarchyBuilder:
         return self.stacked(self.flow.ordered(contents[0]), "")
 
     def called(self, invocation: Invocation, number: int, parts: list[Part]) -> list[Part]:
-        """What a call adds to its caller: itself, after any tables that it builds for others."""
+        """The parts for one call: any tables that it builds for other calls, then the call."""
         if not invocation.is_module and not self.is_box(parts):
             return parts
         shared, parts = self.without_shared(self.flow.ordered(parts))
@@ -96,7 +96,7 @@ class _HierarchyBuilder:
         return len(parts) > 1 and not has_weights and not self.is_known(parts)
 
     def is_known(self, parts: list[Part]) -> bool:
-        """Whether the types of the layers say enough, as `Attention` or `RoPE` does."""
+        """Whether the layers have types such as `Attention`, so that they need no other name."""
         layers = [self.layers.by_id[layer] for part in parts for layer in part.layers]
         types = {each.type for each in layers if each.main not in self.layers.wiring.constants}
         return "Attention" in types or (bool(types) and types.issubset((*TYPES, "Cat")))

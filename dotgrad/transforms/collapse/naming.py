@@ -1,4 +1,4 @@
-"""Words for blocks, from the layers inside them."""
+"""Titles and notes for blocks, made from the layers inside them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def labels_of(layers: Layers, members: Sequence[int]) -> list[str]:
 
 
 def difference(layers: Layers, odd: Sequence[int], usual: Sequence[int]) -> str | None:
-    """How an odd block's ops differ from those of the run beside it, if a few words can say."""
+    """How a block differs from the run beside it; None if a few words cannot say it."""
     graph, moves = layers.graph, layers.wiring.moves
 
     def operands(body: Sequence[int], kind: str) -> int:

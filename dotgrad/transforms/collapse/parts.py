@@ -1,4 +1,4 @@
-"""The children of one module call, with an order and a signature that their wiring decides."""
+"""The children of one module call: orders them, and finds which of them are wired alike."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class LayerFlow:
         return Part(self.number((kind, wiring)), "", items, layers, results, sources)
 
     def signature(self, parts: Sequence[Part], ignored: Container[int] = ()) -> Signature:
-        """Masks are left out, since a run can say in words which one each instance takes."""
+        """The wiring of a row of parts. Masks are ignored, since a run's box names them."""
         made = {x: (at, part.results[x]) for at, part in enumerate(parts) for x in part.results}
         outside: dict[int, None] = {}
         ports: dict[int, int] = {}

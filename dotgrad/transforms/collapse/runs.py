@@ -50,7 +50,7 @@ class _RunSearch:
         self.least_saving = 1 if stop - start == len(sequence) else LEAST_INNER_SAVING
 
     def runs(self) -> list[FoundRun]:
-        """Where a long repetition gives no run, shorter periods inside it are tried."""
+        """The runs of this level. Where a long repetition gives none, shorter periods are tried."""
         chosen: list[FoundRun] = []
         searches = [(self.start, self.stop, self.stop - self.start)]
         while searches:
@@ -83,7 +83,7 @@ class _RunSearch:
                 heapq.heappush(self.queue, (-saving, period, run.start, run, repetition))
 
     def cells_in_a_step(self, repetition: Repetition) -> int:
-        """Stacked recurrent cells look alike. A step ends where the same weights come again."""
+        """How many stacked recurrent cells make one step, which ends where their weights recur."""
         first, stop, period = repetition
         starts = range(first, stop - period + 1, period)
         weights = (self.sequence.shared_parameters(at, at + period) for at in starts)
@@ -123,13 +123,13 @@ class _RunSearch:
                 yield self.extended(run)
 
     def is_accident(self, run: FoundRun, lengths: list[int]) -> bool:
-        """Whether a run is a chance repeat of smaller runs, as in the example above."""
+        """Whether a run only repeats smaller runs by chance, as this file's docstring shows."""
         if run.repeats > _FEW_REPEATS or (run.start, run.stop) in self.sequence.spans.extents:
             return False
         for length in takewhile(lambda length: length < run.period, lengths):
             for body, counts in self.inner_runs(run, length).items():
                 if 3 * length * sum(counts) >= run.period and any(
-                    _is_rival(other, run, max(counts)) for other in self.proposed[body]
+                    _contradicts(other, run, max(counts)) for other in self.proposed[body]
                 ):
                     return True
         return False
@@ -149,17 +149,17 @@ class _RunSearch:
         return found
 
     def is_proposed(self, start: int, stop: int) -> bool:
-        """By its pattern, since cross-attention has the ops of self-attention, wired otherwise."""
+        """Whether a proposed run has this pattern. Equal ops may be wired differently."""
         pattern = self.sequence.pattern(start, stop)[0]
         return any(run.pattern == pattern for run in self.proposed[pattern.tokens])
 
     def is_exposed(self, run: FoundRun, start: int, stop: int) -> bool:
-        """Whether a stretch is a part of the run's body, rather than a detail inside a unit."""
+        """Whether a stretch lies directly in the run's body, and not inside a smaller unit."""
         units = self.sequence.uncut.around(start), self.sequence.uncut.around(stop)
         return all(last - first > run.period for first, last in units)
 
     def extended(self, run: FoundRun) -> FoundRun:
-        """Adds a last instance whose ops stand in another order, as no successor uses them."""
+        """Adds a last instance whose ops are in another order because no instance follows it."""
         sequence, start, stop = self.sequence, run.stop, run.stop + run.period
         if (
             stop > self.stop
@@ -191,7 +191,7 @@ class _RunSearch:
         self.taken[start - self.start : stop - self.start] = b"\1" * (stop - start)
 
 
-def _is_rival(other: FoundRun, run: FoundRun, repeats_inside: int) -> bool:
+def _contradicts(other: FoundRun, run: FoundRun, repeats_inside: int) -> bool:
     """Whether `other` crosses from one instance of `run` to the next, or has another length."""
     if run.start <= other.start and other.stop <= run.stop:
         return (other.start - run.start) // run.period != (other.stop - 1 - run.start) // run.period

@@ -84,7 +84,7 @@ class _StackSearch:
         flow, parts = self.flow, self.parts
 
         def cost(start: int) -> tuple[int, int]:
-            """A step passes few values to the next."""
+            """Prefers the start at which a step passes the fewest values to the next."""
             before = {layer for part in parts[start : start + period] for layer in part.results}
             taken = flow.signature(parts[start + period : start + 2 * period]).sources
             return len(before.intersection(taken)), -((stop - start) // period)

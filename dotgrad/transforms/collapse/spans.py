@@ -12,7 +12,8 @@ from dotgrad.structure.nesting import Interval
 
 
 class ModuleSpans:
-    """
+    """Tells whether a stretch of ops cuts through a module.
+
     Attributes:
         extents: For each module, the stretch from its first op to its last. In a torchviz file
             only layers with parameters are known to be in it.

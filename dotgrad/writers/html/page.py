@@ -41,7 +41,7 @@ class ListedBlock(NamedTuple):
 
 
 class PageContent:
-    """The pages of a diff have no plots but those of a run."""
+    """The text, tables and plots of one page. A diff's pages have only the plots of a run."""
 
     def __init__(
         self, number: int, page: Page, picture: Picture, color_by: ColorBy, is_diff: bool
@@ -101,7 +101,7 @@ class PageContent:
         }
 
     def _listed_blocks(self) -> list[ListedBlock]:
-        """Level by level, so that the path to each is a shortest one."""
+        """The distinct blocks, found level by level so that the path to each is a shortest one."""
         found, maker = dict[int, ListedBlock](), self.body_table.maker
         queue, paths = [self.picture.spine], {self.picture.spine: ""}
         for body in queue:

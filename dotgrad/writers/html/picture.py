@@ -93,7 +93,7 @@ def _structure(panel: Panel) -> Hashable:
 
 
 class Picture:
-    """`macros` are those of `parts/picture.svg`. Where data flows sideways, bodies go below."""
+    """`macros` are those of `parts/picture.svg`. With a sideways flow, bodies go below."""
 
     def __init__(
         self, table: BodyTable, cards: dict[Body, Card], macros: Any, rankdir: str
@@ -113,7 +113,8 @@ class Picture:
             "bodies": bodies,
             "drawings": list(drawings),
             "previews": list(map([*self.spine.panel.boxes()].index, self.previews)),
-            "apart": self.body_table.apart and self.body_table.numbers[self.body_table.apart],
+            "apart": self.body_table.unconnected
+            and self.body_table.numbers[self.body_table.unconnected],
             "gap": _GAP,
             "rankdir": self.rankdir,
         }
@@ -121,7 +122,7 @@ class Picture:
     def still(self, scale: Scale | None) -> dict[str, Any]:
         """What shows without the script: the top level beside the bodies of its main blocks."""
         shown = [self.spine, *[self.spine.inside[box][0] for box in self.previews]]
-        shown += filter(None, [self.body_table.apart])
+        shown += filter(None, [self.body_table.unconnected])
         bodies, start = [], 0
         for body in shown:
             place = str(start) if flows_vertically(self.rankdir) else f"0 {start}"
@@ -144,13 +145,13 @@ class Picture:
         return Markup(self.macros.drawing(shapes, card, shadings))
 
     def _previews(self) -> list[Box]:
-        """Whose bodies the overview shows: the largest blocks, or in a diff those that changed."""
+        """The boxes whose bodies the overview shows: the largest, or in a diff the changed ones."""
         first: dict[Hashable, Box] = {}
         weights: Counter[Box] = Counter()
         is_diff = bool(self.body_table.maker.figure.changes)
         for box, bodies in self.spine.inside.items():
-            is_telling = box.change if is_diff else box.block and box.block.kind != "function"
-            if box.block and bodies[0].size > 1 and is_telling:
+            is_candidate = box.change if is_diff else box.block and box.block.kind != "function"
+            if box.block and bodies[0].size > 1 and is_candidate:
                 weights[first.setdefault(box.block.body, box)] += sum(each.size for each in bodies)
         largest = [box for box, _ in weights.most_common(_MOST_PREVIEWS)]
         chosen, room = [], _PREVIEW_WIDTH - self._size(self.spine).width

@@ -34,7 +34,7 @@ _ROLES = {
 
 
 def settings(edits: Edits) -> list[Difference]:
-    """A new dtype, or a buffer with new values, is one change however many ops have it."""
+    """The changed settings. A new dtype or buffer is one change, however many ops have it."""
     new, sentences = edits.new, []
     dtypes: dict[str, list[Pair]] = {}
     buffers: dict[str, dict[Pair, str]] = {}
@@ -54,7 +54,7 @@ def settings(edits: Edits) -> list[Difference]:
             elif label not in _INDEXING or not what.startswith("index"):
                 what = f"{label}: {what}" if what.startswith("the ") else f"{label} {what}"
             sentences.append(Sentence("attribute", what, new.at(b), before=[a], after=[b]))
-    found = merged(_with_values_apart(sentences), new.classes) if sentences else []
+    found = merged(_without_varying_values(sentences), new.classes) if sentences else []
     for names in buffers.values():
         where = sorted_span_name(names.values())
         users = sorted_span_name(new.at(b).name for _, b in names)
@@ -67,8 +67,8 @@ def settings(edits: Edits) -> list[Difference]:
     return found
 
 
-def _with_values_apart(sentences: list[Sentence]) -> Iterator[Sentence]:
-    """A setting that has another new value in each layer, as a growing rate does, is one edit."""
+def _without_varying_values(sentences: list[Sentence]) -> Iterator[Sentence]:
+    """Gives one wording to a setting whose new value differs by layer, so that it is merged."""
     alike = grouped(sentences, lambda x: (_NUMBERS.sub("", x.what), without_digits(x.place.name)))
     for (setting, _), group in alike.items():
         if len({each.what for each in group}) > 2:
@@ -107,7 +107,7 @@ def names(edits: Edits) -> Iterator[Difference]:
 
 
 def outputs(edits: Edits) -> Iterator[Difference]:
-    """Only an export states their order. In other files it is that of the lines."""
+    """Outputs in another order, or returned more often. Only exports record their order."""
     first, second = edits.first, edits.second
     if first.is_export and second.is_export and edits.outputs_reordered:
         before, after = tuple(first.graph.outputs), tuple(second.graph.outputs)

@@ -1,4 +1,4 @@
-"""What is said about a comparison as a whole: its summary, and what was not counted or compared."""
+"""The summary of a comparison, and the notes on what it did not count or compare."""
 
 from __future__ import annotations
 

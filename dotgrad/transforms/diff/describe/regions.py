@@ -50,7 +50,7 @@ def _has_new_ops(lost: Unmatched, gained: Unmatched) -> bool:
 
 
 def _with_ties_joined(edits: Edits) -> list[EditRegion]:
-    """Sharing a module touches an op for each of its tensors, and is still one edit."""
+    """The regions, with all that tie or untie weights as one, since that is one edit."""
 
     def are_leaves(ours: list[int], theirs: list[int]) -> bool:
         nodes = [*[edits.first.nodes[a] for a in ours], *[edits.second.nodes[b] for b in theirs]]

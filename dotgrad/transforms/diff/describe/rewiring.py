@@ -40,7 +40,7 @@ def appended(
     old_entries: list[int],
     new_entries: list[int],
 ) -> Sentence:
-    """Adds the rewiring that is not just that of the values which the unmatched nodes take."""
+    """Adds to the sentence any rewiring that the added or removed nodes do not explain."""
     passed_on = {edits.backward[b] for b in new_entries}
     passed_back = {edits.forward[a] for a in old_entries}
     others = []

@@ -21,7 +21,10 @@ _CAUSE_DISTANCE = 4
 
 
 def with_shape_changes(edits: Edits, others: list[Difference]) -> list[Difference]:
-    """Any change can give results a new shape, but only that of a concatenation can for weights."""
+    """Adds the changes of shape to `others`, each in the sentence of its cause if it has one.
+
+    Any change can give results a new shape. Only a changed concatenation explains that of weights.
+    """
     old, new, changes = edits.first.nodes, edits.second.nodes, list(others)
     causes = {op: index for index, change in enumerate(others) for op in change.after}
 

@@ -88,7 +88,7 @@ class Unmatched:
         return sentence._replace(lines=lines + excerpt(" ", [*self.users][:1], line))
 
     def for_each_module(self, sentence: Sentence) -> list[Sentence]:
-        """Equal modules that only meet in the op behind them are one edit in several places."""
+        """Splits a sentence about several equal modules into one each, for `merged` to join."""
         own = self.own
         modules = own.whole_modules(self.steps) if sentence.kind == own.verb else {}
         names = {own.listing(members) for members in modules.values()}
@@ -131,7 +131,7 @@ class Unmatched:
         return self._sentence(own.listing(self.nodes), self._place(), tail)
 
     def _named_blocks(self) -> Sentence | None:
-        """Whole numbered modules, such as `layer3.2` to `layer3.5`."""
+        """The sentence for whole numbered modules, such as `layer3.2` to `layer3.5`."""
         names, are_modules = self.own.covering(self.leaves)
         series = {(without_digits(name), name.rpartition(".")[0]) for name in names}
         owners = {self.side.nodes[leaf].owner for leaf in self.leaves}
@@ -150,7 +150,7 @@ class Unmatched:
         return self._more(len(names), "block", place, f"{self._sizes(ours, len(names))} blocks")
 
     def _more_steps(self) -> Sentence | None:
-        """More calls of a cell, whose weights both graphs have."""
+        """The sentence for more calls of a recurrent cell whose weights both graphs have."""
         side = self.side
         shared = [node for node in self.entries if side.nodes[node].kind == "leaf"]
         if self.leaves or not shared or not all(side.nodes[x].is_parameter for x in shared):
@@ -163,7 +163,7 @@ class Unmatched:
         return self._more(extra, "step", place, f"{self._sizes(len(users), extra)} steps")
 
     def _repeats(self) -> Sentence | None:
-        """More of what comes just before or after, where no names say what a block is."""
+        """The sentence for more repeats of a block, in a graph whose blocks have no names."""
         side = self.side
         if len(self.steps) < 3 or side.calls or (self.leaves and self.own.parameters):
             return None
@@ -179,7 +179,7 @@ class Unmatched:
         return None
 
     def _parallel_branches(self) -> Sentence | None:
-        """More layers from a shared value to a concatenation, which takes any number of inputs."""
+        """The sentence for more branches between a shared value and a concatenation."""
         side, other = self.side, self.other.side
         is_branch = self._is_cut and self._ends_in_concat and any(map(side.is_op, self.entries))
         if not (is_branch and self.leaves) or any(map(self.status_in_other, self.leaves)):
@@ -193,7 +193,7 @@ class Unmatched:
         return found if is_known else found._replace(what=f"{found.what} or detached")
 
     def _cut(self) -> Sentence | None:
-        """In a graph of autograd's ops, all that is before a `detach` is missing."""
+        """The sentence for a `detach`. Autograd's graph lacks all that comes before one."""
         own, side, users = self.own, self.side, list(self.users)
         if side.has_flow or not self._is_cut or not side.is_computation:
             return None
@@ -214,7 +214,7 @@ class Unmatched:
         return Sentence("cut", "the graph is cut", place, tail)
 
     def _side_branch(self) -> Sentence | None:
-        """A second path to a sum or a concatenation, where the other graph has only the first."""
+        """The sentence for a second path to a sum or a concatenation, such as a skip connection."""
         own, side, join = self.own, self.side, self.steps[-1] if self.steps else -1
         if join < 0 or own.label(join) not in ("Add", "Cat") or len(side.inputs[join]) != 2:
             return None

@@ -1,4 +1,4 @@
-"""What a matching implies: every node and edge that differs, and which of them belong together.
+"""Lists the nodes and edges that differ under a matching, and groups them into regions.
 
 Here and in `describe`, `a` is a node of the first graph and `b` a node of the second.
 """
@@ -234,7 +234,7 @@ class Edits:
         return ~a if self.forward[a] < 0 else self.forward[a]
 
     def _cut_off_with(self, lost: list[int], gained: list[int], seen: set[int]) -> list[int]:
-        """A detached value loses its edges to matched ops, and the ops that had no other input."""
+        """The unmatched users of a value whose edges were lost, as after a `detach`."""
         side, partners = (self.first, self.forward) if lost else (self.second, self.backward)
         key, found = self._key if lost else int, []
         for value in lost or gained:

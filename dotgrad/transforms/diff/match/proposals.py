@@ -31,7 +31,7 @@ _BETWEEN_MODULES = 0.5
 
 
 class Matching(NamedTuple):
-    """Which node is which.
+    """The pairs of nodes between two graphs.
 
     Attributes:
         forward: For each node of the first side, its match, or `UNPAIRED`.

@@ -54,7 +54,7 @@ def fewest_edits(first: Side, second: Side, ignore: Collection[str]) -> Edits:
 
 
 def _cost(edits: Edits) -> float:
-    """How long the account of these edits would be."""
+    """An estimate of how long the description of these edits would be."""
     old, new = edits.first.nodes, edits.second.nodes
     renamed = edits.renamed + [
         (a, b)

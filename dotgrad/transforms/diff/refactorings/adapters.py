@@ -22,7 +22,8 @@ _BLOCK = re.compile(r"(.*(?<![^.])[0-9]+)\.(.+)")
 
 
 class Adapter(NamedTuple):
-    """
+    """One LoRA adapter.
+
     Attributes:
         nodes: Its ops and parameters, and last the layer's result.
         base: What the adapter is added to, if that is in the graph.

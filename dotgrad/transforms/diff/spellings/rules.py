@@ -18,7 +18,7 @@ _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
 
 
 def drop_copies(side: Side, *, everywhere: bool) -> None:
-    """Whether `reshape` copies depends on a kernel's layout. Old torch also expanded each bias."""
+    """Absorbs the copies that depend on a kernel's layout, and old torch's expand of a bias."""
     families = {*map(ops.family, side.op_counts)}
     for family, hosts in (
         ("Clone", families if everywhere else ["Reshape"]),

@@ -96,14 +96,14 @@ class _Comparison:
             return self._given("weights", lost or weights)
         amount = f"at the outputs, {results.text(worst)}"
         if twin is not None and old.nodes[twin].shape == self.nodes[first].shape:
-            amount = f"the relative distance is {new.apart(first, old, twin):.2g}"
+            amount = f"the relative distance is {new.distance(first, old, twin):.2g}"
         titles = {_title(self.layers, node) for node in ours.results + ours.unsure}
         if others := sorted(titles - {_title(self.layers, first)}):
             amount += f"; the cause may also be {listed(others)}"
         return self._first_difference(first, twin, amount)
 
     def _slight_change(self, apart: float) -> Difference | None:
-        """One that can explain outputs that are so far `apart`. Coarse dtypes round too much."""
+        """A small change of formula that explains the outputs' distance. Not in half precision."""
         tolerance, (old, new) = self.results.tolerance, self.pairs.runs
         if self.results.is_set or tolerance > TOLERANCES["float32"]:
             return None

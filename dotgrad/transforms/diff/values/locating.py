@@ -83,15 +83,17 @@ class Sketches:
     def nearest(self, other: Sketches, node: int, within: float) -> tuple[float, int | None]:
         """The distance from a tensor of this run to the closest one of the `other`, and that."""
         groups = other.with_norm(*self.total([node]), within)
-        found = [(self.apart(node, other, group[0]), group[0]) for group in groups if not group[1:]]
+        found = [
+            (self.distance(node, other, group[0]), group[0]) for group in groups if not group[1:]
+        ]
         return min((one for one in found if one[0] <= within), default=(math.inf, None))
 
-    def apart(self, node: int, other: Sketches, twin: int) -> float:
+    def distance(self, node: int, other: Sketches, twin: int) -> float:
         return distance(self.nodes[node].values or (), other.nodes[twin].values or ())
 
 
 class Origin:
-    """Where a run starts to differ from another one.
+    """Finds the layers at which a run starts to differ from another one.
 
     Args:
         outputs: Those that differ.
@@ -123,7 +125,7 @@ class Origin:
         self.unsure = sorted(self._unsure & {x for one in self.results for x in run.operands[one]})
 
     def likeliest(self, other: Origin) -> int | None:
-        """A result of a type that the `other` run has at fault too, or else an unsure one."""
+        """The result to blame: best one of a layer type that the `other` run blames too."""
         alike = [one for one in self.results if self._type(one) in map(other._type, other.results)]
         return next(iter(alike + self.unsure + self.results), None)
 
@@ -141,7 +143,10 @@ class Origin:
         alike = [one[0] for one in twins if not one[1:] and other.nodes[one[0]].shape == shape]
         if alike:  # Then only weights can have brought the values into another order.
             may_reorder = run.weights([result]) or self._reordered & run.operands[result]
-            if not may_reorder or min(run.apart(result, other, one) for one in alike) < _REORDERED:
+            if (
+                not may_reorder
+                or min(run.distance(result, other, one) for one in alike) < _REORDERED
+            ):
                 return False
             self._reordered.add(result)
         if twins and run.layers.layer(result).type == "RoPE":  # Any rotation keeps the norm.

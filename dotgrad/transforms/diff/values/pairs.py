@@ -1,4 +1,4 @@
-"""Which tensor of one run is which tensor of the other, and how far apart the two are."""
+"""Pairs the tensors of two runs, and measures the distance within each pair."""
 
 from __future__ import annotations
 
@@ -62,11 +62,11 @@ class Pairs:
         return tuple(self.partners[b] for b in nodes if b in self.partners)
 
     def _pair_by_values(self) -> None:
-        """After a rewrite, equal values say more than structure does. Order decides the rest."""
+        """Pairs tensors that have equal values, then the other inputs and outputs in order."""
         old, new = self.runs
         weights = [b for b, node in enumerate(new.nodes) if node.is_parameter and node.values]
         for b in (*weights, *new.operands):
-            is_equal = b in self.partners and new.apart(b, old, self.partners[b]) <= _EQUAL
+            is_equal = b in self.partners and new.distance(b, old, self.partners[b]) <= _EQUAL
             if not is_equal and (twin := new.nearest(old, b, _EQUAL)[1]) is not None:
                 self.partners[b] = twin
         self._drop_other_sizes(self.layers.graph.outputs)
@@ -151,7 +151,7 @@ class Distances:
         return node in self.of and len({one.shape for one in self._nodes[node]}) == 1
 
     def _allowed(self, node: int) -> float:
-        """A tensor that was only loaded has not been rounded, except by a cast."""
+        """The tolerance for a node. It is tighter for a tensor that was loaded, not computed."""
         old, new = self._nodes[node]
         if self.is_set or not self._is_forward or new.kind not in ("leaf", "value"):
             return self.tolerance
