@@ -33,7 +33,7 @@ TO_PYTHON = frozenset(
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _COMMON = (0, 1, -1, math.inf, -math.inf)
 _MOST_ITEMS = 1024
-_NOT_SEARCHED = (torch.Tensor, torch.Size, nn.Module, str)
+_NOT_SEARCHED = (type(None), bool, str, torch.Tensor, torch.Size, nn.Module)
 
 
 class DataNumbers:
