@@ -7,7 +7,7 @@ import networkx as nx
 import pytest
 
 from dotgrad.structure.nesting import Nesting
-from dotgrad.structure.order import linear_order, post_dominators
+from dotgrad.structure.order import linearise, post_dominators
 from dotgrad.structure.repetitions import repetitions
 from tests.nets import Net
 
@@ -32,7 +32,7 @@ def test_the_line_is_a_topological_order(seed):
     for sources in random_inputs(random.Random(seed), 60):
         net.op("Add", *sources)
     graph = net.finish(59, 30)
-    position = {op: at for at, op in enumerate(linear_order(graph))}
+    position = {op: at for at, op in enumerate(linearise(graph).ops)}
     assert len(position) == 60
     assert all(position[source] < position[op] for op in position for source in graph.inputs[op])
 

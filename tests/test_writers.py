@@ -16,7 +16,7 @@ from pypdf import PdfReader
 import dotgrad
 from dotgrad.base.wording import printable
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Link, Scope
+from dotgrad.model.graph import Edge, EdgeDetail, Scope
 from dotgrad.model.node import Gradient, Node
 from tests.nets import one_inferred_edge, parse, residual_cnn, torchviz_dot
 from tests.support import graphviz
@@ -58,7 +58,7 @@ def every_fact(text="x"):
     builder.connect(inner, owner, EdgeDetail(label=text, result=2))
     builder.add(Node("output", name=text, shape=(None, 3)), owner)
     graph = builder.graph
-    graph.links.append(Link(kept, inner, "saved"))
+    graph.links.append(Edge(kept, inner, kind="saved"))
     graph.scopes[inner] = Scope(owner, 1)
     graph.title, graph.caveats = text, [text]
     graph.classes, graph.facts.error = {text: text}, text

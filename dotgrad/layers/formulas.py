@@ -67,7 +67,7 @@ def _is_unit_length(wiring: Wiring, calls: list[int]) -> bool:
 
 def _is_norm(wiring: Wiring, calls: list[int], values: Vector) -> bool:
     """Whether the calls turn the sample into `values` over their RMS, along a weight's axis."""
-    axes = {_axes(wiring, op) for op in calls if wiring.labels[op] in _STATISTICS}
+    axes = {wiring.axes(op) for op in calls if wiring.labels[op] in _STATISTICS}
     taken = (source for op in calls if op not in wiring.moves for source in wiring.inputs[op])
     shapes = [wiring.nodes[x].shape or () for x in taken if x in wiring.weights.carried]
     # Without a weight to say otherwise, the last axis but one is time.
@@ -122,13 +122,6 @@ def _all(value: float) -> Vector:
     return [value] * len(_SAMPLE)
 
 
-def _axes(wiring: Wiring, op: int) -> frozenset[int]:
-    """The axes that a call works along, counted from the end."""
-    rank = len(wiring.nodes[wiring.inputs[op][0]].shape or ())
-    given = _INTEGER.findall(wiring.nodes[op].arguments.get("dim", ""))
-    return frozenset(axis % (rank or 1) - rank for axis in map(int, given or range(rank)))
-
-
 def _given(call: Node) -> set[str]:
     """The names of a call's arguments that are numbers or constants, and not the default."""
     return {name for name, _ in (*call.attrs, *call.constants)}
@@ -157,9 +150,9 @@ def _is_attention(wiring: Wiring, calls: list[int]) -> bool:
         axis = _summed_axis(nodes[calls[-1]], at)
         while axis is not None and op in calls and inputs[op]:
             if labels[op] == "Softmax":
-                return _axes(wiring, op) == {axis}
+                return wiring.axes(op) == {axis}
             if labels[op] == "Div" and labels[inputs[op][-1]] == "Sum":
-                return _axes(wiring, inputs[op][-1]) == {axis}
+                return wiring.axes(inputs[op][-1]) == {axis}
             if labels[op] in _PERMUTATIONS and (rank := len(nodes[op].shape or ())) >= -axis:
                 axis = axis_order(nodes[op], rank)[axis] - rank
             op = inputs[op][0]
@@ -210,7 +203,7 @@ def _is_rope(wiring: Wiring, calls: list[int]) -> bool:
 def _cuts_features(wiring: Wiring, op: int) -> bool:
     """Whether a selection cuts the last axis, or one of size 2 just before it."""
     shape = wiring.nodes[wiring.inputs[op][0]].shape or ()
-    axes = _axes(wiring, op)
+    axes = wiring.axes(op)
     if index := dict(wiring.nodes[op].attrs).get("index"):
         parts = [part for part in index_parts(index) if part != "None"]
         axes = frozenset(at - len(shape) for at, part in enumerate(parts) if part != ":")

@@ -43,7 +43,7 @@ def masks_of(wiring: Wiring, core: int) -> Iterator[str]:
         if op != core:
             return _operand_meaning(wiring, op, meaning, name)
         if wiring.labels[op] == "Softmax":  # Along another axis, the mask would be transposed.
-            return ADDS if number(nodes[op], "dim") == len(nodes[op].shape or ()) - 1 else None
+            return ADDS if wiring.axes(op) == {-1} else None
         boolean = KEEPS if wiring.labels[op] == "Attention" else HIDES  # Else MultiheadAttention.
         return None if name != "attn_mask" else boolean if dtype == "bool" else ADDS
 

@@ -6,8 +6,6 @@ mask, `eps`, or the cosines of a rotary embedding.
 
 from __future__ import annotations
 
-import re
-
 from dotgrad.layers.matcher import AnyNode, LayerPattern, Test, Tree, maybe, op
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
@@ -79,28 +77,21 @@ def _may_be_data(wiring: Wiring, node: int) -> bool:
     return leaf is None or wiring.nodes[leaf].name is None
 
 
-def _dimensions(wiring: Wiring, node: int) -> tuple[set[int], int] | None:
-    """The dimensions that an op works along, counted from 0, and the rank of its input."""
-    text = _attribute(wiring, node, "dim")
-    shape = wiring.nodes[wiring.inputs[node][0]].shape if wiring.inputs[node] else None
-    if text is None or not shape:
-        return None
-    return {int(each) % len(shape) for each in re.findall("-?[0-9]{1,9}", text)}, len(shape)
+def _has_axes(wiring: Wiring, node: int) -> bool:
+    return _attribute(wiring, node, "dim") is not None and wiring.input_rank(node) > 0
 
 
 def _over_features(wiring: Wiring, node: int) -> bool:
     """Whether a statistic is over the features, and not over the batch or a channel's pixels."""
-    found = _dimensions(wiring, node)
-    if found is None:  # If the file would have recorded a `dim`, this is the mean of everything.
+    if not _has_axes(wiring, node):  # If the file records `dim`, this is the mean of everything.
         return not (wiring.is_call(node) or wiring.names[node] == "MeanBackward0")
-    dimensions, rank = found
-    return dimensions in ({rank - 1}, {1}, set(range(1, rank)))
+    second = 1 - wiring.input_rank(node)
+    return wiring.axes(node) in ({-1}, {second}, set(range(second, 0)))
 
 
 def _over_keys(wiring: Wiring, node: int) -> bool:
     """In a recorded call the keys may lie along any axis, which `formulas` then checks."""
-    found = None if wiring.is_call(node) else _dimensions(wiring, node)
-    return found is None or found[0] == {found[1] - 1}
+    return wiring.is_call(node) or not _has_axes(wiring, node) or wiring.axes(node) == {-1}
 
 
 def _has_frozen_matrix(wiring: Wiring, node: int) -> bool:

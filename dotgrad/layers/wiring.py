@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Container, Sequence, Set
 from functools import cached_property
@@ -88,6 +89,16 @@ class Wiring:
     def is_call(self, node: int) -> bool:
         """Whether the node is a recorded torch call, which has all its arguments."""
         return self.nodes[node].defaults is not None and "::" in (self.names[node] or "")
+
+    def input_rank(self, op: int) -> int:
+        """The number of axes of an op's first input; 0 if that is not known."""
+        return len(self.nodes[self.inputs[op][0]].shape or ()) if self.inputs[op] else 0
+
+    def axes(self, op: int) -> frozenset[int]:
+        """The axes that an op works along, counted from the end. Without a `dim`, all of them."""
+        rank = self.input_rank(op)
+        given = re.findall("-?[0-9]{1,9}", self.nodes[op].arguments.get("dim", ""))
+        return frozenset(axis % (rank or 1) - rank for axis in map(int, given or range(rank)))
 
     def before_reshapes(self, node: int) -> int:
         return self.reshaped.get(node, node)

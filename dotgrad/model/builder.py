@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dotgrad.base import limits
-from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph, Link, Scope
+from dotgrad.model.graph import PLAIN_EDGE, Edge, EdgeDetail, Graph, Scope
 from dotgrad.model.node import Node
 
 
@@ -69,7 +69,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
         nodes=[nodes[old] for old in order],
         inputs=[tuple(map(renumber, inputs[old])) for old in order],
         details={(new[target], at): detail for (target, at), detail in graph.details.items()},
-        links=sorted([link.renumbered(renumber) for link in graph.links], key=_place),
+        links=sorted([Edge(new[x[0]], new[x[1]], *x[2:]) for x in graph.links], key=_place),
         outputs=[new[output] for output in graph.outputs],
         scopes={new[node]: Scope(new[at.owner], at.branch) for node, at in graph.scopes.items()},
         facts=graph.facts.renumbered(new),
@@ -79,7 +79,7 @@ def renumbered(graph: Graph, order: list[int]) -> Graph:
     )
 
 
-def _place(link: Link) -> tuple[int, bool, int]:
+def _place(link: Edge) -> tuple[int, bool, int]:
     return link.target, link.kind != "forward", link.slot
 
 

@@ -7,7 +7,7 @@ Details that few edges have are in a separate dictionary, so that a million node
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
@@ -23,8 +23,6 @@ from dotgrad.model.run import Run
 
 # The values of `Call.mode`, which are also the labels of the edges into such a call.
 NO_GRAD_MODES = ("no_grad", "inference_mode")
-
-LinkKind = Literal["saved", "view", "forward"]
 
 
 class EdgeDetail(NamedTuple):
@@ -47,34 +45,19 @@ class EdgeDetail(NamedTuple):
 PLAIN_EDGE = EdgeDetail()
 
 
-class Link(NamedTuple):
-    """An edge that carries no gradient.
+class Edge(NamedTuple):
+    """An edge with all its details, which mean what they do in `EdgeDetail`.
 
     Attributes:
-        kind: From a `saved` tensor to its op, from a `view`'s base to the view, or a `forward`
-            flow of data. Only the last kind has the fields that follow, as `EdgeDetail` does.
-        label: What stops the gradient here, such as `detach`, if its source has one.
+        kind: Only a `data` edge carries a gradient. The others are called links: from a `saved`
+            tensor to its op, from a `view`'s base to the view, or a `forward` flow of data.
+        label: On a `forward` link, what stops the gradient, such as `detach`.
     """
 
     source: int
     target: int
-    kind: LinkKind
-    inferred: bool = False
     slot: int = 0
-    label: str | None = None
-    result: int = 0
-
-    def renumbered(self, new: Callable[[int], int]) -> Link:
-        return Link(new(self.source), new(self.target), *self[2:])
-
-
-class Edge(NamedTuple):
-    """A data edge or a link, with all its details."""
-
-    source: int
-    target: int
-    slot: int
-    kind: Literal["data", LinkKind] = "data"
+    kind: Literal["data", "saved", "view", "forward"] = "data"
     inferred: bool = False
     label: str | None = None
     result: int = 0
@@ -145,7 +128,7 @@ class Graph(Drawable):
     nodes: list[Node] = field(default_factory=list)
     inputs: list[tuple[int, ...]] = field(default_factory=list)
     details: dict[tuple[int, int], EdgeDetail] = field(default_factory=dict)
-    links: list[Link] = field(default_factory=list)
+    links: list[Edge] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     scopes: dict[int, Scope] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
@@ -173,10 +156,7 @@ class Graph(Drawable):
                     source, target, slot, "data", detail.inferred, detail.label, detail.result
                 )
             for extra, link in enumerate(links.get(target, ()), slot + 1):
-                at = link.slot if link.kind == "forward" else extra
-                yield Edge(
-                    link.source, target, at, link.kind, link.inferred, link.label, link.result
-                )
+                yield link if link.kind == "forward" else link._replace(slot=extra)
 
     def detail(self, target: int, position: int) -> EdgeDetail:
         """The detail of the edge from `inputs[target][position]`."""

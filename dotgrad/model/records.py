@@ -17,7 +17,7 @@ from dotgrad.model.builder import GraphBuilder
 from dotgrad.model.facts import Facts
 from dotgrad.model.findings import Finding
 from dotgrad.model.flow import has_forward_flow
-from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Link, Operand, Scope
+from dotgrad.model.graph import Call, Edge, EdgeDetail, Graph, Operand, Scope
 from dotgrad.model.invocations import Invocation, Named
 from dotgrad.model.migration import migrated
 from dotgrad.model.node import Constant, Node, Shape
@@ -232,9 +232,9 @@ def _add_edge(builder: GraphBuilder, source: int, target: int, record: Record) -
     if kind == "data":
         builder.connect(source, target, EdgeDetail(slot, inferred, label, result))
     elif kind == "forward":
-        builder.graph.links.append(Link(source, target, kind, inferred, slot or 0, label, result))
+        builder.graph.links.append(Edge(source, target, slot or 0, kind, inferred, label, result))
     elif kind in ("saved", "view"):
-        builder.graph.links.append(Link(source, target, kind, inferred))
+        builder.graph.links.append(Edge(source, target, kind=kind, inferred=inferred))
     else:
         raise ValueError(f"{kind!r} is not a kind of edge")
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import listed
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Link
+from dotgrad.model.graph import Edge, EdgeDetail
 from dotgrad.model.node import Node
 from dotgrad.readers.lines import TextLine
 
@@ -105,9 +105,9 @@ class Dataflow:
             numbers[index] = target = builder.add(self.nodes[index])
             for position, ((node, result), inferred, _, label) in enumerate(self.uses[index]):
                 if self.nodes[node].kind == "saved":
-                    graph.links.append(Link(numbers[node], target, "saved"))
+                    graph.links.append(Edge(numbers[node], target, kind="saved"))
                 elif self.nodes[node].role == "buffer":
-                    graph.links.append(Link(numbers[node], target, "forward", slot=position))
+                    graph.links.append(Edge(numbers[node], target, kind="forward", slot=position))
                 else:
                     detail = EdgeDetail(position, inferred, label, result)
                     builder.connect(numbers[node], target, detail)

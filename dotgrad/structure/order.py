@@ -40,10 +40,6 @@ def is_sorted(inputs: Sequence[Sequence[int]]) -> bool:
     return all(source < node for node, sources in enumerate(inputs) for source in sources)
 
 
-def linear_order(graph: Graph) -> list[int]:
-    return linearise(graph).ops
-
-
 def linearise(graph: Graph) -> OpLine:
     nodes = graph.nodes
     if graph.scopes:  # A nested program states its own order, in which each block is unbroken.

@@ -78,9 +78,9 @@ def _box_for_each_node(graph: Graph, color_by: ColorBy) -> Iterator[Box]:
 
 @lru_cache(maxsize=256)
 def _edge_record(*details: Any) -> Record:
-    """The fields of an `Edge` after its ends, without those that have their default."""
-    pairs = zip(Edge._fields[2:], details, strict=True)
-    return {key: value for key, value in pairs if value != Edge._field_defaults.get(key)}
+    """The fields of an `Edge` after its ends: the slot, and the others unless at their default."""
+    pairs, defaults = zip(Edge._fields[2:], details, strict=True), Edge._field_defaults
+    return {key: value for key, value in pairs if key == "slot" or value != defaults[key]}
 
 
 def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:

@@ -7,7 +7,7 @@ import pytest
 
 import dotgrad
 from dotgrad.model.builder import GraphBuilder
-from dotgrad.model.graph import EdgeDetail, Link
+from dotgrad.model.graph import Edge, EdgeDetail
 from dotgrad.model.hierarchy import ops_in
 from dotgrad.model.node import Node
 from dotgrad.view.build import view_of
@@ -46,7 +46,9 @@ class Recorder:
             if self.has_gradient(source) and not cut:
                 self.builder.connect(source, op, EdgeDetail(slot))
             else:
-                self.builder.graph.links.append(Link(source, op, "forward", slot=slot, label=cut))
+                self.builder.graph.links.append(
+                    Edge(source, op, kind="forward", slot=slot, label=cut)
+                )
         return op
 
     def linear(self, x, module, *shape, trained=False):

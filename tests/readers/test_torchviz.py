@@ -3,7 +3,7 @@
 import pytest
 
 import dotgrad
-from dotgrad.model.graph import Link
+from dotgrad.model.graph import Edge
 from dotgrad.model.node import Node
 from tests.nets import parse, residual_cnn, torchviz_dot, transformer, unrolled_rnn
 from tests.support import need_module, shared
@@ -28,7 +28,11 @@ def test_old_files_have_no_accumulate_grad_and_a_green_op():
         Node("saved", shape=(1, 3)),
         Node("op", "ThAddmmBackward"),
     ]
-    assert (graph.inputs[3], graph.links, graph.outputs) == ((0, 1), [Link(2, 3, "saved")], [3])
+    assert (graph.inputs[3], graph.links, graph.outputs) == (
+        (0, 1),
+        [Edge(2, 3, kind="saved")],
+        [3],
+    )
 
 
 @pytest.mark.parametrize("saved_first", [True, False])
@@ -44,7 +48,7 @@ def test_a_saved_parameter_is_still_the_leaf(saved_first, saved_edge):
         + "\n2 -> 1 }"
     )
     assert graph.nodes[0] == Node("leaf", name="w", shape=(3,))
-    assert (graph.inputs, graph.links) == ([(), (0, 0), (1,)], [Link(0, 1, "saved")])
+    assert (graph.inputs, graph.links) == ([(), (0, 0), (1,)], [Edge(0, 1, kind="saved")])
 
 
 def test_a_views_base_is_not_data_flow():
@@ -54,7 +58,7 @@ def test_a_views_base_is_not_data_flow():
         4 [label="\n (2, 3)" fillcolor=darkolivegreen3]  3 -> 4  4 -> 1 [style=dotted] }""")
     assert [node.kind for node in graph.nodes] == ["op", "op", "value", "output"]
     assert graph.nodes[0].attrs == (("dim", "1"),)
-    assert (graph.inputs, graph.links) == ([(), (0,), (0,), (1,)], [Link(2, 3, "view")])
+    assert (graph.inputs, graph.links) == ([(), (0,), (0,), (1,)], [Edge(2, 3, kind="view")])
 
 
 @pytest.mark.parametrize("label", ["NoneType", '"\n (1, 3)"'])

@@ -7,7 +7,7 @@ import torch
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.wording import counted, listed
 from dotgrad.model import ops
-from dotgrad.model.graph import Link
+from dotgrad.model.graph import Edge
 from dotgrad.model.node import Node
 from dotgrad.producer.capture import functions
 from dotgrad.producer.capture.added_numbers import note_added_numbers
@@ -195,7 +195,7 @@ class ForwardPart:
         is_unknown = value.call is None and (node.kind, node.role, node.name) == _UNNAMED_INPUT
         if is_unknown and user and user.site.call:
             self._unexplained[value] = self._graph.nodes[target].module or "the model"
-        self._graph.links.append(Link(source, target, "forward", False, slot, label, result))
+        self._graph.links.append(Edge(source, target, slot, "forward", False, label, result))
 
 
 def _shown_inputs(call: TorchCall) -> list[tuple[TensorValue, bool]]:

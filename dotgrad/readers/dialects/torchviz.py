@@ -13,7 +13,7 @@ from itertools import compress, count
 
 from dotgrad.base.wording import counted
 from dotgrad.model.builder import renumbered, walk_order
-from dotgrad.model.graph import Graph, Link
+from dotgrad.model.graph import Edge, Graph
 from dotgrad.model.node import Kind, Node, Shape
 from dotgrad.readers.diagram import Attributes, Diagram, node_lines
 from dotgrad.readers.dialects.operands import name_inputs, restore_order
@@ -136,11 +136,11 @@ def _wire(graph: Graph, diagram: Diagram) -> dict[int, int]:
             continue
         style = diagram.edge_attributes.get(edge, {})
         if is_tensor[tail] and is_tensor[head] and style.get("style") == "dotted":
-            graph.links.append(Link(source, target, "view"))
+            graph.links.append(Edge(source, target, kind="view"))
         elif is_tensor[head] and (style.get("dir") == "none" or nodes[head].kind == "saved"):
-            graph.links.append(Link(target, source, "saved"))
+            graph.links.append(Edge(target, source, kind="saved"))
         elif is_tensor[tail] and (tail in merged or nodes[tail].kind in ("saved", "output")):
-            graph.links.append(Link(source, target, "saved"))
+            graph.links.append(Edge(source, target, kind="saved"))
         else:
             inputs[head].append(tail)
             if is_tensor[head] and nodes[head].kind == "leaf":

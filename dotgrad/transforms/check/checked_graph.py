@@ -11,8 +11,8 @@ from dotgrad.layers import Layers, layers_of
 from dotgrad.model import ops
 from dotgrad.model.builder import walk_order
 from dotgrad.model.findings import Finding, Severity
-from dotgrad.model.graph import Graph, Link
-from dotgrad.model.names import lineage, sorted_span_name, without_digits
+from dotgrad.model.graph import Edge, Graph
+from dotgrad.model.names import count_by_module, lineage, sorted_span_name, without_digits
 from dotgrad.model.paths import reached
 from dotgrad.transforms.check.references import Reference, find_references
 
@@ -57,7 +57,7 @@ class CheckedGraph:
         return self.graph.consumers()
 
     @cached_property
-    def forward_links(self) -> dict[int, list[Link]]:
+    def forward_links(self) -> dict[int, list[Edge]]:
         """For each node, the incoming edges along which data flows without a gradient."""
         links = defaultdict(list)
         for link in self.graph.links:
@@ -199,7 +199,7 @@ class CheckedGraph:
 
     def _count_by_module(self, nodes: Iterable[int]) -> Counter[str]:
         named = (one.name for one in map(self.nodes.__getitem__, nodes) if one.is_parameter)
-        return Counter(module for name in named for module in lineage(name or ""))
+        return count_by_module(named)
 
 
 def in_text(name: str) -> str:

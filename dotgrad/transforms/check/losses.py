@@ -8,7 +8,7 @@ from functools import cached_property
 from dotgrad.base.wording import shape_text
 from dotgrad.model import ops
 from dotgrad.model.findings import Finding
-from dotgrad.model.graph import Link
+from dotgrad.model.graph import Edge
 from dotgrad.model.paths import reached
 from dotgrad.transforms.check.checked_graph import CheckedGraph
 
@@ -124,7 +124,7 @@ class _CutFinder:
     def __init__(self, checked: CheckedGraph, terms: set[int], sums: list[int]) -> None:
         self._checked, self._terms = checked, terms
         self._after_parameters: set[int] = set()
-        self._cuts: dict[int, Link] = {}  # For each node, the last cut between it and a parameter.
+        self._cuts: dict[int, Edge] = {}  # For each node, the last cut between it and a parameter.
         self._cancelling: set[int] = set()  # Made of a detached term, as in `term - term.detach()`.
         added = [link.source for op in sums for link in checked.forward_links[op]]
         for index in sorted(reached(added, self._sources)):
@@ -132,14 +132,14 @@ class _CutFinder:
             is_used = node.kind == "leaf" and node.is_parameter and checked.consumers[index]
             if is_used or not self._after_parameters.isdisjoint(self._sources(index)):
                 self._after_parameters.add(index)
-            edges = [Link(source, index, "forward") for source in checked.inputs[index]]
+            edges = [Edge(source, index, kind="forward") for source in checked.inputs[index]]
             for link in (*edges, *checked.forward_links[index]):
                 if cut := self._cut_of(link):
                     self._cuts[index] = cut
                 if self._cancels(link):
                     self._cancelling.add(index)
 
-    def cut_before(self, term: Link) -> str | None:
+    def cut_before(self, term: Edge) -> str | None:
         """Say why a term has no gradient. Return None if it needs none, or if that is intended."""
         cut, nodes = self._cut_of(term), self._checked.nodes
         if cut is None or self._cancels(term) or self._is_straight_through(term, cut):
@@ -154,17 +154,17 @@ class _CutFinder:
         links = self._checked.forward_links[node]
         return [*self._checked.inputs[node], *(link.source for link in links)]
 
-    def _cut_of(self, link: Link) -> Link | None:
+    def _cut_of(self, link: Edge) -> Edge | None:
         if link.label:
             return link if link.source in self._after_parameters else None
         return self._cuts.get(link.source)
 
-    def _cancels(self, link: Link) -> bool:
+    def _cancels(self, link: Edge) -> bool:
         if link.label == "detach":
             return link.source in self._terms and self._checked.nodes[link.source].elements == 1
         return not link.label and link.source in self._cancelling
 
-    def _is_straight_through(self, term: Link, cut: Link) -> bool:
+    def _is_straight_through(self, term: Edge, cut: Edge) -> bool:
         """Whether the term is made of the tensor that it is added to: `x + (f(x) - x).detach()`."""
         nodes, others = self._checked.nodes, self._checked.inputs[term.target]
         tensors = {node for node in others if nodes[node].elements > 1 and cut.label == "detach"}

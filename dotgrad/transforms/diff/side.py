@@ -15,7 +15,7 @@ from dotgrad.model.calls import CallGraph
 from dotgrad.model.flow import forward_graph
 from dotgrad.model.graph import PLAIN_EDGE, EdgeDetail, Graph
 from dotgrad.model.node import Constant, Node
-from dotgrad.structure.order import linear_order
+from dotgrad.structure.order import linearise
 
 
 @dataclass(eq=False, repr=False)
@@ -246,7 +246,7 @@ class Side:
     @cached_property
     def line(self) -> list[int]:
         """The ops in an order that keeps blocks whole and does not depend on that of arguments."""
-        return [op for op in linear_order(self.graph) if self.present[op]]
+        return [op for op in linearise(self.graph).ops if self.present[op]]
 
     @cached_property
     def layers_as_stored(self) -> Layers:
