@@ -39,17 +39,20 @@ class Mixture(NamedTuple):
 
 def mixtures_in(layers: Layers) -> list[Mixture]:
     graph = layers.graph
-    choices: dict[int, int] = {}
+    choices: dict[int, list[int]] = {}
     for choice in layers.wiring.labelled(("Topk", "Argmax", "Max")):
         if (scores := _scoring_op(layers, choice)) is not None:
-            choices[scores] = choice  # Groups of experts are chosen before the experts are.
+            choices.setdefault(scores, []).append(choice)
     if not choices:
         return []
     paths = (node.name if node.is_parameter else node.module for node in graph.nodes)
     members = by_module(enumerate(paths))
     lists = Counter((module.rpartition(".")[0], without_digits(module)) for module in graph.classes)
-    found = (_mixture(layers, members, lists, *pair) for pair in choices.items())
-    return [mixture for mixture in found if mixture]
+    found: list[Mixture] = []
+    for scores, own in choices.items():  # Groups of experts are chosen before the experts are.
+        tried = (_mixture(layers, members, lists, scores, choice) for choice in reversed(own))
+        found += islice(filter(None, tried), 1)
+    return found
 
 
 def _width(layers: Layers, node: int) -> int | None:
@@ -63,6 +66,22 @@ def _scoring_op(layers: Layers, choice: int) -> int | None:
         if op in layers.weights.of and ops.category(layers.wiring.names[op] or "") == "linear":
             return op if _width(layers, op) == _width(layers, inputs[choice][0]) else None
     return None
+
+
+def _picks_experts(layers: Layers, choice: int, leading: set[int]) -> bool:
+    """Whether `choice` selects among the experts. `leading` are they and the ops before them.
+
+    A `max` may only steady a softmax, an `argmax` may be a metric, and a `topk` may pick tokens.
+    """
+    graph, node = layers.graph, layers.graph.nodes[choice]
+    if layers.wiring.labels[choice] == "Topk":
+        return (node.shape or ())[:-1] == (graph.nodes[graph.inputs[choice][0]].shape or ())[:-1]
+    return any(
+        node.is_discrete or graph.detail(op, at).result or graph.nodes[op].is_discrete
+        for op in leading
+        for at, source in enumerate(graph.inputs[op])
+        if source == choice
+    )
 
 
 def _expert_weights(
@@ -99,6 +118,7 @@ def _mixture(
 
     before = ancestors([scores], lambda _: True) - set(layers.layer(scores).ops)
     router = ancestors([choice], lambda op: op not in before)
+    earlier = sorted(router)
     routed, foreign, carried = set[int](), set[int](), layers.weights.carried
     for op in sorted(inside - before - router):
         own = layers.weights.of.get(op, ())
@@ -115,8 +135,12 @@ def _mixture(
             (router if is_weighting else routed).add(op)
     router = ancestors(router, lambda op: op not in before)
     experts = ancestors(routed, lambda op: op not in before and op not in router)
-    if experts.isdisjoint(layers.weights.of):
+    leading = ancestors(experts, lambda op: op not in before)
+    if experts.isdisjoint(layers.weights.of) or not _picks_experts(layers, choice, leading):
         return None
-    chosen = _width(layers, choice) if wiring.labels[choice] == "Topk" else 1
+    # Without `topk`, a router takes the maximum again for each further expert.
+    maxima = [op for op in earlier if wiring.labels[op] == wiring.labels[choice]]
+    picks = sum(_picks_experts(layers, op, leading) for op in maxima)
+    chosen = _width(layers, choice) if wiring.labels[choice] == "Topk" else picks
     module = common_module(weights.values())
     return Mixture(sorted(router), sorted(experts), gate, module, chosen or 1, count)

@@ -50,15 +50,18 @@ def differences(layers: Layers, instances: Sequence[Instance]) -> list[str]:
         return []
     names = short_names(instances)
     said: set[Hashable] = set()
+    callers: dict[tuple[str, ...], str] = {}
     phrases: dict[str, bool] = {}
     for each in _varying(layers, instances):
         pattern = tuple(map({value: at for at, value in enumerate(each.values)}.get, each.values))
         # Of several sizes with many values, such as each expert's share, one is enough.
         irregular = each.subject if len(set(pattern)) > 2 else None
-        values = tuple(each.values)  # One number may be the argument of several calls.
-        if not (values in said or (each.is_size and (pattern in said or irregular in said))):
+        # One number may be passed to several calls, and is then said only for the first.
+        call = each.subject.partition(" ")[0]
+        is_repeated = callers.setdefault(tuple(each.values), call) != call
+        if not (is_repeated or (each.is_size and (pattern in said or irregular in said))):
             phrases.setdefault(_phrase(each, names), each.is_size)
-            said |= {pattern, irregular, values} - {None}
+            said |= {pattern, irregular} - {None}
     return sorted(phrases, key=phrases.__getitem__)
 
 
@@ -96,7 +99,7 @@ def _varying(layers: Layers, instances: Sequence[Instance]) -> Iterator[_Varying
         for leaves in zip(*[weights.of.get(op, ()) for op in column], strict=False):
             is_alike = not _differ([nodes[op].op for op in column])
             if is_alike and len({nodes[leaf].shape for leaf in set(leaves)}) > 1:
-                yield _width([nodes[leaf] for leaf in leaves])
+                yield from _weight_sizes([nodes[leaf] for leaf in leaves])
     rows = [(ops, row) for ops in table.columns if _differ(row := [*map(nodes.__getitem__, ops)])]
     for _, row in rows:
         # A product flattens its batch, and a frozen `linear` does not.
@@ -147,13 +150,15 @@ def _differ(row: Sequence[object]) -> bool:
     return row.count(row[0]) < len(row)
 
 
-def _width(leaves: list[Node]) -> _Varying:
-    shapes = [leaf.shape or () for leaf in leaves]
+def _weight_sizes(leaves: list[Node]) -> list[_Varying]:
+    """The first axis of a weight whose width varies, and the first whose kernel size does."""
+    shapes, found = [leaf.shape or () for leaf in leaves], dict[str, _Varying]()
     for axis, sizes in enumerate(zip(*shapes, strict=False)):
+        is_kernel = axis > 1 and (leaves[0].name or "weight").endswith("weight")
         if _differ(sizes):
-            is_kernel = axis > 1 and (leaves[0].name or "weight").endswith("weight")
-            return _Varying("kernel" if is_kernel else "width", [*map(str, sizes)], not is_kernel)
-    return _Varying("weight", list(map(shape_text, shapes)), is_size=True)
+            subject = "kernel" if is_kernel else "width"
+            found.setdefault(subject, _Varying(subject, [*map(str, sizes)], not is_kernel))
+    return [*found.values()] or [_Varying("weight", [*map(shape_text, shapes)], is_size=True)]
 
 
 def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:

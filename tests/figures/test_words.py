@@ -231,3 +231,39 @@ def test_a_division_by_one_that_rounds_is_drawn():
     drawn = figure(Floored(4, 4), torch.randn(2, 4))
     assert drawn.titled("Div")
     assert "+ 2" not in drawn.titled("Add")[0].text
+
+
+def two_maxima(scores):
+    first = F.one_hot(scores.max(-1).indices, 4)
+    second = F.one_hot(scores.masked_fill(first == 1, -9).max(-1).indices, 4)
+    return (first + second) * scores.softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("weigh", "is_sparse"),
+    [
+        (lambda z: F.one_hot(z.argmax(-1), 4) * z.softmax(-1), True),
+        (lambda z: F.one_hot(z.max(-1).indices, 4) * z.softmax(-1), True),
+        (lambda z: (z == z.max(-1, keepdim=True).values) * z.softmax(-1), True),
+        (lambda z: F.one_hot(z.argmax(-1), 4) * z.max(-1, keepdim=True).values, True),
+        (two_maxima, True),
+        (lambda z: (z - z.max(-1, keepdim=True).values).exp(), False),
+        (lambda z: z.topk(2, dim=1).values.mean(1, keepdim=True).expand_as(z), False),
+    ],
+)
+def test_a_mixture_says_how_many_experts_weigh_in_for_a_token(weigh, is_sparse):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(8, 4)
+            self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+        def forward(self, x):
+            weights = weigh(self.gate(x))
+            return sum(weights[..., at, None] * each(x) for at, each in enumerate(self.experts))
+
+    x = torch.randn(2, 5, 8)
+    chosen = int(weigh(Mixed().gate(x))[0, 0].count_nonzero())
+    assert (chosen < 4) == is_sparse
+    outline = dotgrad.render(dotgrad.collapse(dotgrad.capture(Mixed(), x)), "text").decode()
+    assert (f"{chosen} of 4" in outline) if is_sparse else (" of 4" not in outline)

@@ -311,3 +311,25 @@ def test_a_block_that_takes_the_input_in_place_of_the_state_is_marked():
     assert marks(stack(3)) == ["3 differs: other wiring"]
     (change,) = dotgrad.diff(*(dotgrad.capture(stack(odd), X) for odd in (3, None))).changes
     assert change.text.startswith("input of Cat rewired in blocks.3")
+
+
+@pytest.mark.parametrize(
+    ("convolutions", "words"),
+    [
+        ([(4, 3, 1), (4, 3, 2), (4, 3, 4), (4, 3, 8)], "Conv dilation from 1 to 8"),
+        ([(4, 3, 1), (4, 3, 1), (6, 5, 1), (4, 3, 1)], "2 differs: kernel 5"),
+    ],
+)
+def test_a_setting_is_said_though_another_varies_with_it(convolutions, words):
+    class Dilated(nn.Module):
+        def __init__(self, width, kernel, dilation):
+            super().__init__()
+            self.up = nn.Conv1d(4, width, 1)
+            self.down = nn.Conv1d(width, 4, kernel, 1, dilation * (kernel // 2), dilation)
+
+        def forward(self, state, _):
+            return state + self.down(self.up(state).relu())
+
+    model = Stack([])
+    model.blocks.extend(Dilated(*each) for each in convolutions)
+    assert words in marks(model)
