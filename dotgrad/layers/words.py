@@ -86,17 +86,17 @@ class Words:
         products = [op for op in steps if labels[op] in ("MatMul", "Einsum", "Baddbmm")]
         core = next((op for op in steps if labels[op] in ("Attention", "Softmax")), main)
         if labels[core] == "Softmax" and products:
-            query = inputs[products[0]][-2:][0]
+            query, key = inputs[products[0]][-2:][0], inputs[products[0]][-1]
             value = next((it for it in inputs[products[-1]] if not self._follows(it, core)), core)
         else:
-            query, value = inputs[core][0], inputs[core][:3][-1]
-        heads = self._heads(core, query, products)
+            query, key, value = (inputs[core][:count][-1] for count in (1, 2, 3))
+        heads = self._heads(core, query, value, products)
         words = [counted(heads, "head")] if heads else []
         if heads and (shared := self._value_heads(value, heads)) < heads:
             words.append(counted(shared, "KV head"))
         is_causal = any(nodes[op].arguments.get("is_causal") == "True" for op in steps)
         words += dict.fromkeys(["causal"] * is_causal + self._masks(core))
-        return words + ["cross"] * self._is_cross(core, query, value)
+        return words + ["cross"] * self._is_cross(core, query, key, value)
 
     def _follows(self, op: int, earlier: int) -> bool:
         """Whether a chain of first inputs leads back from `op` to `earlier`."""
@@ -104,7 +104,7 @@ class Words:
             op = self._graph.inputs[op][0]
         return op == earlier
 
-    def _heads(self, core: int, query: int, products: list[int]) -> int | None:
+    def _heads(self, core: int, query: int, value: int, products: list[int]) -> int | None:
         nodes, moves = self._graph.nodes, self._recorded.wiring.moves
         if count := nodes[core].arguments.get("num_heads", ""):
             return int(count) if count.isdecimal() else None
@@ -114,7 +114,11 @@ class Words:
         if found := _EQUATION.fullmatch(equation):  # An einsum may put the heads anywhere.
             query_axes, key_axes, score_axes = found.groups()
             sizes = zip(score_axes, shape, strict=False)
-            axes = [size for axis, size in sizes if axis in query_axes and axis in key_axes][1:]
+            shared = [size for axis, size in sizes if axis in query_axes and axis in key_axes]
+            axes = shared[1:] if len(shape) == 4 and len(shared) == 2 else axes
+        # Two axes are heads only if one is a group that shares its values. Else one is of windows.
+        if len(axes) > 1 and (nodes[value].shape or ())[:-2] == shape[:-2]:
+            return None
         if axes:
             return math.prod(size or 0 for size in axes)
         # `bmm` has the heads in its batch, and a view before it has them apart.
@@ -150,8 +154,8 @@ class Words:
         )
         return [part for part in parts if part.startswith(("causal", "window"))]
 
-    def _is_cross(self, core: int, query: int, value: int) -> bool:
-        """Whether the values come from other arguments of the module than the queries do."""
+    def _is_cross(self, core: int, query: int, key: int, value: int) -> bool:
+        """Whether the keys and values come from other arguments than the queries do."""
         nodes, inputs, weights = self._graph.nodes, self._graph.inputs, self._recorded.weights
         holders = lineage(nodes[core].module or "")[::-1]
 
@@ -171,7 +175,9 @@ class Words:
         for module in holders[is_torchs:]:
             theirs, is_projected = sources(value, module)
             if is_projected or is_torchs:
-                return bool(theirs) and theirs.isdisjoint(sources(query, module)[0])
+                of_query = sources(query, module)[0]
+                has_other_values = bool(theirs) and theirs.isdisjoint(of_query)
+                return has_other_values and sources(key, module)[0] != of_query
         ours, (taken, is_projected) = self._model_sources[query][0], self._model_sources[value]
         return bool((holders if is_torchs else is_projected) and taken and not taken & ours)
 

@@ -267,3 +267,36 @@ def test_a_mixture_says_how_many_experts_weigh_in_for_a_token(weigh, is_sparse):
     assert (chosen < 4) == is_sparse
     outline = dotgrad.render(dotgrad.collapse(dotgrad.capture(Mixed(), x)), "text").decode()
     assert (f"{chosen} of 4" in outline) if is_sparse else (" of 4" not in outline)
+
+
+def test_positions_that_are_added_to_queries_and_keys_do_not_make_attention_cross():
+    class Inner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+
+        def forward(self, placed, x):
+            return F.scaled_dot_product_attention(self.q(placed), self.k(placed), self.v(x))
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attend = Inner()
+
+        def forward(self, x, positions):
+            return self.attend(x + positions, x)
+
+    [box] = figure(Outer(), torch.randn(2, 5, 8), torch.randn(2, 5, 8)).titled("Attention")
+    assert "cross" not in box.text
+
+
+@pytest.mark.parametrize(
+    ("key_shape", "words"), [((2, 3, 2, 5, 4), "→"), ((2, 3, 1, 5, 4), "6 heads")]
+)
+def test_windows_are_not_counted_as_heads_but_groups_are(key_shape, words):
+    class Windows(nn.Linear):
+        def forward(self, q, k):
+            return (super().forward(q) @ k.mT).softmax(-1) @ k.tanh()
+
+    drawn = figure(Windows(4, 4), torch.randn(2, 3, 2, 5, 4), torch.randn(key_shape))
+    assert drawn.titled("Attention")[0].lines[1].startswith(words)
