@@ -12,11 +12,10 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from dotgrad.layers.masks import ADDS, HIDES, KEEPS, number
 from dotgrad.layers.sameness import POSITIVE, UNSET
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
-from dotgrad.model.node import ADDED, MASKED, Constant
+from dotgrad.model.node import ADDED, ADDS, HIDES, KEEPS, MASKED, Constant
 
 # An edge, by its target and its position among the inputs there.
 Port = tuple[int, int]
@@ -145,7 +144,7 @@ class _AttentionReader:
         scale = 1.0
         for op in steps:
             _require(not self.is_call or len(self.nodes[op].attrs) == 1)
-            factor = number(self.nodes[op], "other")
+            factor = self.nodes[op].number("other")
             scale *= factor if self.family(op) == "Mul" else 1 / (factor or math.nan)
         if math.isnan(scale):  # Only a file of autograd's ops alone may lack the number.
             _require(not (self.is_call or self.wiring.forward))
@@ -174,7 +173,7 @@ class _AttentionReader:
             self.note_causal(str(is_torchs_own and len(ports) == 1))
         argument, fill = _MASK_ARGUMENTS[family]
         if fill:
-            _require(number(self.nodes[op], fill) <= MASKED)
+            _require(self.nodes[op].number(fill) <= MASKED)
             meaning = KEEPS if family == "Where" else HIDES
         else:
             _require(self.nodes[op].arguments.get("alpha", "1") == "1")
@@ -207,11 +206,11 @@ class _AttentionReader:
 
     def meaning_before(self, op: int, meaning: str) -> str | None:
         """The meaning of a mask before an op that inverts or casts it; None for any other op."""
-        label, other = self.wiring.labels[op], number(self.nodes[op], "other")
+        label, other = self.wiring.labels[op], self.nodes[op].number("other")
         if len(self.inputs[op]) != 1:
             return None
         if meaning == ADDS:
-            is_mask = label == "Where" and number(self.nodes[op], "self") == 0 and other <= MASKED
+            is_mask = label == "Where" and self.nodes[op].number("self") == 0 and other <= MASKED
             return KEEPS if is_mask else None
         if label in ("BitwiseNot", "LogicalNot") or (label, other) == ("Eq", 0):
             return HIDES if meaning == KEEPS else KEEPS

@@ -9,14 +9,12 @@ which is called its meaning, and it stops at any op after which that is not cert
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from dotgrad.layers.wiring import Wiring
-from dotgrad.model.node import ADDED, MASKED, Node
+from dotgrad.model.node import ADDED, ADDS, HIDES, KEEPS, MASKED
 from dotgrad.model.paths import reached
 
-KEEPS, HIDES, ADDS = "keeps where true", "hides where true", "is added"
 _OPPOSITE = {KEEPS: HIDES, HIDES: KEEPS}
 # Through these ops, a position that any one operand hides stays hidden.
 _KEEP_MEANING = {
@@ -58,10 +56,10 @@ def masks_of(wiring: Wiring, core: int) -> Iterator[str]:
 def _operand_meaning(wiring: Wiring, op: int, meaning: str, name: str) -> str | None:
     """The meaning of the operand `name`, if the op's result has `meaning`."""
     node, label = wiring.nodes[op], wiring.labels[op]
-    other = number(node, "other")
+    other = node.number("other")
 
     def hides(argument: str) -> bool:
-        fill = number(node, argument)
+        fill = node.number(argument)
         return {ADDS: fill <= MASKED, KEEPS: fill == 0, HIDES: abs(fill) >= 1}[meaning]
 
     if label in _KEEP_MEANING[meaning] or op in wiring.moves:
@@ -72,18 +70,9 @@ def _operand_meaning(wiring: Wiring, op: int, meaning: str, name: str) -> str | 
         condition = KEEPS if hides("other") else HIDES if hides("self") else None
         return condition if name == "condition" else condition and meaning
     if meaning != ADDS:
-        is_inverse = (label, other) == ("Eq", 0) or (label, number(node, "input")) == ("Sub", 1)
+        is_inverse = (label, other) == ("Eq", 0) or (label, node.number("input")) == ("Sub", 1)
         return _OPPOSITE[meaning] if is_inverse or label in ("BitwiseNot", "LogicalNot") else None
     if label == "Mul" and other <= MASKED:
         return HIDES
     is_scaled = label in ("Mul", "Div") and not (other <= 0 or node.constants)
     return ADDS if is_scaled or (label == "Sub" and name == "input") else None
-
-
-def number(node: Node, argument: str) -> float:
-    """The value of an argument; NaN if it is no number. `True` and `False` are 1 and 0."""
-    text = node.arguments.get(argument, "nan")
-    try:
-        return float({"True": "1", "False": "0"}.get(text, text))
-    except ValueError:
-        return math.nan

@@ -17,6 +17,8 @@ Share = Annotated[float, "from 0 to 1"]
 DATA = "<data>"
 # A mask that is added to scores hides where it is `MASKED` or less. Its words end in `ADDED`.
 MASKED, ADDED = -1e4, ", added"
+# The three ways in which a mask is applied.
+KEEPS, HIDES, ADDS = "keeps where true", "hides where true", "is added"
 
 _MOST_DIMENSIONS = 64
 _USUAL_INPUT_NAMES = frozenset({"x", "X", "input", "inputs", "img", "image", "images"})
@@ -119,6 +121,14 @@ class Node(NamedTuple):
     def arguments(self) -> dict[str, str]:
         """The attributes, with those that a call left at their defaults."""
         return dict((*(self.defaults or ()), *self.attrs))
+
+    def number(self, argument: str) -> float:
+        """The value of an argument; NaN if it is no number. `True` and `False` are 1 and 0."""
+        text = self.arguments.get(argument, "nan")
+        try:
+            return float({"True": "1", "False": "0"}.get(text, text))
+        except ValueError:
+            return math.nan
 
     @property
     def is_parameter(self) -> bool:
