@@ -227,6 +227,12 @@ CONV = "self.conv = nn.Conv2d(3, 4, 3, stride=2, padding=1)"
             {"inputs.0": (2, 3, 224, 224), "inputs.1.0": (2, 6), "inputs.1.1": (2, 6)},
         ),
         (
+            f"{CONV}; self.sample_size = 12",
+            "image, time",
+            "return self.conv(image) * time.mean()",
+            {"image": (2, 3, 12, 12)},
+        ),
+        (
             "self.fc = nn.Linear(5, 4)",
             "pair",  # One tensor runs, and stored baselines were made with it.
             "left, right = pair; return self.fc(left) * self.fc(right)",

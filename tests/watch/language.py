@@ -110,6 +110,13 @@ case(
     "label-shift",
     "not shifted",
 )
+case(
+    "not_shifted_beside_another_call",
+    Decoder,
+    lambda model, ids: model(ids).square().mean() + entropy(model(ids), ids),
+    "label-shift",
+    "not shifted",
+)
 case("no_mask", lambda: Decoder(LENGTH), next_token, "target-leak", "second.self_attn")
 case("mask_of_0_and_1", lambda: Decoder(hidden=-1), next_token, "target-leak", "0 and 1")
 case("leak_behind_a_frozen_embedding", lambda: frozen_embedding(mask=2), next_token, "target-leak")

@@ -212,6 +212,12 @@ def test_an_export_checks_what_a_script_cannot_have_probed(options, rule):
     assert checkup.skipped == []
 
 
+def test_labels_that_could_not_be_probed_are_listed_as_not_checked():
+    model, text = language.Decoder(wrap=partial(checkpoint, use_reentrant=False)), language.text()
+    run = watched(lambda: runs.train(model, lambda step: language.entropy(model(text), text), 2))
+    assert any("label-shift" in skip.rules for skip in run.run.skipped)
+
+
 def test_a_model_that_is_frozen_only_in_turn_is_not_called_frozen():
     def train():
         models = nn.ModuleList([runs.mlp(8, 8), runs.mlp()])

@@ -110,8 +110,13 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide ops from autocast and all modes, so that a selective checkpoint does not count them."""
-    with without_torch_function(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+    """Hide ops from autocast, `torch.func` and all modes, such as a selective checkpoint's."""
+    with (
+        without_torch_function(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+    ):
         yield
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from dotgrad.model import ops
+from dotgrad.model.paths import reached
 from dotgrad.producer.capture import nodes
 from dotgrad.producer.internals import saved_value
 from dotgrad.producer.measure.probe import CannotProbe, Probe
@@ -60,7 +61,10 @@ def note_targets(probe: Probe) -> None:
                     facts.odd_target_at = op
                     facts.odd_target = f"{most if most > 1.01 else least:.3g}"
             elif probe.labels[op] == "NLLLoss" and embedded:
-                matches += [*_matches(op, *_targets(probe, op), embedded)]
+                # Another call of the model may have embedded the same ids for another loss.
+                before = {None, *reached([op], probe.inputs.__getitem__)}
+                own = [(ids, entry) for ids, entry in embedded if entry in before]
+                matches += [*_matches(op, *_targets(probe, op), own)]
         except (RuntimeError, KeyError):  # A checkpoint hides what its ops have saved.
             is_seen = False
     facts.leaks_target = () if is_seen else None
@@ -85,6 +89,8 @@ def _note_tokens(probe: Probe, matches: list[_Match]) -> None:
         leaks = offset == 1 and answers == {True}
         facts.leaks_target = (_leaking_op(probe, best[0]),) if leaks else ()
         facts.target_offset = offset if offset != 1 and False in answers else None
+    if offset != 1 and facts.leaks_target is None and facts.target_offset is None:
+        facts.token_loss = None  # Only the probe could judge this offset, so it counts as not seen.
 
 
 def _embedded_ids(probe: Probe) -> Iterator[tuple[torch.Tensor, int | None]]:

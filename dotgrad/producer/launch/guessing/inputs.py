@@ -40,7 +40,7 @@ _NUMBERS = {"int": "py:2", "float": "py:0.5", "bool": "false"}
 # Up to here a trial on the CPU is quicker than preparing `meta`, and it also checks values.
 _FEW_ELEMENTS = 2**13
 _FEW_BYTES = 2**27
-_IMAGE_SIZE = re.compile("(im|img|image)_?(size|resol)|^resol")
+_IMAGE_SIZE = re.compile("(im|img|image|sample)_?(size|resol)|^resol")
 
 
 class InputGuesses:
@@ -96,14 +96,17 @@ class InputGuesses:
         """
         usual = [[spec] for spec in _for_first_layer(self._model)]
         usual = usual[:1] if self.keys[1:] else usual
-        channels = usual[0][0].shape[1] if usual and len(usual[0][0].shape) == 4 else 3
+        takes_image = bool(usual) and len(usual[0][0].shape) == 4
+        channels = usual[0][0].shape[1] if takes_image else 3
         sides = [size for name, size in self._sizes.items() if _IMAGE_SIZE.search(name)]
         stated = [[Spec((BATCH, channels, side, side))] for side in sides[:1]]
         specs = [Spec((BATCH, *shape[1:]), dtype) for shape, dtype in shown]
         specs = [spec for spec in specs if shapes.is_sensible(spec.shape)][:4]
         own = [specs[at:] for at in range(len(specs))]
+        # Stored baselines of a model with one input have the usual size, even if it states another.
+        first = stated + usual[:1] if takes_image and self._names[1:] else usual[:1] + stated
         # Each of these has specs for the first inputs.
-        leading = own + stated + usual if shown_first else usual[:1] + stated + usual[1:] + own
+        leading = own + stated + usual if shown_first else first + usual[1:] + own
         best, *others = leading or [[Spec((BATCH, STEPS))]]
         # Further inputs are often like the first, or else one number for each sample.
         further = (best[0], Spec((BATCH,)), Spec((BATCH,), "int64"))
