@@ -67,7 +67,7 @@ class BlockBoxes:
         facts = dotted(pointer, "in parallel" if block.kind == "parallel" else None, size)
         if len(block.instances) > 1:
             title = f"{f'({title})' if ' × ' in title else title} ×{len(block.instances):,}"
-        words = in_lines([block.note, *self._words(block)])
+        words = [block.note, *in_lines(self._words(block))]
         place = name and short_path(name) if kind else types
         return [title, place, *words, f"{facts} {self._result(block)}".strip()]
 

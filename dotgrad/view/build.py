@@ -21,6 +21,7 @@ from dotgrad.view.panels import PanelMaker
 from dotgrad.view.parts import Arrow, Box, ColorBy, Frame, Panel, View
 from dotgrad.view.tidying import renamed
 from dotgrad.view.trunk import longest_path
+from dotgrad.view.variants import with_variants
 from dotgrad.view.visible import Visible
 
 _SECTIONS_ON_A_PAGE = 40
@@ -93,6 +94,8 @@ def _folded(figure: Figure, color_by: ColorBy, page: PageShare | None) -> View:
     else:
         panels, undrawn = _all_panels(maker, items)
         notes += [f"Too large to draw: the inside of {counted(undrawn, 'block')}."] * bool(undrawn)
+    if page and maker.visible.layers.has_modules and not maker.visible.is_diff:
+        panels = with_variants(maker, panels)
     if maker.opening.unmatched:
         log.warning(f"no block is named like {listed(sorted(maker.opening.unmatched))}")
     for note in notes:
