@@ -12,7 +12,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from dotgrad.layers.sameness import POSITIVE, UNSET
+from dotgrad.layers.sameness import POSITIVE, UNSET, opposite
 from dotgrad.layers.wiring import Wiring
 from dotgrad.model import ops
 from dotgrad.model.node import ADDED, ADDS, HIDES, KEEPS, MASKED, Constant
@@ -284,7 +284,7 @@ def _as_kept(constant: Constant, meaning: str) -> Constant:
     if not (words := constant.mask) or constant.sketch:
         return constant
     if constant.dtype == "bool" and meaning == HIDES:
-        words = words.removeprefix("not ") if words.startswith("not ") else f"not {words}"
+        words = opposite(constant).mask or words
     elif words.endswith(ADDED):
         words = words.removesuffix(ADDED)
     elif constant.dtype != "bool" or meaning == ADDS:

@@ -27,6 +27,9 @@ UNSET = "None"
 POSITIVE = "above 0"
 
 _ATTENTION_MASKS = ("attn_mask", "key_padding_mask")
+# The argument of each op that hides a position where it is true.
+_HIDING = {"MaskedFill": "mask", "MultiHeadAttentionForward": "attn_mask", "Where": "condition"}
+_NO_MASK = "none"
 _SYNONYMS = {"epsilon": "eps", "train": "training"}
 # Attributes of autograd's ops that repeat the shapes, or describe a layout or a kernel's settings.
 _INCIDENTAL = re.compile(
@@ -65,9 +68,10 @@ class SettingChange(NamedTuple):
             return f"{self.name} has {OTHER_VALUES}"
         if self.name == "is_causal":
             return "gains a causal mask" if self.new == "True" else "loses its causal mask"
-        if self.name == "mask" and UNSET in (self.old, self.new):
-            verb, words = ("gains a", self.new) if self.old == UNSET else ("loses its", self.old)
-            plain = {"a tensor": "mask", DATA: "mask", "causal": "causal mask"}
+        absent = _NO_MASK if _NO_MASK in (self.old, self.new) else UNSET
+        if self.name == "mask" and absent in (self.old, self.new):
+            verb, words = ("gains a", self.new) if self.old == absent else ("loses its", self.old)
+            plain = {"a tensor": "mask", DATA: "mask", UNSET: "mask", "causal": "causal mask"}
             return f"{verb} {plain.get(words, f'mask ({words})')}"
         if self.name == "applied":
             return f"mask {self.old} → {self.new}"
@@ -78,7 +82,7 @@ class SettingChange(NamedTuple):
 
 def setting_changes(ours: Node, theirs: Node, ignore: Collection[str] = ()) -> list[SettingChange]:
     """The dtype, then the arguments, then the constants. `ignore` takes `shapes`, `constants`."""
-    changes = []
+    ours, theirs, changes = with_kept_mask(ours), with_kept_mask(theirs), []
     if ours.dtype != theirs.dtype and ours.dtype and theirs.dtype:
         changes.append(SettingChange("dtype", ours.dtype, theirs.dtype))
     if ours.attrs != theirs.attrs or ours.constants != theirs.constants:
@@ -200,6 +204,27 @@ def as_applied(argument: str, constant: Constant) -> Constant:
     words, is_float = constant.mask or ADDED, "float" in (constant.dtype or "")
     is_added = is_float and argument in _ATTENTION_MASKS and not words.endswith(ADDED)
     return constant._replace(mask=f"1 where {words}") if is_added else constant
+
+
+def with_kept_mask(node: Node) -> Node:
+    """Describes a mask that hides where it is true by the positions that it lets through."""
+    name = _HIDING.get(ops.label(node.op)) if node.op and node.defaults is not None else None
+    if name is None or (name == "condition" and "self" not in node.arguments):
+        return node
+    words = {(name, "False"): _NO_MASK, (name, "True"): "hides everything"}
+    attrs = [(key, words.get((key, value), value)) for key, value in node.attrs]
+    constants = [(key, opposite(each) if key == name else each) for key, each in node.constants]
+    return node._replace(attrs=tuple(attrs), constants=tuple(constants))
+
+
+def opposite(constant: Constant) -> Constant:
+    """A boolean mask with true and false exchanged. Other constants stay the same."""
+    if not (words := constant.mask) or constant.dtype != "bool":
+        return constant
+    if band := re.fullmatch("(from|up to) diagonal (-?[0-9]{1,9})", words):
+        start, step = ("up to", -1) if band[1] == "from" else ("from", 1)
+        return constant._replace(mask=f"{start} diagonal {int(band[2]) + step}")
+    return constant._replace(mask=words[4:] if words.startswith("not ") else f"not {words}")
 
 
 def is_read(constant: Constant) -> bool:

@@ -103,6 +103,8 @@ class Mixer(nn.Module):
         return self.out(y.transpose(1, 2).reshape(x.shape))
 
     def projections(self):
+        if self.bug == "order":
+            return self.query, self.value, self.key
         return self.query, self.key, self.value
 
 

@@ -14,6 +14,8 @@ from tests.diff.test_sentences import told
 X = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0))
 SDPA = "F.scaled_dot_product_attention(h, h.sin(), h.cos()"
 SCORES = "h @ h.sin().mT / 2"
+TRUE = "torch.ones(4, 4).bool()"
+FILLED = f"({SCORES}).masked_fill({{}}, -1e9).softmax(-1) @ h.cos()"
 RMS = "h * torch.rsqrt({}.pow(2).mean(-1, keepdim=True) + 1e-3) * w"
 
 
@@ -85,6 +87,9 @@ def behaviour(code):
         (f"{SDPA}, x < 1)", f"({SCORES}).masked_fill(x < 1, -1e9).softmax(-1) @ h.cos()"),
         (f"{SDPA}, x < 1)", f"({SCORES} + torch.where(x < 1, 0, -1e9)).softmax(-1) @ h.cos()"),
         (f"{SDPA}, x < 1)", f"{SDPA}, (x < 1).float())"),
+        (f"{SDPA}, {TRUE}.tril(1))", FILLED.format(f"{TRUE}.triu(2)")),
+        (f"{SDPA}, {TRUE}.tril(2))", FILLED.format(f"{TRUE}.triu(2)")),
+        (f"{SDPA}, {TRUE}.triu())", FILLED.format(f"{TRUE}.tril(-1)")),
     ],
 )
 def test_equal_just_where_torch_gives_the_same_results_and_gradients(before, after):
@@ -102,11 +107,50 @@ def test_equal_just_where_torch_gives_the_same_results_and_gradients(before, aft
         ("h * torch.arange(4)", "h * torch.arange(4).flip(0)", "the constant has other values"),
         ("h, h.sin()", "h, h.sin(), h", "the value of 0 is returned 1 → 2 times"),
         ("h.topk(1)[0].sin()", "h.topk(2)[0].sin()", "Topk k 1 → 2 after fc; so 2 results"),
+        (
+            "F.nll_loss(h.log_softmax(1), ids)",
+            "F.cross_entropy(h, ids, label_smoothing=0.5)",
+            "label_smoothing 0 → 0.5",
+        ),
+        ("h[0] @ W + w", "torch.addmm(w, h[0], W, beta=2)", "beta 1 → 2"),
     ],
 )
 def test_one_edit_is_one_sentence(before, after, text):
     (found,) = told(coded(before), coded(after))
     assert text in found
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        FILLED.format("~{}"),
+        "h.clone().masked_fill_({} == 0, -1e9)",
+        "torch.where(~{}, -1e9, h)",
+        "torch.where({}, h, -1e9)",
+        "F.multi_head_attention_forward(*[h.transpose(0, 1)] * 3, 4, 2, W.repeat(3, 1), None, "
+        "None, None, False, 0, W, w, attn_mask=~{})[0]",
+    ],
+)
+@pytest.mark.parametrize(
+    ("kept", "words"), [("tril(1)", "up to diagonal 1"), ("triu()", "from diagonal 0")]
+)
+def test_a_mask_is_described_by_what_it_lets_through(code, kept, words):
+    (found,) = told(*[coded(code.format(f"{TRUE}.{each}")) for each in ("tril()", kept)])
+    assert f"mask causal → {words}" in found
+
+
+def test_a_mask_that_hides_nothing_is_no_mask():
+    causal, full = (coded(FILLED.format(each)) for each in (f"{TRUE}.triu(1)", f"~{TRUE}"))
+    assert "loses its causal mask" in told(causal, full)[0]
+    assert "gains a causal mask" in told(full, causal)[0]
+
+
+def test_a_run_marks_a_mask_by_what_it_lets_through():
+    masks = [f"{TRUE}.triu({at})" for at in (1, 2, 1, 1, 9, 1)]
+    model = nn.Sequential(*[Coded(FILLED.format(mask)) for mask in masks])
+    text = dotgrad.render(dotgrad.collapse(dotgrad.capture(model, X)), "text").decode()
+    assert "1 differs: mask up to diagonal 1" in text
+    assert "4 differs: mask none" in text
 
 
 class Rotary(nn.Module):

@@ -129,6 +129,14 @@ def test_a_bug_in_a_port_is_placed_on_both_sides(bug, module, original, is_rever
     assert any(bug in one.partition("#")[2] for one in formula)
 
 
+def test_layers_that_could_not_be_compared_are_named_as_possible_causes():
+    fused, split = run_port(ports.Reference()), run_port(ports.Port("order"))
+    clause = dotgrad.diff(split, fused, only="values").values.text.split("; ")[-1]
+    assert "h.1.c_attn (Linear" in clause
+    assert clause.endswith("could not be compared, and may be the cause")
+    assert "steps.2.value (Linear" in dotgrad.diff(fused, split, only="values").values.text
+
+
 def run_port(model, **options):
     tokens = torch.randint(ports.WORDS, (2, 12), generator=torch.Generator().manual_seed(0))
     return dotgrad.capture(model, tokens, values=True, **options)

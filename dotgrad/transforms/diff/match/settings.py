@@ -11,6 +11,7 @@ from dotgrad.layers.sameness import (
     SettingChange,
     constant_change,
     setting_changes,
+    with_kept_mask,
 )
 from dotgrad.model import ops
 from dotgrad.model.node import Constant, Shape
@@ -36,8 +37,8 @@ def reported_changes(
         ours, theirs = ours._replace(defaults=unset), theirs._replace(defaults=unset)
     changes = setting_changes(ours, theirs, ["constants"])
     if ours.constants != theirs.constants and "constants" not in ignore:
-        others = dict(theirs.constants)
-        pairs = [(name, one, others[name]) for name, one in ours.constants if name in others]
+        old, new = (dict(with_kept_mask(node).constants) for node in (ours, theirs))
+        pairs = [(name, one, new[name]) for name, one in old.items() if name in new]
         changes += filter(None, [_constant_change(first, second, *pair) for pair in pairs])
 
     def is_reported_otherwise(change: SettingChange) -> bool:

@@ -15,6 +15,7 @@ from dotgrad.transforms.diff.side import Side
 # The names of the nodes that C++ code makes. That of a Python `Function` has no number.
 _AUTOGRAD_NODE = re.compile("Backward[0-9]+$|CppNode")
 _RMS_NORM = ["Pow", "Mean", "Add", "Rsqrt", "Mul"]
+_UNSCALED = ("alpha", "1"), ("beta", "1")
 
 
 def drop_copies(side: Side, *, everywhere: bool) -> None:
@@ -101,7 +102,7 @@ def _fuse_bias(side: Side, add: int, result: Port, bias: Port) -> bool:
     elif len(side.inputs[product]) != 2 or node.constants:
         return False
     elif node.op == "aten::matmul" and node.shape == side.nodes[add].shape:
-        node, ports = node._replace(op="aten::addmm"), [bias, result]
+        node, ports = node._replace(op="aten::addmm", defaults=_UNSCALED), [bias, result]
     elif node.op != "aten::linear" or node.attrs:
         return False
     side.nodes[add] = node
@@ -171,7 +172,9 @@ def fuse_losses(side: Side) -> None:
     for loss in side.of_family("NLLLoss"):
         for op in side.inputs[loss][:1]:
             if side.is_private(op, "LogSoftmax") and side.nodes[op].attrs == (("dim", "1"),):
-                side.nodes[loss] = side.nodes[loss]._replace(op="aten::cross_entropy")
+                node = side.nodes[loss]
+                defaults = (*(node.defaults or ()), ("label_smoothing", "0"))
+                side.nodes[loss] = node._replace(op="aten::cross_entropy", defaults=defaults)
                 side.absorb(loss, [op])
 
 

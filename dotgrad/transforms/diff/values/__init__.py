@@ -97,9 +97,12 @@ class _Comparison:
         amount = f"at the outputs, {results.text(worst)}"
         if twin is not None and old.nodes[twin].shape == self.nodes[first].shape:
             amount = f"the relative distance is {new.distance(first, old, twin):.2g}"
-        titles = {_title(self.layers, node) for node in ours.results + ours.unsure}
+        titles = {_title(self.layers, node) for node in ours.results}
         if others := sorted(titles - {_title(self.layers, first)}):
             amount += f"; the cause may also be {listed(others)}"
+        if before := [_title(self.layers, node) for node in ours.unchecked if node != first]:
+            names = listed([*dict.fromkeys(before)], 6)
+            amount += f"; {names} before it could not be compared, and may be the cause"
         return self._first_difference(first, twin, amount)
 
     def _slight_change(self, apart: float) -> Difference | None:

@@ -101,7 +101,7 @@ class Origin:
 
     Attributes:
         results: Those of the layers at fault. Several are side by side and cannot be told apart.
-        unsure: Results just before those, which are known to have the right norm but no more.
+        unchecked: Results just before those, which are known to have the right norm but no more.
     """
 
     def __init__(
@@ -109,12 +109,12 @@ class Origin:
     ) -> None:
         self._run, self._other, self._within = run, other, within
         self._reordered: set[int] = set()
-        self._unsure: set[int] = set()
         fused = {one for group in run.siblings() if self._twins(group) for one in group}
-        right: set[int] = set()
+        exact = {one for one in run.operands if run.nearest(other, one, within)[1] is not None}
+        right = set(exact)
         for result, operands in run.operands.items():
-            is_there = run.nearest(other, result, within)[1] is not None
-            if is_there or (operands <= right and (result in fused or self._has_twin(result))):
+            is_next = result not in exact and operands <= right
+            if is_next and (result in fused or self._has_twin(result)):
                 right.add(result)
         lasts = (one for output in outputs for one in run.behind[output])
         wrong = set(reached(lasts, run.operands.__getitem__, lambda one: one not in right))
@@ -122,12 +122,14 @@ class Origin:
         firsts = sorted(one for one in wrong if run.operands[one] <= right)
         deepest = max(map(run.depth.__getitem__, firsts), default=0)
         self.results = [one for one in firsts if run.depth[one] == deepest]
-        self.unsure = sorted(self._unsure & {x for one in self.results for x in run.operands[one]})
+        self._taken = sorted({x for one in self.results for x in run.operands[one]} - exact)
+        self.unchecked = [*reached(self._taken, lambda one: sorted(run.operands[one] - exact))]
 
     def likeliest(self, other: Origin) -> int | None:
         """The result to blame: best one of a layer type that the `other` run blames too."""
         alike = [one for one in self.results if self._type(one) in map(other._type, other.results)]
-        return next(iter(alike + self.unsure + self.results), None)
+        rotations = [one for one in self._taken if self._type(one) == "RoPE"]  # Any keeps the norm.
+        return next(iter(alike + rotations + self.results), None)
 
     def _type(self, result: int) -> str | None:
         return self._run.nodes[result].op and self._run.layers.layer(result).type
@@ -149,8 +151,6 @@ class Origin:
             ):
                 return False
             self._reordered.add(result)
-        if twins and run.layers.layer(result).type == "RoPE":  # Any rotation keeps the norm.
-            self._unsure.add(result)
         return bool(twins)
 
 
