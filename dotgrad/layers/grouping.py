@@ -57,6 +57,9 @@ def _computes(wiring: Wiring, pattern: LayerPattern, members: list[int]) -> bool
 def group_ops(wiring: Wiring, matched: list[Layer]) -> dict[int, Layer]:
     """The layer of each op. Left-over moves, and ops that are layers as they stand, have none."""
     grouping = _Grouping(wiring, matched)
+    for op in wiring.labelled(["Conv"]):
+        if op not in grouping.layers and _is_transposed(wiring, op):
+            grouping.add(Layer("ConvTranspose", [op], op))
     if wiring.has_spellings:
         grouping.name_custom_functions()
         grouping.add_moves()
@@ -65,6 +68,16 @@ def group_ops(wiring: Wiring, matched: list[Layer]) -> dict[int, Layer]:
     for layer in list(constant_layers(wiring, grouping.layers)):
         grouping.add(layer)
     return grouping.layers
+
+
+def _is_transposed(wiring: Wiring, op: int) -> bool:
+    """The flag of torch's general convolution, as autograd, TorchScript or torch.fx gives it."""
+    attrs = dict(wiring.nodes[op].attrs)
+    if wiring.names[op] not in ("aten::_convolution", "aten::convolution"):
+        return attrs.get("transposed") == "True"
+    flags = [dict(wiring.nodes[at].attrs).get("value") for at in wiring.graph.inputs[op][6:7]]
+    flags += re.findall("True|False", attrs.get("args", ""))
+    return flags[:1] in (["1"], ["True"])
 
 
 class _Grouping:

@@ -23,12 +23,18 @@ def stated_modules(wiring: Wiring, layers: Mapping[int, Layer]) -> dict[int, str
     """The module of each op that has one recorded, or whose layer has a named parameter."""
     nodes, labels = wiring.nodes, wiring.labels
     recorded = {op: x.module for op, x in enumerate(nodes) if x.op and x.module is not None}
-    first_use: dict[int, str] = {}
+    # In TorchScript with scopes, an op that has none is from the model's own `forward`.
+    if recorded and wiring.literals:
+        recorded = {op: x.module or "" for op, x in enumerate(nodes) if x.op}
+    # torch.export gives a tied weight the name of its last use, and lists the others as unused.
+    idle = (nodes[x] for x in wiring.weights.carried if x not in wiring.uses)
+    shapes, uses = {x.shape for x in idle if not x.status}, wiring.weights.of.items()
+    named_by = {x: labels[op] for op, own in uses for x in own if nodes[x].shape in shapes}
     stated: dict[int, str] = {}
-    for op, leaves in wiring.weights.of.items():
+    for op, leaves in uses:
         for leaf in leaves if op not in recorded else ():
-            # A tied weight has the name of its first use, which says nothing of the others.
-            is_own = first_use.setdefault(leaf, labels[op]) == labels[op]
+            # Otherwise it has the name of its first use, which says nothing of the others.
+            is_own = named_by.setdefault(leaf, labels[op]) == labels[op]
             if is_own and (owner := nodes[leaf].owner) is not None:
                 if stated.get(op, owner) != owner:
                     owner = common_module([owner, stated[op]])

@@ -63,13 +63,22 @@ class Words:
 
     def split(self, last: int, moves: Iterable[int]) -> str | None:
         """Such as `split in 3`, if the moves after an op cut its result into a few parts."""
-        for call in (self._call_of.get(move) for move in moves):
-            if self._calls and call is not None and self._labels[call] in _SPLITS:
+        for call in (self._call_of.get(move) if self._calls else move for move in moves):
+            if call is not None and self._labels[call] in _SPLITS and self._takes_all(call):
+                if not self._calls:
+                    return "split"
                 parts = len(self._calls.shapes.get(call, ()))
                 sizes = _NUMBER.findall(dict(self._graph.nodes[call].attrs).get("sizes", ""))
                 uneven = f": {', '.join(sizes)}" * (len(set(sizes)) > 1)
                 return f"split in {parts}{uneven}" if 1 < parts <= _MOST_PARTS else None
         return self._sliced(self._call_of[last]) if last in self._call_of else None
+
+    def _takes_all(self, move: int) -> bool:
+        """Whether a move, and each move before it, is the only use of its input."""
+        moves, users = self._recorded.wiring.moves, self._recorded.consumers
+        while move in moves and len(users[moves[move]]) == 1:
+            move = moves[move]
+        return move not in moves
 
     def _sliced(self, call: int) -> str | None:
         """For a result that is used as `qkv[0], qkv[1], qkv[2]`. Two slices are not worth words."""

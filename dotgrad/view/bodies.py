@@ -39,7 +39,9 @@ class Bodies:
 
     def title(self, block: Block) -> str:
         drawn = self.drawn(block)
-        name, _, modules, _ = drawn.instances[0]
+        name, items, modules, _ = drawn.instances[0]
+        # A module's name does not cover the ops of the model itself that are folded with it.
+        modules += ("",) * ("" in map(self._layers.stated.get, ops_in(items)))
         # Only a loop that the author wrote goes by the names of several modules.
         is_named = len(set(map(without_digits, modules))) <= 1 or self._layers.has_modules
         return class_of(drawn) or (is_named and name) or f"Block {drawn.letter}"

@@ -163,7 +163,7 @@ class LayerBoxes:
         if split := visible.words.split(last, moves):
             return f"{text}, {split}"
         is_picked = any(self.layers.wiring.labels[move] in ops.SELECTIONS for move in moves)
-        is_one_view = len({self.graph.inputs[move][0] for move in moves}) == len(moves)
+        is_one_view = all(self.layers.wiring.uses[self.graph.inputs[it][0]] == 1 for it in moves)
         if after is None or after == shape or (is_picked and not is_one_view):
             return text
         return f"{text}, as {visible.shape_text(after)}"

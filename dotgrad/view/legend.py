@@ -62,7 +62,7 @@ def omissions(visible: Visible, closed: Sequence[str] = ()) -> list[str]:
     inline = filter(visible.is_inline, [*wiring.literals, *(() if visible.by_layer else drawn)])
     counts = {
         "shape op": len(wiring.moves.keys() - drawn),
-        "unused op": graph.facts.idle_ops or 0,
+        "unused op": (graph.facts.idle_ops or 0) + len(visible.batch_counters) * visible.by_layer,
         "saved tensor": sum(link.kind == "saved" for link in graph.links),
     }
     parts = [f"{count:,} {kind}" for kind, count in Counter(hidden.values()).most_common()]

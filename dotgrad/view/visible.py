@@ -158,9 +158,18 @@ class Visible:
         is_wanted = self.by_layer and self.layers.has_modules
         return bookkeeping(self.layers) if is_wanted else Bookkeeping(set(), set())
 
+    @cached_property
+    def batch_counters(self) -> set[int]:
+        """TorchScript's updates of BatchNorm's step count, which no result depends on."""
+        nodes, wiring, name = self.graph.nodes, self.layers.wiring, ("name", "num_batches_tracked")
+        counters = {at for at in wiring.literals if name in nodes[at].attrs}
+        return {op for op in users_of(counters, self.graph.inputs) if not wiring.uses[op]}
+
     def is_left_out(self, op: int) -> bool:
         """Whether the user hides an op, or it computes nothing that a reader would miss."""
         if op in self.figure.controls.hidden or op in self.bookkeeping.ops:
+            return True
+        if self.by_layer and op in self.batch_counters:
             return True
         is_scaling = self.by_layer and self.layers.wiring.labels[op] in ("Mul", "Div")
         return is_scaling and self.words.of(self.layer(op)) in (["× 1"], ["/ 1"])
