@@ -1,6 +1,7 @@
 """pydot, networkx, pygraphviz, IPython, PDF viewers and, by simulation, Windows."""
 
 import errno
+import gc
 import io
 import os
 import re
@@ -138,3 +139,17 @@ def test_pygraphviz_is_required_only_where_it_has_a_wheel(platform, machine, rel
     line = re.search(r'"(pygraphviz>.*)"', (ROOT / "pyproject.toml").read_text())[1]
     system = {"sys_platform": platform, "platform_machine": machine, "platform_release": release}
     assert Requirement(line).marker.evaluate(system) == has_wheel
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_cycle_collector_is_left_as_it_was_also_after_an_error(is_on):
+    gc.enable() if is_on else gc.disable()
+    try:
+        graph = dotgrad.read(ROOT / "corpus" / "unet.dot")
+        dotgrad.render(dotgrad.collapse(graph), "text")
+        dotgrad.diff(graph, graph)
+        with pytest.raises(dotgrad.DotgradError):
+            dotgrad.read(io.BytesIO(b"digraph { a -> "))
+        assert gc.isenabled() is is_on
+    finally:
+        gc.enable()

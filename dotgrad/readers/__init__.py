@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from dotgrad.base import limits
+from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.base.progress import log, working_on
 from dotgrad.model.graph import Graph
@@ -83,6 +84,7 @@ _OTHER_FILES = (
 )
 
 
+@collector_paused()
 def read_graphs(source: Source, format_name: str | None = None) -> list[Graph]:
     """Every graph in `source`."""
     working_on(f"reading {source.name}")

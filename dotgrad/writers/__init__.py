@@ -10,6 +10,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
+from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError
 from dotgrad.base.progress import working_on
 from dotgrad.model.drawable import Drawable
@@ -56,6 +57,7 @@ def format_of(path: str | os.PathLike[str], default: str | None = None) -> str:
     raise DotgradError(cause, file=str(path))
 
 
+@collector_paused()
 def render(result: Drawable, format: str, style: Style) -> bytes:
     writers = _WRITERS.get(type(result).__name__)
     if writers is None:

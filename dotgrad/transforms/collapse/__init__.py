@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
+from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import require_choice
 from dotgrad.base.progress import working_on
 from dotgrad.layers import Layers, layers_of
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@collector_paused()
 def collapse(
     graph: Graph,
     *,

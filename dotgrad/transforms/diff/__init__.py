@@ -15,6 +15,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from dotgrad.base.collector import collector_paused
 from dotgrad.base.errors import DotgradError, require_choice
 from dotgrad.base.progress import working_on
 from dotgrad.base.wording import counted
@@ -36,6 +37,7 @@ from dotgrad.transforms.diff.scope import compared_graphs, sides_of
 IGNORABLE = ("shapes", "names", "values", "constants")
 
 
+@collector_paused()
 def diff(
     before: Graph,
     after: Graph,
