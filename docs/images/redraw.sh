@@ -24,6 +24,6 @@ dotgrad collapse corpus/decoder.dot --color-by saved -o $images/cost.png
 exits_1 dotgrad diff corpus/residual_cnn.dot corpus/residual_cnn_no_skip.dot -o $images/compare.png
 exits_1 dotgrad diff --run --only values corpus/decoder.py corpus/decoder_port.py -o $images/port.png
 exits_1 dotgrad watch -o "$pages/debug.html" corpus/training.py nan
-screenshot debug 1100,770
+screenshot debug 1100,810
 dotgrad report corpus/residual_cnn.dot -o "$pages/report.html"
 screenshot report 1100,800
