@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import dotgrad
-from benchmarks.measure import Row, of_call
+from benchmarks.measure import Row, calls_in_turn
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus"
 
@@ -25,8 +25,6 @@ def rows(folder):
 
 
 def _row(name, model, x):
-    """In turn, so that a slow spell hits both."""
     calls = [partial(dotgrad.capture, model, x, values=values) for values in (False, True)]
-    runs = [[of_call(call, runs=1) for call in calls] for _ in range(7)]
-    plain, sketched = map(min, zip(*runs, strict=True))
+    plain, sketched = calls_in_turn(*calls, runs=7)
     return Row(f"`capture` of {name} with `values`", sketched, "without", plain, at_most=1.3)

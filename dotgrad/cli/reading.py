@@ -95,8 +95,6 @@ def _exported(targets: list[Target], ctx: click.Context) -> list[Graph]:
 
 def _require_fx_code(path: str, ctx: click.Context) -> None:
     """Without `--run`, a Python file can be read only if it is a graph that torch.fx wrote."""
-    from dotgrad.cli.running import command_text
-
     log.disabled = True
     try:
         with suppress(DotgradError):
@@ -104,6 +102,8 @@ def _require_fx_code(path: str, ctx: click.Context) -> None:
                 return
     finally:
         log.disabled = False
+    from dotgrad.cli.running import command_text
+
     name, *words = ctx.meta["words"]
     command = command_text([name, "--run", *words])
     raise DotgradError(f"to run this model, add --run: {command}", file=path)

@@ -65,7 +65,7 @@ def gradient_plot(table: NodeTable) -> GradientPlot | None:
     if len(known) < 2:
         return None
     # Depth is counted back from the output, so that a side branch stands where it joins the rest.
-    behind = longest_paths(reversed(table.ops), graph.consumers(), results.__contains__)
+    behind = longest_paths(reversed(table.ops), layers.consumers, results.__contains__)
     longest = max(map(behind.__getitem__, table.ops))
     depths = [longest + 1 - steps for steps in behind]
     deepest = max(map(depths.__getitem__, results))

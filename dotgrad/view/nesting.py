@@ -25,8 +25,7 @@ class _Piece(NamedTuple):
 
 def in_modules(visible: Visible, items: Sequence[Item], is_spine: bool) -> Sequence[Item]:
     """For a file where only parameters have names: `items` inside sub-modules, such as `mlp`."""
-    pieces = visible.split(items)
-    if len(pieces) <= _LEAST_FRAMED or not visible.layers.stated:
+    if not visible.layers.stated or len(pieces := visible.split(items)) <= _LEAST_FRAMED:
         return items
     return list(_nested([_piece(visible, each) for each in pieces], 0, is_spine))
 

@@ -42,9 +42,11 @@ class Style(NamedTuple):
         self, text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False
     ) -> str:
         """The text with terminal colours, if those are wanted."""
+        if not self.color:
+            return text
         from click import style
 
-        return style(text, colour, bold=bold or None, dim=dim or None) if self.color else text
+        return style(text, colour, bold=bold or None, dim=dim or None)
 
 
 class StyleOptions(TypedDict, total=False):

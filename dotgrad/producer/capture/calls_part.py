@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from dotgrad.base.groups import grouped
 from dotgrad.model import graph as model
 from dotgrad.model.node import DATA, Constant, Node
 from dotgrad.producer.capture.arguments import shortened
@@ -154,10 +155,7 @@ class CallsPart:
 
     @cached_property
     def _edges(self) -> dict[int, list[model.Edge]]:
-        edges: dict[int, list[model.Edge]] = {}
-        for edge in self._graph.edges():
-            edges.setdefault(edge.target, []).append(edge)
-        return edges
+        return grouped(self._graph.edges(), lambda edge: edge.target)
 
     def _source(self, value: TensorValue) -> tuple[CallOrNode | None, int]:
         """Return the item that a value comes from, and which of its results the value is."""

@@ -18,6 +18,7 @@ from typing import Any
 from torch import nn
 
 from dotgrad.base.errors import DotgradError
+from dotgrad.base.groups import grouped
 from dotgrad.base.wording import listed
 from dotgrad.producer.launch import arguments
 from dotgrad.producer.launch.guessing.repository import Repository
@@ -93,9 +94,7 @@ class Candidates:
 
     def likeliest(self, repository: Repository) -> list[str]:
         """The members of one family, in the order in which to try them."""
-        families: dict[frozenset[str], list[str]] = {}
-        for name in self.names:
-            families.setdefault(self._family(name), []).append(name)
+        families = grouped(self.names, self._family)
         # A class that a factory or an instance puts together with others is a part of that.
         kept = [names for key, names in families.items() if not any(key < one for one in families)]
         stem = _SIZE.sub("", self._file.path.stem.lower())

@@ -240,6 +240,6 @@ def _leaking_op(probe: Probe, match: _Match) -> int:
         if sizes is not None and sizes[sample, position + 1] > _NOISE * sizes.max():
             return node if blamed is None else blamed
         op = probe.graph.nodes[node].op or ""
-        if ops.label(op) in _MIX_POSITIONS or ops.stem(op) == "Bmm":
+        if probe.labels[node] in _MIX_POSITIONS or ops.stem(op) == "Bmm":
             blamed = node
     return match.loss

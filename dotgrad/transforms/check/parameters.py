@@ -7,6 +7,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dotgrad.base.groups import grouped
 from dotgrad.model.findings import Finding, Severity
 from dotgrad.model.names import without_digits
 from dotgrad.transforms.check.checked_graph import CheckedGraph
@@ -37,9 +38,7 @@ def unused(checked: CheckedGraph) -> Iterator[Finding]:
 
 def detached(checked: CheckedGraph) -> Iterator[Finding]:
     """Report detached parameters. Their `source` is the line that cuts them off."""
-    by_line = defaultdict(list)
-    for node in _with_status(checked, "detached"):
-        by_line[checked.nodes[node].source].append(node)
+    by_line = grouped(_with_status(checked, "detached"), lambda node: checked.nodes[node].source)
     text = (
         "The forward pass used {} here, but the output does not depend on the result. Look for a "
         "result that is never used, or that is copied through Python or NumPy. If they are in a "

@@ -95,8 +95,10 @@ class Ignored:
         def matches(*names: str) -> bool:
             return any(fnmatchcase(name, glob) for name in names for glob in globs)
 
-        if matches(finding.where) or not finding.nodes:
-            return matches(finding.where)
+        if matches(finding.where):
+            return True
+        if not finding.nodes:
+            return False
         first = checked.nodes[finding.nodes[0]]
         if first.kind == "op" and not first.module and matches(checked.labels[finding.nodes[0]]):
             return True
