@@ -120,8 +120,10 @@ export class Page {
     const wanted = panels.map((_, cut) =>
       place.parent ? panels.slice(cut) : panels.slice(0, panels.length - cut),
     );
-    const sights = areas(spots.length ? spots : picture.firstChange(place));
-    viewport.frame(wanted, sights.length ? union(sights) : picture.panelOf(place));
+    viewport.frame(wanted, (shown) => {
+      const sights = areas(spots.length ? spots : picture.firstChange(place, shown));
+      return sights.length ? [union(sights), sights[0]] : [picture.panelOf(place)];
+    });
   }
 
   /** Scroll the document, if the toolbar, the picture or the details are out of sight. */

@@ -82,12 +82,14 @@ export class Picture {
     return this.panels.flatMap(({ place, boxes }) => boxes.map((_, box) => ({ place, box })));
   }
 
-  /** A list of its spot, if there is one. */
-  firstChange(place) {
+  /** The spot of the first change, after that of the first change inside it if that is `shown`. */
+  firstChange(place, shown) {
     const box = this.panelOf(place).boxes.findIndex((each) =>
       each.matches(".added, .removed, .changed"),
     );
-    return box < 0 ? [] : [{ place, box }];
+    if (box < 0) return [];
+    const body = shown.find((panel) => panel.place.parent === place && panel.place.box === box);
+    return [...(body ? this.firstChange(body.place, []) : []), { place, box }];
   }
 
   rectangle({ place, box }) {

@@ -84,7 +84,7 @@ export class Viewport {
     this.#move(...this.#placed(bounds, Math.min(this.#fitting(bounds).whole, NATURAL)), true);
   }
 
-  /** Show the first `wanted` row of panels that can be read, and always the `essential` area. */
+  /** Show the first `wanted` row of panels that can be read, then each of its `essential` areas. */
   frame(wanted, essential) {
     this.#framing = (glide) => this.width && this.#move(...this.#framed(wanted, essential), glide);
     this.#framing(!this.isStale);
@@ -114,7 +114,8 @@ export class Viewport {
     if (!fits(panels)) x = this.width / 2 - panels[0].axis * scale;
     // With more to the right, start at the left edge, so that some of it shows.
     else if (area.x + area.width < this.picture.bounds.width) x = MARGIN / 2;
-    return this.#showing(essential, x, y, scale);
+    for (const each of essential(panels)) [x, y] = this.#showing(each, x, y, scale);
+    return [x, y, scale];
   }
 
   #fitting({ width, height }) {

@@ -13,6 +13,7 @@ from dotgrad.model.measures import MEASURES
 from dotgrad.model.node import Gradient, Node
 from tests.nets import residual_cnn, unrolled_rnn
 from tests.report.reader import grey_png, measured
+from tests.support import CORPUS
 
 FILLS = "(faces) => faces.map((face) => getComputedStyle(face).fill)"
 
@@ -34,6 +35,16 @@ def test_steps_through_changes_before_and_after(visit):
     assert "layer2.2" in reader.texts(".items [aria-current]")[0]
     assert reader.titles(".removed") == []
     assert reader.sees(".box.selected")
+
+
+@pytest.mark.parametrize("height", [320, 480])
+def test_a_low_report_starts_with_the_change_in_view(visit, height):
+    names = "residual_cnn.dot", "residual_cnn_no_skip.dot"
+    result = dotgrad.diff(*(dotgrad.read(CORPUS / name) for name in names))
+    piece = dotgrad.render(result, "html", fragment=True).decode()
+    reader = visit(f'<meta charset="utf-8"><div style="--dotgrad-height: {height}px">{piece}</div>')
+    assert reader.sees(".box.removed")
+    assert height < 480 or reader.sees(".box.block.changed")
 
 
 def test_a_diff_of_equal_graphs_says_so(visit):
