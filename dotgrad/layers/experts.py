@@ -140,7 +140,7 @@ def _mixture(
         return None
     # Without `topk`, a router takes the maximum again for each further expert.
     maxima = [op for op in earlier if wiring.labels[op] == wiring.labels[choice]]
-    picks = sum(_picks_experts(layers, op, leading) for op in maxima)
-    chosen = _width(layers, choice) if wiring.labels[choice] == "Topk" else picks
+    picks = (_picks_experts(layers, op, leading) for op in maxima)
+    chosen = _width(layers, choice) if wiring.labels[choice] == "Topk" else sum(picks)
     module = common_module(weights.values())
     return Mixture(sorted(router), sorted(experts), gate, module, chosen or 1, count)

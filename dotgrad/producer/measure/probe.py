@@ -43,6 +43,7 @@ class Probe:
         self.inputs: dict[int, list[int]] = {leaf: [] for leaf in draft.leaves.values()}
         self.inputs |= {op: [at for _, at in draft.sources(live)] for op, live in self.live.items()}
         self.labels = [ops.label(node.op or "") for node in self.graph.nodes]
+        self._is_sharded = any(map(is_distributed, draft.tensors.values()))
 
     def shape(self, node: int) -> Shape:
         return self.graph.nodes[node].shape or ()
@@ -58,8 +59,7 @@ class Probe:
                 later.add(node)
         between = set(reached([output], self.inputs.__getitem__, later.__contains__))
         called = (self.live[node] for node in between if node in self.live)
-        is_sharded = any(map(is_distributed, self.draft.tensors.values()))
-        is_safe = not is_sharded and (self._is_own_pass or all(map(_is_harmless, called)))
+        is_safe = not self._is_sharded and (self._is_own_pass or all(map(_is_harmless, called)))
         if not (is_safe and output in between and output in self.live):
             raise CannotProbe
         return [node for node in reversed(self.inputs) if node in between]

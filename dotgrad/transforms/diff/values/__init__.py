@@ -164,9 +164,8 @@ class _Comparison:
         """`twin` is the same place in the first graph."""
         layers, results, record = self.layers, self.results, self.nodes[node]
         operands = sorted({node, *_reached(self.graph.inputs[node], self.graph.inputs, results.of)})
-        for op in filter(
-            self._is_random, [x for x in operands if x == node or x not in results.of]
-        ):
+        unmeasured = (x for x in operands if x == node or x not in results.of)
+        if (op := next(filter(self._is_random, unmeasured), None)) is not None:
             is_dropout = layers.label(op) in ("Dropout", "Attention")
             text = "dropout is active" if is_dropout else "random numbers are drawn"
             text += f" in {_title(layers, op)}, so the values differ there by chance"
