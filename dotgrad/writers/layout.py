@@ -130,5 +130,5 @@ def _beside(route: Route, text: Size, boxes: Sequence[Rectangle]) -> complex:
     way = point_at(curve, time + 0.1) - middle
     slant = abs(way.real) / (abs(way.imag) or 1e-9)
     shift = -0.7j * text.height if slant > 3 else (text.width + slant * text.height) / 2 + 2
-    is_blocked = any(box.grown(3).holds(middle + shift) for box in boxes)
+    is_blocked = any(map(Rectangle.around(middle + shift, Size(6, 6)).meets, boxes))
     return middle - shift if is_blocked else middle + shift

@@ -35,11 +35,11 @@ def clear_titles(layout: Layout, texts: Sequence[Rectangle]) -> list[int]:
             if area.meets(band)
         }
         shifts = range(0, max(int(frame.right - FRAME_MARGIN - title.right), 0) + 1, _CLEARANCE)
-        obstacles = {}
+        near_texts, obstacles = [*filter(band.meets, texts)], {}
         for place in (title._replace(left=title.left + shift) for shift in shifts):
             area = place.grown(_CLEARANCE)
             crossing = [at for at, points in near.items() if any(map(area.holds, points))]
-            obstacles[place] = len(crossing) + sum(map(area.meets, texts)), crossing
+            obstacles[place] = len(crossing) + sum(map(area.meets, near_texts)), crossing
             if not obstacles[place][0]:
                 break
         title = layout.titles[number] = min(obstacles, key=lambda place: obstacles[place][0])
