@@ -233,6 +233,13 @@ CONV = "self.conv = nn.Conv2d(3, 4, 3, stride=2, padding=1)"
             {"image": (2, 3, 12, 12)},
         ),
         (
+            "self.fc = nn.Linear(5, 4); self.key = nn.Linear(7, 4)",
+            "x, context",  # Only the attempt with None shows which width is wanted.
+            "h = self.fc(x); context = h[None] if context is None else context; "
+            "return {4: h, 7: h}[context.shape[2]] * self.key(context).mean()",
+            {"x": (2, 5), "context": (2, 16, 7)},
+        ),
+        (
             "self.fc = nn.Linear(5, 4)",
             "pair",  # One tensor runs, and stored baselines were made with it.
             "left, right = pair; return self.fc(left) * self.fc(right)",
