@@ -128,7 +128,13 @@ def _gradients(table: Table) -> list[_Varying]:
 def _inputs(table: Table) -> Iterator[_Varying]:
     """Which instance takes which value, unless they all take the same or each its own."""
     layers, nodes = table.layers, table.layers.graph.nodes
-    for origins in table.inputs():
+    edges = list(table.inputs())
+    taken = list(zip(*edges, strict=True))
+    if taken and _differ(taken) and not _differ([*map(set, taken)]):
+        orders = ["in the drawn order" if each == taken[0] else "swapped" for each in taken]
+        yield _Varying("its inputs are", orders)
+        return
+    for origins in edges:
         distinct = list(dict.fromkeys(origins))
         is_mask = all(
             x in layers.wiring.constants and layers.wiring.names[x] and not result
@@ -167,7 +173,7 @@ def _settings(table: Table, op: int, row: list[Node]) -> Iterator[_Varying]:
     keys = [(node.dtype, node.attrs, *[each[:4] for _, each in node.constants]) for node in row]
     if not (_differ(keys) or any(node.constants for node in row)):
         return
-    usual = row[keys.index(max(keys, key=Counter(keys).__getitem__))]
+    usual = row[keys.index(max(keys[table.starts_constant :], key=Counter(keys).__getitem__))]
     found: dict[str, dict[int, SettingChange]] = {}
     for at, node in enumerate(row):
         for change in setting_changes(usual, node):

@@ -36,8 +36,8 @@ class Stack(nn.Module):
         return self.head(state)
 
 
-def marks(model):
-    boxes = view_of(dotgrad.collapse(dotgrad.capture(model, X))).boxes()
+def marks(model, *others):
+    boxes = view_of(dotgrad.collapse(dotgrad.capture(model, X, *others))).boxes()
     (run,) = [box for box in boxes if box.block and box.block.kind == "run"]
     assert len(run.block.instances) == len(model.blocks)
     return [each for each in run.details[1:] if "params" not in each and "→" not in each]
@@ -269,6 +269,26 @@ def test_blocks_that_share_another_slice_are_said():
         return slices[-2:][index % 2]
 
     assert marks(Stack([torch.mul] * 4, given=given)) == ["1 and 3 differ: takes Slice 2"]
+
+
+class Symmetric(nn.Module):
+    """A loss over pairs of two views, which starts from a number."""
+
+    def __init__(self, *pairs):
+        super().__init__()
+        self.blocks = pairs
+        self.online, self.target = (nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(2))
+
+    def forward(self, x, y):
+        views, loss = (x, y), 2
+        for a, b in self.blocks:
+            loss = loss - (self.online(views[a]) @ self.target(views[b]).mT).mean()
+        return loss
+
+
+def test_blocks_that_swap_their_inputs_are_said():
+    assert marks(Symmetric((0, 1), (1, 0)), -X) == ["1 differs: its inputs are swapped"]
+    assert marks(Symmetric((0, 1), (0, 1)), -X) == []
 
 
 def test_a_float_mask_of_zeros_and_ones_is_not_the_boolean_one():
