@@ -124,7 +124,6 @@ class CheckedGraph:
         reference = self.references.get(node)
         return reference is not None and self.sizes[node] < reference.size * self.vanishing
 
-    @cached_property
     def users(self) -> dict[int, list[int]]:
         """Each measured parameter that is not excused, with the ops that use it.
 

@@ -51,7 +51,7 @@ class _DriftFinder:
     def __init__(self, checked: CheckedGraph, threshold: float) -> None:
         self._checked, self._threshold, self._sizes = checked, threshold, checked.sizes
         self._sign, self._verb = (1, "grows") if threshold > 1 else (-1, "falls")
-        self._references, self._users = checked.references, checked.users
+        self._references, self._users = checked.references, checked.users()
         # For each node, the first on its path where one op changed the size by √threshold or more.
         self._jumps: dict[int | None, int] = {}
         for node, (_, previous, change) in self._references.items():

@@ -34,7 +34,7 @@ _CAUSES = {
 def zero(checked: CheckedGraph) -> Iterator[Finding]:
     if not checked.zero_sources:
         return
-    users, sizes, nodes = checked.users, checked.sizes, checked.nodes
+    users, sizes, nodes = checked.users(), checked.sizes, checked.nodes
     stops = {
         parameter: checked.zero_sources[using[0]]
         for parameter, using in users.items()
