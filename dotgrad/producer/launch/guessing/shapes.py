@@ -93,8 +93,8 @@ def changes(
         yield from each(partial(_replaced, found=found, wanted=size))
         yield tuple((key, [*_replaced(spec, found, size), spec][0]) for key, spec in guess)
     # Without a context, a model may use another tensor in its place, which has another width.
-    for key, size in product([key for key, spec in guess if spec == NONE], wanted):
-        yield with_value(guess, key, Spec((BATCH, STEPS, size)))
+    contexts = product([key for key, spec in guess if spec == NONE], wanted)
+    yield from (with_value(guess, key, Spec((BATCH, STEPS, size))) for key, size in contexts)
     for found, size in pairs[:3]:
         yield from each(partial(_scaled, found=found, wanted=size))
     yield from each(ranks)
