@@ -485,3 +485,12 @@ def test_the_corpus_is_healthy(name, training):
     )
     result = dotgrad.check(graph)
     assert (result.fails(), result.skipped) == (False, [])
+
+
+@pytest.mark.parametrize("divisor", [4, 0.5, torch.tensor(4)])
+def test_a_division_by_the_batch_size_is_not_blamed_for_a_nan_target(divisor):
+    def loss(y):
+        return (torch.full_like(y, torch.nan) - y).sum() / divisor
+
+    finding = only(nn.Linear(8, 8), "non-finite", "error", loss=loss)
+    assert "the data that goes into Sub" in finding.text

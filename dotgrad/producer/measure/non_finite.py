@@ -72,6 +72,7 @@ class NanFinder:
         self._is_on_cpu = all(output.is_cpu for output in walk.outputs)
         self._backward: dict[int, dict[tuple[bool, int], float]] = {}  # In the order of the pass.
         self._least: dict[int, dict[int, float]] = {}  # See `_note_least`.
+        self._cleared: set[int] = set()  # The quotients whose divisor holds no 0.
         positions = dict(zip(walk.ops, range(len(self.ops)), strict=True))
         outputs: dict[Place, torch.Tensor] = {
             (positions[one.grad_fn], "result", "loss"): one for one in walk.outputs if one.grad_fn
@@ -168,7 +169,9 @@ class NanFinder:
         if data.get(first) and (math.isnan(data[first]) or reads_all):
             return first, "data"
         unknown = self._back_to_finite(first, results)
-        if unsafe := [at for at in unknown if may_make_nan(self.ops[at])]:
+        if unsafe := [
+            at for at in unknown if may_make_nan(self.ops[at]) and at not in self._cleared
+        ]:
             likeliest = max(unsafe, key=lambda at: (at == first, is_singular(self.ops[at]), at))
             return likeliest, "op" if len(unsafe) == 1 else None
         for at in reversed(unknown) if math.isnan(results.get(first, 0)) else ():
@@ -222,7 +225,9 @@ class NanFinder:
             for name, tensor in nodes.named_saved_tensors(live):
                 if place := self._place_of(tensor, name, position, positions):
                     yield place, tensor
-                if has_failed and (result := _result_again(live, name, tensor)) is not None:
+                if has_failed and _is_safe_divisor(live, name, tensor):
+                    self._cleared.add(position)
+                elif has_failed and (result := _result_again(live, name, tensor)) is not None:
                     yield (position, "result", "again"), result
                 if self._is_thorough:
                     self._note_least(position, name, tensor)
@@ -276,6 +281,12 @@ def _needs_hook(kind: type) -> bool:
 def _is_polynomial(live: LiveNode) -> bool:
     is_power = type(live).__name__ == "PowBackward0"
     return is_power and internals.saved_value(live, "exponent") in (1, 2, 3, 4)
+
+
+def _is_safe_divisor(live: LiveNode, saved: str, tensor: torch.Tensor) -> bool:
+    is_divisor = ops.label(type(live).__name__) == "Div" and saved == "other"
+    values = readable_values(tensor.detach() * 1.0) if is_divisor else None  # It may be an integer.
+    return values is not None and bool((values.isfinite() & (values != 0)).all())
 
 
 def _result_again(live: LiveNode, saved: str, tensor: torch.Tensor) -> torch.Tensor | None:
