@@ -49,6 +49,7 @@ STRINGS = {
     "odd_target_at": "1",
     "transforms": "used",
     "stand_ins": "depth=2",
+    "result:body": "2×8",
     "later:key": "unknown",
 }
 UNREADABLE = [

@@ -60,6 +60,7 @@ class Facts:
         odd_target: A target outside 0 to 1, which the binary loss `odd_target_at` takes.
         verbatim_labels: The nodes are labelled freely, not with the names of ops.
         printed_settings: The nodes' attributes come from a printed model.
+        results: By module, the shape that a table gives for it, if its last layer has another.
         unordered: The ops for which the file does not show the order of the operands.
         in_objects: The outputs that were found inside an object of the user's own class.
         idle_ops: How many ops of a whole-model export were left out, as they reached no output.
@@ -105,6 +106,7 @@ class Facts:
     odd_target_at: NodeId | None = None
     uses_transforms: bool = _flag("transforms", "used")
     stand_ins: tuple[str, ...] | None = None
+    results: dict[str, str] = field(default_factory=dict, metadata={"key": "result:"})
     other: dict[str, str] = field(default_factory=dict)
 
     @classmethod

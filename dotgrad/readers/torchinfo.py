@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from dotgrad.base import limits
 from dotgrad.base.errors import DotgradError
-from dotgrad.base.wording import listed
+from dotgrad.base.wording import listed, shape_text
 from dotgrad.model import ops
 from dotgrad.model.graph import Graph
 from dotgrad.model.names import CONTAINERS
@@ -145,7 +145,7 @@ def _broken(line: TextLine) -> DotgradError:
 def _graph(rows: list[_TableRow]) -> Graph:
     chain = Chain(_CHAIN)
     graph = chain.graph
-    above: list[tuple[int, str]] = []
+    above: list[tuple[int, str, Shape | None]] = []
     siblings: Counter[tuple[str, str]] = Counter()
     calls: Counter[str] = Counter()
     for row, following in zip_longest(rows, rows[1:]):
@@ -155,7 +155,7 @@ def _graph(rows: list[_TableRow]) -> Graph:
         siblings[parent, row.class_name] += 1
         name = row.name or f"{row.class_name}_{siblings[parent, row.class_name]}"
         path = f"{parent}.{name}".lstrip(".") if row.depth else ""
-        above.append((row.depth, path))
+        above.append((row.depth, path, row.shape))
         limits.NESTING.enforce(len(above))
         graph.classes[path] = row.class_name
         leaf_name = f"{path}.parameters".lstrip(".")
@@ -165,6 +165,9 @@ def _graph(rows: list[_TableRow]) -> Graph:
             op = Node("op", row.class_name, shape=row.shape, module=path, call=calls[path] or None)
             chain.append(op, *parameters)
             calls[path] += 1
+            for depth, block, shape in above:  # A block's own code may reshape its last result.
+                if shape and shape != row.shape and (not following or following.depth <= depth):
+                    graph.facts.results[block] = shape_text(shape)
         elif parameters:
             chain.add(parameters[0])
     graph.title = graph.classes.get("")

@@ -186,6 +186,8 @@ class BlockBoxes:
         """Such as `→ 2×9×64`: what its last instance ends in."""
         visible, nodes, instance = self.visible, self.graph.nodes, block.instances[-1]
         ops, origins, modules = ops_in(instance.items), self.layers.origins, set(instance.modules)
+        if stated := self.graph.facts.results.get(instance.name or ""):
+            return f"→ {stated}"
         if not ops or nodes[ops[-1]].shape is None:
             return ""
         used = {source for op in ops for source in visible.inputs[op]}

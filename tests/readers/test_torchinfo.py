@@ -1,6 +1,7 @@
 import pytest
 
 import dotgrad
+from dotgrad.view.build import view_of
 from tests.nets import parse
 from tests.readers.samples import SAMPLES
 from tests.support import need_module
@@ -55,6 +56,18 @@ def test_the_hierarchy_and_what_is_frozen():
     graph = parse(table(Net(), row_settings=["var_names", "depth"]))
     assert graph.classes == {name: type(each).__name__ for name, each in Net().named_modules()}
     assert [node.owner for node in graph.nodes if node.status == "frozen"] == ["stem"]
+
+
+class Joined(nn.Sequential):
+    def forward(self, x):
+        return torch.cat([x, super().forward(x)], 1)
+
+
+def test_a_block_has_the_shape_of_its_own_row():
+    blocks = Joined(nn.Linear(4, 3), nn.ReLU()), Joined(nn.Linear(7, 5), nn.ReLU())
+    figure = dotgrad.collapse(parse(table(nn.Sequential(*blocks, nn.Linear(12, 1)))))
+    texts = [" ".join(box.details) for box in view_of(figure).boxes() if box.block]
+    assert [text.partition("→ ")[2] for text in texts] == ["2×7", "2×12"]
 
 
 def test_diff_sees_a_wider_layer():
