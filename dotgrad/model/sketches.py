@@ -10,6 +10,7 @@ from dotgrad.model.node import Sketch
 # Well above the error that other kernels, or another order of summing, cause in a deep model.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 _EXACT = 1e-11
+PROJECTIONS = 8
 
 
 def tolerance_of(dtype: str | None) -> float:
@@ -19,7 +20,12 @@ def tolerance_of(dtype: str | None) -> float:
 
 
 def distance(ours: Sketch, theirs: Sketch) -> float:
-    """‖a − b‖ / max(‖a‖, ‖b‖). Infinite if only one is finite, and NaN if neither is."""
+    """‖a − b‖ / max(‖a‖, ‖b‖). Infinite if only one is finite, and NaN if neither is.
+
+    An output that is partly finite has a second sketch after its first, which is then used.
+    """
+    if len(ours) == len(theirs) == 2 * (1 + PROJECTIONS):
+        ours, theirs = ours[1 + PROJECTIONS :], theirs[1 + PROJECTIONS :]
     finite = [all(map(math.isfinite, sketch[1:])) for sketch in (ours, theirs)]
     if not all(finite) or len(ours) != len(theirs):
         return math.inf if any(finite) else math.nan

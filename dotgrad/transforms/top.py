@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import get_args
 
 from dotgrad.base.errors import DotgradError, require_choice
+from dotgrad.base.wording import counted
 from dotgrad.layers.totals import rows_of
 from dotgrad.model.flops import unknown_costs
 from dotgrad.model.graph import Graph, require_graph
@@ -47,4 +48,6 @@ def top(
     if per == "line" and not any(node.source for node in graph.nodes):
         raise DotgradError("this graph records no source lines; make one with `dotgrad export`")
     notes = [*filter(None, [measure.leaves_out, unknown]), *graph.caveats]
+    if graph.facts.idle_ops and by != "params":
+        notes.append(f"Not counted, as no output uses them: {counted(graph.facts.idle_ops, 'op')}.")
     return Ranking(measure, per, sum(row.value for row in rows), rows, n, notes)

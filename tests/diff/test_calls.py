@@ -197,7 +197,8 @@ def test_no_differences_says_what_was_not_compared():
         return [note for note in result.notes if note.startswith("not compared")]
 
     graph = coded("h * 2")
-    assert notes(graph, graph) == []
+    assert notes(graph, graph) == ["not compared: calls whose results reach no output"]
+    assert notes(*[coded("h * ids.sum()")] * 2) == []
     assert "come from the data" in notes(graph, coded("h * h.max().item()"))[0]
     (note,) = notes(replace(graph, calls=[]), graph)
     assert "an older export" in note

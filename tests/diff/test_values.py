@@ -161,6 +161,63 @@ def test_the_picture_of_values_alone_shows_no_change_of_structure():
     assert b"first difference" in dotgrad.render(result, "html")
 
 
+class Policy(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.finish, self.fc = finish, nn.Linear(4, 300)
+
+    def forward(self, x):
+        return self.finish(self.fc(x))
+
+
+def policy(finish):
+    torch.manual_seed(0)
+    return dotgrad.capture(Policy(finish), torch.randn(2, 4), values=True)
+
+
+def hide(logits, first=3, fill=-torch.inf):
+    return logits.masked_fill(torch.arange(300) >= first, fill)
+
+
+@pytest.mark.parametrize(
+    ("finish", "is_equal"),
+    [
+        (hide, True),
+        (lambda x: x + hide(torch.zeros(300)), True),
+        (lambda x: hide(x) * 1.01, False),
+        (lambda x: hide(x, 4), False),
+        (lambda x: hide(x, fill=torch.inf), False),
+        (lambda x: hide(x, fill=torch.nan), False),
+    ],
+)
+def test_masked_logits_are_compared(finish, is_equal, tmp_path):
+    dotgrad.write(policy(hide), tmp_path / "stored.json")
+    values = dotgrad.diff(dotgrad.read(tmp_path / "stored.json"), policy(finish)).values
+    assert values.equal is is_equal
+    assert "is nan" not in values.text
+
+
+def test_outputs_that_were_not_compared_are_not_said_to_agree():
+    graph, older = policy(hide), policy(hide)
+    older.nodes[:] = [node._replace(values=node.values and node.values[:9]) for node in older.nodes]
+    values = dotgrad.diff(older, graph).values
+    assert values.equal
+    assert ": 0 outputs, " in values.text
+    values = dotgrad.diff(policy(lambda x: x * torch.nan), policy(lambda x: x + torch.nan)).values
+    assert (values.equal, values.text) == (
+        False,
+        "the values cannot be compared: no output is finite",
+    )
+
+
+def test_work_that_reaches_no_output_is_said_to_be_left_out():
+    idle, plain = policy(lambda x: (x.exp(), x)[1]), policy(lambda x: x)
+    note = "not compared: calls whose results reach no output"
+    assert note in dotgrad.diff(plain, idle).notes
+    assert note not in dotgrad.diff(plain, plain).notes
+    assert "Not counted, as no output uses them: 1 op." in dotgrad.top(idle, by="flops").notes
+
+
 def test_tolerance_follows_the_dtype_and_can_be_set():
     assert verdict(Decoder(), Decoder().bfloat16()).equal
     assert not verdict(Decoder(), Decoder().bfloat16(), tolerance=1e-4).equal

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from dotgrad.base.errors import DotgradError
@@ -92,7 +94,10 @@ class ForwardPart:
             if index not in numbers and (number := sketcher.add(tensor, may_change=False)):
                 numbers[index] = number
         for index, number in numbers.items():
-            nodes[index] = nodes[index]._replace(values=sketcher.fetch(number))
+            sketch = sketcher.fetch(number)
+            if sketch[0] == math.inf and nodes[index].kind == "output":  # As masked logits are.
+                sketch += sketcher.of_partly_finite(self._draft.tensors[index])
+            nodes[index] = nodes[index]._replace(values=sketch)
 
     def _add_forward_node(self, call: TorchCall) -> None:
         place, attrs = self._draft.place(call.site), tuple(call.settings().items())

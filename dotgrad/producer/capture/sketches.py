@@ -17,11 +17,11 @@ from functools import cache
 import torch
 
 from dotgrad.model.node import Sketch
+from dotgrad.model.sketches import PROJECTIONS
 from dotgrad.producer.internals import unobserved
 from dotgrad.producer.tensors import dense_values, is_distributed
 
-# Stored sketches depend on these three.
-_PROJECTIONS = 8
+# Stored sketches depend on these two, and on `PROJECTIONS`.
 _ROW = 1021
 _ROWS_AT_ONCE = 1024
 # For a small tensor a torch call costs more than its arithmetic, so it is copied for a batch.
@@ -59,6 +59,19 @@ class Sketcher:
     def of(self, tensor: torch.Tensor) -> Sketch | None:
         number = self.add(tensor, may_change=False)
         return None if number is None else self.fetch(number)
+
+    def of_partly_finite(self, tensor: torch.Tensor) -> Sketch:
+        """Sketch it with a number in place of each of NaN, inf and -inf. Empty if none is finite.
+
+        Together those numbers weigh about as much as the finite values, so neither hides the other.
+        """
+        with unobserved():
+            values = tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32))
+            finite = values[values.isfinite()]
+            if not 0 < finite.numel() < values.numel():
+                return ()
+            size = (float(finite.norm()) or 1) / math.sqrt(values.numel() - finite.numel())
+            return self.of(values.nan_to_num(2 * size, size, -size)) or ()
 
     def fetch(self, number: int, divisor: float = 1) -> Sketch:
         if number not in self._fetched:
@@ -112,8 +125,8 @@ def _tables(device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, tor
     to stay the same in every version.
     """
     draw, scale = random.Random(0).random, math.sqrt(12 / 13)
-    count = 2 * _ROWS_AT_ONCE + _PROJECTIONS * _ROW
+    count = 2 * _ROWS_AT_ONCE + PROJECTIONS * _ROW
     numbers = [math.copysign(scale * (0.5 + draw()), draw() - 0.5) for _ in range(count)]
     with torch.inference_mode(False):
         table = torch.tensor(numbers, dtype=dtype, device=device)
-    return table[: 2 * _ROWS_AT_ONCE], table[2 * _ROWS_AT_ONCE :].view(_PROJECTIONS, _ROW)
+    return table[: 2 * _ROWS_AT_ONCE], table[2 * _ROWS_AT_ONCE :].view(PROJECTIONS, _ROW)

@@ -150,4 +150,6 @@ def _unread(edits: Edits) -> str:
         found.append(f"{what} in {sorted_span_name(tables)}")
     if numbers:
         found.append(f"numbers that come from the data in {sorted_span_name(numbers)}")
+    if any(side.file.facts.idle_ops for side in (edits.first, edits.second)):
+        found.append("calls whose results reach no output")
     return "; ".join(found)

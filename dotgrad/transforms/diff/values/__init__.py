@@ -52,9 +52,11 @@ class _Comparison:
 
     def forward(self) -> Difference | None:
         results, outputs = self.results, self.graph.outputs
-        if not any(output in results.of or output in results.not_finite for output in outputs):
-            text = "the values cannot be compared: the graphs have no output in common"
-            return Difference("values", "the outputs", text)
+        is_finite = results.not_finite.isdisjoint(outputs)
+        # With equal structure, the layers before such an output still tell.
+        if results.of.keys().isdisjoint(outputs) and (is_finite or self.is_rewritten):
+            why = "the graphs have no output in common" if is_finite else "no output is finite"
+            return Difference("values", "the outputs", f"the values cannot be compared: {why}")
         given = [node for node in self.pairs.given if node in results.differing]
         wrong = [node for node in outputs if node in results.differing]
         inputs = [node for node in given if self.nodes[node].role == "input"]
@@ -73,8 +75,7 @@ class _Comparison:
         """`wrong` are the outputs that differ, and `given` the tensors that do."""
         results, (old, new) = self.results, self.pairs.runs
         outputs = [node for node in self.graph.outputs if node in results.of]
-        if (worst := max(outputs, key=results.of.__getitem__, default=None)) is None:
-            return None
+        worst = max(outputs, key=results.of.__getitem__)
         slight = self._slight_change(results.of[worst])
         if not wrong:
             return slight
@@ -95,7 +96,9 @@ class _Comparison:
             lost = [x for x in suspects if not old.with_norm(*new.total([x]), within)]
             return self._given("weights", lost or weights)
         amount = f"at the outputs, {results.text(worst)}"
-        if twin is not None and old.nodes[twin].shape == self.nodes[first].shape:
+        if not math.isfinite(new.total([first])[1]):
+            amount += "; its own result is not finite, so the cause may also come after it"
+        elif twin is not None and old.nodes[twin].shape == self.nodes[first].shape:
             amount = f"the relative distance is {new.distance(first, old, twin):.2g}"
         titles = {_title(self.layers, node) for node in ours.results}
         if others := sorted(titles - {_title(self.layers, first)}):
@@ -146,7 +149,10 @@ class _Comparison:
         ]
         if gradients.of:
             counts.append(counted(sum(map(gradients.agrees, gradients.of)), "gradient"))
-        text = f"the values agree within {results.tolerance:g}: the outputs, {listed(counts)}"
+        outputs = self.graph.outputs
+        compared = counted(sum(map(results.agrees, outputs)), "output")
+        compared = "the outputs" if results.not_finite.isdisjoint(outputs) else compared
+        text = f"the values agree within {results.tolerance:g}: {compared}, {listed(counts)}"
         if left_out := results.not_finite | gradients.not_finite:
             text += f"; not compared: {counted(len(left_out), 'tensor')} not finite in both files"
         return text
