@@ -76,7 +76,7 @@ def test_an_export_knows_why_there_is_no_gradient():
         (lambda x: x.softmax(0), lambda x: x.softmax(1), "Softmax dim 0 → 1"),
         (lambda x: x.clamp(min=0), lambda x: x.clamp(max=0), "Clamp min 0 → None, max None → 0"),
         (lambda x: x - torch.ones(4), lambda x: torch.ones(4) - x, "operands of Sub swapped"),
-        (lambda x: x.chunk(2)[0].sin(), lambda x: x.chunk(2)[1].sin(), "result 0 → 1"),
+        (lambda x: x.chunk(2)[0].sin(), lambda x: x.chunk(2)[1].sin(), "takes result 1 of"),
         (lambda x: (x.sin(), x.cos()), lambda x: (x.cos(), x.sin()), "outputs come in another"),
         (lambda x: x.relu(), lambda x: functional.threshold(x, 1, 0), "ReLU → Threshold"),
         (

@@ -117,6 +117,8 @@ def _same_inputs(edits: Edits, rewired: list[Pair]) -> Sentence:
     if what == "result" and edits.second.nodes[b].kind == "output":
         source = Location("of", edits.new.title(edits.second.inputs[b][0]))
         return Sentence("rewired", "the graph returns another result", source, tail)
+    if what == "result":
+        tail = f": it takes result {now} of the op before it, and no longer result {was}"
     return Sentence("rewired", f"input of {label} changed", place, tail)
 
 
