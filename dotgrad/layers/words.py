@@ -18,6 +18,7 @@ from dotgrad.model.names import lineage
 from dotgrad.model.node import Node, Shape
 from dotgrad.model.paths import reached
 
+WINDOWED = ("Conv", "MaxPool", "AvgPool")
 _NUMBER = re.compile("[0-9]{1,9}")
 _SPLITS, _SLICES = {"Split", "Chunk", "Unbind"}, {"Select", "Slice"}
 _EQUATION = re.compile(r"(\w+),(\w+)->(\w+)")
@@ -47,7 +48,7 @@ class Words:
             return []
         if layer.type == "Attention":
             return self._attention(main)
-        if self._labels[main].startswith(("Conv", "MaxPool", "AvgPool")):
+        if self._labels[main].startswith(WINDOWED):
             return _window(node, max((shape[2:] for shape in self._matrices(layer)), default=()))
         # With a further argument, such as `alpha` or `rounding_mode`, a sign would be wrong.
         name, number = node.attrs[0] if len(node.attrs) == 1 and self._calls else ("", "")
