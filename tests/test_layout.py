@@ -2,6 +2,8 @@
 
 import random
 import re
+import sys
+import time
 from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
@@ -260,6 +262,14 @@ def test_one_child_serves_all_passes_of_a_picture(monkeypatch):
     monkeypatch.setattr(engine, "_Child", lambda command: started.append(command) or child(command))
     dotgrad.render(dotgrad.collapse(residual_cnn([3, 3])), "svg")
     assert len(started) == 1
+
+
+def test_stderr_of_a_child_is_read_to_its_end_before_it_is_closed(monkeypatch):
+    # A slow reader is still at the first line when the block ends.
+    monkeypatch.setattr(engine, "clipped", lambda line, _: time.sleep(0.05) or line)
+    with engine._Child([sys.executable, "-c", r"raise SystemExit('first\nlast')"]) as child:
+        child.wait()
+    assert child.error == "last"
 
 
 def test_what_is_left_out_takes_one_line():

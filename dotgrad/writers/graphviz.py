@@ -162,5 +162,6 @@ class _Child(Popen[bytes]):
         self.kill()
         self.wait()
         signals.children.discard(self)
+        self._listener.join()  # Closing stderr while it is read would raise in that thread.
         with suppress(OSError):  # A request may be left unsent.
             super().__exit__(None, None, None)
